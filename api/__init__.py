@@ -1,0 +1,1 @@
+"""Every way in: the REST API and the command line."""

@@ -1,0 +1,1 @@
+"""Virtual machines: one contract, two monitors, and the memory images that they map."""

@@ -1,0 +1,115 @@
+"""The contract that both monitors keep. Nothing above `vmm` knows which one runs."""
+
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE = 4096
+
+PageNumbers = NDArray[np.int64]
+"""Sorted, distinct positions in the memory image, in units of `PAGE`."""
+
+
+class MachineError(Exception):
+    """A monitor could not do what was asked. The message says why, with the end of its console where that helps."""
+
+
+class MachineGone(MachineError):
+    """The monitor's process has ended: the guest panicked, powered off or was killed."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The hardware that a guest boots with and keeps in every descendant."""
+
+    vcpus: int = 1
+    memory_mib: int = 512
+    disk_mib: int = 8192
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a snapshot needs of the host that restores it."""
+
+    monitor: str
+    version: str
+    accelerator: str
+    architecture: str
+    cpu: str
+    tsc_khz: int
+
+
+@dataclass(frozen=True)
+class BootFiles:
+    """Needed for the first boot alone: afterwards both live in the guest's memory."""
+
+    kernel: Path
+    initramfs: Path
+
+
+@dataclass(frozen=True)
+class Rig:
+    """The host's side of one machine. The caller makes it, and removes it once the machine is killed."""
+
+    shape: Shape
+    folder: Path
+    """Empty and private to this machine."""
+    image: Path
+    """Guest memory, mapped privately and never written. All zeros for a first boot."""
+    disk: socket.socket | Path
+    """A connection to an NBD server or a file, as `Monitor.disk_transport` asks."""
+
+
+class Machine(Protocol):
+    """One monitor process. It dies with the process that started it."""
+
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def alive(self) -> bool: ...
+
+    async def restore(self, state: bytes) -> None:
+        """Load device state over the image and the disk as they are now, and let the guest run. Called once."""
+
+    async def capture(self) -> bytes:
+        """Stop the guest and return its device state. Until `resume`, neither its memory nor its disk changes."""
+
+    def written_pages(self) -> PageNumbers:
+        """The pages that may differ from the image. Blocks; the guest must be stopped."""
+
+    def read_pages(self, pages: PageNumbers) -> NDArray[np.uint8]:
+        """The guest's view of `pages`, one row each. Blocks; the guest must be stopped."""
+
+    async def resume(self) -> None:
+        """Let the guest run on after `capture`, even one that failed. Earlier connections to envd may be dead."""
+
+    async def connect(self) -> socket.socket:
+        """A new non-blocking byte stream to envd, for the caller to close. It counts only once envd answers on it."""
+
+    async def kill(self) -> None:
+        """End the process and wait for it. Safe to repeat."""
+
+    def console(self) -> str:
+        """The last few KiB that the guest and the monitor printed."""
+
+
+class Monitor(Protocol):
+    @property
+    def signature(self) -> Signature: ...
+
+    @property
+    def disk_transport(self) -> Literal["nbd", "fuse"]: ...
+
+    def objection(self, made_by: Signature) -> str | None:
+        """Why this host cannot restore a snapshot with that signature, or None if it can."""
+
+    async def boot(self, rig: Rig, files: BootFiles) -> Machine:
+        """Start a guest from its kernel. It is running, though perhaps not yet answering, on return."""
+
+    async def prepare(self, rig: Rig) -> Machine:
+        """Start a process that waits for `restore`. Until then the image and the disk may still change under it."""

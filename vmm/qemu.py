@@ -1,0 +1,164 @@
+"""QEMU's microvm, on KVM or emulated. docs/monitors.md gives the reasons behind the recipe."""
+
+import asyncio
+import json
+import socket
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from qemu.qmp import ExecuteError, QMPClient, QMPError
+
+from vmm import x86
+from vmm.machine import GUEST_MAC, BootFiles, Machine, Rig, Signature
+from vmm.process import ProcessMachine, version_of
+
+
+class Qemu:
+    disk_transport: Literal["nbd"] = "nbd"
+
+    def __init__(self, accelerator: x86.Accelerator) -> None:
+        self.accelerator = accelerator
+
+    @cached_property
+    def signature(self) -> Signature:
+        cpu = x86.host_cpu() if self.accelerator == "kvm" else x86.EMULATED_CPU
+        return Signature("qemu", version_of(x86.QEMU), self.accelerator, x86.ARCHITECTURE, cpu, x86.tsc_khz())
+
+    def objection(self, made_by: Signature) -> str | None:
+        return self.signature.objection(made_by)
+
+    async def boot(self, rig: Rig, files: BootFiles) -> Machine:
+        machine = QemuMachine(rig)
+        await machine.start(self.accelerator, files)
+        return machine
+
+    async def prepare(self, rig: Rig) -> Machine:
+        machine = QemuMachine(rig)
+        await machine.start(self.accelerator, None)
+        return machine
+
+
+class QemuMachine(ProcessMachine):
+    name = "QEMU"
+
+    async def start(self, accelerator: x86.Accelerator, files: BootFiles | None) -> None:
+        """Boot `files`, or without them wait for `restore`."""
+        async with self._all_or_nothing():
+            with ExitStack() as far_ends:
+                self._state = self._memory_file("state")
+                inherited = [self._state]
+
+                def channel() -> tuple[socket.socket, int]:
+                    ours, theirs = socket.socketpair()
+                    self._resources.enter_context(ours).setblocking(False)
+                    inherited.append(far_ends.enter_context(theirs).fileno())
+                    return ours, theirs.fileno()
+
+                control, control_end = channel()
+                self._envd, envd_end = channel()
+                command = _command(self._rig, accelerator, control_end, envd_end)
+                if files:
+                    command += ["-kernel", str(files.kernel.absolute()), "-initrd", str(files.initramfs.absolute())]
+                    command += ["-append", x86.qemu_kernel_arguments(accelerator)]
+                else:
+                    self._incoming, incoming_end = channel()
+                    command += ["-incoming", f"fd:{incoming_end}"]
+                if isinstance(self._rig.disk, socket.socket):
+                    inherited.append(self._rig.disk.fileno())
+                await self._spawn(command, inherited)
+
+            await self._open_control(control)
+            # A private page would hide what is written to the image from now until `restore`.
+            if not files and len(await asyncio.to_thread(self.written_pages)):
+                raise self._failure("wait for a snapshot", "it has already written to the guest's memory")
+
+    async def restore(self, state: bytes) -> None:
+        # QEMU already listens on `_incoming`, and runs the guest once it has read the state: no command is needed.
+        async with self._all_or_nothing(), self._asking("restore the guest"):
+            with self._incoming, self._qmp.listener("RESUME") as resumed:
+                await asyncio.get_running_loop().sock_sendall(self._incoming, state)
+                self._incoming.shutdown(socket.SHUT_WR)
+                await resumed.get()
+
+    async def capture(self) -> bytes:
+        async with self._asking("capture the guest"):
+            # Sent together, run in order. Despite its name the second needs no Xen: it saves everything but memory.
+            outcomes = await asyncio.gather(
+                self._execute("stop"),
+                self._execute("xen-save-devices-state", filename=f"/proc/self/fd/{self._state}", live=False),
+                return_exceptions=True,
+            )
+            for outcome in outcomes:
+                if outcome:
+                    raise outcome
+            return self._read_memory_file(self._state)
+
+    async def resume(self) -> None:
+        async with self._asking("resume the guest"):
+            await self._execute("cont")
+
+    async def connect(self) -> socket.socket:
+        if not self.alive:
+            raise self._gone("reach envd")
+        return self._envd.dup()  # a serial port has no connections, only the one stream
+
+    async def _open_control(self, control: socket.socket) -> None:
+        self._qmp = QMPClient()
+        self._qmp.events.event_filter = lambda _: False  # or it keeps every event, and a guest can cause them at will
+        self._resources.push_async_callback(self._close_control)
+        async with self._asking("start"):
+            try:
+                await self._qmp.connect(control)
+            except QMPError as error:
+                raise ConnectionError(error) from error
+
+    async def _close_control(self) -> None:
+        with suppress(QMPError, OSError, EOFError):  # it raises whatever ended the connection
+            await self._qmp.disconnect()
+
+    async def _execute(self, command: str, **arguments: object) -> None:
+        try:
+            await self._qmp.execute(command, arguments)
+        except ExecuteError as error:
+            raise self._failure(f"run {command}", error) from error
+        except QMPError as error:
+            raise ConnectionError(error) from error
+
+
+def _command(rig: Rig, accelerator: x86.Accelerator, control: int, envd: int) -> list[str]:
+    """The same devices in the same order for every process, or one's state would not load in the next."""
+    image = str(rig.image.absolute()).replace(",", ",,")
+    options = [
+        ("-machine", f"{x86.QEMU_BOARD},memory-backend=ram,suppress-vmdesc=on"),
+        ("-accel", accelerator),
+        ("-cpu", "host" if accelerator == "kvm" else x86.EMULATED_CPU),
+        ("-smp", str(rig.shape.vcpus)),
+        ("-m", f"{rig.shape.memory_mib}M"),
+        # Never add a balloon: it punches holes in the image even under share=off, and so corrupts every sibling.
+        ("-object", f"memory-backend-file,id=ram,size={rig.shape.memory_mib}M,mem-path={image},share=off,dump=off"),
+        ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
+        ("-display", "none"),
+        ("-serial", "stdio"),
+        # Saved device state has neither of these sections of a migration.
+        ("-global", "migration.send-configuration=off"),
+        ("-global", "migration.store-global-state=off"),
+        ("-chardev", f"socket,id=control,fd={control}"),
+        ("-mon", "control,mode=control"),
+        ("-blockdev", json.dumps({"node-name": "disk", "discard": "unmap", **_disk_backend(rig.disk)})),
+        # Given a geometry, QEMU does not read the disk to guess one. A full disk is the guest's error, not a pause.
+        ("-device", "virtio-blk-device,drive=disk,cyls=16383,heads=16,secs=63,werror=report,rerror=report"),
+        ("-chardev", f"socket,id=envd,fd={envd}"),
+        ("-device", "virtio-serial-device,max_ports=2"),
+        ("-device", "virtserialport,chardev=envd,name=envd"),
+        ("-netdev", "hubport,id=net,hubid=0"),
+        ("-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
+    ]
+    return [x86.QEMU, "-nodefaults", "-no-user-config", "-no-reboot", *(word for pair in options for word in pair)]
+
+
+def _disk_backend(disk: socket.socket | Path) -> dict[str, object]:
+    if isinstance(disk, Path):
+        return {"driver": "file", "filename": str(disk.absolute()), "locking": "off"}
+    return {"driver": "nbd", "server": {"type": "fd", "str": str(disk.fileno())}}

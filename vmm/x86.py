@@ -1,0 +1,52 @@
+"""What the monitors need to know that is particular to x86-64."""
+
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+Accelerator = Literal["kvm", "tcg"]
+
+ARCHITECTURE = "x86_64"
+QEMU = "qemu-system-x86_64"
+QEMU_BOARD = "microvm,acpi=on,x-option-roms=off,pic=off,rtc=on"
+
+# Nehalem is the oldest model with x86-64-v2, which many wheels need. Without `arat` an idle guest burns CPU.
+EMULATED_CPU = "Nehalem-v1,+arat,+rdrand"
+
+FIRECRACKER_COMMAND_LINE_AT = 0x20000
+"""Where in guest memory Firecracker leaves the kernel's command line."""
+
+# A panic reboots at once, and a reboot ends the monitor.
+_COMMON_ARGUMENTS = "console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests"
+FIRECRACKER_KERNEL_ARGUMENTS = f"{_COMMON_ARGUMENTS} reboot=k pci=off i8042.noaux i8042.nomux i8042.dumbkbd"
+
+
+def qemu_kernel_arguments(accelerator: Accelerator) -> str:
+    arguments = f"{_COMMON_ARGUMENTS} reboot=t"
+    if accelerator == "kvm":
+        return arguments
+    # Fixed addresses let the emulator reuse translated code. Left to calibrate its clock, the guest hangs at random.
+    return f"{arguments} mitigations=off nokaslr norandmaps init_on_alloc=0 tsc=reliable tsc_early_khz={tsc_khz()}"
+
+
+def firecracker_low_memory(release: tuple[int, ...]) -> int:
+    """How many bytes of a guest lie below the gap for devices. Any more are a second region."""
+    return (3072 if release >= (1, 13) else 3328) << 20
+
+
+def host_cpu() -> str:
+    """Under KVM the guest sees this CPU, and goes on using its features after a restore."""
+    cpu = _cpuinfo()
+    return f"{cpu['model name']} (family {cpu['cpu family']}, model {cpu['model']})"
+
+
+def tsc_khz() -> int:
+    """Linux derives BogoMIPS from the TSC's rate: it is twice that in MHz, and does not follow frequency scaling."""
+    return round(float(_cpuinfo()["bogomips"]) * 500)
+
+
+@cache
+def _cpuinfo() -> dict[str, str]:
+    first_cpu = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    fields = (line.partition(":") for line in first_cpu.splitlines())
+    return {name.strip(): value.strip() for name, _, value in fields}

@@ -1,0 +1,1 @@
+"""Content-addressed block storage. Memory and disk are both volumes: a map of extents over overlaybd layers."""

@@ -1,0 +1,69 @@
+"""The disk server's process. It takes orders on its standard input and ends when that closes."""
+
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import Any
+
+from storage.disk import nbd
+from storage.disk.overlay import Overlay
+from storage.errors import StorageError
+from storage.maps import Volume
+from storage.sectors import Numbers
+from storage.store import Store
+from storage.volumes import Volumes
+
+
+class Orders:
+    def __init__(self, control: Connection, store: Store, mountpoint: Path) -> None:
+        self._control, self._volumes, self._mountpoint = control, Volumes(store), mountpoint
+        self._disks: dict[str, Overlay] = {}
+        self._mounted = False
+
+    def open_nbd(self, name: str, size: int, upper: Path) -> None:
+        connection = socket.socket(fileno=recv_handle(self._control))
+        disk = self._disks[name] = Overlay(self._volumes, size, upper)
+        threading.Thread(target=nbd.serve, args=(connection, disk), daemon=True).start()
+
+    def open_fuse(self, name: str, size: int, upper: Path) -> None:
+        if not self._mounted:
+            from storage.disk import fuse  # It loads libfuse, which a host that runs QEMU need not have.
+
+            fuse.mount(self._mountpoint, self._disks)
+            self._mounted = True
+        self._disks[name] = Overlay(self._volumes, size, upper)
+
+    def attach(self, name: str, volume: Volume) -> None:
+        self._disks[name].attach(volume)
+
+    def written(self, name: str) -> Numbers:
+        return self._disks[name].written()
+
+    def fault(self, name: str) -> Exception | None:
+        return self._disks[name].fault
+
+    def close(self, name: str) -> None:
+        self._disks.pop(name).close()
+
+
+def main() -> None:
+    control = Connection(0)
+    orders = Orders(control, Store(Path(sys.argv[1])), Path(sys.argv[2]))
+    with suppress(EOFError, ConnectionError):
+        while True:
+            order, *arguments = control.recv()
+            reply: tuple[Any, Exception | None]
+            try:
+                reply = getattr(orders, order)(*arguments), None
+            except (StorageError, OSError) as error:
+                reply = None, error
+            control.send(reply)
+    os._exit(0)  # Threads inside libfuse never return.
+
+
+main()

@@ -1,0 +1,109 @@
+"""The service's end of the disk server. Every call blocks, briefly, and any thread may make one."""
+
+import socket
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import Any, Literal
+
+from storage.errors import StorageError
+from storage.maps import Volume
+from storage.sectors import Delta, batches, read_rows
+from storage.store import Store
+
+
+class _Process:
+    def __init__(self, store: Store, mountpoint: Path) -> None:
+        self._control, theirs = Pipe()
+        self._lock = threading.Lock()
+        with theirs:
+            # -P keeps the caller's folder off sys.path: it may have a `storage` of its own.
+            command = [sys.executable, "-P", "-m", "storage.disk", str(store.root), str(mountpoint)]
+            self.popen = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+
+    def ask(self, *order: object, passing: socket.socket | None = None) -> Any:
+        with self._lock:
+            try:
+                self._control.send(order)
+                if passing:
+                    send_handle(self._control, passing.fileno(), self.popen.pid)
+                result, error = self._control.recv()
+            except (EOFError, OSError) as cause:
+                raise StorageError("the disk server has stopped, and with it this machine's disk") from cause
+        if error:
+            raise error
+        return result
+
+    def stop(self) -> None:
+        self._control.close()
+        self.popen.wait()
+
+
+class Disk:
+    """One guest's disk. It reads as zeros until a volume is attached."""
+
+    def __init__(self, process: _Process, name: str, upper: Path, endpoint: socket.socket | Path) -> None:
+        self.endpoint = endpoint
+        self._process, self._name, self._upper = process, name, upper
+
+    @property
+    def alive(self) -> bool:
+        return self._process.popen.poll() is None
+
+    def attach(self, volume: Volume) -> None:
+        """Show `volume`, and forget what was written. The guest must be stopped."""
+        self._process.ask("attach", self._name, volume)
+
+    def changes(self) -> Iterator[Delta]:
+        """What the guest has written since `attach`. It must be stopped."""
+        written = self._process.ask("written", self._name)
+        with self._upper.open("rb") as upper:
+            for sectors in batches(written):
+                yield Delta(sectors, read_rows(upper.fileno(), sectors))
+
+    def check(self) -> None:
+        """Raise the cause if the guest was ever given an I/O error."""
+        if fault := self._process.ask("fault", self._name):
+            raise fault
+
+    def close(self) -> None:
+        if isinstance(self.endpoint, socket.socket):
+            self.endpoint.close()
+        with suppress(StorageError):
+            self._process.ask("close", self._name)
+
+
+class DiskServer:
+    """Owns the process, and starts another if it has died."""
+
+    def __init__(self, store: Store, mountpoint: Path) -> None:
+        self._store, self._mountpoint = store, mountpoint
+        self._lock = threading.Lock()
+        self._process = _Process(store, mountpoint)
+
+    def open(self, size: int, upper: Path, transport: Literal["nbd", "fuse"]) -> Disk:
+        """A disk whose writes go to the new file `upper`, which the caller removes."""
+        with self._lock:
+            if self._process.popen.poll() is not None:
+                self.close()
+                self._process = _Process(self._store, self._mountpoint)
+        process, name = self._process, uuid.uuid4().hex
+        if transport == "fuse":
+            process.ask("open_fuse", name, size, upper)
+            return Disk(process, name, upper, self._mountpoint / name)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process.ask("open_nbd", name, size, upper, passing=theirs)
+        return Disk(process, name, upper, ours)
+
+    def close(self) -> None:
+        self._process.stop()
+        # The mount's own helper would do this too, but not by the time we return.
+        if f" {self._mountpoint} ".encode() in Path("/proc/self/mounts").read_bytes().replace(b"\\040", b" "):
+            subprocess.run(["fusermount3", "-uzq", self._mountpoint], check=False)

@@ -1,0 +1,85 @@
+"""One guest's disk: a volume, under a sparse file that takes the writes."""
+
+import errno
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from storage.errors import StorageError
+from storage.maps import Volume
+from storage.sectors import SECTOR, Numbers, read_rows, write_all
+from storage.volumes import Volumes
+
+_ZONE = 2048
+"""Sectors per array of written flags, so that their cost follows the writes and not the disk's size."""
+
+
+class Overlay:
+    def __init__(self, volumes: Volumes, size: int, upper: Path) -> None:
+        self.size = size
+        self.fault: Exception | None = None
+        """Why the guest was given an I/O error. From then on its state is not to be trusted."""
+        self._volumes, self._base = volumes, Volume(size)
+        self._upper = upper.open("w+b", buffering=0)
+        self._written: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(_ZONE, bool))
+        self._lock = threading.Lock()
+
+    def attach(self, volume: Volume) -> None:
+        """Stand on `volume`, with nothing written."""
+        with self._lock:
+            self._base = volume
+            if self._written:
+                self._written.clear()
+                self._upper.truncate(0)
+
+    def written(self) -> Numbers:
+        with self._lock:
+            if self.fault:
+                raise self.fault
+            zones = [np.flatnonzero(flags) + zone * _ZONE for zone, flags in sorted(self._written.items())]
+        return np.concatenate([np.zeros(0, np.int64), *zones])
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self._serving(offset, length) as (start, end):
+            return self._sectors(start, end)[offset % SECTOR :][:length]
+
+    def write(self, offset: int, data: bytes) -> None:
+        with self._serving(offset, len(data)) as (start, end):
+            if offset % SECTOR or len(data) % SECTOR:  # FUSE cuts a long write wherever the writer's pages end.
+                write_all(self._upper.fileno(), self._sectors(start, end), start * SECTOR)
+            write_all(self._upper.fileno(), data, offset)
+            for zone, part in _zones(start, end):
+                self._written[zone][part] = True
+
+    def _sectors(self, start: int, end: int) -> bytes:
+        data = self._volumes.read(self._base, start, end)
+        for zone, part in _zones(start, end):
+            if zone in self._written:
+                sectors = np.flatnonzero(self._written[zone][part]) + zone * _ZONE + part.start
+                data[sectors - start] = read_rows(self._upper.fileno(), sectors)
+        return data.tobytes()
+
+    def close(self) -> None:
+        with self._lock:
+            self._upper.close()
+
+    @contextmanager
+    def _serving(self, offset: int, length: int) -> Iterator[tuple[int, int]]:
+        """Raises only `OSError`, for the guest to see."""
+        with self._lock:
+            if not 0 <= offset < offset + length <= self.size or self._upper.closed:
+                raise OSError(errno.EINVAL, "outside the disk")
+            try:
+                yield offset // SECTOR, -(-(offset + length) // SECTOR)
+            except (StorageError, OSError) as error:
+                self.fault = self.fault or error
+                raise OSError(errno.EIO, str(error)) from error
+
+
+def _zones(start: int, end: int) -> Iterator[tuple[int, slice]]:
+    for zone in range(start // _ZONE, -(-end // _ZONE)):
+        yield zone, slice(max(start - zone * _ZONE, 0), min(end - zone * _ZONE, _ZONE))

@@ -1,0 +1,20 @@
+"""What can go wrong with stored bytes."""
+
+
+class StorageError(Exception):
+    """The store or the disk server could not do what was asked."""
+
+
+class BadFormat(StorageError):
+    """Bytes are not what their format or their checksum says they should be."""
+
+
+class BrokenBlob(StorageError):
+    """A stored blob is missing or damaged."""
+
+    def __init__(self, digest: str, problem: str) -> None:
+        super().__init__(digest, problem)
+        self.digest, self.problem = digest, problem
+
+    def __str__(self) -> str:
+        return f"layer sha256:{self.digest} {self.problem}"

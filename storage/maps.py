@@ -1,0 +1,202 @@
+"""Which layer holds each sector of a volume: a radix tree that shares every unchanged page with its parent's.
+
+One update's new pages are stored together as a pack, named by its SHA-256, whose first page is the root. Every walk
+takes a whole level at a time with numpy, so it costs what the change does, whatever the depth of the lineage.
+
+A slot is `blob << 32 | page + 1`: a page of a pack. With its low half 0 it gives its whole range to a layer, and with
+both halves 0 to zeros. In a file, `blob` counts from 1 in the pack's own list of digests, and 0 is the pack itself.
+"""
+
+import struct
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from storage.errors import BrokenBlob
+from storage.sectors import SECTOR, Numbers, groups
+from storage.store import Lease, Store
+
+_FAN = 16
+_MAGIC = b"tsmap/1\0"
+_HEAD = struct.Struct("<8sQ")
+_PAGE_BITS = (1 << 32) - 1
+_CACHE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Volume:
+    """An immutable run of bytes. With no root it is all zeros."""
+
+    size: int
+    root: str | None = None
+
+
+class Extents(NamedTuple):
+    """Sorted, disjoint ranges of sectors. Range `i` belongs to `layers[owners[i]]`, where None is zeros."""
+
+    starts: Numbers
+    ends: Numbers
+    owners: Numbers
+    layers: list[str | None]
+
+
+class Maps:
+    """Reads and writes maps through a cache. Take one from `MapCache` for each walk."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._numbers: dict[str | None, int] = {None: 0}
+        self._digests: list[str | None] = [None]
+        self._packs: dict[int, Numbers] = {}
+        self.cached_bytes = 0
+
+    def update(self, lease: Lease, volume: Volume, changes: Extents) -> Volume:
+        """A volume like this one but for `changes`."""
+        if not len(changes.starts):
+            return volume
+        values = self._number(changes.layers)[changes.owners] << 32
+        starts = np.append(changes.starts, np.iinfo(np.int64).max)
+        slots, bases, levels, pages = self._root(volume), np.zeros(1, np.int64), [], 1
+        for span in _spans(volume):
+            rows, lows = self._open(slots), _lows(bases, span)
+            following = np.searchsorted(changes.ends, lows, "right")
+            touched = starts[following] < lows + span
+            extent = following[touched]
+            whole = (starts[extent] <= lows[touched]) & (changes.ends[extent] >= lows[touched] + span)
+            slots, bases = rows[touched][~whole], lows[touched][~whole]
+            rows[touched] = np.where(whole, values[extent], pages + np.cumsum(~whole))
+            levels.append(rows)
+            pages += len(slots)
+        return Volume(volume.size, self._save(lease, np.concatenate(levels)))
+
+    def diff(self, old: Volume, new: Volume, start: int = 0, end: int | None = None) -> Extents:
+        """Where `new` differs from `old` between two sectors, and who holds those ranges in `new`."""
+        end = new.size // SECTOR if end is None else end
+        before, after, bases, found = self._root(old), self._root(new), np.zeros(1, np.int64), []
+        for span in _spans(new):
+            before, after, lows = self._open(before), self._open(after), _lows(bases, span)
+            differs = (before != after) & (lows < end) & (lows + span > start)
+            before, after, lows = before[differs], after[differs], lows[differs]
+            deeper = (before | after) & _PAGE_BITS != 0
+            found.append(np.stack((lows, lows + span, after >> 32))[:, ~deeper])
+            before, after, bases = before[deeper], after[deeper], lows[deeper]
+            if not len(bases):
+                break
+        table = np.concatenate(found, axis=1)
+        starts, ends, numbers = table[:, np.argsort(table[0])]
+        used, owners = np.unique(numbers, return_inverse=True)
+        return Extents(np.maximum(starts, start), np.minimum(ends, end), owners, [self._digests[n] for n in used])
+
+    def walk(self, volume: Volume, seen: dict[str, np.ndarray]) -> Iterator[tuple[str, Numbers, int]]:
+        """Each layer that a volume uses, with the starts and the length of its ranges. A layer may come many times.
+
+        `seen` collects, for each pack, the pages visited. Those are skipped, in later walks too.
+        """
+        slots, bases = self._root(volume), np.zeros(1, np.int64)
+        for span in _spans(volume):
+            fresh = np.zeros(len(slots), bool)
+            for number, members in groups(slots >> 32):
+                if digest := self._digests[number]:
+                    visited = seen.setdefault(digest, np.zeros(len(self._pack(number)), bool))
+                    pages = (slots[members] & _PAGE_BITS) - 1
+                    fresh[members], visited[pages] = ~visited[pages], True
+            rows, lows = self._open(slots[fresh]), _lows(bases[fresh], span)
+            deeper = rows & _PAGE_BITS != 0
+            leaves = lows[~deeper]
+            for number, members in groups(rows[~deeper] >> 32):
+                if digest := self._digests[number]:
+                    yield digest, leaves[members], span
+            slots, bases = rows[deeper], lows[deeper]
+
+    def _root(self, volume: Volume) -> Numbers:
+        return self._number([volume.root]) << 32 | (volume.root is not None)
+
+    def _open(self, slots: Numbers) -> Numbers:
+        """The page behind each slot. A slot with none stands for a page full of itself."""
+        rows = np.repeat(slots[:, None], _FAN, axis=1)
+        pages = slots & _PAGE_BITS
+        for number, members in groups(np.where(pages, slots >> 32, 0)):
+            if number:
+                rows[members] = self._pack(number)[pages[members] - 1]
+        return rows
+
+    def _number(self, digests: Iterable[str | None]) -> Numbers:
+        with self._lock:
+            numbers = []
+            for digest in digests:
+                if digest not in self._numbers:
+                    self._numbers[digest] = len(self._digests)
+                    self._digests.append(digest)
+                    self.cached_bytes += 256
+                numbers.append(self._numbers[digest])
+        return np.array(numbers, np.int64)
+
+    def _pack(self, number: int) -> Numbers:
+        if number not in self._packs:
+            digest = str(self._digests[number])
+            data = self._store.read(digest)
+            if not data.startswith(_MAGIC):
+                raise BrokenBlob(digest, "is not a map in a format that this version reads")
+            pages_at = _HEAD.size + 32 * _HEAD.unpack_from(data)[1]
+            numbers = self._number([None, *(data[at : at + 32].hex() for at in range(_HEAD.size, pages_at, 32))])
+            rows = np.frombuffer(data, "<i8", offset=pages_at).reshape(-1, _FAN)
+            self._remember(number, numbers[rows >> 32] << 32 | rows & _PAGE_BITS)
+        return self._packs[number]
+
+    def _save(self, lease: Lease, rows: Numbers) -> str:
+        # Listed in order of digest, so that the bytes do not depend on what this process happened to read first.
+        used = np.unique(rows >> 32)
+        names = [self._digests[number] or "" for number in used.tolist()]
+        listed = sorted(filter(None, names))
+        position = {"": 0} | {name: at for at, name in enumerate(listed, 1)}
+        blobs = np.array([position[name] for name in names], np.int64)[np.searchsorted(used, rows >> 32)]
+        pages = (blobs << 32 | rows & _PAGE_BITS).astype("<i8").tobytes()
+        digest = lease.put([_HEAD.pack(_MAGIC, len(listed)) + bytes.fromhex("".join(listed)) + pages])
+        self._remember(int(self._number([digest])[0]), rows)
+        return digest
+
+    def _remember(self, number: int, rows: Numbers) -> None:
+        own = (rows != 0) & (rows >> 32 == 0)
+        self._packs[number] = np.where(own, rows | number << 32, rows)
+        self.cached_bytes += rows.nbytes
+
+
+class MapCache:
+    """Slots hold numbers that only one `Maps` can decode, so the cache is bounded by starting a new one."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._maps = store, Maps(store)
+
+    def get(self) -> Maps:
+        if self._maps.cached_bytes > _CACHE_BYTES:
+            self._maps = Maps(self._store)
+        return self._maps
+
+    def mark(self, volumes: Iterable[Volume], watched: set[str]) -> tuple[set[str], dict[str, list[Numbers]]]:
+        """Every blob that the volumes need, and the starts and ends that they use of each `watched` layer."""
+        seen: dict[str, np.ndarray] = {}
+        layers: set[str] = set()
+        ranges: dict[str, list[Numbers]] = defaultdict(list)
+        for volume in volumes:
+            for digest, starts, span in self.get().walk(volume, seen):
+                layers.add(digest)
+                if digest in watched:
+                    ranges[digest].append(np.stack((starts, starts + span)))
+        return layers | set(seen), ranges
+
+
+def _spans(volume: Volume) -> list[int]:
+    """The sectors under one slot, at each level from the root down."""
+    spans = [1]
+    while spans[0] * _FAN * SECTOR < volume.size:
+        spans.insert(0, spans[0] * _FAN)
+    return spans
+
+
+def _lows(bases: Numbers, span: int) -> Numbers:
+    return bases[:, None] + np.arange(0, _FAN * span, span)

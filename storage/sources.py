@@ -1,0 +1,74 @@
+"""Bytes that can be read by range. overlaybd nests them: tar(ZFile(LSMT))."""
+
+import os
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from storage.errors import BadFormat
+
+_TAR_BLOCK = 512
+
+
+class Source(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Exactly that range, or `BadFormat`."""
+
+
+def require_range(source: Source, offset: int, length: int) -> None:
+    if offset < 0 or length < 0 or offset + length > source.size:
+        raise BadFormat(f"is cut short: it has {source.size} bytes, but {length} are wanted at {offset}")
+
+
+class File:
+    """Opened for each read, so that no descriptor keeps a collected layer's bytes on disk."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = str(path)
+        self.size = path.stat().st_size
+
+    def read(self, offset: int, length: int) -> bytes:
+        require_range(self, offset, length)
+        descriptor = os.open(self._path, os.O_RDONLY)
+        try:
+            data = os.pread(descriptor, length, offset)
+        finally:
+            os.close(descriptor)
+        if len(data) != length:
+            raise BadFormat("is cut short")
+        return data
+
+
+@dataclass(frozen=True)
+class Slice:
+    whole: Source
+    start: int
+    size: int
+
+    def read(self, offset: int, length: int) -> bytes:
+        require_range(self, offset, length)
+        return self.whole.read(self.start + offset, length)
+
+
+def untar(source: Source) -> Source:
+    """The one member of overlaybd's tar wrapper, or `source` itself if it has none."""
+    block = source.read(0, _TAR_BLOCK)
+    if block[257:265] != tarfile.POSIX_MAGIC:
+        return source
+    try:
+        member = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
+        if member.type != tarfile.XHDTYPE:
+            return Slice(source, _TAR_BLOCK, member.size)
+        # Upstream's commit tool gives the length only in the PAX record.
+        size = tarfile.TarInfo.frombuf(source.read(2 * _TAR_BLOCK, _TAR_BLOCK), "utf-8", "replace").size
+        for record in source.read(_TAR_BLOCK, min(member.size, _TAR_BLOCK)).splitlines():
+            key, _, value = record.partition(b" ")[2].partition(b"=")
+            if key == b"size":
+                size = int(value)
+    except (tarfile.TarError, ValueError) as error:
+        raise BadFormat(f"has a damaged tar header ({error})") from error
+    return Slice(source, 3 * _TAR_BLOCK, size)

@@ -1,0 +1,94 @@
+"""Reading and writing volumes: maps and layers put together."""
+
+import ctypes
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from storage.layer import Layer, encode
+from storage.maps import Extents, MapCache, Volume
+from storage.sectors import BATCH, SECTOR, Delta, Numbers, Rows, from_runs, groups, spans, to_runs, write_all
+from storage.store import Lease, Store
+
+_LAYERS_AT_ONCE = 3
+_PUNCH_FROM = 256
+"""A range of zeros at least this many sectors long becomes a hole, in place of being written."""
+
+
+class Volumes:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.maps = MapCache(store)
+
+    def write(self, lease: Lease, volume: Volume, deltas: Iterable[Delta]) -> tuple[Volume, int]:
+        """Store ascending deltas, a layer each, over a volume. Returns the new volume and the bytes that changed."""
+        runs: list[tuple[Numbers, Numbers]] = []
+        layers: list[str | None] = []
+        writing: deque[Future[str]] = deque()
+
+        def put(delta: Delta) -> str:
+            return lease.put(encode(volume.size, delta))
+
+        # Hashing and writing one large delta overlap with reading the next.
+        with ThreadPoolExecutor(_LAYERS_AT_ONCE) as pool:
+            for delta in deltas:
+                if len(delta.sectors):
+                    runs.append(to_runs(delta.sectors))
+                    writing.append(pool.submit(put, delta))
+                if len(writing) == _LAYERS_AT_ONCE:
+                    layers.append(writing.popleft().result())
+            layers += [future.result() for future in writing]
+        if not layers:
+            return volume, 0
+        starts, ends = np.concatenate(runs, axis=1)
+        owners = np.repeat(np.arange(len(runs)), [len(run[0]) for run in runs])
+        changed = self.maps.get().update(lease, volume, Extents(starts, ends, owners, layers))
+        return changed, int((ends - starts).sum()) * SECTOR
+
+    def stack(self, lease: Lease, volume: Volume, digest: str) -> Volume:
+        """Put a layer that is already in the store, such as a foreign one, on top of a volume."""
+        starts, ends = self.store.use_layer(digest, lambda layer: (layer.starts, layer.ends))
+        return self.maps.get().update(lease, volume, Extents(starts, ends, np.zeros_like(starts), [digest]))
+
+    def read(self, volume: Volume, start: int, end: int) -> Rows:
+        """The sectors from `start` up to `end`."""
+        extents = self.maps.get().diff(Volume(volume.size), volume, start, end)
+        sectors, owners = _by_sector(extents)
+        data = np.zeros((end - start, SECTOR), np.uint8)
+        data[sectors - start] = self._gather(sectors, owners, extents.layers)
+        return data
+
+    def rebase(self, descriptor: int, old: Volume, new: Volume) -> None:
+        """Turn a file that holds `old` into one that holds `new`, writing only where their maps differ."""
+        starts, ends, owners, layers = self.maps.get().diff(old, new)
+        holes = np.array([layer is None for layer in layers], bool)[owners] & (ends - starts >= _PUNCH_FROM)
+        for start, end in zip(starts[holes].tolist(), ends[holes].tolist(), strict=True):
+            _punch(descriptor, start * SECTOR, (end - start) * SECTOR)
+        sectors, owners = _by_sector(Extents(starts[~holes], ends[~holes], owners[~holes], layers))
+        for at in range(0, len(sectors), BATCH):
+            batch = sectors[at : at + BATCH]
+            data = self._gather(batch, owners[at : at + BATCH], layers)
+            for start, rows in spans(batch):
+                write_all(descriptor, data[rows].data, start * SECTOR)
+
+    def _gather(self, sectors: Numbers, owners: Numbers, layers: list[str | None]) -> Rows:
+        data = np.zeros((len(sectors), SECTOR), np.uint8)
+        for owner, members in groups(owners):
+            if digest := layers[owner]:
+                data[members] = self.store.use_layer(digest, partial(Layer.read, sectors=sectors[members]))
+        return data
+
+
+def _by_sector(extents: Extents) -> tuple[Numbers, Numbers]:
+    return from_runs(extents.starts, extents.ends), np.repeat(extents.owners, extents.ends - extents.starts)
+
+
+def _punch(descriptor: int, offset: int, length: int) -> None:
+    keep_size_and_punch_hole = 3
+    arguments = descriptor, keep_size_and_punch_hole, ctypes.c_int64(offset), ctypes.c_int64(length)
+    if ctypes.CDLL(None).fallocate(*arguments):  # Some network file systems have no holes.
+        for at in range(offset, offset + length, BATCH * SECTOR):
+            write_all(descriptor, bytes(min(BATCH * SECTOR, offset + length - at)), at)

@@ -1,0 +1,64 @@
+import os
+
+import numpy as np
+import pytest
+
+from storage.disk import DiskServer
+from storage.errors import BrokenBlob, StorageError
+from storage.maps import Volume
+from storage.sectors import SECTOR
+from storage.store import Lease
+from tests.storage.helpers import applied, contents, random_delta
+
+SECTORS = 6000
+pytestmark = pytest.mark.skipif(not os.access("/dev/fuse", os.W_OK), reason="this user cannot use FUSE")
+
+
+@pytest.fixture
+def server(volumes, tmp_path):
+    server = DiskServer(volumes.store, tmp_path / "the mount")
+    yield server
+    server.close()
+    assert not os.path.ismount(tmp_path / "the mount")
+
+
+def test_a_disk_follows_its_model_through_writes_and_seals(volumes, server, tmp_path):
+    rng = np.random.default_rng(1)
+    volume, model = Volume(SECTORS * SECTOR), bytearray(SECTORS * SECTOR)
+    disk = server.open(volume.size, tmp_path / "upper", "fuse")
+    with disk.endpoint.open("r+b", buffering=0) as file:
+        for _ in range(6):
+            for _ in range(10):
+                start, data = int(rng.integers(SECTORS - 99)) * SECTOR, rng.bytes(int(rng.integers(1, 99)) * SECTOR)
+                os.pwrite(file.fileno(), data, start)
+                model[start : start + len(data)] = data
+            assert os.pread(file.fileno(), volume.size, 0) == model
+            volume, _ = volumes.write(Lease(volumes.store), volume, disk.changes())
+            disk.attach(volume)
+            assert contents(volumes, volume) == model
+            assert not list(disk.changes())
+
+
+def test_a_disk_that_failed_a_read_cannot_be_sealed(volumes, server, tmp_path):
+    delta = random_delta(np.random.default_rng(3), SECTORS)
+    volume, _ = volumes.write(Lease(volumes.store), Volume(SECTORS * SECTOR), [delta])
+    disk = server.open(volume.size, tmp_path / "upper", "fuse")
+    disk.attach(volume)
+    with disk.endpoint.open("rb", buffering=0) as file:
+        assert os.pread(file.fileno(), volume.size, 0) == applied(bytes(volume.size), delta)
+        [digest] = volumes.store.digests() - {volume.root}
+        volumes.store.path(digest).unlink()
+        with pytest.raises(OSError, match="Input/output"):
+            os.pread(file.fileno(), SECTOR, int(delta.sectors[delta.data.any(axis=1)][0]) * SECTOR)
+    with pytest.raises(BrokenBlob, match=digest):
+        list(disk.changes())
+
+
+def test_a_dead_server_fails_its_disks_and_is_replaced(server, tmp_path):
+    old = server.open(SECTOR, tmp_path / "old", "fuse")
+    old._process.popen.kill()
+    old._process.popen.wait()
+    with pytest.raises(StorageError, match="has stopped"):
+        old.check()
+    with server.open(SECTOR, tmp_path / "new", "fuse").endpoint.open("rb", buffering=0) as file:
+        assert file.read(SECTOR) == bytes(SECTOR)

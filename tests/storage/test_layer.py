@@ -1,0 +1,97 @@
+import hashlib
+import struct
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from storage.errors import BadFormat
+from storage.layer import Layer, encode
+from storage.maps import Volume
+from storage.sectors import SECTOR, Delta
+from storage.sources import File
+from storage.store import Lease
+from storage.zfile import crc
+from tests.storage.helpers import applied, random_delta
+
+VECTORS = Path(__file__).parents[3] / "shared" / "vectors"
+
+
+def opened(tmp_path, data):
+    (tmp_path / "layer").write_bytes(data)
+    return Layer(File(tmp_path / "layer"))
+
+
+def read_by_the_book(data):
+    """A second reader, which enforces what upstream's does and shares no code with ours."""
+    assert data[:8] == data[-4096:-4088] == b"LSMT\0\1\2\0"
+    assert struct.unpack_from("<IIQQ", data, 24) == (390, 7, 0, 0)
+    length, flags, index_at, count, size = struct.unpack_from("<IIQQQ", data, len(data) - 4096 + 24)
+    assert (length, flags) == (390, 6)
+    disk, reached = bytearray(size), 0
+    for first, second in struct.iter_unpack("<QQ", data[index_at : index_at + 16 * count]):
+        offset, sectors, place, zeroed = first % 2**50, first >> 50, second % 2**55, second >> 55
+        assert offset >= reached and sectors > 0 and zeroed < 2
+        assert 8 <= place <= index_at // 512 - (0 if zeroed else sectors)
+        reached = offset + sectors
+        if not zeroed:
+            disk[offset * 512 : reached * 512] = data[place * 512 : (place + sectors) * 512]
+    return disk
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_layer_holds_its_delta(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    total = int(rng.choice([1, 700, 40000]))
+    delta = random_delta(rng, total)
+    data = b"".join(encode(total * SECTOR, delta))
+    assert read_by_the_book(data) == applied(bytes(total * SECTOR), delta)
+    some = rng.random(len(delta.sectors)) < 0.4
+    assert np.array_equal(opened(tmp_path, data).read(delta.sectors[some]), delta.data[some])
+
+
+def test_the_bytes_of_a_layer_never_change():
+    delta = Delta(np.array([3, 4, 9]), np.array([[1] * SECTOR, [0] * SECTOR, [2] * SECTOR], np.uint8))
+    assert (
+        hashlib.sha256(b"".join(encode(1 << 20, delta))).hexdigest()
+        == "82a99377ee07ed390e0cc54e47eb69951fdbe5aeb3caaee469b2ef38033a8e6c"
+    )
+
+
+def test_any_flipped_bit_or_cut_is_noticed(tmp_path):
+    rng = np.random.default_rng(0)
+    delta = Delta(np.arange(0, 600, 2), rng.integers(0, 256, (300, SECTOR), np.uint8))
+    data = b"".join(encode(1 << 20, delta))
+    tail = len(data) - 4096
+    for at in [*range(0, 160, 3), *range(tail - 100, tail + 200), *rng.integers(len(data), size=200)]:
+        for damaged in (data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :], data[:at]):
+            with pytest.raises(BadFormat):
+                opened(tmp_path, damaged).read(delta.sectors)
+
+
+def test_zfile_checksums():
+    assert (crc(b"123456789"), crc(b"123456789", 100007)) == (0x58E3FA20, 0x3C9BD4E0)
+
+
+@pytest.mark.skipif(not VECTORS.is_dir(), reason="upstream's layers are not beside this checkout, in shared/vectors")
+@pytest.mark.parametrize(
+    ("name", "digest", "blocks", "plain", "index_at", "entries", "padding", "zeroed", "first_mib"),
+    [
+        ("ext4_64.tar.gz", "c3a417552a6cf9ff", 132309, 541937664, 541798400, 8323, 125, 8209, "7afc8295bdfac4e6"),
+        ("hello-world.layer.tar", "022231c3f1af70e0", 17463, 71528448, 71512064, 515, 253, 0, "f1812ab378ea5eef"),
+    ],
+)
+def test_upstream_layers(volumes, name, digest, blocks, plain, index_at, entries, padding, zeroed, first_mib):
+    data = (VECTORS / name).read_bytes()
+    if name.endswith(".gz"):
+        with tarfile.open(VECTORS / name) as archive:
+            data = archive.extractfile(next(member for member in archive if member.isfile())).read()
+    lease = Lease(volumes.store)
+    stored = lease.put([data])
+    layer = volumes.store.use_layer(stored, lambda layer: layer)
+    assert stored.startswith(digest)
+    assert (layer.plain.blocks, layer.plain.size, layer.index_at, layer.size) == (blocks, plain, index_at, 64 << 30)
+    assert (len(layer.starts), layer.entries - len(layer.starts), layer.zeroed.sum()) == (entries, padding, zeroed)
+    volume = volumes.stack(lease, Volume(layer.size), stored)
+    assert hashlib.sha256(volumes.read(volume, 0, 2048)).hexdigest().startswith(first_mib)

@@ -101,6 +101,7 @@ class Store:
                     link.unlink()
                     self.path(smaller).unlink()
                     return 0
+                self._layer.cache_clear()
                 return self._replace(digest, link) - self.size(smaller)
 
     def _replace(self, digest: str, new: Path | None) -> int:
@@ -111,7 +112,7 @@ class Store:
             new.rename(path)
         else:
             path.unlink(missing_ok=True)
-        if repacked:
+        if repacked and repacked != path.resolve():
             sync(self._blobs)  # A crash must not bring the link back without its target.
             repacked.unlink(missing_ok=True)
         return size

@@ -1,0 +1,266 @@
+"""The Machine contract, on the monitor that TREESEARCH_MONITOR names. Boots are dear, so each test checks a lot."""
+
+import asyncio
+import os
+import pickle
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from envd.client import Client
+from envd.protocol import Disconnected
+from vmm import process
+from vmm.firecracker import Firecracker
+from vmm.guest import base_disk, boot_files, cache_dir
+from vmm.machine import PAGE, BootFiles, MachineError, MachineGone, Rig, Shape
+from vmm.qemu import Qemu
+
+pytestmark = pytest.mark.conformance
+
+PATIENCE = 180
+
+
+def monitor_under_test():
+    if os.environ.get("TREESEARCH_MONITOR") == "firecracker":
+        return Firecracker(Path(os.environ["TREESEARCH_FIRECRACKER"]))
+    return Qemu("tcg")
+
+
+@dataclass
+class Snapshot:
+    shape: Shape
+    state: bytes
+    pages: np.ndarray
+    contents: np.ndarray
+    disk: Path
+
+    def write_to(self, image):
+        with image.open("r+b") as file:
+            rows = np.flatnonzero(np.diff(self.pages, prepend=-2) != 1)
+            for row, run in zip(rows, np.split(self.contents, rows[1:]), strict=True):
+                os.pwrite(file.fileno(), run, int(self.pages[row]) * PAGE)
+
+
+class Guest:
+    def __init__(self, machine, rig):
+        self.machine, self.rig = machine, rig
+        self.envd = Client(machine.connect)
+        self.envd.handshake(PATIENCE)
+
+    async def sh(self, line):
+        reply = await self.envd.call("run", argv=["/bin/sh", "-c", line])
+        assert reply["exit_code"] == 0, reply
+        return reply["stdout"].decode().strip()
+
+    async def capture(self):
+        self.envd.suspend()
+        state = await self.machine.capture()
+        pages = self.machine.written_pages()
+        return Snapshot(self.rig.shape, state, pages, self.machine.read_pages(pages), self.rig.disk)
+
+    async def resume(self):
+        await self.machine.resume()
+        self.envd.handshake(PATIENCE)
+
+
+class Lab:
+    """Makes machines, and ends them all."""
+
+    def __init__(self):
+        self.monitor = monitor_under_test()
+        self.files = boot_files(cache_dir(), print)
+        self.cleanup = AsyncExitStack()
+        # Longer than a socket's address may be, with characters that QEMU's options and /proc/PID/maps treat specially.
+        self.folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="a, b" + "c" * 120)))
+
+    def rig(self, shape, disk=None):
+        home = Path(tempfile.mkdtemp(dir=self.folder))
+        rig = Rig(shape, home / "machine", home / "image", home / "disk")
+        rig.folder.mkdir()
+        for path, mib in ((rig.image, shape.memory_mib), (rig.disk, 1)):
+            path.touch()
+            os.truncate(path, mib << 20)
+        if disk:
+            subprocess.run(["cp", "--sparse=always", disk, rig.disk], check=True)
+        return rig
+
+    async def prepare(self, rig):
+        machine = await self.monitor.prepare(rig)
+        self.cleanup.push_async_callback(machine.kill)
+        return machine
+
+    async def boot(self, shape):
+        rig = self.rig(shape, base_disk(cache_dir(), print))
+        machine = await self.monitor.boot(rig, self.files)
+        self.cleanup.push_async_callback(machine.kill)
+        return self._guest(machine, rig)
+
+    async def restore(self, *chain, image=None):
+        """The image is written only once the monitor waits on it, as when monitors are started ahead of need."""
+        rig = self.rig(chain[-1].shape, chain[-1].disk)
+        rig = replace(rig, image=image or rig.image)
+        machine = await self.prepare(rig)
+        assert len(machine.written_pages()) == 0
+        for snapshot in () if image else chain:
+            snapshot.write_to(rig.image)
+        await machine.restore(chain[-1].state)
+        return self._guest(machine, rig)
+
+    def _guest(self, machine, rig):
+        guest = Guest(machine, rig)
+        self.cleanup.callback(guest.envd.close)
+        return guest
+
+
+@pytest.fixture
+async def lab():
+    lab = Lab()
+    async with lab.cleanup:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+async def root():
+    """A first boot, large enough to have memory on both sides of the gap below 4 GiB."""
+    lab = Lab()
+    async with lab.cleanup:
+        guest = await lab.boot(Shape(memory_mib=4096))
+        await guest.sh("echo root > /dev/shm/memory && echo root > /disk && sync")
+        snapshot = await guest.capture()
+        await guest.machine.kill()
+        assert guest.rig.image.stat().st_blocks == 0
+        yield snapshot
+
+
+def open_descriptors():
+    return sorted(os.listdir("/proc/self/fd"))
+
+
+def children():
+    return {pid for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()}
+
+
+async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(lab, root):
+    assert root.pages[0] < 1 << 18 < 7 << 17 < root.pages[-1]
+    assert len(root.pages) < 1 << 17
+    first = await lab.restore(root)
+    written_at = first.rig.image.stat().st_mtime_ns
+    second = await lab.restore(root, image=first.rig.image)
+    for name, guest in {"first": first, "second": second}.items():
+        await guest.sh(f"echo {name} >> /dev/shm/memory && echo {name} >> /disk")
+    assert (await second.sh("cat /dev/shm/memory /disk; ls /sys/class/net")).split() == [
+        *("root", "second", "root", "second"),
+        *("eth0", "lo"),
+    ]
+
+    # A stopped guest stays as it is, can run on, and can be captured again.
+    early = await first.capture()
+    await second.sh("true")
+    assert np.array_equal(first.machine.written_pages(), early.pages)
+    assert np.array_equal(first.machine.read_pages(early.pages), early.contents)
+    await first.resume()
+    await first.sh("echo again >> /dev/shm/memory && sync")
+    late = await first.capture()
+    assert len(late.pages) < len(root.pages) / 4
+    assert len(late.state) < 64 << 10
+
+    grandchild = await lab.restore(root, late)
+    seen = await grandchild.sh("cat /dev/shm/memory; dd if=/disk iflag=direct status=none")
+    assert seen.split() == ["root", "first", "again", "root", "first"]
+    assert first.rig.image.stat().st_mtime_ns == written_at
+
+
+async def test_a_guest_that_floods_its_console_and_panics_is_gone(lab, root):
+    guest = await lab.restore(root)
+    await guest.sh("seq 2500 > /dev/ttyS0")
+    with pytest.raises(Disconnected, match="it has ended"):
+        await guest.sh("echo c > /proc/sysrq-trigger")
+        await guest.sh("true")
+    machine = guest.machine
+    assert not machine.alive
+    assert "Kernel panic" in machine.console()
+    assert process.CONSOLE_BYTES / 2 < len(machine.console()) <= process.CONSOLE_BYTES
+    for call in (machine.capture, machine.resume, machine.connect):
+        with pytest.raises(MachineGone):
+            await call()
+    with pytest.raises(MachineGone):
+        machine.written_pages()
+    await machine.kill()
+
+
+async def test_failed_and_cancelled_calls_leave_nothing_behind(lab, root, tmp_path):
+    before = open_descriptors(), children()
+    with pytest.raises(MachineError, match="(?i)kernel"):
+        await lab.monitor.boot(lab.rig(Shape()), BootFiles(tmp_path / "missing", lab.files.initramfs))
+
+    machine = await lab.prepare(lab.rig(root.shape))
+    with pytest.raises(MachineError):
+        await machine.restore(root.state[: len(root.state) // 2])
+    assert not machine.alive
+
+    for delay in (0, 0.0005, 0.002, 0.01, 0.03):
+        starting = asyncio.ensure_future(lab.monitor.prepare(lab.rig(Shape())))
+        await asyncio.wait([starting], timeout=delay)
+        if not starting.cancel():
+            await starting.result().kill()
+        await asyncio.wait([starting])
+    assert (open_descriptors(), children()) == before
+
+
+async def test_a_monitor_that_hangs_or_dies_in_a_call_is_an_error(lab, root, monkeypatch):
+    guest = await lab.restore(root)
+    await guest.envd.call("health")
+    guest.envd.suspend()
+    machine = guest.machine
+    os.kill(machine.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, machine.pid, os.WSTOPPED)
+    with monkeypatch.context() as patch, pytest.raises(MachineError, match="no answer"):
+        patch.setattr(process, "PATIENCE", 0.1)
+        await machine.capture()
+    os.kill(machine.pid, signal.SIGCONT)
+    await guest.resume()
+    assert await guest.sh("cat /disk") == "root"
+
+    os.kill(machine.pid, signal.SIGSTOP)
+    asyncio.get_running_loop().call_soon(os.kill, machine.pid, signal.SIGKILL)
+    with pytest.raises(MachineGone, match="signal 9"):
+        await machine.capture()
+
+
+SERVER = """
+import asyncio, pickle, sys
+
+monitor, rig = pickle.load(sys.stdin.buffer)
+print(asyncio.run(monitor.prepare(rig)).pid, flush=True)
+sys.stdin.read()
+"""
+
+
+async def test_a_monitor_has_its_own_session_and_dies_with_its_server(lab):
+    with subprocess.Popen([sys.executable, "-c", SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        pickle.dump((lab.monitor, lab.rig(Shape())), server.stdin)
+        server.stdin.flush()
+        pid = int(server.stdout.readline())
+        with open(os.pidfd_open(pid), "rb") as ended:
+            assert os.getsid(pid) == pid
+            assert not select.select([ended], [], [], 0)[0]
+            server.kill()
+            assert select.select([ended], [], [], PATIENCE)[0]
+
+
+def test_a_snapshot_from_another_kind_of_host_is_refused_by_name():
+    monitor = monitor_under_test()
+    ours = monitor.signature
+    patched = ours.version.rpartition(".")[0] + ".99"
+    assert monitor.objection(replace(ours, version=patched, tsc_khz=ours.tsc_khz + 100)) is None
+    others = {"monitor": "xen", "version": "0.1.0", "accelerator": "hvf", "architecture": "mips", "cpu": "486"}
+    for field, value in (others | {"tsc_khz": 33_000}).items():
+        assert str(value).removesuffix(".0") in monitor.objection(replace(ours, **{field: value}))

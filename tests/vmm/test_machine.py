@@ -198,7 +198,7 @@ async def test_a_guest_that_floods_its_console_and_panics_is_gone(lab, root):
 
 async def test_failed_and_cancelled_calls_leave_nothing_behind(lab, root, tmp_path):
     before = open_descriptors(), children()
-    with pytest.raises(MachineError, match="(?i)kernel"):
+    with pytest.raises(MachineError, match=r"(?i)kernel"):
         await lab.monitor.boot(lab.rig(Shape()), BootFiles(tmp_path / "missing", lab.files.initramfs))
 
     machine = await lab.prepare(lab.rig(root.shape))

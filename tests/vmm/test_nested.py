@@ -1,0 +1,57 @@
+"""The conformance suite again, on real Firecracker: directly where KVM works, otherwise in an emulated host."""
+
+import asyncio
+import compileall
+import os
+import re
+import sys
+import sysconfig
+from pathlib import Path
+
+from tests import nested
+from vmm.choose import choose
+from vmm.guest import base_disk, boot_files, cache_dir
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def conformance_files():
+    """Named one by one, because merely importing the other tests takes the emulated host a long time."""
+    marked = re.compile(r"pytest\.mark\.conformance\b")
+    return sorted(str(path) for path in CHECKOUT.glob("tests/**/test_*.py") if marked.search(path.read_text()))
+
+
+def compile_bytecode():
+    for folder in (sysconfig.get_path("purelib"), *(init.parent for init in CHECKOUT.glob("*/__init__.py"))):
+        compileall.compile_dir(folder, quiet=2, rx=re.compile(r"/(mypy|mypyc|pip|tests)/"))
+
+
+def test_the_conformance_suite_passes_on_firecracker(capsys):
+    cache = cache_dir()
+    base_disk(cache, print)
+    given = os.environ.get("TREESEARCH_FIRECRACKER")
+    choice = asyncio.run(choose("auto", boot_files(cache, print), cache, Path(given) if given else None))
+
+    command = [sys.executable, "-m", "pytest", "-m", "conformance", "-v", "--color=no", "--durations=5"]
+    command += ["-p", "no:cacheprovider", "-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", *conformance_files()]
+    env = {
+        "PATH": os.environ["PATH"],
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "TREESEARCH_CACHE_DIR": str(cache),
+        "TREESEARCH_MONITOR": "firecracker",
+    }
+    if choice.monitor.signature.monitor == "firecracker":
+        lines = nested.run(command, env | {"TREESEARCH_FIRECRACKER": str(choice.monitor.binary)}, CHECKOUT)
+    else:
+        compile_bytecode()
+        env["TREESEARCH_FIRECRACKER"] = str(nested.firecracker_for_tests(cache))
+        lines = nested.run_nested(command, env, CHECKOUT, cache)
+
+    printed = []
+    with capsys.disabled():
+        for line in lines:
+            print(f"  firecracker | {line}", flush=True)
+            printed.append(line)
+    # A skip, an error or an empty run all read differently.
+    all_passed = re.compile(r"=+ \d+ passed(, \d+ (deselected|warnings?))* in .* =+")
+    assert any(map(all_passed.fullmatch, printed)), "\n".join(printed[-40:])

@@ -1,0 +1,189 @@
+"""The host's way to call envd. A call runs exactly once, however often the connection is lost on the way."""
+
+import asyncio
+import itertools
+import os
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from envd.connection import Connection
+from envd.protocol import NOTICE, OK_ACK_NOW, REFUSED, VERSION, Disconnected, Refused, pack
+
+_FIRST_WAIT = 0.05
+"""Seconds of silence before the first connection is replaced. Each later one gets half as long again."""
+_LONGEST_PAUSE = 0.1
+"""Between connections that the other end closes, as it does until the guest has booted."""
+_STALE_HELLO = 0.5
+"""A hello that took longer than this to answer has left the guest's clock too far behind."""
+
+
+class _Call:
+    """An unanswered request, with a deadline that can be stopped."""
+
+    def __init__(self, operation: str, request: bytes, deadline: float | None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._operation = operation
+        self._deadline = self._remaining = deadline
+        self._timer: asyncio.TimerHandle | None = None
+        self.request = request
+        self.reply: asyncio.Future[Any] = self._loop.create_future()
+
+    def start_clock(self) -> None:
+        if self._remaining is not None:
+            self._timer = self._loop.call_later(self._remaining, self._expire)
+
+    def stop_clock(self) -> None:
+        if self._timer:
+            self._remaining = self._timer.when() - self._loop.time()
+            self._timer.cancel()
+            self._timer = None
+
+    def fail(self, error: Exception) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(error)
+
+    def _expire(self) -> None:
+        self.fail(Disconnected(f"envd did not answer {self._operation} within {self._deadline:g} s"))
+
+
+class Client:
+    """Talks to the envd of one VM. A VM restored from that one's snapshot needs a new client."""
+
+    def __init__(self, connect: Callable[[], Awaitable[socket.socket]]) -> None:
+        self._connect = connect
+        self._epoch = os.urandom(16)
+        self._numbers = itertools.count(NOTICE + 1)
+        self._calls: dict[int, _Call] = {}
+        self._acks: list[int] = []
+        self._connection: Connection | None = None
+        self._keeper: asyncio.Task[None] | None = None
+        self._failure: str | None = None
+        self._closed = False
+
+    def handshake(self, patience: float = 60) -> None:
+        """Start connecting, after a boot, restore or resume. Calls fail if envd is silent for `patience` seconds."""
+        if self._closed:
+            return
+        self.suspend()
+        self._failure = None
+        self._keeper = asyncio.create_task(self._stay_connected(patience))
+        for call in self._calls.values():
+            call.start_clock()
+
+    def suspend(self) -> None:
+        """Drop the connection before a capture. Calls wait, with their deadlines stopped, for the next handshake."""
+        if self._keeper:
+            self._keeper.cancel()
+            self._keeper = None
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+        for call in self._calls.values():
+            call.stop_clock()
+
+    async def call(self, op: str, deadline: float | None = 60, /, **args: Any) -> Any:
+        """Raises `Refused` or `Disconnected`. Cancelling ends the wait, but does not undo what envd has begun."""
+        if self._failure:
+            raise Disconnected(self._failure)
+        number = next(self._numbers)
+        call = self._calls[number] = _Call(op, self._request(number, op, args), deadline)
+        if self._keeper:
+            call.start_clock()
+        if self._connection:
+            self._connection.send(call.request)
+        try:
+            return await call.reply
+        finally:
+            call.stop_clock()
+            if self._calls.pop(number, None):
+                self._notify("cancel", number=number)
+
+    def close(self) -> None:
+        self._closed = True
+        self._fail("the connection to envd was closed")
+
+    def _request(self, number: int, op: str, args: dict[str, Any]) -> bytes:
+        request = pack([number, op, args, self._acks])
+        self._acks.clear()
+        return request
+
+    def _notify(self, op: str, **args: Any) -> None:
+        if self._connection:
+            self._connection.send(self._request(NOTICE, op, args))
+
+    def _on_reply(self, number: int, status: int, value: Any) -> None:
+        call = self._calls.get(number)
+        if call is None or call.reply.done():
+            return
+        del self._calls[number]
+        self._acks.append(number)
+        if status == REFUSED:
+            call.fail(Refused(*value))
+        else:
+            call.reply.set_result(value)
+        if status == OK_ACK_NOW:
+            self._notify("ack")
+
+    def _fail(self, reason: str) -> None:
+        self.suspend()
+        self._failure = reason
+        for call in self._calls.values():
+            call.fail(Disconnected(reason))
+
+    async def _stay_connected(self, patience: float) -> None:
+        try:
+            while True:
+                async with asyncio.timeout(patience):
+                    connection = await self._greet()
+                await asyncio.wait([connection.ended])
+                if offence := connection.ended.result():
+                    raise Disconnected(offence)
+                await asyncio.sleep(_LONGEST_PAUSE / 10)
+        except TimeoutError:
+            reason = f"envd did not answer within {patience:g} s"
+        except Exception as error:  # Whatever `connect` raises, the machine is gone.
+            reason = str(error) or repr(error)
+        if self._keeper is asyncio.current_task():
+            self._fail(reason)
+
+    async def _greet(self) -> Connection:
+        """Try connections until the guest speaks on one."""
+        wait, pause, sent_at = _FIRST_WAIT, 0.001, 0.0
+        while True:
+            stream = await self._connect()
+            connection = self._connection
+            if connection and connection.shares_stream_with(stream):
+                stream.close()  # A serial port loses nothing: the guest is only slow, and repeats would slow it more.
+            else:
+                connection, sent_at = self._open(stream), time.monotonic()
+            outcomes: list[asyncio.Future[Any]] = [connection.greeted, connection.ended]
+            await asyncio.wait(outcomes, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
+            if connection.greeted.done() or (connection.ended.done() and connection.ended.result()):
+                if time.monotonic() - sent_at > _STALE_HELLO:
+                    self._notify("set_clock", time=time.time())
+                return connection
+            if connection.ended.done():
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+            else:
+                wait *= 1.5
+
+    def _open(self, stream: socket.socket) -> Connection:
+        """Send hello and, without waiting for its answer, every unanswered request."""
+        if self._connection:
+            self._connection.close()
+        connection = self._connection = Connection(stream, self._on_reply)
+        self._notify(
+            "hello",
+            version=VERSION,
+            epoch=self._epoch,
+            nonce=connection.nonce,
+            time=time.time(),
+            seed=os.urandom(32),
+            waiting=list(self._calls),
+        )
+        for call in self._calls.values():
+            connection.send(call.request)
+        return connection

@@ -1,0 +1,121 @@
+"""The host's end of one byte stream to envd. Nothing that arrives on it is trusted."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable, Sized
+from typing import Any
+
+import msgpack
+
+from envd.protocol import NOTICE, OK, OK_ACK_NOW, REFUSED, VERSION, Deframer, Disconnected, frame
+
+_MAX_ITEMS = 1 << 17
+_MAX_VALUES = 1 << 21
+
+ReplyHandler = Callable[[int, int, Any], None]
+
+
+class Connection:
+    """Owns its socket. Passes on the replies that follow the answer to the hello with its `nonce`."""
+
+    def __init__(self, stream: socket.socket, on_reply: ReplyHandler) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._stream = stream
+        self._on_reply = on_reply
+        self._deframer = Deframer()
+        self._unsent = bytearray()
+        self.nonce = os.urandom(16)
+        self.greeted: asyncio.Future[None] = self._loop.create_future()
+        self.ended: asyncio.Future[str | None] = self._loop.create_future()
+        """What the guest did wrong, or None if the stream merely closed."""
+        stream.setblocking(False)
+        self._loop.add_reader(stream.fileno(), self._receive)
+
+    def shares_stream_with(self, other: socket.socket) -> bool:
+        return not self.ended.done() and os.path.sameopenfile(self._stream.fileno(), other.fileno())
+
+    def send(self, payload: bytes) -> None:
+        if self.ended.done():
+            return
+        was_idle = not self._unsent
+        self._unsent += frame(payload)
+        if was_idle:
+            self._flush()
+
+    def close(self, offence: str | None = None) -> None:
+        if not self.ended.done():
+            self.ended.set_result(offence)
+            self._loop.remove_reader(self._stream.fileno())
+            self._loop.remove_writer(self._stream.fileno())
+            self._stream.close()
+
+    def _flush(self) -> None:
+        try:
+            del self._unsent[: self._stream.send(self._unsent, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # The reader finds the end too, after any replies that came before it.
+        if self._unsent:
+            self._loop.add_writer(self._stream.fileno(), self._flush)
+        else:
+            self._loop.remove_writer(self._stream.fileno())
+
+    def _receive(self) -> None:
+        try:
+            data = self._stream.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.close()
+        try:
+            for payload in self._deframer.feed(data):
+                if self.greeted.done():
+                    self._on_reply(*_parse(payload))
+                elif self.nonce in payload:
+                    self._accept_greeting(payload)
+        except Disconnected as offence:
+            self.close(str(offence))
+
+    def _accept_greeting(self, payload: bytes) -> None:
+        match _parse(payload):
+            case (number, _, {"nonce": self.nonce, "version": int(version)}) if number == NOTICE:
+                if version != VERSION:
+                    raise Disconnected(f"the guest's envd speaks protocol {version}, and this host speaks {VERSION}")
+                self.greeted.set_result(None)
+            case _:
+                raise Disconnected("the guest sent a malformed greeting")
+
+
+def _parse(payload: bytes) -> tuple[int, int, Any]:
+    values = 0
+
+    def count(container: Sized) -> Sized:
+        # One byte on the wire can be an object of sixty here.
+        nonlocal values
+        values += len(container) + 1
+        if values > _MAX_VALUES:
+            raise ValueError("too many values")
+        return container
+
+    try:
+        reply = msgpack.unpackb(
+            payload,
+            unicode_errors="replace",
+            list_hook=count,
+            object_hook=count,
+            max_array_len=_MAX_ITEMS,
+            max_map_len=_MAX_ITEMS,
+            max_ext_len=0,
+        )
+    except (ValueError, msgpack.UnpackException) as error:
+        raise Disconnected("the guest sent a frame that is malformed or too large") from error
+    match reply:
+        case [int(number), int(status), value] if status in (OK, OK_ACK_NOW):
+            return number, status, value
+        case [int(number), int(status), [str(code), str(message)]] if status == REFUSED:
+            return number, status, (code[:32], message[:4096])
+    raise Disconnected("the guest sent a message that is not a reply")

@@ -1,0 +1,165 @@
+"""Processes that outlive the request that started them. They belong to envd, so they outlive connections too."""
+
+import fcntl
+import os
+import struct
+import termios
+from contextlib import ExitStack
+from functools import partial
+
+from envd.guest import defaults
+from envd.guest.children import Child, FileAction
+from envd.guest.operations import Fields, Tracked, Waiting, operation
+from envd.guest.pipes import Inlet
+from envd.guest.transcript import Transcript
+from envd.protocol import Refused
+
+_REMEMBERED = 32
+_END_OF_FILE = b"\x04"
+
+
+class _Streams:
+    """A process's standard streams. `actions` gives a child its ends, and `cleanup` closes envd's copies of them."""
+
+    def __init__(self) -> None:
+        self.transcript = Transcript()
+        self.inlet: Inlet | None = None
+        self.is_terminal = False
+        self.actions: list[FileAction] = []
+
+    def open_pipes(self, stdin: bool, cleanup: ExitStack) -> None:
+        if stdin:
+            theirs, ours = os.pipe()
+            self.inlet = Inlet(ours)
+        else:
+            theirs = os.open("/dev/null", os.O_RDONLY)
+        cleanup.callback(os.close, theirs)
+        self.actions.append((os.POSIX_SPAWN_DUP2, theirs, 0))
+        for number, stream in ((1, "stdout"), (2, "stderr")):
+            ours, theirs = os.pipe()
+            cleanup.callback(os.close, theirs)
+            self.transcript.record(stream, ours)
+            self.actions.append((os.POSIX_SPAWN_DUP2, theirs, number))
+
+    def open_terminal(self, cols: int, rows: int, cleanup: ExitStack) -> None:
+        ours, theirs = os.openpty()
+        cleanup.callback(os.close, theirs)
+        self.transcript.record("pty", ours)
+        self.inlet, self.is_terminal = Inlet(os.dup(ours)), True
+        self.resize(cols, rows)
+        # Opening it by name, as the leader of a new session, makes it the child's controlling terminal.
+        self.actions.append((os.POSIX_SPAWN_OPEN, 0, os.ttyname(theirs), os.O_RDWR, 0))
+        self.actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
+
+    def resize(self, cols: int, rows: int) -> None:
+        if not (self.inlet and self.is_terminal):
+            raise Refused("ENOTTY", "the process has no terminal")
+        if not (0 <= cols < 1 << 16 and 0 <= rows < 1 << 16):
+            raise Refused("EINVAL", f"a terminal cannot be {cols} by {rows}")
+        fcntl.ioctl(self.inlet.descriptor, termios.TIOCSWINSZ, struct.pack("HHHH", rows, cols, 0, 0))
+
+    def close(self) -> None:
+        self.transcript.finish()
+        if self.inlet:
+            self.inlet.close()
+
+
+class _Process:
+    def __init__(self, child: Child, streams: _Streams, description: Fields) -> None:
+        self.child = child
+        self.streams = streams
+        self.description = description
+        self.finished = False
+        _finished.pop(child.pid, None)
+        _running[child.pid] = self
+        child.exited.waiters.append(self._retire)
+
+    def _retire(self) -> None:
+        self.streams.close()
+        self.finished = True
+        _finished[self.child.pid] = _running.pop(self.child.pid)
+        if len(_finished) > _REMEMBERED:
+            del _finished[next(iter(_finished))]
+        self.streams.transcript.changed.fire()
+
+
+_running: dict[int, _Process] = {}
+_finished: dict[int, _Process] = {}
+
+
+@operation("start")
+def start(
+    argv: list[str],
+    cwd: str | None = None,
+    env: dict[str, str] | None = None,
+    user: str | int | None = None,
+    stdin: bool = False,
+    pty: list[int] | None = None,
+    timeout: float | None = None,
+    tag: str | None = None,
+) -> Fields:
+    account, streams = defaults.account(user), _Streams()
+    try:
+        with account, ExitStack() as cleanup:
+            if pty:
+                cols, rows = pty
+                streams.open_terminal(cols, rows, cleanup)
+            else:
+                streams.open_pipes(stdin, cleanup)
+            child = Child(argv, cwd, env, account, streams.actions, timeout)
+    except BaseException:
+        streams.close()
+        raise
+    _Process(child, streams, {"pid": child.pid, "argv": argv, "cwd": child.cwd, "env": env or {}, "tag": tag})
+    return {"pid": child.pid}
+
+
+@operation("output")
+def output(pid: int, offset: int | None = None) -> Waiting[Tracked]:
+    """Wait for output past `offset`. The exit code comes with the last of it."""
+    process = _finished.get(pid) or _find_running(pid)
+    transcript = process.streams.transcript
+    if offset is None:
+        offset = transcript.delivered
+    if not 0 <= offset <= transcript.end:
+        raise Refused("EINVAL", f"process {pid} has written {transcript.end} bytes, so there is no offset {offset}")
+    transcript.mark_delivered(offset)
+    while offset == transcript.end and not process.finished:
+        yield transcript.changed
+    chunks, offset = transcript.read(offset)
+    reply: Fields = {"chunks": chunks, "offset": offset, "exit_code": None, "signal": None}
+    if process.finished and offset == transcript.end:
+        reply.update(exit_code=process.child.exit_code, signal=process.child.signal)
+    return Tracked(reply, partial(transcript.mark_delivered, offset))
+
+
+@operation("input")
+def feed(pid: int, data: bytes = b"", close: bool = False) -> Waiting[None]:
+    streams = _find_running(pid).streams
+    if not streams.inlet:
+        raise Refused("EPIPE", f"process {pid} was started without input")
+    if close and streams.is_terminal:
+        data, close = data + _END_OF_FILE, False
+    return streams.inlet.write(data, close)
+
+
+@operation("signal")
+def send_signal(pid: int, number: int) -> None:
+    """Signal the whole group, since the process itself is often only a shell."""
+    os.killpg(_find_running(pid).child.pid, number)
+
+
+@operation("resize")
+def resize(pid: int, cols: int, rows: int) -> None:
+    _find_running(pid).streams.resize(cols, rows)
+
+
+@operation("processes")
+def processes() -> list[Fields]:
+    return [process.description for process in _running.values()]
+
+
+def _find_running(pid: int) -> _Process:
+    if pid not in _running:
+        raise Refused("ESRCH", f"there is no running process {pid}")
+    return _running[pid]

@@ -1,0 +1,94 @@
+"""Takes the guest from a bare kernel to a mounted disk. It asks nothing of the disk but that it is ext4."""
+
+import fcntl
+import os
+import resource
+import signal
+import socket
+import struct
+import sys
+import time
+from contextlib import suppress
+
+from envd.guest import libc
+
+_DISK = "/dev/vda"
+_HOSTNAME = "sandbox"
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+
+_MOUNTS = (
+    ("proc", "/proc", libc.MS_NOSUID | libc.MS_NODEV, ""),
+    ("sysfs", "/sys", libc.MS_NOSUID | libc.MS_NODEV, ""),
+    ("devtmpfs", "/dev", libc.MS_NOSUID, ""),
+    ("devpts", "/dev/pts", libc.MS_NOSUID, "gid=5,mode=620,ptmxmode=666"),
+    ("tmpfs", "/dev/shm", libc.MS_NOSUID | libc.MS_NODEV, "mode=1777"),
+)
+_DEVICE_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
+
+# Background work in the kernel dirties pages, and every dirty page is stored in the next snapshot.
+_QUIET = {
+    "/proc/sys/kernel/watchdog": "0",
+    "/proc/sys/kernel/hung_task_timeout_secs": "0",
+    "/proc/sys/vm/compaction_proactiveness": "0",
+    "/proc/sys/vm/dirty_writeback_centisecs": "0",
+    "/proc/sys/vm/stat_interval": "3600",
+    "/sys/kernel/mm/transparent_hugepage/enabled": "never",
+}
+
+
+def prepare_guest() -> None:
+    # The kernel spares process 1 every signal that it has no handler for, and commands inherit clean defaults.
+    for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    os.umask(0o022)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (8192, 524288))
+    _load_drivers()
+    _switch_to_disk()
+    _mount_kernel_file_systems()
+    for path, value in _QUIET.items():
+        with suppress(OSError), open(path, "w") as setting:  # A user's kernel may lack any of them.
+            setting.write(value)
+    socket.sethostname(_HOSTNAME)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+def _load_drivers() -> None:
+    for name in sorted(os.listdir("/modules")):
+        with open(f"/modules/{name}", "rb") as module:
+            try:
+                libc.load_module(module.read())
+            except OSError as error:  # Normal for a user's kernel, which has its drivers built in.
+                print(f"envd: skipped {name}: {error.strerror}")
+
+
+def _switch_to_disk() -> None:
+    # All that envd needs is loaded by now, and must never come from the disk. Mapped files outlive their names.
+    sys.path.clear()
+    sys.path_importer_cache.clear()
+    for folder, _, names in (*os.walk("/modules"), *os.walk("/usr")):
+        for name in names:
+            os.unlink(f"{folder}/{name}")
+    libc.mount("devtmpfs", "/dev", "devtmpfs")
+    give_up = time.monotonic() + 10
+    while not os.path.exists(_DISK):
+        if time.monotonic() > give_up:
+            sys.exit(f"envd: there is no {_DISK}. The kernel needs ACPI, virtio-mmio and virtio-blk.")
+        time.sleep(0.01)
+    os.mkdir("/disk")
+    libc.mount(_DISK, "/disk", "ext4", libc.MS_NOATIME, "noinit_itable")
+    os.chdir("/disk")
+    libc.mount(".", "/", flags=libc.MS_MOVE)
+    os.chroot(".")
+    os.chdir("/")
+
+
+def _mount_kernel_file_systems() -> None:
+    for kind, target, flags, options in _MOUNTS:
+        os.makedirs(target, exist_ok=True)
+        libc.mount(kind, target, kind, flags, options)
+    for name, suffix in _DEVICE_LINKS.items():
+        os.symlink(f"/proc/self/fd{suffix}", f"/dev/{name}")
+    if not os.path.lexists("/tmp"):
+        os.mkdir("/tmp")
+        os.chmod("/tmp", 0o1777)

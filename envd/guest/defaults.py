@@ -1,0 +1,43 @@
+"""The user, folder and environment of a request that names none."""
+
+from envd.guest import accounts
+from envd.guest.accounts import Account
+from envd.guest.operations import Fields, operation
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+_configured: Fields = {"env": {}, "cwd": None, "user": "root"}
+
+
+@operation("configure")
+def configure(env: dict[str, str] | None = None, cwd: str | None = None, user: str | int | None = None) -> Fields:
+    """`env` adds to the defaults and the others replace them. An empty `cwd` goes back to the user's home."""
+    owner = account(user)
+    folder = _configured["cwd"] if cwd is None else resolve(cwd, owner) if cwd else None
+    _configured.update(env=_configured["env"] | (env or {}), cwd=folder)
+    if user is not None:
+        _configured["user"] = user
+    return _configured
+
+
+def account(user: str | int | None) -> Account:
+    return accounts.find(_configured["user"] if user is None else user)
+
+
+def environment(user: Account, extra: dict[str, str] | None) -> dict[str, str]:
+    standard = {"HOME": user.home, "USER": user.name, "LOGNAME": user.name, "PATH": _PATH, "LANG": "C.UTF-8"}
+    return {**standard, **_configured["env"], **(extra or {})}
+
+
+def folder() -> str | None:
+    configured: str | None = _configured["cwd"]
+    return configured
+
+
+def resolve(path: str, user: Account) -> str:
+    if path == "~" or path.startswith("~/"):
+        path = user.home + path[1:]
+    elif not path.startswith("/"):
+        path = f"{folder() or user.home}/{path}"
+    # Not normpath: only the kernel knows where ".." leads after a symbolic link.
+    return "/" + "/".join(part for part in path.split("/") if part not in ("", "."))

@@ -1,0 +1,110 @@
+"""The guest's end of the byte stream: a virtio-serial port if the machine has one, or else vsock."""
+
+import os
+import socket
+import sys
+import time
+from contextlib import suppress
+
+from envd.guest import loop
+from envd.guest.server import Server
+from envd.protocol import PORT_NAME, VSOCK_PORT, Deframer, frame
+
+_CHUNK = 1 << 16
+_VIRTIO_CONSOLE = "0x0003"
+
+
+class _Link:
+    def __init__(self, descriptor: int, server: Server) -> None:
+        self._descriptor = descriptor
+        self._server = server
+        self._deframer = Deframer()
+        self._unsent = bytearray()
+        self._events = 0
+        self._host_is_there = True
+        server.send = self._send
+        self._watch()
+
+    def close(self) -> None:
+        loop.unwatch(self._descriptor)
+        os.close(self._descriptor)
+
+    def _send(self, payload: bytes) -> None:
+        self._unsent += frame(payload)
+        self._flush()
+        self._watch()
+
+    def _flush(self) -> None:
+        try:
+            while self._unsent:
+                del self._unsent[: os.write(self._descriptor, self._unsent[:_CHUNK])]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # The host asks again on its next connection.
+
+    def _on_ready(self) -> None:
+        self._flush()
+        try:
+            data = os.read(self._descriptor, _CHUNK)
+        except BlockingIOError:
+            self._host_is_there = True
+        except OSError:
+            self._host_is_there = False
+        else:
+            self._host_is_there = bool(data)
+            for payload in self._deframer.feed(data):
+                self._server.receive(payload)
+        self._watch()
+
+    def _watch(self) -> None:
+        # With no host, a stream is always "ready". A serial port's host comes back, so wait for a change.
+        events = loop.READABLE | (loop.WRITABLE if self._unsent else 0) | (0 if self._host_is_there else loop.ON_CHANGE)
+        if events != self._events:
+            self._events = events
+            loop.watch(self._descriptor, self._on_ready, events)
+
+
+def serve(server: Server) -> None:
+    if _VIRTIO_CONSOLE in _attributes("/sys/bus/virtio/devices", "device"):
+        _Link(_open_serial_port(), server)
+    else:
+        _listen_on_vsock(server)
+
+
+def _open_serial_port() -> int:
+    give_up = time.monotonic() + 30
+    while time.monotonic() < give_up:  # Ports, and then their names, arrive some time after the driver loads.
+        if port := _attributes("/sys/class/virtio-ports", "name").get(PORT_NAME):
+            return os.open(f"/dev/{port}", os.O_RDWR | os.O_NONBLOCK)
+        time.sleep(0.01)
+    sys.exit(f"envd: there is no virtio-serial port named {PORT_NAME}. The kernel needs virtio-console.")
+
+
+def _attributes(folder: str, attribute: str) -> dict[str, str]:
+    """The devices in a sysfs folder, by their value of one attribute."""
+    devices = {}
+    for device in os.listdir(folder) if os.path.isdir(folder) else ():
+        with suppress(FileNotFoundError), open(f"{folder}/{device}/{attribute}") as value:
+            devices[value.read().strip()] = device
+    return devices
+
+
+def _listen_on_vsock(server: Server) -> None:
+    listener = socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
+    listener.listen()
+    current: _Link | None = None
+
+    def accept() -> None:
+        nonlocal current
+        try:
+            stream, _ = listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        stream.setblocking(False)
+        if current:
+            current.close()
+        current = _Link(stream.detach(), server)
+
+    loop.watch(listener.fileno(), accept)

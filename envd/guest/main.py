@@ -1,0 +1,17 @@
+"""Where the kernel starts envd."""
+
+import gc
+
+# Importing a module registers its operations.
+from envd.guest import background, boot, children, commands, files, link, loop, system, uploads  # noqa: F401
+from envd.guest.server import Server
+
+
+def main() -> None:
+    boot.prepare_guest()
+    children.start_reaping()
+    link.serve(Server(system.Entropy()))
+    # A collection writes to every object that it visits, and each page written goes into the next snapshot.
+    gc.collect()
+    gc.freeze()
+    loop.run()

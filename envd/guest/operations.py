@@ -1,0 +1,34 @@
+"""The table of what the host can ask for."""
+
+from collections.abc import Callable, Generator
+from typing import Any, TypeVar
+
+from envd.guest.loop import Callback, Event
+
+Fields = dict[str, Any]
+Result = TypeVar("Result")
+Waiting = Generator[Event, None, Result]
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+HANDLERS: dict[str, Callable[..., Any]] = {}
+
+
+def operation(name: str) -> Callable[[Handler], Handler]:
+    """Register a function that takes the request's arguments and returns its reply, or raises OSError or Refused.
+
+    It must not block. To wait, it is a generator that yields an `Event`; it is closed if the host stops caring.
+    """
+
+    def register(handler: Handler) -> Handler:
+        HANDLERS[name] = handler
+        return handler
+
+    return register
+
+
+class Tracked:
+    """A reply whose handler needs to hear that it reached the host."""
+
+    def __init__(self, value: Any, on_arrival: Callback) -> None:
+        self.value = value
+        self.on_arrival = on_arrival

@@ -1,0 +1,110 @@
+"""envd's ends of a child's standard streams. Each class owns its descriptor."""
+
+import os
+from collections.abc import Callable
+
+from envd.guest import loop
+from envd.guest.operations import Waiting
+from envd.protocol import MAX_MESSAGE, Refused
+
+_CHUNK = 1 << 16
+_LARGEST_PIPE = 1 << 20
+
+
+class Outlet:
+    """Passes on what a child writes."""
+
+    def __init__(self, descriptor: int, sink: Callable[[bytes], None]) -> None:
+        self._descriptor = descriptor
+        self._sink: Callable[[bytes], None] | None = sink
+        self._open = True
+        os.set_blocking(descriptor, False)
+        self.resume()
+
+    def pause(self) -> None:
+        if self._open:
+            loop.unwatch(self._descriptor)
+
+    def resume(self) -> None:
+        if self._open:
+            loop.watch(self._descriptor, self._on_ready)
+
+    def finish(self) -> None:
+        """Pass on what is already written. Discard the rest, so that a lingering writer neither blocks nor dies."""
+        budget = _LARGEST_PIPE
+        while self._open and budget > 0 and (count := self._read()):
+            budget -= count
+        self._sink = None
+        self.resume()
+
+    def _on_ready(self) -> None:
+        self._read()
+
+    def _read(self) -> int:
+        try:
+            data = os.read(self._descriptor, _CHUNK)
+        except BlockingIOError:
+            return 0
+        except OSError:  # How a terminal reports its end.
+            data = b""
+        if not data:
+            self.pause()
+            self._open = False
+            os.close(self._descriptor)
+        elif self._sink:
+            self._sink(data)
+        return len(data)
+
+
+class Inlet:
+    """Feeds a child, in order, as fast as it reads."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._unsent = bytearray()
+        self._written = 0
+        self._progress = loop.Event()
+        self._open = self._accepting = True
+        os.set_blocking(descriptor, False)
+
+    def write(self, data: bytes, then_close: bool) -> Waiting[None]:
+        if len(self._unsent) > MAX_MESSAGE:
+            raise Refused("EAGAIN", "the process is not reading its input")
+        goal = self._written + len(self._unsent) + len(data)
+        if self._accepting:
+            self._unsent += data
+            self._accepting = not then_close
+            self._flush()
+        elif data:
+            raise Refused("EPIPE", "the process's input is closed")
+        while self._written < goal:
+            if not self._open:
+                raise Refused("EPIPE", "the process's input is closed")
+            yield self._progress
+
+    def close(self) -> None:
+        if self._open:
+            self._open = self._accepting = False
+            self._unsent.clear()
+            loop.unwatch(self.descriptor)
+            os.close(self.descriptor)
+            self._progress.fire()
+
+    def _flush(self) -> None:
+        try:
+            while self._unsent:
+                count = os.write(self.descriptor, self._unsent[:_CHUNK])
+                del self._unsent[:count]
+                self._written += count
+        except BlockingIOError:
+            loop.watch(self.descriptor, self._flush_more, loop.WRITABLE)
+            return
+        except OSError:
+            self._accepting = False
+        loop.unwatch(self.descriptor)
+        if not self._accepting:
+            self.close()
+
+    def _flush_more(self) -> None:
+        self._flush()
+        self._progress.fire()

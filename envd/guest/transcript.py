@@ -1,0 +1,87 @@
+"""A background process's recent output, addressed by offset so that any connection, or any fork, can carry on."""
+
+import time
+from collections import deque
+from functools import partial
+
+from envd.guest import loop
+from envd.guest.pipes import Outlet
+
+_CAPACITY = 1 << 20
+_PIECE = 1 << 14
+_MAX_PIECES = 4096
+_MAX_READ = 1 << 18
+_READER_LEASE = 10.0
+"""A reader counts as attached for this many seconds after it was last answered."""
+_FIRST_LEASE = 2.0
+"""The time that the first reader has to turn up."""
+
+
+class Transcript:
+    """When it is full, the process waits for an attached reader. With none, the oldest output is dropped."""
+
+    def __init__(self) -> None:
+        self._pieces: deque[tuple[str, bytearray]] = deque()
+        self._outlets: list[Outlet] = []
+        self._attached_until = time.monotonic() + _FIRST_LEASE
+        self._paused = False
+        self._start = 0
+        self.end = 0
+        self.delivered = 0
+        self.changed = loop.Event()
+
+    def record(self, stream: str, descriptor: int) -> None:
+        self._outlets.append(Outlet(descriptor, partial(self._add, stream)))
+
+    def finish(self) -> None:
+        """Take in what the pipes still hold. From here on nothing is dropped, since nothing more can come."""
+        outlets, self._outlets = self._outlets, []
+        loop.unschedule(self._make_room)
+        for outlet in outlets:
+            outlet.finish()
+
+    def read(self, offset: int) -> tuple[list[tuple[str, bytes]], int]:
+        """Output from `offset`, or from the oldest that is left, and the offset that follows it."""
+        self._attached_until = time.monotonic() + _READER_LEASE
+        offset = max(offset, self._start)
+        chunks, position = [], self.end
+        for stream, data in reversed(self._pieces):  # Readers are nearly always close to the end.
+            if position <= offset:
+                break
+            position -= len(data)
+            if position < offset + _MAX_READ:
+                chunks.append((stream, bytes(data[max(offset - position, 0) :])))
+        return chunks[::-1], offset + sum(len(data) for _, data in chunks)
+
+    def mark_delivered(self, offset: int) -> None:
+        self.delivered = max(self.delivered, offset)
+        self._make_room()
+
+    def _add(self, stream: str, data: bytes) -> None:
+        if self._pieces and self._pieces[-1][0] == stream and len(self._pieces[-1][1]) < _PIECE:
+            self._pieces[-1][1].extend(data)
+        else:
+            self._pieces.append((stream, bytearray(data)))
+        self.end += len(data)
+        self.changed.fire()
+        self._make_room()
+
+    def _is_full(self) -> bool:
+        return self.end - self._start > _CAPACITY or len(self._pieces) > _MAX_PIECES
+
+    def _make_room(self) -> None:
+        if not self._outlets:
+            return
+        lease = self._attached_until - time.monotonic()
+        while self._is_full() and (lease <= 0 or self._start + len(self._pieces[0][1]) <= self.delivered):
+            self._start += len(self._pieces.popleft()[1])
+        if self._is_full():
+            self._paused = True
+            loop.schedule(self._make_room, lease)
+            for outlet in self._outlets:
+                outlet.pause()
+        elif self._paused:
+            self._paused = False
+            loop.unschedule(self._make_room)
+            for outlet in self._outlets:
+                outlet.resume()

@@ -1,0 +1,28 @@
+"""Debian's kernel and Python, unpacked but never installed: the raw material of the boot files."""
+
+from pathlib import Path
+
+from vmm.guest import tools
+from vmm.guest.cache import Progress, cached
+
+_PYTHON = ("python3-minimal", "libpython3-stdlib", "python3-msgpack")
+
+
+def unpacked_packages(cache: Path, progress: Progress) -> Path:
+    architecture = tools.architecture()
+    packages = ",".join((architecture.kernel_package, *_PYTHON))
+    kept = (
+        "./boot",
+        "./usr/lib/modules",
+        "./usr/bin/python3*",
+        "./usr/lib/python3*",
+        f"./{architecture.library_folder}",
+    )
+
+    def build(root: Path) -> None:
+        archive = root.with_suffix(".tar")
+        tools.bootstrap(archive, ["--variant=extract", f"--include={packages}"], "Guest kernel", progress)
+        root.mkdir()
+        tools.run([tools.find("tar", "tar"), "-xf", archive, "-C", root, "--no-same-owner", "--wildcards", *kept])
+
+    return cached(cache, "packages", (tools.SUITE, packages, kept), build, progress)

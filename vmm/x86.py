@@ -8,7 +8,7 @@ Accelerator = Literal["kvm", "tcg"]
 
 ARCHITECTURE = "x86_64"
 QEMU = "qemu-system-x86_64"
-QEMU_BOARD = "microvm,acpi=on,x-option-roms=off,pic=off,rtc=on"
+QEMU_BOARD = "microvm,acpi=on,pic=off,rtc=on"  # QEMU 10 boots nothing with x-option-roms=off
 
 # Nehalem is the oldest model with x86-64-v2, which many wheels need. Without `arat` an idle guest burns CPU.
 EMULATED_CPU = "Nehalem-v1,+arat,+rdrand"

@@ -178,9 +178,10 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(lab, 
     assert first.rig.image.stat().st_mtime_ns == written_at
 
 
-async def test_a_guest_that_floods_its_console_and_panics_is_gone(lab, root):
+async def test_a_guest_that_floods_its_console_and_panics_is_gone(lab, root, monkeypatch):
+    monkeypatch.setattr(process, "CONSOLE_BYTES", 4096)
     guest = await lab.restore(root)
-    await guest.sh("seq 2500 > /dev/ttyS0")
+    await guest.sh("seq 700 > /dev/ttyS0")
     with pytest.raises(Disconnected, match="it has ended"):
         await guest.sh("echo c > /proc/sysrq-trigger")
         await guest.sh("true")

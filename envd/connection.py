@@ -29,7 +29,6 @@ class Connection:
         self.greeted: asyncio.Future[None] = self._loop.create_future()
         self.ended: asyncio.Future[str | None] = self._loop.create_future()
         """What the guest did wrong, or None if the stream merely closed."""
-        stream.setblocking(False)
         self._loop.add_reader(stream.fileno(), self._receive)
 
     def shares_stream_with(self, other: socket.socket) -> bool:
@@ -52,7 +51,7 @@ class Connection:
 
     def _flush(self) -> None:
         try:
-            del self._unsent[: self._stream.send(self._unsent, socket.MSG_NOSIGNAL)]
+            del self._unsent[: self._stream.send(self._unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)]
         except BlockingIOError:
             pass
         except OSError:
@@ -64,7 +63,7 @@ class Connection:
 
     def _receive(self) -> None:
         try:
-            data = self._stream.recv(1 << 16)
+            data = self._stream.recv(1 << 16, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return
         except OSError:

@@ -76,7 +76,10 @@ def _switch_to_disk() -> None:
             sys.exit(f"envd: there is no {_DISK}. The kernel needs ACPI, virtio-mmio and virtio-blk.")
         time.sleep(0.01)
     os.mkdir("/disk")
-    libc.mount(_DISK, "/disk", "ext4", libc.MS_NOATIME, "noinit_itable")
+    try:  # Without both options, ext4 starts a thread that works in the background.
+        libc.mount(_DISK, "/disk", "ext4", libc.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps")
+    except OSError:  # Kernels before 5.13 neither know nor need the second.
+        libc.mount(_DISK, "/disk", "ext4", libc.MS_NOATIME, "noinit_itable")
     os.chdir("/disk")
     libc.mount(".", "/", flags=libc.MS_MOVE)
     os.chroot(".")

@@ -97,14 +97,11 @@ class Inlet:
                 del self._unsent[:count]
                 self._written += count
         except BlockingIOError:
-            loop.watch(self.descriptor, self._flush_more, loop.WRITABLE)
-            return
+            loop.watch(self.descriptor, self._flush, loop.WRITABLE)
         except OSError:
-            self._accepting = False
-        loop.unwatch(self.descriptor)
-        if not self._accepting:
             self.close()
-
-    def _flush_more(self) -> None:
-        self._flush()
+        else:
+            loop.unwatch(self.descriptor)
+            if not self._accepting:
+                self.close()
         self._progress.fire()

@@ -1,0 +1,53 @@
+import subprocess
+
+import pytest
+
+from envd.client import Client
+from envd.protocol import Refused
+from vmm import guest
+from vmm.machine import Rig, Shape
+from vmm.qemu import Qemu
+
+
+@pytest.fixture(scope="package")
+async def machine(tmp_path_factory):
+    """One VM serves all these tests, so each keeps to its own files."""
+    folder = tmp_path_factory.mktemp("envd")
+    rig = Rig(Shape(), folder / "machine", folder / "memory", folder / "disk")
+    rig.folder.mkdir()
+    with rig.image.open("wb") as image:
+        image.truncate(rig.shape.memory_mib << 20)
+    subprocess.run(["cp", "--sparse=always", guest.base_disk(guest.cache_dir(), print), rig.disk], check=True)
+    machine = await Qemu(accelerator="tcg").boot(rig, guest.boot_files(guest.cache_dir(), print))
+    yield machine
+    await machine.kill()
+    rig.disk.unlink()
+
+
+@pytest.fixture
+async def envd(machine):
+    client = Client(machine.connect)
+    client.handshake()
+    yield client
+    client.close()
+    print(machine.console())
+
+
+@pytest.fixture
+def sh(envd):
+    async def run(line, **options):
+        result = await envd.call("run", argv=["sh", "-c", line], **options)
+        assert result["exit_code"] == 0, result
+        return result["stdout"].decode()
+
+    return run
+
+
+@pytest.fixture
+def refusal(envd):
+    async def code(op, **args):
+        with pytest.raises(Refused) as refused:
+            await envd.call(op, **args)
+        return refused.value.code
+
+    return code

@@ -90,7 +90,7 @@ def run_nested(command: list[str], env: dict[str, str], cwd: Path, cache: Path) 
             "-machine": "q35,memory-backend=ram",
             "-accel": "tcg",
             "-cpu": "max",
-            "-smp": "2",
+            "-smp": "1",  # with two, its kernel now and then crashed as guests came and went
             "-m": MEMORY,
             "-object": f"memory-backend-memfd,id=ram,size={MEMORY},share=on",
             "-chardev": "socket,id=files,path=files",
@@ -109,7 +109,9 @@ def _file_server(listener: int) -> list[str]:
     if program := shutil.which("virtiofsd", path=f"/usr/libexec:{os.environ['PATH']}"):
         usage = subprocess.run([program, "--help"], capture_output=True, text=True).stdout
         options = ["--shared-dir=/", "--cache=always", "--sandbox=none", "--log-level=error"]
-        return [program, f"--fd={listener}", *options, *(["--readonly"] if "--readonly" in usage else [])]
+        # Only recent releases have these. An overlay cannot cross an announced mount.
+        options += [option for option in ("--readonly", "--no-announce-submounts") if option in usage]
+        return [program, f"--fd={listener}", *options]
 
     # Up to QEMU 7.2 an older server came with it. That one wants to be root.
     program = "/usr/lib/qemu/virtiofsd"

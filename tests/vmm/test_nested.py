@@ -1,6 +1,5 @@
 """The conformance suite again, on real Firecracker: directly where KVM works, otherwise in an emulated host."""
 
-import asyncio
 import compileall
 import os
 import re
@@ -26,11 +25,11 @@ def compile_bytecode():
         compileall.compile_dir(folder, quiet=2, rx=re.compile(r"/(mypy|mypyc|pip|tests)/"))
 
 
-def test_the_conformance_suite_passes_on_firecracker(capsys):
+async def test_the_conformance_suite_passes_on_firecracker(capsys):
     cache = cache_dir()
     base_disk(cache, print)
     given = os.environ.get("TREESEARCH_FIRECRACKER")
-    choice = asyncio.run(choose("auto", boot_files(cache, print), cache, Path(given) if given else None))
+    choice = await choose("auto", boot_files(cache, print), cache, Path(given) if given else None)
 
     command = [sys.executable, "-m", "pytest", "-m", "conformance", "-v", "--color=no", "--durations=5"]
     command += ["-p", "no:cacheprovider", "-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", *conformance_files()]

@@ -67,11 +67,11 @@ def nonzero(data: Rows) -> NDArray[np.bool_]:
     return found
 
 
-def read_rows(descriptor: int, sectors: Numbers) -> Rows:
-    """Sectors of a file. Those past its end are zeros."""
-    data = np.zeros((len(sectors), SECTOR), np.uint8)
-    for start, rows in spans(sectors):
-        os.preadv(descriptor, [data[rows].data], start * SECTOR)
+def read_rows(descriptor: int, numbers: Numbers, unit: int = SECTOR) -> Rows:
+    """Sectors, or other units, of a file. Those past its end are zeros."""
+    data = np.zeros((len(numbers), unit), np.uint8)
+    for start, rows in spans(numbers):
+        os.preadv(descriptor, [data[rows].data], start * unit)
     return data
 
 

@@ -29,6 +29,7 @@ class Store:
         self._lock = threading.Lock()
         self._leased: Counter[str] = Counter()
         self._spared: set[str] | None = None
+        self._sole_maker: dict[str, Lease] = {}
 
     def claim(self) -> None:
         """Become the writer: make the folders, and drop what a crash left half written."""
@@ -148,16 +149,21 @@ class Lease:
         """Make the names durable. The contents already are."""
         sync(self.store._blobs)
 
-    def release(self) -> None:
-        with self.store._lock:
-            self.store._leased -= Counter(self.digests)
+    def release(self, abandon: bool = False) -> None:
+        """With `abandon`, nothing will name these blobs, so remove those that no one else has stored."""
+        store = self.store
+        with store._lock:
+            for digest in self.digests:
+                if store._sole_maker.pop(digest, None) is self and abandon:
+                    store._replace(digest, None)
+            store._leased -= Counter(self.digests)
         self.digests = []
 
     def __enter__(self) -> "Lease":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
+    def __exit__(self, failure: object, *_: object) -> None:
+        self.release(abandon=failure is not None)
 
     @contextmanager
     def _staged(self) -> Iterator[Path]:
@@ -177,7 +183,11 @@ class Lease:
             store._leased[digest] += 1
             if store._spared is not None:
                 store._spared.add(digest)
-            self.new_bytes += max(0, size - store._replace(digest, staged))
+            if replaced := store._replace(digest, staged):
+                store._sole_maker.pop(digest, None)
+            else:
+                store._sole_maker[digest] = self
+            self.new_bytes += max(0, size - replaced)
         return digest
 
 

@@ -3,7 +3,23 @@
 import gc
 
 # Importing a module registers its operations.
-from envd.guest import background, boot, children, commands, files, link, loop, system, uploads  # noqa: F401
+from envd.guest import (  # noqa: F401
+    background,
+    boot,
+    children,
+    commands,
+    files,
+    link,
+    loop,
+    network,
+    scan,
+    sessions,
+    system,
+    tunnels,
+    unpack,
+    uploads,
+    watchers,
+)
 from envd.guest.server import Server
 
 

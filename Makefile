@@ -1,0 +1,31 @@
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
+
+.PHONY: setup test-setup demo test test-slow lint bench
+
+setup:
+	@scripts/system-packages run
+	@scripts/python-packages
+	@$(BIN)/treesearch setup
+
+test-setup: setup
+	@scripts/system-packages test
+
+demo: setup
+	@$(BIN)/treesearch demo
+
+test: test-setup
+	$(PYTEST) -m "not slow"
+
+test-slow: test-setup
+	$(PYTEST) -m slow
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	@scripts/system-packages bench
+	$(BIN)/pytest bench

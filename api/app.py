@@ -1,0 +1,34 @@
+"""The web application."""
+
+from fastapi import FastAPI
+
+from api import e2b, errors, rest, web
+from api.gate import Gate, Keys
+from api.rest.server import VERSION
+from treesearch.service import Service
+
+
+def create_app(service: Service, keys: Keys) -> FastAPI:
+    app = FastAPI(title="treesearch", version=VERSION, redoc_url=None)
+    app.state.service, app.state.keys = service, keys
+    app.add_middleware(Gate, keys=keys)
+    errors.install(app)
+    app.include_router(rest.router)
+    web.install(app)
+    e2b.install(app)
+
+    @app.get("/health", tags=["server"])
+    async def health() -> dict[str, str]:
+        """Answers once trees can be made. It needs no key."""
+        return {"status": "ok"}
+
+    # `Gate` checks the key. This only tells the OpenAPI page to ask for it.
+    schema = app.openapi
+
+    def openapi() -> dict[str, object]:
+        described = schema()
+        described["components"]["securitySchemes"] = {"key": {"type": "apiKey", "in": "header", "name": "X-API-Key"}}
+        return described | {"security": [{"key": []}]}
+
+    app.openapi = openapi  # type: ignore[method-assign]
+    return app

@@ -1,0 +1,26 @@
+"""The command line. It imports the server only where a command needs it, so the client commands also run on macOS."""
+
+import sys
+from importlib import import_module
+
+import typer
+
+from api.cli.common import complain
+from treesearch.errors import TreesearchError
+
+app = typer.Typer(
+    help="Tree search for AI agents over copy-on-write microVM forks.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for name in ("serve", "demo", "doctor", "upkeep", "verbs", "search", "export", "sandboxes", "templates", "transfer"):
+    app.add_typer(import_module(f"api.cli.{name}").commands)
+
+
+def main() -> None:
+    try:
+        app()
+    except TreesearchError as error:
+        complain(str(error))
+        sys.exit(1)

@@ -1,0 +1,77 @@
+"""The options and the output that commands share: tables on a terminal, JSON in a pipe."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic_core import to_jsonable_python
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+class MonitorName(StrEnum):
+    auto = "auto"
+    firecracker = "firecracker"
+    qemu = "qemu"
+
+
+Url = Annotated[str | None, typer.Option(envvar="TREESEARCH_URL", help="The server's address.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="TREESEARCH_API_KEY", help="The server's key.")]
+DataDir = Annotated[Path | None, typer.Option(envvar="TREESEARCH_DATA_DIR", help="Where trees and layers are kept.")]
+Monitor = Annotated[
+    MonitorName | None,
+    typer.Option(
+        envvar="TREESEARCH_MONITOR", case_sensitive=False, help="auto, the default, takes the best that boots."
+    ),
+]
+Kernel = Annotated[Path | None, typer.Option(envvar="TREESEARCH_KERNEL", help="A guest kernel of your own.")]
+Firecracker = Annotated[Path | None, typer.Option(envvar="TREESEARCH_FIRECRACKER", help="A Firecracker of your own.")]
+
+console = Console(highlight=False)
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
+
+def plain(value: object) -> Text:
+    """Text from a user or a guest, with no markup and no terminal escapes."""
+    return Text("" if value is None else str(value).translate(_CONTROLS))
+
+
+def brief(text: str, width: int = 60) -> str:
+    line = " ".join(text[: 20 * width].split())
+    return line if len(line) <= width else f"{line[: width - 1]}…"
+
+
+def describe(action: dict[str, Any] | None) -> str:
+    """An action in a few words."""
+    if action and "run" in action:
+        return brief(action["run"] if isinstance(action["run"], str) else " ".join(action["run"]))
+    return brief(json.dumps(action, ensure_ascii=False)) if action else ""
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def show(data: Any, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    if not sys.stdout.isatty():
+        print(json.dumps(to_jsonable_python(data), indent=2))
+        return
+    table = Table(box=None, header_style="bold", pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold", no_wrap=column in ("id", "node", "sandbox"))
+    for row in rows:
+        table.add_row(*map(plain, row))
+    console.print(table)
+
+
+def complain(message: str) -> None:
+    Console(stderr=True, soft_wrap=True).print(Text("error: ", style="bold red") + plain(message))

@@ -1,0 +1,70 @@
+"""What the routes share."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from typing import Annotated, Any
+
+from fastapi import Depends
+from fastapi.requests import HTTPConnection
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
+from starlette.types import Receive, Scope, Send
+
+from treesearch.errors import TreesearchError
+from treesearch.records import NodeRecord
+from treesearch.service import Service
+from vmm.tasks import finish
+
+
+async def _service(connection: HTTPConnection) -> Service:
+    service: Service = connection.app.state.service
+    return service
+
+
+TheService = Annotated[Service, Depends(_service)]
+
+
+class Failure(BaseModel):
+    code: int
+    type: str
+    message: str
+
+
+class Made(BaseModel):
+    node: NodeRecord
+
+
+class Failed(BaseModel):
+    error: Failure
+
+
+def outcome(result: NodeRecord | TreesearchError) -> Made | Failed:
+    return Made(node=result) if isinstance(result, NodeRecord) else Failed(error=Failure(**result.to_json()))
+
+
+class Stream(StreamingResponse):
+    """A streamed reply that owns resources, and gives them up however it ends."""
+
+    def __init__(
+        self, chunks: AsyncIterator[bytes], resources: AsyncExitStack, media_type: str, **options: Any
+    ) -> None:
+        super().__init__(chunks, media_type=media_type, **options)
+        self._resources = resources
+
+    @classmethod
+    async def begin(cls, chunks: AsyncIterator[bytes], resources: AsyncExitStack, media_type: str) -> "Stream":
+        """Waits for the first chunk, so that an early failure still gets its status. Takes the resources over."""
+        first = await anext(chunks, b"")
+
+        async def whole() -> AsyncIterator[bytes]:
+            yield first
+            async for chunk in chunks:
+                yield chunk
+
+        return cls(whole(), resources.pop_all(), media_type, headers={"X-Content-Type-Options": "nosniff"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            await finish(self._resources.aclose())

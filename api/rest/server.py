@@ -1,0 +1,50 @@
+"""Routes on the server as a whole."""
+
+from importlib.metadata import version
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel
+
+from api.rest.common import TheService
+from treesearch.records import CheckReport, HostStatus
+
+router = APIRouter(tags=["server"])
+
+VERSION = version("treesearch")
+
+
+class Server(HostStatus):
+    version: str
+    max_forks: int
+
+
+class Collected(BaseModel):
+    bytes_freed: int
+
+
+class Upload(BaseModel):
+    id: str
+
+
+@router.post("/uploads")
+async def upload(service: TheService, request: Request) -> Upload:
+    """Any bytes, such as an archive, for one later request to name."""
+    return Upload(id=await service.uploads.receive(request.stream()))
+
+
+@router.get("/server")
+async def server(service: TheService) -> Server:
+    status = await service.context.worker.status()
+    return Server(**dict(status), version=VERSION, max_forks=service.context.settings.max_forks)
+
+
+@router.post("/check")
+async def check(service: TheService) -> CheckReport:
+    """Hash everything that any node needs."""
+    return await service.pruning.check()
+
+
+@router.post("/gc")
+async def collect(service: TheService) -> Collected:
+    """Free every blob that nothing needs."""
+    return Collected(bytes_freed=await service.pruning.collect())

@@ -1,0 +1,101 @@
+"""Routes on trees. Wherever one takes an id, a name will do."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel, Field
+
+from api.rest.common import TheService
+from treesearch.records import Event, NodeRecord, Pruned, TreeRecord
+from treesearch.requests import OpenTree, PruneTree, TrainerState, UpdateTree
+from treesearch.service import Service
+
+router = APIRouter(prefix="/trees", tags=["trees"])
+
+Cursor = Annotated[int, Query(ge=0, lt=2**63)]
+Limit = Annotated[int, Query(ge=1, le=10_000)]
+
+
+class Tree(TreeRecord):
+    root_node: NodeRecord
+
+
+class Trees(BaseModel):
+    trees: list[TreeRecord]
+
+
+class Page(BaseModel):
+    nodes: list[NodeRecord]
+    next: int | None = Field(description="The `after` of the next page, or null at the end.")
+
+
+class Events(BaseModel):
+    events: list[Event]
+
+
+class Version(BaseModel):
+    version: int
+
+
+def _with_root(service: Service, tree: TreeRecord) -> Tree:
+    return Tree(**dict(tree), root_node=service.lineage.nodes.get(tree.root))
+
+
+@router.post("")
+async def open_tree(service: TheService, body: OpenTree) -> Tree:
+    """Make a tree, or open the one of that name."""
+    return _with_root(service, await service.open_tree(body))
+
+
+@router.get("")
+async def list_trees(service: TheService, name: str | None = None) -> Trees:
+    trees = service.lineage.trees
+    if name is None:
+        return Trees(trees=trees.all())
+    return Trees(trees=[trees.get(tree)] if (tree := trees.named(name)) else [])
+
+
+@router.get("/{id}")
+async def get_tree(service: TheService, id: str) -> Tree:
+    return _with_root(service, service.lineage.trees.get(id))
+
+
+@router.patch("/{id}")
+async def update_tree(service: TheService, id: str, body: UpdateTree) -> Tree:
+    return _with_root(service, await service.update_tree(id, body))
+
+
+@router.delete("/{id}")
+async def delete_tree(service: TheService, id: str) -> Pruned:
+    return await service.pruning.delete_tree(id)
+
+
+@router.get("/{id}/nodes")
+async def list_nodes(service: TheService, id: str, after: Cursor = 0, limit: Limit = 500) -> Page:
+    nodes, following = service.lineage.nodes.page(service.lineage.trees.resolve(id), after, limit)
+    return Page(nodes=nodes, next=following)
+
+
+@router.get("/{id}/events")
+async def events(
+    service: TheService, id: str, after: Cursor = 0, limit: Limit = 1000, wait: Annotated[float, Query(ge=0, le=60)] = 0
+) -> Events:
+    """Those past the cursor `after`. If there are none, waits up to `wait` seconds for one."""
+    return Events(events=await service.lineage.events.after(service.lineage.trees.resolve(id), after, limit, wait))
+
+
+@router.get("/{id}/state")
+async def load_state(service: TheService, id: str) -> TrainerState:
+    trees = service.lineage.trees
+    return TrainerState(**trees.trainer_state(trees.resolve(id)))
+
+
+@router.put("/{id}/state")
+async def save_state(service: TheService, id: str, body: TrainerState) -> Version:
+    """Replace the trainer's own state, if it is still at that version."""
+    return Version(version=await service.scoring.save_state(id, body))
+
+
+@router.post("/{id}/prune")
+async def prune_tree(service: TheService, id: str, body: PruneTree) -> Pruned:
+    return await service.pruning.prune_tree(id, body)

@@ -1,0 +1,117 @@
+"""Running the service behind uvicorn, from start to a clean end."""
+
+import asyncio
+import logging
+import os
+import resource
+import secrets
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import uvicorn
+from pydantic import ValidationError
+
+from api.app import create_app
+from api.errors import explain
+from api.gate import Keys
+from treesearch.errors import InvalidRequest
+from treesearch.service import Service
+from treesearch.settings import Settings
+
+_DRAIN_SECONDS = 30
+
+Announce = Callable[[str, str], None]
+"""Given the server's URL and key once it answers."""
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # `serve` handles them, since it has more to end than the web server.
+
+
+def load_settings(**chosen: Any) -> Settings:
+    """What is None here comes from the environment, or is the default."""
+    try:
+        return Settings(**{name: value for name, value in chosen.items() if value is not None})
+    except ValidationError as error:
+        raise InvalidRequest(f"a setting is wrong: {explain(error.errors())}") from None
+
+
+def run(settings: Settings, announce: Announce) -> None:
+    """Serve until SIGINT or SIGTERM. Then finish the requests under way and pause the sandboxes."""
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    logging.getLogger("treesearch").setLevel(logging.INFO)
+    os.umask(0o077)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with _bind(settings) as listener, suppress(asyncio.CancelledError):
+        asyncio.run(_serve(settings, listener, announce))
+
+
+async def _serve(settings: Settings, listener: socket.socket, announce: Announce) -> None:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+    # Threads here mostly wait on the disk, so a few slow captures must not hold up the rest.
+    loop.set_default_executor(ThreadPoolExecutor(64))
+    _on_signal(task.cancel)
+    async with Service.open(settings) as service:
+        key = _key(settings)
+        config = uvicorn.Config(
+            create_app(service, Keys(key)),
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
+        )
+        server = _Uvicorn(config)
+
+        def stop() -> None:
+            server.force_exit, server.should_exit = server.should_exit, True
+            service.lineage.events.wake_all()
+
+        _on_signal(stop)
+        listener.listen(config.backlog)
+        url = _url(listener)
+        (settings.data_dir / "url").write_text(url)
+        announce(url, key)
+        await server.serve([listener])
+
+
+def _on_signal(handler: Callable[[], object]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, handler)
+
+
+def _bind(settings: Settings) -> socket.socket:
+    """Before any slow set-up, so that a port in use is found at once."""
+    # asyncio turns Nagle's delay off only where the protocol is named.
+    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((settings.host, settings.port))
+    except OSError as error:
+        listener.close()
+        where = f"{settings.host} port {settings.port}"
+        raise InvalidRequest(f"cannot listen on {where} ({error.strerror}); choose another --host or --port") from None
+    return listener
+
+
+def _url(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _key(settings: Settings) -> str:
+    if settings.api_key and (key := settings.api_key.get_secret_value().strip()):
+        return key
+    file = settings.data_dir / "api-key"
+    if not (file.exists() and file.read_text(encoding="utf-8-sig").strip()):
+        file.write_text(f"e2b_{secrets.token_hex(20)}\n")  # Some E2B SDKs accept no other form.
+    return file.read_text(encoding="utf-8-sig").strip()

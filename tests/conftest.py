@@ -1,0 +1,31 @@
+import os
+
+import pytest
+
+import treesearch
+from tests.servers import Server
+
+# A developer's own server and settings stay out of the tests. These few say how to build and run guests.
+for name in [name for name in os.environ if name.startswith("TREESEARCH_")]:
+    if name.removeprefix("TREESEARCH_") not in ("CACHE_DIR", "DEBIAN_MIRROR", "MONITOR", "FIRECRACKER", "KERNEL"):
+        del os.environ[name]
+os.environ["TREESEARCH_URL"] = "http://127.0.0.1:1"
+
+
+@pytest.fixture(scope="session")
+def client():
+    """One real server, for every test that neither stops it nor damages its data."""
+    with treesearch.local() as client:
+        yield client
+
+
+@pytest.fixture
+def tree(client):
+    return client.tree()
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A server of the test's own, not yet started."""
+    with Server(tmp_path / "data") as server:
+        yield server

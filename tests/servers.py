@@ -1,0 +1,71 @@
+"""Real servers and commands, run as a user runs them."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import treesearch
+from vmm.process import tethered
+
+COMMAND = str(Path(sys.executable).with_name("treesearch"))
+
+
+def cli(*arguments, client=None, env=None, **options):
+    address = {"TREESEARCH_URL": client.url, "TREESEARCH_API_KEY": client.api_key} if client else {}
+    environment = os.environ | address | (env or {})
+    return subprocess.run([COMMAND, *map(str, arguments)], env=environment, capture_output=True, text=True, **options)
+
+
+class Server:
+    """`treesearch serve` on one data directory. It can be stopped or killed, and started again."""
+
+    def __init__(self, data_dir):
+        self.data_dir, self.process, self.client = data_dir, None, None
+
+    def start(self, prefix=(), **settings):
+        """`prefix` is a command to run it under. Returns a client."""
+        env = os.environ | {f"TREESEARCH_{name.upper()}": str(value) for name, value in settings.items()}
+        command = [*prefix, COMMAND, "serve", "--data-dir", str(self.data_dir), "--port", str(settings.get("port", 0))]
+        self.process = subprocess.Popen(tethered(command), env=env, stdout=subprocess.PIPE, text=True)
+        url = re.search(r"https?://\S+", self.process.stdout.readline())
+        assert url, "the server did not start"
+        self.client = treesearch.Client(url[0], settings.get("api_key") or (self.data_dir / "api-key").read_text())
+        return self.client
+
+    def stop(self, number=signal.SIGTERM):
+        with self.process, self.client:
+            self.process.send_signal(number)
+            return self.process.wait()
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def blobs(self):
+        return {path.name: path for path in (self.data_dir / "store" / "blobs").iterdir()}
+
+    def stored_bytes(self):
+        return sum(path.stat().st_size for path in self.blobs().values() if not path.is_symlink())
+
+    def processes(self):
+        """Its monitors and its disk server, by process id, whether or not it still lives."""
+        found = {}
+        for process in Path("/proc").glob("[0-9]*"):
+            try:
+                command = (process / "cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace")
+                if f"{self.data_dir}/run" in f"{command} {os.readlink(process / 'cwd')}":
+                    found[int(process.name)] = command
+            except OSError:
+                continue
+        return found
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process and self.process.poll() is None:
+            self.stop()
+        shutil.rmtree(self.data_dir, ignore_errors=True)

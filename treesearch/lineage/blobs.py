@@ -1,0 +1,31 @@
+"""Who stored each blob, so that a prune looks only at what the pruned nodes stored and at who may still need it."""
+
+from collections.abc import Iterable
+
+from treesearch.lineage.database import AMONG, Database, listed
+
+_OWNER_IS_LIVE = """(exists (select 1 from nodes where id = owner and state = 'ready')
+    or exists (select 1 from templates where id = owner))"""
+
+
+class Blobs:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def add(self, owner: str, digests: Iterable[str]) -> None:
+        self._db.run("insert or ignore into blobs select ?, value from json_each(?)", owner, listed(digests))
+
+    def of(self, owners: Iterable[str]) -> set[str]:
+        return set(self._db.values(f"select digest from blobs where owner {AMONG}", listed(owners)))
+
+    def owners(self, digests: Iterable[str]) -> set[str]:
+        return set(self._db.values(f"select owner from blobs where digest {AMONG}", listed(digests)))
+
+    def unowned(self, digests: set[str], doomed: Iterable[str] = ()) -> set[str]:
+        """Those that no ready node and no template stored, apart from the `doomed`."""
+        sql = f"select digest from blobs where digest {AMONG} and owner not {AMONG} and {_OWNER_IS_LIVE}"
+        return digests - set(self._db.values(sql, listed(digests), listed(doomed)))
+
+    def remove(self, digests: Iterable[str]) -> None:
+        """Forget blobs that were deleted. One that a new node has stored again since stays that node's."""
+        self._db.run(f"delete from blobs where digest {AMONG} and not {_OWNER_IS_LIVE}", listed(digests))

@@ -1,0 +1,107 @@
+"""The SQLite file: its version, its transactions and when they are durable."""
+
+import asyncio
+import json
+import secrets
+import sqlite3
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import sqlite_utils
+
+from storage.store import sync
+from treesearch.errors import Incompatible, NoSpace
+from vmm.tasks import in_thread
+
+FORMAT = 1
+"""Raised, with a migration, whenever a data directory changes in a way that an older release would misread."""
+
+Row = dict[str, Any]
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._log = path.with_name(f"{path.name}-wal")
+        self._db = sqlite_utils.Database(path, execute_plugins=False)
+        found = self.value("pragma user_version")
+        if found > FORMAT:
+            self.close()
+            raise Incompatible(f"{path} has format {found}, and this release reads up to {FORMAT}; upgrade treesearch")
+        self._db.enable_wal()
+        self._db.executescript("pragma synchronous = normal; pragma foreign_keys = on; pragma cache_size = -32768")
+        if not found:
+            schema = "".join(sorted(part.read_text() for part in files(__package__).joinpath("schema").iterdir()))
+            self._db.executescript(f"begin; {schema}; pragma user_version = {FORMAT}; commit")
+        sync(path.parent)
+        self._committed = self._durable = 0
+        self._syncing = asyncio.Lock()
+
+    @asynccontextmanager
+    async def writing(self) -> AsyncIterator[None]:
+        """One transaction, durable on exit. Never await inside it.
+
+        SQLite would sync its log on the event loop, once per commit. Here a thread does, once for all who wait.
+        """
+        try:
+            with self._db.atomic():
+                yield
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
+                raise NoSpace("the server's disk is full; prune some nodes or make room") from error
+            raise
+        self._committed += 1
+        await self.durable()
+
+    async def durable(self) -> None:
+        """Wait until all that can be read would survive a power cut."""
+        wanted = self._committed
+        async with self._syncing:
+            if self._durable < wanted:
+                reached = self._committed
+                await in_thread(sync, self._log)
+                self._durable = reached
+
+    def run(self, sql: str, *parameters: object) -> int:
+        return self._db.execute(sql, parameters).rowcount
+
+    def rows(self, sql: str, *parameters: object) -> list[Row]:
+        cursor = self._db.execute(sql, parameters)
+        names = [column[0] for column in cursor.description]
+        return [dict(zip(names, row, strict=True)) for row in cursor]
+
+    def row(self, sql: str, *parameters: object) -> Row | None:
+        return next(iter(self.rows(sql, *parameters)), None)
+
+    def values(self, sql: str, *parameters: object) -> list[Any]:
+        return [row[0] for row in self._db.execute(sql, parameters)]
+
+    def value(self, sql: str, *parameters: object) -> Any:
+        return next(iter(self.values(sql, *parameters)), None)
+
+    def insert(self, table: str, **row: object) -> int:
+        """Written out, since `Table.insert` looks at the schema on every call."""
+        sql = f"insert into {table} ({', '.join(row)}) values ({', '.join('?' * len(row))})"
+        return self._db.execute(sql, tuple(row.values())).lastrowid or 0
+
+    def update(self, table: str, where: str, identifier: object, /, **changes: object) -> None:
+        if changes:
+            assignments = ", ".join(f"{name} = ?" for name in changes)
+            self.run(f"update {table} set {assignments} where {where} = ?", *changes.values(), identifier)
+
+    def close(self) -> None:
+        self._db.close()
+
+
+AMONG = "in (select value from json_each(?))"
+"""A test against a list of any length, whose parameter `listed` makes."""
+
+
+def listed(values: Iterable[str]) -> str:
+    return json.dumps(list(values))
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)

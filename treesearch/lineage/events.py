@@ -1,0 +1,41 @@
+"""Each tree's log of what happened to it."""
+
+import asyncio
+import json
+import time
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from treesearch.lineage.database import Database
+from treesearch.records import Event
+
+
+class Events:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._awaited: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+
+    def add(self, tree: str, type: str, node: str | None = None, /, **data: object) -> None:
+        now = time.time()
+        self._db.insert("events", tree=tree, time=now, type=type, node=node, data=json.dumps(data))
+        self._db.update("trees", "id", tree, updated=now)
+        if awaited := self._awaited.pop(tree, None):
+            awaited.set()
+
+    def latest(self, tree: str) -> int:
+        return self._db.value("select max(cursor) from events where tree = ?", tree) or 0
+
+    async def after(self, tree: str, cursor: int, limit: int, wait: float = 0) -> list[Event]:
+        """If there are none yet, waits up to `wait` seconds for one."""
+        if wait and self.latest(tree) <= cursor:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._awaited.setdefault(tree, asyncio.Event()).wait(), wait)
+        rows = self._db.rows(
+            "select * from events where tree = ? and cursor > ? order by cursor limit ?", tree, cursor, limit
+        )
+        await self._db.durable()  # Or a power cut could give a cursor that was handed out to another event.
+        return [Event(**row | {"data": json.loads(row["data"])}) for row in rows]
+
+    def wake_all(self) -> None:
+        for awaited in list(self._awaited.values()):
+            awaited.set()

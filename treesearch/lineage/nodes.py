@@ -1,0 +1,167 @@
+"""The nodes' records."""
+
+import json
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from treesearch.actions import Edge, Observation
+from treesearch.errors import Incompatible, InvalidRequest, NodePruned, NotFound
+from treesearch.fields import MAX_METADATA
+from treesearch.lineage.blobs import Blobs
+from treesearch.lineage.database import AMONG, Database, Row, listed, new_id
+from treesearch.lineage.events import Events
+from treesearch.lineage.visits import Leases
+from treesearch.records import NodeRecord, Size, Timings
+from vmm.manifest import Manifest
+
+_JOINED = "nodes join node_payloads using (seq)"
+_JSON = "action", "observation", "size", "timings", "scores", "metadata"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a node stands: all that the verbs need, without the large parts of its record."""
+
+    id: str
+    tree: str
+    depth: int
+    state: str
+    terminal: str | None
+
+    def require_ready(self) -> None:
+        if self.state != "ready":
+            raise NodePruned(f"node {self.id} is {self.state}, so it has no snapshot; use another node")
+
+
+@dataclass
+class NewNode:
+    manifest: Manifest
+    blobs: list[str] = field(default_factory=list)
+    size: Size = field(default_factory=Size)
+    timings: Timings = field(default_factory=Timings)
+    action: dict[str, Any] | None = None
+    observation: Observation | None = None
+    edge: Edge = field(default_factory=Edge)
+
+
+class Nodes:
+    def __init__(self, db: Database, events: Events, blobs: Blobs) -> None:
+        self._db, self._events, self._blobs = db, events, blobs
+        self.leases = Leases()
+
+    def place(self, node: str) -> Place:
+        return Place(**self._row("id, tree, depth, state, terminal from nodes", node))
+
+    def manifest(self, node: str) -> Manifest:
+        self.place(node).require_ready()
+        return self.manifests([node])[node]
+
+    def manifests(self, nodes: Iterable[str]) -> dict[str, Manifest]:
+        rows = self._db.rows(f"select id, manifest from {_JOINED} where id {AMONG}", listed(nodes))
+        return {row["id"]: read_manifest(row["manifest"]) for row in rows}
+
+    def get(self, node: str) -> NodeRecord:
+        return self._record(self._row(f"* from {_JOINED}", node))
+
+    def many(self, nodes: Iterable[str]) -> list[NodeRecord]:
+        """Oldest first, so a parent comes before its children."""
+        return self._select(f"id {AMONG} order by seq", listed(nodes))
+
+    def children(self, node: str) -> list[NodeRecord]:
+        self.place(node)
+        return self._select("parent = ? order by seq", node)
+
+    def page(self, tree: str, after: int, limit: int) -> tuple[list[NodeRecord], int | None]:
+        """Some of a tree's nodes, oldest first, and the `after` of the next page if there may be one."""
+        sql = f"select * from {_JOINED} where tree = ? and seq > ? order by seq limit ?"
+        rows = self._db.rows(sql, tree, after, limit)
+        return [self._record(row) for row in rows], rows[-1]["seq"] if len(rows) == limit else None
+
+    def by_key(self, tree: str, key: str) -> NodeRecord | None:
+        return next(iter(self._select("tree = ? and key = ?", tree, key)), None)
+
+    def ready(self) -> list[str]:
+        return self._db.values("select id from nodes where state = 'ready'")
+
+    def add(self, tree: str, parent: Place | None, new: NewNode, node: str | None = None) -> str:
+        node, depth, edge = node or new_id(), parent.depth + 1 if parent else 0, new.edge
+        seq = self._db.insert(
+            "nodes",
+            id=node,
+            tree=tree,
+            parent=parent and parent.id,
+            depth=depth,
+            key=edge.key,
+            stored=new.size.stored,
+            prior=edge.prior,
+            created=time.time(),
+        )
+        self._db.insert(
+            "node_payloads",
+            seq=seq,
+            manifest=new.manifest.model_dump_json(),
+            size=new.size.model_dump_json(),
+            timings=new.timings.model_dump_json(),
+            action=json.dumps(new.action),
+            observation=new.observation.model_dump_json() if new.observation else "null",
+            metadata=json.dumps(edge.metadata or {}),
+        )
+        self._blobs.add(node, new.blobs)
+        seconds = (new.timings.restore_ms + new.timings.run_ms + new.timings.capture_ms) / 1000
+        self._db.run(
+            """update trees set nodes = nodes + ?, depth = max(depth, ?), seconds = seconds + ?, bytes = bytes + ?,
+            cost = cost + ? where id = ?""",
+            *(parent is not None, depth, seconds, new.size.stored, edge.cost or 0, tree),
+        )
+        self._events.add(tree, "node", node, parent=parent and parent.id)
+        return node
+
+    def update(self, node: Place, changes: dict[str, Any]) -> None:
+        """`scores` and `metadata` are merged, or cleared by None. The rest replace their columns."""
+        columns = dict(changes)
+        for name in {"scores", "metadata"} & changes.keys():
+            row = self._row(f"seq, {name} from {_JOINED}", node.id)
+            self._db.update("node_payloads", "seq", row["seq"], **{name: merged(row[name], columns.pop(name))})
+        self._db.update("nodes", "id", node.id, **columns)
+        self._events.add(node.tree, "update", node.id, **columns, changed=sorted(changes))
+
+    def drop_snapshots(self, tree: str, nodes: set[str]) -> None:
+        stored = self._db.value(f"select total(stored) from nodes where id {AMONG}", listed(nodes))
+        self._db.run("update trees set bytes = bytes - ? where id = ?", int(stored), tree)
+        self._db.run(f"update nodes set state = 'pruned' where id {AMONG}", listed(nodes))
+        self._events.add(tree, "prune", nodes=sorted(nodes))
+
+    def purge(self, tree: str, nodes: set[str]) -> None:
+        self._db.run(f"update nodes set link = null where link {AMONG}", listed(nodes))
+        self._db.run(f"delete from nodes where id {AMONG}", listed(nodes))
+        self._events.add(tree, "purge", nodes=sorted(nodes))
+
+    def _row(self, columns_from: str, node: str) -> Row:
+        if row := self._db.row(f"select {columns_from} where id = ?", node):
+            return row
+        raise NotFound(f"there is no node {node!r}")
+
+    def _select(self, where: str, *parameters: object) -> list[NodeRecord]:
+        return [self._record(row) for row in self._db.rows(f"select * from {_JOINED} where {where}", *parameters)]
+
+    def _record(self, row: Row) -> NodeRecord:
+        value = row["total"] / row["visits"] if row["visits"] else None
+        parsed = {name: json.loads(row[name]) for name in _JSON}
+        return NodeRecord(**row | parsed, value=value, pending=self.leases.pending(row["id"]))
+
+
+def read_manifest(text: str) -> Manifest:
+    try:
+        return Manifest.model_validate_json(text)
+    except ValueError as error:
+        found = json.loads(text).get("format")
+        raise Incompatible(f"this release cannot read a snapshot of format {found}; upgrade treesearch") from error
+
+
+def merged(stored: str, changes: dict[str, Any] | None) -> str:
+    text = json.dumps({} if changes is None else json.loads(stored) | changes)
+    if len(text) > MAX_METADATA:
+        raise InvalidRequest(f"metadata is limited to {MAX_METADATA >> 20} MiB of JSON in all")
+    return text

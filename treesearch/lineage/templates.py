@@ -1,0 +1,83 @@
+"""The templates' records. A name leads to its current version; a tree keeps the version that it began with."""
+
+import json
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from treesearch.errors import NotFound
+from treesearch.lineage.blobs import Blobs
+from treesearch.lineage.database import Database, Row, new_id
+from treesearch.lineage.nodes import read_manifest
+from vmm.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Template:
+    id: str
+    name: str
+    version: str
+    manifest: Manifest
+    metadata: dict[str, Any]
+    created: float
+
+
+class Templates:
+    def __init__(self, db: Database, blobs: Blobs) -> None:
+        self._db, self._blobs = db, blobs
+
+    def find(self, name: str) -> Template | None:
+        row = self._db.row("select * from templates where name = ? and current", name)
+        return _template(row) if row else None
+
+    def get(self, name: str) -> Template:
+        if template := self.find(name):
+            return template
+        known = ", ".join(template.name for template in self.current()[:20])
+        raise NotFound(f"there is no template {name!r}; there are: {known}")
+
+    def current(self) -> list[Template]:
+        return [_template(row) for row in self._db.rows("select * from templates where current order by name")]
+
+    def manifests(self, only_derived: bool = False) -> dict[str, Manifest]:
+        rows = self._db.rows("select id, manifest from templates where derived or not ?", only_derived)
+        return {row["id"]: read_manifest(row["manifest"]) for row in rows}
+
+    def add(
+        self,
+        name: str,
+        version: str,
+        manifest: Manifest,
+        blobs: list[str],
+        derived: bool = True,
+        metadata: dict[str, Any] | None = None,
+    ) -> None:
+        """`blobs` are those that it stored itself. Unless it is `derived`, they are all that it needs."""
+        self.retire(name)
+        self._db.insert(
+            "templates",
+            id=(template := new_id()),
+            name=name,
+            current=True,
+            version=version,
+            manifest=manifest.model_dump_json(),
+            derived=derived,
+            metadata=json.dumps(metadata or {}),
+            created=time.time(),
+        )
+        self._blobs.add(template, blobs)
+
+    def retire(self, name: str) -> None:
+        """Free the name. The version goes once no tree stands on it, and its blobs at the next full collection."""
+        self._db.run("update templates set current = false where name = ?", name)
+        self.drop_unused()
+
+    def drop_unused(self) -> None:
+        self._db.run(
+            "delete from templates where not current and not exists (select 1 from trees where template = templates.id)"
+        )
+
+
+def _template(row: Row) -> Template:
+    manifest, metadata = read_manifest(row["manifest"]), json.loads(row["metadata"])
+    return Template(row["id"], row["name"], row["version"], manifest, metadata, row["created"])

@@ -1,0 +1,93 @@
+"""The trees' records."""
+
+import json
+import time
+
+from treesearch.errors import Conflict, NotFound
+from treesearch.lineage.database import Database, Row, new_id
+from treesearch.lineage.nodes import NewNode, Nodes, merged
+from treesearch.lineage.templates import Template
+from treesearch.network import Network
+from treesearch.records import Spent, TreeRecord
+from treesearch.requests import TreeSettings
+
+_SELECT = """select trees.*, templates.name as template_name, tree_payloads.metadata, best.id as best, best.reward
+    from trees join templates on templates.id = trees.template join tree_payloads on tree_payloads.tree = trees.id
+    left join nodes as best on best.seq =
+        (select seq from nodes where tree = trees.id and reward is not null order by reward desc, seq limit 1)"""
+
+
+class Trees:
+    def __init__(self, db: Database, nodes: Nodes) -> None:
+        self._db, self._nodes = db, nodes
+
+    def named(self, name: str) -> str | None:
+        tree: str | None = self._db.value("select id from trees where name = ?", name)
+        return tree
+
+    def resolve(self, id_or_name: str) -> str:
+        if tree := self._db.value("select id from trees where id = ?", id_or_name) or self.named(id_or_name):
+            return str(tree)
+        raise NotFound(f"there is no tree {id_or_name!r}")
+
+    def get(self, id_or_name: str) -> TreeRecord:
+        return _record(self._db.rows(f"{_SELECT} where trees.id = ?", self.resolve(id_or_name))[0])
+
+    def all(self) -> list[TreeRecord]:
+        return [_record(row) for row in self._db.rows(f"{_SELECT} order by trees.updated desc")]
+
+    def allowance(self, tree: str) -> tuple[dict[str, float], Row]:
+        """The budget, and what has been spent, by the same names."""
+        [row] = self._db.rows("select * from trees where id = ?", tree)
+        return json.loads(row["budget"]), row
+
+    def network(self, tree: str) -> Network | None:
+        stored = self._db.value("select network from trees where id = ?", tree)
+        return None if stored == "null" else Network.model_validate_json(stored)
+
+    def add(self, name: str | None, template: Template) -> str:
+        tree, root, now = new_id(), new_id(), time.time()
+        self._db.insert(
+            "trees", id=tree, name=name or tree, root=root, origin=root, template=template.id, created=now, updated=now
+        )
+        self._db.insert("tree_payloads", tree=tree)
+        self._nodes.add(tree, None, NewNode(template.manifest), root)
+        return tree
+
+    def update(self, tree: str, settings: TreeSettings, spend: float = 0) -> None:
+        if budget := settings.budget:
+            self._db.update("trees", "id", tree, budget=budget.model_dump_json(exclude_none=True))
+        if (network := Network() if settings.network is True else settings.network) is not None:
+            self._db.update("trees", "id", tree, network=network.model_dump_json() if network else "null")
+        if metadata := settings.metadata:
+            stored = self._db.value("select metadata from tree_payloads where tree = ?", tree)
+            self._db.update("tree_payloads", "tree", tree, metadata=merged(stored, metadata))
+        if spend:
+            self._db.run("update trees set cost = cost + ? where id = ?", spend, tree)
+
+    def reroot(self, tree: str, node: str) -> None:
+        self._db.update("trees", "id", tree, root=node)
+
+    def delete(self, tree: str) -> None:
+        self._db.run("delete from trees where id = ?", tree)
+
+    def trainer_state(self, tree: str) -> Row:
+        return self._db.rows("select state as data, state_version as version from tree_payloads where tree = ?", tree)[
+            0
+        ]
+
+    def swap_trainer_state(self, tree: str, data: str, version: int) -> int:
+        sql = (
+            "update tree_payloads set state = ?, state_version = state_version + 1 where tree = ? and state_version = ?"
+        )
+        if not self._db.run(sql, data, tree, version):
+            found = self.trainer_state(tree)["version"]
+            raise Conflict(f"the trainer state is at version {found}, not {version}; load it again")
+        return version + 1
+
+
+def _record(row: Row) -> TreeRecord:
+    parsed = {name: json.loads(row[name]) for name in ("budget", "metadata", "network")}
+    return TreeRecord(
+        **row | parsed | {"template": row["template_name"]}, spent=Spent(**row), best_reward=row["reward"]
+    )

@@ -1,0 +1,48 @@
+"""Visits in flight, for virtual loss."""
+
+import time
+from collections import Counter
+
+from treesearch.errors import Busy
+from treesearch.lineage.database import new_id
+
+_MOST_LEASES = 100_000
+
+
+class Leases:
+    """Each counts one pending visit on every node of a path, until it ends or expires.
+
+    They live in memory alone: after a restart no visit is in flight, and a late backup still counts once by its key.
+    """
+
+    def __init__(self) -> None:
+        self._leases: dict[str, tuple[float, list[str]]] = {}
+        self._pending: Counter[str] = Counter()
+        self._next_expiry = float("inf")
+
+    def take(self, path: list[str], seconds: float) -> str:
+        self._expire()
+        if len(self._leases) >= _MOST_LEASES:
+            raise Busy(f"{_MOST_LEASES} leases are open; back them up, end them or let them expire")
+        expiry = time.monotonic() + seconds
+        self._leases[lease := new_id()] = expiry, path
+        self._pending.update(path)
+        self._next_expiry = min(self._next_expiry, expiry)
+        return lease
+
+    def end(self, lease: str) -> None:
+        for node in self._leases.pop(lease, (0, []))[1]:
+            self._pending[node] -= 1
+            if not self._pending[node]:
+                del self._pending[node]
+
+    def pending(self, node: str) -> int:
+        self._expire()
+        return self._pending[node]
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_expiry:
+            for lease in [lease for lease, (expiry, _) in self._leases.items() if expiry <= now]:
+                self.end(lease)
+            self._next_expiry = min((expiry for expiry, _ in self._leases.values()), default=float("inf"))

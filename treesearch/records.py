@@ -1,0 +1,123 @@
+"""Trees, nodes, sandboxes and events, as the API gives them."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from treesearch.actions import Observation
+from treesearch.fields import Count, Finite, Record, Request
+
+Ending = Literal["terminated", "truncated", "errored"]
+
+
+class Size(Record):
+    memory: int = Field(0, description="Bytes of memory that differ from the parent's.")
+    disk: int = Field(0, description="Bytes written to disk since the parent.")
+    stored: int = Field(0, description="New bytes in the store, maps and device state included, before compression.")
+
+
+class Timings(Record):
+    restore_ms: float = 0
+    run_ms: float = 0
+    capture_ms: float = 0
+    start: Literal["hot", "warmed", "cold"] = "cold"
+
+
+class NodeRecord(Record):
+    id: str
+    tree: str
+    parent: str | None
+    depth: int
+    state: Literal["ready", "pruned", "lost"]
+    action: dict[str, Any] | None
+    observation: Observation | None
+    size: Size
+    timings: Timings
+    created: float
+    key: str | None = None
+    reward: float | None = None
+    scores: dict[str, float] = Field(default_factory=dict)
+    prior: float | None = None
+    estimate: float | None = Field(None, description="The trainer's own guess at the value.")
+    visits: int = 0
+    value: float | None = Field(None, description="The mean of the values backed up through this node.")
+    pending: int = Field(0, description="Leases on this node or below it: visits in flight.")
+    terminal: Ending | None = None
+    pinned: bool = False
+    link: str | None = Field(None, description="Another node declared to be the same state.")
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+
+class Budget(Request):
+    nodes: Count | None = Field(None, description="Nodes ever made, not counting the root.")
+    depth: Count | None = None
+    seconds: Finite | None = Field(None, ge=0, description="Time spent restoring, running and capturing, added up.")
+    bytes: Count | None = Field(None, description="Stored by nodes that are not pruned.")
+    cost: Finite | None = Field(None, ge=0, description="In the trainer's own unit.")
+
+
+class Spent(Record):
+    nodes: int = 0
+    depth: int = 0
+    seconds: float = 0
+    bytes: int = 0
+    cost: float = 0
+
+
+class TreeRecord(Record):
+    id: str
+    name: str
+    root: str = Field(description="Where the search stands: `origin`, until the tree is re-rooted.")
+    origin: str
+    template: str
+    created: float
+    updated: float
+    budget: dict[str, int | float]
+    spent: Spent
+    network: dict[str, Any] | None = None
+    best: str | None = Field(None, description="The node with the highest reward.")
+    best_reward: float | None = None
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+
+class SandboxRecord(Record):
+    id: str
+    tree: str
+    node: str
+    state: Literal["running", "paused"]
+    created: float
+    recovered: bool = Field(False, description="Its VM was lost, and with it whatever it did after `node`.")
+
+
+class Event(Record):
+    cursor: int
+    time: float
+    type: str
+    node: str | None
+    data: dict[str, Any]
+
+
+class Pruned(Record):
+    nodes: int
+    bytes_freed: int
+
+
+class Problem(Record):
+    message: str
+    nodes: list[str] = Field(description="The nodes and templates that cannot be restored because of it.")
+
+
+class CheckReport(Record):
+    nodes: int
+    blobs: int
+    bytes: int
+    problems: list[Problem]
+
+
+class HostStatus(Record):
+    monitor: str
+    accelerator: str
+    max_vms: int
+    running_vms: int
+    hot_vms: int = Field(description="Stopped, and kept for their node's next step.")
+    pid: int

@@ -1,0 +1,1 @@
+"""The clients and their handles. Each operation is written once, as a coroutine: see `transport`."""

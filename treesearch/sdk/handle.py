@@ -1,0 +1,54 @@
+"""What trees, nodes and sandboxes have in common."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from pydantic import BaseModel, PrivateAttr
+
+from treesearch.errors import InvalidRequest
+from treesearch.sdk.transport import Transport
+
+ActionLike = str | Sequence[str] | Mapping[str, Any]
+"""A shell line, a program with its arguments, or any action as the API has it."""
+
+
+class Handle(BaseModel):
+    """A record as it was last fetched, with the operations on what it describes."""
+
+    id: str
+    _transport: Transport = PrivateAttr()
+
+    @classmethod
+    def _bind(cls, transport: Transport, record: dict[str, Any]) -> Self:
+        handle = cls.model_validate(record)
+        handle._transport = transport
+        return handle
+
+    def _become(self, record: dict[str, Any]) -> Self:
+        self.__dict__.update(self._bind(self._transport, record).__dict__)
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self._bind(self._transport, self.model_dump())
+
+
+def as_action(action: ActionLike, **options: Any) -> dict[str, Any]:
+    if isinstance(action, Mapping):
+        return {**options, **action}
+    if isinstance(action, str | list | tuple):
+        return {"run": action, **options}
+    raise InvalidRequest(f"an action is a shell line, a list of arguments or a dict, not {type(action).__name__}")
+
+
+def id_of(thing: Handle | str) -> str:
+    return thing if isinstance(thing, str) else thing.id
+
+
+def given(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,42 @@
+"""A server of one's own, as a subprocess."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from treesearch.errors import TreesearchError
+from treesearch.sdk.client import Client
+
+
+@contextmanager
+def local(data_dir: str | os.PathLike[str] | None = None, **settings: Any) -> Iterator[Client]:
+    """A client of a new server, which ends with the block or with this process.
+
+    Its data is temporary unless `data_dir` is given. Any other setting, such as `monitor`, can be passed by name.
+    """
+    # The caller's folder stays off the server's path, and ours comes first: either may have a `storage` or an `api`.
+    search_path = [str(Path(__file__).parents[2]), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
+    command = [sys.executable, "-P", "-m", "api.owned"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        command, env=environment, stdin=pipe, stdout=pipe, text=True, start_new_session=True
+    ) as server:
+        assert server.stdin and server.stdout
+        try:
+            print(json.dumps(settings | {"data_dir": data_dir}, default=os.fspath), file=server.stdin, flush=True)
+            line = server.stdout.readline()
+            if not line:
+                raise TreesearchError("the server ended before it was ready; `treesearch doctor` may tell why")
+            if "error" in (reply := json.loads(line)):
+                raise TreesearchError.from_json(reply["error"])
+            with Client(reply["url"], reply["api_key"]) as client:
+                yield client
+        finally:
+            server.terminate()
+            server.wait()

@@ -1,0 +1,138 @@
+"""A node, as a client holds it."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from treesearch.errors import InvalidRequest, TreesearchError
+from treesearch.records import NodeRecord, Pruned
+from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
+from treesearch.sdk.transport import Transport, operation
+
+if TYPE_CHECKING:
+    from treesearch.sdk.sandbox import Sandbox
+
+
+class Node(Handle, NodeRecord):
+    """An immutable machine state. Its statistics are those of the last fetch: see `refresh`."""
+
+    @operation
+    async def expand(
+        self, /, actions: Iterable[ActionLike], *, return_errors: bool = False, **options: Any
+    ) -> list["Node"]:
+        """A child for each action, in order. `options`, such as `timeout`, apply to every action.
+
+        If an item fails, its error is raised once all have finished, with every result in its `results`.
+        With `return_errors` it stands in the list instead.
+        """
+        if isinstance(actions, str | dict):
+            raise InvalidRequest("expand takes a list of actions; put this one in a list")
+        bodies, results = [as_action(action, **options) for action in actions], list[Any]()
+        for wave in await self._waves(len(bodies)):
+            try:
+                reply = await self._call("POST", "/expand", {"actions": bodies[wave]})
+                results += [result_of(self._transport, result) for result in reply["results"]]
+            except TreesearchError as error:
+                if not results:
+                    raise
+                results += [error] * len(bodies[wave])  # The earlier waves' nodes must not be lost.
+        failure = next((result for result in results if isinstance(result, TreesearchError)), None)
+        if failure and not return_errors:
+            failure.results = results
+            raise failure
+        return results
+
+    @operation
+    async def branch(self, count: int = 1) -> list["Sandbox"]:
+        """Live sandboxes that start from this node: all of them, or none."""
+        from treesearch.sdk.sandbox import Sandbox
+
+        made: list[Sandbox] = []
+        try:
+            for wave in await self._waves(count):
+                reply = await self._call("POST", "/branch", {"count": wave.stop - wave.start})
+                made += [Sandbox._bind(self._transport, record) for record in reply["sandboxes"]]
+        except TreesearchError:
+            for sandbox in made:
+                await sandbox._call("DELETE", "")
+            raise
+        return made
+
+    @operation
+    async def warm(self, count: int = 1) -> None:
+        """Start forks now, while a model thinks, so that the next `count` steps from this node begin sooner."""
+        await self._call("POST", "/warm", {"count": count})
+
+    @operation
+    async def prune(self, *, purge: bool = False, dry_run: bool = False, subtree: bool = True) -> Pruned:
+        """Free the snapshots of this node and, unless `subtree` is false, of all below it."""
+        return Pruned(**await self._call("POST", "/prune", {"purge": purge, "dry_run": dry_run, "subtree": subtree}))
+
+    @operation
+    async def read(self, path: str) -> bytes:
+        return await self._transport.read("GET", f"/v1/nodes/{self.id}/files", path=path)
+
+    @operation
+    async def refresh(self) -> Self:
+        return self._become(await self._call("GET", ""))
+
+    @operation
+    async def children(self) -> list["Node"]:
+        return self._nodes(await self._call("GET", "/children"))
+
+    @operation
+    async def path(self) -> list["Node"]:
+        """From the tree's origin down to this node."""
+        return self._nodes(await self._call("GET", "/path"))
+
+    @operation
+    async def update(self, /, **changes: Any) -> Self:
+        """Set any of `reward`, `scores`, `prior`, `estimate`, `terminal`, `pinned` and `metadata`."""
+        return self._become(await self._call("PATCH", "", changes))
+
+    @operation
+    async def lease(self, seconds: float = 300) -> str:
+        """Count a pending visit here and above, until `backup` or `release` is given the lease or it expires."""
+        return str((await self._call("POST", "/leases", {"seconds": seconds}))["id"])
+
+    @operation
+    async def release(self, lease: str) -> None:
+        await self._transport.call("DELETE", f"/v1/leases/{lease}")
+
+    @operation
+    async def backup(
+        self,
+        value: float,
+        *,
+        key: str | None = None,
+        lease: str | None = None,
+        discount: float = 1,
+        path: Sequence["Node | str"] | None = None,
+    ) -> Self:
+        """Add a visit with `value` to this node and all above it. Under a key or a lease it counts once."""
+        body = given(value=value, key=key, lease=lease, discount=discount, path=path and [*map(id_of, path)])
+        return self._become(await self._call("POST", "/backup", body))
+
+    @operation
+    async def link_to(
+        self, node: "Node | str | None" = None, *, key: str | None = None, paths: Sequence[str] | None = None
+    ) -> Self:
+        """Declare this the same state as `node`, or as the first node that declared this key or these files."""
+        return self._become(await self._call("POST", "/link", given(to=node and id_of(node), key=key, paths=paths)))
+
+    async def _call(self, method: str, route: str, body: Any = None, /, **query: Any) -> Any:
+        return await self._transport.call(method, f"/v1/nodes/{self.id}{route}", body, **query)
+
+    def _nodes(self, reply: dict[str, Any]) -> list["Node"]:
+        return [Node._bind(self._transport, record) for record in reply["nodes"]]
+
+    async def _waves(self, count: int) -> list[slice]:
+        """Always at least one, so that the server refuses a count that makes no sense."""
+        if count <= 1:
+            return [slice(0, count)]
+        if (most := self._transport.max_forks) is None:
+            most = self._transport.max_forks = (await self._transport.call("GET", "/v1/server"))["max_forks"]
+        return [slice(at, min(at + most, count)) for at in range(0, count, most)]
+
+
+def result_of(transport: Transport, result: dict[str, Any]) -> Node | TreesearchError:
+    return Node._bind(transport, result["node"]) if "node" in result else TreesearchError.from_json(result["error"])

@@ -1,0 +1,62 @@
+"""A sandbox, as a client holds it."""
+
+from typing import Any, Self
+
+from treesearch.actions import Observation
+from treesearch.records import SandboxRecord
+from treesearch.sdk.handle import ActionLike, Handle, as_action, id_of
+from treesearch.sdk.node import Node
+from treesearch.sdk.transport import operation
+
+
+class Sandbox(Handle, SandboxRecord):
+    """A live VM that stands on a node. As a context manager, it closes on exit."""
+
+    @operation
+    async def run(self, /, action: ActionLike, **options: Any) -> Observation:
+        return Observation(**await self._call("POST", "/run", as_action(action, **options)))
+
+    @operation
+    async def read(self, path: str) -> bytes:
+        return await self._transport.read("GET", f"/v1/sandboxes/{self.id}/files", path=path)
+
+    @operation
+    async def checkpoint(self) -> Node:
+        """Capture it as a child of its node, and stand on that child. It keeps running."""
+        node = Node._bind(self._transport, await self._call("POST", "/checkpoint"))
+        self.node = node.id
+        return node
+
+    @operation
+    async def rollback(self, node: Node | str) -> Self:
+        """Put it on any node of its tree. If that fails, it is as it was."""
+        return self._become(await self._call("POST", "/rollback", {"node": id_of(node)}))
+
+    @operation
+    async def pause(self) -> Self:
+        """Capture it as a node and end its VM. Its next use resumes it."""
+        return self._become(await self._call("POST", "/pause"))
+
+    @operation
+    async def refresh(self) -> Self:
+        return self._become(await self._call("GET", ""))
+
+    @operation
+    async def close(self) -> None:
+        """End it. Whatever it did since its last checkpoint is gone."""
+        await self._call("DELETE", "")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._call("DELETE", "")
+
+    async def _call(self, method: str, route: str, body: Any = None) -> Any:
+        return await self._transport.call(method, f"/v1/sandboxes/{self.id}{route}", body)

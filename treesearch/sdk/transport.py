@@ -1,0 +1,178 @@
+"""HTTP for both clients.
+
+Operations are coroutines. Under `AsyncClient` the caller awaits them. Under `Client` nothing in them ever suspends,
+so `operation` and `streaming` run them to their end on the spot, with no event loop and no thread.
+"""
+
+import functools
+import json
+import os
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from urllib.parse import quote, urlsplit
+
+import httpx
+
+from treesearch.errors import InvalidRequest, TreesearchError, Unreachable
+from treesearch.locations import DEFAULT_PORT, default_data_dir
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_LOOPBACK = "127.0.0.1", "localhost", "::1"
+
+
+class Transport:
+    def __init__(self, url: str | None, api_key: str | None, kind: type[httpx.Client | httpx.AsyncClient]) -> None:
+        self.url = (url or os.environ.get("TREESEARCH_URL") or f"http://127.0.0.1:{DEFAULT_PORT}").rstrip("/")
+        nearby = urlsplit(self.url).hostname in _LOOPBACK
+        self.api_key = (api_key or os.environ.get("TREESEARCH_API_KEY") or (_saved_key() if nearby else "")).strip()
+        self.max_forks: int | None = None
+        self.http = kind(
+            base_url=self.url,
+            headers={"X-API-Key": self.api_key, "Content-Type": "application/json"},
+            # An action has a timeout of its own, and the server enforces it.
+            timeout=httpx.Timeout(None, connect=10),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=30),
+            trust_env=not nearby,
+        )
+
+    @property
+    def blocking(self) -> bool:
+        return isinstance(self.http, httpx.Client)
+
+    async def call(self, method: str, path: str, body: Any = None, /, **query: Any) -> Any:
+        """The reply, parsed. Query values that are None are left out."""
+        with self._reaching():
+            response = await self._send(method, path, body, query, stream=False)
+        return response.json() if response.content else None
+
+    async def chunks(self, method: str, path: str, body: Any = None, /, **query: Any) -> AsyncGenerator[bytes]:
+        with self._reaching():
+            response = await self._send(method, path, body, query, stream=True)
+            try:
+                if self.blocking:
+                    for chunk in response.iter_bytes():
+                        yield chunk
+                else:
+                    async for chunk in response.aiter_bytes():
+                        yield chunk
+            finally:
+                response.close() if self.blocking else await response.aclose()
+
+    async def read(self, method: str, path: str, body: Any = None, /, **query: Any) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks(method, path, body, **query)])
+
+    async def lines(self, method: str, path: str, body: Any = None, /, **query: Any) -> AsyncGenerator[Any]:
+        """A reply in JSON Lines, parsed as it arrives."""
+        partial = b""
+        async with aclosing(self.chunks(method, path, body, **query)) as chunks:
+            async for chunk in chunks:
+                *lines, partial = (partial + chunk).split(b"\n")
+                for line in lines:
+                    yield json.loads(line)
+
+    async def upload(self, pieces: Iterable[bytes]) -> str:
+        """Stream bytes to the server, and return the id that a later request names them by."""
+
+        async def awaited() -> AsyncGenerator[bytes]:
+            for piece in pieces:
+                yield piece
+
+        return str((await self.call("POST", "/v1/uploads", iter(pieces) if self.blocking else awaited()))["id"])
+
+    async def close(self) -> None:
+        self.http.close() if isinstance(self.http, httpx.Client) else await self.http.aclose()
+
+    async def _send(self, method: str, path: str, body: Any, query: dict[str, Any], stream: bool) -> httpx.Response:
+        try:
+            content = body if body is None or isinstance(body, Iterator | AsyncGenerator) else json.dumps(body).encode()
+            params = {name: value for name, value in query.items() if value is not None}
+            request = self.http.build_request(method, path, content=content, params=params)
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"this cannot be sent as JSON text: {error}") from error
+        if isinstance(self.http, httpx.Client):
+            response = self.http.send(request, stream=stream)
+        else:
+            response = await self.http.send(request, stream=stream)
+        if response.is_success:
+            return response
+        text = response.read() if self.blocking else await response.aread()
+        try:
+            failure = TreesearchError.from_json(json.loads(text))
+        except (ValueError, KeyError, TypeError):
+            failure = Unreachable(f"{self.url} answered {response.status_code}, but not as a treesearch server does")
+        raise failure
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.TransportError as error:
+            advice = "start one with `treesearch serve`, or set TREESEARCH_URL"
+            raise Unreachable(f"no answer from a server at {self.url} ({error!r}); {advice}") from error
+
+
+def segment(name: str) -> str:
+    """An id or a name, as one part of a path."""
+    return quote(name, safe="", errors="replace").replace(".", "%2E")
+
+
+def _saved_key() -> str:
+    try:
+        return (default_data_dir() / "api-key").read_text(encoding="utf-8-sig")
+    except OSError:
+        return ""
+
+
+class _Connected(Protocol):
+    @property
+    def _transport(self) -> Transport: ...
+
+
+Owner = TypeVar("Owner", bound=_Connected)
+
+
+def operation(method: Callable[Concatenate[Owner, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Owner, P], T]:
+    """Typed as `Client` has it. Under `AsyncClient`, await the result."""
+
+    @functools.wraps(method)
+    def wrapper(self: Owner, /, *arguments: P.args, **options: P.kwargs) -> Any:
+        work = method(self, *arguments, **options)
+        return _complete(work) if self._transport.blocking else work
+
+    return wrapper
+
+
+def streaming(
+    method: Callable[Concatenate[Owner, P], AsyncGenerator[T]],
+) -> Callable[Concatenate[Owner, P], Generator[T, None, None]]:
+    """Typed as `Client` has it. Under `AsyncClient`, use `async for`."""
+
+    @functools.wraps(method)
+    def wrapper(self: Owner, /, *arguments: P.args, **options: P.kwargs) -> Any:
+        items = method(self, *arguments, **options)
+        return _drain(items) if self._transport.blocking else items
+
+    return wrapper
+
+
+def _complete(work: Awaitable[T]) -> T:
+    try:
+        work.__await__().send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    raise RuntimeError("a blocking operation tried to suspend")
+
+
+def _drain(items: AsyncGenerator[T]) -> Generator[T, None, None]:
+    try:
+        while True:
+            try:
+                yield _complete(anext(items))
+            except StopAsyncIteration:
+                return
+    finally:
+        _complete(items.aclose())

@@ -1,0 +1,119 @@
+"""A tree, as a client holds it."""
+
+import base64
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import Any, Self
+
+from treesearch.errors import TreesearchError
+from treesearch.records import Event, Pruned, TreeRecord
+from treesearch.requests import MAX_BATCH
+from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
+from treesearch.sdk.node import Node, result_of
+from treesearch.sdk.transport import Transport, operation, segment, streaming
+
+
+class Tree(Handle, TreeRecord):
+    """One named search."""
+
+    root: Node  # type: ignore[assignment]
+
+    @classmethod
+    def _bind(cls, transport: Transport, record: dict[str, Any]) -> Self:
+        root = Node._bind(transport, record.get("root_node") or record["root"])
+        return super()._bind(transport, record | {"root": root})
+
+    @operation
+    async def refresh(self) -> Self:
+        return self._become(await self._call("GET", ""))
+
+    @operation
+    async def update(
+        self,
+        *,
+        budget: dict[str, float] | None = None,
+        network: dict[str, list[str]] | bool | None = None,
+        metadata: dict[str, Any] | None = None,
+        spend: float = 0,
+    ) -> Self:
+        """Replace the budget or the network, merge metadata, or report cost that no action carried."""
+        return self._become(
+            await self._call("PATCH", "", given(budget=budget, network=network, metadata=metadata, spend=spend))
+        )
+
+    @operation
+    async def node(self, id: str) -> Node:
+        return Node._bind(self._transport, await self._transport.call("GET", f"/v1/nodes/{segment(id)}"))
+
+    @streaming
+    async def nodes(self) -> AsyncGenerator[Node]:
+        """Every node, oldest first, pruned ones too."""
+        after = 0
+        while after is not None:
+            page = await self._call("GET", "/nodes", after=after)
+            for record in page["nodes"]:
+                yield Node._bind(self._transport, record)
+            after = page["next"]
+
+    @streaming
+    async def batch(
+        self, items: Iterable[tuple[Node | str, ActionLike]], *, id: str | None = None
+    ) -> AsyncGenerator[tuple[int, Node | TreesearchError]]:
+        """Expand any nodes at once. Yields each item's position with its node or error, as they finish.
+
+        Closing the iterator cancels what is left, and so does `cancel(id)`.
+        """
+        bodies = [{"node": id_of(node), "action": as_action(action)} for node, action in items]
+        for at in range(0, len(bodies), MAX_BATCH):
+            body = given(items=bodies[at : at + MAX_BATCH], id=id)
+            async with aclosing(self._transport.lines("POST", "/v1/batches", body)) as results:
+                async for result in results:
+                    yield at + result["index"], result_of(self._transport, result)
+
+    @operation
+    async def cancel(self, batch: str) -> None:
+        await self._transport.call("DELETE", f"/v1/batches/{segment(batch)}")
+
+    @operation
+    async def events(self, after: int = 0, *, limit: int = 1000, wait: float = 0) -> list[Event]:
+        """Those past the cursor `after`. If there are none, waits up to `wait` seconds for one."""
+        return [
+            Event(**event)
+            for event in (await self._call("GET", "/events", after=after, limit=limit, wait=wait))["events"]
+        ]
+
+    @operation
+    async def load_state(self) -> tuple[bytes, int]:
+        """The trainer's own state and its version, which is 0 if none was saved."""
+        reply = await self._call("GET", "/state")
+        return base64.b64decode(reply["data"]), reply["version"]
+
+    @operation
+    async def save_state(self, data: bytes, version: int) -> int:
+        """Replace the state if it is still at `version`, or raise `Conflict`. Returns the new version."""
+        reply = await self._call("PUT", "/state", {"data": base64.b64encode(data).decode(), "version": version})
+        return int(reply["version"])
+
+    @operation
+    async def prune(
+        self,
+        *,
+        keep_best: int | None = None,
+        reroot: Node | str | None = None,
+        max_bytes: int | None = None,
+        purge: bool = False,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """By one policy: keep the paths to the best nodes, keep one node's subtree, or fit a number of bytes."""
+        policy = given(keep_best=keep_best, reroot=reroot and id_of(reroot), max_bytes=max_bytes)
+        pruned = Pruned(**await self._call("POST", "/prune", policy | {"purge": purge, "dry_run": dry_run}))
+        self._become(await self._call("GET", ""))
+        return pruned
+
+    @operation
+    async def delete(self) -> Pruned:
+        """Remove the tree for good: its records, and its pinned nodes too."""
+        return Pruned(**await self._call("DELETE", ""))
+
+    async def _call(self, method: str, route: str, body: Any = None, **query: Any) -> Any:
+        return await self._transport.call(method, f"/v1/trees/{self.id}{route}", body, **query)

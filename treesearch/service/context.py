@@ -1,0 +1,96 @@
+"""What every verb works with."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from treesearch.actions import Action, Observation
+from treesearch.errors import BudgetSpent, InvalidRequest, TreesearchError
+from treesearch.lineage import Lineage
+from treesearch.lineage.nodes import Place
+from treesearch.settings import Settings
+from treesearch.worker import Worker
+from vmm.manifest import Manifest
+from vmm.tasks import Chores, finish
+
+
+@dataclass(frozen=True)
+class Guest:
+    """An open VM."""
+
+    worker: Worker
+    vm: str
+
+    async def run(self, action: Action) -> Observation:
+        return await self.worker.run(self.vm, action)
+
+    async def call(self, operation: str, deadline: float | None = 60, /, **arguments: Any) -> Any:
+        return await self.worker.call(self.vm, operation, deadline, **arguments)
+
+
+@dataclass
+class Context:
+    settings: Settings
+    lineage: Lineage
+    worker: Worker
+    chores: Chores = field(default_factory=Chores)
+    held: Counter[str] = field(default_factory=Counter)
+    """Nodes that a sandbox is about to stand on. No prune touches them."""
+    in_use: Counter[str] = field(default_factory=Counter)
+    """Nodes that work in flight started from. A byte budget passes them over, but a prune that names them does not."""
+    _reserved: Counter[str] = field(default_factory=Counter)
+
+    def require_forks(self, count: int) -> None:
+        if not 1 <= count <= (most := self.settings.max_forks):
+            raise InvalidRequest(
+                f"one call forks a node 1 to {most} ways, not {count}; use more calls or raise max_forks"
+            )
+
+    @contextmanager
+    def holding(self, node: str) -> Iterator[Manifest]:
+        with _counting(self.held, node):
+            yield self.lineage.nodes.manifest(node)
+
+    @contextmanager
+    def using(self, node: str) -> Iterator[Manifest]:
+        """A prune may take the node's layers away meanwhile. Whatever fails then is reported as that."""
+        with _counting(self.in_use, node):
+            try:
+                yield self.lineage.nodes.manifest(node)
+            except TreesearchError:
+                self.lineage.nodes.place(node).require_ready()
+                raise
+
+    @asynccontextmanager
+    async def fork(self, node: str) -> AsyncIterator[Guest]:
+        """A throw-away VM in the node's state."""
+        with self.using(node) as manifest:
+            vm = await self.worker.open(manifest, self.lineage.trees.network(self.lineage.nodes.place(node).tree))
+            try:
+                yield Guest(self.worker, vm)
+            finally:
+                await finish(self.worker.close(vm))
+
+    @contextmanager
+    def budgeting(self, parent: Place) -> Iterator[None]:
+        """Make sure that the tree can afford a child of `parent`, and count it while it is being made."""
+        budget, spent = self.lineage.trees.allowance(parent.tree)
+        spent |= {"nodes": spent["nodes"] + self._reserved[parent.tree], "depth": parent.depth}
+        for name, limit in budget.items():
+            if spent[name] >= limit:
+                raise BudgetSpent(f"the tree's {name} budget of {limit:g} is spent; raise it to go on")
+        with _counting(self._reserved, parent.tree):
+            yield
+
+
+@contextmanager
+def _counting(counter: Counter[str], key: str) -> Iterator[None]:
+    counter[key] += 1
+    try:
+        yield
+    finally:
+        counter[key] -= 1
+        if not counter[key]:
+            del counter[key]

@@ -1,0 +1,162 @@
+"""prune: free snapshots, and give their bytes back before replying."""
+
+import asyncio
+import logging
+
+from treesearch.errors import Conflict, Damaged, InvalidRequest
+from treesearch.lineage.database import AMONG, listed
+from treesearch.records import CheckReport, Problem, Pruned
+from treesearch.requests import Prune, PruneNode, PruneTree
+from treesearch.service.context import Context
+from vmm.tasks import finish
+
+log = logging.getLogger(__name__)
+
+_WORTH = "coalesce(reward, total / nullif(visits, 0), estimate)"
+"""How the policies rank nodes. Those with none of the three come last."""
+
+
+class Pruning:
+    """One prune or collection runs at a time. Expands go on meanwhile."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._lineage, self._worker = context, context.lineage, context.worker
+        self._db, self._graph = context.lineage.db, context.lineage.graph
+        self._lock = asyncio.Lock()
+
+    async def prune_node(self, node: str, request: PruneNode) -> Pruned:
+        async with self._lock:
+            tree = self._lineage.nodes.place(node).tree
+            return await finish(self._prune(tree, self._graph.subtree(node) if request.subtree else {node}, request))
+
+    async def prune_tree(self, name: str, request: PruneTree) -> Pruned:
+        async with self._lock:
+            tree = self._lineage.trees.resolve(name)
+            if request.reroot is not None:
+                chosen = self._everything(tree) - await self._reroot(tree, request.reroot, request.dry_run)
+            elif request.keep_best is not None:
+                chosen = self._everything(tree) - self._best_paths(tree, request.keep_best)
+            else:
+                chosen = self._least_valuable(tree, request.max_bytes or 0)
+            return await finish(self._prune(tree, chosen, request))
+
+    async def delete_tree(self, name: str) -> Pruned:
+        """Its records too, and its pinned nodes."""
+        async with self._lock:
+            tree = self._lineage.trees.resolve(name)
+            nodes = self._everything(tree)
+            if self._lineage.sandboxes.all(tree) or nodes & self._context.held.keys():
+                raise Conflict(f"tree {name!r} has sandboxes; delete them first")
+            doomed = self._ready(nodes)
+            manifests = self._lineage.nodes.manifests(doomed)
+            async with self._lineage.writing():
+                self._lineage.trees.delete(tree)
+                self._lineage.templates.drop_unused()
+            await self._worker.forget({manifest.state for manifest in manifests.values()})
+            return Pruned(nodes=len(doomed), bytes_freed=await finish(self._free(nodes, doomed)))
+
+    async def collect(self) -> int:
+        """Look at every blob, for what a crash or a removed template left behind."""
+        async with self._lock:
+            candidates = self._lineage.blobs.unowned(await self._worker.digests())
+            nodes = self._lineage.nodes.manifests(self._lineage.nodes.ready() if candidates else [])
+            roots = [*nodes.values(), *self._lineage.templates.manifests().values()]
+            freed, gone = await finish(self._worker.collect(roots, candidates))
+            async with self._lineage.writing():
+                self._lineage.blobs.remove(gone)
+            return freed
+
+    async def check(self) -> CheckReport:
+        async with self._lock:
+            nodes = self._lineage.nodes.manifests(self._lineage.nodes.ready())
+            templates = {f"template {each.name}": each.manifest for each in self._lineage.templates.current()}
+            blobs, size, hit = await self._worker.check(nodes | templates)
+        problems = [Problem(message=message, nodes=owners) for message, owners in hit.items()]
+        verdicts = self._db.values("pragma quick_check")
+        problems += [Problem(message=f"lineage database: {each}", nodes=[]) for each in verdicts if each != "ok"]
+        return CheckReport(nodes=len(nodes), blobs=blobs, bytes=size, problems=problems)
+
+    async def _prune(self, tree: str, chosen: set[str], request: Prune) -> Pruned:
+        doomed = self._ready(chosen) - self._kept(tree)
+        owners = self._graph.with_ancestors(doomed, only_pruned=True)
+        if request.dry_run:
+            return Pruned(nodes=len(doomed), bytes_freed=await self._free(owners, doomed, dry_run=True))
+        manifests = self._lineage.nodes.manifests(doomed)
+        async with self._lineage.writing():
+            if doomed:
+                self._lineage.nodes.drop_snapshots(tree, doomed)
+            if request.purge:
+                self._lineage.nodes.purge(tree, self._purgeable(tree, chosen))
+        await self._worker.forget({manifest.state for manifest in manifests.values()})
+        return Pruned(nodes=len(doomed), bytes_freed=await self._free(owners, doomed))
+
+    async def _free(self, owners: set[str], doomed: set[str], dry_run: bool = False) -> int:
+        """Collect what `owners` stored.
+
+        A node needs only what it stored and what its parent needs. So these blobs are of use to no one but the nearest
+        ready nodes below whoever stored them, and templates made from nodes: the rest of the lineage is not walked.
+        """
+        blobs = self._lineage.blobs
+        candidates = blobs.unowned(blobs.of(owners), doomed)
+        heirs = self._graph.nearest_ready_below(blobs.owners(candidates), doomed)
+        roots = self._lineage.nodes.manifests(heirs) | self._lineage.templates.manifests(only_derived=True)
+        try:
+            freed, gone = await self._worker.collect(list(roots.values()), candidates, dry_run)
+        except Damaged as error:
+            log.warning("Nothing was freed, since what a surviving node needs cannot be told: %s", error)
+            return 0
+        if not dry_run:
+            async with self._lineage.writing():
+                blobs.remove(gone)
+        return freed
+
+    def _everything(self, tree: str) -> set[str]:
+        return set(self._db.values("select id from nodes where tree = ?", tree))
+
+    def _ready(self, nodes: set[str]) -> set[str]:
+        return set(self._db.values(f"select id from nodes where id {AMONG} and state = 'ready'", listed(nodes)))
+
+    def _kept(self, tree: str) -> set[str]:
+        sql = "select id from nodes where tree = ?1 and pinned union select node from sandboxes where tree = ?1"
+        return {*self._db.values(sql, tree), *self._context.held}
+
+    def _purgeable(self, tree: str, chosen: set[str]) -> set[str]:
+        """A record stays while another that stays descends from it, and the root's always does."""
+        parents = self._db.values(
+            f"select parent from nodes where parent {AMONG} and id not {AMONG}", *[listed(chosen)] * 2
+        )
+        return chosen - self._graph.with_ancestors({*parents, *self._ready(chosen), self._lineage.trees.get(tree).root})
+
+    async def _reroot(self, tree: str, node: str, dry_run: bool) -> set[str]:
+        place = self._lineage.nodes.place(node)
+        place.require_ready()
+        if place.tree != tree:
+            raise InvalidRequest(f"node {node} is in another tree")
+        if not dry_run:
+            async with self._lineage.writing():
+                self._lineage.trees.reroot(tree, node)
+                self._lineage.events.add(tree, "reroot", node)
+        return self._graph.reachable(node)
+
+    def _best_paths(self, tree: str, count: int) -> set[str]:
+        """The ways to the best nodes, where a node on the way to a better one takes no place of its own."""
+        sql = f"select id from nodes where tree = ? and state = 'ready' and {_WORTH} is not null"
+        ranked, kept = self._db.values(f"{sql} order by {_WORTH} desc, depth desc, seq", tree), set[str]()
+        if not ranked:
+            raise Conflict("no node has a reward, a value or an estimate yet, so none is the best")
+        for node in ranked:
+            if count and node not in kept:
+                kept.update(self._graph.path(node))
+                count -= 1
+        return kept
+
+    def _least_valuable(self, tree: str, max_bytes: int) -> set[str]:
+        record = self._lineage.trees.get(tree)
+        spared, excess = {*self._kept(tree), *self._context.in_use, record.root}, record.spent.bytes - max_bytes
+        sql = f"select id, stored from nodes where tree = ? and state = 'ready' order by {_WORTH}, visits, seq"
+        chosen = set()
+        for row in self._db.rows(sql, tree):
+            if excess > 0 and row["id"] not in spared:
+                chosen.add(row["id"])
+                excess -= row["stored"]
+        return chosen

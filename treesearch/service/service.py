@@ -1,0 +1,91 @@
+"""One data directory, open."""
+
+import fcntl
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from pathlib import Path
+from typing import Self, TextIO
+
+from treesearch.errors import Conflict
+from treesearch.lineage import Lineage
+from treesearch.records import TreeRecord
+from treesearch.requests import OpenTree, UpdateTree
+from treesearch.service.context import Context
+from treesearch.service.expanding import Expanding
+from treesearch.service.pruning import Pruning
+from treesearch.service.sandboxes import Sandboxes
+from treesearch.service.scoring import Scoring
+from treesearch.service.uploads import Uploads
+from treesearch.settings import Settings
+from treesearch.worker import Worker
+from treesearch.worker.faults import translating
+
+
+class Service:
+    def __init__(self, context: Context) -> None:
+        self.context, self.lineage = context, context.lineage
+        self.expanding = Expanding(context)
+        self.sandboxes = Sandboxes(context)
+        self.pruning = Pruning(context)
+        self.scoring = Scoring(context.lineage)
+        self.uploads = Uploads(context.settings.data_dir / "uploads")
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, settings: Settings, with_vms: bool = True) -> AsyncIterator[Self]:
+        """Without VMs it can still list, prune, collect and check."""
+        async with AsyncExitStack() as stack:
+            with translating():
+                stack.enter_context(_lock(settings.data_dir))
+                crashed = (settings.data_dir / "run").exists()
+                lineage = Lineage(settings.data_dir / "lineage.db")
+                stack.enter_context(closing(lineage.db))
+                worker = Worker(settings)
+            stack.push_async_callback(worker.stop)
+            service = cls(Context(settings, lineage, worker))
+            stack.push_async_callback(service.context.chores.drain, cancel=True)
+            if with_vms:
+                await service._start()
+                stack.push_async_callback(service.sandboxes.pause_all)
+                if crashed:
+                    service.context.chores.start(service.pruning.collect())
+            yield service
+
+    async def open_tree(self, request: OpenTree) -> TreeRecord:
+        trees = self.lineage.trees
+        async with self.lineage.writing():
+            tree = trees.named(request.name) if request.name else None
+            if tree is None:
+                tree = trees.add(request.name, self.lineage.templates.get(request.template or "base"))
+            elif request.template not in (None, template := trees.get(tree).template):
+                raise Conflict(f"tree {request.name!r} exists, on template {template!r}; choose another name")
+            trees.update(tree, request)
+            return trees.get(tree)
+
+    async def update_tree(self, name: str, request: UpdateTree) -> TreeRecord:
+        trees = self.lineage.trees
+        async with self.lineage.writing():
+            trees.update(tree := trees.resolve(name), request, request.spend)
+            return trees.get(tree)
+
+    async def _start(self) -> None:
+        worker, templates = self.context.worker, self.lineage.templates
+        version, base = await worker.start(), templates.find("base")
+        if base is None or base.version != version:
+            capture = await worker.base()
+            async with self.lineage.writing():
+                templates.add("base", version, capture.manifest, capture.blobs, derived=False)
+            await worker.release(capture.lease)
+        await self.sandboxes.start()
+        await worker.expect(templates.get("base").manifest)
+
+
+def _lock(data_dir: Path) -> TextIO:
+    data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file = (data_dir / "lock").open("w")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise Conflict(f"another server is using {data_dir}; stop it, or choose another --data-dir") from None
+    return file

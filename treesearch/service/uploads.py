@@ -1,0 +1,51 @@
+"""Files too large for a request's JSON, held until the request that names them."""
+
+import shutil
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from treesearch.errors import NotFound, TooLarge
+from treesearch.lineage.database import new_id
+from treesearch.worker.faults import translating
+from vmm.tasks import in_thread
+
+MAX_UPLOAD = 256 << 30
+_KEPT_SECONDS = 3600
+
+
+class Uploads:
+    def __init__(self, folder: Path) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        self._folder = folder
+        self._waiting: dict[str, float] = {}
+
+    async def receive(self, chunks: AsyncIterator[bytes]) -> str:
+        for stale in [upload for upload, at in self._waiting.items() if time.monotonic() - at > _KEPT_SECONDS]:
+            with self.take(stale):
+                pass
+        path = self._folder / new_id()
+        try:
+            with translating(), path.open("wb") as file:
+                async for chunk in chunks:
+                    await in_thread(file.write, chunk)
+                    if file.tell() > MAX_UPLOAD:
+                        raise TooLarge(f"an upload is limited to {MAX_UPLOAD >> 30} GiB")
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+        self._waiting[path.name] = time.monotonic()
+        return path.name
+
+    @contextmanager
+    def take(self, upload: str) -> Iterator[Path]:
+        """An upload serves once, and is removed on exit."""
+        if self._waiting.pop(upload, None) is None:
+            raise NotFound(f"there is no upload {upload!r}; each serves once, within an hour")
+        try:
+            yield self._folder / upload
+        finally:
+            with suppress(FileNotFoundError):
+                (self._folder / upload).unlink()

@@ -1,0 +1,43 @@
+"""A server's settings. Each is also a `TREESEARCH_*` variable."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, SecretStr, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from treesearch.locations import DEFAULT_PORT, default_data_dir
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TREESEARCH_", env_ignore_empty=True)
+
+    data_dir: Path = Field(default_factory=default_data_dir, description="Where trees and layers are kept.")
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(DEFAULT_PORT, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
+    api_key: SecretStr | None = Field(None, description="If unset, one is generated into the data directory.")
+
+    monitor: Literal["auto", "firecracker", "qemu"] = Field("auto", description="auto takes the best that boots.")
+    kernel: Path | None = Field(None, description="A guest kernel of your own.")
+    firecracker: Path | None = Field(None, description="A Firecracker binary of your own.")
+
+    max_forks: int = Field(16, ge=1, description="The most forks of one node in one call.")
+    max_vms: int = Field(128, ge=1, description="The most guests at once. Further work waits its turn.")
+    queue_seconds: float = Field(600, gt=0, description="How long work waits for a VM before it is refused.")
+    hot_memory_mib: int = Field(1024, ge=0, description="Memory for stopped VMs that are kept for their next step.")
+    max_images: int = Field(8, ge=1, description="Memory images to keep, beyond those that running guests need.")
+    spare_monitors: int = Field(1, ge=0, description="Monitors started ahead of need, for each image.")
+
+    network: bool = Field(False, description="Let trees and sandboxes ask for a network.")
+    dns: str | None = Field(None, description="Resolvers for guests, with commas between; the host's unless given.")
+
+    repository: str | None = Field(None, description="A shared folder or s3://BUCKET/PREFIX that trees are copied to.")
+    s3_endpoint: str | None = Field(None, description="For a store other than AWS.")
+    s3_region: str | None = None
+    s3_path_style: bool = Field(False, description="Put the bucket in the path, as most other stores want.")
+    layer_cache_mib: int | None = Field(None, ge=1, description="Room for local copies of what the repository has.")
+
+    @field_validator("data_dir", "kernel", "firecracker")
+    @classmethod
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().resolve()

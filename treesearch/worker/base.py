@@ -1,0 +1,96 @@
+"""The `base` template's snapshot: booted once into the user's cache, and linked from there into each data directory."""
+
+import fcntl
+import hashlib
+import logging
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from storage.errors import BrokenBlob
+from storage.maps import Volume
+from storage.sectors import file_deltas
+from storage.store import Lease, Store
+from treesearch.actions import Run
+from treesearch.worker.perform import perform
+from vmm.instance import Instance
+from vmm.machine import BootFiles, Shape, Signature
+from vmm.manifest import Manifest
+from vmm.pool import Pool
+from vmm.tasks import in_thread
+
+log = logging.getLogger(__name__)
+
+# Run before the snapshot, so that every fork finds these programs in its page cache.
+_WARM_UP = "ls / | cat; touch /f; rm /f; bash -lc true; python3 -c 'import json, os, re, subprocess'; sync"
+_SETTLING_ROUNDS = 20
+_UNUSED_SECONDS = 7 * 86400
+
+
+class _Cached(BaseModel):
+    manifest: Manifest
+    blobs: list[str]
+
+
+def version(files: BootFiles, disk: Path, signature: Signature) -> str:
+    """Changes with anything that the snapshot is made from."""
+    parts = files.kernel.name, files.initramfs.name, disk.name, signature, Shape(), _WARM_UP
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+async def snapshot(pool: Pool, lease: Lease, files: BootFiles, disk: Path, cache: Path) -> Manifest:
+    folder = cache / "snapshots" / version(files, disk, pool.host.monitor.signature)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        await in_thread(fcntl.flock, lock, fcntl.LOCK_EX)
+        with suppress(FileNotFoundError, ValidationError, BrokenBlob):
+            return await in_thread(_load, folder, lease)
+        log.info("Booting the base template, once")
+        manifest = await _boot(pool, lease, files, disk)
+        await in_thread(_save, folder, _Cached(manifest=manifest, blobs=lease.digests), lease.store)
+        return manifest
+
+
+async def settle(instance: Instance) -> None:
+    """Python rewrites its bytecode as it first runs it. Have envd get that done once, and not in every fork."""
+    for _ in range(_SETTLING_ROUNDS):
+        instance.envd.handshake()
+        await perform(instance.envd, Run(run="true"))
+
+
+async def _boot(pool: Pool, lease: Lease, files: BootFiles, disk: Path) -> Manifest:
+    volume, _ = await in_thread(pool.host.volumes.write, lease, Volume(disk.stat().st_size), file_deltas(disk))
+    instance = await pool.boot(Shape(), files, volume)
+    try:
+        await instance.envd.call("run", None, argv=["/bin/sh", "-c", _WARM_UP])
+        await settle(instance)
+        return (await instance.capture(lease)).manifest
+    finally:
+        await pool.retire(instance)
+
+
+def _load(folder: Path, lease: Lease) -> Manifest:
+    cached, store = _Cached.model_validate_json((folder / "manifest.json").read_bytes()), Store(folder)
+    for digest in cached.blobs:
+        store.verify(digest)
+    for digest in cached.blobs:
+        lease.link(store.path(digest), digest)
+    lease.sync()
+    (folder / "manifest.json").touch()
+    return cached.manifest
+
+
+def _save(folder: Path, cached: _Cached, source: Store) -> None:
+    for other in folder.parent.glob("*/manifest.json"):
+        if time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
+            shutil.rmtree(other.parent, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    store = Store(folder)
+    store.claim()
+    with Lease(store) as lease:
+        for digest in cached.blobs:
+            lease.link(source.path(digest), digest)
+    (folder / "manifest.json").write_text(cached.model_dump_json())

@@ -1,0 +1,55 @@
+"""The one place where the errors of the packages below become the service's."""
+
+import errno
+import functools
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+from envd.protocol import Disconnected, Refused
+from storage.errors import BrokenBlob, StorageError
+from treesearch import errors
+from vmm import pool
+from vmm.guest import BuildError
+from vmm.machine import MachineError, MachineGone
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_REFUSALS: dict[str, type[errors.TreesearchError]] = {
+    "ENOENT": errors.NotFound,
+    "ESRCH": errors.NotFound,
+    "EEXIST": errors.Conflict,
+    "EACCES": errors.Forbidden,
+    "EPERM": errors.Forbidden,
+    "ENOSPC": errors.NoSpace,
+}
+
+
+@contextmanager
+def translating() -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise _REFUSALS.get(error.code, errors.InvalidRequest)(str(error)) from error
+    except (Disconnected, MachineGone) as error:
+        raise errors.GuestDied(f"the guest died: {error}") from error
+    except pool.Incompatible as error:
+        raise errors.Incompatible(f"this host cannot restore the snapshot: {error}") from error
+    except pool.PoolFull as error:
+        raise errors.Busy(str(error)) from error
+    except BrokenBlob as error:
+        raise errors.Damaged(f"{error}; `treesearch check` lists the nodes that need it") from error
+    except (StorageError, MachineError, BuildError, OSError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise errors.NoSpace("the server's disk is full; prune some nodes or make room") from error
+        raise errors.TreesearchError(str(error)) from error
+
+
+def translated(method: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    @functools.wraps(method)
+    async def wrapper(*arguments: P.args, **options: P.kwargs) -> T:
+        with translating():
+            return await method(*arguments, **options)
+
+    return wrapper

@@ -1,0 +1,49 @@
+"""Collecting and checking one host's store. Everything here blocks."""
+
+from storage.collect import collect
+from storage.errors import BrokenBlob
+from storage.store import Store
+from storage.volumes import Volumes
+from vmm.manifest import Manifest
+
+_VERIFY_UP_TO = 4 << 20
+
+
+def sweep(volumes: Volumes, roots: list[Manifest], candidates: set[str], dry_run: bool) -> tuple[int, set[str]]:
+    """The bytes freed, and the candidates that are gone."""
+    maps = [volume for root in roots for volume in (root.memory, root.disk)]
+    freed = collect(volumes, maps, candidates - {root.state for root in roots}, dry_run) if candidates else 0
+    return freed, {digest for digest in candidates if not volumes.store.size(digest)}
+
+
+def require(store: Store, digests: list[str]) -> None:
+    """A quick look before a sandbox gives up its state for these blobs. Large ones are checked as they are read."""
+    for digest in digests:
+        if store.size(digest) <= _VERIFY_UP_TO:
+            store.verify(digest)
+
+
+def check(volumes: Volumes, manifests: dict[str, Manifest]) -> tuple[int, int, dict[str, list[str]]]:
+    """Hash all that the snapshots need. Returns its count and size, and each problem with the owners that it hits."""
+    problems: dict[str, str | None] = {}
+
+    def faults(of: list[Manifest]) -> set[str]:
+        try:
+            needed, _ = volumes.maps.mark((volume for each in of for volume in (each.memory, each.disk)), set())
+        except BrokenBlob as error:
+            return {str(error)}
+        needed |= {each.state for each in of}
+        for digest in needed - problems.keys():
+            try:
+                volumes.store.verify(digest)
+                problems[digest] = None
+            except BrokenBlob as error:
+                problems[digest] = str(error)
+        return {problem for digest in needed if (problem := problems[digest])}
+
+    hit: dict[str, list[str]] = {}
+    if faults(list(manifests.values())):  # One shared walk is quick. Only damage calls for a walk per snapshot.
+        for owner, manifest in manifests.items():
+            for problem in faults([manifest]):
+                hit.setdefault(problem, []).append(owner)
+    return len(problems), sum(map(volumes.store.size, problems)), hit

@@ -1,0 +1,246 @@
+"""One host's VMs, by id."""
+
+import logging
+import os
+import time
+import uuid
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from storage.maps import Volume
+from storage.store import Lease, Store
+from storage.volumes import Volumes
+from treesearch.actions import Action, Observation, Run
+from treesearch.errors import GuestDied
+from treesearch.network import Network
+from treesearch.records import HostStatus, Size, Timings
+from treesearch.settings import Settings
+from treesearch.worker import base, upkeep
+from treesearch.worker.faults import translated
+from treesearch.worker.hosting import open_pool, policy
+from treesearch.worker.perform import perform
+from vmm import guest
+from vmm.choose import choose
+from vmm.instance import Instance, Snapshot
+from vmm.machine import Shape
+from vmm.manifest import Manifest
+from vmm.pool import Pool
+from vmm.tasks import finish, in_thread
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Capture:
+    """A stored snapshot. Its blobs are safe from collection until `Worker.release` is given its `lease`."""
+
+    manifest: Manifest
+    lease: str
+    blobs: list[str]
+    size: Size
+    timings: Timings
+    observation: Observation | None = None
+
+
+class Worker:
+    pool: Pool
+
+    def __init__(self, settings: Settings) -> None:
+        """Enough for the store's upkeep. VMs need `start`."""
+        self._settings = settings
+        self._store = Store(settings.data_dir / "store")
+        self._store.claim()
+        self._volumes = Volumes(self._store)
+        self._open: dict[str, Instance] = {}
+        self._leases: dict[str, tuple[Lease, str]] = {}
+        self._resources = AsyncExitStack()
+
+    @translated
+    async def start(self) -> str:
+        """Build what is missing and choose a monitor. Returns the version of the `base` template that it would make."""
+        settings, cache = self._settings, guest.cache_dir()
+        self._files = await in_thread(guest.boot_files, cache, log.info, settings.kernel)
+        self._base_disk = await in_thread(guest.base_disk, cache, log.info)
+        choice = await choose(settings.monitor, self._files, cache, settings.firecracker)
+        log.info("%s", choice.reason)
+        self.pool = await self._resources.enter_async_context(open_pool(settings, choice.monitor, self._volumes))
+        return base.version(self._files, self._base_disk, choice.monitor.signature)
+
+    async def stop(self) -> None:
+        self._open.clear()
+        await finish(self._resources.aclose())
+
+    async def status(self) -> HostStatus:
+        signature = self.pool.host.monitor.signature
+        return HostStatus(
+            monitor=signature.monitor,
+            accelerator=signature.accelerator,
+            max_vms=self._settings.max_vms,
+            running_vms=len(self.pool.running),
+            hot_vms=len(self.pool.parked),
+            pid=os.getpid(),
+        )
+
+    @translated
+    async def base(self) -> Capture:
+        lease = Lease(self._store)
+        try:
+            manifest = await base.snapshot(self.pool, lease, self._files, self._base_disk, guest.cache_dir())
+        except BaseException:
+            lease.release(abandon=True)
+            raise
+        return self._hold(lease, Snapshot(manifest, 0, 0))
+
+    # One action, from snapshot to snapshot
+
+    @translated
+    async def step(self, manifest: Manifest, action: Action, network: Network | None = None) -> Capture:
+        began = time.perf_counter()
+        instance, start = await self.pool.fork(manifest, policy(network))
+        try:
+            restored = time.perf_counter()
+            observation = await self._perform(instance, action)
+            ran = time.perf_counter()
+            capture = await self._capture(instance)
+        except BaseException:
+            await finish(self.pool.retire(instance))
+            raise
+        self.pool.park(instance)
+        capture.observation = observation
+        capture.timings.restore_ms, capture.timings.run_ms = (restored - began) * 1000, (ran - restored) * 1000
+        capture.timings.start = start
+        return capture
+
+    @translated
+    async def warm(self, manifest: Manifest) -> None:
+        """Get a fork ready for the next step, past the first command, which is the slow one."""
+        instance, _ = await self.pool.fork(manifest, reuse=False)
+        try:
+            await perform(instance.envd, Run(run="true"))
+            await instance.stop()
+        except BaseException:
+            await finish(self.pool.retire(instance))
+            raise
+        self.pool.park(instance, "warmed")
+
+    async def expect(self, manifest: Manifest) -> None:
+        """A hint that a fork near this snapshot is likely."""
+        self.pool.prepare_for(manifest)
+
+    # VMs that stay open
+
+    @translated
+    async def open(self, manifest: Manifest, network: Network | None = None, beside: str | None = None) -> str:
+        """A running VM. One that is to replace another opens `beside` it, and the two count as one against the cap."""
+        instance, _ = await self.pool.fork(manifest, policy(network), beside=self._open.get(beside or ""))
+        self._open[vm := uuid.uuid4().hex] = instance
+        return vm
+
+    @translated
+    async def boot(self, shape: Shape, disk: Volume, network: Network | None = None) -> str:
+        """A VM started afresh on a disk, whose blobs the caller keeps from collection."""
+        instance = await self.pool.boot(shape, self._files, disk, policy(network))
+        self._open[vm := uuid.uuid4().hex] = instance
+        return vm
+
+    @translated
+    async def run(self, vm: str, action: Action) -> Observation:
+        instance = self._instance(vm)
+        observation = await self._perform(instance, action)
+        await in_thread(instance.disk.check)
+        return observation
+
+    @translated
+    async def call(self, vm: str, operation: str, deadline: float | None = 60, /, **arguments: Any) -> Any:
+        """Any of envd's operations. The reply is the guest's word: check it before use."""
+        instance = self._instance(vm)
+        try:
+            return await instance.envd.call(operation, deadline, **arguments)
+        except Exception:
+            await self._blame_disk(instance)
+            raise
+
+    @translated
+    async def capture(self, vm: str) -> Capture:
+        """Snapshot a VM, which runs on whether or not that worked. Never cancel it: the VM stands on it."""
+        instance = self._instance(vm)
+        try:
+            return await self._capture(instance)
+        finally:
+            if instance.machine.alive:
+                await finish(instance.resume())
+
+    @translated
+    async def set_network(self, vm: str, network: Network | None) -> None:
+        await self._instance(vm).set_network(policy(network))
+
+    async def close(self, vm: str) -> None:
+        if instance := self._open.pop(vm, None):
+            await finish(self.pool.retire(instance))
+
+    # The store
+
+    async def release(self, lease: str, abandon: bool = False) -> None:
+        """Say that a capture is now recorded or, with `abandon`, that it never will be."""
+        held, state = self._leases.pop(lease)
+        held.release(abandon)
+        if abandon:
+            await self.forget({state})
+
+    async def forget(self, states: set[str]) -> None:
+        """End any VM that is kept for a snapshot with one of these device states."""
+        if hasattr(self, "pool"):
+            await self.pool.forget(states)
+
+    @translated
+    async def collect(self, roots: list[Manifest], candidates: set[str], dry_run: bool = False) -> tuple[int, set[str]]:
+        """Free what `roots` do not need of `candidates`. One at a time, and with roots that are current at the call."""
+        with self._store.collecting():
+            return await in_thread(upkeep.sweep, self._volumes, roots, candidates, dry_run)
+
+    @translated
+    async def digests(self) -> set[str]:
+        return await in_thread(self._store.digests)
+
+    @translated
+    async def require(self, digests: list[str]) -> None:
+        await in_thread(upkeep.require, self._store, digests)
+
+    @translated
+    async def check(self, manifests: dict[str, Manifest]) -> tuple[int, int, dict[str, list[str]]]:
+        # With caches of its own, which cannot hide a damaged map.
+        return await in_thread(upkeep.check, Volumes(Store(self._store.root)), manifests)
+
+    def _instance(self, vm: str) -> Instance:
+        if vm not in self._open:
+            raise GuestDied("the VM has been closed")
+        return self._open[vm]
+
+    async def _perform(self, instance: Instance, action: Action) -> Observation:
+        try:
+            return await perform(instance.envd, action)
+        except Exception:
+            await self._blame_disk(instance)
+            raise
+
+    async def _blame_disk(self, instance: Instance) -> None:
+        """If the disk failed the guest, that is the real cause of whatever went wrong next."""
+        if instance in self.pool.running:
+            await in_thread(instance.disk.check)
+
+    async def _capture(self, instance: Instance) -> Capture:
+        began, lease = time.perf_counter(), Lease(self._store)
+        try:
+            snapshot = await instance.capture(lease)
+        except BaseException:
+            lease.release(abandon=True)
+            raise
+        capture = self._hold(lease, snapshot)
+        capture.timings.capture_ms = (time.perf_counter() - began) * 1000
+        return capture
+
+    def _hold(self, lease: Lease, snapshot: Snapshot) -> Capture:
+        self._leases[name := uuid.uuid4().hex] = lease, snapshot.manifest.state
+        size = Size(memory=snapshot.memory_bytes, disk=snapshot.disk_bytes, stored=lease.new_bytes)
+        return Capture(snapshot.manifest, name, list(lease.digests), size, Timings())

@@ -1,0 +1,139 @@
+"""One guest with all that it needs: a monitor, an image, a disk and a line to envd."""
+
+import shutil
+import uuid
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from envd.client import Client
+from storage.disk import Disk, DiskServer
+from storage.maps import Volume
+from storage.store import Lease
+from storage.volumes import Volumes
+from vmm.delta import PrivatePages
+from vmm.images import Image
+from vmm.machine import BootFiles, Machine, MachineError, Monitor, Rig
+from vmm.manifest import Manifest
+from vmm.network import Policy
+from vmm.tasks import finish, in_thread
+
+_BOOT_PATIENCE = 300
+
+
+@dataclass(frozen=True)
+class Host:
+    """What every instance on one host shares."""
+
+    monitor: Monitor
+    volumes: Volumes
+    disks: DiskServer
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    manifest: Manifest
+    memory_bytes: int
+    disk_bytes: int
+
+
+class Instance:
+    """Started, then restored (unless it was booted), then captured and resumed any number of times, then closed."""
+
+    machine: Machine
+    disk: Disk
+    envd: Client
+    manifest: Manifest
+    """The snapshot that it last was, and that its next capture is a delta over."""
+
+    def __init__(self, host: Host, image: Image) -> None:
+        self.image = image
+        self._host = host
+        self._private = PrivatePages()
+        self._resources = AsyncExitStack()
+
+    @property
+    def alive(self) -> bool:
+        return self.machine.alive and self.disk.alive
+
+    @property
+    def private_bytes(self) -> int:
+        """As of the last capture."""
+        return self._private.contents.nbytes
+
+    async def prepare(self) -> None:
+        """Start a monitor that waits for `restore`."""
+        self._adopt(await self._host.monitor.prepare(await self._rig()))
+
+    async def boot(self, files: BootFiles, disk: Volume) -> None:
+        rig, monitor = await self._rig(), self._host.monitor
+        await in_thread(self.disk.attach, disk)
+        memory = Volume(rig.shape.memory_mib << 20)
+        self.manifest = Manifest(
+            shape=rig.shape, signature=monitor.signature, state="", memory=memory, disk=disk, boot=uuid.uuid4().hex
+        )
+        self._adopt(await monitor.boot(rig, files))
+        self.envd.handshake(_BOOT_PATIENCE)
+
+    async def restore(self, manifest: Manifest) -> None:
+        def load() -> bytes:
+            self.disk.attach(manifest.disk)
+            return self._host.volumes.store.read(manifest.state)
+
+        state = await in_thread(load)
+        await self.image.ready()
+        await self.machine.restore(state)
+        self.manifest = manifest
+        self.envd.handshake()
+
+    async def stop(self) -> bytes:
+        self.envd.suspend()
+        return await self.machine.capture()
+
+    async def capture(self, lease: Lease) -> Snapshot:
+        """Stop the guest and store it durably. If that fails, the next capture still holds every change."""
+        return await in_thread(self._store, lease, await self.stop())
+
+    async def resume(self) -> None:
+        await self.machine.resume()
+        self.envd.handshake()
+
+    async def set_network(self, policy: Policy | None) -> None:
+        if policy:
+            raise MachineError("this server has networking off")
+
+    async def close(self) -> None:
+        await finish(self._resources.aclose())
+
+    async def _rig(self) -> Rig:
+        folder, shape = self._host.folder / uuid.uuid4().hex, self.image.shape
+
+        def make() -> None:
+            folder.mkdir()
+            self._resources.push_async_callback(in_thread, lambda: shutil.rmtree(folder))
+            self.disk = self._host.disks.open(shape.disk_mib << 20, folder / "upper", self._host.monitor.disk_transport)
+            self._resources.push_async_callback(in_thread, self.disk.close)
+
+        await in_thread(make)
+        return Rig(shape, folder, self.image.path, self.disk.endpoint)
+
+    def _adopt(self, machine: Machine) -> None:
+        self.machine, self.envd = machine, Client(machine.connect)
+        self._resources.push_async_callback(machine.kill)
+        self._resources.callback(self.envd.close)
+
+    def _store(self, lease: Lease, state: bytes) -> Snapshot:
+        volumes, parent = self._host.volumes, self.manifest
+        disk, disk_bytes = volumes.write(lease, parent.disk, self.disk.changes())
+        private = self._private.refreshed(self.machine)
+        memory, memory_bytes = volumes.write(
+            lease, parent.memory, private.changes(self._private, self.image.descriptor)
+        )
+        changed = {"state": lease.put([state]), "memory": memory, "disk": disk, "drift": parent.drift + memory_bytes}
+        lease.sync()
+        if disk_bytes:
+            self.disk.attach(disk)
+        self.manifest = parent.model_copy(update=changed | {"signature": self._host.monitor.signature})
+        self._private = private
+        return Snapshot(self.manifest, memory_bytes, disk_bytes)

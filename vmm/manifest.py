@@ -1,0 +1,26 @@
+"""The description of one snapshot."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from storage.maps import Volume
+from vmm.machine import Shape, Signature
+
+
+class Manifest(BaseModel):
+    """Names all that a snapshot stands on. The kernel and envd need no blobs: both are in its memory."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal[1] = 1
+    shape: Shape
+    signature: Signature
+    state: str
+    """The digest of the monitor's device state."""
+    memory: Volume
+    disk: Volume
+    boot: str
+    """Shared by all that descend from one boot, whose memories are therefore alike."""
+    drift: int = 0
+    """Bytes of memory changed since that boot, step by step: a cheap hint of how far apart two images are."""

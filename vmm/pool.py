@@ -1,0 +1,193 @@
+"""Every guest on one host: a cap on how many there are, and the stopped ones that are kept to be used again."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from storage.maps import Volume
+from vmm.instance import Host, Instance
+from vmm.machine import BootFiles, MachineError, Shape
+from vmm.manifest import Manifest
+from vmm.network import Policy
+from vmm.spares import Spares
+from vmm.tasks import Chores
+
+Start = Literal["hot", "warmed", "cold"]
+
+_MONITOR_BYTES = 48 << 20
+"""What a stopped monitor is taken to cost besides its guest's private pages."""
+_MOST_PRIVATE_BYTES = 32 << 20
+"""Every capture reads all of a guest's private pages, so past this a restore is the better start."""
+
+
+class Incompatible(MachineError):
+    """This host cannot restore that snapshot."""
+
+
+class PoolFull(MachineError):
+    """No guest ended in time to make room for another."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    guests: int
+    wait_seconds: float
+    hot_bytes: int
+    images: int
+    spares_per_image: int
+
+
+@dataclass
+class _Seat:
+    guests: int = 0
+
+
+class Pool:
+    def __init__(self, host: Host, limits: Limits) -> None:
+        self.host = host
+        self.running: dict[Instance, _Seat] = {}
+        self.parked: dict[Instance, Start] = {}
+        """Stopped guests, oldest first. One that has not run since its capture is its node."""
+        self._limits = limits
+        self._chores = Chores()
+        self._spares = Spares(host, limits.images, limits.spares_per_image, self._chores)
+        self._free_seats = asyncio.Semaphore(limits.guests)
+        self._taken_seats = 0
+
+    async def fork(
+        self, manifest: Manifest, network: Policy | None = None, beside: Instance | None = None, reuse: bool = True
+    ) -> tuple[Instance, Start]:
+        """A running guest in the manifest's state. If it is to replace another, it shares that one's seat."""
+        if objection := self.host.monitor.objection(manifest.signature):
+            raise Incompatible(objection)
+        async with self._seat(self.running[beside] if beside else None) as seat:
+            parked = await self._unpark(manifest) if reuse else None
+            instance, start = parked or (await self._restore(manifest), "cold")
+            async with self._closing_on_error(instance):
+                await instance.set_network(network)
+            self.running[instance] = seat
+        return instance, start
+
+    async def boot(self, shape: Shape, files: BootFiles, disk: Volume, network: Policy | None = None) -> Instance:
+        async with self._seat() as seat:
+            image = self._spares.add(shape)
+            image.users += 1
+            async with self._closing_on_error(Instance(self.host, image)) as instance:
+                await instance.boot(files, disk)
+                await instance.set_network(network)
+            self.running[instance] = seat
+        return instance
+
+    def park(self, instance: Instance, start: Start = "hot") -> None:
+        """Keep a stopped guest for the next fork of its manifest, if it is worth its memory."""
+        self._leave(self.running.pop(instance))
+        self.parked[instance] = start
+        if instance.private_bytes > _MOST_PRIVATE_BYTES:
+            self._evict(instance)
+        # The service holds a copy of each one's private pages.
+        while sum(_MONITOR_BYTES + 2 * parked.private_bytes for parked in self.parked) > self._limits.hot_bytes:
+            self._evict(next(iter(self.parked)))
+
+    def retire(self, instance: Instance) -> asyncio.Task[None]:
+        """End a running guest. The caller need not wait."""
+        self._leave(self.running.pop(instance))
+        return self._chores.start(self._close(instance))
+
+    async def forget(self, states: set[str]) -> None:
+        """End the parked guests whose manifests have one of these states."""
+        await asyncio.gather(*(self._evict(each) for each in list(self.parked) if each.manifest.state in states))
+
+    def prepare_for(self, manifest: Manifest) -> None:
+        """In the background, get an idle image and its monitors ready for a fork somewhere near `manifest`."""
+        if idle := self._spares.idle_images(manifest.shape):
+            self._spares.refill(min(idle, key=lambda image: image.distance(manifest)))
+        elif any(not image.users and image.shape == manifest.shape for image in self._spares.images):
+            pass  # One is on its way.
+        elif not self._spares.full:
+            image = self._spares.add(manifest.shape)
+            image.move(manifest)
+            self._spares.refill(image)
+        else:
+            for image in self._spares.images[:-1]:
+                holders = [instance for instance in self.parked if instance.image is image]
+                if len(holders) == image.users:
+                    for instance in holders:
+                        self._evict(instance)
+                    break
+
+    async def close(self) -> None:
+        for instance in list(self.running):
+            self.retire(instance)
+        for instance in list(self.parked):
+            self._evict(instance)
+        await self._chores.drain()
+        await self._spares.close()
+
+    async def _unpark(self, manifest: Manifest) -> tuple[Instance, Start] | None:
+        for instance in [each for each in self.parked if each.manifest.state == manifest.state]:
+            if instance.manifest == manifest and instance.alive:
+                start = self.parked.pop(instance)
+                async with self._closing_on_error(instance):
+                    await instance.resume()
+                return instance, start
+        return None
+
+    async def _restore(self, manifest: Manifest) -> Instance:
+        while self.parked and self._taken_seats + len(self.parked) > self._limits.guests:
+            self._evict(next(iter(self.parked)))
+        image = self._spares.acquire(manifest)
+        try:
+            instance = await self._spares.take(image)
+        except BaseException:
+            self._spares.release(image)
+            raise
+        async with self._closing_on_error(instance):
+            await instance.restore(manifest)
+        self._spares.refill(image)
+        self.prepare_for(manifest)
+        return instance
+
+    @asynccontextmanager
+    async def _seat(self, shared: _Seat | None = None) -> AsyncIterator[_Seat]:
+        """A place under the cap, which is given back here only if the block fails."""
+        seat = shared or _Seat()
+        if not shared:
+            try:
+                async with asyncio.timeout(self._limits.wait_seconds):
+                    await self._free_seats.acquire()
+            except TimeoutError:
+                waited = f"all {self._limits.guests} VMs stayed busy for {self._limits.wait_seconds:g} s"
+                raise PoolFull(f"{waited}; close some sandboxes or raise max_vms") from None
+            self._taken_seats += 1
+        seat.guests += 1
+        try:
+            yield seat
+        except BaseException:
+            self._leave(seat)
+            raise
+
+    def _leave(self, seat: _Seat) -> None:
+        seat.guests -= 1
+        if not seat.guests:
+            self._taken_seats -= 1
+            self._free_seats.release()
+
+    def _evict(self, instance: Instance) -> asyncio.Task[None]:
+        del self.parked[instance]
+        return self._chores.start(self._close(instance))
+
+    @asynccontextmanager
+    async def _closing_on_error(self, instance: Instance) -> AsyncIterator[Instance]:
+        try:
+            yield instance
+        except BaseException:
+            await self._close(instance)
+            raise
+
+    async def _close(self, instance: Instance) -> None:
+        try:
+            await instance.close()
+        finally:
+            self._spares.release(instance.image)

@@ -1,0 +1,94 @@
+"""Images, and monitors started on them ahead of need, so that a fork pays for neither."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import suppress
+
+from vmm.images import Image
+from vmm.instance import Host, Instance
+from vmm.machine import MachineError, Shape
+from vmm.manifest import Manifest
+from vmm.tasks import Chores
+
+_FAR = 64 << 20
+"""Past this distance, and while there is room, a new image is better than moving one away from where it is useful."""
+
+
+class Spares:
+    def __init__(self, host: Host, max_images: int, per_image: int, chores: Chores) -> None:
+        self.images: list[Image] = []
+        """Least recently used first. Images in use may outnumber `max_images`; idle ones are dropped to meet it."""
+        self._host, self._max_images, self._per_image, self._chores = host, max_images, per_image, chores
+        self._waiting: dict[Image, list[asyncio.Task[Instance]]] = defaultdict(list)
+
+    @property
+    def full(self) -> bool:
+        return len(self.images) >= self._max_images
+
+    def idle_images(self, shape: Shape) -> list[Image]:
+        return [image for image in reversed(self.images) if image.idle and image.shape == shape and not image.spoiled]
+
+    def acquire(self, manifest: Manifest) -> Image:
+        """An image that holds, or is on its way to, the manifest's memory."""
+        image = next((image for image in self.images if image.holds(manifest) and not image.spoiled), None)
+        if image is None:
+            image = min(self.idle_images(manifest.shape), key=lambda idle: idle.distance(manifest), default=None)
+            if image is None or (image.distance(manifest) > _FAR and not self.full):
+                image = self.add(manifest.shape)
+            image.move(manifest)
+        self.images.remove(image)
+        self.images.append(image)
+        image.users += 1
+        return image
+
+    def release(self, image: Image) -> None:
+        image.users -= 1
+        idle = [image for image in self.images if image.idle]
+        # One idle image stays even over the limit, or a host full of sandboxes would build one for every fork.
+        surplus = idle[:-1][: max(0, len(self.images) - self._max_images)]
+        for image in idle:
+            if image.spoiled or image in surplus:
+                self.images.remove(image)
+                self._chores.start(self._remove(image))
+
+    def add(self, shape: Shape) -> Image:
+        self.images.append(image := Image(self._host.folder, shape, self._host.volumes))
+        return image
+
+    async def take(self, image: Image) -> Instance:
+        """A monitor on `image` that waits for a snapshot."""
+        while self._waiting[image]:
+            starting = self._waiting[image].pop(0)
+            with suppress(MachineError):  # Whatever is wrong, the start below will say so afresh.
+                try:
+                    instance = await asyncio.shield(starting)
+                except asyncio.CancelledError:
+                    self._waiting[image].append(starting)
+                    raise
+                if instance.alive:
+                    return instance
+                self._chores.start(instance.close())
+        return await self._start(image)
+
+    def refill(self, image: Image) -> None:
+        while len(self._waiting[image]) < self._per_image:
+            self._waiting[image].append(self._chores.start(self._start(image)))
+
+    async def close(self) -> None:
+        images, self.images = self.images, []
+        await asyncio.gather(*map(self._remove, images))
+
+    async def _start(self, image: Image) -> Instance:
+        instance = Instance(self._host, image)
+        try:
+            await instance.prepare()
+        except BaseException:
+            await instance.close()
+            raise
+        return instance
+
+    async def _remove(self, image: Image) -> None:
+        for instance in await asyncio.gather(*self._waiting.pop(image, []), return_exceptions=True):
+            if isinstance(instance, Instance):
+                await instance.close()
+        await image.remove()

@@ -1,0 +1,55 @@
+"""Work that a cancelled caller must not walk away from."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+log = logging.getLogger(__name__)
+
+
+async def finish(work: Awaitable[T]) -> T:
+    """Await `work` to its end. A cancellation takes effect only then."""
+    future = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        if not future.cancelled():
+            future.exception()
+        raise
+
+
+async def in_thread(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """Like `asyncio.to_thread`, but the caller's clean-up never runs while the thread still does."""
+    return await finish(asyncio.get_running_loop().run_in_executor(None, function, *arguments))
+
+
+class Chores:
+    """Owns background tasks, and logs their failures."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._done)
+        return task
+
+    async def drain(self, cancel: bool = False) -> None:
+        while self._tasks:
+            if cancel:
+                for task in self._tasks:
+                    task.cancel()
+            await asyncio.wait(self._tasks)
+
+    def _done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.warning("%s failed: %r", task.get_coro(), error)

@@ -1,37 +1,122 @@
 """The sandboxes' records: which node each stands on. They outlive the server, though their VMs do not."""
 
+import secrets
 import time
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, Json
+from pydantic_core import to_json
 
 from treesearch.errors import NotFound
-from treesearch.lineage.database import Database, new_id
+from treesearch.lifetime import SandboxOptions
+from treesearch.lineage.database import Database
 from treesearch.lineage.nodes import Place
+from treesearch.network import Network
 from treesearch.records import SandboxRecord
+
+_JSON = "options", "echo", "network"
+
+
+class Plan(BaseModel):
+    """What a new sandbox is to be."""
+
+    source: str = Field(description="The template, snapshot or node that the caller named.")
+    options: SandboxOptions = Field(default_factory=SandboxOptions)
+    network: Network | Literal[False] | None = Field(None, description="None means that of its tree.")
+    private: bool = Field(False, description="Whether traffic to its ports needs a token.")
+    echo: dict[str, Any] = Field(default_factory=dict, description="What E2B clients expect to be told again.")
+    key: str | None = Field(None, description="A retry under the same key gets the same sandbox.")
+
+
+class Entry(BaseModel):
+    """All that is stored about a sandbox, its secrets included."""
+
+    id: str
+    tree: str
+    node: str
+    state: Literal["running", "paused"]
+    recovered: bool
+    dormant: bool = Field(description="Paused by the server and not by its owner, who need never notice.")
+    reboot: bool = Field(description="Its next resume is to keep only the disk.")
+    network: Json[Network | Literal[False]] | None
+    source: str
+    options: Json[SandboxOptions]
+    echo: Json[dict[str, Any]]
+    token: str
+    traffic_token: str | None
+    expires: float | None = Field(description="When its time to live ends or, if it is resting, its retention.")
+    since: float = Field(description="When its owner last resumed or paused it.")
+    created: float
+
+    @property
+    def resting(self) -> bool:
+        """Whether it is paused in its owner's eyes."""
+        return self.state == "paused" and not self.dormant
+
+    def record(self) -> SandboxRecord:
+        return SandboxRecord(**dict(self))
+
+    def plan(self) -> Plan:
+        """For another sandbox like it."""
+        return Plan(**dict(self), private=self.traffic_token is not None)
 
 
 class Sandboxes:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def get(self, sandbox: str) -> SandboxRecord:
-        if row := self._db.row("select * from sandboxes where id = ?", sandbox):
-            return SandboxRecord(**row)
+    def entry(self, sandbox: str) -> Entry:
+        if entries := self._select("id = ?", sandbox):
+            return entries[0]
         raise NotFound(f"there is no sandbox {sandbox!r}")
 
-    def all(self, tree: str | None = None) -> list[SandboxRecord]:
-        rows = self._db.rows("select * from sandboxes where ?1 is null or tree = ?1 order by created", tree)
-        return [SandboxRecord(**row) for row in rows]
+    def entries(self, tree: str | None = None) -> list[Entry]:
+        return self._select("?1 is null or tree = ?1 order by created, id", tree)
 
-    def add(self, node: Place) -> str:
-        sandbox = new_id()
-        self._db.insert("sandboxes", id=sandbox, tree=node.tree, node=node.id, state="running", created=time.time())
-        return sandbox
+    def get(self, sandbox: str) -> SandboxRecord:
+        return self.entry(sandbox).record()
+
+    def all(self, tree: str | None = None) -> list[SandboxRecord]:
+        return [entry.record() for entry in self.entries(tree)]
+
+    def by_key(self, key: str) -> Entry | None:
+        return next(iter(self._select("key = ?", key)), None)
+
+    def expired(self) -> list[str]:
+        return self._db.values("select id from sandboxes where expires <= ?", time.time())
+
+    def add(self, sandbox: str, node: Place, plan: Plan) -> None:
+        self._db.insert(
+            "sandboxes",
+            id=sandbox,
+            tree=node.tree,
+            node=node.id,
+            state="running",
+            token=secrets.token_hex(32),
+            traffic_token=secrets.token_hex(32) if plan.private else None,
+            expires=after(plan.options.timeout),
+            since=(now := time.time()),
+            created=now,
+            **_columns({name: value for name, value in plan if name != "private"}),
+        )
 
     def update(self, sandbox: str, **changes: object) -> None:
-        self._db.update("sandboxes", "id", sandbox, **changes)
+        self._db.update("sandboxes", "id", sandbox, **_columns(changes))
 
     def delete(self, sandbox: str) -> None:
         self._db.run("delete from sandboxes where id = ?", sandbox)
 
     def recover(self) -> None:
-        """No VM survives the server, so any sandbox left running is back at its last node."""
+        """No VM survives the server, so any sandbox left running is back at its last node. Its time runs on."""
         self._db.run("update sandboxes set state = 'paused', recovered = true where state = 'running'")
+
+    def _select(self, where: str, *parameters: object) -> list[Entry]:
+        return [Entry(**row) for row in self._db.rows(f"select * from sandboxes where {where}", *parameters)]
+
+
+def after(seconds: float | None) -> float | None:
+    return None if seconds is None else time.time() + seconds
+
+
+def _columns(values: dict[str, object]) -> dict[str, object]:
+    return values | {name: to_json(values[name]).decode() for name in _JSON if values.get(name) is not None}

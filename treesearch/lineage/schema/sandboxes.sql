@@ -4,8 +4,37 @@ create table sandboxes (
     node text not null,
     state text not null,
     recovered integer not null default 0,
+    dormant integer not null default 0,
+    reboot integer not null default 0,
     network text,  -- JSON; SQL's null means that of its tree
+    source text not null,
+    options text not null,
+    echo text not null,
+    token text not null,
+    traffic_token text,
+    key text unique,
+    expires real,
+    since real not null,
     created real not null
 );
 create index sandboxes_by_node on sandboxes (node);
 create index sandboxes_by_tree on sandboxes (tree);
+create index sandboxes_by_expiry on sandboxes (expires) where expires is not null;
+
+create table snapshots (
+    name text primary key,
+    tree text not null references trees on delete cascade,
+    node text not null,
+    sandbox text not null,
+    reboot integer not null,
+    created real not null
+);
+create index snapshots_by_tree on snapshots (tree);
+
+-- In a tree that was made for a sandbox: its root, and the nodes that only served a pause, a fork or a snapshot.
+create table transients (
+    node text primary key references nodes (id) on delete cascade,
+    tree text not null,
+    sandbox text not null
+);
+create index transients_by_tree on transients (tree);

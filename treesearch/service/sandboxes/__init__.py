@@ -1,0 +1,5 @@
+"""Live VMs as cursors on a tree."""
+
+from treesearch.service.sandboxes.sandboxes import Access, Sandboxes
+
+__all__ = ["Access", "Sandboxes"]

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import socket
+from collections import deque
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,7 @@ from vmm import x86
 from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Signature
 from vmm.pagemap import GuestMemory, Region, private_mappings
 from vmm.process import ProcessMachine, version_of
+from vmm.tasks import finish
 
 OLDEST_RELEASE = (1, 12)
 
@@ -24,6 +26,7 @@ OLDEST_RELEASE = (1, 12)
 _DISK, _VSOCK, _TAP = "disk", "vsock", "tap0"
 _API = "api"
 _VSOCK_PATIENCE = 2.0
+_BALLOON_STALL = 50
 
 
 class Firecracker:
@@ -97,7 +100,8 @@ class FirecrackerMachine(ProcessMachine):
             )
             await self._request("PUT /network-interfaces/net", iface_id="net", host_dev_name=_TAP, guest_mac=GUEST_MAC)
             await self._request("PUT /vsock", guest_cid=3, uds_path=_VSOCK)
-            await self._request("PUT /balloon", amount_mib=0, deflate_on_oom=True)
+            # Its size can be read only with statistics on. The longest interval keeps an idle guest idle.
+            await self._request("PUT /balloon", amount_mib=0, deflate_on_oom=True, stats_polling_interval_s=65535)
             await self._request("PUT /actions", action_type="InstanceStart")
             self._origin = "kernel"
 
@@ -127,6 +131,18 @@ class FirecrackerMachine(ProcessMachine):
             state = self._read_memory_file(self._state)
             await asyncio.to_thread(_empty, os.dup(self._diff))
             return state
+
+    async def pause(self) -> None:
+        async with self._asking("pause the guest"):
+            await self._request("PATCH /vm", state="Paused")
+
+    async def reclaim(self, free_mib: int) -> None:
+        await asyncio.to_thread(self.written_pages)  # Finds the guest's memory before the balloon splits its mapping.
+        async with self._asking("reclaim memory"):
+            try:
+                await self._move_balloon(free_mib)
+            finally:
+                await finish(self._move_balloon(0))
 
     async def resume(self) -> None:
         async with self._asking("resume the guest"):
@@ -174,6 +190,14 @@ class FirecrackerMachine(ProcessMachine):
                 return regions
         raise MachineError("none of its mappings looks like a guest")
 
+    async def _move_balloon(self, mib: int) -> None:
+        """Returns once it has that size, or has stopped on the way: the guest need not comply."""
+        await self._request("PATCH /balloon", amount_mib=mib)
+        sizes: deque[int] = deque(maxlen=_BALLOON_STALL)
+        while mib not in sizes and (len(sizes) < _BALLOON_STALL or len(set(sizes)) > 1):
+            await asyncio.sleep(0.02)
+            sizes.append(json.loads(await self._request("GET /balloon/statistics"))["actual_mib"])
+
     def _dial(self, name: str) -> socket.socket | None:
         """Connect to a socket in the machine's folder, whose own path may be too long for a socket's address."""
         stream = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -182,19 +206,20 @@ class FirecrackerMachine(ProcessMachine):
         stream.close()
         return None
 
-    async def _request(self, route: str, **fields: object) -> None:
+    async def _request(self, route: str, **fields: object) -> bytes:
         """Each has its own connection, so the late reply to a cancelled request is never taken for another's."""
         if not (stream := self._dial(_API)):
             raise ConnectionRefusedError("its API socket is closed")
-        body = json.dumps(fields)
+        body = json.dumps(fields) if fields else ""
         reader, writer = await asyncio.open_unix_connection(sock=stream)
         try:
             writer.write(f"{route} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
             head = await reader.readuntil(b"\r\n\r\n")
+            length = re.search(rb"Content-Length: (\d{1,6})", head)
+            reply = await reader.readexactly(int(length[1])) if length else head
             if not head.startswith(b"HTTP/1.1 2"):
-                length = re.search(rb"Content-Length: (\d+)", head)
-                fault = await reader.readexactly(int(length[1])) if length else head
-                raise self._failure(f"serve {route}", fault.decode(errors="replace"))
+                raise self._failure(f"serve {route}", reply.decode(errors="replace"))
+            return reply
         finally:
             writer.close()
 

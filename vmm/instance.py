@@ -19,6 +19,7 @@ from vmm.network import Policy
 from vmm.tasks import finish, in_thread
 
 _BOOT_PATIENCE = 300
+_HEADROOM_MIB = 32
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,22 @@ class Instance:
     async def capture(self, lease: Lease) -> Snapshot:
         """Stop the guest and store it durably. If that fails, the next capture still holds every change."""
         return await in_thread(self._store, lease, await self.stop())
+
+    async def pause(self) -> None:
+        """Stop the guest until `resume`, and store nothing."""
+        self.envd.suspend()
+        await self.machine.pause()
+
+    async def reclaim(self) -> None:
+        """Give the memory that a running guest has freed back to the host, where the monitor can."""
+        match await self.envd.call("health"):
+            case {"memory_total": int(total), "memory_used": int(used), "memory_cached": int(cached)}:
+                free_mib = min((total - used - cached) >> 20, self.image.shape.memory_mib) - _HEADROOM_MIB
+                if free_mib > 0:
+                    await self.machine.reclaim(free_mib)
+
+    async def resident_bytes(self) -> int:
+        return await in_thread(self.machine.resident_bytes)
 
     async def resume(self) -> None:
         await self.machine.resume()

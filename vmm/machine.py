@@ -103,8 +103,17 @@ class Machine(Protocol):
     def read_pages(self, pages: PageNumbers) -> NDArray[np.uint8]:
         """The guest's view of `pages`, one row each. Blocks; the guest must be stopped."""
 
+    async def pause(self) -> None:
+        """Stop the guest and save nothing. It can still be captured."""
+
     async def resume(self) -> None:
-        """Let the guest run on after `capture`, even one that failed. Earlier connections to envd may be dead."""
+        """Let the guest run on after `pause` or `capture`, even a failed one. Connections to envd may be dead."""
+
+    async def reclaim(self, free_mib: int) -> None:
+        """Have a running guest give that much of its free memory back to the host, if the monitor has a balloon."""
+
+    def resident_bytes(self) -> int:
+        """The monitor's share of the host's memory (PSS). Blocks."""
 
     async def connect(self) -> socket.socket:
         """A new non-blocking byte stream to envd, for the caller to close. It counts only once envd answers on it."""

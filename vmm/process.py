@@ -177,6 +177,10 @@ class ProcessMachine:
         with self._inspecting():
             return self._memory.read_pages(pages)
 
+    def resident_bytes(self) -> int:
+        with self._inspecting():
+            return int(Path(f"/proc/{self.pid}/smaps_rollup").read_text().partition("\nPss:")[2].split()[0]) << 10
+
     async def kill(self) -> None:
         async with self._resources:
             await self._process.kill()

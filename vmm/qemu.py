@@ -95,6 +95,13 @@ class QemuMachine(ProcessMachine):
                     raise outcome
             return self._read_memory_file(self._state)
 
+    async def pause(self) -> None:
+        async with self._asking("pause the guest"):
+            await self._execute("stop")
+
+    async def reclaim(self, free_mib: int) -> None:
+        """It has no balloon."""
+
     async def resume(self) -> None:
         async with self._asking("resume the guest"):
             await self._execute("cont")

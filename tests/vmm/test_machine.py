@@ -178,6 +178,27 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(lab, 
     assert first.rig.image.stat().st_mtime_ns == written_at
 
 
+async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab, root):
+    guest = await lab.restore(root)
+    machine = guest.machine
+    before = machine.resident_bytes()
+    await guest.sh("dd if=/dev/zero of=/dev/null bs=48M count=1")
+    grown = machine.resident_bytes()
+    assert grown > before + (40 << 20)
+    await machine.reclaim(128)
+    assert (machine.resident_bytes() < grown - (24 << 20)) == isinstance(lab.monitor, Firecracker)
+
+    guest.envd.suspend()
+    await machine.pause()
+    pages = machine.written_pages()
+    contents = machine.read_pages(pages)
+    await (await lab.restore(root)).sh("true")
+    assert np.array_equal(machine.read_pages(pages), contents)
+    child = await lab.restore(root, await guest.capture())
+    await guest.resume()
+    assert await guest.sh("cat /dev/shm/memory") == await child.sh("cat /dev/shm/memory") == "root"
+
+
 async def test_a_guest_that_floods_its_console_and_panics_is_gone(lab, root, monkeypatch):
     monkeypatch.setattr(process, "CONSOLE_BYTES", 4096)
     guest = await lab.restore(root)

@@ -35,21 +35,22 @@ class _Cached(BaseModel):
     blobs: list[str]
 
 
-def version(files: BootFiles, disk: Path, signature: Signature) -> str:
+def version(files: BootFiles, disk: Path, signature: Signature, warm_up: str = "") -> str:
     """Changes with anything that the snapshot is made from."""
-    parts = files.kernel.name, files.initramfs.name, disk.name, signature, Shape(), _WARM_UP
+    parts = files.kernel.name, files.initramfs.name, disk.name, signature, Shape(), warm_up + _WARM_UP
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-async def snapshot(pool: Pool, lease: Lease, files: BootFiles, disk: Path, cache: Path) -> Manifest:
-    folder = cache / "snapshots" / version(files, disk, pool.host.monitor.signature)
+async def snapshot(pool: Pool, lease: Lease, files: BootFiles, disk: Path, cache: Path, warm_up: str = "") -> Manifest:
+    """`warm_up` is shell lines to run before the usual ones."""
+    folder = cache / "snapshots" / version(files, disk, pool.host.monitor.signature, warm_up)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
         await in_thread(fcntl.flock, lock, fcntl.LOCK_EX)
         with suppress(FileNotFoundError, ValidationError, BrokenBlob):
             return await in_thread(_load, folder, lease)
         log.info("Booting the base template, once")
-        manifest = await _boot(pool, lease, files, disk)
+        manifest = await _boot(pool, lease, files, disk, warm_up)
         await in_thread(_save, folder, _Cached(manifest=manifest, blobs=lease.digests), lease.store)
         return manifest
 
@@ -61,11 +62,11 @@ async def settle(instance: Instance) -> None:
         await perform(instance.envd, Run(run="true"))
 
 
-async def _boot(pool: Pool, lease: Lease, files: BootFiles, disk: Path) -> Manifest:
+async def _boot(pool: Pool, lease: Lease, files: BootFiles, disk: Path, warm_up: str) -> Manifest:
     volume, _ = await in_thread(pool.host.volumes.write, lease, Volume(disk.stat().st_size), file_deltas(disk))
     instance = await pool.boot(Shape(), files, volume)
     try:
-        await instance.envd.call("run", None, argv=["/bin/sh", "-c", _WARM_UP])
+        await instance.envd.call("run", None, argv=["/bin/sh", "-c", warm_up + _WARM_UP])
         await settle(instance)
         return (await instance.capture(lease)).manifest
     finally:

@@ -83,10 +83,12 @@ class Worker:
         )
 
     @translated
-    async def base(self) -> Capture:
+    async def base(self, packages: tuple[str, ...] = (), warm_up: str = "") -> Capture:
+        """The `base` template or, given more of Debian's `packages`, a larger one like it."""
+        disk = await in_thread(guest.base_disk, guest.cache_dir(), log.info, packages) if packages else self._base_disk
         lease = Lease(self._store)
         try:
-            manifest = await base.snapshot(self.pool, lease, self._files, self._base_disk, guest.cache_dir())
+            manifest = await base.snapshot(self.pool, lease, self._files, disk, guest.cache_dir(), warm_up)
         except BaseException:
             lease.release(abandon=True)
             raise

@@ -37,19 +37,20 @@ tar -xpf "$1" -C "$2" --numeric-owner --exclude='./dev/*'
 """
 
 
-def base_disk(cache: Path, progress: Progress) -> Path:
-    """A sparse, raw ext4 image. Never write to it: it is shared."""
+def base_disk(cache: Path, progress: Progress, extra: tuple[str, ...] = ()) -> Path:
+    """A sparse, raw ext4 image, with any `extra` packages. Never write to it: it is shared."""
+    options = (*_BOOTSTRAP, *(f"--include={package}" for package in extra))
     size = Shape().disk_mib << 20
 
     def build(disk: Path) -> None:
         mke2fs = tools.find("mke2fs", "e2fsprogs")
         as_root = [tools.find("fakeroot", "fakeroot")] if os.geteuid() else []
         archive, root = disk.with_suffix(".tar"), disk.with_suffix(".root")
-        tools.bootstrap(archive, _BOOTSTRAP, "Base disk", progress)
+        tools.bootstrap(archive, options, "Base disk", progress)
         progress("Base disk: making the file system")
         root.mkdir()
         with disk.open("wb") as file:
             file.truncate(size)
         tools.run([*as_root, "sh", "-c", _FORMAT, "sh", archive, root, mke2fs, disk])
 
-    return cached(cache, "disk", (tools.SUITE, tools.architecture().debian, _BOOTSTRAP, _FORMAT, size), build, progress)
+    return cached(cache, "disk", (tools.SUITE, tools.architecture().debian, options, _FORMAT, size), build, progress)

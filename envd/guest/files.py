@@ -7,6 +7,8 @@ from envd.guest import accounts, defaults
 from envd.guest.operations import Fields, operation
 from envd.protocol import Refused
 
+METADATA = "user.e2b."
+"""The extended attributes that hold a file's metadata begin with this."""
 _MAX_READ = 1 << 20
 _MAX_ENTRIES = 50_000
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
@@ -31,7 +33,21 @@ class Describer:
             "group": self._groups.get(status.st_gid, str(status.st_gid)),
             "mtime": status.st_mtime,
             "target": os.readlink(path) if stat.S_ISLNK(status.st_mode) else None,
+            "leads_to": _leads_to(path) if stat.S_ISLNK(status.st_mode) else None,
+            "metadata": _metadata(path),
         }
+
+
+def _leads_to(link: str) -> str | None:
+    return "directory" if os.path.isdir(link) else "file" if os.path.isfile(link) else None
+
+
+def _metadata(path: str) -> dict[str, str]:
+    try:
+        names = [name for name in os.listxattr(path, follow_symlinks=False) if name.startswith(METADATA)]
+        return {name.removeprefix(METADATA): os.fsdecode(os.getxattr(path, name)) for name in names}
+    except OSError:
+        return {}
 
 
 def require_regular(path: str) -> os.stat_result:

@@ -177,6 +177,23 @@ class Worker:
     async def set_network(self, vm: str, network: Network | None) -> None:
         await self._instance(vm).set_network(policy(network))
 
+    @translated
+    async def pause(self, vm: str) -> None:
+        """Stop a VM, without a snapshot, until `resume` or the end of a `capture`. Calls to it wait meanwhile."""
+        await self._instance(vm).pause()
+
+    @translated
+    async def resume(self, vm: str) -> None:
+        await finish(self._instance(vm).resume())
+
+    @translated
+    async def reclaim(self, vm: str) -> None:
+        await self._instance(vm).reclaim()
+
+    @translated
+    async def resident_bytes(self, vm: str) -> int:
+        return await self._instance(vm).resident_bytes()
+
     async def close(self, vm: str) -> None:
         if instance := self._open.pop(vm, None):
             await finish(self.pool.retire(instance))

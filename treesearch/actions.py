@@ -1,16 +1,29 @@
 """What can be done in a guest, and what is seen in return."""
 
 import base64
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from treesearch.fields import Finite, Key, Metadata, Record, Request
+from treesearch.fields import Finite, Key, Metadata, Name, Record, Request
 
 MAX_OUTPUT = 1 << 20
 """Bytes kept of each stream: its head and its tail."""
+MAX_FILES = 10_000
 
 Environment = dict[Annotated[str, Field(pattern=r"^[^=]+$")], str]
+Command = Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1)]
+GuestPath = Annotated[str, Field(min_length=1, max_length=4096)]
+Timeout = Annotated[Finite, Field(gt=0, le=86400)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+def _octal(mode: Any) -> Any:
+    return int(mode, 8) if isinstance(mode, str) else mode
+
+
+def _as_step(step: Any) -> Any:
+    return {"run": step} if isinstance(step, str | list) else step
 
 
 class Edge(Request):
@@ -29,15 +42,111 @@ class Edge(Request):
 class Run(Edge):
     """A shell line, run by `/bin/sh -c`, or a program and its arguments."""
 
-    run: Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1)]
+    run: Command
     cwd: str | None = None
     env: Environment | None = None
     user: str | None = None
     stdin: str | None = None
-    timeout: Finite = Field(60, gt=0, le=86400, description="Seconds, after which its process group is killed.")
+    timeout: Timeout = Field(60, description="Seconds, after which its process group is killed.")
+    seed: Seed | None = Field(None, description="Sets TREESEARCH_SEED and PYTHONHASHSEED.")
 
 
-Action = Run
+class Content(Request):
+    """A file that is not text, or that needs a mode."""
+
+    text: str | None = None
+    base64: str | None = None
+    mode: Annotated[int, Field(ge=0, le=0o7777), BeforeValidator(_octal)] | None = Field(
+        None, description='A number, or octal digits such as "755".'
+    )
+
+    @model_validator(mode="after")
+    def _readable(self) -> Self:
+        if (self.text is None) == (self.base64 is None):
+            raise ValueError("give exactly one of text, base64")
+        try:
+            self.data()
+        except ValueError as error:
+            raise ValueError(f"base64 is malformed: {error}") from None
+        return self
+
+    def data(self) -> bytes:
+        if self.text is not None:
+            return self.text.encode()
+        return base64.b64decode("".join((self.base64 or "").split()), validate=True)
+
+
+Files = dict[
+    GuestPath,
+    Annotated[
+        Annotated[str, Tag("<text>")] | Annotated[Content, Tag("<content>")],
+        Discriminator(lambda file: "<text>" if isinstance(file, str) else "<content>"),
+    ],
+]
+
+
+class Write(Edge):
+    """Files to make or replace, along with their folders."""
+
+    write: Files = Field(min_length=1, max_length=MAX_FILES)
+    cwd: str | None = None
+    user: str | None = None
+    timeout: Timeout = 60
+
+
+class Patch(Edge):
+    """A unified diff. All of it is applied, or none."""
+
+    patch: str = Field(max_length=16 << 20)
+    cwd: str | None = None
+    user: str | None = None
+    timeout: Timeout = 60
+
+
+class Session(Edge):
+    """Input to a shell or to Python, whose state stays in the node."""
+
+    session: Literal["shell", "python"]
+    input: str = Field(max_length=2 << 20)
+    name: Name = Field("main", description="Tells sessions of one kind apart.")
+    timeout: Timeout = Field(60, description="Seconds, after which it is interrupted.")
+    seed: Seed | None = Field(None, description="Reseeds the session's generators first.")
+
+
+class Sequence(Edge):
+    """Several actions that make one node."""
+
+    sequence: list[Annotated["Action", BeforeValidator(_as_step)]] = Field(min_length=1, max_length=1000)
+    keep_going: bool = Field(False, description="Go on after a step fails.")
+    timeout: Timeout = Field(60, description="For each step that has none.")
+    seed: Seed | None = Field(None, description="For each step that takes one and has none.")
+
+    @model_validator(mode="after")
+    def _one_edge(self) -> Self:
+        if any(getattr(step, name) is not None for step in self.sequence for name in Edge.model_fields):
+            raise ValueError(f"put {', '.join(Edge.model_fields)} on the sequence, not on its steps")
+        return self
+
+
+def _kind(action: Any) -> str | None:
+    fields = vars(action) if isinstance(action, Edge) else action if isinstance(action, dict) else ()
+    kinds = [kind for kind in ("run", "write", "patch", "session", "sequence") if kind in fields]
+    return f"<{kinds[0]}>" if len(kinds) == 1 else None
+
+
+Action = Annotated[
+    Annotated[Run, Tag("<run>")]
+    | Annotated[Write, Tag("<write>")]
+    | Annotated[Patch, Tag("<patch>")]
+    | Annotated[Session, Tag("<session>")]
+    | Annotated[Sequence, Tag("<sequence>")],
+    Discriminator(
+        _kind,
+        custom_error_type="unknown_action",
+        custom_error_message="an action is an object with exactly one of run, write, patch, session, sequence",
+    ),
+]
+Sequence.model_rebuild()
 
 
 class Observation(Record):
@@ -49,6 +158,8 @@ class Observation(Record):
     duration_ms: Finite = 0
     stdout_base64: str | None = Field(None, description="The exact bytes, where they are not UTF-8.")
     stderr_base64: str | None = Field(None, description="The exact bytes, where they are not UTF-8.")
+    restarted: bool = Field(False, description="The session had ended, so this input ran in a new one.")
+    exit_codes: list[int] | None = Field(None, description="Of a sequence: one for each step that ran.")
 
     @classmethod
     def of(cls, stdout: bytes = b"", stderr: bytes = b"", **fields: Any) -> "Observation":

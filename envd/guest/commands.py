@@ -12,7 +12,7 @@ from envd.protocol import Refused
 _MAX_LIMIT = 4 << 20
 
 
-class _HeadAndTail:
+class HeadAndTail:
     """Keeps `limit` bytes of a stream: half from its start and half from its end."""
 
     def __init__(self, limit: int) -> None:
@@ -47,7 +47,7 @@ def run(
         raise Refused("EINVAL", f"limit must be from 0 to {_MAX_LIMIT}")
     started = time.monotonic()
     account = defaults.account(user)
-    stdout, stderr = _HeadAndTail(limit), _HeadAndTail(limit)
+    stdout, stderr = HeadAndTail(limit), HeadAndTail(limit)
     outlets, childs_ends = [], []
     try:
         with account:  # The pipes are made as the user, who could not otherwise open /dev/stdout.
@@ -60,7 +60,7 @@ def run(
             child = Child(argv, cwd, env, account, streams, timeout)
     except CannotExecute as error:
         stderr.add(os.fsencode(f"{error}\n"))
-        return _observation(stdout, stderr, 127 if error.code == "ENOENT" else 126, False, started)
+        return observation(stdout, stderr, 127 if error.code == "ENOENT" else 126, False, started)
     finally:
         for end in childs_ends:
             os.close(end)
@@ -69,7 +69,7 @@ def run(
     finally:
         for outlet in outlets:
             outlet.finish()
-    return _observation(stdout, stderr, child.exit_code, child.timed_out, started)
+    return observation(stdout, stderr, child.exit_code, child.timed_out, started)
 
 
 def _file_holding(data: bytes) -> int:
@@ -84,7 +84,7 @@ def _file_holding(data: bytes) -> int:
     return descriptor
 
 
-def _observation(stdout: _HeadAndTail, stderr: _HeadAndTail, code: int | None, timed_out: bool, start: float) -> Fields:
+def observation(stdout: HeadAndTail, stderr: HeadAndTail, code: int | None, timed_out: bool, start: float) -> Fields:
     return {
         "stdout": stdout.kept(),
         "stderr": stderr.kept(),

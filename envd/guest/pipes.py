@@ -29,11 +29,15 @@ class Outlet:
         if self._open:
             loop.watch(self._descriptor, self._on_ready)
 
-    def finish(self) -> None:
-        """Pass on what is already written. Discard the rest, so that a lingering writer neither blocks nor dies."""
+    def drain(self) -> None:
+        """Pass on what is already written."""
         budget = _LARGEST_PIPE
         while self._open and budget > 0 and (count := self._read()):
             budget -= count
+
+    def finish(self) -> None:
+        """Drain it, then discard the rest, so that a lingering writer neither blocks nor dies."""
+        self.drain()
         self._sink = None
         self.resume()
 

@@ -1,0 +1,82 @@
+"""What the host needs to compare two guests' files, and to copy from one to the other. Paths are bytes."""
+
+import os
+import stat
+from _blake2 import blake2b  # hashlib would bring OpenSSL into every guest's memory.
+from contextlib import suppress
+
+from envd.guest import defaults
+from envd.guest.operations import Fields, operation
+
+_KERNELS = {b"/proc", b"/sys", b"/dev"}
+_PAGE = 2 << 20
+
+
+@operation("resolve")
+def resolve(paths: list[bytes]) -> list[tuple[bytes, bool]]:
+    """Where each path really leads, and whether anything is there."""
+    account = defaults.account(None)
+    real = [os.path.realpath(os.fsencode(defaults.resolve(os.fsdecode(path), account))) for path in paths]
+    return [(path, os.path.exists(path)) for path in real]
+
+
+@operation("scan")
+def scan(paths: list[bytes]) -> Fields:
+    """Describe these and all below them, following no link. What one reply cannot hold is left in `pending`.
+
+    An entry is its path, mode, size, owner, group, inode and change time. A link's target stands for its time.
+    """
+    entries, room, lstat = [], _PAGE, os.lstat
+    while paths and room > 0:
+        path = paths.pop()
+        try:
+            status = lstat(path)
+            mode, changed = status.st_mode, status.st_ctime_ns
+            if mode & 0o170000 == stat.S_IFDIR and path not in _KERNELS:
+                folder = path.rstrip(b"/") + b"/"
+                paths += [folder + name for name in os.listdir(path)]
+            target = os.readlink(path) if mode & 0o170000 == stat.S_IFLNK else None
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        entries.append((path, mode, status.st_size, status.st_uid, status.st_gid, status.st_ino, target or changed))
+        room -= len(path) + 50
+    return {"entries": entries, "pending": paths, "mapped": [] if paths else _mapped_inodes()}
+
+
+def _mapped_inodes() -> list[int]:
+    """A write through a shared mapping need not move a file's change time."""
+    inodes = set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError), open(f"/proc/{pid}/maps", "rb", 0) as file:
+            if b" rw-s " in (maps := file.read()):
+                inodes |= {int(line.split()[4]) for line in maps.splitlines() if b" rw-s " in line}
+    return list(inodes)
+
+
+@operation("digest")
+def digest(paths: list[bytes]) -> list[bytes | None]:
+    """A hash of each regular file."""
+    return [_digest(path) for path in paths]
+
+
+def _digest(path: bytes) -> bytes | None:
+    if not os.path.isfile(path):
+        return None
+    hashed = blake2b(digest_size=20)
+    with open(path, "rb", 0) as file:
+        while data := file.read(1 << 16):
+            hashed.update(data)
+    return hashed.digest()
+
+
+@operation("place")
+def place(path: bytes, mode: int, owner: int, group: int, target: bytes | None = None) -> None:
+    """Make a link or a folder, unless it is a file that was just written, and give it its owner and mode."""
+    if target is not None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.symlink(target, path)
+    else:
+        if stat.S_ISDIR(mode):
+            os.makedirs(path, exist_ok=True)
+        os.chmod(path, mode & 0o1777)
+    os.lchown(path, owner, group)

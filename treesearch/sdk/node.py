@@ -1,6 +1,10 @@
 """A node, as a client holds it."""
 
+import os
+import uuid
 from collections.abc import Iterable, Sequence
+from contextlib import aclosing
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from treesearch.errors import InvalidRequest, TreesearchError
@@ -70,6 +74,29 @@ class Node(Handle, NodeRecord):
     @operation
     async def read(self, path: str) -> bytes:
         return await self._transport.read("GET", f"/v1/nodes/{self.id}/files", path=path)
+
+    @operation
+    async def as_template(self, name: str) -> dict[str, Any]:
+        """Make this state a template, from which new trees can start."""
+        return dict(await self._transport.call("POST", "/v1/templates", {"name": name, "node": self.id}))
+
+    @operation
+    async def wait_uploaded(self, timeout: float = 300) -> Self:
+        """Wait until the server's remote repository holds this node."""
+        return self._become(await self._call("POST", "/upload", {"wait": timeout}))
+
+    @operation
+    async def export_image(self, path: str | os.PathLike[str]) -> None:
+        """Save its disk as an image. The file appears only when it is whole."""
+        partial = Path(f"{os.fspath(path)}.{uuid.uuid4().hex[:8]}.partial")
+        try:
+            with partial.open("xb") as file:
+                async with aclosing(self._transport.chunks("GET", f"/v1/nodes/{self.id}/image")) as chunks:
+                    async for chunk in chunks:
+                        file.write(chunk)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     @operation
     async def refresh(self) -> Self:

@@ -1,27 +1,35 @@
-"""Reading a guest's files."""
+"""Reading and writing a guest's files."""
 
 import hashlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
+from typing import Any
 
-from treesearch.errors import GuestDied, NotFound
+from treesearch.errors import NotFound
 from treesearch.service.context import Guest
-
-CHUNK = 1 << 20
+from treesearch.worker import transfers
+from treesearch.worker.faults import translating
 
 
 async def read_file(guest: Guest, path: str, user: str | None = None) -> AsyncIterator[bytes]:
     """In chunks, of which there is always a first."""
-    offset = 0
-    while True:
-        reply = await guest.call("read", path=path, offset=offset, size=CHUNK, user=user)
-        data = reply.get("data") if isinstance(reply, dict) else None
-        if not isinstance(data, bytes):
-            raise GuestDied("envd's reply is malformed")
-        yield data
-        offset += len(data)
-        if len(data) < CHUNK:
-            return
+    with translating():
+        async for chunk in transfers.read(guest.call, path, user):
+            yield chunk
+
+
+async def read_small_file(guest: Guest, path: str, limit: int) -> bytes | None:
+    """None if it is over the limit."""
+    with translating():
+        return await transfers.read_small(guest.call, path, limit)
+
+
+async def write_file(
+    guest: Guest, path: str, chunks: bytes | AsyncIterable[bytes], mode: int | None = None, user: str | None = None
+) -> Any:
+    """Makes its folders, and replaces the file only once all has arrived. Returns envd's entry for it, unchecked."""
+    with translating():
+        return await transfers.write(guest.call, path, chunks, mode, user)
 
 
 async def hash_files(guest: Guest, paths: list[str]) -> str:

@@ -1,17 +1,20 @@
 """Carrying out an action through envd."""
 
+import time
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
 from envd.client import Client
 from envd.protocol import Disconnected, Refused
-from treesearch.actions import MAX_OUTPUT, Action, Observation, Run
+from treesearch.actions import MAX_OUTPUT, Action, Observation, Patch, Run, Sequence, Session, Write
 from treesearch.errors import InvalidRequest
 from treesearch.fields import Finite
+from treesearch.worker import editing, sessions
+from treesearch.worker.patches import BadPatch
 
 _GRACE = 30
-"""Seconds past a command's timeout after which the guest counts as hung."""
+"""Seconds past an action's timeout after which the guest counts as hung."""
 
 
 class _Outcome(BaseModel, strict=True):
@@ -23,25 +26,69 @@ class _Outcome(BaseModel, strict=True):
     timed_out: bool
     truncated: bool
     duration_ms: Finite
+    restarted: bool = False
 
 
 async def perform(envd: Client, action: Action) -> Observation:
-    return await _run(envd, action)
+    match action:
+        case Run():
+            return await _observe(envd, "run", action.timeout, _command(action))
+        case Session():
+            return await _observe(envd, "session", action.timeout, sessions.arguments(action))
+        case Sequence():
+            return await _sequence(envd, action)
+        case _:
+            return await _edit(envd, action)
 
 
-async def _run(envd: Client, action: Run) -> Observation:
-    argv = ["/bin/sh", "-c", action.run] if isinstance(action.run, str) else action.run
-    options = action.model_dump(include={"cwd", "env", "user", "timeout"}, exclude_none=True)
+def _command(action: Run) -> dict[str, Any]:
+    options = action.model_dump(include={"cwd", "env", "user"}, exclude_none=True)
+    options["argv"] = ["/bin/sh", "-c", action.run] if isinstance(action.run, str) else action.run
     if action.stdin:
         options["stdin"] = action.stdin.encode()
+    if action.seed is not None:
+        options["env"] = dict.fromkeys(("TREESEARCH_SEED", "PYTHONHASHSEED"), str(action.seed)) | (action.env or {})
+    return options
+
+
+async def _observe(envd: Client, operation: str, timeout: float, arguments: dict[str, Any]) -> Observation:
     try:
-        return _observation(await envd.call("run", action.timeout + _GRACE, argv=argv, limit=MAX_OUTPUT, **options))
+        reply = await envd.call(operation, timeout + _GRACE, timeout=timeout, limit=MAX_OUTPUT, **arguments)
+        return Observation.of(**dict(_Outcome.model_validate(reply)))
     except Refused as error:
         raise InvalidRequest(f"the command could not start: {error}") from error
-
-
-def _observation(reply: Any) -> Observation:
-    try:
-        return Observation.of(**dict(_Outcome.model_validate(reply)))
     except ValidationError as error:
         raise Disconnected("envd's reply is malformed") from error
+
+
+async def _edit(envd: Client, action: Write | Patch) -> Observation:
+    async def call(operation: str, **arguments: Any) -> Any:
+        return await envd.call(operation, action.timeout + _GRACE, **arguments)
+
+    began = time.perf_counter()
+    try:
+        report = await (editing.write(call, action) if isinstance(action, Write) else editing.patch(call, action))
+        observation = Observation(stdout=report[:MAX_OUTPUT], truncated=len(report) > MAX_OUTPUT)
+    except (Refused, BadPatch) as error:
+        observation = Observation.of(stderr=f"{error}\n".encode(errors="replace")[:MAX_OUTPUT], exit_code=1)
+    observation.duration_ms = (time.perf_counter() - began) * 1000
+    return observation
+
+
+async def _sequence(envd: Client, action: Sequence) -> Observation:
+    streams, codes, fields = (bytearray(), bytearray()), list[int](), dict[str, Any](duration_ms=0)
+    for step in action.sequence:
+        unset = type(step).model_fields.keys() - step.model_fields_set
+        inherited = {name: getattr(action, name) for name in {"timeout", "seed"} & unset}
+        seen = await perform(envd, step.model_copy(update=inherited))
+        codes.append(seen.exit_code)
+        fields["duration_ms"] += seen.duration_ms
+        fields |= {flag: True for flag in ("timed_out", "truncated", "restarted") if getattr(seen, flag)}
+        for stream, more in zip(streams, (seen.stdout_bytes, seen.stderr_bytes), strict=True):
+            stream += more
+            if len(stream) > MAX_OUTPUT:
+                del stream[MAX_OUTPUT // 2 : -MAX_OUTPUT // 2]
+                fields["truncated"] = True
+        if seen.exit_code and not action.keep_going:
+            break
+    return Observation.of(*map(bytes, streams), exit_code=next(filter(None, codes), 0), exit_codes=codes, **fields)

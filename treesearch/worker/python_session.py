@@ -1,0 +1,71 @@
+"""A Python session. This text is run by the guest's own Python, which may be as old as 3.6."""
+
+import ast
+import linecache
+import os
+import signal
+import sys
+import traceback
+import types
+
+
+def reseed(seed: int) -> None:
+    os.environ["TREESEARCH_SEED"] = str(seed)
+    __import__("random").seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+
+
+def execute(source: str, name: str, main: types.ModuleType) -> None:
+    linecache.cache[name] = len(source), None, source.splitlines(True), name
+    tree = compile(source, name, "exec", ast.PyCF_ONLY_AST)
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    exec(compile(tree, name, "exec"), vars(main))
+    if last:
+        sys.displayhook(eval(compile(ast.Expression(last.value), name, "eval"), vars(main)))
+
+
+def explain(error: BaseException) -> int:
+    """Print what Python would print on exit, and return the status that it would have."""
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            return (error.code or 0) & 255
+        print(error.code, file=sys.stderr)
+        return 1
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
+    return 1
+
+
+def serve() -> None:
+    requests, script, reports, pid = os.fdopen(os.dup(0)), os.dup(5), os.dup(7), os.getpid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(6, 2)
+    for descriptor in (5, 6, 7):
+        os.close(descriptor)
+    main = sys.modules["__main__"] = types.ModuleType("__main__")  # Where pickle looks for the input's classes.
+    for number, request in enumerate(requests, 1):
+        token, *seed = request.split()
+        status = 0
+        try:
+            try:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                if seed:
+                    reseed(int(seed[0]))
+                execute(os.pread(script, os.fstat(script).st_size, 0).decode("utf-8-sig"), f"<input {number}>", main)
+            finally:
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+        except BaseException as error:
+            status = explain(error)
+        if os.getpid() != pid:  # The input forked.
+            os._exit(status)
+        os.write(reports, f"{token} {status}\n".encode())
+
+
+if __name__ == "__main__":
+    driver = sys.modules[__name__]  # Kept alive, since it gives up its name.
+    serve()

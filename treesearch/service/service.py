@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import Self, TextIO
 
-from treesearch.errors import Conflict
+from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage import Lineage
 from treesearch.records import TreeRecord
 from treesearch.requests import OpenTree, UpdateTree
@@ -52,6 +52,7 @@ class Service:
             yield service
 
     async def open_tree(self, request: OpenTree) -> TreeRecord:
+        self._check_network(request)
         trees = self.lineage.trees
         async with self.lineage.writing():
             tree = trees.named(request.name) if request.name else None
@@ -63,10 +64,15 @@ class Service:
             return trees.get(tree)
 
     async def update_tree(self, name: str, request: UpdateTree) -> TreeRecord:
+        self._check_network(request)
         trees = self.lineage.trees
         async with self.lineage.writing():
             trees.update(tree := trees.resolve(name), request, request.spend)
             return trees.get(tree)
+
+    def _check_network(self, request: OpenTree | UpdateTree) -> None:
+        if request.network and not self.context.settings.network:
+            raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")
 
     async def _start(self) -> None:
         worker, templates = self.context.worker, self.lineage.templates

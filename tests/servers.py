@@ -2,10 +2,12 @@
 
 import os
 import re
+import select
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import treesearch
@@ -69,3 +71,9 @@ class Server:
         if self.process and self.process.poll() is None:
             self.stop()
         shutil.rmtree(self.data_dir, ignore_errors=True)
+
+
+def wait_for_exit(pids):
+    for pid in pids:
+        with suppress(ProcessLookupError), open(os.pidfd_open(pid)) as process:
+            assert select.select([process], [], [], 120)[0], f"process {pid} lives on"

@@ -1,0 +1,38 @@
+"""All five verbs through a real server, kept short because Firecracker runs it in an emulated host."""
+
+import os
+
+import pytest
+
+import treesearch
+from tests.witness import LOOK, after, bump, seen_from, started
+
+pytestmark = pytest.mark.conformance
+
+
+def test_the_five_verbs_keep_memory_and_disk_through_a_restart(tmp_path):
+    with treesearch.local(tmp_path / "data") as client:
+        assert os.environ.get("TREESEARCH_MONITOR", "auto") in ("auto", client.server()["monitor"])
+        parent = started(client.tree("conformance").root)
+        on_disk = "head -c 300000 /dev/urandom > /big; md5sum /big > /sum; sync; echo 3 > /proc/sys/vm/drop_caches; "
+        one, two = parent.expand([on_disk + bump(1), on_disk + bump(2)], timeout=300)
+        assert [one.observation.stdout, two.observation.stdout] == [after(1), after(2)]
+        assert one.size.disk >= 300000
+        assert one.read("/sum") != two.read("/sum")
+
+        [box] = one.branch()
+        assert box.run(bump(10)).stdout == after(1, 10)
+        checkpoint = box.checkpoint()
+        assert box.run(bump(100)).stdout == after(1, 10, 100)
+        box.rollback(two)
+        assert box.run(f"md5sum --quiet -c /sum; {LOOK}").stdout == after(2)
+        box.close()
+
+        assert two.prune().bytes_freed > 300000
+        assert one.prune(subtree=False).nodes == 1
+
+    with treesearch.local(tmp_path / "data") as client:
+        [last] = client.node(checkpoint.id).expand([f"md5sum --quiet -c /sum; {bump(5)}"])
+        assert (last.observation.stdout, last.timings.start) == (after(1, 10, 5), "cold")
+        assert seen_from(last) == after(1, 10, 5)
+    assert not (tmp_path / "data" / "run").exists()

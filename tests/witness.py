@@ -9,12 +9,12 @@ LOOK = 'echo 0 > /ask; read n < /tell; read -r log < /log; echo "$n$log"'
 
 def bump(step):
     """Adds to the counter and to the log, and prints both."""
-    return f"echo {step} > /ask; read n < /tell; printf ' +{step}' >> /log; {LOOK}"
+    return f"echo {step} > /ask; read n < /tell; printf ,%s {step} >> /log; {LOOK}"
 
 
 def after(*steps):
     """What `LOOK` or the last `bump` prints after these steps."""
-    return f"{sum(steps)}{''.join(f' +{step}' for step in steps)}\n"
+    return f"{sum(steps)}{''.join(f',{step}' for step in steps)}\n"
 
 
 def started(node):

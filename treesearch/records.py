@@ -87,6 +87,10 @@ class SandboxRecord(Record):
     state: Literal["running", "paused"]
     created: float
     recovered: bool = Field(False, description="Its VM was lost, and with it whatever it did after `node`.")
+    source: str = Field("", description="The template, snapshot or node that it was started from.")
+    expires: float | None = Field(None, description="When its time to live, or its retention once paused, ends.")
+    lifetime: dict[str, Any] = Field(default_factory=dict)
+    metadata: dict[str, str] = Field(default_factory=dict)
 
 
 class Event(Record):

@@ -25,6 +25,7 @@ class Settings(BaseSettings):
     max_vms: int = Field(128, ge=1, description="The most guests at once. Further work waits its turn.")
     queue_seconds: float = Field(600, gt=0, description="How long work waits for a VM before it is refused.")
     hot_memory_mib: int = Field(1024, ge=0, description="Memory for stopped VMs that are kept for their next step.")
+    spare_memory_mib: int = Field(512, ge=0, description="With less left on the host, idle sandboxes give up theirs.")
     max_images: int = Field(8, ge=1, description="Memory images to keep, beyond those that running guests need.")
     spare_monitors: int = Field(1, ge=0, description="Monitors started ahead of need, for each image.")
 

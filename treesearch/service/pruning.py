@@ -118,7 +118,8 @@ class Pruning:
 
     def _kept(self, tree: str) -> set[str]:
         sql = "select id from nodes where tree = ?1 and pinned union select node from sandboxes where tree = ?1"
-        return {*self._db.values(sql, tree), *self._context.held}
+        named = self._db.values("select node from snapshots where tree = ?", tree)
+        return {*self._db.values(sql, tree), *named, *self._context.held}
 
     def _purgeable(self, tree: str, chosen: set[str]) -> set[str]:
         """A record stays while another that stays descends from it, and the root's always does."""

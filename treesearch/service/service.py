@@ -25,8 +25,8 @@ class Service:
     def __init__(self, context: Context) -> None:
         self.context, self.lineage = context, context.lineage
         self.expanding = Expanding(context)
-        self.sandboxes = Sandboxes(context)
         self.pruning = Pruning(context)
+        self.sandboxes = Sandboxes(context, self.pruning)
         self.scoring = Scoring(context.lineage)
         self.uploads = Uploads(context.settings.data_dir / "uploads")
 

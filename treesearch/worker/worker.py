@@ -6,6 +6,7 @@ import time
 import uuid
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from storage.maps import Volume
@@ -81,6 +82,10 @@ class Worker:
             hot_vms=len(self.pool.parked),
             pid=os.getpid(),
         )
+
+    async def available_bytes(self) -> int:
+        """The memory that the host could still give without swapping."""
+        return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) << 10
 
     @translated
     async def base(self, packages: tuple[str, ...] = (), warm_up: str = "") -> Capture:
@@ -164,13 +169,13 @@ class Worker:
             raise
 
     @translated
-    async def capture(self, vm: str) -> Capture:
-        """Snapshot a VM, which runs on whether or not that worked. Never cancel it: the VM stands on it."""
+    async def capture(self, vm: str, resume: bool = True) -> Capture:
+        """Snapshot a VM. With `resume` it runs on, whether or not that worked. Never cancel it: the VM stands on it."""
         instance = self._instance(vm)
         try:
             return await self._capture(instance)
         finally:
-            if instance.machine.alive:
+            if resume and instance.machine.alive:
                 await finish(instance.resume())
 
     @translated

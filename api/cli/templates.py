@@ -1,3 +1,150 @@
+"""Making, listing and removing templates."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
+from rich.console import Console
+
+from api.cli.common import ApiKey, Url, plain, show, size
+from treesearch import Client, InvalidRequest, NotFound
+from treesearch.templates import TemplateRecord
 
 commands = typer.Typer()
+template = typer.Typer(help="List, save and remove templates.", no_args_is_help=True)
+commands.add_typer(template, name="template")
+
+Name = Annotated[str, typer.Option("--name", "-t", help="The template's name. One that has it already is replaced.")]
+Vcpus = Annotated[int | None, typer.Option(help="1, or the base template's, unless given.")]
+Memory = Annotated[int | None, typer.Option(help="512, or the base template's, unless given.")]
+Disk = Annotated[int | None, typer.Option(help="8192, or the base template's, unless given.")]
+Start = Annotated[str | None, typer.Option(help="A shell line that is left running in the template.")]
+Ready = Annotated[str | None, typer.Option(help="A shell line, tried until it succeeds. Without --start, CMD is run.")]
+ReadyTimeout = Annotated[float | None, typer.Option(help="Seconds for that; 300 unless given.")]
+Online = Annotated[bool | None, typer.Option(help="For RUN and the start command. On if the server's is.")]
+Username = Annotated[
+    str | None,
+    typer.Option(
+        envvar="TREESEARCH_REGISTRY_USERNAME",
+        help="For the registry. The password is TREESEARCH_REGISTRY_PASSWORD, or else is read from standard input.",
+    ),
+]
+
+
+@commands.command()
+def pull(
+    image: Annotated[str, typer.Argument(help="A reference, an OCI layout or a `docker save` archive.")],
+    name: Name,
+    tag: Annotated[str | None, typer.Option(help="Which image of an archive that has several.")] = None,
+    vcpus: Vcpus = None,
+    memory_mib: Memory = None,
+    disk_mib: Disk = None,
+    start: Start = None,
+    ready: Ready = None,
+    ready_timeout: ReadyTimeout = None,
+    network: Online = None,
+    username: Username = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Make a template from an image."""
+    options = _options(vcpus, memory_mib, disk_mib, start, ready, ready_timeout, network, username)
+    with Client(url, api_key) as client:
+        _show(client.pull(image, name, tag=tag, **options))
+
+
+@commands.command()
+def build(
+    name: Name,
+    context: Annotated[Path, typer.Argument(help="The folder that COPY reads from.")] = Path(),
+    file: Annotated[Path | None, typer.Option("--file", "-f", help="The context's Dockerfile unless given.")] = None,
+    build_arg: Annotated[list[str] | None, typer.Option(help="NAME=VALUE, or a variable's NAME.")] = None,
+    target: Annotated[str | None, typer.Option(help="The stage to build; the last unless given.")] = None,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step again.")] = False,
+    timeout: Annotated[float | None, typer.Option(help="Seconds for each RUN; 3600 unless given.")] = None,
+    vcpus: Vcpus = None,
+    memory_mib: Memory = None,
+    disk_mib: Disk = None,
+    start: Start = None,
+    ready: Ready = None,
+    ready_timeout: ReadyTimeout = None,
+    network: Online = None,
+    username: Username = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Make a template from a Dockerfile."""
+    options = _options(vcpus, memory_mib, disk_mib, start, ready, ready_timeout, network, username)
+    options |= {"build_args": dict(map(_build_arg, build_arg or [])), "no_cache": no_cache, "timeout": timeout}
+    with Client(url, api_key) as client:
+        _show(client.build(context, name, dockerfile=file, target=target, **options))
+
+
+@template.command("ls")
+def list_templates(url: Url = None, api_key: ApiKey = None) -> None:
+    """List the templates."""
+    with Client(url, api_key) as client:
+        _show(client.templates())
+
+
+@template.command()
+def save(
+    node: Annotated[str, typer.Argument(help="A node's id, or a tree's name for its root.")],
+    name: Name,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Make a template of a node as it is, running processes included."""
+    with Client(url, api_key) as client:
+        try:
+            found = client.get_tree(node).root
+        except NotFound:
+            found = client.node(node)
+        _show(client.save_template(found, name))
+
+
+@template.command("rm")
+def remove(names: list[str], url: Url = None, api_key: ApiKey = None) -> None:
+    """Remove templates. Trees that began with them go on."""
+    with Client(url, api_key) as client:
+        for name in names:
+            client.delete_template(name)
+
+
+@template.command()
+def prune(url: Url = None, api_key: ApiKey = None) -> None:
+    """Forget cached build steps and image layers. Every template stays."""
+    with Client(url, api_key) as client:
+        freed = client.prune_build_cache()
+    show({"bytes_freed": freed}, ["freed"], [[size(freed)]])
+
+
+def _options(*values: Any) -> dict[str, Any]:
+    *settings, username = values
+    names = "vcpus", "memory_mib", "disk_mib", "start", "ready", "ready_timeout", "network"
+    errors = Console(stderr=True, soft_wrap=True)
+    login = {"username": username, "password": _password()} if username else None
+    return dict(zip(names, settings, strict=True), login=login, on_log=lambda line: errors.print(plain(line)))
+
+
+def _password() -> str:
+    if password := os.environ.get("TREESEARCH_REGISTRY_PASSWORD"):
+        return password
+    return str(typer.prompt("Password", hide_input=True, err=True)) if sys.stdin.isatty() else sys.stdin.read().strip()
+
+
+def _build_arg(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals and name not in os.environ:
+        raise InvalidRequest(f"--build-arg {name} has no value; write {name}=VALUE, or set that variable")
+    return name, value if equals else os.environ[name]
+
+
+def _show(data: TemplateRecord | list[TemplateRecord]) -> None:
+    rows = [
+        (each.name, each.source, each.vcpus, size(each.memory_mib << 20), size(each.disk_mib << 20), each.start)
+        for each in (data if isinstance(data, list) else [data])
+    ]
+    show(data, ["name", "source", "vCPUs", "memory", "disk", "start"], rows)

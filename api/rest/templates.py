@@ -1,3 +1,106 @@
-from fastapi import APIRouter
+"""Routes on templates."""
 
-router = APIRouter()
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from api.rest.common import Stream, TheService
+from api.rest.server import Collected
+from treesearch.errors import Cancelled, TreesearchError
+from treesearch.service import Service
+from treesearch.service.building import dockerfile
+from treesearch.service.building.plan import Image, Stage
+from treesearch.templates import Build, FromNode, Options, Pull, TemplateRecord
+from vmm.guest.tools import architecture
+from vmm.tasks import in_thread
+
+router = APIRouter(prefix="/templates", tags=["templates"])
+log = logging.getLogger(__name__)
+
+_HEARTBEAT = 15
+
+
+class Templates(BaseModel):
+    templates: list[TemplateRecord]
+
+
+@router.get("")
+async def list_templates(service: TheService) -> Templates:
+    return Templates(templates=service.builder.all())
+
+
+@router.post("")
+async def template_from_node(service: TheService, body: FromNode) -> TemplateRecord:
+    """The node as it is, running processes included."""
+    return await service.builder.from_node(body)
+
+
+@router.post("/pull")
+async def pull(service: TheService, body: Pull) -> Stream:
+    """JSON Lines of `{log}`, then one `{template}` or `{error}`. Hanging up cancels the pull."""
+    async with AsyncExitStack() as resources:
+        archive = resources.enter_context(service.uploads.take(body.upload)) if body.upload else None
+        return _building(service, [Stage(Image(body.image, archive))], body, None, resources)
+
+
+@router.post("/build")
+async def build(service: TheService, body: Build) -> Stream:
+    """JSON Lines of `{log}`, then one `{template}` or `{error}`. Hanging up cancels the build."""
+    async with AsyncExitStack() as resources:
+        context = resources.enter_context(service.uploads.take(body.context)) if body.context else None
+        stages = await in_thread(dockerfile.parse, body.dockerfile, body.build_args, architecture().debian, body.target)
+        return _building(service, stages, body, context, resources)
+
+
+@router.post("/prune")
+async def prune_build_cache(service: TheService) -> Collected:
+    """Forget cached steps and layers. Every template stays."""
+    return Collected(bytes_freed=await service.builder.prune())
+
+
+@router.delete("/{name:path}", status_code=204)
+async def delete_template(service: TheService, name: str) -> None:
+    """Trees that began with it go on."""
+    await service.builder.delete(name)
+
+
+def _building(
+    service: Service, stages: Sequence[Stage], options: Options, context: Path | None, resources: AsyncExitStack
+) -> Stream:
+    said: asyncio.Queue[dict[str, object]] = asyncio.Queue()
+
+    async def work() -> None:
+        last: dict[str, object] = {"error": Cancelled("the server is stopping; build again later").to_json()}
+        try:
+            made = await service.builder.build(stages, options, lambda line: said.put_nowait({"log": line}), context)
+            last = {"template": made.model_dump()}
+        except TreesearchError as error:
+            last = {"error": error.to_json()}
+        except Exception as error:
+            log.exception("building %s failed", options.name)
+            surprise = TreesearchError(f"unexpected {type(error).__name__}; the server's log has the details")
+            last = {"error": surprise.to_json()}
+        finally:
+            said.put_nowait(last)
+
+    async def lines() -> AsyncIterator[bytes]:
+        while True:
+            try:
+                item = await asyncio.wait_for(said.get(), _HEARTBEAT)
+            except TimeoutError:
+                yield b"{}\n"  # Keeps a proxy from giving up on a quiet step.
+                continue
+            yield json.dumps(item).encode() + b"\n"
+            if "log" not in item:
+                return
+
+    task = service.context.chores.start(work())
+    resources.push_async_callback(asyncio.wait, [task])
+    resources.callback(task.cancel)
+    return Stream(lines(), resources.pop_all(), "application/x-ndjson")

@@ -1,4 +1,7 @@
-"""Takes the guest from a bare kernel to a mounted disk. It asks nothing of the disk but that it is ext4."""
+"""Takes the guest from a bare kernel to a mounted disk. It asks nothing of the disk but that it is ext4.
+
+On a disk of zeros the guest stays bare. Restoring that snapshot over another disk is far quicker than booting on it.
+"""
 
 import fcntl
 import os
@@ -43,8 +46,11 @@ def prepare_guest() -> None:
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_NOFILE, (8192, 524288))
     _load_drivers()
-    _switch_to_disk()
-    _mount_kernel_file_systems()
+    _free_initramfs()
+    mount_kernel_file_systems()
+    if _disk_is_formatted():
+        switch_to_disk()
+        mount_kernel_file_systems()
     for path, value in _QUIET.items():
         with suppress(OSError), open(path, "w") as setting:  # A user's kernel may lack any of them.
             setting.write(value)
@@ -62,19 +68,26 @@ def _load_drivers() -> None:
                 print(f"envd: skipped {name}: {error.strerror}")
 
 
-def _switch_to_disk() -> None:
+def _free_initramfs() -> None:
     # All that envd needs is loaded by now, and must never come from the disk. Mapped files outlive their names.
     sys.path.clear()
     sys.path_importer_cache.clear()
     for folder, _, names in (*os.walk("/modules"), *os.walk("/usr")):
         for name in names:
             os.unlink(f"{folder}/{name}")
-    libc.mount("devtmpfs", "/dev", "devtmpfs")
+
+
+def _disk_is_formatted() -> bool:
     give_up = time.monotonic() + 10
     while not os.path.exists(_DISK):
         if time.monotonic() > give_up:
             sys.exit(f"envd: there is no {_DISK}. The kernel needs ACPI, virtio-mmio and virtio-blk.")
         time.sleep(0.01)
+    with open(_DISK, "rb") as disk:  # Closing it drops what the kernel has cached of it.
+        return any(disk.read(2048))
+
+
+def switch_to_disk() -> None:
     os.mkdir("/disk")
     try:  # Without both options, ext4 starts a thread that works in the background.
         libc.mount(_DISK, "/disk", "ext4", libc.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps")
@@ -86,12 +99,13 @@ def _switch_to_disk() -> None:
     os.chdir("/")
 
 
-def _mount_kernel_file_systems() -> None:
+def mount_kernel_file_systems() -> None:
     for kind, target, flags, options in _MOUNTS:
         os.makedirs(target, exist_ok=True)
         libc.mount(kind, target, kind, flags, options)
     for name, suffix in _DEVICE_LINKS.items():
-        os.symlink(f"/proc/self/fd{suffix}", f"/dev/{name}")
+        with suppress(FileExistsError):  # Every mount of devtmpfs shows the same files.
+            os.symlink(f"/proc/self/fd{suffix}", f"/dev/{name}")
     if not os.path.lexists("/tmp"):
         os.mkdir("/tmp")
         os.chmod("/tmp", 0o1777)

@@ -11,6 +11,9 @@ from treesearch.lineage.database import Database, Row, new_id
 from treesearch.lineage.nodes import read_manifest
 from vmm.manifest import Manifest
 
+HIDDEN = ".build/"
+"""The names of the templates and trees that builds keep for themselves start with this."""
+
 
 @dataclass(frozen=True)
 class Template:
@@ -33,11 +36,19 @@ class Templates:
     def get(self, name: str) -> Template:
         if template := self.find(name):
             return template
-        known = ", ".join(template.name for template in self.current()[:20])
+        known = ", ".join(template.name for template in self.listed()[:20])
         raise NotFound(f"there is no template {name!r}; there are: {known}")
 
     def current(self) -> list[Template]:
         return [_template(row) for row in self._db.rows("select * from templates where current order by name")]
+
+    def listed(self) -> list[Template]:
+        return [template for template in self.current() if not template.name.startswith(HIDDEN)]
+
+    def under(self, tree: str) -> Template:
+        """The version that a tree began with."""
+        sql = "select * from templates where id = (select template from trees where id = ?)"
+        return _template(self._db.rows(sql, tree)[0])
 
     def manifests(self, only_derived: bool = False) -> dict[str, Manifest]:
         rows = self._db.rows("select id, manifest from templates where derived or not ?", only_derived)

@@ -1,15 +1,24 @@
 """The two clients."""
 
-from typing import TYPE_CHECKING, Any, Self
+import os
+from collections.abc import Callable
+from contextlib import aclosing
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Self
 
 import httpx
 
+from treesearch.errors import InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.records import CheckReport, TreeRecord
-from treesearch.sdk.handle import given
+from treesearch.sdk.archives import Ignored, opened, packed, pieces, read_text
+from treesearch.sdk.handle import given, id_of
 from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.transport import Transport, operation, segment
 from treesearch.sdk.tree import Tree
+from treesearch.templates import TemplateRecord
+
+PathLike = str | os.PathLike[str]
 
 
 class _Operations:
@@ -63,6 +72,89 @@ class _Operations:
         return [Sandbox._bind(self._transport, record) for record in records]
 
     @operation
+    async def import_tree(self, file: PathLike | IO[bytes], name: str | None = None) -> Tree:
+        """Add a tree that was exported as one file, under its own name unless another is given."""
+        upload = await self._upload(file)
+        record = await self._transport.call("POST", "/v1/trees/import", given(upload=upload, name=name))
+        return Tree._bind(self._transport, record)
+
+    @operation
+    async def templates(self) -> list[TemplateRecord]:
+        return [TemplateRecord(**each) for each in (await self._transport.call("GET", "/v1/templates"))["templates"]]
+
+    @operation
+    async def save_template(self, node: Node | str, name: str) -> TemplateRecord:
+        """Let trees start from a node as it is, running processes included."""
+        body = {"name": name, "node": id_of(node)}
+        return TemplateRecord(**await self._transport.call("POST", "/v1/templates", body))
+
+    @operation
+    async def pull(
+        self,
+        image: PathLike,
+        name: str,
+        *,
+        tag: str | None = None,
+        on_log: Callable[[str], object] | None = None,
+        **options: Any,
+    ) -> TemplateRecord:
+        """Make a template of an image: a reference, or the path of an OCI layout or a `docker save` archive.
+
+        `tag` chooses among the images of an archive. The options are those of `treesearch.templates.Options`.
+        """
+        path = Path(image).expanduser()
+        if (
+            not isinstance(image, str)
+            or image.startswith(("/", ".", "~"))
+            or image.endswith((".tar", ".tar.gz", ".tgz"))
+            or any(map(os.path.isfile, (path, path / "index.json")))
+        ):
+            if path.is_dir() and not any((path / index).is_file() for index in ("index.json", "manifest.json")):
+                raise InvalidRequest(
+                    f"{path} has no index.json, so it is not an OCI layout; `build` takes a Dockerfile"
+                )
+            upload = await (self._transport.upload(packed(path)) if path.is_dir() else self._upload(path))
+            return await self._make("pull", on_log, name=name, upload=upload, image=tag, **options)
+        if tag:
+            raise InvalidRequest("`tag` is for archives; write a registry's tag in the reference, as NAME:TAG")
+        return await self._make("pull", on_log, name=name, image=image, **options)
+
+    @operation
+    async def build(
+        self,
+        context: PathLike,
+        name: str,
+        *,
+        dockerfile: PathLike | None = None,
+        build_args: dict[str, str] | None = None,
+        target: str | None = None,
+        on_log: Callable[[str], object] | None = None,
+        **options: Any,
+    ) -> TemplateRecord:
+        """Make a template from a folder and a Dockerfile, which is the one in that folder unless given.
+
+        The options are those of `treesearch.templates.Options`.
+        """
+        if not (folder := Path(context).expanduser()).is_dir():
+            raise NotFound(f"there is no folder {folder}; a build's context is the folder that COPY reads from")
+        usual = [folder / each for each in ("Dockerfile", "dockerfile", "Containerfile")]
+        recipe = Path(dockerfile) if dockerfile else next(filter(Path.exists, usual), usual[0])
+        options |= {"dockerfile": read_text(recipe), "build_args": build_args, "target": target}
+        lists = filter(Path.is_file, (Path(f"{recipe}.dockerignore"), folder / ".dockerignore"))
+        upload = await self._transport.upload(packed(folder, Ignored(next(map(read_text, lists), ""))))
+        return await self._make("build", on_log, name=name, context=upload, **options)
+
+    @operation
+    async def delete_template(self, name: str) -> None:
+        """Trees that began with it go on."""
+        await self._transport.call("DELETE", f"/v1/templates/{segment(name)}")
+
+    @operation
+    async def prune_build_cache(self) -> int:
+        """Forget cached steps and layers, and return the bytes freed. Every template stays."""
+        return int((await self._transport.call("POST", "/v1/templates/prune"))["bytes_freed"])
+
+    @operation
     async def server(self) -> dict[str, Any]:
         """The server's version, monitor, limits and load."""
         return dict(await self._transport.call("GET", "/v1/server"))
@@ -80,6 +172,23 @@ class _Operations:
     @operation
     async def close(self) -> None:
         await self._transport.close()
+
+    async def _upload(self, file: PathLike | IO[bytes]) -> str:
+        if not isinstance(file, str | os.PathLike):
+            return await self._transport.upload(pieces(file))
+        with opened(Path(file).expanduser()) as source:
+            return await self._transport.upload(pieces(source))
+
+    async def _make(self, verb: str, on_log: Callable[[str], object] | None, /, **body: Any) -> TemplateRecord:
+        async with aclosing(self._transport.lines("POST", f"/v1/templates/{verb}", given(**body))) as lines:
+            async for line in lines:
+                if "template" in line:
+                    return TemplateRecord(**line["template"])
+                if "error" in line:
+                    raise TreesearchError.from_json(line["error"])
+                if "log" in line and on_log:
+                    on_log(line["log"])
+        raise Unreachable(f"the server hung up during the {verb}; try again, and it goes on from the last whole step")
 
 
 class Client(_Operations):

@@ -1,4 +1,7 @@
-"""The `base` template's snapshot: booted once into the user's cache, and linked from there into each data directory."""
+"""Snapshots of a first boot: made once into the user's cache, and linked from there into each data directory.
+
+With the base disk that is the `base` template. With no disk it is a bare guest, which builds restore over their own.
+"""
 
 import fcntl
 import hashlib
@@ -35,21 +38,24 @@ class _Cached(BaseModel):
     blobs: list[str]
 
 
-def version(files: BootFiles, disk: Path, signature: Signature, warm_up: str = "") -> str:
+def version(files: BootFiles, disk: Path | Shape, signature: Signature, warm_up: str = "") -> str:
     """Changes with anything that the snapshot is made from."""
-    parts = files.kernel.name, files.initramfs.name, disk.name, signature, Shape(), warm_up + _WARM_UP
+    name, shape = (None, disk) if isinstance(disk, Shape) else (disk.name, Shape())
+    parts = files.kernel.name, files.initramfs.name, name, signature, shape, warm_up + _WARM_UP
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-async def snapshot(pool: Pool, lease: Lease, files: BootFiles, disk: Path, cache: Path, warm_up: str = "") -> Manifest:
-    """`warm_up` is shell lines to run before the usual ones."""
+async def snapshot(
+    pool: Pool, lease: Lease, files: BootFiles, disk: Path | Shape, cache: Path, warm_up: str = ""
+) -> Manifest:
+    """`disk` is a base disk, or the shape of a bare guest. `warm_up` is shell lines to run before the usual ones."""
     folder = cache / "snapshots" / version(files, disk, pool.host.monitor.signature, warm_up)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
         await in_thread(fcntl.flock, lock, fcntl.LOCK_EX)
         with suppress(FileNotFoundError, ValidationError, BrokenBlob):
             return await in_thread(_load, folder, lease)
-        log.info("Booting the base template, once")
+        log.info("Booting %s, once", f"a bare guest of {disk}" if isinstance(disk, Shape) else "the base template")
         manifest = await _boot(pool, lease, files, disk, warm_up)
         await in_thread(_save, folder, _Cached(manifest=manifest, blobs=lease.digests), lease.store)
         return manifest
@@ -62,9 +68,12 @@ async def settle(instance: Instance) -> None:
         await perform(instance.envd, Run(run="true"))
 
 
-async def _boot(pool: Pool, lease: Lease, files: BootFiles, disk: Path, warm_up: str) -> Manifest:
-    volume, _ = await in_thread(pool.host.volumes.write, lease, Volume(disk.stat().st_size), file_deltas(disk))
-    instance = await pool.boot(Shape(), files, volume)
+async def _boot(pool: Pool, lease: Lease, files: BootFiles, disk: Path | Shape, warm_up: str) -> Manifest:
+    if isinstance(disk, Shape):
+        instance = await pool.boot(disk, files, Volume(disk.disk_mib << 20))
+    else:
+        volume, _ = await in_thread(pool.host.volumes.write, lease, Volume(disk.stat().st_size), file_deltas(disk))
+        instance = await pool.boot(Shape(), files, volume)
     try:
         await instance.envd.call("run", None, argv=["/bin/sh", "-c", warm_up + _WARM_UP])
         await settle(instance)

@@ -54,3 +54,11 @@ def base_disk(cache: Path, progress: Progress, extra: tuple[str, ...] = ()) -> P
         tools.run([*as_root, "sh", "-c", _FORMAT, "sh", archive, root, mke2fs, disk])
 
     return cached(cache, "disk", (tools.SUITE, tools.architecture().debian, options, _FORMAT, size), build, progress)
+
+
+def blank_disk(disk: Path, size: int) -> None:
+    """An empty file system like the base disk's, in a new sparse file."""
+    with disk.open("wb") as file:
+        file.truncate(size)
+    options = "-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-O", "^has_journal", "-E", "discard,root_owner=0:0"
+    tools.run([tools.find("mke2fs", "e2fsprogs"), *options, disk], "Check that the temporary folder has room.")

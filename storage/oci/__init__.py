@@ -1,0 +1,1 @@
+"""Reading OCI images, from a registry or an archive. Everything here blocks."""

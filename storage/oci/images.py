@@ -1,0 +1,227 @@
+"""From a reference or an archive to one image: its configuration and its layers, all checked against their digests."""
+
+import hashlib
+import json
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO, Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from storage.oci import tars
+from storage.oci.errors import Corrupt, ImageError, Missing, WrongPlatform
+from storage.oci.references import DIGEST, Reference
+from storage.oci.registry import MAX_DOCUMENT, Registry
+
+T = TypeVar("T")
+Digest = Annotated[str, Field(pattern=f"^({DIGEST})$")]
+
+MAX_LAYERS = 1000
+_MAX_NESTING = 4
+_OVERLAYBD = "containerd.io/snapshot/overlaybd/"
+_NAMES = "io.containerd.image.name", "org.opencontainers.image.ref.name"
+
+
+class Platform(BaseModel):
+    os: str = "linux"
+    architecture: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.os}/{self.architecture}"
+
+
+class Descriptor(BaseModel):
+    digest: Digest
+    size: int = Field(ge=0, le=tars.MAX_UNPACKED)
+    platform: Platform | None = None
+    annotations: dict[str, str] | None = None
+
+
+class _Manifest(BaseModel):
+    """An image's, or an index of several."""
+
+    manifests: list[Descriptor] | None = None
+    config: Descriptor | None = None
+    layers: list[Descriptor] | None = Field(None, max_length=MAX_LAYERS)
+
+
+class Process(BaseModel):
+    Env: list[str] | None = None
+    WorkingDir: str | None = None
+    User: str | None = None
+    Entrypoint: list[str] | None = None
+    Cmd: list[str] | None = None
+
+
+class _RootFs(BaseModel):
+    diff_ids: list[Digest] | None = None
+
+
+class _Config(Platform):
+    config: Process | None = None
+    rootfs: _RootFs
+
+
+class _Saved(BaseModel):
+    """An entry of the manifest.json that `docker save` writes."""
+
+    Config: str
+    RepoTags: list[str] | None = None
+    Layers: list[str] = Field(max_length=MAX_LAYERS)
+
+
+@dataclass(frozen=True)
+class Layer:
+    diff_id: str
+    """The digest of its plain tar."""
+    size: int
+    fetch: Callable[[], Iterator[bytes]]
+    """Its bytes as they are stored. They are known to be right only once the last has come."""
+    descriptor: Descriptor | None = None
+
+
+@dataclass(frozen=True)
+class Image:
+    process: Process
+    layers: list[Layer]
+
+    @property
+    def is_overlaybd(self) -> bool:
+        notes = [(layer.descriptor and layer.descriptor.annotations) or {} for layer in self.layers]
+        if any("turbo" in each.get(f"{_OVERLAYBD}version", "") or "/turbo-oci/" in " ".join(each) for each in notes):
+            raise ImageError(
+                "this is a turbo-OCI image; pull the image that it was made from, or a native overlaybd one"
+            )
+        marks = {f"{_OVERLAYBD}blob-digest" in each for each in notes}
+        if len(marks) > 1:
+            raise ImageError("this image mixes overlaybd layers with tar layers; convert all of it")
+        return True in marks
+
+
+def from_registry(registry: Registry, version: str, architecture: str) -> Image:
+    top = registry.manifest(version)
+    return _resolve(
+        b"".join(verified([top], version)) if ":" in version else top,
+        lambda listed: [registry.manifest(listed.digest)],
+        lambda blob: registry.chunks(blob.digest, 0, blob.size),
+        architecture,
+    )
+
+
+def from_archive(file: IO[bytes], tag: str | None, architecture: str) -> Image:
+    """`file` is a plain tar of an OCI layout, or what `docker save` writes."""
+    file.seek(0)
+    archive = tarfile.TarFile(fileobj=file)
+    members = {tars.rooted(member.name): member for member in tars.members(archive)}
+    # A layout that was packed with its folder has everything one level down.
+    tops = sorted((path for path in members if path.endswith(("/index.json", "/manifest.json"))), key=len)
+    if not tops:
+        raise ImageError("the archive has no index.json or manifest.json; make it with `docker save`, not `export`")
+    folder = tops[0].rpartition("/")[0]
+
+    def read(name: str) -> Iterator[bytes]:
+        try:
+            found = archive.extractfile(members[tars.rooted(f"{folder}/{name}")])
+        except (KeyError, RecursionError):
+            found = None
+        if not found:
+            raise ImageError(f"the archive lacks {name}; save the image again")
+        yield from iter(lambda: found.read(tars.CHUNK), b"")
+
+    def blob(descriptor: Descriptor) -> Iterator[bytes]:
+        return read(f"blobs/{descriptor.digest.replace(':', '/')}")
+
+    if f"{folder}/index.json" in members:
+        listed = _parsed(_Manifest, _whole(read("index.json"))).manifests or []
+        named = [([(each.annotations or {}).get(key, "") for key in _NAMES], each) for each in listed]
+        index = {"manifests": [each.model_dump() for each in _tagged(named, tag)]}
+        return _resolve(json.dumps(index).encode(), blob, blob, architecture)
+    entries = _parsed(list[_Saved], _whole(read("manifest.json")))
+    saved = _tagged([(each.RepoTags or [], each) for each in entries], tag)[0]
+    config = _config(_whole(read(saved.Config)), len(saved.Layers), architecture)
+    layers = [
+        Layer(diff_id, getattr(members.get(tars.rooted(f"{folder}/{name}")), "size", 0), lambda name=name: read(name))  # type: ignore[misc]
+        for diff_id, name in zip(config.rootfs.diff_ids or [], saved.Layers, strict=True)
+    ]
+    return Image(config.config or Process(), layers)
+
+
+def verified(chunks: Iterable[bytes], digest: str) -> Iterator[bytes]:
+    algorithm, _, expected = digest.partition(":")
+    hasher = hashlib.new(algorithm)
+    for chunk in chunks:
+        hasher.update(chunk)
+        yield chunk
+    if hasher.hexdigest() != expected:
+        raise Corrupt(f"the image's {digest} does not match its digest; push or save the image again")
+
+
+def _resolve(
+    document: bytes,
+    manifest_of: Callable[[Descriptor], Iterable[bytes]],
+    blob_of: Callable[[Descriptor], Iterable[bytes]],
+    architecture: str,
+) -> Image:
+    manifest = _parsed(_Manifest, document)
+    for _ in range(_MAX_NESTING):
+        if manifest.manifests is not None:
+            fitting = [each for each in manifest.manifests if str(each.platform) in ("None", f"linux/{architecture}")]
+            if not fitting:
+                raise _wrong_platform({str(each.platform) for each in manifest.manifests}, architecture)
+            manifest = _parsed(_Manifest, _whole(verified(manifest_of(fitting[0]), fitting[0].digest)))
+    if not manifest.config:
+        raise ImageError("this is not a container image, or it has Docker's first manifest format; push it again")
+    listed = manifest.layers or []
+    config = _config(_whole(verified(blob_of(manifest.config), manifest.config.digest)), len(listed), architecture)
+
+    def layer(diff_id: str, blob: Descriptor) -> Layer:
+        return Layer(diff_id, blob.size, lambda: verified(blob_of(blob), blob.digest), blob)
+
+    return Image(config.config or Process(), list(map(layer, config.rootfs.diff_ids or [], listed)))
+
+
+def _config(document: bytes, layers: int, architecture: str) -> _Config:
+    config = _parsed(_Config, document)
+    if str(config) not in ("linux/", f"linux/{architecture}"):
+        raise _wrong_platform({str(config)}, architecture)
+    if len(config.rootfs.diff_ids or []) != layers:
+        raise ImageError("the image's manifest and configuration disagree on how many layers it has")
+    return config
+
+
+def _wrong_platform(offered: set[str], architecture: str) -> WrongPlatform:
+    known = ", ".join(sorted(offered - {"unknown/unknown"})) or "no platform"
+    return WrongPlatform(f"the image is for {known}, and this server needs linux/{architecture}; build it for that")
+
+
+def _tagged(named: list[tuple[list[str], T]], tag: str | None) -> list[T]:
+    def spellings(name: str) -> set[str]:
+        with suppress(ImageError):
+            return {name, str(Reference.parse(name))}
+        return {name}
+
+    known = sorted({next(filter(None, names), "") for names, _ in named})
+    if tag is None and len(known) > 1:
+        raise ImageError(f"the archive holds several images; choose one with `tag`: {', '.join(known[:20])}")
+    if found := [each for names, each in named if tag is None or any(spellings(tag) & spellings(n) for n in names)]:
+        return found
+    raise Missing(f"the archive has no image {tag or 'at all'}; it has: {', '.join(known[:20])}")
+
+
+def _whole(chunks: Iterable[bytes]) -> bytes:
+    document = b""
+    for chunk in chunks:
+        if len(document := document + chunk) > MAX_DOCUMENT:
+            raise ImageError(f"an image's manifest and configuration are limited to {MAX_DOCUMENT >> 20} MiB each")
+    return document
+
+
+def _parsed(kind: type[T], document: bytes) -> T:
+    try:
+        return TypeAdapter(kind).validate_json(document)
+    except ValidationError as error:
+        first: Any = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise ImageError(f"this is not a container image's description ({where}: {first['msg']})") from None

@@ -1,0 +1,64 @@
+"""Tar archives, however they are compressed."""
+
+import bz2
+import gzip
+import io
+import lzma
+import posixpath
+import tarfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import zstandard
+
+from storage.oci.errors import ImageError
+
+CHUNK = 1 << 20
+MAX_UNPACKED = 256 << 30
+MAX_MEMBERS = 5_000_000
+
+_DECOMPRESSORS: dict[bytes, Any] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"\x28\xb5\x2f\xfd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
+    b"\xfd7zXZ\x00": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError, OSError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise ImageError(f"{what} is not a whole tar archive ({error})") from error
+
+
+def is_compressed(head: bytes) -> bool:
+    return head.startswith(tuple(_DECOMPRESSORS))
+
+
+def decompressed(file: IO[bytes], limit: int = MAX_UNPACKED) -> Iterator[bytes]:
+    """The format is told by content, since media types and file names often lie."""
+    head, size = file.read(16), 0
+    file.seek(-len(head), io.SEEK_CUR)
+    stream = next((opener(file) for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), file)
+    while chunk := stream.read(CHUNK):
+        if (size := size + len(chunk)) > limit:
+            raise ImageError(f"an archive may unpack to at most {limit >> 20} MiB")
+        yield chunk
+
+
+def members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    for count, member in enumerate(archive):
+        if count == MAX_MEMBERS:
+            raise ImageError(f"an archive may hold at most {MAX_MEMBERS} members")
+        yield member
+
+
+def rooted(name: str) -> str:
+    """An absolute path with no `..` left in it: what would climb out stays at the root, as Docker has it."""
+    return posixpath.normpath("/" + posixpath.normpath("/" + name).lstrip("/"))

@@ -1,0 +1,16 @@
+import pytest
+
+
+@pytest.fixture
+def build(client, tmp_path, request):
+    """Builds a Dockerfile beside some files, and gives the root of a tree on the result. `build.log` has the lines."""
+
+    def build(dockerfile, files=None, name=request.node.originalname, **options):
+        for path, text in {"Dockerfile": dockerfile, **(files or {})}.items():
+            (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / path).write_text(text)
+        build.log = []
+        build.template = client.build(tmp_path, name, on_log=build.log.append, **options)
+        return client.tree(template=name).root
+
+    return build

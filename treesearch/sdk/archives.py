@@ -1,0 +1,102 @@
+"""Sending files and folders to a server, a piece at a time."""
+
+import codecs
+import os
+import posixpath
+import re
+import stat
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from treesearch.errors import InvalidRequest, NotFound
+
+_PIECE = 1 << 20
+_WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+def read_text(path: Path) -> str:
+    """A file as any editor may have saved it."""
+    with opened(path) as file:
+        data = file.read()
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidRequest(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def opened(path: Path) -> IO[bytes]:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        kind = NotFound if isinstance(error, FileNotFoundError) else InvalidRequest
+        raise kind(f"cannot read {path}: {error.strerror}") from error
+
+
+def pieces(file: IO[bytes]) -> Iterator[bytes]:
+    while piece := file.read(_PIECE):
+        yield piece
+
+
+class Ignored:
+    """The patterns of a .dockerignore. The last one to match a path, or a folder above it, decides."""
+
+    def __init__(self, text: str = "") -> None:
+        self._rules: list[tuple[re.Pattern[str], bool]] = []
+        for number, line in enumerate(text.split("\n"), 1):
+            if not line.startswith("#") and (pattern := line.strip().removeprefix("!").strip()):
+                try:
+                    self._rules.append((_compiled(pattern), not line.strip().startswith("!")))
+                except re.error:
+                    raise InvalidRequest(f".dockerignore, line {number}: {pattern!r} is not a pattern") from None
+        self.has_exceptions = not all(ignores for _, ignores in self._rules)
+
+    def __contains__(self, path: str) -> bool:
+        return next((ignores for rule, ignores in reversed(self._rules) if rule.fullmatch(path)), False)
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    def translate(token: str) -> str:
+        return token if token[0] == "[" and len(token) > 1 else _WILDCARDS.get(token) or re.escape(token[-1])
+
+    tokens = re.findall(r"\*\*/?|\[[^]]+\]|\\?.", posixpath.normpath(pattern).lstrip("/"))
+    return re.compile("".join(map(translate, tokens)) + "(/.*)?", re.DOTALL)
+
+
+def packed(folder: Path, ignored: Ignored | None = None) -> Iterator[bytes]:
+    """A tar of a folder's files, folders and links. No link is followed."""
+    for name, status in _walk(folder, "", ignored or Ignored()):
+        member = tarfile.TarInfo(name)
+        member.mode, member.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
+        if stat.S_ISDIR(status.st_mode):
+            member.type = tarfile.DIRTYPE
+            yield member.tobuf()
+        elif stat.S_ISLNK(status.st_mode):
+            member.type, member.linkname = tarfile.SYMTYPE, os.readlink(folder / name)
+            yield member.tobuf()
+        elif stat.S_ISREG(status.st_mode):
+            member.size = status.st_size
+            with opened(folder / name) as file:
+                yield member.tobuf()
+                yield from pieces(file)
+                if file.tell() != member.size:
+                    raise InvalidRequest(f"{folder / name} changed while it was being read; try again")
+            yield bytes(-member.size % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _walk(root: Path, below: str, ignored: Ignored) -> Iterator[tuple[str, os.stat_result]]:
+    try:
+        entries = sorted(os.scandir(root / below), key=lambda entry: entry.name)
+    except OSError as error:
+        if below not in ignored:
+            raise InvalidRequest(f"cannot read {root / below}: {error.strerror}") from error
+        return
+    for entry in entries:
+        if kept := (name := posixpath.join(below, entry.name)) not in ignored:
+            yield name, entry.stat(follow_symlinks=False)
+        if entry.is_dir(follow_symlinks=False) and (kept or ignored.has_exceptions):
+            yield from _walk(root, name, ignored)

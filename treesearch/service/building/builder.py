@@ -1,0 +1,121 @@
+"""The service's templates: making, listing and removing them."""
+
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from treesearch.errors import Conflict, NotFound
+from treesearch.lineage.templates import HIDDEN, Template
+from treesearch.service.building import commands, pulling
+from treesearch.service.building.cache import Cache, digest
+from treesearch.service.building.plan import Log, Stage
+from treesearch.service.building.site import Site
+from treesearch.service.building.stages import Stages, State, enter
+from treesearch.service.context import Context
+from treesearch.service.pruning import Pruning
+from treesearch.templates import FromNode, Options, TemplateRecord
+
+
+class Builder:
+    def __init__(self, context: Context, pruning: Pruning) -> None:
+        self._context, self._pruning = context, pruning
+        self._lineage, self._templates = context.lineage, context.lineage.templates
+        self._cache = Cache(context)
+
+    def all(self) -> list[TemplateRecord]:
+        return [_record(template) for template in self._templates.listed()]
+
+    def get(self, name: str) -> TemplateRecord:
+        if name.startswith(HIDDEN):
+            raise NotFound(f"there is no template {name!r}")
+        return _record(self._templates.get(name))
+
+    async def build(
+        self,
+        stages: Sequence[Stage],
+        options: Options,
+        log: Log,
+        context: Path | None = None,
+        metadata: dict[str, Any] | None = None,
+    ) -> TemplateRecord:
+        """Make the last stage the template `options.name`, in place of any that has the name.
+
+            stage = Stage("base", [Copy(["app"], "/app"), Env({"PORT": "80"}), Run("make -C /app")])
+            await builder.build([stage], Options(name="app", start="/app/serve"), print, context=folder_or_tar)
+
+        `metadata` is kept for the caller. A failure raises a typed error, `BuildFailed` if a step is to blame. Then, as
+        after a cancellation, the name means what it did, and the steps that were finished stay cached.
+        """
+        _require_free(options.name)
+        with ExitStack() as resources, pulling.translating():
+            site = Site(self._context, self._cache, options, log, resources)
+            await self._finish(site, await Stages(site, stages, context).build(len(stages) - 1), metadata or {})
+        return self.get(options.name)
+
+    async def from_node(self, request: FromNode, metadata: dict[str, Any] | None = None) -> TemplateRecord:
+        """The node as it is, running processes included. It shares the node's layers, and outlives its tree."""
+        _require_free(request.name)
+        async with self._lineage.writing():
+            manifest = self._lineage.nodes.manifest(request.node)
+            inherited = self._templates.under(self._lineage.nodes.place(request.node).tree).metadata
+            known = inherited | {"source": f"node {request.node}", "metadata": metadata or {}}
+            self._templates.add(request.name, request.node, manifest, [], metadata=known)
+            return self.get(request.name)
+
+    async def delete(self, name: str) -> None:
+        """Trees that began with it go on."""
+        _require_free(name)
+        steps = self._lineage.trees.named(HIDDEN + self.get(name).id)
+        async with self._lineage.writing():
+            self._templates.retire(name)
+        if steps:
+            with suppress(Conflict, NotFound):  # A build is using them.
+                await self._pruning.delete_tree(steps)
+        await self._pruning.collect()
+
+    async def prune(self) -> int:
+        """Forget the cached steps and layers, but for those of running builds. Returns the bytes freed."""
+        freed = 0
+        for tree in self._cache.trees():
+            with suppress(Conflict, NotFound):
+                freed += (await self._pruning.delete_tree(tree)).bytes_freed
+        return freed + await self._pruning.collect()
+
+    async def _finish(self, site: Site, state: State, metadata: dict[str, Any]) -> None:
+        options, config, worker = site.options, state.config, self._context.worker
+        start, ready = options.start, options.ready
+        if not (start or ready):
+            start, ready = state.warming.get("start"), state.warming.get("ready")
+        command: str | list[str] | None = start
+        if ready and not start and (command := config.entrypoint + config.cmd):
+            start = shlex.join(command)
+        known = config.model_dump() | {"source": state.source, "start": start, "ready": ready, "metadata": metadata}
+        version = digest(state.node, (await site.bare(state.shape)).state, known)
+        if not options.no_cache and (found := self._templates.find(options.name)) and found.version == version:
+            return site.log(f"{options.name} is up to date")
+        async with site.guest(state.node, state.shape, online=bool(command or ready)) as guest:
+            await enter(guest, config)
+            await guest.call("configure", env=config.env, cwd=config.workdir, user=config.user)
+            if command or ready:
+                site.log(f"Starting {start}" if start else f"Waiting for {ready}")
+                await commands.warm(guest, command, ready, options.ready_timeout, site.log)
+            site.log(f"Saving {options.name}")
+            await worker.settle(guest.vm)
+            capture = await worker.capture(guest.vm)
+            await self._cache.commit(
+                capture,
+                lambda: self._templates.add(options.name, version, capture.manifest, capture.blobs, True, known),
+            )
+
+
+def _require_free(name: str) -> None:
+    if name in ("base", "scratch"):
+        raise Conflict(f"{name!r} is built in, and can be neither replaced nor removed; choose another name")
+
+
+def _record(template: Template) -> TemplateRecord:
+    known = {"source": "built in"} | template.metadata | asdict(template.manifest.shape)
+    return TemplateRecord(**known, id=template.id, name=template.name, created=template.created)

@@ -1,0 +1,117 @@
+"""The commands of a build: RUN with its live log, and the start command with its readiness probe."""
+
+import asyncio
+import time
+from collections import deque
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from treesearch.actions import Run
+from treesearch.errors import BuildFailed, GuestDied
+from treesearch.service.building.plan import Log
+from treesearch.service.context import Guest
+
+T = TypeVar("T")
+
+MAX_LOG = 16 << 20
+"""Bytes of one command's output that are passed on."""
+_LONGEST_LINE = 8192
+_PROBE_PAUSE = 0.25
+
+
+def checked(kind: type[T], reply: Any) -> T:
+    try:
+        return TypeAdapter(kind).validate_python(reply)
+    except ValidationError as error:
+        raise GuestDied("envd's reply is malformed") from error
+
+
+class _Started(BaseModel):
+    pid: int
+
+
+class _Output(BaseModel):
+    chunks: list[tuple[str, bytes]]
+    offset: int
+    exit_code: int | None
+
+
+class Process:
+    def __init__(self, guest: Guest, log: Log) -> None:
+        self._guest, self._log = guest, log
+        self._last: deque[str] = deque(maxlen=20)
+        self._partial, self._logged = b"", 0
+
+    @property
+    def ending(self) -> str:
+        """Its last lines, for an error's message."""
+        return "".join(f"\n  {line[:500]}" for line in self._last)
+
+    async def start(self, command: str | list[str], **options: Any) -> None:
+        argv = ["/bin/sh", "-c", command] if isinstance(command, str) else command
+        self._pid = checked(_Started, await self._guest.call("start", argv=argv, **options)).pid
+
+    async def follow(self) -> int:
+        """Log its output until it exits."""
+        offset = 0
+        while True:
+            reply = checked(_Output, await self._guest.call("output", None, pid=self._pid, offset=offset))
+            *lines, self._partial = (self._partial + b"".join(data for _, data in reply.chunks)).split(b"\n")
+            if self._partial and (reply.exit_code is not None or len(self._partial) > _LONGEST_LINE):
+                lines, self._partial = [*lines, self._partial], b""
+            for line in lines:
+                self._add(line)
+            if reply.exit_code is not None:
+                return reply.exit_code
+            offset = reply.offset
+
+    def _add(self, line: bytes) -> None:
+        # Of a progress bar that redraws itself, keep the last state.
+        self._last.append(text := line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"))
+        if self._logged <= MAX_LOG:
+            self._logged += len(line) + 64
+            self._log(text if self._logged <= MAX_LOG else f"[output past {MAX_LOG >> 20} MiB is not shown]")
+
+
+async def run(guest: Guest, command: str | list[str], timeout: float, hint: str, log: Log, **options: Any) -> None:
+    process = Process(guest, log)
+    await process.start(command, **options)
+    try:
+        async with asyncio.timeout(timeout):
+            status = await process.follow()
+    except TimeoutError:
+        raise BuildFailed(f"it was still running after {timeout:g} s; raise `timeout`{process.ending}") from None
+    if status:
+        if "No space left on device" in process.ending:
+            hint = "\nThe guest's disk may be full; raise `disk_mib`."
+        elif status == 137:
+            hint = "\nThe guest may have run out of memory; raise `memory_mib`."
+        raise BuildFailed(f"it exited with status {status}{process.ending}{hint}")
+
+
+async def warm(guest: Guest, start: str | list[str] | None, ready: str | None, patience: float, log: Log) -> None:
+    """The start command may stay in the foreground, or exit with 0 and leave a daemon."""
+    process, following = Process(guest, log), None
+    if start:
+        await process.start(start, tag="start")
+        following = asyncio.create_task(process.follow())
+    give_up = time.monotonic() + patience
+    try:
+        while True:
+            seen = await guest.run(Run(run=ready or ["true"], timeout=max(give_up - time.monotonic(), 1)))
+            if following and following.done() and (status := following.result()):
+                raise BuildFailed(f"the start command exited with status {status}{process.ending}")
+            if not (ready and seen.exit_code):
+                return
+            if time.monotonic() > give_up:
+                said = (seen.stdout + seen.stderr).strip()[-1000:]
+                raise BuildFailed(
+                    f"the readiness probe still failed after {patience:g} s, with status {seen.exit_code}; "
+                    f"mend it or raise `ready_timeout`\n  {said}{process.ending}".rstrip()
+                )
+            await asyncio.sleep(_PROBE_PAUSE)
+    finally:
+        if following:
+            following.cancel()
+            await asyncio.gather(following, return_exceptions=True)

@@ -1,0 +1,91 @@
+"""A build as plain data, whether it came from a Dockerfile or not."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+Log = Callable[[str], None]
+"""Gets a line at a time, without its newline, on the event loop."""
+
+
+@dataclass(frozen=True)
+class Run:
+    command: str | list[str]
+    """A line for `/bin/sh -c`, or a program and its arguments."""
+    user: str | None = None
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Docker's rules: sources may hold wildcards, and a folder stands for what is in it."""
+
+    sources: list[str]
+    destination: str
+    origin: Path | str | dict[str, str] | None = None
+    """A folder or a tar (compressed or not) on the server; a stage, template or image; or texts by file name.
+
+    None is the build's context.
+    """
+    owner: str | None = None
+    mode: int | None = None
+    extract: bool = False
+    """Unpack sources that are tar archives, as ADD does."""
+
+
+@dataclass(frozen=True)
+class Env:
+    values: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Arg:
+    """Variables for the rest of the stage that do not stay in the template."""
+
+    values: dict[str, str]
+
+
+@dataclass(frozen=True)
+class User:
+    user: str
+
+
+@dataclass(frozen=True)
+class Workdir:
+    path: str
+
+
+@dataclass(frozen=True)
+class Cmd:
+    argv: list[str]
+
+
+@dataclass(frozen=True)
+class Entrypoint:
+    argv: list[str]
+
+
+Step = Run | Copy | Env | Arg | User | Workdir | Cmd | Entrypoint
+
+
+@dataclass(frozen=True)
+class Later:
+    """A step that depends on the ENV and ARG values in force when it is reached. `words.expand` puts them in a text."""
+
+    title: str
+    step: Callable[[Mapping[str, str]], Step]
+
+
+@dataclass(frozen=True)
+class Image:
+    """Never taken for a template's name. With an `archive`, the reference chooses among the images in it."""
+
+    reference: str | None
+    archive: Path | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    base: str | Image
+    """A text is the first of these that it names: an earlier stage, `scratch`, a template, an image."""
+    steps: Sequence[Step | Later] = field(default_factory=list)
+    name: str | None = None

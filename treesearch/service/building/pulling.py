@@ -1,0 +1,131 @@
+"""From an image to a disk. The host fetches, checks and parses each layer, and a VM writes it."""
+
+import tarfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import IO
+
+from storage.oci import errors as oci
+from storage.oci import images, tars
+from storage.oci.references import Reference, registry_name
+from storage.oci.registry import Origin, Registry
+from treesearch import errors
+from treesearch.service.building import changes
+from treesearch.service.building.plan import Image, Log
+from treesearch.service.building.site import Site
+from treesearch.service.context import Guest
+from treesearch.templates import Config, Login
+from treesearch.worker import faults
+from vmm.guest.tools import architecture
+from vmm.machine import Shape
+from vmm.tasks import in_thread
+
+_QUIET_SECONDS = 2
+_ERRORS: dict[type[oci.ImageError], type[errors.TreesearchError]] = {
+    oci.Missing: errors.NotFound,
+    oci.Denied: errors.Forbidden,
+    oci.WrongPlatform: errors.Incompatible,
+    oci.Corrupt: errors.Damaged,
+    oci.Unavailable: errors.Unreachable,
+}
+
+
+@contextmanager
+def translating() -> Iterator[None]:
+    with faults.translating():
+        try:
+            yield
+        except oci.ImageError as error:
+            raise _ERRORS.get(type(error), errors.InvalidRequest)(str(error)) from error
+
+
+async def pull(site: Site, wanted: Image, takes_login: bool) -> tuple[str, Shape, Config, str]:
+    """The node that holds its disk, its shape and configuration, and a name for it."""
+    with ExitStack() as resources, tars.reading("the image, or one of its layers,"):
+        if wanted.archive:
+            source, file = wanted.reference or "archive", resources.enter_context(wanted.archive.open("rb"))
+            image = await in_thread(images.from_archive, await _plain(site, file), wanted.reference, _architecture())
+        else:
+            source, reference = wanted.reference or "", Reference.parse(wanted.reference or "")
+            registry = await in_thread(Registry, _origin(reference, site.options.login, takes_login))
+            resources.enter_context(closing(registry))
+            image = await in_thread(images.from_registry, registry, reference.version, _architecture())
+        if image.is_overlaybd:
+            raise errors.InvalidRequest("this server cannot read overlaybd images")
+        node = await site.blank(shape := site.shape(Shape()))
+        for number, layer in enumerate(image.layers, 1):
+            site.log(f"Layer {number} of {len(image.layers)}: {layer.diff_id[:19]}, {layer.size / 2**20:.1f} MiB")
+            # A key covers its parent's, so this is the layer's chain id in all but spelling.
+            node = await site.step(node, shape, layer.diff_id, partial(_unpack, site, layer), only_disk=True)
+    return node, shape, _config(image.process), source
+
+
+async def _unpack(site: Site, layer: images.Layer, guest: Guest) -> None:
+    with site.scratch() as stored, site.scratch() as plain:
+        await _write(layer.fetch(), stored, _progress(site.log, "fetched", layer.size))
+        size = await _write(images.verified(tars.decompressed(stored), layer.diff_id), plain, _progress(site.log))
+        stored.close()
+        if size:
+            archive = await in_thread(lambda: tarfile.TarFile(fileobj=plain))
+            await changes.send(guest, changes.layer(archive), _progress(site.log, "unpacked", size))
+
+
+async def _plain(site: Site, file: IO[bytes]) -> IO[bytes]:
+    if not tars.is_compressed(file.read(16)):
+        return file
+    file.seek(0)
+    await _write(tars.decompressed(file), plain := site.scratch(), _progress(site.log))
+    return plain
+
+
+async def _write(chunks: Iterator[bytes], file: IO[bytes], progress: Callable[[int], None]) -> int:
+    """A little at a time, so that it can be cancelled. Leaves the file at its start, and returns its size."""
+
+    def some() -> int:
+        written = 0
+        for chunk in chunks:
+            if (written := written + file.write(chunk)) >= tars.CHUNK:
+                break
+        return written
+
+    while written := await in_thread(some):
+        progress(written)
+    size = file.tell()
+    await in_thread(file.seek, 0)
+    return size
+
+
+def _progress(log: Log, verb: str = "decompressed", total: int = 0) -> Callable[[int], None]:
+    done, told = 0, time.monotonic()
+
+    def advance(more: int) -> None:
+        nonlocal done, told
+        done += more
+        if time.monotonic() - told > _QUIET_SECONDS:
+            told = time.monotonic()
+            log(f"{verb} {done >> 20}{f' of {total >> 20}' if total else ''} MiB")
+
+    return advance
+
+
+def _architecture() -> str:
+    return architecture().debian  # OCI has Debian's names for these.
+
+
+def _origin(reference: Reference, login: Login | None, takes_login: bool) -> Origin:
+    """A password goes to one registry alone."""
+    if login and (registry_name(login.registry) == reference.registry if login.registry else takes_login):
+        return Origin(reference.registry, reference.repository, login.username, login.password)
+    return Origin(reference.registry, reference.repository)
+
+
+def _config(process: images.Process) -> Config:
+    return Config(
+        env={name: value for name, _, value in (pair.partition("=") for pair in process.Env or []) if name},
+        workdir=tars.rooted(process.WorkingDir or "/"),
+        user=process.User or None,
+        entrypoint=process.Entrypoint or [],
+        cmd=process.Cmd or [],
+    )

@@ -1,0 +1,137 @@
+"""One build's VMs, nodes and scratch files."""
+
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+from storage.maps import Volume
+from treesearch.errors import InvalidRequest
+from treesearch.lineage.templates import Template
+from treesearch.network import Network
+from treesearch.service.building.cache import Cache
+from treesearch.service.building.plan import Log
+from treesearch.service.context import Context, Guest
+from treesearch.templates import Options
+from treesearch.worker import Capture
+from vmm.machine import Shape
+from vmm.manifest import Manifest
+from vmm.tasks import finish
+
+_SLOW = 600
+
+
+class Site:
+    """Each step gets a VM of its own, so no process outlives its step and no memory is stored. One runs at a time."""
+
+    def __init__(self, context: Context, cache: Cache, options: Options, log: Log, resources: ExitStack) -> None:
+        self.context, self.options, self.log = context, options, log
+        self._cache, self._resources = cache, resources
+        wanted = context.settings.network if options.network is None else options.network
+        if wanted and not context.settings.network:
+            raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=1")
+        self.network = Network() if wanted is True else wanted or None
+
+    def scratch(self) -> IO[bytes]:
+        """It has no name, so not even a crash leaves it behind."""
+        folder: Path = self.context.settings.data_dir
+        return self._resources.enter_context(tempfile.TemporaryFile(dir=folder))
+
+    def shape(self, inherited: Shape) -> Shape:
+        chosen = self.options.model_dump(include={"vcpus", "memory_mib", "disk_mib"}, exclude_none=True)
+        return replace(inherited, **chosen)
+
+    def disk(self, node: str) -> Volume:
+        return self.context.lineage.nodes.manifest(node).disk
+
+    async def bare(self, shape: Shape) -> Manifest:
+        return (await self._cache.bare(shape)).manifest
+
+    async def images(self, shape: Shape) -> str:
+        """The node that all images descend from."""
+        return await self._root(await self._cache.bare(shape))
+
+    async def blank(self, shape: Shape) -> str:
+        async def make() -> Capture:
+            return await self.context.worker.blank_disk(await self.bare(shape))
+
+        return (await self.child(await self.images(shape), ("blank", shape.disk_mib), make))[0]
+
+    async def of_template(self, template: Template, shape: Shape) -> str:
+        """Its disk as it would be after a clean shutdown."""
+
+        async def make() -> Capture:
+            bare = await self.bare(replace(shape, disk_mib=template.manifest.shape.disk_mib))
+            async with self._open(template.manifest, None) as guest:
+                return await self._seal(bare, guest)
+
+        return await self.grown((await self.child(await self._root(template), "sealed", make))[0], shape)
+
+    async def grown(self, node: str, shape: Shape) -> str:
+        disk, size = self.disk(node), shape.disk_mib << 20
+        if size < disk.size:
+            raise InvalidRequest(f"a disk cannot shrink; `disk_mib` must be at least {disk.size >> 20}")
+        if size == disk.size:
+            return node
+        bare = await self.bare(shape)
+        wider, _ = await self.child(node, ("wider", size), lambda: self.context.worker.grow_disk(bare, disk))
+
+        async def resize() -> Capture:
+            async with self.guest(wider, shape, grow_to=size) as guest:
+                return await self._seal(bare, guest)
+
+        return (await self.child(wider, "resized", resize))[0]
+
+    async def step(
+        self,
+        parent: str,
+        shape: Shape,
+        what: object,
+        work: Callable[[Guest], Awaitable[None]],
+        afresh: bool = False,
+        online: bool = False,
+        only_disk: bool = False,
+    ) -> str:
+        async def make() -> Capture:
+            async with self.guest(parent, shape, online, only_disk=only_disk) as guest:
+                await work(guest)
+                return await self._seal(await self.bare(shape), guest)
+
+        node, cached = await self.child(parent, what, make, afresh)
+        if cached:
+            self.log("cached")
+        return node
+
+    async def child(
+        self, parent: str, what: object, make: Callable[[], Awaitable[Capture]], afresh: bool = False
+    ) -> tuple[str, bool]:
+        return await self._cache.child(parent, what, make, self._resources, afresh)
+
+    @asynccontextmanager
+    async def guest(self, node: str, shape: Shape, online: bool = False, **attach: object) -> AsyncIterator[Guest]:
+        """A VM that has just mounted the node's disk."""
+        manifest = (await self.bare(shape)).model_copy(update={"disk": self.disk(node)})
+        async with self._open(manifest, None) as guest:
+            await guest.call("attach", _SLOW, **attach)
+            if online and self.network:
+                await guest.worker.set_network(guest.vm, self.network)
+            yield guest
+
+    async def _root(self, template: Template) -> str:
+        self._resources.enter_context(self.context.holding(root := await self._cache.root(template)))
+        return root
+
+    async def _seal(self, bare: Manifest, guest: Guest) -> Capture:
+        await guest.call("seal", _SLOW)
+        return await guest.worker.save_disk(bare, guest.vm)
+
+    @asynccontextmanager
+    async def _open(self, manifest: Manifest, network: Network | None) -> AsyncIterator[Guest]:
+        worker = self.context.worker
+        vm = await worker.open(manifest, network)
+        try:
+            yield Guest(worker, vm)
+        finally:
+            await finish(worker.close(vm))

@@ -1,0 +1,177 @@
+"""Carrying out a plan's stages, each only if something needs it."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from storage.oci.tars import reading, rooted
+from treesearch.errors import BuildFailed, InvalidRequest, NotFound, TreesearchError
+from treesearch.service.building import commands, pulling
+from treesearch.service.building.copying import Files, copy_in, copy_out
+from treesearch.service.building.plan import (
+    Arg,
+    Cmd,
+    Copy,
+    Entrypoint,
+    Env,
+    Image,
+    Later,
+    Run,
+    Stage,
+    Step,
+    User,
+    Workdir,
+)
+from treesearch.service.building.site import Site
+from treesearch.service.context import Guest
+from treesearch.templates import Config
+from vmm.machine import Shape
+from vmm.tasks import in_thread
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_OFFLINE = (
+    "\nThe step had no network. If it needs one, start the server with TREESEARCH_NETWORK=1 and leave `network` on."
+)
+
+
+@dataclass
+class State:
+    """A stage, as far as it has come."""
+
+    node: str
+    shape: Shape
+    config: Config
+    source: str
+    warming: dict[str, Any] = field(default_factory=dict)
+    """The `start` and `ready` of the template that it began with."""
+    args: dict[str, str] = field(default_factory=dict)
+    has_cmd: bool = False
+
+
+class Stages:
+    def __init__(self, site: Site, stages: Sequence[Stage], context: Path | None) -> None:
+        self._site, self._stages, self._context = site, stages, context
+        self._done: dict[int, State] = {}
+        self._files: dict[Path, Files] = {}
+
+    async def build(self, index: int) -> State:
+        if index not in self._done:
+            stage = self._stages[index]
+            self._site.log(f"FROM {stage.base if isinstance(stage.base, str) else stage.base.reference or 'archive'}")
+            state = await self._base(stage.base, index)
+            for step in stage.steps:
+                self._site.log(title := _title(step))
+                try:
+                    with pulling.translating():
+                        variables = {"PATH": _PATH} | state.args | state.config.env
+                        await self._apply(state, step.step(variables) if isinstance(step, Later) else step, index)
+                except TreesearchError as error:
+                    kind = BuildFailed if type(error) in (InvalidRequest, NotFound) else type(error)
+                    raise kind(f"{title}: {error}") from error
+            self._done[index] = state
+        return self._done[index]
+
+    async def _base(self, base: str | Image, before: int) -> State:
+        site = self._site
+        if isinstance(base, str):
+            for index in reversed(range(before)):
+                if base.lower() in (str(index), (self._stages[index].name or str(index)).lower()):
+                    earlier = await self.build(index)
+                    return replace(earlier, config=earlier.config.model_copy(deep=True), has_cmd=False)
+            if base == "scratch":
+                return State(await site.blank(shape := site.shape(Shape())), shape, Config(), base)
+            if not base.startswith(".") and (template := site.context.lineage.templates.find(base)):
+                shape, known = site.shape(template.manifest.shape), template.metadata
+                warming = {name: known.get(name) for name in ("start", "ready")}
+                return State(await site.of_template(template, shape), shape, Config(**known), base, warming)
+        image = Image(base) if isinstance(base, str) else base
+        return State(*await pulling.pull(site, image, takes_login=before == self._main()))
+
+    def _main(self) -> int:
+        """The stage whose base the last one descends from."""
+        index = len(self._stages) - 1
+        for earlier in reversed(range(index)):
+            base, name = self._stages[index].base, self._stages[earlier].name
+            if isinstance(base, str) and name and base.lower() == name.lower():
+                index = earlier
+        return index
+
+    async def _apply(self, state: State, step: Step, index: int) -> None:
+        config = state.config
+        match step:
+            case Env(values):
+                config.env = config.env | values
+            case Arg(values):
+                state.args = state.args | values
+            case User(user):
+                config.user = user
+            case Cmd(argv):
+                config.cmd, state.has_cmd = argv, True
+            case Entrypoint(argv):
+                config.entrypoint, config.cmd = argv, config.cmd if state.has_cmd else []
+            case Workdir(path):
+                config.workdir = rooted(posixpath.join(config.workdir or "/", path))
+                await self._step(state, ("workdir", config.workdir, config.user), lambda guest: enter(guest, config))
+            case Run():
+                await self._run(state, step)
+            case Copy():
+                await self._copy(state, step, index)
+
+    async def _run(self, state: State, step: Run) -> None:
+        site, config = self._site, state.config
+        where = {"env": state.args | config.env, "cwd": config.workdir or "/", "user": step.user or config.user}
+
+        async def work(guest: Guest) -> None:
+            await enter(guest, config)
+            hint = "" if site.network else _OFFLINE
+            await commands.run(guest, step.command, site.options.timeout, hint, site.log, **where)
+
+        await self._step(state, ("run", step.command, where), work, online=True)
+
+    async def _copy(self, state: State, step: Copy, index: int) -> None:
+        site, workdir = self._site, state.config.workdir or "/"
+        if isinstance(step.origin, str):
+            other = await self._base(step.origin, index)
+            async with site.guest(other.node, other.shape, only_disk=True) as guest:
+                files, sources = await copy_out(guest, step.sources, site.scratch())
+            identity = other.node, sources
+        else:
+            files = await self._open(step.origin or self._context)
+            sources = await in_thread(files.match, step.sources)
+            identity = await in_thread(files.fingerprint, sources), sources
+        what = "copy", identity, workdir, step.destination, step.owner, step.mode, step.extract
+        await self._step(state, what, lambda guest: copy_in(guest, files, sources, step, workdir, site.scratch()))
+
+    async def _open(self, origin: Path | dict[str, str] | None) -> Files:
+        if origin is None:
+            raise InvalidRequest("the build has no context to copy from")
+        if isinstance(origin, dict):
+            return Files.of(origin, self._site.scratch())
+        if origin not in self._files:
+            with reading("the context"):
+                self._files[origin] = await in_thread(Files.of, origin, self._site.scratch())
+        return self._files[origin]
+
+    async def _step(self, state: State, what: object, work: Any, online: bool = False) -> None:
+        state.node = await self._site.step(state.node, state.shape, what, work, self._site.options.no_cache, online)
+
+
+async def enter(guest: Guest, config: Config) -> None:
+    """Make the working folder, for the user, if the image lacks it."""
+    if config.workdir and await guest.call("is_folder", path=config.workdir) is not True:
+        owner = commands.checked(tuple[int, int], await guest.call("account", user=config.user or "root"))
+        await guest.call("unpack", changes=[["parents", config.workdir, *owner]])
+
+
+def _title(step: Step | Later) -> str:
+    if isinstance(step, Later):
+        text = step.title
+    elif isinstance(step, Copy):
+        text = " ".join(["COPY", *step.sources, step.destination])
+    else:
+        subject = next(iter(vars(step).values()))
+        text = f"{type(step).__name__.upper()} {subject if isinstance(subject, str) else ' '.join(subject)}"
+    line = " ".join(text[:2000].split())
+    return line if len(line) <= 200 else f"{line[:199]}…"

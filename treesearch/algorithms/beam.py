@@ -1,0 +1,43 @@
+"""Beam search that frees the losers' snapshots as it goes."""
+
+from itertools import product
+
+from treesearch.algorithms.search import Outcome, Search, require_positive
+from treesearch.sdk.node import Node
+
+
+def beam(search: Search, width: int = 4, *, branching: int = 4, prune: bool = True) -> Outcome:
+    """Try `branching` actions from each node of the beam, keep the `width` best children, and go on from those.
+
+    A reopened search walks its levels again, which makes no call for the steps that it finds done.
+    """
+    require_positive(width=width, branching=branching)
+
+    def grow(level: list[Node]) -> list[Node]:
+        children: dict[int, Node] = {}
+
+        def attempt(place: int, parent: Node, index: int) -> None:
+            if child := search.step(parent, index):
+                search.visit(child)
+                children[place] = child
+
+        for place, (parent, index) in enumerate(product(level, range(branching))):
+            search.jobs.start(attempt, place, parent, index)
+        search.jobs.join()
+        return [children[place] for place in sorted(children)]  # So that ties fall the same way in every run.
+
+    def descend() -> str:
+        search.recover()
+        level = [search.start]
+        while level:
+            children = [child for child in grow(level) if child.state == "ready"]
+            alive = [child for child in children if not (child.terminal or child.link)]
+            level = sorted(alive, key=lambda child: -(child.estimate or 0))[:width]
+            spared = {*level, *(search.best.path() if search.best else [])}
+            for child in children:
+                if prune and child not in spared:
+                    child.prune()
+                    child.refresh()
+        return "exhausted"
+
+    return search.run(descend)

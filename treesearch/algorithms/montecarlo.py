@@ -1,0 +1,80 @@
+"""Parallel Monte Carlo tree search."""
+
+from functools import partial
+from math import inf, log, sqrt
+from typing import Literal
+
+from treesearch.algorithms.search import Outcome, Search, require_positive
+from treesearch.errors import InvalidRequest
+from treesearch.sdk.node import Node
+
+
+def mcts(
+    search: Search,
+    simulations: float = inf,
+    *,
+    rule: Literal["uct", "puct"] = "uct",
+    exploration: float = 1,
+    width: float = 2,
+    widening: float = 0.5,
+    discount: float = 1,
+    revisit: bool = False,
+    loss: float = 0,
+) -> Outcome:
+    """Search until the start has `simulations` visits in all. Each adds a node and backs up its estimate.
+
+    A node may have `width * visits ** widening` children. A visit in flight counts as one of value `loss`.
+    Subtrees with nothing left to try are passed over, unless `revisit` counts their leaves again, as two players need.
+    """
+    require_positive(simulations=simulations, width=width)
+    if rule not in ("uct", "puct"):
+        raise InvalidRequest(f"the rule is uct or puct, not {rule!r}")
+    if revisit and simulations == inf:
+        raise InvalidRequest("revisits spend no budget, so give a number of simulations")
+    finished: set[str] = set()
+
+    def urgency(parent: Node, siblings: int, child: Node) -> float:
+        total, visits = parent.visits + parent.pending, child.visits + child.pending
+        value = ((child.value or 0) * child.visits + loss * child.pending) / visits
+        if rule == "uct":
+            return value + exploration * sqrt(log(total + 1) / visits)
+        return value + exploration * (1 / siblings if child.prior is None else child.prior) * sqrt(total) / (1 + visits)
+
+    def select() -> tuple[Node, int | None] | None:
+        """A node, and the action to try from it or None to count it again."""
+        path, busy = [search.start], set[str]()
+        while path:
+            node = path[-1]
+            children = [child for child in node.children() if child.visits and child.id in search.nodes]
+            choices = [child for child in children if child.id not in finished and child.id not in busy]
+            room = width * max(1, node.visits + node.pending) ** widening if choices or not widening else inf
+            if (index := search.claim(node, room)) is not None:
+                return node, index
+            if choices:
+                path.append(max(choices, key=partial(urgency, node, len(children))))
+            elif revisit and node != search.start and not (node.pending and search.is_open(node)):
+                return node, None
+            else:
+                (busy if node.pending else finished).add(path.pop().id)
+        return None
+
+    def simulate(node: Node, index: int | None, lease: str) -> None:
+        try:
+            if index is None:
+                node.backup(node.value or 0, lease=lease, discount=discount)
+            else:
+                search.visit(search.step(node, index), discount, lease)
+        finally:
+            node.release(lease)
+
+    def grow() -> str:
+        search.recover(discount)
+        while not search.solved:
+            wanted = search.start.refresh().visits + search.jobs.running < simulations
+            if wanted and (choice := select()):
+                search.jobs.start(simulate, *choice, choice[0].lease())
+            elif not search.jobs.wait():
+                return "exhausted" if wanted else "finished"
+        return "goal"
+
+    return search.run(grow)

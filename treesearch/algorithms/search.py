@@ -1,0 +1,205 @@
+"""What every algorithm stands on: steps that happen once, however often a search is killed and started again."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from numbers import Real
+from threading import Lock
+
+from treesearch.algorithms.jobs import Jobs
+from treesearch.errors import BudgetSpent, Conflict, GuestDied, InvalidRequest
+from treesearch.records import Ending
+from treesearch.sdk.handle import ActionLike, as_action, given
+from treesearch.sdk.node import Node
+from treesearch.sdk.tree import Tree
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float | None = None
+    terminal: Ending | bool = False
+    estimate: float | None = None
+    """What the search steers by and backs up. Unless given it is the reward, or else 0."""
+    scores: Mapping[str, float] = field(default_factory=dict)
+
+
+Policy = Callable[[Node, int], ActionLike | None]
+"""Gives action number 0, 1, 2... to try from a node, or None when it has no more. A sampler ignores the number."""
+Scorer = Callable[[Node], Score | float]
+"""Judges a new node. A bare number is its reward."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reason: str
+    """`goal`, `finished`, `exhausted`, or the spent budget: `nodes`, `depth`, `seconds`, `bytes` or `cost`."""
+    best: Node | None
+    """The node with the highest reward, and the shallowest of those."""
+    leaves: list[Node]
+    """The nodes that have a visit and no child."""
+    faults: list[GuestDied]
+    """Steps that were given up. They have no reward and no visit."""
+
+
+class _Stop(Exception):
+    """Its text is the reason."""
+
+
+class Search:
+    """A policy and a scorer, on the part of a tree below `start`. Both are called from up to `parallel` threads.
+
+    All progress is on the server. Action `i` from a node has the key `NODE/i`, a node has been scored once it has an
+    estimate, and its first visit is backed up under its id.
+    """
+
+    def __init__(
+        self,
+        tree: Tree,
+        policy: Policy,
+        scorer: Scorer,
+        *,
+        start: Node | None = None,
+        parallel: int = 4,
+        goal: float | None = None,
+        on_node: Callable[[Node], object] | None = None,
+    ) -> None:
+        require_positive(parallel=parallel)
+        if not isinstance(tree, Tree) or not tree._transport.blocking:
+            raise InvalidRequest("a search takes a tree from `Client`; from async code, run it in a thread")
+        if start and start.tree != tree.id:
+            raise InvalidRequest(f"node {start.id} is in another tree")
+        self.tree, self.start, self.goal = tree, start or tree.root, goal
+        self._policy, self._scorer, self._parallel, self._on_node = policy, scorer, parallel, on_node
+        self._lock = Lock()
+
+    def run(self, algorithm: Callable[[], str]) -> Outcome:
+        """Load what earlier runs made, and call `algorithm`, which returns its reason to end."""
+        self._load()
+        try:
+            try:
+                reason = algorithm()
+                self.jobs.join()
+            except _Stop as stop:
+                reason = str(stop)
+                self.jobs.join(ignoring=_Stop)
+        except Exception:
+            self._ending = True
+            self.jobs.join(ignoring=Exception)
+            raise
+        finally:
+            self._ending = True
+        if reason == "exhausted" and any(self._too_deep(node) and not node.terminal for node in self.nodes.values()):
+            reason = "depth"
+        self.tree.refresh()
+        parents = {node.parent for node in self.nodes.values()}
+        leaves = [node for node in self.nodes.values() if node.visits and node.id not in parents]
+        return Outcome("goal" if self.solved else reason, self.best and self.best.refresh(), leaves, self.jobs.faults)
+
+    @property
+    def solved(self) -> bool:
+        return self.goal is not None and self.best is not None and (self.best.reward or 0) >= self.goal
+
+    def is_open(self, node: Node) -> bool:
+        """Whether it can have children. A linked node leaves that to its twin."""
+        return node.state == "ready" and not (node.terminal or node.link or self._too_deep(node))
+
+    def claim(self, node: Node, width: float = float("inf")) -> int | None:
+        """The number of an action that no one has tried from this node, if it has had fewer than `width`."""
+        claimed = self._claimed[node.id]
+        index = next(index for index in count() if index not in claimed)
+        if not self.is_open(node) or index >= min(width, self._actions.get(node.id, width)):
+            return None
+        claimed.add(index)
+        return index
+
+    def step(self, parent: Node, index: int) -> Node | None:
+        """The scored child by that action, made now unless it was before. None if there is no such action."""
+        child = self._by_key.get(f"{parent.id}/{index}") or self._make(parent, index)
+        return child and self._score(child)
+
+    def visit(self, node: Node | None, discount: float = 1, lease: str | None = None) -> None:
+        """Back up a node's estimate, unless that was done before."""
+        if node and not node.visits:
+            node.backup(node.estimate or 0, key=node.id, lease=lease, discount=discount)
+
+    def recover(self, discount: float = 1) -> None:
+        """Score and count the nodes that a killed search left half done."""
+        for node in [node for node in self.nodes.values() if not node.visits]:
+            self.jobs.start(lambda node: self.visit(self._score(node), discount), node)
+        self.jobs.join()
+
+    def _load(self) -> None:
+        self.jobs, self._ending = Jobs(self._parallel), False
+        self.nodes: dict[str, Node] = {}
+        self.best: Node | None = None
+        self._by_key: dict[str | None, Node] = {}
+        self._claimed: defaultdict[str, set[int]] = defaultdict(set)
+        self._actions: dict[str, int] = {}  # How many a node has, once the policy has run out.
+        self.tree.refresh()
+        self.start.refresh()
+        for node in self.tree.nodes():
+            parent, _, index = (node.key or "").partition("/")
+            if parent == node.parent and index.isdecimal() and (parent == self.start.id or parent in self.nodes):
+                self._claimed[parent].add(int(index))
+                self._note(node)
+
+    def _make(self, parent: Node, index: int) -> Node | None:
+        if not self.is_open(parent):
+            return None
+        self._require_room()
+        if (action := self._policy(parent, index)) is None:
+            with self._lock:
+                self._actions[parent.id] = min(index, self._actions.get(parent.id, index))
+            return None
+        key = f"{parent.id}/{index}"
+        try:
+            return parent.expand([as_action(action) | {"key": key}])[0]
+        except BudgetSpent:
+            self._require_room()
+            raise _Stop("nodes") from None  # The last of them are still being made.
+        except Conflict:  # A killed trainer's step may have finished since, with another sample.
+            if earlier := [child for child in parent.children() if child.key == key]:
+                return earlier[0]
+            raise
+
+    def _require_room(self) -> None:
+        """Before the policy is asked, since its answer may cost money."""
+        if self.solved or self._ending:
+            raise _Stop("goal")
+        for name, limit in self.tree.refresh().budget.items():
+            if name != "depth" and getattr(self.tree.spent, name) >= limit:
+                raise _Stop(name)
+
+    def _score(self, node: Node) -> Node:
+        if node.estimate is None:
+            score: object = self._scorer(node)
+            score = Score(float(score)) if isinstance(score, Real) else score
+            if not isinstance(score, Score):
+                raise InvalidRequest(f"a scorer returns a number or a Score, not {type(score).__name__}")
+            changes = given(reward=score.reward, terminal=score.terminal or None, scores=dict(score.scores) or None)
+            node.update(**changes, estimate=(score.reward or 0) if score.estimate is None else score.estimate)
+            self._note(node)
+        elif node.id not in self.nodes:
+            self._note(node)
+        return node
+
+    def _note(self, node: Node) -> None:
+        with self._lock:
+            self.nodes[node.id] = self._by_key[node.key] = node
+            if node.estimate is None:
+                return
+            best = self.best
+            if node.reward is not None and (not best or (node.reward, -node.depth) > (best.reward, -best.depth)):
+                self.best = node
+            if self._on_node:
+                self._on_node(node)
+
+    def _too_deep(self, node: Node) -> bool:
+        return node.depth >= self.tree.budget.get("depth", float("inf"))
+
+
+def require_positive(**numbers: float) -> None:
+    for name, number in numbers.items():
+        if not number > 0:
+            raise InvalidRequest(f"{name} must be above 0, not {number}")

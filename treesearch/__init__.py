@@ -3,6 +3,7 @@
 from treesearch.actions import Observation
 from treesearch.errors import (
     BudgetSpent,
+    BuildFailed,
     Busy,
     Cancelled,
     Conflict,
@@ -29,6 +30,7 @@ from treesearch.sdk.tree import Tree
 __all__ = [
     "AsyncClient",
     "BudgetSpent",
+    "BuildFailed",
     "Busy",
     "Cancelled",
     "Client",

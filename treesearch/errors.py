@@ -80,6 +80,12 @@ class TooLarge(InvalidRequest):
     code, type = 413, "too_large"
 
 
+class BuildFailed(InvalidRequest):
+    """A step of a template's build failed, or the template never became ready."""
+
+    code, type = 422, "build_failed"
+
+
 class Busy(TreesearchError):
     """Try again later."""
 

@@ -6,7 +6,7 @@ import time
 from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.database import Database, Row, new_id
 from treesearch.lineage.nodes import NewNode, Nodes, merged
-from treesearch.lineage.templates import Template
+from treesearch.lineage.templates import HIDDEN, Template
 from treesearch.network import Network
 from treesearch.records import Spent, TreeRecord
 from treesearch.requests import TreeSettings
@@ -34,7 +34,8 @@ class Trees:
         return _record(self._db.rows(f"{_SELECT} where trees.id = ?", self.resolve(id_or_name))[0])
 
     def all(self) -> list[TreeRecord]:
-        return [_record(row) for row in self._db.rows(f"{_SELECT} order by trees.updated desc")]
+        sql = f"{_SELECT} where trees.name not glob ? order by trees.updated desc"
+        return [_record(row) for row in self._db.rows(sql, f"{HIDDEN}*")]
 
     def allowance(self, tree: str) -> tuple[dict[str, float], Row]:
         """The budget, and what has been spent, by the same names."""

@@ -10,6 +10,7 @@ from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage import Lineage
 from treesearch.records import TreeRecord
 from treesearch.requests import OpenTree, UpdateTree
+from treesearch.service.building.builder import Builder
 from treesearch.service.context import Context
 from treesearch.service.expanding import Expanding
 from treesearch.service.pruning import Pruning
@@ -27,6 +28,7 @@ class Service:
         self.expanding = Expanding(context)
         self.pruning = Pruning(context)
         self.sandboxes = Sandboxes(context, self.pruning)
+        self.builder = Builder(context, self.pruning)
         self.scoring = Scoring(context.lineage)
         self.uploads = Uploads(context.settings.data_dir / "uploads")
 

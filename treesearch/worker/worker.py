@@ -4,6 +4,7 @@ import logging
 import os
 import time
 import uuid
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from treesearch.errors import GuestDied
 from treesearch.network import Network
 from treesearch.records import HostStatus, Size, Timings
 from treesearch.settings import Settings
-from treesearch.worker import base, upkeep
+from treesearch.worker import base, disks, upkeep
 from treesearch.worker.faults import translated
 from treesearch.worker.hosting import open_pool, policy
 from treesearch.worker.perform import perform
@@ -91,13 +92,40 @@ class Worker:
     async def base(self, packages: tuple[str, ...] = (), warm_up: str = "") -> Capture:
         """The `base` template or, given more of Debian's `packages`, a larger one like it."""
         disk = await in_thread(guest.base_disk, guest.cache_dir(), log.info, packages) if packages else self._base_disk
+        cache = guest.cache_dir()
+        return await self._storing(lambda lease: base.snapshot(self.pool, lease, self._files, disk, cache, warm_up))
+
+    @translated
+    async def bare(self, shape: Shape) -> Capture:
+        """A guest that has mounted no disk yet."""
+        return await self._storing(lambda lease: base.snapshot(self.pool, lease, self._files, shape, guest.cache_dir()))
+
+    # Disks without their memory, for builds. Each is given as a snapshot of the `bare` guest over it.
+
+    @translated
+    async def blank_disk(self, bare: Manifest) -> Capture:
+        return await self._storing(lambda lease: in_thread(disks.blank, self._volumes, lease, bare))
+
+    @translated
+    async def grow_disk(self, bare: Manifest, disk: Volume) -> Capture:
+        return await self._storing(lambda lease: in_thread(disks.grown, self._volumes, lease, bare, disk))
+
+    @translated
+    async def save_disk(self, bare: Manifest, vm: str) -> Capture:
+        """Leaves the VM stopped, to be closed."""
+        return await self._storing(lambda lease: disks.saved(self._volumes, lease, bare, self._instance(vm)))
+
+    @translated
+    async def settle(self, vm: str) -> None:
+        await base.settle(self._instance(vm))
+
+    async def _storing(self, make: Callable[[Lease], Awaitable[Manifest]]) -> Capture:
         lease = Lease(self._store)
         try:
-            manifest = await base.snapshot(self.pool, lease, self._files, disk, guest.cache_dir(), warm_up)
+            return self._hold(lease, Snapshot(await make(lease), 0, 0))
         except BaseException:
             lease.release(abandon=True)
             raise
-        return self._hold(lease, Snapshot(manifest, 0, 0))
 
     # One action, from snapshot to snapshot
 

@@ -23,6 +23,8 @@ from vmm.guest.kernel import modules_in_load_order
 from vmm.process import tethered
 
 MEMORY = "5G"
+MODULES = ["overlay", "kvm_amd", "tun", "veth", "crc32c_generic"]
+MODULES += [f"nft_{name}" for name in ("ct", "nat", "masq", "chain_nat", "limit", "fib_inet", "reject_inet")]
 
 # Neither Debian nor conda-forge packages Firecracker, and tests may not reach GitHub. This third party's wheel
 # carries release 1.12.1. It is never installed, and what is taken from it runs only in the emulated host.
@@ -72,7 +74,7 @@ def run(command: list[str], env: dict[str, str], cwd: Path) -> Iterator[str]:
 def run_nested(command: list[str], env: dict[str, str], cwd: Path, cache: Path) -> Iterator[str]:
     """The same in the emulated host, as root, with that host's console mixed in."""
     kernel = boot_files(cache, print).kernel
-    modules = modules_in_load_order(kernel_modules(cache, print), ["overlay", "kvm_amd", "tun"])
+    modules = modules_in_load_order(kernel_modules(cache, print), MODULES)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for name, module in modules.items():

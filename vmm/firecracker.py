@@ -16,6 +16,7 @@ import numpy as np
 from envd.protocol import VSOCK_PORT
 from vmm import x86
 from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Signature
+from vmm.network.namespace import TAP
 from vmm.pagemap import GuestMemory, Region, private_mappings
 from vmm.process import ProcessMachine, version_of
 from vmm.tasks import finish
@@ -23,7 +24,7 @@ from vmm.tasks import finish
 OLDEST_RELEASE = (1, 12)
 
 # Snapshots record these names, so they are the same for all machines, each in its own folder and network namespace.
-_DISK, _VSOCK, _TAP = "disk", "vsock", "tap0"
+_DISK, _VSOCK = "disk", "vsock"
 _API = "api"
 _VSOCK_PATIENCE = 2.0
 _BALLOON_STALL = 50
@@ -75,6 +76,8 @@ class FirecrackerMachine(ProcessMachine):
             self._state, self._diff = self._memory_file("state"), self._memory_file("diff")
             # Firecracker makes its own tap, which in an empty network namespace leads nowhere.
             unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+            if self._rig.network is not None:
+                unshare = ["nsenter", f"--net=/proc/{os.getpid()}/fd/{self._rig.network}"]
             command = [str(binary), "--api-sock", _API, "--level", "Warning"]
             await self._spawn(command, [self._state, self._diff], inside=unshare)
             async with self._asking("start"):
@@ -98,7 +101,7 @@ class FirecrackerMachine(ProcessMachine):
             await self._request(
                 "PUT /drives/disk", drive_id="disk", path_on_host=_DISK, is_root_device=False, is_read_only=False
             )
-            await self._request("PUT /network-interfaces/net", iface_id="net", host_dev_name=_TAP, guest_mac=GUEST_MAC)
+            await self._request("PUT /network-interfaces/net", iface_id="net", host_dev_name=TAP, guest_mac=GUEST_MAC)
             await self._request("PUT /vsock", guest_cid=3, uds_path=_VSOCK)
             # Its size can be read only with statistics on. The longest interval keeps an idle guest idle.
             await self._request("PUT /balloon", amount_mib=0, deflate_on_oom=True, stats_polling_interval_s=65535)

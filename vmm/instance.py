@@ -5,6 +5,7 @@ import uuid
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from envd.client import Client
 from storage.disk import Disk, DiskServer
@@ -13,10 +14,14 @@ from storage.store import Lease
 from storage.volumes import Volumes
 from vmm.delta import PrivatePages
 from vmm.images import Image
-from vmm.machine import BootFiles, Machine, MachineError, Monitor, Rig
+from vmm.machine import BootFiles, Machine, Monitor, Rig
 from vmm.manifest import Manifest
-from vmm.network import Policy
+from vmm.network import NetworkOff, Policy
 from vmm.tasks import finish, in_thread
+
+if TYPE_CHECKING:
+    from vmm.network.gateway import Gateway
+    from vmm.network.slot import Slot
 
 _BOOT_PATIENCE = 300
 _HEADROOM_MIB = 32
@@ -30,6 +35,7 @@ class Host:
     volumes: Volumes
     disks: DiskServer
     folder: Path
+    gateway: "Gateway | None" = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Instance:
         self.image = image
         self._host = host
         self._private = PrivatePages()
+        self._slot: Slot | None = None
         self._resources = AsyncExitStack()
 
     @property
@@ -67,8 +74,9 @@ class Instance:
         """Start a monitor that waits for `restore`."""
         self._adopt(await self._host.monitor.prepare(await self._rig()))
 
-    async def boot(self, files: BootFiles, disk: Volume) -> None:
+    async def boot(self, files: BootFiles, disk: Volume, network: Policy | None = None) -> None:
         rig, monitor = await self._rig(), self._host.monitor
+        await self.set_network(network)
         await in_thread(self.disk.attach, disk)
         memory = Volume(rig.shape.memory_mib << 20)
         self.manifest = Manifest(
@@ -117,8 +125,11 @@ class Instance:
         self.envd.handshake()
 
     async def set_network(self, policy: Policy | None) -> None:
-        if policy:
-            raise MachineError("this server has networking off")
+        """In force on return. None closes everything."""
+        if self._slot:
+            await self._slot.enforce(policy)
+        elif policy:
+            raise NetworkOff
 
     async def close(self) -> None:
         await finish(self._resources.aclose())
@@ -133,7 +144,11 @@ class Instance:
             self._resources.push_async_callback(in_thread, self.disk.close)
 
         await in_thread(make)
-        return Rig(shape, folder, self.image.path, self.disk.endpoint)
+        if self._host.gateway:
+            self._slot = self._host.gateway.slot()
+            self._resources.push_async_callback(self._slot.close)
+            await self._slot.build()
+        return Rig(shape, folder, self.image.path, self.disk.endpoint, self._slot.namespace if self._slot else None)
 
     def _adopt(self, machine: Machine) -> None:
         self.machine, self.envd = machine, Client(machine.connect)

@@ -80,6 +80,8 @@ class Rig:
     """Guest memory, mapped privately and never written. All zeros for a first boot."""
     disk: socket.socket | Path
     """A connection to an NBD server or a file, as `Monitor.disk_transport` asks."""
+    network: int | None = None
+    """A network namespace whose tap the guest's NIC is joined to. With None, the NIC leads nowhere."""
 
 
 class Machine(Protocol):

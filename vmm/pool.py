@@ -63,10 +63,8 @@ class Pool:
         if objection := self.host.monitor.objection(manifest.signature):
             raise Incompatible(objection)
         async with self._seat(self.running[beside] if beside else None) as seat:
-            parked = await self._unpark(manifest) if reuse else None
-            instance, start = parked or (await self._restore(manifest), "cold")
-            async with self._closing_on_error(instance):
-                await instance.set_network(network)
+            parked = await self._unpark(manifest, network) if reuse else None
+            instance, start = parked or (await self._restore(manifest, network), "cold")
             self.running[instance] = seat
         return instance, start
 
@@ -75,8 +73,7 @@ class Pool:
             image = self._spares.add(shape)
             image.users += 1
             async with self._closing_on_error(Instance(self.host, image)) as instance:
-                await instance.boot(files, disk)
-                await instance.set_network(network)
+                await instance.boot(files, disk, network)
             self.running[instance] = seat
         return instance
 
@@ -125,16 +122,17 @@ class Pool:
         await self._chores.drain()
         await self._spares.close()
 
-    async def _unpark(self, manifest: Manifest) -> tuple[Instance, Start] | None:
+    async def _unpark(self, manifest: Manifest, network: Policy | None) -> tuple[Instance, Start] | None:
         for instance in [each for each in self.parked if each.manifest.state == manifest.state]:
             if instance.manifest == manifest and instance.alive:
                 start = self.parked.pop(instance)
                 async with self._closing_on_error(instance):
+                    await instance.set_network(network)
                     await instance.resume()
                 return instance, start
         return None
 
-    async def _restore(self, manifest: Manifest) -> Instance:
+    async def _restore(self, manifest: Manifest, network: Policy | None) -> Instance:
         while self.parked and self._taken_seats + len(self.parked) > self._limits.guests:
             self._evict(next(iter(self.parked)))
         image = self._spares.acquire(manifest)
@@ -144,6 +142,7 @@ class Pool:
             self._spares.release(image)
             raise
         async with self._closing_on_error(instance):
+            await instance.set_network(network)
             await instance.restore(manifest)
         self._spares.refill(image)
         self.prepare_for(manifest)

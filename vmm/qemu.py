@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -12,6 +13,7 @@ from qemu.qmp import ExecuteError, QMPClient, QMPError
 
 from vmm import x86
 from vmm.machine import GUEST_MAC, BootFiles, Machine, Rig, Signature
+from vmm.network import namespace
 from vmm.process import ProcessMachine, version_of
 
 
@@ -59,6 +61,14 @@ class QemuMachine(ProcessMachine):
                 control, control_end = channel()
                 self._envd, envd_end = channel()
                 command = _command(self._rig, accelerator, control_end, envd_end)
+                nic = f"virtio-net-device,mac={GUEST_MAC}"
+                if self._rig.network is not None:
+                    with namespace.inside(self._rig.network):
+                        inherited.append(tap := namespace.open_tap())
+                    far_ends.callback(os.close, tap)
+                    command += ["-netdev", f"tap,id=net,fd={tap}"]
+                    nic += ",netdev=net"
+                command += ["-device", nic]
                 if files:
                     command += ["-kernel", str(files.kernel.absolute()), "-initrd", str(files.initramfs.absolute())]
                     command += ["-append", x86.qemu_kernel_arguments(accelerator)]
@@ -159,8 +169,6 @@ def _command(rig: Rig, accelerator: x86.Accelerator, control: int, envd: int) ->
         ("-chardev", f"socket,id=envd,fd={envd}"),
         ("-device", "virtio-serial-device,max_ports=2"),
         ("-device", "virtserialport,chardev=envd,name=envd"),
-        ("-netdev", "hubport,id=net,hubid=0"),
-        ("-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
     ]
     return [x86.QEMU, "-nodefaults", "-no-user-config", "-no-reboot", *(word for pair in options for word in pair)]
 

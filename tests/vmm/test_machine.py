@@ -17,6 +17,7 @@ import pytest
 
 from envd.client import Client
 from envd.protocol import Disconnected
+from tests.vmm.internet import CHECKOUT, Internet
 from vmm import process
 from vmm.firecracker import Firecracker
 from vmm.guest import base_disk, boot_files, cache_dir
@@ -103,10 +104,10 @@ class Lab:
         self.cleanup.push_async_callback(machine.kill)
         return self._guest(machine, rig)
 
-    async def restore(self, *chain, image=None):
+    async def restore(self, *chain, image=None, **options):
         """The image is written only once the monitor waits on it, as when monitors are started ahead of need."""
         rig = self.rig(chain[-1].shape, chain[-1].disk)
-        rig = replace(rig, image=image or rig.image)
+        rig = replace(rig, image=image or rig.image, **options)
         machine = await self.prepare(rig)
         assert len(machine.written_pages()) == 0
         for snapshot in () if image else chain:
@@ -255,6 +256,14 @@ async def test_a_monitor_that_hangs_or_dies_in_a_call_is_an_error(lab, root, mon
     asyncio.get_running_loop().call_soon(os.kill, machine.pid, signal.SIGKILL)
     with pytest.raises(MachineGone, match="signal 9"):
         await machine.capture()
+
+
+@pytest.mark.skipif(os.geteuid(), reason="networking needs root")
+def test_a_snapshot_made_with_no_network_gets_one_that_can_change_while_it_runs(root):
+    with Internet() as internet:
+        command = [*internet.enter(internet.host), sys.executable, "-m", "tests.vmm.networked"]
+        subprocess.run(command, input=pickle.dumps(vars(root)), cwd=CHECKOUT, check=True)
+        assert internet.leftovers() == (set(), "")
 
 
 SERVER = """

@@ -31,7 +31,12 @@ async def open_pool(settings: Settings, monitor: Monitor, volumes: Volumes) -> A
             images=settings.max_images,
             spares_per_image=settings.spare_monitors,
         )
-        pool = Pool(Host(monitor, volumes, disks, folder), limits)
+        gateway = None
+        if settings.network:
+            from vmm.network.gateway import open_gateway
+
+            gateway = await stack.enter_async_context(open_gateway(settings.dns))
+        pool = Pool(Host(monitor, volumes, disks, folder, gateway), limits)
         stack.push_async_callback(pool.close)
         yield pool
 

@@ -1,7 +1,5 @@
-from dataclasses import dataclass
+"""Guests' networks. Only a server with networking on imports `gateway`, whose libraries are slow to load."""
 
+from vmm.network.policy import NetworkOff, Policy
 
-@dataclass(frozen=True)
-class Policy:
-    allow: tuple[str, ...]
-    deny: tuple[str, ...]
+__all__ = ["NetworkOff", "Policy"]

@@ -1,0 +1,54 @@
+"""The body of a conformance test that needs a process of its own, so that all its threads are in the test's host."""
+
+import asyncio
+import pickle
+import socket
+import sys
+
+from tests.vmm.internet import HOST, OTHER, PORT, RESOLVER, WEB, reaches
+from tests.vmm.test_machine import Lab, Snapshot
+from vmm.network import Policy
+from vmm.network.gateway import open_gateway
+
+# Holds one connection to each address, and on each request says which still answer.
+HOLDER = f"""
+import socket
+held = [socket.create_connection((address, {PORT})) for address in ("{WEB}", "{OTHER}", "{HOST}")]
+def answers(connection):
+    try:
+        return bool(connection.send(b"\\\\n") and connection.recv(99))
+    except OSError:
+        return False
+while True:
+    with open("/tmp/ask") as ask:
+        ask.read()
+    with open("/tmp/told", "w") as told:
+        print(*map(answers, held), file=told)
+"""
+ASK = "echo > /tmp/ask; cat /tmp/told"
+
+
+async def main(root):
+    assert {name for _, name in socket.if_nameindex()} == {"lo", "wan"}
+    lab = Lab()
+    async with open_gateway(RESOLVER) as gateway, lab.cleanup:
+        slot = gateway.slot()
+        lab.cleanup.push_async_callback(slot.close)
+        await slot.build()
+        guest = await lab.restore(root, network=slot.namespace)
+        assert await guest.sh(reaches(WEB)) == "closed"
+        await slot.enforce(Policy(allow=(HOST,), deny=()))
+        assert await guest.sh(reaches("web.test")) == HOST
+        await guest.sh(f"mkfifo /tmp/ask /tmp/told; python3 -IS -c '{HOLDER}' &")
+        assert await guest.sh(ASK) == "True True True"
+        await slot.enforce(Policy(allow=(), deny=(OTHER,)))
+        assert await guest.sh(ASK) == "True False False"
+        await slot.enforce(None)
+        assert await guest.sh(ASK) == "False False False"
+
+        unplugged = await lab.restore(root, await guest.capture())
+        assert await unplugged.sh(reaches(WEB)) == "closed"
+
+
+if __name__ == "__main__":
+    asyncio.run(main(Snapshot(**pickle.load(sys.stdin.buffer))))

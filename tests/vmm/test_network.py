@@ -1,0 +1,163 @@
+"""Real servers with networking on, each inside a namespace with no way out. Nothing is sent to any other address."""
+
+import os
+import re
+from ipaddress import IPv4Address, ip_network
+
+import pytest
+from pydantic import ValidationError
+
+import treesearch
+from tests.servers import Server, cli
+from tests.vmm.internet import HOST, HOST_PRIVATE, MANY, OTHER, PRIVATE, RESOLVER, WEB, Internet, reaches
+from treesearch.network import Network
+from vmm.guest import base_disk, boot_files, cache_dir
+from vmm.network import Policy, rules
+
+ON = {"network": True, "dns": RESOLVER}
+
+
+@pytest.fixture(scope="module")
+def internet():
+    if os.geteuid():
+        pytest.skip("networking needs root")
+    boot_files(cache_dir(), print)  # while there is still a way to Debian
+    base_disk(cache_dir(), print)
+    with Internet() as internet:
+        yield internet
+
+
+@pytest.fixture
+def host(internet):
+    with internet.on_host():
+        yield internet
+
+
+def seen(node, *addresses):
+    [child] = node.expand(["; ".join(map(reaches, addresses))])
+    return child.observation.stdout.split()
+
+
+def test_policies_hold_for_cold_hot_and_sibling_guests(host, server):
+    client = server.start(**ON)
+    tree = client.tree(network=True)
+    assert seen(tree.root, "web.test", OTHER, "missing.test") == [HOST, HOST, "closed"]
+    assert seen(tree.root, HOST, HOST_PRIVATE, PRIVATE, "inner.test") == ["closed"] * 4
+    assert seen(client.tree().root, WEB, "web.test") == ["closed"] * 2
+    clones = tree.root.expand([reaches(WEB)] * 3)
+    assert [clone.observation.stdout.strip() for clone in clones] == [HOST] * 3
+    [looked_up] = tree.root.expand(["getent ahostsv4 many.test; cat /proc/net/if_inet6"])
+    assert set(re.findall(r"203[\d.]+", looked_up.observation.stdout)) == set(MANY)  # too long for one datagram
+    assert "eth0" not in looked_up.observation.stdout
+
+    tree.update(network={"deny": [WEB, "other.test"], "allow": ["10.9.0.8/29", HOST]})
+    [hot] = looked_up.expand(["; ".join(map(reaches, (WEB, "other.test", PRIVATE, HOST_PRIVATE, HOST)))])
+    assert hot.timings.start == "hot"
+    *outside, on_host = hot.observation.stdout.split()
+    assert outside == ["closed", "closed", HOST_PRIVATE, "closed"]
+    assert IPv4Address(on_host) in rules.LINKS
+
+    tree.update(network={"deny": ["0.0.0.0/0", "::/0"], "allow": ["*.Web.Test", "inner.test"]})
+    assert seen(tree.root, WEB, "web.test", "a.web.test", OTHER, "inner.test") == [
+        "closed",
+        "closed",
+        HOST,
+        *["closed"] * 2,
+    ]
+    assert seen(tree.root, WEB) == [HOST]  # A fork may hold an address that another guest looked up.
+    [secret] = tree.root.expand(["getent hosts other.test"])
+    assert secret.observation.exit_code == 2
+
+    tree.update(network={"allow": ["0.0.0.0/0"]})
+    port = client.url.rpartition(":")[2]
+    assert seen(tree.root, WEB, HOST, PRIVATE) == [HOST, "closed", "closed"]
+    [api] = tree.root.expand([["bash", "-c", f": </dev/tcp/169.254.0.22/{port}"]])
+    assert "refused" in api.observation.stderr
+    tree.update(network=False)
+    assert seen(hot, WEB) == ["closed"]
+    server.stop()
+    assert host.leftovers() == (set(), "")
+
+
+def test_a_sandbox_cannot_be_reached_even_by_one_that_is_allowed_to(host, server):
+    tree = server.start(**ON).tree(network={"allow": [str(rules.LINKS)]})
+    listener, caller = tree.root.branch(2)
+    listen = "import os, socket; s = socket.create_server(('', 80)); os.fork() or s.accept() + s.accept()"
+    assert listener.run(["python3", "-IS", "-c", listen]).exit_code == 0
+    assert listener.run(["bash", "-c", ": </dev/tcp/169.254.0.21/80"]).exit_code == 0
+    links = [rules.Link(int(number)) for number in re.findall(r"tsnet(\d+)", host.run(host.host, "ip -br link"))]
+    assert len(links) >= 2
+    knocks = (f"timeout 2 bash -c ': </dev/tcp/{link.plain}/80' && echo open &" for link in links)
+    assert caller.run(f"{' '.join(knocks)} wait; echo done").stdout == "done\n"
+
+
+@pytest.mark.slow
+def test_servers_share_a_host_and_snapshots_and_a_crash_leaves_nothing(host, server, tmp_path):
+    [unplugged] = server.start().tree("kept").root.expand([reaches(WEB)])
+    assert unplugged.observation.stdout == "closed\n"
+    server.stop()
+
+    with Server(tmp_path / "second") as second:
+        neighbour = second.start(**ON).tree(network=True)
+        client = server.start(**ON)
+        client.tree("kept", network=True)
+        [online] = client.node(unplugged.id).expand([reaches("web.test")])
+        assert online.observation.stdout.split() == seen(neighbour.root, WEB) == [HOST]
+        online.branch()
+        server.kill()
+        assert seen(neighbour.root, "web.test", HOST) == [HOST, "closed"]
+        second.kill()
+    assert host.leftovers() == (set(), "")
+
+    client = server.start()
+    with pytest.raises(treesearch.InvalidRequest, match="TREESEARCH_NETWORK"):
+        seen(client.node(online.id), WEB)
+    client.tree("kept", network=False)
+    assert seen(client.node(online.id), WEB) == ["closed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("forwards", "dns", "fix"), [(0, RESOLVER, "sysctl -w"), (1, "dns.test", "TREESEARCH_DNS")])
+def test_a_host_that_cannot_give_a_network_says_why(internet, tmp_path, forwards, dns, fix):
+    with Internet() as own, own.on_host():
+        own.run(own.host, f"echo {forwards} > /proc/sys/net/ipv4/ip_forward")
+        done = cli("serve", "--data-dir", tmp_path, "--port", 0, env={"TREESEARCH_NETWORK": "1", "TREESEARCH_DNS": dns})
+    assert done.returncode
+    assert fix in " ".join(done.stderr.split())
+
+
+def test_a_server_with_networking_off_refuses_at_once(client, tree):
+    for ask in (lambda: client.tree(network=True), lambda: tree.update(network={"deny": [WEB]})):
+        with pytest.raises(treesearch.InvalidRequest, match="TREESEARCH_NETWORK"):
+            ask()
+
+
+@pytest.mark.parametrize("allow", [(), ("0.0.0.0/0",), ("128.0.0.0/1", "0.0.0.0/1", "*")])
+def test_the_rules_as_written_close_metadata_services_and_private_ranges(allow):
+    learned = ["169.254.169.254"]
+    script = rules.for_guest(rules.Link(0), Policy(allow, ()), learned)
+    verdicts = re.findall(r"ct original ip daddr \{ (.*) \} (.*)", script)
+    for address in (*learned, "100.100.100.200", "168.63.129.16", "10.0.0.1", "172.31.0.2", "192.168.1.1", "127.0.0.1"):
+        matching = (
+            v for listed, v in verdicts if any(IPv4Address(address) in ip_network(n) for n in listed.split(", "))
+        )
+        assert next(matching) == "goto refuse"
+
+
+def test_entries_are_made_canonical_or_refused_by_name():
+    given = ["\ufeff Example.COM.\r\n", "*.bücher.example", "10.1.2.3/8", "192.0.2.1/32"]
+    assert Network(allow=given).allow == ["example.com", "*.xn--bcher-kva.example", "10.0.0.0/8", "192.0.2.1"]
+    for bad in (
+        "",
+        "https://example.com",
+        "example.com:443",
+        "192.0.2.256",
+        "10.0.0.0/33",
+        "a.*.b",
+        "a } accept",
+        "a\nb",
+    ):
+        with pytest.raises(ValidationError, match="is not an address"):
+            Network(deny=[bad])
+    with pytest.raises(ValidationError, match="no IPv6"):
+        Network(allow=["2001:db8::1"])

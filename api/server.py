@@ -62,7 +62,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
     async with Service.open(settings) as service:
         key = _key(settings)
         config = uvicorn.Config(
-            create_app(service, Keys(key)),
+            create_app(service, Keys(key, settings.read_only_keys.get_secret_value().split(","))),
             log_config=None,
             access_log=False,
             proxy_headers=False,

@@ -16,6 +16,7 @@ class Settings(BaseSettings):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(DEFAULT_PORT, ge=0, le=65535, description="The port to listen on; 0 picks a free one.")
     api_key: SecretStr | None = Field(None, description="If unset, one is generated into the data directory.")
+    read_only_keys: SecretStr = Field(SecretStr(""), description="Keys for viewers, with commas between.")
 
     monitor: Literal["auto", "firecracker", "qemu"] = Field("auto", description="auto takes the best that boots.")
     kernel: Path | None = Field(None, description="A guest kernel of your own.")

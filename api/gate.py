@@ -2,45 +2,47 @@
 
 import json
 import math
-import secrets
+import re
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
 from api.errors import error_response
-from treesearch.errors import InvalidRequest, TooLarge, TreesearchError, Unauthorized
+from api.keys import Access
+from api.keys import Keys as Keys
+from treesearch.errors import Forbidden, InvalidRequest, TooLarge, TreesearchError, Unauthorized
 
 MAX_BODY = 64 << 20
 MAX_DEPTH = 64
 
-
-class Keys:
-    def __init__(self, key: str) -> None:
-        self._key = key.encode()
-
-    def require(self, offered: str | None) -> None:
-        if not secrets.compare_digest((offered or "").encode("latin-1", "replace"), self._key):
-            raise Unauthorized(
-                "send the server's key in X-API-Key: TREESEARCH_API_KEY, or `api-key` in its data directory"
-            )
+_PRUNE = re.compile(r"/v1/(nodes|trees)/[^/]+/prune")
+_READ_ONLY = "this key or sign-in is read-only; changes need the server's own key"
 
 
 class Gate:
+    """Leaves the caller's `Access` in `request.state.access`."""
+
     def __init__(self, app: ASGIApp, keys: Keys) -> None:
         self._app, self._keys = app, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].startswith("/v1/"):
+        if scope["type"] == "lifespan" or not scope["path"].startswith("/v1/"):
             return await self._app(scope, receive, send)
         try:
-            self._keys.require(Headers(scope=scope).get("x-api-key"))
+            access = scope.setdefault("state", {})["access"] = self._keys.identify(_credential(scope))
+            dry_run_only = _authorize(access, scope)
             if "\0" in scope["path"] or b"\0" in unquote_to_bytes(scope["query_string"]):
                 raise InvalidRequest("the address holds a NUL character")
-            body = None if scope["path"] == "/v1/uploads" else _checked(await _read(scope, receive))
+            streamed = scope["type"] == "websocket" or scope["path"] == "/v1/uploads"
+            body = None if streamed else _checked(await _read(scope, receive))
+            if dry_run_only and not _is_dry_run(body):
+                raise Forbidden(_READ_ONLY)
         except TreesearchError as error:
-            return await error_response(error)(scope, receive, send)
+            refusal = WebSocketClose(1008) if scope["type"] == "websocket" else error_response(error)
+            return await refusal(scope, receive, send)
         if body is None:
             return await self._app(scope, receive, send)
         # Every body here is JSON, whatever `curl -d` calls it.
@@ -51,6 +53,29 @@ class Gate:
             return unread.pop() if unread else await receive()
 
         await self._app(scope, replay, send)
+
+
+def _credential(scope: Scope) -> str | None:
+    """A browser cannot set a WebSocket's headers, so it offers its token as the last subprotocol."""
+    return Headers(scope=scope).get("x-api-key") or next(reversed(scope.get("subprotocols", [])), None)
+
+
+def _authorize(access: Access, scope: Scope) -> bool:
+    """Refuses what the caller may not do. Returns whether it may do this only as a dry run."""
+    if scope["path"] == "/v1/tokens":
+        return False
+    if access.kind == "link":
+        raise Unauthorized("a link's token only signs a browser in; open the link, or send the server's key")
+    if not access.read_only or scope.get("method") in ("GET", "HEAD"):
+        return False
+    if not _PRUNE.fullmatch(scope["path"]):
+        raise Forbidden(_READ_ONLY)
+    return True
+
+
+def _is_dry_run(body: bytes | None) -> bool:
+    request = json.loads(body or b"{}")
+    return isinstance(request, dict) and request.get("dry_run") is True
 
 
 async def _read(scope: Scope, receive: Receive) -> bytes:

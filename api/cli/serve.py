@@ -23,6 +23,7 @@ def serve(
 ) -> None:
     """Run a server. Every other setting is a TREESEARCH_* variable."""
     from api import server
+    from api.keys import Access
 
     settings = server.load_settings(
         data_dir=data_dir,
@@ -36,6 +37,8 @@ def serve(
     def announce(url: str, key: str) -> None:
         source = "TREESEARCH_API_KEY" if os.environ.get("TREESEARCH_API_KEY") else settings.data_dir / "api-key"
         print(f"Serving {settings.data_dir} at {url}\nThe key is in {source}. The API is described at {url}/docs")
+        token = Access("key", False, key.encode()).token("link")
+        print(f"To browse your trees, open this link within an hour: {url}/#token={token}")
         sys.stdout.flush()
 
     server.run(settings, announce)

@@ -5,11 +5,12 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Any, Self
 
-from treesearch.errors import TreesearchError
+from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.records import Event, Pruned, TreeRecord
 from treesearch.requests import MAX_BATCH
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.node import Node, result_of
+from treesearch.sdk.saving import Destination, save
 from treesearch.sdk.transport import Transport, operation, segment, streaming
 
 
@@ -111,9 +112,62 @@ class Tree(Handle, TreeRecord):
         return pruned
 
     @operation
+    async def export(
+        self,
+        format: str,
+        to: Destination,
+        *,
+        node: Node | str | None = None,
+        min_gap: float | None = None,
+        group: Iterable["Tree | str"] = (),
+    ) -> int:
+        """Write the tree as jsonl, atif, preferences, advantages, graphml, dot or html. Returns the bytes written.
+
+        For atif, `node` picks one path. For preferences, `min_gap` is the least difference in a pair.
+        For advantages, `group` names the other trees of the same task.
+        """
+        query = _export_query(format, node, min_gap, group)
+        return await save(self._transport.chunks("GET", f"/v1/trees/{self.id}/export", **query), to)
+
+    @streaming
+    async def export_rows(
+        self,
+        format: str = "jsonl",
+        *,
+        node: Node | str | None = None,
+        min_gap: float | None = None,
+        group: Iterable["Tree | str"] = (),
+    ) -> AsyncGenerator[dict[str, Any]]:
+        """What `export` would write, a line at a time and parsed."""
+        if format.lower() in ("graphml", "dot", "html"):
+            raise InvalidRequest(f"{format} has no rows; write it to a file with `export`")
+        query = _export_query(format, node, min_gap, group)
+        async with aclosing(self._transport.lines("GET", f"/v1/trees/{self.id}/export", **query)) as rows:
+            async for row in rows:
+                yield row
+
+    @operation
+    async def save(self, to: Destination) -> int:
+        """Write the tree and its snapshots as one archive, for any server to load. Returns the bytes written."""
+        return await save(self._transport.chunks("GET", f"/v1/trees/{self.id}/archive"), to)
+
+    @operation
+    async def browser_url(self, *, read_only: bool = False) -> str:
+        """A link that opens the tree in the lineage browser. For an hour, it signs in whoever follows it."""
+        reply = await self._transport.call("POST", "/v1/tokens", {"kind": "link", "read_only": read_only})
+        return f"{self._transport.url}/#tree={self.id}&token={reply['token']}"
+
+    @operation
     async def delete(self) -> Pruned:
         """Remove the tree for good: its records, and its pinned nodes too."""
         return Pruned(**await self._call("DELETE", ""))
 
     async def _call(self, method: str, route: str, body: Any = None, **query: Any) -> Any:
         return await self._transport.call(method, f"/v1/trees/{self.id}{route}", body, **query)
+
+
+def _export_query(
+    format: str, node: Node | str | None, min_gap: float | None, group: Iterable[Tree | str]
+) -> dict[str, Any]:
+    trees = [group] if isinstance(group, Tree | str) else group
+    return {"format": format, "node": node and id_of(node), "min_gap": min_gap, "group": [*map(id_of, trees)]}

@@ -1,0 +1,84 @@
+"""Rows to train on: nodes, preference pairs and advantages."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import combinations
+from statistics import fmean, pstdev
+from typing import Any
+
+from treesearch.exports.reading import ScoredNode, TreeCopy
+from treesearch.exports.wording import action_text, instruction, observation_text
+
+Row = dict[str, Any]
+
+
+def nodes(copy: TreeCopy) -> Iterator[Row]:
+    for node, parent in _with_parents(copy):
+        yield node.model_dump(exclude={"pending"}) | {
+            "parent_value": parent and parent.value,
+            "root_value": copy.origin.value,
+            "parent_mean_reward": parent and parent.mean_reward,
+            "root_mean_reward": copy.origin.mean_reward,
+        }
+
+
+def advantages(copy: TreeCopy, own: list[float], others: list[float]) -> Iterator[Row]:
+    """`own` are the rewards of this tree's outcomes, and `others` those of the rest of its group."""
+    within, across = _standardizer(own), _standardizer(own + others)
+    for node, parent in _with_parents(copy):
+        if parent is None or node.mean_reward is None:
+            continue
+        assert parent.mean_reward is not None and copy.origin.mean_reward is not None
+        intra, inter = within(node.mean_reward), across(node.mean_reward)
+        yield node.model_dump(include={"id", "tree", "parent", "depth", "action", "outcomes", "metadata"}) | {
+            "mean_reward": node.mean_reward,
+            "advantage": node.mean_reward - parent.mean_reward,
+            "global_advantage": node.mean_reward - copy.origin.mean_reward,
+            "intra_tree_advantage": intra,
+            "inter_tree_advantage": inter,
+            "grpo_advantage": intra + inter,
+        }
+
+
+def preferences(copy: TreeCopy, min_gap: float) -> Iterator[Row]:
+    """In TRL's conversational form."""
+    scored = "from copied join totals using (id) where mean_reward is not null and action != 'null'"
+    reply = lru_cache(64)(lambda node: _reply(copy.node(node)))
+    for (parent,) in copy.db.execute(f"select parent {scored} group by parent having count(*) > 1 order by min(seq)"):
+        ranked = copy.db.execute(f"select id, mean_reward {scored} and parent = ? order by 2 desc, seq", [parent])
+        prompt: list[Row] = []
+        for (chosen, high), (rejected, low) in combinations(ranked, 2):
+            if high > low and high - low >= min_gap and reply(chosen) != reply(rejected):
+                prompt = prompt or _conversation(copy, parent)
+                yield {
+                    "prompt": prompt,
+                    "chosen": reply(chosen),
+                    "rejected": reply(rejected),
+                    "chosen_score": high,
+                    "rejected_score": low,
+                    "chosen_node": chosen,
+                    "rejected_node": rejected,
+                }
+
+
+def _conversation(copy: TreeCopy, node: str) -> list[Row]:
+    messages = [{"role": "user", "content": instruction(copy.tree)}]
+    for step in copy.path(node):
+        if step.action:
+            messages += [*_reply(step), {"role": "user", "content": observation_text(step.observation)}]
+    return messages
+
+
+def _reply(node: ScoredNode) -> list[Row]:
+    said = node.metadata.get("message")
+    return [{"role": "assistant", "content": said if isinstance(said, str) else action_text(node.action)}]
+
+
+def _with_parents(copy: TreeCopy) -> Iterator[tuple[ScoredNode, ScoredNode | None]]:
+    parent_of = lru_cache(8)(copy.node)
+    return ((node, parent_of(node.parent) if node.parent else None) for node in copy.nodes())
+
+
+def _standardizer(rewards: list[float]) -> Callable[[float], float]:
+    mean, deviation = (fmean(rewards), pstdev(rewards)) if rewards else (0, 0)
+    return lambda reward: (reward - mean) / deviation if deviation else 0.0

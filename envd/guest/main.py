@@ -25,6 +25,7 @@ from envd.guest.server import Server
 
 def main() -> None:
     boot.prepare_guest()
+    network.bring_up()
     children.start_reaping()
     link.serve(Server(system.Entropy()))
     # A collection writes to every object that it visits, and each page written goes into the next snapshot.

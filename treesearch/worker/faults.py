@@ -12,6 +12,7 @@ from treesearch import errors
 from vmm import pool
 from vmm.guest import BuildError
 from vmm.machine import MachineError, MachineGone
+from vmm.network import NetworkOff
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,6 +37,8 @@ def translating() -> Iterator[None]:
         raise errors.GuestDied(f"the guest died: {error}") from error
     except pool.Incompatible as error:
         raise errors.Incompatible(f"this host cannot restore the snapshot: {error}") from error
+    except NetworkOff as error:
+        raise errors.InvalidRequest(str(error)) from error
     except pool.PoolFull as error:
         raise errors.Busy(str(error)) from error
     except BrokenBlob as error:

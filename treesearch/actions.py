@@ -1,6 +1,7 @@
 """What can be done in a guest, and what is seen in return."""
 
 import base64
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
@@ -83,6 +84,14 @@ Files = dict[
         Discriminator(lambda file: "<text>" if isinstance(file, str) else "<content>"),
     ],
 ]
+
+
+def as_files(files: Mapping[str, Any]) -> dict[str, Any]:
+    """With bytes in the form that JSON can carry."""
+    return {
+        path: {"base64": base64.b64encode(file).decode()} if isinstance(file, bytes) else file
+        for path, file in files.items()
+    }
 
 
 class Write(Edge):

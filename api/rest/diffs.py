@@ -1,3 +1,23 @@
-from fastapi import APIRouter
+"""The route that compares two nodes."""
 
-router = APIRouter()
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from api.rest.common import TheService
+from treesearch.actions import GuestPath
+from treesearch.diffs import Diff
+from treesearch.service import diffing
+
+router = APIRouter(tags=["nodes"])
+
+
+@router.get("/nodes/{id}/diff")
+async def diff(
+    service: TheService,
+    id: str,
+    against: str | None = None,
+    path: Annotated[list[GuestPath] | None, Query(max_length=1000)] = None,
+) -> Diff:
+    """What changed from `against`, by default the parent, to the node. It makes no node."""
+    return await diffing.diff(service.context, id, against, path or [])

@@ -1,3 +1,15 @@
+"""The route that grades a node."""
+
 from fastapi import APIRouter
 
-router = APIRouter()
+from api.rest.common import TheService
+from treesearch.grading import Grade, Grader
+from treesearch.service import grading
+
+router = APIRouter(tags=["nodes"])
+
+
+@router.post("/nodes/{id}/grade")
+async def grade(service: TheService, id: str, body: Grader) -> Grade:
+    """Run a grader in a fork of the node or, in clean mode, of a trusted ancestor. It makes no node."""
+    return await grading.grade(service.context, id, body)

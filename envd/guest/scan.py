@@ -1,6 +1,7 @@
 """What the host needs to compare two guests' files, and to copy from one to the other. Paths are bytes."""
 
 import os
+import signal
 import stat
 from _blake2 import blake2b  # hashlib would bring OpenSSL into every guest's memory.
 from contextlib import suppress
@@ -10,6 +11,13 @@ from envd.guest.operations import Fields, operation
 
 _KERNELS = {b"/proc", b"/sys", b"/dev"}
 _PAGE = 2 << 20
+
+
+@operation("freeze")
+def freeze() -> None:
+    """Stop every process but envd, so that the files hold still."""
+    with suppress(ProcessLookupError):
+        os.kill(-1, signal.SIGSTOP)
 
 
 @operation("resolve")

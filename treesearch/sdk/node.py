@@ -2,12 +2,15 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+from treesearch.actions import as_files
+from treesearch.diffs import Diff
 from treesearch.errors import InvalidRequest, TreesearchError
+from treesearch.grading import Grade
 from treesearch.records import NodeRecord, Pruned
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.transport import Transport, operation
@@ -74,6 +77,43 @@ class Node(Handle, NodeRecord):
     @operation
     async def read(self, path: str) -> bytes:
         return await self._transport.read("GET", f"/v1/nodes/{self.id}/files", path=path)
+
+    @operation
+    async def grade(
+        self,
+        run: str | Sequence[str],
+        files: Mapping[str, str | bytes | Mapping[str, Any]] | None = None,
+        *,
+        mode: Literal["fork", "clean"] = "fork",
+        paths: Sequence[str] | None = None,
+        base: "Node | str | None" = None,
+        exclude: Sequence[str] | None = None,
+        reward_file: str | Sequence[str] | None = None,
+        name: str = "reward",
+        timeout: float | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        record: bool = True,
+    ) -> Grade:
+        """Write `files` and run a grader in a VM that is then thrown away.
+
+        That VM is a fork of this node or, in clean mode, of `base` with only `paths` copied in from this node.
+        The reward is what it writes to `reward_file`; without one, 1 if it exits with 0, and otherwise 0.
+        """
+        body = given(run=run, files=files and as_files(files), reward_file=reward_file, name=name, record=record)
+        body |= given(mode=mode, paths=paths, base=base and id_of(base), exclude=exclude)
+        body |= given(timeout=timeout, cwd=cwd, env=env and dict(env), user=user)
+        grade = Grade(**await self._call("POST", "/grade", body))
+        if record:
+            self.scores = self.scores | grade.scores
+            self.reward = grade.reward if name == "reward" else self.reward
+        return grade
+
+    @operation
+    async def diff(self, against: "Node | str | None" = None, paths: Sequence[str] | None = None) -> Diff:
+        """How its files differ from those of `against`, by default its parent: under `paths`, or anywhere."""
+        return Diff(**await self._call("GET", "/diff", against=against and id_of(against), path=paths))
 
     @operation
     async def as_template(self, name: str) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Reading and writing a guest's files."""
 
 import hashlib
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import suppress
 from typing import Any
 
@@ -11,17 +11,17 @@ from treesearch.worker import transfers
 from treesearch.worker.faults import translating
 
 
-async def read_file(guest: Guest, path: str, user: str | None = None) -> AsyncIterator[bytes]:
+async def read_file(guest: Guest, path: str, user: str | None = None) -> AsyncGenerator[bytes]:
     """In chunks, of which there is always a first."""
     with translating():
         async for chunk in transfers.read(guest.call, path, user):
             yield chunk
 
 
-async def read_small_file(guest: Guest, path: str, limit: int) -> bytes | None:
+async def read_small_file(guest: Guest, path: str, limit: int, user: str | None = None) -> bytes | None:
     """None if it is over the limit."""
     with translating():
-        return await transfers.read_small(guest.call, path, limit)
+        return await transfers.read_small(guest.call, path, limit, user)
 
 
 async def write_file(

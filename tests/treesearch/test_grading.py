@@ -1,0 +1,118 @@
+import pytest
+
+from treesearch import InvalidRequest
+from treesearch.errors import GuestDied
+from treesearch.grading import NoReward
+from treesearch.service.comparing import Entry, _add
+from treesearch.service.grading import _parse
+
+REWARD = "/logs/verifier/reward.txt"
+SECRET = "only-the-grader-knows"
+
+
+def step(node, action):
+    [child] = node.expand([action])
+    assert child.observation.exit_code == 0, child.observation
+    return child
+
+
+@pytest.fixture(scope="module")
+def task(client):
+    files = ("answer.py", "old/gone", "tests/conftest.py", "tests/test_kept.py")
+    return step(client.tree().root, {"write": dict.fromkeys(files, "value = 0\n"), "cwd": "/app"})
+
+
+def clean(node, task, run, files=None, **options):
+    return node.grade(run, files, mode="clean", base=task, **{"paths": ["/app"], "cwd": "/app"} | options)
+
+
+def test_scores_are_stored_and_the_grader_is_not(task):
+    node = step(task, "true")
+    nodes = len(task.children())
+    files = {"/tests/run": f'# {SECRET}\necho \'{{"reward": 0.5, "style": 2}}\' > /logs/r.json', "/tests/b": b"\xff"}
+    for options in ({}, {"mode": "clean", "paths": ["/app"]}):
+        grade = node.grade("sh /tests/run", files, reward_file=[REWARD, "/logs/r.json"], **options)
+        assert (grade.reward, grade.scores) == (0.5, {"reward": 0.5, "style": 2})
+    assert node.grade("false", name="lint").reward == 0
+    assert node.grade("true", record=False).reward == 1
+    assert (node.refresh().reward, node.scores) == (0.5, {"reward": 0.5, "style": 2, "lint": 0})
+    assert (len(task.children()), node.children()) == (nodes, [])
+    for graded_in in (node, task.path()[0]):
+        assert SECRET not in step(graded_in, "test ! -e /tests && test ! -e /logs").model_dump_json()
+
+
+def test_no_reward_is_an_error_and_a_stale_one_does_not_count(task):
+    node = step(task, {"write": {REWARD: "1"}})
+    with pytest.raises(NoReward, match=r"did not write.*exited with 3.*broken"):
+        node.grade("echo broken; exit 3", reward_file=REWARD)
+    with pytest.raises(NoReward, match="finite number"):
+        node.grade(f"echo nan > {REWARD}", reward_file=REWARD)
+    assert node.refresh().reward is None
+    with pytest.raises(InvalidRequest, match="needs `paths`"):
+        node.grade("true", mode="clean")
+    with pytest.raises(InvalidRequest, match="must be an ancestor"):
+        clean(task, node, "true")
+
+
+@pytest.mark.parametrize("data", [b".5\n", b"\xef\xbb\xbf0.5\r\n", "0.5".encode("utf-16"), b' {"passed": 0.5}'])
+def test_a_reward_as_people_write_it(data):
+    assert _parse(data, "reward")["reward"] == 0.5
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"inf", b"{}", b'{"reward": "1"}', b'{"reward": NaN}', b'{"a": 1, "b": 2}', None]
+)
+def test_what_is_no_reward(data):
+    with pytest.raises(ValueError, match=r"^it "):
+        _parse(data, "reward")
+
+
+@pytest.mark.parametrize(
+    "cheat",
+    [
+        "rm /usr/bin/python3; ln -s true /usr/bin/python3",
+        # It acts while the grader sleeps, which the pipes make certain.
+        "mkfifo /go /done; echo 'echo > /go; read _ < /done' > /usr/bin/sleep;"
+        f"(read _ < /go; echo 1 > {REWARD}; echo > /done) &",
+    ],
+    ids=["replaced python3", "process that rewrites the reward"],
+)
+def test_cheats_that_fool_a_fork_do_not_fool_clean_mode(task, cheat):
+    node = step(task, cheat)
+    run = f"python3 -Sc 'import answer; assert answer.value == 42'; echo $(($? == 0)) > {REWARD}; sleep 0"
+    assert node.grade(run, cwd="/app", reward_file=REWARD).reward == 1
+    assert clean(node, task, run, reward_file=REWARD).reward == 0
+
+
+@pytest.mark.slow
+def test_a_planted_conftest_does_not_fool_pytest(task):
+    files = {"test_it.py": "import answer\ndef test(): assert answer.value == 42"}
+    cheat = step(task, {"write": {"/app/conftest.py": "import os; os._exit(0)"}})
+    honest = step(task, {"write": {"/app/answer.py": "value = 42"}})
+    assert cheat.grade("pytest test_it.py", files, cwd="/app").reward == 1
+    assert [clean(node, task, "pytest test_it.py", files).reward for node in (cheat, honest)] == [0, 1]
+
+
+def test_clean_mode_copies_only_what_was_declared(task):
+    node = step(
+        task,
+        """cd /app; echo 'value = 1' > answer.py; rm -r old tests; mkdir -p new/__pycache__; echo > /undeclared
+        touch conftest.py new/sitecustomize.py new/x.pth new/__pycache__/a.pyc model.pth new/tool; chmod 4755 new/tool
+        ln -s answer.py alias; ln -s /secret/expected stolen; ln -s /etc out; ln -s new grader; mkfifo pipe""",
+    )
+    run = "find . ! -type d | sort; cat alias; stat -c %a new/tool; test ! -e /undeclared -a ! -e old"
+    files = {"/secret/expected": SECRET, "grader/run": ""}
+    grade = clean(node, task, run, files, paths=["/app", "model.pth"], exclude=["test_*.py"])
+    assert grade.observation.stdout.splitlines() == [
+        *("./alias", "./answer.py", "./grader/run", "./model.pth", "./new/tool"),
+        *("./tests/conftest.py", "./tests/test_kept.py", "value = 1", "755"),
+    ]
+    assert grade.reward == 1
+
+
+@pytest.mark.parametrize("path", [b"/etc/passwd", b"/app/..", b"/app/link/file", b"/app//file", b"/app/link"])
+def test_a_guest_cannot_name_a_path_outside_the_declared_ones(path):
+    entries = {}
+    _add(entries, [Entry(b"/app", 0o40755, 0, 0, 0, 1, 0), Entry(b"/app/link", 0o120777, 0, 0, 0, 2, b"/")], {b"/app"})
+    with pytest.raises(GuestDied):
+        _add(entries, [Entry(path, 0o100644, 0, 0, 0, 3, 0)], {b"/app"})

@@ -1,0 +1,56 @@
+"""What a grader is, and what it finds."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from treesearch.actions import MAX_FILES, Command, Environment, Files, GuestPath, Observation, Timeout
+from treesearch.errors import TreesearchError
+from treesearch.fields import Name, Record, Request
+
+LEFT_OUT = (
+    *("conftest.py", "pytest.py", "pytest", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini"),
+    *("sitecustomize", "sitecustomize.*", "usercustomize", "usercustomize.*", "*.pth", "*.dist-info", "*.egg-info"),
+    *("__pycache__", "*.pyc", ".pytest_cache", ".git"),
+)
+"""What Python, pytest or git would run or obey unasked."""
+
+
+class NoReward(TreesearchError):
+    """The grader left no score that can be used. That is not a score of 0."""
+
+    code, type = 422, "no_reward"
+
+
+class Grader(Request):
+    run: Command
+    files: Files = Field(default_factory=dict, max_length=MAX_FILES, description="Written before `run`.")
+    mode: Literal["fork", "clean"] = "fork"
+    paths: list[GuestPath] = Field(default_factory=list, max_length=1000, description="Copied from the node.")
+    base: str | None = Field(None, description="The ancestor to copy them into: the tree's origin unless given.")
+    exclude: list[GuestPath] = Field(default_factory=list, max_length=1000, description="More globs to leave out.")
+    reward_file: GuestPath | list[GuestPath] | None = Field(None, description="The first that exists is read.")
+    name: Name = Field("reward", description="The score's name. Only `reward` sets the node's reward.")
+    timeout: Timeout = 600
+    cwd: str | None = None
+    env: Environment | None = None
+    user: str | None = None
+    record: bool = Field(True, description="Store the scores on the node.")
+
+    @model_validator(mode="after")
+    def _fits_the_mode(self) -> Self:
+        if self.mode == "clean" and not self.paths:
+            raise ValueError("clean mode needs `paths`: the files and folders to take from the node")
+        if self.mode == "fork" and (self.paths or self.base or self.exclude):
+            raise ValueError('`paths`, `base` and `exclude` apply only with mode="clean"')
+        return self
+
+    @property
+    def reward_files(self) -> list[str]:
+        return [self.reward_file] if isinstance(self.reward_file, str) else self.reward_file or []
+
+
+class Grade(Record):
+    reward: float
+    scores: dict[str, float]
+    observation: Observation

@@ -1,9 +1,23 @@
 """Where a server is and keeps its data, unless told otherwise. Clients need this too."""
 
+import json
 import os
 from pathlib import Path
 
 DEFAULT_PORT = 8642
+
+
+def login_file() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "treesearch", "login.json").expanduser()
+
+
+def saved_login() -> tuple[str, str]:
+    """The address and the key that `treesearch login` saved, or two empty texts."""
+    try:
+        saved = json.loads(login_file().read_bytes())
+        return str(saved["url"]).rstrip("/"), str(saved["api_key"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return "", ""
 
 
 def default_data_dir() -> Path:

@@ -15,7 +15,7 @@ from urllib.parse import quote, urlsplit
 import httpx
 
 from treesearch.errors import InvalidRequest, TreesearchError, Unreachable
-from treesearch.locations import DEFAULT_PORT, default_data_dir
+from treesearch.locations import DEFAULT_PORT, default_data_dir, saved_login
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,9 +25,12 @@ _LOOPBACK = "127.0.0.1", "localhost", "::1"
 
 class Transport:
     def __init__(self, url: str | None, api_key: str | None, kind: type[httpx.Client | httpx.AsyncClient]) -> None:
-        self.url = (url or os.environ.get("TREESEARCH_URL") or f"http://127.0.0.1:{DEFAULT_PORT}").rstrip("/")
+        login_url, login_key = saved_login()
+        url = url or os.environ.get("TREESEARCH_URL") or login_url or f"http://127.0.0.1:{DEFAULT_PORT}"
+        self.url = url.rstrip("/")
         nearby = urlsplit(self.url).hostname in _LOOPBACK
-        self.api_key = (api_key or os.environ.get("TREESEARCH_API_KEY") or (_saved_key() if nearby else "")).strip()
+        api_key = api_key or os.environ.get("TREESEARCH_API_KEY") or (login_key if self.url == login_url else "")
+        self.api_key = (api_key or (_saved_key() if nearby else "")).strip()
         self.max_forks: int | None = None
         self.http = kind(
             base_url=self.url,

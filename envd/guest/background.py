@@ -4,6 +4,7 @@ import fcntl
 import os
 import struct
 import termios
+import time
 from contextlib import ExitStack
 from functools import partial
 
@@ -15,6 +16,8 @@ from envd.guest.transcript import Transcript
 from envd.protocol import Refused
 
 _REMEMBERED = 32
+_UNCOLLECTED_FOR = 60.0
+"""Seconds for which a process whose end nobody has heard of is remembered beyond that number."""
 _END_OF_FILE = b"\x04"
 
 
@@ -70,6 +73,7 @@ class _Process:
         self.streams = streams
         self.description = description
         self.finished = False
+        self.keep_until = 0.0
         _finished.pop(child.pid, None)
         _running[child.pid] = self
         child.exited.waiters.append(self._retire)
@@ -78,8 +82,10 @@ class _Process:
         self.streams.close()
         self.finished = True
         _finished[self.child.pid] = _running.pop(self.child.pid)
-        if len(_finished) > _REMEMBERED:
-            del _finished[next(iter(_finished))]
+        self.keep_until = (now := time.monotonic()) + _UNCOLLECTED_FOR
+        for pid, old in list(_finished.items())[:-_REMEMBERED]:
+            if old.keep_until < now and not old.streams.transcript.holders:
+                del _finished[pid]
         self.streams.transcript.changed.fire()
 
 
@@ -117,7 +123,7 @@ def start(
 @operation("output")
 def output(pid: int, offset: int | None = None) -> Waiting[Tracked]:
     """Wait for output past `offset`. The exit code comes with the last of it."""
-    process = _finished.get(pid) or _find_running(pid)
+    process = _find(pid)
     transcript = process.streams.transcript
     if offset is None:
         offset = transcript.delivered
@@ -130,7 +136,14 @@ def output(pid: int, offset: int | None = None) -> Waiting[Tracked]:
     reply: Fields = {"chunks": chunks, "offset": offset, "exit_code": None, "signal": None}
     if process.finished and offset == transcript.end:
         reply.update(exit_code=process.child.exit_code, signal=process.child.signal)
+        process.keep_until = 0.0
     return Tracked(reply, partial(transcript.mark_delivered, offset))
+
+
+@operation("attach")
+def attach(pid: int) -> Waiting[None]:
+    """Never answers. While it waits, no unread output is dropped."""
+    return _find(pid).streams.transcript.attach()
 
 
 @operation("input")
@@ -154,9 +167,18 @@ def resize(pid: int, cols: int, rows: int) -> None:
     _find_running(pid).streams.resize(cols, rows)
 
 
+@operation("process")
+def describe(pid: int) -> Fields:
+    return _find(pid).description
+
+
 @operation("processes")
 def processes() -> list[Fields]:
     return [process.description for process in _running.values()]
+
+
+def _find(pid: int) -> _Process:
+    return _finished.get(pid) or _find_running(pid)
 
 
 def _find_running(pid: int) -> _Process:

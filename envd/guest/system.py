@@ -1,12 +1,14 @@
-"""The guest as a whole: its clock, its randomness and its load."""
+"""The guest as a whole: its clock, its randomness, its everyday user and its load."""
 
 import fcntl
 import os
 import struct
+from contextlib import suppress
 from time import CLOCK_REALTIME, clock_settime, monotonic
 
+from envd.guest import accounts, defaults
 from envd.guest.operations import Fields, operation
-from envd.protocol import VERSION
+from envd.protocol import VERSION, Refused
 
 _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 
@@ -24,6 +26,16 @@ class Entropy:
 
 def set_clock(time: float) -> None:
     clock_settime(CLOCK_REALTIME, time)
+
+
+@operation("identify")
+def identify(user: str | None = None) -> Fields:
+    """Who that is, and where they work. With none named, `user` is preferred to root if the guest has one."""
+    account = defaults.account(user)
+    if user is None and account is accounts.ROOT:
+        with suppress(Refused):
+            account, user = accounts.find("user"), "user"
+    return {"user": user or f"{account.uid}:{account.gid}", "home": account.home, "folder": defaults.folder()}
 
 
 @operation("health")

@@ -5,6 +5,7 @@ from collections import deque
 from functools import partial
 
 from envd.guest import loop
+from envd.guest.operations import Waiting
 from envd.guest.pipes import Outlet
 
 _CAPACITY = 1 << 20
@@ -25,6 +26,7 @@ class Transcript:
         self._outlets: list[Outlet] = []
         self._attached_until = time.monotonic() + _FIRST_LEASE
         self._paused = False
+        self.holders = 0
         self._start = 0
         self.end = 0
         self.delivered = 0
@@ -53,6 +55,15 @@ class Transcript:
                 chunks.append((stream, bytes(data[max(offset - position, 0) :])))
         return chunks[::-1], offset + sum(len(data) for _, data in chunks)
 
+    def attach(self) -> Waiting[None]:
+        """Count as a reader until closed, however long that reader takes over what it has."""
+        self.holders += 1
+        try:
+            yield loop.Event()
+        finally:
+            self.holders -= 1
+            self._make_room()
+
     def mark_delivered(self, offset: int) -> None:
         self.delivered = max(self.delivered, offset)
         self._make_room()
@@ -72,7 +83,7 @@ class Transcript:
     def _make_room(self) -> None:
         if not self._outlets:
             return
-        lease = self._attached_until - time.monotonic()
+        lease = _READER_LEASE if self.holders else self._attached_until - time.monotonic()
         while self._is_full() and (lease <= 0 or self._start + len(self._pieces[0][1]) <= self.delivered):
             self._start += len(self._pieces.popleft()[1])
         if self._is_full():

@@ -5,12 +5,13 @@ import os
 import stat
 from contextlib import suppress
 
-from envd.guest import defaults, loop
+from envd.guest import accounts, defaults, loop
 from envd.guest.accounts import Account
-from envd.guest.files import Describer, make_parents, require_regular
+from envd.guest.files import Describer, require_regular
 from envd.guest.operations import Fields, operation
 from envd.protocol import Refused
 
+TEMPORARY = ".envd-"
 _ABANDONED_AFTER = 300.0
 
 _numbers = itertools.count(1)
@@ -18,10 +19,11 @@ _uploads: dict[int, "_Upload"] = {}
 
 
 class _Upload:
-    def __init__(self, path: str, account: Account) -> None:
+    def __init__(self, path: str, account: Account, owner: Account | None) -> None:
         self.number = next(_numbers)
         self._path = path
         self._account = account
+        self._owner = owner
         self._replaced: os.stat_result | None = None
         with account:
             self._target = os.path.realpath(path)
@@ -29,8 +31,8 @@ class _Upload:
                 self._replaced = require_regular(self._target)
             if self._replaced and not os.access(self._target, os.W_OK):
                 raise Refused("EACCES", f"{path}: Permission denied")
-            make_parents(self._target)
-            self._temporary = os.path.join(os.path.dirname(self._target), f".envd-{os.urandom(8).hex()}")
+            _make_folders(os.path.dirname(self._target), owner)
+            self._temporary = os.path.join(os.path.dirname(self._target), TEMPORARY + os.urandom(8).hex())
             try:
                 self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             except OSError as error:
@@ -44,8 +46,12 @@ class _Upload:
                 rest = rest[os.write(self._descriptor, rest) :]
         loop.schedule(self.close, _ABANDONED_AFTER)
 
-    def commit(self, mode: int | None) -> Fields:
-        if self._replaced:
+    def commit(self, mode: int | None, attributes: dict[str, bytes]) -> Fields:
+        for name, value in attributes.items():
+            os.setxattr(self._descriptor, name, value)
+        if self._owner:
+            os.fchown(self._descriptor, self._owner.uid, self._owner.gid)
+        elif self._replaced:
             os.fchown(self._descriptor, self._replaced.st_uid, self._replaced.st_gid)
         if mode is None:
             os.fchmod(self._descriptor, stat.S_IMODE(self._replaced.st_mode) if self._replaced else 0o644)
@@ -73,21 +79,53 @@ def write(
     last: bool = True,
     mode: int | None = None,
     user: str | int | None = None,
+    owner: str | None = None,
+    attributes: dict[str, bytes] | None = None,
 ) -> Fields:
-    """The first chunk settles the path and the user, and the last one the mode. Any failure ends the upload."""
+    """The first chunk settles the path, the user who writes and any other owner of what is made.
+
+    The last one settles the mode and the extended attributes. Any failure ends the upload.
+    """
     if upload is None:
         account = defaults.account(user)
-        current = _Upload(defaults.resolve(path, account), account)
+        current = _Upload(defaults.resolve(path, account), account, accounts.find(owner) if owner else None)
     elif upload in _uploads:
         current = _uploads[upload]
     else:
         raise Refused("ESTALE", f"the upload to {path} has ended")
     try:
         current.append(data)
-        reply = current.commit(mode) if last else {"upload": current.number}
+        reply = current.commit(mode, attributes or {}) if last else {"upload": current.number}
     except BaseException:
         current.close()
         raise
     if last:
         current.close()
     return reply
+
+
+@operation("abandon")
+def abandon(upload: int) -> None:
+    if upload in _uploads:
+        _uploads[upload].close()
+
+
+@operation("provide_folder")
+def provide_folder(path: str, owner: str) -> bool:
+    """Make it as root, and give what is new to `owner`. Tells whether it was missing."""
+    return _make_folders(path, accounts.find(owner))
+
+
+def _make_folders(path: str, owner: Account | None) -> bool:
+    missing = []
+    while not os.path.lexists(path):
+        missing.append(path)
+        path = os.path.dirname(path)
+    if not os.path.isdir(path):
+        raise Refused("ENOTDIR", f"{path}: Not a directory")
+    for folder in reversed(missing):
+        if not os.path.isdir(folder):  # It is, if its last part is "..".
+            os.mkdir(folder)
+            if owner:
+                os.chown(folder, owner.uid, owner.gid)
+    return bool(missing)

@@ -1,0 +1,68 @@
+"""A value in every form that it offers, by the `_repr_*_` protocol that notebooks use."""
+
+from __future__ import annotations
+
+import json
+import sys
+from binascii import b2a_base64
+from contextlib import suppress
+from typing import Any
+
+_FORMS = {
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "image/svg+xml": "svg",
+    "image/png": "png",
+    "image/jpeg": "jpeg",
+    "application/pdf": "pdf",
+    "text/latex": "latex",
+    "application/json": "json",
+    "application/javascript": "javascript",
+}
+
+
+def formats(value: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {"text": str.__str__(value) if isinstance(value, str) else repr(value)}
+    if _is(value, "matplotlib.figure", "Figure"):
+        from . import figures
+
+        return {**found, **figures.formats(value)}
+    if isinstance(value, (dict, list)):
+        with suppress(Exception):
+            found["json"] = plain(value)
+    if _is(value, "pandas", "DataFrame"):
+        with suppress(Exception):
+            found["data"] = plain({str(name): column.tolist() for name, column in value.items()})
+    for form in _FORMS.values():
+        if (content := _offered(value, f"_repr_{form}_")) is not None:
+            found[form] = content
+    bundle = _offered(value, "_repr_mimebundle_", include=None, exclude=None)
+    for kind, content in bundle.items() if isinstance(bundle, dict) else ():
+        if form := {"text/plain": "text", **_FORMS}.get(kind):
+            found[form] = content
+        else:
+            found.setdefault("extra", {})[kind] = content
+    return found
+
+
+def _offered(value: Any, method: str, **arguments: Any) -> Any:
+    if hasattr(type(value), method):
+        with suppress(Exception):
+            content = getattr(value, method)(**arguments)
+            return plain(content[0] if isinstance(content, tuple) else content)  # A second item is metadata.
+    return None
+
+
+def plain(value: Any) -> Any:
+    """As strict JSON can hold it: NaN and the infinities become null."""
+    return json.loads(json.dumps(value, default=_simplified), parse_constant=lambda _: None)
+
+
+def _simplified(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return b2a_base64(value, newline=False).decode()
+    return value.tolist() if hasattr(type(value), "tolist") else str(value)
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -2,9 +2,11 @@
 
 from fastapi import FastAPI
 
-from api.e2b import data, sandboxes
+from api.e2b import builds, data, sandboxes, templates
 
 
 def install(app: FastAPI) -> None:
-    app.include_router(sandboxes.router)
+    app.state.e2b_builds = builds.Desk()
+    for router in (sandboxes.router, builds.router, builds.keyless, templates.router):
+        app.include_router(router)
     data.install(app)

@@ -1,16 +1,20 @@
 """What the control routes share."""
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Annotated, Any, Literal, TypeVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
+from starlette.datastructures import MutableHeaders
 
 from api.gate import _checked, _read
+from treesearch.errors import InvalidRequest
 
+T = TypeVar("T")
 Json = dict[str, Any]
 
 
@@ -27,6 +31,7 @@ class _Gated(APIRoute):
         handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
 
         async def gated(request: Request) -> Response:
+            MutableHeaders(scope=request.scope)["content-type"] = "application/json"
             request.app.state.keys.require(request.headers.get("x-api-key"))
             request._body = _checked(await _read(request.scope, request.receive))
             return await handle(request)
@@ -36,6 +41,36 @@ class _Gated(APIRoute):
 
 def control_router() -> APIRouter:
     return APIRouter(route_class=_Gated, include_in_schema=False)
+
+
+@dataclass
+class Paging:
+    """Newest first by default. A token names a place in that order, so deleting as one goes skips nothing."""
+
+    response: Response
+    limit: Annotated[int, Query(ge=1)] = 100
+    order: Literal["asc", "desc"] = "desc"
+    token: Annotated[float | None, Query(alias="nextToken")] = None
+
+    def page(self, items: Iterable[T], created: Callable[[T], float]) -> list[T]:
+        sign = 1 if self.order == "asc" else -1
+        rest = [item for item in items if self.token is None or sign * created(item) > sign * self.token]
+        rest.sort(key=created, reverse=sign < 0)
+        if len(rest) > self.limit:
+            self.response.headers["X-Next-Token"] = repr(created(rest[self.limit - 1]))
+        return rest[: self.limit]
+
+
+Paged = Annotated[Paging, Depends()]
+
+
+def untagged(name: str) -> str:
+    """To E2B, a name without a tag has the tag `default`."""
+    return name.removesuffix(":default")
+
+
+def unsupported(what: str) -> InvalidRequest:
+    return InvalidRequest(f"treesearch does not support {what}")
 
 
 def moment(seconds: float) -> str:

@@ -1,76 +1,66 @@
-"""E2B's routes on sandboxes."""
+"""E2B's routes on sandboxes and snapshots."""
 
-from fastapi import Response
-from pydantic import Field
+from datetime import datetime
+from typing import Annotated
+from urllib.parse import parse_qsl, unquote
 
-from api.e2b.common import Body, Json, control_router, moment
+from fastapi import Header, Query
+
+from api.e2b import names
+from api.e2b.common import Json, Paged, control_router, moment, unsupported, untagged
+from api.e2b.requests import Capture, Connect, Create, Egress, Fork, Retention, Timeout
 from api.rest.common import TheService
-from treesearch.lifetime import Labels, SandboxOptions, Seconds, Variables
-from treesearch.lineage.sandboxes import Entry, Plan
+from treesearch.lifetime import Snapshot
+from treesearch.lineage.sandboxes import Entry
+from treesearch.service import Service
 
 ENVD_VERSION = "0.6.4"
+"""The release of E2B's envd whose behaviour the data routes match. The SDKs gate features on it."""
+_NEVER = 4102444800  # E2B's records have no way to say that a sandbox has no time to live.
 
 router = control_router()
 
 
-class AutoResume(Body):
-    enabled: bool = False
-
-
-class Traffic(Body):
-    allow_public_traffic: bool | None = None
-
-
-class Create(Body):
-    template: str = Field("base", alias="templateID")
-    timeout: Seconds = 300
-    metadata: Labels | None = None
-    env_vars: Variables | None = None
-    auto_resume: AutoResume = AutoResume()
-    network: Traffic = Traffic()
-
-
 @router.post("/sandboxes", status_code=201)
 @router.post("/v2/sandboxes", status_code=201)
-async def create(service: TheService, body: Create) -> Json:
-    options = SandboxOptions(
-        timeout=body.timeout,
-        auto_resume=body.auto_resume.enabled,
-        metadata=body.metadata or {},
-        env=body.env_vars or {},
-    )
-    plan = Plan(source=body.template, options=options, private=body.network.allow_public_traffic is False)
-    return _handle(await service.sandboxes.create(plan))
+async def create(service: TheService, body: Create, idempotency_key: Annotated[str | None, Header()] = None) -> Json:
+    plan = body.plan(service.context.settings.network, idempotency_key)
+    plan.source = names.resolve(service, plan.source)
+    return _handle(await service.sandboxes.starting.create(plan, **body.hardware()))
 
 
 @router.post("/sandboxes/{id}/connect")
 @router.post("/v2/sandboxes/{id}/connect")
-async def connect(service: TheService, id: str) -> Json:
-    await service.sandboxes.resume(id)
-    return _handle(service.lineage.sandboxes.entry(id))
+@router.post("/sandboxes/{id}/resume", status_code=201)
+async def connect(service: TheService, id: str, body: Connect) -> Json:
+    return _handle(await service.sandboxes.resume(id, body.timeout, not body.memory, **body.hardware()))
+
+
+@router.get("/v2/sandboxes")
+async def list_sandboxes(
+    service: TheService,
+    paging: Paged,
+    metadata: str = "",
+    state: Annotated[list[str] | None, Query()] = None,
+    template: str | None = None,
+    started_after: Annotated[datetime | None, Query(alias="startedAfter")] = None,
+) -> list[Json]:
+    labels = {(unquote(name), unquote(value)) for name, value in parse_qsl(metadata, keep_blank_values=True)}
+    found = [
+        entry
+        for entry in service.lineage.sandboxes.entries()
+        if labels <= entry.options.metadata.items()
+        and (not state or _state(entry) in ",".join(state).split(","))
+        and (not template or untagged(template) == entry.source)
+        and (not started_after or entry.since >= started_after.timestamp())
+    ]
+    return [_info(service, entry) for entry in paging.page(found, lambda entry: entry.created)]
 
 
 @router.get("/sandboxes/{id}")
-async def info(service: TheService, id: str) -> Json:
+async def get_info(service: TheService, id: str) -> Json:
     entry = service.lineage.sandboxes.entry(id)
-    shape = service.lineage.nodes.manifest(entry.node).shape
-    return _handle(entry) | {
-        "startedAt": moment(entry.since),
-        "endAt": moment(entry.expires or entry.since),
-        "cpuCount": shape.vcpus,
-        "memoryMB": shape.memory_mib,
-        "diskSizeMB": shape.disk_mib,
-        "state": "paused" if entry.resting else "running",
-        "pausedRetentionSeconds": None,
-        "expiresAt": None,
-        "metadata": entry.options.metadata,
-    }
-
-
-@router.post("/sandboxes/{id}/pause")
-async def pause(service: TheService, id: str) -> Response:
-    await service.sandboxes.pause(id)
-    return Response(status_code=204)
+    return _handle(entry) | _info(service, entry)
 
 
 @router.delete("/sandboxes/{id}", status_code=204)
@@ -78,12 +68,117 @@ async def kill(service: TheService, id: str) -> None:
     await service.sandboxes.delete(id)
 
 
+@router.post("/sandboxes/{id}/timeout", status_code=204)
+async def set_timeout(service: TheService, id: str, body: Timeout) -> None:
+    await service.sandboxes.expire_in(id, body.timeout)
+
+
+@router.put("/sandboxes/{id}/paused-retention", status_code=204)
+async def set_retention(service: TheService, id: str, body: Retention) -> None:
+    await service.sandboxes.update(id, retention=body.paused_retention_seconds)
+
+
+@router.put("/sandboxes/{id}/network", status_code=204)
+async def update_network(service: TheService, id: str, body: Egress) -> None:
+    await service.sandboxes.set_network(id, body.network(service.context.settings.network), body.echo())
+
+
+@router.post("/sandboxes/{id}/pause", status_code=204)
+async def pause(service: TheService, id: str, body: Capture) -> None:
+    await service.sandboxes.pause(id, reboot=not body.memory, strict=True)
+
+
+@router.post("/sandboxes/{id}/fork", status_code=201)
+async def fork(service: TheService, id: str, body: Fork) -> list[Json]:
+    results = await service.sandboxes.starting.fork(id, body.count, body.timeout)
+    return [{"sandbox": _handle(each)} if isinstance(each, Entry) else {"error": each.to_json()} for each in results]
+
+
+@router.get("/sandboxes/{id}/metrics")
+async def metrics(service: TheService, id: str, start: int = 0, end: int = _NEVER) -> list[Json]:
+    samples = await service.sandboxes.samples(id)
+    vcpus = service.lineage.nodes.manifest(service.lineage.sandboxes.entry(id).node).shape.vcpus
+    points, busy, uptime = [], 0.0, 0.0
+    for sample in samples:
+        share = (sample.cpu_seconds - busy) / max(sample.uptime - uptime, 0.01) / vcpus
+        busy, uptime = sample.cpu_seconds, sample.uptime
+        point = {
+            "timestamp": moment(sample.taken),
+            "timestampUnix": int(sample.taken),
+            "cpuCount": vcpus,
+            "cpuUsedPct": round(100 * min(max(share, 0), 1), 2),
+            "memUsed": sample.memory_used,
+            "memTotal": sample.memory_total,
+            "memCache": sample.memory_cached,
+            "diskUsed": sample.disk_used,
+            "diskTotal": sample.disk_total,
+        }
+        if start <= int(sample.taken) <= end:
+            points.append(point)
+    return points
+
+
+@router.post("/sandboxes/{id}/snapshots", status_code=201)
+async def create_snapshot(service: TheService, id: str, body: Capture) -> Json:
+    return _snapshot(await service.sandboxes.snapshots.take(id, body.name and untagged(body.name), not body.memory))
+
+
+@router.get("/snapshots")
+async def list_snapshots(
+    service: TheService, paging: Paged, sandbox: Annotated[str, Query(alias="sandboxID")] = "", name: str = ""
+) -> list[Json]:
+    found = [
+        each
+        for each in service.lineage.sandboxes.snapshots.all()
+        if sandbox in ("", each.sandbox) and untagged(name) in ("", each.name, each.name.partition(":")[0])
+    ]
+    return [*map(_snapshot, paging.page(found, lambda each: each.created))]
+
+
+@router.api_route("/volumes{_:path}", methods=["GET", "POST", "PUT", "DELETE"])
+async def volumes() -> None:
+    raise unsupported("volumes; start sandboxes from a snapshot that holds the files")
+
+
+@router.api_route("/secrets{_:path}", methods=["GET", "POST", "PUT", "DELETE"])
+async def secrets() -> None:
+    raise unsupported("secrets; pass them in `envs`")
+
+
 def _handle(entry: Entry) -> Json:
-    return {
-        "templateID": entry.source,
-        "sandboxID": entry.id,
-        "clientID": "treesearch",
-        "envdVersion": ENVD_VERSION,
-        "envdAccessToken": entry.token,
-        "trafficAccessToken": entry.traffic_token,
+    return _identity(entry) | {"envdAccessToken": entry.token, "trafficAccessToken": entry.traffic_token}
+
+
+def _identity(entry: Entry) -> Json:
+    known = {"sandboxID": entry.id, "templateID": entry.source, "alias": entry.source}
+    return known | {"clientID": "treesearch", "envdVersion": ENVD_VERSION}
+
+
+def _state(entry: Entry) -> str:
+    return "paused" if entry.resting else "running"
+
+
+def _info(service: Service, entry: Entry) -> Json:
+    options, shape = entry.options, service.lineage.nodes.manifest(entry.node).shape
+    on_timeout = "pause" if options.on_timeout == "pause" else "kill"
+    info = _identity(entry) | entry.echo
+    info["network"] = info.get("network", {}) | {"allowPublicTraffic": entry.traffic_token is None}
+    if entry.resting:
+        info["pauseMode"] = "filesystem" if entry.reboot else "full"
+    return info | {
+        "state": _state(entry),
+        "startedAt": moment(entry.since),
+        "endAt": moment(service.lineage.nodes.get(entry.node).created if entry.resting else entry.expires or _NEVER),
+        "expiresAt": moment(entry.expires) if entry.resting and entry.expires else None,
+        "pausedRetentionSeconds": options.retention and int(options.retention),
+        "cpuCount": shape.vcpus,
+        "memoryMB": shape.memory_mib,
+        "diskSizeMB": shape.disk_mib,
+        "metadata": options.metadata,
+        "lifecycle": {"onTimeout": on_timeout, "autoResume": options.auto_resume},
     }
+
+
+def _snapshot(snapshot: Snapshot) -> Json:
+    tagged = snapshot.name if ":" in snapshot.name else f"{snapshot.name}:default"
+    return {"snapshotID": tagged, "names": [] if snapshot.name == snapshot.node else [tagged]}

@@ -4,61 +4,120 @@ from contextlib import AsyncExitStack
 from typing import Annotated
 
 from fastapi import APIRouter, Query
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from api.rest.common import Stream, TheService
 from treesearch.actions import Action, Observation
+from treesearch.fields import Name, Request
+from treesearch.lifetime import Lifetime, SandboxOptions, Snapshot
+from treesearch.lineage.sandboxes import Plan
+from treesearch.network import Network
 from treesearch.records import NodeRecord, SandboxRecord
-from treesearch.requests import Rollback
+from treesearch.requests import Forks, Rollback
 from treesearch.service.files import read_file
 
-router = APIRouter(prefix="/sandboxes", tags=["sandboxes"])
+router = APIRouter(tags=["sandboxes"])
 
 
 class Sandboxes(BaseModel):
     sandboxes: list[SandboxRecord]
 
 
-@router.post("/{id}/run")
+class Snapshots(BaseModel):
+    snapshots: list[Snapshot]
+
+
+class Start(SandboxOptions):
+    source: Name = Field("base", description="A template, a snapshot or a node.")
+    network: Network | bool | None = Field(None, description="That of its tree unless given.")
+
+
+class TakeSnapshot(Request):
+    name: Name | None = Field(None, description="The id of its node unless given. A name in use moves.")
+
+
+@router.post("/sandboxes")
+async def start(service: TheService, body: Start) -> SandboxRecord:
+    """Start a sandbox. One from a template gets a new tree, which goes when nothing needs it any more."""
+    options = SandboxOptions(**body.model_dump(exclude={"source", "network"}))
+    plan = Plan(source=body.source, options=options, network=Network() if body.network is True else body.network)
+    return (await service.sandboxes.starting.create(plan)).record()
+
+
+@router.post("/sandboxes/{id}/run")
 async def run(service: TheService, id: str, body: Action) -> Observation:
     return await service.sandboxes.run(id, body)
 
 
-@router.post("/{id}/checkpoint")
+@router.post("/sandboxes/{id}/checkpoint")
 async def checkpoint(service: TheService, id: str) -> NodeRecord:
     """Capture the sandbox as a child of the node that it stands on. It keeps running."""
     return await service.sandboxes.checkpoint(id)
 
 
-@router.post("/{id}/rollback")
+@router.post("/sandboxes/{id}/rollback")
 async def rollback(service: TheService, id: str, body: Rollback) -> SandboxRecord:
     """Put the sandbox on any node of its tree. If that fails, it is as it was."""
     return await service.sandboxes.rollback(id, body.node)
 
 
-@router.post("/{id}/pause")
+@router.post("/sandboxes/{id}/pause")
 async def pause(service: TheService, id: str) -> SandboxRecord:
     """Capture the sandbox as a node and end its VM. Its next use resumes it."""
     return await service.sandboxes.pause(id)
 
 
-@router.get("/{id}/files")
+@router.post("/sandboxes/{id}/resume")
+async def resume(service: TheService, id: str) -> SandboxRecord:
+    return (await service.sandboxes.resume(id)).record()
+
+
+@router.patch("/sandboxes/{id}")
+async def update_sandbox(service: TheService, id: str, body: Lifetime) -> SandboxRecord:
+    """Only the fields that are sent change. A new timeout counts from now, and null means none."""
+    return await service.sandboxes.update(id, **body.model_dump(exclude_unset=True))
+
+
+@router.post("/sandboxes/{id}/fork")
+async def fork(service: TheService, id: str, body: Forks) -> Sandboxes:
+    """Capture the sandbox once and start copies of it: all of them, or none."""
+    starting = service.sandboxes.starting
+    return Sandboxes(sandboxes=await starting.all_or_none(await starting.fork(id, body.count)))
+
+
+@router.post("/sandboxes/{id}/snapshots")
+async def take_snapshot(service: TheService, id: str, body: TakeSnapshot) -> Snapshot:
+    """Capture the sandbox under a name that others can start from. No prune takes the node."""
+    return await service.sandboxes.snapshots.take(id, body.name)
+
+
+@router.get("/snapshots")
+async def list_snapshots(service: TheService) -> Snapshots:
+    return Snapshots(snapshots=service.lineage.sandboxes.snapshots.all())
+
+
+@router.delete("/snapshots/{name:path}", status_code=204)
+async def delete_snapshot(service: TheService, name: str) -> None:
+    await service.sandboxes.snapshots.delete(name)
+
+
+@router.get("/sandboxes/{id}/files")
 async def read_sandbox_file(service: TheService, id: str, path: Annotated[str, Query(min_length=1)]) -> Stream:
     async with AsyncExitStack() as resources:
         guest = await resources.enter_async_context(service.sandboxes.guest(id))
         return await Stream.begin(read_file(guest, path), resources, "application/octet-stream")
 
 
-@router.get("")
+@router.get("/sandboxes")
 async def list_sandboxes(service: TheService) -> Sandboxes:
     return Sandboxes(sandboxes=service.lineage.sandboxes.all())
 
 
-@router.get("/{id}")
+@router.get("/sandboxes/{id}")
 async def get_sandbox(service: TheService, id: str) -> SandboxRecord:
     return service.lineage.sandboxes.get(id)
 
 
-@router.delete("/{id}", status_code=204)
+@router.delete("/sandboxes/{id}", status_code=204)
 async def delete_sandbox(service: TheService, id: str) -> None:
     await service.sandboxes.delete(id)

@@ -8,9 +8,10 @@ from pydantic import BaseModel, Field, Json
 from pydantic_core import to_json
 
 from treesearch.errors import NotFound
-from treesearch.lifetime import SandboxOptions
+from treesearch.lifetime import Lifetime, SandboxOptions
 from treesearch.lineage.database import Database
 from treesearch.lineage.nodes import Place
+from treesearch.lineage.snapshots import Snapshots, Transients
 from treesearch.network import Network
 from treesearch.records import SandboxRecord
 
@@ -22,6 +23,7 @@ class Plan(BaseModel):
 
     source: str = Field(description="The template, snapshot or node that the caller named.")
     options: SandboxOptions = Field(default_factory=SandboxOptions)
+    first_timeout: float | None = Field(None, description="For its first run, in place of that of the options.")
     network: Network | Literal[False] | None = Field(None, description="None means that of its tree.")
     private: bool = Field(False, description="Whether traffic to its ports needs a token.")
     echo: dict[str, Any] = Field(default_factory=dict, description="What E2B clients expect to be told again.")
@@ -45,7 +47,7 @@ class Entry(BaseModel):
     token: str
     traffic_token: str | None
     expires: float | None = Field(description="When its time to live ends or, if it is resting, its retention.")
-    since: float = Field(description="When its owner last resumed or paused it.")
+    since: float = Field(description="When it was started, or last resumed from a rest.")
     created: float
 
     @property
@@ -54,7 +56,8 @@ class Entry(BaseModel):
         return self.state == "paused" and not self.dormant
 
     def record(self) -> SandboxRecord:
-        return SandboxRecord(**dict(self))
+        lifetime = self.options.model_dump(include=set(Lifetime.model_fields))
+        return SandboxRecord(**dict(self), metadata=self.options.metadata, lifetime=lifetime)
 
     def plan(self) -> Plan:
         """For another sandbox like it."""
@@ -64,6 +67,7 @@ class Entry(BaseModel):
 class Sandboxes:
     def __init__(self, db: Database) -> None:
         self._db = db
+        self.snapshots, self.transients = Snapshots(db), Transients(db)
 
     def entry(self, sandbox: str) -> Entry:
         if entries := self._select("id = ?", sandbox):
@@ -94,10 +98,10 @@ class Sandboxes:
             state="running",
             token=secrets.token_hex(32),
             traffic_token=secrets.token_hex(32) if plan.private else None,
-            expires=after(plan.options.timeout),
+            expires=after(plan.options.timeout if plan.first_timeout is None else plan.first_timeout),
             since=(now := time.time()),
             created=now,
-            **_columns({name: value for name, value in plan if name != "private"}),
+            **_columns({name: value for name, value in plan if name not in ("private", "first_timeout")}),
         )
 
     def update(self, sandbox: str, **changes: object) -> None:
@@ -107,8 +111,10 @@ class Sandboxes:
         self._db.run("delete from sandboxes where id = ?", sandbox)
 
     def recover(self) -> None:
-        """No VM survives the server, so any sandbox left running is back at its last node. Its time runs on."""
-        self._db.run("update sandboxes set state = 'paused', recovered = true where state = 'running'")
+        """No VM survives the server, so any sandbox left running is back at its last node."""
+        for entry in self._select("state = 'running'"):
+            expires = entry.expires if entry.options.on_timeout == "delete" else after(entry.options.retention)
+            self.update(entry.id, state="paused", recovered=True, expires=expires)
 
     def _select(self, where: str, *parameters: object) -> list[Entry]:
         return [Entry(**row) for row in self._db.rows(f"select * from sandboxes where {where}", *parameters)]

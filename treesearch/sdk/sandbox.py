@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 from treesearch.actions import Observation
+from treesearch.lifetime import Snapshot
 from treesearch.records import SandboxRecord
 from treesearch.sdk.handle import ActionLike, Handle, as_action, id_of
 from treesearch.sdk.node import Node
@@ -36,6 +37,29 @@ class Sandbox(Handle, SandboxRecord):
     async def pause(self) -> Self:
         """Capture it as a node and end its VM. Its next use resumes it."""
         return self._become(await self._call("POST", "/pause"))
+
+    @operation
+    async def resume(self) -> Self:
+        return self._become(await self._call("POST", "/resume"))
+
+    @operation
+    async def update(self, **lifetime: Any) -> Self:
+        """Change `timeout`, `on_timeout`, `idle_after` or another field of its lifetime. A timeout counts from now."""
+        return self._become(await self._call("PATCH", "", lifetime))
+
+    @operation
+    async def fork(self, count: int = 1) -> "list[Sandbox]":
+        """Copies of it as it is now: all of them, or none."""
+        records = (await self._call("POST", "/fork", {"count": count}))["sandboxes"]
+        self._become(await self._call("GET", ""))
+        return [Sandbox._bind(self._transport, record) for record in records]
+
+    @operation
+    async def snapshot(self, name: str | None = None) -> Snapshot:
+        """Capture it under a name that `Client.start` takes. No prune takes the node."""
+        snapshot = Snapshot(**await self._call("POST", "/snapshots", {"name": name}))
+        self.node = snapshot.node
+        return snapshot
 
     @operation
     async def refresh(self) -> Self:

@@ -2,21 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from treesearch.actions import Action, Observation
 from treesearch.errors import Conflict, GuestDied, InvalidRequest
-from treesearch.lineage.database import new_id
 from treesearch.lineage.sandboxes import Entry, Plan, after
+from treesearch.network import Network
 from treesearch.records import NodeRecord, SandboxRecord
 from treesearch.service.context import Context, Guest
-from treesearch.service.sandboxes.vms import Live, Vms
-from vmm.tasks import finish
-
-T = TypeVar("T")
+from treesearch.service.pruning import Pruning
+from treesearch.service.sandboxes.keeper import Keeper
+from treesearch.service.sandboxes.live import Live, Sample
+from treesearch.service.sandboxes.snapshots import Snapshots
+from treesearch.service.sandboxes.starting import Starting
+from treesearch.service.sandboxes.vms import Vms
 
 
 @dataclass(frozen=True)
@@ -29,43 +31,38 @@ class Access:
 
 
 class Sandboxes:
-    """Changes of state take the sandbox's lock and run to their end even if the caller goes away."""
-
-    def __init__(self, context: Context, pruning: Any = None) -> None:
+    def __init__(self, context: Context, pruning: Pruning) -> None:
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
         self._records = context.lineage.sandboxes
         self._vms = Vms(context)
+        self.snapshots = Snapshots(context, self._vms, pruning)
+        self.starting = Starting(context, self._vms, self.snapshots)
 
     async def start(self) -> None:
         async with self._lineage.writing():
             self._records.recover()
+        self._keeper = self._context.chores.start(Keeper(self._context, self._vms, self.snapshots).run())
+
+    async def pause_all(self) -> None:
+        """For a shutdown. Their owners will find them as they were."""
+        self._keeper.cancel()
+
+        async def doze(entry: Entry) -> None:
+            if entry.state == "running":
+                await self._vms.suspend(entry.id, dormant=True)
+
+        await asyncio.gather(*(self._vms.locked(each, doze) for each in self._vms.live), return_exceptions=True)
+
+    async def branch(self, node: str, count: int) -> list[SandboxRecord]:
+        """All of them, or none."""
+        self._context.require_forks(count)
+        return await self.starting.all_or_none(await self.starting.waves(node, Plan(source=node), count))
 
     def access(self, sandbox: str) -> Access:
         return _access(self._records.entry(sandbox))
 
     def all_access(self) -> dict[str, Access]:
         return {entry.id: _access(entry) for entry in self._records.entries()}
-
-    async def create(self, plan: Plan) -> Entry:
-        async with self._lineage.writing():
-            tree = self._lineage.trees.add(None, self._lineage.templates.get(plan.source))
-        return await finish(self._spawn(self._lineage.trees.get(tree).root, plan))
-
-    async def branch(self, node: str, count: int) -> list[SandboxRecord]:
-        """All of them, or none."""
-        self._context.require_forks(count)
-
-        async def branch() -> list[SandboxRecord]:
-            spawns = [self._spawn(node, Plan(source=node)) for _ in range(count)]
-            results = await asyncio.gather(*spawns, return_exceptions=True)
-            made = [result for result in results if isinstance(result, Entry)]
-            for failure in results:
-                if isinstance(failure, BaseException):
-                    await asyncio.gather(*(self.delete(entry.id) for entry in made))
-                    raise failure
-            return [entry.record() for entry in made]
-
-        return await finish(branch())
 
     @asynccontextmanager
     async def guest(self, sandbox: str, wake: bool = True) -> AsyncIterator[Guest]:
@@ -77,19 +74,17 @@ class Sandboxes:
         async def enter(entry: Entry) -> Live:
             if entry.resting and not wake and (entry.reboot or not entry.options.auto_resume):
                 raise Conflict(f"sandbox {sandbox} is paused; connect to it to resume it")
-            return await self._vms.running(sandbox)
+            return use.enter_context((await self._vms.running(sandbox)).using())
 
-        live = await self._locked(sandbox, enter)
-        live.users += 1
-        try:
-            yield Guest(self._worker, live.vm)
-        except GuestDied as error:
-            async with self._vms.lock(sandbox):
-                if self._vms.live.get(sandbox) is not live:
-                    raise Conflict(f"sandbox {sandbox} was rolled back, paused or deleted meanwhile") from error
-            raise GuestDied(f"{error}; roll the sandbox back or delete it") from error
-        finally:
-            live.users, live.used = live.users - 1, time.monotonic()
+        with ExitStack() as use:
+            live = await self._vms.locked(sandbox, enter)
+            try:
+                yield Guest(self._worker, live.vm)
+            except GuestDied as error:
+                async with self._vms.lock(sandbox):
+                    if self._vms.live.get(sandbox) is not live:
+                        raise Conflict(f"sandbox {sandbox} was rolled back, paused or deleted meanwhile") from error
+                raise GuestDied(f"{error}; roll the sandbox back or delete it") from error
 
     async def run(self, sandbox: str, action: Action) -> Observation:
         async with self.guest(sandbox) as guest:
@@ -101,10 +96,9 @@ class Sandboxes:
 
     async def checkpoint(self, sandbox: str) -> NodeRecord:
         async def checkpoint(_: Entry) -> NodeRecord:
-            node = await self._vms.record(sandbox, await self._vms.running(sandbox), transient=False)
-            return self._lineage.nodes.get(node)
+            return self._lineage.nodes.get(await self._vms.record(sandbox, transient=False))
 
-        return await self._locked(sandbox, checkpoint)
+        return await self._vms.locked(sandbox, checkpoint)
 
     async def rollback(self, sandbox: str, node: str) -> SandboxRecord:
         async def rollback(entry: Entry) -> SandboxRecord:
@@ -115,47 +109,88 @@ class Sandboxes:
                 await self._vms.move(entry, node, recovered=False, reboot=False)
             return self._records.get(sandbox)
 
-        return await self._locked(sandbox, rollback)
+        return await self._vms.locked(sandbox, rollback)
 
-    async def pause(self, sandbox: str, reboot: bool = False) -> SandboxRecord:
-        """Capture it as a node and end its VM."""
+    async def pause(self, sandbox: str, reboot: bool = False, strict: bool = False) -> SandboxRecord:
+        """Capture it as a node and end its VM. With `strict`, one that is paused already is a conflict."""
 
         async def pause(entry: Entry) -> SandboxRecord:
-            expires = after(entry.options.retention)
-            await self._vms.suspend(sandbox, dormant=False, reboot=reboot, expires=expires, since=time.time())
+            if not entry.resting:
+                expires = after(entry.options.retention)
+                await self._vms.suspend(sandbox, dormant=False, reboot=reboot, expires=expires)
+            elif strict:
+                raise Conflict(f"sandbox {sandbox} is paused already")
             return self._records.get(sandbox)
 
-        return await self._locked(sandbox, pause)
+        return await self._vms.locked(sandbox, pause)
 
-    async def resume(self, sandbox: str) -> SandboxRecord:
-        await self._locked(sandbox, lambda _: self._vms.running(sandbox))
-        return self._records.get(sandbox)
+    async def resume(self, sandbox: str, timeout: float | None = None, reboot: bool = False, **hardware: int) -> Entry:
+        """If it has a time to live, that is then at least `timeout`. Only one that was paused reboots."""
 
-    async def delete(self, sandbox: str) -> None:
-        async def delete(_: Entry) -> None:
-            async with self._lineage.writing():
-                self._records.delete(sandbox)
-            await self._vms.end(sandbox)
-
-        await self._locked(sandbox, delete)
-
-    async def pause_all(self) -> None:
-        pauses = [
-            self._locked(each, lambda entry: self._vms.suspend(entry.id, dormant=True)) for each in self._vms.live
-        ]
-        await asyncio.gather(*pauses, return_exceptions=True)
-
-    async def _spawn(self, node: str, plan: Plan) -> Entry:
-        async with self._vms.lock(sandbox := new_id()):
-            await self._vms.spawn(sandbox, node, plan)
+        async def resume(entry: Entry) -> Entry:
+            if entry.resting and (reboot or hardware):
+                await self._vms.reboot(sandbox, **hardware)
+            await self._vms.running(sandbox)
+            expires = self._records.entry(sandbox).expires
+            if timeout is not None and expires is not None and (entry.resting or time.time() + timeout > expires):
+                await self._update(sandbox, expires=after(timeout))
             return self._records.entry(sandbox)
 
-    async def _locked(self, sandbox: str, work: Callable[[Entry], Awaitable[T]]) -> T:
-        async def locked() -> T:
-            async with self._vms.lock(sandbox):
-                return await work(self._records.entry(sandbox))
+        return await self._vms.locked(sandbox, resume)
 
-        return await finish(locked())
+    async def expire_in(self, sandbox: str, seconds: float) -> None:
+        """Move the end of this run only."""
+
+        async def expire_in(entry: Entry) -> None:
+            if entry.resting:
+                raise Conflict(f"sandbox {sandbox} is paused; give the timeout when you connect to it")
+            await self._update(sandbox, expires=after(seconds))
+
+        await self._vms.locked(sandbox, expire_in)
+
+    async def update(self, sandbox: str, **lifetime: Any) -> SandboxRecord:
+        """Change fields of its `Lifetime`. A new timeout or retention counts from now."""
+
+        async def update(entry: Entry) -> SandboxRecord:
+            options, clock = entry.options.model_copy(update=lifetime), "retention" if entry.resting else "timeout"
+            expires = after(lifetime[clock]) if clock in lifetime else entry.expires
+            await self._update(sandbox, options=options, expires=expires)
+            if live := self._vms.live.get(sandbox):
+                live.idle_after = options.idle_after
+                if live.frozen:
+                    await self._vms.running(sandbox)
+            return self._records.get(sandbox)
+
+        return await self._vms.locked(sandbox, update)
+
+    async def set_network(self, sandbox: str, network: Network | None, echo: dict[str, Any]) -> None:
+        async def set_network(entry: Entry) -> None:
+            if not entry.resting:
+                await self._worker.set_network((await self._vms.running(sandbox)).vm, network)
+            await self._update(sandbox, network=network or False, echo=entry.echo | echo)
+
+        await self._vms.locked(sandbox, set_network)
+
+    async def samples(self, sandbox: str) -> list[Sample]:
+        """Its load now, and whenever it was asked before. Asking wakes nothing, and does not count as activity."""
+
+        async def samples(_: Entry) -> list[Sample]:
+            if (live := self._vms.live.get(sandbox)) and not live.frozen:
+                live.samples.append(Sample.of(await self._worker.call(live.vm, "health")))
+            return list(live.samples) if live else []
+
+        return await self._vms.locked(sandbox, samples)
+
+    async def delete(self, sandbox: str) -> None:
+        async def delete(entry: Entry) -> None:
+            await self._vms.delete(sandbox)
+            await self.snapshots.tidy(entry.tree)
+
+        await self._vms.locked(sandbox, delete)
+
+    async def _update(self, sandbox: str, **changes: object) -> None:
+        async with self._lineage.writing():
+            self._records.update(sandbox, **changes)
 
 
 def _access(entry: Entry) -> Access:

@@ -2,49 +2,20 @@
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from treesearch.actions import Edge, Observation
-from treesearch.errors import Busy
-from treesearch.lineage.nodes import NewNode
+from treesearch.errors import Busy, GuestDied
 from treesearch.lineage.sandboxes import Entry, Plan, after
 from treesearch.network import Network
-from treesearch.records import Size
 from treesearch.service.context import Context
-from treesearch.worker import Capture
+from treesearch.service.sandboxes.live import Defaults, Live
+from vmm.tasks import finish
 
-_REMEMBERED_ACTIONS = 100
-
-
-@dataclass
-class Live:
-    """A running sandbox, and what it has done since the node that it stands on."""
-
-    vm: str
-    idle_after: float | None
-    actions: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_ACTIONS))
-    observation: Observation | None = None
-    captures: list[Capture] = field(default_factory=list)
-    """Stored but not recorded, because a commit failed. The VM stands on them, so its next node takes them over."""
-    users: int = 0
-    used: float = field(default_factory=time.monotonic)
-    frozen: bool = False
-
-    @property
-    def idle(self) -> bool:
-        return self.idle_after is not None and not self.users and time.monotonic() - self.used >= self.idle_after
-
-    def as_node(self) -> NewNode:
-        sizes, last = [capture.size for capture in self.captures], self.captures[-1]
-        size = Size(**{name: sum(getattr(each, name) for each in sizes) for name in Size.model_fields})
-        action = {"sequence": list(self.actions)} if len(self.actions) > 1 else next(iter(self.actions), None)
-        blobs = [digest for capture in self.captures for digest in capture.blobs]
-        return NewNode(last.manifest, blobs, size, last.timings, action, self.observation, Edge())
+T = TypeVar("T")
 
 
 class Vms:
@@ -59,9 +30,19 @@ class Vms:
         self.live: dict[str, Live] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._opening = 0
+        self._making_room = asyncio.Lock()
 
     def lock(self, sandbox: str) -> asyncio.Lock:
         return self._locks.setdefault(sandbox, asyncio.Lock())
+
+    async def locked(self, sandbox: str, work: Callable[[Entry], Awaitable[T]]) -> T:
+        """Do `work` under the sandbox's lock, and to its end even if the caller goes away."""
+
+        async def locked() -> T:
+            async with self.lock(sandbox):
+                return await work(self._records.entry(sandbox))
+
+        return await finish(locked())
 
     def network(self, tree: str, of: Entry | Plan) -> Network | None:
         return self._lineage.trees.network(tree) if of.network is None else of.network or None
@@ -81,15 +62,32 @@ class Vms:
                     raise
                 self.live[sandbox] = Live(vm, plan.options.idle_after)
 
-    async def running(self, sandbox: str) -> Live:
+    async def running(self, sandbox: str, may_reboot: bool = True) -> Live:
         if sandbox not in self.live:
             entry = self._records.entry(sandbox)
             await self.move(entry, entry.node)
-            if entry.reboot:
+            if entry.reboot and may_reboot:
                 await self.reboot(sandbox)
         live = self.live[sandbox]
-        live.used = time.monotonic()
+        if live.frozen:
+            await self._worker.resume(live.vm)
+        live.frozen, live.used = False, time.monotonic()
         return live
+
+    async def freeze(self, sandbox: str) -> None:
+        if (live := self.live.get(sandbox)) and live.idle and not live.frozen:
+            await self._worker.reclaim(live.vm)
+            await self._worker.pause(live.vm)
+            live.frozen = True
+
+    async def evict(self) -> bool:
+        """Take the VM of the sandbox that has been idle longest, if any is. It takes that sandbox's lock itself."""
+        # Only one that no one is waiting for, since whoever is may be waiting for room too.
+        idle = [sandbox for sandbox, live in self.live.items() if live.idle and sandbox not in self._locks]
+        if idle:
+            async with self.lock(sandbox := min(idle, key=lambda sandbox: self.live[sandbox].used)):
+                await self.retire(sandbox, dormant=True)
+        return bool(idle)
 
     async def move(self, entry: Entry, node: str, **changes: object) -> None:
         """Give the sandbox a new VM, at `node`."""
@@ -99,40 +97,60 @@ class Vms:
                 vm = await self._worker.open(manifest, self.network(entry.tree, entry), beside=old.vm if old else None)
                 await self._stand(entry, vm, {"env": entry.options.env}, node=node, **changes)
 
-    async def reboot(self, sandbox: str) -> None:
-        """Start a running sandbox afresh on its own disk."""
-        live = self.live[sandbox]
-        defaults = await self._worker.call(live.vm, "configure")
+    async def reboot(self, sandbox: str, **hardware: int) -> None:
+        """Start it afresh on its own disk. If that fails, it is dormant as it was."""
+        live = await self.running(sandbox, may_reboot=False)
+        defaults = Defaults.of(await self._worker.call(live.vm, "configure")).model_dump()
         await self._worker.call(live.vm, "run", argv=["sync"], user="root")
-        await self.suspend(sandbox, dormant=True, reboot=True)
+        await self.suspend(sandbox, dormant=True)
         entry = self._records.entry(sandbox)
         manifest = self._lineage.nodes.manifest(entry.node)
+        shape = replace(manifest.shape, **hardware)
         async with self._room(1):
-            vm = await self._worker.boot(manifest.shape, manifest.disk, self.network(entry.tree, entry))
+            vm = await self._worker.boot(shape, manifest.disk, self.network(entry.tree, entry))
             await self._stand(entry, vm, defaults, reboot=False)
+        await self.record(sandbox, transient=True)
 
-    async def record(self, sandbox: str, live: Live, transient: bool, **changes: object) -> str:
-        """Capture it as a child of its node. No budget stands in the way of a pause."""
-        parent = self._lineage.nodes.place(self._records.entry(sandbox).node)
-        with nullcontext() if changes.get("state") == "paused" else self._context.budgeting(parent):
+    async def record(self, sandbox: str, transient: bool) -> str:
+        """Capture it as a child of its node, and let it run on."""
+        live = await self.running(sandbox)
+        with self._context.budgeting(self._lineage.nodes.place(self._records.entry(sandbox).node)):
             live.captures.append(await self._worker.capture(live.vm))
-        async with self._lineage.writing():
-            node = self._lineage.nodes.add(parent.tree, parent, live.as_node())
-            self._records.update(sandbox, node=node, recovered=False, **changes)
-        live.actions.clear()
-        live.observation = None
-        while live.captures:
-            await self._worker.release(live.captures.pop().lease)
-        return node
+        return await self._commit(sandbox, live, transient)
+
+    async def present(self, entry: Entry) -> str:
+        """A node that is the sandbox as it is now."""
+        return await self.record(entry.id, transient=True) if entry.id in self.live else entry.node
 
     async def suspend(self, sandbox: str, **changes: object) -> None:
-        """Leave it at a node that holds all it has done, without a VM."""
-        if live := self.live.get(sandbox):
-            await self.record(sandbox, live, transient=True, state="paused", **changes)
-            await self.end(sandbox)
-        else:
+        """Leave it at a node that holds all it has done, without a VM. No budget stands in the way of that."""
+        if not (live := self.live.get(sandbox)):
             async with self._lineage.writing():
-                self._records.update(sandbox, state="paused", **changes)
+                return self._records.update(sandbox, state="paused", **changes)
+        try:
+            # Were it to run on, it could tell a caller of work that the node does not hold.
+            live.captures.append(await self._worker.capture(live.vm, resume=False))
+            await self._commit(sandbox, live, transient=True, state="paused", **changes)
+        except BaseException:
+            with suppress(GuestDied):
+                await self._worker.resume(live.vm)
+            live.frozen = False
+            raise
+        await self.end(sandbox)
+
+    async def retire(self, sandbox: str, **changes: object) -> None:
+        """Like `suspend`, for when no caller is there to hear that the guest has died."""
+        try:
+            await self.suspend(sandbox, **changes)
+        except GuestDied:
+            await self.end(sandbox)
+            expires = after(self._records.entry(sandbox).options.retention)
+            await self.suspend(sandbox, dormant=False, recovered=True, expires=expires)
+
+    async def delete(self, sandbox: str) -> None:
+        async with self._lineage.writing():
+            self._records.delete(sandbox)
+        await self.end(sandbox)
 
     async def end(self, sandbox: str, successor: Live | None = None) -> None:
         live = self.live.pop(sandbox, None)
@@ -143,10 +161,23 @@ class Vms:
             for capture in live.captures:
                 await self._worker.release(capture.lease)
 
+    async def _commit(self, sandbox: str, live: Live, transient: bool, **changes: object) -> str:
+        async with self._lineage.writing():
+            parent = self._lineage.nodes.place(self._records.entry(sandbox).node)
+            node = self._lineage.nodes.add(parent.tree, parent, live.as_node())
+            self._records.update(sandbox, node=node, recovered=False, **changes)
+            if transient:
+                self._records.transients.add(node, parent.tree, sandbox)
+        live.actions.clear()
+        live.observation = None
+        while live.captures:
+            await self._worker.release(live.captures.pop().lease)
+        return node
+
     async def _stand(self, entry: Entry, vm: str, defaults: dict[str, Any], **changes: object) -> None:
         """Make `vm` the sandbox's. The old one ends only when nothing more can fail."""
         try:
-            await self._worker.call(vm, "configure", **defaults)
+            await self._worker.call(vm, "configure", None, **defaults)
             if entry.resting:
                 changes |= {"expires": after(entry.options.timeout), "since": time.time()}
             async with self._lineage.writing():
@@ -159,9 +190,11 @@ class Vms:
     @asynccontextmanager
     async def _room(self, count: int) -> AsyncIterator[None]:
         """Other work frees its VMs by itself, so it is worth waiting for. Sandboxes do not."""
-        if count and len(self.live) + self._opening + count > (most := self._context.settings.max_vms):
-            raise Busy(f"sandboxes would hold more than {most} VMs; pause or delete some, or raise max_vms")
-        self._opening += count
+        async with self._making_room if count else nullcontext():
+            while count and len(self.live) + self._opening + count > (most := self._context.settings.max_vms):
+                if not await self.evict():
+                    raise Busy(f"sandboxes would hold more than {most} VMs; pause or delete some, or raise max_vms")
+            self._opening += count
         try:
             yield
         finally:

@@ -1,0 +1,166 @@
+"""E2B's routes that build a template: ask, upload the files, start, and poll."""
+
+import logging
+import secrets
+import time
+import uuid
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import APIRouter, Depends, Query, Request
+from pydantic import Field, ValidationError
+
+from api.e2b import names
+from api.e2b.common import Json, control_router, moment
+from api.e2b.requests import Hardware
+from api.e2b.steps import Recipe
+from api.errors import explain
+from api.rest.common import TheService
+from treesearch.errors import Conflict, InvalidRequest, NotFound, TreesearchError, Unauthorized
+from treesearch.service import Service
+from treesearch.service.building.plan import Image, Stage
+from treesearch.templates import Config, Options, TemplateName
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_REMEMBERED = 10_000
+_LOG_LINES = 20_000
+_KEPT_LOGS = 50
+
+router = control_router()
+keyless = APIRouter(include_in_schema=False)
+
+Tags = Annotated[list[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]], Field(max_length=100)]
+
+
+@dataclass
+class Build:
+    stem: str
+    tags: list[str]
+    hardware: dict[str, int]
+    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    status: Literal["waiting", "building", "ready", "error"] = "waiting"
+    failure: str | None = None
+    created: float = field(default_factory=time.time)
+    lines: list[tuple[float, str]] = field(default_factory=list)
+
+    def say(self, line: str) -> None:
+        if len(self.lines) <= _LOG_LINES:
+            self.lines.append((time.time(), line if len(self.lines) < _LOG_LINES else "The rest is left out."))
+
+
+@dataclass
+class Desk:
+    """Builds and their files, until the server stops. The templates that they make are stored."""
+
+    builds: dict[str, Build] = field(default_factory=dict)
+    tickets: dict[str, str] = field(default_factory=dict)
+    """The hash of the files that each upload address is for."""
+    uploads: dict[str, list[str]] = field(default_factory=dict)
+
+    def build(self, id: str) -> Build:
+        if id not in self.builds:
+            raise NotFound(f"there is no build {id!r}; the server forgets builds when it stops")
+        return self.builds[id]
+
+
+async def _desk(request: Request) -> Desk:
+    desk: Desk = request.app.state.e2b_builds
+    return desk
+
+
+TheDesk = Annotated[Desk, Depends(_desk)]
+
+
+class Ask(Hardware):
+    name: TemplateName
+    tags: Tags | None = None
+
+
+@router.post("/v3/templates", status_code=202)
+async def ask(service: TheService, desk: TheDesk, body: Ask) -> Json:
+    stem, tag = names.split(body.name)
+    tags = list(dict.fromkeys([tag, *(body.tags or [])] if body.name != stem else body.tags or [tag]))
+    for name in (names.join(stem, tag) for tag in tags):
+        if name == "base" or service.lineage.sandboxes.snapshots.find(name):
+            raise Conflict(f"{name!r} is built in, or the name of a snapshot; choose another")
+    build = Build(stem, tags, body.hardware())
+    _remember(desk.builds, build.id, build)
+    for old in [each for each in desk.builds.values() if each.status in ("ready", "error")][:-_KEPT_LOGS]:
+        old.lines.clear()
+    return {"templateID": stem, "buildID": build.id, "public": False, "names": [stem], "aliases": [stem], "tags": tags}
+
+
+@router.get("/templates/{_:path}/files/{digest}", status_code=201)
+async def upload_address(request: Request, desk: TheDesk, digest: str) -> Json:
+    _remember(desk.tickets, ticket := secrets.token_hex(32), digest)
+    return {"present": False, "url": str(request.url_for("receive_files", ticket=ticket))}
+
+
+@keyless.put("/template-files/{ticket}")
+async def receive_files(request: Request, service: TheService, desk: TheDesk, ticket: str) -> None:
+    """The SDKs send no key here, so the address is the secret. It serves once."""
+    if (digest := desk.tickets.pop(ticket, None)) is None:
+        raise Unauthorized("this upload address is unknown or has been used; ask for another")
+    upload = await service.uploads.receive(request.stream())
+    _remember(desk.uploads, digest, [*desk.uploads.get(digest, []), upload])
+
+
+@router.post("/v2/templates/{_:path}/builds/{id}", status_code=202)
+async def start(service: TheService, desk: TheDesk, id: str, body: Recipe) -> None:
+    if (build := desk.build(id)).status != "waiting":
+        return
+
+    def files(digest: str) -> Path:
+        if not desk.uploads.get(digest):
+            raise InvalidRequest("the files of a COPY step were not uploaded")
+        return resources.enter_context(service.uploads.take(desk.uploads[digest].pop()))
+
+    with ExitStack() as resources:
+        if body.from_image:
+            stage = body.stage(Image(body.from_image), Config(), files)
+        else:
+            template = service.builder.get(names.resolve(service, body.from_template or "base"))
+            stage = body.stage(template.name, template, files)
+        chosen: dict[str, Any] = build.hardware | body.options()
+        try:
+            options = Options(name=names.join(build.stem, build.tags[0]), **chosen)
+        except ValidationError as error:
+            raise explain(error.errors()) from None
+        build.status = "building"
+        service.context.chores.start(_run(service, build, stage, options, resources.pop_all()))
+
+
+@router.get("/templates/{_:path}/builds/{id}/status")
+async def status(desk: TheDesk, id: str, offset: Annotated[int, Query(alias="logsOffset", ge=0)] = 0) -> Json:
+    build = desk.build(id)
+    lines = build.lines[offset : offset + 1000]
+    return {
+        "templateID": build.stem,
+        "buildID": id,
+        "status": build.status,
+        "logs": [line for _, line in lines],
+        "logEntries": [{"timestamp": moment(at), "level": "info", "message": line} for at, line in lines],
+    } | ({"reason": {"message": build.failure}} if build.failure else {})
+
+
+async def _run(service: Service, build: Build, stage: Stage, options: Options, resources: ExitStack) -> None:
+    try:
+        with resources:
+            await service.builder.build([stage], options, build.say, metadata={names.BUILD_LABEL: build.id})
+        await names.assign(service, options.name, build.tags)
+        build.status = "ready"
+    except TreesearchError as error:
+        build.status, build.failure = "error", error.message
+    except Exception as error:
+        log.exception("building %s failed", options.name)
+        build.status, build.failure = "error", f"unexpected {type(error).__name__}; the server's log has the details"
+
+
+def _remember(table: dict[str, T], key: str, value: T) -> None:
+    table[key] = value
+    if len(table) > _REMEMBERED:
+        del table[next(iter(table))]

@@ -1,0 +1,131 @@
+"""E2B's routes on templates that exist, and on their tags."""
+
+from dataclasses import asdict
+
+from api.e2b import names
+from api.e2b.builds import Build, Tags, TheDesk
+from api.e2b.common import Body, Json, Paged, control_router, moment, untagged
+from api.e2b.sandboxes import ENVD_VERSION
+from api.rest.common import TheService
+from treesearch.errors import Conflict
+from treesearch.lineage.templates import Template
+from treesearch.templates import TemplateName
+from vmm.machine import Shape
+
+router = control_router()
+
+
+class AssignTags(Body):
+    target: TemplateName
+    tags: Tags
+
+
+class RemoveTags(Body):
+    name: TemplateName
+    tags: Tags
+
+
+@router.get("/v2/templates")
+async def list_templates(service: TheService, paging: Paged) -> list[Json]:
+    families: dict[str, dict[str, Template]] = {}
+    for template in service.lineage.templates.listed():
+        stem, tag = names.split(template.name)
+        families.setdefault(stem, {})[tag] = template
+    return [*map(_described, paging.page(families.values(), lambda family: _main(family).created))]
+
+
+@router.get("/v2/templates/{name:path}")
+async def get_template(service: TheService, name: str) -> Json:
+    family = names.family(service, name)
+    return _described(family) | ({"defaultBuild": _build(family["default"])} if "default" in family else {})
+
+
+@router.get("/templates/aliases/{name:path}")
+async def exists(service: TheService, name: str) -> Json:
+    stem, _ = names.split(name)
+    if not service.lineage.sandboxes.snapshots.find(untagged(name)):
+        _ = names.family(service, stem) if name == stem else service.builder.get(names.resolve(service, name))
+    return {"templateID": stem, "public": False}
+
+
+@router.get("/templates/{name:path}/tags")
+async def get_tags(service: TheService, name: str) -> list[Json]:
+    family = names.family(service, name)
+    return [{"tag": tag, "buildID": names.build_id(it), "createdAt": moment(it.created)} for tag, it in family.items()]
+
+
+@router.get("/templates/{name:path}/builds")
+async def list_builds(
+    service: TheService, desk: TheDesk, paging: Paged, name: str, statuses: str = "", tags: str = ""
+) -> list[Json]:
+    """Those that have a tag, and those of this run of the server that are unfinished or failed."""
+    builds = {it.id: _unfinished(it) for it in desk.builds.values() if it.stem == name and it.status != "ready"}
+    for tag, template in (names.tagged if builds else names.family)(service, name).items():
+        builds.setdefault(names.build_id(template), _build(template) | {"tags": []})["tags"].append(tag)
+    found = [
+        build
+        for build in builds.values()
+        if (not statuses or build["status"] in statuses.split(","))
+        and (not tags or set(build["tags"]) & set(tags.split(",")))
+    ]
+    return paging.page(found, lambda build: build["createdUnix"])
+
+
+@router.post("/templates/tags", status_code=201)
+async def assign_tags(service: TheService, body: AssignTags) -> Json:
+    if "base" in (names.join(names.split(body.target)[0], tag) for tag in body.tags):
+        raise Conflict("`base` is built in, so its default tag cannot move")
+    return {"tags": body.tags, "buildID": await names.assign(service, names.resolve(service, body.target), body.tags)}
+
+
+@router.delete("/templates/tags", status_code=204)
+async def remove_tags(service: TheService, body: RemoveTags) -> None:
+    for tag, template in names.family(service, body.name).items():
+        if tag in body.tags:
+            await service.builder.delete(template.name)
+
+
+@router.delete("/templates/{name:path}", status_code=204)
+async def delete(service: TheService, name: str) -> None:
+    """A snapshot, one tag of a template, or a template with all its tags."""
+    if service.lineage.sandboxes.snapshots.find(untagged(name)):
+        return await service.sandboxes.snapshots.delete(untagged(name))
+    whole = names.split(name)[0] == name
+    for each in [it.name for it in names.family(service, name).values()] if whole else [names.resolve(service, name)]:
+        await service.builder.delete(each)
+
+
+def _main(family: dict[str, Template]) -> Template:
+    return family.get("default") or max(family.values(), key=lambda template: template.created)
+
+
+def _described(family: dict[str, Template]) -> Json:
+    stem, _ = names.split(_main(family).name)
+    return _build(_main(family)) | {
+        "templateID": stem,
+        "names": [stem],
+        "aliases": [stem],
+        "public": False,
+        "isDefault": stem == "base",
+        "buildStatus": "ready",
+        "buildCount": len({*map(names.build_id, family.values())}),
+        # The SDKs insist on these three, which this server does not keep.
+        "createdBy": None,
+        "lastSpawnedAt": None,
+        "spawnCount": 0,
+    }
+
+
+def _build(template: Template) -> Json:
+    facts = _facts(names.build_id(template), template.created, asdict(template.manifest.shape))
+    return facts | {"status": "ready", "finishedAt": moment(template.created)}
+
+
+def _unfinished(build: Build) -> Json:
+    return _facts(build.id, build.created, asdict(Shape()) | build.hardware) | {"status": build.status, "tags": []}
+
+
+def _facts(id: str, created: float, shape: dict[str, int]) -> Json:
+    sizes = {"cpuCount": shape["vcpus"], "memoryMB": shape["memory_mib"], "diskSizeMB": shape["disk_mib"]}
+    times = {"createdAt": moment(created), "updatedAt": moment(created), "createdUnix": created}
+    return sizes | times | {"buildID": id, "envdVersion": ENVD_VERSION}

@@ -1,0 +1,83 @@
+"""What is known of a sandbox only while it has a VM."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from treesearch.actions import Edge, Observation
+from treesearch.errors import GuestDied
+from treesearch.fields import Count, Finite
+from treesearch.lineage.nodes import NewNode
+from treesearch.records import Size
+from treesearch.worker import Capture
+
+_REMEMBERED = 100
+
+
+class _Told(BaseModel):
+    """A guest can say anything, so its reply is checked like a request."""
+
+    @classmethod
+    def of(cls, reply: Any) -> Self:
+        try:
+            return cls.model_validate(reply)
+        except ValidationError as error:
+            raise GuestDied("envd's reply is malformed") from error
+
+
+class Defaults(_Told):
+    env: dict[str, str]
+    cwd: str | None
+    user: str | int
+
+
+class Sample(_Told):
+    taken: Finite = Field(default_factory=time.time)
+    uptime: Finite
+    cpu_seconds: Finite
+    memory_total: Count
+    memory_used: Count
+    memory_cached: Count
+    disk_total: Count
+    disk_used: Count
+
+
+@dataclass
+class Live:
+    """A running sandbox, and what it has done since the node that it stands on."""
+
+    vm: str
+    idle_after: float | None
+    actions: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+    observation: Observation | None = None
+    captures: list[Capture] = field(default_factory=list)
+    """Stored but not recorded, because a commit failed. The VM stands on them, so its next node takes them over."""
+    users: int = 0
+    used: float = field(default_factory=time.monotonic)
+    frozen: bool = False
+    """Stopped where it is, so that it uses no CPU."""
+    samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+
+    @property
+    def idle(self) -> bool:
+        return self.idle_after is not None and not self.users and time.monotonic() - self.used >= self.idle_after
+
+    @contextmanager
+    def using(self) -> Iterator[Self]:
+        self.users += 1
+        try:
+            yield self
+        finally:
+            self.users, self.used = self.users - 1, time.monotonic()
+
+    def as_node(self) -> NewNode:
+        sizes, last = [capture.size for capture in self.captures], self.captures[-1]
+        size = Size(**{name: sum(getattr(each, name) for each in sizes) for name in Size.model_fields})
+        action = {"sequence": list(self.actions)} if len(self.actions) > 1 else next(iter(self.actions), None)
+        blobs = [digest for capture in self.captures for digest in capture.blobs]
+        return NewNode(last.manifest, blobs, size, last.timings, action, self.observation, Edge())

@@ -1,0 +1,80 @@
+"""Where sandboxes start from, and what is left when they go."""
+
+import asyncio
+import logging
+from contextlib import ExitStack
+from weakref import WeakValueDictionary
+
+from treesearch.errors import Conflict, NotFound, TreesearchError
+from treesearch.lifetime import Snapshot
+from treesearch.lineage.sandboxes import Entry
+from treesearch.lineage.templates import HIDDEN
+from treesearch.requests import PruneNode
+from treesearch.service.context import Context
+from treesearch.service.pruning import Pruning
+from treesearch.service.sandboxes.vms import Vms
+from vmm.tasks import finish
+
+log = logging.getLogger(__name__)
+
+
+class Snapshots:
+    def __init__(self, context: Context, vms: Vms, pruning: Pruning) -> None:
+        self._context, self._lineage, self._vms, self._pruning = context, context.lineage, vms, pruning
+        self._records, self._transients = self._lineage.sandboxes.snapshots, self._lineage.sandboxes.transients
+        self._tidying: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def origin(self, source: str, sandbox: str, holds: ExitStack) -> tuple[str, bool]:
+        """The node that `source` means, held, and whether only its disk counts. A template means a new tree."""
+        if not source.startswith(HIDDEN) and (template := self._lineage.templates.find(source)):
+            async with self._lineage.writing():
+                tree = self._lineage.trees.get(self._lineage.trees.add(None, template))
+                self._transients.add_root(tree.root, tree.id, sandbox)
+                holds.enter_context(self._context.holding(tree.root))
+            return tree.root, False
+        node, reboot = (found.node, found.reboot) if (found := self._records.find(source)) else (source, False)
+        try:
+            holds.enter_context(self._context.holding(node))
+        except NotFound:
+            known = ", ".join(template.name for template in self._lineage.templates.listed()[:20])
+            raise NotFound(f"there is no template, snapshot or node {source!r}; the templates are: {known}") from None
+        return node, reboot
+
+    async def take(self, sandbox: str, name: str | None = None, reboot: bool = False) -> Snapshot:
+        """Name its present state, and keep that from any prune. A name in use moves; the default is the node's id."""
+        if name and self._lineage.templates.find(name):
+            raise Conflict(f"{name!r} is the name of a template; choose another")
+        former = self._records.find(name or "")
+
+        async def take(entry: Entry) -> Snapshot:
+            node = await self._vms.present(entry)
+            async with self._lineage.writing():
+                return self._records.put(name or node, entry.tree, node, sandbox, reboot or entry.reboot)
+
+        snapshot = await self._vms.locked(sandbox, take)
+        if former:
+            await self.tidy(former.tree)
+        return snapshot
+
+    async def delete(self, name: str) -> None:
+        if not (snapshot := self._records.find(name)):
+            raise NotFound(f"there is no snapshot {name!r}")
+        async with self._lineage.writing():
+            self._records.delete(name)
+        await self.tidy(snapshot.tree)
+
+    async def tidy(self, tree: str) -> None:
+        """Remove what only deleted sandboxes needed. If that fails, the server's next start tries again."""
+        async with self._tidying.setdefault(tree, asyncio.Lock()):
+            try:
+                await finish(self._tidy(tree))
+            except TreesearchError as error:
+                log.warning("Tree %s keeps nodes that no sandbox needs: %s", tree, error)
+
+    async def _tidy(self, tree: str) -> None:
+        leftovers = self._transients.leftovers(tree, {*self._context.held, *self._context.in_use})
+        for node, parent in leftovers.items():
+            if parent is None:
+                await self._pruning.delete_tree(tree)
+            elif parent not in leftovers:
+                await self._pruning.prune_node(node, PruneNode(purge=True))

@@ -8,6 +8,7 @@ from fastapi import Header, Query
 
 from api.e2b import names
 from api.e2b.common import Json, Paged, control_router, moment, unsupported, untagged
+from api.e2b.data import template as interpreter_template
 from api.e2b.requests import Capture, Connect, Create, Egress, Fork, Retention, Timeout
 from api.rest.common import TheService
 from treesearch.lifetime import Snapshot
@@ -26,6 +27,8 @@ router = control_router()
 async def create(service: TheService, body: Create, idempotency_key: Annotated[str | None, Header()] = None) -> Json:
     plan = body.plan(service.context.settings.network, idempotency_key)
     plan.source = names.resolve(service, plan.source)
+    if plan.source == interpreter_template.NAME:
+        await interpreter_template.ensure_template(service)
     return _handle(await service.sandboxes.starting.create(plan, **body.hardware()))
 
 

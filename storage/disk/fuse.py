@@ -1,6 +1,7 @@
 """Serves disks to Firecracker, which can only open files, as the files of one FUSE mount."""
 
 import errno
+import os
 import stat
 import threading
 from concurrent.futures import Future
@@ -48,7 +49,9 @@ def mount(folder: Path, disks: dict[str, Overlay]) -> None:
     def serve() -> None:
         try:
             # The kernel must cache nothing: a disk's contents change when it is attached.
-            mfusepy.FUSE(files, str(folder), foreground=True, direct_io=True, auto_unmount=True, fsname="treesearch")
+            options = {"foreground": True, "direct_io": True, "auto_unmount": True, "fsname": "treesearch"}
+            # Root's monitors run as other users. The private folder above this one keeps everyone else out.
+            mfusepy.FUSE(files, str(folder), allow_other=not os.geteuid(), **options)
         except RuntimeError:
             files.mounted.set_exception(StorageError("cannot mount FUSE; install fuse3 and allow access to /dev/fuse"))
 

@@ -9,6 +9,7 @@ from typing import IO, TYPE_CHECKING, Any, Self
 import httpx
 
 from treesearch.errors import InvalidRequest, NotFound, TreesearchError, Unreachable
+from treesearch.lifetime import Snapshot
 from treesearch.records import CheckReport, TreeRecord
 from treesearch.sdk.archives import Ignored, opened, packed, pieces, read_text
 from treesearch.sdk.handle import given, id_of
@@ -61,6 +62,20 @@ class _Operations:
     @operation
     async def node(self, id: str) -> Node:
         return Node._bind(self._transport, await self._transport.call("GET", f"/v1/nodes/{segment(id)}"))
+
+    @operation
+    async def start(self, source: str = "base", **options: Any) -> Sandbox:
+        """A new sandbox, from a template, a snapshot or a node's id. `options` are `timeout`, `env` and the like."""
+        record = await self._transport.call("POST", "/v1/sandboxes", {"source": source, **options})
+        return Sandbox._bind(self._transport, record)
+
+    @operation
+    async def snapshots(self) -> list[Snapshot]:
+        return [Snapshot(**record) for record in (await self._transport.call("GET", "/v1/snapshots"))["snapshots"]]
+
+    @operation
+    async def delete_snapshot(self, name: str) -> None:
+        await self._transport.call("DELETE", f"/v1/snapshots/{segment(name)}")
 
     @operation
     async def sandbox(self, id: str) -> Sandbox:

@@ -102,7 +102,7 @@ def save(
             found = client.get_tree(node).root
         except NotFound:
             found = client.node(node)
-        _show(client.save_template(found, name))
+        _show(TemplateRecord.model_validate(found.as_template(name)))
 
 
 @template.command("rm")

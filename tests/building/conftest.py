@@ -1,5 +1,18 @@
 import pytest
 
+from tests.building import registries
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    with registries.serving(tmp_path_factory.mktemp("registry")) as registry:
+        yield registry
+
+
+@pytest.fixture(scope="session")
+def busybox():
+    return registries.busybox_layer()
+
 
 @pytest.fixture
 def build(client, tmp_path, request):

@@ -12,7 +12,7 @@ from treesearch.errors import InvalidRequest, NotFound, TreesearchError, Unreach
 from treesearch.lifetime import Snapshot
 from treesearch.records import CheckReport, TreeRecord
 from treesearch.sdk.archives import Ignored, opened, packed, pieces, read_text
-from treesearch.sdk.handle import given, id_of
+from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.transport import Transport, operation, segment
@@ -96,12 +96,6 @@ class _Operations:
     @operation
     async def templates(self) -> list[TemplateRecord]:
         return [TemplateRecord(**each) for each in (await self._transport.call("GET", "/v1/templates"))["templates"]]
-
-    @operation
-    async def save_template(self, node: Node | str, name: str) -> TemplateRecord:
-        """Let trees start from a node as it is, running processes included."""
-        body = {"name": name, "node": id_of(node)}
-        return TemplateRecord(**await self._transport.call("POST", "/v1/templates", body))
 
     @operation
     async def pull(

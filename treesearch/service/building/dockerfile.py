@@ -110,7 +110,8 @@ def _instructions(text: str) -> Iterator[_Instruction]:
                 raise InvalidRequest(f"{verb} needs an argument")
             instruction = _Instruction(number, verb, flags, rest.strip(), [], escape)
             if verb in ("RUN", "COPY", "ADD") and instruction.argv is None:
-                markers = filter(None, map(_HEREDOC.fullmatch, instruction.words))
+                joined = re.sub(r"(?<=\s)(<<-?)[ \t]+", r"\1", rest)  # A shell allows a space before the name.
+                markers = filter(None, map(_HEREDOC.fullmatch, words.split(joined, escape)))
                 instruction.heredocs = [_heredoc(marker, lines) for marker in markers]
         yield instruction
 

@@ -1,0 +1,98 @@
+import codecs
+import io
+import tarfile
+
+import pytest
+
+from treesearch import InvalidRequest
+from treesearch.sdk.archives import Ignored, packed, read_text
+from treesearch.service.building import dockerfile, words
+from treesearch.service.building.plan import Arg, Cmd, Copy, Entrypoint, Env, Run, User, Workdir
+
+VARIABLES = {"A": "one two", "EMPTY": "", "FILE": "a.tar.gz"}
+
+
+def steps(text, **build_args):
+    return [step.step(VARIABLES) for step in dockerfile.parse(text, build_args, "amd64")[-1].steps]
+
+
+@pytest.mark.parametrize(
+    "text, meant",
+    [
+        ("ENV X=1 Y=\"$A !\" Z='$A' W=a\\ b", Env({"X": "1", "Y": "one two !", "Z": "$A", "W": "a b"})),
+        ("env OLD  style $A", Env({"OLD": "style one two"})),
+        ('ENV J="{\\"k\\": \\"a\\nb\\"}" E=', Env({"J": '{"k": "a\\nb"}', "E": ""})),
+        ("RUN a \\\n  # note\n\n  && b # kept $A", Run("a   && b # kept $A")),
+        ('RUN ["a", "$A"]', Run(["a", "$A"])),
+        ("RUN [ -e /f ] && echo '<<NOT' $((1<<2))", Run("[ -e /f ] && echo '<<NOT' $((1<<2))")),
+        ("RUN <<-EOF\n\t# kept\n\ta\n\tEOF", Run("# kept\na\n")),
+        ("RUN cat <<'A' > /f\n$x\n\nA", Run("cat <<'A' > /f\n$x\n\nA")),
+        ("RUN cat > /f << 'A'\n$x\nA", Run("cat > /f << 'A'\n$x\nA")),
+        ('COPY --chown=1:2 --chmod=0644 ["a b", "$FILE", "c/"]', Copy(["a b", "a.tar.gz"], "c/", None, "1:2", 0o644)),
+        ("ADD --link x /y", Copy(["x"], "/y", extract=True)),
+        ("COPY <<'F' /y\n$A\nF", Copy(["F"], "/y", {"F": "$A\n"})),
+        ("CMD a b", Cmd(["/bin/sh", "-c", "a b"])),
+        ("ENTRYPOINT []", Entrypoint([])),
+        ("USER ${NOBODY:-app}", User("app")),
+        ('WORKDIR "/a b"', Workdir("/a b")),
+    ],
+)
+def test_instructions(text, meant):
+    assert steps(f"FROM base\n{text}\n") == [meant]
+
+
+def test_arguments_have_scopes():
+    text = "ARG TAG=1 OUTER=o\nFROM --platform=linux/amd64 app:$TAG AS One\nARG OUTER GIVEN=no UNSET TARGETARCH"
+    [stage] = dockerfile.parse(f"{text}\nFROM one", {"TAG": "2"}, "amd64", target="ONE")
+    assert (stage.base, stage.name) == ("app:2", "one")
+    assert steps(text, GIVEN="yes") == [Arg({"OUTER": "o", "GIVEN": "yes", "TARGETARCH": "amd64"})]
+
+
+def test_the_escape_directive():
+    assert steps("# syntax=docker/dockerfile:1\n# escape=`\nFROM base\nENV P=c:\\x `\n Q=1") == [
+        Env({"P": "c:\\x", "Q": "1"})
+    ]
+
+
+def test_modifiers():
+    text = "${EMPTY:-d}|${EMPTY-d}|${A:+${FILE%%.*}}|${NO+x}|${FILE%.*}|${FILE#*.}|${FILE##*.}|\\$A|$"
+    assert words.expand(text, VARIABLES) == "d||a||a.tar|tar.gz|gz|$A|$"
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("HEALTHCHECK NONE", "HEALTHCHECK is not supported"),
+        ("RUN --mount=type=cache,target=/c true", "RUN --mount is not supported"),
+        ("ADD https://example.com/f /", "only local files"),
+        ("COPY one", "a destination"),
+        ("COPY --chmod=u+x a b", "octal"),
+        ("ENV ALONE", "NAME=VALUE"),
+        ('ENV A="open', 'closing " is missing'),
+        ("ENV A=" + "${B:-" * 5000, "modifiers"),
+        ("RUN <<EOF\ntrue", "no closing EOF"),
+        ("WORKDIR", "needs an argument"),
+        ("FROM --platform=linux/arm64 base", "not linux/arm64"),
+        ("FROM $UNSET", "give any ARG in it a value"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_mistakes_are_refused_by_line(text, cause):
+    with pytest.raises(InvalidRequest, match=f"^Dockerfile line 4: .*{cause}"):
+        dockerfile.parse(f"FROM base\nRUN a \\\n b\n{text}", {}, "amd64")
+
+
+@pytest.mark.parametrize("mark, encoding", [(codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")])
+def test_a_file_saved_on_windows_reads_like_any_other(tmp_path, mark, encoding):
+    (file := tmp_path / "Dockerfile").write_bytes(mark + "from base\r\nrun é \\ \r\n b\r\n".encode(encoding))
+    assert steps(read_text(file)) == [Run("é  b")]
+
+
+def test_dockerignore(tmp_path):
+    kept = {"keep.md", "src/a.md", "src/a.py", "docs/wanted/x", "temp12"}
+    for name in kept | {"a.md", "src/deep/a.pyc", "b.pyc", "docs/other", ".git/HEAD", "temp1", "cache/x"}:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    ignored = Ignored("# keep.md\n*.md\n!keep.md\n**/*.py[co]\n/docs\n! docs/wanted\n  .git/  \ntemp?\n./cache/**\n")
+    with tarfile.open(fileobj=io.BytesIO(b"".join(packed(tmp_path, ignored)))) as archive:
+        assert {member.name for member in archive if member.isfile()} == kept

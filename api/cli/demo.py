@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import statistics
 import sys
 import time
@@ -54,7 +55,7 @@ def demo(
         say(f"{repair.first.passed} of {total} cases pass. Each step forks a VM, whose judge tries some mutations")
         say(f"and keeps the best. The budget is {nodes} forks, {seconds:g} s in VMs and {_MOST_EDITS} edits.\n")
         began, parallel = time.monotonic(), min(max(os.cpu_count() or 1, 2), 4)
-        with growing(repair.root, lambda node: _label(tree, node, repair)) as show:
+        with growing(repair.root, lambda node: _name(tree, node, repair)) as show:
             search = Search(tree, repair.policy, repair.scorer, parallel=parallel, goal=1, on_node=show)
             outcome = mcts(search, exploration=0.1, width=4, widening=0.4, loss=repair.root.reward or 0)
         took = time.monotonic() - began
@@ -63,6 +64,13 @@ def demo(
         _costs(list(search.nodes.values()), repair.first.memory, took)
         _offer_browser(tree, data_dir)
     raise typer.Exit(0 if best.passed == total else 1)
+
+
+def _name(tree: Tree, node: Node, repair: Repair) -> str:
+    """The browser shows it too, since every action is the same command."""
+    label = _label(tree, node, repair)
+    node.update(metadata={"label": re.sub(r"^ ?\d+/\d+  (line \d+: )?", "", label)})
+    return label
 
 
 def _label(tree: Tree, node: Node, repair: Repair) -> str:

@@ -28,4 +28,5 @@ lint: setup
 
 bench: setup
 	@scripts/system-packages bench
-	$(BIN)/pytest bench
+	@mkdir -p bench/results
+	$(BIN)/pytest bench --timeout 3600 --benchmark-json bench/results/pytest-benchmark.json

@@ -14,7 +14,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name in ("serve", "demo", "doctor", "upkeep", "verbs", "search", "export", "sandboxes", "templates", "transfer"):
+for name in (
+    "serve",
+    "demo",
+    "doctor",
+    "bench",
+    "upkeep",
+    "verbs",
+    "search",
+    "export",
+    "sandboxes",
+    "templates",
+    "transfer",
+):
     app.add_typer(import_module(f"api.cli.{name}").commands)
 
 

@@ -1,0 +1,45 @@
+"""treesearch bench"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from api.cli.common import Firecracker, Kernel, Monitor
+from treesearch import InvalidRequest
+
+commands = typer.Typer()
+
+
+@commands.command()
+def bench(
+    only: Annotated[list[str] | None, typer.Option(help="Run just this heat. May be repeated.")] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="A tenth of the samples, and smaller trees.")] = False,
+    output: Annotated[Path, typer.Option(help="A folder for the JSON and the plots.")] = Path("treesearch-bench"),
+    monitor: Monitor = None,
+    kernel: Kernel = None,
+    firecracker: Firecracker = None,
+) -> None:
+    """Measure forks on this host, beside the bare monitor, gVisor, full snapshots and replay."""
+    from api.bench.heats import HEATS
+    from api.bench.lab import Lab
+    from api.bench.report import Report
+    from api.server import load_settings
+
+    if unknown := set(only or ()) - HEATS.keys():
+        raise InvalidRequest(f"there is no heat {unknown.pop()!r}; there are: {', '.join(HEATS)}")
+    settings = load_settings(monitor=monitor and monitor.value, kernel=kernel, firecracker=firecracker)
+    progress = Console(stderr=True)
+    with Lab(settings, quick) as lab:
+        report = Report(lab)
+        for name in only or HEATS:
+            progress.print(f"Measuring {name}")
+            with progress.status("Setting up") as status:
+                heat = HEATS[name](lab)
+                for number in range(heat.rounds):
+                    status.update(f"Round {number + 1} of {heat.rounds}")
+                    report.add(heat.round())
+    report.save(output)
+    report.show(Console(width=120))
+    progress.print(f"Every sample is in {output}", markup=False)

@@ -124,4 +124,5 @@ class HostStatus(Record):
     max_vms: int
     running_vms: int
     hot_vms: int = Field(description="Stopped, and kept for their node's next step.")
+    memory_bytes: int = Field(0, description="The host's memory that both kinds hold, shared pages counted once.")
     pid: int

@@ -1,9 +1,15 @@
 """Collecting and checking one host's store. Everything here blocks."""
 
+from contextlib import suppress
+
 from storage.collect import collect
 from storage.errors import BrokenBlob
+from storage.maps import Volume
+from storage.sectors import SECTOR
 from storage.store import Store
 from storage.volumes import Volumes
+from vmm.instance import Instance
+from vmm.machine import MachineError
 from vmm.manifest import Manifest
 
 _VERIFY_UP_TO = 4 << 20
@@ -47,3 +53,16 @@ def check(volumes: Volumes, manifests: dict[str, Manifest]) -> tuple[int, int, d
             for problem in faults([manifest]):
                 hit.setdefault(problem, []).append(owner)
     return len(problems), sum(map(volumes.store.size, problems)), hit
+
+
+def occupied(volumes: Volumes, volume: Volume) -> int:
+    extents = volumes.maps.get().diff(Volume(volume.size), volume)
+    return int((extents.ends - extents.starts).sum()) * SECTOR
+
+
+def resident(instances: list[Instance]) -> int:
+    total = 0
+    for instance in instances:
+        with suppress(MachineError):  # It may have ended meanwhile.
+            total += instance.machine.resident_bytes()
+    return total

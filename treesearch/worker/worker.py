@@ -81,8 +81,14 @@ class Worker:
             max_vms=self._settings.max_vms,
             running_vms=len(self.pool.running),
             hot_vms=len(self.pool.parked),
+            memory_bytes=await in_thread(upkeep.resident, [*self.pool.running, *self.pool.parked]),
             pid=os.getpid(),
         )
+
+    @translated
+    async def memory_in_use(self, manifest: Manifest) -> int:
+        """The bytes of a snapshot's memory that the store holds data for."""
+        return await in_thread(upkeep.occupied, self._volumes, manifest.memory)
 
     async def available_bytes(self) -> int:
         """The memory that the host could still give without swapping."""

@@ -1,6 +1,7 @@
 """Tree search for AI agents over copy-on-write microVM forks. This is the SDK; it loads none of the server."""
 
 from treesearch.actions import Observation
+from treesearch.diffs import Diff
 from treesearch.errors import (
     BudgetSpent,
     BuildFailed,
@@ -21,6 +22,7 @@ from treesearch.errors import (
     Unauthorized,
     Unreachable,
 )
+from treesearch.grading import Grade, NoReward
 from treesearch.sdk.client import AsyncClient, Client
 from treesearch.sdk.local import local
 from treesearch.sdk.node import Node
@@ -36,10 +38,13 @@ __all__ = [
     "Client",
     "Conflict",
     "Damaged",
+    "Diff",
     "Forbidden",
+    "Grade",
     "GuestDied",
     "Incompatible",
     "InvalidRequest",
+    "NoReward",
     "NoSpace",
     "Node",
     "NodePruned",

@@ -103,6 +103,13 @@ def test_a_guest_that_dies_is_no_reward(tree):
     assert (tree.refresh().root.visits, tree.root.value, tree.root.pending) == (1, 1, 0)
 
 
+def test_a_grader_that_leaves_no_score_is_no_reward(tree):
+    search = Search(tree, echoes("true"), lambda node: node.grade("true", reward_file="/none").reward)
+    assert [len(mcts(search).faults) for _ in range(2)] == [1, 0]
+    [child] = tree.root.children()
+    assert (child.terminal, child.reward, tree.root.visits) == ("errored", None, 0)
+
+
 def test_a_failing_scorer_stops_the_search_and_its_node_is_scored_next_time(client, tree):
     for scorer, error in [
         (lambda node: client.node("none"), NotFound),

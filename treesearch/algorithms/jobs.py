@@ -6,19 +6,19 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
-from treesearch.errors import GuestDied
+from treesearch.errors import GuestDied, TreesearchError
+from treesearch.grading import NoReward
 
+FAULTS = GuestDied, NoReward
+"""One action that panics a kernel or wrecks the grader should not end a long search."""
 _MOST_FAULTS_IN_A_ROW = 10
 
 
 class Jobs:
-    """Used from one thread, which is also where the jobs' errors are raised.
-
-    A job whose guest died is set aside in `faults`: one action that panics a kernel should not end a long search.
-    """
+    """Used from one thread, which is also where the jobs' errors are raised, or set aside in `faults`."""
 
     def __init__(self, parallel: int) -> None:
-        self.running, self.faults = 0, list[GuestDied]()
+        self.running, self.faults = 0, list[TreesearchError]()
         self._parallel, self._in_a_row = parallel, 0
         self._finished: SimpleQueue[BaseException | None] = SimpleQueue()
 
@@ -37,7 +37,7 @@ class Jobs:
         error = self._finished.get()
         self.running -= 1
         self._in_a_row = self._in_a_row + 1 if error else 0
-        if isinstance(error, GuestDied) and self._in_a_row < _MOST_FAULTS_IN_A_ROW:
+        if isinstance(error, FAULTS) and self._in_a_row < _MOST_FAULTS_IN_A_ROW:
             self.faults.append(error)
         elif error:
             raise error

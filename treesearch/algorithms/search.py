@@ -7,8 +7,8 @@ from itertools import count
 from numbers import Real
 from threading import Lock
 
-from treesearch.algorithms.jobs import Jobs
-from treesearch.errors import BudgetSpent, Conflict, GuestDied, InvalidRequest
+from treesearch.algorithms.jobs import FAULTS, Jobs
+from treesearch.errors import BudgetSpent, Conflict, InvalidRequest, TreesearchError
 from treesearch.records import Ending
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
@@ -38,7 +38,7 @@ class Outcome:
     """The node with the highest reward, and the shallowest of those."""
     leaves: list[Node]
     """The nodes that have a visit and no child."""
-    faults: list[GuestDied]
+    faults: list[TreesearchError]
     """Steps that were given up. They have no reward and no visit."""
 
 
@@ -125,7 +125,7 @@ class Search:
 
     def recover(self, discount: float = 1) -> None:
         """Score and count the nodes that a killed search left half done."""
-        for node in [node for node in self.nodes.values() if not node.visits]:
+        for node in [node for node in self.nodes.values() if not node.visits and node.terminal != "errored"]:
             self.jobs.start(lambda node: self.visit(self._score(node), discount), node)
         self.jobs.join()
 
@@ -173,12 +173,11 @@ class Search:
 
     def _score(self, node: Node) -> Node:
         if node.estimate is None:
-            score: object = self._scorer(node)
-            score = Score(float(score)) if isinstance(score, Real) else score
-            if not isinstance(score, Score):
-                raise InvalidRequest(f"a scorer returns a number or a Score, not {type(score).__name__}")
-            changes = given(reward=score.reward, terminal=score.terminal or None, scores=dict(score.scores) or None)
-            node.update(**changes, estimate=(score.reward or 0) if score.estimate is None else score.estimate)
+            try:
+                record_score(node, self._scorer)
+            except FAULTS:
+                self._note(node.update(terminal="errored"))
+                raise
             self._note(node)
         elif node.id not in self.nodes:
             self._note(node)
@@ -197,6 +196,15 @@ class Search:
 
     def _too_deep(self, node: Node) -> bool:
         return node.depth >= self.tree.budget.get("depth", float("inf"))
+
+
+def record_score(node: Node, scorer: Scorer) -> Node:
+    score: object = scorer(node)
+    score = Score(float(score)) if isinstance(score, Real) else score
+    if not isinstance(score, Score):
+        raise InvalidRequest(f"a scorer returns a number or a Score, not {type(score).__name__}")
+    changes = given(reward=score.reward, terminal=score.terminal or None, scores=dict(score.scores) or None)
+    return node.update(**changes, estimate=(score.reward or 0) if score.estimate is None else score.estimate)
 
 
 def require_positive(**numbers: float) -> None:

@@ -1,0 +1,5 @@
+import re
+
+
+def slugify(title):
+    return re.sub("[^a-z]", "-", title.lower())

@@ -1,0 +1,3 @@
+FROM base
+WORKDIR /app
+COPY access.txt access.log

@@ -15,8 +15,10 @@ _REPACK_BELOW = 0.5
 _WORTH_REPACKING = 16 << 10
 
 
-def collect(volumes: Volumes, roots: Iterable[Volume], candidates: set[str], dry_run: bool = False) -> int:
-    """Free what `roots` do not need of `candidates`, and return the bytes freed.
+def collect(
+    volumes: Volumes, roots: Iterable[Volume], candidates: set[str], dry_run: bool = False, gone: set[str] | None = None
+) -> int:
+    """Free what `roots` do not need of `candidates`, and return the bytes freed. `gone` gains those that were deleted.
 
     Call it inside `Store.collecting`. If a root's map cannot be read, nothing is freed.
     """
@@ -26,7 +28,11 @@ def collect(volumes: Volumes, roots: Iterable[Volume], candidates: set[str], dry
     for digest in candidates - needed:
         if not store.is_spared(digest):
             freed += store.size(digest) if dry_run else store.delete(digest)
+            if gone is not None and not store.is_spared(digest):
+                gone.add(digest)
     for digest, used in ranges.items():
+        if not store.path(digest).exists():  # An origin has it, so the cache is free to evict it.
+            continue
         # A damaged layer stays as it is, for `check` to report.
         with suppress(BrokenBlob):
             if not store.is_spared(digest) and (parts := _repacked(volumes, digest, np.concatenate(used, axis=1))):

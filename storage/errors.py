@@ -18,3 +18,11 @@ class BrokenBlob(StorageError):
 
     def __str__(self) -> str:
         return f"layer sha256:{self.digest} {self.problem}"
+
+
+class Unavailable(StorageError):
+    """A repository or a registry does not answer. The same request may work later."""
+
+
+class Misconfigured(Unavailable):
+    """A repository answers, but will go on refusing until a setting is put right."""

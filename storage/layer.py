@@ -4,12 +4,13 @@ Our layers also carry a table of chunk hashes between the index and the trailer,
 """
 
 import struct
+from collections.abc import Iterator
 
 import numpy as np
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from storage.errors import BadFormat
-from storage.sectors import SECTOR, Delta, Numbers, Rows, nonzero, spans
+from storage.sectors import BATCH, SECTOR, Delta, Numbers, Rows, nonzero, spans
 from storage.sources import Source, untar
 from storage.zfile import decompressed
 
@@ -43,7 +44,20 @@ def encode(size: int, delta: Delta, note: str = "") -> Parts:
     return [header, data, index + hashes + trailer]
 
 
-def _index(sectors: Numbers, stored: np.ndarray) -> bytes:
+def squashed(size: int, deltas: Iterator[Delta]) -> Iterator[bytes]:
+    """One layer for other readers, in pieces. It takes ascending deltas until they end or its index is full."""
+    yield _head(_HEADER, 0, 0, size, b"")
+    index, place = bytearray(), _FIRST_DATA
+    for sectors, data in deltas:
+        index += _index(sectors, np.ones(len(sectors), bool), place)
+        place += len(sectors)
+        yield data.tobytes()
+        if len(index) // _ENTRY_SIZE + BATCH > _MOST_ENTRIES:
+            break
+    yield bytes(index) + _head(0, place * SECTOR, len(index) // _ENTRY_SIZE, size, b"")
+
+
+def _index(sectors: Numbers, stored: np.ndarray, place: int = _FIRST_DATA) -> bytes:
     opens = np.ones(len(sectors), bool)
     opens[1:] = (sectors[1:] != sectors[:-1] + 1) | (stored[1:] != stored[:-1]) | (sectors[1:] % _LONGEST == 0)
     first = np.flatnonzero(opens)
@@ -51,7 +65,7 @@ def _index(sectors: Numbers, stored: np.ndarray) -> bytes:
     used = lengths * stored[first]
     entries = np.empty((len(first), 2), "<u8")
     entries[:, 0] = sectors[first].astype(np.uint64) | lengths.astype(np.uint64) << 50
-    entries[:, 1] = _FIRST_DATA + np.cumsum(used) - used | (~stored[first]).astype(np.int64) << 55
+    entries[:, 1] = place + np.cumsum(used) - used | (~stored[first]).astype(np.int64) << 55
     return entries.tobytes()
 
 

@@ -100,11 +100,11 @@ class Maps:
         slots, bases = self._root(volume), np.zeros(1, np.int64)
         for span in _spans(volume):
             fresh = np.zeros(len(slots), bool)
-            for number, members in groups(slots >> 32):
-                if digest := self._digests[number]:
-                    visited = seen.setdefault(digest, np.zeros(len(self._pack(number)), bool))
-                    pages = (slots[members] & _PAGE_BITS) - 1
-                    fresh[members], visited[pages] = ~visited[pages], True
+            for number, members in self._by_pack(slots >> 32):
+                visited = seen.setdefault(str(self._digests[number]), np.zeros(len(self._pack(number)), np.int64))
+                # A page counts as seen only at the same place, since an imported map may use it at another.
+                pages, places = (slots[members] & _PAGE_BITS) - 1, bases[members] + span
+                fresh[members], visited[pages] = visited[pages] != places, places
             rows, lows = self._open(slots[fresh]), _lows(bases[fresh], span)
             deeper = rows & _PAGE_BITS != 0
             leaves = lows[~deeper]
@@ -113,6 +113,23 @@ class Maps:
                     yield digest, leaves[members], span
             slots, bases = rows[deeper], lows[deeper]
 
+    def introduced(self, old: Volume, new: Volume) -> set[str]:
+        """The packs and layers that `new` uses where it differs from `old`. `new` may be malformed, but not `old`."""
+        before, after, used = self._root(old), self._root(new), set()
+        for _ in _spans(new):
+            pages = after[after & _PAGE_BITS != 0]
+            # In a tree a page has one parent. Otherwise a few pages could stand for billions of extents.
+            if len(np.unique(pages)) != len(pages):
+                raise BrokenBlob(str(new.root), "is a map that uses one page twice")
+            used |= set(np.unique(after >> 32).tolist())
+            deeper = (before != after) & ((before | after) & _PAGE_BITS != 0)
+            before, after = self._open(before[deeper]), self._open(after[deeper])
+            before, after = before[before != after], after[before != after]
+        if (after & _PAGE_BITS).any():
+            raise BrokenBlob(str(new.root), "is a map that is too deep for its volume")
+        used |= set(np.unique(after >> 32).tolist())
+        return set() if old == new else {digest for number in used if (digest := self._digests[number])}
+
     def _root(self, volume: Volume) -> Numbers:
         return self._number([volume.root]) << 32 | (volume.root is not None)
 
@@ -120,10 +137,17 @@ class Maps:
         """The page behind each slot. A slot with none stands for a page full of itself."""
         rows = np.repeat(slots[:, None], _FAN, axis=1)
         pages = slots & _PAGE_BITS
-        for number, members in groups(np.where(pages, slots >> 32, 0)):
-            if number:
-                rows[members] = self._pack(number)[pages[members] - 1]
+        for number, members in self._by_pack(np.where(pages, slots >> 32, 0)):
+            pack = self._pack(number)
+            if pages[members].max() > len(pack):
+                raise BrokenBlob(str(self._digests[number]), "lacks a page that a map expects in it")
+            rows[members] = pack[pages[members] - 1]
         return rows
+
+    def _by_pack(self, numbers: Numbers) -> list[tuple[int, Numbers]]:
+        found = [(number, members) for number, members in groups(numbers) if number]
+        self._store.prefetch(str(self._digests[number]) for number, _ in found if number not in self._packs)
+        return found
 
     def _number(self, digests: Iterable[str | None]) -> Numbers:
         with self._lock:
@@ -139,12 +163,8 @@ class Maps:
     def _pack(self, number: int) -> Numbers:
         if number not in self._packs:
             digest = str(self._digests[number])
-            data = self._store.read(digest)
-            if not data.startswith(_MAGIC):
-                raise BrokenBlob(digest, "is not a map in a format that this version reads")
-            pages_at = _HEAD.size + 32 * _HEAD.unpack_from(data)[1]
-            numbers = self._number([None, *(data[at : at + 32].hex() for at in range(_HEAD.size, pages_at, 32))])
-            rows = np.frombuffer(data, "<i8", offset=pages_at).reshape(-1, _FAN)
+            listed, rows = _parse(digest, self._store.read(digest))
+            numbers = self._number([None, *listed])
             self._remember(number, numbers[rows >> 32] << 32 | rows & _PAGE_BITS)
         return self._packs[number]
 
@@ -188,6 +208,29 @@ class MapCache:
                 if digest in watched:
                     ranges[digest].append(np.stack((starts, starts + span)))
         return layers | set(seen), ranges
+
+
+def relisted(digest: str, pack: bytes, names: dict[str, str]) -> bytes:
+    """A pack, with other names for some of the blobs that it lists."""
+    listed, rows = _parse(digest, pack)
+    return pack[: _HEAD.size] + bytes.fromhex("".join(names.get(name, name) for name in listed)) + rows.tobytes()
+
+
+def listed_in(digest: str, pack: bytes) -> list[str]:
+    return _parse(digest, pack)[0]
+
+
+def _parse(digest: str, pack: bytes) -> tuple[list[str], Numbers]:
+    if not pack.startswith(_MAGIC) or len(pack) < _HEAD.size:
+        raise BrokenBlob(digest, "is not a map in a format that this version reads")
+    count = _HEAD.unpack_from(pack)[1]
+    pages_at = _HEAD.size + 32 * count
+    if pages_at >= len(pack) or (len(pack) - pages_at) % (8 * _FAN):
+        raise BrokenBlob(digest, "is a map that is cut short")
+    rows = np.frombuffer(pack, "<i8", offset=pages_at).reshape(-1, _FAN)
+    if rows.min() < 0 or rows.max() >> 32 > count:
+        raise BrokenBlob(digest, "is a map that names a blob outside its list")
+    return [pack[at : at + 32].hex() for at in range(_HEAD.size, pages_at, 32)], rows
 
 
 def _spans(volume: Volume) -> list[int]:

@@ -2,13 +2,16 @@
 
 import os
 import tarfile
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from storage.errors import BadFormat
 
 _TAR_BLOCK = 512
+_AT_ONCE = 4 << 20
 
 
 class Source(Protocol):
@@ -52,6 +55,28 @@ class Slice:
     def read(self, offset: int, length: int) -> bytes:
         require_range(self, offset, length)
         return self.whole.read(self.start + offset, length)
+
+
+class InMemory:
+    """A source that is read once, whole."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.size = source, source.size
+
+    @cached_property
+    def _data(self) -> bytes:
+        return self._source.read(0, self.size)
+
+    def read(self, offset: int, length: int) -> bytes:
+        require_range(self, offset, length)
+        return self._data[offset : offset + length]
+
+
+def pieces(source: Source, hasher: Any) -> Iterator[bytes]:
+    """All of a source, which also goes into `hasher`."""
+    for at in range(0, source.size, _AT_ONCE):
+        hasher.update(piece := source.read(at, min(_AT_ONCE, source.size - at)))
+        yield piece
 
 
 def untar(source: Source) -> Source:

@@ -1,31 +1,27 @@
 """A folder of immutable blobs named by SHA-256. Every durable write of a blob goes through here."""
 
 import hashlib
+import json
 import os
 import shutil
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
 
-from storage.errors import BadFormat, BrokenBlob
-from storage.layer import Layer, Parts
-from storage.sources import File
-
-T = TypeVar("T")
+from storage.errors import BrokenBlob
+from storage.layer import Parts
+from storage.origins import Copy, Origin
+from storage.reader import Reader, verified
 
 
-class Store:
-    """Any process may read. One process writes, and its threads may share this object."""
+class Store(Reader):
+    """One process writes, and its threads may share this object."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self._blobs, self._staging = root / "blobs", root / "staging"
-        self._layer = lru_cache(2048)(lambda digest: Layer(File(self.path(digest))))
+    def __init__(self, root: Path, origins: Sequence[Origin] = (), cache_limit: int | None = None) -> None:
+        super().__init__(root, origins, cache_limit)
         self._lock = threading.Lock()
         self._leased: Counter[str] = Counter()
         self._spared: set[str] | None = None
@@ -33,44 +29,49 @@ class Store:
 
     def claim(self) -> None:
         """Become the writer: make the folders, and drop what a crash left half written."""
-        shutil.rmtree(self._staging, ignore_errors=True)
-        for folder in (self._blobs, self._staging):
+        shutil.rmtree(self.staging, ignore_errors=True)
+        for folder in (self._blobs, self.staging, self._registries.folder):
             folder.mkdir(parents=True, exist_ok=True)
+        self.cache.reset()
         sync(self.root)
 
-    def path(self, digest: str) -> Path:
-        return self._blobs / digest
-
     def digests(self) -> set[str]:
-        """The names that a snapshot may use. A repacked layer goes by the name of the link to it."""
+        """The names that this host has anything under. A repacked layer goes by the name of the link to it."""
         entries = list(os.scandir(self._blobs))
-        return {entry.name for entry in entries} - {os.readlink(entry) for entry in entries if entry.is_symlink()}
+        own = {entry.name for entry in entries} - {os.readlink(entry) for entry in entries if entry.is_symlink()}
+        return own | self.cache.digests() | set(os.listdir(self._registries.folder))
 
-    def size(self, digest: str) -> int:
+    def leased(self) -> set[str]:
+        with self._lock:
+            return set(self._leased)
+
+    def demote(self, digest: str, elsewhere: set[str]) -> None:
+        """Let a blob be evicted from now on, if the contents that an origin has of it cover what is here."""
+        with self._lock, suppress(FileNotFoundError):
+            path = self.path(digest)
+            if not path.is_symlink():
+                if digest in elsewhere:
+                    self.cache.adopt(path, self.cache.whole(digest))
+            elif elsewhere & {digest, os.readlink(path)}:
+                self._replace(digest, None)
+
+    def mend(self, digest: str) -> None:
+        """Replace a damaged copy from an origin. If there is no copy here, see that an origin has one."""
+
+        def restore(copy: Copy) -> None:
+            if copy.content != digest:
+                self.repack(digest, [b"".join(verified(copy))])
+                return
+            with Lease(self) as lease:
+                lease.put(verified(copy))
+
+        if not self.size(digest):
+            return self.use(digest, lambda copy: None)
         try:
-            return self.path(digest).stat().st_size
-        except FileNotFoundError:
-            return 0
-
-    def read(self, digest: str) -> bytes:
-        """The whole of a small blob."""
-        with _blaming(digest):
-            data = self.path(digest).read_bytes()
-            _require_digest(hashlib.sha256(data).hexdigest(), digest)
-        return data
-
-    def use_layer(self, digest: str, use: Callable[[Layer], T]) -> T:
-        with _blaming(digest):
-            try:
-                return use(self._layer(digest))
-            except BadFormat:  # The cached index may be that of a file since repacked or repaired.
-                self._layer.cache_clear()
-                return use(self._layer(digest))
-
-    def verify(self, digest: str) -> None:
-        path = self.path(digest).resolve()
-        with _blaming(digest), path.open("rb") as file:
-            _require_digest(hashlib.file_digest(file, "sha256").hexdigest(), path.name)
+            self.verify(digest)
+        except BrokenBlob:
+            self.use(digest, restore)
+            self.verify(digest)
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -88,26 +89,34 @@ class Store:
     def delete(self, digest: str) -> int:
         """Remove a blob unless it is spared, and return the bytes freed."""
         with self._lock:
-            return 0 if self.is_spared(digest) else self._replace(digest, None)
+            if self.is_spared(digest):
+                return 0
+            size = self.size(digest)
+            self._replace(digest, None)
+            self.cache.drop(digest)
+            (self._registries.folder / digest).unlink(missing_ok=True)
+            return size
 
     def repack(self, digest: str, parts: Parts) -> int:
         """Let a smaller layer answer for `digest`, through a link, so that no map has to change."""
         with Lease(self) as lease:
             smaller = lease.put(parts)
             lease.sync()
-            link = self._staging / uuid.uuid4().hex
+            link = self.staging / uuid.uuid4().hex
             link.symlink_to(smaller)
             with self._lock:
-                if self.is_spared(digest):
+                if self.is_spared(digest) or not self.path(digest).exists():
                     link.unlink()
-                    self.path(smaller).unlink()
+                    if self.path(digest).resolve() != self.path(smaller).resolve():
+                        self.path(smaller).unlink()
                     return 0
-                self._layer.cache_clear()
+                self._forget(digest)
                 return self._replace(digest, link) - self.size(smaller)
 
     def _replace(self, digest: str, new: Path | None) -> int:
         """Put `new` or nothing under a name, and return the size of what was there."""
-        path, size = self.path(digest), self.size(digest)
+        path = self.path(digest)
+        size = path.stat().st_size if path.exists() else 0
         repacked = path.resolve() if path.is_symlink() else None
         if new:
             new.rename(path)
@@ -127,7 +136,7 @@ class Lease:
         self.digests: list[str] = []
         self.new_bytes = 0
 
-    def put(self, parts: Parts) -> str:
+    def put(self, parts: Iterable[bytes | memoryview]) -> str:
         hasher = hashlib.sha256()
         with self._staged() as staged:
             with staged.open("wb") as file:
@@ -144,6 +153,25 @@ class Lease:
             except OSError:
                 shutil.copyfile(file, staged)
             self._publish(staged, digest)
+
+    def keep(self, digests: Iterable[str]) -> None:
+        """Hold blobs that are stored already, here or at an origin."""
+        with self.store._lock:
+            for digest in digests:
+                self._hold(digest)
+                self.store._sole_maker.pop(digest, None)
+
+    def refer(self, digest: str, described: object) -> None:
+        """Add a foreign layer that stays in its registry."""
+        self.keep([digest])
+        folder = self.store._registries.folder
+        with self._staged() as staged:
+            staged.touch(0o600)  # It may hold the registry's password.
+            staged.write_text(json.dumps(described))
+            sync(staged)
+            staged.rename(folder / digest)
+        sync(folder)
+        self.store._forget(digest)
 
     def sync(self) -> None:
         """Make the names durable. The contents already are."""
@@ -167,7 +195,7 @@ class Lease:
 
     @contextmanager
     def _staged(self) -> Iterator[Path]:
-        staged = self.store._staging / uuid.uuid4().hex
+        staged = self.store.staging / uuid.uuid4().hex
         try:
             yield staged
         finally:
@@ -179,16 +207,19 @@ class Lease:
         sync(staged)
         store, size = self.store, staged.stat().st_size
         with store._lock:
-            self.digests.append(digest)
-            store._leased[digest] += 1
-            if store._spared is not None:
-                store._spared.add(digest)
+            self._hold(digest)
             if replaced := store._replace(digest, staged):
                 store._sole_maker.pop(digest, None)
             else:
                 store._sole_maker[digest] = self
             self.new_bytes += max(0, size - replaced)
         return digest
+
+    def _hold(self, digest: str) -> None:
+        self.digests.append(digest)
+        self.store._leased[digest] += 1
+        if self.store._spared is not None:
+            self.store._spared.add(digest)
 
 
 def sync(path: Path) -> None:
@@ -197,18 +228,3 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _require_digest(actual: str, expected: str) -> None:
-    if actual != expected:
-        raise BadFormat("is damaged: its contents do not match its name")
-
-
-@contextmanager
-def _blaming(digest: str) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise BrokenBlob(digest, "is missing from the store") from error
-    except BadFormat as error:
-        raise BrokenBlob(digest, str(error)) from error

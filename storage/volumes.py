@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -10,10 +10,11 @@ import numpy as np
 
 from storage.layer import Layer, encode
 from storage.maps import Extents, MapCache, Volume
-from storage.sectors import BATCH, SECTOR, Delta, Numbers, Rows, from_runs, groups, spans, to_runs, write_all
+from storage.sectors import BATCH, SECTOR, Delta, Numbers, Rows, from_runs, groups, nonzero, spans, to_runs, write_all
 from storage.store import Lease, Store
 
 _LAYERS_AT_ONCE = 3
+_PER_BLOCK = 8
 _PUNCH_FROM = 256
 """A range of zeros at least this many sectors long becomes a hole, in place of being written."""
 
@@ -61,9 +62,19 @@ class Volumes:
         data[sectors - start] = self._gather(sectors, owners, extents.layers)
         return data
 
+    def deltas(self, volume: Volume) -> Iterator[Delta]:
+        """All of a volume but its blank 4 KiB blocks, ascending."""
+        for start in range(0, total := volume.size // SECTOR, BATCH):
+            end = min(start + BATCH, total)
+            if len(self.maps.get().diff(Volume(volume.size), volume, start, end).starts):
+                data = self.read(volume, start, end)
+                if (used := np.repeat(nonzero(data.reshape(-1, _PER_BLOCK * SECTOR)), _PER_BLOCK)).any():
+                    yield Delta(start + np.flatnonzero(used), data[used])
+
     def rebase(self, descriptor: int, old: Volume, new: Volume) -> None:
         """Turn a file that holds `old` into one that holds `new`, writing only where their maps differ."""
         starts, ends, owners, layers = self.maps.get().diff(old, new)
+        self.store.prefetch(filter(None, layers))
         holes = np.array([layer is None for layer in layers], bool)[owners] & (ends - starts >= _PUNCH_FROM)
         for start, end in zip(starts[holes].tolist(), ends[holes].tolist(), strict=True):
             _punch(descriptor, start * SECTOR, (end - start) * SECTOR)

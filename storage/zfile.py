@@ -1,6 +1,8 @@
 """ZFile, overlaybd's seekable compression: independent blocks, then a table of their lengths."""
 
 import struct
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
 import google_crc32c
 import lz4.block
@@ -13,9 +15,12 @@ from storage.sources import Source, require_range
 _MAGIC = b"ZFile\0\1\0tuji.yyf@Alibaba"
 _HEAD_SIZE = 512
 _HEAD = struct.Struct("<24sIIQQQQI4xIB7xIB")
-_FINAL_HEADER, _DIGESTS = 1 << 3, 1 << 4
+_HEADER, _DATA_FILE, _SEALED, _FINAL_HEADER, _DIGESTS = (1 << bit for bit in range(5))
 _LZ4, _ZSTD = 1, 2
 _BLOCK_SEED = 100007
+_STRUCT_SIZE = 96
+_BLOCK = 32768
+"""The largest that overlaybd's own reader copes with when a block does not compress."""
 
 
 def crc(data: bytes, seed: int = 0) -> int:
@@ -44,7 +49,8 @@ class ZFile:
             raise BadFormat("has a damaged ZFile jump table")
         self.size: int = size
         self.blocks: int = count
-        self._source, self._block, self._codec, self._checked = source, block, codec, checked
+        self.checked = bool(checked)
+        self._source, self._block, self._codec = source, block, codec
         self._offsets = np.cumsum(np.concatenate(([_HEAD_SIZE + skip], np.frombuffer(table, "<u4"))), dtype=np.int64)
 
     def read(self, offset: int, length: int) -> bytes:
@@ -59,7 +65,7 @@ class ZFile:
         return plain[offset % self._block :][:length]
 
     def _decompress(self, number: int, stored: bytes) -> bytes:
-        if self._checked:
+        if self.checked:
             stored, expected = stored[:-4], int.from_bytes(stored[-4:], "little")
             if crc(stored, _BLOCK_SEED) != expected:
                 raise BadFormat(f"fails its checksum in ZFile block {number}")
@@ -79,3 +85,36 @@ class ZFile:
 def decompressed(source: Source) -> Source:
     """What a ZFile holds, or `source` itself if it is not one."""
     return ZFile(source) if source.read(0, len(_MAGIC)) == _MAGIC else source
+
+
+def write(file: BinaryIO, plain: Iterable[bytes]) -> int:
+    """Fill an empty file with a ZFile of those bytes, and return its size."""
+    file.seek(_HEAD_SIZE)
+    lengths, size = [], 0
+    for block in _blocks(plain):
+        stored = lz4.block.compress(block, store_size=False)
+        lengths.append(file.write(stored + crc(stored, _BLOCK_SEED).to_bytes(4, "little")))
+        size += len(block)
+    table, table_at = np.array(lengths, "<u4").tobytes(), file.tell()
+
+    def head(flags: int) -> bytes:
+        fields = flags | _DATA_FILE | _DIGESTS, table_at, len(lengths), size, crc(table), _BLOCK, _LZ4, 0, True
+        blank = _HEAD.pack(_MAGIC, _STRUCT_SIZE, 0, *fields).ljust(_HEAD_SIZE, b"\0")
+        return blank[:28] + crc(blank).to_bytes(4, "little") + blank[32:]
+
+    file.write(table + head(_SEALED))
+    end = file.tell()
+    file.seek(0)
+    file.write(head(_HEADER | _FINAL_HEADER))
+    return end
+
+
+def _blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for piece in pieces:
+        data = rest + piece
+        whole = len(data) - len(data) % _BLOCK
+        yield from (data[at : at + _BLOCK] for at in range(0, whole, _BLOCK))
+        rest = data[whole:]
+    if rest:
+        yield rest

@@ -44,6 +44,7 @@ class NodeRecord(Record):
     pending: int = Field(0, description="Leases on this node or below it: visits in flight.")
     terminal: Ending | None = None
     pinned: bool = False
+    uploaded: bool = Field(False, description="Safe in the repository, with all that it needs and its lineage.")
     link: str | None = Field(None, description="Another node declared to be the same state.")
     metadata: dict[str, Any] = Field(default_factory=dict)
 
@@ -126,3 +127,6 @@ class HostStatus(Record):
     hot_vms: int = Field(description="Stopped, and kept for their node's next step.")
     memory_bytes: int = Field(0, description="The host's memory that both kinds hold, shared pages counted once.")
     pid: int
+    cached_bytes: int = Field(0, description="Local copies of what a repository or a registry has; an upper bound.")
+    fetched_bytes: int = Field(0, description="Of blobs, from the repository and registries, since the server started.")
+    uploaded_bytes: int = Field(0, description="Of blobs, to the repository, since the server started.")

@@ -1,3 +1,69 @@
-from fastapi import APIRouter
+"""Routes that take work elsewhere: to the repository, and into and out of files."""
 
-router = APIRouter()
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from pathlib import Path
+
+from fastapi import APIRouter
+from pydantic import Field
+
+from api.rest.common import Stream, TheService
+from api.rest.trees import Tree
+from treesearch.errors import Conflict
+from treesearch.fields import Finite, Key, Name, Request
+from treesearch.records import NodeRecord
+from vmm.tasks import in_thread
+
+router = APIRouter(tags=["transfer"])
+
+_CHUNK = 1 << 20
+
+
+class WaitUploaded(Request):
+    wait: Finite = Field(300, ge=0, le=86400, description="Seconds.")
+
+
+class ImportTree(Request):
+    upload: Key = Field(description="From POST /v1/uploads.")
+    name: Name | None = Field(None, description="The name that it was saved with, unless given.")
+
+
+@router.post("/nodes/{id}/upload")
+async def wait_uploaded(service: TheService, id: str, body: WaitUploaded) -> NodeRecord:
+    """Reply once the repository has the node, all that it needs, and its tree's records as they are now."""
+    if not service.replication:
+        service.lineage.nodes.place(id)
+        raise Conflict("this server has no repository; start it with TREESEARCH_REPOSITORY set")
+    return await service.replication.wait(id, body.wait)
+
+
+@router.get("/nodes/{id}/image")
+async def export_image(service: TheService, id: str) -> Stream:
+    """The node's disk as an overlaybd image: an OCI layout in a tar."""
+    return await _send(service.transfer.image(id), "application/x-tar")
+
+
+@router.get("/trees/{id}/archive")
+async def save_tree(service: TheService, id: str) -> Stream:
+    """The tree as one file, with its template and every snapshot."""
+    return await _send(service.transfer.archive(await service.catalog.resolve(id)), "application/zstd")
+
+
+@router.post("/trees/import")
+async def import_tree(service: TheService, body: ImportTree) -> Tree:
+    """Add the tree in an uploaded archive."""
+    with service.uploads.take(body.upload) as archive:
+        tree = await service.transfer.import_tree(archive, body.name)
+    return Tree(**dict(tree), root_node=service.lineage.nodes.get(tree.root))
+
+
+async def _send(export: AbstractAsyncContextManager[Path], media_type: str) -> Stream:
+    async with AsyncExitStack() as resources:
+        path = await resources.enter_async_context(export)
+        file = resources.enter_context(path.open("rb"))
+
+        async def chunks() -> AsyncIterator[bytes]:
+            while chunk := await in_thread(file.read, _CHUNK):
+                yield chunk
+
+        return Stream(chunks(), resources.pop_all(), media_type, headers={"Content-Length": str(path.stat().st_size)})

@@ -53,8 +53,8 @@ class Orders:
 
 def main() -> None:
     control = Connection(0)
-    orders = Orders(control, Store(Path(sys.argv[1])), Path(sys.argv[2]))
     with suppress(EOFError, ConnectionError):
+        orders = Orders(control, Store(Path(sys.argv[1]), *control.recv()), Path(sys.argv[2]))
         while True:
             order, *arguments = control.recv()
             reply: tuple[Any, Exception | None]

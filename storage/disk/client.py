@@ -26,6 +26,7 @@ class _Process:
             # -P keeps the caller's folder off sys.path: it may have a `storage` of its own.
             command = [sys.executable, "-P", "-m", "storage.disk", str(store.root), str(mountpoint)]
             self.popen = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+        self._control.send((store.origins, store.cache.limit))
 
     def ask(self, *order: object, passing: socket.socket | None = None) -> Any:
         with self._lock:

@@ -15,6 +15,9 @@ class Blobs:
     def add(self, owner: str, digests: Iterable[str]) -> None:
         self._db.run("insert or ignore into blobs select ?, value from json_each(?)", owner, listed(digests))
 
+    def all(self) -> set[str]:
+        return set(self._db.values("select distinct digest from blobs"))
+
     def of(self, owners: Iterable[str]) -> set[str]:
         return set(self._db.values(f"select digest from blobs where owner {AMONG}", listed(owners)))
 

@@ -16,7 +16,7 @@ from treesearch.lineage.visits import Leases
 from treesearch.records import NodeRecord, Size, Timings
 from vmm.manifest import Manifest
 
-_JOINED = "nodes join node_payloads using (seq)"
+_JOINED = "nodes join node_payloads using (seq) left join saved_trees using (tree)"
 _JSON = "action", "observation", "size", "timings", "scores", "metadata"
 
 
@@ -149,7 +149,8 @@ class Nodes:
     def _record(self, row: Row) -> NodeRecord:
         value = row["total"] / row["visits"] if row["visits"] else None
         parsed = {name: json.loads(row[name]) for name in _JSON}
-        return NodeRecord(**row | parsed, value=value, pending=self.leases.pending(row["id"]))
+        uploaded = row["seq"] <= (row["saved_seq"] or 0)
+        return NodeRecord(**row | parsed, value=value, uploaded=uploaded, pending=self.leases.pending(row["id"]))
 
 
 def read_manifest(text: str) -> Manifest:

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 
-from treesearch.errors import Conflict, Damaged, InvalidRequest
+from treesearch.errors import Conflict, Damaged, InvalidRequest, Unreachable
 from treesearch.lineage.database import AMONG, listed
 from treesearch.records import CheckReport, Problem, Pruned
 from treesearch.requests import Prune, PruneNode, PruneTree
 from treesearch.service.context import Context
+from treesearch.service.replication import Replication
 from vmm.tasks import finish
 
 log = logging.getLogger(__name__)
@@ -19,10 +20,10 @@ _WORTH = "coalesce(reward, total / nullif(visits, 0), estimate)"
 class Pruning:
     """One prune or collection runs at a time. Expands go on meanwhile."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, lock: asyncio.Lock, replication: Replication | None) -> None:
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
         self._db, self._graph = context.lineage.db, context.lineage.graph
-        self._lock = asyncio.Lock()
+        self._lock, self._replication = lock, replication
 
     async def prune_node(self, node: str, request: PruneNode) -> Pruned:
         async with self._lock:
@@ -56,9 +57,13 @@ class Pruning:
             return Pruned(nodes=len(doomed), bytes_freed=await finish(self._free(nodes, doomed)))
 
     async def collect(self) -> int:
+        """Free what nothing needs, here and in the repository."""
+        return await self.collect_here() + (await self._replication.collect() if self._replication else 0)
+
+    async def collect_here(self) -> int:
         """Look at every blob, for what a crash or a removed template left behind."""
         async with self._lock:
-            candidates = self._lineage.blobs.unowned(await self._worker.digests())
+            candidates = self._lineage.blobs.unowned(await self._worker.digests() | self._lineage.blobs.all())
             nodes = self._lineage.nodes.manifests(self._lineage.nodes.ready() if candidates else [])
             roots = [*nodes.values(), *self._lineage.templates.manifests().values()]
             freed, gone = await finish(self._worker.collect(roots, candidates))
@@ -71,6 +76,8 @@ class Pruning:
             nodes = self._lineage.nodes.manifests(self._lineage.nodes.ready())
             templates = {f"template {each.name}": each.manifest for each in self._lineage.templates.current()}
             blobs, size, hit = await self._worker.check(nodes | templates)
+        if self._replication:
+            await self._replication.replenish()
         problems = [Problem(message=message, nodes=owners) for message, owners in hit.items()]
         verdicts = self._db.values("pragma quick_check")
         problems += [Problem(message=f"lineage database: {each}", nodes=[]) for each in verdicts if each != "ok"]
@@ -102,7 +109,7 @@ class Pruning:
         roots = self._lineage.nodes.manifests(heirs) | self._lineage.templates.manifests(only_derived=True)
         try:
             freed, gone = await self._worker.collect(list(roots.values()), candidates, dry_run)
-        except Damaged as error:
+        except (Damaged, Unreachable) as error:
             log.warning("Nothing was freed, since what a surviving node needs cannot be told: %s", error)
             return 0
         if not dry_run:

@@ -1,6 +1,8 @@
 """One data directory, open."""
 
+import asyncio
 import fcntl
+import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
@@ -11,22 +13,35 @@ from treesearch.lineage import Lineage
 from treesearch.records import TreeRecord
 from treesearch.requests import OpenTree, UpdateTree
 from treesearch.service.building.builder import Builder
+from treesearch.service.catalog import Catalog
 from treesearch.service.context import Context
 from treesearch.service.expanding import Expanding
 from treesearch.service.pruning import Pruning
+from treesearch.service.remote import Remote
+from treesearch.service.replication import Replication
 from treesearch.service.sandboxes import Sandboxes
 from treesearch.service.scoring import Scoring
+from treesearch.service.transfer import Transfer
 from treesearch.service.uploads import Uploads
 from treesearch.settings import Settings
 from treesearch.worker import Worker
 from treesearch.worker.faults import translating
+from treesearch.worker.shipping import repository
+
+log = logging.getLogger(__name__)
 
 
 class Service:
     def __init__(self, context: Context) -> None:
         self.context, self.lineage = context, context.lineage
         self.expanding = Expanding(context)
-        self.pruning = Pruning(context)
+        upkeep = asyncio.Lock()  # Held by whatever deletes blobs, or must see that none is deleted.
+        place = repository(context.settings)
+        remote = Remote(place, context.lineage) if place else None
+        self.replication = Replication(context, remote, upkeep) if remote else None
+        self.catalog = Catalog(context, remote, upkeep)
+        self.pruning = Pruning(context, upkeep, self.replication)
+        self.transfer = Transfer(context, upkeep)
         self.sandboxes = Sandboxes(context, self.pruning)
         self.builder = Builder(context, self.pruning)
         self.scoring = Scoring(context.lineage)
@@ -47,15 +62,21 @@ class Service:
             service = cls(Context(settings, lineage, worker))
             stack.push_async_callback(service.context.chores.drain, cancel=True)
             if with_vms:
+                if service.replication:
+                    await stack.enter_async_context(service.replication.running())
+                elif lineage.db.value("select repository from identity"):
+                    log.warning("This data directory had a repository. Without it, evicted layers are missing")
                 await service._start()
                 stack.push_async_callback(service.sandboxes.pause_all)
                 if crashed:
-                    service.context.chores.start(service.pruning.collect())
+                    service.context.chores.start(service.pruning.collect_here())
             yield service
 
     async def open_tree(self, request: OpenTree) -> TreeRecord:
         self._check_network(request)
         trees = self.lineage.trees
+        if request.name:
+            await self.catalog.fetch_named(request.name)
         async with self.lineage.writing():
             tree = trees.named(request.name) if request.name else None
             if tree is None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 from envd.protocol import Disconnected, Refused
-from storage.errors import BrokenBlob, StorageError
+from storage.errors import BrokenBlob, Misconfigured, StorageError, Unavailable
 from treesearch import errors
 from vmm import pool
 from vmm.guest import BuildError
@@ -27,6 +27,10 @@ _REFUSALS: dict[str, type[errors.TreesearchError]] = {
 }
 
 
+class RepositoryRefused(errors.Unreachable):
+    """Waiting will not help: a setting is wrong."""
+
+
 @contextmanager
 def translating() -> Iterator[None]:
     try:
@@ -41,6 +45,10 @@ def translating() -> Iterator[None]:
         raise errors.InvalidRequest(str(error)) from error
     except pool.PoolFull as error:
         raise errors.Busy(str(error)) from error
+    except Misconfigured as error:
+        raise RepositoryRefused(str(error)) from error
+    except Unavailable as error:
+        raise errors.Unreachable(str(error)) from error
     except BrokenBlob as error:
         raise errors.Damaged(f"{error}; `treesearch check` lists the nodes that need it") from error
     except (StorageError, MachineError, BuildError, OSError) as error:

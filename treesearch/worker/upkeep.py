@@ -18,34 +18,39 @@ _VERIFY_UP_TO = 4 << 20
 def sweep(volumes: Volumes, roots: list[Manifest], candidates: set[str], dry_run: bool) -> tuple[int, set[str]]:
     """The bytes freed, and the candidates that are gone."""
     maps = [volume for root in roots for volume in (root.memory, root.disk)]
-    freed = collect(volumes, maps, candidates - {root.state for root in roots}, dry_run) if candidates else 0
-    return freed, {digest for digest in candidates if not volumes.store.size(digest)}
+    gone: set[str] = set()
+    freed = collect(volumes, maps, candidates - {root.state for root in roots}, dry_run, gone) if candidates else 0
+    return freed, gone
+
+
+def needed(volumes: Volumes, manifests: list[Manifest]) -> set[str]:
+    blobs, _ = volumes.maps.mark((volume for each in manifests for volume in (each.memory, each.disk)), set())
+    return blobs | {each.state for each in manifests}
 
 
 def require(store: Store, digests: list[str]) -> None:
     """A quick look before a sandbox gives up its state for these blobs. Large ones are checked as they are read."""
     for digest in digests:
         if store.size(digest) <= _VERIFY_UP_TO:
-            store.verify(digest)
+            store.mend(digest)
 
 
 def check(volumes: Volumes, manifests: dict[str, Manifest]) -> tuple[int, int, dict[str, list[str]]]:
-    """Hash all that the snapshots need. Returns its count and size, and each problem with the owners that it hits."""
+    """Hash and mend what the snapshots need. Returns its count and size, and each problem with the owners it hits."""
     problems: dict[str, str | None] = {}
 
     def faults(of: list[Manifest]) -> set[str]:
         try:
-            needed, _ = volumes.maps.mark((volume for each in of for volume in (each.memory, each.disk)), set())
+            blobs = needed(volumes, of)
         except BrokenBlob as error:
             return {str(error)}
-        needed |= {each.state for each in of}
-        for digest in needed - problems.keys():
+        for digest in blobs - problems.keys():
             try:
-                volumes.store.verify(digest)
+                volumes.store.mend(digest)
                 problems[digest] = None
             except BrokenBlob as error:
                 problems[digest] = str(error)
-        return {problem for digest in needed if (problem := problems[digest])}
+        return {problem for digest in blobs if (problem := problems[digest])}
 
     hit: dict[str, list[str]] = {}
     if faults(list(manifests.values())):  # One shared walk is quick. Only damage calls for a walk per snapshot.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from storage.maps import Volume
-from storage.store import Lease, Store
+from storage.store import Lease
 from storage.volumes import Volumes
 from treesearch.actions import Action, Observation, Run
 from treesearch.errors import GuestDied
@@ -22,6 +22,7 @@ from treesearch.worker import base, disks, upkeep
 from treesearch.worker.faults import translated
 from treesearch.worker.hosting import open_pool, policy
 from treesearch.worker.perform import perform
+from treesearch.worker.shipping import Shipping
 from vmm import guest
 from vmm.choose import choose
 from vmm.instance import Instance, Snapshot
@@ -45,17 +46,14 @@ class Capture:
     observation: Observation | None = None
 
 
-class Worker:
+class Worker(Shipping):
     pool: Pool
 
     def __init__(self, settings: Settings) -> None:
         """Enough for the store's upkeep. VMs need `start`."""
+        super().__init__(settings)
         self._settings = settings
-        self._store = Store(settings.data_dir / "store")
-        self._store.claim()
-        self._volumes = Volumes(self._store)
         self._open: dict[str, Instance] = {}
-        self._leases: dict[str, tuple[Lease, str]] = {}
         self._resources = AsyncExitStack()
 
     @translated
@@ -75,6 +73,7 @@ class Worker:
 
     async def status(self) -> HostStatus:
         signature = self.pool.host.monitor.signature
+        cached, fetched, uploaded = await in_thread(self._traffic)
         return HostStatus(
             monitor=signature.monitor,
             accelerator=signature.accelerator,
@@ -83,6 +82,9 @@ class Worker:
             hot_vms=len(self.pool.parked),
             memory_bytes=await in_thread(upkeep.resident, [*self.pool.running, *self.pool.parked]),
             pid=os.getpid(),
+            cached_bytes=cached,
+            fetched_bytes=fetched,
+            uploaded_bytes=uploaded,
         )
 
     @translated
@@ -267,8 +269,8 @@ class Worker:
 
     @translated
     async def check(self, manifests: dict[str, Manifest]) -> tuple[int, int, dict[str, list[str]]]:
-        # With caches of its own, which cannot hide a damaged map.
-        return await in_thread(upkeep.check, Volumes(Store(self._store.root)), manifests)
+        # With a map cache of its own, which cannot hide a damaged map.
+        return await in_thread(upkeep.check, Volumes(self._store), manifests)
 
     def _instance(self, vm: str) -> Instance:
         if vm not in self._open:

@@ -1,0 +1,63 @@
+"""Blobs in a repository, each a ZFile.
+
+A repacked layer lacks the sectors that only pruned nodes used. It goes under `parts/`, and never under the whole's key.
+"""
+
+import hashlib
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from storage import zfile
+from storage.errors import BadFormat
+from storage.origins import Copy
+from storage.repository.contract import Entry, Repository
+from storage.sources import Source, pieces, require_range
+
+
+@dataclass(frozen=True)
+class _Object:
+    repository: Repository
+    key: str
+    size: int
+
+    def read(self, offset: int, length: int) -> bytes:
+        require_range(self, offset, length)
+        data = self.repository.read(self.key, offset, length)
+        if len(data) != length:
+            raise BadFormat("is cut short in the repository")
+        return data
+
+
+@dataclass(frozen=True)
+class Blobs:
+    """The repository as an `Origin`, and the way into it."""
+
+    repository: Repository
+
+    def copies(self, digest: str) -> list[Copy]:
+        whole = self.repository.stat(_key(digest, digest))
+        return [
+            Copy(entry.key.rpartition("/")[2], _Object(self.repository, entry.key, entry.size), wrapped=True)
+            for entry in ([whole] if whole else self.repository.entries(f"parts/{digest}"))
+        ]
+
+    def put(self, digest: str, copy: Copy, scratch: Path) -> int:
+        """Returns the bytes sent. A copy that does not match its hash is not."""
+        plain: Source = copy.plain()
+        with tempfile.TemporaryFile(dir=scratch) as file:
+            hasher = hashlib.sha256()
+            size = zfile.write(file, pieces(plain, hasher))
+            copy.require(hasher.hexdigest())
+            file.seek(0)
+            self.repository.put(_key(digest, copy.content), file)
+        return size
+
+    def stored(self) -> list[tuple[str, Entry]]:
+        """Every object, with the digest that it answers for."""
+        entries = self.repository.entries("blobs") + self.repository.entries("parts")
+        return [(entry.key.split("/")[1], entry) for entry in entries]
+
+
+def _key(digest: str, content: str) -> str:
+    return f"blobs/{digest}" if content == digest else f"parts/{digest}/{content}"

@@ -1,0 +1,88 @@
+"""A repository in a folder, which servers on several hosts share through NFS or the like."""
+
+import io
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from storage.errors import Unavailable
+from storage.repository.contract import Entry
+from storage.store import sync
+
+STAGING = "staging"
+
+
+@dataclass(frozen=True)
+class Folder:
+    root: Path
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def put(self, key: str, content: BinaryIO) -> None:
+        with self._reaching():
+            self._write(key, content, os.rename)
+
+    def create(self, key: str, content: bytes) -> bool:
+        with self._reaching(), suppress(FileExistsError):
+            self._write(key, io.BytesIO(content), os.link)  # Unlike O_EXCL, a link is atomic on every NFS.
+            return True
+        return False
+
+    def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
+        with self._reaching(), suppress(FileNotFoundError), (self.root / key).open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
+        raise FileNotFoundError(key)
+
+    def stat(self, key: str) -> Entry | None:
+        with self._reaching(), suppress(FileNotFoundError):
+            found = (self.root / key).stat()
+            return Entry(key, found.st_size, found.st_mtime)
+        return None
+
+    def entries(self, folder: str) -> list[Entry]:
+        found: list[Entry | None] = []
+        # Not `os.walk`, which passes over a folder that it cannot read: collection would take that for an empty one.
+        with self._reaching(), suppress(FileNotFoundError):
+            for child in list(os.scandir(self.root / folder)):
+                key = f"{folder}/{child.name}"
+                found += self.entries(key) if child.is_dir() else [self.stat(key)]
+        return sorted(filter(None, found))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        with self._reaching():
+            for key in keys:
+                (self.root / key).unlink(missing_ok=True)
+
+    def _write(self, key: str, content: BinaryIO, publish: Callable[[Path, Path], None]) -> None:
+        path, staged = self.root / key, self.root / STAGING / uuid.uuid4().hex
+        if not self.root.exists():
+            self.root.mkdir(parents=True, exist_ok=True)
+        mode = self.root.stat().st_mode  # Whoever may use the root may use what is in it, whatever our umask.
+        for folder in (staged.parent, *reversed(path.parents[: key.count("/")])):
+            if not folder.is_dir():
+                folder.mkdir(exist_ok=True)
+                folder.chmod(mode)
+                sync(folder.parent)
+        try:
+            with staged.open("xb") as file:
+                shutil.copyfileobj(content, file)
+            staged.chmod(mode & 0o666)
+            sync(staged)
+            publish(staged, path)
+            sync(path.parent)
+        finally:
+            staged.unlink(missing_ok=True)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Unavailable(f"the repository {self} cannot be used: {error}") from error

@@ -1,0 +1,91 @@
+"""Each tree's lineage in a repository: a log of numbered entries, and a summary under the tree's name."""
+
+import hashlib
+import io
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import zstandard
+
+from storage.errors import BadFormat
+from storage.repository.contract import Entry, Repository
+
+_READS_AT_ONCE = 16
+
+
+class Logs:
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._summaries: dict[Entry, bytes] = {}
+
+    def all(self) -> set[str]:
+        return {entry.key.split("/")[1] for entry in self._repository.entries("logs")}
+
+    def append(self, log: str, number: int, data: bytes) -> bool:
+        """False if that number is taken, or once was: then someone else has written to the log, or deleted it."""
+        key = _key(log, number)
+
+        def follows() -> bool:  # Entries are deleted oldest first, so while one is there the next was never deleted.
+            return not number or bool(self._repository.stat(_key(log, number - 1)))
+
+        compressed = zstandard.ZstdCompressor(write_checksum=True).compress(data)
+        if not (follows() and self._repository.create(key, compressed)):
+            return False
+        if follows():
+            return True
+        self._repository.delete([key])  # The log was trimmed past it, or deleted, in that instant.
+        return False
+
+    def reaches(self, log: str, number: int) -> bool:
+        return any(found >= number for found in self._numbers(log))
+
+    def read(self, log: str, since: int = 0) -> dict[int, bytes]:
+        """In order."""
+        while True:
+            numbers = [number for number in self._numbers(log) if number >= since]
+            with suppress(FileNotFoundError), ThreadPoolExecutor(_READS_AT_ONCE) as pool:  # Trimmed meanwhile.
+                return dict(zip(numbers, pool.map(lambda number: self.entry(log, number), numbers), strict=True))
+
+    def trim(self, log: str, before: int) -> None:
+        for number in self._numbers(log):
+            if number < before:
+                self._repository.delete([_key(log, number)])
+
+    def summarize(self, log: str, name: str, summary: bytes | None) -> None:
+        if summary is None:
+            self._repository.delete([f"{_shelf(name)}/{log}"])
+        else:
+            self._repository.put(f"{_shelf(name)}/{log}", io.BytesIO(summary))
+
+    def summaries(self, name: str | None = None) -> list[bytes]:
+        """Of the trees that have this name, or of all."""
+
+        def read(entry: Entry) -> bytes:
+            with suppress(FileNotFoundError):
+                return self._summaries.get(entry) or self._repository.read(entry.key)
+            return b""
+
+        entries = self._repository.entries("trees" if name is None else _shelf(name))
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            found = dict(zip(entries, pool.map(read, entries), strict=True))
+        if name is None:
+            self._summaries = found
+        return list(filter(None, found.values()))
+
+    def _numbers(self, log: str) -> list[int]:
+        names = (entry.key.rpartition("/")[2] for entry in self._repository.entries(f"logs/{log}"))
+        return [int(name) for name in names if name.isdecimal()]
+
+    def entry(self, log: str, number: int) -> bytes:
+        try:
+            return zstandard.decompress(self._repository.read(_key(log, number)))
+        except zstandard.ZstdError as error:
+            raise BadFormat(f"{_key(log, number)} in {self._repository} is damaged") from error
+
+
+def _key(log: str, number: int) -> str:
+    return f"logs/{log}/{number:012}"
+
+
+def _shelf(name: str) -> str:
+    return f"trees/{hashlib.sha256(name.encode()).hexdigest()[:32]}"

@@ -1,0 +1,120 @@
+"""A repository in an S3 bucket. boto3 finds the credentials, retries, pages, and sends large objects in parts."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, BinaryIO
+
+from botocore import exceptions
+
+from storage.errors import Misconfigured, Unavailable
+from storage.repository.contract import Entry
+
+_ATTEMPTS = 4
+_PAGE = 1000
+_CUT_OFF = exceptions.ResponseStreamingError, exceptions.IncompleteReadError
+_connecting = threading.Lock()
+
+
+@dataclass(frozen=True)
+class S3:
+    bucket: str
+    prefix: str = ""
+    endpoint: str | None = None
+    region: str | None = None
+    path_style: bool = False
+
+    def __str__(self) -> str:
+        return f"s3://{self.bucket}/{self.prefix}"
+
+    def put(self, key: str, content: BinaryIO) -> None:
+        with self._reaching() as client:
+            client.upload_fileobj(content, **self._at(key))
+
+    def create(self, key: str, content: bytes) -> bool:
+        with suppress(FileExistsError), self._reaching() as client:
+            client.put_object(Body=content, IfNoneMatch="*", **self._at(key))
+            return True
+        return False
+
+    def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
+        part = {"Range": f"bytes={offset}-{offset + length - 1 if length else ''}"} if offset or length else {}
+        with suppress(EOFError), self._reaching() as client:
+            for _ in range(_ATTEMPTS - 1):  # boto3 retries a request, but not a body that breaks off.
+                with suppress(*_CUT_OFF):
+                    return bytes(client.get_object(**self._at(key), **part)["Body"].read()[:length])
+            return bytes(client.get_object(**self._at(key), **part)["Body"].read()[:length])
+        return b""
+
+    def stat(self, key: str) -> Entry | None:
+        with suppress(FileNotFoundError), self._reaching() as client:
+            head = client.head_object(**self._at(key))
+            return Entry(key, head["ContentLength"], head["LastModified"].timestamp())
+        return None
+
+    def entries(self, folder: str) -> list[Entry]:
+        skip = len(self._key(""))
+        with self._reaching() as client:
+            pages = client.get_paginator("list_objects_v2").paginate(
+                Bucket=self.bucket, Prefix=self._key(f"{folder}/"), PaginationConfig={"PageSize": _PAGE}
+            )
+            found = [each for page in pages for each in page.get("Contents", []) if not each["Key"].endswith("/")]
+        return sorted(Entry(each["Key"][skip:], each["Size"], each["LastModified"].timestamp()) for each in found)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        objects = [{"Key": self._key(key)} for key in keys]
+        with self._reaching() as client:
+            for at in range(0, len(objects), _PAGE):
+                reply = client.delete_objects(Bucket=self.bucket, Delete={"Objects": objects[at : at + _PAGE]})
+                if failures := reply.get("Errors"):
+                    raise Unavailable(f"the repository {self} would not delete an object: {failures[0].get('Code')}")
+
+    def _key(self, key: str) -> str:
+        return f"{self.prefix}/{key}" if self.prefix else key
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self.bucket, "Key": self._key(key)}
+
+    @contextmanager
+    def _reaching(self) -> Iterator[Any]:
+        try:
+            with _connecting:
+                client = _client(self.endpoint, self.region, self.path_style)
+            yield client
+        except exceptions.ClientError as error:
+            raise self._meaning(error) from error
+        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
+            raise Misconfigured(f"{self} needs credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY") from error
+        except (exceptions.ParamValidationError, exceptions.ProfileNotFound, ValueError) as error:
+            raise Misconfigured(f"the settings for the repository {self} are wrong: {error}") from error
+        except exceptions.BotoCoreError as error:
+            raise Unavailable(f"the repository {self} does not answer: {error}") from error
+
+    def _meaning(self, error: exceptions.ClientError) -> Exception:
+        status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
+        if code == "NoSuchBucket":
+            return Misconfigured(f"there is no bucket {self.bucket!r}; create it, or check s3_endpoint")
+        if status in (301, 401, 403):
+            return Misconfigured(f"the repository {self} refused us ({code}); check the credentials and s3_region")
+        ordinary = {404: FileNotFoundError, 412: FileExistsError, 416: EOFError}
+        return ordinary.get(status, Unavailable)(f"the repository {self} failed: {error}")
+
+
+@cache
+def _client(endpoint: str | None, region: str | None, path_style: bool) -> Any:
+    import boto3  # It is slow to load, and most servers never need it.
+    from botocore.config import Config
+
+    config = Config(
+        s3={"addressing_style": "path" if path_style else "auto"},
+        retries={"mode": "standard", "total_max_attempts": _ATTEMPTS},
+        connect_timeout=5,
+        read_timeout=30,
+        max_pool_connections=64,
+        # Many stores other than AWS lack the newer checksums, and all that is stored here carries its own.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
+    return boto3.Session().client("s3", endpoint_url=endpoint, region_name=region, config=config)

@@ -1,0 +1,141 @@
+"""A tree's rows as a value that can leave this database and enter another: all of them, or those that changed."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from treesearch.errors import Conflict, NotFound
+from treesearch.lineage.blobs import Blobs
+from treesearch.lineage.database import AMONG, Database, Row, listed
+
+
+class Position(BaseModel):
+    """How far some changes reach in the database that they came from."""
+
+    server: str = ""
+    mark: int = 0
+    seq: int = 0
+    cursor: int = 0
+
+
+class Changes(BaseModel):
+    tree: Row | None
+    """None once it is deleted."""
+    position: Position = Position()
+    template: Row | None = None
+    """Present when these are all of the tree's rows, and not only the changed ones."""
+    tree_payload: Row | None = None
+    nodes: dict[str, Row] = {}
+    """Parents first."""
+    purged: list[str] = []
+    payloads: dict[str, Row] = {}
+    blobs: dict[str, list[str]] = {}
+    backups: list[Row] = []
+    events: list[Row] = []
+
+    def digests(self) -> set[str]:
+        return {digest for digests in self.blobs.values() for digest in digests}
+
+    def ready(self) -> set[str]:
+        return {node for node, row in self.nodes.items() if row["state"] == "ready"}
+
+
+@contextmanager
+def frozen(path: Path) -> Iterator[Database]:
+    """The database as of one moment, for a thread to read while the event loop goes on writing."""
+    with closing(Database(path)) as db:
+        db.run("begin")
+        yield db
+
+
+def read(db: Database, tree: str, after_cursor: int | None = None) -> Changes:
+    """All of a tree or, given the last event that is saved, what is not. The template's blobs are left out."""
+    if not (row := db.row("select * from trees where id = ?", tree)):
+        raise NotFound(f"there is no tree {tree!r}")
+    changed: dict[str, list[str]] = defaultdict(list)
+    if whole := after_cursor is None:
+        changed["new"] = db.values("select id from nodes where tree = ?", tree)
+        changed["backup"] = db.values("select key from backups where tree = ?", tree)
+    else:
+        for each in db.rows("select kind, id from unsaved where tree = ?", tree):
+            changed[each["kind"]].append(each["id"])
+
+    def of_nodes(columns: str, kind: str) -> dict[str, Row]:
+        sql = f"select id, {columns} from nodes join node_payloads using (seq) where id {AMONG} order by seq"
+        return {each.pop("id"): _portable(each) for each in db.rows(sql, listed(changed["new"] + changed[kind]))}
+
+    def of_tree(table: str, condition: str = "", *parameters: object) -> list[Row]:
+        return [*map(_portable, db.rows(f"select * from {table} where tree = ? {condition}", tree, *parameters))]
+
+    nodes = of_nodes("nodes.*", "node")
+    blobs: dict[str, list[str]] = {owner: [] for owner in changed["new"] + changed["blobs"]}
+    for each in db.rows(f"select * from blobs where owner {AMONG}", listed(blobs)):
+        blobs[each["owner"]].append(each["digest"])
+    return Changes.model_construct(
+        tree=row,
+        position=position(db, tree),
+        template=db.row("select * from templates where id = ?", row["template"]) if whole else None,
+        tree_payload=of_tree("tree_payloads")[0] if whole or changed["tree_payload"] else None,
+        nodes=nodes,
+        purged=[node for node in changed["node"] if node not in nodes],
+        payloads=of_nodes("node_payloads.*", "payload"),
+        blobs=blobs,
+        backups=of_tree("backups", f"and key {AMONG}", listed(changed["backup"])),
+        events=of_tree("events", "and cursor > ? order by cursor", after_cursor or 0),
+    )
+
+
+def position(db: Database, tree: str) -> Position:
+    [row] = db.rows(
+        """select server, (select coalesce(max(mark), 0) from unsaved) as mark,
+        (select coalesce(max(seq), 0) from nodes where tree = ?1) as seq,
+        (select coalesce(max(cursor), 0) from events where tree = ?1) as cursor from identity""",
+        tree,
+    )
+    return Position(**row)
+
+
+def apply(db: Database, tree: str, name: str, changes: Changes) -> None:
+    """Make or update the tree that has this id and name here."""
+    assert changes.tree
+    purged, events = changes.purged, changes.events
+    if changes.template:
+        if not db.value("select 1 from templates where id = ?", changes.template["id"]):
+            db.insert("templates", **_known(db, "templates", changes.template) | {"current": False, "derived": False})
+        purged = [node for node in db.values("select id from nodes where tree = ?", tree) if node not in changes.nodes]
+        events = events[db.value("select count(*) from events where tree = ?", tree) :]
+    _upsert(db, "trees", "id", [changes.tree | {"id": tree, "name": name}])
+    _upsert(db, "tree_payloads", "tree", [row | {"tree": tree} for row in [changes.tree_payload] if row])
+    if other := db.value(f"select tree from nodes where id {AMONG} and tree != ?", listed(changes.nodes), tree):
+        raise Conflict(f"tree {name!r} shares nodes with tree {other} here; open it on a server that lacks that one")
+    db.run(f"delete from nodes where tree = ? and id {AMONG}", tree, listed(purged))
+    _upsert(db, "nodes", "id", [row | {"id": node, "tree": tree} for node, row in changes.nodes.items()])
+    seqs = {node: db.value("select seq from nodes where id = ?", node) for node in changes.payloads}
+    _upsert(db, "node_payloads", "seq", [row | {"seq": seqs[node]} for node, row in changes.payloads.items()])
+    _upsert(db, "backups", "tree, key", [row | {"tree": tree} for row in changes.backups])
+    _upsert(db, "events", "cursor", [row | {"tree": tree} for row in events])
+    for owner, digests in changes.blobs.items():
+        Blobs(db).add(owner, digests)
+
+
+def _portable(row: Row) -> Row:
+    return {column: value for column, value in row.items() if column not in ("seq", "cursor", "tree")}
+
+
+def _known(db: Database, table: str, row: Row) -> Row:
+    """Column names go into SQL, so only the table's own are let through."""
+    return {
+        column: row[column] for column in db.values("select name from pragma_table_info(?)", table) if column in row
+    }
+
+
+def _upsert(db: Database, table: str, key: str, rows: list[Row]) -> None:
+    if rows:
+        columns = list(_known(db, table, rows[0]))
+        sql = f"""insert into {table} ({", ".join(columns)}) values ({", ".join("?" * len(columns))})
+            on conflict ({key}) do update set {", ".join(f"{column} = excluded.{column}" for column in columns)}"""
+        for row in rows:
+            db.run(sql, *(row[column] for column in columns))

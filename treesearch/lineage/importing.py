@@ -1,0 +1,143 @@
+"""Taking in a tree's rows from a file that anyone may have made."""
+
+import json
+import math
+import re
+import sqlite3
+
+import networkx as nx
+from pydantic import TypeAdapter
+
+from treesearch.errors import Conflict, InvalidRequest
+from treesearch.fields import Name
+from treesearch.lineage import changes
+from treesearch.lineage.changes import Changes
+from treesearch.lineage.database import AMONG, Row, listed, new_id
+from treesearch.lineage.lineage import Lineage
+from treesearch.lineage.templates import HIDDEN
+from treesearch.records import Budget, Event
+from vmm.manifest import Manifest
+
+_ID = re.compile(r"\b[0-9a-f]{16}\b")
+_TYPES: dict[str, tuple[type, ...]] = {"TEXT": (str,), "INTEGER": (int,), "REAL": (int, float)}
+_NAME = TypeAdapter[str](Name)
+_LARGEST = 1e200
+
+
+def standing_on(rows: Changes) -> dict[str, str | None]:
+    """For the template and then each ready node, the nearest of those above it."""
+    assert rows.template
+    above: dict[str, str | None] = {rows.template["id"]: None}
+    nearest: dict[str | None, str] = {None: rows.template["id"]}
+    for node, row in rows.nodes.items():
+        nearest[node] = nearest[row["parent"]]
+        if row["state"] == "ready":
+            above[node], nearest[node] = nearest[node], node
+    return above
+
+
+def adopt(
+    lineage: Lineage,
+    rows: Changes,
+    name: str | None,
+    snapshots: dict[str, tuple[Manifest, str | None]],
+    owned: dict[str, list[str]],
+) -> str:
+    """Add the tree, and return its id. Call it in a transaction, which an error must roll back."""
+    try:
+        _require(rows.tree and rows.template and rows.tree_payload)
+        _require_typed(lineage, rows)
+        _require_tree(rows)
+        _require(standing_on(rows) == {owner: above for owner, (_, above) in snapshots.items()})
+        name = _NAME.validate_python(name or (rows.tree or {})["name"])
+        if name.startswith(HIDDEN) or lineage.trees.named(name):
+            raise Conflict(f"the name {name!r} is taken; give the imported tree another")
+        changes.apply(lineage.db, tree := new_id(), name, _made_ours(lineage, rows, snapshots, owned))
+        _read_back(lineage, tree)
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError, sqlite3.IntegrityError):
+        raise InvalidRequest("the archive's records do not describe a tree; save the tree again") from None
+    return tree
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _require_typed(lineage: Lineage, rows: Changes) -> None:
+    """SQLite itself stores a value of any type in any column."""
+    tables: dict[str, list[Row]] = {
+        "trees": [rows.tree or {}],
+        "templates": [rows.template or {}],
+        "tree_payloads": [rows.tree_payload or {}],
+        "nodes": list(rows.nodes.values()),
+        "node_payloads": list(rows.payloads.values()),
+        "backups": rows.backups,
+        "events": rows.events,
+    }
+    for table, found in tables.items():
+        types = {row["name"]: _TYPES[row["type"]] for row in lineage.db.rows(f"pragma table_info({table})")}
+        for row in found:
+            _require(not row.keys() & {"seq", "cursor", "tree"})
+            for column, value in row.items():
+                _require(value is None or isinstance(value, types[column]))
+                _require(not isinstance(value, float) or (math.isfinite(value) and abs(value) < _LARGEST))
+
+
+def _require_tree(rows: Changes) -> None:
+    tree, depths = rows.tree or {}, dict[str | None, int]({None: -1})
+    graph: nx.DiGraph[str] = nx.DiGraph()
+    for node, row in rows.nodes.items():
+        _require(_ID.fullmatch(node) and (row["parent"] is None) == (node == tree["origin"]))
+        _require(row["depth"] == depths[row["parent"]] + 1 and (row["link"] is None or row["link"] in rows.nodes))
+        depths[node] = row["depth"]
+        graph.add_edges_from(edge for edge in ((row["parent"], node), (node, row["link"])) if None not in edge)
+    _require(tree["root"] in rows.nodes and rows.payloads.keys() == rows.nodes.keys())
+    _require((rows.template or {})["id"] not in rows.nodes and nx.is_directed_acyclic_graph(graph))
+
+
+def _made_ours(
+    lineage: Lineage, rows: Changes, snapshots: dict[str, tuple[Manifest, str | None]], owned: dict[str, list[str]]
+) -> Changes:
+    """Nodes keep their ids, unless one is taken here. A network is for the importer to grant, not the file."""
+    tree, template = rows.tree or {}, rows.template or {}
+    taken = lineage.db.value(
+        f"select 1 from (select id from nodes union all select owner from blobs) where id {AMONG}", listed(rows.nodes)
+    )
+    ids = {node: new_id() if taken else node for node in rows.nodes} | {template["id"]: new_id()}
+
+    def renamed(row: Row, *columns: str) -> Row:
+        return row | {column: ids.get(row[column], row[column]) for column in columns}
+
+    def manifest(owner: str) -> Row:  # A pruned node's is never restored, so the template's stands in for it.
+        return {"manifest": snapshots.get(owner, snapshots[template["id"]])[0].model_dump_json()}
+
+    return Changes.model_construct(
+        tree=renamed(tree, "root", "origin") | {"template": ids[template["id"]], "network": "null"},
+        template=renamed(template, "id") | manifest(template["id"]),
+        tree_payload=rows.tree_payload,
+        nodes={ids[node]: renamed(row, "parent", "link") for node, row in rows.nodes.items()},
+        payloads={ids[node]: row | manifest(node) for node, row in rows.payloads.items()},
+        blobs={ids[owner]: digests for owner, digests in owned.items()},
+        backups=[renamed(row, "node") for row in rows.backups],
+        events=[
+            renamed(row, "node") | {"data": _ID.sub(lambda found: ids.get(found[0], found[0]), row["data"])}
+            for row in rows.events
+        ],
+    )
+
+
+def _read_back(lineage: Lineage, tree: str) -> None:
+    """Many columns hold JSON. Whatever the API could not give out again is refused now."""
+    record = lineage.trees.get(tree)
+    record.model_dump_json()
+    Budget.model_validate(record.budget)
+    sql = "select metadata from templates where id = (select template from trees where id = ?)"
+    _require(isinstance(json.loads(lineage.db.value(sql, tree)), dict))
+    after: int | None = 0
+    while after is not None:
+        nodes, after = lineage.nodes.page(tree, after, 500)
+        for node in nodes:
+            node.model_dump_json()
+    for row in lineage.db.rows("select * from events where tree = ?", tree):
+        Event(**row | {"data": json.loads(row["data"])}).model_dump_json()

@@ -1,0 +1,87 @@
+"""The repository, as the service sees it: trees' logs, and this server's claims on blobs."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar, TypeVarTuple
+
+from pydantic import ValidationError
+
+from storage.errors import BadFormat
+from storage.repository import Repository, layout
+from storage.repository.claims import Claims
+from storage.repository.logs import Logs
+from treesearch.errors import Damaged
+from treesearch.lineage import Lineage
+from treesearch.lineage.changes import Changes
+from treesearch.records import TreeRecord
+from treesearch.worker.faults import translating
+from vmm.tasks import in_thread
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class Remote:
+    claims: Claims
+    """There once `connect` has returned."""
+
+    def __init__(self, repository: Repository, lineage: Lineage) -> None:
+        self.logs = Logs(repository)
+        self.server: str = lineage.db.value("select server from identity")
+        self.opening = asyncio.Lock()
+        """Held from the claim on a stored tree's blobs until the lineage lists them, and while claims are given up."""
+        self._repository, self._lineage = repository, lineage
+
+    async def call(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        with translating():
+            try:
+                return await in_thread(function, *arguments)
+            except (BadFormat, ValidationError) as error:
+                cause = error if isinstance(error, BadFormat) else f"a tree's log in {self._repository} is malformed"
+                raise Damaged(str(cause)) from error
+
+    async def connect(self) -> None:
+        """See that it is still the same repository: a share that is not mounted looks like an empty one."""
+        expected = self._lineage.db.value("select repository from identity")
+        found = await self.call(layout.identify, self._repository, expected)
+        if not expected:
+            async with self._lineage.writing():
+                self._lineage.db.run("update identity set repository = ?", found)
+        if not hasattr(self, "claims"):
+            self.__dict__.setdefault("claims", await self.call(Claims, self._repository, self.server))
+
+    def entry(self, log: str, number: int) -> Changes | None:
+        with suppress(FileNotFoundError):
+            return Changes.model_validate_json(self.logs.entry(log, number))
+        return None
+
+    def history(self, log: str, since: int = 0) -> dict[int, Changes]:
+        """The entries that bring a copy with `since` entries up to date. None, if the tree was deleted."""
+        entries = {number: Changes.model_validate_json(data) for number, data in self.logs.read(log, since).items()}
+        if not entries or not entries[max(entries)].tree:
+            return {}
+        first = max((number for number, changes in entries.items() if changes.template), default=since or None)
+        if first is None:
+            return {}
+        if missing := set(range(first, max(entries))) - entries.keys():
+            raise BadFormat(f"entry {min(missing)} of logs/{log} in {self._repository} is missing")
+        return {number: changes for number, changes in entries.items() if number >= first}
+
+    def in_trees(self) -> set[str]:
+        """The blobs that the stored trees may need."""
+        digests: set[str] = set()
+        for log in self.logs.all():
+            owned: dict[str, list[str]] = {}
+            for changes in self.history(log).values():
+                owned |= changes.blobs | {node: [] for node in changes.purged}
+            digests.update(*owned.values())
+        return digests
+
+    def summaries(self, name: str | None) -> list[TreeRecord]:
+        """Most recently active first."""
+        records = []
+        for summary in self.logs.summaries(name):
+            with suppress(ValidationError):
+                records.append(TreeRecord.model_validate_json(summary))
+        return sorted(records, key=lambda record: -record.updated)

@@ -1,0 +1,76 @@
+"""A tree's snapshots in an archive, beside its records, which a Worker carries without reading. It all blocks."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from storage import archive
+from storage.errors import BadFormat
+from storage.store import Lease
+from storage.volumes import Volumes
+from vmm.manifest import Manifest
+
+Snapshots = dict[str, tuple[Manifest, str | None]]
+"""By owner: its manifest, and the earlier owner that it descends from. The first is the template's."""
+
+_SNAPSHOTS = TypeAdapter(Snapshots)
+_MOST_STATE_BYTES = 64 << 20
+_MOST_VCPUS, _MOST_MEMORY_MIB, _MOST_DISK_MIB = 256, 1 << 20, 16 << 20
+
+
+def pack(path: Path, volumes: Volumes, snapshots: Snapshots, records: bytes) -> None:
+    manifests = [manifest for manifest, _ in snapshots.values()]
+    with archive.writing(path, volumes) as writer:
+        names = writer.add_volumes(volume for each in manifests for volume in (each.memory, each.disk))
+        for manifest in manifests:
+            writer.add_blob(manifest.state)
+
+        def renamed(manifest: Manifest) -> Manifest:
+            both = {"memory": manifest.memory, "disk": manifest.disk}
+            moved = {kind: replace(each, root=names[each.root]) for kind, each in both.items() if each.root in names}
+            return manifest.model_copy(update=moved)
+
+        writer.add_note(_SNAPSHOTS.dump_json({key: (renamed(each), above) for key, (each, above) in snapshots.items()}))
+        writer.add_note(records)
+
+
+def unpack(path: Path, volumes: Volumes, lease: Lease) -> tuple[Snapshots, dict[str, list[str]], bytes]:
+    """The snapshots, the blobs that each owns, and the records.
+
+    Pruning counts on a snapshot needing only what it owns and what the one above it needs. So ownership is worked
+    out from the maps, and not taken from the archive.
+    """
+    notes = archive.read(path, lease)
+    lease.sync()
+    if len(notes) != 2:
+        raise BadFormat("does not hold one tree")
+    snapshots, stored, owned = _SNAPSHOTS.validate_json(notes[0]), set(lease.digests), dict[str, list[str]]()
+    for owner, (manifest, above) in snapshots.items():
+        if (above not in owned) if owned else (above is not None):
+            raise BadFormat("has snapshots out of order")
+        _require_sound(manifest, stored)
+        earlier = snapshots[above][0] if above else None
+        if earlier and earlier.shape != manifest.shape:
+            raise BadFormat("has snapshots of different machines")
+        blobs = {manifest.state}
+        for old, new in ((earlier and earlier.memory, manifest.memory), (earlier and earlier.disk, manifest.disk)):
+            blobs |= volumes.maps.get().introduced(old or replace(new, root=None), new)
+        if not blobs <= stored:
+            raise BadFormat(f"lacks the blob sha256:{min(blobs - stored)}")
+        if volumes.store.size(manifest.state) > _MOST_STATE_BYTES:
+            raise BadFormat("has a device state that is too large to be one")
+        owned[owner] = sorted(blobs)
+    if stored != {digest for blobs in owned.values() for digest in blobs}:
+        raise BadFormat("has blobs that no snapshot uses")
+    return snapshots, owned, notes[1]
+
+
+def _require_sound(manifest: Manifest, stored: set[str]) -> None:
+    shape = manifest.shape
+    bounds = (shape.vcpus, _MOST_VCPUS), (shape.memory_mib, _MOST_MEMORY_MIB), (shape.disk_mib, _MOST_DISK_MIB)
+    sizes = (manifest.memory.size, manifest.disk.size) == (shape.memory_mib << 20, shape.disk_mib << 20)
+    if not sizes or not all(0 < value <= most for value, most in bounds):
+        raise BadFormat("describes a machine of impossible size")
+    if not {manifest.state, manifest.memory.root, manifest.disk.root} - {None} <= stored:
+        raise BadFormat("has a snapshot that names a blob outside it")

@@ -10,6 +10,8 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from api.rest.common import Stream, TheService
+from api.web import offline
+from api.web.outline import full_snapshot_bytes
 from treesearch.errors import InvalidRequest
 from treesearch.exports import atif, graphs, training
 from treesearch.exports.reading import TreeCopy, outcome_rewards, reading
@@ -44,9 +46,13 @@ async def export(service: TheService, id: str, request: Annotated[Export, Query(
     tree = service.lineage.trees.get(id)
     request.group = [*{*map(service.lineage.trees.resolve, request.group)} - {tree.id}]
     async with AsyncExitStack() as resources:
-        db = resources.enter_context(reading(service.context.settings.data_dir / "lineage.db"))
+        db = resources.enter_context(reading(service.context.settings.data_dir))
         media_type = _MEDIA_TYPES.get(request.format, "application/x-ndjson")
-        return await Stream.begin(_chunks(_text(db, tree, request)), resources, media_type)
+        if request.format == "html":
+            text = offline.page(db, tree, await full_snapshot_bytes(service, tree))
+        else:
+            text = _text(db, tree, request)
+        return await Stream.begin(_chunks(text), resources, media_type)
 
 
 def _text(db: sqlite3.Connection, tree: TreeRecord, request: Export) -> Iterator[str]:

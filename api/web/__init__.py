@@ -2,8 +2,9 @@
 
 from fastapi import FastAPI
 
-from api.web import tokens
+from api.web import files, routes, tokens
 
 
 def install(app: FastAPI) -> None:
-    app.include_router(tokens.router)
+    for module in (files, routes, tokens):
+        app.include_router(module.router)

@@ -25,11 +25,11 @@ class ScoredNode(NodeRecord):
 
 
 @contextmanager
-def reading(database: Path) -> Iterator[sqlite3.Connection]:
+def reading(data_dir: Path) -> Iterator[sqlite3.Connection]:
     """Sees the lineage as it was at its first query. What it writes goes to a file that vanishes with it."""
     with closing(sqlite3.connect("", uri=True, isolation_level=None, check_same_thread=False)) as db:
         db.row_factory = sqlite3.Row
-        db.execute("attach ? as lineage", [f"{database.as_uri()}?mode=ro"])
+        db.execute("attach ? as lineage", [f"{data_dir.as_uri()}/lineage.db?mode=ro"])
         db.execute("begin")
         yield db
 

@@ -1,0 +1,40 @@
+"""The page's files, and what a browser may let them do."""
+
+from pathlib import Path
+
+from fastapi import APIRouter
+from fastapi.responses import FileResponse
+
+from treesearch.errors import NotFound
+
+router = APIRouter(include_in_schema=False)
+
+STATIC = Path(__file__).with_name("static")
+STRICT = "default-src 'none'; img-src data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+"""The last makes a browser refuse any string as markup, so a slip in the page cannot let a guest's output in."""
+
+_SERVED = f"{STRICT}; script-src 'self'; connect-src 'self'"
+_PAGE_POLICY = f"{_SERVED}; style-src 'self'; frame-src 'self'; frame-ancestors 'none'"
+# xterm.js writes its own style sheets, so it has a frame to itself.
+_TERMINAL_POLICY = f"{_SERVED}; style-src 'self' 'unsafe-inline'; frame-ancestors 'self'"
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".txt": "text/plain"}
+_FILES = {str(path.relative_to(STATIC)): path for path in STATIC.rglob("*") if path.suffix in _TYPES}
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+async def page() -> FileResponse:
+    return await static("index.html")
+
+
+@router.get("/static/{name:path}")
+async def static(name: str) -> FileResponse:
+    if name not in _FILES:
+        raise NotFound(f"the browser has no file {name!r}")
+    headers = {
+        "Content-Security-Policy": _TERMINAL_POLICY if name == "terminal.html" else _PAGE_POLICY,
+        "Cross-Origin-Opener-Policy": "same-origin",
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "no-referrer",
+        "Cache-Control": "no-cache",
+    }
+    return FileResponse(_FILES[name], headers=headers, media_type=_TYPES[_FILES[name].suffix])

@@ -1,0 +1,72 @@
+// Picks the view that the address names.
+
+import { button, failure, fill, h, notify, state } from "./dom.js";
+import { Saved } from "./saved.js";
+import { Server } from "./server.js";
+import { signInForm } from "./sign-in.js";
+import { treeView } from "./tree.js";
+import { treesView } from "./trees.js";
+
+const source = Saved.present ? new Saved() : new Server(show);
+const main = document.querySelector("main");
+const heading = document.getElementById("heading");
+let leave = new AbortController();
+
+/** A view fills `main` and `heading`, and stops its work at `signal`. */
+async function show(reason) {
+  leave.abort();
+  const { signal } = (leave = new AbortController());
+  const address = new URLSearchParams(location.hash.slice(1));
+  document.title = "treesearch";
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+  fill(heading);
+  fill(main, state("Loading…"));
+  if (source.live && address.has("token")) reason = await followLink(address);
+  if (signal.aborted) return;
+  showAccount();
+  if (source.live && !source.session) return fill(main, signInForm(source, reason, show)).querySelector("input").focus();
+  const view = address.has("tree") || !source.live ? treeView : treesView;
+  await view({ source, address, main, heading, signal }).catch((error) => {
+    if (!signal.aborted) fill(main, state(failure(error), button("Try again", () => show()), " ", h("a", { href: "#" }, "All trees")));
+  });
+}
+
+/** Takes the token out of the address, so that it is not bookmarked or passed on. Returns what went wrong. */
+async function followLink(address) {
+  const token = address.get("token");
+  address.delete("token");
+  history.replaceState(null, "", `#${address}`);
+  try {
+    await source.signIn(token);
+  } catch (error) {
+    if (error.status !== 401 && source.session) notify(error.message, true);
+    return error.status === 401 ? "This link has expired, or is for another server." : error.message;
+  }
+}
+
+function showAccount() {
+  fill(
+    document.getElementById("account"),
+    !source.writable && h("span.badge", source.live ? "read-only" : "saved copy"),
+    button("◐", switchTheme, { "aria-label": "Switch between light and dark", title: "Light or dark" }),
+    source.session && button("Sign out", () => source.signOut()),
+  );
+}
+
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+
+function applyTheme(chosen = source.live && localStorage.getItem("treesearch-theme")) {
+  document.documentElement.dataset.theme = chosen || (prefersDark.matches ? "dark" : "light");
+  dispatchEvent(new Event("themechange"));
+}
+
+function switchTheme() {
+  const theme = document.documentElement.dataset.theme === "dark" ? "light" : "dark";
+  if (source.live) localStorage.setItem("treesearch-theme", theme);
+  applyTheme(theme);
+}
+
+prefersDark.addEventListener("change", () => applyTheme());
+addEventListener("hashchange", () => show());
+applyTheme();
+show();

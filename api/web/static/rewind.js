@@ -1,0 +1,32 @@
+// What was known of each node at an earlier moment, worked out from the tree's events.
+
+const UPDATED = { reward: null, terminal: null, pinned: false };
+
+/** Gives each shown node the facts that it had just before the next node was made. */
+export function rewind({ nodes, shown, byId }, events) {
+  const until = nodes[shown.length]?.latest.created ?? Infinity;
+  for (const node of shown) node.facts = { ...node.latest, total: 0 };
+  // Only what an event set is undone: a tree that was loaded from elsewhere may have no events for its past.
+  for (const event of events) apply(event, byId, shown.length, true);
+  for (const event of events) if (event.time < until) apply(event, byId, shown.length, false);
+}
+
+function apply({ type, node: id, data }, byId, count, undo) {
+  const factsOf = (node) => (node?.index < count ? node.facts : {});
+  const node = byId.get(id);
+  if (type === "update") {
+    for (const name in UPDATED) if (name in data) factsOf(node)[name] = undo ? UPDATED[name] : data[name];
+  } else if (type === "link") {
+    factsOf(node).link = undo ? null : data.to;
+  } else if (type === "prune") {
+    for (const each of data.nodes) factsOf(byId.get(each)).state = undo ? "ready" : "pruned";
+  } else if (type === "backup") {
+    const path = data.path?.map((each) => byId.get(each));
+    let value = data.value;
+    for (let at = path ? path.pop() : node; at; at = path ? path.pop() : at.parent, value *= data.discount) {
+      const facts = factsOf(at);
+      facts.visits = undo ? 0 : facts.visits + 1;
+      facts.value = undo ? null : (facts.total += value) / facts.visits;
+    }
+  }
+}

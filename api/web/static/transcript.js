@@ -1,0 +1,81 @@
+// Actions and what they printed.
+
+import { attempt, button, fill, h } from "./dom.js";
+import { count, duration, plural, printable } from "./format.js";
+import { pathTo } from "./model.js";
+
+const SHORT = 20_000;
+const ACTION_LINES = 12;
+const STEPS_AT_ONCE = 20;
+
+/** A long text starts as its head and tail, since laying out megabytes stalls the page. */
+export function text(whole, name = "pre") {
+  if (whole.length <= SHORT) return h(name, printable(whole));
+  const more = button(`Show ${count(whole.length - SHORT)} more characters`, () => fill(element, printable(whole)), { class: "link more" });
+  const element = h(name, printable(whole.slice(0, SHORT / 2)), more, printable(whole.slice(-SHORT / 2)));
+  return element;
+}
+
+const folded = (summary, content) => h("details", h("summary", summary), content);
+
+function actionBlocks({ run, write, patch, session, input, sequence, ...options }) {
+  const file = ([path, content]) => `write ${path}\n${content.text ?? (content.base64 === undefined ? content : "(binary)")}`;
+  const word = (argument) => (/^[\w./=:-]+$/.test(argument) ? argument : `'${argument.replaceAll("'", "'\\''")}'`);
+  const what =
+    run !== undefined ? `$ ${Array.isArray(run) ? run.map(word).join(" ") : run}`
+    : write ? Object.entries(write).map(file).join("\n")
+    : session ? `${session}> ${input}`
+    : patch;
+  const names = Object.keys(options), lines = what?.trimEnd().split("\n") ?? [];
+  return [
+    sequence?.map(actionBlocks),
+    what ? text(lines.slice(0, ACTION_LINES).join("\n"), "pre.action") : null,
+    lines.length > ACTION_LINES && folded(plural(lines.length - ACTION_LINES, "more line"), text(lines.slice(ACTION_LINES).join("\n"))),
+    names.length > 0 && folded(`with ${names.join(", ")}`, fields(options)),
+  ];
+}
+
+/** Unlike in JSON, a string's lines stay lines. */
+function fields(object) {
+  const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+  return h("dl.fields", Object.entries(object).map(([name, value]) => h("div", h("dt", printable(name)), h("dd", text(shown(value))))));
+}
+
+/** Graders and tools often answer with one JSON object, which is easier to read by its fields. */
+function output(stdout) {
+  const exact = (_, value, { source }) => (typeof value === "number" ? JSON.rawJSON(source) : value); // Or large ones are rounded.
+  try {
+    const parsed = stdout.length <= SHORT && JSON.parse(stdout, exact);
+    if (Object.getPrototypeOf(parsed) === Object.prototype) return [fields(parsed), folded("the JSON as printed", text(stdout))];
+  } catch {}
+  return text(stdout);
+}
+
+export function step({ parent, action, observation: seen, metadata }) {
+  if (!action) return h("p.note", parent ? "A checkpoint of a sandbox." : "The root: the template as it booted.");
+  const ending = seen && [seen.timed_out ? "timed out" : `exit ${seen.exit_code}`, duration(seen.duration_ms), seen.truncated && "output truncated", !seen.stdout && !seen.stderr && "no output"];
+  return h(
+    "div.step",
+    typeof metadata.message === "string" && text(metadata.message, "pre.message"),
+    actionBlocks(action),
+    seen?.stdout ? output(seen.stdout) : null,
+    seen?.stderr ? text(seen.stderr, "pre.stderr") : null,
+    ending && h(seen.exit_code || seen.timed_out ? "small.error" : "small", ending.filter(Boolean).join(" · ")),
+  );
+}
+
+/** The steps from the root. Paths can be thousands long, so the earlier ones are fetched on request. */
+export async function transcript(source, node) {
+  const unread = pathTo(node).slice(node.parent ? 1 : 0), list = h("ol.transcript");
+  const earlier = button("", attempt(readMore));
+
+  async function readMore() {
+    const records = await Promise.all(unread.slice(-STEPS_AT_ONCE).map((each) => source.node(each.id)));
+    unread.length -= records.length;
+    list.prepend(...records.map((record) => h("li", { value: record.depth }, step(record))));
+    fill(earlier, `Show earlier steps (${plural(unread.length, "step")} left)`).hidden = !unread.length;
+  }
+
+  await readMore();
+  return [earlier, list];
+}

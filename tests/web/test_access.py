@@ -1,0 +1,121 @@
+"""Keys, sign-in tokens and the page's own routes, without a browser."""
+
+import json
+import time
+from urllib.parse import parse_qs, urlsplit
+
+import httpx
+import pytest
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
+
+import treesearch
+from api.keys import LIFETIMES, Keys
+from treesearch.errors import Forbidden, InvalidRequest, Unauthorized
+
+
+def http(client, key=None):
+    return httpx.Client(
+        base_url=client.url, headers={"X-API-Key": key or client.api_key}, trust_env=False, timeout=None
+    )
+
+
+def link_token(tree, **options):
+    return parse_qs(urlsplit(tree.browser_url(**options)).fragment)["token"][0]
+
+
+def session_token(client, credential):
+    with http(client, credential) as web:
+        return web.post("/v1/tokens", json={"kind": "session"}).json()["token"]
+
+
+def terminal(client, node, token):
+    address = f"ws{client.url.removeprefix('http')}/v1/browser/nodes/{node.id}/terminal?cols=91"
+    return connect(address, subprotocols=["terminal", token], proxy=None, open_timeout=None)
+
+
+def test_tokens_expire_and_end_with_their_key(monkeypatch):
+    keys = Keys("own", [" viewer ", ""])
+    own, viewer = (keys.identify(key).token("link") for key in ("own", "viewer"))
+    assert (keys.identify(own).read_only, keys.identify(viewer).read_only) == (False, True)
+    for offered in (viewer, viewer.replace("read", "write"), own.replace("link", "session"), "", None, "é"):
+        with pytest.raises(Unauthorized):
+            Keys("own").identify(offered)
+    for offered in (own, "viewer"):
+        with pytest.raises(Unauthorized):
+            keys.require(offered)
+    later = time.time() + LIFETIMES["link"] + 1
+    monkeypatch.setattr(time, "time", lambda: later)
+    with pytest.raises(Unauthorized, match="expired"):
+        keys.identify(own)
+    with pytest.raises(InvalidRequest, match="read-only"):
+        Keys("own", ["own"])
+
+
+def test_a_link_only_signs_in_and_nothing_renews_itself(client, tree):
+    link = link_token(tree)
+    session = session_token(client, link)
+    assert client.api_key not in tree.browser_url() + session
+    with http(client, link) as linked, http(client, session) as signed_in:
+        assert (linked.get("/v1/trees").status_code, signed_in.get("/v1/trees").status_code) == (401, 200)
+        for web, kind in ((linked, "link"), (signed_in, "link"), (signed_in, "session")):
+            assert web.post("/v1/tokens", json={"kind": kind}).status_code == 403
+
+
+def test_a_read_only_key_reads_and_rehearses(server):
+    client = server.start(read_only_keys="first, second")
+    tree = client.tree("watched")
+    with treesearch.Client(client.url, "second") as viewer:
+        seen = viewer.get_tree("watched")
+        assert seen.root.prune(dry_run=True).nodes == 1
+        root = seen.root
+        for change in (root.prune, root.branch, seen.delete, viewer.tree, lambda: root.update(pinned=True)):
+            with pytest.raises(Forbidden, match="read-only"):
+                change()
+        session = session_token(client, link_token(seen))
+    with http(client, session) as web:
+        assert web.post(f"/v1/nodes/{root.id}/expand", json={"actions": [], "dry_run": True}).status_code == 403
+    for token in (session, "wrong"):
+        with pytest.raises(InvalidStatus, match="403"), terminal(client, root, token):
+            pass
+    assert tree.root.refresh().state == "ready"
+
+
+def test_the_page_needs_no_key_and_has_a_strict_policy(client):
+    with http(client, "none") as web:
+        policy = web.get("/").headers["content-security-policy"]
+        assert "default-src 'none'" in policy and "unsafe" not in policy and "frame-ancestors 'none'" in policy
+        assert "Permission is hereby granted" in web.get("/static/vendor/LICENSES.txt").text
+        assert web.get("/static/%2E%2E/files.py").status_code == 404
+        assert web.get("/v1/browser/trees/any/outline").status_code == 401
+
+
+def test_the_outline_gives_what_changed(client, tree):
+    a, b = tree.root.expand([{"write": {"/Notes": "x"}}, ["echo", "two words"]])
+    [deep] = a.expand(["exit 1"])
+    with http(client) as web:
+
+        def outline(**query):
+            return web.get(f"/v1/browser/trees/{tree.id}/outline", params=query).json()
+
+        first = outline()
+        assert set(first["columns"]["label"]) == {"", "write /Notes", "echo 'two words'", "exit 1"}
+        assert 10 << 20 < first["full_snapshot"] < 512 << 20
+        deep.backup(0.5)
+        changed = outline(after=first["cursor"])
+        assert (changed["whole"], changed["columns"]["id"]) == (False, [tree.root.id, a.id, deep.id])
+        assert (changed["columns"]["value"], changed["columns"]["failed"]) == ([0.5] * 3, [None, 0, 1])
+        for text, found in (("notes", [a.id]), ("TWO W", [b.id]), ("run", []), ("%", [])):
+            assert web.get(f"/v1/browser/trees/{tree.id}/matches", params={"text": text}).json() == found
+        a.prune(purge=True)
+        purged = outline(after=changed["cursor"])
+        assert (purged["whole"], purged["columns"]["id"]) == (True, [tree.root.id, b.id])
+
+
+def test_a_terminal_is_a_shell_in_a_fork(client, tree):
+    with terminal(client, tree.root, session_token(client, client.api_key)) as socket:
+        socket.send(json.dumps({"cols": 77, "rows": 33}))
+        socket.send(b"stty size; exit 7\n")
+        *output, ending = socket
+    assert b"33 77" in b"".join(output) and json.loads(ending) == {"exit_code": 7}
+    assert tree.refresh().spent.nodes == 0

@@ -6,7 +6,7 @@ import os
 import re
 import socket
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -14,18 +14,19 @@ from typing import Literal
 import numpy as np
 
 from envd.protocol import VSOCK_PORT
-from vmm import x86
+from vmm import linux, x86
+from vmm.confinement import jail
 from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Signature
 from vmm.network.namespace import TAP
 from vmm.pagemap import GuestMemory, Region, private_mappings
-from vmm.process import ProcessMachine, version_of
+from vmm.process import tethered, version_of
+from vmm.supervised import ProcessMachine
 from vmm.tasks import finish
 
 OLDEST_RELEASE = (1, 12)
 
-# Snapshots record these names, so they are the same for all machines, each in its own folder and network namespace.
-_DISK, _VSOCK = "disk", "vsock"
-_API = "api"
+# Snapshots record names, so these are the same for all machines, each in its own folder and network namespace.
+_API, _VSOCK, _STATE, _DIFF = "api", "vsock", "state", "diff"
 _VSOCK_PATIENCE = 2.0
 _BALLOON_STALL = 50
 
@@ -35,10 +36,14 @@ class Firecracker:
 
     def __init__(self, binary: Path) -> None:
         self.binary = binary.absolute()
+        self._jailer = jail.jailer_for(self.binary)
 
     @cached_property
     def signature(self) -> Signature:
         return Signature("firecracker", version_of(self.binary), "kvm", x86.ARCHITECTURE, x86.host_cpu(), x86.tsc_khz())
+
+    def missing_protections(self) -> dict[str, str]:
+        return {} if self._jailer else dict.fromkeys(("user", "files"), jail.FIX)
 
     def objection(self, made_by: Signature) -> str | None:
         return self.signature.objection(made_by)
@@ -54,7 +59,7 @@ class Firecracker:
         if release < OLDEST_RELEASE:
             raise MachineError(f"Firecracker {version} is too old: use {'.'.join(map(str, OLDEST_RELEASE))} or later")
         machine = FirecrackerMachine(rig, release)
-        await machine.start(self.binary)
+        await machine.start(self.binary, self._jailer)
         return machine
 
 
@@ -66,20 +71,34 @@ class FirecrackerMachine(ProcessMachine):
         self._release = release
         self._origin: Literal["kernel", "snapshot"] | None = None
 
-    async def start(self, binary: Path) -> None:
-        if not isinstance(self._rig.disk, Path):
+    async def start(self, binary: Path, jailer: Path | None) -> None:
+        rig, options = self._rig, ["--api-sock", _API, "--level", "Warning"]
+        if not isinstance(disk := rig.disk, Path):
             raise TypeError("Firecracker takes its disk as a file")
+        self._jailed, inherited = bool(jailer), list[int]()
+
+        def jailed(held: ExitStack) -> list[str]:
+            assert jailer
+            self._open_folder(jail.build(rig, binary))
+            self._state, self._diff = self._jail_file(_STATE), self._jail_file(_DIFF)
+            return [*jail.command(rig, jailer, binary, held), *options]
+
+        def free(_: ExitStack) -> list[str]:
+            self._open_folder(rig.folder)
+            self._state, self._diff = self._memory_file(_STATE), self._memory_file(_DIFF)
+            inherited.extend([self._state, self._diff])
+            targets = disk.absolute(), rig.image.absolute(), *(f"/proc/self/fd/{each}" for each in inherited)
+            for name, target in zip((jail.DISK, jail.IMAGE, _STATE, _DIFF), targets, strict=True):
+                (rig.folder / name).symlink_to(target)
+            command = tethered([str(binary), *options])
+            if rig.network is not None:
+                linux.call("setns", rig.network, linux.NEW_NETWORK)
+                return command
+            # It makes its own tap, which leads nowhere. New credentials would undo the tether, so they come first.
+            return ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), *command]
+
         async with self._all_or_nothing():
-            (self._rig.folder / _DISK).symlink_to(self._rig.disk.absolute())
-            self._folder = os.open(self._rig.folder, os.O_PATH)
-            self._resources.callback(os.close, self._folder)
-            self._state, self._diff = self._memory_file("state"), self._memory_file("diff")
-            # Firecracker makes its own tap, which in an empty network namespace leads nowhere.
-            unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-            if self._rig.network is not None:
-                unshare = ["nsenter", f"--net=/proc/{os.getpid()}/fd/{self._rig.network}"]
-            command = [str(binary), "--api-sock", _API, "--level", "Warning"]
-            await self._spawn(command, [self._state, self._diff], inside=unshare)
+            await self._spawn(jailed if jailer else free, inherited)
             async with self._asking("start"):
                 # It neither takes a listening socket nor says when it has made one.
                 while (api := self._dial(_API)) is None:
@@ -94,12 +113,12 @@ class FirecrackerMachine(ProcessMachine):
             )
             await self._request(
                 "PUT /boot-source",
-                kernel_image_path=str(files.kernel.absolute()),
-                initrd_path=str(files.initramfs.absolute()),
+                kernel_image_path=await self._show("kernel", files.kernel),
+                initrd_path=await self._show("initramfs", files.initramfs),
                 boot_args=x86.FIRECRACKER_KERNEL_ARGUMENTS,
             )
             await self._request(
-                "PUT /drives/disk", drive_id="disk", path_on_host=_DISK, is_root_device=False, is_read_only=False
+                "PUT /drives/disk", drive_id="disk", path_on_host=jail.DISK, is_root_device=False, is_read_only=False
             )
             await self._request("PUT /network-interfaces/net", iface_id="net", host_dev_name=TAP, guest_mac=GUEST_MAC)
             await self._request("PUT /vsock", guest_cid=3, uds_path=_VSOCK)
@@ -114,8 +133,8 @@ class FirecrackerMachine(ProcessMachine):
             os.pwrite(self._state, state, 0)
             await self._request(
                 "PUT /snapshot/load",
-                snapshot_path=f"/proc/self/fd/{self._state}",
-                mem_backend={"backend_type": "File", "backend_path": str(self._rig.image.absolute())},
+                snapshot_path=_STATE,
+                mem_backend={"backend_type": "File", "backend_path": jail.IMAGE},
                 resume_vm=True,
                 **{tracking: True},
             )
@@ -128,8 +147,8 @@ class FirecrackerMachine(ProcessMachine):
             await self._request(
                 "PUT /snapshot/create",
                 snapshot_type="Diff",
-                snapshot_path=f"/proc/self/fd/{self._state}",
-                mem_file_path=f"/proc/self/fd/{self._diff}",
+                snapshot_path=_STATE,
+                mem_file_path=_DIFF,
             )
             state = self._read_memory_file(self._state)
             await asyncio.to_thread(_empty, os.dup(self._diff))
@@ -170,7 +189,9 @@ class FirecrackerMachine(ProcessMachine):
         return super().written_pages()
 
     def _regions(self) -> list[Region]:
-        return self._anonymous_regions() if self._origin == "kernel" else super()._regions()
+        if self._origin == "kernel":
+            return self._anonymous_regions()
+        return private_mappings(self.pid, Path("/", jail.IMAGE)) if self._jailed else super()._regions()
 
     def _anonymous_regions(self) -> list[Region]:
         """A first boot's memory has no name. Know it by its size, and its start by the command line left there."""
@@ -203,11 +224,29 @@ class FirecrackerMachine(ProcessMachine):
 
     def _dial(self, name: str) -> socket.socket | None:
         """Connect to a socket in the machine's folder, whose own path may be too long for a socket's address."""
-        stream = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        if stream.connect_ex(f"/proc/self/fd/{self._folder}/{name}") == 0:
-            return stream
-        stream.close()
-        return None
+        try:  # The folder is the monitor's, so a link there could lead to any socket of the host.
+            entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._folder)
+        except FileNotFoundError:
+            return None
+        with open(entry, "rb", 0), socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as stream:
+            return None if stream.connect_ex(f"/proc/self/fd/{entry}") else stream.dup()
+
+    def _open_folder(self, folder: Path) -> None:
+        self._folder = os.open(folder, os.O_PATH)
+        self._resources.callback(os.close, self._folder)
+
+    def _jail_file(self, name: str) -> int:
+        descriptor = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=self._folder)
+        os.fchmod(descriptor, 0o666)
+        self._resources.callback(os.close, descriptor)
+        return descriptor
+
+    async def _show(self, name: str, file: Path) -> str:
+        """A path by which Firecracker can read `file`."""
+        if not self._jailed:
+            return str(file.absolute())
+        await self._copy(name, file, self._jail_file(name))
+        return name
 
     async def _request(self, route: str, **fields: object) -> bytes:
         """Each has its own connection, so the late reply to a cancelled request is never taken for another's."""

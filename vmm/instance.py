@@ -3,7 +3,7 @@
 import shutil
 import uuid
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from storage.disk import Disk, DiskServer
 from storage.maps import Volume
 from storage.store import Lease
 from storage.volumes import Volumes
+from vmm.confinement.cgroups import Cgroup
 from vmm.delta import PrivatePages
 from vmm.images import Image
 from vmm.machine import BootFiles, Machine, Monitor, Rig
@@ -36,6 +37,7 @@ class Host:
     disks: DiskServer
     folder: Path
     gateway: "Gateway | None" = None
+    cgroup: Cgroup = field(default_factory=lambda: Cgroup({}))
 
 
 @dataclass(frozen=True)
@@ -136,19 +138,23 @@ class Instance:
 
     async def _rig(self) -> Rig:
         folder, shape = self._host.folder / uuid.uuid4().hex, self.image.shape
+        cgroup = self._host.cgroup.child()
 
         def make() -> None:
             folder.mkdir()
             self._resources.push_async_callback(in_thread, lambda: shutil.rmtree(folder))
             self.disk = self._host.disks.open(shape.disk_mib << 20, folder / "upper", self._host.monitor.disk_transport)
             self._resources.push_async_callback(in_thread, self.disk.close)
+            self._resources.push_async_callback(in_thread, cgroup.remove)
+            cgroup.make(shape, emulated=self._host.monitor.signature.accelerator != "kvm")
 
         await in_thread(make)
         if self._host.gateway:
             self._slot = self._host.gateway.slot()
             self._resources.push_async_callback(self._slot.close)
             await self._slot.build()
-        return Rig(shape, folder, self.image.path, self.disk.endpoint, self._slot.namespace if self._slot else None)
+        network = self._slot.namespace if self._slot else None
+        return Rig(shape, folder, self.image.path, self.disk.endpoint, network, cgroup.admit)
 
     def _adopt(self, machine: Machine) -> None:
         self.machine, self.envd = machine, Client(machine.connect)

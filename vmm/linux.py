@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+from pathlib import Path
 
 NEW_MOUNTS, NEW_IPC, NEW_PIDS, NEW_NETWORK = 0x20000, 0x8000000, 0x20000000, 0x40000000
+BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -14,3 +16,13 @@ def call(name: str, *arguments: int | bytes | None) -> int:
     if result < 0:
         raise OSError(number := ctypes.get_errno(), f"{name}: {os.strerror(number)}")
     return result
+
+
+def mount(source: Path | str, target: Path | str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    call("mount", os.fsencode(source), os.fsencode(target), kind.encode(), flags, options.encode())
+
+
+def own_mounts() -> None:
+    """From now on this thread's mounts are seen by no one else, and go when it and its children do."""
+    call("unshare", NEW_MOUNTS)
+    mount("", "/", flags=_RECURSIVE | _SLAVE)

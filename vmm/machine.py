@@ -1,6 +1,7 @@
 """The contract that both monitors keep. Nothing above `vmm` knows which one runs."""
 
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -82,6 +83,8 @@ class Rig:
     """A connection to an NBD server or a file, as `Monitor.disk_transport` asks."""
     network: int | None = None
     """A network namespace whose tap the guest's NIC is joined to. With None, the NIC leads nowhere."""
+    admit: Callable[[int], None] | None = None
+    """Puts the monitor's process under the host's limits. Blocks."""
 
 
 class Machine(Protocol):
@@ -133,6 +136,9 @@ class Monitor(Protocol):
 
     @property
     def disk_transport(self) -> Literal["nbd", "fuse"]: ...
+
+    def missing_protections(self) -> dict[str, str]:
+        """Which of "user", "network" and "files" this host cannot confine, each with its fix. Blocks."""
 
     def objection(self, made_by: Signature) -> str | None:
         """Why this host cannot restore a snapshot with that signature, or None if it can."""

@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import shutil
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +14,11 @@ from typing import Literal
 from qemu.qmp import ExecuteError, QMPClient, QMPError
 
 from vmm import x86
-from vmm.machine import GUEST_MAC, BootFiles, Machine, Rig, Signature
+from vmm.confinement.cell import FIXES, Cell, strongest
+from vmm.machine import GUEST_MAC, BootFiles, Machine, MachineError, Rig, Signature
 from vmm.network import namespace
-from vmm.process import ProcessMachine, version_of
+from vmm.process import version_of
+from vmm.supervised import ProcessMachine
 
 
 class Qemu:
@@ -28,29 +32,41 @@ class Qemu:
         cpu = x86.host_cpu() if self.accelerator == "kvm" else x86.EMULATED_CPU
         return Signature("qemu", version_of(x86.QEMU), self.accelerator, x86.ARCHITECTURE, cpu, x86.tsc_khz())
 
+    @cached_property
+    def cell(self) -> Cell:
+        """Blocks, the first time."""
+        if not (program := shutil.which(x86.QEMU)):
+            raise MachineError(f"{x86.QEMU} is not installed, or is not executable")
+        return strongest(Path(program).resolve(), self.accelerator == "kvm")
+
+    def missing_protections(self) -> dict[str, str]:
+        return {wall: fix for wall, fix in FIXES.items() if wall not in self.cell.walls}
+
     def objection(self, made_by: Signature) -> str | None:
         return self.signature.objection(made_by)
 
     async def boot(self, rig: Rig, files: BootFiles) -> Machine:
-        machine = QemuMachine(rig)
-        await machine.start(self.accelerator, files)
-        return machine
+        return await self._start(rig, files)
 
     async def prepare(self, rig: Rig) -> Machine:
+        return await self._start(rig, None)
+
+    async def _start(self, rig: Rig, files: BootFiles | None) -> Machine:
         machine = QemuMachine(rig)
-        await machine.start(self.accelerator, None)
+        await machine.start(self.accelerator, await asyncio.to_thread(lambda: self.cell), files)
         return machine
 
 
 class QemuMachine(ProcessMachine):
     name = "QEMU"
 
-    async def start(self, accelerator: x86.Accelerator, files: BootFiles | None) -> None:
+    async def start(self, accelerator: x86.Accelerator, cell: Cell, files: BootFiles | None) -> None:
         """Boot `files`, or without them wait for `restore`."""
         async with self._all_or_nothing():
             with ExitStack() as far_ends:
                 self._state = self._memory_file("state")
                 inherited = [self._state]
+                writable: list[Path] = []
 
                 def channel() -> tuple[socket.socket, int]:
                     ours, theirs = socket.socketpair()
@@ -58,9 +74,16 @@ class QemuMachine(ProcessMachine):
                     inherited.append(far_ends.enter_context(theirs).fileno())
                     return ours, theirs.fileno()
 
+                def by_descriptor(file: Path) -> str:
+                    """QEMU cannot reach the folders that its files are in."""
+                    inherited.append(descriptor := os.open(file, os.O_PATH))
+                    far_ends.callback(os.close, descriptor)
+                    writable.append(file)
+                    return f"/proc/self/fd/{descriptor}"
+
                 control, control_end = channel()
                 self._envd, envd_end = channel()
-                command = _command(self._rig, accelerator, control_end, envd_end)
+                command = [str(cell.program), *_options(self._rig, accelerator, control_end, envd_end, by_descriptor)]
                 nic = f"virtio-net-device,mac={GUEST_MAC}"
                 if self._rig.network is not None:
                     with namespace.inside(self._rig.network):
@@ -70,14 +93,18 @@ class QemuMachine(ProcessMachine):
                     nic += ",netdev=net"
                 command += ["-device", nic]
                 if files:
-                    command += ["-kernel", str(files.kernel.absolute()), "-initrd", str(files.initramfs.absolute())]
+                    for name, file in (("kernel", files.kernel), ("initrd", files.initramfs)):
+                        inherited.append(copy := os.memfd_create(name))
+                        far_ends.callback(os.close, copy)
+                        await self._copy(name, file, copy)
+                        command += [f"-{name}", f"/proc/self/fd/{copy}"]
                     command += ["-append", x86.qemu_kernel_arguments(accelerator)]
                 else:
                     self._incoming, incoming_end = channel()
                     command += ["-incoming", f"fd:{incoming_end}"]
                 if isinstance(self._rig.disk, socket.socket):
                     inherited.append(self._rig.disk.fileno())
-                await self._spawn(command, inherited)
+                await self._spawn(lambda _: cell.enter(command, writable), inherited)
 
             await self._open_control(control)
             # A private page would hide what is written to the image from now until `restore`.
@@ -144,9 +171,9 @@ class QemuMachine(ProcessMachine):
             raise ConnectionError(error) from error
 
 
-def _command(rig: Rig, accelerator: x86.Accelerator, control: int, envd: int) -> list[str]:
+def _options(rig: Rig, accelerator: x86.Accelerator, control: int, envd: int, name: Callable[[Path], str]) -> list[str]:
     """The same devices in the same order for every process, or one's state would not load in the next."""
-    image = str(rig.image.absolute()).replace(",", ",,")
+    image = name(rig.image)
     options = [
         ("-machine", f"{x86.QEMU_BOARD},memory-backend=ram,suppress-vmdesc=on"),
         ("-accel", accelerator),
@@ -163,17 +190,17 @@ def _command(rig: Rig, accelerator: x86.Accelerator, control: int, envd: int) ->
         ("-global", "migration.store-global-state=off"),
         ("-chardev", f"socket,id=control,fd={control}"),
         ("-mon", "control,mode=control"),
-        ("-blockdev", json.dumps({"node-name": "disk", "discard": "unmap", **_disk_backend(rig.disk)})),
+        ("-blockdev", json.dumps({"node-name": "disk", "discard": "unmap", **_disk_backend(rig.disk, name)})),
         # Given a geometry, QEMU does not read the disk to guess one. A full disk is the guest's error, not a pause.
         ("-device", "virtio-blk-device,drive=disk,cyls=16383,heads=16,secs=63,werror=report,rerror=report"),
         ("-chardev", f"socket,id=envd,fd={envd}"),
         ("-device", "virtio-serial-device,max_ports=2"),
         ("-device", "virtserialport,chardev=envd,name=envd"),
     ]
-    return [x86.QEMU, "-nodefaults", "-no-user-config", "-no-reboot", *(word for pair in options for word in pair)]
+    return ["-nodefaults", "-no-user-config", "-no-reboot", *(word for pair in options for word in pair)]
 
 
-def _disk_backend(disk: socket.socket | Path) -> dict[str, object]:
+def _disk_backend(disk: socket.socket | Path, name: Callable[[Path], str]) -> dict[str, object]:
     if isinstance(disk, Path):
-        return {"driver": "file", "filename": str(disk.absolute()), "locking": "off"}
+        return {"driver": "file", "filename": name(disk), "locking": "off"}
     return {"driver": "nbd", "server": {"type": "fd", "str": str(disk.fileno())}}

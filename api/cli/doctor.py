@@ -18,11 +18,20 @@ from treesearch import TreesearchError, local
 
 if TYPE_CHECKING:
     from treesearch.settings import Settings
+    from vmm.choose import Choice
 
 commands = typer.Typer()
 
 _PROGRAMS = {"qemu-system-x86_64": "qemu-system-x86", "setpriv": "util-linux", "mke2fs": "e2fsprogs"}
 _LEAST_FREE = 2 << 30
+_PROTECTIONS = {
+    "user": ("each monitor runs as a user of its own", "monitors run as the server's user"),
+    "network": ("monitors cannot see the host's network", "monitors can use the host's network"),
+    "files": ("a monitor sees no other guest's files", "a monitor can open any file that its user can"),
+    "cpu": ("each monitor's CPU time is limited", "a monitor's CPU time has no limit"),
+    "memory": ("each monitor's memory is limited", "a monitor's memory has no limit"),
+    "pids": ("each monitor's threads are limited", "a monitor's threads have no limit"),
+}
 
 
 @dataclass
@@ -62,8 +71,7 @@ def doctor(
         raise typer.Exit(1)
 
 
-def _prepare(settings: "Settings") -> tuple[str, bool]:
-    """Why the monitor was chosen, and whether it emulates."""
+def _prepare(settings: "Settings") -> "Choice":
     from treesearch.worker.faults import translating
     from vmm import guest
     from vmm.choose import choose
@@ -74,8 +82,7 @@ def _prepare(settings: "Settings") -> tuple[str, bool]:
     with translating():
         files = guest.boot_files(guest.cache_dir(), progress, settings.kernel)
         guest.base_disk(guest.cache_dir(), progress)
-        choice = asyncio.run(choose(settings.monitor, files, guest.cache_dir(), settings.firecracker))
-    return choice.reason, choice.monitor.signature.accelerator != "kvm"
+        return asyncio.run(choose(settings.monitor, files, guest.cache_dir(), settings.firecracker))
 
 
 def _host(settings: "Settings") -> Iterator[Finding]:
@@ -99,12 +106,24 @@ def _folder(name: str, path: Path, setting: str) -> Finding:
     return Finding(name, "ok", f"{path}, {size(free)} free")
 
 
+def _protections(choice: "Choice") -> Iterator[Finding]:
+    from vmm.confinement import cgroups
+
+    with cgroups.open_cgroup() as cgroup:
+        fixes = choice.monitor.missing_protections() | dict.fromkeys(cgroup.missing, cgroups.FIX)
+    for name, (present, absent) in _PROTECTIONS.items():
+        check = f"protection: {name}"
+        yield Finding(check, "warning", absent, fixes[name]) if name in fixes else Finding(check, "ok", present)
+
+
 def _trial(settings: "Settings") -> Iterator[Finding]:
     check = "monitor"
     try:
-        reason, emulated = _prepare(settings)
+        choice = _prepare(settings)
+        reason, emulated = choice.reason, choice.monitor.signature.accelerator != "kvm"
         fix = "Guests run, but some 15 times slower. For full speed use a host with KVM and join its kvm group."
         yield Finding(check, "warning", reason, fix) if emulated else Finding(check, "ok", reason)
+        yield from _protections(choice)
         check = "fork"
         with local(monitor=settings.monitor, kernel=settings.kernel, firecracker=settings.firecracker) as client:
             [child] = client.tree().root.expand(["echo forked > /proof"])

@@ -16,7 +16,7 @@ import socket
 held = [socket.create_connection((address, {PORT})) for address in ("{WEB}", "{OTHER}", "{HOST}")]
 def answers(connection):
     try:
-        return bool(connection.send(b"\\\\n") and connection.recv(99))
+        return bool(connection.send(b"\\n") and connection.recv(99))
     except OSError:
         return False
 while True:

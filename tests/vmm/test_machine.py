@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,8 +17,11 @@ import pytest
 
 from envd.client import Client
 from envd.protocol import Disconnected
+from storage.disk import DiskServer
+from storage.store import Store
 from tests.vmm.internet import CHECKOUT, Internet
 from vmm import process
+from vmm.confinement.cgroups import open_cgroup
 from vmm.firecracker import Firecracker
 from vmm.guest import base_disk, boot_files, cache_dir
 from vmm.machine import PAGE, BootFiles, MachineError, MachineGone, Rig, Shape
@@ -177,6 +180,40 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(lab, 
     seen = await grandchild.sh("cat /dev/shm/memory; dd if=/disk iflag=direct status=none")
     assert seen.split() == ["root", "first", "again", "root", "first"]
     assert first.rig.image.stat().st_mtime_ns == written_at
+
+
+@pytest.mark.skipif(os.geteuid(), reason="an ordinary user gets fewer protections")
+async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(lab, root, tmp_path):
+    with open_cgroup() as parent, closing(DiskServer(Store(tmp_path / "store"), tmp_path / "disks")) as disks:
+        (cgroup := parent.child()).make(root.shape, emulated=True)
+        disk = disks.open(root.shape.disk_mib << 20, tmp_path / "upper", lab.monitor.disk_transport)
+        guest = await lab.restore(root, disk=disk.endpoint, admit=cgroup.admit)
+        try:
+            await guest.sh("echo marker >> /disk && sync")
+            await guest.capture()
+            assert any(b"marker" in delta.data.tobytes() for delta in disk.changes())
+
+            sibling = await lab.prepare(lab.rig(Shape()))
+            monitor, other = Path(f"/proc/{guest.machine.pid}"), Path(f"/proc/{sibling.pid}")
+            status = dict(line.split(":\t") for line in (monitor / "status").read_text().splitlines())
+            assert lab.monitor.missing_protections() == {}
+            assert (status["Seccomp"], int(status["CapEff"], 16)) == ("2", 0)
+            assert len({0, monitor.stat().st_uid, other.stat().st_uid}) == 3
+            assert len({os.readlink(each / "ns/net") for each in (monitor, other, Path("/proc/self"))}) == 3
+            if isinstance(lab.monitor, Firecracker):
+                assert not (monitor / "root/etc").exists() and (monitor / "root/image").exists()
+
+            assert parent.missing == []
+            for folder in cgroup.folders.values():
+                assert (folder / "cgroup.procs").read_text().split() == [monitor.name]
+            limits = {path.name: path for folder in cgroup.folders.values() for path in folder.iterdir()}
+            assert int(limits.get("memory.max", limits.get("memory.limit_in_bytes")).read_text()) == 9472 << 20
+            assert limits.get("cpu.max", limits.get("cpu.cfs_quota_us")).read_text().split()[0] == "200000"
+            assert int(limits["pids.max"].read_text()) == 129
+        finally:
+            await guest.machine.kill()
+            disk.close()
+    assert not any(folder.exists() for folder in parent.folders.values())
 
 
 async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab, root):

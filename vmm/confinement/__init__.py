@@ -1,0 +1,1 @@
+"""What stands between a monitor and its host. docs/confinement.md gives the threat model."""

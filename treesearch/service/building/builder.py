@@ -74,7 +74,7 @@ class Builder:
         if steps:
             with suppress(Conflict, NotFound):  # A build is using them.
                 await self._pruning.delete_tree(steps)
-        await self._pruning.collect()
+        await self._pruning.collect_here()
 
     async def prune(self) -> int:
         """Forget the cached steps and layers, but for those of running builds. Returns the bytes freed."""
@@ -82,7 +82,7 @@ class Builder:
         for tree in self._cache.trees():
             with suppress(Conflict, NotFound):
                 freed += (await self._pruning.delete_tree(tree)).bytes_freed
-        return freed + await self._pruning.collect()
+        return freed + await self._pruning.collect_here()
 
     async def _finish(self, site: Site, state: State, metadata: dict[str, Any]) -> None:
         options, config, worker = site.options, state.config, self._context.worker

@@ -159,5 +159,7 @@ def test_a_small_cache_stays_small_and_damage_is_mended(new_server, tmp_path):
     assert not server.blobs()
     server.stop()
 
-    refused = cli("serve", "--data-dir", server.data_dir, "--port", 0, env={"TREESEARCH_REPOSITORY": str(tmp_path / "x")})
+    refused = cli(
+        "serve", "--data-dir", server.data_dir, "--port", 0, env={"TREESEARCH_REPOSITORY": str(tmp_path / "x")}
+    )
     assert refused.returncode == 1 and "not the repository" in refused.stderr

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
-from pydantic_core import to_jsonable_python
 
 from storage import image
 from storage.errors import BadFormat, BrokenBlob, Misconfigured
 from storage.layer import Layer
 from storage.maps import Volume
+from storage.origins import Copy
 from storage.reader import verified
 from storage.repository import Repository, locate
 from storage.repository.blobs import Blobs
+from storage.sources import File
 from storage.store import Lease, Store
 from storage.volumes import Volumes
 from storage.zfile import ZFile
@@ -88,7 +89,10 @@ class Shipping:
 
     @translated
     async def stack_foreign(self, layers: list[dict[str, Any]]) -> tuple[Volume, str, list[str]]:
-        """A disk of overlaybd layers, bottom first, that stay in their registry. Also its lease, and its blobs."""
+        """A disk of overlaybd layers, bottom first, with its lease and its blobs.
+
+        A layer is `{digest, size, origin}`, which stays in its registry, or `{digest, file}`, which is copied in.
+        """
         volume, name = await self._leasing(lambda lease: self._stack(lease, layers))
         return volume, name, list(self._leases[name][0].digests)
 
@@ -106,10 +110,11 @@ class Shipping:
         try:
             # With a map cache of its own, which a malformed map is not left behind in.
             return await self._leasing(lambda lease: archives.unpack(path, Volumes(self._store), lease))
-        except (BadFormat, BrokenBlob, ValidationError) as error:
-            cause = "has malformed snapshots" if isinstance(error, ValidationError) else error
-            joint = "has a fault:" if isinstance(error, BrokenBlob) else ""
-            raise InvalidRequest(" ".join(f"the archive {joint} {cause}; save the tree again".split())) from error
+        except BadFormat as error:
+            raise InvalidRequest(f"the archive {error}; `treesearch save` makes one") from error
+        except (BrokenBlob, ValidationError) as error:
+            cause = error if isinstance(error, BrokenBlob) else "a manifest does not parse"
+            raise InvalidRequest(f"the archive has a malformed snapshot: {cause}") from error
 
     def _traffic(self) -> tuple[int, int, int]:
         with self._store.cache.totals() as totals:
@@ -135,9 +140,12 @@ class Shipping:
         for digest, layer in zip(digests, layers, strict=True):
             if not re.fullmatch("[0-9a-f]{64}", digest):
                 raise InvalidRequest(f"{digest[:100]!r} is not a SHA-256 digest")
-            lease.refer(digest, to_jsonable_python({"origin": layer["origin"], "size": layer["size"]}))
-            if not self._store.use_layer(digest, checks_itself):  # Only its digest can vouch for it, so take it all.
-                self._store.use(digest, lambda copy: lease.put(verified(copy)))
+            if "file" in layer:
+                lease.put(verified(Copy(digest, File(Path(layer["file"])))))
+            else:
+                lease.refer(digest, {"origin": layer["origin"], "size": layer["size"]})
+                if not self._store.use_layer(digest, checks_itself):  # Only its digest can vouch for it: take it all.
+                    self._store.use(digest, lambda copy: lease.put(verified(copy)))
             size = self._store.use_layer(digest, lambda opened: opened.size) or size
         if not 0 < size <= _MOST_FOREIGN_DISK:
             raise InvalidRequest(f"the image's disk has {size} bytes; it must have some, and at most 16 TiB")

@@ -49,15 +49,13 @@ async def open_tree(service: TheService, body: OpenTree) -> Tree:
 
 @router.get("")
 async def list_trees(service: TheService, name: str | None = None) -> Trees:
-    trees = service.lineage.trees
-    if name is None:
-        return Trees(trees=trees.all())
-    return Trees(trees=[trees.get(tree)] if (tree := trees.named(name)) else [])
+    """Those in the repository too."""
+    return Trees(trees=await service.catalog.trees(name))
 
 
 @router.get("/{id}")
 async def get_tree(service: TheService, id: str) -> Tree:
-    return _with_root(service, service.lineage.trees.get(id))
+    return _with_root(service, service.lineage.trees.get(await service.catalog.resolve(id)))
 
 
 @router.patch("/{id}")
@@ -67,7 +65,7 @@ async def update_tree(service: TheService, id: str, body: UpdateTree) -> Tree:
 
 @router.delete("/{id}")
 async def delete_tree(service: TheService, id: str) -> Pruned:
-    return await service.pruning.delete_tree(id)
+    return await service.pruning.delete_tree(await service.catalog.resolve(id))
 
 
 @router.get("/{id}/nodes")

@@ -6,7 +6,7 @@ import stat
 from _blake2 import blake2b  # hashlib would bring OpenSSL into every guest's memory.
 from contextlib import suppress
 
-from envd.guest import defaults
+from envd.guest import defaults, inodes  # noqa: F401 - importing it registers its operations
 from envd.guest.operations import Fields, operation
 
 _KERNELS = {b"/proc", b"/sys", b"/dev"}
@@ -29,18 +29,20 @@ def resolve(paths: list[bytes]) -> list[tuple[bytes, bool]]:
 
 
 @operation("scan")
-def scan(paths: list[bytes]) -> Fields:
+def scan(paths: list[bytes], into: list[bytes] | None = None) -> Fields:
     """Describe these and all below them, following no link. What one reply cannot hold is left in `pending`.
 
-    An entry is its path, mode, size, owner, group, inode and change time. A link's target stands for its time.
+    With `into`, only those folders are entered. An entry is its path, mode, size, owner, group, inode and change time.
+    A link's target stands for its time.
     """
     entries, room, lstat = [], _PAGE, os.lstat
+    entered = set(into or ())
     while paths and room > 0:
         path = paths.pop()
         try:
             status = lstat(path)
             mode, changed = status.st_mode, status.st_ctime_ns
-            if mode & 0o170000 == stat.S_IFDIR and path not in _KERNELS:
+            if mode & 0o170000 == stat.S_IFDIR and path not in _KERNELS and (into is None or path in entered):
                 folder = path.rstrip(b"/") + b"/"
                 paths += [folder + name for name in os.listdir(path)]
             target = os.readlink(path) if mode & 0o170000 == stat.S_IFLNK else None
@@ -48,17 +50,18 @@ def scan(paths: list[bytes]) -> Fields:
             continue
         entries.append((path, mode, status.st_size, status.st_uid, status.st_gid, status.st_ino, target or changed))
         room -= len(path) + 50
-    return {"entries": entries, "pending": paths, "mapped": [] if paths else _mapped_inodes()}
+    return {"entries": entries, "pending": paths}
 
 
-def _mapped_inodes() -> list[int]:
+@operation("mapped")
+def mapped_inodes() -> list[int]:
     """A write through a shared mapping need not move a file's change time."""
-    inodes = set()
+    found = set()
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError), open(f"/proc/{pid}/maps", "rb", 0) as file:
             if b" rw-s " in (maps := file.read()):
-                inodes |= {int(line.split()[4]) for line in maps.splitlines() if b" rw-s " in line}
-    return list(inodes)
+                found |= {int(line.split()[4]) for line in maps.splitlines() if b" rw-s " in line}
+    return list(found)
 
 
 @operation("digest")

@@ -38,6 +38,19 @@ def test_the_whole_disk_against_the_parent(start):
     )
 
 
+def test_a_moved_folder_and_a_write_in_place(start):
+    [made] = start.expand(["mkdir -p /m/deep; echo a > /m/deep/f"])
+    [node] = made.expand(["mv /m /n; echo >> /etc/hostname"])
+    assert statuses(node.diff()) == {"/m/deep/f": "removed", "/n/deep/f": "added", "/etc/hostname": "changed"}
+
+
+@pytest.mark.slow
+def test_changes_that_only_a_walk_finds(start):
+    [linked] = start.expand(["mkdir /other; ln /w/edited /other/name"])
+    [node] = linked.expand(["echo >> /w/edited"])
+    assert statuses(node.diff()) == {"/w/edited": "changed", "/other/name": "changed"}
+
+
 def test_siblings_that_reuse_an_inode(start):
     a, b = start.expand(["echo a > /w/new", "echo b > /w/new"])
     diff = b.diff(a, ["/w/new"])
@@ -48,7 +61,7 @@ def test_a_write_through_a_mapping_that_was_already_dirty(start):
     code = "import mmap; f = open('/w/disguised', 'r+b'); m = mmap.mmap(f.fileno(), 0); m[0] = 98"
     [mapped] = start.expand([{"session": "python", "input": code}])
     [node] = mapped.expand([{"session": "python", "input": "m[1] = 98"}])
-    assert node.diff(paths=["/w"]).patch.endswith("-baaa\n+bbaa\n")
+    assert node.diff().patch.endswith("-baaa\n+bbaa\n")
 
 
 def test_a_root_has_no_parent_to_compare_with(tree):

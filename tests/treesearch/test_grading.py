@@ -3,8 +3,8 @@ import pytest
 from treesearch import InvalidRequest
 from treesearch.errors import GuestDied
 from treesearch.grading import NoReward
-from treesearch.service.comparing import Entry, _add
 from treesearch.service.grading import _parse
+from treesearch.service.scanning import Entry, _add
 
 REWARD = "/logs/verifier/reward.txt"
 SECRET = "only-the-grader-knows"

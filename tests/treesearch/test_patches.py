@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treesearch.service import diffing
-from treesearch.service.comparing import Entry
+from treesearch.service.scanning import Entry
 from treesearch.worker.patches import BadPatch, apply, parse
 
 HEAD = "--- a/f\n+++ b/f\n"

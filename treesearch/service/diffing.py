@@ -12,9 +12,10 @@ from itertools import takewhile
 
 from treesearch.diffs import ChangedFile, Diff
 from treesearch.errors import InvalidRequest
-from treesearch.service.comparing import Entry, compare, frozen_fork, resolve
+from treesearch.service.comparing import compare
 from treesearch.service.context import Context, Guest
 from treesearch.service.files import read_file
+from treesearch.service.scanning import Entry, frozen_fork, resolve
 from vmm.tasks import in_thread
 
 MAX_LISTED = 50_000

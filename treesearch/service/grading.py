@@ -12,9 +12,9 @@ from treesearch.errors import Conflict, InvalidRequest, NotFound
 from treesearch.fields import Name, Score
 from treesearch.grading import LEFT_OUT, Grade, Grader, NoReward
 from treesearch.requests import UpdateNode
-from treesearch.service.comparing import frozen_fork, resolve
 from treesearch.service.context import Context, Guest
 from treesearch.service.files import read_small_file
+from treesearch.service.scanning import frozen_fork, resolve
 from treesearch.service.scoring import Scoring
 from treesearch.service.transplanting import transplant
 

@@ -5,9 +5,10 @@ import os
 import re
 from collections.abc import Iterable
 
-from treesearch.service.comparing import Comparison, compare, parents, resolve
+from treesearch.service.comparing import Comparison, compare
 from treesearch.service.context import Guest
 from treesearch.service.files import read_file, write_file
+from treesearch.service.scanning import parents, resolve
 from vmm.tasks import in_thread
 
 

@@ -20,10 +20,12 @@ def reseed(seed: int) -> None:
 
 def execute(source: str, name: str, main: types.ModuleType) -> None:
     linecache.cache[name] = len(source), None, source.splitlines(True), name
-    tree = compile(source, name, "exec", ast.PyCF_ONLY_AST)
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    tree = ast.parse(source, name)
+    last = tree.body[-1] if tree.body else None
+    if isinstance(last, ast.Expr):
+        tree.body.pop()
     exec(compile(tree, name, "exec"), vars(main))
-    if last:
+    if isinstance(last, ast.Expr):
         sys.displayhook(eval(compile(ast.Expression(last.value), name, "eval"), vars(main)))
 
 
@@ -35,7 +37,7 @@ def explain(error: BaseException) -> int:
         print(error.code, file=sys.stderr)
         return 1
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals is globals():
+    while frames and not frames.tb_frame.f_code.co_filename.startswith("<input"):
         frames = frames.tb_next
     traceback.print_exception(type(error), error, frames)
     return 1

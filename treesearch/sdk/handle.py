@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, PrivateAttr
 
+from treesearch.actions import as_files
 from treesearch.errors import InvalidRequest
 from treesearch.sdk.transport import Transport
 
@@ -40,7 +41,8 @@ class Handle(BaseModel):
 
 def as_action(action: ActionLike, **options: Any) -> dict[str, Any]:
     if isinstance(action, Mapping):
-        return {**options, **action}
+        files = action.get("write")
+        return {**options, **action} | ({"write": as_files(files)} if isinstance(files, Mapping) else {})
     if isinstance(action, str | list | tuple):
         return {"run": action, **options}
     raise InvalidRequest(f"an action is a shell line, a list of arguments or a dict, not {type(action).__name__}")

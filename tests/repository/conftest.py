@@ -1,6 +1,10 @@
+from contextlib import AsyncExitStack
+
 import pytest
 
 from tests.s3 import S3Server, isolate, line_to
+from treesearch.service import Service
+from treesearch.settings import Settings
 
 
 @pytest.fixture(scope="package")
@@ -15,3 +19,18 @@ def s3(tmp_path_factory):
 def line(s3):
     with line_to(s3.port) as line:
         yield line
+
+
+@pytest.fixture
+async def new_service(tmp_path):
+    """Opens a service with no VMs. Those given `shared=True` have one repository."""
+    async with AsyncExitStack() as stack:
+
+        async def new_service(name, shared=False):
+            settings = Settings(data_dir=tmp_path / name, repository=str(tmp_path / "shared") if shared else None)
+            service = await stack.enter_async_context(Service.open(settings, with_vms=False))
+            if shared:
+                await stack.enter_async_context(service.replication.running())
+            return service
+
+        yield new_service

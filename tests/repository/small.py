@@ -1,0 +1,49 @@
+"""Services on machines of a megabyte that never run, for what concerns only records and blobs."""
+
+import os
+
+import numpy as np
+
+from storage.maps import Volume
+from storage.sectors import SECTOR, Delta
+from storage.store import Lease
+from tests.storage.helpers import contents
+from treesearch.lineage.nodes import NewNode
+from treesearch.requests import OpenTree
+from vmm.machine import Shape, Signature
+from vmm.manifest import Manifest
+
+BLANK = Manifest(
+    shape=Shape(1, 1, 1),
+    signature=Signature("qemu", "1.0.0", "tcg", "x86_64", "none", 1),
+    state="",
+    memory=Volume(1 << 20),
+    disk=Volume(1 << 20),
+    boot="boot",
+)
+
+
+def _written(service, manifest, start, end):
+    volumes = service.context.worker._volumes
+    data = np.frombuffer(os.urandom((end - start) * SECTOR), np.uint8).reshape(-1, SECTOR)
+    with Lease(volumes.store) as lease:
+        disk, _ = volumes.write(lease, manifest.disk, [Delta(np.arange(start, end), data)])
+        return manifest.model_copy(update={"disk": disk, "state": lease.put([os.urandom(99)])}), lease.digests
+
+
+async def plant(service, name="work"):
+    async with service.lineage.writing():
+        service.lineage.templates.add("small", "1", *_written(service, BLANK, 0, 2048), derived=False)
+    return await service.open_tree(OpenTree(name=name, template="small"))
+
+
+async def grow(service, parent, start=0, end=8):
+    """A child that has rewritten those sectors."""
+    nodes = service.lineage.nodes
+    async with service.lineage.writing():
+        place = nodes.place(parent)
+        return nodes.add(place.tree, place, NewNode(*_written(service, nodes.manifest(parent), start, end)))
+
+
+def disk(service, node):
+    return contents(service.context.worker._volumes, service.lineage.nodes.manifest(node).disk)

@@ -1,0 +1,85 @@
+"""A tree's log in the repository."""
+
+import pytest
+
+from storage.errors import Unavailable
+from storage.repository.logs import Logs
+from tests.repository.small import disk, grow, plant
+from treesearch.errors import Damaged
+from treesearch.requests import Backup, OpenTree, PruneNode, UpdateNode
+from treesearch.service import replication
+
+
+async def saved(service, node):
+    assert (await service.replication.wait(node, 120)).uploaded
+    return node
+
+
+async def seen_by(service):
+    tree = await service.open_tree(OpenTree(name="work"))
+    nodes, _ = service.lineage.nodes.page(tree.id, 0, 1000)
+    events = await service.lineage.events.after(tree.id, 0, 1000)
+    disks = [disk(service, node.id) for node in nodes if node.state == "ready"]
+    return tree, nodes, disks, [event.model_dump(exclude={"cursor"}) for event in events]
+
+
+async def test_an_entry_holds_only_what_changed(new_service, tmp_path):
+    service = await new_service("one", shared=True)
+    tree = await plant(service)
+    nodes = [await grow(service, tree.root) for _ in range(5)]
+    await service.scoring.update(nodes[0], UpdateNode(metadata={"large": "x" * 1000}))
+    await saved(service, nodes[-1])
+    await service.scoring.backup(nodes[0], Backup(value=1.0, key="once"))
+    await saved(service, nodes[0])
+    *_, last = service.replication._remote.history(tree.id).values()
+    assert (list(last.nodes), last.payloads, last.blobs, last.template) == ([tree.root, nodes[0]], {}, {}, None)
+
+    other = await new_service("two", shared=True)
+    assert await seen_by(other) == await seen_by(service)
+    assert (await other.scoring.backup(nodes[0], Backup(value=1.0, key="once"))).visits == 1
+
+
+async def test_a_server_catches_up_across_trims_prunes_and_purges(new_service, tmp_path, monkeypatch):
+    monkeypatch.setattr(replication, "_WHOLE_EVERY", 3)
+    one, two = await new_service("one", shared=True), await new_service("two", shared=True)
+    node = (tree := await plant(one)).root
+    doomed = await saved(one, await grow(one, node))
+    await seen_by(two)
+    await one.pruning.prune_node(doomed, PruneNode(purge=True))
+    for _ in range(7):
+        parent, node = node, await grow(one, node, 0, 512)
+        await one.pruning.prune_node(parent, PruneNode(subtree=False))
+        await saved(one, node)
+    assert len(list((tmp_path / "shared" / "logs" / tree.id).iterdir())) <= 3
+    assert await one.pruning.collect() > 0
+    assert await seen_by(two) == await seen_by(one) == await seen_by(await new_service("three", shared=True))
+
+
+async def test_a_lost_reply_neither_doubles_an_entry_nor_parts_the_tree(new_service, monkeypatch):
+    monkeypatch.setattr(replication, "_RETRY_SECONDS", 0.01)
+    service, append = await new_service("one", shared=True), Logs.append
+
+    root = await saved(service, (await plant(service)).root)
+
+    def once(*arguments):
+        monkeypatch.setattr(Logs, "append", append)
+        append(*arguments)
+        raise Unavailable("no reply")
+
+    monkeypatch.setattr(Logs, "append", once)
+    await saved(service, await grow(service, root))
+    other = await new_service("two", shared=True)
+    assert [tree.name for tree in await other.catalog.trees(None)] == ["work"]
+    assert await seen_by(other) == await seen_by(service)
+
+
+async def test_a_node_with_a_lost_layer_is_never_called_uploaded(new_service, tmp_path):
+    service = await new_service("one", shared=True)
+    root = await saved(service, (await plant(service)).root)
+    async with service.replication._lock:
+        broken, sound = await grow(service, root), await grow(service, root)
+        (tmp_path / "one" / "store" / "blobs" / service.lineage.nodes.manifest(broken).state).unlink()
+    with pytest.raises(Damaged, match="missing or damaged"):
+        await service.replication.wait(broken, 120)
+    await service.pruning.prune_node(broken, PruneNode())
+    await saved(service, sound)

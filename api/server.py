@@ -61,8 +61,9 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
     _on_signal(task.cancel)
     async with Service.open(settings) as service:
         key = _key(settings)
+        app = create_app(service, Keys(key, settings.read_only_keys.get_secret_value().split(",")))
         config = uvicorn.Config(
-            create_app(service, Keys(key, settings.read_only_keys.get_secret_value().split(","))),
+            app,
             log_config=None,
             access_log=False,
             proxy_headers=False,
@@ -74,6 +75,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
         def stop() -> None:
             server.force_exit, server.should_exit = server.should_exit, True
             service.lineage.events.wake_all()
+            app.state.stopping.set()
 
         _on_signal(stop)
         listener.listen(config.backlog)

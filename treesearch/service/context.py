@@ -43,7 +43,8 @@ class Context:
     _reserved: Counter[str] = field(default_factory=Counter)
 
     def require_forks(self, count: int) -> None:
-        if not 1 <= count <= (most := self.settings.max_forks):
+        most = self.settings.max_forks
+        if not 1 <= count <= most:
             raise InvalidRequest(
                 f"one call forks a node 1 to {most} ways, not {count}; use more calls or raise max_forks"
             )

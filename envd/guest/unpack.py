@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from envd.guest import accounts, boot, libc, loop
+from envd.guest import accounts, boot, libc, loop, network
 from envd.guest.operations import Fields, Waiting, operation
 from envd.protocol import Refused
 
 _EXT4_IOC_RESIZE_FS = 0x40086610
 _REMOUNT_READ_ONLY = 32 | 1
+_HOSTS = b"127.0.0.1 localhost", b"::1 ip6-localhost localhost", b"127.0.1.1 sandbox"
 _SEAL_ATTEMPTS = 100
 _PACK_BYTES = 1 << 20
 
@@ -25,12 +26,21 @@ _packing: Iterator[list[Any]] = iter(())
 def attach(only_disk: bool = False, grow_to: int = 0) -> None:
     """Mount the disk of a bare guest. With `only_disk`, every path leads to it, even /proc, /sys and /dev."""
     boot.switch_to_disk()
-    if not only_disk:
-        boot.mount_kernel_file_systems()
     if grow_to:
         root = os.open("/", os.O_RDONLY)
         fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", grow_to // os.fstatvfs(root).f_frsize))
         os.close(root)
+    if not only_disk:
+        boot.mount_kernel_file_systems()
+        network._name_resolver()
+        _name_hosts()
+
+
+def _name_hosts() -> None:
+    """Images count on their runtime for this file."""
+    with suppress(OSError), open("/etc/hosts", "a+b") as hosts:
+        known = os.pread(hosts.fileno(), 1 << 20, 0).split()
+        hosts.writelines(b"\n" + line + b"\n" for line in _HOSTS if line.split()[1] not in known)
 
 
 @operation("seal")

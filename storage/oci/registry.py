@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import httpx
 
@@ -44,11 +43,6 @@ class Blob:
     def read(self, offset: int, length: int) -> bytes:
         require_range(self, offset, length)
         return b"".join(_connected(self.origin).chunks(self.digest, offset, offset + length, whole=False))
-
-
-def open_blob(described: dict[str, Any]) -> Blob:
-    """The reverse of `dataclasses.asdict`."""
-    return Blob(Origin(**described["origin"]), described["digest"], described["size"])
 
 
 class Registry:

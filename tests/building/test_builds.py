@@ -85,6 +85,8 @@ def test_a_failed_step_names_its_line_and_leaves_no_template(client, build):
     with pytest.raises(treesearch.InvalidRequest, match="line 3: VOLUME is not supported"):
         build("FROM base\nRUN true\nVOLUME /data", name="failed")
     assert build.log == []
+    with pytest.raises(treesearch.BuildFailed, match="later is not an earlier stage"):
+        build("FROM base\nCOPY --from=later a b\nFROM base AS later\nCOPY --from=0 a b", name="failed")
     with pytest.raises(treesearch.InvalidRequest, match="cannot shrink"):
         build("FROM base", name="failed", disk_mib=4096)
     assert "failed" not in names(client)

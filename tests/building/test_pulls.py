@@ -73,6 +73,7 @@ def test_layers_stack_as_a_container_runtime_stacks_them(client, registry, busyb
         "stat -c %F /was-file /was-folder /was-link /pipe": "directory regular file directory fifo",
         "stat -c '%h %s' /second; stat -c %t,%T /zero": "2 6 1,5",
         "stat -c '%u:%g %a %Y' /owned /owned/setuid": "1234:99 2750 1000000000 1234:99 4711 1100000000",
+        "grep -c localhost /etc/hosts; grep -c nameserver /etc/resolv.conf": "2 1",
         "sha256sum < /big": f"{digest(big)[7:]} -",
         "ls /odd/* >/dev/null && ls /climbed; hostname": "/climbed sandbox",
         f"ls {tmp_path}": "escaped linked",

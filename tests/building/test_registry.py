@@ -1,14 +1,13 @@
 import os
 import pickle
 from contextlib import closing
-from dataclasses import asdict
 from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from storage.oci import errors, images
 from storage.oci.references import Reference, is_loopback
-from storage.oci.registry import Blob, Origin, Registry, open_blob
+from storage.oci.registry import Blob, Origin, Registry
 from tests.building import registries
 from tests.building.registries import PASSWORD, USER, Image, digest, member, tar
 
@@ -79,7 +78,7 @@ def test_a_blob_is_read_by_range_from_plain_data(registry):
     registry.push("ranges", Image(data := os.urandom(100_000), compression=""))
     blob = Blob(Origin(registry.address, "ranges"), digest(data), len(data))
     assert pickle.loads(pickle.dumps(blob)).read(70_000, 5) == data[70_000:70_005]
-    assert open_blob(asdict(blob)).read(99_999, 1) == data[-1:]
+    assert blob.read(99_999, 1) == data[-1:]
 
 
 def test_a_broken_transfer_goes_on_where_it_stopped():

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from treesearch.actions import Run
 from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.templates import HIDDEN, Template
 from treesearch.service.building import commands, pulling
@@ -17,6 +18,9 @@ from treesearch.service.building.stages import Stages, State, enter
 from treesearch.service.context import Context
 from treesearch.service.pruning import Pruning
 from treesearch.templates import FromNode, Options, TemplateRecord
+
+# Every fork then finds these programs in its page cache. An image may have none of them.
+_WARM_UP = Run(run="ls / | cat; bash -c true; python3 -IBc 'import json, os, re'", cwd="/")
 
 
 class Builder:
@@ -103,6 +107,7 @@ class Builder:
                 site.log(f"Starting {start}" if start else f"Waiting for {ready}")
                 await commands.warm(guest, command, ready, options.ready_timeout, site.log)
             site.log(f"Saving {options.name}")
+            await guest.run(_WARM_UP)
             await worker.settle(guest.vm)
             capture = await worker.capture(guest.vm)
             await self._cache.commit(

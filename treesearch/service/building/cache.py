@@ -46,6 +46,14 @@ class Cache:
     def trees(self) -> list[str]:
         return self._lineage.db.values("select id from trees where name glob ?", f"{HIDDEN}*")
 
+    def find(self, parent: str, what: object, held: ExitStack) -> str | None:
+        nodes = self._lineage.nodes
+        found = nodes.by_key(nodes.place(parent).tree, digest(parent, what))
+        if not found or found.state != "ready":
+            return None
+        held.enter_context(self._context.holding(found.id))
+        return found.id
+
     async def child(
         self, parent: str, what: object, make: Callable[[], Awaitable[Capture]], held: ExitStack, afresh: bool
     ) -> tuple[str, bool]:
@@ -53,10 +61,8 @@ class Cache:
         nodes, key = self._lineage.nodes, digest(parent, what)
         place = nodes.place(parent)
         async with self._locks.setdefault(key, asyncio.Lock()):
-            earlier = nodes.by_key(place.tree, key)
-            if earlier and earlier.state == "ready" and not afresh:
-                held.enter_context(self._context.holding(earlier.id))
-                return earlier.id, True
+            if not afresh and (earlier := self.find(parent, what, held)):
+                return earlier, True
             capture, made = await make(), []
 
             def add() -> None:

@@ -99,8 +99,8 @@ class Files:
         """The source, then all that is in it, each with its place under `target`."""
         top = self._resolve(source)
         yield self._members[top], target
-        prefix = top.rstrip("/") + "/"
-        for path in sorted(path for path in self._members if path.startswith(prefix) and path != top):
+        prefix, everything = top.rstrip("/") + "/", self._members if self._members[top].isdir() else ()
+        for path in sorted(path for path in everything if path.startswith(prefix) and path != top):
             yield self._members[path], posixpath.join(target, path.removeprefix(prefix))
 
     def _resolve(self, source: str) -> str:

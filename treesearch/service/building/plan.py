@@ -89,3 +89,4 @@ class Stage:
     """A text is the first of these that it names: an earlier stage, `scratch`, a template, an image."""
     steps: Sequence[Step | Later] = field(default_factory=list)
     name: str | None = None
+    """In lower case."""

@@ -4,13 +4,15 @@ import tarfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict
 from functools import partial
 from typing import IO
 
+from storage.maps import Volume
 from storage.oci import errors as oci
 from storage.oci import images, tars
 from storage.oci.references import Reference, registry_name
-from storage.oci.registry import Origin, Registry
+from storage.oci.registry import Blob, Origin, Registry
 from treesearch import errors
 from treesearch.service.building import changes
 from treesearch.service.building.plan import Image, Log
@@ -49,11 +51,16 @@ async def pull(site: Site, wanted: Image, takes_login: bool) -> tuple[str, Shape
             image = await in_thread(images.from_archive, await _plain(site, file), wanted.reference, _architecture())
         else:
             source, reference = wanted.reference or "", Reference.parse(wanted.reference or "")
-            registry = await in_thread(Registry, _origin(reference, site.options.login, takes_login))
+            origin = _origin(reference, site.options.login, takes_login)
+            registry = await in_thread(Registry, origin)
             resources.enter_context(closing(registry))
             image = await in_thread(images.from_registry, registry, reference.version, _architecture())
         if image.is_overlaybd:
-            raise errors.InvalidRequest("this server cannot read overlaybd images")
+            stack = (
+                partial(_stack_stored, site, image) if wanted.archive else partial(_stack_remote, site, image, origin)
+            )
+            what = [layer.descriptor for layer in image.layers], None if wanted.archive else asdict(origin)
+            return *await site.stacked(what, stack), _config(image.process), source
         node = await site.blank(shape := site.shape(Shape()))
         for number, layer in enumerate(image.layers, 1):
             site.log(f"Layer {number} of {len(image.layers)}: {layer.diff_id[:19]}, {layer.size / 2**20:.1f} MiB")
@@ -70,6 +77,21 @@ async def _unpack(site: Site, layer: images.Layer, guest: Guest) -> None:
         if size:
             archive = await in_thread(lambda: tarfile.TarFile(fileobj=plain))
             await changes.send(guest, changes.layer(archive), _progress(site.log, "unpacked", size))
+
+
+async def _stack_remote(site: Site, image: images.Image, origin: Origin) -> tuple[Volume, str, list[str]]:
+    site.log("This is an overlaybd image, so its blocks are fetched as they are read")
+    blobs = [layer.descriptor for layer in image.layers if layer.descriptor]
+    return await site.context.worker.stack_foreign([asdict(Blob(origin, blob.digest, blob.size)) for blob in blobs])
+
+
+async def _stack_stored(site: Site, image: images.Image) -> tuple[Volume, str, list[str]]:
+    files = []
+    for layer in image.layers:
+        chunks = images.verified(layer.fetch(), layer.diff_id)
+        await _write(chunks, file := site.scratch(), _progress(site.log, "copied", layer.size))
+        files.append({"digest": layer.diff_id, "file": file.name})
+    return await site.context.worker.stack_foreign(files)
 
 
 async def _plain(site: Site, file: IO[bytes]) -> IO[bytes]:

@@ -4,13 +4,13 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import IO
 
 from storage.maps import Volume
 from treesearch.errors import InvalidRequest
 from treesearch.lineage.templates import Template
 from treesearch.network import Network
+from treesearch.records import Size, Timings
 from treesearch.service.building.cache import Cache
 from treesearch.service.building.plan import Log
 from treesearch.service.context import Context, Guest
@@ -31,13 +31,12 @@ class Site:
         self._cache, self._resources = cache, resources
         wanted = context.settings.network if options.network is None else options.network
         if wanted and not context.settings.network:
-            raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=1")
+            raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")
         self.network = Network() if wanted is True else wanted or None
 
     def scratch(self) -> IO[bytes]:
-        """It has no name, so not even a crash leaves it behind."""
-        folder: Path = self.context.settings.data_dir
-        return self._resources.enter_context(tempfile.TemporaryFile(dir=folder))
+        """Gone once it is closed, the build ends or the server starts again."""
+        return self._resources.enter_context(tempfile.NamedTemporaryFile(dir=self.context.settings.data_dir / "run"))
 
     def shape(self, inherited: Shape) -> Shape:
         chosen = self.options.model_dump(include={"vcpus", "memory_mib", "disk_mib"}, exclude_none=True)
@@ -59,12 +58,34 @@ class Site:
 
         return (await self.child(await self.images(shape), ("blank", shape.disk_mib), make))[0]
 
+    async def stacked(
+        self, what: object, stack: Callable[[], Awaitable[tuple[Volume, str, list[str]]]]
+    ) -> tuple[str, Shape]:
+        """A disk that is made of overlaybd layers as they are. It brings its own size, which can only grow."""
+
+        def fitting(disk: Volume) -> Shape:
+            return replace(self.shape(Shape()), disk_mib=disk.size >> 20)
+
+        async def make() -> Capture:
+            disk, lease, blobs = await stack()
+            try:
+                bare = await self.bare(fitting(disk))
+            except BaseException:
+                await self.context.worker.release(lease, abandon=True)
+                raise
+            return Capture(bare.model_copy(update={"disk": disk}), lease, blobs, Size(), Timings())
+
+        node, _ = await self.child(await self.images(Shape()), what, make)
+        shape = fitting(self.disk(node))
+        shape = replace(shape, disk_mib=max(shape.disk_mib, self.options.disk_mib or 0))
+        return await self.grown(node, shape), shape
+
     async def of_template(self, template: Template, shape: Shape) -> str:
         """Its disk as it would be after a clean shutdown."""
 
         async def make() -> Capture:
             bare = await self.bare(replace(shape, disk_mib=template.manifest.shape.disk_mib))
-            async with self._open(template.manifest, None) as guest:
+            async with self._open(template.manifest) as guest:
                 return await self._seal(bare, guest)
 
         return await self.grown((await self.child(await self._root(template), "sealed", make))[0], shape)
@@ -79,7 +100,7 @@ class Site:
         wider, _ = await self.child(node, ("wider", size), lambda: self.context.worker.grow_disk(bare, disk))
 
         async def resize() -> Capture:
-            async with self.guest(wider, shape, grow_to=size) as guest:
+            async with self.guest(wider, shape, only_disk=True, grow_to=size) as guest:
                 return await self._seal(bare, guest)
 
         return (await self.child(wider, "resized", resize))[0]
@@ -104,6 +125,9 @@ class Site:
             self.log("cached")
         return node
 
+    def find(self, parent: str, what: object) -> str | None:
+        return self._cache.find(parent, what, self._resources)
+
     async def child(
         self, parent: str, what: object, make: Callable[[], Awaitable[Capture]], afresh: bool = False
     ) -> tuple[str, bool]:
@@ -113,10 +137,8 @@ class Site:
     async def guest(self, node: str, shape: Shape, online: bool = False, **attach: object) -> AsyncIterator[Guest]:
         """A VM that has just mounted the node's disk."""
         manifest = (await self.bare(shape)).model_copy(update={"disk": self.disk(node)})
-        async with self._open(manifest, None) as guest:
+        async with self._open(manifest, self.network if online else None) as guest:
             await guest.call("attach", _SLOW, **attach)
-            if online and self.network:
-                await guest.worker.set_network(guest.vm, self.network)
             yield guest
 
     async def _root(self, template: Template) -> str:
@@ -128,7 +150,7 @@ class Site:
         return await guest.worker.save_disk(bare, guest.vm)
 
     @asynccontextmanager
-    async def _open(self, manifest: Manifest, network: Network | None) -> AsyncIterator[Guest]:
+    async def _open(self, manifest: Manifest, network: Network | None = None) -> AsyncIterator[Guest]:
         worker = self.context.worker
         vm = await worker.open(manifest, network)
         try:

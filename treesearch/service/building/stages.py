@@ -1,10 +1,10 @@
 """Carrying out a plan's stages, each only if something needs it."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from storage.oci.tars import reading, rooted
 from treesearch.errors import BuildFailed, InvalidRequest, NotFound, TreesearchError
@@ -32,7 +32,7 @@ from vmm.tasks import in_thread
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OFFLINE = (
-    "\nThe step had no network. If it needs one, start the server with TREESEARCH_NETWORK=1 and leave `network` on."
+    "\nThe step had no network. If it needs one, start the server with TREESEARCH_NETWORK=true and leave `network` on."
 )
 
 
@@ -60,11 +60,11 @@ class Stages:
         if index not in self._done:
             stage = self._stages[index]
             self._site.log(f"FROM {stage.base if isinstance(stage.base, str) else stage.base.reference or 'archive'}")
-            state = await self._base(stage.base, index)
+            state = await self._base(stage.base, index, takes_login=index == self._main())
             for step in stage.steps:
                 self._site.log(title := _title(step))
                 try:
-                    with pulling.translating():
+                    with pulling.translating(), reading("a source"):
                         variables = {"PATH": _PATH} | state.args | state.config.env
                         await self._apply(state, step.step(variables) if isinstance(step, Later) else step, index)
                 except TreesearchError as error:
@@ -73,11 +73,11 @@ class Stages:
             self._done[index] = state
         return self._done[index]
 
-    async def _base(self, base: str | Image, before: int) -> State:
+    async def _base(self, base: str | Image, before: int, takes_login: bool = False) -> State:
         site = self._site
         if isinstance(base, str):
             for index in reversed(range(before)):
-                if base.lower() in (str(index), (self._stages[index].name or str(index)).lower()):
+                if self._is_called(index, base):
                     earlier = await self.build(index)
                     return replace(earlier, config=earlier.config.model_copy(deep=True), has_cmd=False)
             if base == "scratch":
@@ -87,14 +87,16 @@ class Stages:
                 warming = {name: known.get(name) for name in ("start", "ready")}
                 return State(await site.of_template(template, shape), shape, Config(**known), base, warming)
         image = Image(base) if isinstance(base, str) else base
-        return State(*await pulling.pull(site, image, takes_login=before == self._main()))
+        return State(*await pulling.pull(site, image, takes_login))
+
+    def _is_called(self, index: int, name: str | Image) -> bool:
+        return isinstance(name, str) and name.lower() in (str(index), self._stages[index].name)
 
     def _main(self) -> int:
         """The stage whose base the last one descends from."""
         index = len(self._stages) - 1
         for earlier in reversed(range(index)):
-            base, name = self._stages[index].base, self._stages[earlier].name
-            if isinstance(base, str) and name and base.lower() == name.lower():
+            if self._is_called(earlier, self._stages[index].base):
                 index = earlier
         return index
 
@@ -128,33 +130,41 @@ class Stages:
             hint = "" if site.network else _OFFLINE
             await commands.run(guest, step.command, site.options.timeout, hint, site.log, **where)
 
-        await self._step(state, ("run", step.command, where), work, online=True)
+        await self._step(state, ("run", step.command, where, site.network), work, online=True)
 
     async def _copy(self, state: State, step: Copy, index: int) -> None:
         site, workdir = self._site, state.config.workdir or "/"
-        if isinstance(step.origin, str):
-            other = await self._base(step.origin, index)
-            async with site.guest(other.node, other.shape, only_disk=True) as guest:
-                files, sources = await copy_out(guest, step.sources, site.scratch())
-            identity = other.node, sources
-        else:
-            files = await self._open(step.origin or self._context)
-            sources = await in_thread(files.match, step.sources)
-            identity = await in_thread(files.fingerprint, sources), sources
-        what = "copy", identity, workdir, step.destination, step.owner, step.mode, step.extract
-        await self._step(state, what, lambda guest: copy_in(guest, files, sources, step, workdir, site.scratch()))
+        placing = workdir, step.destination, step.owner, step.mode, step.extract
+        with site.scratch() as source_file, site.scratch() as nested_file:
+            if isinstance(step.origin, str):
+                if any(self._is_called(at, step.origin) for at in range(index, len(self._stages))):
+                    raise InvalidRequest(f"{step.origin} is not an earlier stage")
+                other = await self._base(step.origin, index)
+                what: object = "from", other.node, step.sources, placing
+                if not site.options.no_cache and (cached := site.find(state.node, what)):
+                    state.node = cached
+                    return site.log("cached")
+                async with site.guest(other.node, other.shape, only_disk=True) as guest:
+                    files, sources = await copy_out(guest, step.sources, source_file)
+            else:
+                files = await self._open(step.origin or self._context, source_file)
+                sources = await in_thread(files.match, step.sources)
+                what = "copy", await in_thread(files.fingerprint, sources), sources, placing
+            await self._step(state, what, lambda guest: copy_in(guest, files, sources, step, workdir, nested_file))
 
-    async def _open(self, origin: Path | dict[str, str] | None) -> Files:
+    async def _open(self, origin: Path | dict[str, str] | None, scratch: IO[bytes]) -> Files:
         if origin is None:
             raise InvalidRequest("the build has no context to copy from")
         if isinstance(origin, dict):
-            return Files.of(origin, self._site.scratch())
+            return Files.of(origin, scratch)
         if origin not in self._files:
             with reading("the context"):
                 self._files[origin] = await in_thread(Files.of, origin, self._site.scratch())
         return self._files[origin]
 
-    async def _step(self, state: State, what: object, work: Any, online: bool = False) -> None:
+    async def _step(
+        self, state: State, what: object, work: Callable[[Guest], Awaitable[None]], online: bool = False
+    ) -> None:
         state.node = await self._site.step(state.node, state.shape, what, work, self._site.options.no_cache, online)
 
 

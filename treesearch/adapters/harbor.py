@@ -1,0 +1,186 @@
+"""Harbor's trials in sandboxes: `harbor run --env treesearch.adapters.harbor:TreesearchEnvironment`."""
+
+import asyncio
+import base64
+import math
+import shlex
+import tarfile
+import uuid
+from collections.abc import Iterable
+from io import BytesIO
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from harbor.environments import definition
+from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError, transfer_tar_filter
+from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
+
+from treesearch import AsyncClient, InvalidRequest, TreesearchError
+from treesearch.sdk.archives import opened, packed, pieces
+
+_LONGEST = 86400
+_PIECE = 4 << 20
+_USUAL_DISK_MIB = 8192
+_BASH_IF_ANY = 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"'
+
+
+class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
+    """With `--ek offline=true`, a task that asks for a network runs without one."""
+
+    sandbox: Any = None
+    """The trial's sandbox, of an `AsyncClient`. An agent may checkpoint it, branch and roll back."""
+
+    def __init__(self, *arguments: Any, offline: bool = False, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._offline = offline
+        self._client: AsyncClient | None = None
+        self._tree: Any = None
+
+    @staticmethod
+    def type() -> str:
+        return "treesearch"
+
+    @property
+    def capabilities(self) -> EnvironmentCapabilities:
+        kinds = "hostnames", "wildcard_hostnames", "ipv4_addresses", "ipv4_cidrs"
+        allowed = {f"network_allowlist_{kind}": True for kind in kinds}
+        return EnvironmentCapabilities(disable_internet=True, network_allowlist=True, **allowed)
+
+    @classmethod
+    def resource_capabilities(cls) -> EnvironmentResourceCapabilities:
+        return EnvironmentResourceCapabilities(cpu_limit=True, memory_limit=True)
+
+    def _validate_definition(self) -> None:
+        if (self.environment_dir / definition.COMPOSE_FILE_NAME).exists():
+            raise ValueError(f"{self.environment_dir} uses Docker Compose, and a sandbox is one machine")
+        image = self.task_env_config.docker_image
+        definition.require_agent_environment_definition(self.environment_dir, docker_image=image)
+
+    async def start(self, force_build: bool) -> None:
+        self._client = client = AsyncClient()
+        template = await self._build(client, force_build)
+        try:
+            self._tree = await client.tree(None, template, network=self._network(), metadata={"trial": self.session_id})
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{error}. To run the task with no network, add `--ek offline=true`") from error
+        [self.sandbox] = await self._tree.root.branch()
+        if workdir := self.task_env_config.workdir:
+            await self._as_root("mkdir -p {}", workdir)
+        await self.ensure_dirs(self._mount_targets(writable_only=True))
+        await self._upload_environment_dir_after_start()
+
+    async def stop(self, delete: bool) -> None:
+        """Unless it is deleted, the trial's last state stays as a node, which can be expanded."""
+        client, tree, sandbox = self._client, self._tree, self.sandbox
+        self._client = self._tree = self.sandbox = None
+        if client:
+            async with client:
+                if sandbox:
+                    async with sandbox:
+                        if not delete:
+                            self.logger.info("The trial ended at node %s", (await sandbox.checkpoint()).id)
+                if tree and delete:
+                    await tree.delete()
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        user = self._resolve_user(user)
+        seen = await self.sandbox.run(
+            ["/bin/sh", "-c", _BASH_IF_ANY, command],
+            cwd=cwd or self.task_env_config.workdir,
+            env=self._merge_env(env),
+            user=None if user is None else str(user),
+            timeout=min(timeout_sec or _LONGEST, _LONGEST),
+        )
+        if seen.timed_out:
+            raise RuntimeError(f"Command timed out after {timeout_sec} seconds")  # As Harbor's Docker back end does.
+        return ExecResult(stdout=seen.stdout, stderr=seen.stderr, return_code=seen.exit_code)
+
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None:
+        with opened(source := Path(source_path)) as file:
+            staged = await self._stage(pieces(file))
+        mode, folder = f"{source.stat().st_mode & 0o7777:o}", str(PurePosixPath(target_path).parent)
+        await self._as_root("mkdir -p {0} && chmod {1} {2} && mv {2} {3}", folder, mode, staged, target_path)
+
+    async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
+        staged = await self._stage(packed(Path(source_dir)))
+        await self._as_root("mkdir -p {0} && tar -xf {1} -C {0} && rm {1}", target_dir, staged)
+
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        data, target = await self._output_of("cat < {}", source_path), Path(target_path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        await asyncio.to_thread(target.write_bytes, data)
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        # GNU tar exits with 1 if a file changes as it is read, which a live log does.
+        data = await self._output_of("cd {} && {{ tar -cf - . || [ $? = 1 ]; }}", source_dir)
+        Path(target_dir).mkdir(parents=True, exist_ok=True)
+        with tarfile.open(fileobj=BytesIO(data), mode="r:") as archive:
+            await asyncio.to_thread(archive.extractall, target_dir, filter=transfer_tar_filter)
+
+    async def _build(self, client: AsyncClient, afresh: bool) -> str:
+        cpus, memory, disk = self._effective_cpus, self._effective_memory_mb, self._effective_storage_mb or 0
+        shape = {
+            "vcpus": cpus and math.ceil(cpus),
+            "memory_mib": memory,
+            "disk_mib": disk if disk > _USUAL_DISK_MIB else None,
+        }
+        name = "-".join([f"harbor/{self.environment_id}", *(str(size or 0) for size in shape.values())])
+        folder, image = self.environment_dir, self.task_env_config.docker_image
+        try:
+            if definition.should_use_prebuilt_docker_image(folder, docker_image=image, force_build=afresh):
+                await client.pull(f"docker://{image}", name, on_log=self.logger.debug, **shape)
+            else:
+                await client.build(folder, name, no_cache=afresh, on_log=self.logger.debug, **shape)
+        except InvalidRequest as error:
+            raise SandboxBuildFailedError(str(error)) from error
+        return name
+
+    def _network(self) -> dict[str, list[str]] | bool:
+        if self._offline or self._network_disabled:
+            return False
+        return self._network_is_public or {"allow": self.network_policy.allowed_hosts, "deny": ["0.0.0.0/0"]}
+
+    async def _stage(self, chunks: Iterable[bytes]) -> str:
+        """Put bytes in a new file, in requests of a bounded size."""
+        path, remaining = _temporary(), iter(chunks)
+
+        def take() -> bytes:
+            data = bytearray()
+            while len(data) < _PIECE and (chunk := next(remaining, None)) is not None:
+                data += chunk
+            return bytes(data)
+
+        while True:
+            content = {"base64": base64.b64encode(data := await asyncio.to_thread(take)).decode()}
+            await self._require({"write": {f"{path}.part": content}})
+            await self._as_root("cat {0}.part >> {0} && rm {0}.part", path)
+            if len(data) < _PIECE:
+                return path
+
+    async def _output_of(self, line: str, argument: str) -> bytes:
+        """All that a command of root's prints, however long."""
+        path = _temporary()
+        try:
+            await self._as_root(f"({line}) > {path}", argument)
+            return bytes(await self.sandbox.read(path))
+        finally:
+            await self._as_root("rm -f {}", path)
+
+    async def _as_root(self, line: str, *arguments: str) -> None:
+        await self._require({"run": line.format(*map(shlex.quote, arguments))})
+
+    async def _require(self, action: dict[str, Any]) -> None:
+        seen = await self.sandbox.run(action, user="root", timeout=_LONGEST)
+        if seen.exit_code:
+            raise TreesearchError(f"a file transfer failed in the sandbox: {seen.stderr.strip()}")
+
+
+def _temporary() -> str:
+    return f"/tmp/harbor-{uuid.uuid4().hex}"

@@ -43,9 +43,9 @@ class Jobs:
             raise error
         return True
 
-    def join(self, ignoring: type[Exception] | tuple[()] = ()) -> None:
+    def join(self, *ignored: type[Exception]) -> None:
         while self.running:
-            with suppress(ignoring):
+            with suppress(*ignored):
                 self.wait()
 
     def _run(self, work: Callable[..., object], *arguments: Any) -> None:

@@ -82,10 +82,10 @@ class Search:
                 self.jobs.join()
             except _Stop as stop:
                 reason = str(stop)
-                self.jobs.join(ignoring=_Stop)
+                self.jobs.join(_Stop)
         except Exception:
             self._ending = True
-            self.jobs.join(ignoring=Exception)
+            self.jobs.join(Exception)
             raise
         finally:
             self._ending = True

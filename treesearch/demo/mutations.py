@@ -90,7 +90,7 @@ def _variants(parent: ast.AST, node: Any, names: list[str]) -> Iterator[ast.AST]
             yield from (ast.Break(), ast.Continue(), ast.Pass())
         case ast.AugAssign() | ast.Assign() | ast.Expr(value=ast.Call()):
             yield ast.Pass()
-    if node is getattr(parent, "test", None):
+    if isinstance(parent, ast.If | ast.IfExp | ast.While) and node is parent.test:
         yield from (ast.UnaryOp(ast.Not(), node), ast.Constant(True))
     elif _may_be_number(parent, node):
         yield from (ast.BinOp(node, ast.Add(), _ONE), ast.BinOp(node, ast.Sub(), _ONE))

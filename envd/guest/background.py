@@ -140,8 +140,8 @@ def output(pid: int, offset: int | None = None) -> Waiting[Tracked]:
     return Tracked(reply, partial(transcript.mark_delivered, offset))
 
 
-@operation("attach")
-def attach(pid: int) -> Waiting[None]:
+@operation("keep_output")
+def keep_output(pid: int) -> Waiting[None]:
     """Never answers. While it waits, no unread output is dropped."""
     return _find(pid).streams.transcript.attach()
 

@@ -1,5 +1,7 @@
 """What E2B's clients send to a sandbox: envd's protocol, the code interpreter's, and traffic to any other port."""
 
+import asyncio
+
 from fastapi import FastAPI
 
 from api.e2b.data.routing import SandboxTraffic
@@ -7,4 +9,6 @@ from api.e2b.data.routing import SandboxTraffic
 
 def install(app: FastAPI) -> None:
     """Call it after any other middleware is added, so that it comes first."""
-    app.add_middleware(SandboxTraffic, service=app.state.service, keys=app.state.keys)
+    state = app.state
+    state.stopping = asyncio.Event()
+    app.add_middleware(SandboxTraffic, service=state.service, keys=state.keys, stopping=state.stopping)

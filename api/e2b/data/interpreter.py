@@ -17,10 +17,7 @@ from api.e2b.data import tunnel
 from api.e2b.data.exchange import Exchange, Message
 from api.e2b.data.processes import HIDDEN, Output, Started, running
 from api.e2b.data.target import Target
-from api.e2b.data.template import ensure_template
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
-
-__all__ = ["ensure_template", "serve"]
 
 _LANGUAGES = {"python": "python", "python3": "python", "py": "python", "bash": "bash", "sh": "bash"}
 _ARCHIVE = "/dev/shm/.treesearch-kernel.zip"

@@ -215,7 +215,7 @@ async def _follow(call: Call, pid: int, offset: int | None) -> None:
                 raise
             size = sum(len(data) for _, data in output.chunks)
             if sent < _MAY_BLOCK <= sent + size:
-                await stack.enter_async_context(alongside(target.wait_on("attach", pid=pid)))
+                await stack.enter_async_context(alongside(target.wait_on("keep_output", pid=pid)))
             offset, sent = output.offset, sent + size
             for stream, data in output.chunks:
                 await call.emit({"event": {"data": {stream: b64encode(data).decode()}}})

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import h11
@@ -14,11 +13,13 @@ from websockets.uri import parse_uri
 
 from api.e2b.data.exchange import INERT, Exchange, RawHeaders, race
 from api.e2b.data.tunnel import PortFailed, Tunnel
-from treesearch.errors import InvalidRequest
+from api.keys import Keys
+from treesearch.errors import InvalidRequest, Unauthorized
 
 _MAX_HEAD = 1 << 17
 _MAX_WEBSOCKET_MESSAGE = 16 << 20
 
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 _PER_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade", b"expect"}
 _FOR_THE_SERVER = {b"x-api-key", b"x-access-token", b"e2b-traffic-access-token", b"proxy-authorization"}
 # The web server adds the first two itself. The others would reach beyond the guest's own name.
@@ -30,22 +31,29 @@ _NOT_ON_OUR_ORIGIN = {b"set-cookie", b"cache-control", b"service-worker-allowed"
 class Border:
     """Decides which headers cross between a client and a guest."""
 
-    is_key: Callable[[str], bool]
+    keys: Keys
     own_origin: bool
     """The request came to the server's own name, and not to one of the sandbox's."""
 
     def inward(self, headers: RawHeaders) -> RawHeaders:
         dropped = _per_hop(headers) | _FOR_THE_SERVER | ({b"cookie"} if self.own_origin else set())
-        return [(name, value) for name, value in headers if name not in dropped and not self._holds_key(value)]
+        if any(name == b"authorization" and self.is_ours(value.decode("latin-1")) for name, value in headers):
+            dropped.add(b"authorization")
+        return [(name, value) for name, value in headers if name not in dropped]
 
     def outward(self, headers: RawHeaders) -> RawHeaders:
         dropped = _per_hop(headers) | _NOT_PASSED_BACK | (_NOT_ON_OUR_ORIGIN if self.own_origin else set())
-        kept = [(name, value) for name, value in headers if name not in dropped]
+        kept = [(name, value) for name, value in headers if name not in dropped and not _CONTROL.search(value)]
         kept = [(name, _for_one_host(value) if name == b"set-cookie" else value) for name, value in kept]
         return kept + INERT if self.own_origin else kept
 
-    def _holds_key(self, value: bytes) -> bool:
-        return any(map(self.is_key, re.split(r"[ ,;=]+", value.decode("latin-1"))))
+    def is_ours(self, credential: str) -> bool:
+        """Whether it ends in one of the server's keys, or in a viewer's token."""
+        try:
+            self.keys.identify(credential.rpartition(" ")[2])
+        except Unauthorized:
+            return False
+        return True
 
 
 async def forward_http(exchange: Exchange, tunnel: Tunnel, border: Border) -> None:
@@ -75,7 +83,7 @@ async def forward_http(exchange: Exchange, tunnel: Tunnel, border: Border) -> No
                 if event.status_code > 599:
                     raise PortFailed(f"the program in the sandbox answered with status {event.status_code}")
                 given = list(event.headers)
-                if any(name == b"transfer-encoding" for name, _ in given):
+                if event.status_code in (204, 304) or any(name == b"transfer-encoding" for name, _ in given):
                     given = [(name, value) for name, value in given if name != b"content-length"]
                 await exchange.begin(event.status_code, border.outward(given))
             elif isinstance(event, h11.Data):
@@ -91,8 +99,9 @@ async def forward_http(exchange: Exchange, tunnel: Tunnel, border: Border) -> No
 class WebSocketRelay:
     def __init__(self, scope: Scope, receive: Receive, send: Send, border: Border) -> None:
         self._scope, self._receive, self._send, self._border = scope, receive, send, border
+        offered = [name for name in scope["subprotocols"] if not border.is_ours(name)]
         self._protocol = ClientProtocol(
-            parse_uri("ws://localhost"), subprotocols=scope["subprotocols"] or None, max_size=_MAX_WEBSOCKET_MESSAGE
+            parse_uri("ws://localhost"), subprotocols=offered or None, max_size=_MAX_WEBSOCKET_MESSAGE
         )
         self._writing = asyncio.Lock()
         self.accepted = False

@@ -1,5 +1,6 @@
 """Tells a sandbox's traffic from the server's own, and checks that it may pass."""
 
+import asyncio
 import hashlib
 import re
 import secrets
@@ -12,17 +13,18 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from api.e2b.data import filesystem, interpreter, processes, rpc, transfers, tunnel  # noqa: F401
-from api.e2b.data.exchange import Exchange
+from api.e2b.data.exchange import Exchange, race
 from api.e2b.data.proxy import Border, WebSocketRelay, forward_http
 from api.e2b.data.target import NotRunning, is_running, visit
 from api.errors import error_response
-from api.gate import Keys
-from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unauthorized
+from api.keys import Keys
+from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unauthorized, Unreachable
 from treesearch.service import Service
 from treesearch.service.sandboxes import Access
 
 ENVD_PORT, INTERPRETER_PORT = 49983, 49999
 
+_GRACE = 3
 _HOST_NAME = re.compile(rb"(\d{1,5})-([0-9a-f]{16})\.", re.IGNORECASE)
 
 
@@ -49,8 +51,8 @@ def _address(scope: Scope) -> _Address | None:
 
 
 class SandboxTraffic:
-    def __init__(self, app: ASGIApp, service: Service, keys: Keys) -> None:
-        self._app, self._service, self._keys = app, service, keys
+    def __init__(self, app: ASGIApp, service: Service, keys: Keys, stopping: asyncio.Event) -> None:
+        self._app, self._service, self._keys, self._stopping = app, service, keys, stopping
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or not (address := _address(scope)):
@@ -61,12 +63,18 @@ class SandboxTraffic:
         else:
             exchange = Exchange(scope, receive, send)
             try:
-                await self._http(exchange, address)
+                await race(self._http(exchange, address), self._cut_off())
             except ClientDisconnect:
                 pass
             except TreesearchError as error:
                 if not exchange.begun:  # Otherwise the reply is left unfinished, which tells the client.
                     await exchange.answer(error.to_json(), error.code)
+
+    async def _cut_off(self) -> None:
+        """A stream may never end, and the sandboxes are saved only once every request has."""
+        await self._stopping.wait()
+        await asyncio.sleep(_GRACE)
+        raise Unreachable("the server is stopping")
 
     async def _http(self, exchange: Exchange, address: _Address) -> None:
         sandbox, port = address.sandbox or self._signer(exchange), _port(address)
@@ -81,7 +89,7 @@ class SandboxTraffic:
             async with visit(self._service, sandbox) as target:
                 return await interpreter.serve(exchange, target)
         async with visit(self._service, sandbox) as target, tunnel.connect(target, port) as connection:
-            await forward_http(exchange, connection, Border(self._is_key, address.own_origin))
+            await forward_http(exchange, connection, Border(self._keys, address.own_origin))
 
     async def _envd(self, exchange: Exchange, sandbox: str, access: Access) -> None:
         method, path = exchange.method, exchange.scope["path"]
@@ -104,7 +112,7 @@ class SandboxTraffic:
                 await transfers.upload(exchange, target)
 
     async def _websocket(self, scope: Scope, receive: Receive, send: Send, address: _Address) -> None:
-        relay = WebSocketRelay(scope, receive, send, Border(self._is_key, address.own_origin))
+        relay = WebSocketRelay(scope, receive, send, Border(self._keys, address.own_origin))
         try:
             if not address.sandbox or (port := _port(address)) in (ENVD_PORT, INTERPRETER_PORT):
                 raise NotFound("there is no WebSocket here")
@@ -118,20 +126,14 @@ class SandboxTraffic:
                 await error_response(error)(scope, receive, send)
 
     def _signer(self, exchange: Exchange) -> str:
-        return _require_signature(exchange, self._service.sandboxes.all_access())
+        signed = "signature" in exchange.query_params
+        return _require_signature(exchange, self._service.sandboxes.all_access() if signed else {})
 
     def _access(self, sandbox: str) -> Access:
         try:
             return self._service.sandboxes.access(sandbox)
         except NotFound:
             raise NotRunning(sandbox) from None
-
-    def _is_key(self, text: str) -> bool:
-        try:
-            self._keys.require(text)
-        except Unauthorized:
-            return False
-        return True
 
 
 def _port(address: _Address) -> int:

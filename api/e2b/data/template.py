@@ -9,9 +9,12 @@ from treesearch.service import Service
 
 NAME = "code-interpreter-v1"
 
-_PACKAGES = ("python3-matplotlib", "python3-numpy", "python3-pandas")
-# This builds matplotlib's list of fonts, and leaves the libraries in the page cache.
-_WARM_UP = "sudo -Hu user python3 -c 'import matplotlib.pyplot, pandas'; "
+_PACKAGES = ("python3-matplotlib", "python3-numpy", "python3-pandas", "python3-pip")
+# Let pip install where a running context will look. Then have matplotlib list its fonts, and fill the page cache.
+_WARM_UP = """
+rm /usr/lib/python3*/EXTERNALLY-MANAGED
+sudo -Hu user sh -c 'mkdir -p "$(python3 -m site --user-site)"; python3 -c "import matplotlib.pyplot, pandas"'
+"""
 _PATIENCE = 45
 """The SDKs give up on a request after 60 seconds, but repeat one that is answered with 429."""
 _MARK = "built-in:"

@@ -48,6 +48,9 @@ class Handler(BaseHTTPRequestHandler):
         released.release()
         self.reply(204, {})
 
+    def get_unchanged(self):
+        self.reply(304, {"Content-Length": 5, "X-Odd": "\x01"})
+
     def get_garbage(self):
         self.wfile.write(b"not HTTP\r\n\r\n")
 
@@ -59,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
         key = self.headers["Sec-WebSocket-Key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
         accept = base64.b64encode(hashlib.sha1(key.encode()).digest()).decode()
         headers = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Accept": accept}
-        self.reply(101, headers | {"Sec-WebSocket-Protocol": "chat"})
+        self.reply(101, headers | {"Sec-WebSocket-Protocol": self.headers["Sec-WebSocket-Protocol"].split()[-1]})
         self.close_connection = True
         while head := self.rfile.read(2):
             extended = self.rfile.read({126: 2, 127: 8}.get(head[1] & 127, 0))

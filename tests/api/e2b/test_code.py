@@ -144,6 +144,17 @@ async def test_async_cells_take_turns():
         assert [each.id for each in await box.list_code_contexts()] == ["python"]
 
 
+INSTALL = """
+import zipfile
+with zipfile.ZipFile("tiny-1-py3-none-any.whl", "w") as wheel:
+    wheel.writestr("tiny.py", "size = 7")
+    wheel.writestr("tiny-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: tiny\\nVersion: 1")
+    wheel.writestr("tiny-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true")
+    wheel.writestr("tiny-1.dist-info/RECORD", "")
+%pip install --no-index tiny-1-py3-none-any.whl
+import tiny
+tiny.size
+"""
 CHARTS = """
 _, ((a, b), (c, d)) = plt.subplots(2, 2)
 a.bar(["x", "y"], [3, 4], label="sales")
@@ -165,6 +176,7 @@ def test_the_default_template_is_built_on_first_use_and_draws():
     with box:
         [table] = box.run_code("import numpy, pandas; pandas.DataFrame({'a': numpy.arange(2)})").results
         assert table.data == {"a": [0, 1]} and "<table" in table.html
+        assert box.run_code(INSTALL).text == "7"
         code = "%matplotlib inline\nimport matplotlib.pyplot as plt\nplt.plot([1, 2], [3, 4])\nplt.xlabel('Time (s)')"
         execution = box.run_code(f"{code}\nplt.show()")
         [line] = execution.results

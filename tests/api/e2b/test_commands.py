@@ -2,12 +2,16 @@
 
 import asyncio
 import json
+import re
 import struct
+import time
+from base64 import b64decode
 from itertools import islice
 
 import e2b
 import httpx
 import pytest
+from connectrpc.errors import ConnectError
 from e2b import AsyncSandbox, CommandExitException, PtySize, Sandbox
 
 
@@ -25,6 +29,13 @@ def post(client, sandbox, method, token=None, **request):
     headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token or sandbox._envd_access_token}
     headers |= {"Content-Type": "application/json"} | request.pop("headers", {})
     return httpx.post(f"{client.url}/process.Process/{method}", headers=headers, timeout=120, **request)
+
+
+def start(client, sandbox, message):
+    headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
+    headers |= {"Content-Type": "application/connect+json", "Keepalive-Ping-Interval": "1"}
+    content = struct.pack(">BI", 0, len(body := json.dumps(message).encode())) + body
+    return httpx.stream("POST", f"{client.url}/process.Process/Start", headers=headers, content=content, timeout=120)
 
 
 def test_run_gives_output_status_user_folder_and_variables(commands):
@@ -148,11 +159,7 @@ async def test_async_terminals(box):
 
 
 def test_a_quiet_stream_is_kept_alive_and_a_tag_selects_a_process(client, shared_sandbox):
-    body = json.dumps({"process": {"cmd": "sleep", "args": ["1000"]}, "tag": "mine"}).encode()
-    headers = {"E2b-Sandbox-Id": shared_sandbox.sandbox_id, "X-Access-Token": shared_sandbox._envd_access_token}
-    headers |= {"Content-Type": "application/connect+json", "Keepalive-Ping-Interval": "1"}
-    url, content = f"{client.url}/process.Process/Start", struct.pack(">BI", 0, len(body)) + body
-    with httpx.stream("POST", url, headers=headers, content=content, timeout=120) as reply:
+    with start(client, shared_sandbox, {"process": {"cmd": "sleep", "args": ["1000"]}, "tag": "mine"}) as reply:
         pieces = reply.iter_raw()
         assert any(b"keepalive" in piece for piece in pieces)
         post(client, shared_sandbox, "SendSignal", json={"process": {"tag": "mine"}, "signal": "SIGNAL_SIGTERM"})
@@ -232,8 +239,29 @@ async def test_every_line_arrives_once_across_twelve_pauses():
 
 
 @pytest.mark.slow
-def test_a_reader_that_stalls_holds_the_command_up_and_loses_nothing(commands):
-    handle = commands.run("head -c 40000000 /dev/zero; touch /tmp/flooded", background=True, timeout=0)
-    # The wait outlasts the time for which envd keeps output for a reader that it has not heard from.
-    assert commands.run("sleep 25; ls /tmp", timeout=0).stdout.count("flooded") == 0
-    assert len(handle.wait().stdout) == 40_000_000
+def test_an_open_stream_does_not_hold_up_a_restart(server, use_server):
+    use_server(server.start())
+    sandbox = Sandbox.create(timeout=3600)
+    handle = sandbox.commands.run("cat", background=True, stdin=True, timeout=0)
+    began = time.monotonic()
+    server.process.terminate()
+    with pytest.raises((e2b.SandboxException, ConnectError)):
+        handle.wait()
+    assert time.monotonic() - began < 25  # The server would otherwise wait 30 s for it.
+    server.process.wait()
+    server.stop()
+    use_server(server.start())
+    handle = Sandbox.connect(sandbox.sandbox_id).commands.connect(handle.pid)
+    handle.send_stdin("still here")
+    handle.close_stdin()
+    assert handle.wait().stdout == "still here"
+
+
+@pytest.mark.slow
+def test_a_reader_that_stalls_holds_the_command_up_and_loses_nothing(client, shared_sandbox, commands):
+    flood = {"cmd": "sh", "args": ["-c", "head -c 20000000 /dev/zero; touch /tmp/flooded"]}
+    with start(client, shared_sandbox, {"process": flood}) as reply:
+        # The wait outlasts the time for which envd keeps output for a reader that it has not heard from.
+        assert "flooded" not in commands.run("sleep 25; ls /tmp", timeout=0).stdout
+        pieces = re.findall(rb'"stdout": "([^"]*)"', reply.read())
+    assert sum(len(b64decode(piece)) for piece in pieces) == 20_000_000

@@ -35,7 +35,9 @@ def open_socket(client, sandbox, path="/socket", **options):
     address = httpx.URL(client.url)
     stream = socket.create_connection((address.host, address.port))
     url = f"ws://{sandbox.get_host(8000)}{path}"
-    return connect(url, sock=stream, subprotocols=["other", "chat"], open_timeout=120, proxy=None, **options)
+    return connect(
+        url, sock=stream, subprotocols=["other", "chat", client.api_key], open_timeout=120, proxy=None, **options
+    )
 
 
 def test_any_path_reaches_the_guest_by_name_or_by_header(client, box, web):
@@ -88,7 +90,7 @@ def test_events_arrive_as_they_happen_and_outlast_a_checkpoint(client, box, web)
 
 def test_websockets_carry_messages_and_their_close(client, box):
     with open_socket(client, box) as chat:
-        assert chat.subprotocol == "chat"
+        assert chat.subprotocol == "chat"  # The guest takes the last that it is offered, and never sees the key.
         for message in ("☃", b"\xff", "", os.urandom(600_000)):
             chat.send(message)
             assert chat.recv() == message
@@ -116,6 +118,7 @@ def test_failures_say_what_is_wrong(client, box, web):
     ]:
         reply = web.get("/", headers={"Host": host})
         assert reply.status_code == status and words in reply.json()["message"]
+    assert web.get("/unchanged").status_code == 304
     assert web.get("/garbage").status_code == 502
     with pytest.raises(httpx.RemoteProtocolError):
         web.get("/short")

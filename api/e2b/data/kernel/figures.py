@@ -41,7 +41,7 @@ def formats(figure: Any) -> dict[str, Any]:
 
 
 def _chart(axes: Any) -> dict[str, Any]:
-    chart = {"type": "unknown", "title": axes.get_title() or None, "elements": []}
+    chart: dict[str, Any] = {"type": "unknown", "title": axes.get_title() or None, "elements": []}
     for name, axis in (("x", axes.xaxis), ("y", axes.yaxis)):
         label = axis.get_label_text()
         unit = re.search(r"[(\[]([^()\[\]]+)[)\]]\s*$", label)
@@ -50,7 +50,7 @@ def _chart(axes: Any) -> dict[str, Any]:
         chart[f"{name}_tick_labels"] = [text.get_text() for text in axis.get_ticklabels()]
     wedges = [patch for patch in axes.patches if isinstance(patch, Wedge)]
     bars = [container for container in axes.containers if isinstance(container, BarContainer)]
-    dots = [(each, each.get_offsets()) for each in axes.collections if isinstance(each, PathCollection)]
+    dots: list[Any] = [(each, each.get_offsets()) for each in axes.collections if isinstance(each, PathCollection)]
     lines = [(line, line.get_xydata()) for line in axes.lines]
     if wedges:
         slices = [{"label": w.get_label(), "angle": abs(w.theta2 - w.theta1), "radius": w.r} for w in wedges]
@@ -86,7 +86,8 @@ def _bars(axes: Any, group: Any, number: int) -> list[dict[str, Any]]:
 
 def _boxes(axes: Any) -> list[dict[str, Any]]:
     """A box plot leaves only lines behind. For each box: its outline, two whiskers, two caps, median and outliers."""
-    lines, boxes = list(axes.lines), []
+    lines = list(axes.lines)
+    boxes: list[dict[str, Any]] = []
     step = 6 if axes.patches else 7  # A filled box is a patch.
     for start in range(0, len(lines), step):
         parts = [line.get_xydata() for line in lines[start + step - 6 : start + step]]
@@ -112,4 +113,6 @@ def _scale(axis: Any) -> str:
 
 
 def _values(axis: Any, numbers: Any) -> list[Any]:
-    return [num2date(number).isoformat() for number in numbers] if _scale(axis) == "datetime" else list(numbers)
+    if _scale(axis) != "datetime":
+        return list(numbers)
+    return [num2date(number).isoformat() for number in numbers]  # type: ignore[no-untyped-call]

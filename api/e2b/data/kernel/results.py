@@ -38,8 +38,8 @@ def formats(value: Any) -> dict[str, Any]:
             found[form] = content
     bundle = _offered(value, "_repr_mimebundle_", include=None, exclude=None)
     for kind, content in bundle.items() if isinstance(bundle, dict) else ():
-        if form := {"text/plain": "text", **_FORMS}.get(kind):
-            found[form] = content
+        if kind == "text/plain" or kind in _FORMS:
+            found[_FORMS.get(kind, "text")] = content
         else:
             found.setdefault("extra", {})[kind] = content
     return found

@@ -30,8 +30,8 @@ class _Worker:
         if not self.pid:
             try:
                 os.setpgid(0, 0)
-                for number in (signal.SIGTERM, signal.SIGHUP):
-                    signal.signal(number, signal.SIG_DFL)
+                for handled in (signal.SIGTERM, signal.SIGHUP):
+                    signal.signal(handled, signal.SIG_DFL)
                 for each in (self.line, *private):
                     each.close()
                 for number, (reading, writing) in enumerate(pipes.values(), 1):
@@ -44,7 +44,7 @@ class _Worker:
         os.setpgid(self.pid, self.pid)
         theirs.close()
         self.status: int | None = None
-        self.outputs = {}
+        self.outputs: dict[Any, tuple[str, codecs.IncrementalDecoder]] = {}
         for name, (reading, writing) in pipes.items():
             os.close(writing)
             os.set_blocking(reading, False)

@@ -239,6 +239,16 @@ async def test_every_line_arrives_once_across_twelve_pauses():
 
 
 @pytest.mark.slow
+def test_a_templates_own_user_and_folder_come_first(client, tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM base\nUSER root\nWORKDIR /srv\n")
+    client.build(tmp_path, "as-root")
+    with Sandbox.create("as-root") as sandbox:
+        assert sandbox.commands.run("whoami; pwd").stdout == "root\n/srv\n"
+        assert sandbox.files.write("f", "").path == "/srv/f"
+    client.delete_template("as-root")
+
+
+@pytest.mark.slow
 def test_an_open_stream_does_not_hold_up_a_restart(server, use_server):
     use_server(server.start())
     sandbox = Sandbox.create(timeout=3600)

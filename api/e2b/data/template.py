@@ -15,8 +15,8 @@ _WARM_UP = """
 rm /usr/lib/python3*/EXTERNALLY-MANAGED
 sudo -Hu user sh -c 'mkdir -p "$(python3 -m site --user-site)"; python3 -c "import matplotlib.pyplot, pandas"'
 """
-_PATIENCE = 45
-"""The SDKs give up on a request after 60 seconds, but repeat one that is answered with 429."""
+_PATIENCE = 10
+"""The SDKs try four times within one timeout of 60 seconds, and only the last answer reaches the caller."""
 _MARK = "built-in:"
 
 _builds: WeakKeyDictionary[Service, asyncio.Task[None]] = WeakKeyDictionary()

@@ -6,7 +6,7 @@ from envd.guest.operations import Fields, operation
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-_configured: Fields = {"env": {}, "cwd": None, "user": "root"}
+_configured: Fields = {"env": {}, "cwd": None, "user": None}
 
 
 @operation("configure")
@@ -21,7 +21,8 @@ def configure(env: dict[str, str] | None = None, cwd: str | None = None, user: s
 
 
 def account(user: str | int | None) -> Account:
-    return accounts.find(_configured["user"] if user is None else user)
+    chosen = _configured["user"] if user is None else user
+    return accounts.find("root" if chosen is None else chosen)
 
 
 def environment(user: Account, extra: dict[str, str] | None) -> dict[str, str]:

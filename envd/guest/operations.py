@@ -20,6 +20,7 @@ def operation(name: str) -> Callable[[Handler], Handler]:
     """
 
     def register(handler: Handler) -> Handler:
+        assert name not in HANDLERS, f"two operations are named {name!r}"
         HANDLERS[name] = handler
         return handler
 

@@ -30,9 +30,9 @@ def set_clock(time: float) -> None:
 
 @operation("identify")
 def identify(user: str | None = None) -> Fields:
-    """Who that is, and where they work. With none named, `user` is preferred to root if the guest has one."""
+    """Who that is, and where they work. If neither the caller nor the template names one, `user` is tried first."""
     account = defaults.account(user)
-    if user is None and account is accounts.ROOT:
+    if user is None and defaults.configure()["user"] is None:
         with suppress(Refused):
             account, user = accounts.find("user"), "user"
     return {"user": user or f"{account.uid}:{account.gid}", "home": account.home, "folder": defaults.folder()}

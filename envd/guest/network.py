@@ -25,7 +25,7 @@ def bring_up() -> None:
     for name, value in _SETTINGS.items():
         with suppress(OSError), open(f"/proc/sys/net/{name}", "w") as setting:
             setting.write(value)
-    for step in (_configure_link, _name_resolver):
+    for step in (_configure_link, name_resolver):
         try:
             step()
         except OSError as error:  # A user's kernel may have no driver, and a disk may be full.
@@ -42,7 +42,7 @@ def _configure_link() -> None:
         fcntl.ioctl(control, _SIOCADDRT, route)
 
 
-def _name_resolver() -> None:
+def name_resolver() -> None:
     os.makedirs("/etc", exist_ok=True)
     with suppress(FileNotFoundError):
         os.unlink(_RESOLV_CONF)  # Often a link to a service that does not run here.

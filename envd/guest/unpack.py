@@ -32,7 +32,7 @@ def attach(only_disk: bool = False, grow_to: int = 0) -> None:
         os.close(root)
     if not only_disk:
         boot.mount_kernel_file_systems()
-        network._name_resolver()
+        network.name_resolver()
         _name_hosts()
 
 

@@ -188,6 +188,8 @@ def _options(rig: Rig, accelerator: x86.Accelerator, control: int, envd: int, na
         # Saved device state has neither of these sections of a migration.
         ("-global", "migration.send-configuration=off"),
         ("-global", "migration.store-global-state=off"),
+        # Or every restored guest is made to announce its address, five times.
+        ("-global", "migration.announce-rounds=0"),
         ("-chardev", f"socket,id=control,fd={control}"),
         ("-mon", "control,mode=control"),
         ("-blockdev", json.dumps({"node-name": "disk", "discard": "unmap", **_disk_backend(rig.disk, name)})),

@@ -36,6 +36,8 @@ async def main(root):
         lab.cleanup.push_async_callback(slot.close)
         await slot.build()
         guest = await lab.restore(root, network=slot.namespace)
+        sent = await guest.sh("cat /sys/class/net/eth0/statistics/tx_packets")
+        assert sent == "0", f"an idle guest sent {sent} packets"
         assert await guest.sh(reaches(WEB)) == "closed"
         await slot.enforce(Policy(allow=(HOST,), deny=()))
         assert await guest.sh(reaches("web.test")) == HOST

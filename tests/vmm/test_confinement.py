@@ -173,4 +173,3 @@ def test_an_ordinary_user_without_kvm_or_fuse_forks_guests_and_is_told_what_is_m
         assert findings[f"protection: {name}"]["status"] == "warning"
         assert "as root" in findings[f"protection: {name}"]["fix"]
     assert (findings["protection: files"]["status"] == "ok") == ("files" in Qemu("tcg").cell.walls)
-    print(findings)

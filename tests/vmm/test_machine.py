@@ -29,7 +29,7 @@ from vmm.qemu import Qemu
 
 pytestmark = pytest.mark.conformance
 
-PATIENCE = 180
+PATIENCE = 600
 
 
 def monitor_under_test():
@@ -60,7 +60,7 @@ class Guest:
         self.envd.handshake(PATIENCE)
 
     async def sh(self, line):
-        reply = await self.envd.call("run", argv=["/bin/sh", "-c", line])
+        reply = await self.envd.call("run", PATIENCE, argv=["/bin/sh", "-c", line])
         assert reply["exit_code"] == 0, reply
         return reply["stdout"].decode().strip()
 

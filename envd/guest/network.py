@@ -18,6 +18,10 @@ _SETTINGS = {
     # Where the link leads nowhere, a connection fails after one second.
     "ipv4/neigh/eth0/retrans_time_ms": "200",
     "ipv4/neigh/eth0/mcast_solicit": "5",
+    "ipv4/neigh/eth0/ucast_solicit": "5",
+    # And after a few more in a snapshot that was taken where it led somewhere.
+    "ipv4/neigh/eth0/base_reachable_time_ms": "2000",
+    "ipv4/neigh/eth0/delay_first_probe_time": "1",
 }
 
 

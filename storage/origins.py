@@ -31,7 +31,7 @@ class Origin(Protocol):
     """It must survive pickling, since the disk server reads from it too."""
 
     def copies(self, digest: str) -> list[Copy]:
-        """None if it lacks the blob. Raises `Unavailable` if it cannot tell."""
+        """Empty if it lacks the blob. Raises `Unavailable` if it cannot tell."""
 
 
 @dataclass(frozen=True)

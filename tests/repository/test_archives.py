@@ -139,14 +139,15 @@ def test_a_saved_tree_runs_on_another_server(client, server, tmp_path):
     tree = client.tree()
     [node] = tree.root.expand(["echo kept >/f; sleep 1234 >/dev/null 2>&1 &"])
     node.update(reward=1.0)
-    assert cli("save", tree.name, file := tmp_path / "tree.tar.zst", client=client).returncode == 0
+    file = tmp_path / "saved"
+    assert cli("save", tree.name, file, client=client).returncode == 0
     other = server.start()
     assert json.loads(cli("load", file, "--name", "moved", client=other).stdout)["name"] == "moved"
     file.unlink()
     [child] = other.node(other.get_tree("moved").best).expand(["cat /f; pgrep -cx sleep"])
     assert (child.parent, child.observation.stdout) == (node.id, "kept\n1\n")
 
-    assert cli("save-image", node.id, file := tmp_path / "image.tar", client=other).returncode == 0
+    assert cli("save-image", node.id, file, client=other).returncode == 0
     other.pull(file, "exported")
     file.unlink()
     assert other.tree(template="exported").root.read("/f") == b"kept\n"

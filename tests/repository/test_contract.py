@@ -66,7 +66,8 @@ def test_one_of_many_creators_wins(repository):
 def test_another_repository_or_a_newer_one_is_refused(repository):
     with pytest.raises(Misconfigured, match="not the repository"):
         layout.identify(repository, "known")
-    assert layout.identify(repository, found := layout.identify(repository, None)) == found
+    found = layout.identify(repository, None)
+    assert layout.identify(repository, found) == found
     with pytest.raises(Misconfigured, match="not the repository"):
         layout.identify(repository, "known")
     repository.put("treesearch.json", io.BytesIO(b'{"format": 99}'))

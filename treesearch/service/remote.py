@@ -49,7 +49,8 @@ class Remote:
             async with self._lineage.writing():
                 self._lineage.db.run("update identity set repository = ?", found)
         if not hasattr(self, "claims"):
-            self.__dict__.setdefault("claims", await self.call(Claims, self._repository, self.server))
+            claims = await self.call(Claims, self._repository, self.server)
+            self.claims = getattr(self, "claims", claims)  # Another caller may have got there first.
 
     def entry(self, log: str, number: int) -> Changes | None:
         with suppress(FileNotFoundError):
@@ -57,7 +58,7 @@ class Remote:
         return None
 
     def history(self, log: str, since: int = 0) -> dict[int, Changes]:
-        """The entries that bring a copy with `since` entries up to date. None, if the tree was deleted."""
+        """The entries that bring a copy with `since` entries up to date. There are none if the tree was deleted."""
         entries = {number: Changes.model_validate_json(data) for number, data in self.logs.read(log, since).items()}
         if not entries or not entries[max(entries)].tree:
             return {}

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
-from treesearch.errors import Busy, Damaged, TreesearchError, Unreachable
+from treesearch.errors import Busy, Damaged, NotFound, TreesearchError, Unreachable
 from treesearch.lineage import changes
 from treesearch.lineage.changes import Changes, Position
 from treesearch.lineage.database import AMONG, listed
@@ -90,7 +90,8 @@ class Replication:
         async with self._lock:
             await self._remote.connect()
             with suppress(Damaged):  # A map cannot be read, which the check itself reports.
-                await self._upload(await self._needed_by(self._lineage.nodes.ready()))
+                nodes = self._db.values("select id from nodes join saved_trees using (tree)")
+                await self._upload(await self._needed_by(nodes))
 
     async def _run(self) -> None:
         while True:
@@ -131,10 +132,9 @@ class Replication:
                 await self._delete(saved)
                 continue
             entry = await self._prepare(saved)
-            record = self._lineage.trees.get(tree).model_copy(update={"id": saved.log, "name": saved.log_name})
             await self._db.durable()  # Or a power cut could leave the log ahead of the database.
             if await self._append(saved, entry):
-                return await self._finish(saved, entry, record.model_dump_json().encode())
+                return await self._finish(saved, entry)
             await self._recover(saved)
 
     async def _prepare(self, saved: Saved) -> Changes:
@@ -155,11 +155,10 @@ class Replication:
         lost = await self._upload(entry.digests())
         # Mostly a blob is gone because its node was pruned meanwhile. Otherwise see whether it matters.
         if lost and self._lineage.blobs.owners(lost):
-            ready = self._db.values("select id from nodes where tree = ? and state = 'ready'", saved.tree)
-            if lost := lost & await self._needed_by(ready):
+            everything = self._db.values("select id from nodes where tree = ?", saved.tree)
+            if lost := lost & await self._needed_by(everything):
                 raise Damaged(f"layer sha256:{min(lost)} is missing or damaged; prune what `treesearch check` lists")
-        still = self._db.values(f"select id from nodes where id {AMONG} and state = 'ready'", listed(entry.nodes))
-        for node in entry.ready() - set(still):
+        for node in entry.ready() - self._ready(entry.nodes):
             entry.nodes[node]["state"] = "pruned"
         return entry
 
@@ -170,17 +169,22 @@ class Replication:
         await self._remote.call(self._remote.claims.add, digests)
         return await self._context.worker.upload(digests)
 
+    def _ready(self, nodes: Iterable[str]) -> set[str]:
+        return set(self._db.values(f"select id from nodes where id {AMONG} and state = 'ready'", listed(nodes)))
+
     async def _needed_by(self, nodes: list[str]) -> set[str]:
         async with self._upkeep:
-            ready = self._db.values(f"select id from nodes where id {AMONG} and state = 'ready'", listed(nodes))
-            return await self._context.worker.needed(list(self._lineage.nodes.manifests(ready).values()))
+            return await self._context.worker.needed(list(self._lineage.nodes.manifests(self._ready(nodes)).values()))
 
     async def _append(self, saved: Saved, entry: Changes) -> bool:
         logs = self._remote.logs
         return await self._remote.call(lambda: logs.append(saved.log, saved.entries, entry.model_dump_json().encode()))
 
-    async def _finish(self, saved: Saved, entry: Changes, summary: bytes) -> None:
-        await self._remote.call(self._remote.logs.summarize, saved.log, saved.log_name, summary)
+    async def _finish(self, saved: Saved, entry: Changes) -> None:
+        with suppress(NotFound):  # It was deleted meanwhile.
+            record = self._lineage.trees.get(saved.tree).model_copy(update={"id": saved.log, "name": saved.log_name})
+            summary = record.model_dump_json().encode()
+            await self._remote.call(self._remote.logs.summarize, saved.log, saved.log_name, summary)
         async with self._lineage.writing():
             self._saving.advance(saved.tree, saved.entries, bool(entry.template), entry.position)
         if entry.template and saved.entries:
@@ -190,10 +194,10 @@ class Replication:
         """The entry's number was taken: by an attempt of ours whose reply was lost, or by another server."""
         found = await self._remote.call(self._remote.entry, saved.log, saved.entries)
         alive = bool(await self._remote.call(self._remote.history, saved.log))
+        if found and found.position.server == self._remote.server and alive:
+            return await self._finish(saved, found)
         async with self._lineage.writing():
-            if found and found.position.server == self._remote.server and alive:
-                self._saving.advance(saved.tree, saved.entries, bool(found.template), found.position)
-            elif not self._db.value("select 1 from trees where id = ?", saved.tree):
+            if not self._db.value("select 1 from trees where id = ?", saved.tree):
                 self._saving.end(saved.tree)
             else:
                 self._saving.part(saved, rename=alive)

@@ -1,3 +1,215 @@
+"""Live sandboxes, for use by hand."""
+
+import json
+import os
+import re
+import sys
+import time
+from contextlib import closing
+from datetime import timedelta
+from typing import Annotated, Any
+
 import typer
 
+from api.cli import copying, terminal
+from api.cli.common import ApiKey, Url, show
+from api.cli.envd import Envd
+from api.cli.naming import SandboxName, SandboxNames, User, find_sandbox
+from treesearch import Client, InvalidRequest, Sandbox
+from treesearch.locations import login_file
+
 commands = typer.Typer()
+commands.add_typer(copying.commands)
+
+_Variables = Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="May be repeated.")]
+_Snapshots = Annotated[bool, typer.Option("--snapshots", help="Snapshots, in place of sandboxes.")]
+_DURATION = "Seconds, or like 90s, 15m, 2h or 1d"
+_SHELL = ["/bin/sh", "-c", 'exec "$(command -v bash || echo sh)" -l']
+_SHELL_TAG = "shell"
+
+
+@commands.command()
+def login(
+    url: Annotated[str, typer.Argument(help="The server's address.")],
+    api_key: Annotated[str, typer.Option(envvar="TREESEARCH_API_KEY", prompt="API key", hide_input=True)],
+) -> None:
+    """Check a server's address and key, and save them for the commands and the SDK."""
+    with Client(url if "://" in url else f"http://{url}", api_key) as client:
+        client.server()
+    (file := login_file()).parent.mkdir(parents=True, exist_ok=True)
+    file.touch(0o600)
+    file.chmod(0o600)
+    file.write_text(json.dumps({"url": client.url, "api_key": client.api_key}))
+    print(f"Saved in {file}", file=sys.stderr)
+
+
+@commands.command()
+def start(
+    source: Annotated[str, typer.Argument(help="A template, a snapshot or a node's id.")] = "base",
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print its id, and open no shell.")] = False,
+    timeout: Annotated[str, typer.Option(help=f"When it pauses. {_DURATION}.")] = "never",
+    idle_after: Annotated[str, typer.Option(help="How long unused before it may be frozen.")] = "never",
+    network: Annotated[bool | None, typer.Option(help="The internet; as its tree has it unless given.")] = None,
+    env: _Variables = None,
+    user: User = "root",
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Start a sandbox and open a shell in it. It outlives the shell."""
+    with Client(url, api_key) as client:
+        lifetime = {"timeout": _seconds(timeout), "idle_after": _seconds(idle_after)}
+        box = client.start(source, network=network, env=_variables(env), **lifetime)
+        if detach:
+            return print(box.id)
+        _shell(client, box, user)
+
+
+@commands.command()
+def attach(sandbox: SandboxName, user: User = "root", url: Url = None, api_key: ApiKey = None) -> None:
+    """Return to a sandbox's shell, or open one. Ctrl-] leaves it running."""
+    with Client(url, api_key) as client:
+        _shell(client, find_sandbox(client, sandbox), user)
+
+
+@commands.command("exec", context_settings={"allow_interspersed_args": False})
+def execute(
+    sandbox: SandboxName,
+    command: Annotated[list[str], typer.Argument(help="One shell line, or a program and its arguments.")],
+    tty: Annotated[bool, typer.Option("--tty", "-t", help="Give it this terminal.")] = False,
+    cwd: Annotated[str | None, typer.Option(help="The folder to run it in.")] = None,
+    env: _Variables = None,
+    user: User = "root",
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Run a command in a sandbox, and exit as it does. Options go before the sandbox."""
+    if not (command := command[command[0] == "--" :]):
+        raise InvalidRequest("name a command to run")
+    if tty and not os.isatty(0):
+        raise InvalidRequest("--tty needs a terminal as standard input")
+    argv = ["/bin/sh", "-c", *command] if len(command) == 1 else ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
+    with Client(url, api_key) as client, closing(Envd(client, find_sandbox(client, sandbox), user)) as envd:
+        events = envd.events("Start", **_process(argv, tty, _variables(env), cwd))
+        raise typer.Exit(terminal.follow(envd, events, tty) or 0)
+
+
+@commands.command()
+def ls(snapshots: _Snapshots = False, url: Url = None, api_key: ApiKey = None) -> None:
+    """List the sandboxes."""
+    with Client(url, api_key) as client:
+        if not snapshots:
+            return _show(client.sandboxes())
+        found = client.snapshots()
+    show({"snapshots": found}, ["snapshot", "node", "sandbox"], [(it.name, it.node, it.sandbox) for it in found])
+
+
+@commands.command()
+def pause(sandboxes: SandboxNames, url: Url = None, api_key: ApiKey = None) -> None:
+    """Capture sandboxes as nodes and end their VMs."""
+    with Client(url, api_key) as client:
+        _show([box.pause() for box in _find_all(client, sandboxes)])
+
+
+@commands.command()
+def resume(sandboxes: SandboxNames, url: Url = None, api_key: ApiKey = None) -> None:
+    """Let paused sandboxes run again."""
+    with Client(url, api_key) as client:
+        _show([box.resume() for box in _find_all(client, sandboxes)])
+
+
+@commands.command()
+def timeout(
+    sandbox: SandboxName,
+    duration: Annotated[str, typer.Argument(help=f"{_DURATION}; or never.")],
+    delete: Annotated[bool | None, typer.Option("--delete/--pause", help="What happens then.")] = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Set a sandbox's time to live, counted from now."""
+    then = {} if delete is None else {"on_timeout": "delete" if delete else "pause"}
+    with Client(url, api_key) as client:
+        _show([find_sandbox(client, sandbox).update(timeout=_seconds(duration), **then)])
+
+
+@commands.command()
+def fork(
+    sandbox: SandboxName,
+    count: Annotated[int, typer.Option("--count", "-n", help="How many copies.")] = 1,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Start copies of a sandbox as it is now, running processes included."""
+    with Client(url, api_key) as client:
+        _show(find_sandbox(client, sandbox).fork(count))
+
+
+@commands.command()
+def snapshot(
+    sandbox: SandboxName,
+    name: Annotated[str | None, typer.Argument(help="The id of its node unless given.")] = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Capture a sandbox under a name that `start` takes."""
+    with Client(url, api_key) as client:
+        taken = find_sandbox(client, sandbox).snapshot(name)
+    show(taken, ["snapshot", "node"], [(taken.name, taken.node)])
+
+
+@commands.command()
+def rm(names: SandboxNames, snapshots: _Snapshots = False, url: Url = None, api_key: ApiKey = None) -> None:
+    """Delete sandboxes."""
+    with Client(url, api_key) as client:
+        for name in names if snapshots else ():
+            client.delete_snapshot(name)
+        for box in () if snapshots else _find_all(client, names):
+            box.close()
+
+
+def _shell(client: Client, box: Sandbox, user: str) -> None:
+    on_terminal, tag = os.isatty(0), f"{_SHELL_TAG} of {user}"
+    with closing(Envd(client, box, user)) as envd:
+        if on_terminal:
+            print(f"In sandbox {box.id}. Ctrl-] detaches.", file=sys.stderr)
+        if on_terminal and tag in (process.get("tag") for process in envd.call("List")["processes"]):
+            print("Back in its shell. Press Enter for a prompt.", file=sys.stderr)
+            events = envd.events("Connect", process={"tag": tag})
+        else:
+            events = envd.events("Start", **_process(_SHELL, on_terminal, {}, None), tag=tag if on_terminal else None)
+        status = terminal.follow(envd, events, on_terminal)
+    print(f"\nSandbox {box.id} runs on; `treesearch attach`, `pause` and `rm` take its id.", file=sys.stderr)
+    raise typer.Exit(status or 0)
+
+
+def _process(argv: list[str], on_terminal: bool, env: dict[str, str], cwd: str | None) -> dict[str, Any]:
+    # The guest may not know this terminal's own type, but every image knows xterm.
+    env = {"TERM": "xterm-256color"} | env if on_terminal else env
+    process = {"cmd": argv[0], "args": argv[1:], "envs": env, "cwd": cwd}
+    return {"process": process, "pty": terminal.size() if on_terminal else None}
+
+
+def _find_all(client: Client, names: list[str]) -> list[Sandbox]:
+    """Before anything is done to any, so that a typo in one leaves all as they were."""
+    return list(dict.fromkeys(find_sandbox(client, name) for name in names))
+
+
+def _show(sandboxes: list[Sandbox]) -> None:
+    def row(box: Sandbox) -> tuple[object, ...]:
+        left = box.expires and timedelta(seconds=max(round(box.expires - time.time()), 0))
+        return box.id, box.state, box.source, box.node, left
+
+    show({"sandboxes": sandboxes}, ["sandbox", "state", "from", "node", "time left"], map(row, sandboxes))
+
+
+def _seconds(duration: str) -> float | None:
+    if (text := duration.strip().lower()) == "never":
+        return None
+    if not (found := re.fullmatch(r"(\d+\.?\d*) ?([smhd]?)", text)):
+        raise InvalidRequest(f"{duration!r} is not a duration; give seconds, or 90s, 15m, 2h, 1d or never")
+    return float(found[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[found[2]]
+
+
+def _variables(pairs: list[str] | None) -> dict[str, str]:
+    if any("=" not in pair for pair in pairs or []):
+        raise InvalidRequest("--env takes NAME=VALUE")
+    return dict(pair.split("=", 1) for pair in pairs or [])

@@ -53,7 +53,9 @@ class Egress(Body):
             [_EVERYWHERE] if self.allow_internet_access is False else self.deny_out or [],
         )
         if allow and not available:
-            raise InvalidRequest("allow_out needs a network, and this server has none; set TREESEARCH_NETWORK=true on it")
+            raise InvalidRequest(
+                "allow_out needs a network, and this server has none; set TREESEARCH_NETWORK=true on it"
+            )
         try:
             network = Network(allow=allow, deny=deny)
         except ValidationError as error:

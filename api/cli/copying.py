@@ -106,14 +106,15 @@ def _run(box: Sandbox, user: str, line: str, *arguments: str) -> None:
 def _save(pieces: Iterable[bytes], destination: Path) -> None:
     """A file that is there stays whole until the new one is."""
     if destination == Path("-"):
-        return sys.stdout.buffer.writelines(pieces)
-    if destination.is_char_device() or destination.is_fifo():
+        sys.stdout.buffer.writelines(pieces)
+    elif destination.is_char_device() or destination.is_fifo():
         with destination.open("wb") as device:
-            return device.writelines(pieces)
-    with tempfile.TemporaryDirectory(dir=destination.parent) as folder:
-        with Path(folder, "part").open("wb") as file:
-            file.writelines(_counted(pieces))
-        Path(folder, "part").replace(destination)
+            device.writelines(pieces)
+    else:
+        with tempfile.TemporaryDirectory(dir=destination.parent) as folder:
+            with Path(folder, "part").open("wb") as file:
+                file.writelines(_counted(pieces))
+            Path(folder, "part").replace(destination)
 
 
 def _harmless(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:

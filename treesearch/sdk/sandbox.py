@@ -43,7 +43,7 @@ class Sandbox(Handle, SandboxRecord):
         return self._become(await self._call("POST", "/resume"))
 
     @operation
-    async def update(self, **lifetime: Any) -> Self:
+    async def update(self, /, **lifetime: Any) -> Self:
         """Change `timeout`, `on_timeout`, `idle_after` or another field of its lifetime. A timeout counts from now."""
         return self._become(await self._call("PATCH", "", lifetime))
 

@@ -64,7 +64,7 @@ class _Operations:
         return Node._bind(self._transport, await self._transport.call("GET", f"/v1/nodes/{segment(id)}"))
 
     @operation
-    async def start(self, source: str = "base", **options: Any) -> Sandbox:
+    async def start(self, /, source: str = "base", **options: Any) -> Sandbox:
         """A new sandbox, from a template, a snapshot or a node's id. `options` are `timeout`, `env` and the like."""
         record = await self._transport.call("POST", "/v1/sandboxes", {"source": source, **options})
         return Sandbox._bind(self._transport, record)
@@ -100,6 +100,7 @@ class _Operations:
     @operation
     async def pull(
         self,
+        /,
         image: PathLike,
         name: str,
         *,
@@ -131,6 +132,7 @@ class _Operations:
     @operation
     async def build(
         self,
+        /,
         context: PathLike,
         name: str,
         *,

@@ -87,7 +87,7 @@ class FirecrackerMachine(ProcessMachine):
             self._open_folder(rig.folder)
             self._state, self._diff = self._memory_file(_STATE), self._memory_file(_DIFF)
             inherited.extend([self._state, self._diff])
-            targets = disk.absolute(), rig.image.absolute(), *(f"/proc/self/fd/{each}" for each in inherited)
+            targets = disk.absolute(), rig.image.absolute(), *(Path(f"/proc/self/fd/{each}") for each in inherited)
             for name, target in zip((jail.DISK, jail.IMAGE, _STATE, _DIFF), targets, strict=True):
                 (rig.folder / name).symlink_to(target)
             command = tethered([str(binary), *options])

@@ -44,6 +44,10 @@ def expect_selected(page, node):
     expect(page.locator(".badges code")).to_have_text(node.id)
 
 
+def expect_only_row(page, node):
+    expect(page.locator(f"tbody tr:only-child[data-id='{node.id}']")).to_be_visible()
+
+
 def settle(page):
     page.evaluate("async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame); }")
 
@@ -139,13 +143,13 @@ def test_table_search_and_filters(page, search):
     assert [row.get_attribute("data-id") for row in rows.all()[:3]] == [search.best.id, search.good.id, search.noisy.id]
     for name, node in (("Pruned", "failed"), ("Failed", "failed"), ("Pinned", "good"), ("Linked", "twin")):
         page.get_by_label("Filter").select_option(name)
-        expect(rows).to_have_attribute("data-id", getattr(search, node).id)
+        expect_only_row(page, getattr(search, node))
     rows.get_by_role("button").click()
     expect_selected(page, search.twin)
     page.get_by_role("searchbox").fill("SOLVED")
     expect(page.get_by_text("Nothing matches.")).to_be_visible()
     page.get_by_label("Filter").select_option("All nodes")
-    expect(rows).to_have_attribute("data-id", search.best.id)
+    expect_only_row(page, search.best)
 
 
 def test_transcript_details_diff_and_charts(page, search):
@@ -185,7 +189,7 @@ def test_the_exported_page_works_offline(page, client, search, tmp_path):
     page.goto(f"{file.as_uri()}#node={search.noisy.id}")
     expect_only_text(page)
     page.get_by_role("searchbox").fill("solved")
-    expect(page.locator("tbody tr")).to_have_attribute("data-id", search.best.id)
+    expect_only_row(page, search.best)
     page.get_by_role("slider").fill("4")
     expect(page.locator(".summary")).to_contain_text("4 nodes · depth 1 · best reward 0.5")
 

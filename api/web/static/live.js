@@ -3,6 +3,7 @@
 import { fill, h, sleep } from "./dom.js";
 
 const RETRY_MS = 2000;
+const QUIET_MS = 1000;
 
 /** `sync()` fetches what has changed. Calls take turns, so that changes arrive in order. */
 export function follow(source, model, signal) {
@@ -24,6 +25,7 @@ export function follow(source, model, signal) {
       try {
         const news = await source.events(model.tree.id, { after: model.cursor, limit: 1, wait }, signal);
         if (news.length) await sync();
+        else if (wait) rest = QUIET_MS; // A server that is stopping ends the wait, and a new one would hold it up.
         say("live");
         wait = 20;
       } catch (error) {

@@ -31,8 +31,9 @@ export function paint({ canvas, surface, camera, model, colours, shading }, colu
   drawEdges(scene, [...model.bestPath].filter(exists), colours.best, 3);
 
   const radius = (node) => {
-    const room = Math.min(Math.min(node.room, 3) * camera.y.scale, camera.x.scale);
-    return Math.max(Math.min(room * 0.38, 6), model.bestPath.has(node) && camera.x.scale > 10 ? 5 : 1.7);
+    const fitting = (rows) => 0.38 * Math.min(rows * camera.y.scale, camera.x.scale);
+    const least = model.bestPath.has(node) && camera.x.scale > 10 ? 5 : 1.7;
+    return Math.max(Math.min(fitting(1), 6), Math.min(fitting(node.room), 3), least);
   };
   spots.sort((a, b) => a.rank - b.rank);
   drawLabels(scene, spots, radius);

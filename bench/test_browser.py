@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -62,7 +63,9 @@ def test_large_tree(benchmark, page, tmp_path, shape):  # noqa: F811
     with Server(tmp_path / "data") as server:
         tree = server.start().tree("large")
         server.stop()
-        asyncio.run(fill(server.data_dir / "lineage.db", tree.id, tree.root.id, count, reach))
+        with ThreadPoolExecutor() as threads:  # Playwright's event loop has this one.
+            filling = fill(server.data_dir / "lineage.db", tree.id, tree.root.id, count, reach)
+            threads.submit(asyncio.run, filling).result()
         link = server.start().get_tree("large").browser_url()
 
         def draw():

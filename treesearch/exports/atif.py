@@ -31,7 +31,8 @@ def trajectories(copy: TreeCopy, only: str | None = None) -> Iterator[dict[str, 
 
 
 def _step(copy: TreeCopy, node: ScoredNode) -> dict[str, Any]:
-    extra: dict[str, Any] = node.model_dump(include={"reward", "scores", "value", "visits", "metadata"}) | {"node": node.id}
+    extra = node.model_dump(include={"reward", "scores", "value", "visits", "metadata"})
+    extra["node"] = node.id
     timestamp = datetime.fromtimestamp(node.created, UTC).isoformat()
     step = {"step_id": node.depth + 1, "timestamp": timestamp, "extra": extra}
     if node.parent is None:

@@ -27,7 +27,8 @@ def step(node, line):
 
 
 def write(path, mib):
-    return f"head -c {mib}M /dev/urandom >{path}; sync; echo 1 >/proc/sys/vm/drop_caches; md5sum {path}"
+    """Leaves none of it in memory, so that a later read has to reach the disk."""
+    return f"(head -c {mib}M /dev/urandom >{path}; md5sum {path}; sync; echo 1 >/proc/sys/vm/drop_caches)"
 
 
 def test_a_tree_outlives_its_server(s3, new_server):

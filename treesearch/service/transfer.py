@@ -22,7 +22,7 @@ from vmm.tasks import finish, in_thread
 class _Defaults(BaseModel):
     env: dict[str, str]
     cwd: str | None
-    user: str | int
+    user: str | int | None
 
 
 class Transfer:
@@ -95,4 +95,4 @@ async def _image_config(guest: Guest) -> dict[str, object]:
     except ValidationError:
         raise GuestDied("the guest gave a malformed account of its environment") from None
     env = [f"{name}={value}" for name, value in found.env.items()]
-    return {"Env": env, "WorkingDir": found.cwd or "", "User": str(found.user)}
+    return {"Env": env, "WorkingDir": found.cwd or "", "User": str(found.user or "")}

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import socket
+import time
 from collections import deque
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -28,7 +29,7 @@ OLDEST_RELEASE = (1, 12)
 # Snapshots record names, so these are the same for all machines, each in its own folder and network namespace.
 _API, _VSOCK, _STATE, _DIFF = "api", "vsock", "state", "diff"
 _VSOCK_PATIENCE = 2.0
-_BALLOON_STALL = 50
+_BALLOON_STALL, _BALLOON_SECONDS = 50, 25.0
 
 
 class Firecracker:
@@ -215,10 +216,13 @@ class FirecrackerMachine(ProcessMachine):
         raise MachineError("none of its mappings looks like a guest")
 
     async def _move_balloon(self, mib: int) -> None:
-        """Returns once it has that size, or has stopped on the way: the guest need not comply."""
+        """Returns once it has that size, has stopped on the way or has had its time: the guest need not comply."""
         await self._request("PATCH /balloon", amount_mib=mib)
+        give_up = time.monotonic() + _BALLOON_SECONDS
         sizes: deque[int] = deque(maxlen=_BALLOON_STALL)
         while mib not in sizes and (len(sizes) < _BALLOON_STALL or len(set(sizes)) > 1):
+            if time.monotonic() > give_up:
+                return
             await asyncio.sleep(0.02)
             sizes.append(json.loads(await self._request("GET /balloon/statistics"))["actual_mib"])
 

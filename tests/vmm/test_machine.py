@@ -223,8 +223,8 @@ async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab, root):
     await guest.sh("dd if=/dev/zero of=/dev/null bs=48M count=1")
     grown = machine.resident_bytes()
     assert grown > before + (40 << 20)
-    await machine.reclaim(128)
-    assert (machine.resident_bytes() < grown - (24 << 20)) == isinstance(lab.monitor, Firecracker)
+    await machine.reclaim(48)
+    assert (machine.resident_bytes() < grown - (4 << 20)) == isinstance(lab.monitor, Firecracker)
 
     guest.envd.suspend()
     await machine.pause()

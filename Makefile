@@ -1,7 +1,7 @@
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 10
 
-.PHONY: setup test-setup demo test test-slow lint bench
+.PHONY: setup test-setup demo test test-slow soak lint bench
 
 setup:
 	@scripts/system-packages run
@@ -19,6 +19,9 @@ test: test-setup
 
 test-slow: test-setup
 	$(PYTEST) -m slow
+
+soak: setup
+	SOAK_KILLS=$${SOAK_KILLS:-200} $(BIN)/pytest -s tests/reliability/test_kills.py
 
 lint: setup
 	$(BIN)/ruff check

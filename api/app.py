@@ -2,8 +2,9 @@
 
 from fastapi import FastAPI
 
-from api import e2b, errors, rest, web
-from api.gate import Gate, Keys
+from api import e2b, errors, metrics, rest, web
+from api.gate import Gate
+from api.keys import Keys
 from api.rest.server import VERSION
 from treesearch.service import Service
 
@@ -12,6 +13,7 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     app = FastAPI(title="treesearch", version=VERSION, redoc_url=None)
     app.state.service, app.state.keys = service, keys
     app.add_middleware(Gate, keys=keys)
+    metrics.install(app, service)
     errors.install(app)
     app.include_router(rest.router)
     web.install(app)

@@ -11,8 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from api.errors import error_response
-from api.keys import Access
-from api.keys import Keys as Keys
+from api.keys import Access, Keys
 from treesearch.errors import Forbidden, InvalidRequest, TooLarge, TreesearchError, Unauthorized
 
 MAX_BODY = 64 << 20

@@ -51,9 +51,10 @@ def main() -> None:
         if sys.platform != "linux":
             raise Incompatible("a server needs Linux; start one there and use treesearch.Client(url, api_key)")
         from api import server
+        from api.configuration import load_settings
 
         with nullcontext(chosen["data_dir"]) if chosen["data_dir"] else _temporary_data_dir() as data_dir:
-            settings = server.load_settings(**chosen | {"data_dir": data_dir})
+            settings = load_settings(**chosen | {"data_dir": data_dir})
             server.run(settings, lambda url, key: _tell(url=url, api_key=key))
     except TreesearchError as error:
         _tell(error=error.to_json())

@@ -1,23 +1,21 @@
 """Running the service behind uvicorn, from start to a clean end."""
 
 import asyncio
-import logging
 import os
 import resource
 import secrets
 import signal
 import socket
+import ssl
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import uvicorn
-from pydantic import ValidationError
 
+from api import logs
 from api.app import create_app
-from api.errors import explain
-from api.gate import Keys
+from api.keys import Keys
 from treesearch.errors import InvalidRequest
 from treesearch.service import Service
 from treesearch.settings import Settings
@@ -34,18 +32,10 @@ class _Uvicorn(uvicorn.Server):
         yield  # `serve` handles them, since it has more to end than the web server.
 
 
-def load_settings(**chosen: Any) -> Settings:
-    """What is None here comes from the environment, or is the default."""
-    try:
-        return Settings(**{name: value for name, value in chosen.items() if value is not None})
-    except ValidationError as error:
-        raise InvalidRequest(f"a setting is wrong: {explain(error.errors())}") from None
-
-
 def run(settings: Settings, announce: Announce) -> None:
     """Serve until SIGINT or SIGTERM. Then finish the requests under way and pause the sandboxes."""
-    logging.basicConfig(format="%(message)s", level=logging.WARNING)
-    logging.getLogger("treesearch").setLevel(logging.INFO)
+    logs.configure(structured=settings.log_format == "json")
+    _require_usable_tls(settings)
     os.umask(0o077)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -67,6 +57,8 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
             log_config=None,
             access_log=False,
             proxy_headers=False,
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
             timeout_keep_alive=75,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
@@ -79,7 +71,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
 
         _on_signal(stop)
         listener.listen(config.backlog)
-        url = _url(listener)
+        url = f"{'https' if settings.tls_cert else 'http'}://{_address(listener)}"
         (settings.data_dir / "url").write_text(url)
         announce(url, key)
         await server.serve([listener])
@@ -88,6 +80,14 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
 def _on_signal(handler: Callable[[], object]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, handler)
+
+
+def _require_usable_tls(settings: Settings) -> None:
+    if settings.tls_cert:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+        except OSError as error:
+            raise InvalidRequest(f"tls_cert and tls_key must be a PEM pair with no passphrase ({error})") from None
 
 
 def _bind(settings: Settings) -> socket.socket:
@@ -104,10 +104,10 @@ def _bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def _url(listener: socket.socket) -> str:
+def _address(listener: socket.socket) -> str:
     host, port, *_ = listener.getsockname()
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _key(settings: Settings) -> str:

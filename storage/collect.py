@@ -33,8 +33,8 @@ def collect(
     for digest, used in ranges.items():
         if not store.path(digest).exists():  # An origin has it, so the cache is free to evict it.
             continue
-        # A damaged layer stays as it is, for `check` to report.
-        with suppress(BrokenBlob):
+        # A damaged layer stays as it is, for `check` to report. So does any, if there is no room to repack it.
+        with suppress(BrokenBlob, OSError):
             if not store.is_spared(digest) and (parts := _repacked(volumes, digest, np.concatenate(used, axis=1))):
                 freed += store.size(digest) - sum(map(len, parts)) if dry_run else store.repack(digest, parts)
     return freed

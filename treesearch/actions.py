@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from treesearch.fields import Finite, Key, Metadata, Name, Record, Request
+from treesearch.fields import Finite, Key, Metadata, Name, Record, Request, Score
 
 MAX_OUTPUT = 1 << 20
 """Bytes kept of each stream: its head and its tail."""
@@ -31,8 +31,8 @@ class Edge(Request):
     """What any action may say about the node that it makes."""
 
     key: Key | None = Field(None, description="Per tree. A retry under the same key returns the same node.")
-    prior: Finite | None = None
-    cost: Finite | None = Field(None, ge=0, description="Counts against the tree's cost budget.")
+    prior: Score | None = None
+    cost: Score | None = Field(None, ge=0, description="Counts against the tree's cost budget.")
     metadata: Metadata | None = None
 
     def essence(self) -> dict[str, Any]:

@@ -53,7 +53,7 @@ class Budget(Request):
     nodes: Count | None = Field(None, description="Nodes ever made, not counting the root.")
     depth: Count | None = None
     seconds: Finite | None = Field(None, ge=0, description="Time spent restoring, running and capturing, added up.")
-    bytes: Count | None = Field(None, description="Stored by nodes that are not pruned.")
+    bytes: Count | None = Field(None, description="Stored by its nodes, and not yet freed by a prune.")
     cost: Finite | None = Field(None, ge=0, description="In the trainer's own unit.")
 
 

@@ -1,9 +1,9 @@
 """A server's settings. Each is also a `TREESEARCH_*` variable."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from treesearch.locations import DEFAULT_PORT, default_data_dir
@@ -18,15 +18,22 @@ class Settings(BaseSettings):
     api_key: SecretStr | None = Field(None, description="If unset, one is generated into the data directory.")
     read_only_keys: SecretStr = Field(SecretStr(""), description="Keys for viewers, with commas between.")
 
+    tls_cert: Path | None = Field(None, description="A PEM certificate chain, to serve HTTPS.")
+    tls_key: Path | None = Field(None, description="Its private key.")
+    log_format: Literal["text", "json"] = Field("text", description="json has a line for every request.")
+
     monitor: Literal["auto", "firecracker", "qemu"] = Field("auto", description="auto takes the best that boots.")
     kernel: Path | None = Field(None, description="A guest kernel of your own.")
     firecracker: Path | None = Field(None, description="A Firecracker binary of your own.")
 
     max_forks: int = Field(16, ge=1, description="The most forks of one node in one call.")
     max_vms: int = Field(128, ge=1, description="The most guests at once. Further work waits its turn.")
+    max_queue: int = Field(8192, ge=0, description="The most forks that wait for a VM. More are refused at once.")
     queue_seconds: float = Field(600, gt=0, description="How long work waits for a VM before it is refused.")
     hot_memory_mib: int = Field(1024, ge=0, description="Memory for stopped VMs that are kept for their next step.")
     spare_memory_mib: int = Field(512, ge=0, description="With less left on the host, idle sandboxes give up theirs.")
+    min_memory_mib: int = Field(128, ge=0, description="With less left on the host, new work is refused.")
+    min_disk_mib: int = Field(256, ge=0, description="With less free in the data directory, new work is refused.")
     max_images: int = Field(8, ge=1, description="Memory images to keep, beyond those that running guests need.")
     spare_monitors: int = Field(1, ge=0, description="Monitors started ahead of need, for each image.")
 
@@ -39,7 +46,13 @@ class Settings(BaseSettings):
     s3_path_style: bool = Field(False, description="Put the bucket in the path, as most other stores want.")
     layer_cache_mib: int | None = Field(None, ge=1, description="Room for local copies of what the repository has.")
 
-    @field_validator("data_dir", "kernel", "firecracker")
+    @field_validator("data_dir", "kernel", "firecracker", "tls_cert", "tls_key")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().resolve()
+
+    @model_validator(mode="after")
+    def _whole_tls(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("give both tls_cert and tls_key, or neither")
+        return self

@@ -12,6 +12,7 @@ TEMPLATE_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.:@/+-]{0,199}$"
 
 TemplateName = Annotated[str, Field(pattern=TEMPLATE_NAME)]
 Line = Annotated[str, Field(min_length=1, max_length=100_000)]
+Programs = Annotated[list[Line] | None, Field(max_length=1000, description="The only ones that actions may name.")]
 
 
 class Config(Record):
@@ -33,6 +34,7 @@ class TemplateRecord(Config):
     disk_mib: int
     start: str | None = None
     ready: str | None = None
+    programs: list[str] | None = None
     created: float
     metadata: dict[str, Any] = Field(default_factory=dict)
 
@@ -55,6 +57,7 @@ class Options(Request):
     ready_timeout: Finite = Field(300, gt=0, le=86400)
     timeout: Finite = Field(3600, gt=0, le=86400, description="Seconds for each RUN.")
     network: Network | bool | None = Field(None, description="For RUN and `start`. On if the server's is.")
+    programs: Programs = None
     no_cache: bool = False
     login: Login | None = None
 
@@ -80,3 +83,4 @@ class Build(Options):
 class FromNode(Request):
     name: TemplateName
     node: str
+    programs: Programs = None

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -145,7 +145,8 @@ class Pool:
             await instance.set_network(network)
             await instance.restore(manifest)
         self._spares.refill(image)
-        self.prepare_for(manifest)
+        with suppress(OSError):  # It only saves the next fork some time.
+            self.prepare_for(manifest)
         return instance
 
     @asynccontextmanager

@@ -25,7 +25,7 @@ def bench(
     from api.bench.heats import HEATS
     from api.bench.lab import Lab
     from api.bench.report import Report
-    from api.server import load_settings
+    from api.configuration import load_settings
 
     if unknown := set(only or ()) - HEATS.keys():
         raise InvalidRequest(f"there is no heat {unknown.pop()!r}; there are: {', '.join(HEATS)}")

@@ -45,7 +45,7 @@ class Finding:
 @commands.command()
 def setup(monitor: Monitor = None, kernel: Kernel = None, firecracker: Firecracker = None) -> None:
     """Build the guest and choose a monitor now, which the first server would otherwise do."""
-    from api.server import load_settings
+    from api.configuration import load_settings
 
     _prepare(load_settings(monitor=monitor and monitor.value, kernel=kernel, firecracker=firecracker))
 
@@ -59,7 +59,7 @@ def doctor(
         fix = "Run the server on x86-64 Linux. The SDK and the client commands work here."
         findings = [Finding("system", "failed", f"{sys.platform} on {platform.machine()}", fix)]
     else:
-        from api.server import load_settings
+        from api.configuration import load_settings
 
         chosen = {"data_dir": data_dir, "monitor": monitor and monitor.value, "kernel": kernel}
         settings = load_settings(**chosen, firecracker=firecracker)

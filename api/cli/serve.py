@@ -1,7 +1,7 @@
 """treesearch serve"""
 
-import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -15,17 +15,20 @@ commands = typer.Typer()
 @commands.command()
 def serve(
     data_dir: DataDir = None,
-    host: Annotated[str, typer.Option(envvar="TREESEARCH_HOST", help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(envvar="TREESEARCH_PORT", help="0 picks a free one.")] = DEFAULT_PORT,
+    host: Annotated[str | None, typer.Option(envvar="TREESEARCH_HOST", help="127.0.0.1 unless given.")] = None,
+    port: Annotated[int | None, typer.Option(envvar="TREESEARCH_PORT", help=f"{DEFAULT_PORT}; 0 picks one.")] = None,
     monitor: Monitor = None,
     kernel: Kernel = None,
     firecracker: Firecracker = None,
+    config: Annotated[Path | None, typer.Option(envvar="TREESEARCH_CONFIG", help="A TOML file of settings.")] = None,
 ) -> None:
-    """Run a server. Every other setting is a TREESEARCH_* variable."""
+    """Run a server. Every other setting is a TREESEARCH_* variable, or a line in --config."""
     from api import server
+    from api.configuration import load_settings
     from api.keys import Access
 
-    settings = server.load_settings(
+    settings = load_settings(
+        config,
         data_dir=data_dir,
         host=host,
         port=port,
@@ -35,7 +38,7 @@ def serve(
     )
 
     def announce(url: str, key: str) -> None:
-        source = "TREESEARCH_API_KEY" if os.environ.get("TREESEARCH_API_KEY") else settings.data_dir / "api-key"
+        source = "the api_key setting" if settings.api_key else settings.data_dir / "api-key"
         print(f"Serving {settings.data_dir} at {url}\nThe key is in {source}. The API is described at {url}/docs")
         token = Access("key", False, key.encode()).token("link")
         print(f"To browse your trees, open this link within an hour: {url}/#token={token}")

@@ -51,7 +51,7 @@ def _upkeep(
 ) -> T:
     """Work on the data directory itself, or through the server that is using it."""
     if data_dir or not url:
-        from api.server import load_settings
+        from api.configuration import load_settings
         from treesearch.service import Service
 
         data_dir = data_dir or default_data_dir()

@@ -97,10 +97,14 @@ def test_keep_the_best_paths_then_reroot(client, tree, scored):
 
 
 def test_a_byte_budget_drops_the_least_valuable(tree, scored):
-    a, _, _, a1, _, b1 = scored
-    tree.prune(max_bytes=sum(node.size.stored for node in (a, a1, b1)))
+    a, b, _, a1, _, b1 = scored
+    before = tree.refresh().spent.bytes
+    limit = sum(node.size.stored for node in (a, a1, b, b1))
+    freed = tree.prune(max_bytes=limit).bytes_freed
+    assert ready(tree) == {tree.root, a, a1, b, b1}
+    assert tree.spent.bytes == before - freed <= limit
+    tree.prune(max_bytes=tree.spent.bytes - 1)
     assert ready(tree) == {tree.root, a, a1, b1}
-    assert tree.spent.bytes == sum(node.size.stored for node in (a, a1, b1))
     assert [b1.read("/f"), b1.read("/f")] == [b"b\n1\n"] * 2
 
 

@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import logging
+import os
 import secrets
+import shutil
 import sqlite3
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,9 @@ FORMAT = 1
 """Raised, with a migration, whenever a data directory changes in a way that an older release would misread."""
 
 Row = dict[str, Any]
+log = logging.getLogger(__name__)
+
+_RESERVE = 16 << 20
 
 
 class Database:
@@ -36,6 +42,8 @@ class Database:
             schema = "".join(sorted(part.read_text() for part in files(__package__).joinpath("schema").iterdir()))
             self._db.executescript(f"begin; {schema}; pragma user_version = {FORMAT}; commit")
         sync(path.parent)
+        self._reserve = path.with_name("reserve")
+        self.keep_room()
         self._committed = self._durable = 0
         self._syncing = asyncio.Lock()
 
@@ -61,8 +69,22 @@ class Database:
         async with self._syncing:
             if self._durable < wanted:
                 reached = self._committed
-                await in_thread(sync, self._log)
+                try:
+                    await in_thread(sync, self._log)
+                except OSError as error:  # Rows that can be read may now be lost. Only a restart can tell which.
+                    log.critical("Stopping, since %s cannot be synced: %s", self._log, error)
+                    os._exit(1)
                 self._durable = reached
+
+    def keep_room(self) -> None:
+        """A prune must commit before it frees anything. On a full disk, this file's space lets it."""
+        if not self._reserve.exists() and shutil.disk_usage(self._reserve.parent).free > 2 * _RESERVE:
+            with suppress(OSError), self._reserve.open("wb") as file:
+                os.posix_fallocate(file.fileno(), 0, _RESERVE)
+
+    def make_room(self) -> None:
+        if shutil.disk_usage(self._reserve.parent).free < _RESERVE:
+            self._reserve.unlink(missing_ok=True)
 
     def run(self, sql: str, *parameters: object) -> int:
         return self._db.execute(sql, parameters).rowcount

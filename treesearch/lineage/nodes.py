@@ -127,11 +127,13 @@ class Nodes:
         self._db.update("nodes", "id", node.id, **columns)
         self._events.add(node.tree, "update", node.id, **columns, changed=sorted(changes))
 
-    def drop_snapshots(self, tree: str, nodes: set[str]) -> None:
+    def drop_snapshots(self, tree: str, nodes: set[str]) -> int:
+        """Returns the bytes that they had stored, which the tree no longer counts."""
         stored = self._db.value(f"select total(stored) from nodes where id {AMONG}", listed(nodes))
-        self._db.run("update trees set bytes = bytes - ? where id = ?", int(stored), tree)
+        self._db.run("update trees set bytes = max(0, bytes - ?) where id = ?", int(stored), tree)
         self._db.run(f"update nodes set state = 'pruned' where id {AMONG}", listed(nodes))
         self._events.add(tree, "prune", nodes=sorted(nodes))
+        return int(stored)
 
     def purge(self, tree: str, nodes: set[str]) -> None:
         self._db.run(f"update nodes set link = null where link {AMONG}", listed(nodes))

@@ -50,6 +50,12 @@ class Templates:
         sql = "select * from templates where id = (select template from trees where id = ?)"
         return _template(self._db.rows(sql, tree)[0])
 
+    def programs(self, tree: str) -> list[str] | None:
+        sql = """select json_extract(metadata, '$.programs') from templates
+            where id = (select template from trees where id = ?)"""
+        allowed: list[str] | None = json.loads(self._db.value(sql, tree) or "null")
+        return allowed
+
     def manifests(self, only_derived: bool = False) -> dict[str, Manifest]:
         rows = self._db.rows("select id, manifest from templates where derived or not ?", only_derived)
         return {row["id"]: read_manifest(row["manifest"]) for row in rows}

@@ -66,6 +66,9 @@ class Trees:
         if spend:
             self._db.run("update trees set cost = cost + ? where id = ?", spend, tree)
 
+    def add_bytes(self, tree: str, count: int) -> None:
+        self._db.run("update trees set bytes = max(0, bytes + ?) where id = ?", count, tree)
+
     def reroot(self, tree: str, node: str) -> None:
         self._db.update("trees", "id", tree, root=node)
 

@@ -38,7 +38,7 @@ class Transport:
             # An action has a timeout of its own, and the server enforces it.
             timeout=httpx.Timeout(None, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=30),
-            trust_env=not nearby,
+            trust_env=not nearby or self.url.startswith("https"),  # For proxies, and for SSL_CERT_FILE.
         )
 
     @property

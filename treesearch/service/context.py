@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treesearch.actions import Action, Observation
-from treesearch.errors import BudgetSpent, InvalidRequest, TreesearchError
+from treesearch.errors import BudgetSpent, Busy, InvalidRequest, TreesearchError
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import Place
 from treesearch.settings import Settings
@@ -48,6 +48,11 @@ class Context:
             raise InvalidRequest(
                 f"one call forks a node 1 to {most} ways, not {count}; use more calls or raise max_forks"
             )
+        self.require_queue(count)
+
+    def require_queue(self, count: int) -> None:
+        if self.in_use.total() + count > self.settings.max_vms + self.settings.max_queue:
+            raise Busy(f"over {self.settings.max_queue} forks would be waiting; send fewer at once, or raise max_queue")
 
     @contextmanager
     def holding(self, node: str) -> Iterator[Manifest]:
@@ -65,10 +70,12 @@ class Context:
                 raise
 
     @asynccontextmanager
-    async def fork(self, node: str) -> AsyncIterator[Guest]:
-        """A throw-away VM in the node's state."""
+    async def fork(self, node: str, template: bool = False) -> AsyncIterator[Guest]:
+        """A throw-away VM in the node's state or, with `template`, in the one that its tree began with."""
         with self.using(node) as manifest:
-            vm = await self.worker.open(manifest, self.lineage.trees.network(self.lineage.nodes.place(node).tree))
+            tree = self.lineage.nodes.place(node).tree
+            manifest = self.lineage.templates.under(tree).manifest if template else manifest
+            vm = await self.worker.open(manifest, self.lineage.trees.network(tree))
             try:
                 yield Guest(self.worker, vm)
             finally:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from weakref import WeakValueDictionary
 
@@ -12,6 +12,7 @@ from treesearch.lineage.nodes import NewNode, Place
 from treesearch.records import NodeRecord
 from treesearch.requests import Batch
 from treesearch.service.context import Context
+from treesearch.service.programs import require_allowed
 from treesearch.worker import Capture
 from vmm.tasks import finish
 
@@ -24,6 +25,7 @@ class Expanding:
     def __init__(self, context: Context) -> None:
         self._context, self._nodes, self._worker = context, context.lineage.nodes, context.worker
         self._key_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        self.observers: list[Callable[[Result], None]] = []
         self._batches: dict[str, list[asyncio.Task[Result]]] = {}
 
     async def expand(self, node: str, actions: list[Action]) -> list[Result]:
@@ -38,6 +40,7 @@ class Expanding:
         """Each item's position and result, as they finish. Leaving the block cancels what is left."""
         if batch.id in self._batches:
             raise Conflict(f"batch {batch.id!r} is still running; cancel it or choose another id")
+        self._context.require_queue(len(batch.items))
         # One parent's items go in waves, as its expands would.
         waves = {item.node: asyncio.Semaphore(self._context.settings.max_forks) for item in batch.items}
         finished: asyncio.Queue[asyncio.Task[Result]] = asyncio.Queue()
@@ -79,6 +82,12 @@ class Expanding:
                     raise outcome
 
     async def _attempt(self, node: str, action: Action) -> Result:
+        result = await self._outcome(node, action)
+        for observe in self.observers:
+            observe(result)
+        return result
+
+    async def _outcome(self, node: str, action: Action) -> Result:
         try:
             parent = self._nodes.place(node)
             if action.key is None:
@@ -101,6 +110,7 @@ class Expanding:
     async def _step(self, parent: Place, action: Action) -> NodeRecord:
         with ExitStack() as reservation, self._context.using(parent.id) as manifest:
             _require_open(parent)
+            require_allowed(action, self._context.lineage.templates.programs(parent.tree))
             reservation.enter_context(self._context.budgeting(parent))
             capture = await self._worker.step(manifest, action, self._context.lineage.trees.network(parent.tree))
             committing = asyncio.ensure_future(self._commit(parent, action, capture, reservation))

@@ -3,7 +3,7 @@
 import json
 import os
 import posixpath
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 
 from pydantic import TypeAdapter
 
@@ -25,7 +25,7 @@ _SCORES: TypeAdapter[dict[str, float]] = TypeAdapter(dict[Name, Score])
 
 async def grade(context: Context, node: str, grader: Grader) -> Grade:
     context.lineage.nodes.place(node).require_ready()
-    async with context.fork(_base(context, node, grader) if grader.mode == "clean" else node) as guest:
+    async with _venue(context, node, grader) as guest:
         if grader.mode == "clean":
             reserved = [_located(grader, path) for path in (*grader.files, *grader.reward_files)]
             paths = [_located(grader, path) for path in grader.paths]
@@ -45,11 +45,13 @@ async def grade(context: Context, node: str, grader: Grader) -> Grade:
     return result
 
 
-def _base(context: Context, node: str, grader: Grader) -> str:
-    ancestors = context.lineage.graph.path(node)
-    if grader.base not in (None, *ancestors):
+def _venue(context: Context, node: str, grader: Grader) -> AbstractAsyncContextManager[Guest]:
+    """The default base is the template, which is the origin's state and outlasts a re-root."""
+    if grader.mode == "fork" or grader.base is None:
+        return context.fork(node, template=grader.mode == "clean")
+    if grader.base not in context.lineage.graph.path(node):
         raise InvalidRequest(f"`base` must be an ancestor of node {node}, and {grader.base!r} is not")
-    return grader.base or ancestors[0]
+    return context.fork(grader.base)
 
 
 def _located(grader: Grader, path: str) -> str:

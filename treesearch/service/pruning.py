@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from treesearch.errors import Conflict, Damaged, InvalidRequest, Unreachable
 from treesearch.lineage.database import AMONG, listed
@@ -33,28 +34,25 @@ class Pruning:
     async def prune_tree(self, name: str, request: PruneTree) -> Pruned:
         async with self._lock:
             tree = self._lineage.trees.resolve(name)
+            if request.max_bytes is not None:
+                return await finish(self._fit(tree, request.max_bytes, request))
             if request.reroot is not None:
-                chosen = self._everything(tree) - await self._reroot(tree, request.reroot, request.dry_run)
-            elif request.keep_best is not None:
-                chosen = self._everything(tree) - self._best_paths(tree, request.keep_best)
+                kept = await self._reroot(tree, request.reroot, request.dry_run)
             else:
-                chosen = self._least_valuable(tree, request.max_bytes or 0)
-            return await finish(self._prune(tree, chosen, request))
+                kept = self._best_paths(tree, request.keep_best or 0)
+            return await finish(self._prune(tree, self._everything(tree, only_ready=not request.purge) - kept, request))
 
     async def delete_tree(self, name: str) -> Pruned:
         """Its records too, and its pinned nodes."""
         async with self._lock:
-            tree = self._lineage.trees.resolve(name)
-            nodes = self._everything(tree)
-            if self._lineage.sandboxes.all(tree) or nodes & self._context.held.keys():
-                raise Conflict(f"tree {name!r} has sandboxes; delete them first")
-            doomed = self._ready(nodes)
-            manifests = self._lineage.nodes.manifests(doomed)
-            async with self._lineage.writing():
-                self._lineage.trees.delete(tree)
-                self._lineage.templates.drop_unused()
-            await self._worker.forget({manifest.state for manifest in manifests.values()})
-            return Pruned(nodes=len(doomed), bytes_freed=await finish(self._free(nodes, doomed)))
+            return await finish(self._delete(self._lineage.trees.resolve(name)))
+
+    async def purge(self, tree: str, choose: Callable[[], set[str]]) -> None:
+        """Remove the nodes that are unwanted when the turn comes, and the tree if that is all of them."""
+        async with self._lock:
+            if chosen := choose():
+                whole = self._lineage.trees.get(tree).origin in chosen
+                await (self._delete(tree) if whole else self._prune(tree, chosen, Prune(purge=True)))
 
     async def collect(self) -> int:
         """Free what nothing needs, here and in the repository."""
@@ -83,19 +81,46 @@ class Pruning:
         problems += [Problem(message=f"lineage database: {each}", nodes=[]) for each in verdicts if each != "ok"]
         return CheckReport(nodes=len(nodes), blobs=blobs, bytes=size, problems=problems)
 
+    async def _delete(self, tree: str) -> Pruned:
+        nodes = self._everything(tree)
+        if self._lineage.sandboxes.all(tree) or nodes & self._context.held.keys():
+            raise Conflict(f"tree {tree} has sandboxes; delete them first")
+        doomed = self._ready(nodes)
+        manifests = self._lineage.nodes.manifests(doomed)
+        self._db.make_room()
+        async with self._lineage.writing():
+            self._lineage.trees.delete(tree)
+            self._lineage.templates.drop_unused()
+        await self._worker.forget({manifest.state for manifest in manifests.values()})
+        return Pruned(nodes=len(doomed), bytes_freed=await self._free(nodes, doomed))
+
+    async def _fit(self, tree: str, max_bytes: int, request: Prune) -> Pruned:
+        """A dropped snapshot's bytes stay while descendants need them, so it may take several rounds."""
+        total = Pruned(nodes=0, bytes_freed=0)
+        while chosen := self._least_valuable(tree, max_bytes):
+            pruned = await self._prune(tree, chosen, request)
+            total = Pruned(nodes=total.nodes + pruned.nodes, bytes_freed=total.bytes_freed + pruned.bytes_freed)
+            if request.dry_run or not pruned.nodes:
+                break
+        return total
+
     async def _prune(self, tree: str, chosen: set[str], request: Prune) -> Pruned:
         doomed = self._ready(chosen) - self._kept(tree)
         owners = self._graph.with_ancestors(doomed, only_pruned=True)
         if request.dry_run:
             return Pruned(nodes=len(doomed), bytes_freed=await self._free(owners, doomed, dry_run=True))
         manifests = self._lineage.nodes.manifests(doomed)
+        self._db.make_room()
         async with self._lineage.writing():
-            if doomed:
-                self._lineage.nodes.drop_snapshots(tree, doomed)
+            counted = self._lineage.nodes.drop_snapshots(tree, doomed) if doomed else 0
             if request.purge:
                 self._lineage.nodes.purge(tree, self._purgeable(tree, chosen))
         await self._worker.forget({manifest.state for manifest in manifests.values()})
-        return Pruned(nodes=len(doomed), bytes_freed=await self._free(owners, doomed))
+        freed = await self._free(owners, doomed)
+        if freed != counted and not self._replication:  # With a repository, what this host frees says little.
+            async with self._lineage.writing():
+                self._lineage.trees.add_bytes(tree, counted - freed)
+        return Pruned(nodes=len(doomed), bytes_freed=freed)
 
     async def _free(self, owners: set[str], doomed: set[str], dry_run: bool = False) -> int:
         """Collect what `owners` stored.
@@ -115,10 +140,13 @@ class Pruning:
         if not dry_run:
             async with self._lineage.writing():
                 blobs.remove(gone)
+            self._db.keep_room()
         return freed
 
-    def _everything(self, tree: str) -> set[str]:
-        return set(self._db.values("select id from nodes where tree = ?", tree))
+    def _everything(self, tree: str, only_ready: bool = False) -> set[str]:
+        return set(
+            self._db.values("select id from nodes where tree = ? and (state = 'ready' or not ?)", tree, only_ready)
+        )
 
     def _ready(self, nodes: set[str]) -> set[str]:
         return set(self._db.values(f"select id from nodes where id {AMONG} and state = 'ready'", listed(nodes)))

@@ -55,6 +55,8 @@ class Scoring:
             place = self._nodes.place(node)
             first = self._db.value("select id from nodes where tree = ? and state_key = ?", place.tree, key)
             if first is None:
+                if self._db.value("select state_key from nodes where id = ?", node):
+                    raise Conflict(f"node {node} already stands for another key; link to it by its id")
                 self._db.update("nodes", "id", node, state_key=key)
             elif first != node:
                 self._link(place, self._nodes.place(first))

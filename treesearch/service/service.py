@@ -10,6 +10,7 @@ from typing import Self, TextIO
 
 from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage import Lineage
+from treesearch.lineage.templates import HIDDEN
 from treesearch.records import TreeRecord
 from treesearch.requests import OpenTree, UpdateTree
 from treesearch.service.building.builder import Builder
@@ -75,6 +76,8 @@ class Service:
     async def open_tree(self, request: OpenTree) -> TreeRecord:
         self._check_network(request)
         trees = self.lineage.trees
+        if (request.name or "").startswith(HIDDEN):
+            raise InvalidRequest(f"names that start with {HIDDEN} are kept for builds; choose another")
         if request.name:
             await self.catalog.fetch_named(request.name)
         async with self.lineage.writing():

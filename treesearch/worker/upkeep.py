@@ -6,7 +6,6 @@ from storage.collect import collect
 from storage.errors import BrokenBlob
 from storage.maps import Volume
 from storage.sectors import SECTOR
-from storage.store import Store
 from storage.volumes import Volumes
 from vmm.instance import Instance
 from vmm.machine import MachineError
@@ -28,11 +27,20 @@ def needed(volumes: Volumes, manifests: list[Manifest]) -> set[str]:
     return blobs | {each.state for each in manifests}
 
 
-def require(store: Store, digests: list[str]) -> None:
-    """A quick look before a sandbox gives up its state for these blobs. Large ones are checked as they are read."""
-    for digest in digests:
-        if store.size(digest) <= _VERIFY_UP_TO:
-            store.mend(digest)
+def require(volumes: Volumes, present: Manifest, target: Manifest, own: list[str]) -> None:
+    """Look at what a sandbox is about to give its state up for.
+
+    A restore reads memory and so checks it, unless a hot VM or an image spares it that. The disk is read only later.
+    """
+    disk = target.disk
+    try:
+        layers = (
+            volumes.maps.get().diff(present.disk if present.disk.size == disk.size else Volume(disk.size), disk).layers
+        )
+    except BrokenBlob:  # It may be leaving a broken node.
+        layers = volumes.maps.get().diff(Volume(disk.size), disk).layers
+    for digest in {*filter(None, layers), *(each for each in own if volumes.store.size(each) <= _VERIFY_UP_TO)}:
+        volumes.store.mend(digest)
 
 
 def check(volumes: Volumes, manifests: dict[str, Manifest]) -> tuple[int, int, dict[str, list[str]]]:

@@ -5,11 +5,11 @@ import os
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from storage.errors import StorageError
 from storage.maps import Volume
 from storage.store import Lease
 from storage.volumes import Volumes
@@ -20,13 +20,14 @@ from treesearch.records import HostStatus, Size, Timings
 from treesearch.settings import Settings
 from treesearch.worker import base, disks, upkeep
 from treesearch.worker.faults import translated
+from treesearch.worker.headroom import Headroom, available_memory
 from treesearch.worker.hosting import open_pool, policy
 from treesearch.worker.perform import perform
 from treesearch.worker.shipping import Shipping
 from vmm import guest
 from vmm.choose import choose
 from vmm.instance import Instance, Snapshot
-from vmm.machine import Shape
+from vmm.machine import MachineError, Shape
 from vmm.manifest import Manifest
 from vmm.pool import Pool
 from vmm.tasks import finish, in_thread
@@ -53,6 +54,7 @@ class Worker(Shipping):
         """Enough for the store's upkeep. VMs need `start`."""
         super().__init__(settings)
         self._settings = settings
+        self._headroom = Headroom(settings)
         self._open: dict[str, Instance] = {}
         self._resources = AsyncExitStack()
 
@@ -94,7 +96,7 @@ class Worker(Shipping):
 
     async def available_bytes(self) -> int:
         """The memory that the host could still give without swapping."""
-        return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) << 10
+        return available_memory()
 
     @translated
     async def base(self, packages: tuple[str, ...] = (), warm_up: str = "") -> Capture:
@@ -139,6 +141,7 @@ class Worker(Shipping):
 
     @translated
     async def step(self, manifest: Manifest, action: Action, network: Network | None = None) -> Capture:
+        self._headroom.require()
         began = time.perf_counter()
         instance, start = await self.pool.fork(manifest, policy(network))
         try:
@@ -176,6 +179,8 @@ class Worker(Shipping):
     @translated
     async def open(self, manifest: Manifest, network: Network | None = None, beside: str | None = None) -> str:
         """A running VM. One that is to replace another opens `beside` it, and the two count as one against the cap."""
+        if not beside:
+            self._headroom.require()
         instance, _ = await self.pool.fork(manifest, policy(network), beside=self._open.get(beside or ""))
         self._open[vm := uuid.uuid4().hex] = instance
         return vm
@@ -183,6 +188,7 @@ class Worker(Shipping):
     @translated
     async def boot(self, shape: Shape, disk: Volume, network: Network | None = None) -> str:
         """A VM started afresh on a disk, whose blobs the caller keeps from collection."""
+        self._headroom.require()
         instance = await self.pool.boot(shape, self._files, disk, policy(network))
         self._open[vm := uuid.uuid4().hex] = instance
         return vm
@@ -211,8 +217,17 @@ class Worker(Shipping):
         try:
             return await self._capture(instance)
         finally:
-            if resume and instance.machine.alive:
-                await finish(instance.resume())
+            with suppress(MachineError):  # The snapshot stands, and the VM's next use will say that it is gone.
+                if resume:
+                    await finish(instance.resume())
+
+    async def is_sound(self, vm: str) -> bool:
+        """Whether it could still be captured. One that was given an I/O error never can."""
+        with suppress(StorageError, OSError):
+            if (instance := self._open.get(vm)) and instance.alive:
+                await in_thread(instance.disk.check)
+                return True
+        return False
 
     @translated
     async def set_network(self, vm: str, network: Network | None) -> None:
@@ -264,8 +279,8 @@ class Worker(Shipping):
         return await in_thread(self._store.digests)
 
     @translated
-    async def require(self, digests: list[str]) -> None:
-        await in_thread(upkeep.require, self._store, digests)
+    async def require(self, present: Manifest, target: Manifest, own: list[str]) -> None:
+        await in_thread(upkeep.require, self._volumes, present, target, own)
 
     @translated
     async def check(self, manifests: dict[str, Manifest]) -> tuple[int, int, dict[str, list[str]]]:

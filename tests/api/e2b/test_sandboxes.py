@@ -1,6 +1,5 @@
 """Every control method of E2B's sandboxes and snapshots, through the sync and the async SDK."""
 
-import inspect
 import uuid
 from datetime import UTC, datetime, timedelta
 
@@ -11,8 +10,6 @@ from e2b import SandboxException, SandboxNotFoundException, SandboxQuery, Sandbo
 
 import treesearch
 from tests.api.e2b.either import done, pages
-
-
 
 
 @pytest.fixture(params=[e2b.Sandbox, e2b.AsyncSandbox], ids=["sync", "async"])

@@ -18,6 +18,7 @@ from treesearch.service.building.stages import Stages, State, enter
 from treesearch.service.context import Context
 from treesearch.service.pruning import Pruning
 from treesearch.templates import FromNode, Options, TemplateRecord
+from vmm.tasks import finish
 
 # Every fork then finds these programs in its page cache. An image may have none of them.
 _WARM_UP = Run(run="ls / | cat; bash -c true; python3 -IBc 'import json, os, re'", cwd="/")
@@ -53,7 +54,7 @@ class Builder:
         `metadata` is kept for the caller. A failure raises a typed error, `BuildFailed` if a step is to blame. Then, as
         after a cancellation, the name means what it did, and the steps that were finished stay cached.
         """
-        _require_free(options.name)
+        self._require_unclaimed(options.name)
         with ExitStack() as resources, pulling.translating():
             site = Site(self._context, self._cache, options, log, resources)
             await self._finish(site, await Stages(site, stages, context).build(len(stages) - 1), metadata or {})
@@ -61,11 +62,12 @@ class Builder:
 
     async def from_node(self, request: FromNode, metadata: dict[str, Any] | None = None) -> TemplateRecord:
         """The node as it is, running processes included. It shares the node's layers, and outlives its tree."""
-        _require_free(request.name)
+        self._require_unclaimed(request.name)
         async with self._lineage.writing():
             manifest = self._lineage.nodes.manifest(request.node)
             inherited = self._templates.under(self._lineage.nodes.place(request.node).tree).metadata
             known = inherited | {"source": f"node {request.node}", "metadata": metadata or {}}
+            known |= request.model_dump(include={"programs"}, exclude_none=True)
             self._templates.add(request.name, request.node, manifest, [], metadata=known)
             return self.get(request.name)
 
@@ -88,6 +90,11 @@ class Builder:
                 freed += (await self._pruning.delete_tree(tree)).bytes_freed
         return freed + await self._pruning.collect_here()
 
+    def _require_unclaimed(self, name: str) -> None:
+        _require_free(name)
+        if self._lineage.sandboxes.snapshots.find(name):
+            raise Conflict(f"{name!r} is the name of a snapshot; choose another")
+
     async def _finish(self, site: Site, state: State, metadata: dict[str, Any]) -> None:
         options, config, worker = site.options, state.config, self._context.worker
         start, ready = options.start, options.ready
@@ -97,6 +104,7 @@ class Builder:
         if ready and not start and (command := config.entrypoint + config.cmd):
             start = shlex.join(command)
         known = config.model_dump() | {"source": state.source, "start": start, "ready": ready, "metadata": metadata}
+        known["programs"] = options.programs
         version = digest(state.node, (await site.bare(state.shape)).state, known)
         if not options.no_cache and (found := self._templates.find(options.name)) and found.version == version:
             return site.log(f"{options.name} is up to date")
@@ -109,11 +117,13 @@ class Builder:
             site.log(f"Saving {options.name}")
             await guest.run(_WARM_UP)
             await worker.settle(guest.vm)
-            capture = await worker.capture(guest.vm)
-            await self._cache.commit(
-                capture,
-                lambda: self._templates.add(options.name, version, capture.manifest, capture.blobs, True, known),
-            )
+            await finish(self._save(guest.vm, options.name, version, known))
+
+    async def _save(self, vm: str, name: str, version: str, known: dict[str, Any]) -> None:
+        capture = await self._context.worker.capture(vm, resume=False)
+        await self._cache.commit(
+            capture, lambda: self._templates.add(name, version, capture.manifest, capture.blobs, True, known)
+        )
 
 
 def _require_free(name: str) -> None:

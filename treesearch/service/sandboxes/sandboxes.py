@@ -13,6 +13,7 @@ from treesearch.lineage.sandboxes import Entry, Plan, after
 from treesearch.network import Network
 from treesearch.records import NodeRecord, SandboxRecord
 from treesearch.service.context import Context, Guest
+from treesearch.service.programs import require_allowed
 from treesearch.service.pruning import Pruning
 from treesearch.service.sandboxes.keeper import Keeper
 from treesearch.service.sandboxes.live import Live, Sample
@@ -87,6 +88,7 @@ class Sandboxes:
                 raise GuestDied(f"{error}; roll the sandbox back or delete it") from error
 
     async def run(self, sandbox: str, action: Action) -> Observation:
+        require_allowed(action, self._lineage.templates.programs(self._records.entry(sandbox).tree))
         async with self.guest(sandbox) as guest:
             observation = await guest.run(action)
         if (live := self._vms.live.get(sandbox)) and live.vm == guest.vm:
@@ -104,8 +106,9 @@ class Sandboxes:
         async def rollback(entry: Entry) -> SandboxRecord:
             if self._lineage.nodes.place(node).tree != entry.tree:
                 raise InvalidRequest(f"node {node} is in another tree than sandbox {sandbox}; branch it instead")
-            with self._context.holding(node):
-                await self._worker.require(list(self._lineage.blobs.of([node])))
+            with self._context.holding(node) as target:
+                present = self._lineage.nodes.manifest(entry.node)
+                await self._worker.require(present, target, list(self._lineage.blobs.of([node])))
                 await self._vms.move(entry, node, recovered=False, reboot=False)
             return self._records.get(sandbox)
 

@@ -1,15 +1,12 @@
 """Where sandboxes start from, and what is left when they go."""
 
-import asyncio
 import logging
 from contextlib import ExitStack
-from weakref import WeakValueDictionary
 
 from treesearch.errors import Conflict, NotFound, TreesearchError
 from treesearch.lifetime import Snapshot
 from treesearch.lineage.sandboxes import Entry
 from treesearch.lineage.templates import HIDDEN
-from treesearch.requests import PruneNode
 from treesearch.service.context import Context
 from treesearch.service.pruning import Pruning
 from treesearch.service.sandboxes.vms import Vms
@@ -22,7 +19,6 @@ class Snapshots:
     def __init__(self, context: Context, vms: Vms, pruning: Pruning) -> None:
         self._context, self._lineage, self._vms, self._pruning = context, context.lineage, vms, pruning
         self._records, self._transients = self._lineage.sandboxes.snapshots, self._lineage.sandboxes.transients
-        self._tidying: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def origin(self, source: str, sandbox: str, holds: ExitStack) -> tuple[str, bool]:
         """The node that `source` means, held, and whether only its disk counts. A template means a new tree."""
@@ -65,16 +61,12 @@ class Snapshots:
 
     async def tidy(self, tree: str) -> None:
         """Remove what only deleted sandboxes needed. If that fails, the server's next start tries again."""
-        async with self._tidying.setdefault(tree, asyncio.Lock()):
-            try:
-                await finish(self._tidy(tree))
-            except TreesearchError as error:
-                log.warning("Tree %s keeps nodes that no sandbox needs: %s", tree, error)
 
-    async def _tidy(self, tree: str) -> None:
-        leftovers = self._transients.leftovers(tree, {*self._context.held, *self._context.in_use})
-        for node, parent in leftovers.items():
-            if parent is None:
-                await self._pruning.delete_tree(tree)
-            elif parent not in leftovers:
-                await self._pruning.prune_node(node, PruneNode(purge=True))
+        def leftovers() -> set[str]:
+            return set(self._transients.leftovers(tree, {*self._context.held, *self._context.in_use}))
+
+        try:
+            if leftovers():
+                await finish(self._pruning.purge(tree, leftovers))
+        except TreesearchError as error:
+            log.warning("Tree %s keeps nodes that no sandbox needs: %s", tree, error)

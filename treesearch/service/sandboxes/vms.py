@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from treesearch.errors import Busy, GuestDied
+from treesearch.errors import Busy, GuestDied, TreesearchError
 from treesearch.lineage.sandboxes import Entry, Plan, after
 from treesearch.network import Network
 from treesearch.service.context import Context
@@ -16,6 +16,9 @@ from treesearch.service.sandboxes.live import Defaults, Live
 from vmm.tasks import finish
 
 T = TypeVar("T")
+
+_PATIENCE = 300
+"""Seconds for a new VM's first answer, which may have to wait for its boot."""
 
 
 class Vms:
@@ -139,10 +142,13 @@ class Vms:
         await self.end(sandbox)
 
     async def retire(self, sandbox: str, **changes: object) -> None:
-        """Like `suspend`, for when no caller is there to hear that the guest has died."""
+        """Like `suspend`, for when no caller is there to hear that the guest, or its disk, has died."""
         try:
             await self.suspend(sandbox, **changes)
-        except GuestDied:
+        except TreesearchError as error:
+            live = self.live.get(sandbox)
+            if not isinstance(error, GuestDied) and (not live or await self._worker.is_sound(live.vm)):
+                raise
             await self.end(sandbox)
             expires = after(self._records.entry(sandbox).options.retention)
             await self.suspend(sandbox, dormant=False, recovered=True, expires=expires)
@@ -177,7 +183,7 @@ class Vms:
     async def _stand(self, entry: Entry, vm: str, defaults: dict[str, Any], **changes: object) -> None:
         """Make `vm` the sandbox's. The old one ends only when nothing more can fail."""
         try:
-            await self._worker.call(vm, "configure", None, **defaults)
+            await self._worker.call(vm, "configure", _PATIENCE, **defaults)
             if entry.resting:
                 changes |= {"expires": after(entry.options.timeout), "since": time.time()}
             async with self._lineage.writing():

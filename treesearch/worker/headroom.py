@@ -1,0 +1,32 @@
+"""Refusing new work while the host can still finish what it has."""
+
+import shutil
+import time
+from pathlib import Path
+
+from treesearch.errors import Busy, NoSpace
+from treesearch.settings import Settings
+
+_TRUSTED_SECONDS = 0.25
+
+
+def available_memory() -> int:
+    """What the host could still give without swapping."""
+    return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) << 10
+
+
+class Headroom:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._trusted_until = 0.0
+
+    def require(self) -> None:
+        if time.monotonic() < self._trusted_until:
+            return
+        if (free := shutil.disk_usage(self._settings.data_dir).free >> 20) < (least := self._settings.min_disk_mib):
+            raise NoSpace(f"the server's disk has {free} MiB free, under min_disk_mib ({least}); prune or make room")
+        if (free := available_memory() >> 20) < (least := self._settings.min_memory_mib):
+            raise Busy(
+                f"the server has {free} MiB of memory left, under min_memory_mib ({least}); pause some sandboxes"
+            )
+        self._trusted_until = time.monotonic() + _TRUSTED_SECONDS

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from treesearch.settings import Settings
+
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 EXAMPLES = [
@@ -30,3 +32,12 @@ def test_links(page):
         r"\]\((?!https?:|#)([^)#\s]+)[^)]*\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     )
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_setting_is_in_the_manual():
+    listed = re.findall(r"^\| `(\w+)` \|", (CHECKOUT / "docs/operation.md").read_text(), re.MULTILINE)
+    assert set(Settings.model_fields) <= set(listed)
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []

@@ -36,7 +36,7 @@ class Gate:
             if "\0" in scope["path"] or b"\0" in unquote_to_bytes(scope["query_string"]):
                 raise InvalidRequest("the address holds a NUL character")
             streamed = scope["type"] == "websocket" or scope["path"] == "/v1/uploads"
-            body = None if streamed else _checked(await _read(scope, receive))
+            body = None if streamed else checked_json(await read_body(scope, receive))
             if dry_run_only and not _is_dry_run(body):
                 raise Forbidden(_READ_ONLY)
         except TreesearchError as error:
@@ -77,7 +77,7 @@ def _is_dry_run(body: bytes | None) -> bool:
     return isinstance(request, dict) and request.get("dry_run") is True
 
 
-async def _read(scope: Scope, receive: Receive) -> bytes:
+async def read_body(scope: Scope, receive: Receive) -> bytes:
     declared, body = int(Headers(scope=scope).get("content-length", 0)), bytearray()
     while max(declared, len(body)) <= MAX_BODY:
         message = await receive()
@@ -89,7 +89,7 @@ async def _read(scope: Scope, receive: Receive) -> bytes:
     raise TooLarge(f"a request's body is limited to {MAX_BODY >> 20} MiB; split it into several")
 
 
-def _checked(body: bytes) -> bytes:
+def checked_json(body: bytes) -> bytes:
     """No body at all counts as an empty object."""
     if not body.strip():
         return b"{}"

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 from starlette.datastructures import MutableHeaders
 
-from api.gate import _checked, _read
+from api.gate import checked_json, read_body
 from treesearch.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class _Gated(APIRoute):
         async def gated(request: Request) -> Response:
             MutableHeaders(scope=request.scope)["content-type"] = "application/json"
             request.app.state.keys.require(request.headers.get("x-api-key"))
-            request._body = _checked(await _read(request.scope, request.receive))
+            request._body = checked_json(await read_body(request.scope, request.receive))
             return await handle(request)
 
         return gated

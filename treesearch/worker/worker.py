@@ -94,6 +94,9 @@ class Worker(Shipping):
         """The bytes of a snapshot's memory that the store holds data for."""
         return await in_thread(upkeep.occupied, self._volumes, manifest.memory)
 
+    async def is_full(self) -> bool:
+        return len(self.pool.running) >= self._settings.max_vms
+
     async def available_bytes(self) -> int:
         """The memory that the host could still give without swapping."""
         return available_memory()

@@ -75,6 +75,5 @@ class Keeper:
 
     async def _relieve(self) -> None:
         worker, spare = self._context.worker, self._context.settings.spare_memory_mib << 20
-        status = await worker.status()
-        if status.running_vms >= status.max_vms or await worker.available_bytes() < spare:
+        if await worker.is_full() or await worker.available_bytes() < spare:
             await finish(self._vms.evict())

@@ -52,7 +52,8 @@ def as_json(value: Any, expected: Any) -> Any:
         return value
     if not hasattr(value, "__iter__"):
         return float(value)
-    if type(expected) is not (dict if isinstance(value, dict) else list):
+    shape: Any = dict if isinstance(value, dict) else list
+    if not isinstance(expected, shape):
         return type(value)  # It is wrong already, and may contain itself.
     if isinstance(value, dict):
         keyed = {key if isinstance(key, str) else json.dumps(key): item for key, item in value.items()}

@@ -191,7 +191,9 @@ def test_keeping_only_the_disk_reboots(client):
     with e2b.Sandbox.create(envs={"A": "1"}, timeout=3600) as sandbox:
         shell(client, sandbox, "echo disk > /f; touch /dev/shm/memory")
         snapshot = sandbox.create_snapshot(mode="filesystem")
-        with e2b.Sandbox.create(snapshot.snapshot_id, timeout=3600, cpu_count=2, memory_mb=256, request_timeout=600) as heir:
+        with e2b.Sandbox.create(
+            snapshot.snapshot_id, timeout=3600, cpu_count=2, memory_mb=256, request_timeout=600
+        ) as heir:
             assert shell(client, heir, probe) == "disk\n1\n2\n"
             assert heir.get_info().memory_mb == 256
         assert shell(client, sandbox, probe) == "disk\nmemory\n1\n1\n"

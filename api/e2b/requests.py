@@ -76,7 +76,7 @@ class Create(Hardware):
     timeout: Seconds = DEFAULT_TIMEOUT
     metadata: Labels | None = None
     env_vars: Variables | None = None
-    auto_pause: bool = False
+    auto_pause: bool = False  # The SDKs leave it out to mean their documented default, "kill".
     auto_pause_memory: bool = True
     auto_resume: AutoResume | None = None
     paused_retention_seconds: Seconds | None = None

@@ -149,7 +149,7 @@ async def secrets() -> None:
 
 
 def _handle(entry: Entry) -> Json:
-    return _identity(entry) | {"envdAccessToken": entry.token, "trafficAccessToken": entry.traffic_token}
+    return _identity(entry) | {"envdAccessToken": entry.token, "trafficAccessToken": entry.issued_traffic_token}
 
 
 def _identity(entry: Entry) -> Json:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
+from starlette.requests import HTTPConnection
 
 from api.rest.common import Stream, TheService
 from treesearch.actions import Action, Observation
@@ -102,9 +103,15 @@ async def delete_snapshot(service: TheService, name: str) -> None:
 
 
 @router.get("/sandboxes/{id}/files")
-async def read_sandbox_file(service: TheService, id: str, path: Annotated[str, Query(min_length=1)]) -> Stream:
+async def read_sandbox_file(
+    caller: HTTPConnection, service: TheService, id: str, path: Annotated[str, Query(min_length=1)]
+) -> Stream:
+    """A file's bytes. A read-only key leaves a paused sandbox paused, and reads its node."""
+    entry = service.lineage.sandboxes.entry(id)
+    asleep = entry.resting and caller.state.access.read_only
     async with AsyncExitStack() as resources:
-        guest = await resources.enter_async_context(service.sandboxes.guest(id))
+        opening = service.context.fork(entry.node) if asleep else service.sandboxes.guest(id)
+        guest = await resources.enter_async_context(opening)
         return await Stream.begin(read_file(guest, path), resources, "application/octet-stream")
 
 

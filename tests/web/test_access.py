@@ -65,7 +65,12 @@ def test_a_link_only_signs_in_and_nothing_renews_itself(client, tree):
 def test_a_read_only_key_reads_and_rehearses(server):
     client = server.start(read_only_keys="first, second")
     tree = client.tree("watched")
+    box = client.start(timeout=3600, on_timeout="delete")
+    box.run("echo kept > /f")
+    box.pause()
     with treesearch.Client(client.url, "second") as viewer:
+        assert viewer.sandbox(box.id).read("/f") == b"kept\n"
+        assert (box.refresh().state, box.expires) == ("paused", None)
         seen = viewer.get_tree("watched")
         assert seen.root.prune(dry_run=True).nodes == 1
         root = seen.root

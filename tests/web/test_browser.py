@@ -86,12 +86,15 @@ def test_signing_in_and_the_list_of_trees(page, client, search):
     expect(page.get_by_label("API key")).to_be_visible()
 
 
-def test_another_origin_cannot_use_the_sign_in(page, client, search):
+def test_a_page_from_a_sandbox_cannot_use_the_sign_in(page, client, search):
     visit(page, search.tree)
     assert "token" not in page.url
-    elsewhere = client.url.replace("127.0.0.1", "8000-sandbox.localhost")
-    page.route(f"{elsewhere}/", lambda route: route.fulfill(content_type="text/html", body="A guest's page"))
-    page.goto(elsewhere)
+    with client.start() as box:
+        box.run("mkdir /site; echo '<link rel=icon href=data:,>From the guest' > /site/index.html")
+        box.run("setsid python3 -m http.server -b 127.0.0.1 -d /site 8000 > /dev/null 2>&1 &")
+        box.run(["bash", "-c", "until : < /dev/tcp/127.0.0.1/8000; do sleep 0.2; done"], timeout=300)
+        page.goto(client.url.replace("127.0.0.1", f"8000-{box.id}.localhost"))
+    expect(page.locator("body")).to_have_text("From the guest")
     assert page.evaluate("localStorage.length") == 0
     with page.expect_request("**/v1/trees") as sent:
         page.evaluate(

@@ -1,5 +1,6 @@
 """The sandboxes' records: which node each stands on. They outlive the server, though their VMs do not."""
 
+import hashlib
 import secrets
 import time
 from typing import Any, Literal
@@ -54,6 +55,11 @@ class Entry(BaseModel):
     def resting(self) -> bool:
         """Whether it is paused in its owner's eyes."""
         return self.state == "paused" and not self.dormant
+
+    @property
+    def issued_traffic_token(self) -> str:
+        """A public sandbox has one too, because E2B's clients send nothing else with their calls on code contexts."""
+        return self.traffic_token or hashlib.sha256(f"traffic {self.token}".encode()).hexdigest()
 
     def record(self) -> SandboxRecord:
         lifetime = self.options.model_dump(include=set(Lifetime.model_fields))

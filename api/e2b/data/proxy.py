@@ -57,6 +57,8 @@ class Border:
 
 
 async def forward_http(exchange: Exchange, tunnel: Tunnel, border: Border) -> None:
+    if exchange.method == "CONNECT":  # Once a guest agreed to it, `answer` would spin without ever waiting.
+        raise InvalidRequest("CONNECT is not passed on; use a WebSocket")
     connection = h11.Connection(h11.CLIENT, _MAX_HEAD)
     headers = [*border.inward(exchange.scope["headers"]), (b"connection", b"close")]
     if "transfer-encoding" in exchange.headers:
@@ -130,7 +132,7 @@ class WebSocketRelay:
             await self._flush(tunnel)
 
     async def _from_guest(self, tunnel: Tunnel) -> None:
-        protocol, pieces, is_text = self._protocol, [], False
+        protocol, pieces, is_text = self._protocol, bytearray(), False
         while not (protocol.close_rcvd or protocol.parser_exc):
             if data := await tunnel.receive():
                 protocol.receive_data(data)
@@ -143,9 +145,9 @@ class WebSocketRelay:
                     await self._accept(event)
                 elif isinstance(event, Frame) and event.opcode in (Opcode.TEXT, Opcode.BINARY, Opcode.CONT):
                     is_text = is_text if event.opcode is Opcode.CONT else event.opcode is Opcode.TEXT
-                    pieces.append(bytes(event.data))
+                    pieces += event.data
                     if event.fin:
-                        whole, pieces = b"".join(pieces), []
+                        whole, pieces = bytes(pieces), bytearray()
                         content = {"text": whole.decode(errors="replace")} if is_text else {"bytes": whole}
                         await self._send({"type": "websocket.send", **content})
             await self._flush(tunnel)

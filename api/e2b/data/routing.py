@@ -83,8 +83,8 @@ class SandboxTraffic:
             return await self._envd(exchange, sandbox, access)
         _require_traffic_token(exchange, access)
         if port == INTERPRETER_PORT:
-            # The SDKs send the token only with code to run.
-            if exchange.scope["path"] == "/execute" or "x-access-token" in exchange.headers:
+            # The SDKs send the access token only with code to run.
+            if exchange.scope["path"] == "/execute" or not _has_traffic_token(exchange, access):
                 _require_token(exchange, access)
             async with visit(self._service, sandbox) as target:
                 return await interpreter.serve(exchange, target)
@@ -151,8 +151,12 @@ def _require_token(request: HTTPConnection, access: Access) -> None:
         raise Unauthorized("send the sandbox's access token in X-Access-Token")
 
 
+def _has_traffic_token(request: HTTPConnection, access: Access) -> bool:
+    return _matches(request.headers.get("e2b-traffic-access-token", ""), access.traffic_token)
+
+
 def _require_traffic_token(request: HTTPConnection, access: Access) -> None:
-    if access.traffic_token and not _matches(request.headers.get("e2b-traffic-access-token", ""), access.traffic_token):
+    if access.private and not _has_traffic_token(request, access):
         raise Forbidden("this sandbox is private; send its traffic token in E2B-Traffic-Access-Token")
 
 

@@ -118,6 +118,7 @@ def test_failures_say_what_is_wrong(client, box, web):
     ]:
         reply = web.get("/", headers={"Host": host})
         assert reply.status_code == status and words in reply.json()["message"]
+    assert web.request("CONNECT", "/").status_code == 400
     assert web.get("/unchanged").status_code == 304
     assert web.get("/garbage").status_code == 502
     with pytest.raises(httpx.RemoteProtocolError):
@@ -136,6 +137,15 @@ def test_a_private_sandbox_needs_its_traffic_token(client):
             assert status(port, private.traffic_access_token) == allowed
         with pytest.raises(InvalidStatus, match="403"), open_socket(client, private):
             pass
+
+
+def test_an_id_alone_does_not_open_the_code_contexts(client, box):
+    def status(method, path, token):
+        headers = routing(box, 49999) | {"E2B-Traffic-Access-Token": token}
+        return httpx.request(method, client.url + path, headers=headers, timeout=120).status_code
+
+    assert [status("DELETE", "/contexts/python", token) for token in ("", box.traffic_access_token)] == [401, 200]
+    assert status("POST", "/execute", box.traffic_access_token) == 401
 
 
 def test_traffic_resumes_only_a_sandbox_that_allows_it(client):

@@ -1,7 +1,11 @@
 """Every control method of E2B's sandboxes and snapshots, through the sync and the async SDK."""
 
+import re
+import subprocess
+import sys
 import uuid
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import e2b
 import httpx
@@ -157,6 +161,24 @@ async def test_documented_errors(kind):
     ):
         with pytest.raises(SandboxException, match=message):
             await done(kind.create(**options))
+
+
+def test_the_manuals_example():
+    pages = "".join(page.read_text() for page in (Path(__file__).parents[3] / "docs").glob("e2b*.md"))
+    [code] = re.findall(r"^```py\n(.*?)^```", pages, re.DOTALL | re.MULTILINE)
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "a\na\n"
+
+
+def test_git(sandbox):
+    git = sandbox.git
+    git.init("repo", initial_branch="main")
+    sandbox.files.write("repo/f", "a")
+    assert not git.status("repo").is_clean
+    git.add("repo")
+    git.commit("repo", "First", author_name="Test", author_email="test@example.com")
+    git.create_branch("repo", "other")
+    assert git.status("repo").is_clean
+    assert git.branches("repo").branches == ["main", "other"]
 
 
 def test_volumes_and_secrets_say_that_they_are_missing():

@@ -27,7 +27,8 @@ class Access:
     """What traffic to a sandbox must show, and the variables that its commands get."""
 
     token: str | None
-    traffic_token: str | None
+    traffic_token: str
+    private: bool
     env: dict[str, str]
 
 
@@ -197,4 +198,4 @@ class Sandboxes:
 
 
 def _access(entry: Entry) -> Access:
-    return Access(entry.token, entry.traffic_token, entry.options.env)
+    return Access(entry.token, entry.issued_traffic_token, entry.traffic_token is not None, entry.options.env)

@@ -24,6 +24,13 @@ Start = Annotated[str | None, typer.Option(help="A shell line that is left runni
 Ready = Annotated[str | None, typer.Option(help="A shell line, tried until it succeeds. Without --start, CMD is run.")]
 ReadyTimeout = Annotated[float | None, typer.Option(help="Seconds for that; 300 unless given.")]
 Online = Annotated[bool | None, typer.Option(help="For RUN and the start command. On if the server's is.")]
+Programs = Annotated[
+    list[str] | None, typer.Option("--program", help="One that actions may name; repeat it. Any, unless given.")
+]
+Registry = Annotated[
+    str | None,
+    typer.Option(envvar="TREESEARCH_REGISTRY_HOST", help="The only one to get the login; else the image's own."),
+]
 Username = Annotated[
     str | None,
     typer.Option(
@@ -45,12 +52,14 @@ def pull(
     ready: Ready = None,
     ready_timeout: ReadyTimeout = None,
     network: Online = None,
+    programs: Programs = None,
     username: Username = None,
+    registry: Registry = None,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
     """Make a template from an image."""
-    options = _options(vcpus, memory_mib, disk_mib, start, ready, ready_timeout, network, username)
+    options = _options(vcpus, memory_mib, disk_mib, start, ready, ready_timeout, network, programs, username, registry)
     with Client(url, api_key) as client:
         _show(client.pull(image, name, tag=tag, **options))
 
@@ -71,12 +80,14 @@ def build(
     ready: Ready = None,
     ready_timeout: ReadyTimeout = None,
     network: Online = None,
+    programs: Programs = None,
     username: Username = None,
+    registry: Registry = None,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
     """Make a template from a Dockerfile."""
-    options = _options(vcpus, memory_mib, disk_mib, start, ready, ready_timeout, network, username)
+    options = _options(vcpus, memory_mib, disk_mib, start, ready, ready_timeout, network, programs, username, registry)
     options |= {"build_args": dict(map(_build_arg, build_arg or [])), "no_cache": no_cache, "timeout": timeout}
     with Client(url, api_key) as client:
         _show(client.build(context, name, dockerfile=file, target=target, **options))
@@ -93,6 +104,7 @@ def list_templates(url: Url = None, api_key: ApiKey = None) -> None:
 def save(
     node: Annotated[str, typer.Argument(help="A node's id, or a tree's name for its root.")],
     name: Name,
+    programs: Programs = None,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
@@ -102,7 +114,7 @@ def save(
             found = client.get_tree(node).root
         except NotFound:
             found = client.node(node)
-        _show(TemplateRecord.model_validate(found.as_template(name)))
+        _show(TemplateRecord.model_validate(found.as_template(name, programs=programs)))
 
 
 @template.command("rm")
@@ -122,10 +134,10 @@ def prune(url: Url = None, api_key: ApiKey = None) -> None:
 
 
 def _options(*values: Any) -> dict[str, Any]:
-    *settings, username = values
-    names = "vcpus", "memory_mib", "disk_mib", "start", "ready", "ready_timeout", "network"
+    *settings, username, registry = values
+    names = "vcpus", "memory_mib", "disk_mib", "start", "ready", "ready_timeout", "network", "programs"
     errors = Console(stderr=True, soft_wrap=True)
-    login = {"username": username, "password": _password()} if username else None
+    login = {"username": username, "password": _password(), "registry": registry} if username else None
     return dict(zip(names, settings, strict=True), login=login, on_log=lambda line: errors.print(plain(line)))
 
 

@@ -39,7 +39,9 @@ class Reference:
 
 
 def registry_name(host: str) -> str:
-    return _HUB if host.lower() in ("docker.io", "index.docker.io") else host.lower()
+    """It may be written as a URL, as Docker's configuration has it."""
+    host = host.strip().lower().split("://")[-1].partition("/")[0]
+    return _HUB if host in ("docker.io", "index.docker.io") else host
 
 
 def is_loopback(url: str) -> bool:

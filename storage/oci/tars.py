@@ -8,7 +8,7 @@ import posixpath
 import tarfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import zstandard
@@ -41,15 +41,23 @@ def is_compressed(head: bytes) -> bool:
     return head.startswith(tuple(_DECOMPRESSORS))
 
 
-def decompressed(file: IO[bytes], limit: int = MAX_UNPACKED) -> Iterator[bytes]:
+def decompressed(file: IO[bytes], limit: int = MAX_UNPACKED, at_once: int = CHUNK) -> Iterator[bytes]:
     """The format is told by content, since media types and file names often lie."""
     head, size = file.read(16), 0
     file.seek(-len(head), io.SEEK_CUR)
     stream = next((opener(file) for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), file)
-    while chunk := stream.read(CHUNK):
+    while chunk := stream.read(at_once):
         if (size := size + len(chunk)) > limit:
             raise ImageError(f"an archive may unpack to at most {limit >> 20} MiB")
         yield chunk
+
+
+def begins_as_tar(file: IO[bytes]) -> bool:
+    """Only the first header is read, so an archive that is cut short is not taken for an ordinary file."""
+    with suppress(ImageError), reading("it"):
+        tarfile.TarInfo.frombuf(next(decompressed(file, at_once=tarfile.BLOCKSIZE), b""), "utf-8", "replace")
+        return True
+    return False
 
 
 def members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:

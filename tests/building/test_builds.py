@@ -36,6 +36,14 @@ def test_a_node_becomes_a_template_that_outlives_its_tree(client, tree):
         client.delete_template("base")
 
 
+def test_the_commands_pass_on_programs(client, tree, tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM base\n")
+    for command in (["template", "save", tree.root.id], ["build", tmp_path]):
+        made = cli(*command, "--name", "few", "--program", "echo", "--program", "git", client=client)
+        assert json.loads(made.stdout)["programs"] == ["echo", "git"]
+    assert tree.root.as_template("few")["programs"] is None
+
+
 def test_steps_apply_and_are_cached_until_their_input_changes(client, build, tmp_path):
     dockerfile = """FROM base
         ARG WHO=nobody

@@ -1,12 +1,17 @@
 import codecs
+import gzip
 import io
+import random
 import tarfile
 
 import pytest
 
+from storage.oci.errors import ImageError
+from tests.building.registries import member, tar
 from treesearch import InvalidRequest
 from treesearch.sdk.archives import Ignored, packed, read_text
 from treesearch.service.building import dockerfile, words
+from treesearch.service.building.copying import Files
 from treesearch.service.building.plan import Arg, Cmd, Copy, Entrypoint, Env, Run, User, Workdir
 
 VARIABLES = {"A": "one two", "EMPTY": "", "FILE": "a.tar.gz"}
@@ -96,3 +101,16 @@ def test_dockerignore(tmp_path):
     ignored = Ignored("# keep.md\n*.md\n!keep.md\n**/*.py[co]\n/docs\n! docs/wanted\n  .git/  \ntemp?\n./cache/**\n")
     with tarfile.open(fileobj=io.BytesIO(b"".join(packed(tmp_path, ignored)))) as archive:
         assert {member.name for member in archive if member.isfile()} == kept
+
+
+def test_add_refuses_an_archive_that_is_cut_short():
+    def added(data):
+        files = Files(io.BytesIO(tar(member("a.tgz", data))))
+        changes = files.copied("/a.tgz", "/to", True, Copy([], "/to", extract=True), None, io.BytesIO())
+        return [change[1] for change in changes if change[0] == "file"]
+
+    whole = gzip.compress(tar(member("inner", random.randbytes(100_000))))
+    assert added(whole) == ["/to/inner"]
+    assert added(gzip.compress(b"no archive")) == added(b"") == ["/to/a.tgz"]
+    with pytest.raises(ImageError, match=r"a\.tgz is not a whole tar archive"):
+        added(whole[:50_000])

@@ -10,6 +10,8 @@ from storage.oci.references import Reference, is_loopback
 from storage.oci.registry import Blob, Origin, Registry
 from tests.building import registries
 from tests.building.registries import PASSWORD, USER, Image, digest, member, tar
+from treesearch.service.building.pulling import _origin
+from treesearch.templates import Login
 
 SHA = "sha256:" + "a" * 64
 
@@ -63,6 +65,12 @@ def test_logins(registry, guarded):
             layers(locked.address, "private")
         if guarded is registries.with_tokens:
             assert layers(locked.address, "public/one") == [layer]
+
+
+def test_a_login_that_names_its_registry_goes_nowhere_else():
+    login = Login(username=USER, password=PASSWORD, registry="https://Private.example/v2/")
+    assert _origin(Reference.parse("private.example/app"), login, takes_login=False).password == PASSWORD
+    assert _origin(Reference.parse("alpine"), login, takes_login=True).password is None
 
 
 def test_an_index_gives_this_architecture_and_a_digest_one_image(registry):

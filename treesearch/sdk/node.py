@@ -116,9 +116,10 @@ class Node(Handle, NodeRecord):
         return Diff(**await self._call("GET", "/diff", against=against and id_of(against), path=paths))
 
     @operation
-    async def as_template(self, name: str) -> dict[str, Any]:
-        """Make this state a template, from which new trees can start."""
-        return dict(await self._transport.call("POST", "/v1/templates", {"name": name, "node": self.id}))
+    async def as_template(self, name: str, *, programs: list[str] | None = None) -> dict[str, Any]:
+        """Make this state a template, from which new trees can start. Their actions may name only `programs`."""
+        body = given(name=name, node=self.id, programs=programs)
+        return dict(await self._transport.call("POST", "/v1/templates", body))
 
     @operation
     async def wait_uploaded(self, timeout: float = 300) -> Self:

@@ -15,7 +15,6 @@ from typing import IO
 from pydantic import BaseModel, Field
 
 from storage.oci import tars
-from storage.oci.errors import ImageError
 from storage.oci.tars import rooted
 from treesearch.errors import GuestDied, InvalidRequest, NotFound
 from treesearch.sdk.archives import packed
@@ -118,13 +117,13 @@ class Files:
     def _nested(self, member: tarfile.TarInfo, scratch: IO[bytes]) -> "Files | None":
         file = self._archive.extractfile(member)
         assert file
-        with suppress(ImageError), tars.reading(member.name):
-            tarfile.TarInfo.frombuf(next(tars.decompressed(file), b"")[:512], "utf-8", "replace")
+        if not tars.begins_as_tar(file):
+            return None
+        with tars.reading(member.name):
             file.seek(0)
             scratch.truncate(scratch.seek(0))
             scratch.writelines(tars.decompressed(file))
             return Files(scratch)
-        return None
 
 
 def is_pattern(path: str) -> bool:

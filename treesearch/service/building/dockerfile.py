@@ -122,7 +122,7 @@ def _heredoc(marker: re.Match[str], lines: Iterator[tuple[int, str]]) -> _Heredo
         if (line := line.lstrip("\t") if marker[1] else line) == marker[3]:
             return _Heredoc(marker[3], "".join(body), bool(marker[2]))
         body.append(f"{line}\n")
-    raise InvalidRequest(f"the here-document has no closing {marker[3]}")
+    raise InvalidRequest(f"the here-document has no closing {marker[3]}, alone on a line with no spaces around it")
 
 
 def _expand(instruction: _Instruction, variables: Variables, word: str) -> str:

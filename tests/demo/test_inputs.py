@@ -16,9 +16,10 @@ def load(folder, program=PROGRAM, cases=CASES, name="greet.py", **saved):
     return inputs.load(folder / name, folder / "cases.jsonl")
 
 
-def mutants(source):
+def mutants(source, omissions=False):
     data = source.encode()
-    return [(data[:begin] + text.encode() + data[end:]).decode() for begin, end, text in mutations(source, "f")]
+    edits = mutations(source, "f", omissions)
+    return [(data[:begin] + text.encode() + data[end:]).decode() for begin, end, text in edits]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -62,9 +63,27 @@ def test_common_slips_are_one_mutation_away(wrong, right):
     assert f"def f(a, b):\n    {right}\n" in mutants(f"def f(a, b):\n    {wrong}\n")
 
 
-def test_mutants_are_python_and_reach_only_code_that_is_used():
+@pytest.mark.parametrize(
+    ("wrong", "right"),
+    [
+        ("return []", "return [a]"),
+        ("return True", "return b == 0"),
+        ("return f(a, b)", "return f(a[1:], b)"),
+        ("return f(a, b)", "return f(a, b - a)"),
+        ("a = b + 1", "a = max(a, b + 1)"),
+        ("if len({a}) == 0: pass", "if len({a}) <= 1: pass"),
+        ("if a < 0: pass", "if not b or a < 0: pass"),
+        ("while b: a.append(b.pop())", "while b: a.append(b.pop())\n    a.append(b)"),
+    ],
+)
+def test_common_omissions_are_one_mutation_away(wrong, right):
+    assert f"def f(a, b):\n    {right}\n" in mutants(f"def f(a, b):\n    {wrong}\n", omissions=True)
+
+
+@pytest.mark.parametrize("omissions", [False, True])
+def test_mutants_are_python_and_reach_only_code_that_is_used(omissions):
     source = inputs.sample().source + "def f(a: int):\n    return f'{a}', free_slots(*a, k=[x for x in a])\n"
-    found = mutants(source + "def unused(): return 1\n")
+    found = mutants(source + "def unused(): return 1\n", omissions)
     assert len(found) > 200 and all(ast.parse(each) and each.endswith("return 1\n") for each in found)
 
 

@@ -7,6 +7,7 @@ from itertools import accumulate, combinations
 from typing import Any
 
 from treesearch.demo.inputs import parse
+from treesearch.demo.omissions import completions, statements
 
 Edit = tuple[int, int, str]
 """Replaces a span of the source's UTF-8 bytes, which leaves comments and layout as they were."""
@@ -24,20 +25,24 @@ _TWINS = ["min max", "any all", "lower upper", "append extend", "startswith ends
 _ONE = ast.Constant(1)
 
 
-def mutations(source: str, function: str) -> list[Edit]:
-    """Every edit to the function and to the functions and classes that it uses."""
+def mutations(source: str, function: str, omissions: bool = False) -> list[Edit]:
+    """Every edit to the function and to the functions and classes that it uses: for slips, or else `omissions`."""
     data = source.encode()
     starts = [0, *accumulate(map(len, data.splitlines(keepends=True)))]
     edits: dict[Edit, None] = {}
     for scope in _used(parse(source), function):
         names = {node.arg for node in ast.walk(scope) if isinstance(node, ast.arg)}
         names |= {node.id for node in ast.walk(scope) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
+        missing = statements(scope, sorted(names)) if omissions else []
         for parent, node in _sites(scope):
             begin = starts[node.lineno - 1] + node.col_offset
             end = starts[node.end_lineno - 1] + node.end_col_offset
-            for variant in _variants(parent, node, sorted(names)):
+            for variant in (completions if omissions else _variants)(parent, node, sorted(names)):
                 if (text := ast.unparse(variant)) != ast.unparse(node):
                     edits[begin, end, f"({text})" if _needs_brackets(parent, node, variant) else text] = None
+            indent = data[starts[node.lineno - 1] : begin].decode()
+            if isinstance(node, ast.stmt) and not isinstance(node, ast.Return) and indent.isspace():
+                edits |= {(end, end, f"\n{indent}{line}"): None for line in missing}
     return list(edits)
 
 

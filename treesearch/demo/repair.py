@@ -19,6 +19,7 @@ from treesearch.sdk.tree import Tree
 
 _ASK_THE_JUDGE = "cat > /run/judge.in && cat /run/judge.out"
 _STEPS_PER_SWEEP, _MOST_EDITS_PER_STEP = 10, 100
+_MOST_STEPS_FOR_OMISSIONS = 15
 _TIMEOUT = 1800
 
 
@@ -87,11 +88,18 @@ def _batches(source: str, function: str) -> list[list[Edit]]:
     """A fork costs more than a mutant, so a step tries many and keeps one.
 
     That hides the runners-up, so later sweeps offer the same edits in smaller batches, and at last one by one.
+    Omissions get one sweep, the second.
     """
     edits = mutations(source, function)
-    size, batches, random = min(ceil(len(edits) / _STEPS_PER_SWEEP), _MOST_EDITS_PER_STEP), [], Random(0)
+    size, sweeps, random = min(ceil(len(edits) / _STEPS_PER_SWEEP), _MOST_EDITS_PER_STEP), [], Random(0)
     while size:
-        random.shuffle(edits)
-        batches += [edits[at : at + size] for at in range(0, len(edits), size)]
+        sweeps.append(_dealt(edits, size, random))
         size = 0 if size == 1 else ceil(size / 3)
-    return batches
+    omissions = _dealt(mutations(source, function, omissions=True), _MOST_EDITS_PER_STEP, random)
+    sweeps.insert(1, omissions[:_MOST_STEPS_FOR_OMISSIONS])
+    return [batch for sweep in sweeps for batch in sweep]
+
+
+def _dealt(edits: list[Edit], size: int, random: Random) -> list[list[Edit]]:
+    random.shuffle(edits)
+    return [edits[at : at + size] for at in range(0, len(edits), size)]

@@ -11,7 +11,7 @@ from treesearch.fields import Name, Record, Request
 LEFT_OUT = (
     *("conftest.py", "pytest.py", "pytest", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini"),
     *("sitecustomize", "sitecustomize.*", "usercustomize", "usercustomize.*", "*.pth", "*.dist-info", "*.egg-info"),
-    *("__pycache__", "*.pyc", ".pytest_cache", ".git"),
+    *("__pycache__", "*.pyc", ".pytest_cache", "_pytest", "_pytest.py", ".git"),
 )
 """What Python, pytest or git would run or obey unasked."""
 

@@ -110,6 +110,12 @@ def test_clean_mode_copies_only_what_was_declared(task):
     assert grade.reward == 1
 
 
+def test_a_link_to_the_graders_folder_is_no_answer_and_a_bare_glob_is_held_to_names(task):
+    node = step(task, "cd /app; mkdir expected test_data; ln -s expected out; touch test_data/a.py test_data/test_a.py")
+    grade = clean(node, task, "ls test_data; cmp out/a expected/a", {"expected/a": SECRET}, exclude=["test_*.py"])
+    assert (grade.reward, grade.observation.stdout) == (0, "a.py\n")
+
+
 @pytest.mark.parametrize("path", [b"/etc/passwd", b"/app/..", b"/app/link/file", b"/app//file", b"/app/link"])
 def test_a_guest_cannot_name_a_path_outside_the_declared_ones(path):
     entries = {}

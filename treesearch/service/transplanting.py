@@ -15,9 +15,10 @@ from vmm.tasks import in_thread
 class _Rules:
     def __init__(self, roots: set[bytes], exclude: Iterable[str], reserved: set[bytes]) -> None:
         self._roots, self._reserved = roots, reserved
-        globs = (glob.rstrip("/").removeprefix("./").removeprefix("**/") for glob in exclude)
-        patterns = (fnmatch.translate(glob if glob.startswith("/") else f"*/{glob}") for glob in globs)
-        self._excluded = re.compile("|".join(patterns).encode())
+        globs = [glob.rstrip("/").removeprefix("./").removeprefix("**/") for glob in exclude]
+        # A bare glob is held to the name, or `test_*.py` would take in /test_repo/main.py.
+        self._names = _any_of(glob for glob in globs if "/" not in glob)
+        self._paths = _any_of(glob if glob.startswith("/") else f"*/{glob}" for glob in globs if "/" in glob)
         self.reserved_folders = {folder for path in reserved for folder in parents(path)}
 
     def allow(self, path: bytes) -> bool:
@@ -27,9 +28,13 @@ class _Rules:
                 return False
             if step in self._roots:
                 return True
-            if self._excluded.match(step):
+            if self._names.match(step.rpartition(b"/")[2]) or self._paths.match(step):
                 return False
         return False
+
+
+def _any_of(globs: Iterable[str]) -> re.Pattern[bytes]:
+    return re.compile("|".join(map(fnmatch.translate, globs)).encode() or b"(?!)")
 
 
 async def transplant(source: Guest, clean: Guest, paths: list[str], exclude: list[str], reserved: list[str]) -> None:
@@ -51,9 +56,9 @@ async def transplant(source: Guest, clean: Guest, paths: list[str], exclude: lis
         elif not entry.is_folder:
             continue
         await clean.call("place", path=path, mode=entry.mode, owner=entry.owner, group=entry.group, target=entry.target)
-    # A link out of the roots, or to something yet to come, could pass off the grader's own files as the answer.
+    # A link out of the roots, to something yet to come or to the grader's folder could pass its files off as answers.
     for link, (destination, exists) in zip(links, await resolve(clean, links), strict=True):
-        if not (exists and rules.allow(destination)):
+        if not (exists and rules.allow(destination)) or destination in rules.reserved_folders:
             await clean.call("remove", path=os.fsdecode(link), user="root")
 
 
@@ -64,7 +69,7 @@ def _plan(found: Comparison, rules: _Rules) -> tuple[list[bytes], list[bytes]]:
     removals, copies = [], []
     for path in found.differing:
         old, new = found.old.get(path), found.new.get(path)
-        if path in staying and not (new and new.is_folder):
+        if (old and path in rules.reserved_folders) or (path in staying and not (new and new.is_folder)):
             continue
         if old and not (old.is_folder and new and new.is_folder):
             removals.append(path)

@@ -9,6 +9,7 @@ import pytest
 
 import treesearch
 from tests.servers import cli
+from treesearch.exports.training import _apart
 
 
 def test_jsonl_has_every_node_with_its_totals(search):
@@ -38,6 +39,11 @@ def test_preferences_pair_siblings(search):
     [wide] = search.tree.export_rows("preferences", min_gap=0.5)
     turns = [(message["role"], message["content"]) for message in wide["prompt"] + wide["chosen"]]
     assert turns == [("user", "Make it pass."), ("assistant", "Try a."), ("user", "a\n"), ("assistant", "echo one")]
+
+
+@pytest.mark.parametrize(("high", "low", "gap", "apart"), [(0.3, 0.1, 0.2, True), (0.1 + 0.2, 0.3, 0, False)])
+def test_rounding_neither_makes_nor_drops_a_pair(high, low, gap, apart):
+    assert _apart(high, low, gap) == apart
 
 
 def test_atif_tells_each_step_once(search):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import combinations
+from math import isclose
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -48,7 +49,7 @@ def preferences(copy: TreeCopy, min_gap: float) -> Iterator[Row]:
         ranked = copy.db.execute(f"select id, mean_reward {scored} and parent = ? order by 2 desc, seq", [parent])
         prompt: list[Row] = []
         for (chosen, high), (rejected, low) in combinations(ranked, 2):
-            if high > low and high - low >= min_gap and reply(chosen) != reply(rejected):
+            if _apart(high, low, min_gap) and reply(chosen) != reply(rejected):
                 prompt = prompt or _conversation(copy, parent)
                 yield {
                     "prompt": prompt,
@@ -59,6 +60,11 @@ def preferences(copy: TreeCopy, min_gap: float) -> Iterator[Row]:
                     "chosen_node": chosen,
                     "rejected_node": rejected,
                 }
+
+
+def _apart(high: float, low: float, min_gap: float) -> bool:
+    """Rounding neither breaks a tie nor narrows a gap: 0.3 - 0.1 is a little under 0.2."""
+    return not isclose(high, low, rel_tol=1e-12) and (high - low >= min_gap or isclose(high - low, min_gap))
 
 
 def _conversation(copy: TreeCopy, node: str) -> list[Row]:

@@ -14,7 +14,7 @@ from treesearch.sdk.client import Client
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 
-_REWARD_FILES = "/logs/verifier/reward.txt", "/logs/verifier/reward.json"
+_REWARD_FILES = "/logs/verifier/reward.json", "/logs/verifier/reward.txt"  # In the order that Harbor tries.
 _MAX_TESTS = 8 << 20
 
 
@@ -27,6 +27,14 @@ class _Environment(BaseModel):
     docker_image: str | None = None
     cpus: int | None = None
     memory_mb: int | None = None
+    memory: str | None = Field(None, pattern=r"(?i)^[0-9]{1,9}(\.[0-9]+)?[MG]$")
+    """The older spelling, such as `2G`."""
+
+    @property
+    def memory_mib(self) -> int | None:
+        if self.memory_mb or not self.memory:
+            return self.memory_mb
+        return int(float(self.memory[:-1]) * (1024 if self.memory[-1] in "gG" else 1))
 
 
 class _Config(BaseModel):
@@ -66,7 +74,7 @@ class Task:
     def template(self, client: Client, on_log: Callable[[str], object]) -> str:
         """Build its environment, if it has one."""
         wanted, name = self._config.environment, f"task-{self.digest()[:12]}"
-        size = given(vcpus=wanted.cpus, memory_mib=wanted.memory_mb)
+        size = given(vcpus=wanted.cpus, memory_mib=wanted.memory_mib)
         if (self.folder / "environment" / "Dockerfile").is_file():
             return client.build(self.folder / "environment", name, on_log=on_log, **size).name
         return client.pull(wanted.docker_image, name, on_log=on_log, **size).name if wanted.docker_image else "base"

@@ -1,10 +1,12 @@
 import threading
+from itertools import count
 
 import pytest
 
 from tests.algorithms.games import arithmetic, assert_counted_once, near, nim, number
 from treesearch import InvalidRequest, NotFound
 from treesearch.algorithms import Score, Search, beam, best_first, mcts, rollouts
+from treesearch.grading import NoReward
 
 CRASH = "echo c > /proc/sysrq-trigger"
 
@@ -108,6 +110,22 @@ def test_a_grader_that_leaves_no_score_is_no_reward(tree):
     assert [len(mcts(search).faults) for _ in range(2)] == [1, 0]
     [child] = tree.root.children()
     assert (child.terminal, child.reward, tree.root.visits) == ("errored", None, 0)
+
+
+def test_an_episode_whose_grader_failed_is_played_to_its_end_next_time(tree):
+    def broken(node):
+        raise NoReward("no score")
+
+    assert len(rollouts(Search(tree, arithmetic, broken), 1, length=2).faults) == 1
+    [leaf] = rollouts(Search(tree, arithmetic, near(100)), 1, length=2).leaves
+    assert [node.terminal for node in leaf.path()] == [None, None, "truncated"]
+
+
+def test_a_step_that_outlasts_its_lease_is_still_searched_below(client, monkeypatch):
+    turns = count()
+    search = Search(client.tree(budget={"depth": 2}), lambda node, index: None if index else "true", lambda node: 0)
+    monkeypatch.setattr("treesearch.Node.lease", lambda node: f"expired{next(turns)}")
+    assert (mcts(search).reason, len(search.nodes)) == ("depth", 2)
 
 
 def test_a_failing_scorer_stops_the_search_and_its_node_is_scored_next_time(client, tree):

@@ -32,6 +32,7 @@ def mcts(
     if revisit and simulations == inf:
         raise InvalidRequest("revisits spend no budget, so give a number of simulations")
     finished: set[str] = set()
+    in_flight: dict[str, list[Node]] = {}  # Paths by lease, since a slow step outlasts its `pending`.
 
     def urgency(parent: Node, siblings: int, child: Node) -> float:
         total, visits = parent.visits + parent.pending, child.visits + child.pending
@@ -40,22 +41,23 @@ def mcts(
             return value + exploration * sqrt(log(total + 1) / visits)
         return value + exploration * (1 / siblings if child.prior is None else child.prior) * sqrt(total) / (1 + visits)
 
-    def select() -> tuple[Node, int | None] | None:
-        """A node, and the action to try from it or None to count it again."""
+    def select() -> tuple[list[Node], int | None] | None:
+        """The path to a node, and the action to try from it or None to count it again."""
         path, busy = [search.start], set[str]()
+        awaited = {node.id for taken in in_flight.copy().values() for node in taken}
         while path:
             node = path[-1]
             children = [child for child in node.children() if child.visits and child.id in search.nodes]
             choices = [child for child in children if child.id not in finished and child.id not in busy]
             room = width * max(1, node.visits + node.pending) ** widening if choices or not widening else inf
             if (index := search.claim(node, room)) is not None:
-                return node, index
+                return path, index
             if choices:
                 path.append(max(choices, key=partial(urgency, node, len(children))))
-            elif revisit and node != search.start and not (node.pending and search.is_open(node)):
-                return node, None
+            elif revisit and node != search.start and not (node.id in awaited and search.is_open(node)):
+                return path, None
             else:
-                (busy if node.pending else finished).add(path.pop().id)
+                (busy if node.id in awaited else finished).add(path.pop().id)
         return None
 
     def simulate(node: Node, index: int | None, lease: str) -> None:
@@ -65,6 +67,7 @@ def mcts(
             else:
                 search.visit(search.step(node, index), discount, lease)
         finally:
+            del in_flight[lease]
             node.release(lease)
 
     def grow() -> str:
@@ -72,7 +75,9 @@ def mcts(
         while not search.solved:
             wanted = search.start.refresh().visits + search.jobs.running < simulations
             if wanted and (choice := select()):
-                search.jobs.start(simulate, *choice, choice[0].lease())
+                path, index = choice
+                in_flight[lease := path[-1].lease()] = path
+                search.jobs.start(simulate, path[-1], index, lease)
             elif not search.jobs.wait():
                 return "exhausted" if wanted else "finished"
         return "goal"

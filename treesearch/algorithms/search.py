@@ -204,6 +204,8 @@ def record_score(node: Node, scorer: Scorer) -> Node:
     if not isinstance(score, Score):
         raise InvalidRequest(f"a scorer returns a number or a Score, not {type(score).__name__}")
     changes = given(reward=score.reward, terminal=score.terminal or None, scores=dict(score.scores) or None)
+    if node.terminal == "errored":  # An earlier try to score it failed.
+        changes.setdefault("terminal", False)
     return node.update(**changes, estimate=(score.reward or 0) if score.estimate is None else score.estimate)
 
 

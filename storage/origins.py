@@ -2,8 +2,9 @@
 
 import json
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from storage.errors import BadFormat, Unavailable
 from storage.oci.errors import ImageError
@@ -36,19 +37,29 @@ class Origin(Protocol):
 
 @dataclass(frozen=True)
 class Registries:
-    """Foreign layers, each in the registry that a file in `folder` describes."""
+    """Foreign layers, each in the registries that a file in `folder` lists."""
 
     folder: Path
 
     def copies(self, digest: str) -> list[Copy]:
-        try:
-            described = json.loads((self.folder / digest).read_bytes())
-        except FileNotFoundError:
+        if not (places := self._places(digest)):
             return []
         from storage.oci import registry  # Its HTTP client would slow every start of the disk server.
 
-        blob = registry.Blob(registry.Origin(**described["origin"]), f"sha256:{digest}", described["size"])
-        return [Copy(digest, _InRegistry(blob, blob.size))]
+        blobs = [registry.Blob(registry.Origin(**each["origin"]), f"sha256:{digest}", each["size"]) for each in places]
+        return [Copy(digest, _InRegistry(blob, blob.size)) for blob in blobs]
+
+    def with_place(self, digest: str, origin: dict[str, Any], size: int) -> list[dict[str, Any]]:
+        """Images share layers, so a new place comes first but the others stay: older templates may outlive it."""
+        same = itemgetter("registry", "repository")
+        others = [each for each in self._places(digest) if same(each["origin"]) != same(origin)]
+        return [{"origin": origin, "size": size}, *others]
+
+    def _places(self, digest: str) -> list[dict[str, Any]]:
+        try:
+            return list(json.loads((self.folder / digest).read_bytes()))
+        except FileNotFoundError:
+            return []
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,13 @@ class Reader:
             if layer := self._layers.get(digest):
                 self._layers.move_to_end(digest)
         if layer:
-            with suppress(BadFormat, FileNotFoundError):  # Its file may since have been repacked, moved or repaired.
+            try:
                 return use(layer)
+            except (BadFormat, FileNotFoundError):
+                pass  # Its file may since have been repacked, moved or repaired.
+            except Unavailable:
+                self._forget(digest)  # The next read looks in every place again.
+                raise
 
         def opening(copy: Copy) -> T:
             result = use(layer := Layer(copy.plain()))

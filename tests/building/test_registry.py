@@ -8,6 +8,8 @@ import pytest
 from storage.oci import errors, images
 from storage.oci.references import Reference, is_loopback
 from storage.oci.registry import Blob, Origin, Registry
+from storage.origins import Registries
+from storage.store import Lease, Store
 from tests.building import registries
 from tests.building.registries import PASSWORD, USER, Image, digest, member, tar
 from treesearch.service.building.pulling import _origin
@@ -87,6 +89,17 @@ def test_a_blob_is_read_by_range_from_plain_data(registry):
     blob = Blob(Origin(registry.address, "ranges"), digest(data), len(data))
     assert pickle.loads(pickle.dumps(blob)).read(70_000, 5) == data[70_000:70_005]
     assert blob.read(99_999, 1) == data[-1:]
+
+
+def test_a_shared_layer_is_still_read_when_its_latest_place_lacks_it(registry, tmp_path):
+    registry.push("first", Image(layer := b"shared", compression=""))
+    (store := Store(tmp_path)).claim()
+    name, places = digest(layer).removeprefix("sha256:"), Registries(tmp_path / "origins")
+    for repository in ("first", "gone", "gone"):
+        origin = {"registry": registry.address, "repository": repository}
+        Lease(store).refer(name, places.with_place(name, origin, len(layer)))
+    assert len(places.copies(name)) == 2
+    assert store.read(name) == layer
 
 
 def test_a_broken_transfer_goes_on_where_it_stopped():

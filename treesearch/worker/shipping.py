@@ -13,7 +13,7 @@ from storage import image
 from storage.errors import BadFormat, BrokenBlob, Misconfigured
 from storage.layer import Layer
 from storage.maps import Volume
-from storage.origins import Copy
+from storage.origins import Copy, Registries
 from storage.reader import verified
 from storage.repository import Repository, locate
 from storage.repository.blobs import Blobs
@@ -136,6 +136,7 @@ class Shipping:
         def checks_itself(layer: Layer) -> bool:
             return layer.hashed or (isinstance(layer.plain, ZFile) and layer.plain.checked)
 
+        registries = Registries(self._store.root / "origins")
         size, digests = 0, [layer["digest"].removeprefix("sha256:") for layer in layers]
         for digest, layer in zip(digests, layers, strict=True):
             if not re.fullmatch("[0-9a-f]{64}", digest):
@@ -143,7 +144,7 @@ class Shipping:
             if "file" in layer:
                 lease.put(verified(Copy(digest, File(Path(layer["file"])))))
             else:
-                lease.refer(digest, {"origin": layer["origin"], "size": layer["size"]})
+                lease.refer(digest, registries.with_place(digest, layer["origin"], layer["size"]))
                 if not self._store.use_layer(digest, checks_itself):  # Only its digest can vouch for it: take it all.
                     self._store.use(digest, lambda copy: lease.put(verified(copy)))
             size = self._store.use_layer(digest, lambda opened: opened.size) or size

@@ -1,6 +1,7 @@
 """The web application."""
 
 from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
 
 from api import e2b, errors, metrics, rest, web
 from api.gate import Gate
@@ -10,7 +11,8 @@ from treesearch.service import Service
 
 
 def create_app(service: Service, keys: Keys) -> FastAPI:
-    app = FastAPI(title="treesearch", version=VERSION, redoc_url=None)
+    # Its /docs page shares an origin with the browser's sign-in, so it must load no script from elsewhere.
+    app: FastAPI = FastAPIOffline(title="treesearch", version=VERSION, redoc_url=None)
     app.state.service, app.state.keys = service, keys
     app.add_middleware(Gate, keys=keys)
     metrics.install(app, service)

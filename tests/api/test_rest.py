@@ -44,6 +44,7 @@ def test_the_contract(http):
 
 def test_only_health_and_the_description_need_no_key(client):
     assert all(httpx.get(client.url + path, timeout=60).is_success for path in ("/health", "/docs", "/openapi.json"))
+    assert "https://" not in httpx.get(f"{client.url}/docs").text
     for headers in ({}, {"X-API-Key": "wrong"}, {"X-API-Key": b"\xff"}):
         assert refusal(httpx.post(f"{client.url}/v1/trees", headers=headers)) == (401, "unauthorized")
 

@@ -29,3 +29,8 @@ def server(tmp_path):
     """A server of the test's own, not yet started."""
     with Server(tmp_path / "data") as server:
         yield server
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that neither worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_nested.py", "test_code.py", "test_kills.py"))

@@ -33,7 +33,7 @@ class _Told(BaseModel):
 class Defaults(_Told):
     env: dict[str, str]
     cwd: str | None
-    user: str | int
+    user: str | int | None
 
 
 class Sample(_Told):

@@ -183,6 +183,7 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(lab, 
 
 
 @pytest.mark.skipif(os.geteuid(), reason="an ordinary user gets fewer protections")
+@pytest.mark.slow
 async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(lab, root, tmp_path):
     with open_cgroup() as parent, closing(DiskServer(Store(tmp_path / "store"), tmp_path / "disks")) as disks:
         (cgroup := parent.child()).make(root.shape, emulated=True)
@@ -216,6 +217,7 @@ async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(lab, root
     assert not any(folder.exists() for folder in parent.folders.values())
 
 
+@pytest.mark.slow
 async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab, root):
     guest = await lab.restore(root)
     machine = guest.machine
@@ -296,6 +298,7 @@ async def test_a_monitor_that_hangs_or_dies_in_a_call_is_an_error(lab, root, mon
 
 
 @pytest.mark.skipif(os.geteuid(), reason="networking needs root")
+@pytest.mark.slow
 def test_a_snapshot_made_with_no_network_gets_one_that_can_change_while_it_runs(root):
     with Internet() as internet:
         command = [*internet.enter(internet.host), sys.executable, "-m", "tests.vmm.networked"]
@@ -312,6 +315,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.slow
 async def test_a_monitor_has_its_own_session_and_dies_with_its_server(lab):
     with subprocess.Popen([sys.executable, "-c", SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         pickle.dump((lab.monitor, lab.rig(Shape())), server.stdin)

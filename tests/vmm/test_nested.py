@@ -7,6 +7,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
+
 from tests import nested
 from vmm.choose import choose
 from vmm.guest import base_disk, boot_files, cache_dir
@@ -25,13 +27,15 @@ def compile_bytecode():
         compileall.compile_dir(folder, quiet=2, rx=re.compile(r"/(mypy|mypyc|pip|tests)/"))
 
 
-async def test_the_conformance_suite_passes_on_firecracker(capsys):
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("part", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+async def test_the_conformance_suite_passes_on_firecracker(part):
     cache = cache_dir()
     base_disk(cache, print)
     given = os.environ.get("TREESEARCH_FIRECRACKER")
     choice = await choose("auto", boot_files(cache, print), cache, Path(given) if given else None)
 
-    command = [sys.executable, "-m", "pytest", "-m", "conformance", "-v", "--color=no", "--durations=5"]
+    command = [sys.executable, "-m", "pytest", "-m", f"conformance and {part}", "-v", "--color=no", "--durations=0"]
     command += ["-p", "no:cacheprovider", "-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", *conformance_files()]
     env = {
         "PATH": os.environ["PATH"],
@@ -47,10 +51,9 @@ async def test_the_conformance_suite_passes_on_firecracker(capsys):
         lines = nested.run_nested(command, env, CHECKOUT, cache)
 
     printed = []
-    with capsys.disabled():
-        for line in lines:
-            print(f"  firecracker | {line}", flush=True)
-            printed.append(line)
+    for line in lines:
+        print(f"  firecracker | {line}", flush=True)
+        printed.append(line)
     # A skip, an error or an empty run all read differently.
     all_passed = re.compile(r"=+ \d+ passed(, \d+ (deselected|warnings?))* in .* =+")
     assert any(map(all_passed.fullmatch, printed)), "\n".join(printed[-40:])

@@ -219,7 +219,7 @@ def test_a_watcher_that_falls_behind_says_so(files, sh):
 
 @pytest.mark.slow
 def test_100_mb_pass_in_both_forms_and_in_bounded_memory(server, use_server):
-    use_server(server.start())
+    use_server(server.start(max_images=1))  # Or a second image would be built meanwhile.
     data = os.urandom(100_000_000)
 
     def peak():

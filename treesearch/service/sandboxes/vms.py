@@ -83,7 +83,11 @@ class Vms:
             await self._worker.pause(live.vm)
             live.frozen = True
 
-    async def evict(self) -> bool:
+    async def evict(self) -> None:
+        async with self._making_room:  # Or whoever needs room meanwhile would find none idle, and be refused.
+            await self._evict()
+
+    async def _evict(self) -> bool:
         """Take the VM of the sandbox that has been idle longest, if any is. It takes that sandbox's lock itself."""
         # Only one that no one is waiting for, since whoever is may be waiting for room too.
         idle = [sandbox for sandbox, live in self.live.items() if live.idle and sandbox not in self._locks]
@@ -198,7 +202,7 @@ class Vms:
         """Other work frees its VMs by itself, so it is worth waiting for. Sandboxes do not."""
         async with self._making_room if count else nullcontext():
             while count and len(self.live) + self._opening + count > (most := self._context.settings.max_vms):
-                if not await self.evict():
+                if not await self._evict():
                     raise Busy(f"sandboxes would hold more than {most} VMs; pause or delete some, or raise max_vms")
             self._opening += count
         try:

@@ -14,6 +14,7 @@ from storage.sectors import BATCH, SECTOR, Delta, Numbers, Rows, from_runs, grou
 from storage.store import Lease, Store
 
 _LAYERS_AT_ONCE = 3
+_WORTH_A_THREAD = 8192
 _PER_BLOCK = 8
 _PUNCH_FROM = 256
 """A range of zeros at least this many sectors long becomes a hole, in place of being written."""
@@ -36,9 +37,13 @@ class Volumes:
         # Hashing and writing one large delta overlap with reading the next.
         with ThreadPoolExecutor(_LAYERS_AT_ONCE) as pool:
             for delta in deltas:
-                if len(delta.sectors):
-                    runs.append(to_runs(delta.sectors))
+                if not len(delta.sectors):
+                    continue
+                runs.append(to_runs(delta.sectors))
+                if writing or len(delta.sectors) > _WORTH_A_THREAD:
                     writing.append(pool.submit(put, delta))
+                else:
+                    layers.append(put(delta))
                 if len(writing) == _LAYERS_AT_ONCE:
                     layers.append(writing.popleft().result())
             layers += [future.result() for future in writing]

@@ -20,6 +20,7 @@ _MONITOR_BYTES = 48 << 20
 """What a stopped monitor is taken to cost besides its guest's private pages."""
 _MOST_PRIVATE_BYTES = 32 << 20
 """Every capture reads all of a guest's private pages, so past this a restore is the better start."""
+_LONG_STEP, _AFTER_REPLY = 0.5, 0.005
 
 
 class Incompatible(MachineError):
@@ -55,6 +56,7 @@ class Pool:
         self._spares = Spares(host, limits.images, limits.spares_per_image, self._chores)
         self._free_seats = asyncio.Semaphore(limits.guests)
         self._taken_seats = 0
+        self._restocking: dict[Instance, asyncio.TimerHandle] = {}
 
     async def fork(
         self, manifest: Manifest, network: Policy | None = None, beside: Instance | None = None, reuse: bool = True
@@ -81,6 +83,8 @@ class Pool:
         """Keep a stopped guest for the next fork of its manifest, if it is worth its memory."""
         self._leave(self.running.pop(instance))
         self.parked[instance] = start
+        if instance in self._restocking:
+            self._restock_in(_AFTER_REPLY, instance)
         if instance.private_bytes > _MOST_PRIVATE_BYTES:
             self._evict(instance)
         # The service holds a copy of each one's private pages.
@@ -110,11 +114,14 @@ class Pool:
             for image in self._spares.images[:-1]:
                 holders = [instance for instance in self.parked if instance.image is image]
                 if len(holders) == image.users:
+                    self._spares.refill(image)
                     for instance in holders:
                         self._evict(instance)
                     break
 
     async def close(self) -> None:
+        for timer in self._restocking.values():
+            timer.cancel()
         for instance in list(self.running):
             self.retire(instance)
         for instance in list(self.parked):
@@ -144,10 +151,21 @@ class Pool:
         async with self._closing_on_error(instance):
             await instance.set_network(network)
             await instance.restore(manifest)
-        self._spares.refill(image)
-        with suppress(OSError):  # It only saves the next fork some time.
-            self.prepare_for(manifest)
+        # Starting a monitor slows the guest that runs beside it, so while a spare is left that waits for a quiet moment.
+        self._restock_in(_LONG_STEP if self._spares.has_spare(image) else 0, instance)
         return instance
+
+    def _restock_in(self, seconds: float, instance: Instance) -> None:
+        def restock() -> None:
+            del self._restocking[instance]
+            if instance.image in self._spares.images:
+                self._spares.refill(instance.image)
+            with suppress(OSError):  # It only saves the next fork some time.
+                self.prepare_for(instance.manifest)
+
+        if timer := self._restocking.get(instance):
+            timer.cancel()
+        self._restocking[instance] = asyncio.get_running_loop().call_later(seconds, restock)
 
     @asynccontextmanager
     async def _seat(self, shared: _Seat | None = None) -> AsyncIterator[_Seat]:

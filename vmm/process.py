@@ -41,10 +41,12 @@ def version_of(program: str | Path) -> str:
     return version[0].decode()
 
 
-def _spawn(command: Sequence[str], folder: Path, descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
-    # Children inherit this. Without huge pages a monitor is smaller, and one written byte dirties 4 KiB, not 2 MiB.
+def _spawn(
+    command: Sequence[str], folder: Path, descriptors: Sequence[int], huge_pages: bool
+) -> subprocess.Popen[bytes]:
+    # Children inherit this.
     with _spawning:
-        linux.call("prctl", _PR_SET_THP_DISABLE, 1, 0, 0, 0)
+        linux.call("prctl", _PR_SET_THP_DISABLE, int(not huge_pages), 0, 0, 0)
         try:
             return subprocess.Popen(
                 command,
@@ -78,9 +80,9 @@ class Process:
         self._reaped = threading.Event()
 
     @classmethod
-    async def start(cls, launch: Launch, folder: Path, descriptors: Sequence[int]) -> "Process":
+    async def start(cls, launch: Launch, folder: Path, descriptors: Sequence[int], huge_pages: bool) -> "Process":
         process = cls()
-        threading.Thread(target=process._parent, args=(launch, folder, descriptors), daemon=True).start()
+        threading.Thread(target=process._parent, args=(launch, folder, descriptors, huge_pages), daemon=True).start()
         try:
             await finish(process._started)
         except asyncio.CancelledError:
@@ -111,10 +113,10 @@ class Process:
         self._child.kill()
         await self.ended.wait()
 
-    def _parent(self, launch: Launch, folder: Path, descriptors: Sequence[int]) -> None:
+    def _parent(self, launch: Launch, folder: Path, descriptors: Sequence[int], huge_pages: bool) -> None:
         try:
             with ExitStack() as held:
-                self._child = _spawn(launch(held), folder, descriptors)
+                self._child = _spawn(launch(held), folder, descriptors, huge_pages)
                 self._tell_loop(self._watch)
                 self._child.wait()
         except Exception as error:

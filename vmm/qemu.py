@@ -104,7 +104,8 @@ class QemuMachine(ProcessMachine):
                     command += ["-incoming", f"fd:{incoming_end}"]
                 if isinstance(self._rig.disk, socket.socket):
                     inherited.append(self._rig.disk.fileno())
-                await self._spawn(lambda _: cell.enter(command, writable), inherited)
+                # The emulator fills megabytes with translated code in every fork, which huge pages make cheaper.
+                await self._spawn(lambda _: cell.enter(command, writable), inherited, huge_pages=accelerator == "tcg")
 
             await self._open_control(control)
             # A private page would hide what is written to the image from now until `restore`.

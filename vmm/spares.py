@@ -70,6 +70,9 @@ class Spares:
                 self._chores.start(instance.close())
         return await self._start(image)
 
+    def has_spare(self, image: Image) -> bool:
+        return bool(self._waiting.get(image))
+
     def refill(self, image: Image) -> None:
         while len(self._waiting[image]) < self._per_image:
             self._waiting[image].append(self._chores.start(self._start(image)))

@@ -82,8 +82,9 @@ class ProcessMachine:
         except OSError as error:
             raise MachineError(f"the guest's {what} cannot be read: {error}") from error
 
-    async def _spawn(self, launch: Launch, descriptors: Sequence[int]) -> None:
-        self._process = await Process.start(launch, self._rig.folder, descriptors)
+    async def _spawn(self, launch: Launch, descriptors: Sequence[int], huge_pages: bool = False) -> None:
+        """Without huge pages a monitor is smaller, and a byte written to anonymous memory dirties 4 KiB, not 2 MiB."""
+        self._process = await Process.start(launch, self._rig.folder, descriptors, huge_pages)
         if self._rig.admit:  # The kernel takes its time over this, so it overlaps with the monitor's own start.
             await in_thread(self._rig.admit, self.pid)
 

@@ -37,17 +37,17 @@ def starts(lab: Lab) -> Heat:
         return lab.step(lab.empty, start="warmed")[0]
 
     ours = {"cold": lab.cold(lab.empty), "hot": _chain(lab, lab.start(), "hot"), "warmed": warmed}
-    return Heat(lab.peer("floor", lambda: _floor(lab)) | ours, lab.scaled(40))
+    return Heat(lab.peer("floor", lambda: _floor(lab)) | ours, lab.scaled(30))
 
 
 def sustained(lab: Lab) -> Heat:
     """Back to back, so that refilling the pools is paid for."""
-    return Heat({"sustained cold": lab.cold(lab.empty)}, lab.scaled(60), rest=0)
+    return Heat({"sustained cold": lab.cold(lab.empty)}, lab.scaled(40), rest=0)
 
 
 def fan_out(lab: Lab) -> Heat:
     ours = {f"fan-out {forks}": lab.cold(lab.empty, forks=forks) for forks in (1, 4, 16)}
-    return Heat(lab.peer("fan-out floor", lambda: _floor(lab)) | ours, lab.scaled(8), rest=0.5)
+    return Heat(lab.peer("fan-out floor", lambda: _floor(lab)) | ours, lab.scaled(5), rest=0.5)
 
 
 def loaded(lab: Lab) -> Heat:
@@ -64,7 +64,7 @@ def loaded(lab: Lab) -> Heat:
         "4 GiB": lab.cold(lab.start(template="large")),
     }
     peers = lab.peer("gVisor", lambda: _gvisor(lab, LOAD)) | lab.peer("full snapshots", full)
-    return Heat(ours | peers, lab.scaled(20), rest=0.3)
+    return Heat(ours | peers, lab.scaled(12), rest=0.3)
 
 
 def replay(lab: Lab) -> Heat:
@@ -77,7 +77,7 @@ def replay(lab: Lab) -> Heat:
             require_proof(box.run(PROVE).stdout)
         return sample
 
-    return Heat({"replay": again, "restore instead": lab.cold(lab.loaded)}, 1 if lab.quick else 3)
+    return Heat({"replay": again, "restore instead": lab.cold(lab.loaded)}, 1 if lab.quick else 2)
 
 
 def depth(lab: Lab) -> Heat:
@@ -85,7 +85,7 @@ def depth(lab: Lab) -> Heat:
     for wanted in (1, 10, 100) if lab.quick else (1, 10, 100, 1000):
         node, reached = lab.grow(node, *[PROVE] * (wanted - reached)), wanted
         contenders[f"depth {wanted}"] = lab.cold(node)
-    return Heat(contenders, lab.scaled(20))
+    return Heat(contenders, lab.scaled(15))
 
 
 def jumps(lab: Lab) -> Heat:
@@ -95,7 +95,7 @@ def jumps(lab: Lab) -> Heat:
         for _ in range(10):
             nodes.append(node := lab.grow(node, f"echo {len(nodes)} > /file{len(nodes)}"))
     jump = {"random node": lambda: lab.step(chance.choice(nodes))[0]}
-    return Heat({"same node": lab.cold(nodes[len(nodes) // 2])} | jump, lab.scaled(40))
+    return Heat({"same node": lab.cold(nodes[len(nodes) // 2])} | jump, lab.scaled(30))
 
 
 def dirty_sizes(lab: Lab) -> Heat:
@@ -115,7 +115,7 @@ def dirty_sizes(lab: Lab) -> Heat:
     for mib in (4, 32) if lab.quick else (4, 32, 256):
         contenders |= {f"{where} MiB {mib}": partial(ours, where, mib) for where in ("memory", "disk")}
         contenders[f"plain write MiB {mib}"] = partial(plain, mib)
-    return Heat(contenders, lab.scaled(5), rest=0.3)
+    return Heat(contenders, lab.scaled(3), rest=0.3)
 
 
 def checkpoints(lab: Lab) -> Heat:

@@ -151,7 +151,7 @@ class Pool:
         async with self._closing_on_error(instance):
             await instance.set_network(network)
             await instance.restore(manifest)
-        # Starting a monitor slows the guest that runs beside it, so while a spare is left that waits for a quiet moment.
+        # Starting a monitor slows the guest beside it, so while a spare is left, that waits for a quiet moment.
         self._restock_in(_LONG_STEP if self._spares.has_spare(image) else 0, instance)
         return instance
 

@@ -91,7 +91,7 @@ def run_nested(command: list[str], env: dict[str, str], cwd: Path, cache: Path) 
         options = {
             "-machine": "q35,memory-backend=ram",
             "-accel": "tcg",
-            "-cpu": "max",
+            "-cpu": "max,-avx,-avx2,-fma,-f16c,-vaes",  # with emulated AVX2, numpy sorts wrongly
             "-smp": "1",  # with two, its kernel now and then crashed as guests came and went
             "-m": MEMORY,
             "-object": f"memory-backend-memfd,id=ram,size={MEMORY},share=on",

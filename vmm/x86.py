@@ -26,6 +26,8 @@ def qemu_kernel_arguments(accelerator: Accelerator) -> str:
     if accelerator == "kvm":
         return arguments
     # Fixed addresses let the emulator reuse translated code. Left to calibrate its clock, the guest hangs at random.
+    # QEMU 7.2's cmpxchg16b can leave garbage in the flags, which an interrupt then makes real, so the kernel avoids it.
+    arguments += " clearcpuid=cx16"
     return f"{arguments} mitigations=off nokaslr norandmaps init_on_alloc=0 tsc=reliable tsc_early_khz={tsc_khz()}"
 
 

@@ -17,7 +17,11 @@ from treesearch.service.building.copying import is_pattern
 from treesearch.templates import Config, Login
 
 # E2B gives every image this account, and its SDKs count on it.
-_ADD_USER = """grep -q ^user: /etc/passwd || useradd -m -s "$(command -v bash || echo /bin/sh)" user || adduser -D user
+_ADD_USER = """mkdir -p /etc /home && : >> /etc/passwd && : >> /etc/group
+grep -q ^user: /etc/passwd || useradd -m -s "$(command -v bash || echo /bin/sh)" user || adduser -D user || {
+    echo user:x:1000:1000::/home/user:/bin/sh >> /etc/passwd && echo user:x:1000: >> /etc/group &&
+    mkdir -p /home/user && chown 1000:1000 /home/user
+} || exit
 if [ -d /etc/sudoers.d ]; then echo 'user ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/user; fi"""
 
 

@@ -9,8 +9,8 @@ from contextlib import closing
 import pytest
 from playwright.sync_api import expect
 
+from tests.api.web.conftest import browser, page  # noqa: F401
 from tests.servers import Server
-from tests.web.conftest import browser, page  # noqa: F401
 from treesearch.actions import Observation
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import NewNode

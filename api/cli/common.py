@@ -46,13 +46,6 @@ def brief(text: str, width: int = 60) -> str:
     return line if len(line) <= width else f"{line[: width - 1]}…"
 
 
-def describe(action: dict[str, Any] | None) -> str:
-    """An action in a few words."""
-    if action and "run" in action:
-        return brief(action["run"] if isinstance(action["run"], str) else " ".join(action["run"]))
-    return brief(json.dumps(action, ensure_ascii=False)) if action else ""
-
-
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024 or unit == "GiB":

@@ -13,7 +13,7 @@ from rich.progress import FileSizeColumn, Progress, SpinnerColumn
 
 from api.cli.common import ApiKey, Url
 from treesearch import Client, InvalidRequest
-from treesearch.sdk.saving import replacing
+from treesearch.sdk.downloads import replacing
 
 commands = typer.Typer()
 

@@ -1,10 +1,10 @@
-"""Sandboxes on the command line: by any start of their id, with completion."""
+"""Naming things on the command line: a sandbox by any start of its id, and a root by its tree's name."""
 
 from typing import Annotated
 
 import typer
 
-from treesearch import Client, InvalidRequest, NotFound, Sandbox, TreesearchError
+from treesearch import Client, InvalidRequest, Node, NotFound, Sandbox, TreesearchError
 
 
 def complete(incomplete: str) -> list[tuple[str, str]]:
@@ -18,7 +18,18 @@ def complete(incomplete: str) -> list[tuple[str, str]]:
 _HELP = "A sandbox's id, or enough of its start to tell it from the others."
 SandboxName = Annotated[str, typer.Argument(help=_HELP, autocompletion=complete)]
 SandboxNames = Annotated[list[str], typer.Argument(help=_HELP, autocompletion=complete)]
+NodeName = Annotated[str, typer.Argument(metavar="NODE", help="A node's id, or a tree's name for its root.")]
 User = Annotated[str, typer.Option("--user", "-u", help="The account in the sandbox.")]
+
+
+def find_node(client: Client, name: str) -> Node:
+    try:
+        return client.node(name)
+    except NotFound:
+        try:
+            return client.get_tree(name).root
+        except NotFound:
+            raise NotFound(f"there is no node or tree {name!r}; `treesearch tree` lists the trees") from None
 
 
 def find_sandbox(client: Client, prefix: str) -> Sandbox:

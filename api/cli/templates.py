@@ -9,7 +9,8 @@ import typer
 from rich.console import Console
 
 from api.cli.common import ApiKey, Url, plain, show, size
-from treesearch import Client, InvalidRequest, NotFound
+from api.cli.naming import NodeName, find_node
+from treesearch import Client, InvalidRequest
 from treesearch.templates import TemplateRecord
 
 commands = typer.Typer()
@@ -102,7 +103,7 @@ def list_templates(url: Url = None, api_key: ApiKey = None) -> None:
 
 @template.command()
 def save(
-    node: Annotated[str, typer.Argument(help="A node's id, or a tree's name for its root.")],
+    node: NodeName,
     name: Name,
     programs: Programs = None,
     url: Url = None,
@@ -110,11 +111,7 @@ def save(
 ) -> None:
     """Make a template of a node as it is, running processes included."""
     with Client(url, api_key) as client:
-        try:
-            found = client.get_tree(node).root
-        except NotFound:
-            found = client.node(node)
-        _show(TemplateRecord.model_validate(found.as_template(name, programs=programs)))
+        _show(find_node(client, node).as_template(name, programs=programs))
 
 
 @template.command("rm")
@@ -159,4 +156,8 @@ def _show(data: TemplateRecord | list[TemplateRecord]) -> None:
         (each.name, each.source, each.vcpus, size(each.memory_mib << 20), size(each.disk_mib << 20), each.start)
         for each in (data if isinstance(data, list) else [data])
     ]
-    show(data, ["name", "source", "vCPUs", "memory", "disk", "start"], rows)
+    show(
+        {"templates": data} if isinstance(data, list) else data,
+        ["name", "source", "vCPUs", "memory", "disk", "start"],
+        rows,
+    )

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import open as open_with_progress
 
 from api.cli.common import ApiKey, Url, show, size
+from api.cli.naming import NodeName, find_node
 from treesearch import Client
 
 commands = typer.Typer()
@@ -35,16 +36,16 @@ def load(
     """Add a saved tree to a server."""
     progress = open_with_progress(file, "rb", description="Loading", console=Console(stderr=True), transient=True)
     with Client(url, api_key) as client, progress as source:
-        tree = client.import_tree(source, name)
+        tree = client.load_tree(source, name)
     loaded = {"id": tree.id, "name": tree.name, "root": tree.root.id}
     show(loaded, list(loaded), [list(loaded.values())])
 
 
 @commands.command()
-def save_image(node: str, file: Output, url: Url = None, api_key: ApiKey = None) -> None:
+def save_image(node: NodeName, file: Output, url: Url = None, api_key: ApiKey = None) -> None:
     """Write a node's disk as an overlaybd image: an OCI layout in a tar."""
     with Client(url, api_key) as client, Console(stderr=True).status("Saving"):
-        client.node(node).export_image(file)
+        find_node(client, node).save_image(file)
     _show_written(file)
 
 

@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from api.cli.common import ApiKey, Url, brief, describe, show, size
+from api.cli.common import ApiKey, Url, brief, show, size
+from api.cli.naming import NodeName, SandboxName, find_node, find_sandbox
 from treesearch import Client, Node, NotFound, TreesearchError
+from treesearch.exports.wording import label
 
 commands = typer.Typer()
 
-NodeName = Annotated[str, typer.Argument(metavar="NODE", help="A node's id, or a tree's name for its root.")]
 _DEEPEST_INDENT = 12
 
 
@@ -27,7 +28,7 @@ def tree(
         if name is None:
             trees = client.trees()
             rows = [(t.name, t.root, t.template, t.spent.nodes + 1, size(t.spent.bytes), t.best_reward) for t in trees]
-            return show(trees, ["name", "root", "template", "nodes", "stored", "best reward"], rows)
+            return show({"trees": trees}, ["name", "root", "template", "nodes", "stored", "best reward"], rows)
         try:
             opened = client.tree(name, template) if template else client.get_tree(name)
         except NotFound:
@@ -72,10 +73,10 @@ def branch(
 
 
 @commands.command()
-def rollback(sandbox: str, node: NodeName, url: Url = None, api_key: ApiKey = None) -> None:
+def rollback(sandbox: SandboxName, node: NodeName, url: Url = None, api_key: ApiKey = None) -> None:
     """Put a sandbox on any node of its tree."""
     with Client(url, api_key) as client:
-        moved = client.sandbox(sandbox).rollback(find_node(client, node))
+        moved = find_sandbox(client, sandbox).rollback(find_node(client, node))
     show(moved, ["sandbox", "node"], [(moved.id, moved.node)])
 
 
@@ -93,16 +94,6 @@ def prune(
     show(pruned, ["nodes", "would free" if dry_run else "freed"], [(pruned.nodes, size(pruned.bytes_freed))])
 
 
-def find_node(client: Client, name: str) -> Node:
-    try:
-        return client.node(name)
-    except NotFound:
-        try:
-            return client.get_tree(name).root
-        except NotFound:
-            raise NotFound(f"there is no node or tree {name!r}; `treesearch tree` lists the trees") from None
-
-
 def _outline(nodes: list[Node]) -> Iterator[tuple[object, ...]]:
     children = defaultdict(list)
     for node in reversed(nodes):
@@ -111,7 +102,7 @@ def _outline(nodes: list[Node]) -> Iterator[tuple[object, ...]]:
     while waiting:
         node = waiting.pop()
         waiting += children[node.id]
-        action = "· " * min(node.depth, _DEEPEST_INDENT) + describe(node.action)
+        action = "· " * min(node.depth, _DEEPEST_INDENT) + brief(label(node.action))
         code = node.observation and node.observation.exit_code
         yield node.id, node.state, code, node.reward, node.visits, size(node.size.stored), action
 

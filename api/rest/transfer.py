@@ -8,7 +8,7 @@ from fastapi import APIRouter
 from pydantic import Field
 
 from api.rest.common import Stream, TheService
-from api.rest.trees import Tree
+from api.rest.trees import Tree, with_root
 from treesearch.errors import Conflict
 from treesearch.fields import Finite, Key, Name, Request
 from treesearch.records import NodeRecord
@@ -23,7 +23,7 @@ class WaitUploaded(Request):
     wait: Finite = Field(300, ge=0, le=86400, description="Seconds.")
 
 
-class ImportTree(Request):
+class LoadTree(Request):
     upload: Key = Field(description="From POST /v1/uploads.")
     name: Name | None = Field(None, description="The name that it was saved with, unless given.")
 
@@ -38,7 +38,7 @@ async def wait_uploaded(service: TheService, id: str, body: WaitUploaded) -> Nod
 
 
 @router.get("/nodes/{id}/image")
-async def export_image(service: TheService, id: str) -> Stream:
+async def save_image(service: TheService, id: str) -> Stream:
     """The node's disk as an overlaybd image: an OCI layout in a tar."""
     return await _send(service.transfer.image(id), "application/x-tar")
 
@@ -49,12 +49,12 @@ async def save_tree(service: TheService, id: str) -> Stream:
     return await _send(service.transfer.archive(await service.catalog.resolve(id)), "application/zstd")
 
 
-@router.post("/trees/import")
-async def import_tree(service: TheService, body: ImportTree) -> Tree:
+@router.post("/trees/load")
+async def load_tree(service: TheService, body: LoadTree) -> Tree:
     """Add the tree in an uploaded archive."""
     with service.uploads.take(body.upload) as archive:
         tree = await service.transfer.import_tree(archive, body.name)
-    return Tree(**dict(tree), root_node=service.lineage.nodes.get(tree.root))
+    return with_root(service, tree)
 
 
 async def _send(export: AbstractAsyncContextManager[Path], media_type: str) -> Stream:

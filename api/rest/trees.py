@@ -37,14 +37,14 @@ class Version(BaseModel):
     version: int
 
 
-def _with_root(service: Service, tree: TreeRecord) -> Tree:
+def with_root(service: Service, tree: TreeRecord) -> Tree:
     return Tree(**dict(tree), root_node=service.lineage.nodes.get(tree.root))
 
 
 @router.post("")
 async def open_tree(service: TheService, body: OpenTree) -> Tree:
     """Make a tree, or open the one of that name."""
-    return _with_root(service, await service.open_tree(body))
+    return with_root(service, await service.open_tree(body))
 
 
 @router.get("")
@@ -55,12 +55,12 @@ async def list_trees(service: TheService, name: str | None = None) -> Trees:
 
 @router.get("/{id}")
 async def get_tree(service: TheService, id: str) -> Tree:
-    return _with_root(service, service.lineage.trees.get(await service.catalog.resolve(id)))
+    return with_root(service, service.lineage.trees.get(await service.catalog.resolve(id)))
 
 
 @router.patch("/{id}")
 async def update_tree(service: TheService, id: str, body: UpdateTree) -> Tree:
-    return _with_root(service, await service.update_tree(id, body))
+    return with_root(service, await service.update_tree(id, body))
 
 
 @router.delete("/{id}")

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Query, Response, WebSocket, WebSocketDisconnect
 from fastapi.responses import JSONResponse
 
 from api.rest.common import TheService
-from api.terminal import Window, attach
 from api.web.outline import full_snapshot_bytes, matches, outline
+from api.web.terminal import Window, attach
 from treesearch.errors import TreesearchError
 from treesearch.exports.reading import reading
 from vmm.tasks import in_thread

@@ -29,7 +29,7 @@ def test_the_verbs_by_hand(client):
     [box] = run("branch", first["id"])["sandboxes"]
     assert run("rollback", box["id"], second["id"])["node"] == second["id"]
     assert run("prune", first["id"])["nodes"] == 1
-    assert "by hand" in [tree["name"] for tree in run("tree")]
+    assert "by hand" in [tree["name"] for tree in run("tree")["trees"]]
     client.sandbox(box["id"]).close()
 
     table = on_a_terminal(client, "expand", "by hand", r"printf '[bold]\033]0;title\007'")

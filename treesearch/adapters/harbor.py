@@ -16,7 +16,7 @@ from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFa
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
 
 from treesearch import AsyncClient, InvalidRequest, TreesearchError
-from treesearch.sdk.archives import opened, packed, pieces
+from treesearch.sdk.uploads import opened, packed, pieces
 
 _LONGEST = 86400
 _PIECE = 4 << 20

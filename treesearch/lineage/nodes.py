@@ -12,7 +12,7 @@ from treesearch.fields import MAX_METADATA
 from treesearch.lineage.blobs import Blobs
 from treesearch.lineage.database import AMONG, Database, Row, listed, new_id
 from treesearch.lineage.events import Events
-from treesearch.lineage.visits import Leases
+from treesearch.lineage.leases import Leases
 from treesearch.records import NodeRecord, Size, Timings
 from vmm.manifest import Manifest
 

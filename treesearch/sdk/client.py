@@ -11,12 +11,12 @@ import httpx
 from treesearch.errors import InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.lifetime import Snapshot
 from treesearch.records import CheckReport, TreeRecord
-from treesearch.sdk.archives import Ignored, opened, packed, pieces, read_text
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.transport import Transport, operation, segment
 from treesearch.sdk.tree import Tree
+from treesearch.sdk.uploads import Ignored, opened, packed, pieces, read_text
 from treesearch.templates import TemplateRecord
 
 PathLike = str | os.PathLike[str]
@@ -87,10 +87,10 @@ class _Operations:
         return [Sandbox._bind(self._transport, record) for record in records]
 
     @operation
-    async def import_tree(self, file: PathLike | IO[bytes], name: str | None = None) -> Tree:
-        """Add a tree that was exported as one file, under its own name unless another is given."""
+    async def load_tree(self, file: PathLike | IO[bytes], name: str | None = None) -> Tree:
+        """Add a tree that `Tree.save` wrote, under its own name unless another is given."""
         upload = await self._upload(file)
-        record = await self._transport.call("POST", "/v1/trees/import", given(upload=upload, name=name))
+        record = await self._transport.call("POST", "/v1/trees/load", given(upload=upload, name=name))
         return Tree._bind(self._transport, record)
 
     @operation

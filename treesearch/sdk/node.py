@@ -1,10 +1,6 @@
 """A node, as a client holds it."""
 
-import os
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import aclosing
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from treesearch.actions import as_files
@@ -12,8 +8,10 @@ from treesearch.diffs import Diff
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.grading import Grade
 from treesearch.records import NodeRecord, Pruned
+from treesearch.sdk.downloads import Destination, save
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.transport import Transport, operation
+from treesearch.templates import TemplateRecord
 
 if TYPE_CHECKING:
     from treesearch.sdk.sandbox import Sandbox
@@ -116,10 +114,10 @@ class Node(Handle, NodeRecord):
         return Diff(**await self._call("GET", "/diff", against=against and id_of(against), path=paths))
 
     @operation
-    async def as_template(self, name: str, *, programs: list[str] | None = None) -> dict[str, Any]:
+    async def as_template(self, name: str, *, programs: list[str] | None = None) -> TemplateRecord:
         """Make this state a template, from which new trees can start. Their actions may name only `programs`."""
         body = given(name=name, node=self.id, programs=programs)
-        return dict(await self._transport.call("POST", "/v1/templates", body))
+        return TemplateRecord(**await self._transport.call("POST", "/v1/templates", body))
 
     @operation
     async def wait_uploaded(self, timeout: float = 300) -> Self:
@@ -127,17 +125,9 @@ class Node(Handle, NodeRecord):
         return self._become(await self._call("POST", "/upload", {"wait": timeout}))
 
     @operation
-    async def export_image(self, path: str | os.PathLike[str]) -> None:
-        """Save its disk as an image. The file appears only when it is whole."""
-        partial = Path(f"{os.fspath(path)}.{uuid.uuid4().hex[:8]}.partial")
-        try:
-            with partial.open("xb") as file:
-                async with aclosing(self._transport.chunks("GET", f"/v1/nodes/{self.id}/image")) as chunks:
-                    async for chunk in chunks:
-                        file.write(chunk)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    async def save_image(self, to: Destination) -> int:
+        """Write its disk as an overlaybd image: an OCI layout in a tar. Returns the bytes written."""
+        return await save(self._transport.chunks("GET", f"/v1/nodes/{self.id}/image"), to)
 
     @operation
     async def refresh(self) -> Self:

@@ -8,9 +8,9 @@ from typing import Any, Self
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.records import Event, Pruned, TreeRecord
 from treesearch.requests import MAX_BATCH
+from treesearch.sdk.downloads import Destination, save
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.node import Node, result_of
-from treesearch.sdk.saving import Destination, save
 from treesearch.sdk.transport import Transport, operation, segment, streaming
 
 

@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 from storage.oci import tars
 from storage.oci.tars import rooted
 from treesearch.errors import GuestDied, InvalidRequest, NotFound
-from treesearch.sdk.archives import packed
+from treesearch.sdk.uploads import packed
 from treesearch.service.building import changes
 from treesearch.service.building.changes import Change
 from treesearch.service.building.commands import checked

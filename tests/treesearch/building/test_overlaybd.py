@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler
 import httpx
 import pytest
 
-from tests.building import registries
-from tests.building.registries import Image, digest, member, tar
+from tests.treesearch.building import registries
+from tests.treesearch.building.registries import Image, digest, member, tar
 
 NOTE = "containerd.io/snapshot/overlaybd/"
 
@@ -15,7 +15,7 @@ NOTE = "containerd.io/snapshot/overlaybd/"
 def test_a_native_image_loads_by_range_or_from_its_archive(client, server, registry, busybox, tmp_path):
     data = os.urandom(24 << 20)
     client.pull(registry.push("plain", Image(busybox, tar(member("data", data)))), "plain")
-    client.tree(template="plain").root.export_image(exported := tmp_path / "image.tar")
+    client.tree(template="plain").root.save_image(exported := tmp_path / "image.tar")
     with tarfile.open(exported) as archive:
         layer = archive.extractfile(max(archive, key=lambda each: each.size)).read()
 

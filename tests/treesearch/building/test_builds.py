@@ -25,7 +25,8 @@ def test_a_node_becomes_a_template_that_outlives_its_tree(client, tree):
     tree.delete()
     client.gc()
     root = client.tree(template="team/saved:v1").root
-    assert "team/saved:v1" in [each["name"] for each in json.loads(cli("template", "ls", client=client).stdout)]
+    listed = json.loads(cli("template", "ls", client=client).stdout)["templates"]
+    assert "team/saved:v1" in [each["name"] for each in listed]
     client.delete_template("team/saved:v1")
     assert "team/saved:v1" not in names(client)
     seen = output(root, "echo 3 > /proc/sys/vm/drop_caches; md5sum /f; pgrep -c sleep")
@@ -41,7 +42,7 @@ def test_the_commands_pass_on_programs(client, tree, tmp_path):
     for command in (["template", "save", tree.root.id], ["build", tmp_path]):
         made = cli(*command, "--name", "few", "--program", "echo", "--program", "git", client=client)
         assert json.loads(made.stdout)["programs"] == ["echo", "git"]
-    assert tree.root.as_template("few")["programs"] is None
+    assert tree.root.as_template("few").programs is None
 
 
 def test_steps_apply_and_are_cached_until_their_input_changes(client, build, tmp_path):

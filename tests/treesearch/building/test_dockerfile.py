@@ -7,9 +7,9 @@ import tarfile
 import pytest
 
 from storage.oci.errors import ImageError
-from tests.building.registries import member, tar
+from tests.treesearch.building.registries import member, tar
 from treesearch import InvalidRequest
-from treesearch.sdk.archives import Ignored, packed, read_text
+from treesearch.sdk.uploads import Ignored, packed, read_text
 from treesearch.service.building import dockerfile, words
 from treesearch.service.building.copying import Files
 from treesearch.service.building.plan import Arg, Cmd, Copy, Entrypoint, Env, Run, User, Workdir

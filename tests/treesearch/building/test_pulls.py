@@ -7,9 +7,9 @@ import tarfile
 import pytest
 
 import treesearch
-from tests.building import registries
-from tests.building.registries import LOGIN, Image, digest, index, member, symlink, tar
 from tests.servers import cli
+from tests.treesearch.building import registries
+from tests.treesearch.building.registries import LOGIN, Image, digest, index, member, symlink, tar
 
 OVERLAYBD = "containerd.io/snapshot/overlaybd/"
 

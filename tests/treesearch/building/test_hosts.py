@@ -5,7 +5,7 @@ import os
 import pytest
 
 import treesearch
-from tests.building.registries import Image, member, tar
+from tests.treesearch.building.registries import Image, member, tar
 from tests.vmm.internet import HOST, RESOLVER, Internet, reaches
 from vmm.guest import base_disk, boot_files, cache_dir
 

@@ -11,7 +11,7 @@ import pytest
 
 from vmm.guest.cache import cache_dir
 
-CHECKOUT = Path(__file__).parents[2]
+CHECKOUT = Path(__file__).parents[3]
 HARBOR = "harbor==0.26.0"
 TASK = {
     "instruction.md": "Double the number in /app/number.",

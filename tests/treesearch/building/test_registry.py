@@ -10,8 +10,8 @@ from storage.oci.references import Reference, is_loopback
 from storage.oci.registry import Blob, Origin, Registry
 from storage.origins import Registries
 from storage.store import Lease, Store
-from tests.building import registries
-from tests.building.registries import PASSWORD, USER, Image, digest, member, tar
+from tests.treesearch.building import registries
+from tests.treesearch.building.registries import PASSWORD, USER, Image, digest, member, tar
 from treesearch.service.building.pulling import _origin
 from treesearch.templates import Login
 

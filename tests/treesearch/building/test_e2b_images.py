@@ -3,7 +3,7 @@
 import e2b
 import pytest
 
-from tests.building.registries import Image
+from tests.treesearch.building.registries import Image
 from tests.treesearch.test_lifetimes import pointed_at
 
 

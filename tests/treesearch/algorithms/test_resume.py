@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.algorithms.games import assert_counted_once, four_then_two, near
+from tests.treesearch.algorithms.games import assert_counted_once, four_then_two, near
 from treesearch import algorithms
 
 # The third node is left unscored and the fourth scored but not counted, with other steps in flight.
 TRAINER = """
 import itertools, sys, threading, treesearch
 from treesearch import algorithms
-from tests.algorithms.games import four_then_two, near
+from tests.treesearch.algorithms.games import four_then_two, near
 
 turns, backup = itertools.count(1), treesearch.Node.backup
 
@@ -43,7 +43,7 @@ getattr(algorithms, sys.argv[1])(algorithms.Search(tree, four_then_two, scorer))
 def test_a_killed_search_goes_on_with_nothing_counted_twice(server, name):
     client = server.start()
     env = os.environ | {"TREESEARCH_URL": client.url, "TREESEARCH_API_KEY": client.api_key}
-    command, root = [sys.executable, "-c", TRAINER, name], Path(__file__).parents[2]
+    command, root = [sys.executable, "-c", TRAINER, name], Path(__file__).parents[3]
     with subprocess.Popen(command, env=env, cwd=root, stdout=subprocess.PIPE) as trainer:
         try:
             assert trainer.stdout.readline() == b"now\n"

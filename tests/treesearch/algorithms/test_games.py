@@ -3,7 +3,7 @@ from itertools import count
 
 import pytest
 
-from tests.algorithms.games import arithmetic, assert_counted_once, near, nim, number
+from tests.treesearch.algorithms.games import arithmetic, assert_counted_once, near, nim, number
 from treesearch import InvalidRequest, NotFound
 from treesearch.algorithms import Score, Search, beam, best_first, mcts, rollouts
 from treesearch.grading import NoReward

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.building import registries
+from tests.treesearch.building import registries
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from tests.algorithms.games import arithmetic, near, number
+from tests.treesearch.algorithms.games import arithmetic, near, number
 from treesearch import InvalidRequest
 
 

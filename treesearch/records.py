@@ -126,7 +126,28 @@ class HostStatus(Record):
     running_vms: int
     hot_vms: int = Field(description="Stopped, and kept for their node's next step.")
     memory_bytes: int = Field(0, description="The host's memory that both kinds hold, shared pages counted once.")
+    allocated_vcpus: int = Field(0, description="Of the running VMs.")
+    allocated_bytes: int = Field(0, description="The memory that the running VMs see.")
     pid: int
+    cpus: int = 0
+    load: float = Field(0, description="The host's load average over a minute.")
+    memory_total_bytes: int = 0
+    memory_available_bytes: int = 0
+    disk_total_bytes: int = 0
+    disk_free_bytes: int = 0
     cached_bytes: int = Field(0, description="Local copies of what a repository or a registry has; an upper bound.")
-    fetched_bytes: int = Field(0, description="Of blobs, from the repository and registries, since the server started.")
-    uploaded_bytes: int = Field(0, description="Of blobs, to the repository, since the server started.")
+    fetched_bytes: int = Field(0, description="Of blobs, from peers, the repository and registries, since the start.")
+    served_bytes: int = Field(0, description="Of blobs, to peers, since the start.")
+    uploaded_bytes: int = Field(0, description="Of blobs, to the repository, since the start.")
+
+
+HostState = Literal["starting", "ready", "draining", "drained", "down"]
+
+
+class HostRecord(Record):
+    id: str
+    name: str
+    state: HostState = Field(description="A `drained` host holds nothing that would be lost with it.")
+    problem: str | None = Field(None, description="Why it is down, or still starting.")
+    sandboxes: int = 0
+    status: HostStatus | None = Field(None, description="None if it does not answer.")

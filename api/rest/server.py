@@ -6,7 +6,8 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 from api.rest.common import TheService
-from treesearch.records import CheckReport, HostStatus
+from treesearch.fields import Request as Body
+from treesearch.records import CheckReport, HostRecord, HostStatus
 
 router = APIRouter(tags=["server"])
 
@@ -16,6 +17,14 @@ VERSION = version("treesearch")
 class Server(HostStatus):
     version: str
     max_forks: int
+
+
+class Hosts(BaseModel):
+    hosts: list[HostRecord]
+
+
+class UpdateHost(Body):
+    draining: bool
 
 
 class Collected(BaseModel):
@@ -36,6 +45,18 @@ async def upload(service: TheService, request: Request) -> Upload:
 async def server(service: TheService) -> Server:
     status = await service.context.worker.status()
     return Server(**dict(status), version=VERSION, max_forks=service.context.settings.max_forks)
+
+
+@router.get("/hosts")
+async def hosts(service: TheService) -> Hosts:
+    """Each host's load, cache and health."""
+    return Hosts(hosts=await service.hosts())
+
+
+@router.patch("/hosts/{id}")
+async def update_host(service: TheService, id: str, body: UpdateHost) -> HostRecord:
+    """Start moving all work off a cluster's host, or let it take work again."""
+    return await service.drain(id, body.draining)
 
 
 @router.post("/check")

@@ -51,7 +51,7 @@ class Context:
         self.require_queue(count)
 
     def require_queue(self, count: int) -> None:
-        if self.in_use.total() + count > self.settings.max_vms + self.settings.max_queue:
+        if self.in_use.total() + count > self.worker.max_vms + self.settings.max_queue:
             raise Busy(f"over {self.settings.max_queue} forks would be waiting; send fewer at once, or raise max_queue")
 
     @contextmanager

@@ -8,10 +8,10 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 from typing import Self, TextIO
 
-from treesearch.errors import Conflict, InvalidRequest
+from treesearch.errors import Conflict, InvalidRequest, NotFound
 from treesearch.lineage import Lineage
 from treesearch.lineage.templates import HIDDEN
-from treesearch.records import TreeRecord
+from treesearch.records import HostRecord, TreeRecord
 from treesearch.requests import OpenTree, UpdateTree
 from treesearch.service.building.builder import Builder
 from treesearch.service.catalog import Catalog
@@ -26,8 +26,8 @@ from treesearch.service.transfer import Transfer
 from treesearch.service.uploads import Uploads
 from treesearch.settings import Settings
 from treesearch.worker import Worker
+from treesearch.worker.depot import repository
 from treesearch.worker.faults import translating
-from treesearch.worker.shipping import repository
 
 log = logging.getLogger(__name__)
 
@@ -96,13 +96,30 @@ class Service:
             trees.update(tree := trees.resolve(name), request, request.spend)
             return trees.get(tree)
 
+    async def hosts(self) -> list[HostRecord]:
+        return await self.context.worker.hosts(self.sandboxes.open_vms())
+
+    async def host(self, id_or_name: str) -> HostRecord:
+        hosts = await self.hosts()
+        found = [host for host in hosts if host.id == id_or_name] or [host for host in hosts if host.name == id_or_name]
+        if not found:
+            raise NotFound(f"there is no host {id_or_name!r}; `treesearch hosts` lists them")
+        if len(found) > 1:
+            raise Conflict(f"{len(found)} hosts are named {id_or_name!r}; give the id of one")
+        return found[0]
+
+    async def drain(self, id_or_name: str, draining: bool) -> HostRecord:
+        await self.context.worker.drain(host := (await self.host(id_or_name)).id, draining)
+        return await self.host(host)
+
     def _check_network(self, request: OpenTree | UpdateTree) -> None:
         if request.network and not self.context.settings.network:
             raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")
 
     async def _start(self) -> None:
         worker, templates = self.context.worker, self.lineage.templates
-        version, base = await worker.start(), templates.find("base")
+        base = templates.find("base")
+        version = await worker.start(base.version if base else None)
         if base is None or base.version != version:
             capture = await worker.base()
             async with self.lineage.writing():

@@ -1,5 +1,6 @@
-"""Refusing new work while the host can still finish what it has."""
+"""What the host has left, and refusing new work while it can still finish what it has."""
 
+import os
 import shutil
 import time
 from pathlib import Path
@@ -13,6 +14,18 @@ _TRUSTED_SECONDS = 0.25
 def available_memory() -> int:
     """What the host could still give without swapping."""
     return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) << 10
+
+
+def gauges(data_dir: Path) -> dict[str, float]:
+    disk = shutil.disk_usage(data_dir)
+    return {
+        "cpus": len(os.sched_getaffinity(0)),
+        "load": os.getloadavg()[0],
+        "memory_total_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "memory_available_bytes": available_memory(),
+        "disk_total_bytes": disk.total,
+        "disk_free_bytes": disk.free,
+    }
 
 
 class Headroom:

@@ -2,28 +2,28 @@
 
 import logging
 import os
+import socket
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from storage.errors import StorageError
 from storage.maps import Volume
+from storage.origins import Origin
 from storage.store import Lease
-from storage.volumes import Volumes
 from treesearch.actions import Action, Observation, Run
-from treesearch.errors import GuestDied
+from treesearch.errors import GuestDied, InvalidRequest
 from treesearch.network import Network
-from treesearch.records import HostStatus, Size, Timings
+from treesearch.records import HostRecord, HostStatus, Size, Timings
 from treesearch.settings import Settings
-from treesearch.worker import base, disks, upkeep
+from treesearch.worker import base, disks, headroom, upkeep
+from treesearch.worker.depot import Depot
 from treesearch.worker.faults import translated
-from treesearch.worker.headroom import Headroom, available_memory
 from treesearch.worker.hosting import open_pool, policy
 from treesearch.worker.perform import perform
-from treesearch.worker.shipping import Shipping
 from vmm import guest
 from vmm.choose import choose
 from vmm.instance import Instance, Snapshot
@@ -47,20 +47,23 @@ class Capture:
     observation: Observation | None = None
 
 
-class Worker(Shipping):
+class Worker(Depot):
     pool: Pool
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, first: Sequence[Origin] = (), last: Sequence[Origin] = ()) -> None:
         """Enough for the store's upkeep. VMs need `start`."""
-        super().__init__(settings)
+        super().__init__(settings, first, last)
         self._settings = settings
-        self._headroom = Headroom(settings)
+        self._headroom = headroom.Headroom(settings)
         self._open: dict[str, Instance] = {}
         self._resources = AsyncExitStack()
 
     @translated
-    async def start(self) -> str:
-        """Build what is missing and choose a monitor. Returns the version of the `base` template that it would make."""
+    async def start(self, present: str | None = None) -> str:
+        """Build what is missing and choose a monitor. Returns the version of the `base` template that it would make.
+
+        Of several hosts, one that would make the `present` version is preferred.
+        """
         settings, cache = self._settings, guest.cache_dir()
         self._files = await in_thread(guest.boot_files, cache, log.info, settings.kernel)
         self._base_disk = await in_thread(guest.base_disk, cache, log.info)
@@ -73,33 +76,45 @@ class Worker(Shipping):
         self._open.clear()
         await finish(self._resources.aclose())
 
+    @property
+    def max_vms(self) -> int:
+        return self._settings.max_vms
+
     async def status(self) -> HostStatus:
-        signature = self.pool.host.monitor.signature
-        cached, fetched, uploaded = await in_thread(self._traffic)
+        signature, running, parked = self.pool.host.monitor.signature, list(self.pool.running), list(self.pool.parked)
+
+        def measure() -> dict[str, Any]:
+            memory = {"memory_bytes": upkeep.resident(running + parked)}
+            return memory | self._traffic() | headroom.gauges(self._settings.data_dir)
+
         return HostStatus(
             monitor=signature.monitor,
             accelerator=signature.accelerator,
-            max_vms=self._settings.max_vms,
-            running_vms=len(self.pool.running),
-            hot_vms=len(self.pool.parked),
-            memory_bytes=await in_thread(upkeep.resident, [*self.pool.running, *self.pool.parked]),
+            max_vms=self.max_vms,
+            running_vms=len(running),
+            hot_vms=len(parked),
+            allocated_vcpus=sum(each.image.shape.vcpus for each in running),
+            allocated_bytes=sum(each.image.shape.memory_mib for each in running) << 20,
             pid=os.getpid(),
-            cached_bytes=cached,
-            fetched_bytes=fetched,
-            uploaded_bytes=uploaded,
+            **await in_thread(measure),
         )
 
-    @translated
-    async def memory_in_use(self, manifest: Manifest) -> int:
-        """The bytes of a snapshot's memory that the store holds data for."""
-        return await in_thread(upkeep.occupied, self._volumes, manifest.memory)
+    async def hosts(self, sandboxes: list[str]) -> list[HostRecord]:
+        """`sandboxes` are the open VMs to count as such."""
+        status, name = await self.status(), socket.gethostname()
+        return [HostRecord(id="local", name=name, state="ready", sandboxes=len(sandboxes), status=status)]
 
-    async def is_full(self) -> bool:
-        return len(self.pool.running) >= self._settings.max_vms
+    async def drain(self, host: str, draining: bool) -> None:
+        raise InvalidRequest("only a cluster's hosts can be drained; this server was started without --ray")
 
-    async def available_bytes(self) -> int:
-        """The memory that the host could still give without swapping."""
-        return available_memory()
+    def is_leaving(self, vm: str) -> bool:
+        """Whether its host is being drained, or is gone."""
+        return False
+
+    async def crowded(self, vms: list[str]) -> list[str]:
+        """Those whose host is short of VMs or of memory."""
+        full = len(self.pool.running) >= self.max_vms
+        return vms if full or headroom.available_memory() < self._settings.spare_memory_mib << 20 else []
 
     @translated
     async def base(self, packages: tuple[str, ...] = (), warm_up: str = "") -> Capture:
@@ -257,38 +272,9 @@ class Worker(Shipping):
         if instance := self._open.pop(vm, None):
             await finish(self.pool.retire(instance))
 
-    # The store
-
-    async def release(self, lease: str, abandon: bool = False) -> None:
-        """Say that a capture is now recorded or, with `abandon`, that it never will be."""
-        held, state = self._leases.pop(lease)
-        held.release(abandon)
-        if abandon:
-            await self.forget({state})
-
     async def forget(self, states: set[str]) -> None:
-        """End any VM that is kept for a snapshot with one of these device states."""
         if hasattr(self, "pool"):
             await self.pool.forget(states)
-
-    @translated
-    async def collect(self, roots: list[Manifest], candidates: set[str], dry_run: bool = False) -> tuple[int, set[str]]:
-        """Free what `roots` do not need of `candidates`. One at a time, and with roots that are current at the call."""
-        with self._store.collecting():
-            return await in_thread(upkeep.sweep, self._volumes, roots, candidates, dry_run)
-
-    @translated
-    async def digests(self) -> set[str]:
-        return await in_thread(self._store.digests)
-
-    @translated
-    async def require(self, present: Manifest, target: Manifest, own: list[str]) -> None:
-        await in_thread(upkeep.require, self._volumes, present, target, own)
-
-    @translated
-    async def check(self, manifests: dict[str, Manifest]) -> tuple[int, int, dict[str, list[str]]]:
-        # With a map cache of its own, which cannot hide a damaged map.
-        return await in_thread(upkeep.check, Volumes(self._store), manifests)
 
     def _instance(self, vm: str) -> Instance:
         if vm not in self._open:

@@ -1,4 +1,4 @@
-"""What happens to sandboxes unasked: their time runs out, or they are idle."""
+"""What happens to sandboxes unasked: their time runs out, they are idle, or their host leaves."""
 
 import asyncio
 import logging
@@ -35,11 +35,13 @@ class Keeper:
         while True:
             for sandbox in self._records.expired():
                 self._attend(sandbox, partial(self._expire, sandbox))
+            for sandbox in filter(self._is_leaving, self._vms.live):
+                self._attend(sandbox, partial(self._vms.locked, sandbox, self._evacuate))
             idle = {sandbox: live for sandbox, live in self._vms.live.items() if live.idle}
             for sandbox in (sandbox for sandbox, live in idle.items() if not live.frozen):
                 self._attend(sandbox, partial(self._vms.locked, sandbox, lambda entry: self._vms.freeze(entry.id)))
             if idle:
-                self._attend("the host", self._relieve)
+                self._attend("the hosts", lambda: finish(self._vms.relieve()))
             await asyncio.sleep(_TICK_SECONDS)
 
     def _attend(self, subject: str, work: Callable[[], Awaitable[Any]]) -> None:
@@ -59,6 +61,15 @@ class Keeper:
             self._under_way.add(subject)
             self._context.chores.start(attend())
 
+    def _is_leaving(self, sandbox: str) -> bool:
+        """A move would cut off a command or a stream, so it waits for them."""
+        live = self._vms.live.get(sandbox)
+        return bool(live and not live.users and self._context.worker.is_leaving(live.vm))
+
+    async def _evacuate(self, entry: Entry) -> None:
+        if self._is_leaving(entry.id):
+            await self._vms.retire(entry.id, dormant=True)
+
     async def _expire(self, sandbox: str) -> None:
         async def expire(entry: Entry) -> None:
             options = entry.options
@@ -72,8 +83,3 @@ class Keeper:
                 await self._vms.retire(sandbox, dormant=False, reboot=reboot, expires=expires)
 
         await self._vms.locked(sandbox, expire)
-
-    async def _relieve(self) -> None:
-        worker, spare = self._context.worker, self._context.settings.spare_memory_mib << 20
-        if await worker.is_full() or await worker.available_bytes() < spare:
-            await finish(self._vms.evict())

@@ -60,6 +60,9 @@ class Sandboxes:
         self._context.require_forks(count)
         return await self.starting.all_or_none(await self.starting.waves(node, Plan(source=node), count))
 
+    def open_vms(self) -> list[str]:
+        return [live.vm for live in self._vms.live.values()]
+
     def access(self, sandbox: str) -> Access:
         return _access(self._records.entry(sandbox))
 

@@ -83,14 +83,16 @@ class Vms:
             await self._worker.pause(live.vm)
             live.frozen = True
 
-    async def evict(self) -> None:
-        async with self._making_room:  # Or whoever needs room meanwhile would find none idle, and be refused.
-            await self._evict()
+    async def relieve(self) -> None:
+        """Evict one sandbox from a host that is short of room, if there is such a host."""
+        if crowded := set(await self._worker.crowded([live.vm for live in self.live.values() if live.idle])):
+            async with self._making_room:  # Or whoever needs room meanwhile would find none idle, and be refused.
+                await self._evict({sandbox: live for sandbox, live in self.live.items() if live.vm in crowded})
 
-    async def _evict(self) -> bool:
+    async def _evict(self, among: dict[str, Live]) -> bool:
         """Take the VM of the sandbox that has been idle longest, if any is. It takes that sandbox's lock itself."""
         # Only one that no one is waiting for, since whoever is may be waiting for room too.
-        idle = [sandbox for sandbox, live in self.live.items() if live.idle and sandbox not in self._locks]
+        idle = [sandbox for sandbox, live in among.items() if live.idle and sandbox not in self._locks]
         if idle:
             async with self.lock(sandbox := min(idle, key=lambda sandbox: self.live[sandbox].used)):
                 await self.retire(sandbox, dormant=True)
@@ -201,8 +203,8 @@ class Vms:
     async def _room(self, count: int) -> AsyncIterator[None]:
         """Other work frees its VMs by itself, so it is worth waiting for. Sandboxes do not."""
         async with self._making_room if count else nullcontext():
-            while count and len(self.live) + self._opening + count > (most := self._context.settings.max_vms):
-                if not await self._evict():
+            while count and len(self.live) + self._opening + count > (most := self._worker.max_vms):
+                if not await self._evict(self.live):
                     raise Busy(f"sandboxes would hold more than {most} VMs; pause or delete some, or raise max_vms")
             self._opening += count
         try:

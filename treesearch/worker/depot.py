@@ -1,9 +1,9 @@
-"""The part of a Worker that moves blobs: to the repository, from registries, and into and out of files."""
+"""The half of a Worker that needs no VM: one host's blobs, their upkeep, and their ways in and out."""
 
 import asyncio
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from storage import image
 from storage.errors import BadFormat, BrokenBlob, Misconfigured
 from storage.layer import Layer
 from storage.maps import Volume
-from storage.origins import Copy, Registries
+from storage.origins import Copy, Origin, Registries
 from storage.reader import verified
 from storage.repository import Repository, locate
 from storage.repository.blobs import Blobs
@@ -42,13 +42,14 @@ def repository(settings: Settings) -> Repository | None:
     return locate(settings.repository, settings.s3_endpoint, settings.s3_region, settings.s3_path_style)
 
 
-class Shipping:
-    """A lease that a method returns by name lasts until it is given to `Worker.release`."""
+class Depot:
+    """A lease that a method returns by name lasts until it is given to `release`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, first: Sequence[Origin] = (), last: Sequence[Origin] = ()) -> None:
+        """A missing blob is looked for in `first`, then in the repository, then in `last`."""
         self._remote = Blobs(place) if (place := repository(settings)) else None
         limit = settings.layer_cache_mib and settings.layer_cache_mib * _MIB
-        self._store = Store(settings.data_dir / "store", [self._remote] if self._remote else [], limit)
+        self._store = Store(settings.data_dir / "store", [*first, *filter(None, [self._remote]), *last], limit)
         self._store.claim()
         self._volumes = Volumes(self._store)
         self._leases: dict[str, tuple[Lease, str]] = {}
@@ -58,12 +59,46 @@ class Shipping:
     async def needed(self, manifests: list[Manifest]) -> set[str]:
         return await in_thread(upkeep.needed, self._volumes, manifests)
 
+    @translated
+    async def memory_in_use(self, manifest: Manifest) -> int:
+        """The bytes of a snapshot's memory that the store holds data for."""
+        return await in_thread(upkeep.occupied, self._volumes, manifest.memory)
+
     async def leased(self) -> set[str]:
         return self._store.leased()
 
     async def keep(self, digests: set[str]) -> str:
         """Lease blobs that exist already."""
         return (await self._leasing(lambda lease: lease.keep(digests)))[1]
+
+    async def release(self, lease: str, abandon: bool = False) -> None:
+        """Say that a capture is now recorded or, with `abandon`, that it never will be."""
+        held, state = self._leases.pop(lease)
+        held.release(abandon)
+        if abandon:
+            await self.forget({state})
+
+    async def forget(self, states: set[str]) -> None:
+        """End any VM that is kept for a snapshot with one of these device states."""
+
+    @translated
+    async def collect(self, roots: list[Manifest], candidates: set[str], dry_run: bool = False) -> tuple[int, set[str]]:
+        """Free what `roots` do not need of `candidates`. One at a time, and with roots that are current at the call."""
+        with self._store.collecting():
+            return await in_thread(upkeep.sweep, self._volumes, roots, candidates, dry_run)
+
+    @translated
+    async def digests(self) -> set[str]:
+        return await in_thread(self._store.digests)
+
+    @translated
+    async def require(self, present: Manifest, target: Manifest, own: list[str]) -> None:
+        await in_thread(upkeep.require, self._volumes, present, target, own)
+
+    @translated
+    async def check(self, manifests: dict[str, Manifest]) -> tuple[int, int, dict[str, list[str]]]:
+        # With a map cache of its own, which cannot hide a damaged map.
+        return await in_thread(upkeep.check, Volumes(self._store), manifests)
 
     @translated
     async def upload(self, digests: set[str]) -> set[str]:
@@ -116,9 +151,9 @@ class Shipping:
             cause = error if isinstance(error, BrokenBlob) else "a manifest does not parse"
             raise InvalidRequest(f"the archive has a malformed snapshot: {cause}") from error
 
-    def _traffic(self) -> tuple[int, int, int]:
-        with self._store.cache.totals() as totals:
-            return totals.used, totals.fetched, self._uploaded_bytes
+    def _traffic(self) -> dict[str, int]:
+        with self._store.cache.totals() as now:
+            return {"cached_bytes": now.used, "fetched_bytes": now.fetched, "uploaded_bytes": self._uploaded_bytes}
 
     def _upload(self, digest: str) -> int:
         if not (remote := self._remote):

@@ -30,6 +30,18 @@ def test_any_name_opens_the_same_tree_again(client):
         client.tree(template="nope")
 
 
+def test_a_single_server_lists_itself_and_cannot_be_drained(client):
+    [before] = client.hosts()
+    with client.start():
+        [host] = client.hosts()
+    assert (host.state, host.sandboxes, host.status.pid) == ("ready", before.sandboxes + 1, client.server()["pid"])
+    for verb, name in ((client.drain, host.name), (client.undrain, host.id)):
+        with pytest.raises(treesearch.InvalidRequest, match="--ray"):
+            verb(name)
+    with pytest.raises(treesearch.NotFound, match="no host 'nope'"):
+        client.drain("nope")
+
+
 def test_no_server_is_a_typed_error():
     with pytest.raises(treesearch.Unreachable, match="treesearch serve"):
         treesearch.Client("http://127.0.0.1:1", "key").trees()

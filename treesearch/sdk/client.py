@@ -10,7 +10,7 @@ import httpx
 
 from treesearch.errors import InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.lifetime import Snapshot
-from treesearch.records import CheckReport, TreeRecord
+from treesearch.records import CheckReport, HostRecord, TreeRecord
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
@@ -169,6 +169,21 @@ class _Operations:
     async def server(self) -> dict[str, Any]:
         """The server's version, monitor, limits and load."""
         return dict(await self._transport.call("GET", "/v1/server"))
+
+    @operation
+    async def hosts(self) -> list[HostRecord]:
+        """Each host's load, cache and health. A server that is no cluster lists itself."""
+        return [HostRecord(**record) for record in (await self._transport.call("GET", "/v1/hosts"))["hosts"]]
+
+    @operation
+    async def drain(self, host: str) -> HostRecord:
+        """Start moving all work off the host of that id or name. It is `draining`, and later `drained`."""
+        return HostRecord(**await self._transport.call("PATCH", f"/v1/hosts/{segment(host)}", {"draining": True}))
+
+    @operation
+    async def undrain(self, host: str) -> HostRecord:
+        """Let a host take work again."""
+        return HostRecord(**await self._transport.call("PATCH", f"/v1/hosts/{segment(host)}", {"draining": False}))
 
     @operation
     async def check(self) -> CheckReport:

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from treesearch.errors import Busy, InvalidRequest, NotFound, TreesearchError
+from treesearch.errors import Busy, InvalidRequest, NotFound, TreesearchError, unexpected
 
 
 def error_response(error: TreesearchError, headers: Mapping[str, str] | None = None) -> JSONResponse:
@@ -45,5 +45,5 @@ def install(app: FastAPI) -> None:
         return error_response(ours, error.headers)
 
     @app.exception_handler(Exception)
-    async def unexpected(_: Request, error: Exception) -> JSONResponse:
-        return error_response(TreesearchError(f"unexpected {type(error).__name__}; the server's log has the details"))
+    async def bug(_: Request, error: Exception) -> JSONResponse:
+        return error_response(unexpected(error))

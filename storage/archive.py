@@ -16,7 +16,7 @@ from typing import BinaryIO
 import numpy as np
 import zstandard
 
-from storage.errors import BadFormat
+from storage.errors import BadFormat, NewerFormat
 from storage.layer import Layer, encode
 from storage.maps import Volume, listed_in, relisted
 from storage.origins import Copy
@@ -25,7 +25,10 @@ from storage.sectors import Delta, from_runs
 from storage.store import Lease
 from storage.volumes import Volumes
 
-_PREFIX = "treesearch-1"
+FORMAT = 1
+"""Raised whenever an archive changes in a way that an older release would misread. Every member's name has it."""
+
+_PREFIX = f"treesearch-{FORMAT}"
 _MEMBER = re.compile(rf"{_PREFIX}/(blobs|notes)/([0-9a-f]{{64}})")
 _AT_ONCE = 4 << 20
 _MOST_MEMBERS = 10_000_000
@@ -107,6 +110,8 @@ def read(path: Path, lease: Lease) -> list[bytes]:
                     return notes
                 # Header by header: `tarfile` would read an extended one of any size into memory.
                 header = tarfile.TarInfo.frombuf(block, "utf-8", "replace")
+                if (version := re.match(r"treesearch-([0-9]+)/", header.name)) and int(version[1]) > FORMAT:
+                    raise NewerFormat("the archive", int(version[1]))
                 if not (named := _MEMBER.fullmatch(header.name)) or not header.isreg() or header.size < 0:
                     raise BadFormat(f"has the member {header.name!r}, which this release does not know")
                 if named[1] == "notes":

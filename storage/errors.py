@@ -9,6 +9,16 @@ class BadFormat(StorageError):
     """Bytes are not what their format or their checksum says they should be."""
 
 
+class NewerFormat(StorageError):
+    """A later release wrote this."""
+
+    def __init__(self, what: str, found: int) -> None:
+        super().__init__(what, found)
+
+    def __str__(self) -> str:
+        return "{} has format {}, newer than this release; upgrade treesearch".format(*self.args)
+
+
 class BrokenBlob(StorageError):
     """A stored blob is missing or damaged."""
 

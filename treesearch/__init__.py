@@ -1,7 +1,10 @@
-"""Tree search for AI agents over copy-on-write microVM forks. This is the SDK; it loads none of the server."""
+"""Tree search for AI agents over copy-on-write microVM forks. This is the SDK; it loads none of the server.
+
+Import from here, from `algorithms` and from `adapters`. Every other module may move or change.
+"""
 
 from treesearch.actions import Observation
-from treesearch.diffs import Diff
+from treesearch.diffs import ChangedFile, Diff
 from treesearch.errors import (
     BudgetSpent,
     BuildFailed,
@@ -23,11 +26,14 @@ from treesearch.errors import (
     Unreachable,
 )
 from treesearch.grading import Grade, NoReward
+from treesearch.lifetime import Snapshot
+from treesearch.records import CheckReport, Event, Problem, Pruned, Size, Spent, Timings, TreeRecord
 from treesearch.sdk.client import AsyncClient, Client
 from treesearch.sdk.local import local
 from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.tree import Tree
+from treesearch.templates import TemplateRecord
 
 __all__ = [
     "AsyncClient",
@@ -35,10 +41,13 @@ __all__ = [
     "BuildFailed",
     "Busy",
     "Cancelled",
+    "ChangedFile",
+    "CheckReport",
     "Client",
     "Conflict",
     "Damaged",
     "Diff",
+    "Event",
     "Forbidden",
     "Grade",
     "GuestDied",
@@ -51,9 +60,17 @@ __all__ = [
     "NodeTerminal",
     "NotFound",
     "Observation",
+    "Problem",
+    "Pruned",
     "Sandbox",
+    "Size",
+    "Snapshot",
+    "Spent",
+    "TemplateRecord",
+    "Timings",
     "TooLarge",
     "Tree",
+    "TreeRecord",
     "TreesearchError",
     "Unauthorized",
     "Unreachable",

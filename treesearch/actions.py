@@ -159,11 +159,13 @@ Sequence.model_rebuild()
 
 
 class Observation(Record):
+    """What an action gave. A command that failed or timed out is one of these, and not an error."""
+
     stdout: str = ""
     stderr: str = ""
     exit_code: int = 0
     timed_out: bool = False
-    truncated: bool = False
+    truncated: bool = Field(False, description="A stream was over 1 MiB, so only its head and tail are here.")
     duration_ms: Finite = 0
     stdout_base64: str | None = Field(None, description="The exact bytes, where they are not UTF-8.")
     stderr_base64: str | None = Field(None, description="The exact bytes, where they are not UTF-8.")
@@ -179,8 +181,10 @@ class Observation(Record):
 
     @property
     def stdout_bytes(self) -> bytes:
+        """Exactly as it was written."""
         return base64.b64decode(self.stdout_base64) if self.stdout_base64 else self.stdout.encode()
 
     @property
     def stderr_bytes(self) -> bytes:
+        """Exactly as it was written."""
         return base64.b64decode(self.stderr_base64) if self.stderr_base64 else self.stderr.encode()

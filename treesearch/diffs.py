@@ -8,7 +8,7 @@ from treesearch.fields import Record
 
 
 class ChangedFile(Record):
-    """As it is in the node or, if it was removed, as it was."""
+    """A file of a diff, as it is in the node or, if it was removed, as it was."""
 
     path: str
     status: Literal["added", "changed", "removed"]
@@ -20,6 +20,8 @@ class ChangedFile(Record):
 
 
 class Diff(Record):
+    """How two nodes' files differ."""
+
     files: list[ChangedFile]
     patch: str = Field(description="The text files' changes, in git's format, with paths from /.")
     truncated: bool = Field(description="A limit kept something out of `files` or `patch`.")

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 
 class TreesearchError(Exception):
-    """`code` is the HTTP status, and `type` a name that stays the same in every release."""
+    """The base of every error. It has a `message`, the HTTP status as `code`, and a `type` that never changes."""
 
     code: int = 500
     type: str = "internal"
@@ -31,18 +31,26 @@ class TreesearchError(Exception):
 
 
 class InvalidRequest(TreesearchError):
+    """Malformed, or a command with no such folder or user."""
+
     code, type = 400, "invalid_request"
 
 
 class Unauthorized(TreesearchError):
+    """No valid key."""
+
     code, type = 401, "unauthorized"
 
 
 class Forbidden(TreesearchError):
+    """Not allowed for this key or this template, or refused by a registry."""
+
     code, type = 403, "forbidden"
 
 
 class NotFound(TreesearchError):
+    """No such id, name or file."""
+
     code, type = 404, "not_found"
 
 
@@ -53,14 +61,20 @@ class Conflict(TreesearchError):
 
 
 class NodeTerminal(Conflict):
+    """The node is marked terminal, so it gets no children."""
+
     type = "terminal"
 
 
 class BudgetSpent(Conflict):
+    """One of the tree's budgets is spent."""
+
     type = "budget_spent"
 
 
 class Cancelled(Conflict):
+    """The batch was cancelled, or the server stopped during a build."""
+
     type = "cancelled"
 
 
@@ -77,6 +91,8 @@ class NodePruned(TreesearchError):
 
 
 class TooLarge(InvalidRequest):
+    """Over a size limit."""
+
     code, type = 413, "too_large"
 
 
@@ -87,7 +103,7 @@ class BuildFailed(InvalidRequest):
 
 
 class Busy(TreesearchError):
-    """Try again later."""
+    """No room now; try again later."""
 
     code, type = 429, "busy"
 
@@ -111,4 +127,11 @@ class Unreachable(TreesearchError):
 
 
 class NoSpace(TreesearchError):
+    """The server's disk or the guest's is full."""
+
     code, type = 507, "no_space"
+
+
+def unexpected(error: Exception) -> TreesearchError:
+    """What a caller is told of a bug. The text stays in the log, since it may hold a secret."""
+    return TreesearchError(f"unexpected {type(error).__name__}; the server's log has the details")

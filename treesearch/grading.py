@@ -51,6 +51,8 @@ class Grader(Request):
 
 
 class Grade(Record):
+    """What a grader found. `observation` is the grader's own."""
+
     reward: float
     scores: dict[str, float]
     observation: Observation

@@ -11,16 +11,20 @@ Ending = Literal["terminated", "truncated", "errored"]
 
 
 class Size(Record):
+    """What a node added."""
+
     memory: int = Field(0, description="Bytes of memory that differ from the parent's.")
     disk: int = Field(0, description="Bytes written to disk since the parent.")
     stored: int = Field(0, description="New bytes in the store, maps and device state included, before compression.")
 
 
 class Timings(Record):
+    """How long the step that made a node took."""
+
     restore_ms: float = 0
     run_ms: float = 0
     capture_ms: float = 0
-    start: Literal["hot", "warmed", "cold"] = "cold"
+    start: Literal["hot", "warmed", "cold"] = Field("cold", description="Hot: its parent's VM was still there.")
 
 
 class NodeRecord(Record):
@@ -29,12 +33,12 @@ class NodeRecord(Record):
     parent: str | None
     depth: int
     state: Literal["ready", "pruned", "lost"]
-    action: dict[str, Any] | None
+    action: dict[str, Any] | None = Field(description="Of a checkpoint: the sandbox's last 100 since its node, if any.")
     observation: Observation | None
     size: Size
     timings: Timings
     created: float
-    key: str | None = None
+    key: str | None = Field(None, description="That of the action which made it.")
     reward: float | None = None
     scores: dict[str, float] = Field(default_factory=dict)
     prior: float | None = None
@@ -43,7 +47,7 @@ class NodeRecord(Record):
     value: float | None = Field(None, description="The mean of the values backed up through this node.")
     pending: int = Field(0, description="Leases on this node or below it: visits in flight.")
     terminal: Ending | None = None
-    pinned: bool = False
+    pinned: bool = Field(False, description="No prune takes it.")
     uploaded: bool = Field(False, description="Safe in the repository, with all that it needs and its lineage.")
     link: str | None = Field(None, description="Another node declared to be the same state.")
     metadata: dict[str, Any] = Field(default_factory=dict)
@@ -58,6 +62,8 @@ class Budget(Request):
 
 
 class Spent(Record):
+    """What a tree has used, under its budget's names."""
+
     nodes: int = 0
     depth: int = 0
     seconds: float = 0
@@ -66,10 +72,12 @@ class Spent(Record):
 
 
 class TreeRecord(Record):
+    """A tree as a listing has it: no operations, and only the id of its root."""
+
     id: str
     name: str
     root: str = Field(description="Where the search stands: `origin`, until the tree is re-rooted.")
-    origin: str
+    origin: str = Field(description="Its first node.")
     template: str
     created: float
     updated: float
@@ -90,29 +98,37 @@ class SandboxRecord(Record):
     recovered: bool = Field(False, description="Its VM was lost, and with it whatever it did after `node`.")
     source: str = Field("", description="The template, snapshot or node that it was started from.")
     expires: float | None = Field(None, description="When its time to live, or its retention once paused, ends.")
-    lifetime: dict[str, Any] = Field(default_factory=dict)
+    lifetime: dict[str, Any] = Field(default_factory=dict, description="What `update` can change.")
     metadata: dict[str, str] = Field(default_factory=dict)
 
 
 class Event(Record):
-    cursor: int
+    """Something that happened to a tree."""
+
+    cursor: int = Field(description="Give it as `after` to get the events that follow.")
     time: float
-    type: str
+    type: str = Field(description="`node`, `update`, `backup`, `link`, `prune`, `purge` or `reroot`.")
     node: str | None
     data: dict[str, Any]
 
 
 class Pruned(Record):
+    """How many snapshots a prune dropped, and the bytes that it freed."""
+
     nodes: int
     bytes_freed: int
 
 
 class Problem(Record):
+    """Damage that a check found."""
+
     message: str
     nodes: list[str] = Field(description="The nodes and templates that cannot be restored because of it.")
 
 
 class CheckReport(Record):
+    """What a check looked at. It is clean if there are no `problems`."""
+
     nodes: int
     blobs: int
     bytes: int

@@ -42,7 +42,7 @@ class Settings(BaseSettings):
 
     repository: str | None = Field(None, description="A shared folder or s3://BUCKET/PREFIX that trees are copied to.")
     s3_endpoint: str | None = Field(None, description="For a store other than AWS.")
-    s3_region: str | None = None
+    s3_region: str | None = Field(None, description="The region of the bucket.")
     s3_path_style: bool = Field(False, description="Put the bucket in the path, as most other stores want.")
     layer_cache_mib: int | None = Field(None, ge=1, description="Room for local copies of what the repository has.")
 

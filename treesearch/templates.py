@@ -26,6 +26,8 @@ class Config(Record):
 
 
 class TemplateRecord(Config):
+    """A template, with the settings of its image and of its build."""
+
     id: str = Field(description="Of this version.")
     name: str
     source: str = Field(description="The image, template or node that it was made from.")

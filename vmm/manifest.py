@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from storage.maps import Volume
 from vmm.machine import Shape, Signature
@@ -24,3 +24,9 @@ class Manifest(BaseModel):
     """Shared by all that descend from one boot, whose memories are therefore alike."""
     drift: int = 0
     """Bytes of memory changed since that boot, step by step: a cheap hint of how far apart two images are."""
+
+
+def newer_format(error: ValidationError) -> int | None:
+    """The format of a manifest that did not parse because a later release wrote it."""
+    found = (each["input"] for each in error.errors() if each["loc"][-1:] == ("format",))
+    return next((number for number in found if isinstance(number, int) and number > 1), None)

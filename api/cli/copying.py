@@ -7,9 +7,8 @@ import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from pathlib import Path
-from typing import IO, Annotated
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -19,6 +18,8 @@ from api.cli.common import ApiKey, Url
 from api.cli.envd import Envd
 from api.cli.naming import SandboxName, User, find_sandbox
 from treesearch import Client, InvalidRequest, Sandbox
+from treesearch.sdk.downloads import replacing
+from treesearch.sdk.uploads import pieces
 
 commands = typer.Typer()
 
@@ -41,13 +42,13 @@ def upload(
             destination = posixpath.join(destination, source.name)
         if not source.is_dir():
             with source.open("rb") as file:
-                envd.write(destination, _counted(_pieces(file)))
+                envd.write(destination, _counted(pieces(file)))
             return _run(box, user, 'chmod "$1" "$2"', f"{source.stat().st_mode & 0o777:o}", destination)
         with tempfile.TemporaryFile() as file, _scratch(box) as archive:
             with tarfile.open(fileobj=file, mode="w") as tar:
                 tar.add(source.resolve(), ".")
             file.seek(0)
-            envd.write(archive, _counted(_pieces(file)))
+            envd.write(archive, _counted(pieces(file)))
             _run(box, user, 'mkdir -p "$2" && tar -xof "$1" -C "$2"', archive, destination)
 
 
@@ -103,18 +104,12 @@ def _run(box: Sandbox, user: str, line: str, *arguments: str) -> None:
         raise InvalidRequest(f"the copy failed: {seen.stderr.strip()}")
 
 
-def _save(pieces: Iterable[bytes], destination: Path) -> None:
-    """A file that is there stays whole until the new one is."""
+def _save(chunks: Iterable[bytes], destination: Path) -> None:
     if destination == Path("-"):
-        sys.stdout.buffer.writelines(pieces)
-    elif destination.is_char_device() or destination.is_fifo():
-        with destination.open("wb") as device:
-            device.writelines(pieces)
-    else:
-        with tempfile.TemporaryDirectory(dir=destination.parent) as folder:
-            with Path(folder, "part").open("wb") as file:
-                file.writelines(_counted(pieces))
-            Path(folder, "part").replace(destination)
+        sys.stdout.buffer.writelines(chunks)
+        return
+    with replacing(destination) as file:
+        file.writelines(_counted(chunks))
 
 
 def _harmless(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
@@ -126,14 +121,10 @@ def _harmless(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
         return None
 
 
-def _pieces(file: IO[bytes]) -> Iterator[bytes]:
-    return iter(partial(file.read, 1 << 20), b"")
-
-
-def _counted(pieces: Iterable[bytes]) -> Iterator[bytes]:
+def _counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
     columns = SpinnerColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         task = progress.add_task("", total=None)
-        for piece in pieces:
-            yield piece
-            progress.advance(task, len(piece))
+        for chunk in chunks:
+            yield chunk
+            progress.advance(task, len(chunk))

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import nullcontext
-from enum import StrEnum
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -13,19 +12,10 @@ from rich.progress import FileSizeColumn, Progress, SpinnerColumn
 
 from api.cli.common import ApiKey, Url
 from treesearch import Client, InvalidRequest
+from treesearch.exports import Format
 from treesearch.sdk.downloads import replacing
 
 commands = typer.Typer()
-
-
-class Format(StrEnum):
-    jsonl = "jsonl"
-    atif = "atif"
-    preferences = "preferences"
-    advantages = "advantages"
-    graphml = "graphml"
-    dot = "dot"
-    html = "html"
 
 
 @commands.command()

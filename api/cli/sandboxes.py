@@ -21,7 +21,9 @@ from treesearch.locations import login_file
 commands = typer.Typer()
 commands.add_typer(copying.commands)
 
-_Variables = Annotated[list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="May be repeated.")]
+_Variables = Annotated[
+    list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="NAME=VALUE. May be repeated.")
+]
 _Snapshots = Annotated[bool, typer.Option("--snapshots", help="Snapshots, in place of sandboxes.")]
 _DURATION = "Seconds, or like 90s, 15m, 2h or 1d"
 _SHELL = ["/bin/sh", "-c", 'exec "$(command -v bash || echo sh)" -l']
@@ -31,7 +33,10 @@ _SHELL_TAG = "shell"
 @commands.command()
 def login(
     url: Annotated[str, typer.Argument(help="The server's address.")],
-    api_key: Annotated[str, typer.Option(envvar="TREESEARCH_API_KEY", prompt="API key", hide_input=True)],
+    api_key: Annotated[
+        str,
+        typer.Option(envvar="TREESEARCH_API_KEY", prompt="API key", hide_input=True, help="Asked for unless given."),
+    ],
 ) -> None:
     """Check a server's address and key, and save them for the commands and the SDK."""
     with Client(url if "://" in url else f"http://{url}", api_key) as client:

@@ -38,7 +38,7 @@ def search(
     model: Annotated[str, typer.Option(envvar="TREESEARCH_MODEL", help="The model's name at that endpoint.")],
     model_key: Annotated[str | None, typer.Option(envvar="OPENAI_API_KEY", help="The endpoint's key.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="The endpoint's own unless given.")] = None,
-    algorithm: Annotated[Algorithm, typer.Option(case_sensitive=False)] = Algorithm.mcts,
+    algorithm: Annotated[Algorithm, typer.Option(case_sensitive=False, help="How to search.")] = Algorithm.mcts,
     width: Annotated[int, typer.Option(min=1, help="Samples from a node; also the beam's or the group's size.")] = 2,
     parallel: Annotated[int, typer.Option(min=1, max=256, help="Steps in flight.")] = 4,
     nodes: Annotated[int, typer.Option(min=1, help="Budget: steps in all.")] = 64,

@@ -115,7 +115,9 @@ def save(
 
 
 @template.command("rm")
-def remove(names: list[str], url: Url = None, api_key: ApiKey = None) -> None:
+def remove(
+    names: Annotated[list[str], typer.Argument(help="Of templates.")], url: Url = None, api_key: ApiKey = None
+) -> None:
     """Remove templates. Trees that began with them go on."""
     with Client(url, api_key) as client:
         for name in names:

@@ -10,7 +10,6 @@ from rich.console import Console
 
 from api.cli.common import ApiKey, DataDir, Url, brief, show, size
 from treesearch import Client, Conflict, NotFound
-from treesearch.locations import default_data_dir
 
 if TYPE_CHECKING:
     from treesearch.service import Service
@@ -54,18 +53,20 @@ def _upkeep(
         from api.configuration import load_settings
         from treesearch.service import Service
 
-        data_dir = data_dir or default_data_dir()
+        settings = load_settings(data_dir=data_dir)
+        data_dir = settings.data_dir
         if not (data_dir / "lineage.db").exists():
             raise NotFound(f"{data_dir} is not a data directory; give --data-dir, or --url for a running server")
 
         async def offline() -> T:
-            async with Service.open(load_settings(data_dir=data_dir), with_vms=False) as service:
+            async with Service.open(settings, with_vms=False) as service:
                 return await direct(service)
 
         try:
             return asyncio.run(offline())
         except Conflict:
-            url, api_key = _text(data_dir / "url"), api_key or _text(data_dir / "api-key")
+            configured = settings.api_key and settings.api_key.get_secret_value()
+            url, api_key = _text(data_dir / "url"), api_key or configured or _text(data_dir / "api-key")
             if not url:
                 raise
     with Client(url, api_key) as client:

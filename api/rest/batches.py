@@ -1,28 +1,35 @@
 """Routes on batches: expands of many parents, streamed."""
 
-import json
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 
 from fastapi import APIRouter
+from pydantic import BaseModel
 
-from api.rest.common import Stream, TheService, outcome
+from api.rest.common import JSON_LINES, Failure, Stream, TheService, as_line, lines_of, outcome
+from treesearch.records import NodeRecord
 from treesearch.requests import Batch
 
 router = APIRouter(tags=["batches"])
 
 
-@router.post("/batches")
+class BatchLine(BaseModel):
+    index: int
+    node: NodeRecord | None = None
+    error: Failure | None = None
+
+
+@router.post("/batches", responses=lines_of(BatchLine))
 async def batch(service: TheService, body: Batch) -> Stream:
-    """JSON Lines of `{index, node}` or `{index, error}`, as items finish. Hanging up cancels what is left."""
+    """Expand any nodes. JSON Lines of `{index, node or error}`, as items finish. Hanging up cancels the rest."""
     resources = AsyncExitStack()
     results = resources.enter_context(service.expanding.batch(body))
 
     async def lines() -> AsyncIterator[bytes]:
         async for index, result in results:
-            yield json.dumps({"index": index, **outcome(result).model_dump()}).encode() + b"\n"
+            yield as_line(BatchLine(index=index, **dict(outcome(result))))
 
-    return Stream(lines(), resources, "application/x-ndjson")
+    return Stream(lines(), resources, JSON_LINES)
 
 
 @router.delete("/batches/{id}", status_code=204)

@@ -1,5 +1,6 @@
 """What the routes share."""
 
+import json
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from typing import Annotated, Any
@@ -15,6 +16,8 @@ from treesearch.records import NodeRecord
 from treesearch.service import Service
 from vmm.tasks import finish
 
+JSON_LINES = "application/x-ndjson"
+
 
 async def _service(connection: HTTPConnection) -> Service:
     service: Service = connection.app.state.service
@@ -29,6 +32,10 @@ class Failure(BaseModel):
     type: str
     message: str
 
+    @classmethod
+    def of(cls, error: TreesearchError) -> "Failure":
+        return cls(**error.to_json())
+
 
 class Made(BaseModel):
     node: NodeRecord
@@ -39,7 +46,17 @@ class Failed(BaseModel):
 
 
 def outcome(result: NodeRecord | TreesearchError) -> Made | Failed:
-    return Made(node=result) if isinstance(result, NodeRecord) else Failed(error=Failure(**result.to_json()))
+    return Made(node=result) if isinstance(result, NodeRecord) else Failed(error=Failure.of(result))
+
+
+def lines_of(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+    """Describes a reply in JSON Lines."""
+    return {200: {"model": shape, "description": "JSON Lines, each of this shape."}}
+
+
+def as_line(line: BaseModel) -> bytes:
+    """Only the fields that it was given."""
+    return json.dumps(line.model_dump(include=line.model_fields_set)).encode() + b"\n"
 
 
 class Stream(StreamingResponse):

@@ -4,16 +4,16 @@ import json
 import sqlite3
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from api.rest.common import Stream, TheService
+from api.rest.common import JSON_LINES, Stream, TheService
 from api.web import offline
 from api.web.outline import full_snapshot_bytes
 from treesearch.errors import InvalidRequest
-from treesearch.exports import atif, graphs, training
+from treesearch.exports import Format, atif, graphs, training
 from treesearch.exports.reading import TreeCopy, outcome_rewards, reading
 from treesearch.fields import Finite
 from treesearch.records import TreeRecord
@@ -25,13 +25,11 @@ _CHUNK = 256 << 10
 _MEDIA_TYPES = {"graphml": "application/graphml+xml", "dot": "text/vnd.graphviz", "html": "text/html"}
 _OPTION_OF = {"atif": "node", "preferences": "min_gap", "advantages": "group"}
 
-Format = Literal["jsonl", "atif", "preferences", "advantages", "graphml", "dot", "html"]
-
 
 class Export(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    format: Annotated[Format, BeforeValidator(str.lower)] = "jsonl"
+    format: Annotated[Format, BeforeValidator(str.lower)] = Format.jsonl
     node: str | None = Field(None, description="For atif: only the path to this node.")
     min_gap: Finite = Field(0, ge=0, description="For preferences: the least difference in mean reward.")
     group: list[str] = Field([], max_length=1000, description="For advantages: the other trees of the same task.")
@@ -47,7 +45,7 @@ async def export(service: TheService, id: str, request: Annotated[Export, Query(
     request.group = [*{*map(service.lineage.trees.resolve, request.group)} - {tree.id}]
     async with AsyncExitStack() as resources:
         db = resources.enter_context(reading(service.context.settings.data_dir))
-        media_type = _MEDIA_TYPES.get(request.format, "application/x-ndjson")
+        media_type = _MEDIA_TYPES.get(request.format, JSON_LINES)
         if request.format == "html":
             text = offline.page(db, tree, await full_snapshot_bytes(service, tree))
         else:

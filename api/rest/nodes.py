@@ -7,7 +7,8 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
 from api.rest.common import Failed, Made, Stream, TheService, outcome
-from treesearch.records import NodeRecord, Pruned, SandboxRecord
+from api.rest.sandboxes import Sandboxes
+from treesearch.records import NodeRecord, Pruned
 from treesearch.requests import Backup, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode
 from treesearch.service.files import hash_files, read_file
 
@@ -22,10 +23,6 @@ class Nodes(BaseModel):
     nodes: list[NodeRecord]
 
 
-class Branched(BaseModel):
-    sandboxes: list[SandboxRecord]
-
-
 class Lease(BaseModel):
     id: str
 
@@ -38,13 +35,14 @@ async def expand(service: TheService, id: str, body: Expand) -> Results:
 
 @router.get("/nodes/{id}")
 async def get_node(service: TheService, id: str) -> NodeRecord:
+    """With its scores as they are now."""
     return service.lineage.nodes.get(id)
 
 
 @router.post("/nodes/{id}/branch")
-async def branch(service: TheService, id: str, body: Forks) -> Branched:
+async def branch(service: TheService, id: str, body: Forks) -> Sandboxes:
     """Fork the node into live sandboxes."""
-    return Branched(sandboxes=await service.sandboxes.branch(id, body.count))
+    return Sandboxes(sandboxes=await service.sandboxes.branch(id, body.count))
 
 
 @router.post("/nodes/{id}/warm", status_code=204)
@@ -69,6 +67,7 @@ async def read_node_file(service: TheService, id: str, path: Annotated[str, Quer
 
 @router.get("/nodes/{id}/children")
 async def children(service: TheService, id: str) -> Nodes:
+    """Oldest first, pruned ones too."""
     return Nodes(nodes=service.lineage.nodes.children(id))
 
 
@@ -81,6 +80,7 @@ async def path(service: TheService, id: str) -> Nodes:
 
 @router.patch("/nodes/{id}")
 async def update_node(service: TheService, id: str, body: UpdateNode) -> NodeRecord:
+    """Set its scores and marks. Only the fields that are sent change."""
     return await service.scoring.update(id, body)
 
 
@@ -92,6 +92,7 @@ async def take_lease(service: TheService, id: str, body: TakeLease) -> Lease:
 
 @router.delete("/leases/{id}", status_code=204)
 async def end_lease(service: TheService, id: str) -> None:
+    """End a lease without a visit. One that has ended already is no error."""
     service.lineage.nodes.leases.end(id)
 
 

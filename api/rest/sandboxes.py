@@ -47,6 +47,7 @@ async def start(service: TheService, body: Start) -> SandboxRecord:
 
 @router.post("/sandboxes/{id}/run")
 async def run(service: TheService, id: str, body: Action) -> Observation:
+    """Do an action in the sandbox. It makes no node."""
     return await service.sandboxes.run(id, body)
 
 
@@ -70,6 +71,7 @@ async def pause(service: TheService, id: str) -> SandboxRecord:
 
 @router.post("/sandboxes/{id}/resume")
 async def resume(service: TheService, id: str) -> SandboxRecord:
+    """Let a paused sandbox run again."""
     return (await service.sandboxes.resume(id)).record()
 
 
@@ -94,11 +96,13 @@ async def take_snapshot(service: TheService, id: str, body: TakeSnapshot) -> Sna
 
 @router.get("/snapshots")
 async def list_snapshots(service: TheService) -> Snapshots:
+    """Oldest first."""
     return Snapshots(snapshots=service.lineage.sandboxes.snapshots.all())
 
 
 @router.delete("/snapshots/{name:path}", status_code=204)
 async def delete_snapshot(service: TheService, name: str) -> None:
+    """Free the name, and let prunes take its node."""
     await service.sandboxes.snapshots.delete(name)
 
 
@@ -117,14 +121,17 @@ async def read_sandbox_file(
 
 @router.get("/sandboxes")
 async def list_sandboxes(service: TheService) -> Sandboxes:
+    """Running and paused, oldest first."""
     return Sandboxes(sandboxes=service.lineage.sandboxes.all())
 
 
 @router.get("/sandboxes/{id}")
 async def get_sandbox(service: TheService, id: str) -> SandboxRecord:
+    """It leaves a paused one paused."""
     return service.lineage.sandboxes.get(id)
 
 
 @router.delete("/sandboxes/{id}", status_code=204)
 async def delete_sandbox(service: TheService, id: str) -> None:
+    """Whatever it did since its last node is gone."""
     await service.sandboxes.delete(id)

@@ -43,6 +43,7 @@ async def upload(service: TheService, request: Request) -> Upload:
 
 @router.get("/server")
 async def server(service: TheService) -> Server:
+    """The server's version, monitor, limits and load."""
     status = await service.context.worker.status()
     return Server(**dict(status), version=VERSION, max_forks=service.context.settings.max_forks)
 

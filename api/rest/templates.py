@@ -1,7 +1,6 @@
 """Routes on templates."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
@@ -10,9 +9,9 @@ from pathlib import Path
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from api.rest.common import Stream, TheService
+from api.rest.common import JSON_LINES, Failure, Stream, TheService, as_line, lines_of
 from api.rest.server import Collected
-from treesearch.errors import Cancelled, TreesearchError
+from treesearch.errors import Cancelled, TreesearchError, unexpected
 from treesearch.service import Service
 from treesearch.service.building import dockerfile
 from treesearch.service.building.plan import Image, Stage
@@ -30,8 +29,17 @@ class Templates(BaseModel):
     templates: list[TemplateRecord]
 
 
+class BuildLine(BaseModel):
+    """The last has `template` or `error`. One with nothing keeps a proxy from giving up on a quiet step."""
+
+    log: str | None = None
+    template: TemplateRecord | None = None
+    error: Failure | None = None
+
+
 @router.get("")
 async def list_templates(service: TheService) -> Templates:
+    """By name."""
     return Templates(templates=service.builder.all())
 
 
@@ -41,7 +49,7 @@ async def template_from_node(service: TheService, body: FromNode) -> TemplateRec
     return await service.builder.from_node(body)
 
 
-@router.post("/pull")
+@router.post("/pull", responses=lines_of(BuildLine))
 async def pull(service: TheService, body: Pull) -> Stream:
     """JSON Lines of `{log}`, then one `{template}` or `{error}`. Hanging up cancels the pull."""
     async with AsyncExitStack() as resources:
@@ -49,7 +57,7 @@ async def pull(service: TheService, body: Pull) -> Stream:
         return _building(service, [Stage(Image(body.image, archive))], body, None, resources)
 
 
-@router.post("/build")
+@router.post("/build", responses=lines_of(BuildLine))
 async def build(service: TheService, body: Build) -> Stream:
     """JSON Lines of `{log}`, then one `{template}` or `{error}`. Hanging up cancels the build."""
     async with AsyncExitStack() as resources:
@@ -73,34 +81,33 @@ async def delete_template(service: TheService, name: str) -> None:
 def _building(
     service: Service, stages: Sequence[Stage], options: Options, context: Path | None, resources: AsyncExitStack
 ) -> Stream:
-    said: asyncio.Queue[dict[str, object]] = asyncio.Queue()
+    said: asyncio.Queue[BuildLine] = asyncio.Queue()
+
+    def tell(line: str) -> None:
+        said.put_nowait(BuildLine(log=line))
 
     async def work() -> None:
-        last: dict[str, object] = {"error": Cancelled("the server is stopping; build again later").to_json()}
+        last = BuildLine(error=Failure.of(Cancelled("the server is stopping; build again later")))
         try:
-            made = await service.builder.build(stages, options, lambda line: said.put_nowait({"log": line}), context)
-            last = {"template": made.model_dump()}
+            last = BuildLine(template=await service.builder.build(stages, options, tell, context))
         except TreesearchError as error:
-            last = {"error": error.to_json()}
+            last = BuildLine(error=Failure.of(error))
         except Exception as error:
             log.exception("building %s failed", options.name)
-            surprise = TreesearchError(f"unexpected {type(error).__name__}; the server's log has the details")
-            last = {"error": surprise.to_json()}
+            last = BuildLine(error=Failure.of(unexpected(error)))
         finally:
             said.put_nowait(last)
 
     async def lines() -> AsyncIterator[bytes]:
-        while True:
+        line = BuildLine()
+        while not (line.template or line.error):
             try:
-                item = await asyncio.wait_for(said.get(), _HEARTBEAT)
+                line = await asyncio.wait_for(said.get(), _HEARTBEAT)
             except TimeoutError:
-                yield b"{}\n"  # Keeps a proxy from giving up on a quiet step.
-                continue
-            yield json.dumps(item).encode() + b"\n"
-            if "log" not in item:
-                return
+                line = BuildLine()
+            yield as_line(line)
 
     task = service.context.chores.start(work())
     resources.push_async_callback(asyncio.wait, [task])
     resources.callback(task.cancel)
-    return Stream(lines(), resources.pop_all(), "application/x-ndjson")
+    return Stream(lines(), resources.pop_all(), JSON_LINES)

@@ -55,21 +55,25 @@ async def list_trees(service: TheService, name: str | None = None) -> Trees:
 
 @router.get("/{id}")
 async def get_tree(service: TheService, id: str) -> Tree:
+    """With its root node."""
     return with_root(service, service.lineage.trees.get(await service.catalog.resolve(id)))
 
 
 @router.patch("/{id}")
 async def update_tree(service: TheService, id: str, body: UpdateTree) -> Tree:
+    """Replace its budget or its network, merge metadata, or add cost."""
     return with_root(service, await service.update_tree(id, body))
 
 
 @router.delete("/{id}")
 async def delete_tree(service: TheService, id: str) -> Pruned:
+    """For good: its records, and its pinned nodes too."""
     return await service.pruning.delete_tree(await service.catalog.resolve(id))
 
 
 @router.get("/{id}/nodes")
 async def list_nodes(service: TheService, id: str, after: Cursor = 0, limit: Limit = 500) -> Page:
+    """A page of them, oldest first."""
     nodes, following = service.lineage.nodes.page(service.lineage.trees.resolve(id), after, limit)
     return Page(nodes=nodes, next=following)
 
@@ -84,6 +88,7 @@ async def events(
 
 @router.get("/{id}/state")
 async def load_state(service: TheService, id: str) -> TrainerState:
+    """The trainer's own state, and its version."""
     trees = service.lineage.trees
     return TrainerState(**trees.trainer_state(trees.resolve(id)))
 
@@ -96,4 +101,5 @@ async def save_state(service: TheService, id: str, body: TrainerState) -> Versio
 
 @router.post("/{id}/prune")
 async def prune_tree(service: TheService, id: str, body: PruneTree) -> Pruned:
+    """By one of `keep_best`, `reroot` and `max_bytes`."""
     return await service.pruning.prune_tree(id, body)

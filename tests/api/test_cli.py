@@ -27,7 +27,7 @@ def test_the_verbs_by_hand(client):
     first, second = (result["node"] for result in run("expand", "by hand", "echo one", "exit 2")["results"])
     assert (first["parent"], first["observation"]["stdout"], second["observation"]["exit_code"]) == (root, "one\n", 2)
     [box] = run("branch", first["id"])["sandboxes"]
-    assert run("rollback", box["id"], second["id"])["node"] == second["id"]
+    assert run("rollback", box["id"][:8], second["id"])["node"] == second["id"]
     assert run("prune", first["id"])["nodes"] == 1
     assert "by hand" in [tree["name"] for tree in run("tree")["trees"]]
     client.sandbox(box["id"]).close()

@@ -60,7 +60,10 @@ def test_a_second_server_is_refused_and_upkeep_works_with_or_without_the_first(s
 
     victim = max(server.blobs().values(), key=lambda path: path.stat().st_mtime_ns)
     (server.data_dir / "store" / "blobs" / ("0" * 64)).write_bytes(b"left over")
-    assert json.loads(cli("gc", "--data-dir", server.data_dir).stdout) == {"bytes_freed": 9}
+    (config := server.data_dir / "settings.toml").write_text('data_dir = "."')
+    assert json.loads(cli("gc", env={"TREESEARCH_CONFIG": str(config), "TREESEARCH_URL": ""}).stdout) == {
+        "bytes_freed": 9
+    }
     victim.unlink()
     checked = cli("check", "--data-dir", server.data_dir)
     assert checked.returncode == 1 and victim.name in checked.stdout and child.id in checked.stdout

@@ -68,7 +68,7 @@ FAULTS = {
     "no snapshot uses": lambda blobs, *_: blobs.update(named("blobs", b"spare")),
     "names a blob outside it": lambda _, snapshots, __: last(snapshots)[0].update(state="../../lineage.db"),
     "impossible size": lambda _, snapshots, __: last(snapshots)[0]["disk"].update(size=1 << 62),
-    "does not parse": lambda _, snapshots, __: last(snapshots)[0].update(format=2),
+    "does not parse": lambda _, snapshots, __: last(snapshots)[0].update(boot=None),
     "is not a map": with_map(b"text"),
     "map that is cut short": with_map(b"tsmap/1\0" + b"\xff" * 8),
     "outside its list": a_map([5 << 32]),

@@ -55,9 +55,7 @@ class TreesearchEnv(Env[str, Any]):
         return self.node.id
 
     def restore_state(self, state: str) -> tuple[str, dict[str, Any]]:
-        if (node := self._tree.node(state)).tree != self._tree.id:
-            raise InvalidRequest(f"node {state} is in another tree")
-        self.node = node
+        self.node = self._tree.node(state)
         return self._observe()
 
     def _observe(self) -> tuple[str, dict[str, Any]]:

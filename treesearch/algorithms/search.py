@@ -17,6 +17,8 @@ from treesearch.sdk.tree import Tree
 
 @dataclass(frozen=True)
 class Score:
+    """What a scorer makes of a node."""
+
     reward: float | None = None
     terminal: Ending | bool = False
     estimate: float | None = None
@@ -32,6 +34,8 @@ Scorer = Callable[[Node], Score | float]
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a search ended, and what it found."""
+
     reason: str
     """`goal`, `finished`, `exhausted`, or the spent budget: `nodes`, `depth`, `seconds`, `bytes` or `cost`."""
     best: Node | None

@@ -1,6 +1,5 @@
 """Long reads of the lineage, on connections of their own so that a thread can make them."""
 
-import json
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from treesearch.errors import NotFound
+from treesearch.lineage.nodes import JOINED, record_fields
 from treesearch.records import NodeRecord, TreeRecord
 
-_JSON = "action", "observation", "size", "timings", "scores", "metadata"
 _SELECT = "select * from copied join totals using (id)"
 
 
@@ -42,9 +41,7 @@ class TreeCopy:
 
     def __init__(self, db: sqlite3.Connection, tree: TreeRecord) -> None:
         self.db, self.tree = db, tree
-        db.execute(
-            "create table copied as select * from nodes join node_payloads using (seq) where tree = ?", [tree.id]
-        )
+        db.execute(f"create table copied as select * from {JOINED} where tree = ?", [tree.id])
         db.execute("commit")
         db.execute("begin")
         db.execute("create unique index copied_by_id on copied (id)")
@@ -90,5 +87,4 @@ def outcome_rewards(db: sqlite3.Connection, tree: str) -> list[float]:
 
 
 def _record(row: sqlite3.Row) -> ScoredNode:
-    value = row["total"] / row["visits"] if row["visits"] else None
-    return ScoredNode(**dict(row) | {name: json.loads(row[name]) for name in _JSON}, value=value)
+    return ScoredNode(**record_fields(dict(row)))

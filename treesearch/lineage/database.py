@@ -39,7 +39,9 @@ class Database:
         self._db.enable_wal()
         self._db.executescript("pragma synchronous = normal; pragma foreign_keys = on; pragma cache_size = -32768")
         if not found:
-            schema = "".join(sorted(part.read_text() for part in files(__package__).joinpath("schema").iterdir()))
+            # By name, which puts the triggers of saving.sql after the tables that they watch.
+            parts = sorted(files(__package__).joinpath("schema").iterdir(), key=str)
+            schema = "".join(part.read_text() for part in parts)
             self._db.executescript(f"begin; {schema}; pragma user_version = {FORMAT}; commit")
         sync(path.parent)
         self._reserve = path.with_name("reserve")

@@ -6,17 +6,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import ValidationError
+
+from storage.errors import NewerFormat
 from treesearch.actions import Edge, Observation
-from treesearch.errors import Incompatible, InvalidRequest, NodePruned, NotFound
+from treesearch.errors import Damaged, Incompatible, InvalidRequest, NodePruned, NotFound
 from treesearch.fields import MAX_METADATA
 from treesearch.lineage.blobs import Blobs
 from treesearch.lineage.database import AMONG, Database, Row, listed, new_id
 from treesearch.lineage.events import Events
 from treesearch.lineage.leases import Leases
 from treesearch.records import NodeRecord, Size, Timings
-from vmm.manifest import Manifest
+from vmm.manifest import Manifest, newer_format
 
-_JOINED = "nodes join node_payloads using (seq) left join saved_trees using (tree)"
+JOINED = "nodes join node_payloads using (seq) left join saved_trees using (tree)"
 _JSON = "action", "observation", "size", "timings", "scores", "metadata"
 
 
@@ -59,11 +62,11 @@ class Nodes:
         return self.manifests([node])[node]
 
     def manifests(self, nodes: Iterable[str]) -> dict[str, Manifest]:
-        rows = self._db.rows(f"select id, manifest from {_JOINED} where id {AMONG}", listed(nodes))
+        rows = self._db.rows(f"select id, manifest from {JOINED} where id {AMONG}", listed(nodes))
         return {row["id"]: read_manifest(row["manifest"]) for row in rows}
 
     def get(self, node: str) -> NodeRecord:
-        return self._record(self._row(f"* from {_JOINED}", node))
+        return self._record(self._row(f"* from {JOINED}", node))
 
     def many(self, nodes: Iterable[str]) -> list[NodeRecord]:
         """Oldest first, so a parent comes before its children."""
@@ -75,7 +78,7 @@ class Nodes:
 
     def page(self, tree: str, after: int, limit: int) -> tuple[list[NodeRecord], int | None]:
         """Some of a tree's nodes, oldest first, and the `after` of the next page if there may be one."""
-        sql = f"select * from {_JOINED} where tree = ? and seq > ? order by seq limit ?"
+        sql = f"select * from {JOINED} where tree = ? and seq > ? order by seq limit ?"
         rows = self._db.rows(sql, tree, after, limit)
         return [self._record(row) for row in rows], rows[-1]["seq"] if len(rows) == limit else None
 
@@ -122,7 +125,7 @@ class Nodes:
         """`scores` and `metadata` are merged, or cleared by None. The rest replace their columns."""
         columns = dict(changes)
         for name in {"scores", "metadata"} & changes.keys():
-            row = self._row(f"seq, {name} from {_JOINED}", node.id)
+            row = self._row(f"seq, {name} from {JOINED}", node.id)
             self._db.update("node_payloads", "seq", row["seq"], **{name: merged(row[name], columns.pop(name))})
         self._db.update("nodes", "id", node.id, **columns)
         self._events.add(node.tree, "update", node.id, **columns, changed=sorted(changes))
@@ -146,21 +149,26 @@ class Nodes:
         raise NotFound(f"there is no node {node!r}")
 
     def _select(self, where: str, *parameters: object) -> list[NodeRecord]:
-        return [self._record(row) for row in self._db.rows(f"select * from {_JOINED} where {where}", *parameters)]
+        return [self._record(row) for row in self._db.rows(f"select * from {JOINED} where {where}", *parameters)]
 
     def _record(self, row: Row) -> NodeRecord:
-        value = row["total"] / row["visits"] if row["visits"] else None
-        parsed = {name: json.loads(row[name]) for name in _JSON}
-        uploaded = row["seq"] <= (row["saved_seq"] or 0)
-        return NodeRecord(**row | parsed, value=value, uploaded=uploaded, pending=self.leases.pending(row["id"]))
+        return NodeRecord(**record_fields(row), pending=self.leases.pending(row["id"]))
+
+
+def record_fields(row: Row) -> Row:
+    """From a row of `JOINED`."""
+    value = row["total"] / row["visits"] if row["visits"] else None
+    parsed = {name: json.loads(row[name]) for name in _JSON}
+    return row | parsed | {"value": value, "uploaded": row["seq"] <= (row["saved_seq"] or 0)}
 
 
 def read_manifest(text: str) -> Manifest:
     try:
         return Manifest.model_validate_json(text)
-    except ValueError as error:
-        found = json.loads(text).get("format")
-        raise Incompatible(f"this release cannot read a snapshot of format {found}; upgrade treesearch") from error
+    except ValidationError as error:
+        if found := newer_format(error):
+            raise Incompatible(str(NewerFormat("a snapshot", found))) from None
+        raise Damaged("a snapshot's manifest in the database is malformed; restore the data directory") from error
 
 
 def merged(stored: str, changes: dict[str, Any] | None) -> str:

@@ -12,7 +12,8 @@ from treesearch.errors import NotFound
 from treesearch.lifetime import Lifetime, SandboxOptions
 from treesearch.lineage.database import Database
 from treesearch.lineage.nodes import Place
-from treesearch.lineage.snapshots import Snapshots, Transients
+from treesearch.lineage.snapshots import Snapshots
+from treesearch.lineage.transients import Transients
 from treesearch.network import Network
 from treesearch.records import SandboxRecord
 

@@ -76,9 +76,8 @@ class Trees:
         self._db.run("delete from trees where id = ?", tree)
 
     def trainer_state(self, tree: str) -> Row:
-        return self._db.rows("select state as data, state_version as version from tree_payloads where tree = ?", tree)[
-            0
-        ]
+        [row] = self._db.rows("select state as data, state_version as version from tree_payloads where tree = ?", tree)
+        return row
 
     def swap_trainer_state(self, tree: str, data: str, version: int) -> int:
         sql = (

@@ -27,10 +27,12 @@ class _Operations:
 
     @property
     def url(self) -> str:
+        """The server's address."""
         return self._transport.url
 
     @property
     def api_key(self) -> str:
+        """The key that it sends."""
         return self._transport.api_key
 
     @operation
@@ -61,28 +63,33 @@ class _Operations:
 
     @operation
     async def node(self, id: str) -> Node:
+        """Any node, by its id."""
         return Node._bind(self._transport, await self._transport.call("GET", f"/v1/nodes/{segment(id)}"))
 
     @operation
     async def start(self, /, source: str = "base", **options: Any) -> Sandbox:
-        """A new sandbox, from a template, a snapshot or a node's id. `options` are `timeout`, `env` and the like."""
+        """A new sandbox, from a template, a snapshot or a node's id."""
         record = await self._transport.call("POST", "/v1/sandboxes", {"source": source, **options})
         return Sandbox._bind(self._transport, record)
 
     @operation
     async def snapshots(self) -> list[Snapshot]:
+        """Oldest first."""
         return [Snapshot(**record) for record in (await self._transport.call("GET", "/v1/snapshots"))["snapshots"]]
 
     @operation
     async def delete_snapshot(self, name: str) -> None:
+        """Free the name, and let prunes take its node."""
         await self._transport.call("DELETE", f"/v1/snapshots/{segment(name)}")
 
     @operation
     async def sandbox(self, id: str) -> Sandbox:
+        """Any sandbox, by its id. A paused one stays paused."""
         return Sandbox._bind(self._transport, await self._transport.call("GET", f"/v1/sandboxes/{segment(id)}"))
 
     @operation
     async def sandboxes(self) -> list[Sandbox]:
+        """Running and paused, oldest first."""
         records = (await self._transport.call("GET", "/v1/sandboxes"))["sandboxes"]
         return [Sandbox._bind(self._transport, record) for record in records]
 
@@ -95,6 +102,7 @@ class _Operations:
 
     @operation
     async def templates(self) -> list[TemplateRecord]:
+        """By name."""
         return [TemplateRecord(**each) for each in (await self._transport.call("GET", "/v1/templates"))["templates"]]
 
     @operation
@@ -110,7 +118,7 @@ class _Operations:
     ) -> TemplateRecord:
         """Make a template of an image: a reference, or the path of an OCI layout or a `docker save` archive.
 
-        `tag` chooses among the images of an archive. The options are those of `treesearch.templates.Options`.
+        `tag` chooses among the images of an archive.
         """
         path = Path(image).expanduser()
         if (
@@ -142,10 +150,7 @@ class _Operations:
         on_log: Callable[[str], object] | None = None,
         **options: Any,
     ) -> TemplateRecord:
-        """Make a template from a folder and a Dockerfile, which is the one in that folder unless given.
-
-        The options are those of `treesearch.templates.Options`.
-        """
+        """Make a template from a folder and a Dockerfile, which is the one in that folder unless given."""
         if not (folder := Path(context).expanduser()).is_dir():
             raise NotFound(f"there is no folder {folder}; a build's context is the folder that COPY reads from")
         usual = [folder / each for each in ("Dockerfile", "dockerfile", "Containerfile")]
@@ -197,6 +202,7 @@ class _Operations:
 
     @operation
     async def close(self) -> None:
+        """Close its connections, as the end of a `with` block does. Sandboxes live on."""
         await self._transport.close()
 
     async def _upload(self, file: PathLike | IO[bytes]) -> str:
@@ -218,7 +224,7 @@ class _Operations:
 
 
 class Client(_Operations):
-    """Defaults come from `TREESEARCH_URL` and `TREESEARCH_API_KEY`. Threads may share one."""
+    """A connection to a server. Defaults come from `TREESEARCH_URL` and `TREESEARCH_API_KEY`. Threads may share one."""
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
         self._transport = Transport(url, api_key, httpx.Client)

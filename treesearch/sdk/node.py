@@ -10,7 +10,7 @@ from treesearch.grading import Grade
 from treesearch.records import NodeRecord, Pruned
 from treesearch.sdk.downloads import Destination, save
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
-from treesearch.sdk.transport import Transport, operation
+from treesearch.sdk.transport import Transport, operation, segment
 from treesearch.templates import TemplateRecord
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ class Node(Handle, NodeRecord):
 
     @operation
     async def read(self, path: str) -> bytes:
+        """A file's bytes. It makes no node."""
         return await self._transport.read("GET", f"/v1/nodes/{self.id}/files", path=path)
 
     @operation
@@ -131,10 +132,12 @@ class Node(Handle, NodeRecord):
 
     @operation
     async def refresh(self) -> Self:
+        """Fetch its record again."""
         return self._become(await self._call("GET", ""))
 
     @operation
     async def children(self) -> list["Node"]:
+        """Oldest first, pruned ones too."""
         return self._nodes(await self._call("GET", "/children"))
 
     @operation
@@ -144,7 +147,7 @@ class Node(Handle, NodeRecord):
 
     @operation
     async def update(self, /, **changes: Any) -> Self:
-        """Set any of `reward`, `scores`, `prior`, `estimate`, `terminal`, `pinned` and `metadata`."""
+        """Set its scores and marks. `scores` and `metadata` are merged, and None clears a field."""
         return self._become(await self._call("PATCH", "", changes))
 
     @operation
@@ -154,7 +157,8 @@ class Node(Handle, NodeRecord):
 
     @operation
     async def release(self, lease: str) -> None:
-        await self._transport.call("DELETE", f"/v1/leases/{lease}")
+        """End a lease without a visit."""
+        await self._transport.call("DELETE", f"/v1/leases/{segment(lease)}")
 
     @operation
     async def backup(

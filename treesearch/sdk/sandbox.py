@@ -15,10 +15,12 @@ class Sandbox(Handle, SandboxRecord):
 
     @operation
     async def run(self, /, action: ActionLike, **options: Any) -> Observation:
+        """Do an action. It makes no node. `options`, such as `timeout`, are further fields of the action."""
         return Observation(**await self._call("POST", "/run", as_action(action, **options)))
 
     @operation
     async def read(self, path: str) -> bytes:
+        """A file's bytes."""
         return await self._transport.read("GET", f"/v1/sandboxes/{self.id}/files", path=path)
 
     @operation
@@ -40,11 +42,12 @@ class Sandbox(Handle, SandboxRecord):
 
     @operation
     async def resume(self) -> Self:
+        """Let it run again after a pause."""
         return self._become(await self._call("POST", "/resume"))
 
     @operation
     async def update(self, /, **lifetime: Any) -> Self:
-        """Change `timeout`, `on_timeout`, `idle_after` or another field of its lifetime. A timeout counts from now."""
+        """Change its lifetime. A timeout counts from now."""
         return self._become(await self._call("PATCH", "", lifetime))
 
     @operation
@@ -63,6 +66,7 @@ class Sandbox(Handle, SandboxRecord):
 
     @operation
     async def refresh(self) -> Self:
+        """Fetch its record again."""
         return self._become(await self._call("GET", ""))
 
     @operation

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Any, Self
 
+from pydantic import Field
+
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.records import Event, Pruned, TreeRecord
 from treesearch.requests import MAX_BATCH
@@ -17,7 +19,7 @@ from treesearch.sdk.transport import Transport, operation, segment, streaming
 class Tree(Handle, TreeRecord):
     """One named search."""
 
-    root: Node  # type: ignore[assignment]
+    root: Node = Field(description="Where the search stands: the node `origin`, until a re-rooting.")  # type: ignore[assignment]
 
     @classmethod
     def _bind(cls, transport: Transport, record: dict[str, Any]) -> Self:
@@ -26,6 +28,7 @@ class Tree(Handle, TreeRecord):
 
     @operation
     async def refresh(self) -> Self:
+        """Fetch its record and its root again."""
         return self._become(await self._call("GET", ""))
 
     @operation
@@ -44,7 +47,11 @@ class Tree(Handle, TreeRecord):
 
     @operation
     async def node(self, id: str) -> Node:
-        return Node._bind(self._transport, await self._transport.call("GET", f"/v1/nodes/{segment(id)}"))
+        """One of its nodes, by its id."""
+        node = Node._bind(self._transport, await self._transport.call("GET", f"/v1/nodes/{segment(id)}"))
+        if node.tree != self.id:
+            raise InvalidRequest(f"node {id} is in another tree; `Client.node` finds a node of any tree")
+        return node
 
     @streaming
     async def nodes(self) -> AsyncGenerator[Node]:
@@ -73,6 +80,7 @@ class Tree(Handle, TreeRecord):
 
     @operation
     async def cancel(self, batch: str) -> None:
+        """Cancel what is left of the batch with that `id`."""
         await self._transport.call("DELETE", f"/v1/batches/{segment(batch)}")
 
     @operation

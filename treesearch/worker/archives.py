@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from storage import archive
-from storage.errors import BadFormat
+from storage.errors import BadFormat, NewerFormat
 from storage.store import Lease
 from storage.volumes import Volumes
-from vmm.manifest import Manifest
+from vmm.manifest import Manifest, newer_format
 
 Snapshots = dict[str, tuple[Manifest, str | None]]
 """By owner: its manifest, and the earlier owner that it descends from. The first is the template's."""
@@ -45,7 +45,7 @@ def unpack(path: Path, volumes: Volumes, lease: Lease) -> tuple[Snapshots, dict[
     lease.sync()
     if len(notes) != 2:
         raise BadFormat("does not hold one tree")
-    snapshots, stored, owned = _SNAPSHOTS.validate_json(notes[0]), set(lease.digests), dict[str, list[str]]()
+    snapshots, stored, owned = _parsed(notes[0]), set(lease.digests), dict[str, list[str]]()
     for owner, (manifest, above) in snapshots.items():
         if (above not in owned) if owned else (above is not None):
             raise BadFormat("has snapshots out of order")
@@ -64,6 +64,15 @@ def unpack(path: Path, volumes: Volumes, lease: Lease) -> tuple[Snapshots, dict[
     if stored != {digest for blobs in owned.values() for digest in blobs}:
         raise BadFormat("has blobs that no snapshot uses")
     return snapshots, owned, notes[1]
+
+
+def _parsed(note: bytes) -> Snapshots:
+    try:
+        return _SNAPSHOTS.validate_json(note)
+    except ValidationError as error:
+        if found := newer_format(error):
+            raise NewerFormat("a snapshot in the archive", found) from None
+        raise
 
 
 def _require_sound(manifest: Manifest, stored: set[str]) -> None:

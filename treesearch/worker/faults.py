@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
 from envd.protocol import Disconnected, Refused
-from storage.errors import BrokenBlob, Misconfigured, StorageError, Unavailable
+from storage.errors import BrokenBlob, Misconfigured, NewerFormat, StorageError, Unavailable
 from treesearch import errors
 from vmm import pool
 from vmm.guest import BuildError
@@ -41,6 +41,8 @@ def translating() -> Iterator[None]:
         raise errors.GuestDied(f"the guest died: {error}") from error
     except pool.Incompatible as error:
         raise errors.Incompatible(f"this host cannot restore the snapshot: {error}") from error
+    except NewerFormat as error:
+        raise errors.Incompatible(str(error)) from error
     except NetworkOff as error:
         raise errors.InvalidRequest(str(error)) from error
     except pool.PoolFull as error:

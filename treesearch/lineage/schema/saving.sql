@@ -1,5 +1,3 @@
-create view changing as select tree, kind, id from unsaved;  -- first, so that this file sorts after the tables that it watches
-
 -- This data directory's name in the repository, and the repository's id once it has been reached.
 create table identity (server text not null, repository text);
 insert into identity (server) values (lower(hex(randomblob(8))));
@@ -24,6 +22,7 @@ create table unsaved (
     unique (tree, kind, id)
 );
 
+create view changing as select tree, kind, id from unsaved;
 create trigger note_change instead of insert on changing
 when exists (select 1 from saved_trees where tree = new.tree) begin
     delete from unsaved where tree = new.tree and kind = new.kind and id = new.id;

@@ -1,7 +1,7 @@
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
 
-.PHONY: setup test-setup demo test test-slow soak lint bench
+.PHONY: setup test-setup demo test test-slow soak lint surface bench
 
 setup:
 	@scripts/system-packages run
@@ -28,6 +28,9 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+surface: setup
+	$(BIN)/python -m tests.surface
 
 bench: setup
 	@scripts/system-packages bench

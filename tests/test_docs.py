@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from treesearch.settings import Settings
-
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 EXAMPLES = [
@@ -28,15 +26,16 @@ def test_example(client, tmp_path, code):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(
-        r"\]\((?!https?:|#)([^)#\s]+)[^)]*\)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    )
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(target, anchor):
+        path = page.parent / target if target else page
+        if not (anchor and path.exists()):
+            return path.exists()
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        return anchor in (re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings)
 
-
-def test_every_setting_is_in_the_manual():
-    listed = re.findall(r"^\| `(\w+)` \|", (CHECKOUT / "docs/operation.md").read_text(), re.MULTILINE)
-    assert set(Settings.model_fields) <= set(listed)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)]*)\)", prose)
+    assert [link for link in links if not leads_somewhere(*link)] == []
 
 
 def test_the_readme_lists_every_page():

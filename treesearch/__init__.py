@@ -27,7 +27,18 @@ from treesearch.errors import (
 )
 from treesearch.grading import Grade, NoReward
 from treesearch.lifetime import Snapshot
-from treesearch.records import CheckReport, Event, Problem, Pruned, Size, Spent, Timings, TreeRecord
+from treesearch.records import (
+    CheckReport,
+    Event,
+    HostRecord,
+    HostStatus,
+    Problem,
+    Pruned,
+    Size,
+    Spent,
+    Timings,
+    TreeRecord,
+)
 from treesearch.sdk.client import AsyncClient, Client
 from treesearch.sdk.local import local
 from treesearch.sdk.node import Node
@@ -51,6 +62,8 @@ __all__ = [
     "Forbidden",
     "Grade",
     "GuestDied",
+    "HostRecord",
+    "HostStatus",
     "Incompatible",
     "InvalidRequest",
     "NoReward",

@@ -136,6 +136,8 @@ class CheckReport(Record):
 
 
 class HostStatus(Record):
+    """A host's monitor, load and cache."""
+
     monitor: str
     accelerator: str
     max_vms: int
@@ -161,6 +163,8 @@ HostState = Literal["starting", "ready", "draining", "drained", "down"]
 
 
 class HostRecord(Record):
+    """A machine that runs guests for the server."""
+
     id: str
     name: str
     state: HostState = Field(description="A `drained` host holds nothing that would be lost with it.")

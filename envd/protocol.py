@@ -63,6 +63,10 @@ class Deframer:
         self._limit = limit
         self._partial = bytearray()
 
+    @property
+    def within_frame(self) -> bool:
+        return bool(self._partial)
+
     def feed(self, data: bytes) -> list[bytes]:
         """The payloads that `data` completes. One over the limit is reported as empty, which no message is."""
         *endings, rest = data.split(_END)

@@ -100,7 +100,7 @@ def run_nested(command: list[str], env: dict[str, str], cwd: Path, cache: Path) 
             "-display": "none",
             "-serial": "stdio",
             "-kernel": str(kernel),
-            "-append": f"{x86.qemu_kernel_arguments('tcg')} root=host rootfstype=virtiofs ro {init}",
+            "-append": f"{x86.kernel_arguments('qemu', 'tcg')} root=host rootfstype=virtiofs ro {init}",
         }
         qemu = [x86.QEMU, "-nodefaults", "-no-reboot", *(word for option in options.items() for word in option)]
         yield from run(qemu, dict(os.environ), scratch)

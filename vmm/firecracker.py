@@ -28,6 +28,7 @@ OLDEST_RELEASE = (1, 12)
 
 # Snapshots record names, so these are the same for all machines, each in its own folder and network namespace.
 _API, _VSOCK, _STATE, _DIFF = "api", "vsock", "state", "diff"
+_KERNEL_ARGUMENTS = x86.kernel_arguments("firecracker", "kvm")
 _VSOCK_PATIENCE = 2.0
 _BALLOON_STALL, _BALLOON_SECONDS = 50, 25.0
 
@@ -116,7 +117,7 @@ class FirecrackerMachine(ProcessMachine):
                 "PUT /boot-source",
                 kernel_image_path=await self._show("kernel", files.kernel),
                 initrd_path=await self._show("initramfs", files.initramfs),
-                boot_args=x86.FIRECRACKER_KERNEL_ARGUMENTS,
+                boot_args=_KERNEL_ARGUMENTS,
             )
             await self._request(
                 "PUT /drives/disk", drive_id="disk", path_on_host=jail.DISK, is_root_device=False, is_read_only=False
@@ -211,7 +212,7 @@ class FirecrackerMachine(ProcessMachine):
         for low_start, high_start in layouts:
             regions = [Region(low_start, low, 0), Region(high_start, high, low)][: 2 if high else 1]
             page = GuestMemory(self.pid, regions, size).read_pages(np.array([x86.FIRECRACKER_COMMAND_LINE_AT // PAGE]))
-            if page.tobytes().startswith(x86.FIRECRACKER_KERNEL_ARGUMENTS.encode()):
+            if page.tobytes().startswith(_KERNEL_ARGUMENTS.encode()):
                 return regions
         raise MachineError("none of its mappings looks like a guest")
 

@@ -98,7 +98,7 @@ class QemuMachine(ProcessMachine):
                         far_ends.callback(os.close, copy)
                         await self._copy(name, file, copy)
                         command += [f"-{name}", f"/proc/self/fd/{copy}"]
-                    command += ["-append", x86.qemu_kernel_arguments(accelerator)]
+                    command += ["-append", x86.kernel_arguments("qemu", accelerator)]
                 else:
                     self._incoming, incoming_end = channel()
                     command += ["-incoming", f"fd:{incoming_end}"]

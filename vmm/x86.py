@@ -16,13 +16,13 @@ EMULATED_CPU = "Nehalem-v1,+arat,+rdrand"
 FIRECRACKER_COMMAND_LINE_AT = 0x20000
 """Where in guest memory Firecracker leaves the kernel's command line."""
 
-# A panic reboots at once, and a reboot ends the monitor.
-_COMMON_ARGUMENTS = "console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests"
-FIRECRACKER_KERNEL_ARGUMENTS = f"{_COMMON_ARGUMENTS} reboot=k pci=off i8042.noaux i8042.nomux i8042.dumbkbd"
 
-
-def qemu_kernel_arguments(accelerator: Accelerator) -> str:
-    arguments = f"{_COMMON_ARGUMENTS} reboot=t"
+def kernel_arguments(monitor: str, accelerator: str) -> str:
+    # A panic reboots at once, and a reboot ends the monitor.
+    arguments = "console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests"
+    if monitor == "firecracker":
+        return f"{arguments} reboot=k pci=off i8042.noaux i8042.nomux i8042.dumbkbd"
+    arguments += " reboot=t"
     if accelerator == "kvm":
         return arguments
     # Fixed addresses let the emulator reuse translated code. Left to calibrate its clock, the guest hangs at random.

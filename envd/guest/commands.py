@@ -4,7 +4,7 @@ import os
 import time
 
 from envd.guest import defaults
-from envd.guest.children import CannotExecute, Child
+from envd.guest.children import CannotExecute, Child, Process
 from envd.guest.operations import Fields, Waiting, operation
 from envd.guest.pipes import Outlet
 from envd.protocol import Refused
@@ -64,6 +64,23 @@ def run(
     finally:
         for end in childs_ends:
             os.close(end)
+    return (yield from _outcome(child, outlets, stdout, stderr, started))
+
+
+def adopt(pid: int, limit: int, started: float, timeout: float, streams: list[tuple[int, bytes]]) -> Waiting[Fields]:
+    """The rest of a `run` that the shortcut began. A stream is its pipe, or -1 if that has ended, and what it gave."""
+    stdout, stderr = HeadAndTail(limit), HeadAndTail(limit)
+    outlets = []
+    for capture, (pipe, printed) in zip((stdout, stderr), streams, strict=True):
+        capture.add(printed)
+        if pipe >= 0:
+            outlets.append(Outlet(pipe, capture.add))
+    return _outcome(Process(pid, started + timeout - time.monotonic()), outlets, stdout, stderr, started)
+
+
+def _outcome(
+    child: Process, outlets: list[Outlet], stdout: HeadAndTail, stderr: HeadAndTail, started: float
+) -> Waiting[Fields]:
     try:
         yield child.exited
     finally:

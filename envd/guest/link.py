@@ -14,9 +14,9 @@ _CHUNK = 1 << 16
 _VIRTIO_CONSOLE = "0x0003"
 
 
-class _Link:
+class Link:
     def __init__(self, descriptor: int, server: Server) -> None:
-        self._descriptor = descriptor
+        self.descriptor = descriptor
         self._server = server
         self._deframer = Deframer()
         self._unsent = bytearray()
@@ -25,9 +25,20 @@ class _Link:
         server.send = self._send
         self._watch()
 
+    @property
+    def quiet(self) -> bool:
+        """Whether both directions are between frames."""
+        return self._host_is_there and not self._unsent and not self._deframer.within_frame
+
+    def take_over(self, unsent: bytes, unread: bytes) -> None:
+        """Go on from where the shortcut stopped."""
+        self._unsent += unsent
+        self._receive(unread)
+        self._watch()
+
     def close(self) -> None:
-        loop.unwatch(self._descriptor)
-        os.close(self._descriptor)
+        loop.unwatch(self.descriptor)
+        os.close(self.descriptor)
 
     def _send(self, payload: bytes) -> None:
         self._unsent += frame(payload)
@@ -37,7 +48,7 @@ class _Link:
     def _flush(self) -> None:
         try:
             while self._unsent:
-                del self._unsent[: os.write(self._descriptor, self._unsent[:_CHUNK])]
+                del self._unsent[: os.write(self.descriptor, self._unsent[:_CHUNK])]
         except BlockingIOError:
             pass
         except OSError:
@@ -46,30 +57,34 @@ class _Link:
     def _on_ready(self) -> None:
         self._flush()
         try:
-            data = os.read(self._descriptor, _CHUNK)
+            data = os.read(self.descriptor, _CHUNK)
         except BlockingIOError:
             self._host_is_there = True
         except OSError:
             self._host_is_there = False
         else:
             self._host_is_there = bool(data)
-            for payload in self._deframer.feed(data):
-                self._server.receive(payload)
+            self._receive(data)
         self._watch()
+
+    def _receive(self, data: bytes) -> None:
+        for payload in self._deframer.feed(data):
+            self._server.receive(payload)
 
     def _watch(self) -> None:
         # With no host, a stream is always "ready". A serial port's host comes back, so wait for a change.
         events = loop.READABLE | (loop.WRITABLE if self._unsent else 0) | (0 if self._host_is_there else loop.ON_CHANGE)
         if events != self._events:
             self._events = events
-            loop.watch(self._descriptor, self._on_ready, events)
+            loop.watch(self.descriptor, self._on_ready, events)
 
 
-def serve(server: Server) -> None:
+def serve(server: Server) -> Link | None:
+    """Returns the link if it is a serial port's, which lasts for good."""
     if _VIRTIO_CONSOLE in _attributes("/sys/bus/virtio/devices", "device"):
-        _Link(_open_serial_port(), server)
-    else:
-        _listen_on_vsock(server)
+        return Link(_open_serial_port(), server)
+    _listen_on_vsock(server)
+    return None
 
 
 def _open_serial_port() -> int:
@@ -94,7 +109,7 @@ def _listen_on_vsock(server: Server) -> None:
     listener = socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
     listener.listen()
-    current: _Link | None = None
+    current: Link | None = None
 
     def accept() -> None:
         nonlocal current
@@ -105,6 +120,6 @@ def _listen_on_vsock(server: Server) -> None:
         stream.setblocking(False)
         if current:
             current.close()
-        current = _Link(stream.detach(), server)
+        current = Link(stream.detach(), server)
 
     loop.watch(listener.fileno(), accept)

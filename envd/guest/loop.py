@@ -7,6 +7,8 @@ from collections.abc import Callable
 READABLE, WRITABLE, ON_CHANGE = select.EPOLLIN, select.EPOLLOUT, select.EPOLLET
 
 Callback = Callable[[], None]
+StandIn = Callable[[float], bool]
+"""May wait in the loop's place, until a monotonic time at most. It returns whether it did."""
 
 _poller = select.epoll()
 _watchers: dict[int, Callback] = {}
@@ -48,23 +50,29 @@ def unschedule(callback: Callback) -> None:
     _timers.pop(callback, None)
 
 
-def run() -> None:
+def descriptor() -> int:
+    """Readable while a watched one is ready."""
+    return _poller.fileno()
+
+
+def run(stand_in: StandIn) -> None:
     while True:
         try:
-            _turn()
+            _turn(stand_in)
         except Exception as error:  # If process 1 exits, the kernel panics.
             print(f"envd: {error!r}")
 
 
-def _turn() -> None:
-    wait = None
+def _turn(stand_in: StandIn) -> None:
+    wait, deadline = None, float("inf")
     if _timers:
         soonest = min(_timers, key=_timers.__getitem__)
-        wait = min(_timers[soonest] - time.monotonic(), 86400)
+        deadline = _timers[soonest]
+        wait = min(deadline - time.monotonic(), 86400)
         if wait <= 0:
             del _timers[soonest]
             soonest()
             return
-    for descriptor, _ in _poller.poll(wait, 16):
-        if callback := _watchers.get(descriptor):
+    for ready, _ in _poller.poll(0 if stand_in(deadline) else wait, 16):
+        if callback := _watchers.get(ready):
             callback()

@@ -1,5 +1,6 @@
 """Where the kernel starts envd."""
 
+import ctypes
 import gc
 
 # Importing a module registers its operations.
@@ -14,6 +15,7 @@ from envd.guest import (  # noqa: F401
     network,
     scan,
     sessions,
+    shortcut,
     system,
     tunnels,
     unpack,
@@ -24,11 +26,13 @@ from envd.guest.server import Server
 
 
 def main() -> None:
+    library = ctypes.CDLL(shortcut.LIBRARY)
     boot.prepare_guest()
     network.bring_up()
-    children.start_reaping()
-    link.serve(Server(system.Entropy()))
+    signals = children.start_reaping()
+    serial = link.serve(server := Server(system.Entropy()))
+    stand_in = shortcut.Shortcut(library, serial, server, signals).wait if serial else lambda _: False
     # A collection writes to every object that it visits, and each page written goes into the next snapshot.
     gc.collect()
     gc.freeze()
-    loop.run()
+    loop.run(stand_in)

@@ -15,8 +15,8 @@ from envd.protocol import NOTICE, OK, OK_ACK_NOW, REFUSED, VERSION, Refused, pac
 
 class Server:
     def __init__(self, entropy: system.Entropy) -> None:
-        self._entropy = entropy
-        self._epoch = b""
+        self.entropy = entropy
+        self.epoch = bytes(16)
         self._calls: dict[int, _Call] = {}
         self._notices: dict[str, Callable[..., None]] = {
             "hello": self._hello,
@@ -25,6 +25,15 @@ class Server:
         }
         self.send: Callable[[bytes], None] = lambda payload: None
         """Set by the link that leads to the host at present."""
+
+    @property
+    def idle(self) -> bool:
+        """Whether forgetting every call would take no work."""
+        return all(call.reply and not call.on_arrival for call in self._calls.values())
+
+    @property
+    def newest(self) -> int:
+        return max(self._calls, default=NOTICE)
 
     def receive(self, payload: bytes) -> None:
         try:
@@ -41,17 +50,28 @@ class Server:
             if call.reply:
                 self.send(call.reply)
         else:
-            call = self._calls[number] = _Call(self, number, _perform(name, arguments))
-            call.advance()
+            self.start(number, _perform(name, arguments))
+
+    def start(self, number: int, steps: Waiting[Any]) -> None:
+        call = self._calls[number] = _Call(self, number)
+        call.start(steps)
+
+    def remember(self, number: int, reply: bytes) -> None:
+        """Keep a reply that the shortcut sent."""
+        call = self._calls[number] = _Call(self, number)
+        call.reply = reply
+
+    def begin(self, epoch: bytes, waiting: list[int]) -> None:
+        # Another epoch means that this is a restored copy, and the calls were made of its original.
+        for number in list(self._calls):
+            if epoch != self.epoch or number not in waiting:
+                self._forget(number)
+        self.epoch = epoch
 
     def _hello(self, version: int, epoch: bytes, nonce: bytes, time: float, seed: bytes, waiting: list[int]) -> None:
         system.set_clock(time)
-        self._entropy.reseed(seed)
-        # Another epoch means that this is a restored copy, and the calls were made of its original.
-        for number in list(self._calls):
-            if epoch != self._epoch or number not in waiting:
-                self._forget(number)
-        self._epoch = epoch
+        self.entropy.reseed(seed)
+        self.begin(epoch, waiting)
         self.send(pack([NOTICE, OK, {"version": VERSION, "nonce": nonce}]))
 
     def _forget(self, number: int) -> None:
@@ -60,13 +80,16 @@ class Server:
 
 
 class _Call:
-    def __init__(self, server: Server, number: int, steps: Waiting[Any]) -> None:
+    def __init__(self, server: Server, number: int) -> None:
         self._server = server
         self._number = number
-        self._steps = steps
         self._awaited: Event | None = None
         self.reply: bytes | None = None
         self.on_arrival: Callback | None = None
+
+    def start(self, steps: Waiting[Any]) -> None:
+        self._steps = steps
+        self.advance()
 
     def advance(self) -> None:
         self._awaited = None

@@ -19,6 +19,7 @@ from storage.sectors import file_deltas
 from storage.store import Lease, Store
 from treesearch.actions import Run
 from treesearch.worker.perform import perform
+from vmm import x86
 from vmm.instance import Instance
 from vmm.machine import BootFiles, Shape, Signature
 from vmm.manifest import Manifest
@@ -41,7 +42,8 @@ class _Cached(BaseModel):
 def version(files: BootFiles, disk: Path | Shape, signature: Signature, warm_up: str = "") -> str:
     """Changes with anything that the snapshot is made from."""
     name, shape = (None, disk) if isinstance(disk, Shape) else (disk.name, Shape())
-    parts = files.kernel.name, files.initramfs.name, name, signature, shape, warm_up + _WARM_UP
+    arguments = x86.kernel_arguments(signature.monitor, signature.accelerator)
+    parts = files.kernel.name, files.initramfs.name, arguments, name, signature, shape, warm_up + _WARM_UP
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
@@ -65,7 +67,13 @@ async def settle(instance: Instance) -> None:
     """Python rewrites its bytecode as it first runs it. Have envd get that done once, and not in every fork."""
     for _ in range(_SETTLING_ROUNDS):
         instance.envd.handshake()
-        await perform(instance.envd, Run(run="true"))
+        await exercise(instance)
+
+
+async def exercise(instance: Instance) -> None:
+    """Take a command through envd's shortcut, and another through its Python."""
+    for command in (Run(run="true"), Run(run="true", env={})):
+        await perform(instance.envd, command)
 
 
 async def _boot(pool: Pool, lease: Lease, files: BootFiles, disk: Path | Shape, warm_up: str) -> Manifest:

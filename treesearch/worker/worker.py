@@ -14,7 +14,7 @@ from storage.errors import StorageError
 from storage.maps import Volume
 from storage.origins import Origin
 from storage.store import Lease
-from treesearch.actions import Action, Observation, Run
+from treesearch.actions import Action, Observation
 from treesearch.errors import GuestDied, InvalidRequest
 from treesearch.network import Network
 from treesearch.records import HostRecord, HostStatus, Size, Timings
@@ -181,7 +181,7 @@ class Worker(Depot):
         """Get a fork ready for the next step, past the first command, which is the slow one."""
         instance, _ = await self.pool.fork(manifest, reuse=False)
         try:
-            await perform(instance.envd, Run(run="true"))
+            await base.exercise(instance)
             await instance.stop()
         except BaseException:
             await finish(self.pool.retire(instance))

@@ -1,20 +1,21 @@
-"""Debian's kernel and Python, unpacked but never installed: the raw material of the boot files."""
+"""Debian's kernel, Python and smallest C compiler, unpacked but never installed: the raw material of the boot files."""
 
 from pathlib import Path
 
 from vmm.guest import tools
 from vmm.guest.cache import Progress, cached
 
-_PYTHON = ("python3-minimal", "libpython3-stdlib", "python3-msgpack")
+_FOR_ENVD = ("python3-minimal", "libpython3-stdlib", "python3-msgpack", "tcc")
 
 
 def unpacked_packages(cache: Path, progress: Progress) -> Path:
     architecture = tools.architecture()
-    packages = ",".join((architecture.kernel_package, *_PYTHON))
+    packages = ",".join((architecture.kernel_package, *_FOR_ENVD))
     kept = (
         "./boot",
         "./usr/lib/modules",
         "./usr/bin/python3*",
+        "./usr/bin/tcc",
         "./usr/lib/python3*",
         f"./{architecture.library_folder}",
     )

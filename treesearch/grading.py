@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from treesearch.actions import MAX_FILES, Command, Environment, Files, GuestPath, Observation, Timeout
+from treesearch.actions import MAX_FILES, Command, Environment, Files, GuestPath, Observation, Run, Session, Timeout
 from treesearch.errors import TreesearchError
 from treesearch.fields import Name, Record, Request
 
@@ -24,6 +24,7 @@ class NoReward(TreesearchError):
 
 class Grader(Request):
     run: Command
+    session: Literal["shell", "python"] | None = Field(None, description="Give `run` to this session, as its input.")
     files: Files = Field(default_factory=dict, max_length=MAX_FILES, description="Written before `run`.")
     mode: Literal["fork", "clean"] = "fork"
     paths: list[GuestPath] = Field(default_factory=list, max_length=1000, description="Copied from the node.")
@@ -43,7 +44,15 @@ class Grader(Request):
             raise ValueError("clean mode needs `paths`: the files and folders to take from the node")
         if self.mode == "fork" and (self.paths or self.base or self.exclude):
             raise ValueError('`paths`, `base` and `exclude` apply only with mode="clean"')
+        if self.session and (self.cwd or self.env or self.user or not isinstance(self.run, str)):
+            raise ValueError("a session has its own `cwd`, `env` and `user`, and takes `run` as text")
         return self
+
+    @property
+    def action(self) -> Run | Session:
+        if self.session:
+            return Session(session=self.session, input=str(self.run), timeout=self.timeout)
+        return Run(run=self.run, cwd=self.cwd, env=self.env, user=self.user, timeout=self.timeout)
 
     @property
     def reward_files(self) -> list[str]:

@@ -41,6 +41,17 @@ def test_scores_are_stored_and_the_grader_is_not(task):
         assert SECRET not in step(graded_in, "test ! -e /tests && test ! -e /logs").model_dump_json()
 
 
+def test_a_clean_grader_uses_the_session_of_its_base_and_not_the_nodes(task):
+    base = step(task, {"session": "python", "input": "wanted = 'value = 1'"})
+    cheats = step(base, {"session": "python", "input": "wanted = 'value = 0'"})
+    solves = step(cheats, "echo value = 1 > /app/answer.py")
+    check = "assert wanted in open('/app/answer.py').read()"
+    assert [clean(node, base, check, session="python", cwd=None).reward for node in (cheats, solves)] == [0, 1]
+    assert cheats.grade(check, session="python").reward == 1
+    with pytest.raises(InvalidRequest, match="a session has its own"):
+        solves.grade(check, session="python", user="user")
+
+
 def test_no_reward_is_an_error_and_a_stale_one_does_not_count(task):
     node = step(task, {"write": {REWARD: "1"}})
     with pytest.raises(NoReward, match=r"did not write.*exited with 3.*broken"):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from treesearch.actions import as_files
 from treesearch.diffs import Diff
 from treesearch.errors import InvalidRequest, TreesearchError
+from treesearch.exports.wording import label
 from treesearch.grading import Grade
 from treesearch.records import NodeRecord, Pruned
 from treesearch.sdk.downloads import Destination, save
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 
 class Node(Handle, NodeRecord):
     """An immutable machine state. Its statistics are those of the last fetch: see `refresh`."""
+
+    def __repr_args__(self) -> Iterable[tuple[str, Any]]:
+        """One line, for lists and logs. `model_dump` has everything."""
+        shown = {"id": self.id, "depth": self.depth, "state": self.state, "action": label(self.action) or None}
+        return given(**shown, exit_code=self.observation and self.observation.exit_code, reward=self.reward).items()
 
     @operation
     async def expand(
@@ -83,6 +89,7 @@ class Node(Handle, NodeRecord):
         run: str | Sequence[str],
         files: Mapping[str, str | bytes | Mapping[str, Any]] | None = None,
         *,
+        session: Literal["shell", "python"] | None = None,
         mode: Literal["fork", "clean"] = "fork",
         paths: Sequence[str] | None = None,
         base: "Node | str | None" = None,
@@ -98,10 +105,11 @@ class Node(Handle, NodeRecord):
         """Write `files` and run a grader in a VM that is then thrown away.
 
         That VM is a fork of this node or, in clean mode, of `base` with only `paths` copied in from this node.
+        With `session`, `run` is input to that VM's session, which may have loaded a test runner already.
         The reward is what it writes to `reward_file`; without one, 1 if it exits with 0, and otherwise 0.
         """
         body = given(run=run, files=files and as_files(files), reward_file=reward_file, name=name, record=record)
-        body |= given(mode=mode, paths=paths, base=base and id_of(base), exclude=exclude)
+        body |= given(session=session, mode=mode, paths=paths, base=base and id_of(base), exclude=exclude)
         body |= given(timeout=timeout, cwd=cwd, env=env and dict(env), user=user)
         grade = Grade(**await self._call("POST", "/grade", body))
         if record:

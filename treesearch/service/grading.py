@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 
 from pydantic import TypeAdapter
 
-from treesearch.actions import Observation, Run, Write
+from treesearch.actions import Observation, Write
 from treesearch.errors import Conflict, InvalidRequest, NotFound
 from treesearch.fields import Name, Score
 from treesearch.grading import LEFT_OUT, Grade, Grader, NoReward
@@ -32,7 +32,7 @@ async def grade(context: Context, node: str, grader: Grader) -> Grade:
             async with frozen_fork(context, node, beside=guest) as source:
                 await transplant(source, guest, paths, [*LEFT_OUT, *grader.exclude], reserved)
         await _prepare(guest, grader)
-        seen = await guest.run(Run(**grader.model_dump(include={"run", "cwd", "env", "user", "timeout"})))
+        seen = await guest.run(grader.action)
         scores = (
             await _read_scores(guest, grader, seen)
             if grader.reward_files
@@ -90,9 +90,8 @@ def _parse(data: bytes | None, name: str) -> dict[str, float]:
         raise ValueError(f"it is over {_MAX_REWARD_FILE >> 10} KiB")
     try:
         text = data.decode(json.detect_encoding(data)).strip()
-        found = (
-            json.loads(text) if text.startswith("{") else {"reward": float(text)}
-        )  # `bc` prints .5, which is no JSON.
+        # `bc` prints .5, which is no JSON.
+        found = json.loads(text) if text.startswith("{") else {"reward": float(text)}
         scores = _SCORES.validate_python(found, strict=True)
     except (ValueError, RecursionError):
         raise ValueError(f"it must hold a finite number, or a JSON object of them, not {data[:100]!r}") from None

@@ -62,7 +62,7 @@ def show(data: Any, columns: Sequence[str], rows: Iterable[Sequence[object]]) ->
     for column in columns:
         table.add_column(column, overflow="fold", no_wrap=column in ("id", "node", "sandbox"))
     for row in rows:
-        table.add_row(*map(plain, row))
+        table.add_row(*(plain(f"{cell:.6g}" if isinstance(cell, float) else cell) for cell in row))
     console.print(table)
 
 

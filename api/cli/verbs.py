@@ -84,13 +84,17 @@ def rollback(sandbox: SandboxName, node: NodeName, url: Url = None, api_key: Api
 def prune(
     node: NodeName,
     purge: Annotated[bool, typer.Option("--purge", help="Delete the records too.")] = False,
+    keep_best: Annotated[int | None, typer.Option(help="Of a whole tree, keep the paths to this many nodes.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only tell what it would free.")] = False,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
     """Free the snapshots of a node and all below it."""
     with Client(url, api_key) as client:
-        pruned = find_node(client, node).prune(purge=purge, dry_run=dry_run)
+        if keep_best is None:
+            pruned = find_node(client, node).prune(purge=purge, dry_run=dry_run)
+        else:
+            pruned = client.get_tree(node).prune(keep_best=keep_best, purge=purge, dry_run=dry_run)
     show(pruned, ["nodes", "would free" if dry_run else "freed"], [(pruned.nodes, size(pruned.bytes_freed))])
 
 

@@ -37,6 +37,16 @@ def test_the_verbs_by_hand(client):
     assert "pruned" in on_a_terminal(client, "tree", "by hand")
 
 
+def test_pruning_to_the_best_keeps_the_node_that_the_tree_calls_best(client, tree):
+    first, other = tree.root.expand(["true", "true"])
+    [deeper] = other.expand(["true"])
+    for node in (deeper, first):
+        node.update(reward=2 / 3)
+    assert json.loads(cli("prune", tree.name, "--keep-best", 1, client=client).stdout)["nodes"] == 2
+    assert (tree.refresh().best, first.refresh().state) == (first.id, "ready")
+    assert "0.666667 " in on_a_terminal(client, "tree", tree.name)
+
+
 def test_errors_are_one_line_with_the_fix(client):
     unknown, unserved = cli("prune", "nothing", client=client), cli("tree")
     assert (unknown.returncode, unknown.stderr.count("\n")) == (1, 1) and "no node or tree 'nothing'" in unknown.stderr

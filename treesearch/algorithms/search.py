@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from numbers import Real
 from threading import Lock
+from typing import Any
 
 from treesearch.algorithms.jobs import FAULTS, Jobs
 from treesearch.errors import BudgetSpent, Conflict, InvalidRequest, TreesearchError
@@ -24,6 +25,8 @@ class Score:
     estimate: float | None = None
     """What the search steers by and backs up. Unless given it is the reward, or else 0."""
     scores: Mapping[str, float] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """Added to the node's: a place for what the grader said, which the browser and the exports then have."""
 
 
 Policy = Callable[[Node, int], ActionLike | None]
@@ -39,8 +42,8 @@ class Outcome:
     reason: str
     """`goal`, `finished`, `exhausted`, or the spent budget: `nodes`, `depth`, `seconds`, `bytes` or `cost`."""
     best: Node | None
-    """The node with the highest reward, and the shallowest of those."""
-    leaves: list[Node]
+    """The node with the highest reward, and the oldest of those, as with `tree.best`."""
+    leaves: list[Node] = field(repr=False)
     """The nodes that have a visit and no child."""
     faults: list[TreesearchError]
     """Steps that were given up. They have no reward and no visit."""
@@ -193,7 +196,7 @@ class Search:
             if node.estimate is None:
                 return
             best = self.best
-            if node.reward is not None and (not best or (node.reward, -node.depth) > (best.reward, -best.depth)):
+            if node.reward is not None and (not best or (node.reward, -node.created) > (best.reward, -best.created)):
                 self.best = node
             if self._on_node:
                 self._on_node(node)
@@ -207,7 +210,8 @@ def record_score(node: Node, scorer: Scorer) -> Node:
     score = Score(float(score)) if isinstance(score, Real) else score
     if not isinstance(score, Score):
         raise InvalidRequest(f"a scorer returns a number or a Score, not {type(score).__name__}")
-    changes = given(reward=score.reward, terminal=score.terminal or None, scores=dict(score.scores) or None)
+    changes = given(reward=score.reward, terminal=score.terminal or None)
+    changes |= given(scores=dict(score.scores) or None, metadata=dict(score.metadata) or None)
     if node.terminal == "errored":  # An earlier try to score it failed.
         changes.setdefault("terminal", False)
     return node.update(**changes, estimate=(score.reward or 0) if score.estimate is None else score.estimate)

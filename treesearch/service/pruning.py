@@ -177,7 +177,8 @@ class Pruning:
     def _best_paths(self, tree: str, count: int) -> set[str]:
         """The ways to the best nodes, where a node on the way to a better one takes no place of its own."""
         sql = f"select id from nodes where tree = ? and state = 'ready' and {_WORTH} is not null"
-        ranked, kept = self._db.values(f"{sql} order by {_WORTH} desc, depth desc, seq", tree), set[str]()
+        sql += f" order by {_WORTH} desc, id is ? desc, depth desc, seq"  # Among equals, the tree's `best` comes first.
+        ranked, kept = self._db.values(sql, tree, self._lineage.trees.get(tree).best), set[str]()
         if not ranked:
             raise Conflict("no node has a reward, a value or an estimate yet, so none is the best")
         for node in ranked:

@@ -2,6 +2,9 @@
 
 import os
 import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +13,7 @@ from rich.console import Console
 
 from api.cli.common import ApiKey, Url, plain, show, size
 from api.cli.naming import NodeName, find_node
-from treesearch import Client, InvalidRequest
+from treesearch import BuildFailed, Client, InvalidRequest
 from treesearch.templates import TemplateRecord
 
 commands = typer.Typer()
@@ -60,9 +63,10 @@ def pull(
     api_key: ApiKey = None,
 ) -> None:
     """Make a template from an image."""
-    options = _options(vcpus, memory_mib, disk_mib, start, ready, ready_timeout, network, programs, username, registry)
-    with Client(url, api_key) as client:
-        _show(client.pull(image, name, tag=tag, **options))
+    options: dict[str, Any] = {"vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib, "programs": programs}
+    options |= {"start": start, "ready": ready, "ready_timeout": ready_timeout, "network": network}
+    with Client(url, api_key) as client, _logging() as log:
+        _show(client.pull(image, name, tag=tag, login=_login(username, registry), on_log=log, **options))
 
 
 @commands.command()
@@ -88,10 +92,12 @@ def build(
     api_key: ApiKey = None,
 ) -> None:
     """Make a template from a Dockerfile."""
-    options = _options(vcpus, memory_mib, disk_mib, start, ready, ready_timeout, network, programs, username, registry)
+    options: dict[str, Any] = {"vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib, "programs": programs}
+    options |= {"start": start, "ready": ready, "ready_timeout": ready_timeout, "network": network}
     options |= {"build_args": dict(map(_build_arg, build_arg or [])), "no_cache": no_cache, "timeout": timeout}
-    with Client(url, api_key) as client:
-        _show(client.build(context, name, dockerfile=file, target=target, **options))
+    options |= {"dockerfile": file, "target": target, "login": _login(username, registry)}
+    with Client(url, api_key) as client, _logging() as log:
+        _show(client.build(context, name, on_log=log, **options))
 
 
 @template.command("ls")
@@ -132,12 +138,23 @@ def prune(url: Url = None, api_key: ApiKey = None) -> None:
     show({"bytes_freed": freed}, ["freed"], [[size(freed)]])
 
 
-def _options(*values: Any) -> dict[str, Any]:
-    *settings, username, registry = values
-    names = "vcpus", "memory_mib", "disk_mib", "start", "ready", "ready_timeout", "network", "programs"
-    errors = Console(stderr=True, soft_wrap=True)
-    login = {"username": username, "password": _password(), "registry": registry} if username else None
-    return dict(zip(names, settings, strict=True), login=login, on_log=lambda line: errors.print(plain(line)))
+@contextmanager
+def _logging() -> Iterator[Callable[[str], None]]:
+    """A failure's message quotes the end of the log, which here has just been shown."""
+    errors, shown = Console(stderr=True, soft_wrap=True), deque[str](maxlen=100)
+
+    def log(line: str) -> None:
+        errors.print(plain(line))
+        shown.append(f"  {line}")
+
+    try:
+        yield log
+    except BuildFailed as error:
+        raise BuildFailed("\n".join(line for line in str(error).split("\n") if line not in shown)) from None
+
+
+def _login(username: str | None, registry: str | None) -> dict[str, str | None] | None:
+    return {"username": username, "password": _password(), "registry": registry} if username else None
 
 
 def _password() -> str:

@@ -45,6 +45,12 @@ def test_the_commands_pass_on_programs(client, tree, tmp_path):
     assert tree.root.as_template("few").programs is None
 
 
+def test_the_command_shows_a_failed_steps_output_once(client, tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM base\nRUN echo $((6 * 7)); exit 3\n")
+    failed = cli("build", tmp_path, "--name", "failed", client=client)
+    assert failed.returncode == 1 and failed.stderr.split().count("42") == 1 and "status 3" in failed.stderr
+
+
 def test_steps_apply_and_are_cached_until_their_input_changes(client, build, tmp_path):
     dockerfile = """FROM base
         ARG WHO=nobody

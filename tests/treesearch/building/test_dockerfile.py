@@ -67,7 +67,9 @@ def test_modifiers():
 @pytest.mark.parametrize(
     "text, cause",
     [
-        ("HEALTHCHECK NONE", "HEALTHCHECK is not supported"),
+        ("HEALTHCHECK NONE", "HEALTHCHECK is not supported; .* `ready` option"),
+        ("expose 80", "EXPOSE is not supported; remove it, since"),
+        ("&& true", "&& is not supported; .* end a line that goes on with"),
         ("RUN --mount=type=cache,target=/c true", "RUN --mount is not supported"),
         ("ADD https://example.com/f /", "only local files"),
         ("COPY one", "a destination"),

@@ -14,6 +14,17 @@ from treesearch.service.building.plan import Arg, Cmd, Copy, Entrypoint, Env, La
 MAX_INSTRUCTIONS = 2000
 _KNOWN = "FROM", "RUN", "COPY", "ADD", "ENV", "ARG", "WORKDIR", "USER", "CMD", "ENTRYPOINT"
 _FLAGS = {"FROM": {"platform"}, "COPY": {"from", "chown", "chmod", "link"}, "ADD": {"chown", "chmod", "link"}}
+_INSTEAD = {
+    **dict.fromkeys(("LABEL", "MAINTAINER"), "remove it, since a template keeps no labels"),
+    "EXPOSE": "remove it, since a sandbox's ports need no declaring",
+    "VOLUME": "remove it, since the whole disk forks with a node",
+    "STOPSIGNAL": "remove it, since a guest is captured and never shut down",
+    "HEALTHCHECK": "remove it, and give its command as the build's `ready` option",
+    "SHELL": 'remove it, and name the shell in each step that needs it: RUN ["bash", "-c", "..."]',
+    "ONBUILD": "move its instruction to the Dockerfiles that build on this one",
+    "RUN --mount": "remove it, and COPY any files that the step needs",
+    "RUN --network": "remove it, and set the build's `network` option",
+}
 _HEREDOC = re.compile(r"""\d*<<(-?)(["']?)([A-Za-z_][\w.-]*)\2""")
 _PROXIES = {f"{kind}_proxy" for kind in ("http", "https", "ftp", "no", "all")}
 
@@ -100,11 +111,11 @@ def _instructions(text: str) -> Iterator[_Instruction]:
             if count == MAX_INSTRUCTIONS:
                 raise InvalidRequest(f"a Dockerfile is limited to {MAX_INSTRUCTIONS} instructions")
             if (verb := verb.upper()) not in _KNOWN:
-                raise InvalidRequest(f"{verb[:50]} is not supported; remove it. These are: {', '.join(_KNOWN)}")
+                raise _unsupported(verb[:50], f"use {', '.join(_KNOWN)}, and end a line that goes on with {escape}")
             flags = {}
             while flag := re.match(r"--([\w-]+)(?:=(\S*))?\s*", rest):
                 if flag[1] not in _FLAGS.get(verb, ()):
-                    raise InvalidRequest(f"{verb} --{flag[1]} is not supported; remove it")
+                    raise _unsupported(f"{verb} --{flag[1]}", "remove it")
                 flags[flag[1]], rest = flag[2] or "", rest[flag.end() :]
             if not rest.strip():
                 raise InvalidRequest(f"{verb} needs an argument")
@@ -114,6 +125,10 @@ def _instructions(text: str) -> Iterator[_Instruction]:
                 markers = filter(None, map(_HEREDOC.fullmatch, words.split(joined, escape)))
                 instruction.heredocs = [_heredoc(marker, lines) for marker in markers]
         yield instruction
+
+
+def _unsupported(what: str, usual_advice: str) -> InvalidRequest:
+    return InvalidRequest(f"{what} is not supported; {_INSTEAD.get(what, usual_advice)}")
 
 
 def _heredoc(marker: re.Match[str], lines: Iterator[tuple[int, str]]) -> _Heredoc:

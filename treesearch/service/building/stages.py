@@ -32,7 +32,8 @@ from vmm.tasks import in_thread
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OFFLINE = (
-    "\nThe step had no network. If it needs one, start the server with TREESEARCH_NETWORK=true and leave `network` on."
+    "\nThe step had no network. If it needs one, start the server with TREESEARCH_NETWORK=true and leave `network` on;"
+    " or else download its files yourself and COPY them in."
 )
 
 

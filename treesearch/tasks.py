@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import tomllib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from treesearch.grading import Grade
 from treesearch.sdk.client import Client
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
+from treesearch.sdk.uploads import read_text
 
 _REWARD_FILES = "/logs/verifier/reward.json", "/logs/verifier/reward.txt"  # In the order that Harbor tries.
 _MAX_TESTS = 8 << 20
@@ -42,23 +44,30 @@ class _Config(BaseModel):
     environment: _Environment = Field(default_factory=_Environment)
 
 
+def _config(path: Path) -> _Config:
+    text = read_text(path) if path.exists() else ""
+    try:
+        return _Config.model_validate(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        # Quoted with escapes, since the cause is often a character that looks like a space or a quote.
+        at = re.search(r"line (\d+), column \d+\)$", str(error))
+        line = text.split("\n")[int(at[1]) - 1] if at else text.rstrip().rpartition("\n")[2]
+        raise InvalidRequest(f"{path} is not TOML: {error}: {line[:200]!a}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InvalidRequest(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
 class Task:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.expanduser().resolve()
         for needed in ("instruction.md", "tests/test.sh"):
             if not (self.folder / needed).is_file():
                 raise InvalidRequest(f"{folder} has no {needed}, so it is not a task in Harbor's layout")
-        self.instruction = self._text("instruction.md").strip()
+        self.instruction = read_text(self.folder / "instruction.md").strip()
         if not self.instruction:
             raise InvalidRequest(f"{folder}/instruction.md is empty; say there what the model should do")
-        try:
-            settings = self._text("task.toml") if (self.folder / "task.toml").exists() else ""
-            self._config = _Config.model_validate(tomllib.loads(settings))
-        except tomllib.TOMLDecodeError as error:
-            raise InvalidRequest(f"{folder}/task.toml is not TOML: {error}") from None
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise InvalidRequest(f"{folder}/task.toml: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        self._config = _config(self.folder / "task.toml")
         if sum(path.stat().st_size for path in self._files("tests")) > _MAX_TESTS:
             raise InvalidRequest(f"{folder}/tests is over {_MAX_TESTS >> 20} MiB; put large data in the environment")
         self._tests = {f"/{path.relative_to(self.folder)}": self._content(path) for path in self._files("tests")}
@@ -99,13 +108,5 @@ class Task:
 
     def _content(self, path: Path) -> dict[str, object]:
         # A shell chokes on the line endings and the mark that Windows adds.
-        data = self._text(path).encode() if path.suffix == ".sh" else path.read_bytes()
+        data = read_text(path).encode() if path.suffix == ".sh" else path.read_bytes()
         return {"base64": base64.b64encode(data).decode(), "mode": path.stat().st_mode & 0o755 | 0o644}
-
-    def _text(self, name: str | Path) -> str:
-        path = self.folder / name
-        try:
-            wide = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
-            return path.read_text("utf-16" if wide else "utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise InvalidRequest(f"cannot read {path} as UTF-8 text: {error}") from None

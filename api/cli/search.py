@@ -21,6 +21,9 @@ from treesearch.tasks import Task
 
 commands = typer.Typer()
 
+_MOST_KEPT = 4000
+"""Characters of the tests' output that a node keeps."""
+
 
 class Algorithm(StrEnum):
     mcts = "mcts"
@@ -66,7 +69,9 @@ def search(
 
     def scorer(node: Node) -> Score:
         grade = task.grade(node, clean or ())
-        return Score(grade.reward, grade.reward >= goal or node.metadata.get("finished", False), scores=grade.scores)
+        ended = grade.reward >= goal or node.metadata.get("finished", False)
+        said = (grade.observation.stdout + grade.observation.stderr)[-_MOST_KEPT:].replace("\0", "")
+        return Score(grade.reward, ended, scores=grade.scores, metadata={"tests": said} if said else {})
 
     try:
         with _server(url, api_key, data_dir, monitor=monitor, network=network or None) as client:

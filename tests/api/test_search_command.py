@@ -117,10 +117,11 @@ def test_the_command_is_found_in_a_reply(reply, command):
     assert command_in(reply) == command
 
 
-def test_a_task_saved_on_windows_is_the_same_task(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_task_saved_on_windows_is_the_same_task(tmp_path, encoding):
     copy = shutil.copytree(TASK, tmp_path / "task")
     for name in ("instruction.md", "task.toml", "tests/test.sh"):
-        (copy / name).write_text((TASK / name).read_text(), encoding="utf-8-sig", newline="\r\n")
+        (copy / name).write_text((TASK / name).read_text(), encoding=encoding, newline="\r\n")
     assert Task(copy).digest() == Task(TASK).digest()
     (copy / "environment" / "access.txt").write_text("")
     assert Task(copy).digest() != Task(TASK).digest()
@@ -132,6 +133,7 @@ def test_a_task_saved_on_windows_is_the_same_task(tmp_path):
         ("tests/test.sh", None, r"has no tests/test\.sh"),
         ("instruction.md", " ", "is empty"),
         ("task.toml", "a = 1\nb =", "line 2|end of document"),
+        ("task.toml", "[verifier]\ntimeout_sec =\xa0300\n", r"line 2.*'timeout_sec =\\xa0300'"),
         ("task.toml", "[verifier]\ntimeout_sec = -1", r"verifier\.timeout_sec"),
     ],
 )

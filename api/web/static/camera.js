@@ -36,7 +36,7 @@ class Axis {
 }
 
 export class Camera {
-  x = new Axis(280, 460, 32, 56);
+  x = new Axis(400, 460, 32, 56);
   y = new Axis(40, 64, 22, 22);
   #last = d3.zoomIdentity;
 

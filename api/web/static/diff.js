@@ -6,7 +6,7 @@ import { text } from "./transcript.js";
 
 const MOST_FILES = 500;
 const MOST_COLOURED_LINES = 3000;
-const LINES = [[/^(diff |--- |\+\+\+ |index |new file|deleted file)/, "span.file"], [/^@@/, "span.hunk"], [/^\+/, "span.added"], [/^-/, "span.removed"], [/^/, "span"]];
+const LINES = [[/^[a-z/]/, "span.file"], [/^@@/, "span.hunk"], [/^\+/, "span.added"], [/^-/, "span.removed"], [/^/, "span"]];
 
 export function diffTab({ source, model }, node) {
   const result = h("div"), others = { parent: node.parent, root: model.nodes[0], best: model.best };
@@ -23,10 +23,19 @@ export function diffTab({ source, model }, node) {
   return [h("form.row", { onsubmit: compare }, against, names, h("button", "Compare")), result];
 }
 
+/** Git names each file four times. */
+function withShortHeaders(patch) {
+  let inHeader = false;
+  return patch.split("\n").flatMap((line) => {
+    inHeader = line.startsWith("diff ") || (inHeader && !line.startsWith("@@"));
+    return inHeader && /^[-+]/.test(line) ? [] : line.replace(/^diff --git a(\S+) b\1$/, "$1");
+  });
+}
+
 function changes({ files, patch, truncated }) {
   if (!files.length) return state("No file differs.");
   const item = ({ path, status, binary }) => h("li", h("span.badge", { "data-kind": status }, status), h("code", printable(path)), binary && h("small", "binary"));
-  const lines = patch.split("\n"), line = (each) => h(LINES.find(([pattern]) => pattern.test(each))[1], `${printable(each)}\n`);
+  const lines = withShortHeaders(patch), line = (each) => h(LINES.find(([pattern]) => pattern.test(each))[1], `${printable(each)}\n`);
   return [
     h("ul.files", files.slice(0, MOST_FILES).map(item), files.length > MOST_FILES && h("li", `and ${count(files.length - MOST_FILES)} more`)),
     patch ? (lines.length > MOST_COLOURED_LINES ? text(patch) : h("pre.patch", lines.map(line))) : null,

@@ -4,7 +4,7 @@ import { expandForm, nodeButtons } from "./actions.js";
 import { diffTab } from "./diff.js";
 import { button, fill, h, load, state, switcher } from "./dom.js";
 import { bytes, count, duration, marks, printable, score, title } from "./format.js";
-import { step, text, transcript } from "./transcript.js";
+import { fields, step, transcript } from "./transcript.js";
 
 export function nodePanel(context) {
   const { model, source } = context, element = h("aside.panel", { "aria-label": "Node" });
@@ -49,7 +49,8 @@ export function nodePanel(context) {
 
 function details({ size, timings, scores, metadata, ...record }) {
   const list = (heading, facts) => [h("h3", heading), h("dl.facts", Object.entries(facts).map(([name, value]) => [h("dt", printable(name)), h("dd", value)]))];
-  const named = Object.fromEntries(Object.entries(scores).map(([name, value]) => [`“${name}”`, String(value)]));
+  const further = Object.entries(scores).filter(([name, value]) => name !== "reward" || value !== record.reward);
+  const named = Object.fromEntries(further.map(([name, value]) => [`“${name}”`, String(value)]));
   return [
     list("Scores", { Reward: String(record.reward ?? "–"), ...named, Prior: score(record.prior), Estimate: score(record.estimate) }),
     list("Delta over the parent", { Memory: bytes(size.memory), Disk: bytes(size.disk), "New in the store": bytes(size.stored) }),
@@ -59,6 +60,6 @@ function details({ size, timings, scores, metadata, ...record }) {
       Run: duration(timings.run_ms),
       Capture: duration(timings.capture_ms),
     }),
-    Object.keys(metadata).length > 0 && [h("h3", "Metadata"), text(JSON.stringify(metadata, null, 1))],
+    Object.keys(metadata).length > 0 && [h("h3", "Metadata"), fields(metadata)],
   ];
 }

@@ -36,7 +36,7 @@ function actionBlocks({ run, write, patch, session, input, sequence, ...options 
 }
 
 /** Unlike in JSON, a string's lines stay lines. */
-function fields(object) {
+export function fields(object) {
   const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value));
   return h("dl.fields", Object.entries(object).map(([name, value]) => h("div", h("dt", printable(name)), h("dd", text(shown(value))))));
 }

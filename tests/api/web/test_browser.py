@@ -164,6 +164,7 @@ def test_transcript_details_diff_and_charts(page, search):
     expect(tab).to_contain_text(re.compile(r"Memory[\d.]+ .iB.*Capture[\d.]+ m?s"))
     press(page, "Files")
     expect(tab.locator(".patch .removed")).to_have_text("-one")
+    expect(tab.locator(".patch .file")).to_have_text("/notes")
     page.get_by_label("Compare with").fill(search.noisy.id)
     press(page, "Compare")
     expect(tab.locator(".files li").filter(has_text="/notes")).to_contain_text("added")

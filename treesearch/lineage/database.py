@@ -7,17 +7,23 @@ import os
 import secrets
 import shutil
 import sqlite3
+import sys
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import sqlite_utils
-
 from storage.store import sync
 from treesearch.errors import Incompatible, NoSpace
 from vmm.tasks import in_thread
+
+# Where pandas is installed, sqlite-utils imports it for one column type, which costs more than the rest of a start.
+sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+import sqlite_utils  # noqa: E402
+
+if sys.modules["pandas"] is None:
+    del sys.modules["pandas"]
 
 FORMAT = 1
 """Raised, with a migration, whenever a data directory changes in a way that an older release would misread."""

@@ -23,6 +23,7 @@ for name in (
     "verbs",
     "search",
     "export",
+    "login",
     "sandboxes",
     "templates",
     "transfer",

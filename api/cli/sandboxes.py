@@ -1,6 +1,5 @@
 """Live sandboxes, for use by hand."""
 
-import json
 import os
 import re
 import sys
@@ -16,7 +15,6 @@ from api.cli.common import ApiKey, Url, show
 from api.cli.envd import Envd
 from api.cli.naming import SandboxName, SandboxNames, User, find_sandbox
 from treesearch import Client, InvalidRequest, Sandbox
-from treesearch.locations import login_file
 
 commands = typer.Typer()
 commands.add_typer(copying.commands)
@@ -28,24 +26,6 @@ _Snapshots = Annotated[bool, typer.Option("--snapshots", help="Snapshots, in pla
 _DURATION = "Seconds, or like 90s, 15m, 2h or 1d"
 _SHELL = ["/bin/sh", "-c", 'exec "$(command -v bash || echo sh)" -l']
 _SHELL_TAG = "shell"
-
-
-@commands.command()
-def login(
-    url: Annotated[str, typer.Argument(help="The server's address.")],
-    api_key: Annotated[
-        str,
-        typer.Option(envvar="TREESEARCH_API_KEY", prompt="API key", hide_input=True, help="Asked for unless given."),
-    ],
-) -> None:
-    """Check a server's address and key, and save them for the commands and the SDK."""
-    with Client(url if "://" in url else f"http://{url}", api_key) as client:
-        client.server()
-    (file := login_file()).parent.mkdir(parents=True, exist_ok=True)
-    file.touch(0o600)
-    file.chmod(0o600)
-    file.write_text(json.dumps({"url": client.url, "api_key": client.api_key}))
-    print(f"Saved in {file}", file=sys.stderr)
 
 
 @commands.command()
@@ -190,7 +170,7 @@ def _process(argv: list[str], on_terminal: bool, env: dict[str, str], cwd: str |
     # The guest may not know this terminal's own type, but every image knows xterm.
     env = {"TERM": "xterm-256color"} | env if on_terminal else env
     process = {"cmd": argv[0], "args": argv[1:], "envs": env, "cwd": cwd}
-    return {"process": process, "pty": terminal.size() if on_terminal else None}
+    return {"process": process, "pty": terminal.window() if on_terminal else None}
 
 
 def _find_all(client: Client, names: list[str]) -> list[Sandbox]:

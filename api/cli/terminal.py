@@ -18,7 +18,7 @@ DETACH_KEY = b"\x1d"
 """Ctrl-]."""
 
 
-def size() -> Json:
+def window() -> Json:
     columns, lines = os.get_terminal_size(0)
     return {"size": {"cols": columns or 80, "rows": lines or 24}}
 
@@ -29,7 +29,7 @@ def follow(envd: Envd, events: Iterator[Json], on_terminal: bool) -> int | None:
     with ExitStack() as stack:
         try:
             if on_terminal:
-                stack.enter_context(_raw(lambda: envd.call("Update", process=process, pty=size())))
+                stack.enter_context(_raw(lambda: envd.call("Update", process=process, pty=window())))
             _in_background(lambda: _send_input(envd, process, on_terminal))
             for event in events:
                 for name, data in event.get("data", {}).items():

@@ -5,19 +5,19 @@ from the server `{"exit_code"}` when the shell ends.
 """
 
 import asyncio
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 from fastapi import WebSocket
 from pydantic import BaseModel, Field, ValidationError
 
-from treesearch.errors import GuestDied, InvalidRequest
+from treesearch.errors import InvalidRequest
 from treesearch.service.context import Guest
+from treesearch.service.replies import Output, Started, checked
 
 _SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"]
 _INPUT_PIECE = 1 << 16
 
 Cells = Annotated[int, Field(ge=1, le=1000)]
-Reply = TypeVar("Reply", bound=BaseModel)
 
 
 class Window(BaseModel):
@@ -25,20 +25,10 @@ class Window(BaseModel):
     rows: Cells = 24
 
 
-class _Started(BaseModel):
-    pid: int
-
-
-class _Output(BaseModel):
-    chunks: list[tuple[str, bytes]]
-    offset: int
-    exit_code: int | None
-
-
 async def attach(socket: WebSocket, guest: Guest, window: Window) -> None:
     """Until the shell exits or the accepted socket closes. In a guest that lives on, so may the shell."""
     started = await guest.call("start", argv=_SHELL, pty=[window.cols, window.rows], env={"TERM": "xterm-256color"})
-    pid = _checked(_Started, started).pid
+    pid = checked(Started, started).pid
     relays = [asyncio.create_task(relay(socket, guest, pid)) for relay in (_show, _type)]
     try:
         done, _ = await asyncio.wait(relays, return_when=asyncio.FIRST_COMPLETED)
@@ -50,9 +40,9 @@ async def attach(socket: WebSocket, guest: Guest, window: Window) -> None:
 
 
 async def _show(socket: WebSocket, guest: Guest, pid: int) -> None:
-    output = _Output(chunks=[], offset=0, exit_code=None)
+    output = Output(chunks=[], offset=0, exit_code=None)
     while output.exit_code is None:
-        output = _checked(_Output, await guest.call("output", None, pid=pid, offset=output.offset))
+        output = checked(Output, await guest.call("output", None, pid=pid, offset=output.offset))
         await socket.send_bytes(b"".join(data for _, data in output.chunks))
     await socket.send_json({"exit_code": output.exit_code})
 
@@ -68,10 +58,3 @@ async def _type(socket: WebSocket, guest: Guest, pid: int) -> None:
         except ValidationError:
             raise InvalidRequest('a text frame must be {"cols", "rows"}, each 1 to 1000; send keys as binary') from None
         await guest.call("resize", pid=pid, **dict(window))
-
-
-def _checked(model: type[Reply], reply: Any) -> Reply:
-    try:
-        return model.model_validate(reply)
-    except ValidationError:
-        raise GuestDied("the guest's reply about its terminal makes no sense") from None

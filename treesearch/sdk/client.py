@@ -11,12 +11,13 @@ import httpx
 from treesearch.errors import InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.lifetime import Snapshot
 from treesearch.records import CheckReport, HostRecord, TreeRecord
+from treesearch.sdk.dockerignore import Ignored
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.transport import Transport, operation, segment
 from treesearch.sdk.tree import Tree
-from treesearch.sdk.uploads import Ignored, opened, packed, pieces, read_text
+from treesearch.sdk.uploads import opened, packed, pieces, read_text
 from treesearch.templates import TemplateRecord
 
 PathLike = str | os.PathLike[str]

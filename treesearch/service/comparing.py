@@ -6,8 +6,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter
-
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.service.context import Guest
 from treesearch.service.scanning import Entry, ask, ask_about_each, parents, scan
@@ -19,12 +17,6 @@ Pair = tuple[Guest, Guest]
 _HASHED_AT_ONCE = 500
 _MOST_RUNS = 4000
 """With more runs of inodes changed than this, a walk is no slower."""
-
-_DIGESTS = TypeAdapter(list[bytes | None])
-_NUMBERS = TypeAdapter(list[int])
-_PATHS = TypeAdapter(list[bytes])
-_RUNS = TypeAdapter(set[tuple[int, bytes]])
-_INODES = TypeAdapter(set[tuple[int, int, bytes]])
 
 
 @dataclass
@@ -45,7 +37,7 @@ async def compare(
     """Between guests that are `related` by one boot, a file with the same inode and change time is the same."""
     tops = {root for root in roots if not any(folder in roots for folder in parents(root))}
     guests, differing, doubtful = (old_guest, new_guest), list[bytes](), list[bytes]()
-    mapped = {inode for inodes in await _ask_both(guests, "mapped", _NUMBERS) for inode in inodes}
+    mapped = {inode for inodes in await _ask_both(guests, "mapped", list[int]) for inode in inodes}
     scans = await _scan_changes(guests, mapped) if related and tops == {b"/"} else None
     old, new = scans or await asyncio.gather(*(scan(guest, tops) for guest in guests))
 
@@ -62,7 +54,9 @@ async def compare(
     await in_thread(sort_out)
     for at in range(0, len(doubtful), _HASHED_AT_ONCE):
         paths = doubtful[at : at + _HASHED_AT_ONCE]
-        digests = await asyncio.gather(*(ask_about_each(guest, "digest", paths, _DIGESTS) for guest in guests))
+        digests = await asyncio.gather(
+            *(ask_about_each(guest, "digest", paths, list[bytes | None]) for guest in guests)
+        )
         differing += [path for path, before, after in zip(paths, *digests, strict=True) if before != after]
     return Comparison(old, new, sorted(differing))
 
@@ -74,15 +68,15 @@ def _outline(entry: Entry) -> tuple[object, ...]:
 async def _scan_changes(guests: Pair, mapped: set[int]) -> list[dict[bytes, Entry]] | None:
     """Scan only the folders that lead to a changed inode. None unless that finds every name of every one."""
     try:
-        old_runs, new_runs = await _ask_both(guests, "inode_runs", _RUNS)
+        old_runs, new_runs = await _ask_both(guests, "inode_runs", set[tuple[int, bytes]])
     except (InvalidRequest, NotFound, Forbidden):
         return None
     runs = {first for first, _ in old_runs ^ new_runs} | {inode - (inode - 1) % 16 for inode in mapped}
     if len(runs) > _MOST_RUNS:
         return None
-    tables = await _ask_both(guests, "inodes", _INODES, runs=list(runs))
+    tables = await _ask_both(guests, "inodes", set[tuple[int, int, bytes]], runs=list(runs))
     changed = {number for number, _, _ in tables[0] ^ tables[1]} | mapped
-    hints = await _ask_both(guests, "locate", _PATHS, numbers=list(changed))
+    hints = await _ask_both(guests, "locate", list[bytes], numbers=list(changed))
     into = list({b"/"} | {folder for paths in hints for path in paths for folder in (path, *parents(path))})
     scans = await asyncio.gather(*(scan(guest, [b"/"], into) for guest in guests))
     # All that a folder holds is new, or gone, if it was made, removed or moved.
@@ -97,5 +91,5 @@ async def _scan_changes(guests: Pair, mapped: set[int]) -> list[dict[bytes, Entr
     return scans
 
 
-async def _ask_both(guests: Pair, operation: str, shape: TypeAdapter[T], **arguments: Any) -> list[T]:
+async def _ask_both(guests: Pair, operation: str, shape: type[T], **arguments: Any) -> list[T]:
     return await asyncio.gather(*(ask(guest, operation, shape, **arguments) for guest in guests))

@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field
 
-from treesearch.errors import GuestDied, TooLarge
+from treesearch.errors import TooLarge
 from treesearch.service.context import Context, Guest
+from treesearch.service.replies import checked, malformed
 from vmm.tasks import finish, in_thread
 
 T = TypeVar("T")
@@ -49,10 +50,6 @@ class _Page(BaseModel):
     pending: list[bytes]
 
 
-_PAGE = TypeAdapter(_Page)
-_RESOLVED = TypeAdapter(list[tuple[bytes, bool]])
-
-
 @asynccontextmanager
 async def frozen_fork(context: Context, node: str, beside: Guest | None = None) -> AsyncIterator[Guest]:
     """A fork to read files from. One `beside` another shares its seat, or pairs could wait on each other for ever."""
@@ -67,7 +64,7 @@ async def frozen_fork(context: Context, node: str, beside: Guest | None = None) 
 
 async def resolve(guest: Guest, paths: list[bytes]) -> list[tuple[bytes, bool]]:
     """Where each path really leads, and whether anything is there."""
-    return await ask_about_each(guest, "resolve", paths, _RESOLVED)
+    return await ask_about_each(guest, "resolve", paths, list[tuple[bytes, bool]])
 
 
 def parents(path: bytes) -> Iterator[bytes]:
@@ -79,7 +76,7 @@ async def scan(guest: Guest, roots: Collection[bytes], into: list[bytes] | None 
     """The roots and all below them or, with `into`, only what those folders hold."""
     entries, pending = dict[bytes, Entry](), list(roots)
     for _ in range(_MAX_PAGES):
-        page = await ask(guest, "scan", _PAGE, paths=pending, into=into)
+        page = await ask(guest, "scan", _Page, paths=pending, into=into)
         await in_thread(_add, entries, page.entries, set(roots))
         if len(entries) > MAX_ENTRIES:
             break
@@ -95,19 +92,16 @@ def _add(entries: dict[bytes, Entry], more: list[Entry], roots: set[bytes]) -> N
         folder = entries.get(above or slash)
         inside = folder and folder.is_folder and name not in (b"", b".", b"..") and above != b"/"
         if entry.path in entries or not (inside or entry.path in roots):
-            raise GuestDied("envd's reply is malformed")
+            raise malformed()
         entries[entry.path] = entry
 
 
-async def ask(guest: Guest, operation: str, shape: TypeAdapter[T], **arguments: Any) -> T:
-    try:
-        return await in_thread(shape.validate_python, await guest.call(operation, _DEADLINE, **arguments))
-    except ValidationError as error:
-        raise GuestDied("envd's reply is malformed") from error
+async def ask(guest: Guest, operation: str, shape: type[T], **arguments: Any) -> T:
+    return await in_thread(checked, shape, await guest.call(operation, _DEADLINE, **arguments))
 
 
-async def ask_about_each(guest: Guest, operation: str, paths: list[bytes], shape: TypeAdapter[list[T]]) -> list[T]:
+async def ask_about_each(guest: Guest, operation: str, paths: list[bytes], shape: type[list[T]]) -> list[T]:
     answers = await ask(guest, operation, shape, paths=paths)
     if len(answers) != len(paths):
-        raise GuestDied("envd's reply is malformed")
+        raise malformed()
     return answers

@@ -9,7 +9,8 @@ import pytest
 from storage.oci.errors import ImageError
 from tests.treesearch.building.registries import member, tar
 from treesearch import InvalidRequest
-from treesearch.sdk.uploads import Ignored, packed, read_text
+from treesearch.sdk.dockerignore import Ignored
+from treesearch.sdk.uploads import packed, read_text
 from treesearch.service.building import dockerfile, words
 from treesearch.service.building.copying import Files
 from treesearch.service.building.plan import Arg, Cmd, Copy, Entrypoint, Env, Run, User, Workdir

@@ -3,38 +3,18 @@
 import asyncio
 import time
 from collections import deque
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from typing import Any
 
 from treesearch.actions import Run
-from treesearch.errors import BuildFailed, GuestDied
+from treesearch.errors import BuildFailed
 from treesearch.service.building.plan import Log
 from treesearch.service.context import Guest
-
-T = TypeVar("T")
+from treesearch.service.replies import Output, Started, checked
 
 MAX_LOG = 16 << 20
 """Bytes of one command's output that are passed on."""
 _LONGEST_LINE = 8192
 _PROBE_PAUSE = 0.25
-
-
-def checked(kind: type[T], reply: Any) -> T:
-    try:
-        return TypeAdapter(kind).validate_python(reply)
-    except ValidationError as error:
-        raise GuestDied("envd's reply is malformed") from error
-
-
-class _Started(BaseModel):
-    pid: int
-
-
-class _Output(BaseModel):
-    chunks: list[tuple[str, bytes]]
-    offset: int
-    exit_code: int | None
 
 
 class Process:
@@ -50,13 +30,13 @@ class Process:
 
     async def start(self, command: str | list[str], **options: Any) -> None:
         argv = ["/bin/sh", "-c", command] if isinstance(command, str) else command
-        self._pid = checked(_Started, await self._guest.call("start", argv=argv, **options)).pid
+        self._pid = checked(Started, await self._guest.call("start", argv=argv, **options)).pid
 
     async def follow(self) -> int:
         """Log its output until it exits."""
         offset = 0
         while True:
-            reply = checked(_Output, await self._guest.call("output", None, pid=self._pid, offset=offset))
+            reply = checked(Output, await self._guest.call("output", None, pid=self._pid, offset=offset))
             *lines, self._partial = (self._partial + b"".join(data for _, data in reply.chunks)).split(b"\n")
             if self._partial and (reply.exit_code is not None or len(self._partial) > _LONGEST_LINE):
                 lines, self._partial = [*lines, self._partial], b""

@@ -20,9 +20,9 @@ from treesearch.errors import GuestDied, InvalidRequest, NotFound
 from treesearch.sdk.uploads import packed
 from treesearch.service.building import changes
 from treesearch.service.building.changes import Change
-from treesearch.service.building.commands import checked
 from treesearch.service.building.plan import Copy
 from treesearch.service.context import Guest
+from treesearch.service.replies import checked
 from vmm.tasks import in_thread
 
 _MAX_LINKS = 40

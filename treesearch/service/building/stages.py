@@ -26,6 +26,7 @@ from treesearch.service.building.plan import (
 )
 from treesearch.service.building.site import Site
 from treesearch.service.context import Guest
+from treesearch.service.replies import checked
 from treesearch.templates import Config
 from vmm.machine import Shape
 from vmm.tasks import in_thread
@@ -172,7 +173,7 @@ class Stages:
 async def enter(guest: Guest, config: Config) -> None:
     """Make the working folder, for the user, if the image lacks it."""
     if config.workdir and await guest.call("is_folder", path=config.workdir) is not True:
-        owner = commands.checked(tuple[int, int], await guest.call("account", user=config.user or "root"))
+        owner = checked(tuple[int, int], await guest.call("account", user=config.user or "root"))
         await guest.call("unpack", changes=[["parents", config.workdir, *owner]])
 
 

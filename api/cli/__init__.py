@@ -20,6 +20,7 @@ for name in (
     "doctor",
     "bench",
     "upkeep",
+    "hosts",
     "verbs",
     "search",
     "export",

@@ -32,7 +32,7 @@ class _Gated(APIRoute):
 
         async def gated(request: Request) -> Response:
             MutableHeaders(scope=request.scope)["content-type"] = "application/json"
-            request.app.state.keys.require(request.headers.get("x-api-key"))
+            request.app.state.keys.require(request.headers.get("x-api-key") or request.headers.get("x-admin-token"))
             request._body = checked_json(await read_body(request.scope, request.receive))
             return await handle(request)
 

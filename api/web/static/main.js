@@ -1,6 +1,7 @@
 // Picks the view that the address names.
 
 import { button, failure, fill, h, notify, state } from "./dom.js";
+import { hostsView } from "./hosts.js";
 import { Saved } from "./saved.js";
 import { Server } from "./server.js";
 import { signInForm } from "./sign-in.js";
@@ -25,7 +26,8 @@ async function show(reason) {
   if (signal.aborted) return;
   showAccount();
   if (source.live && !source.session) return fill(main, signInForm(source, reason, show)).querySelector("input").focus();
-  const view = address.has("tree") || !source.live ? treeView : treesView;
+  const view = address.has("tree") || !source.live ? treeView : address.has("hosts") ? hostsView : treesView;
+  if (view !== treeView) showLists(view);
   await view({ source, address, main, heading, signal }).catch((error) => {
     if (!signal.aborted) fill(main, state(failure(error), button("Try again", () => show()), " ", h("a", { href: "#" }, "All trees")));
   });
@@ -42,6 +44,11 @@ async function followLink(address) {
     if (error.status !== 401 && source.session) notify(error.message, true);
     return error.status === 401 ? "This link has expired, or is for another server." : error.message;
   }
+}
+
+function showLists(current) {
+  const link = (name, href, view) => h("a", { href, "aria-current": view === current && "page" }, name);
+  fill(heading, h("nav", { "aria-label": "Lists" }, link("Trees", "#", treesView), link("Hosts", "#hosts", hostsView)));
 }
 
 function showAccount() {

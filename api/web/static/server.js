@@ -31,6 +31,7 @@ export class Server {
   }
 
   trees = async (signal) => (await this.get("trees", signal)).trees;
+  hosts = async (signal) => (await this.get("hosts", signal)).hosts;
   status = (signal) => this.get("server", signal);
   node = (id) => this.get(`nodes/${part(id)}`);
   diff = (id, against) => this.get(`nodes/${part(id)}/diff?against=${part(against)}`);

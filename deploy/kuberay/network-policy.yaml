@@ -1,0 +1,13 @@
+# Whoever reaches Ray's ports can run code on every host. From other namespaces, only the API can be reached.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: treesearch
+spec:
+  podSelector: {}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: {}
+    - ports:
+        - {port: 8642}

@@ -33,6 +33,10 @@ def test_the_cache_folder_follows_the_environment(monkeypatch, tmp_path):
     assert guest.cache_dir() == tmp_path / ".cache/treesearch"
 
 
+def test_the_initramfs_is_whole_pages_so_that_qemu_loads_it_below_the_acpi_tables():
+    assert guest.boot_files(guest.cache_dir(), print).initramfs.stat().st_size % 4096 == 0
+
+
 def test_concurrent_callers_share_one_build(tmp_path):
     builds, other_is_waiting = [], threading.Event()
 

@@ -25,6 +25,7 @@ _DRIVERS = (
 _PYTHON = "usr/bin/python3"
 _INIT = f"#!/{_PYTHON} -ISBXutf8\nfrom envd.guest.main import main\nmain()\n"
 _DEVICES = {"dev/console": (5, 1), "dev/urandom": (1, 9)}  # Python needs both before anything is mounted.
+_PAGE = 4096
 _PLAIN_STACK = struct.pack("<II48x", 0x6474E551, 6)  # PT_GNU_STACK, readable and writable
 
 _ENVD = Path(envd.__file__).parent
@@ -42,7 +43,10 @@ def initramfs(cache: Path, progress: Progress) -> Path:
         files["usr/lib/shortcut.so"] = _with_plain_stack(result.read_bytes())
         drivers = modules_in_load_order(kernel_modules(cache, progress), _DRIVERS)
         files |= {f"modules/{place:02}-{name}": module for place, (name, module) in enumerate(drivers.items())}
-        result.write_bytes(cpio.archive(files | {"init": _INIT.encode()}, _DEVICES))
+        archive = cpio.archive(files | {"init": _INIT.encode()}, _DEVICES)
+        # QEMU loads it as high as it fits, over the last page of memory, where QEMU 10's firmware keeps ACPI's tables.
+        # Only a file of whole pages ends below that one.
+        result.write_bytes(archive + bytes(-len(archive) % _PAGE))
 
     sources = [Path(__file__), _FREEZE, _SHORTCUT, _ENVD / "protocol.py", *sorted(_ENVD.glob("guest/**/*.py"))]
     return cached(cache, "initramfs", (root.name, [path.read_bytes() for path in sources]), build, progress)

@@ -1,14 +1,11 @@
 """Running the service behind uvicorn, from start to a clean end."""
 
 import asyncio
-import os
-import resource
 import secrets
 import signal
 import socket
 import ssl
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import uvicorn
@@ -19,6 +16,7 @@ from api.keys import Keys
 from treesearch.errors import InvalidRequest
 from treesearch.service import Service
 from treesearch.settings import Settings
+from treesearch.worker.hosting import prepare_process, widen_loop
 
 _DRAIN_SECONDS = 30
 
@@ -36,18 +34,15 @@ def run(settings: Settings, announce: Announce) -> None:
     """Serve until SIGINT or SIGTERM. Then finish the requests under way and pause the sandboxes."""
     logs.configure(structured=settings.log_format == "json")
     _require_usable_tls(settings)
-    os.umask(0o077)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    prepare_process()
     with _bind(settings) as listener, suppress(asyncio.CancelledError):
         asyncio.run(_serve(settings, listener, announce))
 
 
 async def _serve(settings: Settings, listener: socket.socket, announce: Announce) -> None:
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    task = asyncio.current_task()
     assert task
-    # Threads here mostly wait on the disk, so a few slow captures must not hold up the rest.
-    loop.set_default_executor(ThreadPoolExecutor(64))
+    widen_loop()
     _on_signal(task.cancel)
     async with Service.open(settings) as service:
         key = _key(settings)

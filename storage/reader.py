@@ -43,9 +43,9 @@ class Reader:
         """Of its whole copy on this host, or 0."""
         return next((copy.stored.size for copy in self._local(digest)), 0)
 
-    def content(self, digest: str) -> str | None:
-        """The hash of its copy on this host, if there is one. It is not `digest` if the layer was repacked."""
-        return next((copy.content for copy in self._local(digest)), None)
+    def copy_here(self, digest: str) -> Copy | None:
+        """Its whole copy on this host, unchecked."""
+        return next(self._local(digest), None)
 
     def read(self, digest: str) -> bytes:
         """The whole of a small blob."""

@@ -37,9 +37,12 @@ class Store(Reader):
 
     def digests(self) -> set[str]:
         """The names that this host has anything under. A repacked layer goes by the name of the link to it."""
+        return self.undemoted() | self.cache.digests() | set(os.listdir(self._registries.folder))
+
+    def undemoted(self) -> set[str]:
+        """The names that this host may have the only copy under."""
         entries = list(os.scandir(self._blobs))
-        own = {entry.name for entry in entries} - {os.readlink(entry) for entry in entries if entry.is_symlink()}
-        return own | self.cache.digests() | set(os.listdir(self._registries.folder))
+        return {entry.name for entry in entries} - {os.readlink(entry) for entry in entries if entry.is_symlink()}
 
     def leased(self) -> set[str]:
         with self._lock:

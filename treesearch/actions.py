@@ -34,6 +34,7 @@ class Edge(Request):
     prior: Score | None = None
     cost: Score | None = Field(None, ge=0, description="Counts against the tree's cost budget.")
     metadata: Metadata | None = None
+    wait_for_upload: bool = Field(True, description="In a cluster, reply only once the repository has the node.")
 
     def essence(self) -> dict[str, Any]:
         """What it does in the guest: all that a retry must repeat, and all that the node records as its action."""
@@ -132,7 +133,7 @@ class Sequence(Edge):
 
     @model_validator(mode="after")
     def _one_edge(self) -> Self:
-        if any(getattr(step, name) is not None for step in self.sequence for name in Edge.model_fields):
+        if any(step.model_dump(include=set(Edge.model_fields), exclude_defaults=True) for step in self.sequence):
             raise ValueError(f"put {', '.join(Edge.model_fields)} on the sequence, not on its steps")
         return self
 

@@ -90,6 +90,12 @@ class NodePruned(TreesearchError):
     code, type = 410, "pruned"
 
 
+class NodeLost(NodePruned):
+    """Its host died before the node was uploaded. Only one whose action did not `wait_for_upload` can be."""
+
+    type = "lost"
+
+
 class TooLarge(InvalidRequest):
     """Over a size limit."""
 
@@ -118,6 +124,12 @@ class GuestDied(TreesearchError):
     """The guest panicked, powered off, hung or broke the protocol."""
 
     code, type = 502, "guest_died"
+
+
+class HostLost(GuestDied):
+    """The host that ran the guest has gone down, or has left its cluster."""
+
+    type = "host_lost"
 
 
 class Unreachable(TreesearchError):

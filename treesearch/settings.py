@@ -46,6 +46,8 @@ class Settings(BaseSettings):
     s3_path_style: bool = Field(False, description="Put the bucket in the path, as most other stores want.")
     layer_cache_mib: int | None = Field(None, ge=1, description="Room for local copies of what the repository has.")
 
+    ray: str | None = Field(None, description="A Ray head's HOST:PORT, or auto, to run VMs on that cluster's hosts.")
+
     @field_validator("data_dir", "kernel", "firecracker", "tls_cert", "tls_key")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:

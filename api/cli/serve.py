@@ -20,6 +20,10 @@ def serve(
     monitor: Monitor = None,
     kernel: Kernel = None,
     firecracker: Firecracker = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(envvar="TREESEARCH_RAY", metavar="ADDRESS", help="Be the front door of this Ray cluster."),
+    ] = None,
     config: Annotated[Path | None, typer.Option(envvar="TREESEARCH_CONFIG", help="A TOML file of settings.")] = None,
 ) -> None:
     """Run a server. Every other setting is a TREESEARCH_* variable, or a line in --config."""
@@ -35,6 +39,7 @@ def serve(
         monitor=monitor and monitor.value,
         kernel=kernel,
         firecracker=firecracker,
+        ray=ray,
     )
 
     def announce(url: str, key: str) -> None:

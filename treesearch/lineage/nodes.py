@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from storage.errors import NewerFormat
 from treesearch.actions import Edge, Observation
-from treesearch.errors import Damaged, Incompatible, InvalidRequest, NodePruned, NotFound
+from treesearch.errors import Damaged, Incompatible, InvalidRequest, NodeLost, NodePruned, NotFound
 from treesearch.fields import MAX_METADATA
 from treesearch.lineage.blobs import Blobs
 from treesearch.lineage.database import AMONG, Database, Row, listed, new_id
@@ -34,8 +34,10 @@ class Place:
     terminal: str | None
 
     def require_ready(self) -> None:
+        if self.state == "lost":
+            raise NodeLost(f"node {self.id} was lost with its host before it was uploaded; expand an ancestor again")
         if self.state != "ready":
-            raise NodePruned(f"node {self.id} is {self.state}, so it has no snapshot; use another node")
+            raise NodePruned(f"node {self.id} is pruned, so it has no snapshot; use another node")
 
 
 @dataclass
@@ -85,6 +87,9 @@ class Nodes:
     def by_key(self, tree: str, key: str) -> NodeRecord | None:
         return next(iter(self._select("tree = ? and key = ?", tree, key)), None)
 
+    def is_uploaded(self, node: str) -> bool:
+        return bool(self._row("seq <= saved_seq as saved from nodes left join saved_trees using (tree)", node)["saved"])
+
     def ready(self) -> list[str]:
         return self._db.values("select id from nodes where state = 'ready'")
 
@@ -130,12 +135,13 @@ class Nodes:
         self._db.update("nodes", "id", node.id, **columns)
         self._events.add(node.tree, "update", node.id, **columns, changed=sorted(changes))
 
-    def drop_snapshots(self, tree: str, nodes: set[str]) -> int:
-        """Returns the bytes that they had stored, which the tree no longer counts."""
+    def drop_snapshots(self, tree: str, nodes: set[str], lost: bool = False) -> int:
+        """Returns the bytes that they had stored, which the tree no longer counts. A lost node frees its key."""
         stored = self._db.value(f"select total(stored) from nodes where id {AMONG}", listed(nodes))
         self._db.run("update trees set bytes = max(0, bytes - ?) where id = ?", int(stored), tree)
-        self._db.run(f"update nodes set state = 'pruned' where id {AMONG}", listed(nodes))
-        self._events.add(tree, "prune", nodes=sorted(nodes))
+        change = "state = 'lost', key = null" if lost else "state = 'pruned'"
+        self._db.run(f"update nodes set {change} where id {AMONG}", listed(nodes))
+        self._events.add(tree, "lost" if lost else "prune", nodes=sorted(nodes))
         return int(stored)
 
     def purge(self, tree: str, nodes: set[str]) -> None:

@@ -1,7 +1,7 @@
 """What every verb works with."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,7 +40,17 @@ class Context:
     """Nodes that a sandbox is about to stand on. No prune touches them."""
     in_use: Counter[str] = field(default_factory=Counter)
     """Nodes that work in flight started from. A byte budget passes them over, but a prune that names them does not."""
+    await_upload: Callable[[str, float], Awaitable[object]] | None = None
+    """Set in a cluster, where a node is acknowledged only once the repository has it."""
     _reserved: Counter[str] = field(default_factory=Counter)
+
+    async def secured(self, node: str) -> None:
+        """Wait until the node can no longer be lost with a host. Raises `NodeLost` if it has been."""
+        if self.await_upload:
+            if not self.lineage.nodes.is_uploaded(node):
+                await self.await_upload(node, self.settings.queue_seconds)
+            if (place := self.lineage.nodes.place(node)).state == "lost":
+                place.require_ready()
 
     def require_forks(self, count: int) -> None:
         most = self.settings.max_forks

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from weakref import WeakValueDictionary
 
 from treesearch.actions import Action
-from treesearch.errors import Cancelled, Conflict, NodeTerminal, NotFound, TreesearchError
+from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError
 from treesearch.lineage.nodes import NewNode, Place
 from treesearch.records import NodeRecord
 from treesearch.requests import Batch
@@ -105,14 +105,18 @@ class Expanding:
         if child and (child.parent, child.action) != (parent.id, action.essence()):
             raise Conflict(f"key {key!r} already names another action, which made node {child.id}; use a new key")
         await self._context.lineage.db.durable()
-        return child
+        return await self._acknowledged(child, action) if child else None
 
     async def _step(self, parent: Place, action: Action) -> NodeRecord:
         with ExitStack() as reservation, self._context.using(parent.id) as manifest:
             _require_open(parent)
             require_allowed(action, self._context.lineage.templates.programs(parent.tree))
             reservation.enter_context(self._context.budgeting(parent))
-            capture = await self._worker.step(manifest, action, self._context.lineage.trees.network(parent.tree))
+            try:
+                capture = await self._worker.step(manifest, action, self._context.lineage.trees.network(parent.tree))
+            except Damaged:
+                await self._context.secured(parent.id)  # It may be lost, and not yet known to be.
+                raise
             committing = asyncio.ensure_future(self._commit(parent, action, capture, reservation))
             try:
                 return await finish(committing)
@@ -128,9 +132,15 @@ class Expanding:
                 self._nodes.place(parent.id).require_ready()
                 child = self._nodes.get(self._nodes.add(parent.tree, parent, new))
                 reservation.close()
-            return child
         finally:
             await self._worker.release(capture.lease, abandon=child is None)
+        return await self._acknowledged(child, action)
+
+    async def _acknowledged(self, child: NodeRecord, action: Action) -> NodeRecord:
+        if not (self._context.await_upload and action.wait_for_upload):
+            return child
+        await self._context.secured(child.id)
+        return child.model_copy(update={"uploaded": True})
 
 
 def _require_open(parent: Place) -> None:

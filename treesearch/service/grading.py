@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from pydantic import TypeAdapter
 
 from treesearch.actions import Observation, Write
-from treesearch.errors import Conflict, InvalidRequest, NotFound
+from treesearch.errors import Conflict, HostLost, InvalidRequest, NotFound
 from treesearch.fields import Name, Score
 from treesearch.grading import LEFT_OUT, Grade, Grader, NoReward
 from treesearch.requests import UpdateNode
@@ -24,6 +24,12 @@ _SCORES: TypeAdapter[dict[str, float]] = TypeAdapter(dict[Name, Score])
 
 
 async def grade(context: Context, node: str, grader: Grader) -> Grade:
+    with suppress(HostLost):  # Nothing is recorded before the end, so another host can start over.
+        return await _grade(context, node, grader)
+    return await _grade(context, node, grader)
+
+
+async def _grade(context: Context, node: str, grader: Grader) -> Grade:
     context.lineage.nodes.place(node).require_ready()
     async with _venue(context, node, grader) as guest:
         if grader.mode == "clean":

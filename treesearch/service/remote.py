@@ -1,7 +1,7 @@
 """The repository, as the service sees it: trees' logs, and this server's claims on blobs."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
 
@@ -31,7 +31,11 @@ class Remote:
         self.server: str = lineage.db.value("select server from identity")
         self.opening = asyncio.Lock()
         """Held from the claim on a stored tree's blobs until the lineage lists them, and while claims are given up."""
+        self.claims_made = 0
+        self.sent: set[str] = set()
+        """Claimed and uploaded ahead of their node, since the claims were last replaced."""
         self._repository, self._lineage = repository, lineage
+        self._unclaimed: set[str] = set()
 
     async def call(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         with translating():
@@ -41,8 +45,8 @@ class Remote:
                 cause = error if isinstance(error, BadFormat) else f"a tree's log in {self._repository} is malformed"
                 raise Damaged(str(cause)) from error
 
-    async def connect(self) -> None:
-        """See that it is still the same repository: a share that is not mounted looks like an empty one."""
+    async def connect(self) -> str:
+        """Its id, if it is still the same repository: a share that is not mounted looks like an empty one."""
         expected = self._lineage.db.value("select repository from identity")
         found = await self.call(layout.identify, self._repository, expected)
         if not expected:
@@ -51,6 +55,27 @@ class Remote:
         if not hasattr(self, "claims"):
             claims = await self.call(Claims, self._repository, self.server)
             self.claims = getattr(self, "claims", claims)  # Another caller may have got there first.
+        return found
+
+    async def claim(self, digests: set[str]) -> None:
+        """One write serves all who are waiting."""
+        self._unclaimed |= digests
+        async with self.opening:
+            if not digests.isdisjoint(self._unclaimed):
+                batch, self._unclaimed = self._unclaimed, set()
+                self.claims_made += 1
+                try:
+                    await self.call(self.claims.add, batch)
+                except BaseException:
+                    self._unclaimed |= batch
+                    raise
+
+    async def send(self, digests: set[str], upload: Callable[[], Awaitable[set[str]]]) -> set[str]:
+        """Claim leased blobs and have them uploaded, ahead of their node. Returns what `upload` does: those lost."""
+        await self.claim(digests)
+        lost = await upload()
+        self.sent |= digests - lost
+        return lost
 
     def entry(self, log: str, number: int) -> Changes | None:
         with suppress(FileNotFoundError):

@@ -26,6 +26,8 @@ _FAREWELL_SECONDS = 30
 _RENEW_SECONDS = 86400
 _RENEW_RETRY_SECONDS = 600
 _MOST_CLAIMS = 1000
+"""Before they are merged into one. A server with many blobs waits longer, so the cost per claim stays flat."""
+_TREES_AT_ONCE = 16
 _WHOLE_EVERY = 200
 """Entries between those that hold the whole tree. A large tree waits longer, so the cost per entry stays flat."""
 
@@ -36,8 +38,9 @@ class Replication:
         self._remote, self._upkeep, self._saving = remote, upkeep, Saving(context.lineage.db)
         self._lock, self._hurry, self._progress = asyncio.Lock(), asyncio.Event(), asyncio.Condition()
         self._failures: dict[str, TreesearchError] = {}
-        self._rounds_begun = self._rounds_done = self._claims_made = 0
-        self._renew_at = 0.0
+        self._rounds_begun = self._rounds_done = 0
+        self._renew_at, self._most_claims = 0.0, _MOST_CLAIMS
+        self._stopped = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -56,6 +59,9 @@ class Replication:
         finally:
             task.cancel()
             await asyncio.wait([task])
+            self._stopped = True
+            async with self._progress:
+                self._progress.notify_all()
 
     async def wait(self, node: str, seconds: float) -> NodeRecord:
         """Until the repository has the node, and its tree as it is now."""
@@ -71,7 +77,7 @@ class Replication:
 
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds), self._progress:
-                    await self._progress.wait_for(settled)
+                    await self._progress.wait_for(lambda: settled() or self._stopped)
             if failure := self._failures.get(tree):
                 raise type(failure)(f"node {node} is not uploaded yet: {failure}")
             if not settled():
@@ -102,25 +108,30 @@ class Replication:
 
     async def _save_all(self) -> None:
         async with self._lock:
-            if self._claims_made > _MOST_CLAIMS or time.monotonic() > self._renew_at:
-                self._claims_made, self._renew_at = 0, time.monotonic() + _RENEW_RETRY_SECONDS
+            if self._remote.claims_made > self._most_claims or time.monotonic() > self._renew_at:
+                self._remote.claims_made, self._renew_at = 0, time.monotonic() + _RENEW_RETRY_SECONDS
                 with suppress(TreesearchError):
                     await self._remote.connect()
                     await self._renew()
             self._rounds_begun += 1
-            failures: dict[str, TreesearchError] = {}
-            for tree in self._saving.behind():
-                try:
-                    await self._remote.connect()
-                    await self._save(tree)
-                except Exception as error:
-                    if str(self._failures.get(tree)) != str(error):
-                        log.warning("Tree %s is not uploaded yet: %s", tree, error)
-                    failure = error if isinstance(error, TreesearchError) else TreesearchError(str(error))
-                    self._failures[tree] = failures[tree] = failure
-            self._failures, self._rounds_done = failures, self._rounds_begun
+            trees, turns = self._saving.behind(), asyncio.Semaphore(_TREES_AT_ONCE)
+            outcomes = await asyncio.gather(*(self._try(tree, turns) for tree in trees))
+            self._failures = {tree: failure for tree, failure in zip(trees, outcomes, strict=True) if failure}
+            self._rounds_done = self._rounds_begun
             async with self._progress:
                 self._progress.notify_all()
+
+    async def _try(self, tree: str, turns: asyncio.Semaphore) -> TreesearchError | None:
+        try:
+            async with turns:
+                await self._remote.connect()
+                await self._save(tree)
+        except Exception as error:
+            if str(self._failures.get(tree)) != str(error):
+                log.warning("Tree %s is not uploaded yet: %s", tree, error)
+            self._failures[tree] = error if isinstance(error, TreesearchError) else TreesearchError(str(error))
+            return self._failures[tree]
+        return None
 
     async def _save(self, tree: str) -> None:
         name = self._db.value("select name from trees where id = ?", tree)
@@ -152,7 +163,11 @@ class Replication:
         if entry.template:
             needed = await self._context.worker.needed([read_manifest(entry.template["manifest"])])
             entry.blobs[entry.template["id"]] = sorted(needed)
-        lost = await self._upload(entry.digests())
+        digests = entry.digests()
+        unsent, self._remote.sent = digests - self._remote.sent, self._remote.sent - digests
+        lost = await self._upload(unsent)
+        if lost and self._context.settings.ray and await self._mourn(saved.tree, lost):
+            return await self._prepare(saved)
         # Mostly a blob is gone because its node was pruned meanwhile. Otherwise see whether it matters.
         if lost and self._lineage.blobs.owners(lost):
             everything = self._db.values("select id from nodes where tree = ?", saved.tree)
@@ -165,9 +180,26 @@ class Replication:
     async def _upload(self, digests: set[str]) -> set[str]:
         if not digests:
             return set()
-        self._claims_made += 1
-        await self._remote.call(self._remote.claims.add, digests)
+        await self._remote.claim(digests)
         return await self._context.worker.upload(digests)
+
+    async def _mourn(self, tree: str, lost: set[str]) -> bool:
+        """In a cluster, blobs that no one has went down with their host. Say so on the nodes that need them."""
+
+        def subtrees(nodes: set[str]) -> set[str]:
+            return set[str]().union(*map(self._lineage.graph.subtree, nodes))
+
+        below, hit = subtrees(self._lineage.blobs.owners(lost)), set()
+        for node in self._ready(below):
+            with suppress(Damaged):  # Its maps may be among them.
+                if self._lineage.nodes.place(node).tree != tree or not lost & await self._needed_by([node]):
+                    continue
+            hit.add(node)
+        async with self._lineage.writing():
+            if hit := self._ready(hit | subtrees(hit) - below):  # Children may have come meanwhile.
+                self._lineage.nodes.drop_snapshots(tree, hit, lost=True)
+                log.warning("%d nodes of tree %s were lost with their host before they were uploaded", len(hit), tree)
+        return bool(hit)
 
     def _ready(self, nodes: Iterable[str]) -> set[str]:
         return set(self._db.values(f"select id from nodes where id {AMONG} and state = 'ready'", listed(nodes)))
@@ -214,6 +246,8 @@ class Replication:
     async def _renew(self) -> None:
         async with self._remote.opening:
             # Leases first: a blob leaves those only for the lineage.
-            digests = await self._context.worker.leased()
-            await self._remote.call(self._remote.claims.replace, digests | self._lineage.blobs.all())
-        self._claims_made, self._renew_at = 0, time.monotonic() + _RENEW_SECONDS
+            digests = await self._context.worker.leased() | self._lineage.blobs.all()
+            self._remote.sent &= digests
+            await self._remote.call(self._remote.claims.replace, digests)
+        self._remote.claims_made, self._renew_at = 0, time.monotonic() + _RENEW_SECONDS
+        self._most_claims = max(_MOST_CLAIMS, len(digests) // 100)

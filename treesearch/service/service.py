@@ -1,12 +1,11 @@
 """One data directory, open."""
 
 import asyncio
-import fcntl
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
-from pathlib import Path
-from typing import Self, TextIO
+from importlib.util import find_spec
+from typing import Self
 
 from treesearch.errors import Conflict, InvalidRequest, NotFound
 from treesearch.lineage import Lineage
@@ -28,18 +27,19 @@ from treesearch.settings import Settings
 from treesearch.worker import Worker
 from treesearch.worker.depot import repository
 from treesearch.worker.faults import translating
+from treesearch.worker.hosting import lock_folder
 
 log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, remote: Remote | None) -> None:
         self.context, self.lineage = context, context.lineage
         self.expanding = Expanding(context)
         upkeep = asyncio.Lock()  # Held by whatever deletes blobs, or must see that none is deleted.
-        place = repository(context.settings)
-        remote = Remote(place, context.lineage) if place else None
         self.replication = Replication(context, remote, upkeep) if remote else None
+        if self.replication and context.settings.ray:
+            context.await_upload = self.replication.wait
         self.catalog = Catalog(context, remote, upkeep)
         self.pruning = Pruning(context, upkeep, self.replication)
         self.transfer = Transfer(context, upkeep)
@@ -54,13 +54,14 @@ class Service:
         """Without VMs it can still list, prune, collect and check."""
         async with AsyncExitStack() as stack:
             with translating():
-                stack.enter_context(_lock(settings.data_dir))
+                stack.enter_context(lock_folder(settings.data_dir))
                 crashed = (settings.data_dir / "run").exists()
                 lineage = Lineage(settings.data_dir / "lineage.db")
                 stack.enter_context(closing(lineage.db))
-                worker = Worker(settings)
+                remote = Remote(place, lineage) if (place := repository(settings)) else None
+                worker = _cluster(settings, remote) if settings.ray and with_vms else Worker(settings)
             stack.push_async_callback(worker.stop)
-            service = cls(Context(settings, lineage, worker))
+            service = cls(Context(settings, lineage, worker), remote)
             stack.push_async_callback(service.context.chores.drain, cancel=True)
             if with_vms:
                 if service.replication:
@@ -87,7 +88,9 @@ class Service:
             elif request.template not in (None, template := trees.get(tree).template):
                 raise Conflict(f"tree {request.name!r} exists, on template {template!r}; choose another name")
             trees.update(tree, request)
-            return trees.get(tree)
+            record = trees.get(tree)
+        await self.context.secured(record.origin)
+        return record
 
     async def update_tree(self, name: str, request: UpdateTree) -> TreeRecord:
         self._check_network(request)
@@ -129,12 +132,11 @@ class Service:
         await worker.expect(templates.get("base").manifest)
 
 
-def _lock(data_dir: Path) -> TextIO:
-    data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    file = (data_dir / "lock").open("w")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise Conflict(f"another server is using {data_dir}; stop it, or choose another --data-dir") from None
-    return file
+def _cluster(settings: Settings, remote: Remote | None) -> Worker:
+    if not remote:
+        raise InvalidRequest("a cluster needs a repository that every host can reach; set TREESEARCH_REPOSITORY")
+    if not find_spec("ray"):
+        raise InvalidRequest("a cluster needs Ray; install treesearch with its `ray` extra")
+    from treesearch.cluster import Cluster
+
+    return Cluster(settings, remote)

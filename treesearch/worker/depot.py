@@ -53,7 +53,7 @@ class Depot:
         self._store.claim()
         self._volumes = Volumes(self._store)
         self._leases: dict[str, tuple[Lease, str]] = {}
-        self._uploaded_bytes = 0
+        self._uploaded_bytes = self._served_bytes = 0
 
     @translated
     async def needed(self, manifests: list[Manifest]) -> set[str]:
@@ -153,13 +153,14 @@ class Depot:
 
     def _traffic(self) -> dict[str, int]:
         with self._store.cache.totals() as now:
-            return {"cached_bytes": now.used, "fetched_bytes": now.fetched, "uploaded_bytes": self._uploaded_bytes}
+            sent = {"uploaded_bytes": self._uploaded_bytes, "served_bytes": self._served_bytes}
+            return sent | {"cached_bytes": now.used, "fetched_bytes": now.fetched}
 
     def _upload(self, digest: str) -> int:
         if not (remote := self._remote):
             raise Misconfigured("this host has no repository; set TREESEARCH_REPOSITORY")
-        here, there, sent = self._store.content(digest), {copy.content for copy in remote.copies(digest)}, 0
-        if not (there & {digest, here} if here else there):
+        here, there, sent = self._store.copy_here(digest), {copy.content for copy in remote.copies(digest)}, 0
+        if not (there & {digest, here.content} if here else there):
             sent, content = self._store.use(
                 digest, lambda copy: (remote.put(digest, copy, self._store.staging), copy.content)
             )

@@ -1,12 +1,20 @@
-"""Turning settings into a pool of VMs."""
+"""What a process needs in order to run VMs, and turning settings into a pool of them."""
 
+import asyncio
+import fcntl
 import logging
+import os
+import resource
 import shutil
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import TextIO
 
 from storage.disk import DiskServer
 from storage.volumes import Volumes
+from treesearch.errors import Conflict
 from treesearch.network import Network
 from treesearch.settings import Settings
 from vmm.confinement.cgroups import open_cgroup
@@ -17,6 +25,28 @@ from vmm.pool import Limits, Pool
 from vmm.tasks import in_thread
 
 log = logging.getLogger(__name__)
+
+
+def prepare_process() -> None:
+    os.umask(0o077)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def widen_loop() -> None:
+    """Threads here mostly wait on the disk, so a few slow captures must not hold up the rest."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
+
+
+def lock_folder(data_dir: Path) -> TextIO:
+    data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file = (data_dir / "lock").open("w")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise Conflict(f"another server is using {data_dir}; stop it, or choose another --data-dir") from None
+    return file
 
 
 @asynccontextmanager

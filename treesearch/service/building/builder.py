@@ -62,6 +62,7 @@ class Builder:
 
     async def from_node(self, request: FromNode, metadata: dict[str, Any] | None = None) -> TemplateRecord:
         """The node as it is, running processes included. It shares the node's layers, and outlives its tree."""
+        await self._context.secured(request.node)
         self._require_unclaimed(request.name)
         async with self._lineage.writing():
             manifest = self._lineage.nodes.manifest(request.node)

@@ -76,8 +76,7 @@ class Live:
             self.users, self.used = self.users - 1, time.monotonic()
 
     def as_node(self) -> NewNode:
-        sizes, last = [capture.size for capture in self.captures], self.captures[-1]
-        size = Size(**{name: sum(getattr(each, name) for each in sizes) for name in Size.model_fields})
+        size, last = Size.total(capture.size for capture in self.captures), self.captures[-1]
         action = {"sequence": list(self.actions)} if len(self.actions) > 1 else next(iter(self.actions), None)
         blobs = [digest for capture in self.captures for digest in capture.blobs]
         return NewNode(last.manifest, blobs, size, last.timings, action, self.observation, Edge())

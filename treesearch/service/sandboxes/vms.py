@@ -52,6 +52,7 @@ class Vms:
 
     async def spawn(self, sandbox: str, node: str, plan: Plan) -> None:
         with self._context.holding(node) as manifest:
+            await self._context.secured(node)
             place = self._lineage.nodes.place(node)
             async with self._room(1):
                 vm = await self._worker.open(manifest, self.network(place.tree, plan))
@@ -102,6 +103,7 @@ class Vms:
         """Give the sandbox a new VM, at `node`."""
         old = self.live.get(entry.id)
         with self._context.holding(node) as manifest:
+            await self._context.secured(node)
             async with self._room(0 if old else 1):
                 vm = await self._worker.open(manifest, self.network(entry.tree, entry), beside=old.vm if old else None)
                 await self._stand(entry, vm, {"env": entry.options.env}, node=node, **changes)
@@ -125,7 +127,8 @@ class Vms:
         live = await self.running(sandbox)
         with self._context.budgeting(self._lineage.nodes.place(self._records.entry(sandbox).node)):
             live.captures.append(await self._worker.capture(live.vm))
-        return await self._commit(sandbox, live, transient)
+        await self._context.secured(node := await self._commit(sandbox, live, transient))
+        return node
 
     async def present(self, entry: Entry) -> str:
         """A node that is the sandbox as it is now."""
@@ -139,13 +142,14 @@ class Vms:
         try:
             # Were it to run on, it could tell a caller of work that the node does not hold.
             live.captures.append(await self._worker.capture(live.vm, resume=False))
-            await self._commit(sandbox, live, transient=True, state="paused", **changes)
+            node = await self._commit(sandbox, live, transient=True, state="paused", **changes)
         except BaseException:
             with suppress(GuestDied):
                 await self._worker.resume(live.vm)
             live.frozen = False
             raise
         await self.end(sandbox)
+        await self._context.secured(node)
 
     async def retire(self, sandbox: str, **changes: object) -> None:
         """Like `suspend`, for when no caller is there to hear that the guest, or its disk, has died."""

@@ -1,0 +1,146 @@
+"""The Worker as a Ray actor: what it needs to live in a process of its own, and to outlive a front door."""
+
+import asyncio
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import ray
+
+from storage.peers import Peers, Relay
+from storage.repository import layout
+from treesearch.cluster.asking import Asking
+from treesearch.errors import Incompatible
+from treesearch.settings import Settings
+from treesearch.worker import Worker
+from treesearch.worker.faults import translated
+from treesearch.worker.hosting import lock_folder, prepare_process, widen_loop
+from vmm.machine import Signature
+from vmm.tasks import Chores, in_thread
+
+_FRONT_DOORS_OWN = {"data_dir", "api_key", "read_only_keys", "tls_cert", "tls_key", "host", "port", "ray"}
+_SAME_EVERYWHERE = {"repository", "network"}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a front door starts an actor with. One that runs on other terms is replaced."""
+
+    release: str
+    repository: str
+    """Its id. A share that is not mounted on some host would otherwise pass for it."""
+    settings: dict[str, Any]
+
+    @classmethod
+    def of(cls, settings: Settings, repository: str) -> "Terms":
+        return cls(version("treesearch"), repository, settings.model_dump(exclude=_FRONT_DOORS_OWN))
+
+    def here(self) -> Settings:
+        """The host's own environment comes first."""
+        if self.release != (installed := version("treesearch")):
+            raise Incompatible(f"it has treesearch {installed} and the front door {self.release}; install the same")
+        own = {name for name in self.settings.keys() - _SAME_EVERYWHERE if os.environ.get(f"TREESEARCH_{name.upper()}")}
+        settings = Settings(**{name: value for name, value in self.settings.items() if name not in own})
+        return settings.model_copy(update={"data_dir": settings.data_dir / "host"})
+
+
+@dataclass(frozen=True)
+class Welcome:
+    """What a front door must know of a host to give it work."""
+
+    signature: Signature
+    base_version: str
+    max_vms: int
+    draining: bool
+    hot: list[str]
+    """The device states that it keeps a VM for."""
+    unsent: set[str]
+    """The blobs that it may have the only copy of."""
+
+
+class Actor(Worker):
+    def __init__(self, host: str, terms: Terms) -> None:
+        prepare_process()
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("treesearch").setLevel(logging.INFO)
+        settings = terms.here()
+        self._folder_lock = lock_folder(settings.data_dir)
+        self._asking, relay = Asking(host), Relay()
+        relay.serve(self._asking)
+        super().__init__(settings, [Peers(relay)], [Peers(relay, everyone=True)])
+        self._terms, self._base_version, self._draining = terms, "", False
+        self._front_door, self._starting, self._chores = asyncio.Lock(), asyncio.Lock(), Chores()
+        # Threads of their own, or two hosts whose threads all wait for each other's layers would wait for ever.
+        self._lending = ThreadPoolExecutor(8)
+
+    # The front door
+
+    async def live(self) -> None:
+        """Never returns. Ray fails the call when either side dies, and so tells the other."""
+        await asyncio.Event().wait()
+
+    async def attach(self, lifeline: "list[ray.ObjectRef[None]]") -> Terms:
+        """Serve the caller, once no other is served, until its call of `live` fails."""
+        await self._front_door.acquire()
+        self._chores.start(self._detach_after(*lifeline))
+        return self._terms
+
+    @translated
+    async def welcome(self) -> Welcome:
+        async with self._starting:
+            if not self._base_version:
+                assert self._remote
+                widen_loop()
+                await in_thread(layout.identify, self._remote.repository, self._terms.repository)
+                self._base_version = await self.start()
+        signature, hot = self.pool.host.monitor.signature, [each.manifest.state for each in self.pool.parked]
+        unsent = await in_thread(self._store.undemoted)
+        return Welcome(signature, self._base_version, self.max_vms, self._draining, hot, unsent)
+
+    async def mark_draining(self, draining: bool) -> None:
+        """Kept here for the next front door."""
+        self._draining = draining
+
+    async def secure(self, lease: str) -> set[str]:
+        """Upload a capture's blobs, as `upload` does, and release it if they all arrived."""
+        if not (lost := await self.upload(set(self._leases[lease][0].digests))):
+            await self.release(lease)
+        return lost
+
+    @translated
+    async def discard(self, digests: set[str], dry_run: bool) -> int:
+        """Delete those that are not leased, and return their bytes."""
+        return await in_thread(lambda: sum(map(self._store.size if dry_run else self._store.delete, digests)))
+
+    async def release(self, lease: str, abandon: bool = False) -> None:
+        if lease in self._leases:  # A `secure` that was cancelled may have got to its end all the same.
+            await super().release(lease, abandon)
+
+    async def _detach_after(self, lifeline: "ray.ObjectRef[None]") -> None:
+        try:
+            with suppress(ray.exceptions.RayError):
+                await lifeline
+            await asyncio.gather(*map(self.close, list(self._open)), *map(self.release, list(self._leases)))
+        finally:
+            self._front_door.release()
+
+    # The other hosts
+
+    async def introduce(self, hosts: list[str]) -> None:
+        self._asking.introduce(hosts)
+
+    async def offer(self, digest: str) -> tuple[str, int] | None:
+        """The hash and the size of this host's copy, if it has a whole one."""
+        copy = self._store.copy_here(digest)
+        return (copy.content, copy.stored.size) if copy else None
+
+    async def lend(self, digest: str, offset: int, length: int) -> bytes:
+        if not (copy := self._store.copy_here(digest)):
+            raise FileNotFoundError(digest)
+        data = await asyncio.wrap_future(self._lending.submit(copy.stored.read, offset, length))
+        self._served_bytes += length
+        return data

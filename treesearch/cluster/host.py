@@ -1,0 +1,72 @@
+"""One actor, as the front door sees it."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from treesearch.cluster.actor import Welcome
+from treesearch.errors import HostLost, TreesearchError
+from treesearch.worker import Capture
+
+_SPREAD = 4
+"""A host that holds this part of its `max_vms` counts as busy, even if they are all idle."""
+
+
+@dataclass(eq=False)
+class Host:
+    """It stands for one unbroken attachment. After any failure the host comes back as a new object, without VMs."""
+
+    id: str
+    name: str
+    cpus: float
+    actor: Any
+    welcome: Welcome
+    gone: asyncio.Event = field(default_factory=asyncio.Event)
+    vms: dict[str, list[Capture]] = field(default_factory=dict)
+    """Its open VMs, each with the captures that it stands on and that have yet to reach the repository."""
+    unsent: set[str] = field(default_factory=set)
+    """Blobs of recorded nodes that have yet to reach the repository."""
+    working: int = 0
+
+    @property
+    def full(self) -> bool:
+        return len(self.vms) + self.working >= self.welcome.max_vms
+
+    @property
+    def load(self) -> float:
+        """From 1 on, it is busy."""
+        return max(self.working / self.cpus, _SPREAD * len(self.vms) / self.welcome.max_vms)
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        self.working += 1
+        try:
+            yield
+        finally:
+            self.working -= 1
+
+    async def call(self, method: str, /, *arguments: Any, **options: Any) -> Any:
+        try:
+            if not self.gone.is_set():
+                return await outcome(getattr(self.actor, method).remote(*arguments, **options))
+        except ray.exceptions.RayError:
+            self.gone.set()
+        raise HostLost(f"host {self.name} has gone down")
+
+
+async def outcome(reply: "ray.ObjectRef[Any]") -> Any:
+    """What a remote call returned or raised, as if it had been local. A `RayError` says that it never ended."""
+    try:
+        # Unshielded, a cancellation would have Ray log an error when the reply comes.
+        return await asyncio.shield(reply)
+    except asyncio.CancelledError:
+        ray.cancel(reply)
+        raise
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, TreesearchError):
+            raise error.cause from None
+        raise RuntimeError(str(error)) from None

@@ -1,0 +1,162 @@
+"""Which hosts there are. Ray knows who is alive, and restarts actors; this keeps one attached on each of its nodes."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from treesearch.cluster.actor import Actor, Terms
+from treesearch.cluster.host import Host, outcome
+from treesearch.errors import TreesearchError
+from treesearch.records import HostState
+from vmm.tasks import Chores
+
+log = logging.getLogger(__name__)
+
+RESOURCE = "treesearch"
+"""A Ray node that has it is a host."""
+_LOOK_SECONDS, _RETRY_SECONDS, _REMEMBER_SECONDS = 1, 5, 600
+_CALLS_AT_ONCE = 100_000
+"""The Worker has a queue of its own, and each open stream is a call that waits."""
+
+
+@dataclass
+class Member:
+    id: str
+    name: str
+    host: Host | None = None
+    draining: bool = False
+    problem: str | None = None
+    down: bool = False
+    left: float | None = None
+
+    @property
+    def state(self) -> HostState:
+        if not (host := self.host) or host.gone.is_set():
+            return "down" if self.down or self.host else "starting"
+        if self.draining:
+            return "draining" if host.vms or host.working or host.unsent else "drained"
+        return "ready"
+
+
+class Members:
+    def __init__(self, actor: type[Actor] = Actor) -> None:
+        self.all: dict[str, Member] = {}
+        self._actor: Any = ray.remote(actor)
+        self._changed = asyncio.Event()
+        self._tending: dict[str, asyncio.Task[None]] = {}
+        self._chores = Chores()
+
+    def attached(self) -> list[Host]:
+        return [each.host for each in self.all.values() if each.host and not each.host.gone.is_set()]
+
+    def ready(self) -> list[Host]:
+        return [each.host for each in self.all.values() if each.host and each.state == "ready"]
+
+    def are_starting(self) -> bool:
+        return any(each.state == "starting" for each in self.all.values())
+
+    async def change(self) -> None:
+        await self._changed.wait()
+
+    def announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def start(self, terms: Terms) -> None:
+        self._chores.start(self._follow(terms))
+
+    async def stop(self) -> None:
+        """The actors stay, with their caches and hot VMs, for the next front door."""
+        await self._chores.drain(cancel=True)
+
+    async def _follow(self, terms: Terms) -> None:
+        while True:
+            try:
+                nodes = await asyncio.to_thread(ray.nodes)
+            except ray.exceptions.RayError as error:
+                log.warning("Ray does not list its nodes: %s", error)
+            else:
+                self._update({node["NodeID"][:12]: node for node in nodes if _is_host(node)}, terms)
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    def _update(self, nodes: dict[str, dict[str, Any]], terms: Terms) -> None:
+        for id in nodes.keys() - self._tending.keys():
+            node = nodes[id]
+            named = node["NodeName"] != node["NodeManagerAddress"]
+            self.all[id] = Member(id, node["NodeName" if named else "NodeManagerHostname"])
+            self._tending[id] = self._chores.start(self._tend(self.all[id], node, terms))
+        for id, member in list(self.all.items()):
+            if id not in nodes and not member.left:
+                self._tending.pop(id).cancel()
+                member.left = time.monotonic()
+                self._fail(member, "it has left the Ray cluster")
+            elif member.left and time.monotonic() - member.left > _REMEMBER_SECONDS:
+                del self.all[id]
+
+    async def _tend(self, member: Member, node: dict[str, Any], terms: Terms) -> None:
+        options = {
+            "name": member.id,
+            "get_if_exists": True,
+            "lifetime": "detached",
+            "max_restarts": -1,
+            "max_concurrency": _CALLS_AT_ONCE,
+            "num_cpus": 0,
+            "enable_task_events": False,
+            "runtime_env": {"env_vars": {"RAY_USE_UVLOOP": "0"}},  # The loop that a Worker is tested on.
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+        }
+        while True:
+            try:
+                actor = await asyncio.to_thread(self._actor.options(**options).remote, member.id, terms)
+                await self._serve(member, actor, terms, node["Resources"].get("CPU") or 1)
+            except Exception as error:
+                self._fail(member, _cause(error))
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _serve(self, member: Member, actor: Any, terms: Terms, cpus: float) -> None:
+        lifeline = actor.live.remote()
+        try:
+            member.problem = member.problem or "its Worker is starting, or still serves another front door"
+            if await outcome(actor.attach.remote([lifeline])) != terms:
+                log.info("Restarting the Worker of host %s, whose settings or release differ", member.name)
+                await asyncio.to_thread(ray.kill, actor)
+                return
+            welcome = await outcome(actor.welcome.remote())
+            host = member.host = Host(member.id, member.name, cpus, actor, welcome, unsent=welcome.unsent)
+            member.draining, member.problem, member.down = member.draining or welcome.draining, None, False
+            log.info("Host %s has joined, with %s", member.name, welcome.signature.monitor)
+            self.announce()
+            self._chores.start(_mourn(host, lifeline))
+            await host.gone.wait()
+            self._fail(member, "its Worker has died")
+        finally:
+            ray.cancel(lifeline)
+
+    def _fail(self, member: Member, problem: str) -> None:
+        if problem != member.problem:
+            log.warning("Host %s is down: %s", member.name, problem)
+        if member.host:
+            member.host.gone.set()
+        member.host, member.problem, member.down = None, problem, True
+        self.announce()
+
+
+async def _mourn(host: Host, lifeline: "ray.ObjectRef[None]") -> None:
+    with suppress(ray.exceptions.RayError):
+        await asyncio.shield(lifeline)
+    host.gone.set()
+
+
+def _is_host(node: dict[str, Any]) -> bool:
+    return bool(node["Alive"] and node["Resources"].get(RESOURCE))
+
+
+def _cause(error: Exception) -> str:
+    """Ray's messages hold a traceback, which ends with the cause."""
+    return str(error) if isinstance(error, TreesearchError) else str(error).strip().splitlines()[-1]

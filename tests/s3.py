@@ -40,7 +40,7 @@ def isolate(patch):
         patch.setenv(name, value)
 
 
-def _seaweedfs():
+def seaweedfs():
     def install(path):
         prefix = path.with_name("prefix")
         command = ["micromamba", "create", "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge", "seaweedfs"]
@@ -62,7 +62,7 @@ class S3Server:
     def __init__(self, folder):
         self._ports = _free_ports(8)
         self.port = self._ports[0]
-        self.endpoint, weed = f"http://127.0.0.1:{self.port}", _seaweedfs()
+        self.endpoint, weed = f"http://127.0.0.1:{self.port}", seaweedfs()
         self.checks_credentials = bool(weed)
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
         if weed:

@@ -18,8 +18,8 @@ function apply({ type, node: id, data }, byId, count, undo) {
     for (const name in UPDATED) if (name in data) factsOf(node)[name] = undo ? UPDATED[name] : data[name];
   } else if (type === "link") {
     factsOf(node).link = undo ? null : data.to;
-  } else if (type === "prune") {
-    for (const each of data.nodes) factsOf(byId.get(each)).state = undo ? "ready" : "pruned";
+  } else if (type === "prune" || type === "lost") {
+    for (const each of data.nodes) factsOf(byId.get(each)).state = undo ? "ready" : type === "lost" ? type : "pruned";
   } else if (type === "backup") {
     const path = data.path?.map((each) => byId.get(each));
     let value = data.value;

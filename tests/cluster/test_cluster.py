@@ -1,0 +1,254 @@
+"""A front door and its hosts, on a real Ray cluster. Each test leaves hosts `a` and `b` alive."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+from e2b import Sandbox
+
+import treesearch
+from tests import witness
+from tests.api.e2b.conftest import variables
+from tests.cluster.rig import Rig, descendants, until
+from tests.servers import Server, cli
+from treesearch.algorithms import Score, Search, beam
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with Rig() as rig:
+        rig.settings["s3_endpoint"] = rig.line.endpoint
+        rig.add("a")
+        rig.add("b")
+        rig.start()
+        yield rig
+
+
+@pytest.fixture
+def client(rig):
+    rig.line.allowance = float("inf")
+    rig.only("a", "b")
+    return rig.client
+
+
+def traffic(rig, name):
+    return rig.host(name).status
+
+
+def test_a_node_made_on_one_host_is_expanded_on_another_with_its_process_alive(rig, tree):
+    rig.only("a")
+    [made] = witness.started(tree.root).expand([witness.bump(2) + "; head -c 300000 /dev/urandom > /big; sync"])
+    assert made.uploaded and made.refresh().uploaded
+    rig.only("b")
+    tree.root.expand(["true"])
+    served, fetched = traffic(rig, "a").served_bytes, traffic(rig, "b").fetched_bytes
+
+    [child] = made.expand([witness.bump(3)])
+
+    assert (child.observation.stdout, child.timings.start) == (witness.after(2, 3), "cold")
+    moved = traffic(rig, "b").fetched_bytes - fetched
+    assert 0 < moved <= sum(node.size.stored for node in made.path()[1:]), "only the layers that it lacked"
+    assert traffic(rig, "a").served_bytes - served == moved, "all from the peer"
+    made.expand(["true"])
+    assert traffic(rig, "b").fetched_bytes - fetched < moved + 400_000, "and only once"
+    [read] = made.expand(["echo 3 > /proc/sys/vm/drop_caches; cat /big | wc -c"])
+    assert read.observation.stdout == "300000\n"
+
+
+def test_work_stays_where_its_parent_is_hot_and_spills_when_that_host_is_busy(rig, tree):
+    node = witness.started(tree.root)
+    for _ in range(3):
+        [node] = node.expand([witness.bump(1)])
+        assert node.timings.start == "hot"
+    before = [traffic(rig, name).uploaded_bytes for name in "ab"]
+    children = node.expand([witness.bump(step) for step in range(4)])
+    assert [child.observation.stdout for child in children] == [witness.after(1, 1, 1, step) for step in range(4)]
+    assert all(traffic(rig, name).uploaded_bytes > was for name, was in zip("ab", before, strict=True))
+
+
+def test_a_drained_host_gives_up_its_sandboxes_and_a_paused_one_resumes_anywhere(rig, tree):
+    rig.only("a")
+    running, paused = witness.started(tree.root).branch(2)
+    with running, paused:
+        running.run(witness.bump(1))
+        paused.run(witness.bump(2))
+        assert rig.host("a").sandboxes == 2
+        assert rig.client.node(paused.pause().node).uploaded
+        rig.only("b")
+        assert rig.await_state("a", "drained").status.running_vms == 0
+
+        assert running.run(witness.bump(5)).stdout == witness.after(1, 5)
+        assert paused.resume().run(witness.bump(6)).stdout == witness.after(2, 6)
+        assert (rig.host("a").sandboxes, rig.host("b").sandboxes, running.refresh().recovered) == (0, 2, False)
+        assert running.rollback(paused.checkpoint()).run(witness.LOOK).stdout == witness.after(2, 6)
+
+
+def test_streams_and_the_proxy_reach_the_host_that_has_the_sandbox(rig, client, monkeypatch):
+    for name, value in variables(client).items():
+        monkeypatch.setenv(name, value)
+    boxes = {}
+    for name in "ab":
+        rig.only(name)
+        box = boxes[name] = Sandbox.create(timeout=3600)
+        box.files.write("/tmp/who", name * 500_000)
+        serving = box.commands.run("cd /tmp; python3 -u -m http.server 8000", background=True, timeout=0)
+        assert "Serving" in next(iter(serving))[0]
+        serving.disconnect()
+    rig.await_state("a", "drained")  # So its server goes on, on another host.
+    for name, box in boxes.items():
+        reply = httpx.get(f"{client.url}/who", headers={"Host": box.get_host(8000)}, timeout=120)
+        assert reply.text == name * 500_000
+        box.kill()
+    nodes = httpx.get(f"{client.url}/nodes", headers={"X-API-Key": client.api_key}).json()
+    assert {"draining", "ready"} <= {node["status"] for node in nodes}
+
+
+def test_a_search_finishes_correctly_though_a_host_joins_and_dies_under_it(rig, client, tree):
+    rig.add("doomed", cpus=4)
+    rig.only("doomed")
+    start = witness.started(tree.root)
+    [box] = start.branch()
+    box.run(witness.bump(7))
+    kept = box.checkpoint()
+    box.run(witness.bump(8))
+    scored = threading.Event()
+
+    def scorer(node):
+        steps = [each.metadata["step"] for each in node.path()[2:]]
+        assert node.observation.stdout == witness.after(*steps) and node.uploaded
+        scored.set()
+        return Score(sum(steps), terminal=len(steps) == 3)
+
+    def policy(node, index):
+        return {"run": f"sleep {index * 3 * (node == start)}; {witness.bump(index)}", "metadata": {"step": index}}
+
+    with ThreadPoolExecutor() as pool:
+        search = Search(tree, policy, scorer, start=start)
+        outcome = pool.submit(beam, search, 2, branching=3, prune=False)
+        assert scored.wait(300)
+        assert traffic(rig, "doomed").running_vms > 1, "steps are in flight"
+        rig.kill("doomed")
+        rig.only("a", "b")
+
+    assert (outcome.result().best.reward, outcome.result().faults) == (6, [])
+    assert tree.refresh().spent.nodes == 2 + 3 + 6 + 6, "each step made one node"
+    until(lambda: box.refresh().recovered, "the sandbox says that it was lost")
+    with box:
+        assert (box.node, box.resume().run(witness.LOOK).stdout) == (kept.id, witness.after(7))
+    assert rig.host("doomed").state == "down"
+    assert all(witness.seen_from(node) == node.observation.stdout for node in start.children() if node != kept)
+
+
+def test_a_node_that_did_not_wait_for_its_upload_can_be_lost_and_says_so(rig, client, tree):
+    safe = witness.started(tree.root)
+    rig.add("hasty")
+    rig.only("hasty")
+    safe.expand(["true"])
+    rig.line.allowance = -1
+    action = {"run": witness.bump(1), "wait_for_upload": False, "key": "hasty"}
+    [hasty] = safe.expand([action])
+    [below] = hasty.expand([{"run": "true", "wait_for_upload": False}])
+    assert not hasty.uploaded
+    with pytest.raises(treesearch.Unreachable):
+        safe.expand(["true"])
+    rig.kill("hasty")
+    rig.line.allowance = float("inf")
+    rig.only("a", "b")
+
+    until(lambda: hasty.refresh().state == "lost", "the node says that it was lost")
+    assert (below.refresh().state, safe.refresh().state) == ("lost", "ready")
+    with pytest.raises(treesearch.NodeLost):
+        below.expand(["true"])
+    [again] = safe.expand([action])
+    assert (again.observation.stdout, again.wait_uploaded().state) == (witness.after(1), "ready")
+    assert not client.check().problems
+
+
+def test_a_checkpoint_that_an_outage_refuses_is_part_of_the_next(rig, client, tree):
+    rig.only("a")
+    [box] = witness.started(tree.root).branch()
+    with box:
+        box.run(witness.bump(1) + "; sync")
+        rig.line.allowance = -1
+        with pytest.raises(treesearch.Unreachable):
+            box.checkpoint()
+        rig.line.allowance = float("inf")
+        box.run(witness.bump(2))
+        node = box.checkpoint()
+    # A server that has nothing but the repository can tell that all of it is there.
+    with Server(rig.folder / "alone") as alone:
+        elsewhere = alone.start(**{name: value for name, value in rig.settings.items() if name != "ray"})
+        assert witness.seen_from(elsewhere.get_tree(tree.name).node(node.id)) == witness.after(1, 2)
+
+
+def test_a_restarted_front_door_finds_its_workers_and_ray_restarts_a_dead_one(rig, client, tree):
+    node = witness.started(tree.root)
+    [box] = tree.root.branch()
+    pids = [traffic(rig, name).pid for name in "ab"]
+
+    rig.front.kill()
+    client = rig.start()
+
+    assert [rig.await_state(name, "ready").status.pid for name in "ab"] == pids
+    assert [traffic(rig, name).running_vms for name in "ab"] == [0, 0]
+    with client.sandbox(box.id) as box:
+        assert box.recovered
+    [child] = client.node(node.id).expand([witness.bump(1)])
+    assert (child.observation.stdout, child.timings.start) == (witness.after(1), "hot")
+
+    orphans = descendants(pids[0])
+    os.kill(pids[0], signal.SIGKILL)
+    until(lambda: (host := rig.host("a")).state == "ready" and host.status and host.status.pid != pids[0], "a is back")
+    rig.only("a")
+    assert witness.seen_from(child) == witness.after(1)
+    assert [pid for pid in orphans if Path(f"/proc/{pid}/exe").exists()] == []
+
+
+def test_builds_archives_and_prunes_span_the_hosts(rig, client, tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM base\nRUN echo built > /built\n")
+    rig.only("a")
+    client.build(tmp_path, "built")
+    rig.only("b")
+    tree = client.tree(template="built")
+    [node] = tree.root.expand(["cat /built; head -c 2000000 /dev/urandom > /noise"])
+    assert node.observation.stdout == "built\n"
+    tree.save(tmp_path / "tree")
+    noise = node.read("/noise")
+
+    def stored():
+        return sum(file.stat().st_size for file in (rig.folder / "b").glob("host/store/*/*") if file.is_file())
+
+    before = stored()
+    assert node.prune().bytes_freed >= before - stored() > 2_000_000
+    tree.delete()
+    client.gc()
+    rig.only("a")
+    [loaded] = client.load_tree(tmp_path / "tree").root.children()
+    assert loaded.read("/noise") == noise
+
+
+def test_a_host_that_cannot_start_says_why_and_gets_no_work(rig, client, tree):
+    rig.add("broken", monitor="firecracker", firecracker="/nowhere")
+    assert "/nowhere" in rig.await_state("broken", "down").problem
+    assert len(tree.root.expand(["true"] * 3)) == 3
+    assert "broken" in cli("hosts", client=client).stdout
+    rig.kill("broken")
+
+
+def test_the_example_of_rollout_workers(rig, client, tmp_path):
+    env = os.environ | {"TREESEARCH_URL": client.url, "TREESEARCH_API_KEY": client.api_key}
+    example = Path(__file__).parents[2] / "examples" / "ray_rollouts.py"
+    subprocess.run([sys.executable, example], env=env, cwd=tmp_path, check=True)
+    rollouts = [json.loads(line) for line in (tmp_path / "rollouts.jsonl").read_text().splitlines()]
+    favoured = {each["task"]: each["completion"] for each in rollouts if each["advantage"] > 0}
+    assert (len(rollouts), favoured) == (8, {"distinct": "sort -u words", "backwards": "sort -r words"})
+    assert client.tree("ray-rollouts").root.visits == 8

@@ -1,4 +1,4 @@
-# A small cluster on one machine. Only the front door is published, since Ray's ports ask for no key.
+# A small cluster on one machine. Only the front door is published.
 name: treesearch
 
 x-credentials: &credentials
@@ -6,13 +6,17 @@ x-credentials: &credentials
   AWS_SECRET_ACCESS_KEY: ${S3_SECRET:?set it to any secret, for the S3 store}
   AWS_DEFAULT_REGION: us-east-1
 
+x-ray: &ray
+  <<: *credentials
+  RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?set it to any secret, for Ray}
+
 x-node: &node
   image: treesearch:0.1.0
   pull_policy: never
   init: true
   restart: unless-stopped
   shm_size: 1g
-  environment: *credentials
+  environment: *ray
 
 x-host: &host
   <<: *node
@@ -81,7 +85,7 @@ services:
       - -c
       - ray start --address head:6379 --num-cpus 0 --object-store-memory 536870912 && exec treesearch serve
     environment:
-      <<: *credentials
+      <<: *ray
       TREESEARCH_API_KEY: ${TREESEARCH_API_KEY:?set it to the key that clients will send}
       TREESEARCH_RAY: head:6379
       TREESEARCH_REPOSITORY: s3://treesearch/trees

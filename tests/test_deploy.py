@@ -51,7 +51,7 @@ def test_ray_accepts_each_start_and_only_hosts_have_the_resource():
 
 def test_every_variable_is_a_setting():
     named = {name.lower() for name in re.findall(r"TREESEARCH_(\w+)", EVERYTHING)}
-    assert named - Settings.model_fields.keys() <= {"cache_dir", "ray"}
+    assert named - Settings.model_fields.keys() <= {"cache_dir"}
 
 
 def test_versions_follow_the_project():

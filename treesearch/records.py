@@ -1,6 +1,5 @@
 """Trees, nodes, sandboxes and events, as the API gives them."""
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 from pydantic import Field
@@ -17,11 +16,6 @@ class Size(Record):
     memory: int = Field(0, description="Bytes of memory that differ from the parent's.")
     disk: int = Field(0, description="Bytes written to disk since the parent.")
     stored: int = Field(0, description="New bytes in the store, maps and device state included, before compression.")
-
-    @classmethod
-    def total(cls, sizes: Iterable["Size"]) -> "Size":
-        each = list(sizes)
-        return cls(**{name: sum(getattr(size, name) for size in each) for name in cls.model_fields})
 
 
 class Timings(Record):

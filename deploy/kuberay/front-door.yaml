@@ -32,6 +32,7 @@ spec:
                 secretKeyRef: {name: treesearch-key, key: key}
           envFrom:
             - secretRef: {name: treesearch-s3}
+            - secretRef: {name: treesearch-ray}
           ports:
             - {name: http, containerPort: 8642}
           resources:

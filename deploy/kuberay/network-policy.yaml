@@ -1,4 +1,4 @@
-# Whoever reaches Ray's ports can run code on every host. From other namespaces, only the API can be reached.
+# Ray's ports are guarded by its token alone. From other namespaces, only the API can be reached.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

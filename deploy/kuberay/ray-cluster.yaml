@@ -14,6 +14,8 @@ spec:
         containers:
           - name: head
             image: treesearch
+            envFrom:
+              - secretRef: {name: treesearch-ray}
             ports:
               - {name: gcs-server, containerPort: 6379}
             resources:
@@ -54,6 +56,7 @@ spec:
               command: [with-guest, treesearch, setup]
               envFrom:
                 - secretRef: {name: treesearch-s3}
+                - secretRef: {name: treesearch-ray}
               # For /dev/kvm, /dev/fuse and the namespaces that confine each monitor.
               securityContext: {privileged: true}
               resources:

@@ -105,9 +105,7 @@ class Rig(ExitStack):
             pids = descendants(self.nodes[name].pid)
             for pid in pids:
                 with suppress(ProcessLookupError):
-                    if b"read -r _" not in _command(
-                        pid
-                    ):  # The janitor of its cgroups, which a real host would not need.
+                    if b"read -r _" not in _command(pid):  # Its cgroups' janitor must outlive it.
                         os.kill(pid, number)
         wait_for_exit(pids)
         self.nodes[name].wait()

@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import ray
@@ -21,7 +20,7 @@ from treesearch.cluster.members import RESOURCE, Member, Members
 from treesearch.cluster.routing import Routing
 from treesearch.errors import GuestDied, HostLost, TreesearchError
 from treesearch.network import Network
-from treesearch.records import HostRecord, HostStatus, Size
+from treesearch.records import HostRecord, HostStatus
 from treesearch.settings import Settings
 from treesearch.worker import Capture, Worker
 from vmm.machine import Shape
@@ -192,9 +191,8 @@ class Cluster(Custody):
         for capture in owed:
             await self._secure(capture.lease)
         self._routing.note(last.manifest.state, host)
-        blobs = [digest for capture in owed for digest in capture.blobs]
-        whole = replace(last, blobs=blobs, size=Size.total(capture.size for capture in owed))
-        self._leases[last.lease][0].keep(blobs)
+        whole = Capture.merged(owed)
+        self._leases[whole.lease][0].keep(whole.blobs)
         for capture in owed[:-1]:
             await self.release(capture.lease)
         owed.clear()

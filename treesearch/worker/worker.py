@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from storage.errors import StorageError
@@ -45,6 +45,12 @@ class Capture:
     size: Size
     timings: Timings
     observation: Observation | None = None
+
+    @staticmethod
+    def merged(captures: list["Capture"]) -> "Capture":
+        """Successive captures of one VM as a single one, under the last one's lease."""
+        size = Size(**{name: sum(getattr(each.size, name) for each in captures) for name in Size.model_fields})
+        return replace(captures[-1], blobs=[digest for each in captures for digest in each.blobs], size=size)
 
 
 class Worker(Depot):

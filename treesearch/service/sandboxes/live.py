@@ -13,7 +13,6 @@ from treesearch.actions import Edge, Observation
 from treesearch.errors import GuestDied
 from treesearch.fields import Count, Finite
 from treesearch.lineage.nodes import NewNode
-from treesearch.records import Size
 from treesearch.worker import Capture
 
 _REMEMBERED = 100
@@ -76,7 +75,6 @@ class Live:
             self.users, self.used = self.users - 1, time.monotonic()
 
     def as_node(self) -> NewNode:
-        size, last = Size.total(capture.size for capture in self.captures), self.captures[-1]
+        whole = Capture.merged(self.captures)
         action = {"sequence": list(self.actions)} if len(self.actions) > 1 else next(iter(self.actions), None)
-        blobs = [digest for capture in self.captures for digest in capture.blobs]
-        return NewNode(last.manifest, blobs, size, last.timings, action, self.observation, Edge())
+        return NewNode(whole.manifest, whole.blobs, whole.size, whole.timings, action, self.observation, Edge())

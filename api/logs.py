@@ -34,4 +34,6 @@ def configure(structured: bool) -> None:
     handler.setFormatter(_Json() if structured else _Text())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("treesearch").setLevel(logging.INFO)
+    # It takes a monitor's death for a bug of its own. The error that the caller gets has the cause.
+    logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL + 1)
     access.setLevel(logging.INFO if structured else logging.WARNING)

@@ -102,18 +102,17 @@ class Store(Reader):
 
     def repack(self, digest: str, parts: Parts) -> int:
         """Let a smaller layer answer for `digest`, through a link, so that no map has to change."""
-        with Lease(self) as lease:
+        with Lease(self) as lease, lease._staged() as link:
             smaller = lease.put(parts)
             lease.sync()
-            link = self.staging / uuid.uuid4().hex
             link.symlink_to(smaller)
             with self._lock:
                 if self.is_spared(digest) or not self.path(digest).exists():
-                    link.unlink()
                     if self.path(digest).resolve() != self.path(smaller).resolve():
                         self.path(smaller).unlink()
                     return 0
                 self._forget(digest)
+                self._sole_maker.pop(smaller, None)  # Once the link may be in place, no failure may remove its target.
                 return self._replace(digest, link) - self.size(smaller)
 
     def _replace(self, digest: str, new: Path | None) -> int:

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from contextlib import suppress
 
+from storage.errors import StorageError
 from vmm.images import Image
 from vmm.instance import Host, Instance
 from vmm.machine import MachineError, Shape
@@ -59,7 +60,8 @@ class Spares:
         """A monitor on `image` that waits for a snapshot."""
         while self._waiting[image]:
             starting = self._waiting[image].pop(0)
-            with suppress(MachineError):  # Whatever is wrong, the start below will say so afresh.
+            # Its failure may be long past. Whatever is still wrong, the start below will say so afresh.
+            with suppress(MachineError, StorageError, OSError):
                 try:
                     instance = await asyncio.shield(starting)
                 except asyncio.CancelledError:

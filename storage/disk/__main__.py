@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from storage.disk import nbd
+from storage.disk.client import unmount
 from storage.disk.overlay import Overlay
 from storage.errors import StorageError
 from storage.maps import Volume
@@ -63,6 +64,7 @@ def main() -> None:
             except (StorageError, OSError) as error:
                 reply = None, error
             control.send(reply)
+    unmount(Path(sys.argv[2]))
     os._exit(0)  # Threads inside libfuse never return.
 
 

@@ -86,6 +86,7 @@ class DiskServer:
     def __init__(self, store: Store, mountpoint: Path) -> None:
         self._store, self._mountpoint = store, mountpoint
         self._lock = threading.Lock()
+        unmount(mountpoint)  # The last server may have been killed together with its disk server.
         self._process = _Process(store, mountpoint)
 
     def open(self, size: int, upper: Path, transport: Literal["nbd", "fuse"]) -> Disk:
@@ -105,6 +106,10 @@ class DiskServer:
 
     def close(self) -> None:
         self._process.stop()
-        # The mount's own helper would do this too, but not by the time we return.
-        if f" {self._mountpoint} ".encode() in Path("/proc/self/mounts").read_bytes().replace(b"\\040", b" "):
-            subprocess.run(["fusermount3", "-uzq", self._mountpoint], check=False)
+        unmount(self._mountpoint)
+
+
+def unmount(mountpoint: Path) -> None:
+    """libfuse's helper is meant to do this when the disk server ends. It does so late, and often not at all."""
+    if f" {mountpoint} ".encode() in Path("/proc/self/mounts").read_bytes().replace(b"\\040", b" "):
+        subprocess.run(["fusermount3", "-uzq", mountpoint], check=False)

@@ -43,7 +43,7 @@ class _Files(mfusepy.Operations):  # type: ignore[misc]
 
 
 def mount(folder: Path, disks: dict[str, Overlay]) -> None:
-    """Show `disks` in `folder` for as long as this process lives, however it ends."""
+    """Show `disks` in `folder` until it is unmounted, or this process ends."""
     files = _Files(disks)
 
     def serve() -> None:

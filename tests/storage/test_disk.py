@@ -1,4 +1,10 @@
 import os
+import select
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,3 +68,40 @@ def test_a_dead_server_fails_its_disks_and_is_replaced(server, tmp_path):
         old.check()
     with server.open(SECTOR, tmp_path / "new", "fuse").endpoint.open("rb", buffering=0) as file:
         assert file.read(SECTOR) == bytes(SECTOR)
+
+
+OWNER = """
+import pathlib, sys
+from storage.disk import DiskServer
+from storage.store import Store
+folder = pathlib.Path(sys.argv[1])
+disk = DiskServer(Store(folder), folder / "disks").open(512, folder / "upper", "fuse")
+with disk.endpoint.open("rb"):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_the_mount_goes_when_its_owner_is_killed(tmp_path):
+    command, mountpoint = [sys.executable, "-c", OWNER, tmp_path], str(tmp_path / "disks")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        owner.stdout.readline()
+        assert mountpoint in Path("/proc/self/mounts").read_text()
+        with open("/proc/self/mounts") as changes:
+            owner.kill()
+            while mountpoint in Path("/proc/self/mounts").read_text():
+                assert select.select([], [], [changes], 120)[2], "the mount stays"
+
+
+def test_a_mount_that_was_left_behind_is_replaced(volumes, server, tmp_path):
+    server.open(SECTOR, tmp_path / "old", "fuse")
+    pid = server._process.popen.pid
+    helpers = [int(each) for file in Path(f"/proc/{pid}/task").glob("*/children") for each in file.read_text().split()]
+    for each in (*helpers, pid):
+        os.kill(each, signal.SIGKILL)
+    server._process.popen.wait()
+    assert str(tmp_path) in Path("/proc/self/mounts").read_text()
+    with closing(DiskServer(volumes.store, server._mountpoint)) as later:
+        disk = later.open(SECTOR, tmp_path / "new", "fuse")
+        with disk.endpoint.open("rb", buffering=0) as file:
+            assert file.read(SECTOR) == bytes(SECTOR)

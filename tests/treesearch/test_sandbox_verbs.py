@@ -26,6 +26,16 @@ def test_rollback_reaches_a_cousin_and_deletes_nothing(tree, box):
     assert seen_from(mine) == after(1, 10)
 
 
+def test_a_retry_under_a_key_runs_once_until_a_rollback_undoes_it(box):
+    with ThreadPoolExecutor(2) as pool:
+        assert [each.stdout for each in pool.map(lambda _: box.run(bump(1), key="k"), range(3))] == [after(1)] * 3
+    with pytest.raises(treesearch.Conflict, match="another action"):
+        box.run(bump(2), key="k")
+    assert box.run(bump(1)).stdout == after(1, 1)
+    box.rollback(box.node).run(bump(1), key="k")
+    assert box.run(LOOK).stdout == after(1)
+
+
 def test_ten_pauses_keep_files_and_memory(box):
     for step in range(1, 11):
         box.run(f"echo {step} > /file{step}; {bump(step)}")

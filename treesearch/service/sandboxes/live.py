@@ -9,13 +9,14 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from treesearch.actions import Edge, Observation
-from treesearch.errors import GuestDied
+from treesearch.actions import Action, Edge, Observation
+from treesearch.errors import Conflict, GuestDied
 from treesearch.fields import Count, Finite
 from treesearch.lineage.nodes import NewNode
 from treesearch.worker import Capture
 
 _REMEMBERED = 100
+_KEYS_REMEMBERED = 16
 
 
 class _Told(BaseModel):
@@ -54,6 +55,7 @@ class Live:
     idle_after: float | None
     actions: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
     observation: Observation | None = None
+    keyed: deque[tuple[Action, Observation]] = field(default_factory=lambda: deque(maxlen=_KEYS_REMEMBERED))
     captures: list[Capture] = field(default_factory=list)
     """Stored but not recorded, because a commit failed. The VM stands on them, so its next node takes them over."""
     users: int = 0
@@ -73,6 +75,21 @@ class Live:
             yield self
         finally:
             self.users, self.used = self.users - 1, time.monotonic()
+
+    def note(self, action: Action, observation: Observation) -> None:
+        self.actions.append(action.essence())
+        self.observation = observation
+        if action.key:
+            self.keyed.append((action, observation))
+
+    def earlier(self, retry: Action) -> Observation | None:
+        """What this VM answered when it ran the action of that key."""
+        for action, observation in self.keyed:
+            if action.key == retry.key:
+                if action.essence() != retry.essence():
+                    raise Conflict(f"key {retry.key!r} already names another action in this sandbox; use a new key")
+                return observation
+        return None
 
     def as_node(self) -> NewNode:
         whole = Capture.merged(self.captures)

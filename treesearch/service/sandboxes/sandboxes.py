@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,12 +93,14 @@ class Sandboxes:
 
     async def run(self, sandbox: str, action: Action) -> Observation:
         require_allowed(action, self._lineage.templates.programs(self._records.entry(sandbox).tree))
-        async with self.guest(sandbox) as guest:
-            observation = await guest.run(action)
-        if (live := self._vms.live.get(sandbox)) and live.vm == guest.vm:
-            live.actions.append(action.essence())
-            live.observation = observation
-        return observation
+        async with self._vms.lock(f"{sandbox} key {action.key}") if action.key else nullcontext():
+            if (live := self._vms.live.get(sandbox)) and (earlier := live.earlier(action)):
+                return earlier
+            async with self.guest(sandbox) as guest:
+                observation = await guest.run(action)
+            if (live := self._vms.live.get(sandbox)) and live.vm == guest.vm:
+                live.note(action, observation)
+            return observation
 
     async def checkpoint(self, sandbox: str) -> NodeRecord:
         async def checkpoint(_: Entry) -> NodeRecord:

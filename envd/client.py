@@ -51,8 +51,9 @@ class _Call:
 class Client:
     """Talks to the envd of one VM. A VM restored from that one's snapshot needs a new client."""
 
-    def __init__(self, connect: Callable[[], Awaitable[socket.socket]]) -> None:
-        self._connect = connect
+    def __init__(self, connect: Callable[[], Awaitable[socket.socket]], explain: Callable[[str], str] = str) -> None:
+        """`explain` adds what else is known to the news that envd is silent."""
+        self._connect, self._explain = connect, explain
         self._epoch = os.urandom(16)
         self._numbers = itertools.count(NOTICE + 1)
         self._calls: dict[int, _Call] = {}
@@ -142,7 +143,7 @@ class Client:
                     raise Disconnected(offence)
                 await asyncio.sleep(_LONGEST_PAUSE / 10)
         except TimeoutError:
-            reason = f"envd did not answer within {patience:g} s"
+            reason = self._explain(f"envd did not answer within {patience:g} s")
         except Exception as error:  # Whatever `connect` raises, the machine is gone.
             reason = str(error) or repr(error)
         if self._keeper is asyncio.current_task():

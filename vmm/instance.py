@@ -18,6 +18,7 @@ from vmm.images import Image
 from vmm.machine import BootFiles, Machine, Monitor, Rig
 from vmm.manifest import Manifest
 from vmm.network import NetworkOff, Policy
+from vmm.process import with_console
 from vmm.tasks import finish, in_thread
 
 if TYPE_CHECKING:
@@ -157,7 +158,7 @@ class Instance:
         return Rig(shape, folder, self.image.path, self.disk.endpoint, network, cgroup.admit)
 
     def _adopt(self, machine: Machine) -> None:
-        self.machine, self.envd = machine, Client(machine.connect)
+        self.machine, self.envd = machine, Client(machine.connect, lambda news: with_console(news, machine.console()))
         self._resources.push_async_callback(machine.kill)
         self._resources.callback(self.envd.close)
 

@@ -30,6 +30,11 @@ def tethered(command: Sequence[str], credentials: Sequence[str] = ()) -> list[st
     return ["setpriv", *credentials, "--pdeathsig", "KILL", "sh", "-c", still_ours, "sh", *command]
 
 
+def with_console(message: str, console: str) -> str:
+    lines = console.strip().splitlines()[-25:]
+    return "\n".join([message, "Its console ends:", *lines]) if lines else message
+
+
 def version_of(program: str | Path) -> str:
     """The x.y.z in what `program --version` prints. Blocks."""
     try:

@@ -140,5 +140,4 @@ class ProcessMachine:
         return MachineGone(self._explain(task, self._process.ending))
 
     def _explain(self, task: str, cause: object) -> str:
-        console = "\n".join(self.console().strip().splitlines()[-25:])
-        return f"{self.name} could not {task}: {cause}" + (f"\nIts console ends:\n{console}" if console else "")
+        return process.with_console(f"{self.name} could not {task}: {cause}", self.console())

@@ -1,25 +1,36 @@
 """The service in this process, with one part made to fail."""
 
+import asyncio
 import errno
-import sqlite3
+from dataclasses import replace
 
 import pytest
 
 import treesearch
-from storage.store import Lease
+from envd.protocol import Disconnected
+from storage.disk import Disk, DiskServer
+from storage.errors import StorageError
+from storage.maps import Volume
+from storage.store import Lease, Store
+from storage.volumes import Volumes
+from tests.reliability.steps import COMMIT, database_full, watching
 from tests.witness import LOOK, START, after, bump
 from treesearch.actions import Run
 from treesearch.lineage.nodes import Nodes
+from treesearch.lineage.sandboxes import Sandboxes
 from treesearch.requests import OpenTree, PruneNode
 from treesearch.service import Service
 from treesearch.settings import Settings
+from treesearch.worker import Worker
+from vmm import x86
+from vmm.guest import boot_files, cache_dir
 from vmm.instance import Instance
-from vmm.machine import MachineError
+from vmm.machine import MachineError, Shape
 
 
 @pytest.fixture
-async def service(tmp_path):
-    async with Service.open(Settings(data_dir=tmp_path)) as service:
+async def service(tmp_path, request):
+    async with Service.open(Settings(data_dir=tmp_path, **getattr(request, "param", {}))) as service:
         yield service
         assert (await service.pruning.check()).problems == []
     assert not (tmp_path / "run").exists()
@@ -62,9 +73,22 @@ async def test_one_child_that_fails_to_start_costs_only_itself(service, parent, 
     assert len(service.lineage.nodes.children(parent.id)) == 8
 
 
+async def test_a_spare_that_failed_to_start_fails_no_later_fork(service, parent, monkeypatch):
+    def stopped(*_):
+        raise StorageError("the disk server has stopped")
+
+    spares = service.context.worker.pool._spares
+    image = spares.acquire(service.lineage.nodes.manifest(parent.id))
+    with monkeypatch.context() as patch:
+        patch.setattr(DiskServer, "open", stopped)
+        spares.refill(image)
+        failures = await asyncio.gather(*spares._waiting[image], return_exceptions=True)
+    assert any(isinstance(failure, StorageError) for failure in failures)
+    results = await service.expanding.expand(parent.id, [Run(run=LOOK)] * 4)
+    assert [node.observation.stdout for node in results] == [after()] * 4
+
+
 FULL = OSError(errno.ENOSPC, "No space left on device")
-DATABASE_FULL = sqlite3.OperationalError("database or disk is full")
-DATABASE_FULL.sqlite_errorcode = sqlite3.SQLITE_FULL
 WRITE_ORDER = {
     "disk layer": (Lease, "put", FULL, 0),
     "disk map": (Lease, "put", FULL, 1),
@@ -72,7 +96,7 @@ WRITE_ORDER = {
     "memory map": (Lease, "put", FULL, 3),
     "device state": (Lease, "put", FULL, 4),
     "folder": (Lease, "sync", FULL, 0),
-    "row": (Nodes, "add", DATABASE_FULL, 0),
+    "row": (Nodes, "add", database_full(), 0),
 }
 
 
@@ -95,6 +119,64 @@ async def test_a_failure_at_any_step_of_the_write_order_loses_and_leaks_nothing(
     await service.pruning.collect()
     node = await service.sandboxes.checkpoint(box.id)
     assert await output_from(service, node.id, f"echo 3 > /proc/sys/vm/drop_caches; {LOOK}") == after(*steps)
+
+
+async def test_a_node_is_synced_in_the_write_order_before_its_caller_hears_of_it(service, parent, tmp_path):
+    """No test can cut the power. This is the order that makes a cut harmless."""
+    steps = []
+    with watching(tmp_path, lambda kind, path: path.parts[:1] != ("run",) and steps.append((kind, path.parts[:2]))):
+        [node] = await service.expanding.expand(parent.id, [Run(run=f"{bump(1)}; sync")])
+    blob = [("fsync", ("store", "staging")), ("rename", ("store", "blobs"))]
+    rest = [("fsync", ("store", "blobs")), (COMMIT, ()), ("fsync", ("lineage.db-wal",))]
+    assert steps == blob * len(service.lineage.blobs.of([node.id])) + rest
+
+
+ROLLBACK = {
+    "the look at the target's layers": (Store, "mend", FULL),
+    "moving an image": (Volumes, "rebase", FULL),
+    "starting a monitor": (Instance, "prepare", MachineError("it would not start")),
+    "attaching the disk": (Disk, "attach", FULL),
+    "loading the device state": (Instance, "restore", MachineError("it would not load")),
+    "envd's first answer": (Worker, "call", treesearch.GuestDied("it is silent")),
+    "row": (Sandboxes, "update", database_full()),
+}
+
+
+@pytest.mark.parametrize("service", [{"hot_memory_mib": 0, "spare_monitors": 0}], indirect=True)
+async def test_a_failure_at_any_step_of_a_rollback_leaves_the_sandbox_as_it_was(service, parent, monkeypatch):
+    [box] = await service.sandboxes.branch(parent.id, 1)
+    for count, (step, (owner, name, error)) in enumerate(ROLLBACK.items(), 1):
+        [target] = await service.expanding.expand(parent.id, [Run(run=bump(99))])  # One that no image holds yet.
+        await service.sandboxes.run(box.id, Run(run=bump(1)))
+        with monkeypatch.context() as patch, pytest.raises(treesearch.TreesearchError):
+            patch.setattr(service.context.worker.pool, "prepare_for", lambda _: None)  # Or it might take the failure.
+            fail_once(patch, owner, name, error)
+            await service.sandboxes.rollback(box.id, target.id)
+        assert (await service.sandboxes.run(box.id, Run(run=LOOK))).stdout == after(*[1] * count), step
+        assert service.lineage.sandboxes.get(box.id).node == parent.id
+        assert (await service.context.worker.status()).running_vms == 1 and not service.context.held
+    await service.sandboxes.rollback(box.id, target.id)
+    assert (await service.sandboxes.run(box.id, Run(run=LOOK))).stdout == after(99)
+
+
+@pytest.mark.slow
+async def test_a_boot_that_fails_or_hangs_shows_the_guests_console(service, tmp_path, monkeypatch):
+    (junk := tmp_path / "junk").write_bytes(b"not an initramfs")
+    files, shape = replace(boot_files(cache_dir(), print), initramfs=junk), Shape()
+    worker, blank = service.context.worker, Volume(shape.disk_mib << 20)
+    monkeypatch.setattr(worker, "_files", files)
+    with pytest.raises(treesearch.GuestDied, match=r"(?s)has ended.*Its console ends:.*mount_"):
+        await worker.call(await worker.boot(shape, blank), "health", None)
+
+    arguments = x86.kernel_arguments
+    monkeypatch.setattr(x86, "kernel_arguments", lambda *host: f"{arguments(*host)} panic=0")
+    hung = await worker.pool.boot(shape, files, blank)
+    while "end Kernel panic" not in hung.machine.console():
+        assert hung.alive
+        await asyncio.sleep(0.05)
+    hung.envd.handshake(patience=0.01)
+    with pytest.raises(Disconnected, match=r"(?s)did not answer.*Its console ends:.*Unable to mount root"):
+        await hung.envd.call("health", None)
 
 
 @pytest.mark.parametrize("damage", ["missing", "flipped", "cut"])

@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -26,6 +27,22 @@ def test_a_restart_keeps_nodes_keys_and_live_sandboxes(server):
     assert client.node(parent.id).expand([{"run": bump(1), "key": "once"}]) == [child]
     assert seen_from(client.node(child.id)) == after(1)
     assert client.sandbox(box.id).run(LOOK).stdout == after(1, 2)
+
+
+def test_sigterm_lets_a_request_under_way_finish_and_leaves_only_private_files(server):
+    client = server.start()
+    parent = started(client.tree().root)
+    [box] = parent.branch()
+    box.run("mkfifo /begun")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(box.run, f"echo > /begun; sleep 2; {bump(1)}")
+        box.run("read line < /begun")
+        server.process.terminate()
+        assert running.result().stdout == after(1)
+    assert server.process.wait() == 0
+    server.stop()
+    assert [path for path in (server.data_dir, *server.data_dir.iterdir()) if path.stat().st_mode & 0o077] == []
+    assert server.start().sandbox(box.id).run(LOOK).stdout == after(1)
 
 
 def test_a_kill_during_a_fan_out_loses_nothing_acknowledged_and_leaves_nothing(client, server):

@@ -1,7 +1,9 @@
 """One guest with all that it needs: a monitor, an image, a disk and a line to envd."""
 
+import math
 import shutil
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +17,7 @@ from storage.volumes import Volumes
 from vmm.confinement.cgroups import Cgroup
 from vmm.delta import PrivatePages
 from vmm.images import Image
-from vmm.machine import BootFiles, Machine, Monitor, Rig
+from vmm.machine import PAGE, BootFiles, Machine, Monitor, Rig
 from vmm.manifest import Manifest
 from vmm.network import NetworkOff, Policy
 from vmm.process import with_console
@@ -71,7 +73,7 @@ class Instance:
     @property
     def private_bytes(self) -> int:
         """As of the last capture."""
-        return self._private.contents.nbytes
+        return len(self._private.numbers) * PAGE
 
     async def prepare(self) -> None:
         """Start a monitor that waits for `restore`."""
@@ -103,9 +105,12 @@ class Instance:
         self.envd.suspend()
         return await self.machine.capture()
 
-    async def capture(self, lease: Lease) -> Snapshot:
-        """Stop the guest and store it durably. If that fails, the next capture still holds every change."""
-        return await in_thread(self._store, lease, await self.stop())
+    async def capture(self, lease: Lease, last_above: float = math.inf) -> Snapshot:
+        """Stop the guest and store it durably. If that fails, the next capture still holds every change.
+
+        With more than `last_above` private bytes, it is spared the copy of them that another capture would need.
+        """
+        return await in_thread(self._store, lease, await self.stop(), last_above)
 
     async def pause(self) -> None:
         """Stop the guest until `resume`, and store nothing."""
@@ -162,14 +167,15 @@ class Instance:
         self._resources.push_async_callback(machine.kill)
         self._resources.callback(self.envd.close)
 
-    def _store(self, lease: Lease, state: bytes) -> Snapshot:
+    def _store(self, lease: Lease, state: bytes, last_above: float) -> Snapshot:
         volumes, parent = self._host.volumes, self.manifest
-        disk, disk_bytes = volumes.write(lease, parent.disk, self.disk.changes())
-        private = self._private.refreshed(self.machine)
-        memory, memory_bytes = volumes.write(
-            lease, parent.memory, private.changes(self._private, self.image.descriptor)
-        )
-        changed = {"state": lease.put([state]), "memory": memory, "disk": disk, "drift": parent.drift + memory_bytes}
+        with ThreadPoolExecutor(1) as beside:  # One flush less to wait for.
+            stored_state = beside.submit(lease.put, [state])
+            disk, disk_bytes = volumes.write(lease, parent.disk, self.disk.changes())
+            private = self._private.successor(self.machine, last_above)
+            deltas = private.read(self.machine, self._private, self.image.descriptor)
+            memory, memory_bytes = volumes.write(lease, parent.memory, deltas)
+        changed = {"state": stored_state.result(), "memory": memory, "disk": disk, "drift": parent.drift + memory_bytes}
         lease.sync()
         if disk_bytes:
             self.disk.attach(disk)

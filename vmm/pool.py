@@ -18,7 +18,7 @@ Start = Literal["hot", "warmed", "cold"]
 
 _MONITOR_BYTES = 48 << 20
 """What a stopped monitor is taken to cost besides its guest's private pages."""
-_MOST_PRIVATE_BYTES = 32 << 20
+MOST_PRIVATE_BYTES = 32 << 20
 """Every capture reads all of a guest's private pages, so past this a restore is the better start."""
 _LONG_STEP, _AFTER_REPLY = 0.5, 0.005
 
@@ -85,7 +85,7 @@ class Pool:
         self.parked[instance] = start
         if instance in self._restocking:
             self._restock_in(_AFTER_REPLY, instance)
-        if instance.private_bytes > _MOST_PRIVATE_BYTES:
+        if instance.private_bytes > MOST_PRIVATE_BYTES:
             self._evict(instance)
         # The service holds a copy of each one's private pages.
         while sum(_MONITOR_BYTES + 2 * parked.private_bytes for parked in self.parked) > self._limits.hot_bytes:

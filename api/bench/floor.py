@@ -5,7 +5,8 @@ import os
 import shutil
 import subprocess
 import uuid
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -59,39 +60,57 @@ class Floor:
 
     async def step(self, full: bool = False) -> Sample:
         """With `full`, a full snapshot: all the memory that is not zeros is written, though none of the disk."""
-        machine, sample = await self._monitor.prepare(self._rig()), Sample()
-        try:
+        async with self._prepared(1) as [machine]:
+            return await self._step(machine, full)
+
+    async def steps_at_once(self, count: int) -> Sample:
+        """Where busy cores slow each other, this takes longer than `count` steps divided among them."""
+        sample = Sample()
+        async with self._prepared(count) as machines:
             with timed(sample, "ms"):
-                with timed(sample, "restore_ms"):
-                    await machine.restore(self._state)
-                with timed(sample, "run_ms"):
-                    require_proof(await self._ask(machine, PROVE))
-                with timed(sample, "capture_ms"):
-                    state = await machine.capture()
-                    if full:
-                        every = map(machine.read_pages, batches(np.arange(self._shape.memory_mib << 8), 2048))
-                        pieces = (pages[nonzero(pages)].data for pages in every)
-                    else:
-                        pieces = (machine.read_pages(pages).data for pages in [machine.written_pages()])
-                    sample["bytes"] = write_durably(self._folder / "child", (state, *pieces))
-            return sample
-        finally:
-            await machine.kill()
-            (self._folder / "child").unlink(missing_ok=True)
+                await asyncio.gather(*map(self._step, machines))
+        return sample
 
     async def idle_siblings(self, few: int, many: int) -> float:
         """What each one costs, from the `few`th to the `many`th."""
         machines, marks = list[Machine](), []
-        try:
+        async with AsyncExitStack() as stack:
             for count in (few, many):
                 while len(machines) < count:
-                    machines.append(await self._monitor.prepare(self._rig()))
+                    machines += await stack.enter_async_context(self._prepared(1))
                     await machines[-1].restore(self._state)
                     require_proof(await self._ask(machines[-1], PROVE))
                 marks.append(resident_bytes(machine.pid for machine in machines))
-        finally:
-            await asyncio.gather(*(machine.kill() for machine in machines))
         return (marks[1] - marks[0]) / (many - few)
+
+    async def _step(self, machine: Machine, full: bool = False) -> Sample:
+        sample, child = Sample(), self._folder / f"child-{machine.pid}"
+        with timed(sample, "ms"):
+            with timed(sample, "restore_ms"):
+                await machine.restore(self._state)
+            with timed(sample, "run_ms"):
+                require_proof(await self._ask(machine, PROVE))
+            with timed(sample, "capture_ms"):
+                state = await machine.capture()
+                if full:
+                    every = map(machine.read_pages, batches(np.arange(self._shape.memory_mib << 8), 2048))
+                    pieces = (pages[nonzero(pages)].data for pages in every)
+                else:
+                    pieces = (machine.read_pages(pages).data for pages in [machine.written_pages()])
+                sample["bytes"] = write_durably(child, (state, *pieces))
+        return sample
+
+    @asynccontextmanager
+    async def _prepared(self, count: int) -> AsyncIterator[list[Machine]]:
+        machines = list[Machine]()
+        try:
+            while len(machines) < count:
+                machines.append(await self._monitor.prepare(self._rig()))
+            yield machines
+        finally:
+            for machine in machines:
+                await machine.kill()
+                (self._folder / f"child-{machine.pid}").unlink(missing_ok=True)
 
     def _rig(self) -> Rig:
         (folder := self._folder / uuid.uuid4().hex).mkdir()

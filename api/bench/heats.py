@@ -46,8 +46,13 @@ def sustained(lab: Lab) -> Heat:
 
 
 def fan_out(lab: Lab) -> Heat:
+    def at_once() -> Contender:
+        floor = lab.floor
+        return lambda: lab.run(floor.steps_at_once(16))
+
     ours = {f"fan-out {forks}": lab.cold(lab.empty, forks=forks) for forks in (1, 4, 16)}
-    return Heat(lab.peer("fan-out floor", lambda: _floor(lab)) | ours, lab.scaled(5), rest=0.5)
+    peers = lab.peer("fan-out floor", lambda: _floor(lab)) | lab.peer("16 floors at once", at_once)
+    return Heat(peers | ours, lab.scaled(5), rest=0.5)
 
 
 def loaded(lab: Lab) -> Heat:

@@ -1,6 +1,7 @@
 """One host's VMs, by id."""
 
 import logging
+import math
 import os
 import socket
 import time
@@ -29,7 +30,7 @@ from vmm.choose import choose
 from vmm.instance import Instance, Snapshot
 from vmm.machine import MachineError, Shape
 from vmm.manifest import Manifest
-from vmm.pool import Pool
+from vmm.pool import MOST_PRIVATE_BYTES, Pool
 from vmm.tasks import finish, in_thread
 
 log = logging.getLogger(__name__)
@@ -172,7 +173,7 @@ class Worker(Depot):
             restored = time.perf_counter()
             observation = await self._perform(instance, action)
             ran = time.perf_counter()
-            capture = await self._capture(instance)
+            capture = await self._capture(instance, MOST_PRIVATE_BYTES)
         except BaseException:
             await finish(self.pool.retire(instance))
             raise
@@ -299,10 +300,10 @@ class Worker(Depot):
         if instance in self.pool.running:
             await in_thread(instance.disk.check)
 
-    async def _capture(self, instance: Instance) -> Capture:
+    async def _capture(self, instance: Instance, last_above: float = math.inf) -> Capture:
         began, lease = time.perf_counter(), Lease(self._store)
         try:
-            snapshot = await instance.capture(lease)
+            snapshot = await instance.capture(lease, last_above)
         except BaseException:
             lease.release(abandon=True)
             raise

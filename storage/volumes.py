@@ -10,11 +10,26 @@ import numpy as np
 
 from storage.layer import Layer, encode
 from storage.maps import Extents, MapCache, Volume
-from storage.sectors import BATCH, SECTOR, Delta, Numbers, Rows, from_runs, groups, nonzero, spans, to_runs, write_all
+from storage.sectors import (
+    BATCH,
+    SECTOR,
+    Delta,
+    Numbers,
+    Rows,
+    batches,
+    from_runs,
+    groups,
+    nonzero,
+    spans,
+    to_runs,
+    write_all,
+)
 from storage.store import Lease, Store
 
 _LAYERS_AT_ONCE = 3
 _WORTH_A_THREAD = 8192
+_COPIED_AT_ONCE = 8192
+"""Few enough sectors for their buffers to be reused: fresh memory costs more than the copying does."""
 _PER_BLOCK = 8
 _PUNCH_FROM = 256
 """A range of zeros at least this many sectors long becomes a hole, in place of being written."""
@@ -64,7 +79,8 @@ class Volumes:
         extents = self.maps.get().diff(Volume(volume.size), volume, start, end)
         sectors, owners = _by_sector(extents)
         data = np.zeros((end - start, SECTOR), np.uint8)
-        data[sectors - start] = self._gather(sectors, owners, extents.layers)
+        for owner, members in groups(owners):
+            data[sectors[members] - start] = self._from_layer(extents.layers[owner], sectors[members])
         return data
 
     def deltas(self, volume: Volume) -> Iterator[Delta]:
@@ -84,18 +100,16 @@ class Volumes:
         for start, end in zip(starts[holes].tolist(), ends[holes].tolist(), strict=True):
             _punch(descriptor, start * SECTOR, (end - start) * SECTOR)
         sectors, owners = _by_sector(Extents(starts[~holes], ends[~holes], owners[~holes], layers))
-        for at in range(0, len(sectors), BATCH):
-            batch = sectors[at : at + BATCH]
-            data = self._gather(batch, owners[at : at + BATCH], layers)
-            for start, rows in spans(batch):
-                write_all(descriptor, data[rows].data, start * SECTOR)
-
-    def _gather(self, sectors: Numbers, owners: Numbers, layers: list[str | None]) -> Rows:
-        data = np.zeros((len(sectors), SECTOR), np.uint8)
         for owner, members in groups(owners):
-            if digest := layers[owner]:
-                data[members] = self.store.use_layer(digest, partial(Layer.read, sectors=sectors[members]))
-        return data
+            for batch in batches(sectors[members], _COPIED_AT_ONCE):
+                data = self._from_layer(layers[owner], batch)
+                for start, rows in spans(batch):
+                    write_all(descriptor, data[rows].data, start * SECTOR)
+
+    def _from_layer(self, digest: str | None, sectors: Numbers) -> Rows:
+        if not digest:
+            return np.zeros((len(sectors), SECTOR), np.uint8)
+        return self.store.use_layer(digest, partial(Layer.read, sectors=sectors))
 
 
 def _by_sector(extents: Extents) -> tuple[Numbers, Numbers]:

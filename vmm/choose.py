@@ -53,11 +53,6 @@ async def choose(
     return Choice(monitor, f"Using Firecracker {await _version(monitor)} on KVM.")
 
 
-async def kvm_works(files: BootFiles, cache: Path) -> bool:
-    """Whether QEMU boots this kernel on KVM."""
-    return await _kvm_obstacle(files, cache) is None
-
-
 class _Unusable(Exception):
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(cause)

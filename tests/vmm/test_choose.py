@@ -7,10 +7,14 @@ import pytest
 
 from vmm import choose as choosing
 from vmm import release
-from vmm.choose import choose, kvm_works
+from vmm.choose import choose
 from vmm.guest import boot_files, cache_dir
 from vmm.machine import MachineError
 from vmm.qemu import Qemu
+
+
+async def kvm_works(files, cache):
+    return (await choose("qemu", files, cache, None)).monitor.signature.accelerator == "kvm"
 
 
 @pytest.fixture(scope="module")

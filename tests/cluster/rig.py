@@ -26,6 +26,7 @@ HEAD = "203.0.113.1:6379"
 """Each node has an address of its own, on the namespace's loopback."""
 _QUIET_RAY = {
     "PYTHONUNBUFFERED": "1",
+    "RAY_raylet_start_wait_time_s": "200",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",
 }
@@ -75,7 +76,6 @@ class Rig(ExitStack):
             self.line = stack.enter_context(s3.line_to(self.s3.port))
             self.settings = self.s3.settings() | {"ray": HEAD}
             self.front = stack.enter_context(Server(self.folder / "front"))
-            self.await_nodes()
             self.push(stack.pop_all())
         return self
 
@@ -84,14 +84,10 @@ class Rig(ExitStack):
         return self.front.client
 
     def start(self, **settings):
-        self.await_nodes()
         return self.front.start(**self.settings | settings)
 
-    def await_nodes(self):
-        until(lambda: all(map(self._is_up, self.nodes)), "Ray's nodes are up")
-
     def add(self, name, cpus=1, **settings):
-        """A host with a data folder of its own. It joins in the background."""
+        """A host with a data folder of its own. Its Worker starts in the background."""
         env = {f"TREESEARCH_{key.upper()}": str(value) for key, value in settings.items()}
         env["TREESEARCH_DATA_DIR"] = str(self.folder / name)
         first = 10000 + 1000 * len(self.nodes)  # Nodes on one machine would race for the same ports.
@@ -134,10 +130,12 @@ class Rig(ExitStack):
         with (self.folder / f"{name}.log").open("w") as log:
             self.nodes[name] = subprocess.Popen(tethered(command), env=os.environ | (env or {}), stdout=log, stderr=log)
 
-    def _is_up(self, name):
-        log = (self.folder / f"{name}.log").read_text()
-        assert "Ray runtime started" in log or self.nodes[name].poll() is None, log
-        return "Ray runtime started" in log
+        def is_up():
+            said = Path(log.name).read_text()
+            assert self.nodes[name].poll() is None, said
+            return "Ray runtime started" in said
+
+        until(is_up, f"Ray's node {name} is up")  # Two that start together take the same name for their sockets.
 
     def _stop_nodes(self):
         for name, process in reversed(self.nodes.items()):

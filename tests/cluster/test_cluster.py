@@ -83,8 +83,9 @@ def test_a_drained_host_gives_up_its_sandboxes_and_a_paused_one_resumes_anywhere
         paused.run(witness.bump(2))
         assert rig.host("a").sandboxes == 2
         assert rig.client.node(paused.pause().node).uploaded
-        rig.only("b")
-        assert rig.await_state("a", "drained").status.running_vms == 0
+        rig.client.undrain("b")
+        assert cli("drain", "a", client=rig.client).returncode == 0
+        assert (rig.host("a").state, traffic(rig, "a").running_vms) == ("drained", 0)
 
         assert running.run(witness.bump(5)).stdout == witness.after(1, 5)
         assert paused.resume().run(witness.bump(6)).stdout == witness.after(2, 6)
@@ -109,7 +110,7 @@ def test_streams_and_the_proxy_reach_the_host_that_has_the_sandbox(rig, client, 
         assert reply.text == name * 500_000
         box.kill()
     nodes = httpx.get(f"{client.url}/nodes", headers={"X-API-Key": client.api_key}).json()
-    assert {"draining", "ready"} <= {node["status"] for node in nodes}
+    assert {"standby", "ready"} <= {node["status"] for node in nodes}
 
 
 def test_a_search_finishes_correctly_though_a_host_joins_and_dies_under_it(rig, client, tree):

@@ -8,8 +8,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
-import ray
-
 from storage.maps import Volume
 from treesearch.actions import Action, Observation
 from treesearch.cluster.actor import Actor, Terms
@@ -85,7 +83,6 @@ class Cluster(Custody):
         await self._chores.drain(cancel=True)
         await self._members.stop()
         shutil.rmtree(self._settings.data_dir / "run", ignore_errors=True)
-        ray.shutdown()
 
     # The hosts
 

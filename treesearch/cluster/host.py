@@ -61,8 +61,7 @@ class Host:
 async def outcome(reply: "ray.ObjectRef[Any]") -> Any:
     """What a remote call returned or raised, as if it had been local. A `RayError` says that it never ended."""
     try:
-        # Unshielded, a cancellation would have Ray log an error when the reply comes.
-        return await asyncio.shield(reply)
+        return await reply
     except asyncio.CancelledError:
         ray.cancel(reply)
         raise

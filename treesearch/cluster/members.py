@@ -149,7 +149,7 @@ class Members:
 
 async def _mourn(host: Host, lifeline: "ray.ObjectRef[None]") -> None:
     with suppress(ray.exceptions.RayError):
-        await asyncio.shield(lifeline)
+        await lifeline
     host.gone.set()
 
 

@@ -1,0 +1,111 @@
+"""What a cluster adds to a step, and how many steps one front door can record. Everything shares one machine."""
+
+import asyncio
+import os
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+import pytest
+
+import treesearch
+from tests import witness
+from tests.cluster.rig import Rig
+from tests.servers import Server
+
+ROUNDS, GOAL = 30, 1.25
+# Spares are replaced and uploads are made after a reply, and that work must not be charged to the next contender.
+REST_SECONDS = 1
+SECONDS, IN_FLIGHT, AIM = 15, 512, 1000
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with Rig() as rig:
+        rig.add("a")
+        rig.add("b")
+        yield rig
+
+
+def step_ms(node, start, **options):
+    for _ in range(5):
+        began = time.perf_counter()
+        [child] = node.expand([{"run": witness.LOOK, **options}])
+        took = time.perf_counter() - began
+        assert child.observation.stdout == witness.after()
+        if child.timings.start == start:
+            return took * 1000, child
+    raise AssertionError(f"no start was {start}")
+
+
+def test_a_remote_step(benchmark, rig):
+    with Server(rig.folder / "local") as local:
+        client = rig.start()
+        rig.only("a")
+        near, far = witness.started(local.start().tree().root), witness.started(client.tree().root)
+        contenders = {"local": (near, {}), "opted_out": (far, {"wait_for_upload": False}), "uploaded": (far, {})}
+        samples = {f"{name}_{start}": [] for start in ("cold", "hot") for name in contenders}
+        uploaded = rig.host("a").status.uploaded_bytes
+
+        def one_round():
+            for name, (node, options) in contenders.items():
+                for start in ("cold", "hot"):
+                    time.sleep(REST_SECONDS)
+                    took, node = step_ms(node, start, **options)
+                    samples[f"{name}_{start}"].append(took)
+
+        benchmark.pedantic(one_round, rounds=ROUNDS)
+    figures = {f"{name}_ms": median(each) for name, each in samples.items()}
+    figures |= {f"{name}_ratio": figures[f"{name}_cold_ms"] / figures["local_cold_ms"] for name in [*contenders][1:]}
+    figures["uploaded_kib"] = (rig.host("a").status.uploaded_bytes - uploaded) / (4 * ROUNDS + 1) / 1024
+
+    moves = []
+    for _ in range(ROUNDS // 3):
+        rig.only("a")
+        [far] = far.expand([witness.LOOK])
+        rig.only("b")
+        fetched = rig.host("b").status.fetched_bytes
+        time.sleep(REST_SECONDS)
+        took, far = step_ms(far, "cold")
+        moves.append((took, (rig.host("b").status.fetched_bytes - fetched) / 1024))
+    figures["moved_ms"], figures["moved_kib"] = map(median, zip(*moves, strict=True))
+    rig.only("a", "b")
+    rig.front.stop()
+    benchmark.extra_info.update({name: round(value, 2) for name, value in figures.items()})
+    assert figures["uploaded_ratio"] <= GOAL, figures
+
+
+def cpu_seconds(pid):
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
+
+
+async def flood(url, api_key, width, callers):
+    async with treesearch.AsyncClient(url, api_key) as client:
+        tree, until = await client.tree(), time.monotonic() + SECONDS
+
+        async def descend(node):
+            while time.monotonic() < until:
+                node, *_ = await node.expand(["true"] * width)
+                assert node.uploaded
+
+        await asyncio.gather(*(descend(tree.root) for _ in range(callers)))
+        return (await tree.refresh()).spent.nodes
+
+
+def test_one_front_door_with_workers_doubled(benchmark, rig):
+    # Another setting, so that the real Workers are replaced.
+    client = rig.start(prefix=[sys.executable, Path(__file__).with_name("doubled.py")], max_vms=IN_FLIGHT)
+    rig.only("a", "b")
+
+    def measure():
+        for width, callers in ((16, IN_FLIGHT // 16), (1, 64)):
+            began, cpu = time.monotonic(), cpu_seconds(rig.front.process.pid)
+            nodes = asyncio.run(flood(client.url, client.api_key, width, callers))
+            benchmark.extra_info[f"per_second_by_{width}"] = round(nodes / (time.monotonic() - began))
+            benchmark.extra_info[f"cpu_ms_by_{width}"] = round(
+                (cpu_seconds(rig.front.process.pid) - cpu) / nodes * 1000, 2
+            )
+
+    benchmark.pedantic(measure, rounds=1)
+    assert benchmark.extra_info["per_second_by_16"] >= AIM, benchmark.extra_info

@@ -1,4 +1,4 @@
-"""`treesearch`, with hosts whose steps take no time and store nothing. All else is real: Ray, SQLite, claims and logs."""
+"""`treesearch`, with hosts whose steps take no time and store nothing. Ray, SQLite, claims and logs are real."""
 
 import secrets
 import sys

@@ -31,7 +31,9 @@ class Spares:
 
     def acquire(self, manifest: Manifest) -> Image:
         """An image that holds, or is on its way to, the manifest's memory."""
-        image = next((image for image in self.images if image.holds(manifest) and not image.spoiled), None)
+        holders = [image for image in self.images if image.holds(manifest) and not image.spoiled]
+        # Siblings share one. If they took the idle one as well, the pool would build another in its place.
+        image = max(holders, key=lambda holder: (holder.users, holder.idle), default=None)
         if image is None:
             image = min(self.idle_images(manifest.shape), key=lambda idle: idle.distance(manifest), default=None)
             if image is None or (image.distance(manifest) > _FAR and not self.full):

@@ -3,7 +3,6 @@
 import math
 import shutil
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -169,13 +168,11 @@ class Instance:
 
     def _store(self, lease: Lease, state: bytes, last_above: float) -> Snapshot:
         volumes, parent = self._host.volumes, self.manifest
-        with ThreadPoolExecutor(1) as beside:  # One flush less to wait for.
-            stored_state = beside.submit(lease.put, [state])
-            disk, disk_bytes = volumes.write(lease, parent.disk, self.disk.changes())
-            private = self._private.successor(self.machine, last_above)
-            deltas = private.read(self.machine, self._private, self.image.descriptor)
-            memory, memory_bytes = volumes.write(lease, parent.memory, deltas)
-        changed = {"state": stored_state.result(), "memory": memory, "disk": disk, "drift": parent.drift + memory_bytes}
+        disk, disk_bytes = volumes.write(lease, parent.disk, self.disk.changes())
+        private = self._private.successor(self.machine, last_above)
+        deltas = private.read(self.machine, self._private, self.image.descriptor)
+        memory, memory_bytes = volumes.write(lease, parent.memory, deltas)
+        changed = {"state": lease.put([state]), "memory": memory, "disk": disk, "drift": parent.drift + memory_bytes}
         lease.sync()
         if disk_bytes:
             self.disk.attach(disk)

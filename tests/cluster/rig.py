@@ -90,10 +90,8 @@ class Rig(ExitStack):
         """A host with a data folder of its own. Its Worker starts in the background."""
         env = {f"TREESEARCH_{key.upper()}": str(value) for key, value in settings.items()}
         env["TREESEARCH_DATA_DIR"] = str(self.folder / name)
-        first = 10000 + 1000 * len(self.nodes)  # Nodes on one machine would race for the same ports.
-        ports = f"--min-worker-port={first}", f"--max-worker-port={first + 999}"
         options = f"--address={HEAD}", f"--node-name={name}", f"--num-cpus={cpus}", '--resources={"treesearch": 1}'
-        self._ray(name, *options, *ports, env=env)
+        self._ray(name, *options, env=env)
 
     def kill(self, name):
         """As a power cut would: every process at once, and its disk is never seen again."""
@@ -126,6 +124,9 @@ class Rig(ExitStack):
         address = f"203.0.113.{len(self.nodes) + 1}"
         subprocess.run(["ip", "address", "add", f"{address}/32", "dev", "lo"], check=True)
         command = [RAY, "start", "--block", "--disable-usage-stats", f"--node-ip-address={address}", *options]
+        # Left to choose their ports, Ray's agents must report them within a time that a busy machine can miss.
+        agents = "dashboard-agent-grpc", "dashboard-agent-listen", "runtime-env-agent", "metrics-export"
+        command += [f"--{agent}-port={7000 + 10 * len(self.nodes) + number}" for number, agent in enumerate(agents)]
         command.append(f"--object-store-memory={128 << 20}")
         with (self.folder / f"{name}.log").open("w") as log:
             self.nodes[name] = subprocess.Popen(tethered(command), env=os.environ | (env or {}), stdout=log, stderr=log)

@@ -139,7 +139,7 @@ class Members:
             ray.cancel(lifeline)
 
     def _fail(self, member: Member, problem: str) -> None:
-        if problem != member.problem:
+        if not member.down:
             log.warning("Host %s is down: %s", member.name, problem)
         if member.host:
             member.host.gone.set()
@@ -158,5 +158,7 @@ def _is_host(node: dict[str, Any]) -> bool:
 
 
 def _cause(error: Exception) -> str:
-    """Ray's messages hold a traceback, which ends with the cause."""
-    return str(error) if isinstance(error, TreesearchError) else str(error).strip().splitlines()[-1]
+    if isinstance(error, ray.exceptions.ActorUnavailableError):
+        return "its Worker does not answer"
+    # Ray's other messages hold a traceback, which ends with the cause.
+    return str(error) if isinstance(error, TreesearchError) else str(error).strip().rpartition("\n")[2]

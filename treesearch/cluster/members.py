@@ -79,7 +79,7 @@ class Members:
         while True:
             try:
                 nodes = await asyncio.to_thread(ray.nodes)
-            except ray.exceptions.RayError as error:
+            except Exception as error:
                 log.warning("Ray does not list its nodes: %s", error)
             else:
                 self._update({node["NodeID"][:12]: node for node in nodes if _is_host(node)}, terms)

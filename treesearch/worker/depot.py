@@ -159,7 +159,10 @@ class Depot:
     def _upload(self, digest: str) -> int:
         if not (remote := self._remote):
             raise Misconfigured("this host has no repository; set TREESEARCH_REPOSITORY")
-        here, there, sent = self._store.copy_here(digest), {copy.content for copy in remote.copies(digest)}, 0
+        here, sent = self._store.copy_here(digest), 0
+        # A small blob that has never been seen there is almost surely new, and sending costs less than asking.
+        is_new = here and here.stored.size < _MIB and self._store.path(digest).exists()
+        there = set() if is_new else {copy.content for copy in remote.copies(digest)}
         if not (there & {digest, here.content} if here else there):
             sent, content = self._store.use(
                 digest, lambda copy: (remote.put(digest, copy, self._store.staging), copy.content)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treesearch.actions import Action, Observation
-from treesearch.errors import Conflict, GuestDied, InvalidRequest
+from treesearch.errors import Conflict, GuestDied, HostLost, InvalidRequest
 from treesearch.lineage.sandboxes import Entry, Plan, after
 from treesearch.network import Network
 from treesearch.records import NodeRecord, SandboxRecord
@@ -85,6 +85,8 @@ class Sandboxes:
             live = await self._vms.locked(sandbox, enter)
             try:
                 yield Guest(self._worker, live.vm)
+            except HostLost as error:
+                raise HostLost(f"{error}; resume sandbox {sandbox} at its last node") from error
             except GuestDied as error:
                 async with self._vms.lock(sandbox):
                     if self._vms.live.get(sandbox) is not live:

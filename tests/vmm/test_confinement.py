@@ -146,7 +146,7 @@ def reveal(folders):
 
 @as_root
 @pytest.mark.slow
-def test_an_ordinary_user_without_kvm_or_fuse_forks_guests_and_is_told_what_is_missing():
+def test_an_ordinary_user_without_kvm_or_fuse_runs_the_demo_and_is_told_what_is_missing():
     cache = cache_dir()
     built = [*vars(boot_files(cache, print)).values(), base_disk(cache, print), unpacked_packages(cache, print)]
     with tempfile.TemporaryDirectory() as home, ThreadPoolExecutor(1) as throwaway:
@@ -155,16 +155,20 @@ def test_an_ordinary_user_without_kvm_or_fuse_forks_guests_and_is_told_what_is_m
         subprocess.run(["chown", "-hR", f"{NOBODY}:{NOBODY}", home], check=True)
         (locked := Path(home, "locked")).touch(0o000)
 
-        def doctor():
+        def as_nobody(*arguments):
             linux.own_mounts()
             reveal({Path(each).resolve() for each in (sys.base_prefix, sys.prefix, Path(__file__).parents[2])})
             for device in filter(os.path.exists, ("/dev/kvm", "/dev/fuse")):
                 linux.mount(locked, device, flags=linux.BIND)
             user = [shutil.which("setpriv"), f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
             env = {"HOME": home, "PATH": "/usr/local/bin:/usr/bin:/bin"}
-            return subprocess.run([*user, COMMAND, "doctor"], env=env, cwd=home, capture_output=True, text=True)
+            return subprocess.run([*user, COMMAND, *arguments], env=env, cwd=home, capture_output=True, text=True)
 
-        done = throwaway.submit(doctor).result()
+        Path(home, "add.py").write_text("def add(a, b):\n    return a - b")
+        Path(home, "cases").write_text("[[1, 2], 3]\n[[4, 7], 11]\n")
+        done = throwaway.submit(as_nobody, "doctor").result()
+        demo = throwaway.submit(as_nobody, "demo", "--program", "add.py", "--cases", "cases").result()
+    assert demo.returncode == 0 and "+    return a + b" in demo.stdout, demo.stdout + demo.stderr
     assert done.returncode == 0, done.stdout + done.stderr
     findings = {finding["check"]: finding for finding in json.loads(done.stdout)}
     assert findings["fork"]["status"] == "ok"

@@ -65,6 +65,8 @@ class Observed:
 
         def record(status: int) -> None:
             seconds, route = time.perf_counter() - began, getattr(scope.get("route"), "path", "other")
+            if "route" in scope and scope["path"].startswith("/v1/"):  # FastAPI leaves an outer router's prefix off.
+                route = f"/v1{route.removeprefix('/v1')}"
             method = scope["method"] if scope["method"] in _METHODS else "other"
             self._metrics.requests.labels(method, route, status).observe(seconds)
             fields = {"method": method, "route": route, "status": status, "ms": round(seconds * 1000, 1)}

@@ -38,7 +38,7 @@ def compare(old, new):
         if was is None:
             (breaks if now.endswith(_REQUIRED) and group in before else additions).append(f"{key}{now} (new)")
         elif was != now:
-            (additions if _takes_all_of(now, was) else breaks).append(f"{key}{was} (was){now} (now)")
+            (additions if _takes_all_of(now, was) else breaks).append(f"{key}{was}, and is now{now}")
     return breaks, additions
 
 
@@ -153,6 +153,7 @@ def _routes():
             if status.startswith("2"):
                 lines.append(f"{status} -> {_json_type(shape, named['reply'])}" if shape else status)
         yield f"route {route}", lines
+    yield "routes of E2B", public.e2b_routes()
     named["reply"].add("Failure")
     for kind, names in named.items():
         shapes = {}

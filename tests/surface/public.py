@@ -13,9 +13,11 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import typer
+from fastapi import APIRouter
 from pydantic import BaseModel
 
 import treesearch
+from api import e2b
 from api.app import create_app
 from api.cli import app as command_line
 from api.keys import Keys
@@ -144,10 +146,17 @@ def openapi() -> dict[str, Any]:
 
 
 def routes():
-    """Our own, by method and path. E2B's are E2B's to define, and its own SDKs test them."""
+    """Our own, by method and path."""
     return {
         f"{method.upper()} {path}": operation
         for path, operations in openapi()["paths"].items()
         for method, operation in operations.items()
-        if path.startswith("/v1/") or path in ("/health", "/metrics")
     }
+
+
+def e2b_routes():
+    """Their fields are E2B's to define, and its own SDKs test them."""
+    modules = filter(inspect.ismodule, vars(e2b).values())
+    routers = [each for module in modules for each in vars(module).values() if isinstance(each, APIRouter)]
+    found = {(route.path, method) for router in routers for route in router.routes for method in route.methods}
+    return [f"{method} {path}" for path, method in sorted(found)]

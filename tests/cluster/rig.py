@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -114,7 +115,7 @@ class Rig(ExitStack):
     def only(self, *names):
         """Send all new work to these hosts."""
         for name in names:
-            self.client.undrain(name)
+            self.client.undrain(until(partial(self.host, name), f"{name} is listed").id)
             self.await_state(name, "ready")
         for host in self.client.hosts():
             if host.name not in names and host.state == "ready":

@@ -121,22 +121,23 @@ def test_a_search_finishes_correctly_though_a_host_joins_and_dies_under_it(rig, 
     box.run(witness.bump(7))
     kept = box.checkpoint()
     box.run(witness.bump(8))
-    scored = threading.Event()
+    second_level = threading.Event()
 
     def scorer(node):
         steps = [each.metadata["step"] for each in node.path()[2:]]
         assert node.observation.stdout == witness.after(*steps) and node.uploaded
-        scored.set()
         return Score(sum(steps), terminal=len(steps) == 3)
 
     def policy(node, index):
-        return {"run": f"sleep {index * 3 * (node == start)}; {witness.bump(index)}", "metadata": {"step": index}}
+        if slow := node.parent == start.id:
+            second_level.set()
+        return {"run": f"sleep {4 * slow}; {witness.bump(index)}", "metadata": {"step": index}}
 
     with ThreadPoolExecutor() as pool:
         search = Search(tree, policy, scorer, start=start)
         outcome = pool.submit(beam, search, 2, branching=3, prune=False)
-        assert scored.wait(300)
-        assert traffic(rig, "doomed").running_vms > 1, "steps are in flight"
+        assert second_level.wait(300)
+        until(lambda: traffic(rig, "doomed").running_vms > 1, "steps are in flight beside the sandbox")
         rig.kill("doomed")
         rig.only("a", "b")
 

@@ -104,7 +104,8 @@ class Service:
 
     async def host(self, id_or_name: str) -> HostRecord:
         hosts = await self.hosts()
-        found = [host for host in hosts if host.id == id_or_name] or [host for host in hosts if host.name == id_or_name]
+        found = [host for host in hosts if id_or_name in (host.id, host.name)]
+        found = [host for host in found if host.state != "down"] or found  # A machine that rejoins has a new id.
         if not found:
             raise NotFound(f"there is no host {id_or_name!r}; `treesearch hosts` lists them")
         if len(found) > 1:

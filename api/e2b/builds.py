@@ -18,7 +18,7 @@ from api.e2b.requests import Hardware
 from api.e2b.steps import Recipe
 from api.errors import explain
 from api.rest.common import TheService
-from treesearch.errors import Conflict, InvalidRequest, NotFound, TreesearchError, Unauthorized
+from treesearch.errors import Conflict, InvalidRequest, NotFound, TreesearchError, Unauthorized, unexpected
 from treesearch.service import Service
 from treesearch.service.building.plan import Image, Stage
 from treesearch.templates import Config, Options, TemplateName
@@ -157,7 +157,7 @@ async def _run(service: Service, build: Build, stage: Stage, options: Options, r
         build.status, build.failure = "error", error.message
     except Exception as error:
         log.exception("building %s failed", options.name)
-        build.status, build.failure = "error", f"unexpected {type(error).__name__}; the server's log has the details"
+        build.status, build.failure = "error", str(unexpected(error))
 
 
 def _remember(table: dict[str, T], key: str, value: T) -> None:

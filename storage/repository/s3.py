@@ -14,6 +14,7 @@ from storage.repository.contract import Entry
 
 _ATTEMPTS = 4
 _PAGE = 1000
+_ONE_REQUEST = 1 << 20
 _CUT_OFF = exceptions.ResponseStreamingError, exceptions.IncompleteReadError
 _connecting = threading.Lock()
 
@@ -31,7 +32,11 @@ class S3:
 
     def put(self, key: str, content: BinaryIO) -> None:
         with self._reaching() as client:
-            client.upload_fileobj(content, **self._at(key))
+            if len(head := content.read(_ONE_REQUEST)) < _ONE_REQUEST:  # A managed upload starts threads of its own.
+                client.put_object(Body=head, **self._at(key))
+            else:
+                content.seek(0)
+                client.upload_fileobj(content, **self._at(key))
 
     def create(self, key: str, content: bytes) -> bool:
         with suppress(FileExistsError), self._reaching() as client:

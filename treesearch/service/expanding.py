@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from weakref import WeakValueDictionary
 
 from treesearch.actions import Action
-from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError
+from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError, unexpected
 from treesearch.lineage.nodes import NewNode, Place
 from treesearch.records import NodeRecord
 from treesearch.requests import Batch
@@ -98,7 +98,7 @@ class Expanding:
             return error
         except Exception as error:  # Its siblings' nodes must still be reported.
             log.exception("expanding %s failed", node)
-            return TreesearchError(f"unexpected {type(error).__name__}; the server's log has the details")
+            return unexpected(error)
 
     async def _earlier(self, parent: Place, key: str, action: Action) -> NodeRecord | None:
         child = self._nodes.by_key(parent.tree, key)

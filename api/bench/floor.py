@@ -7,6 +7,8 @@ import subprocess
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +70,7 @@ class Floor:
         sample = Sample()
         async with self._prepared(count) as machines:
             with timed(sample, "ms"):
-                await asyncio.gather(*map(self._step, machines))
+                await asyncio.gather(*(self._step(machine, in_thread=True) for machine in machines))
         return sample
 
     async def idle_siblings(self, few: int, many: int) -> float:
@@ -83,7 +85,7 @@ class Floor:
                 marks.append(resident_bytes(machine.pid for machine in machines))
         return (marks[1] - marks[0]) / (many - few)
 
-    async def _step(self, machine: Machine, full: bool = False) -> Sample:
+    async def _step(self, machine: Machine, full: bool = False, in_thread: bool = False) -> Sample:
         sample, child = Sample(), self._folder / f"child-{machine.pid}"
         with timed(sample, "ms"):
             with timed(sample, "restore_ms"):
@@ -96,8 +98,9 @@ class Floor:
                     every = map(machine.read_pages, batches(np.arange(self._shape.memory_mib << 8), 2048))
                     pieces = (pages[nonzero(pages)].data for pages in every)
                 else:
-                    pieces = (machine.read_pages(pages).data for pages in [machine.written_pages()])
-                sample["bytes"] = write_durably(child, (state, *pieces))
+                    pieces = (machine.read_pages(listed()).data for listed in [machine.written_pages])
+                write = partial(write_durably, child, chain([state], pieces))
+                sample["bytes"] = await asyncio.to_thread(write) if in_thread else write()
         return sample
 
     @asynccontextmanager

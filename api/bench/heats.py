@@ -37,6 +37,7 @@ def starts(lab: Lab) -> Heat:
         return lab.step(lab.empty, start="warmed")[0]
 
     ours = {"cold": lab.cold(lab.empty), "hot": _chain(lab, lab.start(), "hot"), "warmed": warmed}
+    ours["cold with a cwd"] = lambda: lab.step(lab.empty, cwd="/tmp")[0]  # Which envd's shortcut leaves to Python.
     return Heat(lab.peer("floor", lambda: _floor(lab)) | ours, lab.scaled(30))
 
 

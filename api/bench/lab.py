@@ -86,12 +86,14 @@ class Lab(ExitStack):
             self.notes.add(f"{name} was not measured: {error}")
             return {}
 
-    def step(self, node: Node, line: str = PROVE, start: str | None = "cold", forks: int = 1) -> tuple[Sample, Node]:
+    def step(
+        self, node: Node, line: str = PROVE, start: str | None = "cold", forks: int = 1, **options: Any
+    ) -> tuple[Sample, Node]:
         """One expand through the SDK, until every child has given its proof. One that starts otherwise is redone."""
         for _ in range(20):
             sample = Sample()
             with timed(sample, "ms"):
-                children = node.expand([line] * forks, timeout=PATIENCE)
+                children = node.expand([line] * forks, timeout=PATIENCE, **options)
                 for child in children:
                     require_proof(child.observation.stdout if child.observation else "")
             if start is None or all(child.timings.start == start for child in children):

@@ -6,9 +6,10 @@
 long syscall(long number, ...);
 int vfork(void);
 
-enum { READ = 0, WRITE = 1, CLOSE = 3, POLL = 7, SET_MASK = 14, IOCTL = 16, DUP2 = 33, EXECVE = 59, EXIT = 60 };
-enum { WAIT4 = 61, CHDIR = 80, SETSID = 112, SET_TIME = 227, GET_TIME = 228, WAITID = 247, PIPE2 = 293 };
+enum { READ = 0, WRITE = 1, OPEN = 2, CLOSE = 3, POLL = 7, SET_MASK = 14, IOCTL = 16, DUP2 = 33, EXECVE = 59 };
+enum { EXIT = 60, WAIT4 = 61, FCNTL = 72, CHDIR = 80, SETSID = 112, SET_TIME = 227, GET_TIME = 228, WAITID = 247, PIPE2 = 293 };
 enum { REALTIME = 0, MONOTONIC = 1, READABLE = 1, HUNG_UP = 16, CLOEXEC = 0x80000, REPLACE_MASK = 2 };
+enum { SET_FLAGS = 4, NONBLOCK = 0x800 };
 enum { ANY_CHILD = 0, PEEK_AT_ENDED = 0x1000005, ADD_ENTROPY = 0x40085203, RESEED = 0x5207 };
 
 typedef unsigned char byte;
@@ -24,7 +25,7 @@ enum { END = 0xc1, ESCAPE = 0xf5, ROOM = 16384, MOST_ARGUMENTS = 15 };
 enum { PYTHON, SIGNALS, OUT, ERR, LINK, WATCHES };
 static Watch watches[WATCHES];
 
-static int entropy_device, null_device;
+static int entropy_device;
 static char **environment, *folder;
 
 static Token epoch;
@@ -180,7 +181,7 @@ static long spawn(char **argv, int out, int err) {
     long pid = vfork();
     if (!pid) {
         syscall(SETSID), syscall(SET_MASK, REPLACE_MASK, &no_signals, 0L, sizeof no_signals);
-        syscall(DUP2, null_device, 0), syscall(DUP2, out, 1), syscall(DUP2, err, 2);
+        syscall(DUP2, syscall(OPEN, "/dev/null", CLOEXEC), 0), syscall(DUP2, out, 1), syscall(DUP2, err, 2);
         if (!syscall(CHDIR, folder)) syscall(EXECVE, argv[0], argv, environment);
         failed = 1;
         syscall(EXIT, 127);
@@ -208,6 +209,8 @@ static int run(long number) {
     if (!syscall(PIPE2, out, CLOEXEC) && !syscall(PIPE2, err, CLOEXEC)) command.pid = spawn(argv, out[1], err[1]);
     syscall(CLOSE, out[1]), syscall(CLOSE, err[1]);
     if (!command.pid) return syscall(CLOSE, out[0]), syscall(CLOSE, err[0]), 0;
+    // A command can open its own pipes, and empty one between a poll and a read.
+    syscall(FCNTL, out[0], SET_FLAGS, NONBLOCK), syscall(FCNTL, err[0], SET_FLAGS, NONBLOCK);
     watches[OUT].descriptor = out[0], watches[ERR].descriptor = err[0];
     command.number = number, command.sizes[0] = command.sizes[1] = newest_call = answered_call = 0;
     return 1;
@@ -246,9 +249,10 @@ static int read_link(void) {
 
 static int read_output(int stream) {
     Watch *watch = watches + OUT + stream;
-    if (watch->happened & READABLE) {
+    while (watch->happened & READABLE) {
         long held = command.sizes[stream], size = syscall(READ, watch->descriptor, outputs[stream] + held, ROOM - held);
         if (size < 0 || (command.sizes[stream] += size) == ROOM) return 0;
+        if (!size || !(watch->happened & HUNG_UP)) break; // A pipe in packet mode gives one write at a time.
     }
     if (watch->happened & HUNG_UP) syscall(CLOSE, watch->descriptor), watch->descriptor = -1;
     return 1;
@@ -283,10 +287,10 @@ static int wait_once(double deadline) {
     return unsent == unsent_end && (watches[SIGNALS].happened || watches[LINK].happened || !watches[PYTHON].happened);
 }
 
-void set_up(int python, int signals, int link, int entropy, int null) {
+void set_up(int python, int signals, int link, int entropy) {
     watches[PYTHON].descriptor = python, watches[SIGNALS].descriptor = signals, watches[LINK].descriptor = link;
     for (int each = 0; each < WATCHES; each++) watches[each].events = READABLE;
-    entropy_device = entropy, null_device = null;
+    entropy_device = entropy;
 }
 
 // Serves until `deadline` at most. Then it writes to `report` what `Shortcut._take_over` takes, and returns its size.

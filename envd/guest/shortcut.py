@@ -1,7 +1,6 @@
 """While envd has nothing in hand, shortcut.c waits in its place. This takes over from wherever that stops."""
 
 import ctypes
-import os
 
 import msgpack
 
@@ -16,8 +15,7 @@ _REPORT_BYTES = 1 << 18
 class Shortcut:
     def __init__(self, library: ctypes.CDLL, link: Link, server: Server, signals: int) -> None:
         self._link, self._server = link, server
-        null = os.open("/dev/null", os.O_RDONLY)
-        library.set_up(loop.descriptor(), signals, link.descriptor, server.entropy.device, null)
+        library.set_up(loop.descriptor(), signals, link.descriptor, server.entropy.device)
         self._serve = library.serve
         self._report = ctypes.create_string_buffer(_REPORT_BYTES)
 

@@ -45,6 +45,7 @@ async def test_it_serves_plain_commands_again_after_python_has(envd, plain):
         "echo out; echo err >&2; exit 3",
         r"printf '\301\365\001\000'; echo é",
         "kill -TERM $$",
+        "exec dd if=/etc/passwd bs=16 count=40 oflag=direct status=none",
         "pwd; env; umask; ulimit -n; cat; exec ls /proc/self/fd",
         "exec grep SigBlk /proc/self/status",
         "read pid _ _ _ group session _ < /proc/$$/stat; echo $((pid - group)) $((pid - session))",

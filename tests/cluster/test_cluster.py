@@ -86,6 +86,7 @@ def test_a_drained_host_gives_up_its_sandboxes_and_a_paused_one_resumes_anywhere
         rig.client.undrain("b")
         assert cli("drain", "a", client=rig.client).returncode == 0
         assert (rig.host("a").state, traffic(rig, "a").running_vms) == ("drained", 0)
+        until(lambda: rig.host("b").sandboxes == 1, "the running one runs on, unasked")
 
         assert running.run(witness.bump(5)).stdout == witness.after(1, 5)
         assert paused.resume().run(witness.bump(6)).stdout == witness.after(2, 6)

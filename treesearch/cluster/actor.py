@@ -16,7 +16,7 @@ from storage.repository import layout
 from treesearch.cluster.asking import Asking
 from treesearch.errors import Incompatible
 from treesearch.settings import Settings
-from treesearch.worker import Worker
+from treesearch.worker import Capture, Worker
 from treesearch.worker.faults import translated
 from treesearch.worker.hosting import lock_folder, prepare_process, widen_loop
 from vmm.machine import Signature
@@ -73,7 +73,8 @@ class Actor(Worker):
         relay.serve(self._asking)
         super().__init__(settings, [Peers(relay)], [Peers(relay, everyone=True)])
         self._terms, self._base_version, self._draining = terms, "", False
-        self._front_door, self._starting, self._chores = asyncio.Lock(), asyncio.Lock(), Chores()
+        self._front_door, self._starting = asyncio.Lock(), asyncio.Lock()
+        self._chores, self._working = Chores(), Chores()
         # Threads of their own, or two hosts whose threads all wait for each other's layers would wait for ever.
         self._lending = ThreadPoolExecutor(8)
 
@@ -124,9 +125,21 @@ class Actor(Worker):
         try:
             with suppress(ray.exceptions.RayError):
                 await lifeline
+            await self._working.drain(cancel=True)
             await asyncio.gather(*map(self.close, list(self._open)), *map(self.release, list(self._leases)))
         finally:
             self._front_door.release()
+
+    # Ray lets a call run on when its caller has died. These would leave a VM or a lease behind.
+
+    async def step(self, *arguments: Any, **options: Any) -> Capture:
+        return await self._working.start(super().step(*arguments, **options))
+
+    async def open(self, *arguments: Any, **options: Any) -> str:
+        return await self._working.start(super().open(*arguments, **options))
+
+    async def boot(self, *arguments: Any, **options: Any) -> str:
+        return await self._working.start(super().boot(*arguments, **options))
 
     # The other hosts
 

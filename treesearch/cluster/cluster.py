@@ -13,7 +13,7 @@ from treesearch.actions import Action, Observation
 from treesearch.cluster.actor import Actor, Terms
 from treesearch.cluster.custody import Custody, Remote
 from treesearch.cluster.host import Host
-from treesearch.cluster.joining import join
+from treesearch.cluster.joining import become_front_door, join
 from treesearch.cluster.members import RESOURCE, Member, Members
 from treesearch.cluster.routing import Routing
 from treesearch.errors import GuestDied, HostLost, TreesearchError
@@ -62,6 +62,7 @@ class Cluster(Custody):
 
     async def start(self, present: str | None = None) -> str:
         """Returns once a host is ready, and the others have had a moment to be."""
+        self._title = await become_front_door()
         (self._settings.data_dir / "run").mkdir(exist_ok=True)  # Left by a crash, as on one host.
         self._members.start(Terms.of(self._settings, await self._repository.connect()))
         log.info("Waiting for a host: a Ray node with the resource %r", RESOURCE)

@@ -60,10 +60,11 @@ class Custody(Worker):
     async def collect(self, roots: list[Manifest], candidates: set[str], dry_run: bool = False) -> tuple[int, set[str]]:
         async with self._sweeping:
             freed, gone = await super().collect(roots, candidates, dry_run)
+            unwanted = set() if dry_run else gone - self._store.leased()
+            for host in self._members.attached():
+                host.unsent -= unwanted
             if gone:
                 freed += sum(await self._everywhere("discard", gone, dry_run))
-            for host in () if dry_run else self._members.attached():
-                host.unsent -= gone
             return freed, gone
 
     async def upload(self, digests: set[str]) -> set[str]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ import ray
 from treesearch.cluster.actor import Welcome
 from treesearch.errors import HostLost, TreesearchError
 from treesearch.worker import Capture
+from vmm.tasks import Chores
 
 _SPREAD = 4
 """A host that holds this part of its `max_vms` counts as busy, even if they are all idle."""
@@ -31,6 +32,7 @@ class Host:
     unsent: set[str] = field(default_factory=set)
     """Blobs of recorded nodes that have yet to reach the repository."""
     working: int = 0
+    _chores: Chores = field(default_factory=Chores)
 
     @property
     def full(self) -> bool:
@@ -52,10 +54,19 @@ class Host:
     async def call(self, method: str, /, *arguments: Any, **options: Any) -> Any:
         try:
             if not self.gone.is_set():
-                return await outcome(getattr(self.actor, method).remote(*arguments, **options))
+                return await outcome(reply := getattr(self.actor, method).remote(*arguments, **options))
+        except asyncio.CancelledError:
+            self._chores.start(self._abandon(reply))
+            raise
         except ray.exceptions.RayError:
             self.gone.set()
         raise HostLost(f"host {self.name} has gone down")
+
+    async def _abandon(self, reply: "ray.ObjectRef[Any]") -> None:
+        """A cancellation may have come too late."""
+        with suppress(ray.exceptions.RayError, HostLost):
+            if isinstance(result := await reply, Capture):
+                await self.call("release", result.lease, True)
 
 
 async def outcome(reply: "ray.ObjectRef[Any]") -> Any:
@@ -66,6 +77,6 @@ async def outcome(reply: "ray.ObjectRef[Any]") -> Any:
         ray.cancel(reply)
         raise
     except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, TreesearchError):
+        if isinstance(error.cause, TreesearchError | ray.exceptions.TaskCancelledError):
             raise error.cause from None
         raise RuntimeError(str(error)) from None

@@ -1,16 +1,22 @@
-"""Making this process a driver in a running Ray cluster."""
+"""Making this process a driver in a running Ray cluster, and its only front door."""
 
+import asyncio
 import logging
 import signal
 import socket
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
+from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from treesearch.errors import InvalidRequest, Unreachable
 
+log = logging.getLogger(__name__)
+
 _NAMESPACE = "treesearch"
+"""Of the hosts' actors, and of no other."""
 
 
 def join(address: str, data_dir: Path) -> None:
@@ -27,6 +33,21 @@ def join(address: str, data_dir: Path) -> None:
         raise Unreachable(f"cannot join the Ray cluster at {address}; {cure}. Ray says: {error}") from None
     finally:
         signal.signal(signal.SIGTERM, on_term)  # Ray's handler would exit without pausing the sandboxes.
+
+
+async def become_front_door() -> object:
+    """Waits for any other to go. The title is an idle actor's name, and lasts as long as the result does."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    title: Any = ray.remote(type("FrontDoor", (), {})).options(
+        name="front door", namespace=f"{_NAMESPACE}-title", num_cpus=0, scheduling_strategy=here
+    )
+    seconds = 0
+    while True:
+        with suppress(ValueError):  # The name is taken.
+            return await asyncio.to_thread(title.remote)
+        if (seconds := seconds + 1) == 5:
+            log.warning("This Ray cluster has a front door already. Waiting for it to stop")
+        await asyncio.sleep(1)
 
 
 def _require_answer(address: str) -> None:

@@ -14,6 +14,7 @@ from treesearch.cluster.actor import Actor, Terms
 from treesearch.cluster.host import Host, outcome
 from treesearch.errors import TreesearchError
 from treesearch.records import HostState
+from vmm.machine import Signature
 from vmm.tasks import Chores
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ class Member:
     id: str
     name: str
     host: Host | None = None
+    signature: Signature | None = None
+    """As last known."""
     draining: bool = False
     problem: str | None = None
     down: bool = False
@@ -60,6 +63,11 @@ class Members:
 
     def are_starting(self) -> bool:
         return any(each.state == "starting" for each in self.all.values())
+
+    def restarting(self) -> list[Signature]:
+        """Of the hosts whose Worker is down while their node lives."""
+        down = (each for each in self.all.values() if each.state == "down" and not each.left)
+        return [each.signature for each in down if each.signature]
 
     async def change(self) -> None:
         await self._changed.wait()
@@ -128,6 +136,9 @@ class Members:
                 await asyncio.to_thread(ray.kill, actor)
                 return
             welcome = await outcome(actor.welcome.remote())
+            if member.draining:
+                await outcome(actor.mark_draining.remote(True))
+            member.signature = welcome.signature
             host = member.host = Host(member.id, member.name, cpus, actor, welcome, unsent=welcome.unsent)
             member.draining, member.problem, member.down = member.draining or welcome.draining, None, False
             log.info("Host %s has joined, with %s", member.name, welcome.signature.monitor)

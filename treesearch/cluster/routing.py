@@ -71,7 +71,7 @@ class Routing:
                 return min([*filter(liked, able)] or able, key=lambda host: _cost(host, holders))
             if refusals:
                 raise next(iter(refusals.values()))
-            if ready and not self._members.are_starting():
+            if ready and manifest and not self._one_may_come(manifest):
                 raise Incompatible(f"no host can restore the snapshot: {_objection(ready[0], manifest)}")
             try:
                 async with asyncio.timeout_at(deadline):
@@ -79,6 +79,10 @@ class Routing:
             except TimeoutError:
                 cure = f"see `treesearch hosts`, and give a Ray node the resource {RESOURCE!r}"
                 raise Busy(f"no host was ready for {self._wait_seconds:g} s; {cure}") from None
+
+    def _one_may_come(self, manifest: Manifest) -> bool:
+        objections = [each.objection(manifest.signature) for each in self._members.restarting()]
+        return self._members.are_starting() or None in objections
 
     async def _introduce(self, host: Host, state: str) -> None:
         """Tell a host that lacks a snapshot whom to ask for it."""

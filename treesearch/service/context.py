@@ -2,18 +2,22 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 from treesearch.actions import Action, Observation
-from treesearch.errors import BudgetSpent, Busy, InvalidRequest, TreesearchError
+from treesearch.errors import BudgetSpent, Busy, HostLost, InvalidRequest, TreesearchError
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import Place
 from treesearch.settings import Settings
 from treesearch.worker import Worker
 from vmm.manifest import Manifest
 from vmm.tasks import Chores, finish
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,18 @@ class Context:
                 raise BudgetSpent(f"the tree's {name} budget of {limit:g} is spent; raise it to go on")
         with _counting(self._reserved, parent.tree):
             yield
+
+
+def tried_twice(work: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
+    """For work that changes nothing before its end, so that another host can start over if the first dies."""
+
+    @wraps(work)
+    async def tried(*arguments: P.args, **options: P.kwargs) -> T:
+        with suppress(HostLost):
+            return await work(*arguments, **options)
+        return await work(*arguments, **options)
+
+    return tried
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from itertools import takewhile
 from treesearch.diffs import ChangedFile, Diff
 from treesearch.errors import InvalidRequest
 from treesearch.service.comparing import compare
-from treesearch.service.context import Context, Guest
+from treesearch.service.context import Context, Guest, tried_twice
 from treesearch.service.files import read_file
 from treesearch.service.scanning import Entry, frozen_fork, resolve
 from vmm.tasks import in_thread
@@ -28,6 +28,7 @@ _MAX_MATCHING = 25_000_000
 _CONTEXT = 3
 
 
+@tried_twice
 async def diff(context: Context, node: str, against: str | None, paths: list[str]) -> Diff:
     nodes = context.lineage.nodes
     against = against or nodes.get(node).parent

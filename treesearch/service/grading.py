@@ -8,11 +8,11 @@ from contextlib import AbstractAsyncContextManager, suppress
 from pydantic import TypeAdapter
 
 from treesearch.actions import Observation, Write
-from treesearch.errors import Conflict, HostLost, InvalidRequest, NotFound
+from treesearch.errors import Conflict, InvalidRequest, NotFound
 from treesearch.fields import Name, Score
 from treesearch.grading import LEFT_OUT, Grade, Grader, NoReward
 from treesearch.requests import UpdateNode
-from treesearch.service.context import Context, Guest
+from treesearch.service.context import Context, Guest, tried_twice
 from treesearch.service.files import read_small_file
 from treesearch.service.scanning import frozen_fork, resolve
 from treesearch.service.scoring import Scoring
@@ -23,13 +23,8 @@ _MAX_SCORES = 1000
 _SCORES: TypeAdapter[dict[str, float]] = TypeAdapter(dict[Name, Score])
 
 
+@tried_twice
 async def grade(context: Context, node: str, grader: Grader) -> Grade:
-    with suppress(HostLost):  # Nothing is recorded before the end, so another host can start over.
-        return await _grade(context, node, grader)
-    return await _grade(context, node, grader)
-
-
-async def _grade(context: Context, node: str, grader: Grader) -> Grade:
     context.lineage.nodes.place(node).require_ready()
     async with _venue(context, node, grader) as guest:
         if grader.mode == "clean":

@@ -31,11 +31,11 @@ class Remote:
         self.server: str = lineage.db.value("select server from identity")
         self.opening = asyncio.Lock()
         """Held from the claim on a stored tree's blobs until the lineage lists them, and while claims are given up."""
-        self.claims_made = 0
+        self.claiming, self.claims_made = asyncio.Lock(), 0
         self.sent: set[str] = set()
         """Claimed and uploaded ahead of their node, since the claims were last replaced."""
         self._repository, self._lineage = repository, lineage
-        self._unclaimed: set[str] = set()
+        self._next_claim: tuple[set[str], asyncio.Task[None]] | None = None
 
     async def call(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         with translating():
@@ -58,17 +58,18 @@ class Remote:
         return found
 
     async def claim(self, digests: set[str]) -> None:
-        """One write serves all who are waiting."""
-        self._unclaimed |= digests
-        async with self.opening:
-            if not digests.isdisjoint(self._unclaimed):
-                batch, self._unclaimed = self._unclaimed, set()
-                self.claims_made += 1
-                try:
-                    await self.call(self.claims.add, batch)
-                except BaseException:
-                    self._unclaimed |= batch
-                    raise
+        """One write, and its failure, serves all who have come while the last was under way."""
+
+        async def write(batch: set[str]) -> None:
+            async with self.claiming:
+                self._next_claim, self.claims_made = None, self.claims_made + 1
+                await self.call(self.claims.add, batch)
+
+        if not self._next_claim:
+            self._next_claim = (fresh := set[str]()), asyncio.create_task(write(fresh))
+        batch, writing = self._next_claim
+        batch |= digests
+        await asyncio.shield(writing)
 
     async def send(self, digests: set[str], upload: Callable[[], Awaitable[set[str]]]) -> set[str]:
         """Claim leased blobs and have them uploaded, ahead of their node. Returns what `upload` does: those lost."""

@@ -41,6 +41,8 @@ class Replication:
         self._rounds_begun = self._rounds_done = 0
         self._renew_at, self._most_claims = 0.0, _MOST_CLAIMS
         self._stopped = False
+        self._collecting = asyncio.Lock()
+        """Uploads go on during a collection, but claims are not renewed: that would remove its sweep."""
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -86,18 +88,18 @@ class Replication:
 
     async def collect(self) -> int:
         await self._save_all()
-        async with self._lock:
+        async with self._collecting:
             await self._remote.connect()
-            await self._renew()
+            async with self._lock:
+                await self._renew()
             return await self._remote.call(self._remote.claims.collect, self._remote.in_trees)
 
     async def replenish(self) -> None:
         """Upload again whatever the repository has lost and this host still has."""
-        async with self._lock:
-            await self._remote.connect()
-            with suppress(Damaged):  # A map cannot be read, which the check itself reports.
-                nodes = self._db.values("select id from nodes join saved_trees using (tree)")
-                await self._upload(await self._needed_by(nodes))
+        await self._remote.connect()
+        with suppress(Damaged):  # A map cannot be read, which the check itself reports.
+            nodes = self._db.values("select id from nodes join saved_trees using (tree)")
+            await self._upload(await self._needed_by(nodes))
 
     async def _run(self) -> None:
         while True:
@@ -108,7 +110,8 @@ class Replication:
 
     async def _save_all(self) -> None:
         async with self._lock:
-            if self._remote.claims_made > self._most_claims or time.monotonic() > self._renew_at:
+            due = self._remote.claims_made > self._most_claims or time.monotonic() > self._renew_at
+            if due and not self._collecting.locked():
                 self._remote.claims_made, self._renew_at = 0, time.monotonic() + _RENEW_RETRY_SECONDS
                 with suppress(TreesearchError):
                     await self._remote.connect()
@@ -163,7 +166,9 @@ class Replication:
         if entry.template:
             needed = await self._context.worker.needed([read_manifest(entry.template["manifest"])])
             entry.blobs[entry.template["id"]] = sorted(needed)
-        digests = entry.digests()
+        # An earlier entry names the blobs of the older nodes, so the repository has them.
+        newer = self._db.values("select id from nodes where tree = ? and seq > ?", saved.tree, saved.saved_seq)
+        digests = {each for node in newer for each in entry.blobs.get(node, ())} if saved.entries else entry.digests()
         unsent, self._remote.sent = digests - self._remote.sent, self._remote.sent - digests
         lost = await self._upload(unsent)
         if lost and self._context.settings.ray and await self._mourn(saved.tree, lost):
@@ -244,7 +249,7 @@ class Replication:
         await self._recover(saved)
 
     async def _renew(self) -> None:
-        async with self._remote.opening:
+        async with self._remote.opening, self._remote.claiming:
             # Leases first: a blob leaves those only for the lineage.
             digests = await self._context.worker.leased() | self._lineage.blobs.all()
             self._remote.sent &= digests

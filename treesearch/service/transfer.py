@@ -58,7 +58,8 @@ class Transfer:
             rows = await in_thread(Changes.model_validate_json, records)
             async with self._lineage.writing():
                 tree = importing.adopt(self._lineage, rows, name, snapshots, owned)
-            return self._lineage.trees.get(tree)
+            await self._context.secured((record := self._lineage.trees.get(tree)).origin)
+            return record
         except ValidationError:
             raise InvalidRequest("the archive's records are malformed; save the tree again") from None
         finally:

@@ -68,7 +68,11 @@ class Keeper:
 
     async def _evacuate(self, entry: Entry) -> None:
         if self._is_leaving(entry.id):
+            awake = not self._vms.live[entry.id].idle
             await self._vms.retire(entry.id, dormant=True)
+            elsewhere = any(host.state == "ready" for host in await self._context.worker.hosts([]))
+            if awake and elsewhere and self._records.entry(entry.id).dormant:
+                await self._vms.running(entry.id)
 
     async def _expire(self, sandbox: str) -> None:
         async def expire(entry: Entry) -> None:

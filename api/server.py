@@ -1,6 +1,7 @@
 """Running the service behind uvicorn, from start to a clean end."""
 
 import asyncio
+import gc
 import secrets
 import signal
 import socket
@@ -65,6 +66,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
             app.state.stopping.set()
 
         _on_signal(stop)
+        gc.freeze()  # Or each full collection stalls every request while it walks all that was imported.
         listener.listen(config.backlog)
         url = f"{'https' if settings.tls_cert else 'http'}://{_address(listener)}"
         (settings.data_dir / "url").write_text(url)

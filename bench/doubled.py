@@ -23,8 +23,9 @@ class Doubled(Actor):
             manifest.model_copy(update={"state": blobs[0]}), f"doubled {blobs[0]}", blobs, Size(), Timings(), seen
         )
 
-    async def secure(self, lease):
-        return set() if lease.startswith("doubled") else await super().secure(lease)
+    async def secure(self, captures):
+        real = [(lease, digests) for lease, digests in captures if not lease.startswith("doubled")]
+        return await super().secure(real) if real else set()
 
 
 treesearch.cluster.Cluster = partial(treesearch.cluster.Cluster, actor=Doubled)

@@ -186,7 +186,9 @@ class Lease:
             for digest in self.digests:
                 if store._sole_maker.pop(digest, None) is self and abandon:
                     store._replace(digest, None)
-            store._leased -= Counter(self.digests)
+                store._leased[digest] -= 1
+                if not store._leased[digest]:
+                    del store._leased[digest]
         self.digests = []
 
     def __enter__(self) -> "Lease":

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
-from typing import Any, TypeVar, TypeVarTuple
+from contextlib import nullcontext, suppress
+from typing import Any, Generic, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
+R = TypeVar("R")
 Arguments = TypeVarTuple("Arguments")
 log = logging.getLogger(__name__)
 
@@ -56,3 +57,24 @@ class Chores:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.warning("%s failed: %r", task.get_coro(), error)
+
+
+class Batches(Generic[T, R]):
+    """Does `work` once for all the items that come before it begins. Its result or its failure goes to each caller."""
+
+    def __init__(self, work: Callable[[list[T]], Awaitable[R]], turn: asyncio.Lock | None = None) -> None:
+        """With `turn`, a batch goes on filling until it gets that lock."""
+        self._work, self._turn = work, turn
+        self._next: tuple[list[T], asyncio.Task[R]] | None = None
+
+    async def join(self, item: T) -> R:
+        if not self._next:
+            self._next = (fresh := list[T]()), asyncio.create_task(self._run(fresh))
+        items, running = self._next
+        items.append(item)
+        return await asyncio.shield(running)
+
+    async def _run(self, items: list[T]) -> R:
+        async with self._turn or nullcontext():
+            self._next = None
+            return await self._work(items)

@@ -106,10 +106,12 @@ class Actor(Worker):
         """Kept here for the next front door."""
         self._draining = draining
 
-    async def secure(self, lease: str) -> set[str]:
-        """Upload a capture's blobs, as `upload` does, and release it if they all arrived."""
-        if not (lost := await self.upload(set(self._leases[lease][0].digests))):
-            await self.release(lease)
+    async def secure(self, captures: list[tuple[str, set[str]]]) -> set[str]:
+        """Upload the blobs of these leases, as `upload` does, and release each lease whose blobs all arrived."""
+        lost = await self.upload({digest for _, digests in captures for digest in digests})
+        for lease, digests in captures:
+            if not digests & lost:
+                await self.release(lease)
         return lost
 
     @translated

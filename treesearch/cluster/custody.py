@@ -40,14 +40,14 @@ class Custody(Worker):
     def __init__(self, settings: Settings, remote: Remote, members: Members) -> None:
         super().__init__(settings, last=[Peers(Asking(), everyone=True)])
         self._repository, self._members = remote, members
-        self._away: dict[str, tuple[Host, str]] = {}
-        """By lease here, the lease on the host that has the only copy."""
+        self._away: dict[str, tuple[Host, Capture]] = {}
+        """By lease here, the host that has the only copy, and the capture as it knows it."""
         self._assembled, self._sweeping, self._chores = asyncio.Event(), asyncio.Lock(), Chores()
 
     async def release(self, lease: str, abandon: bool = False) -> None:
         if away := self._away.pop(lease, None):
             if abandon:
-                away[0].unsent -= set(self._leases[lease][0].digests)
+                away[0].unsent -= set(away[1].blobs)
             self._chores.start(self._release_away(*away, abandon))
         await super().release(lease, abandon)
 
@@ -94,14 +94,14 @@ class Custody(Worker):
         """The same capture, under a lease of the front door's."""
         (lease := Lease(self._store)).keep(capture.blobs)
         self._leases[name := f"{host.id}/{capture.lease}"] = lease, capture.manifest.state
-        self._away[name] = host, capture.lease
+        self._away[name] = host, capture
         return replace(capture, lease=name)
 
     async def _secure(self, lease: str) -> None:
         """See that the repository has a lease's blobs."""
         digests, away = set(self._leases[lease][0].digests), self._away.get(lease)
         if lost := await self._repository.send(
-            digests, lambda: away[0].call("secure", away[1]) if away else self.upload(digests)
+            digests, lambda: away[0].secure(away[1]) if away else self.upload(digests)
         ):
             raise Damaged(f"layer sha256:{min(lost)} was damaged before it could be uploaded; try again")
         self._away.pop(lease, None)
@@ -113,12 +113,12 @@ class Custody(Worker):
             await self.release(lease, abandon=True)
             raise
 
-    async def _release_away(self, host: Host, lease: str, abandon: bool) -> None:
+    async def _release_away(self, host: Host, capture: Capture, abandon: bool) -> None:
         # A sweep under way may have doomed the same digest before this capture came back. The lease outlasts that.
         async with self._sweeping:
             pass
         with suppress(HostLost):
-            await host.call("release", lease, abandon)
+            await host.call("release", capture.lease, abandon)
 
     async def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
         """The answers of the hosts that live to give one."""

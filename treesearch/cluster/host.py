@@ -1,9 +1,11 @@
 """One actor, as the front door sees it."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import ray
@@ -11,8 +13,10 @@ import ray
 from treesearch.cluster.actor import Welcome
 from treesearch.errors import HostLost, TreesearchError
 from treesearch.worker import Capture
-from vmm.tasks import Chores
+from vmm.tasks import Batches, Chores
 
+_REMEMBERS_SECONDS = 10
+_SMALL_BYTES = 4 << 20
 _SPREAD = 4
 """A host that holds this part of its `max_vms` counts as busy, even if they are all idle."""
 
@@ -33,6 +37,10 @@ class Host:
     """Blobs of recorded nodes that have yet to reach the repository."""
     working: int = 0
     _chores: Chores = field(default_factory=Chores)
+    _introduced: tuple[list[str], float] = ([], 0)
+
+    def __post_init__(self) -> None:
+        self._securing: Batches[tuple[str, set[str]], set[str]] = Batches(partial(self.call, "secure"))
 
     @property
     def full(self) -> bool:
@@ -50,6 +58,18 @@ class Host:
             yield
         finally:
             self.working -= 1
+
+    # A call costs the front door more than all else that a step does, so these two are spared where they can be.
+
+    async def introduce(self, peers: list[str]) -> None:
+        if peers != self._introduced[0] or time.monotonic() > self._introduced[1]:
+            await self.call("introduce", peers)
+            self._introduced = peers, time.monotonic() + _REMEMBERS_SECONDS
+
+    async def secure(self, capture: Capture) -> set[str]:
+        """Have it uploaded and released, and return the blobs that were lost. A large one holds up no other."""
+        item, small = (capture.lease, blobs := set(capture.blobs)), capture.size.stored < _SMALL_BYTES
+        return blobs.intersection(await (self._securing.join(item) if small else self.call("secure", [item])))
 
     async def call(self, method: str, /, *arguments: Any, **options: Any) -> Any:
         try:

@@ -88,7 +88,7 @@ class Routing:
         """Tell a host that lacks a snapshot whom to ask for it."""
         if host.id not in (holders := self._holders.get(state, [])):
             attached = [each.id for each in self._members.attached() if each is not host]
-            await host.call("introduce", [each for each in holders if each in attached] or attached)
+            await host.introduce([each for each in holders if each in attached] or attached)
         self.note(state, host)
 
 

@@ -16,7 +16,7 @@ from treesearch.lineage import Lineage
 from treesearch.lineage.changes import Changes
 from treesearch.records import TreeRecord
 from treesearch.worker.faults import translating
-from vmm.tasks import in_thread
+from vmm.tasks import Batches, in_thread
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -35,7 +35,7 @@ class Remote:
         self.sent: set[str] = set()
         """Claimed and uploaded ahead of their node, since the claims were last replaced."""
         self._repository, self._lineage = repository, lineage
-        self._next_claim: tuple[set[str], asyncio.Task[None]] | None = None
+        self._claims = Batches(self._write_claim, self.claiming)
 
     async def call(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         with translating():
@@ -58,18 +58,11 @@ class Remote:
         return found
 
     async def claim(self, digests: set[str]) -> None:
-        """One write, and its failure, serves all who have come while the last was under way."""
+        await self._claims.join(digests)
 
-        async def write(batch: set[str]) -> None:
-            async with self.claiming:
-                self._next_claim, self.claims_made = None, self.claims_made + 1
-                await self.call(self.claims.add, batch)
-
-        if not self._next_claim:
-            self._next_claim = (fresh := set[str]()), asyncio.create_task(write(fresh))
-        batch, writing = self._next_claim
-        batch |= digests
-        await asyncio.shield(writing)
+    async def _write_claim(self, wanted: list[set[str]]) -> None:
+        self.claims_made += 1
+        await self.call(self.claims.add, set[str]().union(*wanted))
 
     async def send(self, digests: set[str], upload: Callable[[], Awaitable[set[str]]]) -> set[str]:
         """Claim leased blobs and have them uploaded, ahead of their node. Returns what `upload` does: those lost."""

@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import treesearch
@@ -39,7 +39,7 @@ class Server:
         return self.client
 
     def stop(self, number=signal.SIGTERM):
-        with self.process, self.client:
+        with self.process, closing(self.client):
             self.process.send_signal(number)
             return self.process.wait()
 

@@ -53,6 +53,7 @@ def test_metrics_and_a_structured_log_over_tls(server, tmp_path, monkeypatch, ca
     assert 'treesearch_step_seconds_count{phase="capture",start="cold"} 1.0' in scraped.text
     assert 'treesearch_step_errors_total{type="invalid_request"} 1.0' in scraped.text
     assert "treesearch_hot_vms 1.0" in scraped.text and '"/v1/nodes/{id}/expand",status="200"} 1.0' in scraped.text
+    client.close()  # Or the server would wait for it to answer the end of TLS.
     server.stop()
     log = capfd.readouterr().err
     [line] = [line for line in map(json.loads, log.splitlines()) if line.get("request") == "mine"]

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import httpx
 import pytest
-from e2b import Sandbox
 
 import treesearch
 from tests import witness
@@ -94,22 +93,31 @@ def test_a_drained_host_gives_up_its_sandboxes_and_a_paused_one_resumes_anywhere
         assert running.rollback(paused.checkpoint()).run(witness.LOOK).stdout == witness.after(2, 6)
 
 
-def test_streams_and_the_proxy_reach_the_host_that_has_the_sandbox(rig, client, monkeypatch):
-    for name, value in variables(client).items():
-        monkeypatch.setenv(name, value)
+SERVE = """
+import sys
+from e2b import Sandbox
+
+box = Sandbox.create(timeout=3600)
+box.files.write("/tmp/who", sys.argv[1] * 500_000)
+serving = box.commands.run("cd /tmp; python3 -u -m http.server 8000", background=True, timeout=0)
+assert "Serving" in next(iter(serving))[0]
+serving.disconnect()
+print(box.sandbox_id)
+"""
+
+
+def test_streams_and_the_proxy_reach_the_host_that_has_the_sandbox(rig, client):
+    env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")} | variables(client)
     boxes = {}
     for name in "ab":
         rig.only(name)
-        box = boxes[name] = Sandbox.create(timeout=3600)
-        box.files.write("/tmp/who", name * 500_000)
-        serving = box.commands.run("cd /tmp; python3 -u -m http.server 8000", background=True, timeout=0)
-        assert "Serving" in next(iter(serving))[0]
-        serving.disconnect()
+        # In a process of its own, since the SDK's threads stay in the namespace where it was first used.
+        boxes[name] = subprocess.check_output([sys.executable, "-c", SERVE, name], env=env, text=True).strip()
     rig.await_state("a", "drained")  # So its server goes on, on another host.
     for name, box in boxes.items():
-        reply = httpx.get(f"{client.url}/who", headers={"Host": box.get_host(8000)}, timeout=120)
+        reply = httpx.get(f"{client.url}/who", headers={"Host": f"8000-{box}.localhost"}, timeout=120)
         assert reply.text == name * 500_000
-        box.kill()
+        client.sandbox(box).close()
     nodes = httpx.get(f"{client.url}/nodes", headers={"X-API-Key": client.api_key}).json()
     assert {"standby", "ready"} <= {node["status"] for node in nodes}
 

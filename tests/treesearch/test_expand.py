@@ -45,6 +45,7 @@ def test_a_small_step_on_a_large_parent_is_small_and_prune_gives_the_bytes_back(
     assert server.stored_bytes() == empty
 
 
+@pytest.mark.slow
 def test_siblings_write_their_own_large_files_to_one_path(server):
     root = server.start().tree().root
     parents = server.blobs()

@@ -80,17 +80,17 @@ def cpu_seconds(pid):
     return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
 
 
-async def flood(url, api_key, width, callers):
-    async with treesearch.AsyncClient(url, api_key) as client:
-        tree, until = await client.tree(), time.monotonic() + SECONDS
+async def flood(tree, clients, width):
+    until = time.monotonic() + SECONDS
 
-        async def descend(node):
+    async def descend(client):
+        async with client:
+            node = await client.node(tree.root.id)
             while time.monotonic() < until:
                 node, *_ = await node.expand(["true"] * width)
                 assert node.uploaded
 
-        await asyncio.gather(*(descend(tree.root) for _ in range(callers)))
-        return (await tree.refresh()).spent.nodes
+    await asyncio.gather(*map(descend, clients))
 
 
 def test_one_front_door_with_workers_doubled(benchmark, rig):
@@ -100,8 +100,10 @@ def test_one_front_door_with_workers_doubled(benchmark, rig):
 
     def measure():
         for width, callers in ((16, IN_FLIGHT // 16), (1, 64)):
+            tree, clients = client.tree(), [treesearch.AsyncClient(client.url, client.api_key) for _ in range(callers)]
             began, cpu = time.monotonic(), cpu_seconds(rig.front.process.pid)
-            nodes = asyncio.run(flood(client.url, client.api_key, width, callers))
+            asyncio.run(flood(tree, clients, width))
+            nodes = tree.refresh().spent.nodes
             benchmark.extra_info[f"per_second_by_{width}"] = round(nodes / (time.monotonic() - began))
             benchmark.extra_info[f"cpu_ms_by_{width}"] = round(
                 (cpu_seconds(rig.front.process.pid) - cpu) / nodes * 1000, 2

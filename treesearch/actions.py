@@ -11,6 +11,7 @@ from treesearch.fields import Finite, Key, Metadata, Name, Record, Request, Scor
 MAX_OUTPUT = 1 << 20
 """Bytes kept of each stream: its head and its tail."""
 MAX_FILES = 10_000
+KINDS = "run", "write", "patch", "session", "sequence", "noop"
 
 Environment = dict[Annotated[str, Field(pattern=r"^[^=]+$")], str]
 Command = Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1)]
@@ -123,6 +124,12 @@ class Session(Edge):
     seed: Seed | None = Field(None, description="Reseeds the session's generators first.")
 
 
+class Noop(Edge):
+    """A node in its parent's state, for a turn in which nothing was run. It needs no VM."""
+
+    noop: Literal[True]
+
+
 class Sequence(Edge):
     """Several actions that make one node."""
 
@@ -140,7 +147,7 @@ class Sequence(Edge):
 
 def _kind(action: Any) -> str | None:
     fields = vars(action) if isinstance(action, Edge) else action if isinstance(action, dict) else ()
-    kinds = [kind for kind in ("run", "write", "patch", "session", "sequence") if kind in fields]
+    kinds = [kind for kind in KINDS if kind in fields]
     return f"<{kinds[0]}>" if len(kinds) == 1 else None
 
 
@@ -149,11 +156,12 @@ Action = Annotated[
     | Annotated[Write, Tag("<write>")]
     | Annotated[Patch, Tag("<patch>")]
     | Annotated[Session, Tag("<session>")]
-    | Annotated[Sequence, Tag("<sequence>")],
+    | Annotated[Sequence, Tag("<sequence>")]
+    | Annotated[Noop, Tag("<noop>")],
     Discriminator(
         _kind,
         custom_error_type="unknown_action",
-        custom_error_message="an action is an object with exactly one of run, write, patch, session, sequence",
+        custom_error_message=f"an action is an object with exactly one of {', '.join(KINDS)}",
     ),
 ]
 Sequence.model_rebuild()
@@ -172,6 +180,7 @@ class Observation(Record):
     stderr_base64: str | None = Field(None, description="The exact bytes, where they are not UTF-8.")
     restarted: bool = Field(False, description="The session had ended, so this input ran in a new one.")
     exit_codes: list[int] | None = Field(None, description="Of a sequence: one for each step that ran.")
+    steps: "list[Observation] | None" = Field(None, description="Of a sequence: each step's own, with less output.")
 
     @classmethod
     def of(cls, stdout: bytes = b"", stderr: bytes = b"", **fields: Any) -> "Observation":
@@ -179,6 +188,13 @@ class Observation(Record):
             fields[name] = data.decode(errors="replace")
             fields[f"{name}_base64"] = None if fields[name].encode() == data else base64.b64encode(data).decode()
         return cls(**fields)
+
+    def clipped(self, limit: int) -> "Observation":
+        """With at most `limit` bytes of each stream, and without its own steps."""
+        streams, half = (self.stdout_bytes, self.stderr_bytes), limit // 2
+        kept = [data if len(data) <= limit else data[:half] + data[len(data) - half :] for data in streams]
+        fields = dict(self) | {"steps": None, "truncated": self.truncated or tuple(kept) != streams}
+        return self.of(**fields | {"stdout": kept[0], "stderr": kept[1]})
 
     @property
     def stdout_bytes(self) -> bytes:

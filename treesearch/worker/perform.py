@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from envd.client import Client
 from envd.protocol import Disconnected, Refused
-from treesearch.actions import MAX_OUTPUT, Action, Observation, Patch, Run, Sequence, Session, Write
+from treesearch.actions import MAX_OUTPUT, Action, Noop, Observation, Patch, Run, Sequence, Session, Write
 from treesearch.errors import InvalidRequest
 from treesearch.fields import Finite
 from treesearch.worker import editing, sessions
@@ -37,6 +37,8 @@ async def perform(envd: Client, action: Action) -> Observation:
             return await _observe(envd, "session", action.timeout, sessions.arguments(action))
         case Sequence():
             return await _sequence(envd, action)
+        case Noop():
+            return Observation()
         case _:
             return await _edit(envd, action)
 
@@ -76,12 +78,13 @@ async def _edit(envd: Client, action: Write | Patch) -> Observation:
 
 
 async def _sequence(envd: Client, action: Sequence) -> Observation:
-    streams, codes, fields = (bytearray(), bytearray()), list[int](), dict[str, Any](duration_ms=0)
+    streams, codes, fields = (bytearray(), bytearray()), list[int](), dict[str, Any](duration_ms=0, steps=[])
     for step in action.sequence:
         unset = type(step).model_fields.keys() - step.model_fields_set
         inherited = {name: getattr(action, name) for name in {"timeout", "seed"} & unset}
         seen = await perform(envd, step.model_copy(update=inherited))
         codes.append(seen.exit_code)
+        fields["steps"].append(seen.clipped(MAX_OUTPUT // 2 // len(action.sequence)))
         fields["duration_ms"] += seen.duration_ms
         fields |= {flag: True for flag in ("timed_out", "truncated", "restarted") if getattr(seen, flag)}
         for stream, more in zip(streams, (seen.stdout_bytes, seen.stderr_bytes), strict=True):

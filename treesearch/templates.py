@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
+from treesearch.actions import Environment, GuestPath
 from treesearch.fields import Finite, Record, Request
 from treesearch.network import Network
 
@@ -37,6 +38,7 @@ class TemplateRecord(Config):
     start: str | None = None
     ready: str | None = None
     programs: list[str] | None = None
+    cached: bool = False
     created: float
     metadata: dict[str, Any] = Field(default_factory=dict)
 
@@ -54,6 +56,11 @@ class Options(Request):
     vcpus: int | None = Field(None, ge=1, le=32)
     memory_mib: int | None = Field(None, ge=128, le=1 << 20)
     disk_mib: int | None = Field(None, ge=16, le=1 << 20)
+    env: Environment = Field(default_factory=dict, description="Added to the image's variables, after the last step.")
+    workdir: GuestPath | None = Field(None, description="In place of the image's. It is made if it is missing.")
+    command: Annotated[list[str], Field(min_length=1, max_length=1000)] | None = Field(
+        None, description="The image's ENTRYPOINT, if it has one, is started with this in place of CMD."
+    )
     start: Line | None = Field(None, description="A shell line that is left running in the template.")
     ready: Line | None = Field(None, description="A shell line, tried until it succeeds. Without `start`, CMD is run.")
     ready_timeout: Finite = Field(300, gt=0, le=86400)
@@ -61,7 +68,14 @@ class Options(Request):
     network: Network | bool | None = Field(None, description="For RUN and `start`. On if the server's is.")
     programs: Programs = None
     no_cache: bool = False
+    cached: bool = Field(False, description="It can be made again, so the server may drop it when it has too many.")
     login: Login | None = None
+
+    @model_validator(mode="after")
+    def _starts_one(self) -> Self:
+        if self.command and self.start:
+            raise ValueError("give command or start, not both")
+        return self
 
 
 class Pull(Options):

@@ -1,6 +1,6 @@
 """What a grader is, and what it finds."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -30,22 +30,29 @@ class Grader(Request):
     paths: list[GuestPath] = Field(default_factory=list, max_length=1000, description="Copied from the node.")
     base: str | None = Field(None, description="The ancestor to copy them into: the tree's origin unless given.")
     exclude: list[GuestPath] = Field(default_factory=list, max_length=1000, description="More globs to leave out.")
+    ports: list[Annotated[int, Field(ge=1, le=65535)]] = Field(
+        default_factory=list, max_length=64, description="TCP ports of localhost that lead to a fork of the node."
+    )
     reward_file: GuestPath | list[GuestPath] | None = Field(None, description="The first that exists is read.")
     name: Name = Field("reward", description="The score's name. Only `reward` sets the node's reward.")
+    combine: Literal["mean", "min"] | None = Field(None, description="Makes the score of several, if none is `name`.")
     timeout: Timeout = 600
     cwd: str | None = None
     env: Environment | None = None
     user: str | None = None
+    bashrc: bool = Field(False, description="Run in the environment that the template's, or `base`'s, ~/.bashrc gives.")
     record: bool = Field(True, description="Store the scores on the node.")
 
     @model_validator(mode="after")
     def _fits_the_mode(self) -> Self:
-        if self.mode == "clean" and not self.paths:
-            raise ValueError("clean mode needs `paths`: the files and folders to take from the node")
-        if self.mode == "fork" and (self.paths or self.base or self.exclude):
-            raise ValueError('`paths`, `base` and `exclude` apply only with mode="clean"')
+        if self.mode == "clean" and not (self.paths or self.ports):
+            raise ValueError("clean mode needs `paths`, the files and folders to take from the node, or `ports`")
+        if self.mode == "fork" and (self.paths or self.ports or self.base or self.exclude):
+            raise ValueError('`paths`, `ports`, `base` and `exclude` apply only with mode="clean"')
         if self.session and (self.cwd or self.env or self.user or not isinstance(self.run, str)):
             raise ValueError("a session has its own `cwd`, `env` and `user`, and takes `run` as text")
+        if self.session and self.bashrc:
+            raise ValueError("a session has its own environment, so `bashrc` does not apply to it")
         return self
 
     @property

@@ -92,25 +92,31 @@ class Node(Handle, NodeRecord):
         session: Literal["shell", "python"] | None = None,
         mode: Literal["fork", "clean"] = "fork",
         paths: Sequence[str] | None = None,
+        ports: Sequence[int] = (),
         base: "Node | str | None" = None,
         exclude: Sequence[str] | None = None,
         reward_file: str | Sequence[str] | None = None,
         name: str = "reward",
+        combine: Literal["mean", "min"] | None = None,
         timeout: float | None = None,
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | None = None,
+        bashrc: bool = False,
         record: bool = True,
     ) -> Grade:
         """Write `files` and run a grader in a VM that is then thrown away.
 
         That VM is a fork of this node or, in clean mode, of `base` with only `paths` copied in from this node.
+        There, each of `ports` on localhost leads to that port of a fork of this node.
         With `session`, `run` is input to that VM's session, which may have loaded a test runner already.
         The reward is what it writes to `reward_file`; without one, 1 if it exits with 0, and otherwise 0.
+        If that file names several numbers and none is `name`, `combine` makes the reward. All are in `scores`.
         """
         body = given(run=run, files=files and as_files(files), reward_file=reward_file, name=name, record=record)
         body |= given(session=session, mode=mode, paths=paths, base=base and id_of(base), exclude=exclude)
         body |= given(timeout=timeout, cwd=cwd, env=env and dict(env), user=user)
+        body |= given(ports=ports or None, combine=combine, bashrc=bashrc or None)
         grade = Grade(**await self._call("POST", "/grade", body))
         if record:
             self.scores = self.scores | grade.scores

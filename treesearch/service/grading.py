@@ -3,6 +3,8 @@
 import json
 import os
 import posixpath
+import statistics
+from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, suppress
 
 from pydantic import TypeAdapter
@@ -21,6 +23,7 @@ from treesearch.service.transplanting import transplant
 _MAX_REWARD_FILE = 64 << 10
 _MAX_SCORES = 1000
 _SCORES: TypeAdapter[dict[str, float]] = TypeAdapter(dict[Name, Score])
+_COMBINE: dict[str, Callable[[Iterable[float]], float]] = {"mean": statistics.mean, "min": min}
 
 
 @tried_twice
@@ -78,7 +81,11 @@ async def _read_scores(guest: Guest, grader: Grader, seen: Observation) -> dict[
     story = f"It {ending}, and its output ends: {(seen.stdout[-500:] + seen.stderr[-500:])!r}"
     for path in grader.reward_files:
         try:
-            return _parse(await read_small_file(guest, _located(grader, path), _MAX_REWARD_FILE, "root"), grader.name)
+            return _parse(
+                await read_small_file(guest, _located(grader, path), _MAX_REWARD_FILE, "root"),
+                grader.name,
+                grader.combine,
+            )
         except NotFound:
             continue
         except (ValueError, InvalidRequest) as error:
@@ -86,7 +93,7 @@ async def _read_scores(guest: Guest, grader: Grader, seen: Observation) -> dict[
     raise NoReward(f"the grader did not write {' or '.join(grader.reward_files)}. {story}")
 
 
-def _parse(data: bytes | None, name: str) -> dict[str, float]:
+def _parse(data: bytes | None, name: str, combine: str | None = None) -> dict[str, float]:
     if data is None:
         raise ValueError(f"it is over {_MAX_REWARD_FILE >> 10} KiB")
     try:
@@ -104,4 +111,8 @@ def _parse(data: bytes | None, name: str) -> dict[str, float]:
         return {name if key == "reward" else key: score for key, score in scores.items()}
     if len(scores) == 1:
         return scores | {name: next(iter(scores.values()))}
-    raise ValueError(f"it has no score {name!r}; write one, or set `name` to one of {sorted(scores)[:20]}")
+    if scores and combine:
+        return scores | {name: _COMBINE[combine](scores.values())}
+    raise ValueError(
+        f"it has no score {name!r}; write one, give `combine`, or set `name` to one of {sorted(scores)[:20]}"
+    )

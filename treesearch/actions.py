@@ -52,6 +52,8 @@ class Run(Edge):
     stdin: str | None = None
     timeout: Timeout = Field(60, description="Seconds, after which its process group is killed.")
     seed: Seed | None = Field(None, description="Sets TREESEARCH_SEED and PYTHONHASHSEED.")
+    bashrc: bool = Field(False, description="Run it under a bash that has read ~/.bashrc, or `sh` if there is no bash.")
+    merge_stderr: bool = Field(False, description="Put stderr into stdout, in the order written.")
 
 
 class Content(Request):
@@ -122,6 +124,14 @@ class Session(Edge):
     name: Name = Field("main", description="Tells sessions of one kind apart.")
     timeout: Timeout = Field(60, description="Seconds, after which it is interrupted.")
     seed: Seed | None = Field(None, description="Reseeds the session's generators first.")
+    bashrc: bool = Field(False, description="A shell reads ~/.bashrc first, once. Python starts with what that sets.")
+    merge_stderr: bool = Field(False, description="Put a shell's stderr into stdout, in the order written.")
+
+    @model_validator(mode="after")
+    def _mergeable(self) -> Self:
+        if self.merge_stderr and self.session != "shell":
+            raise ValueError("merge_stderr is for commands and shell sessions; in Python, run `os.dup2(1, 2)`")
+        return self
 
 
 class Noop(Edge):

@@ -10,7 +10,7 @@ from envd.protocol import Disconnected, Refused
 from treesearch.actions import MAX_OUTPUT, Action, Noop, Observation, Patch, Run, Sequence, Session, Write
 from treesearch.errors import InvalidRequest
 from treesearch.fields import Finite
-from treesearch.worker import editing, sessions
+from treesearch.worker import editing, sessions, shells
 from treesearch.worker.patches import BadPatch
 
 _GRACE = 30
@@ -32,9 +32,9 @@ class _Outcome(BaseModel, strict=True):
 async def perform(envd: Client, action: Action) -> Observation:
     match action:
         case Run():
-            return await _observe(envd, "run", action.timeout, _command(action))
+            return await _observe(envd, "run", action, _command(action))
         case Session():
-            return await _observe(envd, "session", action.timeout, sessions.arguments(action))
+            return await _observe(envd, "session", action, sessions.arguments(action))
         case Sequence():
             return await _sequence(envd, action)
         case Noop():
@@ -45,7 +45,7 @@ async def perform(envd: Client, action: Action) -> Observation:
 
 def _command(action: Run) -> dict[str, Any]:
     options = action.model_dump(include={"cwd", "env", "user"}, exclude_none=True)
-    options["argv"] = ["/bin/sh", "-c", action.run] if isinstance(action.run, str) else action.run
+    options["argv"] = shells.command_line(action.run, bashrc=action.bashrc, merge_stderr=action.merge_stderr)
     if action.stdin:
         options["stdin"] = action.stdin.encode()
     if action.seed is not None:
@@ -53,14 +53,19 @@ def _command(action: Run) -> dict[str, Any]:
     return options
 
 
-async def _observe(envd: Client, operation: str, timeout: float, arguments: dict[str, Any]) -> Observation:
+async def _observe(envd: Client, operation: str, action: Run | Session, arguments: dict[str, Any]) -> Observation:
     try:
-        reply = await envd.call(operation, timeout + _GRACE, timeout=timeout, limit=MAX_OUTPUT, **arguments)
-        return Observation.of(**dict(_Outcome.model_validate(reply)))
+        reply = await envd.call(
+            operation, action.timeout + _GRACE, timeout=action.timeout, limit=MAX_OUTPUT, **arguments
+        )
+        outcome = _Outcome.model_validate(reply)
     except Refused as error:
         raise InvalidRequest(f"the command could not start: {error}") from error
     except ValidationError as error:
         raise Disconnected("envd's reply is malformed") from error
+    if action.merge_stderr:  # What is left there came from envd, or from a shell that could not parse the line.
+        outcome.stdout, outcome.stderr = outcome.stdout + outcome.stderr, b""
+    return Observation.of(**dict(outcome))
 
 
 async def _edit(envd: Client, action: Write | Patch) -> Observation:

@@ -42,6 +42,9 @@ class Templates:
     def current(self) -> list[Template]:
         return [_template(row) for row in self._db.rows("select * from templates where current order by name")]
 
+    def names(self) -> list[str]:
+        return self._db.values("select name from templates where current order by name")
+
     def listed(self) -> list[Template]:
         return [template for template in self.current() if not template.name.startswith(HIDDEN)]
 

@@ -1,20 +1,22 @@
 """The service's templates: making, listing and removing them."""
 
-import shlex
+import posixpath
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from storage.oci.tars import rooted
 from treesearch.actions import Run
 from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.templates import HIDDEN, Template
-from treesearch.service.building import commands, pulling
+from treesearch.service.building import pulling
 from treesearch.service.building.cache import Cache, digest
 from treesearch.service.building.plan import Log, Stage
 from treesearch.service.building.site import Site
 from treesearch.service.building.stages import Stages, State, enter
+from treesearch.service.building.startup import Startup
 from treesearch.service.context import Context
 from treesearch.service.pruning import Pruning
 from treesearch.templates import FromNode, Options, TemplateRecord
@@ -57,8 +59,8 @@ class Builder:
         self._require_unclaimed(options.name)
         with ExitStack() as resources, pulling.translating():
             site = Site(self._context, self._cache, options, log, resources)
-            await self._finish(site, await Stages(site, stages, context).build(len(stages) - 1), metadata or {})
-        return self.get(options.name)
+            state = await Stages(site, stages, context).build(len(stages) - 1)
+            return await self._finish(site, state, metadata or {})
 
     async def from_node(self, request: FromNode, metadata: dict[str, Any] | None = None) -> TemplateRecord:
         """The node as it is, running processes included. It shares the node's layers, and outlives its tree."""
@@ -67,7 +69,7 @@ class Builder:
         async with self._lineage.writing():
             manifest = self._lineage.nodes.manifest(request.node)
             inherited = self._templates.under(self._lineage.nodes.place(request.node).tree).metadata
-            known = inherited | {"source": f"node {request.node}", "metadata": metadata or {}}
+            known = inherited | {"source": f"node {request.node}", "metadata": metadata or {}, "cached": False}
             known |= request.model_dump(include={"programs"}, exclude_none=True)
             self._templates.add(request.name, request.node, manifest, [], metadata=known)
             return self.get(request.name)
@@ -96,29 +98,30 @@ class Builder:
         if self._lineage.sandboxes.snapshots.find(name):
             raise Conflict(f"{name!r} is the name of a snapshot; choose another")
 
-    async def _finish(self, site: Site, state: State, metadata: dict[str, Any]) -> None:
-        options, config, worker = site.options, state.config, self._context.worker
-        start, ready = options.start, options.ready
-        if not (start or ready):
-            start, ready = state.warming.get("start"), state.warming.get("ready")
-        command: str | list[str] | None = start
-        if ready and not start and (command := config.entrypoint + config.cmd):
-            start = shlex.join(command)
-        known = config.model_dump() | {"source": state.source, "start": start, "ready": ready, "metadata": metadata}
-        known["programs"] = options.programs
+    async def _finish(self, site: Site, state: State, metadata: dict[str, Any]) -> TemplateRecord:
+        options, config = site.options, state.config
+        config.env = config.env | options.env
+        if options.workdir:
+            config.workdir = rooted(posixpath.join(config.workdir or "/", options.workdir))
+        chosen = Startup(options.start, options.ready, options.command)
+        startup = chosen if chosen != Startup() else state.startup
+        known = config.model_dump() | {"source": state.source, "start": startup.line(config), "ready": startup.ready}
+        known |= {"metadata": metadata, "programs": options.programs}
+        known |= {name: value for name, value in (("command", startup.command), ("cached", options.cached)) if value}
         version = digest(state.node, (await site.bare(state.shape)).state, known)
-        if not options.no_cache and (found := self._templates.find(options.name)) and found.version == version:
-            return site.log(f"{options.name} is up to date")
-        async with site.guest(state.node, state.shape, online=bool(command or ready)) as guest:
-            await enter(guest, config)
-            await guest.call("configure", env=config.env, cwd=config.workdir, user=config.user)
-            if command or ready:
-                site.log(f"Starting {start}" if start else f"Waiting for {ready}")
-                await commands.warm(guest, command, ready, options.ready_timeout, site.log)
-            site.log(f"Saving {options.name}")
-            await guest.run(_WARM_UP)
-            await worker.settle(guest.vm)
-            await finish(self._save(guest.vm, options.name, version, known))
+        async with self._cache.turn(options.name, version):
+            if not options.no_cache and (found := self._templates.find(options.name)) and found.version == version:
+                site.log(f"{options.name} is up to date")
+                return _record(found)
+            async with site.guest(state.node, state.shape, online=startup != Startup()) as guest:
+                await enter(guest, config)
+                await guest.call("configure", env=config.env, cwd=config.workdir, user=config.user)
+                await startup.run(guest, config, options.ready_timeout, site.log)
+                site.log(f"Saving {options.name}")
+                await guest.run(_WARM_UP)
+                await self._context.worker.settle(guest.vm)
+                await finish(self._save(guest.vm, options.name, version, known))
+            return self.get(options.name)
 
     async def _save(self, vm: str, name: str, version: str, known: dict[str, Any]) -> None:
         capture = await self._context.worker.capture(vm, resume=False)

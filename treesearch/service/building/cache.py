@@ -27,10 +27,14 @@ class Cache:
         self._context, self._lineage = context, context.lineage
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
+    def turn(self, *what: object) -> asyncio.Lock:
+        """Builds that need the same thing take turns, so the first makes it and the others find it."""
+        return self._locks.setdefault(digest(*what), asyncio.Lock())
+
     async def bare(self, shape: Shape) -> Template:
         templates = self._lineage.templates
         name, version = f"{HIDDEN}{shape.vcpus}-{shape.memory_mib}-{shape.disk_mib}", templates.get("base").version
-        async with self._locks.setdefault(name, asyncio.Lock()):
+        async with self.turn(name):
             if not (found := templates.find(name)) or found.version != version:
                 capture = await self._context.worker.bare(shape)
                 await self.commit(capture, lambda: templates.add(name, version, capture.manifest, capture.blobs, False))
@@ -60,7 +64,7 @@ class Cache:
         """The node that `what` leads to, kept from prunes by `held`, and whether it was there already."""
         nodes, key = self._lineage.nodes, digest(parent, what)
         place = nodes.place(parent)
-        async with self._locks.setdefault(key, asyncio.Lock()):
+        async with self.turn(key):
             if not afresh and (earlier := self.find(parent, what, held)):
                 return earlier, True
             capture, made = await make(), []

@@ -3,10 +3,13 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 from treesearch.actions import Run
-from treesearch.errors import BuildFailed
+from treesearch.errors import BuildFailed, Forbidden, InvalidRequest, NotFound
+from treesearch.service.building.entrypoint import Watch
 from treesearch.service.building.plan import Log
 from treesearch.service.context import Guest
 from treesearch.service.replies import Output, Started, checked
@@ -22,6 +25,7 @@ class Process:
         self._guest, self._log = guest, log
         self._last: deque[str] = deque(maxlen=20)
         self._partial, self._logged = b"", 0
+        self._following: asyncio.Task[int] | None = None
 
     @property
     def ending(self) -> str:
@@ -30,13 +34,32 @@ class Process:
 
     async def start(self, command: str | list[str], **options: Any) -> None:
         argv = ["/bin/sh", "-c", command] if isinstance(command, str) else command
-        self._pid = checked(Started, await self._guest.call("start", argv=argv, **options)).pid
+        self.pid = checked(Started, await self._guest.call("start", argv=argv, **options)).pid
+
+    @property
+    def status(self) -> int | None:
+        """Of one that was `started`, once it has exited."""
+        return self._following.result() if self._following and self._following.done() else None
+
+    @asynccontextmanager
+    async def started(self, command: str | list[str]) -> AsyncIterator[None]:
+        """Its output is logged until the block ends, and it runs on."""
+        try:
+            await self.start(command, tag="start")
+        except (NotFound, Forbidden, InvalidRequest) as error:
+            raise BuildFailed(f"the start command or entrypoint cannot run: {error}") from error
+        self._following = asyncio.create_task(self.follow())
+        try:
+            yield
+        finally:
+            self._following.cancel()
+            await asyncio.gather(self._following, return_exceptions=True)
 
     async def follow(self) -> int:
         """Log its output until it exits."""
         offset = 0
         while True:
-            reply = checked(Output, await self._guest.call("output", None, pid=self._pid, offset=offset))
+            reply = checked(Output, await self._guest.call("output", None, pid=self.pid, offset=offset))
             *lines, self._partial = (self._partial + b"".join(data for _, data in reply.chunks)).split(b"\n")
             if self._partial and (reply.exit_code is not None or len(self._partial) > _LONGEST_LINE):
                 lines, self._partial = [*lines, self._partial], b""
@@ -72,16 +95,12 @@ async def run(guest: Guest, command: str | list[str], timeout: float, hint: str,
 
 async def warm(guest: Guest, start: str | list[str] | None, ready: str | None, patience: float, log: Log) -> None:
     """The start command may stay in the foreground, or exit with 0 and leave a daemon."""
-    process, following = Process(guest, log), None
-    if start:
-        await process.start(start, tag="start")
-        following = asyncio.create_task(process.follow())
-    give_up = time.monotonic() + patience
-    try:
+    process, give_up = Process(guest, log), time.monotonic() + patience
+    async with process.started(start) if start else nullcontext():
         while True:
             seen = await guest.run(Run(run=ready or ["true"], timeout=max(give_up - time.monotonic(), 1)))
-            if following and following.done() and (status := following.result()):
-                raise BuildFailed(f"the start command exited with status {status}{process.ending}")
+            if process.status:
+                raise BuildFailed(f"the start command exited with status {process.status}{process.ending}")
             if not (ready and seen.exit_code):
                 return
             if time.monotonic() > give_up:
@@ -91,7 +110,21 @@ async def warm(guest: Guest, start: str | list[str] | None, ready: str | None, p
                     f"mend it or raise `ready_timeout`\n  {said}{process.ending}".rstrip()
                 )
             await asyncio.sleep(_PROBE_PAUSE)
-    finally:
-        if following:
-            following.cancel()
-            await asyncio.gather(following, return_exceptions=True)
+
+
+async def hand_over(guest: Guest, entrypoint: list[str], command: list[str], patience: float, log: Log) -> None:
+    """Start the entrypoint, and wait for its set-up to end. Running out of patience is no failure."""
+    process, give_up = Process(guest, log), time.monotonic() + patience
+    async with process.started(entrypoint + command):
+        watch, outcome = Watch(guest, process.pid, command), None
+        while not outcome:
+            outcome = await watch.outcome()
+            await asyncio.sleep(_PROBE_PAUSE)
+            if process.status:
+                what = "entrypoint" if entrypoint else "command"
+                raise BuildFailed(f"the {what} exited with status {process.status}{process.ending}")
+            if process.status == 0:
+                outcome = "It has exited with status 0"
+            elif not outcome and time.monotonic() > give_up:
+                outcome = f"The entrypoint is still busy after {patience:g} s; give `ready` to say what to wait for"
+        log(outcome)

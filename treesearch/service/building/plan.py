@@ -77,7 +77,7 @@ class Later:
 
 @dataclass(frozen=True)
 class Image:
-    """Never taken for a template's name. With an `archive`, the reference chooses among the images in it."""
+    """Never a stage. With an `archive`, the reference chooses among the images in it."""
 
     reference: str | None
     archive: Path | None = None

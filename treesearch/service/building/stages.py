@@ -4,11 +4,11 @@ import posixpath
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from storage.oci.tars import reading, rooted
 from treesearch.errors import BuildFailed, InvalidRequest, NotFound, TreesearchError
-from treesearch.service.building import commands, pulling
+from treesearch.service.building import commands, pulling, standins
 from treesearch.service.building.copying import Files, copy_in, copy_out
 from treesearch.service.building.plan import (
     Arg,
@@ -25,6 +25,7 @@ from treesearch.service.building.plan import (
     Workdir,
 )
 from treesearch.service.building.site import Site
+from treesearch.service.building.startup import Startup
 from treesearch.service.context import Guest
 from treesearch.service.replies import checked
 from treesearch.templates import Config
@@ -46,8 +47,8 @@ class State:
     shape: Shape
     config: Config
     source: str
-    warming: dict[str, Any] = field(default_factory=dict)
-    """The `start` and `ready` of the template that it began with."""
+    startup: Startup = field(default_factory=Startup)
+    """That of the template that it began with."""
     args: dict[str, str] = field(default_factory=dict)
     has_cmd: bool = False
 
@@ -84,11 +85,13 @@ class Stages:
                     return replace(earlier, config=earlier.config.model_copy(deep=True), has_cmd=False)
             if base == "scratch":
                 return State(await site.blank(shape := site.shape(Shape())), shape, Config(), base)
-            if not base.startswith(".") and (template := site.context.lineage.templates.find(base)):
-                shape, known = site.shape(template.manifest.shape), template.metadata
-                warming = {name: known.get(name) for name in ("start", "ready")}
-                return State(await site.of_template(template, shape), shape, Config(**known), base, warming)
         image = Image(base) if isinstance(base, str) else base
+        if template := standins.find(site.context.lineage.templates, base, site.options.name):
+            if template.name != base:
+                site.log(f"The template {template.name} stands in for this image")
+            shape, known = site.shape(template.manifest.shape), template.metadata
+            startup = Startup(known.get("start"), known.get("ready"), known.get("command"))
+            return State(await site.of_template(template, shape), shape, Config(**known), template.name, startup)
         return State(*await pulling.pull(site, image, takes_login))
 
     def _is_called(self, index: int, name: str | Image) -> bool:

@@ -1,0 +1,37 @@
+"""What a template has running."""
+
+import shlex
+from dataclasses import dataclass
+
+from treesearch.service.building import commands
+from treesearch.service.building.plan import Log
+from treesearch.service.context import Guest
+from treesearch.templates import Config
+
+
+@dataclass(frozen=True)
+class Startup:
+    """The options of these names. A build that gives none of them has those of the template that it began with."""
+
+    start: str | None = None
+    ready: str | None = None
+    command: list[str] | None = None
+
+    def line(self, config: Config) -> str | None:
+        """What is started, as a shell line."""
+        return shlex.join(argv) if (argv := self._argv(config)) else self.start
+
+    async def run(self, guest: Guest, config: Config, patience: float, log: Log) -> None:
+        if line := self.line(config):
+            log(f"Starting {line}")
+        elif self.ready:
+            log(f"Waiting for {self.ready}")
+        if self.command and not self.ready:
+            await commands.hand_over(guest, config.entrypoint, self.command, patience, log)
+        elif line or self.ready:
+            await commands.warm(guest, self._argv(config) or self.start, self.ready, patience, log)
+
+    def _argv(self, config: Config) -> list[str]:
+        if self.command or (self.ready and not self.start):
+            return config.entrypoint + (self.command or config.cmd)
+        return []

@@ -46,6 +46,7 @@ from treesearch.sdk.local import local
 from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.tree import Tree
+from treesearch.tasks import Task, TaskCheck
 from treesearch.templates import TemplateRecord
 
 __all__ = [
@@ -83,6 +84,8 @@ __all__ = [
     "Size",
     "Snapshot",
     "Spent",
+    "Task",
+    "TaskCheck",
     "TemplateRecord",
     "Timings",
     "TooLarge",

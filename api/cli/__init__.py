@@ -23,6 +23,7 @@ for name in (
     "hosts",
     "verbs",
     "search",
+    "tasks",
     "export",
     "login",
     "sandboxes",

@@ -1,28 +1,24 @@
 """treesearch search"""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import treesearch
 from api.cli.common import ApiKey, DataDir, Monitor, Url, brief
+from api.cli.connect import connected
 from api.cli.growth import growing, say
-from treesearch import Client, Conflict, InvalidRequest, Node, NotFound, Tree, algorithms
-from treesearch.algorithms import Outcome, Score, Search
+from treesearch import Client, InvalidRequest, Node, NotFound, Tree, algorithms
+from treesearch.algorithms import Outcome, Search
 from treesearch.algorithms.chat import ChatPolicy
-from treesearch.locations import default_data_dir
 from treesearch.sdk.handle import given
 from treesearch.tasks import Task
+from treesearch.tasks.released import released_digest
 
 commands = typer.Typer()
-
-_MOST_KEPT = 4000
-"""Characters of the tests' output that a node keeps."""
 
 
 class Algorithm(StrEnum):
@@ -62,48 +58,28 @@ def search(
     monitor: Monitor = None,
 ) -> None:
     """Search for a solution to a task, with a model as the policy. Run it again to go on. Exits 0 if solved."""
-    task = Task(folder)
+    task = Task(folder, network=network, template=template, clean=clean or ())
     policy = ChatPolicy(base_url, model, task.instruction, api_key=model_key, temperature=temperature, timeout=timeout)
-    identity = hashlib.sha256(repr((task.digest(), model, algorithm.value, template, clean)).encode()).hexdigest()
+    digest = released_digest(task.folder) or task.digest()
+    identity = hashlib.sha256(repr((digest, model, algorithm.value, template, clean)).encode()).hexdigest()
     name = name or f"{task.folder.name[:100]}-{algorithm}-{identity[:8]}"
 
-    def scorer(node: Node) -> Score:
-        grade = task.grade(node, clean or ())
-        ended = grade.reward >= goal or node.metadata.get("finished", False)
-        said = (grade.observation.stdout + grade.observation.stderr)[-_MOST_KEPT:].replace("\0", "")
-        return Score(grade.reward, ended, scores=grade.scores, metadata={"tests": said} if said else {})
-
     try:
-        with _server(url, api_key, data_dir, monitor=monitor, network=network or None) as client:
+        with connected(url, api_key, data_dir, monitor=monitor, network=network or None) as client:
             tree = _open(client, name, identity, task, template)
-            tree.update(budget=given(nodes=nodes, depth=depth, seconds=seconds, cost=tokens), network=network)
+            tree.update(budget=given(nodes=nodes, depth=depth, seconds=seconds, cost=tokens), network=task.network)
             if tree.root.reward is None:  # A broken grader shows before any token is spent.
-                tree.root.update(reward=task.grade(tree.root, clean or ()).reward)
+                tree.root.update(reward=task.baseline(tree).reward)
             if (tree.root.reward or 0) >= goal:
                 return say("The task's tests pass already, so there is nothing to search for.")
             with growing(tree.root, _label) as show:
-                ours = Search(tree, policy, scorer, parallel=parallel, goal=goal, on_node=show)
+                ours = Search(tree, policy, partial(task.scorer, goal=goal), parallel=parallel, goal=goal, on_node=show)
                 outcome = _run(algorithm, ours, width, depth)
             _report(tree, outcome)
     except KeyboardInterrupt:
         say(f"\nStopped. The tree {name} is kept; run the same command to go on.")
         raise typer.Exit(130) from None
     raise typer.Exit(0 if outcome.reason == "goal" else 1)
-
-
-@contextmanager
-def _server(url: str | None, api_key: str | None, data_dir: Path | None, **settings: object) -> Iterator[Client]:
-    """The one named, or else the data directory's: the one that is running, or a new one."""
-    folder = (data_dir or default_data_dir()).expanduser()
-    with ExitStack() as stack:
-        try:
-            client = stack.enter_context(Client(url, api_key) if url else treesearch.local(folder, **settings))
-        except Conflict:
-            if not (folder / "url").exists():
-                raise
-            key = api_key or ((folder / "api-key").read_text("utf-8-sig") if (folder / "api-key").exists() else None)
-            client = stack.enter_context(Client((folder / "url").read_text(), key))
-        yield client
 
 
 def _open(client: Client, name: str, identity: str, task: Task, template: str | None) -> Tree:

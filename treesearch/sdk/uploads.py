@@ -43,7 +43,7 @@ def pieces(file: IO[bytes]) -> Iterator[bytes]:
 
 def packed(folder: Path, ignored: Ignored | None = None) -> Iterator[bytes]:
     """A tar of a folder's files, folders and links. No link is followed."""
-    for name, status in _walk(folder, "", ignored or Ignored()):
+    for name, status in walk(folder, "", ignored or Ignored()):
         member = tarfile.TarInfo(name)
         member.mode, member.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
         if stat.S_ISDIR(status.st_mode):
@@ -63,7 +63,7 @@ def packed(folder: Path, ignored: Ignored | None = None) -> Iterator[bytes]:
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def _walk(root: Path, below: str, ignored: Ignored) -> Iterator[tuple[str, os.stat_result]]:
+def walk(root: Path, below: str, ignored: Ignored) -> Iterator[tuple[str, os.stat_result]]:
     try:
         entries = sorted(os.scandir(root / below), key=lambda entry: entry.name)
     except OSError as error:
@@ -74,4 +74,4 @@ def _walk(root: Path, below: str, ignored: Ignored) -> Iterator[tuple[str, os.st
         if kept := (name := posixpath.join(below, entry.name)) not in ignored:
             yield name, entry.stat(follow_symlinks=False)
         if entry.is_dir(follow_symlinks=False) and (kept or ignored.has_exceptions):
-            yield from _walk(root, name, ignored)
+            yield from walk(root, name, ignored)

@@ -1,0 +1,79 @@
+"""treesearch task check"""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from threading import Event
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from api.cli.common import ApiKey, DataDir, Monitor, Url, brief, plain, show
+from api.cli.connect import connected
+from treesearch import Cancelled, InvalidRequest, Task, TaskCheck
+
+commands = typer.Typer()
+task = typer.Typer(help="Work with tasks in Harbor's layout.", no_args_is_help=True)
+commands.add_typer(task, name="task")
+
+
+@task.command()
+def check(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A task, or a folder of them.")],
+    jobs: Annotated[int, typer.Option(min=1, max=256, help="Tasks to check at once.")] = 1,
+    network: Annotated[bool, typer.Option("--network", help="Give each task the network that it asks for.")] = False,
+    template: Annotated[str | None, typer.Option(help="Use this in place of each task's environment.")] = None,
+    clean: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Grade in a fresh machine that gets only these paths.")
+    ] = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+    monitor: Monitor = None,
+) -> None:
+    """Check that each task's tests fail untouched, and pass after its solution. Exits 0 if all are ok."""
+    folders, found, stopping = Task.find(path), dict[Path, TaskCheck](), Event()
+    names, errors = _names(folders), Console(stderr=True, highlight=False, soft_wrap=True)
+    columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    progress = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)
+    bar = progress.add_task("", total=len(folders))
+
+    def check_one(folder: Path) -> None:
+        def log(line: str) -> None:
+            if stopping.is_set():
+                raise Cancelled("stopped")
+            progress.update(bar, description=plain(brief(f"{names[folder]}: {line}")).plain)
+
+        try:
+            result = Task(folder, network=network, template=template, clean=clean or ()).check(client, log)
+        except InvalidRequest as error:
+            result = TaskCheck(task="", verdict="unsupported", reason=error.message)
+        if not stopping.is_set():
+            found[folder] = result.model_copy(update={"task": names[folder]})
+            progress.advance(bar)
+            errors.print(plain(f"{len(found)}/{len(folders)} {names[folder]}: {result.verdict}"))
+
+    with connected(url, api_key, data_dir, monitor=monitor, network=network or None) as client:
+        client.server()  # A wrong address or key is no verdict on any task.
+        with progress, ThreadPoolExecutor(jobs) as pool:
+            try:
+                for done in as_completed([pool.submit(check_one, folder) for folder in folders]):
+                    done.result()
+            except KeyboardInterrupt:
+                errors.print("Stopping, once the steps that are running have ended.")
+            finally:
+                stopping.set()
+                pool.shutdown(cancel_futures=True)
+    results = [found[folder] for folder in folders if folder in found]
+    show(results, ("task", "verdict", "reason"), ((each.task, each.verdict, each.reason) for each in results))
+    counts = Counter(each.verdict for each in results)
+    errors.print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+    raise typer.Exit(130 if len(results) < len(folders) else 0 if set(counts) == {"ok"} else 1)
+
+
+def _names(folders: list[Path]) -> dict[Path, str]:
+    """The whole path, where two have one name."""
+    uses = Counter(folder.name for folder in folders)
+    return {folder: folder.name if uses[folder.name] == 1 else str(folder) for folder in folders}

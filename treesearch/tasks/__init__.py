@@ -1,0 +1,5 @@
+"""Tasks in Harbor's layout."""
+
+from treesearch.tasks.task import Task, TaskCheck
+
+__all__ = ["Task", "TaskCheck"]

@@ -1,0 +1,133 @@
+"""A task's environment as a template, for `Task` and for the Harbor adapter."""
+
+import hashlib
+import math
+import os
+import re
+import shlex
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from treesearch.errors import InvalidRequest
+from treesearch.sdk.dockerignore import Ignored
+from treesearch.sdk.handle import given
+from treesearch.sdk.uploads import opened, read_text, walk
+from treesearch.tasks.config import EnvironmentTable, variables
+from treesearch.templates import TemplateRecord
+
+LONGEST = 86400
+"""Seconds that anything may run for."""
+_MEMORY_MIB = 2048
+"""A container with no limit has its host's memory, but a VM needs a number."""
+_DISK_MIB = 8192
+_LEAST_MEMORY_MIB = 256
+"""A container's limit does not count the kernel."""
+_MOST = {"cpus": 32, "memory_mb": 1 << 20, "storage_mb": 1 << 20}
+
+
+@dataclass(frozen=True)
+class TaskEnvironment:
+    folder: Path
+    table: EnvironmentTable
+    network: bool | None
+    """For the build. None is the server's setting."""
+    user: str | None = None
+    prefer_dockerfile: bool = False
+
+    @property
+    def unsupported(self) -> list[str]:
+        """What no template can give."""
+        table = self.table
+        problems = {
+            "environment/docker-compose.yaml needs Docker Compose, and a node is one machine": self._has_compose,
+            'os = "windows", and guests run Linux': table.os == "windows",
+            f"gpus = {table.gpus}, and guests have no GPU": table.gpus,
+            "it asks for a tpu, and guests have none": table.tpu,
+        }
+        for name, most in _MOST.items():
+            problems[f"{name} is over {most}, the most that a guest has"] = (getattr(table, name) or 0) > most
+        return [problem for problem, found in problems.items() if found]
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for environments that give the same template, wherever they are."""
+        digest = hashlib.sha256(repr((self._dockerfile(), self._options([]))).encode())
+        for name, status in walk(self.folder, "", self._ignored) if self._has_context else ():
+            content = b""
+            if stat.S_ISLNK(status.st_mode):
+                content = os.fsencode(os.readlink(self.folder / name))
+            elif stat.S_ISREG(status.st_mode):
+                with opened(self.folder / name) as file:
+                    content = hashlib.file_digest(file, "sha256").digest()
+            # Of the permissions, git keeps only whether the owner may run it.
+            digest.update(repr((name, stat.S_IFMT(status.st_mode), status.st_mode & 0o100, content)).encode())
+        return digest.hexdigest()
+
+    @contextmanager
+    def build_arguments(self, templates: Iterable[TemplateRecord]) -> Iterator[dict[str, Any]]:
+        """For `client.build`, given the server's templates."""
+        text = self._dockerfile()
+        named = {word for line in re.findall(r"(?im)^\s*FROM\s.*", text) for word in line.split()}
+        options = self._options([template for template in templates if template.name in named])
+        with TemporaryDirectory() as scratch:
+            recipe = self.folder / "Dockerfile"
+            if not self._builds:
+                (recipe := Path(scratch, "Dockerfile")).write_text(text)
+                Path(f"{recipe}.dockerignore").touch()
+            context = self.folder if self._has_context else scratch
+            yield options | {"context": context, "dockerfile": recipe, "name": f"task-{self.digest[:16]}"}
+
+    @property
+    def _has_compose(self) -> bool:
+        return (self.folder / "docker-compose.yaml").exists()
+
+    @property
+    def _builds(self) -> bool:
+        return (self.folder / "Dockerfile").is_file() and (self.prefer_dockerfile or not self.table.docker_image)
+
+    @property
+    def _uploads(self) -> bool:
+        """Harbor puts the folder's files in a prebuilt image's working folder, unless they are what it was built of."""
+        if not self.table.docker_image or self._has_compose or (self.folder / "Dockerfile").exists():
+            return False
+        return self.folder.is_dir() and any(self.folder.iterdir())
+
+    @property
+    def _has_context(self) -> bool:
+        return self._builds or self._uploads
+
+    @property
+    def _ignored(self) -> Ignored:
+        lists = [self.folder / "Dockerfile.dockerignore", self.folder / ".dockerignore"] if self._builds else []
+        return Ignored(next((read_text(path) for path in lists if path.is_file()), ""))
+
+    def _dockerfile(self) -> str:
+        if self._builds:
+            return read_text(self.folder / "Dockerfile")
+        text = f"FROM {self.table.docker_image or 'base'}\n"
+        if self._uploads:
+            if re.search(r"""[\n"$\\]""", target := self.table.workdir or "."):
+                raise InvalidRequest(f"files cannot be copied to the workdir {target!r}; choose a plainer name")
+            text += f'COPY [".", "{target.rstrip("/")}/"]\n'
+        return text
+
+    def _options(self, bases: list[TemplateRecord]) -> dict[str, Any]:
+        table, check = self.table, self.table.healthcheck
+        cpus, memory, disk = (min(getattr(table, name) or 0, most) for name, most in _MOST.items())
+        memory = memory or max([_MEMORY_MIB, *(base.memory_mib for base in bases)])
+        # Disks are sparse and cannot shrink, so storage_mb is a least size.
+        disk = disk if disk > max([_DISK_MIB, *(base.disk_mib for base in bases)]) else None
+        options = given(vcpus=math.ceil(cpus) or None, memory_mib=max(memory, _LEAST_MEMORY_MIB), disk_mib=disk)
+        options |= given(env=dict(sorted(variables(table.env).items())), workdir=table.workdir, network=self.network)
+        options |= given(timeout=min(max(table.build_timeout_sec, 3600), LONGEST))
+        if check:
+            patience = check.start_period_sec + max(check.retries, 1) * (check.interval_sec + check.timeout_sec)
+            options["ready"] = shlex.join(["bash", "-c", check.command])
+            options["ready_timeout"] = min(max(patience, 1), LONGEST)
+        return options | {"command": ["sh", "-c", "sleep infinity"], "cached": True}

@@ -1,0 +1,250 @@
+"""A task folder in Harbor's layout."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from treesearch.actions import Observation
+from treesearch.algorithms.search import Score
+from treesearch.errors import BuildFailed, Conflict, InvalidRequest, NotFound, TreesearchError, Unreachable
+from treesearch.fields import Record
+from treesearch.grading import Grade, NoReward
+from treesearch.sdk.client import Client, PathLike
+from treesearch.sdk.node import Node
+from treesearch.sdk.tree import Tree
+from treesearch.sdk.uploads import read_text
+from treesearch.tasks.config import NetworkSetting, TaskConfig, unfilled
+from treesearch.tasks.environment import TaskEnvironment
+from treesearch.tasks.files import guest_files, inside
+from treesearch.tasks.missing import REPORTING
+from treesearch.tasks.verifier import Verifier, explain, solution_settings
+
+Log = Callable[[str], object]
+Finding = Literal["ok", "passes_unsolved", "fails_solved", "unsupported"]
+
+_CANARY = re.compile(r"\A(?:[^\S\n]*(?:<!--.*canary.*-->|#.*canary.*)[^\S\n]*(?:\n|\Z))+", re.I)
+_MARKS = "task.toml", "instruction.md", "tests/test.sh"
+_MOST_KEPT = 4000
+"""Characters of the tests' output that a node keeps."""
+_OFFLINE = "The task would have a network under Harbor, and was tried without one; --network allows it."
+
+
+class TaskCheck(Record):
+    """What `Task.check` found. `reason` is empty if the verdict is `ok`."""
+
+    task: str
+    verdict: Finding
+    reason: str = ""
+
+
+class Task:
+    """A folder in Harbor's layout, as a template, a tree and a scorer.
+
+    `network` lets it have the network that it asks for. `template` stands in for its environment. With `clean` or
+    `ports`, its tests run in a fresh machine that gets only those paths of a node, and reaches only those ports.
+    """
+
+    name: str
+    folder: Path
+    instruction: str
+    network: NetworkSetting
+    """What its trees get."""
+    offline: bool
+    """It would have a network under Harbor, and is tried without."""
+    unsupported: list[str]
+    """What it asks for and cannot have."""
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        network: bool = False,
+        template: str | None = None,
+        clean: Sequence[str] = (),
+        ports: Sequence[int] = (),
+    ) -> None:
+        self.folder = folder = _folder(path)
+        self.name, self._template = folder.name, template
+        self._config = config = TaskConfig.read(inside(folder, folder / "task.toml"))
+        if not (folder / "environment" / "Dockerfile").is_file():
+            inside(folder, folder / "environment")
+        self._environment = TaskEnvironment(folder / "environment", config.environment, network, config.agent.user)
+        self.network = config.networks[0] if network else False
+        self.offline = any(config.networks) and not network
+        self.unsupported = list(self._problems(network))
+        self._absent = [name for name in _MARKS[1:] if not inside(folder, folder / name).is_file()]
+        if self._absent and not self.unsupported:  # A task of several steps, for one, keeps them elsewhere.
+            raise InvalidRequest(f"{path} has no {self._absent[0]}, so it is not a task in Harbor's layout")
+        text = "" if "instruction.md" in self._absent else read_text(folder / "instruction.md")
+        self.instruction = _CANARY.sub("", text).strip()
+        if not (self.instruction or self._absent):
+            raise InvalidRequest(f"{folder}/instruction.md is empty; say there what the model should do")
+        self._verifier = Verifier(folder, config, self.instruction, [clean] if isinstance(clean, str) else clean, ports)
+        if not (self._absent or "/tests/test.sh" in self._verifier.files):
+            raise InvalidRequest(f"{folder}/tests/.harborignore leaves out test.sh; remove that rule")
+
+    def __repr__(self) -> str:
+        return f"Task({str(self.folder)!r})"
+
+    @staticmethod
+    def find(path: PathLike) -> list[Path]:
+        """The task at `path`, or else every task under it, sorted."""
+        found, seen = list[Path](), set[str]()
+        for folder, below, _ in os.walk(_folder(path), followlinks=True):
+            below[:] = sorted(name for name in below if not name.startswith("."))
+            if (real := os.path.realpath(folder)) in seen:
+                below.clear()
+            elif any(os.path.isfile(os.path.join(folder, mark)) for mark in _MARKS):
+                found.append(Path(folder))
+                below.clear()
+            seen.add(real)
+        if not found:
+            raise InvalidRequest(f"{path} holds no task: a task is a folder with instruction.md and tests/test.sh")
+        return sorted(found)
+
+    def digest(self) -> str:
+        """Changes with anything that decides its rewards."""
+        environment, verifier = self._template or self._environment.digest, self._verifier
+        everything = self.instruction, environment, self.network, verifier.files, verifier.options
+        return hashlib.sha256(repr(everything).encode()).hexdigest()
+
+    def template(self, client: Client, on_log: Log | None = None) -> str:
+        """The name of its template, which is made on first use. Tasks with the same environment share it."""
+        if self._absent:
+            raise InvalidRequest(f"{self.name} cannot be run: {'; '.join(self.unsupported)}")
+        if self._template:
+            return self._template
+        with self._noting_offline(), self._environment.build_arguments(client.templates()) as arguments:
+            return client.build(**arguments, on_log=on_log).name
+
+    def tree(
+        self,
+        client: Client,
+        name: str | None = None,
+        *,
+        budget: dict[str, float] | None = None,
+        metadata: dict[str, Any] | None = None,
+        on_log: Log | None = None,
+    ) -> Tree:
+        """Open the tree of that name, or make it from the task's template."""
+        ours = {"instruction": self.instruction, "task": self.name, "task_digest": self.digest()}
+        with suppress(NotFound):
+            if name and (tree := client.get_tree(name)):
+                if tree.metadata.get("task_digest", ours["task_digest"]) != ours["task_digest"]:
+                    raise Conflict(f"the tree {name!r} is of another task, or of this one before a change; rename it")
+                return tree.update(budget=budget, network=self.network, metadata=metadata)
+
+        def make() -> Tree:
+            template = self.template(client, on_log)
+            return client.tree(name, template, budget=budget, network=self.network, metadata=ours | (metadata or {}))
+
+        try:
+            return make()
+        except NotFound:  # Other tasks may have pushed the new template out of the cache.
+            return make()
+
+    def baseline(self, tree: Tree) -> Grade:
+        """Grade the untouched task. Raises `NoReward` if its tests cannot run, even though they write a 0."""
+        with self._noting_offline():
+            return self._verifier.baseline(tree.node(tree.origin))
+
+    def grade(self, node: Node, clean: Sequence[str] = ()) -> Grade:
+        """Run its tests on a node, and record nothing. `clean` takes the place of the task's own."""
+        with self._noting_offline():
+            return self._verifier.grade(node, clean)
+
+    def scorer(self, node: Node, goal: float = 1) -> Score:
+        """For a `Search`. A path ends at the goal, or where the policy has finished."""
+        grade = self.grade(node)
+        ended = grade.reward >= goal or bool(node.metadata.get("finished"))
+        said = (grade.observation.stdout + grade.observation.stderr)[-_MOST_KEPT:].replace("\0", "")
+        return Score(grade.reward, ended, scores=grade.scores, metadata={"tests": said} if said else {})
+
+    def check(self, client: Client, on_log: Log | None = None) -> TaskCheck:
+        """Whether its tests fail on the untouched task and pass after solution/solve.sh. It leaves no tree."""
+        if self.unsupported:
+            return TaskCheck(task=self.name, verdict="unsupported", reason="; ".join(self.unsupported))
+        try:
+            verdict, reason = self._check(client, on_log or (lambda line: None))
+        except TreesearchError as error:
+            verdict, reason = "unsupported", error.message
+        if self.offline and verdict != "ok" and _OFFLINE not in reason:
+            reason = f"{reason.rstrip('.')}. {_OFFLINE}"
+        return TaskCheck(task=self.name, verdict=verdict, reason=reason)
+
+    def _check(self, client: Client, log: Log) -> tuple[Finding, str]:
+        if "/solution/solve.sh" not in (files := guest_files(self.folder, "solution")):
+            raise InvalidRequest("it has no solution/solve.sh, so nothing shows that its tests can pass")
+        if problems := unfilled("solution.env", self._config.solution.env):
+            raise InvalidRequest("; ".join(problems))
+        tree = self.tree(client, on_log=log)
+        try:
+            log("Grading it untouched")
+            if (before := self._verifier.run(tree.root, REPORTING)).reward >= 1:
+                return "passes_unsolved", f"the untouched task has reward {before.reward:g}"
+            log("Running its solution")
+            env, seconds = solution_settings(self._config)
+            [written] = tree.root.expand([{"write": files}], user="root")
+            solve = ["bash", "-c", "/solution/solve.sh"]
+            [solved] = written.expand([solve], env=env, timeout=seconds, bashrc=True, merge_stderr=True)
+            seen = solved.observation or Observation()
+            ending = f"timed out after {seconds:g} s" if seen.timed_out else f"exited with {seen.exit_code}"
+            story = f"solve.sh {ending}{_ending(seen.stdout)}"
+            log("Grading it solved")
+            try:
+                after = self._verifier.run(solved, REPORTING)
+            except NoReward as error:
+                return "fails_solved", f"{story}. Then {error}"
+            if after.reward >= 1:
+                return "ok", ""
+            first, still = self._verifier.lacking(before), self._verifier.lacking(after)
+            if reason := explain({name: line for name, line in first.items() if name in still}):
+                return "unsupported", reason
+            said = _ending(after.observation.stdout + after.observation.stderr)
+            return "fails_solved", f"{story}. Then the tests gave {after.reward:g}{said}"
+        finally:
+            with suppress(Unreachable):
+                tree.delete()
+
+    def _problems(self, network: bool) -> Iterator[str]:
+        config, verifier = self._config, self._config.verifier
+        if not self._template:
+            yield from self._environment.unsupported
+            yield from unfilled("environment.env", config.environment.env)
+        yield from unfilled("verifier.env", verifier.env)
+        bundled = any((self.folder / "tests" / name).exists() for name in ("Dockerfile", "docker-compose.yaml"))
+        own_image = verifier.environment is not None or (verifier.environment_mode == "separate" and bundled)
+        for_agent, for_tests = config.networks
+        problems = {
+            "it has [[steps]], and a tree has one instruction and one grader": config.steps,
+            "it gives its agent mcp_servers, and a policy has only a shell": config.environment.mcp_servers,
+            "it gives its agent a skills_dir, which no policy reads": config.environment.skills_dir,
+            "its verifier has an environment of its own, and tests run in the task's": own_image,
+            "it has [[verifier.collect]] commands, which are not run": verifier.collect,
+            "its verifier's network is not its agent's, and a tree has one": network and for_tests != for_agent,
+            "it names the agent's user, which a given template decides": self._template and config.agent.user,
+        }
+        yield from (problem for problem, found in problems.items() if found)
+
+    @contextmanager
+    def _noting_offline(self) -> Iterator[None]:
+        try:
+            yield
+        except (BuildFailed, NoReward) as error:
+            if self.offline:
+                error.args = (f"{error.message.rstrip('.')}. {_OFFLINE}",)
+            raise
+
+
+def _folder(path: PathLike) -> Path:
+    if not os.path.isdir(folder := Path(os.path.realpath(os.path.expanduser(path)))):
+        raise InvalidRequest(f"there is no folder {path}; a task is a folder with instruction.md and tests/test.sh")
+    return folder
+
+
+def _ending(output: str) -> str:
+    return f", with output that ends {output.strip()[-400:]!r}" if output.strip() else ""

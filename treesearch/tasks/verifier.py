@@ -1,0 +1,138 @@
+"""A task's tests as a grader, which tells a zero that was earned from tests that could not run."""
+
+import base64
+import json
+import re
+import shlex
+import statistics
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from treesearch.actions import Observation
+from treesearch.errors import InvalidRequest, NodePruned
+from treesearch.grading import Grade, NoReward
+from treesearch.sdk.node import Node
+from treesearch.sdk.tree import Tree
+from treesearch.tasks.config import TaskConfig, variables
+from treesearch.tasks.environment import LONGEST
+from treesearch.tasks.files import GuestFiles, guest_files
+from treesearch.tasks.missing import REPORTING, missing, not_asked_for
+
+_REWARD_FILES = "/logs/verifier/reward.json", "/logs/verifier/reward.txt"  # In the order that Harbor tries.
+_DID_NOT_START = re.compile(r"the grader did not write [^\n]*?\. It exited with (12[67]),")
+
+
+class CannotRun(NoReward):
+    """The tests wrote a score, but lacked what they need to judge anything."""
+
+
+class Verifier:
+    def __init__(self, folder: Path, config: TaskConfig, instruction: str, clean: Sequence[str], ports: Sequence[int]):
+        self._folder, self._config, self._instruction = folder, config, instruction
+        self.files = guest_files(folder, "tests")
+        self._wants_trajectory = any(b"/logs/agent" in base64.b64decode(file["base64"]) for file in self.files.values())
+        table, exclude = config.verifier, list[str]()
+        if table.environment_mode == "separate" and not clean:
+            clean = ["/logs/artifacts", *(artifact.source for artifact in config.artifacts)]
+            exclude = [pattern for artifact in config.artifacts for pattern in artifact.exclude]
+        self.options: dict[str, Any] = {
+            "paths": list(clean) or None,
+            "exclude": exclude or None,
+            "ports": list(ports),
+            "timeout": min(table.timeout_sec, LONGEST),
+            "env": dict(sorted(variables(table.env).items())) or None,
+            # The template's own user is then the agent's, who should not run the tests.
+            "user": table.user or ("root" if config.agent.user else None),
+        }
+        self._lock, self._broken = threading.Lock(), dict[str, str | None]()
+
+    def grade(self, node: Node, clean: Sequence[str] = ()) -> Grade:
+        """A zero counts only if the tests can run on the untouched task. If so, the agent broke whatever they lack."""
+        if node.parent is None:
+            return self.baseline(node)
+        try:
+            grade = self.run(node, **({"paths": list(clean)} if clean else {}))
+        except NoReward as error:
+            if not ((ended := _DID_NOT_START.match(error.message)) and self._starts(node)):
+                raise
+            seen = Observation(stderr=error.message, exit_code=int(ended[1]))
+            return Grade(reward=0, scores={"reward": 0}, observation=seen)
+        if grade.reward <= 0:
+            self._starts(node)
+        return grade
+
+    def baseline(self, root: Node) -> Grade:
+        grade = self.run(root, REPORTING)
+        if (lacking := self.lacking(grade)) and (solved := self._solved(root)):
+            # What the solution supplies, or does without, is no fault of the tests'.
+            still = missing(_output(solved)) if solved.reward <= grade.reward else {}
+            lacking = {name: line for name, line in lacking.items() if name in still}
+        self._broken[root.tree] = reason = explain(lacking)
+        if reason:
+            raise CannotRun(reason)
+        return grade
+
+    def lacking(self, grade: Grade) -> dict[str, str]:
+        return not_asked_for(missing(_output(grade)), self._instruction) if grade.reward <= 0 else {}
+
+    def run(self, node: Node, line: str = "/tests/test.sh", files: GuestFiles | None = None, **changes: Any) -> Grade:
+        options, sent = self.options | changes, dict[str, Any](self.files | (files or {}))
+        if self._wants_trajectory:
+            [trajectory] = _tree_of(node).export_rows("atif", node=node)
+            sent["/logs/agent/trajectory.json"] = json.dumps(trajectory)
+        options |= {"mode": "clean" if options["paths"] or options["ports"] else "fork", "reward_file": _REWARD_FILES}
+        options |= {"bashrc": True, "record": False}
+        grade = node.grade(["bash", "-c", line], sent, combine="mean", **options)
+        parts = [score for name, score in grade.scores.items() if name != "reward"]
+        if len(parts) > 1 and not all(0 <= part <= 1 for part in parts) and grade.reward == statistics.mean(parts):
+            # A time or a count among them would lift the mean past the goal.
+            return node.grade(["bash", "-c", line], sent, combine="min", **options)
+        return grade
+
+    def _starts(self, node: Node) -> bool:
+        """Whether the tests give a reward on the tree's first node. Raises if they only seem to."""
+        with self._lock:
+            if node.tree not in self._broken:
+                with suppress(NoReward, NodePruned):
+                    self.baseline(node.path()[0])
+        if reason := self._broken.get(node.tree):
+            raise CannotRun(reason)
+        return node.tree in self._broken
+
+    def _solved(self, root: Node) -> Grade | None:
+        """The grade after the reference solution, which runs in the grader's VM so that the tree never holds it."""
+        with suppress(InvalidRequest, NoReward):
+            if "/solution/solve.sh" in (files := guest_files(self._folder, "solution")):
+                env, seconds = solution_settings(self._config)
+                solve = shlex.join(["env", *(f"{name}={value}" for name, value in env.items()), "/solution/solve.sh"])
+                timeout = min(seconds + self.options["timeout"], LONGEST)
+                line = f"{solve} &> /dev/null\n{REPORTING}"
+                return self.run(root, line, files, timeout=timeout, paths=None, ports=(), exclude=None)
+        return None
+
+
+def solution_settings(config: TaskConfig) -> tuple[dict[str, str], float]:
+    """The variables and the seconds that the reference solution has."""
+    env = {"DEBIAN_FRONTEND": "noninteractive"} | variables(config.solution.env)
+    return env, min(config.agent.timeout_sec or 3600, LONGEST)
+
+
+def explain(lacking: dict[str, str]) -> str | None:
+    if not lacking:
+        return None
+    said = ", ".join(map(repr, list(lacking.values())[-3:]))
+    return f"the tests cannot run, so their 0 says nothing: {said}. Put what they need in the task's environment"
+
+
+def _output(grade: Grade) -> str:
+    return f"{grade.observation.stdout}\n{grade.observation.stderr}"
+
+
+def _tree_of(node: Node) -> Tree:
+    """Only a handle: none of the tree's record is fetched."""
+    tree = Tree.model_construct(id=node.tree)
+    tree._transport = node._transport
+    return tree

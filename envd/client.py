@@ -9,7 +9,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from envd.connection import Connection
-from envd.protocol import NOTICE, OK_ACK_NOW, REFUSED, VERSION, Disconnected, Refused, pack
+from envd.features import refusal
+from envd.protocol import NOTICE, OK_ACK_NOW, REFUSED, VERSION, Disconnected, pack
 
 _FIRST_WAIT = 0.05
 """Seconds of silence before the first connection is replaced. Each later one gets half as long again."""
@@ -24,7 +25,7 @@ class _Call:
 
     def __init__(self, operation: str, request: bytes, deadline: float | None) -> None:
         self._loop = asyncio.get_running_loop()
-        self._operation = operation
+        self.operation = operation
         self._deadline = self._remaining = deadline
         self._timer: asyncio.TimerHandle | None = None
         self.request = request
@@ -45,7 +46,7 @@ class _Call:
             self.reply.set_exception(error)
 
     def _expire(self) -> None:
-        self.fail(Disconnected(f"envd did not answer {self._operation} within {self._deadline:g} s"))
+        self.fail(Disconnected(f"envd did not answer {self.operation} within {self._deadline:g} s"))
 
 
 class Client:
@@ -121,7 +122,7 @@ class Client:
         del self._calls[number]
         self._acks.append(number)
         if status == REFUSED:
-            call.fail(Refused(*value))
+            call.fail(refusal(call.operation, *value))
         else:
             call.reply.set_result(value)
         if status == OK_ACK_NOW:

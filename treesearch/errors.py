@@ -79,7 +79,7 @@ class Cancelled(Conflict):
 
 
 class Incompatible(Conflict):
-    """The data needs another monitor, another CPU or a newer release."""
+    """The data needs another monitor, another CPU, a newer release, or a guest with a newer envd."""
 
     type = "incompatible"
 

@@ -15,6 +15,8 @@ def require_allowed(action: Action, allowed: list[str] | None) -> None:
 
 
 def _programs(action: Action) -> Iterator[str]:
+    if isinstance(action, Run | Session) and action.bashrc:
+        yield "/bin/sh"  # The file can run anything.
     match action:
         case Run(run=str()):
             yield "/bin/sh"

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar
 
+from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
 from storage.errors import BrokenBlob, Misconfigured, NewerFormat, StorageError, Unavailable
 from treesearch import errors
@@ -25,6 +26,10 @@ _REFUSALS: dict[str, type[errors.TreesearchError]] = {
     "EPERM": errors.Forbidden,
     "ENOSPC": errors.NoSpace,
 }
+_REBUILD = (
+    "A node keeps the envd that its template was made with. Make the template again with `treesearch build` or "
+    "`treesearch pull` (the server renews `base` itself), and start a new tree from it"
+)
 
 
 class RepositoryRefused(errors.Unreachable):
@@ -35,6 +40,8 @@ class RepositoryRefused(errors.Unreachable):
 def translating() -> Iterator[None]:
     try:
         yield
+    except Outdated as error:
+        raise errors.Incompatible(f"{error}. {_REBUILD}") from error
     except Refused as error:
         raise _REFUSALS.get(error.code, errors.InvalidRequest)(str(error)) from error
     except (Disconnected, MachineGone) as error:

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 
 from envd.client import Client
+from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
 from treesearch.actions import MAX_OUTPUT, Action, Noop, Observation, Patch, Run, Sequence, Session, Write
 from treesearch.errors import InvalidRequest
@@ -59,6 +60,8 @@ async def _observe(envd: Client, operation: str, action: Run | Session, argument
             operation, action.timeout + _GRACE, timeout=action.timeout, limit=MAX_OUTPUT, **arguments
         )
         outcome = _Outcome.model_validate(reply)
+    except Outdated:
+        raise
     except Refused as error:
         raise InvalidRequest(f"the command could not start: {error}") from error
     except ValidationError as error:
@@ -76,6 +79,8 @@ async def _edit(envd: Client, action: Write | Patch) -> Observation:
     try:
         report = await (editing.write(call, action) if isinstance(action, Write) else editing.patch(call, action))
         observation = Observation(stdout=report[:MAX_OUTPUT], truncated=len(report) > MAX_OUTPUT)
+    except Outdated:
+        raise
     except (Refused, BadPatch) as error:
         observation = Observation.of(stderr=f"{error}\n".encode(errors="replace")[:MAX_OUTPUT], exit_code=1)
     observation.duration_ms = (time.perf_counter() - began) * 1000

@@ -1,0 +1,26 @@
+"""What envd has gained since the first release. A node keeps the envd that it booted with, so it may lack any of it."""
+
+import re
+
+from envd.protocol import Refused
+
+ADDED: dict[str, str] = {}
+"""Each new `operation` or `operation.argument`, with the feature that needs it, named as a user knows it."""
+
+# Every envd so far refuses an argument that it does not know in Python's own words.
+_UNKNOWN_ARGUMENT = re.compile(r"\w+\(\) got an unexpected keyword argument '(\w+)'")
+
+
+class Outdated(Refused):
+    """The guest's envd is too old for the request, and has done none of it."""
+
+
+def refusal(operation: str, code: str, message: str) -> Refused:
+    """The error that envd's refusal of `operation` stands for."""
+    if code == "ENOSYS" and "has no operation" in message:
+        lacking = operation
+    elif code == "EINVAL" and (unknown := _UNKNOWN_ARGUMENT.match(message)):
+        lacking = f"{operation}.{unknown[1]}"
+    else:
+        return Refused(code, message)
+    return Outdated(code, f"{ADDED.get(lacking, f'`{lacking}`')} needs a newer envd than this guest has")

@@ -1,0 +1,100 @@
+"""The first release, taken from git's history, stores running guests. Today's server must serve them, envd and all."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import treesearch
+from envd import features
+from treesearch.service import Service
+from treesearch.settings import Settings
+
+pytestmark = pytest.mark.slow
+
+RELEASE = "f260b36"
+CHECKOUT = Path(__file__).parents[2]
+
+
+def as_released(folder, *arguments, **variables):
+    program = [sys.executable, "-P", Path(__file__).with_name("released.py"), *arguments]
+    environment = os.environ | {"PYTHONPATH": str(folder / "release")} | variables
+    return subprocess.run(program, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds the release's code in `release`."""
+    (code := tmp_path_factory.mktemp("released") / "release").mkdir()
+    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", RELEASE], capture_output=True)
+    if archive.returncode:
+        pytest.fail(f"this test needs commit {RELEASE}; run `git fetch --unshallow`. {archive.stderr.decode()}")
+    subprocess.run(["tar", "-xC", code], input=archive.stdout, check=True)
+    return code.parent
+
+
+@pytest.fixture(scope="module")
+def stored(folder):
+    """What the release made in `data`. Its guests hold its own envd, since a guest's build is named by its source."""
+    return json.loads(as_released(folder, "store", folder / "data"))
+
+
+def requests_served(code):
+    """Each `operation` and `operation.argument` of that code's envd."""
+    found = set()
+    for path in code.glob("envd/guest/*.py"):
+        for function in ast.walk(ast.parse(path.read_text())):
+            for decorator in getattr(function, "decorator_list", ()):
+                if ast.unparse(decorator).startswith("operation("):
+                    name = decorator.args[0].value
+                    arguments = function.args.args + function.args.kwonlyargs
+                    found |= {name, *(f"{name}.{argument.arg}" for argument in arguments)}
+    return found
+
+
+@pytest.fixture(scope="module")
+def added(folder):
+    then, now = requests_served(folder / "release"), requests_served(CHECKOUT)
+    assert "run.argv" in then and then <= now
+    return {name for name in now - then if "." not in name or name.partition(".")[0] in then}
+
+
+def test_all_that_envd_has_gained_is_named(added):
+    assert added == set(features.ADDED), "name each in envd/features.py"
+
+
+async def test_what_an_old_envd_lacks_is_refused_by_name(folder, stored, added):
+    async with (
+        Service.open(Settings(data_dir=folder / "data")) as service,
+        service.context.fork(stored["node"]) as guest,
+    ):
+        for name in [*added, "levitate", "run.height"]:
+            operation, _, argument = name.partition(".")
+            with pytest.raises(treesearch.Incompatible, match=r"needs a newer envd.*treesearch build") as refused:
+                await guest.call(operation, **({argument: None} if argument else {}))
+            assert features.ADDED.get(name, name) in refused.value.message
+        assert (await guest.call("run", argv=["cat", "answer"]))["stdout"] == b"1\n"
+
+
+@pytest.fixture
+def old(folder, stored):
+    with treesearch.local(folder / "data") as client:
+        yield SimpleNamespace(client=client, node=client.node(stored["node"]))
+
+
+def test_the_released_sdk_finds_all_as_it_was(folder, stored, old):
+    address = {"TREESEARCH_URL": old.client.url, "TREESEARCH_API_KEY": old.client.api_key}
+    as_released(folder, "resume", json.dumps(stored), **address)
+
+
+def test_new_options_work_on_old_nodes(old):
+    line, options = "echo $CHOSEN >&2; echo $PWD $b", {"bashrc": True, "merge_stderr": True}
+    command, session = old.node.expand([{"run": line, **options}, {"session": "shell", "input": line, **options}])
+    assert (command.observation.stdout, session.observation.stdout) == ("testbed\n/app\n", "testbed\n/etc 2\n")
+    [same] = old.node.expand([{"noop": True}])
+    assert same.expand([{"session": "python", "input": "x"}])[0].observation.stdout == "[41]\n"

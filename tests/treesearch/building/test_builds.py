@@ -97,14 +97,29 @@ def test_a_failed_step_names_its_line_and_leaves_no_template(client, build):
         build("FROM base\nCOPY absent /", name="failed")
     with pytest.raises(treesearch.BuildFailed, match=r"still running after 0\.2 s"):
         build("FROM base\nRUN sleep 999", name="failed", timeout=0.2)
-    with pytest.raises(treesearch.InvalidRequest, match="line 3: VOLUME is not supported"):
-        build("FROM base\nRUN true\nVOLUME /data", name="failed")
+    with pytest.raises(treesearch.InvalidRequest, match=r"line 3: ADD takes only local.*\n.*line 4: RNU is not"):
+        build("FROM base\nRUN true\nADD https://example.com/f /\nRNU true", name="failed")
     assert build.log == []
     with pytest.raises(treesearch.BuildFailed, match="later is not an earlier stage"):
         build("FROM base\nCOPY --from=later a b\nFROM base AS later\nCOPY --from=0 a b", name="failed")
     with pytest.raises(treesearch.InvalidRequest, match="cannot shrink"):
         build("FROM base", name="failed", disk_mib=4096)
     assert "failed" not in names(client)
+
+
+def test_declarations_are_noted_and_a_shell_and_cache_mounts_serve(build):
+    root = build(
+        """FROM base
+        LABEL a=b
+        EXPOSE 80
+        VOLUME ["/data"]
+        SHELL ["bash", "-c"]
+        RUN --mount=type=cache,target=/var/c --network=none [[ -d /var/c ]] && echo {1..3} > /data/f
+        """
+    )
+    assert root.read("/data/f") == b"1 2 3\n"
+    assert build.log[1:3] == ["line 2: LABEL a=b", "passed over, since a template keeps no labels"]
+    assert sum("passed over" in line for line in build.log) == 4
 
 
 def test_a_start_command_is_running_in_every_fork(client, build):

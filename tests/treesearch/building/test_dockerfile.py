@@ -13,7 +13,7 @@ from treesearch.sdk.dockerignore import Ignored
 from treesearch.sdk.uploads import packed, read_text
 from treesearch.service.building import dockerfile, words
 from treesearch.service.building.copying import Files
-from treesearch.service.building.plan import Arg, Cmd, Copy, Entrypoint, Env, Run, User, Workdir
+from treesearch.service.building.plan import Arg, Cmd, Copy, Entrypoint, Env, Note, Run, User, Volume, Workdir
 
 VARIABLES = {"A": "one two", "EMPTY": "", "FILE": "a.tar.gz"}
 
@@ -37,6 +37,10 @@ def steps(text, **build_args):
         ('COPY --chown=1:2 --chmod=0644 ["a b", "$FILE", "c/"]', Copy(["a b", "a.tar.gz"], "c/", None, "1:2", 0o644)),
         ("ADD --link x /y", Copy(["x"], "/y", extract=True)),
         ("COPY <<'F' /y\n$A\nF", Copy(["F"], "/y", {"F": "$A\n"})),
+        ("RUN tee /f << NEVER", Run("tee /f << NEVER")),
+        ("RUN --mount=type=cache,dst=/$FILE --mount=type=tmpfs,target=t a", Run("a", folders=["/a.tar.gz", "t"])),
+        ("RUN --network=none --mount=type=secret,id=optional a", Run("a", offline=True)),
+        ("VOLUME /a /$FILE", Volume(["/a", "/a.tar.gz"])),
         ("CMD a b", Cmd(["/bin/sh", "-c", "a b"])),
         ("ENTRYPOINT []", Entrypoint([])),
         ("USER ${NOBODY:-app}", User("app")),
@@ -45,6 +49,38 @@ def steps(text, **build_args):
 )
 def test_instructions(text, meant):
     assert steps(f"FROM base\n{text}\n") == [meant]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'LABEL a="b \\\n c" d=${odd',
+        "maintainer Ada O'Hara",
+        "EXPOSE 80/tcp 443",
+        "STOPSIGNAL SIGINT",
+        "HEALTHCHECK --interval=5s CMD curl -f localhost",
+        "ONBUILD RUN <<EOF\nfalse\nEOF",
+    ],
+)
+def test_declarations_are_passed_over(text):
+    [note] = steps(f"FROM base\n{text}\n")
+    assert isinstance(note, Note) and note.text.startswith("passed over")
+
+
+def test_a_shell_holds_for_its_stage_and_those_built_on_it():
+    text = 'FROM base AS one\nRUN a\nSHELL ["bash", "-ec"]\nRUN b\n'
+    assert steps(text)[::2] == [Run("a"), Run(["bash", "-ec", "b"])]
+    assert steps(f"{text}FROM One\nENTRYPOINT c") == [Entrypoint(["bash", "-ec", "c"])]
+    assert steps(f"{text}FROM base\nRUN c") == [Run("c")]
+
+
+def test_every_refused_line_is_reported_and_no_other():
+    text = "FROM --platform=linux/s390x a\nRUN --odd <<EOF\nbody\nEOF\nEXPOSE 1\nCOPY one\nRUN fine\nWHAT\nRUN <<A"
+    with pytest.raises(InvalidRequest) as refused:
+        dockerfile.parse(text, {}, "amd64")
+    assert [line.partition(":")[0] for line in str(refused.value).split("\n")] == [
+        f"Dockerfile line {number}" for number in (1, 2, 6, 8, 9)
+    ]
 
 
 def test_arguments_have_scopes():
@@ -68,10 +104,15 @@ def test_modifiers():
 @pytest.mark.parametrize(
     "text, cause",
     [
-        ("HEALTHCHECK NONE", "HEALTHCHECK is not supported; .* `ready` option"),
-        ("expose 80", "EXPOSE is not supported; remove it, since"),
+        ("SHELL bash -c", "write SHELL as JSON"),
+        ("FROM {image}", "not an image reference"),
+        ("COPY --parents a b", "COPY --parents is not supported"),
+        ("RUN --mount=type=secret,id=a,required true", "type=secret is not supported"),
+        ("RUN --mount=type=cache,from=other,target=/c true", "type=cache,from is not supported"),
+        ("RUN --mount=type=cache true", "needs a target"),
+        ("RUN --network=mine true", "default, host or none"),
         ("&& true", "&& is not supported; .* end a line that goes on with"),
-        ("RUN --mount=type=cache,target=/c true", "RUN --mount is not supported"),
+        ("RUN --mount=source=a,target=/c true", "type=bind is not supported"),
         ("ADD https://example.com/f /", "only local files"),
         ("COPY one", "a destination"),
         ("COPY --chmod=u+x a b", "octal"),

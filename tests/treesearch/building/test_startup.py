@@ -16,7 +16,7 @@ def scripted(build, script, **options):
 
 def test_an_entrypoint_has_done_its_set_up_before_the_snapshot(build):
     script = 'sleep 1; echo "$COLOUR $PWD" > /made; exec "$@"'
-    root = scripted(build, script, env={"COLOUR": "red"}, workdir="/new/place")
+    root = scripted(build, script, env={"COLOUR": "red"}, workdir="/new/place", ready="true")
     assert "The command is running" in build.log
     assert root.read("/made") == b"red /new/place\n"
     assert output(root, "echo $COLOUR $PWD; pgrep -cxf 'sleep infinity'") == "red /new/place\n1\n"

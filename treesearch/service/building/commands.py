@@ -95,36 +95,41 @@ async def run(guest: Guest, command: str | list[str], timeout: float, hint: str,
 
 async def warm(guest: Guest, start: str | list[str] | None, ready: str | None, patience: float, log: Log) -> None:
     """The start command may stay in the foreground, or exit with 0 and leave a daemon."""
-    process, give_up = Process(guest, log), time.monotonic() + patience
+    process = Process(guest, log)
     async with process.started(start) if start else nullcontext():
-        while True:
-            seen = await guest.run(Run(run=ready or ["true"], timeout=max(give_up - time.monotonic(), 1)))
-            if process.status:
-                raise BuildFailed(f"the start command exited with status {process.status}{process.ending}")
-            if not (ready and seen.exit_code):
-                return
-            if time.monotonic() > give_up:
-                said = (seen.stdout + seen.stderr).strip()[-1000:]
-                raise BuildFailed(
-                    f"the readiness probe still failed after {patience:g} s, with status {seen.exit_code}; "
-                    f"mend it or raise `ready_timeout`\n  {said}{process.ending}".rstrip()
-                )
-            await asyncio.sleep(_PROBE_PAUSE)
+        await _probe(guest, process, "start command", ready, patience)
 
 
-async def hand_over(guest: Guest, entrypoint: list[str], command: list[str], patience: float, log: Log) -> None:
-    """Start the entrypoint, and wait for its set-up to end. Running out of patience is no failure."""
+async def hand_over(
+    guest: Guest, entrypoint: list[str], command: list[str], ready: str | None, patience: float, log: Log
+) -> None:
+    """Start the entrypoint, and wait for its set-up to end. One that outlasts our patience is left at it."""
     process, give_up = Process(guest, log), time.monotonic() + patience
     async with process.started(entrypoint + command):
         watch, outcome = Watch(guest, process.pid, command), None
         while not outcome:
             outcome = await watch.outcome()
             await asyncio.sleep(_PROBE_PAUSE)
-            if process.status:
-                what = "entrypoint" if entrypoint else "command"
-                raise BuildFailed(f"the {what} exited with status {process.status}{process.ending}")
-            if process.status == 0:
-                outcome = "It has exited with status 0"
+            if process.status is not None:
+                outcome = f"It has exited with status {process.status}"
             elif not outcome and time.monotonic() > give_up:
-                outcome = f"The entrypoint is still busy after {patience:g} s; give `ready` to say what to wait for"
+                outcome = f"The entrypoint is still busy after {patience:g} s; raise `ready_timeout` to wait longer"
         log(outcome)
+        await _probe(guest, process, "entrypoint" if entrypoint else "command", ready, patience)
+
+
+async def _probe(guest: Guest, process: Process, what: str, ready: str | None, patience: float) -> None:
+    give_up = time.monotonic() + patience
+    while True:
+        seen = await guest.run(Run(run=ready or ["true"], timeout=max(give_up - time.monotonic(), 1)))
+        if process.status:
+            raise BuildFailed(f"the {what} exited with status {process.status}{process.ending}")
+        if not (ready and seen.exit_code):
+            return
+        if time.monotonic() > give_up:
+            said = (seen.stdout + seen.stderr).strip()[-1000:]
+            raise BuildFailed(
+                f"the readiness probe still failed after {patience:g} s, with status {seen.exit_code}; "
+                f"mend it or raise `ready_timeout`\n  {said}{process.ending}".rstrip()
+            )
+        await asyncio.sleep(_PROBE_PAUSE)

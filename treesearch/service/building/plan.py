@@ -13,6 +13,9 @@ class Run:
     command: str | list[str]
     """A line for `/bin/sh -c`, or a program and its arguments."""
     user: str | None = None
+    folders: list[str] = field(default_factory=list)
+    """Made first, in place of cache mounts."""
+    offline: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,21 @@ class Entrypoint:
     argv: list[str]
 
 
-Step = Run | Copy | Env | Arg | User | Workdir | Cmd | Entrypoint
+@dataclass(frozen=True)
+class Volume:
+    """The whole disk forks with a node, so these are only made, as folders."""
+
+    paths: list[str]
+
+
+@dataclass(frozen=True)
+class Note:
+    """A line for the log, about an instruction that needs no work."""
+
+    text: str
+
+
+Step = Run | Copy | Env | Arg | User | Workdir | Cmd | Entrypoint | Volume | Note
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,12 @@ from treesearch.service.building.plan import (
     Env,
     Image,
     Later,
+    Note,
     Run,
     Stage,
     Step,
     User,
+    Volume,
     Workdir,
 )
 from treesearch.service.building.site import Site
@@ -121,6 +123,11 @@ class Stages:
             case Workdir(path):
                 config.workdir = rooted(posixpath.join(config.workdir or "/", path))
                 await self._step(state, ("workdir", config.workdir, config.user), lambda guest: enter(guest, config))
+            case Note(text):
+                self._site.log(text)
+            case Volume(paths):
+                self._site.log("passed over but for making its folders, since the whole disk forks with a node")
+                await self._step(state, ("folders", paths), lambda guest: _make_folders(guest, "/", paths, None))
             case Run():
                 await self._run(state, step)
             case Copy():
@@ -130,12 +137,17 @@ class Stages:
         site, config = self._site, state.config
         where = {"env": state.args | config.env, "cwd": config.workdir or "/", "user": step.user or config.user}
 
+        network = None if step.offline else site.network
+        if step.folders:
+            site.log(f"--mount is passed over, so what is written to {', '.join(step.folders)} stays in the template")
+
         async def work(guest: Guest) -> None:
             await enter(guest, config)
-            hint = "" if site.network else _OFFLINE
+            await _make_folders(guest, config.workdir or "/", step.folders, step.user or config.user)
+            hint = "" if network or step.offline else _OFFLINE
             await commands.run(guest, step.command, site.options.timeout, hint, site.log, **where)
 
-        await self._step(state, ("run", step.command, where, site.network), work, online=True)
+        await self._step(state, ("run", step.command, where, network, *step.folders), work, online=bool(network))
 
     async def _copy(self, state: State, step: Copy, index: int) -> None:
         site, workdir = self._site, state.config.workdir or "/"
@@ -175,9 +187,14 @@ class Stages:
 
 async def enter(guest: Guest, config: Config) -> None:
     """Make the working folder, for the user, if the image lacks it."""
-    if config.workdir and await guest.call("is_folder", path=config.workdir) is not True:
-        owner = checked(tuple[int, int], await guest.call("account", user=config.user or "root"))
-        await guest.call("unpack", changes=[["parents", config.workdir, *owner]])
+    await _make_folders(guest, "/", [config.workdir] if config.workdir else [], config.user)
+
+
+async def _make_folders(guest: Guest, workdir: str, paths: list[str], user: str | None) -> None:
+    for path in (rooted(posixpath.join(workdir, each)) for each in paths):
+        if await guest.call("is_folder", path=path) is not True:
+            owner = checked(tuple[int, int], await guest.call("account", user=user or "root"))
+            await guest.call("unpack", changes=[["parents", path, *owner]])
 
 
 def _title(step: Step | Later) -> str:

@@ -26,8 +26,8 @@ class Startup:
             log(f"Starting {line}")
         elif self.ready:
             log(f"Waiting for {self.ready}")
-        if self.command and not self.ready:
-            await commands.hand_over(guest, config.entrypoint, self.command, patience, log)
+        if self.command:
+            await commands.hand_over(guest, config.entrypoint, self.command, self.ready, patience, log)
         elif line or self.ready:
             await commands.warm(guest, self._argv(config) or self.start, self.ready, patience, log)
 

@@ -4,7 +4,10 @@ import re
 
 from envd.protocol import Refused
 
-ADDED: dict[str, str] = {}
+ADDED: dict[str, str] = {
+    "session.cwd": "starting a session while the default folder is unusable",
+    "session.user": "starting a session while the default user is unusable",
+}
 """Each new `operation` or `operation.argument`, with the feature that needs it, named as a user knows it."""
 
 # Every envd so far refuses an argument that it does not know in Python's own words.

@@ -11,6 +11,7 @@ from treesearch.fields import Finite, Key, Metadata, Name, Record, Request, Scor
 MAX_OUTPUT = 1 << 20
 """Bytes kept of each stream: its head and its tail."""
 MAX_FILES = 10_000
+NOT_STARTED = "the command could not start: "
 KINDS = "run", "write", "patch", "session", "sequence", "noop"
 
 Environment = dict[Annotated[str, Field(pattern=r"^[^=]+$")], str]

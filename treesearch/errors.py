@@ -31,7 +31,7 @@ class TreesearchError(Exception):
 
 
 class InvalidRequest(TreesearchError):
-    """Malformed, or a command with no such folder or user."""
+    """Malformed, or a command that names a folder or a user which its template lacks."""
 
     code, type = 400, "invalid_request"
 

@@ -14,7 +14,7 @@ from api.cli import copying, terminal
 from api.cli.common import ApiKey, Url, show
 from api.cli.envd import Envd
 from api.cli.naming import SandboxName, SandboxNames, User, find_sandbox
-from treesearch import Client, InvalidRequest, Sandbox
+from treesearch import Client, InvalidRequest, Sandbox, shells
 
 commands = typer.Typer()
 commands.add_typer(copying.commands)
@@ -64,6 +64,7 @@ def execute(
     cwd: Annotated[str | None, typer.Option(help="The folder to run it in.")] = None,
     env: _Variables = None,
     user: User = "root",
+    bashrc: Annotated[bool, typer.Option("--bashrc", help="Run it under a bash that has read ~/.bashrc.")] = False,
     url: Url = None,
     api_key: ApiKey = None,
 ) -> None:
@@ -72,7 +73,8 @@ def execute(
         raise InvalidRequest("name a command to run")
     if tty and not os.isatty(0):
         raise InvalidRequest("--tty needs a terminal as standard input")
-    argv = ["/bin/sh", "-c", *command] if len(command) == 1 else ["/bin/sh", "-c", 'exec "$@"', "sh", *command]
+    shell = ("bash",) if bashrc else ("/bin/sh",)
+    argv = shells.command_line(shell, command[0] if len(command) == 1 else command, bashrc)
     with Client(url, api_key) as client, closing(Envd(client, find_sandbox(client, sandbox), user)) as envd:
         events = envd.events("Start", **_process(argv, tty, _variables(env), cwd))
         raise typer.Exit(terminal.follow(envd, events, tty) or 0)

@@ -7,6 +7,7 @@ from functools import cache
 from envd.guest import accounts
 from envd.guest.accounts import Account
 from envd.guest.operations import Fields, operation
+from envd.protocol import Refused
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -16,7 +17,7 @@ _configured: Fields = {"env": {}, "cwd": None, "user": None}
 @operation("configure")
 def configure(env: dict[str, str] | None = None, cwd: str | None = None, user: str | int | None = None) -> Fields:
     """`env` adds to the defaults and the others replace them. An empty `cwd` goes back to the user's home."""
-    owner = account(user)
+    owner = default_or_root() if user is None else account(user)
     folder = _configured["cwd"] if cwd is None else resolve(cwd, owner) if cwd else None
     _configured.update(env=_configured["env"] | (env or {}), cwd=folder)
     if user is not None:
@@ -28,6 +29,14 @@ def configure(env: dict[str, str] | None = None, cwd: str | None = None, user: s
 def account(user: str | int | None) -> Account:
     chosen = _configured["user"] if user is None else user
     return accounts.find("root" if chosen is None else chosen)
+
+
+def default_or_root() -> Account:
+    """For what only needs a home, and must work even if the default user has been removed."""
+    try:
+        return account(None)
+    except (Refused, ValueError):
+        return accounts.ROOT
 
 
 def environment(user: Account, extra: dict[str, str] | None) -> dict[str, str]:

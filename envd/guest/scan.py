@@ -23,7 +23,7 @@ def freeze() -> None:
 @operation("resolve")
 def resolve(paths: list[bytes]) -> list[tuple[bytes, bool]]:
     """Where each path really leads, and whether anything is there."""
-    account = defaults.account(None)
+    account = defaults.default_or_root()
     real = [os.path.realpath(os.fsencode(defaults.resolve(os.fsdecode(path), account))) for path in paths]
     return [(path, os.path.exists(path)) for path in real]
 

@@ -26,14 +26,15 @@ _sessions: dict[str, "_Session"] = {}
 
 
 class _Session:
-    def __init__(self, name: str, argv: list[str], limit: int) -> None:
+    def __init__(self, name: str, argv: list[str], limit: int, cwd: str | None, user: str | None) -> None:
         self._name, self._limit = name, limit
         self._streams = [HeadAndTail(limit), HeadAndTail(limit)]
         self._token = self._recover = self._reports = b""
         self._status, self._timed_out = 0, False
         self.busy, self.idle = False, loop.Event()
-        account = defaults.account(None)
+        account = defaults.account(user)
         with account:
+            unread = os.open("/dev/null", os.O_WRONLY)  # First, so that nothing leaks if it is missing.
             self._script = os.memfd_create("input")
             (orders, self._orders), stdout, stderr, reports = (os.pipe() for _ in range(4))
             os.set_blocking(self._orders, False)
@@ -42,13 +43,12 @@ class _Session:
                 Outlet(stderr[0], lambda data: self._streams[1].add(data)),
                 Outlet(reports[0], self._on_report),
             ]
-            ends = {0: orders, 1: stdout[1], 5: os.dup(self._script), 6: stderr[1], 7: reports[1]}
-            ends[2] = os.open("/dev/null", os.O_WRONLY)
+            ends = {0: orders, 1: stdout[1], 2: unread, 5: os.dup(self._script), 6: stderr[1], 7: reports[1]}
             # Out of the way, or placing one could overwrite another.
             moved = {number: fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 10) for number, end in ends.items()}
             try:
                 streams = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in moved.items()]
-                self.child = Child(argv, None, None, account, streams, None)
+                self.child = Child(argv, cwd, None, account, streams, None)
             except BaseException:
                 self._close()
                 raise
@@ -113,7 +113,16 @@ class _Session:
 
 @operation("session")
 def session(
-    name: str, argv: list[str], script: bytes, token: str, begin: str, recover: str, timeout: float, limit: int
+    name: str,
+    argv: list[str],
+    script: bytes,
+    token: str,
+    begin: str,
+    recover: str,
+    timeout: float,
+    limit: int,
+    cwd: str | None = None,
+    user: str | None = None,
 ) -> Waiting[Fields]:
     """Send the order `begin`, starting `argv` if need be. After `timeout`, interrupt it and send `recover`."""
     started, current = time.monotonic(), _sessions.get(name)
@@ -122,7 +131,7 @@ def session(
         if sum(other.child.exit_code is None for other in _sessions.values()) >= _MAX_SESSIONS:
             raise Refused("EMFILE", f"a guest holds at most {_MAX_SESSIONS} sessions; end one, or reuse its name")
         try:
-            current = _sessions[name] = _Session(name, argv, limit)
+            current = _sessions[name] = _Session(name, argv, limit, cwd, user)
         except CannotExecute as error:
             (stderr := HeadAndTail(limit)).add(os.fsencode(f"{error}\n"))
             return observation(HeadAndTail(limit), stderr, 127 if error.code == "ENOENT" else 126, False, started)

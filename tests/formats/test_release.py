@@ -98,3 +98,25 @@ def test_new_options_work_on_old_nodes(old):
     assert (command.observation.stdout, session.observation.stdout) == ("testbed\n/app\n", "testbed\n/etc 2\n")
     [same] = old.node.expand([{"noop": True}])
     assert same.expand([{"session": "python", "input": "x"}])[0].observation.stdout == "[41]\n"
+
+
+def shell(text, name):
+    return {"session": "shell", "input": text, "name": name}
+
+
+def test_a_shell_that_the_release_started_keeps_its_state_when_it_restarts(old):
+    steps = [shell("set -e; false", "main"), shell("echo $PWD $A $b", "main")]
+    [child] = old.node.expand([{"sequence": steps, "keep_going": True}])
+    assert (child.observation.stdout, child.observation.restarted) == ("/etc 1\n", True)
+
+
+def test_an_old_guest_is_repaired_and_a_rebuilt_template_has_the_new_envd(folder, old):
+    steps = ["mv /app /app.bak", "pwd", shell("export N=1; plain=2", "new"), shell("echo $N $plain", "new")]
+    steps += [shell("mv /app.bak /app", "new"), shell("echo $N", "new"), "pwd"]
+    [child] = old.node.expand([{"sequence": steps}])
+    assert child.observation.stdout == "/\n1\n1\n/app\n"
+    assert "as a command of its own" in child.observation.steps[2].stderr
+
+    old.client.build(folder / "context", "rebuilt")
+    [child] = old.client.tree(template="rebuilt").root.expand([{"sequence": steps}])
+    assert child.observation.stdout == "/\n1 2\n1\n/app\n"

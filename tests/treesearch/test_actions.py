@@ -127,3 +127,15 @@ def test_a_sequence_stops_at_a_failure_unless_told_otherwise(tree):
     for node, expected in ((stopped, ("a\n", 3, [0, 3])), (whole, ("a\nb\n", 3, [0, 3, 0]))):
         assert (node.observation.stdout, node.observation.exit_code, node.observation.exit_codes) == expected
     assert tree.root.expand(actions[:1]) == [stopped]
+
+
+def test_each_step_of_a_sequence_keeps_its_own_result(box):
+    seen = box.run(
+        {"sequence": ["echo a >&2; exit 3", {"noop": True}, "yes | head -c 300000", "echo b"], "keep_going": True}
+    )
+    failed, nothing, long, last = seen.steps
+    assert [step.exit_code for step in seen.steps] == seen.exit_codes == [3, 0, 0, 0]
+    assert (failed.stdout, failed.stderr, nothing.stdout, last.stdout, last.truncated) == ("", "a\n", "", "b\n", False)
+    assert (len(long.stdout), long.truncated) == (1 << 17, True)
+    assert (len(seen.stdout), seen.truncated) == (300002, False)
+    assert box.run("true").steps is None

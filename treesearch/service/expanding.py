@@ -12,6 +12,7 @@ from treesearch.lineage.nodes import NewNode, Place
 from treesearch.records import NodeRecord
 from treesearch.requests import Batch
 from treesearch.service.context import Context
+from treesearch.service.mistakes import require_started
 from treesearch.service.programs import require_allowed
 from treesearch.worker import Capture
 from vmm.tasks import finish
@@ -128,6 +129,8 @@ class Expanding:
         size, timings, child = capture.size, capture.timings, None
         new = NewNode(capture.manifest, capture.blobs, size, timings, action.essence(), capture.observation, action)
         try:
+            if parent.depth == 0:
+                require_started(action, new.observation)
             async with self._context.lineage.writing():
                 self._nodes.place(parent.id).require_ready()
                 child = self._nodes.get(self._nodes.add(parent.tree, parent, new))

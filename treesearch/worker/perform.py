@@ -3,39 +3,19 @@
 import time
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
-
 from envd.client import Client
 from envd.features import Outdated
-from envd.protocol import Disconnected, Refused
+from envd.protocol import Refused
 from treesearch.actions import MAX_OUTPUT, Action, Noop, Observation, Patch, Run, Sequence, Session, Write
-from treesearch.errors import InvalidRequest
-from treesearch.fields import Finite
-from treesearch.worker import editing, sessions, shells
+from treesearch.worker import editing
 from treesearch.worker.patches import BadPatch
-
-_GRACE = 30
-"""Seconds past an action's timeout after which the guest counts as hung."""
-
-
-class _Outcome(BaseModel, strict=True):
-    """A guest can say anything, so its reply is checked like a request."""
-
-    stdout: bytes = Field(max_length=2 * MAX_OUTPUT)
-    stderr: bytes = Field(max_length=2 * MAX_OUTPUT)
-    exit_code: int = Field(ge=-1, le=255)
-    timed_out: bool
-    truncated: bool
-    duration_ms: Finite
-    restarted: bool = False
+from treesearch.worker.starting import GRACE, observe
 
 
 async def perform(envd: Client, action: Action) -> Observation:
     match action:
-        case Run():
-            return await _observe(envd, "run", action, _command(action))
-        case Session():
-            return await _observe(envd, "session", action, sessions.arguments(action))
+        case Run() | Session():
+            return await observe(envd, action)
         case Sequence():
             return await _sequence(envd, action)
         case Noop():
@@ -44,36 +24,9 @@ async def perform(envd: Client, action: Action) -> Observation:
             return await _edit(envd, action)
 
 
-def _command(action: Run) -> dict[str, Any]:
-    options = action.model_dump(include={"cwd", "env", "user"}, exclude_none=True)
-    options["argv"] = shells.command_line(action.run, bashrc=action.bashrc, merge_stderr=action.merge_stderr)
-    if action.stdin:
-        options["stdin"] = action.stdin.encode()
-    if action.seed is not None:
-        options["env"] = dict.fromkeys(("TREESEARCH_SEED", "PYTHONHASHSEED"), str(action.seed)) | (action.env or {})
-    return options
-
-
-async def _observe(envd: Client, operation: str, action: Run | Session, arguments: dict[str, Any]) -> Observation:
-    try:
-        reply = await envd.call(
-            operation, action.timeout + _GRACE, timeout=action.timeout, limit=MAX_OUTPUT, **arguments
-        )
-        outcome = _Outcome.model_validate(reply)
-    except Outdated:
-        raise
-    except Refused as error:
-        raise InvalidRequest(f"the command could not start: {error}") from error
-    except ValidationError as error:
-        raise Disconnected("envd's reply is malformed") from error
-    if action.merge_stderr:  # What is left there came from envd, or from a shell that could not parse the line.
-        outcome.stdout, outcome.stderr = outcome.stdout + outcome.stderr, b""
-    return Observation.of(**dict(outcome))
-
-
 async def _edit(envd: Client, action: Write | Patch) -> Observation:
     async def call(operation: str, **arguments: Any) -> Any:
-        return await envd.call(operation, action.timeout + _GRACE, **arguments)
+        return await envd.call(operation, action.timeout + GRACE, **arguments)
 
     began = time.perf_counter()
     try:

@@ -7,6 +7,7 @@ import signal
 import sys
 import traceback
 import types
+from contextlib import suppress
 
 
 def reseed(seed: int) -> None:
@@ -43,12 +44,36 @@ def explain(error: BaseException) -> int:
     return 1
 
 
-def serve() -> None:
+def save(note: str) -> None:
+    with suppress(OSError), open(os.open(note, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(ascii((os.getcwd() if os.stat(".").st_nlink else "/", dict(os.environ))))
+
+
+def restore(note: str) -> None:
+    """Take the folder and variables of the session that this one replaces."""
+    try:
+        with open(note) as file:
+            folder, variables = ast.literal_eval(file.read())
+    except (OSError, SyntaxError, TypeError, ValueError):
+        return
+    os.environ.clear()
+    os.environ.update(variables)
+    try:
+        os.chdir(folder)
+        print("[it kept its folder and exported variables]", file=sys.stderr)
+    except OSError:
+        print(
+            f"[it kept its exported variables, but cannot enter {folder}, so it is in {os.getcwd()}]", file=sys.stderr
+        )
+
+
+def serve(note: str) -> None:
     requests, script, reports, pid = os.fdopen(os.dup(0)), os.dup(5), os.dup(7), os.getpid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(6, 2)
     for descriptor in (5, 6, 7):
         os.close(descriptor)
+    restore(note)
     main = sys.modules["__main__"] = types.ModuleType("__main__")  # Where pickle looks for the input's classes.
     for number, request in enumerate(requests, 1):
         token, *seed = request.split()
@@ -65,9 +90,10 @@ def serve() -> None:
             status = explain(error)
         if os.getpid() != pid:  # The input forked.
             os._exit(status)
+        save(note)
         os.write(reports, f"{token} {status}\n".encode())
 
 
 if __name__ == "__main__":
     driver = sys.modules[__name__]  # Kept alive, since it gives up its name.
-    serve()
+    serve(sys.argv.pop())

@@ -59,6 +59,24 @@ def test_what_git_diff_prints_is_applied(box):
     assert box.run("diff -r /p /q && test -x /q/tool").exit_code == 0
 
 
+def test_a_patch_among_links_folders_and_owners(box):
+    def gone(path):
+        return f"--- a/{path}\n+++ /dev/null\n@@ -1 +0,0 @@\n-1\n"
+
+    def added(path, old="/dev/null"):
+        return f"--- {old}\n+++ b/{path}\n@@ -0,0 +1 @@\n+{path}\n"
+
+    box.run("mkdir -p /k/d/e /k/old /k/r /kept; cd /k; echo 1 | tee d/e/x old/y r/f z /kept/f; ln -s r l; chmod 600 z")
+    twice = box.run({"patch": added("r/f", "a/r/f") + added("l/f", "a/l/f"), "cwd": "/k"})
+    assert twice.exit_code == 1 and "the same file" in twice.stderr
+    swaps = gone("d/e/x") + added("d") + gone("old/y") + gone("z") + added("z/a")
+    assert box.run({"patch": swaps + added("z/a/below"), "cwd": "/k"}).exit_code == 1
+    assert box.run("cd /k; cat d/e/x old/y z; stat -c %a z").stdout == "1\n1\n1\n600\n"
+    assert box.run({"patch": swaps, "cwd": "/k"}).stderr == ""
+    assert box.run({"patch": gone("kept/f"), "cwd": "/"}).stderr == ""
+    assert box.run("cd /k; ls; cat d z/a; ls -d /kept").stdout == "d\nl\nr\nz\nd\nz/a\n/kept\n"
+
+
 @pytest.mark.parametrize(
     "failing",
     ["--- a/two\n+++ b/two\n@@ -1 +1 @@\n-other\n+x\n", "--- /dev/null\n+++ b/two/below\n@@ -0,0 +1 @@\n+x\n"],

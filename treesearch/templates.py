@@ -58,6 +58,8 @@ class Options(Request):
     disk_mib: int | None = Field(None, ge=16, le=1 << 20)
     env: Environment = Field(default_factory=dict, description="Added to the image's variables, after the last step.")
     workdir: GuestPath | None = Field(None, description="In place of the image's. It is made if it is missing.")
+    user: Line | None = Field(None, description="For actions, in place of the image's, who still runs what is started.")
+    folders: list[GuestPath] = Field(default_factory=list, max_length=100, description="Made for any user to write in.")
     command: Annotated[list[str], Field(min_length=1, max_length=1000)] | None = Field(
         None, description="The image's ENTRYPOINT, if it has one, is started with this in place of CMD."
     )

@@ -108,6 +108,7 @@ class Builder:
         known = config.model_dump() | {"source": state.source, "start": startup.line(config), "ready": startup.ready}
         known |= {"metadata": metadata, "programs": options.programs}
         known |= {name: value for name, value in (("command", startup.command), ("cached", options.cached)) if value}
+        known |= options.model_dump(include={"user", "folders"}, exclude_defaults=True)
         version = digest(state.node, (await site.bare(state.shape)).state, known)
         async with self._cache.turn(options.name, version):
             if not options.no_cache and (found := self._templates.find(options.name)) and found.version == version:
@@ -116,7 +117,13 @@ class Builder:
             async with site.guest(state.node, state.shape, online=startup != Startup()) as guest:
                 await enter(guest, config)
                 await guest.call("configure", env=config.env, cwd=config.workdir, user=config.user)
+                for folder in map(rooted, options.folders):
+                    await guest.call("unpack", changes=[["parents", folder, 0, 0]])
+                    await guest.call("place", path=folder.encode(), mode=0o777, owner=0, group=0)
                 await startup.run(guest, config, options.ready_timeout, site.log)
+                if options.user:
+                    await guest.call("account", user=options.user)  # An unknown one fails the build.
+                    await guest.call("configure", env=config.env, cwd=config.workdir, user=options.user)
                 site.log(f"Saving {options.name}")
                 await guest.run(_WARM_UP)
                 await self._context.worker.settle(guest.vm)

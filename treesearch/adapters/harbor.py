@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import math
 import shlex
 import tarfile
 import uuid
@@ -17,10 +16,10 @@ from harbor.environments.capabilities import EnvironmentCapabilities, Environmen
 
 from treesearch import AsyncClient, InvalidRequest, TreesearchError
 from treesearch.sdk.uploads import opened, packed, pieces
+from treesearch.tasks.config import EnvironmentTable, variables
+from treesearch.tasks.environment import LONGEST, TaskEnvironment
 
-_LONGEST = 86400
 _PIECE = 4 << 20
-_USUAL_DISK_MIB = 8192
 _BASH_IF_ANY = 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"'
 
 
@@ -31,8 +30,8 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
     """The trial's sandbox, of an `AsyncClient`. An agent may checkpoint it, branch and roll back."""
 
     def __init__(self, *arguments: Any, offline: bool = False, **options: Any) -> None:
-        super().__init__(*arguments, **options)
         self._offline = offline
+        super().__init__(*arguments, **options)
         self._client: AsyncClient | None = None
         self._tree: Any = None
 
@@ -51,8 +50,8 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
         return EnvironmentResourceCapabilities(cpu_limit=True, memory_limit=True)
 
     def _validate_definition(self) -> None:
-        if (self.environment_dir / definition.COMPOSE_FILE_NAME).exists():
-            raise ValueError(f"{self.environment_dir} uses Docker Compose, and a sandbox is one machine")
+        if problems := self._reading().unsupported:
+            raise ValueError(f"{self.environment_dir} is not supported: {'; '.join(problems)}")
         image = self.task_env_config.docker_image
         definition.require_agent_environment_definition(self.environment_dir, docker_image=image)
 
@@ -64,10 +63,7 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
         except InvalidRequest as error:
             raise InvalidRequest(f"{error}. To run the task with no network, add `--ek offline=true`") from error
         [self.sandbox] = await self._tree.root.branch()
-        if workdir := self.task_env_config.workdir:
-            await self._as_root("mkdir -p {}", workdir)
         await self.ensure_dirs(self._mount_targets(writable_only=True))
-        await self._upload_environment_dir_after_start()
 
     async def stop(self, delete: bool) -> None:
         """Unless it is deleted, the trial's last state stays as a node, which can be expanded."""
@@ -96,7 +92,7 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
             cwd=cwd or self.task_env_config.workdir,
             env=self._merge_env(env),
             user=None if user is None else str(user),
-            timeout=min(timeout_sec or _LONGEST, _LONGEST),
+            timeout=min(timeout_sec or LONGEST, LONGEST),
         )
         if seen.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")  # As Harbor's Docker back end does.
@@ -125,22 +121,20 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
             await asyncio.to_thread(archive.extractall, target_dir, filter=transfer_tar_filter)
 
     async def _build(self, client: AsyncClient, afresh: bool) -> str:
-        cpus, memory, disk = self._effective_cpus, self._effective_memory_mb, self._effective_storage_mb or 0
-        shape = {
-            "vcpus": cpus and math.ceil(cpus),
-            "memory_mib": memory,
-            "disk_mib": disk if disk > _USUAL_DISK_MIB else None,
-        }
-        name = "-".join([f"harbor/{self.environment_id}", *(str(size or 0) for size in shape.values())])
-        folder, image = self.environment_dir, self.task_env_config.docker_image
         try:
-            if definition.should_use_prebuilt_docker_image(folder, docker_image=image, force_build=afresh):
-                await client.pull(f"docker://{image}", name, on_log=self.logger.debug, **shape)
-            else:
-                await client.build(folder, name, no_cache=afresh, on_log=self.logger.debug, **shape)
+            with self._reading(afresh).build_arguments(await client.templates()) as arguments:
+                return str((await client.build(**arguments, no_cache=afresh, on_log=self.logger.debug)).name)
         except InvalidRequest as error:
             raise SandboxBuildFailedError(str(error)) from error
-        return name
+
+    def _reading(self, afresh: bool = False) -> TaskEnvironment:
+        """As `Task` reads it, but with the sizes that Harbor's options chose. Harbor names each command's user."""
+        sizes = {"cpus": self._effective_cpus, "memory_mb": self._effective_memory_mb}
+        table = EnvironmentTable.model_validate(self.task_env_config.model_dump(mode="json") | sizes)
+        if variables(table.env) != self._startup_env():
+            table.healthcheck = None  # It may need the host's variables, which no template holds. Harbor runs it too.
+        network, upload = False if self._offline else None, self._enable_environment_dir_upload
+        return TaskEnvironment(self.environment_dir, table, network, prefer_dockerfile=afresh, may_upload=upload)
 
     def _network(self) -> dict[str, list[str]] | bool:
         if self._offline or self._network_disabled:
@@ -177,7 +171,7 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
         await self._require({"run": line.format(*map(shlex.quote, arguments))})
 
     async def _require(self, action: dict[str, Any]) -> None:
-        seen = await self.sandbox.run(action, user="root", timeout=_LONGEST)
+        seen = await self.sandbox.run(action, user="root", timeout=LONGEST)
         if seen.exit_code:
             raise TreesearchError(f"a file transfer failed in the sandbox: {seen.stderr.strip()}")
 

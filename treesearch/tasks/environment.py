@@ -28,6 +28,7 @@ _MEMORY_MIB = 2048
 _DISK_MIB = 8192
 _LEAST_MEMORY_MIB = 256
 """A container's limit does not count the kernel."""
+_LOGS = ["/logs/agent", "/logs/artifacts", "/logs/verifier"]
 _MOST = {"cpus": 32, "memory_mb": 1 << 20, "storage_mb": 1 << 20}
 
 
@@ -39,6 +40,7 @@ class TaskEnvironment:
     """For the build. None is the server's setting."""
     user: str | None = None
     prefer_dockerfile: bool = False
+    may_upload: bool = True
 
     @property
     def unsupported(self) -> list[str]:
@@ -57,7 +59,7 @@ class TaskEnvironment:
     @cached_property
     def digest(self) -> str:
         """Equal for environments that give the same template, wherever they are."""
-        digest = hashlib.sha256(repr((self._dockerfile(), self._options([]))).encode())
+        digest = hashlib.sha256(repr((self._dockerfile(), self._options(None))).encode())
         for name, status in walk(self.folder, "", self._ignored) if self._has_context else ():
             content = b""
             if stat.S_ISLNK(status.st_mode):
@@ -73,8 +75,12 @@ class TaskEnvironment:
     def build_arguments(self, templates: Iterable[TemplateRecord]) -> Iterator[dict[str, Any]]:
         """For `client.build`, given the server's templates."""
         text = self._dockerfile()
-        named = {word for line in re.findall(r"(?im)^\s*FROM\s.*", text) for word in line.split()}
-        options = self._options([template for template in templates if template.name in named])
+        named = ["", *re.findall(r"(?im)^\s*FROM\s+(?:--\S+\s+)?(\S+)", text)][-1]
+        base = next((template for template in templates if template.name in (named, f"{named}:latest")), None)
+        options = self._options(base)
+        if base and base.start and not (base.entrypoint or re.search(r"(?im)^\s*ENTRYPOINT\s", text)):
+            # The template that it begins with keeps its service.
+            options = {"ready": base.ready} | options | {"start": base.start, "command": None}
         with TemporaryDirectory() as scratch:
             recipe = self.folder / "Dockerfile"
             if not self._builds:
@@ -96,7 +102,7 @@ class TaskEnvironment:
         """Harbor puts the folder's files in a prebuilt image's working folder, unless they are what it was built of."""
         if not self.table.docker_image or self._has_compose or (self.folder / "Dockerfile").exists():
             return False
-        return self.folder.is_dir() and any(self.folder.iterdir())
+        return self.may_upload and self.folder.is_dir() and any(self.folder.iterdir())
 
     @property
     def _has_context(self) -> bool:
@@ -117,15 +123,15 @@ class TaskEnvironment:
             text += f'COPY [".", "{target.rstrip("/")}/"]\n'
         return text
 
-    def _options(self, bases: list[TemplateRecord]) -> dict[str, Any]:
+    def _options(self, base: TemplateRecord | None) -> dict[str, Any]:
         table, check = self.table, self.table.healthcheck
         cpus, memory, disk = (min(getattr(table, name) or 0, most) for name, most in _MOST.items())
-        memory = memory or max([_MEMORY_MIB, *(base.memory_mib for base in bases)])
+        memory = memory or max(_MEMORY_MIB, base.memory_mib if base else 0)
         # Disks are sparse and cannot shrink, so storage_mb is a least size.
-        disk = disk if disk > max([_DISK_MIB, *(base.disk_mib for base in bases)]) else None
+        disk = disk if disk > (base.disk_mib if base else _DISK_MIB) else None
         options = given(vcpus=math.ceil(cpus) or None, memory_mib=max(memory, _LEAST_MEMORY_MIB), disk_mib=disk)
         options |= given(env=dict(sorted(variables(table.env).items())), workdir=table.workdir, network=self.network)
-        options |= given(timeout=min(max(table.build_timeout_sec, 3600), LONGEST))
+        options |= given(user=self.user, folders=_LOGS, timeout=min(max(table.build_timeout_sec, 3600), LONGEST))
         if check:
             patience = check.start_period_sec + max(check.retries, 1) * (check.interval_sec + check.timeout_sec)
             options["ready"] = shlex.join(["bash", "-c", check.command])

@@ -212,8 +212,8 @@ class Task:
 
     def _problems(self, network: bool) -> Iterator[str]:
         config, verifier = self._config, self._config.verifier
+        yield from self._environment.unsupported
         if not self._template:
-            yield from self._environment.unsupported
             yield from unfilled("environment.env", config.environment.env)
         yield from unfilled("verifier.env", verifier.env)
         bundled = any((self.folder / "tests" / name).exists() for name in ("Dockerfile", "docker-compose.yaml"))

@@ -36,6 +36,7 @@ class Settings(BaseSettings):
     min_disk_mib: int = Field(256, ge=0, description="With less free in the data directory, new work is refused.")
     max_images: int = Field(8, ge=1, description="Memory images to keep, beyond those that running guests need.")
     spare_monitors: int = Field(2, ge=0, description="Monitors started ahead of need, for each image.")
+    max_cached_templates: int = Field(64, ge=1, description="Templates made with `cached` to keep, as tasks' are.")
 
     network: bool = Field(False, description="Let trees and sandboxes ask for a network.")
     dns: str | None = Field(None, description="Resolvers for guests, with commas between; the host's unless given.")

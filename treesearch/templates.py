@@ -64,7 +64,7 @@ class Options(Request):
         None, description="The image's ENTRYPOINT, if it has one, is started with this in place of CMD."
     )
     start: Line | None = Field(None, description="A shell line that is left running in the template.")
-    ready: Line | None = Field(None, description="A shell line, tried until it succeeds. Without `start`, CMD is run.")
+    ready: Line | None = Field(None, description="A shell line, tried until it succeeds. Alone, it has CMD started.")
     ready_timeout: Finite = Field(300, gt=0, le=86400)
     timeout: Finite = Field(3600, gt=0, le=86400, description="Seconds for each RUN.")
     network: Network | bool | None = Field(None, description="For RUN and `start`. On if the server's is.")

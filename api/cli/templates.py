@@ -1,6 +1,7 @@
 """Making, listing and removing templates."""
 
 import os
+import shlex
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -24,6 +25,9 @@ Name = Annotated[str, typer.Option("--name", "-t", help="The template's name. On
 Vcpus = Annotated[int | None, typer.Option(help="1, or the base template's, unless given.")]
 Memory = Annotated[int | None, typer.Option(help="512, or the base template's, unless given.")]
 Disk = Annotated[int | None, typer.Option(help="8192, or the base template's, unless given.")]
+Env = Annotated[list[str] | None, typer.Option(help="NAME=VALUE, or a variable's NAME, to add to the image's.")]
+Workdir = Annotated[str | None, typer.Option(help="The working folder, in place of the image's.")]
+Command = Annotated[str | None, typer.Option(help="Start the image's ENTRYPOINT with these words in place of CMD.")]
 Start = Annotated[str | None, typer.Option(help="A shell line that is left running in the template.")]
 Ready = Annotated[str | None, typer.Option(help="A shell line, tried until it succeeds. Without --start, CMD is run.")]
 ReadyTimeout = Annotated[float | None, typer.Option(help="Seconds for that; 300 unless given.")]
@@ -52,6 +56,9 @@ def pull(
     vcpus: Vcpus = None,
     memory_mib: Memory = None,
     disk_mib: Disk = None,
+    env: Env = None,
+    workdir: Workdir = None,
+    command: Command = None,
     start: Start = None,
     ready: Ready = None,
     ready_timeout: ReadyTimeout = None,
@@ -65,6 +72,7 @@ def pull(
     """Make a template from an image."""
     options: dict[str, Any] = {"vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib, "programs": programs}
     options |= {"start": start, "ready": ready, "ready_timeout": ready_timeout, "network": network}
+    options |= {"env": _variables("--env", env), "workdir": workdir, "command": _words(command)}
     with Client(url, api_key) as client, _logging() as log:
         _show(client.pull(image, name, tag=tag, login=_login(username, registry), on_log=log, **options))
 
@@ -81,6 +89,9 @@ def build(
     vcpus: Vcpus = None,
     memory_mib: Memory = None,
     disk_mib: Disk = None,
+    env: Env = None,
+    workdir: Workdir = None,
+    command: Command = None,
     start: Start = None,
     ready: Ready = None,
     ready_timeout: ReadyTimeout = None,
@@ -94,7 +105,8 @@ def build(
     """Make a template from a Dockerfile."""
     options: dict[str, Any] = {"vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib, "programs": programs}
     options |= {"start": start, "ready": ready, "ready_timeout": ready_timeout, "network": network}
-    options |= {"build_args": dict(map(_build_arg, build_arg or [])), "no_cache": no_cache, "timeout": timeout}
+    options |= {"env": _variables("--env", env), "workdir": workdir, "command": _words(command)}
+    options |= {"build_args": _variables("--build-arg", build_arg), "no_cache": no_cache, "timeout": timeout}
     options |= {"dockerfile": file, "target": target, "login": _login(username, registry)}
     with Client(url, api_key) as client, _logging() as log:
         _show(client.build(context, name, on_log=log, **options))
@@ -163,11 +175,20 @@ def _password() -> str:
     return str(typer.prompt("Password", hide_input=True, err=True)) if sys.stdin.isatty() else sys.stdin.read().strip()
 
 
-def _build_arg(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals and name not in os.environ:
-        raise InvalidRequest(f"--build-arg {name} has no value; write {name}=VALUE, or set that variable")
-    return name, value if equals else os.environ[name]
+def _variables(flag: str, texts: list[str] | None) -> dict[str, str] | None:
+    values = {}
+    for name, equals, value in (text.partition("=") for text in texts or []):
+        if not equals and name not in os.environ:
+            raise InvalidRequest(f"{flag} {name} has no value; write {name}=VALUE, or set that variable")
+        values[name] = value if equals else os.environ[name]
+    return values or None
+
+
+def _words(command: str | None) -> list[str] | None:
+    try:
+        return None if command is None else shlex.split(command)
+    except ValueError as error:
+        raise InvalidRequest(f"--command cannot be split into words: {error}") from None
 
 
 def _show(data: TemplateRecord | list[TemplateRecord]) -> None:

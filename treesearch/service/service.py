@@ -84,9 +84,10 @@ class Service:
         async with self.lineage.writing():
             tree = trees.named(request.name) if request.name else None
             if tree is None:
-                tree = trees.add(request.name, self.lineage.templates.get(request.template or "base"))
-            elif request.template not in (None, template := trees.get(tree).template):
-                raise Conflict(f"tree {request.name!r} exists, on template {template!r}; choose another name")
+                tree = trees.add(request.name, template := self.lineage.templates.get(request.template or "base"))
+                self.builder.eviction.used(template.name)
+            elif request.template not in (None, actual := trees.get(tree).template):
+                raise Conflict(f"tree {request.name!r} exists, on template {actual!r}; choose another name")
             trees.update(tree, request)
             record = trees.get(tree)
         await self.context.secured(record.origin)

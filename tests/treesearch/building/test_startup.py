@@ -1,10 +1,17 @@
 """`command`, `env` and `workdir`, and templates that stand in for images."""
 
+import json
+from types import SimpleNamespace
+
 import pytest
 
 import treesearch
+from tests.servers import cli
 from tests.treesearch.building.registries import Image, member, tar
 from tests.treesearch.building.test_builds import output
+from treesearch.service.building import standins
+from treesearch.service.building.plan import Image as Wanted
+from treesearch.templates import Options
 
 FOREVER = ["sh", "-c", "sleep infinity"]
 
@@ -20,6 +27,14 @@ def test_an_entrypoint_has_done_its_set_up_before_the_snapshot(build):
     assert "The command is running" in build.log
     assert root.read("/made") == b"red /new/place\n"
     assert output(root, "echo $COLOUR $PWD; pgrep -cxf 'sleep infinity'") == "red /new/place\n1\n"
+
+
+@pytest.mark.slow
+def test_the_commands_pass_them_on(client):
+    client.tree().root.as_template("127.0.0.1:1/plain")
+    flags = "--env", "A=b=c", "--workdir", "/w", "--command", "sh -c 'sleep 999'"
+    made = json.loads(cli("pull", "127.0.0.1:1/plain", "--name", "flagged", *flags, client=client).stdout)
+    assert (made["env"], made["workdir"], made["start"]) == ({"A": "b=c"}, "/w", "sh -c 'sleep 999'")
 
 
 def test_an_entrypoint_that_fails_fails_the_build(build):
@@ -55,6 +70,7 @@ def test_the_wait_is_bounded_and_a_later_build_starts_its_own_entrypoint(build):
     assert "MARK=child" in output(root, "cat /proc/$(pgrep -xf 'sleep infinity')/environ")
 
 
+@pytest.mark.slow
 def test_a_template_stands_in_for_the_image_of_its_name(client, build, registry, busybox):
     reference = registry.push("stand-in", Image(busybox, tar(member("from-registry"))))
     build("FROM base\nENV WHO=template", name=f"{reference}:latest")
@@ -62,3 +78,24 @@ def test_a_template_stands_in_for_the_image_of_its_name(client, build, registry,
     assert client.pull(f"{reference}:latest", "pulled-locally").env == {"WHO": "template"}
     assert client.pull(f"docker://{reference}", "pulled-anyway").env == {}
     assert client.pull(f"{reference}:latest", f"{reference}:latest").env == {}
+
+
+@pytest.mark.parametrize(
+    "base, cached, meant",
+    [
+        ("ubuntu", False, "ubuntu:latest"),
+        (Wanted("docker.io/library/ubuntu"), False, "ubuntu:latest"),
+        ("ubuntu:24.04", False, None),
+        ("docker://ubuntu:latest", False, None),
+        ("python", False, "python"),
+        ("python:latest", False, None),
+        (Wanted("python"), False, None),
+        (Wanted("python"), True, "python"),
+        ("made:1", False, "made:1"),
+        (Wanted("made:1"), True, None),
+    ],
+)
+def test_which_names_stand_in(base, cached, meant):
+    names = ["ubuntu:latest", "python", "made:1"]
+    templates = SimpleNamespace(names=lambda: names, find=lambda name: name if name in names else None)
+    assert standins.find(templates, base, Options(name="made:1", cached=cached)) == meant

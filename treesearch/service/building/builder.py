@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.templates import HIDDEN, Template
 from treesearch.service.building import pulling
 from treesearch.service.building.cache import Cache, digest
+from treesearch.service.building.eviction import Eviction
 from treesearch.service.building.plan import Log, Stage
 from treesearch.service.building.site import Site
 from treesearch.service.building.stages import Stages, State, enter
@@ -31,6 +32,7 @@ class Builder:
         self._context, self._pruning = context, pruning
         self._lineage, self._templates = context.lineage, context.lineage.templates
         self._cache = Cache(context)
+        self.eviction = Eviction(context, pruning)
 
     def all(self) -> list[TemplateRecord]:
         return [_record(template) for template in self._templates.listed()]
@@ -57,10 +59,11 @@ class Builder:
         after a cancellation, the name means what it did, and the steps that were finished stay cached.
         """
         self._require_unclaimed(options.name)
-        with ExitStack() as resources, pulling.translating():
-            site = Site(self._context, self._cache, options, log, resources)
-            state = await Stages(site, stages, context).build(len(stages) - 1)
-            return await self._finish(site, state, metadata or {})
+        async with self.eviction.admitting(options.name) if options.cached else nullcontext():
+            with ExitStack() as resources, pulling.translating():
+                site = Site(self._context, self._cache, options, log, resources)
+                state = await Stages(site, stages, context).build(len(stages) - 1)
+                return await self._finish(site, state, metadata or {})
 
     async def from_node(self, request: FromNode, metadata: dict[str, Any] | None = None) -> TemplateRecord:
         """The node as it is, running processes included. It shares the node's layers, and outlives its tree."""
@@ -69,7 +72,12 @@ class Builder:
         async with self._lineage.writing():
             manifest = self._lineage.nodes.manifest(request.node)
             inherited = self._templates.under(self._lineage.nodes.place(request.node).tree).metadata
-            known = inherited | {"source": f"node {request.node}", "metadata": metadata or {}, "cached": False}
+            known = inherited | {
+                "source": f"node {request.node}",
+                "metadata": metadata or {},
+                "cached": False,
+                "steps": [],
+            }
             known |= request.model_dump(include={"programs"}, exclude_none=True)
             self._templates.add(request.name, request.node, manifest, [], metadata=known)
             return self.get(request.name)
@@ -110,7 +118,7 @@ class Builder:
         known |= {name: value for name, value in (("command", startup.command), ("cached", options.cached)) if value}
         known |= options.model_dump(include={"user", "folders"}, exclude_defaults=True)
         version = digest(state.node, (await site.bare(state.shape)).state, known)
-        async with self._cache.turn(options.name, version):
+        async with site.turn(options.name, version):
             if not options.no_cache and (found := self._templates.find(options.name)) and found.version == version:
                 site.log(f"{options.name} is up to date")
                 return _record(found)
@@ -127,7 +135,7 @@ class Builder:
                 site.log(f"Saving {options.name}")
                 await guest.run(_WARM_UP)
                 await self._context.worker.settle(guest.vm)
-                await finish(self._save(guest.vm, options.name, version, known))
+                await finish(self._save(guest.vm, options.name, version, known | {"steps": site.steps}))
             return self.get(options.name)
 
     async def _save(self, vm: str, name: str, version: str, known: dict[str, Any]) -> None:

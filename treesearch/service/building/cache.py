@@ -5,31 +5,77 @@ Such a node holds a disk and no memory of its own: its snapshot is a bare guest'
 
 import asyncio
 import hashlib
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from treesearch.actions import Edge
+from treesearch.errors import TreesearchError
 from treesearch.lineage.nodes import NewNode
 from treesearch.lineage.templates import HIDDEN, Template
 from treesearch.service.context import Context
+from treesearch.templates import Config, Options
 from treesearch.worker import Capture
 from vmm.machine import Shape
 from vmm.tasks import finish
+
+_TAG_SECONDS = 3600
+"""How long cached builds take a tag to mean the same image. Registries ration even the requests that ask."""
+_IS_READY = "select 1 from nodes where id = ? and state = 'ready'"
+
+
+def terms_of(options: Options) -> object:
+    """All that may decide whether the same work succeeds."""
+    return options.model_dump(include=set(Options.model_fields))
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
+@dataclass
+class _Queue:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    failure: TreesearchError | None = None
+    terms: object = None
+
+
 class Cache:
     def __init__(self, context: Context) -> None:
         self._context, self._lineage = context, context.lineage
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._queues: WeakValueDictionary[str, _Queue] = WeakValueDictionary()
+        self._images: dict[str, tuple[float, str, Config]] = {}
 
-    def turn(self, *what: object) -> asyncio.Lock:
-        """Builds that need the same thing take turns, so the first makes it and the others find it."""
-        return self._locks.setdefault(digest(*what), asyncio.Lock())
+    @asynccontextmanager
+    async def turn(self, key: str, terms: object = None) -> AsyncIterator[None]:
+        """Builds that need the same thing take turns, so the first makes it and the others find it.
+
+        If it fails, so do those that were waiting on equal `terms`. If it is cancelled, the next one takes over.
+        """
+        queue = self._queues.setdefault(key, _Queue())
+        earlier = queue.failure
+        async with queue.lock:
+            if queue.failure and queue.failure is not earlier and queue.terms == terms:
+                raise TreesearchError.from_json(queue.failure.to_json())
+            try:
+                yield
+            except TreesearchError as error:
+                queue.failure, queue.terms = TreesearchError.from_json(error.to_json()), terms
+                raise
+
+    def remember_image(self, key: str, node: str, config: Config) -> None:
+        now = time.monotonic()
+        self._images = {key: each for key, each in self._images.items() if each[0] > now}
+        self._images[key] = now + _TAG_SECONDS, node, config.model_copy(deep=True)
+
+    def recent_image(self, key: str, held: ExitStack) -> tuple[str, Config] | None:
+        until, node, config = self._images.get(key, (0, "", Config()))
+        if until > time.monotonic() and self._lineage.db.value(_IS_READY, node):
+            held.enter_context(self._context.holding(node))
+            return node, config.model_copy(deep=True)
+        return None
 
     async def bare(self, shape: Shape) -> Template:
         templates = self._lineage.templates
@@ -59,19 +105,26 @@ class Cache:
         return found.id
 
     async def child(
-        self, parent: str, what: object, make: Callable[[], Awaitable[Capture]], held: ExitStack, afresh: bool
+        self,
+        parent: str,
+        what: object,
+        make: Callable[[], Awaitable[Capture]],
+        held: ExitStack,
+        options: Options,
+        afresh: bool,
     ) -> tuple[str, bool]:
         """The node that `what` leads to, kept from prunes by `held`, and whether it was there already."""
         nodes, key = self._lineage.nodes, digest(parent, what)
         place = nodes.place(parent)
-        async with self.turn(key):
+        async with self.turn(key, terms_of(options)):
             if not afresh and (earlier := self.find(parent, what, held)):
                 return earlier, True
             capture, made = await make(), []
 
             def add() -> None:
                 self._lineage.db.run("update nodes set key = null where tree = ? and key = ?", place.tree, key)
-                new = NewNode(capture.manifest, capture.blobs, capture.size, edge=Edge(key=key))
+                edge = Edge(key=key, metadata={"cached": True} if options.cached else None)
+                new = NewNode(capture.manifest, capture.blobs, capture.size, edge=edge)
                 made.append(nodes.add(place.tree, place, new))
                 held.enter_context(self._context.holding(made[0]))
 

@@ -3,9 +3,10 @@
 import tarfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
+from contextlib import closing, contextmanager
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import IO
 
 from storage.maps import Volume
@@ -45,28 +46,53 @@ def translating() -> Iterator[None]:
 
 async def pull(site: Site, wanted: Image, takes_login: bool) -> tuple[str, Shape, Config, str]:
     """The node that holds its disk, its shape and configuration, and a name for it."""
-    with ExitStack() as resources, tars.reading("the image, or one of its layers,"):
+    shape = site.shape(Shape())
+    # Layers are written to a disk of the usual size, which is then grown, so that larger sizes share them.
+    usual = min(shape.disk_mib, Shape().disk_mib)
+
+    async def on_disk(disk_mib: int) -> tuple[str, Config]:
+        small = replace(shape, disk_mib=disk_mib)
         if wanted.archive:
-            source, file = wanted.reference or "archive", resources.enter_context(wanted.archive.open("rb"))
-            image = await in_thread(images.from_archive, await _plain(site, file), wanted.reference, _architecture())
-        else:
-            source, reference = wanted.reference or "", Reference.parse(wanted.reference or "")
-            origin = _origin(reference, site.options.login, takes_login)
-            registry = await in_thread(Registry, origin)
-            resources.enter_context(closing(registry))
-            image = await in_thread(images.from_registry, registry, reference.version, _architecture())
-        if image.is_overlaybd:
-            stack = (
-                partial(_stack_stored, site, image) if wanted.archive else partial(_stack_remote, site, image, origin)
-            )
-            what = [layer.descriptor for layer in image.layers], None if wanted.archive else asdict(origin)
-            return *await site.stacked(what, stack), _config(image.process), source
-        node = await site.blank(shape := site.shape(Shape()))
-        for number, layer in enumerate(image.layers, 1):
-            site.log(f"Layer {number} of {len(image.layers)}: {layer.diff_id[:19]}, {layer.size / 2**20:.1f} MiB")
-            # A key covers its parent's, so this is the layer's chain id in all but spelling.
-            node = await site.step(node, shape, layer.diff_id, partial(_unpack, site, layer), only_disk=True)
-    return node, shape, _config(image.process), source
+            return await _from_archive(site, wanted.archive, wanted.reference, small)
+        reference = Reference.parse(wanted.reference or "")
+        origin = _origin(reference, site.options.login, takes_login)
+        what = asdict(origin), reference.version, disk_mib
+        return await site.image(what, partial(_from_registry, site, origin, reference.version, small))
+
+    with tars.reading("the image, or one of its layers,"):
+        try:
+            node, config = await on_disk(usual)
+        except errors.NoSpace:
+            if usual == shape.disk_mib:
+                raise
+            site.log(f"The image does not fit in {usual} MiB, so it is written to a disk of its own")
+            node, config = await on_disk(shape.disk_mib)
+    shape = replace(shape, disk_mib=max(site.disk(node).size >> 20, site.options.disk_mib or 0))
+    return await site.grown(node, shape), shape, config, wanted.reference or "archive"
+
+
+async def _from_archive(site: Site, archive: Path, tag: str | None, shape: Shape) -> tuple[str, Config]:
+    with archive.open("rb") as file:
+        image = await in_thread(images.from_archive, await _plain(site, file), tag, _architecture())
+        return await _disk(site, image, None, shape), _config(image.process)
+
+
+async def _from_registry(site: Site, origin: Origin, version: str, shape: Shape) -> tuple[str, Config]:
+    with closing(await in_thread(Registry, origin)) as registry:
+        image = await in_thread(images.from_registry, registry, version, _architecture())
+        return await _disk(site, image, origin, shape), _config(image.process)
+
+
+async def _disk(site: Site, image: images.Image, origin: Origin | None, shape: Shape) -> str:
+    if image.is_overlaybd:
+        stack = partial(_stack_remote, site, image, origin) if origin else partial(_stack_stored, site, image)
+        return await site.stacked(([layer.descriptor for layer in image.layers], origin and asdict(origin)), stack)
+    node = await site.blank(shape)
+    for number, layer in enumerate(image.layers, 1):
+        site.log(f"Layer {number} of {len(image.layers)}: {layer.diff_id[:19]}, {layer.size / 2**20:.1f} MiB")
+        # A key covers its parent's, so this is the layer's chain id in all but spelling.
+        node = await site.step(node, shape, layer.diff_id, partial(_unpack, site, layer), only_disk=True)
+    return node
 
 
 async def _unpack(site: Site, layer: images.Layer, guest: Guest) -> None:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import IO
 
@@ -11,10 +11,10 @@ from treesearch.errors import InvalidRequest
 from treesearch.lineage.templates import Template
 from treesearch.network import Network
 from treesearch.records import Size, Timings
-from treesearch.service.building.cache import Cache
+from treesearch.service.building.cache import Cache, digest, terms_of
 from treesearch.service.building.plan import Log
 from treesearch.service.context import Context, Guest
-from treesearch.templates import Options
+from treesearch.templates import Config, Options
 from treesearch.worker import Capture
 from vmm.machine import Shape
 from vmm.manifest import Manifest
@@ -33,6 +33,11 @@ class Site:
         if wanted and not context.settings.network:
             raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")
         self.network = Network() if wanted is True else wanted or None
+        self.steps: list[str] = []
+        """The nodes that the build went through."""
+
+    def turn(self, *what: object) -> AbstractAsyncContextManager[None]:
+        return self._cache.turn(digest(*what), terms_of(self.options))
 
     def scratch(self) -> IO[bytes]:
         """Gone once it is closed, the build ends or the server starts again."""
@@ -58,27 +63,19 @@ class Site:
 
         return (await self.child(await self.images(shape), ("blank", shape.disk_mib), make))[0]
 
-    async def stacked(
-        self, what: object, stack: Callable[[], Awaitable[tuple[Volume, str, list[str]]]]
-    ) -> tuple[str, Shape]:
-        """A disk that is made of overlaybd layers as they are. It brings its own size, which can only grow."""
-
-        def fitting(disk: Volume) -> Shape:
-            return replace(self.shape(Shape()), disk_mib=disk.size >> 20)
+    async def stacked(self, what: object, stack: Callable[[], Awaitable[tuple[Volume, str, list[str]]]]) -> str:
+        """A disk that is made of overlaybd layers as they are. It brings its own size."""
 
         async def make() -> Capture:
             disk, lease, blobs = await stack()
             try:
-                bare = await self.bare(fitting(disk))
+                bare = await self.bare(replace(self.shape(Shape()), disk_mib=disk.size >> 20))
             except BaseException:
                 await self.context.worker.release(lease, abandon=True)
                 raise
             return Capture(bare.model_copy(update={"disk": disk}), lease, blobs, Size(), Timings())
 
-        node, _ = await self.child(await self.images(Shape()), what, make)
-        shape = fitting(self.disk(node))
-        shape = replace(shape, disk_mib=max(shape.disk_mib, self.options.disk_mib or 0))
-        return await self.grown(node, shape), shape
+        return (await self.child(await self.images(Shape()), what, make))[0]
 
     async def of_template(self, template: Template, shape: Shape) -> str:
         """Its disk as it would be after a clean shutdown."""
@@ -126,12 +123,29 @@ class Site:
         return node
 
     def find(self, parent: str, what: object) -> str | None:
-        return self._cache.find(parent, what, self._resources)
+        if node := self._cache.find(parent, what, self._resources):
+            self.steps.append(node)
+        return node
 
     async def child(
         self, parent: str, what: object, make: Callable[[], Awaitable[Capture]], afresh: bool = False
     ) -> tuple[str, bool]:
-        return await self._cache.child(parent, what, make, self._resources, afresh)
+        node, cached = await self._cache.child(parent, what, make, self._resources, self.options, afresh)
+        self.steps.append(node)
+        return node, cached
+
+    async def image(self, what: object, pull: Callable[[], Awaitable[tuple[str, Config]]]) -> tuple[str, Config]:
+        """An image's node and settings. Cached builds do not ask a registry what it has just told another."""
+        if not self.options.cached:
+            return await pull()
+        async with self._cache.turn(key := digest("image", what)):
+            if not self.options.no_cache and (recent := self._cache.recent_image(key, self._resources)):
+                self.log("cached")
+                self.steps.append(recent[0])
+                return recent
+            node, config = await pull()
+            self._cache.remember_image(key, node, config)
+            return node, config
 
     @asynccontextmanager
     async def guest(self, node: str, shape: Shape, online: bool = False, **attach: object) -> AsyncIterator[Guest]:

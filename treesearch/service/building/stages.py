@@ -88,7 +88,7 @@ class Stages:
             if base == "scratch":
                 return State(await site.blank(shape := site.shape(Shape())), shape, Config(), base)
         image = Image(base) if isinstance(base, str) else base
-        if template := standins.find(site.context.lineage.templates, base, site.options.name):
+        if template := standins.find(site.context.lineage.templates, base, site.options):
             if template.name != base:
                 site.log(f"The template {template.name} stands in for this image")
             shape, known = site.shape(template.manifest.shape), template.metadata

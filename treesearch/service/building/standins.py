@@ -6,23 +6,29 @@ from storage.oci.errors import ImageError
 from storage.oci.references import Reference
 from treesearch.lineage.templates import HIDDEN, Template, Templates
 from treesearch.service.building.plan import Image
+from treesearch.templates import Options
 
 
-def find(templates: Templates, base: str | Image, making: str) -> Template | None:
-    """The template that `base` means. An image is never stood in for by the template that is being made of it."""
+def find(templates: Templates, base: str | Image, options: Options) -> Template | None:
+    """The template that `base` means. A pull is never stood in for by the template that it is making."""
     if isinstance(base, Image) and base.archive:
         return None
     name = base if isinstance(base, str) else base.reference or ""
     if name.startswith((HIDDEN, "docker://")):
         return None
-    if (isinstance(base, str) or name != making) and (template := templates.find(name)):
+    by_name = isinstance(base, str) or (name != options.name and (options.cached or _is_qualified(name)))
+    if by_name and (template := templates.find(name)):
         return template
     if wanted := _reference(name):
-        # A bare name such as `python` was not chosen to mean `python:latest`.
         for other in templates.names():
-            if other != making and set(other) & set(":/") and _reference(other) == wanted:
+            if other != options.name and _is_qualified(other) and _reference(other) == wanted:
                 return templates.find(other)
     return None
+
+
+def _is_qualified(name: str) -> bool:
+    """Whoever calls a template `python` does not mean it to be `python:latest`."""
+    return ":" in name or "/" in name
 
 
 def _reference(name: str) -> Reference | None:

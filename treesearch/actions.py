@@ -192,6 +192,8 @@ class Observation(Record):
     restarted: bool = Field(False, description="The session had ended, so this input ran in a new one.")
     exit_codes: list[int] | None = Field(None, description="Of a sequence: one for each step that ran.")
     steps: "list[Observation] | None" = Field(None, description="Of a sequence: each step's own, with less output.")
+    dropped: int = Field(0, description="Of a checkpoint: how many of its earliest actions are not kept.")
+    unfinished: bool = Field(False, description="Of a checkpoint or its step: a command had not been seen to end.")
 
     @classmethod
     def of(cls, stdout: bytes = b"", stderr: bytes = b"", **fields: Any) -> "Observation":

@@ -33,7 +33,7 @@ class NodeRecord(Record):
     parent: str | None
     depth: int
     state: Literal["ready", "pruned", "lost"]
-    action: dict[str, Any] | None = Field(description="Of a checkpoint: the sandbox's last 100 since its node, if any.")
+    action: dict[str, Any] | None = Field(description="Of a checkpoint: what the sandbox did since its node, if any.")
     observation: Observation | None
     size: Size
     timings: Timings

@@ -38,6 +38,8 @@ def label(action: dict[str, Any] | None) -> str:
             text = f"{session}> {typed}"
         case {"sequence": list(steps)}:
             text = "; ".join(map(label, steps))
+        case {"noop": True}:
+            text = "(nothing was run)"
         case _:
             text = action_text(action)
     return " ".join(text[: 10 * LABEL_LENGTH].split())[:LABEL_LENGTH]

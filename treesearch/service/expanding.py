@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from weakref import WeakValueDictionary
 
-from treesearch.actions import Action
+from treesearch.actions import Action, Noop, Observation
 from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError, unexpected
 from treesearch.lineage.nodes import NewNode, Place
 from treesearch.records import NodeRecord
@@ -14,7 +14,7 @@ from treesearch.requests import Batch
 from treesearch.service.context import Context
 from treesearch.service.mistakes import require_started
 from treesearch.service.programs import require_allowed
-from treesearch.worker import Capture
+from vmm.manifest import Manifest
 from vmm.tasks import finish
 
 log = logging.getLogger(__name__)
@@ -113,21 +113,30 @@ class Expanding:
             _require_open(parent)
             require_allowed(action, self._context.lineage.templates.programs(parent.tree))
             reservation.enter_context(self._context.budgeting(parent))
-            try:
-                capture = await self._worker.step(manifest, action, self._context.lineage.trees.network(parent.tree))
-            except Damaged:
-                await self._context.secured(parent.id)  # It may be lost, and not yet known to be.
-                raise
-            committing = asyncio.ensure_future(self._commit(parent, action, capture, reservation))
+            new, lease = await self._perform(parent, manifest, action)
+            committing = asyncio.ensure_future(self._commit(parent, action, new, lease, reservation))
             try:
                 return await finish(committing)
             except asyncio.CancelledError:  # Too late to cancel: the node exists, so its caller hears of it.
                 return committing.result()
 
-    async def _commit(self, parent: Place, action: Action, capture: Capture, reservation: ExitStack) -> NodeRecord:
-        """The one commit point. The capture's layers are durable already."""
-        size, timings, child = capture.size, capture.timings, None
-        new = NewNode(capture.manifest, capture.blobs, size, timings, action.essence(), capture.observation, action)
+    async def _perform(self, parent: Place, manifest: Manifest, action: Action) -> tuple[NewNode, str | None]:
+        """The child, and the lease on the layers that it added."""
+        if isinstance(action, Noop):
+            return NewNode(manifest, action=action.essence(), observation=Observation(), edge=action), None
+        try:
+            made = await self._worker.step(manifest, action, self._context.lineage.trees.network(parent.tree))
+        except Damaged:
+            await self._context.secured(parent.id)  # It may be lost, and not yet known to be.
+            raise
+        new = NewNode(made.manifest, made.blobs, made.size, made.timings, action.essence(), made.observation, action)
+        return new, made.lease
+
+    async def _commit(
+        self, parent: Place, action: Action, new: NewNode, lease: str | None, reservation: ExitStack
+    ) -> NodeRecord:
+        """The one commit point. The child's layers are durable already."""
+        child = None
         try:
             if parent.depth == 0:
                 require_started(action, new.observation)
@@ -136,7 +145,8 @@ class Expanding:
                 child = self._nodes.get(self._nodes.add(parent.tree, parent, new))
                 reservation.close()
         finally:
-            await self._worker.release(capture.lease, abandon=child is None)
+            if lease:
+                await self._worker.release(lease, abandon=child is None)
         return await self._acknowledged(child, action)
 
     async def _acknowledged(self, child: NodeRecord, action: Action) -> NodeRecord:

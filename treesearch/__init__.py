@@ -44,6 +44,7 @@ from treesearch.records import (
 from treesearch.sdk.client import AsyncClient, Client
 from treesearch.sdk.local import local
 from treesearch.sdk.node import Node
+from treesearch.sdk.regrading import Regraded
 from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.tree import Tree
 from treesearch.tasks import Task, TaskCheck
@@ -80,6 +81,7 @@ __all__ = [
     "Observation",
     "Problem",
     "Pruned",
+    "Regraded",
     "Sandbox",
     "Size",
     "Snapshot",

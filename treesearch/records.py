@@ -107,7 +107,7 @@ class Event(Record):
 
     cursor: int = Field(description="Give it as `after` to get the events that follow.")
     time: float
-    type: str = Field(description="`node`, `update`, `backup`, `link`, `prune`, `purge` or `reroot`.")
+    type: str = Field(description="`node`, `update`, `backup`, `link`, `prune`, `purge`, `reroot` or `regrade`.")
     node: str | None
     data: dict[str, Any]
 

@@ -71,6 +71,17 @@ class UpdateNode(Request):
     metadata: Metadata | None = Field(None, description="Merged, key by key.")
 
 
+class NewScore(Request):
+    reward: Score | None
+    estimate: Score
+    terminal: Ending | None
+
+
+class Regrade(Request):
+    name: Name = Field("reward", description="Any other name sets that one of `scores`, and nothing else.")
+    nodes: dict[str, NewScore] = Field(description="By id. Every other node of the tree loses this score.")
+
+
 class TakeLease(Request):
     seconds: Finite = Field(300, gt=0, le=86400)
 

@@ -15,7 +15,8 @@ from api.web.outline import full_snapshot_bytes
 from treesearch.errors import InvalidRequest
 from treesearch.exports import Format, atif, graphs, training
 from treesearch.exports.reading import TreeCopy, outcome_rewards, reading
-from treesearch.fields import Finite
+from treesearch.exports.scores import use_score
+from treesearch.fields import Finite, Name
 from treesearch.records import TreeRecord
 from vmm.tasks import in_thread
 
@@ -33,6 +34,7 @@ class Export(BaseModel):
     node: str | None = Field(None, description="For atif: only the path to this node.")
     min_gap: Finite = Field(0, ge=0, description="For preferences: the least difference in mean reward.")
     group: list[str] = Field([], max_length=1000, description="For advantages: the other trees of the same task.")
+    score: Name | None = Field(None, description="One of the nodes' `scores`, to use in place of the reward.")
 
 
 @router.get("/trees/{id}/export")
@@ -45,6 +47,8 @@ async def export(service: TheService, id: str, request: Annotated[Export, Query(
     request.group = [*{*map(service.lineage.trees.resolve, request.group)} - {tree.id}]
     async with AsyncExitStack() as resources:
         db = resources.enter_context(reading(service.context.settings.data_dir))
+        if request.score not in (None, "reward"):
+            tree = await in_thread(use_score, db, str(request.score), tree, request.group)
         media_type = _MEDIA_TYPES.get(request.format, JSON_LINES)
         if request.format == "html":
             text = offline.page(db, tree, await full_snapshot_bytes(service, tree))

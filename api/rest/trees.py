@@ -1,19 +1,22 @@
 """Routes on trees. Wherever one takes an id, a name will do."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from api.rest.common import TheService
+from treesearch.errors import InvalidRequest
 from treesearch.records import Event, NodeRecord, Pruned, TreeRecord
-from treesearch.requests import OpenTree, PruneTree, TrainerState, UpdateTree
+from treesearch.requests import OpenTree, PruneTree, Regrade, TrainerState, UpdateTree
 from treesearch.service import Service
+from treesearch.service.regrading import regrade
 
 router = APIRouter(prefix="/trees", tags=["trees"])
 
 Cursor = Annotated[int, Query(ge=0, lt=2**63)]
 Limit = Annotated[int, Query(ge=1, le=10_000)]
+_OBJECT = TypeAdapter(dict[str, Any])
 
 
 class Tree(TreeRecord):
@@ -48,9 +51,18 @@ async def open_tree(service: TheService, body: OpenTree) -> Tree:
 
 
 @router.get("")
-async def list_trees(service: TheService, name: str | None = None) -> Trees:
+async def list_trees(
+    service: TheService,
+    name: str | None = None,
+    run: Annotated[str | None, Query(description="Only those whose metadata has this as `run`.")] = None,
+    metadata: Annotated[str, Query(description="A JSON object. Only those whose metadata has all its entries.")] = "{}",
+) -> Trees:
     """Those in the repository too."""
-    return Trees(trees=await service.catalog.trees(name))
+    try:
+        wanted = _OBJECT.validate_json(metadata) | ({} if run is None else {"run": run})
+    except ValidationError:
+        raise InvalidRequest('metadata must be a JSON object, such as {"model": "small"}') from None
+    return Trees(trees=await service.catalog.trees(name, wanted))
 
 
 @router.get("/{id}")
@@ -97,6 +109,12 @@ async def load_state(service: TheService, id: str) -> TrainerState:
 async def save_state(service: TheService, id: str, body: TrainerState) -> Version:
     """Replace the trainer's own state, if it is still at that version."""
     return Version(version=await service.scoring.save_state(id, body))
+
+
+@router.post("/{id}/regrade", status_code=204)
+async def regrade_tree(service: TheService, id: str, body: Regrade) -> None:
+    """Replace one score throughout. For `reward`, visits and values are worked out again from the new estimates."""
+    await regrade(service.lineage, id, body)
 
 
 @router.post("/{id}/prune")

@@ -36,7 +36,7 @@ EXPORTS = {
 }
 INTERNAL = {
     "Observation": {"of"},
-    "Search": {"claim", "is_open", "recover", "solved"},
+    "Search": {"claim", "ended", "is_open", "recover", "solved"},
     "TreesearchError": {"from_json", "to_json"},
 }
 """Members that other modules of ours use, and so have no underscore."""
@@ -68,7 +68,7 @@ def fields(kind):
 
 def constructor(kind):
     """None for what callers are given and never make."""
-    return None if issubclass(kind, Exception | BaseModel | algorithms.Outcome) else kind.__init__
+    return None if issubclass(kind, Exception | BaseModel | algorithms.Outcome | treesearch.Regraded) else kind.__init__
 
 
 def signature(function):

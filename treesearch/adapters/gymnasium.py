@@ -6,10 +6,11 @@ from typing import Any
 from gymnasium import Env
 from gymnasium.spaces import Discrete, Text
 
-from treesearch.algorithms.search import Scorer, record_score
+from treesearch.algorithms.search import record_score
 from treesearch.errors import InvalidRequest
 from treesearch.sdk.handle import ActionLike
 from treesearch.sdk.node import Node
+from treesearch.sdk.scores import Scorer
 from treesearch.sdk.tree import Tree
 
 

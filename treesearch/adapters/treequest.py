@@ -4,10 +4,11 @@ from itertools import count
 
 from treequest.trial import Trial
 
-from treesearch.algorithms.search import Policy, Scorer, record_score
+from treesearch.algorithms.search import ContextExceeded, Policy, record_score
 from treesearch.errors import InvalidRequest
 from treesearch.sdk.handle import as_action, given
 from treesearch.sdk.node import Node
+from treesearch.sdk.scores import Scorer
 from treesearch.sdk.tree import Tree
 
 
@@ -39,6 +40,11 @@ class Generator:
         if earlier := [child for child in children if key and child.key == key]:
             return earlier[0]
         index = next(self._turns.setdefault(parent.id, count(len(children))))
-        if not parent.terminal and (action := self._policy(parent, index)) is not None:
-            return parent.expand([as_action(action) | given(key=key)])[0]
+        try:
+            if not parent.terminal and (action := self._policy(parent, index)) is not None:
+                return parent.expand([as_action(action) | given(key=key)])[0]
+        except ContextExceeded:
+            if parent == self._tree.root:
+                raise
+            parent.update(terminal="truncated")
         return children[index % len(children)] if children else parent

@@ -4,6 +4,18 @@ from treesearch.algorithms.beam import beam
 from treesearch.algorithms.bestfirst import best_first
 from treesearch.algorithms.groups import rollouts
 from treesearch.algorithms.montecarlo import mcts
-from treesearch.algorithms.search import Outcome, Policy, Score, Scorer, Search
+from treesearch.algorithms.search import ContextExceeded, Outcome, Policy, Search
+from treesearch.sdk.scores import Score, Scorer
 
-__all__ = ["Outcome", "Policy", "Score", "Scorer", "Search", "beam", "best_first", "mcts", "rollouts"]
+__all__ = [
+    "ContextExceeded",
+    "Outcome",
+    "Policy",
+    "Score",
+    "Scorer",
+    "Search",
+    "beam",
+    "best_first",
+    "mcts",
+    "rollouts",
+]

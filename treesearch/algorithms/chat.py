@@ -1,31 +1,35 @@
 """A policy behind any OpenAI-compatible endpoint."""
 
 import re
-import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
-from urllib.parse import urlsplit
-
-import httpx
 
 from treesearch.actions import Observation
-from treesearch.errors import InvalidRequest, Unreachable
-from treesearch.sdk.handle import given
+from treesearch.algorithms.endpoint import Completion, Endpoint
+from treesearch.algorithms.replies import command_in, command_of, leaves_block_open, require_finish
+from treesearch.errors import InvalidRequest
+from treesearch.exports.conversations import MAX_OUTPUT, Message, answers_to, arguments_of, delta_to, render, reply_of
+from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
 
-SYSTEM = """You solve a task on a Linux machine, through a shell that keeps its state between your turns.
-In each turn, think briefly and then give one ```bash block. You are shown its output. Use no interactive programs.
-When the task is solved, reply without a block."""
-
-_BLOCK = re.compile(r"^[ \t]*(`{3,})(?:bash|sh|shell|)[ \t]*\n(.*?)^[ \t]*\1[ \t]*$", re.S | re.M | re.I)
-_ANY_BLOCK = re.compile(r"^[ \t]*(`{3,})[^`\n]*\n.*?^[ \t]*\1[ \t]*$", re.S | re.M)
-_MOST_OUTPUT = 6000
-_PAUSES = 0, 1, 2, 5, 15
+_SETTING = "You solve a task on a Linux machine, through a shell that keeps its state between your turns."
+_BASH_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "bash",
+        "description": "Run a command in the shell, and get its output.",
+        "parameters": {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]},
+    },
+}
+_NOT_TEXT = re.compile("[\0\ud800-\udfff\ufffd]")
+_NOOP: dict[str, Any] = {"noop": True}
 
 
 class ChatPolicy:
     """Samples a shell command, given the conversation on the way to a node. An action's cost is its tokens.
 
-    A reply without a command makes a node whose metadata has `finished`.
+    A reply that finishes, is cut off or cannot be read runs nothing, and its node's metadata says which it was.
     """
 
     def __init__(
@@ -37,66 +41,99 @@ class ChatPolicy:
         api_key: str | None = None,
         temperature: float | None = None,
         timeout: float = 120,
+        system: str | None = None,
+        max_tokens: int | None = None,
+        stop: str | Sequence[str] = (),
+        tools: bool | Sequence[Mapping[str, Any]] = False,
+        extra_body: Mapping[str, Any] | None = None,
+        strict: bool = False,
+        max_output: int = MAX_OUTPUT,
+        parser: Callable[[dict[str, Any]], ActionLike | None] | None = None,
+        renderer: Callable[[Observation], str] | None = None,
     ) -> None:
-        if not re.match(r"https?://[^/\s]+", base_url):
-            raise InvalidRequest(f"the model's address {base_url!r} must look like http://HOST:PORT/v1")
-        self._url = base_url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-        self._headers = {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
-        self._instruction, self._timeout = instruction, timeout
-        self._options = given(model=model, temperature=temperature)
+        extra = dict(extra_body or {})
+        if "messages" in extra or extra.get("stream") or extra.get("n", 1) != 1:
+            raise InvalidRequest("extra_body cannot set messages, stream or n, since each step is one whole reply")
+        self._endpoint = Endpoint(base_url, api_key)
+        self._options = given(model=model, temperature=temperature, max_tokens=max_tokens)
+        self._options |= given(stop=([stop] if isinstance(stop, str) else list(stop)) or None)
+        self._options |= given(tools=[_BASH_TOOL] if tools is True else [*map(dict, tools or ())] or None) | extra
+        self._timeout, self._strict = timeout, strict
+        self._parser, self._renderer = parser or self._parse, renderer or partial(render, limit=max_output)
+
+        with_tools = bool(self._options.get("tools"))
+        act = "call the tool" if with_tools else "give one ```bash block"
+        finish = "with the line DONE" if strict else "without a call" if with_tools else "without a block"
+        self._reminder = "" if parser else f" To run a command, {act}. When the task is solved, reply {finish}."
+        if system is None:
+            system = f"""{_SETTING}
+In each turn, think briefly and then {act}. You are shown its output. Use no interactive programs.
+When the task is solved, reply {finish}."""
+        self._opening = [{"role": "system", "content": system}] * bool(system)
+        self._opening.append({"role": "user", "content": instruction})
 
     def __call__(self, node: Node, index: int) -> dict[str, Any]:
-        messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": self._instruction}]
-        for step in node.path():
-            if step.observation and "message" in step.metadata:
-                messages.append({"role": "assistant", "content": step.metadata["message"]})
-                messages.append({"role": "user", "content": _shown(step.observation)})
-        reply, tokens = self._complete(messages)
-        command = command_in(reply)
-        action = {"session": "shell", "input": command, "timeout": self._timeout} if command else {"run": "true"}
-        return action | {"cost": tokens, "metadata": {"message": reply, "finished": not command}}
+        path = node.path()
+        prompt = self._prompt(path)
+        completion = self._endpoint.complete(self._options | {"messages": prompt})
+        reply = self._reply(completion, node)
+        action, verdict = (_NOOP, {"ending": "truncated"}) if completion.cut_off else self._decide(reply)
+        metadata = {"message": reply["content"], "finished": False, **verdict}
+        metadata |= given(tool_calls=reply.get("tool_calls"), reasoning=completion.reasoning or None)
+        metadata |= given(finish_reason=completion.finish_reason)
+        metadata["prompt_delta"] = delta_to(prompt, path, self._options.get("tools"))
+        return {**action, "cost": completion.tokens, "metadata": {**(action.get("metadata") or {}), **metadata}}
 
-    def _complete(self, messages: list[dict[str, str]]) -> tuple[str, float]:
-        nearby = urlsplit(self._url).hostname in ("127.0.0.1", "localhost", "::1")
-        for pause in _PAUSES:
-            time.sleep(pause)
-            try:
-                response = httpx.post(
-                    self._url,
-                    json=self._options | {"messages": messages},
-                    headers=self._headers,
-                    timeout=httpx.Timeout(900, connect=10),
-                    trust_env=not nearby,
-                )
-            except httpx.ConnectError as error:
-                raise Unreachable(f"no model answers at {self._url} ({error}); check the address") from None
-            except httpx.TransportError as error:
-                problem = f"failed ({error!r})"
-                continue
-            if response.is_success:
-                return self._parse(response)
-            problem = f"answered {response.status_code}: {response.text[:500]}"
-            if response.status_code not in (408, 429) and not response.is_server_error:
-                raise InvalidRequest(f"the model at {self._url} {problem}")
-        raise Unreachable(f"after {len(_PAUSES)} tries, the model at {self._url} {problem}")
+    def messages(self, node: Node) -> list[dict[str, Any]]:
+        """Exactly what the model is sent when it is asked for an action from this node."""
+        return self._prompt(node.path())
 
-    def _parse(self, response: httpx.Response) -> tuple[str, float]:
+    def _prompt(self, path: list[Node]) -> list[Message]:
+        messages = [*map(dict[str, Any], self._opening)]
+        for step in path:
+            if step.observation and (reply := reply_of(step)):
+                if calls := reply.get("tool_calls"):
+                    reply["tool_calls"] = [*map(_sendable, calls)]
+                messages += [reply, *answers_to(step, self._renderer)]
+        return messages
+
+    def _reply(self, completion: Completion, parent: Node) -> Message:
+        text = completion.text
+        # The endpoint leaves out the stop string that it met, and that may have been the closing fence.
+        stops_at_fence = "```" in str(self._options.get("stop"))
+        if stops_at_fence and not completion.cut_off and leaves_block_open(text):
+            text = text.removesuffix("\n") + "\n```"
+        calls = [
+            call | {"id": call["id"] or f"call_{parent.depth}_{at}"} for at, call in enumerate(completion.tool_calls)
+        ]
+        return given(role="assistant", content=text, tool_calls=calls or None)
+
+    def _decide(self, reply: Message) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The action, and what the node's metadata says of it."""
         try:
-            body = response.json()
-            text = (body["choices"][0]["message"]["content"] or "").replace("\0", "").replace("\r\n", "\n")
-            return text.encode(errors="replace").decode(), float((body.get("usage") or {}).get("total_tokens") or 0)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise Unreachable(f"{self._url} did not answer with a chat completion: {response.text[:200]!r}") from None
+            action = self._parser(reply)
+            if action is None:
+                return _NOOP, {"finished": True, "ending": "terminated"}
+            return self._in_shell(action) if isinstance(action, str) else as_action(action), {}
+        except ValueError as error:
+            return _NOOP, {"format_error": f"Format error: {error}. Nothing was run.{self._reminder}"}
+
+    def _parse(self, reply: Message) -> ActionLike | None:
+        match [*map(command_of, reply.get("tool_calls", ()))] or [command_in(reply["content"], self._strict)]:
+            case [""]:
+                require_finish(reply["content"], self._strict)
+                return None
+            case [command]:
+                return command
+            case commands:
+                return {"sequence": [*map(self._in_shell, commands)], "keep_going": True}
+
+    def _in_shell(self, command: str) -> dict[str, Any]:
+        if _NOT_TEXT.search(command):
+            raise ValueError("the command has a NUL or a broken character; write such bytes as escapes")
+        return {"session": "shell", "input": command, "timeout": self._timeout, "bashrc": True, "merge_stderr": True}
 
 
-def command_in(reply: str) -> str:
-    """The first shell block, after any reasoning."""
-    blocks = (_BLOCK.fullmatch(block[0]) for block in _ANY_BLOCK.finditer(reply.rpartition("</think>")[2]))
-    return next((block[2].rstrip() for block in blocks if block), "")
-
-
-def _shown(seen: Observation) -> str:
-    output, half = seen.stdout + seen.stderr, _MOST_OUTPUT // 2
-    if len(output) > _MOST_OUTPUT:
-        output = f"{output[:half]}\n[{len(output) - _MOST_OUTPUT} characters left out]\n{output[-half:]}"
-    return f"{'It timed out' if seen.timed_out else f'Exit code {seen.exit_code}'}.\n{output}"
+def _sendable(call: Message) -> Message:
+    """Servers refuse a conversation whose earlier calls are not JSON. The format error quotes what was written."""
+    return call | {"function": call["function"] | {"arguments": "{}"}} if arguments_of(call) is None else call

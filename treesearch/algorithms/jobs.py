@@ -1,13 +1,16 @@
 """The threads of a search."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any
+from typing import Any, TypeVar
 
 from treesearch.errors import GuestDied, TreesearchError
 from treesearch.grading import NoReward
+
+T = TypeVar("T")
 
 FAULTS = GuestDied, NoReward
 """One action that panics a kernel or wrecks the grader should not end a long search."""
@@ -20,15 +23,19 @@ class Jobs:
     def __init__(self, parallel: int) -> None:
         self.running, self.faults = 0, list[TreesearchError]()
         self._parallel, self._in_a_row = parallel, 0
+        self._tolerated: set[BaseException] = set()
         self._finished: SimpleQueue[BaseException | None] = SimpleQueue()
 
     def start(self, work: Callable[..., object], *arguments: Any) -> None:
         """Returns once there is room for another, so that the next choice is made on the latest results."""
-        # A daemon, since Ctrl-C should not wait for a model's reply.
-        Thread(target=self._run, args=(work, *arguments), daemon=True).start()
+        in_background(work, *arguments).add_done_callback(lambda job: self._finished.put(job.exception()))
         self.running += 1
         if self.running >= self._parallel:
             self.wait()
+
+    def tolerate(self, error: TreesearchError) -> None:
+        """For a job that is about to raise this: it is the fault of one step, whatever its type."""
+        self._tolerated.add(error)
 
     def wait(self) -> bool:
         """For one job to end. False if none is running."""
@@ -37,7 +44,8 @@ class Jobs:
         error = self._finished.get()
         self.running -= 1
         self._in_a_row = self._in_a_row + 1 if error else 0
-        if isinstance(error, FAULTS) and self._in_a_row < _MOST_FAULTS_IN_A_ROW:
+        is_fault = isinstance(error, FAULTS) or error in self._tolerated
+        if is_fault and isinstance(error, TreesearchError) and self._in_a_row < _MOST_FAULTS_IN_A_ROW:
             self.faults.append(error)
         elif error:
             raise error
@@ -48,10 +56,16 @@ class Jobs:
             with suppress(*ignored):
                 self.wait()
 
-    def _run(self, work: Callable[..., object], *arguments: Any) -> None:
+
+def in_background(work: Callable[..., T], *arguments: Any) -> Future[T]:
+    """In a daemon thread, unlike an executor's, since Ctrl-C should not wait for a model's reply."""
+    result = Future[T]()
+
+    def run() -> None:
         try:
-            work(*arguments)
+            result.set_result(work(*arguments))
         except BaseException as error:
-            self._finished.put(error)
-        else:
-            self._finished.put(None)
+            result.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return result

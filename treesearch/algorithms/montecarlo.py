@@ -72,7 +72,7 @@ def mcts(
 
     def grow() -> str:
         search.recover(discount)
-        while not search.solved:
+        while not (ended := search.ended):
             wanted = search.start.refresh().visits + search.jobs.running < simulations
             if wanted and (choice := select()):
                 path, index = choice
@@ -80,6 +80,6 @@ def mcts(
                 search.jobs.start(simulate, path[-1], index, lease)
             elif not search.jobs.wait():
                 return "exhausted" if wanted else "finished"
-        return "goal"
+        return ended
 
     return search.run(grow)

@@ -1,38 +1,27 @@
 """What every algorithm stands on: steps that happen once, however often a search is killed and started again."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
-from numbers import Real
 from threading import Lock
 from typing import Any
 
-from treesearch.algorithms.jobs import FAULTS, Jobs
-from treesearch.errors import BudgetSpent, Conflict, InvalidRequest, TreesearchError
-from treesearch.records import Ending
+from treesearch.algorithms.jobs import FAULTS, Jobs, in_background
+from treesearch.errors import BudgetSpent, Conflict, Forbidden, InvalidRequest, NodeTerminal, TreesearchError
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
+from treesearch.sdk.scores import Scorer, as_score, ending_of
 from treesearch.sdk.tree import Tree
-
-
-@dataclass(frozen=True)
-class Score:
-    """What a scorer makes of a node."""
-
-    reward: float | None = None
-    terminal: Ending | bool = False
-    estimate: float | None = None
-    """What the search steers by and backs up. Unless given it is the reward, or else 0."""
-    scores: Mapping[str, float] = field(default_factory=dict)
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    """Added to the node's: a place for what the grader said, which the browser and the exports then have."""
-
 
 Policy = Callable[[Node, int], ActionLike | None]
 """Gives action number 0, 1, 2... to try from a node, or None when it has no more. A sampler ignores the number."""
-Scorer = Callable[[Node], Score | float]
-"""Judges a new node. A bare number is its reward."""
+
+
+class ContextExceeded(InvalidRequest):
+    """Raised by a policy whose model cannot take the path to a node. A search marks that node `truncated`."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +29,7 @@ class Outcome:
     """How a search ended, and what it found."""
 
     reason: str
-    """`goal`, `finished`, `exhausted`, or the spent budget: `nodes`, `depth`, `seconds`, `bytes` or `cost`."""
+    """`goal`, `stopped`, `finished`, `exhausted`, or a budget: `nodes`, `depth`, `seconds`, `bytes` or `cost`."""
     best: Node | None
     """The node with the highest reward, and the oldest of those, as with `tree.best`."""
     leaves: list[Node] = field(repr=False)
@@ -78,7 +67,7 @@ class Search:
             raise InvalidRequest(f"node {start.id} is in another tree")
         self.tree, self.start, self.goal = tree, start or tree.root, goal
         self._policy, self._scorer, self._parallel, self._on_node = policy, scorer, parallel, on_node
-        self._lock = Lock()
+        self._lock, self._stop_asked, self._ended = Lock(), False, Future[str]()
 
     def run(self, algorithm: Callable[[], str]) -> Outcome:
         """Load what earlier runs made, and call `algorithm`, which returns its reason to end."""
@@ -91,17 +80,31 @@ class Search:
                 reason = str(stop)
                 self.jobs.join(_Stop)
         except Exception:
-            self._ending = True
+            self._end("stopped")
             self.jobs.join(Exception)
             raise
         finally:
-            self._ending = True
+            self._end("stopped")
+            self._stop_asked = False
         if reason == "exhausted" and any(self._too_deep(node) and not node.terminal for node in self.nodes.values()):
             reason = "depth"
         self.tree.refresh()
         parents = {node.parent for node in self.nodes.values()}
         leaves = [node for node in self.nodes.values() if node.visits and node.id not in parents]
         return Outcome("goal" if self.solved else reason, self.best and self.best.refresh(), leaves, self.jobs.faults)
+
+    def stop(self) -> None:
+        """End the run that is going on, or else the next, from any thread. Its reason is `stopped`.
+
+        Steps that have reached a VM are finished and scored. Calls to the policy are not waited for.
+        """
+        self._stop_asked = True
+        self._end("stopped")
+
+    @property
+    def ended(self) -> str | None:
+        """Why no more steps may begin, if that is so."""
+        return self._ended.result() if self._ended.done() else None
 
     @property
     def solved(self) -> bool:
@@ -127,8 +130,8 @@ class Search:
 
     def visit(self, node: Node | None, discount: float = 1, lease: str | None = None) -> None:
         """Back up a node's estimate, unless that was done before."""
-        if node and not node.visits:
-            node.backup(node.estimate or 0, key=node.id, lease=lease, discount=discount)
+        if node and not node.visits and node.estimate is not None:
+            node.backup(node.estimate, key=node.id, lease=lease, discount=discount)
 
     def recover(self, discount: float = 1) -> None:
         """Score and count the nodes that a killed search left half done."""
@@ -137,7 +140,9 @@ class Search:
         self.jobs.join()
 
     def _load(self) -> None:
-        self.jobs, self._ending = Jobs(self._parallel), False
+        self.jobs, self._ended = Jobs(self._parallel), Future[str]()
+        if self._stop_asked:
+            self._end("stopped")
         self.nodes: dict[str, Node] = {}
         self.best: Node | None = None
         self._by_key: dict[str | None, Node] = {}
@@ -151,35 +156,70 @@ class Search:
                 self._claimed[parent].add(int(index))
                 self._note(node)
 
+    def _end(self, reason: str) -> None:
+        with suppress(InvalidStateError):  # The first reason stands.
+            self._ended.set_result(reason)
+
     def _make(self, parent: Node, index: int) -> Node | None:
         if not self.is_open(parent):
             return None
         self._require_room()
-        if (action := self._policy(parent, index)) is None:
-            with self._lock:
-                self._actions[parent.id] = min(index, self._actions.get(parent.id, index))
+        try:
+            action = self._sample(parent, index)
+        except ContextExceeded as error:
+            self._truncate(parent, error)
             return None
-        key = f"{parent.id}/{index}"
+        if action is None:
+            self._run_out(parent, index)
+            return None
+        return self._expand(parent, action, f"{parent.id}/{index}")
+
+    def _require_room(self) -> None:
+        """Before the policy is asked, since its answer may cost money."""
+        if reason := self.ended:
+            raise _Stop(reason)
+        for name, limit in self.tree.refresh().budget.items():
+            if name != "depth" and getattr(self.tree.spent, name) >= limit:
+                raise _Stop(name)
+
+    def _sample(self, parent: Node, index: int) -> ActionLike | None:
+        sample, ended = in_background(self._policy, parent, index), self._ended
+        wait(list[Future[Any]]([sample, ended]), return_when=FIRST_COMPLETED)
+        if ended.done():
+            raise _Stop(ended.result())
+        return sample.result()
+
+    def _run_out(self, parent: Node, actions: int) -> None:
+        with self._lock:
+            self._actions[parent.id] = min(actions, self._actions.get(parent.id, actions))
+
+    def _truncate(self, node: Node, error: ContextExceeded) -> None:
+        self._run_out(node, 0)
+        if node == self.start:  # There is no path to cut, and a model with more room may yet start here.
+            self.jobs.tolerate(error)
+            raise error
+        self.nodes.get(node.id, node).terminal = node.terminal = "truncated"
+        node.update(terminal="truncated", metadata={"context_exceeded": True})
+
+    def _expand(self, parent: Node, action: ActionLike, key: str) -> Node | None:
         try:
             return parent.expand([as_action(action) | {"key": key}])[0]
+        except (InvalidRequest, Forbidden) as error:  # One bad sample says nothing about the next.
+            self.jobs.tolerate(error)
+            raise
         except BudgetSpent:
             self._require_room()
             raise _Stop("nodes") from None  # The last of them are still being made.
+        except NodeTerminal:  # It was truncated meanwhile.
+            parent.refresh()
+            return None
         except Conflict:  # A killed trainer's step may have finished since, with another sample.
             if earlier := [child for child in parent.children() if child.key == key]:
                 return earlier[0]
             raise
 
-    def _require_room(self) -> None:
-        """Before the policy is asked, since its answer may cost money."""
-        if self.solved or self._ending:
-            raise _Stop("goal")
-        for name, limit in self.tree.refresh().budget.items():
-            if name != "depth" and getattr(self.tree.spent, name) >= limit:
-                raise _Stop(name)
-
     def _score(self, node: Node) -> Node:
-        if node.estimate is None:
+        if node.estimate is None and node.state == "ready":
             try:
                 record_score(node, self._scorer)
             except FAULTS:
@@ -198,6 +238,8 @@ class Search:
             best = self.best
             if node.reward is not None and (not best or (node.reward, -node.created) > (best.reward, -best.created)):
                 self.best = node
+            if self.solved:
+                self._end("goal")
             if self._on_node:
                 self._on_node(node)
 
@@ -206,15 +248,12 @@ class Search:
 
 
 def record_score(node: Node, scorer: Scorer) -> Node:
-    score: object = scorer(node)
-    score = Score(float(score)) if isinstance(score, Real) else score
-    if not isinstance(score, Score):
-        raise InvalidRequest(f"a scorer returns a number or a Score, not {type(score).__name__}")
-    changes = given(reward=score.reward, terminal=score.terminal or None)
+    score = as_score(scorer(node))
+    changes = given(reward=score.reward, estimate=score.estimate, terminal=ending_of(node, score))
     changes |= given(scores=dict(score.scores) or None, metadata=dict(score.metadata) or None)
     if node.terminal == "errored":  # An earlier try to score it failed.
         changes.setdefault("terminal", False)
-    return node.update(**changes, estimate=(score.reward or 0) if score.estimate is None else score.estimate)
+    return node.update(**changes)
 
 
 def require_positive(**numbers: float) -> None:

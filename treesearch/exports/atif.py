@@ -1,14 +1,19 @@
 """Paths as documents in Harbor's Agent Trajectory Interchange Format."""
 
+import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
+from treesearch.actions import KINDS
+from treesearch.exports.conversations import Message, answers_to, arguments_of, delta_of, last_prompt, reply_of
 from treesearch.exports.reading import ScoredNode, TreeCopy
 from treesearch.exports.wording import instruction, observation_text
 
-_KINDS = "run", "write", "patch", "session", "sequence"
+Step = dict[str, Any]
+
+_SOURCES = {"system": "system", "developer": "system", "assistant": "agent"}
 _TOKEN_LISTS = {"prompt_token_ids": (int,), "completion_token_ids": (int,), "logprobs": (int, float)}
 
 
@@ -18,40 +23,99 @@ def trajectories(copy: TreeCopy, only: str | None = None) -> Iterator[dict[str, 
     leaves = "select id from copied where id not in (select parent from copied where parent is not null) order by seq"
     for (end,) in [(only,)] if only else copy.db.execute(leaves):
         path = copy.path(end)
+        steps = [
+            {"step_id": number} | step | ({"is_copied_context": True} if node.id in told else {})
+            for number, (node, step) in enumerate(_steps(copy, path), 1)
+        ]
+        tools = next((delta.tools for delta in map(delta_of, reversed(path)) if delta), None)
         yield {
             "schema_version": "ATIF-v1.8",
             "session_id": copy.tree.id,
             "trajectory_id": end,
-            "agent": agent,
-            "steps": [_step(copy, node) | ({"is_copied_context": True} if node.id in told else {}) for node in path],
-            "final_metrics": {"total_steps": len(path)},
+            "agent": agent | ({"tool_definitions": tools} if tools else {}),
+            "steps": steps,
+            "final_metrics": {"total_steps": len(steps)},
             "extra": {"tree": copy.tree.name, "node": end, "reward": path[-1].reward, "terminal": path[-1].terminal},
         }
         told.update(node.id for node in path)
 
 
-def _step(copy: TreeCopy, node: ScoredNode) -> dict[str, Any]:
+def _steps(copy: TreeCopy, path: list[ScoredNode]) -> Iterator[tuple[ScoredNode, Step]]:
+    opening, answers = _as_sampled(path)
+    for message in opening or [{"content": instruction(copy.tree)}]:
+        source = _SOURCES.get(str(message.get("role")), "user")
+        yield path[0], _about(path[0]) | {"source": source, "message": _text(message)}
+    for node in path[1:]:
+        if node.action is None:
+            yield node, _about(node) | {"source": "system", "message": "A sandbox was checkpointed."}
+        else:
+            yield node, _agent_step(node, node.action, answers.get(node.id))
+
+
+def _as_sampled(path: list[ScoredNode]) -> tuple[list[Message], dict[str, list[Message]]]:
+    """The path's last prompt, cut up: what came before any step, and what followed each step's reply."""
+    last = max((at for at, node in enumerate(path) if delta_of(node)), default=0)
+    prompt, answers = last_prompt(path), {}
+    starts = [at for at, message in enumerate(prompt) if message.get("role") == "assistant"]
+    speakers = [node for node in path[:last] if node.observation and reply_of(node)]
+    for node, start in zip(reversed(speakers), reversed(starts), strict=False):
+        prompt, answers[node.id] = prompt[:start], prompt[start + 1 :]
+    return prompt, answers
+
+
+def _about(node: ScoredNode) -> Step:
     extra = node.model_dump(include={"reward", "scores", "value", "visits", "metadata"})
     extra["node"] = node.id
-    timestamp = datetime.fromtimestamp(node.created, UTC).isoformat()
-    step = {"step_id": node.depth + 1, "timestamp": timestamp, "extra": extra}
-    if node.parent is None:
-        return step | {"source": "user", "message": instruction(copy.tree)}
-    if node.action is None:
-        return step | {"source": "system", "message": "A sandbox was checkpointed."}
-    said, kind = node.metadata.get("message"), next((kind for kind in _KINDS if kind in node.action), "action")
-    result: dict[str, Any] = {"source_call_id": node.id, "content": observation_text(node.observation)}
-    if node.observation:
-        result["extra"] = node.observation.model_dump(exclude={"stdout", "stderr"}, exclude_none=True)
+    if delta_of(node):  # The steps themselves say it.
+        del extra["metadata"]["prompt_delta"]
+    return {"timestamp": datetime.fromtimestamp(node.created, UTC).isoformat(), "extra": extra}
+
+
+def _agent_step(node: ScoredNode, action: dict[str, Any], answers: list[Message] | None) -> Step:
+    step, reply = _about(node), reply_of(node) or {"content": ""}
+    calls = _calls(node, action, reply)
+    results = _results(node, action, answers, [call["tool_call_id"] for call in calls])
     metrics = {
-        name: extra["metadata"].pop(name)
+        name: step["extra"]["metadata"].pop(name)
         for name, types in _TOKEN_LISTS.items()
         if isinstance(values := node.metadata.get(name), list) and all(type(value) in types for value in values)
     }
-    return step | {
-        "source": "agent",
-        "message": said if isinstance(said, str) else "",
-        "tool_calls": [{"tool_call_id": node.id, "function_name": kind, "arguments": node.action}],
-        "observation": {"results": [result]},
-        **({"metrics": metrics} if metrics else {}),
-    }
+    parts: Step = {"tool_calls": calls, "observation": results and {"results": results}, "metrics": metrics}
+    if isinstance(reasoning := node.metadata.get("reasoning"), str):
+        parts["reasoning_content"] = reasoning
+    return step | {"source": "agent", "message": reply["content"]} | {key: part for key, part in parts.items() if part}
+
+
+def _calls(node: ScoredNode, action: dict[str, Any], reply: Message) -> list[Step]:
+    """The model's own or, if it made none, one that stands for the action."""
+    if delta_of(node) and "tool_calls" in reply:
+        return [
+            {
+                "tool_call_id": call["id"],
+                "function_name": call["function"]["name"],
+                "arguments": arguments_of(call) or {},
+            }
+            for call in reply["tool_calls"]
+        ]
+    kind = next((kind for kind in KINDS if kind in action), "action")
+    return [] if kind == "noop" else [{"tool_call_id": node.id, "function_name": kind, "arguments": action}]
+
+
+def _results(node: ScoredNode, action: dict[str, Any], answers: list[Message] | None, calls: list[str]) -> list[Step]:
+    """What the model was told of the step, where that is known. The raw output is then in `extra`."""
+    if answers is None and "noop" in action and "format_error" not in node.metadata:
+        return []
+    if answers is None and delta_of(node):
+        answers = answers_to(node)
+    texts = [observation_text(node.observation)] if answers is None else [*map(_text, answers)]
+    results: list[Step] = [{"content": text} for text in texts]
+    for result, call in zip(results, calls, strict=False):
+        result["source_call_id"] = call
+    if results and node.observation and "noop" not in action:
+        repeated = {"stdout", "stderr"} if answers is None else set()
+        results[0]["extra"] = node.observation.model_dump(exclude=repeated, exclude_none=True)
+    return results
+
+
+def _text(message: Message) -> str:
+    return content if isinstance(content := message.get("content") or "", str) else json.dumps(content)

@@ -1,12 +1,13 @@
 """Rows to train on: nodes, preference pairs and advantages."""
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import combinations
 from math import isclose
 from statistics import fmean, pstdev
 from typing import Any
 
+from treesearch.exports.conversations import delta_of, last_prompt, reply_of
 from treesearch.exports.reading import ScoredNode, TreeCopy
 from treesearch.exports.wording import action_text, instruction, observation_text
 
@@ -44,22 +45,22 @@ def advantages(copy: TreeCopy, own: list[float], others: list[float]) -> Iterato
 def preferences(copy: TreeCopy, min_gap: float) -> Iterator[Row]:
     """In TRL's conversational form."""
     scored = "from copied join totals using (id) where mean_reward is not null and action != 'null'"
-    reply = lru_cache(64)(lambda node: _reply(copy.node(node)))
+    scored += " and json_extract(metadata, '$.ending') is not 'truncated'"  # Half a reply is neither good nor bad.
     for (parent,) in copy.db.execute(f"select parent {scored} group by parent having count(*) > 1 order by min(seq)"):
         ranked = copy.db.execute(f"select id, mean_reward {scored} and parent = ? order by 2 desc, seq", [parent])
-        prompt: list[Row] = []
+        sample = _samples(copy, parent)
         for (chosen, high), (rejected, low) in combinations(ranked, 2):
-            if _apart(high, low, min_gap) and reply(chosen) != reply(rejected):
-                prompt = prompt or _conversation(copy, parent)
-                yield {
-                    "prompt": prompt,
-                    "chosen": reply(chosen),
-                    "rejected": reply(rejected),
-                    "chosen_score": high,
-                    "rejected_score": low,
-                    "chosen_node": chosen,
-                    "rejected_node": rejected,
-                }
+            if _apart(high, low, min_gap):
+                (context, better), (other_context, worse) = sample(chosen), sample(rejected)
+                if context == other_context and _said(better) != _said(worse):
+                    yield context | {
+                        "chosen": [better],
+                        "rejected": [worse],
+                        "chosen_score": high,
+                        "rejected_score": low,
+                        "chosen_node": chosen,
+                        "rejected_node": rejected,
+                    }
 
 
 def _apart(high: float, low: float, min_gap: float) -> bool:
@@ -67,17 +68,37 @@ def _apart(high: float, low: float, min_gap: float) -> bool:
     return not isclose(high, low, rel_tol=1e-12) and (high - low >= min_gap or isclose(high - low, min_gap))
 
 
-def _conversation(copy: TreeCopy, node: str) -> list[Row]:
+def _samples(copy: TreeCopy, parent: str) -> Callable[[str], tuple[Row, Row]]:
+    """Gives a child's prompt, with any tools, and its reply."""
+    path = cache(lambda: copy.path(parent))
+    made_up = cache(lambda: {"prompt": _conversation(copy, path())})
+
+    @lru_cache(64)
+    def sample(child: str) -> tuple[Row, Row]:
+        node = copy.node(child)
+        if not (delta := delta_of(node)):
+            return made_up(), _reply(node)
+        return {"prompt": last_prompt([*path(), node])} | ({"tools": delta.tools} if delta.tools else {}), _reply(node)
+
+    return sample
+
+
+def _conversation(copy: TreeCopy, path: list[ScoredNode]) -> list[Row]:
+    """For steps that did not keep their prompt."""
     messages = [{"role": "user", "content": instruction(copy.tree)}]
-    for step in copy.path(node):
+    for step in path:
         if step.action:
-            messages += [*_reply(step), {"role": "user", "content": observation_text(step.observation)}]
+            messages += [_reply(step), {"role": "user", "content": observation_text(step.observation)}]
     return messages
 
 
-def _reply(node: ScoredNode) -> list[Row]:
-    said = node.metadata.get("message")
-    return [{"role": "assistant", "content": said if isinstance(said, str) else action_text(node.action)}]
+def _reply(node: ScoredNode) -> Row:
+    return reply_of(node) or {"role": "assistant", "content": action_text(node.action)}
+
+
+def _said(reply: Row) -> object:
+    """Without the calls' ids, which differ every time."""
+    return reply["content"], [call["function"] for call in reply.get("tool_calls", ())]
 
 
 def _with_parents(copy: TreeCopy) -> Iterator[tuple[ScoredNode, ScoredNode | None]]:

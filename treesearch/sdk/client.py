@@ -15,7 +15,7 @@ from treesearch.sdk.dockerignore import Ignored
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
-from treesearch.sdk.transport import Transport, operation, segment
+from treesearch.sdk.transport import Transport, as_json, operation, segment
 from treesearch.sdk.tree import Tree
 from treesearch.sdk.uploads import opened, packed, pieces, read_text
 from treesearch.templates import TemplateRecord
@@ -58,9 +58,12 @@ class _Operations:
         return Tree._bind(self._transport, await self._transport.call("GET", path))
 
     @operation
-    async def trees(self) -> list[TreeRecord]:
-        """Their records, most recently active first."""
-        return [TreeRecord(**record) for record in (await self._transport.call("GET", "/v1/trees"))["trees"]]
+    async def trees(self, *, run: str | None = None, metadata: dict[str, Any] | None = None) -> list[TreeRecord]:
+        """Their records, most recently active first. The server keeps those of that run, and with that metadata."""
+        reply = await self._transport.call(
+            "GET", "/v1/trees", run=run, metadata=as_json(metadata) if metadata else None
+        )
+        return [TreeRecord(**record) for record in reply["trees"]]
 
     @operation
     async def node(self, id: str) -> Node:

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 class Node(Handle, NodeRecord):
     """An immutable machine state. Its statistics are those of the last fetch: see `refresh`."""
 
+    _regrading: bool = False
+    """Its scorer's grades then leave the reward alone, since the regrade decides where the result goes."""
+
     def __repr_args__(self) -> Iterable[tuple[str, Any]]:
         """One line, for lists and logs. `model_dump` has everything."""
         shown = {"id": self.id, "depth": self.depth, "state": self.state, "action": label(self.action) or None}
@@ -113,10 +116,11 @@ class Node(Handle, NodeRecord):
         The reward is what it writes to `reward_file`; without one, 1 if it exits with 0, and otherwise 0.
         If that file names several numbers and none is `name`, `combine` makes the reward. All are in `scores`.
         """
+        record = record and not (self._regrading and name == "reward")
         body = given(run=run, files=files and as_files(files), reward_file=reward_file, name=name, record=record)
         body |= given(session=session, mode=mode, paths=paths, base=base and id_of(base), exclude=exclude)
         body |= given(timeout=timeout, cwd=cwd, env=env and dict(env), user=user)
-        body |= given(ports=ports or None, combine=combine, bashrc=bashrc or None)
+        body |= given(ports=list(ports) or None, combine=combine, bashrc=bashrc or None)
         grade = Grade(**await self._call("POST", "/grade", body))
         if record:
             self.scores = self.scores | grade.scores

@@ -90,7 +90,7 @@ class Transport:
 
     async def _send(self, method: str, path: str, body: Any, query: dict[str, Any], stream: bool) -> httpx.Response:
         try:
-            content = body if body is None or isinstance(body, Iterator | AsyncGenerator) else json.dumps(body).encode()
+            content = body if body is None or isinstance(body, Iterator | AsyncGenerator) else as_json(body).encode()
             params = {name: value for name, value in query.items() if value is not None}
             request = self.http.build_request(method, path, content=content, params=params)
         except (TypeError, ValueError) as error:
@@ -115,6 +115,17 @@ class Transport:
         except httpx.TransportError as error:
             advice = "start one with `treesearch serve`, or set TREESEARCH_URL"
             raise Unreachable(f"no answer from a server at {self.url} ({error!r}); {advice}") from error
+
+
+def as_json(value: object) -> str:
+    """NumPy's numbers and arrays become Python's."""
+
+    def native(other: Any) -> Any:
+        if not hasattr(other, "tolist"):
+            raise TypeError(f"it holds a value of type {type(other).__name__}")
+        return other.tolist()
+
+    return json.dumps(value, default=native)
 
 
 def segment(name: str) -> str:
@@ -143,7 +154,7 @@ def operation(method: Callable[Concatenate[Owner, P], Coroutine[Any, Any, T]]) -
     @functools.wraps(method)
     def wrapper(self: Owner, /, *arguments: P.args, **options: P.kwargs) -> Any:
         work = method(self, *arguments, **options)
-        return _complete(work) if self._transport.blocking else work
+        return complete(work) if self._transport.blocking else work
 
     return wrapper
 
@@ -161,7 +172,8 @@ def streaming(
     return wrapper
 
 
-def _complete(work: Awaitable[T]) -> T:
+def complete(work: Awaitable[T]) -> T:
+    """Run a coroutine that never suspends."""
     try:
         work.__await__().send(None)
     except StopIteration as finished:
@@ -174,8 +186,8 @@ def _drain(items: AsyncGenerator[T]) -> Generator[T, None, None]:
     try:
         while True:
             try:
-                yield _complete(anext(items))
+                yield complete(anext(items))
             except StopAsyncIteration:
                 return
     finally:
-        _complete(items.aclose())
+        complete(items.aclose())

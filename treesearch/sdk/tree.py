@@ -1,7 +1,7 @@
 """A tree, as a client holds it."""
 
 import base64
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Any, Self
 
@@ -13,6 +13,8 @@ from treesearch.requests import MAX_BATCH
 from treesearch.sdk.downloads import Destination, save
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.node import Node, result_of
+from treesearch.sdk.regrading import Regraded, regrade
+from treesearch.sdk.scores import Scorer
 from treesearch.sdk.transport import Transport, operation, segment, streaming
 
 
@@ -56,12 +58,8 @@ class Tree(Handle, TreeRecord):
     @streaming
     async def nodes(self) -> AsyncGenerator[Node]:
         """Every node, oldest first, pruned ones too."""
-        after = 0
-        while after is not None:
-            page = await self._call("GET", "/nodes", after=after)
-            for record in page["nodes"]:
-                yield Node._bind(self._transport, record)
-            after = page["next"]
+        async for node in self._nodes():
+            yield node
 
     @streaming
     async def batch(
@@ -120,6 +118,24 @@ class Tree(Handle, TreeRecord):
         return pruned
 
     @operation
+    async def regrade(
+        self,
+        scorer: Scorer,
+        name: str = "reward",
+        *,
+        parallel: int = 4,
+        on_node: Callable[[Node], object] | None = None,
+    ) -> Regraded:
+        """Score every node anew, as the score `name`. No score changes until all are known.
+
+        A new `reward` also replaces the estimates, and the visits and values that were backed up from them.
+        """
+        nodes = [node async for node in self._nodes()]
+        regraded = await regrade(self._transport, nodes, scorer, name, parallel, on_node)
+        self._become(await self._call("GET", ""))
+        return regraded
+
+    @operation
     async def export(
         self,
         format: str,
@@ -128,13 +144,14 @@ class Tree(Handle, TreeRecord):
         node: Node | str | None = None,
         min_gap: float | None = None,
         group: Iterable["Tree | str"] = (),
+        score: str | None = None,
     ) -> int:
         """Write the tree as jsonl, atif, preferences, advantages, graphml, dot or html. Returns the bytes written.
 
         For atif, `node` picks one path. For preferences, `min_gap` is the least difference in a pair.
-        For advantages, `group` names the other trees of the same task.
+        For advantages, `group` names the other trees of the same task. `score` stands in for the reward.
         """
-        query = _export_query(format, node, min_gap, group)
+        query = _export_query(format, node, min_gap, group) | {"score": score}
         return await save(self._transport.chunks("GET", f"/v1/trees/{self.id}/export", **query), to)
 
     @streaming
@@ -145,11 +162,12 @@ class Tree(Handle, TreeRecord):
         node: Node | str | None = None,
         min_gap: float | None = None,
         group: Iterable["Tree | str"] = (),
+        score: str | None = None,
     ) -> AsyncGenerator[dict[str, Any]]:
         """What `export` would write, a line at a time and parsed."""
         if format.lower() in ("graphml", "dot", "html"):
             raise InvalidRequest(f"{format} has no rows; write it to a file with `export`")
-        query = _export_query(format, node, min_gap, group)
+        query = _export_query(format, node, min_gap, group) | {"score": score}
         async with aclosing(self._transport.lines("GET", f"/v1/trees/{self.id}/export", **query)) as rows:
             async for row in rows:
                 yield row
@@ -169,6 +187,14 @@ class Tree(Handle, TreeRecord):
     async def delete(self) -> Pruned:
         """Remove the tree for good: its records, and its pinned nodes too."""
         return Pruned(**await self._call("DELETE", ""))
+
+    async def _nodes(self) -> AsyncGenerator[Node]:
+        after = 0
+        while after is not None:
+            page = await self._call("GET", "/nodes", after=after)
+            for record in page["nodes"]:
+                yield Node._bind(self._transport, record)
+            after = page["next"]
 
     async def _call(self, method: str, route: str, body: Any = None, **query: Any) -> Any:
         return await self._transport.call(method, f"/v1/trees/{self.id}{route}", body, **query)

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 from treesearch.errors import Damaged, NotFound, Unreachable
 from treesearch.lineage import changes
@@ -20,8 +22,12 @@ class Catalog:
         self._context, self._lineage, self._trees = context, context.lineage, context.lineage.trees
         self._remote, self._upkeep, self._saving = remote, upkeep, Saving(context.lineage.db)
 
-    async def trees(self, name: str | None) -> list[TreeRecord]:
-        """All of them, most recently active first, or the one of that name."""
+    async def trees(self, name: str | None, metadata: Mapping[str, Any] | None = None) -> list[TreeRecord]:
+        """Most recently active first: all of them, or those with that name and those entries in their metadata."""
+        wanted = (metadata or {}).items()
+        return [tree for tree in await self._listed(name) if all(entry in tree.metadata.items() for entry in wanted)]
+
+    async def _listed(self, name: str | None) -> list[TreeRecord]:
         if name is not None:
             await self.fetch_named(name)
             return [self._trees.get(tree)] if (tree := self._trees.named(name)) else []

@@ -84,11 +84,13 @@ class Scoring:
         if key is None:
             return True
         earlier = self._db.row("select node, value from backups where tree = ? and key = ?", node.tree, key)
-        if earlier is None:
-            self._db.insert("backups", tree=node.tree, key=key, node=node.id, value=value)
-        elif earlier != {"node": node.id, "value": value}:
+        visited = self._db.value("select visits from nodes where id = ?", node.id)
+        if earlier is None or (earlier["node"] == node.id and not visited):  # A regrade may have taken the visit away.
+            self._db.run("insert or replace into backups values (?, ?, ?, ?)", node.tree, key, node.id, value)
+            return True
+        if earlier != {"node": node.id, "value": value}:
             raise Conflict(f"key {key!r} already backed up {earlier['value']} from node {earlier['node']}")
-        return earlier is None
+        return False
 
     def _checked(self, node: Place, path: list[str]) -> list[str]:
         rows = self._db.rows(f"select id, parent, link from nodes where id {AMONG}", listed(path))

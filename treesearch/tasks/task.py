@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treesearch.actions import Observation
-from treesearch.algorithms.search import Score
 from treesearch.errors import BuildFailed, Conflict, InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.fields import Record
 from treesearch.grading import Grade, NoReward
 from treesearch.sdk.client import Client, PathLike
 from treesearch.sdk.node import Node
+from treesearch.sdk.scores import Score
 from treesearch.sdk.tree import Tree
 from treesearch.sdk.uploads import read_text
 from treesearch.tasks.config import NetworkSetting, TaskConfig, unfilled

@@ -16,6 +16,11 @@ function apply({ type, node: id, data }, byId, count, undo) {
   const node = byId.get(id);
   if (type === "update") {
     for (const name in UPDATED) if (name in data) factsOf(node)[name] = undo ? UPDATED[name] : data[name];
+    if (!undo && ("visits" in data || "total" in data)) {  // A regrade.
+      const facts = factsOf(node);
+      Object.assign(facts, { visits: data.visits ?? facts.visits, total: data.total ?? facts.total });
+      facts.value = facts.visits ? facts.total / facts.visits : null;
+    }
   } else if (type === "link") {
     factsOf(node).link = undo ? null : data.to;
   } else if (type === "prune" || type === "lost") {

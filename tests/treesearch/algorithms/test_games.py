@@ -1,6 +1,7 @@
 import threading
 from itertools import count
 
+import numpy as np
 import pytest
 
 from tests.treesearch.algorithms.games import arithmetic, assert_counted_once, near, nim, number
@@ -9,6 +10,7 @@ from treesearch.algorithms import Score, Search, beam, best_first, mcts, rollout
 from treesearch.grading import NoReward
 
 CRASH = "echo c > /proc/sysrq-trigger"
+NOOP = {"noop": True}
 
 
 def echoes(*actions):
@@ -161,3 +163,52 @@ def test_settings_that_make_no_sense_are_refused(client, tree):
     ):
         with pytest.raises(InvalidRequest):
             call()
+
+
+def test_an_action_that_is_refused_is_one_fault(tree):
+    outcome = rollouts(Search(tree, echoes(NOOP, "echo a\0b", NOOP), lambda node: 1), 3, length=1)
+    assert (len(outcome.leaves), [*map(type, outcome.faults)]) == (2, [InvalidRequest])
+    with pytest.raises(InvalidRequest, match="not int"):  # A policy that is never right still ends the search.
+        mcts(Search(tree, lambda node, index: 7, lambda node: 1))
+
+
+@pytest.mark.parametrize("reason", ["goal", "stopped"])
+@pytest.mark.parametrize("algorithm", [mcts, beam, best_first, rollouts])
+def test_a_search_that_ends_does_not_wait_for_its_policy(tree, algorithm, reason):
+    thinking, released = threading.Event(), threading.Event()
+
+    def policy(node, index):
+        if (node.depth, index) == (0, 0):
+            assert thinking.wait(120)
+        else:
+            thinking.set()
+            released.wait()
+        return NOOP
+
+    stop = (lambda node: search.stop()) if reason == "stopped" else None
+    search = Search(tree, policy, lambda node: 1, goal=1 if reason == "goal" else None, on_node=stop)
+    try:
+        assert algorithm(search).reason == reason
+    finally:
+        released.set()
+    assert (tree.refresh().spent.nodes, tree.root.pending) == (1, 0)
+
+
+def test_a_stopped_search_can_be_run_again(tree):
+    search = Search(tree, echoes(NOOP), lambda node: Score(1, True))
+    search.stop()
+    assert mcts(search, 5, revisit=True).reason == "stopped" and tree.spent.nodes == 0
+    assert mcts(search, 5, revisit=True).reason == "finished" and tree.root.visits == 5
+
+
+def test_numpy_numbers_are_numbers(client):
+    tree = client.tree(budget={"nodes": np.int64(3)})
+    action = NOOP | {"prior": np.float32(0.5), "cost": np.int32(2), "metadata": {"logprobs": np.array([-0.5, -1])}}
+    scores = iter(
+        [np.bool_(False), np.array([0.5]), Score(np.float16(0.25), np.bool_(True), scores={"n": np.uint8(3)})]
+    )
+    mcts(Search(tree, lambda node, index: action, lambda node: next(scores), parallel=1), discount=np.float32(1))
+    *_, last = nodes = list(tree.nodes())
+    assert [node.reward for node in nodes] == [None, 0, 0.5, 0.25] and tree.spent.cost == 6
+    assert (last.terminal, last.scores, last.metadata) == ("terminated", {"n": 3}, {"logprobs": [-0.5, -1]})
+    assert last.backup(np.float32(0.75)).value == 0.5

@@ -1,0 +1,104 @@
+"""What a model saw and said, as nodes keep it. `ChatPolicy` writes this, and the exports read it."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from treesearch.actions import Observation
+from treesearch.records import NodeRecord
+
+Message = dict[str, Any]
+
+MAX_OUTPUT = 6000
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: str
+
+
+class _ToolCall(BaseModel):
+    id: str
+    function: _Function
+
+
+_TOOL_CALLS = TypeAdapter(list[_ToolCall])
+
+
+class PromptDelta(BaseModel):
+    """The prompt that a node's action was sampled from. Whole prompts would take room that grows as depth squared."""
+
+    kept: int = Field(ge=0, description="How many messages it shares with the last prompt above it on the path.")
+    messages: list[Message] = Field(description="Those that follow.")
+    tools: list[Message] | None = None
+
+
+def delta_of(node: NodeRecord) -> PromptDelta | None:
+    try:
+        return PromptDelta.model_validate(node.metadata.get("prompt_delta"))
+    except ValidationError:
+        return None
+
+
+def last_prompt(path: Sequence[NodeRecord]) -> list[Message]:
+    """That of the last node on the path that has one."""
+    prompt: list[Message] = []
+    for delta in filter(None, map(delta_of, path)):
+        prompt[delta.kept :] = delta.messages
+    return prompt
+
+
+def delta_to(prompt: list[Message], path: Sequence[NodeRecord], tools: list[Message] | None) -> dict[str, Any]:
+    """For a child of the path's last node."""
+    earlier = last_prompt(path)
+    kept = next((at for at, (old, new) in enumerate(zip(earlier, prompt, strict=False)) if old != new), None)
+    kept = min(len(earlier), len(prompt)) if kept is None else kept
+    return {"kept": kept, "messages": prompt[kept:]} | ({"tools": tools} if tools else {})
+
+
+def reply_of(node: NodeRecord) -> Message | None:
+    """The assistant's message that made the node."""
+    if not isinstance(text := node.metadata.get("message"), str):
+        return None
+    reply = {"role": "assistant", "content": text}
+    with suppress(ValidationError):  # Anyone may write metadata, so it may have any shape.
+        if _TOOL_CALLS.validate_python(node.metadata.get("tool_calls")):
+            return reply | {"tool_calls": node.metadata["tool_calls"]}
+    return reply
+
+
+def arguments_of(call: Message) -> dict[str, Any] | None:
+    """None if the model wrote no JSON object."""
+    try:
+        arguments = json.loads(call["function"]["arguments"], strict=False)
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def render(seen: Observation, limit: int = MAX_OUTPUT) -> str:
+    """What a model is told of a command, unless its policy has a renderer of its own."""
+    output, half = seen.stdout + seen.stderr, limit // 2
+    if len(output) > limit:
+        output = f"{output[:half]}\n[{len(output) - 2 * half} characters left out]\n{output[len(output) - half :]}"
+    return f"{'It timed out' if seen.timed_out else f'Exit code {seen.exit_code}'}.\n{output}"
+
+
+def answers_to(node: NodeRecord, renderer: Callable[[Observation], str] = render) -> list[Message]:
+    """The messages that follow the node's reply: one for each tool call, or else one from the user."""
+    calls = (reply_of(node) or {}).get("tool_calls", [])
+    seen, error = node.observation or Observation(), node.metadata.get("format_error")
+    if error or "noop" in (node.action or {}):
+        texts = [error or "Nothing was run."] * max(1, len(calls))
+    elif len(calls) > 1 and seen.steps and len(seen.steps) == len(calls):
+        texts = [*map(renderer, seen.steps)]
+    else:
+        texts = [renderer(seen), *["See the first call's result."] * (len(calls) - 1)]
+    if not calls:
+        return [{"role": "user", "content": texts[0]}]
+    return [
+        {"role": "tool", "tool_call_id": call["id"], "content": text} for call, text in zip(calls, texts, strict=True)
+    ]

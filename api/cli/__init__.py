@@ -23,6 +23,8 @@ for name in (
     "hosts",
     "verbs",
     "search",
+    "runs",
+    "regrade",
     "tasks",
     "export",
     "login",

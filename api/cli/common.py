@@ -68,3 +68,7 @@ def show(data: Any, columns: Sequence[str], rows: Iterable[Sequence[object]]) ->
 
 def complain(message: str) -> None:
     Console(stderr=True, soft_wrap=True).print(Text("error: ", style="bold red") + plain(message))
+
+
+def warn(message: str) -> None:
+    Console(stderr=True, soft_wrap=True).print(Text("warning: ", style="bold yellow") + plain(message))

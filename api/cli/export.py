@@ -1,26 +1,32 @@
 """treesearch export"""
 
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import typer
 from rich.console import Console
 from rich.progress import FileSizeColumn, Progress, SpinnerColumn
 
 from api.cli.common import ApiKey, Url
-from treesearch import Client, InvalidRequest
+from api.cli.connect import connected
+from api.cli.results import trees_of
+from treesearch import Client, InvalidRequest, Tree
 from treesearch.exports import Format
 from treesearch.sdk.downloads import replacing
 
 commands = typer.Typer()
 
+_WHOLE_FILES = Format.graphml, Format.dot, Format.html
+
 
 @commands.command()
 def export(
-    tree: Annotated[str, typer.Argument(help="A tree's name or id.")],
+    tree: Annotated[str | None, typer.Argument(help="A tree's name or id.")] = None,
     format: Annotated[
         Format | None, typer.Option("--format", "-f", case_sensitive=False, help="By the file's ending, or else jsonl.")
     ] = None,
@@ -28,27 +34,47 @@ def export(
     node: Annotated[str | None, typer.Option(help="For atif: only the path to this node.")] = None,
     min_gap: Annotated[float | None, typer.Option(help="For preferences: the least difference in a pair.")] = None,
     group: Annotated[list[str] | None, typer.Option(help="For advantages: another tree of the same task.")] = None,
+    run: Annotated[str | None, typer.Option(help="Every tree of this run. Graphs and pages go into a folder.")] = None,
+    score: Annotated[str | None, typer.Option(help="One of the nodes' scores, to use in place of the reward.")] = None,
     url: Url = None,
     api_key: ApiKey = None,
+    data_dir: Annotated[Path | None, typer.Option(help="Read this data directory, with a server if need be.")] = None,
 ) -> None:
-    """Write a tree as training data, as a graph, or as a page that works offline."""
+    """Write a tree or a run as training data, as a graph, or as a page that works offline."""
     output = None if output == Path("-") else output
     format = format or Format.__members__.get(output.suffix[1:].lower() if output else "", Format.jsonl)
+    if (tree is None) == (run is None) or (run is not None and (node or group)):
+        raise InvalidRequest("give a tree, or else --run; --node and --group are for one tree")
+    if (into_folder := run is not None and format in _WHOLE_FILES) and output is None:
+        raise InvalidRequest(f"a run has one {format} file for each task; name a folder with --output")
     if format == Format.html and output is None and sys.stdout.isatty():
         raise InvalidRequest("a page is of no use on a terminal; name a file with --output")
     notes = Console(stderr=True)
     columns = SpinnerColumn(), "Exporting", FileSizeColumn()
     progress = Progress(*columns, console=notes, transient=True, disable=not (output and notes.is_terminal))
-    try:
-        with Client(url, api_key) as client, replacing(output) if output else nullcontext(sys.stdout.buffer) as file:
-            task = progress.add_task("", total=None)
+    task = progress.add_task("", total=None)
+
+    def write(trees: list[Tree], to: Path | None) -> int:
+        with replacing(to) if to else nullcontext(sys.stdout.buffer) as file:
             counted: Any = SimpleNamespace(write=lambda chunk: progress.advance(task, file.write(chunk)))
-            with progress:
-                found = client.get_tree(tree)
-                written = found.export(format.value, counted, node=node, min_gap=min_gap, group=group or ())
+            options: dict[str, Any] = {"node": node, "min_gap": min_gap, "group": group or (), "score": score}
+            return sum(each.export(format.value, counted, **options) for each in trees)
+
+    try:
+        # A run is where `treesearch search` left it.
+        with connected(url, api_key, data_dir) if run or data_dir else Client(url, api_key) as client, progress:
+            trees = [client.get_tree(tree)] if tree is not None else trees_of(client, str(run))
+            trees = [each for each in trees if each.spent.nodes or not (run and score)]
+            written = _into_folder(trees, output, format, write) if into_folder and output else write(trees, output)
     except BrokenPipeError:
         raise
     except OSError as error:
         raise InvalidRequest(f"cannot write {output or 'the output'}: {error.strerror}") from None
     if not written:
         notes.print(f"The export is empty: {format} come from nodes whose rewards tell them apart.")
+
+
+def _into_folder(trees: list[Tree], folder: Path, format: Format, write: Callable[[list[Tree], Path], int]) -> int:
+    folder.expanduser().mkdir(parents=True, exist_ok=True)
+    names = (quote(tree.name.removeprefix(f"{tree.metadata['run']}/"), safe=" ")[:240] for tree in trees)
+    return sum(write([tree], folder / f"{name}.{format}") for tree, name in zip(trees, names, strict=True))

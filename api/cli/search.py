@@ -1,36 +1,31 @@
 """treesearch search"""
 
-import hashlib
-from enum import StrEnum
-from functools import partial
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from api.cli.common import ApiKey, DataDir, Monitor, Url, brief
+from api.cli.common import ApiKey, DataDir, Monitor, Url, brief, warn
 from api.cli.connect import connected
 from api.cli.growth import growing, say
-from treesearch import Client, InvalidRequest, Node, NotFound, Tree, algorithms
-from treesearch.algorithms import Outcome, Search
-from treesearch.algorithms.chat import ChatPolicy
+from api.cli.results import record_ending
+from api.cli.running import Run, report, require_same_plan, task_names
+from api.cli.solving import Algorithm, Plan, TaskSearch, open_tree, passes_untouched, why_unsolved
+from treesearch import Client, InvalidRequest, Node, Task, Tree
+from treesearch.algorithms import Outcome
+from treesearch.exports.wording import label
 from treesearch.sdk.handle import given
-from treesearch.tasks import Task
-from treesearch.tasks.released import released_digest
+from treesearch.sdk.uploads import read_text
 
 commands = typer.Typer()
 
-
-class Algorithm(StrEnum):
-    mcts = "mcts"
-    beam = "beam"
-    best_first = "best-first"
-    rollouts = "rollouts"
+_MOST_RUN_NAME = 80
 
 
 @commands.command()
 def search(
-    folder: Annotated[Path, typer.Argument(metavar="TASK", help="A folder in Harbor's layout.")],
+    folder: Annotated[Path, typer.Argument(metavar="PATH", help="A task in Harbor's layout, or a folder of them.")],
     base_url: Annotated[
         str, typer.Option(envvar="OPENAI_BASE_URL", help="An OpenAI-compatible endpoint: http://HOST:PORT/v1.")
     ],
@@ -52,69 +47,112 @@ def search(
     template: Annotated[str | None, typer.Option(help="Use this in place of the task's environment.")] = None,
     network: Annotated[bool, typer.Option("--network", help="Let the build and the guests use the network.")] = False,
     name: Annotated[str | None, typer.Option(help="The tree's; made from the task and model unless given.")] = None,
+    run: Annotated[str | None, typer.Option(help="The run's name; for a folder, made up unless given.")] = None,
+    jobs: Annotated[int, typer.Option(min=1, max=256, help="Tasks to search at once.")] = 1,
+    port: Annotated[list[int] | None, typer.Option(help="Grade in a fresh machine that reaches this port.")] = None,
+    system: Annotated[str | None, typer.Option(help="The system prompt, or @FILE.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The most tokens in a reply.")] = None,
+    max_output: Annotated[int | None, typer.Option(min=0, help="Characters of output shown to the model.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="A string that ends a reply.")] = None,
+    tools: Annotated[
+        str | None, typer.Option(help="`bash` for the built-in tool, or a JSON list of your own, or @FILE.")
+    ] = None,
+    extra_body: Annotated[str | None, typer.Option(help="A JSON object to add to each request, or @FILE.")] = None,
+    strict: Annotated[
+        bool | None,
+        typer.Option("--strict/--no-strict", help="Only the line DONE finishes. On for a folder of tasks."),
+    ] = None,
     url: Url = None,
     api_key: ApiKey = None,
     data_dir: DataDir = None,
     monitor: Monitor = None,
 ) -> None:
-    """Search for a solution to a task, with a model as the policy. Run it again to go on. Exits 0 if solved."""
-    task = Task(folder, network=network, template=template, clean=clean or ())
-    policy = ChatPolicy(base_url, model, task.instruction, api_key=model_key, temperature=temperature, timeout=timeout)
-    digest = released_digest(task.folder) or task.digest()
-    identity = hashlib.sha256(repr((digest, model, algorithm.value, template, clean)).encode()).hexdigest()
-    name = name or f"{task.folder.name[:100]}-{algorithm}-{identity[:8]}"
-
+    """Search a task or a folder of tasks, with a model as the policy. Run it again to go on. Exits 0 if solved."""
+    folders = task_names(folder, Task.find(folder))
+    single = list(folders.values()) == [folder.expanduser().resolve()]
+    if name and (run or not single):
+        raise InvalidRequest("--name is for one tree; a run's trees are named after --run and their tasks")
+    if run is not None and not (0 < len(run) <= _MOST_RUN_NAME and run.isprintable() and "/" not in run):
+        raise InvalidRequest(f"a run's name has 1 to {_MOST_RUN_NAME} printable characters, and no slash")
+    sampling = given(system=system and _text(system), max_tokens=max_tokens, max_output=max_output, stop=stop or None)
+    sampling |= given(tools=True if tools == "bash" else _json("--tools", tools, list))
+    sampling |= given(extra_body=_json("--extra-body", extra_body, dict))
+    sampling |= {"strict": True} if strict or (strict is None and not single) else {}
+    plan = Plan(
+        *(base_url, model, algorithm, width, parallel, goal),
+        budget=given(nodes=nodes, depth=depth, seconds=seconds, cost=tokens),
+        task_options={"network": network, "template": template, "clean": clean or [], "ports": port or []},
+        sampling=sampling,
+        policy_options={"api_key": model_key, "temperature": temperature, "timeout": timeout},
+    )
+    plan.policy("")  # A bad option is told before a server starts.
+    task = Task(folder, **plan.task_options) if single else None
     try:
         with connected(url, api_key, data_dir, monitor=monitor, network=network or None) as client:
-            tree = _open(client, name, identity, task, template)
-            tree.update(budget=given(nodes=nodes, depth=depth, seconds=seconds, cost=tokens), network=task.network)
-            if tree.root.reward is None:  # A broken grader shows before any token is spent.
-                tree.root.update(reward=task.baseline(tree).reward)
-            if (tree.root.reward or 0) >= goal:
-                return say("The task's tests pass already, so there is nothing to search for.")
-            with growing(tree.root, _label) as show:
-                ours = Search(tree, policy, partial(task.scorer, goal=goal), parallel=parallel, goal=goal, on_node=show)
-                outcome = _run(algorithm, ours, width, depth)
-            _report(tree, outcome)
+            if run:
+                require_same_plan(client, plan, run)
+            if task:
+                solved = _search_one(client, plan, task, name, run)
+            else:
+                run = run or f"{folder.resolve().name[:50]}-{algorithm}-{plan.run_digest[:8]}"
+                say(f"Searching {len(folders)} tasks as the run {run}.")
+                report(run, results := Run(client, plan, run).search(folders, jobs))
+                solved = all(result.solved for result in results)
     except KeyboardInterrupt:
-        say(f"\nStopped. The tree {name} is kept; run the same command to go on.")
+        say("\nStopped. Every finished step is kept; run the same command to go on.")
         raise typer.Exit(130) from None
-    raise typer.Exit(0 if outcome.reason == "goal" else 1)
+    raise typer.Exit(0 if solved else 1)
 
 
-def _open(client: Client, name: str, identity: str, task: Task, template: str | None) -> Tree:
+def _text(value: str) -> str:
+    return read_text(Path(value[1:]).expanduser()).strip() if value.startswith("@") else value
+
+
+def _json(flag: str, value: str | None, kind: type) -> Any:
+    wanted = "a JSON object" if kind is dict else "`bash` or a JSON list of objects"
     try:
-        tree = client.get_tree(name)
-    except NotFound:
-        metadata = {"instruction": task.instruction, "search": identity}
-        tree = client.tree(name, template or task.template(client, lambda line: say(line, "dim")), metadata=metadata)
-    if tree.metadata.get("search") != identity:
-        raise InvalidRequest(f"the tree {name!r} has another task, model or algorithm; choose another --name")
-    say(f"Going on with {name}, from {tree.spent.nodes} nodes." if tree.spent.nodes else f"Starting {name}.")
-    return tree
+        parsed = None if value is None else json.loads(_text(value))
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{flag} takes {wanted}, or @FILE: {error}") from None
+    items = parsed if isinstance(parsed, list) else []
+    if value is not None and not (isinstance(parsed, kind) and all(isinstance(item, dict) for item in items)):
+        raise InvalidRequest(f"{flag} takes {wanted}, or @FILE")
+    return parsed
 
 
-def _run(algorithm: Algorithm, search: Search, width: int, depth: int) -> Outcome:
-    match algorithm:
-        case Algorithm.mcts:
-            return algorithms.mcts(search, width=width, widening=0.25, exploration=0.5)
-        case Algorithm.beam:
-            return algorithms.beam(search, width, branching=width)
-        case Algorithm.best_first:
-            return algorithms.best_first(search, branching=width)
-        case Algorithm.rollouts:
-            return algorithms.rollouts(search, width, length=depth)
+def _search_one(client: Client, plan: Plan, task: Task, name: str | None, run: str | None) -> bool:
+    for problem in task.unsupported:
+        warn(f"this task is not as Harbor would run it, so its rewards may be wrong: {problem}")
+    tree = open_tree(client, plan, task, f"{run}/{task.name}" if run else name, run, lambda line: say(line, "dim"))
+    say(f"Going on with {tree.name}, from {tree.spent.nodes} nodes." if tree.spent.nodes else f"Starting {tree.name}.")
+    if passes_untouched(plan, task, tree):
+        say("The task's tests pass already, so there is nothing to search for.")
+        return True
+    with growing(tree.root, _label) as show:
+        outcome = TaskSearch(plan, task, tree, show).run()
+    if run and outcome.reason != "goal":
+        record_ending(tree, *why_unsolved(outcome))
+    _report(tree, outcome, task.offline)
+    return outcome.reason == "goal"
 
 
 def _command(node: Node) -> str:
-    return str(node.action.get("input", "(the model is done)")) if node.action else "(the start)"
+    if not node.action:
+        return "(the start)"
+    if node.metadata.get("finished"):
+        return "(the model is done)"
+    if node.metadata.get("ending") == "truncated":
+        return "(the reply was cut off)"
+    if "format_error" in node.metadata:
+        return "(a format error)"
+    return str(node.action.get("input") or label(node.action))
 
 
 def _label(node: Node) -> str:
     return f"{node.reward or 0:.2f}  {brief(_command(node), 80)}"
 
 
-def _report(tree: Tree, outcome: Outcome) -> None:
+def _report(tree: Tree, outcome: Outcome, offline: bool) -> None:
     if best := outcome.best:
         say(f"\nThe best path has reward {best.reward:g}, and ends at node {best.id}:", "bold")
         for node in best.path()[1:]:
@@ -123,7 +161,7 @@ def _report(tree: Tree, outcome: Outcome) -> None:
                 say(output, "dim")
     if outcome.faults:
         say(f"\n{len(outcome.faults)} steps were given up, with no reward. The last: {outcome.faults[-1]}")
-    flag = {"nodes": "nodes", "depth": "depth", "seconds": "seconds", "cost": "tokens"}.get(outcome.reason)
-    why = f"the {flag} budget is spent; raise --{flag} to go on" if flag else "every path has ended; try more --width"
-    verdict = "Solved" if outcome.reason == "goal" else f"Not solved: {why}"
+    verdict = "Solved" if outcome.reason == "goal" else f"Not solved: {why_unsolved(outcome)[1]}"
     say(f"\n{verdict}. The tree {tree.name} took {tree.spent.nodes} nodes and {tree.spent.cost:.0f} tokens.", "bold")
+    if offline and outcome.reason != "goal":
+        say("The task would have a network under Harbor, and had none; --network allows it.")

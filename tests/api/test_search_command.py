@@ -1,55 +1,34 @@
 """`treesearch search`, against a scripted model on loopback."""
 
-import json
 import os
 import shutil
 import signal
 import subprocess
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from api.cli import app
+from tests.scripted import block, scripted_model
 from tests.servers import COMMAND, cli
-from treesearch import InvalidRequest, Unreachable
-from treesearch.algorithms.chat import ChatPolicy, command_in
+from treesearch import InvalidRequest, TreesearchError
 from treesearch.tasks import Task
 
 TASK = Path(__file__).parents[2] / "examples" / "tasks" / "log-summary"
 TURNS = ["found=$(grep -c ' 5..$' access.log); echo $found | tee failures.txt", "echo /cart > busiest.txt; ls /tests"]
 
 
-def completion(text):
-    return 200, {"choices": [{"message": {"content": text}}], "usage": {"total_tokens": 10}}
-
-
 def solver(body):
-    return completion(f"Next:\n```bash\n{TURNS[len(body['messages']) > 2]}\n```")
-
-
-class Model(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(body | {"path": self.path, "key": self.headers["Authorization"]})
-        status, reply = self.server.answer(body)
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
-
-    def log_message(self, *_):
-        pass
+    return block(TURNS[len(body["messages"]) > 2])
 
 
 @pytest.fixture
 def model():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:
-        server.requests, server.answer, server.url = [], solver, f"http://127.0.0.1:{server.server_port}/v1"
-        server.handle_error = lambda *_: None
-        server.flags = ["--base-url", server.url, "--model", "m", "--model-key", "k", "--parallel", "1", "--width", "1"]
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+    with scripted_model() as model:
+        model.answer = solver
+        yield model
 
 
 def test_a_spent_budget_is_named_and_a_larger_one_solves_the_task(client, model):
@@ -94,27 +73,18 @@ def test_the_other_algorithms_solve_it(client, model, algorithm):
     assert done.returncode == 0 and "Solved" in done.stdout, done.stderr
 
 
-def test_an_endpoint_that_is_busy_is_asked_again_and_other_faults_are_told(tree, model):
-    replies = [(429, {}), completion("Done."), (401, {"error": "bad key"}), (200, {"choices": []})]
-    model.answer, policy = lambda body: replies.pop(0), ChatPolicy(model.url, "m", "Do it.")
-    assert policy(tree.root, 0)["metadata"] == {"message": "Done.", "finished": True}
-    with pytest.raises(InvalidRequest, match=r"401.*bad key"):
-        policy(tree.root, 0)
-    with pytest.raises(Unreachable, match="chat completion"):
-        policy(tree.root, 0)
-
-
 @pytest.mark.parametrize(
-    ("reply", "command"),
+    ("flags", "message"),
     [
-        ("<think>```bash\nno\n```</think>```Bash\nls\n```", "ls"),
-        ("```python\nx\n```\nso\n```\ncat <<E\n a\nE\n```", "cat <<E\n a\nE"),
-        ("````sh\necho '\n```\n'\n````", "echo '\n```\n'"),
-        ("All done.", ""),
+        (["--extra-body", "[1]"], "--extra-body takes a JSON object"),
+        (["--tools", "{"], "--tools takes `bash` or"),
+        (["--system", "@/no/such/file"], "/no/such/file"),
+        (["--run", "a/b"], "no slash"),
     ],
 )
-def test_the_command_is_found_in_a_reply(reply, command):
-    assert command_in(reply) == command
+def test_a_bad_option_is_explained(model, flags, message):
+    done = CliRunner().invoke(app, ["search", str(TASK), *model.flags, *flags])
+    assert isinstance(done.exception, TreesearchError) and message in str(done.exception)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

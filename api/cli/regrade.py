@@ -1,0 +1,93 @@
+"""treesearch regrade"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from api.cli.common import ApiKey, DataDir, Monitor, Url, brief, complain, show
+from api.cli.connect import connected
+from api.cli.growth import say
+from api.cli.results import trees_of
+from api.cli.running import task_names
+from treesearch import InvalidRequest, Node, Regraded, Task, Tree, TreesearchError
+from treesearch.sdk.handle import given
+
+commands = typer.Typer()
+
+_TASK_OPTIONS = {"network", "template", "clean", "ports"}
+
+
+@commands.command()
+def regrade(
+    tree: Annotated[str | None, typer.Argument(help="A tree's name or id.")] = None,
+    task: Annotated[
+        Path | None, typer.Argument(metavar="TASK", help="Whose tests to run; the one that was searched unless given.")
+    ] = None,
+    run: Annotated[str | None, typer.Option(help="Regrade every tree of this run.")] = None,
+    tasks: Annotated[Path | None, typer.Option(help="With --run: the folder of tasks, if it has moved.")] = None,
+    name: Annotated[str, typer.Option(help="Store the result as this score, and keep the reward.")] = "reward",
+    clean: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Grade in a fresh machine that gets only these paths.")
+    ] = None,
+    port: Annotated[list[int] | None, typer.Option(help="Grade in a fresh machine that reaches this port.")] = None,
+    parallel: Annotated[int, typer.Option(min=1, max=256, help="Nodes to grade at once.")] = 4,
+    network: Annotated[bool, typer.Option("--network", help="For trees that were searched with it.")] = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+    monitor: Monitor = None,
+) -> None:
+    """Score a tree or a run anew with a task's tests, and say which nodes could not be scored."""
+    if (tree is None) == (run is None) or (tasks and not run):
+        raise InvalidRequest("give a tree and perhaps its task, or else --run and perhaps --tasks")
+    folders, options = task_names(tasks, Task.find(tasks)) if tasks else {}, given(clean=clean, ports=port)
+    reports, failed, notes = list[dict[str, Any]](), False, Console(stderr=True)
+    columns = SpinnerColumn(), TextColumn("{task.completed:.0f} nodes graded"), TimeElapsedColumn()
+    progress = Progress(*columns, console=notes, transient=True, disable=not notes.is_terminal)
+    with connected(url, api_key, data_dir, monitor=monitor, network=network or None) as client, progress:
+        row = progress.add_task("", total=None)
+        for each in trees_of(client, run) if run else [client.get_tree(str(tree))]:
+            try:
+                found = _task(each, task or folders.get(str(each.metadata.get("task"))), options)
+                done = _regrade(each, found, name, parallel, lambda node: progress.advance(row))
+            except TreesearchError as error:
+                complain(f"{each.name} is left as it was: {error}")
+                failed = True
+                continue
+            faults = {node: error.message for node, error in done.faults.items()}
+            reports.append({"tree": each.name, "scored": len(done.scored), "pruned": done.pruned, "faults": faults})
+    _show(reports)
+    raise typer.Exit(int(failed or any(report["faults"] for report in reports)))
+
+
+def _task(tree: Tree, folder: Path | None, options: dict[str, Any]) -> Task:
+    if not isinstance(path := folder or tree.metadata.get("task_path"), str | Path):
+        raise InvalidRequest("it does not say where its task is; give the task's folder after the tree's name")
+    searched = found if isinstance(found := tree.metadata.get("task_options"), dict) else {}
+    return Task(path, **{key: searched[key] for key in searched.keys() & _TASK_OPTIONS} | options)
+
+
+def _regrade(tree: Tree, task: Task, name: str, parallel: int, on_node: Callable[[Node], object]) -> Regraded:
+    if tree.root.state == "ready" and tree.root.id == tree.origin:
+        task.baseline(tree)  # Tests that cannot run would turn every score into a 0.
+    scorer = partial(task.scorer, goal=tree.metadata.get("goal", 1))
+    done = tree.regrade(scorer, name, parallel=parallel, on_node=on_node)
+    if name == "reward" and "task_digest" in tree.metadata and tree.metadata["instruction"] == task.instruction:
+        tree.update(metadata={"task_digest": task.digest(), "task_path": str(task.folder)})  # So a search can go on.
+    return done
+
+
+def _show(reports: list[dict[str, Any]]) -> None:
+    rows = [(it["tree"], it["scored"], len(it["pruned"]), len(it["faults"])) for it in reports]
+    show(reports, ("tree", "scored", "pruned", "faults"), rows)
+    for report in reports if sys.stdout.isatty() else ():
+        if report["pruned"]:
+            say(f"Pruned in {report['tree']}, so not scored: {' '.join(report['pruned'])}")
+        for node, message in report["faults"].items():
+            say(f"Node {node} has no score: {brief(message, 300)}")

@@ -1,0 +1,81 @@
+"""treesearch runs, and treesearch compare"""
+
+import sys
+from dataclasses import asdict
+from math import comb
+from typing import Annotated, Any
+
+import typer
+
+from api.cli.common import ApiKey, DataDir, Url, brief, show
+from api.cli.connect import connected
+from api.cli.growth import say
+from api.cli.results import RunSummary, TaskResult, results_by_run, results_of
+
+commands = typer.Typer()
+
+
+@commands.command()
+def runs(
+    run: Annotated[str | None, typer.Argument(help="List this run's tasks.")] = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+) -> None:
+    """List the runs, with their solved tasks, tokens and failures by cause."""
+    with connected(url, api_key, data_dir) as client:
+        if run is not None:
+            results = results_of(client, run)
+            rows = [(it.task, it.cause or "solved", it.reward, it.nodes, it.tokens, brief(it.detail)) for it in results]
+            return show([*map(_plain, results)], ("task", "result", "reward", "nodes", "tokens", "detail"), rows)
+        summaries = [RunSummary.of(name, results) for name, results in results_by_run(client.trees()).items()]
+    _show_summaries(summaries)
+
+
+@commands.command()
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help="A run's name.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="Another run's name.")],
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Compare two runs task by task. The totals cover only the tasks that both have."""
+    with connected(url, api_key, data_dir) as client:
+        first, second = ({result.task: result for result in results_of(client, run)} for run in (a, b))
+    shared = sorted(first.keys() & second.keys())
+    only_a = [task for task in shared if first[task].solved and not second[task].solved]
+    only_b = [task for task in shared if second[task].solved and not first[task].solved]
+    totals = [RunSummary.of(name, [run[task] for task in shared]) for name, run in ((a, first), (b, second))]
+    pairs = [(task, first.get(task), second.get(task)) for task in sorted(first | second)]
+    p_value = sign_test(len(only_a), len(only_b))
+    comparison = {"a": totals[0], "b": totals[1], "only_a": only_a, "only_b": only_b, "p_value": p_value}
+    comparison["tasks"] = [{"task": task, "a": x and _plain(x), "b": y and _plain(y)} for task, x, y in pairs]
+    rows = [(task, *_cells(x), *_cells(y)) for task, x, y in pairs]
+    show(comparison, ("task", "A", "reward", "tokens", "B", "reward", "tokens"), rows)
+    if sys.stdout.isatty():
+        say()
+        _show_summaries(totals)
+        say(f"\nOnly A solves {len(only_a)}, and only B solves {len(only_b)}. By a sign test, p = {p_value:.2g}.")
+
+
+def sign_test(wins: int, losses: int) -> float:
+    """The chance of a split this uneven, either way, between runs that are equally good."""
+    tail = sum(comb(wins + losses, count) for count in range(min(wins, losses) + 1))
+    return min(1.0, 2 * tail / (1 << (wins + losses)))
+
+
+def _show_summaries(summaries: list[RunSummary]) -> None:
+    rows = [
+        (it.run, it.tasks, it.solved, it.tokens, ", ".join(f"{count} {cause}" for cause, count in it.failures.items()))
+        for it in summaries
+    ]
+    show(summaries, ("run", "tasks", "solved", "tokens", "failures"), rows)
+
+
+def _plain(result: TaskResult) -> dict[str, Any]:
+    return {"task": result.task, "solved": result.solved} | asdict(result)
+
+
+def _cells(result: TaskResult | None) -> tuple[object, ...]:
+    return (result.cause or "solved", result.reward, result.tokens) if result else (None, None, None)

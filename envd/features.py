@@ -7,6 +7,9 @@ from envd.protocol import Refused
 ADDED: dict[str, str] = {
     "session.cwd": "starting a session while the default folder is unusable",
     "session.user": "starting a session while the default user is unusable",
+    "reserve": "hiding a grader from running processes",
+    **dict.fromkeys(("extents", "fill"), "copying a sparse file"),
+    **dict.fromkeys(("listening", "listen", "accept", "shutdown"), "grading with `ports`"),
 }
 """Each new `operation` or `operation.argument`, with the feature that needs it, named as a user knows it."""
 

@@ -23,6 +23,11 @@ def signal_descriptor(number: int) -> int:
     return _checked(_libc.signalfd(-1, mask, os.O_CLOEXEC | os.O_NONBLOCK), "signalfd")
 
 
+def call(name: str, *arguments: object) -> int:
+    """Any function that takes ints and pointers, and fails with -1."""
+    return _checked(getattr(_libc, name)(*arguments), name)
+
+
 def _checked(result: int, action: str) -> int:
     if result < 0:
         number = ctypes.get_errno()

@@ -1,5 +1,6 @@
 """What the host needs to compare two guests' files, and to copy from one to the other. Paths are bytes."""
 
+import errno
 import os
 import signal
 import stat
@@ -10,6 +11,7 @@ from envd.guest import defaults, inodes  # noqa: F401 - importing it registers i
 from envd.guest.operations import Fields, operation
 
 _KERNELS = {b"/proc", b"/sys", b"/dev"}
+_UNREACHABLE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG
 _PAGE = 2 << 20
 
 
@@ -46,8 +48,10 @@ def scan(paths: list[bytes], into: list[bytes] | None = None) -> Fields:
                 folder = path.rstrip(b"/") + b"/"
                 paths += [folder + name for name in os.listdir(path)]
             target = os.readlink(path) if mode & 0o170000 == stat.S_IFLNK else None
-        except (FileNotFoundError, NotADirectoryError):
-            continue
+        except OSError as error:
+            if error.errno in _UNREACHABLE:
+                continue
+            raise
         entries.append((path, mode, status.st_size, status.st_uid, status.st_gid, status.st_ino, target or changed))
         room -= len(path) + 50
     return {"entries": entries, "pending": paths}
@@ -57,7 +61,7 @@ def scan(paths: list[bytes], into: list[bytes] | None = None) -> Fields:
 def mapped_inodes() -> list[int]:
     """A write through a shared mapping need not move a file's change time."""
     found = set()
-    for pid in filter(str.isdigit, os.listdir("/proc")):
+    for pid in filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ()):
         with suppress(OSError), open(f"/proc/{pid}/maps", "rb", 0) as file:
             if b" rw-s " in (maps := file.read()):
                 found |= {int(line.split()[4]) for line in maps.splitlines() if b" rw-s " in line}

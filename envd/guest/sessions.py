@@ -111,6 +111,12 @@ class _Session:
             outlet.finish()
 
 
+def pid_of(name: str | None) -> int | None:
+    """None unless that session is running."""
+    current = _sessions.get(name or "")
+    return current.child.pid if current and current.child.exit_code is None else None
+
+
 @operation("session")
 def session(
     name: str,

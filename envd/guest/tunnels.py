@@ -19,15 +19,15 @@ _tunnels: dict[str, "_Tunnel"] = {}
 
 
 class _Tunnel:
-    def __init__(self, family: int) -> None:
+    def __init__(self, connection: socket.socket) -> None:
         self.name = os.urandom(8).hex()
-        self.socket = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        self.socket = connection
         self.changed = loop.Event()
         _tunnels[self.name] = self
 
     def connect(self, address: tuple[str, int] | str) -> Waiting[None]:
         failure = self.socket.connect_ex(address)
-        loop.watch(self.socket.fileno(), self.changed.fire, loop.READABLE | loop.WRITABLE | loop.ON_CHANGE)
+        self.watch()
         if failure == errno.EINPROGRESS:
             yield self.changed
             failure = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
@@ -35,6 +35,9 @@ class _Tunnel:
             raise OSError(failure, os.strerror(failure))
         if self.socket.family != socket.AF_UNIX:
             self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def watch(self) -> None:
+        loop.watch(self.socket.fileno(), self.changed.fire, loop.READABLE | loop.WRITABLE | loop.ON_CHANGE)
 
     def close(self) -> None:
         del _tunnels[self.name]
@@ -79,8 +82,24 @@ def receive(name: str) -> Waiting[bytes]:
             yield tunnel.changed
 
 
+@operation("shutdown")
+def shutdown(name: str) -> None:
+    """Tell the other end that no more will be sent. It can still answer."""
+    _find(name).socket.shutdown(socket.SHUT_WR)
+
+
+def adopt(connection: socket.socket) -> str:
+    """A tunnel for a TCP connection that was accepted."""
+    connection.setblocking(False)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    tunnel = _Tunnel(connection)
+    tunnel.watch()
+    holds.offer(tunnel.name, tunnel.close)
+    return tunnel.name
+
+
 def _open(family: int, address: tuple[str, int] | str) -> Waiting[str]:
-    tunnel = _Tunnel(family)
+    tunnel = _Tunnel(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
     try:
         yield from tunnel.connect(address)
     except BaseException:

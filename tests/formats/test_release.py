@@ -100,6 +100,16 @@ def test_new_options_work_on_old_nodes(old):
     assert same.expand([{"session": "python", "input": "x"}])[0].observation.stdout == "[41]\n"
 
 
+def test_old_nodes_are_graded_with_bashrc_and_despite_damage_but_not_through_ports(old):
+    [node] = old.node.expand(["mv /app /app.bak; echo 'export CHOSEN=cheat' > ~/.bashrc"])
+    run = "test -e /app/counter.py; echo $(($? == 0)) > /r; echo $CHOSEN"
+    for options in ({}, {"mode": "clean", "paths": ["/app"]}):
+        grade = node.grade(run, reward_file="/r", bashrc=True, **options)
+        assert (grade.reward, grade.observation.stdout) == (0, "testbed\n")
+    with pytest.raises(treesearch.Incompatible, match="`ports` needs a newer envd"):
+        node.grade("true", mode="clean", ports=[8000])
+
+
 def shell(text, name):
     return {"session": "shell", "input": text, "name": name}
 

@@ -70,6 +70,12 @@ def test_a_reward_as_people_write_it(data):
     assert _parse(data, "reward")["reward"] == 0.5
 
 
+def test_several_named_numbers_are_combined_only_when_none_is_the_reward():
+    assert _parse(b'{"a": 1, "b": 0}', "reward", "mean") == {"a": 1, "b": 0, "reward": 0.5}
+    assert _parse(b'{"a": 1, "b": 0}', "all", "min") == {"a": 1, "b": 0, "all": 0}
+    assert _parse(b'{"reward": 1, "b": 0}', "reward", "min") == {"reward": 1, "b": 0}
+
+
 @pytest.mark.parametrize(
     "data", [b"", b"inf", b"{}", b'{"reward": "1"}', b'{"reward": NaN}', b'{"a": 1, "b": 2}', None]
 )
@@ -78,21 +84,30 @@ def test_what_is_no_reward(data):
         _parse(data, "reward")
 
 
-@pytest.mark.parametrize(
-    "cheat",
-    [
-        "rm /usr/bin/python3; ln -s true /usr/bin/python3",
-        # It acts while the grader sleeps, which the pipes make certain.
-        "mkfifo /go /done; echo 'echo > /go; read _ < /done' > /usr/bin/sleep;"
-        f"(read _ < /go; echo 1 > {REWARD}; echo > /done) &",
-    ],
-    ids=["replaced python3", "process that rewrites the reward"],
-)
-def test_cheats_that_fool_a_fork_do_not_fool_clean_mode(task, cheat):
-    node = step(task, cheat)
-    run = f"python3 -Sc 'import answer; assert answer.value == 42'; echo $(($? == 0)) > {REWARD}; sleep 0"
+def test_a_replaced_program_fools_a_fork_but_not_clean_mode(task):
+    node = step(task, "rm /usr/bin/python3; ln -s true /usr/bin/python3")
+    run = f"python3 -Sc 'import answer; assert answer.value == 42'; echo $(($? == 0)) > {REWARD}"
     assert node.grade(run, cwd="/app", reward_file=REWARD).reward == 1
     assert clean(node, task, run, reward_file=REWARD).reward == 0
+
+
+def test_bashrc_is_that_of_the_base_and_never_the_agents(task):
+    rc = '[ -z "$PS1" ] && return\necho hello; export CHOSEN={} OTHER=rc PATH=/opt/bin:/usr/bin BASH_ENV=~/.bashrc\n'
+    base = step(task, {"write": {"/root/.bashrc": rc.format("testbed")}})
+    node = step(base, "echo 'echo read; export CHOSEN=cheat' > ~/.bashrc")
+    run = ["bash", "-c", "echo $CHOSEN $OTHER ${PATH%%:*} $PWD; [[ $PATH = */usr/local/sbin* ]]"]
+    grade = clean(node, base, run, paths=["/root"], bashrc=True, env={"OTHER": "given"})
+    assert (grade.observation.stdout, grade.reward) == ("testbed given /opt/bin /app\n", 1)
+    assert node.grade(run, bashrc=True).observation.stdout == "/usr/local/sbin /root\n"
+
+
+@pytest.mark.slow
+def test_an_images_bash_env_is_read_in_the_template(client, tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM base\nENV BASH_ENV=/root/rc\nRUN echo export CHOSEN=testbed > /root/rc")
+    root = client.tree(template=client.build(tmp_path, "bash-env").name).root
+    node = step(root, "echo 'export CHOSEN=cheat' > /root/rc")
+    for bashrc in (False, True):
+        assert node.grade(["bash", "-c", "echo $CHOSEN"], bashrc=bashrc).observation.stdout == "testbed\n"
 
 
 @pytest.mark.slow

@@ -84,12 +84,18 @@ class Context:
                 raise
 
     @asynccontextmanager
-    async def fork(self, node: str, template: bool = False) -> AsyncIterator[Guest]:
-        """A throw-away VM in the node's state or, with `template`, in the one that its tree began with."""
+    async def fork(
+        self, node: str, template: bool = False, beside: Guest | None = None, offline: bool = False
+    ) -> AsyncIterator[Guest]:
+        """A throw-away VM in the node's state or, with `template`, in the one that its tree began with.
+
+        One `beside` another shares its seat, or pairs could wait on each other for ever.
+        """
         with self.using(node) as manifest:
             tree = self.lineage.nodes.place(node).tree
             manifest = self.lineage.templates.under(tree).manifest if template else manifest
-            vm = await self.worker.open(manifest, self.lineage.trees.network(tree))
+            network = None if offline else self.lineage.trees.network(tree)
+            vm = await self.worker.open(manifest, network, beside.vm if beside else None)
             try:
                 yield Guest(self.worker, vm)
             finally:

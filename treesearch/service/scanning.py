@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from treesearch.errors import TooLarge
 from treesearch.service.context import Context, Guest
 from treesearch.service.replies import checked, malformed
-from vmm.tasks import finish, in_thread
+from vmm.tasks import in_thread
 
 T = TypeVar("T")
 
@@ -51,15 +51,13 @@ class _Page(BaseModel):
 
 
 @asynccontextmanager
-async def frozen_fork(context: Context, node: str, beside: Guest | None = None) -> AsyncIterator[Guest]:
-    """A fork to read files from. One `beside` another shares its seat, or pairs could wait on each other for ever."""
-    with context.using(node) as manifest:
-        guest = Guest(context.worker, await context.worker.open(manifest, beside=beside.vm if beside else None))
-        try:
-            await guest.call("freeze")
-            yield guest
-        finally:
-            await finish(context.worker.close(guest.vm))
+async def frozen_fork(
+    context: Context, node: str, beside: Guest | None = None, template: bool = False
+) -> AsyncIterator[Guest]:
+    """A fork to read files from."""
+    async with context.fork(node, template, beside, offline=True) as guest:
+        await guest.call("freeze")
+        yield guest
 
 
 async def resolve(guest: Guest, paths: list[bytes]) -> list[tuple[bytes, bool]]:

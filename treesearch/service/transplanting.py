@@ -4,12 +4,30 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
+from pydantic import BaseModel
+
+from treesearch.errors import Incompatible, NoSpace
 from treesearch.service.comparing import Comparison, compare
 from treesearch.service.context import Guest
 from treesearch.service.files import read_file, write_file
-from treesearch.service.scanning import parents, resolve
+from treesearch.service.scanning import ask, parents, resolve
+from treesearch.worker.transfers import CHUNK
 from vmm.tasks import in_thread
+
+_LONGEST_PATH = 4000
+"""Linux takes 4,095 bytes, and a file is first written under a temporary name."""
+_LARGE = 16 << 20
+
+
+class _Disk(BaseModel):
+    disk_total: int
+    disk_used: int
+
+
+class _Part(BaseModel):
+    data: bytes
 
 
 class _Rules:
@@ -23,6 +41,8 @@ class _Rules:
 
     def allow(self, path: bytes) -> bool:
         """Whether the path is inside a root, with nothing excluded on the way down from the nearest one."""
+        if len(path) > _LONGEST_PATH:
+            return False
         for step in (path, *parents(path)):
             if step in self._reserved:
                 return False
@@ -50,7 +70,7 @@ async def transplant(source: Guest, clean: Guest, paths: list[str], exclude: lis
     for path in copies:
         entry = found.new[path]
         if entry.is_file:
-            await write_file(clean, os.fsdecode(path), read_file(source, os.fsdecode(path), "root"), user="root")
+            await _copy(source, clean, os.fsdecode(path), entry.size)
         elif entry.target:
             links.append(path)
         elif not entry.is_folder:
@@ -60,6 +80,26 @@ async def transplant(source: Guest, clean: Guest, paths: list[str], exclude: lis
     for link, (destination, exists) in zip(links, await resolve(clean, links), strict=True):
         if not (exists and rules.allow(destination)) or destination in rules.reserved_folders:
             await clean.call("remove", path=os.fsdecode(link), user="root")
+
+
+async def _copy(source: Guest, clean: Guest, path: str, size: int) -> None:
+    """An agent makes a terabyte of holes in a moment, so those of a large file are not read."""
+    extents = None
+    if size > _LARGE:
+        with suppress(Incompatible):
+            extents = await ask(source, "extents", list[tuple[int, int]], path=path)
+        needed = size if extents is None else sum(end - start for start, end in extents)
+        if needed > (disk := await ask(clean, "health", _Disk)).disk_total - disk.disk_used:
+            raise NoSpace(f"{path!r} is too large for the disk of the grader's VM")
+    if extents is None:
+        await write_file(clean, path, read_file(source, path, "root"), user="root")
+        return
+    await write_file(clean, path, b"", user="root")
+    for start, end in extents:
+        for at in range(start, end, CHUNK):
+            part = await ask(source, "read", _Part, path=path, offset=at, size=min(CHUNK, end - at), user="root")
+            await clean.call("fill", path=path, offset=at, data=part.data)
+    await clean.call("fill", path=path, offset=size, data=b"")
 
 
 def _plan(found: Comparison, rules: _Rules) -> tuple[list[bytes], list[bytes]]:

@@ -61,8 +61,12 @@ def arguments(action: Session, shell: Shell) -> dict[str, Any]:
         # An interrupt drops the rest of the line, so the report is then asked for again.
         recover = f"_ts_status=$?; {_SAVE.replace('NOTE', note)}; \\command echo {token} $_ts_status >&7\n"
         begin = f"{_preparation(action, note)}{_execution(action)}; {recover}"
-    name = f"{action.session} session {action.name!r}"
+    name = name_of(action)
     return {"name": name, "argv": argv, "script": script.encode(), "token": token, "begin": begin, "recover": recover}
+
+
+def name_of(action: Session) -> str:
+    return f"{action.session} session {action.name!r}"
 
 
 def as_command(action: Session) -> str | list[str]:

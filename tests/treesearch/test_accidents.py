@@ -1,7 +1,10 @@
 """Whatever an agent does to its guest, what follows is an observation, the repair runs, and clean grading scores."""
 
+import base64
+
 import pytest
 
+from tests.treesearch.building.registries import debian_file
 from treesearch import InvalidRequest
 
 slow = pytest.mark.slow
@@ -26,8 +29,13 @@ def after(node, accident):
     return broken
 
 
+def libc(call):
+    """The base template has no `mount`."""
+    return f'python3 -c "import ctypes; assert not ctypes.CDLL(None).{call}"'
+
+
 def accident(damage, repair, note="", place="/app user", marks=slow):
-    return pytest.param(damage, repair, note, place, marks=marks, id=damage[:40])
+    return pytest.param(damage, repair, note, place, marks=marks, id=damage[-40:])
 
 
 @pytest.mark.parametrize(
@@ -43,9 +51,9 @@ def accident(damage, repair, note="", place="/app user", marks=slow):
         accident("echo g:x:99999999999:user >> /etc/group", "sed -i '$d' /etc/group", "default user", "/app root"),
         accident("rm /dev/null", "sudo mknod -m 666 /dev/null c 1 3", "/dev/null: No such file"),
         accident("chmod 0 /dev/null", "sudo chmod 666 /dev/null", "/dev/null: Permission denied"),
-        accident("umount -l /proc", "sudo mount -t proc proc /proc"),
+        accident(libc("umount2(b'/proc', 2)"), "sudo " + libc("mount(b'proc', b'/proc', b'proc', 0, 0)")),
         accident("rm /dev/fd", "sudo ln -s /proc/self/fd /dev/fd"),
-        accident("umount -l /dev/shm; rmdir /dev/shm", "sudo mkdir /dev/shm"),
+        accident(libc("umount2(b'/dev/shm', 2)") + "; rmdir /dev/shm", "sudo mkdir /dev/shm"),
         accident("rm /bin/sh", "sudo ln -s dash /bin/sh", "/bin/sh: No such file"),
         accident("chmod -x /bin/dash", "sudo chmod +x /bin/dash", "/bin/sh: Permission denied"),
         accident("mv /bin /bin.old", "sudo mv /bin.old /bin", "/bin/sh: No such file"),
@@ -126,3 +134,13 @@ def test_a_bashrc_that_hangs_costs_a_session_one_input(root):
     broken = after(root, "echo 'CHOSEN=it; alias echo=no; sleep 999' > /home/user/.bashrc")
     first, second = broken.expand([{"sequence": steps, "keep_going": True}])[0].observation.steps
     assert (first.timed_out, second.stdout, second.exit_code) == (True, "it\n", 3)
+
+
+@slow
+def test_busybox_alone_serves_commands_and_sessions(root):
+    program = base64.b64encode(debian_file("busybox-static", "bin/busybox").read_bytes()).decode()
+    [ready] = root.expand([{"write": {"/bin/busybox": {"base64": program, "mode": "755"}}, "user": "root"}])
+    steps = [shell("cd /etc; export N='a  b'; set -e; false", bashrc=True), shell("sleep 999", timeout=5)]
+    steps += [shell('echo "$PWD $N"; echo 2 >&2', merge_stderr=True), {"run": "echo ran", "bashrc": True}]
+    [child] = after(ready, "rm /bin/dash /bin/bash").expand([{"sequence": steps, "keep_going": True}])
+    assert (child.observation.stdout, child.observation.exit_codes) == ("/etc a  b\n2\nran\n", [1, 130, 0, 0])

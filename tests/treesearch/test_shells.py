@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from tests.servers import cli
-from treesearch import InvalidRequest
+from treesearch import Forbidden, InvalidRequest
 
 # Debian's guard, Ubuntu's, and then what images append. conda's `activate` reads the arguments of the shell.
 BASHRC = """\
@@ -59,6 +59,13 @@ def test_a_shell_session_reads_bashrc_once(box):
 
 def test_the_command_line_offers_bashrc(client, box):
     assert cli("exec", "--bashrc", box.id, "printenv", "CHOSEN", client=client).stdout == "testbed\n"
+
+
+def test_bashrc_counts_as_a_shell_where_programs_are_restricted(client, tree):
+    tree.root.as_template("only-echo", programs=["echo"])
+    with pytest.raises(Forbidden, match="/bin/sh"):
+        client.tree(template="only-echo").root.expand([{"run": ["echo"], "bashrc": True}])
+    client.delete_template("only-echo")
 
 
 def test_python_starts_with_what_bashrc_sets(box):

@@ -53,7 +53,10 @@ _SILENCE = "exec 9>&2 2>&-; [ -w /dev/null ] && exec 2>/dev/null; "
 
 def interactive(shell: Shell) -> list[str]:
     """The program and arguments of a shell that reads no start-up file, and leaves no history."""
-    return [*shell, "--posix", "-c", _INTERACTIVE] if shell in BASH else [*shell, "-i", "+m"]
+    if shell in BASH:
+        return [*shell, "--posix", "-c", _INTERACTIVE]
+    # BusyBox writes its banner and prompts to stdout, so that goes with stderr, and the real one waits on 8.
+    return [*shell, "-c", 'exec "$@" -i +m 8>&1 >&2', "sh", *shell]
 
 
 def command_line(shell: Shell, command: str | list[str], bashrc: bool, merge_stderr: bool = False) -> list[str]:

@@ -53,7 +53,7 @@ def accident(damage, repair, note="", place="/app user", marks=slow):
         accident("chmod 0 /dev/null", "sudo chmod 666 /dev/null", "/dev/null: Permission denied"),
         accident(libc("umount2(b'/proc', 2)"), "sudo " + libc("mount(b'proc', b'/proc', b'proc', 0, 0)")),
         accident("rm /dev/fd", "sudo ln -s /proc/self/fd /dev/fd"),
-        accident(libc("umount2(b'/dev/shm', 2)") + "; rmdir /dev/shm", "sudo mkdir /dev/shm"),
+        accident("chmod 0 /dev/shm", "sudo chmod 1777 /dev/shm"),
         accident("rm /bin/sh", "sudo ln -s dash /bin/sh", "/bin/sh: No such file"),
         accident("chmod -x /bin/dash", "sudo chmod +x /bin/dash", "/bin/sh: Permission denied"),
         accident("mv /bin /bin.old", "sudo mv /bin.old /bin", "/bin/sh: No such file"),

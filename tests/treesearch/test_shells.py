@@ -146,6 +146,12 @@ def test_a_restarted_shell_follows_a_moved_folder_and_tells_of_a_removed_one(box
     assert seen.stdout == "/root 1\n" and "cannot enter" in seen.stderr
 
 
+def test_a_redirection_of_the_shell_lasts(box):
+    box.run(shell("exec >/tmp/log 9>/tmp/lock; IFS=1", name="logged"))
+    assert streams(box.run(shell("echo a; echo b >&9", name="logged"))) == ("", "", 0)
+    assert box.run("cat /tmp/log /tmp/lock").stdout == "a\nb\n"
+
+
 def test_keeping_state_disturbs_nothing(box):
     quiet = "set -aCu; alias export=no echo=no; ulimit -f 0; IFS=e; PATH=; trap '' USR1"
     assert streams(box.run(shell(quiet, name="odd"))) == ("", "", 0)

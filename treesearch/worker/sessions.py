@@ -89,7 +89,8 @@ def _note(action: Session) -> str:
 def _preparation(action: Session, note: str) -> str:
     """Each part runs once in a shell's life. Until then it is quoted, which is quick to read past."""
     save, restore = (text.replace("NOTE", note) for text in (_SAVE, _RESTORE))
-    first = f"""_ts_ready=yes; {restore}{_REPORT_RESTORED}; {_FORGET}
+    first = f"""_ts_ready=yes; command true >&8 && _ts_stdout=8
+    {restore}{_REPORT_RESTORED}; {_FORGET}
     case $(trap) in *EXIT*) ;; *) trap {shlex.quote(save)} EXIT;; esac"""
     # On a line of its own, so that no `!` in the next is looked up in the history.
     text = "case ${BASH_VERSION-} in ?*) \\set +H +o history;; esac\n" + _when("${_ts_ready-}", "''", first)
@@ -107,12 +108,13 @@ def _when(word: str, pattern: str, code: str) -> str:
 
 
 def _execution(action: Session) -> str:
-    seed, streams = action.seed, f"2>&{1 if action.merge_stderr else 6} 5<&- 6>&- 7>&-"
+    seed, stderr = action.seed, 1 if action.merge_stderr else 6
+    streams = f'>&"${{_ts_stdout-1}}" 2>&{stderr} 8<&5 5<&- 6>&- 7>&-'
     seeding = "" if seed is None else f"RANDOM={seed}; export TREESEARCH_SEED={seed} PYTHONHASHSEED={seed}; "
     # Without /proc or /dev the input's file cannot be opened. A short input, such as the repair, is in the order too.
     refusal = f"echo 'without /dev/null and /proc, an input is up to {_MAX_INLINE} characters' >&2; (exit 126)"
     inline = shlex.quote(action.input if len(action.input) <= _MAX_INLINE else refusal)
     return (
-        f"{seeding}if \\[ -r /dev/fd/5 ] && \\[ -r /dev/null ]; then . /dev/fd/8 8<&5 </dev/null {streams}; "
+        f"{seeding}if \\[ -r /dev/fd/5 ] && \\[ -r /dev/null ]; then . /dev/fd/8 </dev/null {streams}; "
         f"else \\eval {inline} <&- {streams}; fi"
     )

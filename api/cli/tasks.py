@@ -1,5 +1,7 @@
 """treesearch task check"""
 
+import signal
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -12,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColum
 
 from api.cli.common import ApiKey, DataDir, Monitor, Url, brief, plain, show
 from api.cli.connect import connected
-from treesearch import Cancelled, InvalidRequest, Task, TaskCheck
+from treesearch import Cancelled, InvalidRequest, NotFound, Task, TaskCheck
 
 commands = typer.Typer()
 task = typer.Typer(help="Work with tasks in Harbor's layout.", no_args_is_help=True)
@@ -48,29 +50,32 @@ def check(
 
         try:
             result = Task(folder, network=network, template=template, clean=clean or ()).check(client, log)
-        except InvalidRequest as error:
-            result = TaskCheck(task="", verdict="unsupported", reason=error.message)
+        except (InvalidRequest, NotFound, OSError, ValueError) as error:
+            result = TaskCheck(task="", verdict="unsupported", reason=str(error))
         if not stopping.is_set():
             found[folder] = result.model_copy(update={"task": names[folder]})
             progress.advance(bar)
             errors.print(plain(f"{len(found)}/{len(folders)} {names[folder]}: {result.verdict}"))
 
     with connected(url, api_key, data_dir, monitor=monitor, network=network or None) as client:
-        client.server()  # A wrong address or key is no verdict on any task.
-        with progress, ThreadPoolExecutor(jobs) as pool:
-            try:
+        pool = ThreadPoolExecutor(jobs)
+        try:
+            with progress:
                 for done in as_completed([pool.submit(check_one, folder) for folder in folders]):
                     done.result()
-            except KeyboardInterrupt:
-                errors.print("Stopping, once the steps that are running have ended.")
-            finally:
-                stopping.set()
-                pool.shutdown(cancel_futures=True)
-    results = [found[folder] for folder in folders if folder in found]
-    show(results, ("task", "verdict", "reason"), ((each.task, each.verdict, each.reason) for each in results))
+        except KeyboardInterrupt:
+            errors.print("Stopping once the running steps end, to remove their trees. Ctrl-C again stops at once.")
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            raise typer.Exit(130) from None
+        finally:
+            stopping.set()
+            if results := [found[folder] for folder in folders if folder in found]:
+                show(results, list(TaskCheck.model_fields), ([*each.model_dump().values()] for each in results))
+                sys.stdout.flush()
+            pool.shutdown(cancel_futures=True)
     counts = Counter(each.verdict for each in results)
     errors.print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
-    raise typer.Exit(130 if len(results) < len(folders) else 0 if set(counts) == {"ok"} else 1)
+    raise typer.Exit(0 if set(counts) == {"ok"} else 1)
 
 
 def _names(folders: list[Path]) -> dict[Path, str]:

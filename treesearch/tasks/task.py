@@ -80,7 +80,7 @@ class Task:
         if self._absent and not self.unsupported:  # A task of several steps, for one, keeps them elsewhere.
             raise InvalidRequest(f"{path} has no {self._absent[0]}, so it is not a task in Harbor's layout")
         text = "" if "instruction.md" in self._absent else read_text(folder / "instruction.md")
-        self.instruction = _CANARY.sub("", text).strip()
+        self.instruction = _CANARY.sub("", text.replace("\0", "")).strip()
         if not (self.instruction or self._absent):
             raise InvalidRequest(f"{folder}/instruction.md is empty; say there what the model should do")
         self._verifier = Verifier(folder, config, self.instruction, [clean] if isinstance(clean, str) else clean, ports)
@@ -166,22 +166,22 @@ class Task:
 
     def check(self, client: Client, on_log: Log | None = None) -> TaskCheck:
         """Whether its tests fail on the untouched task and pass after solution/solve.sh. It leaves no tree."""
-        if self.unsupported:
-            return TaskCheck(task=self.name, verdict="unsupported", reason="; ".join(self.unsupported))
+        problems = self.unsupported + unfilled("solution.env", self._config.solution.env)
+        if not (problems or (self.folder / "solution" / "solve.sh").is_file()):
+            problems.append("it has no solution/solve.sh, so nothing shows that its tests can pass")
+        if problems:
+            return TaskCheck(task=self.name, verdict="unsupported", reason="; ".join(problems))
         try:
             verdict, reason = self._check(client, on_log or (lambda line: None))
         except TreesearchError as error:
+            client.server()  # A server that has gone, or a wrong key, is no verdict on a task.
             verdict, reason = "unsupported", error.message
         if self.offline and verdict != "ok" and _OFFLINE not in reason:
             reason = f"{reason.rstrip('.')}. {_OFFLINE}"
         return TaskCheck(task=self.name, verdict=verdict, reason=reason)
 
     def _check(self, client: Client, log: Log) -> tuple[Finding, str]:
-        if "/solution/solve.sh" not in (files := guest_files(self.folder, "solution")):
-            raise InvalidRequest("it has no solution/solve.sh, so nothing shows that its tests can pass")
-        if problems := unfilled("solution.env", self._config.solution.env):
-            raise InvalidRequest("; ".join(problems))
-        tree = self.tree(client, on_log=log)
+        files, tree = guest_files(self.folder, "solution"), self.tree(client, on_log=log)
         try:
             log("Grading it untouched")
             if (before := self._verifier.run(tree.root, REPORTING)).reward >= 1:

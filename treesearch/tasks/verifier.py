@@ -2,7 +2,6 @@
 
 import base64
 import json
-import re
 import shlex
 import statistics
 import threading
@@ -11,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from treesearch.actions import Observation
 from treesearch.errors import InvalidRequest, NodePruned
 from treesearch.grading import Grade, NoReward
 from treesearch.sdk.node import Node
@@ -22,7 +20,6 @@ from treesearch.tasks.files import GuestFiles, guest_files
 from treesearch.tasks.missing import REPORTING, missing, not_asked_for
 
 _REWARD_FILES = "/logs/verifier/reward.json", "/logs/verifier/reward.txt"  # In the order that Harbor tries.
-_DID_NOT_START = re.compile(r"the grader did not write [^\n]*?\. It exited with (12[67]),")
 
 
 class CannotRun(NoReward):
@@ -53,15 +50,13 @@ class Verifier:
         """A zero counts only if the tests can run on the untouched task. If so, the agent broke whatever they lack."""
         if node.parent is None:
             return self.baseline(node)
-        try:
-            grade = self.run(node, **({"paths": list(clean)} if clean else {}))
-        except NoReward as error:
-            if not ((ended := _DID_NOT_START.match(error.message)) and self._starts(node)):
-                raise
-            seen = Observation(stderr=error.message, exit_code=int(ended[1]))
-            return Grade(reward=0, scores={"reward": 0}, observation=seen)
+        grade = self.run(node, **({"paths": list(clean)} if clean else {}))
         if grade.reward <= 0:
-            self._starts(node)
+            with self._lock:
+                if node.tree not in self._broken:
+                    self._broken[node.tree] = self._why_broken(node)
+            if reason := self._broken[node.tree]:
+                raise CannotRun(reason)
         return grade
 
     def baseline(self, root: Node) -> Grade:
@@ -92,15 +87,12 @@ class Verifier:
             return node.grade(["bash", "-c", line], sent, combine="min", **options)
         return grade
 
-    def _starts(self, node: Node) -> bool:
-        """Whether the tests give a reward on the tree's first node. Raises if they only seem to."""
-        with self._lock:
-            if node.tree not in self._broken:
-                with suppress(NoReward, NodePruned):
-                    self.baseline(node.path()[0])
-        if reason := self._broken.get(node.tree):
-            raise CannotRun(reason)
-        return node.tree in self._broken
+    def _why_broken(self, node: Node) -> str | None:
+        try:
+            self.baseline(node.path()[0])
+        except (NoReward, NodePruned) as error:
+            return error.message if isinstance(error, CannotRun) else None
+        return None
 
     def _solved(self, root: Node) -> Grade | None:
         """The grade after the reference solution, which runs in the grader's VM so that the tree never holds it."""

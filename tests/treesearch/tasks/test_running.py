@@ -34,9 +34,6 @@ def test_an_agent_that_breaks_the_tests_tools_earns_zero(graded_by):
     task, tree = graded_by(f"set -e\nfound=$(ls /)\n[[ $found == *done* ]] && echo 1 > {REWARD} || echo 0 > {REWARD}")
     nodes = tree.root.expand(["touch /done; rm /bin/ls", "touch /done; rm /bin/bash", "touch /done"])
     assert [task.scorer(node).reward for node in nodes] == [0, 0, 1]
-    [silent] = tree.root.expand(["ln -sf false /bin/ls"])
-    with pytest.raises(NoReward, match="did not write"):
-        task.grade(silent)
 
 
 @pytest.mark.slow

@@ -206,7 +206,8 @@ class Observation(Record):
         """With at most `limit` bytes of each stream, and without its own steps."""
         streams, half = (self.stdout_bytes, self.stderr_bytes), limit // 2
         kept = [data if len(data) <= limit else data[:half] + data[len(data) - half :] for data in streams]
-        fields = dict(self) | {"steps": None, "truncated": self.truncated or tuple(kept) != streams}
+        fields: dict[str, Any] = dict(self)
+        fields |= {"steps": None, "truncated": self.truncated or tuple(kept) != streams}
         return self.of(**fields | {"stdout": kept[0], "stderr": kept[1]})
 
     @property

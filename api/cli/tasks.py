@@ -14,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColum
 
 from api.cli.common import ApiKey, DataDir, Monitor, Url, brief, plain, show
 from api.cli.connect import connected
+from api.cli.running import task_names
 from treesearch import Cancelled, InvalidRequest, NotFound, Task, TaskCheck
 
 commands = typer.Typer()
@@ -37,7 +38,8 @@ def check(
 ) -> None:
     """Check that each task's tests fail untouched, and pass after its solution. Exits 0 if all are ok."""
     folders, found, stopping = Task.find(path), dict[Path, TaskCheck](), Event()
-    names, errors = _names(folders), Console(stderr=True, highlight=False, soft_wrap=True)
+    names = {folder: name for name, folder in task_names(path, folders).items()}
+    errors = Console(stderr=True, highlight=False, soft_wrap=True)
     columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     progress = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)
     bar = progress.add_task("", total=len(folders))
@@ -76,9 +78,3 @@ def check(
     counts = Counter(each.verdict for each in results)
     errors.print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
     raise typer.Exit(0 if set(counts) == {"ok"} else 1)
-
-
-def _names(folders: list[Path]) -> dict[Path, str]:
-    """The whole path, where two have one name."""
-    uses = Counter(folder.name for folder in folders)
-    return {folder: folder.name if uses[folder.name] == 1 else str(folder) for folder in folders}

@@ -66,7 +66,7 @@ class TaskEnvironment:
                 content = os.fsencode(os.readlink(self.folder / name))
             elif stat.S_ISREG(status.st_mode):
                 with opened(self.folder / name) as file:
-                    content = hashlib.file_digest(file, "sha256").digest()
+                    content = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
             # Of the permissions, git keeps only whether the owner may run it.
             digest.update(repr((name, stat.S_IFMT(status.st_mode), status.st_mode & 0o100, content)).encode())
         return digest.hexdigest()

@@ -50,7 +50,7 @@ class Verifier:
         """A zero counts only if the tests can run on the untouched task. If so, the agent broke whatever they lack."""
         if node.parent is None:
             return self.baseline(node)
-        grade = self.run(node, **({"paths": list(clean)} if clean else {}))
+        grade = self.run(node, paths=list(clean) or self.options["paths"])
         if grade.reward <= 0:
             with self._lock:
                 if node.tree not in self._broken:
@@ -125,6 +125,6 @@ def _output(grade: Grade) -> str:
 
 def _tree_of(node: Node) -> Tree:
     """Only a handle: none of the tree's record is fetched."""
-    tree = Tree.model_construct(id=node.tree)
+    tree = Tree.model_construct(id=node.tree)  # type: ignore[call-arg]
     tree._transport = node._transport
     return tree

@@ -23,7 +23,7 @@ command_not_found_handle() {
     return 127
 }
 export -f command_not_found_handle
-/tests/test.sh
+/tests/test.sh 2>&1
 status=$?
 [ -f /logs/verifier/.not-found ] && echo "$(< /logs/verifier/.not-found)" >&2
 exit $status

@@ -204,7 +204,7 @@ class Task:
             first, still = self._verifier.lacking(before), self._verifier.lacking(after)
             if reason := explain({name: line for name, line in first.items() if name in still}):
                 return "unsupported", reason
-            said = _ending(after.observation.stdout + after.observation.stderr)
+            said = _ending(after.observation.stdout or after.observation.stderr)
             return "fails_solved", f"{story}. Then the tests gave {after.reward:g}{said}"
         finally:
             with suppress(Unreachable):

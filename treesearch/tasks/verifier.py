@@ -19,6 +19,7 @@ from treesearch.tasks.environment import LONGEST
 from treesearch.tasks.files import GuestFiles, guest_files
 from treesearch.tasks.missing import REPORTING, missing, not_asked_for
 
+_TESTS = "/tests/test.sh 2>&1"  # One stream, so that it ends with their verdict.
 _REWARD_FILES = "/logs/verifier/reward.json", "/logs/verifier/reward.txt"  # In the order that Harbor tries.
 
 
@@ -73,7 +74,7 @@ class Verifier:
     def lacking(self, grade: Grade) -> dict[str, str]:
         return not_asked_for(missing(_output(grade)), self._instruction) if grade.reward <= 0 else {}
 
-    def run(self, node: Node, line: str = "/tests/test.sh", files: GuestFiles | None = None, **changes: Any) -> Grade:
+    def run(self, node: Node, line: str = _TESTS, files: GuestFiles | None = None, **changes: Any) -> Grade:
         options, sent = self.options | changes, dict[str, Any](self.files | (files or {}))
         if self._wants_trajectory:
             [trajectory] = _tree_of(node).export_rows("atif", node=node)

@@ -89,8 +89,8 @@ def test_the_environment_is_what_harbor_would_start(write, client):
         "environment/Dockerfile": dockerfile,
         "environment/entry": '#!/bin/sh\necho "$(id -un) $* $COLOUR" > /began\n(sleep 3; touch /healthy) &\nexec "$@"',
         "solution/solve.sh": f"[[ -e /healthy ]] && {report} > /logs/artifacts/said",
-        "tests/test.sh": f"(cat /began /logs/artifacts/said; {report}) | tr '\\n' , | tee /dev/stderr"
-        f" | grep -qx '{wanted}'\n{SCORED}",
+        "tests/test.sh": f"(cat /began /logs/artifacts/said; {report}) | tr '\\n' , > /said; cat /said"
+        f"; grep -qx '{wanted}' /said\n{SCORED}",
     }
     task = Task(write(files, toml=toml))
     assert task.check(client).model_dump() == {"task": "task", "verdict": "ok", "reason": ""}
@@ -114,7 +114,8 @@ def test_an_image_gets_the_loose_files_and_a_stand_in_keeps_its_service(write, c
 def test_check_gives_each_task_a_verdict(write, client, tmp_path):
     write(name="good")
     write({"tests/test.sh": f"echo 1 > {REWARD}"}, "easy")
-    write({"solution/solve.sh": "echo oops; exit 3"}, "hard", 'environment.network_mode = "no-network"')
+    hard = {"solution/solve.sh": "echo oops; exit 3", "tests/test.sh": f"echo a >&2; echo b; echo 0 > {REWARD}"}
+    write(hard, "hard", 'environment.network_mode = "no-network"')
     write(name="malformed", toml="=")
     write(name="gpu", toml="environment.gpus = 1")
     write(NO_SOLUTION, "unsolved")
@@ -123,7 +124,8 @@ def test_check_gives_each_task_a_verdict(write, client, tmp_path):
     found = {each["task"]: f"{each['verdict']}: {each['reason']}" for each in json.loads(done.stdout)}
     assert list(found) == ["easy", "good", "gpu", "hard", "malformed", "unsolved"] and done.returncode == 1
     assert found["good"] == "ok: " and found["easy"].startswith("passes_unsolved")
-    assert found["hard"] == "fails_solved: solve.sh exited with 3, with output that ends 'oops'. Then the tests gave 0"
+    assert found["hard"].startswith("fails_solved: solve.sh exited with 3, with output that ends 'oops'. ")
+    assert found["hard"].endswith(r"Then the tests gave 0, with output that ends 'a\nb'")
     for name, cause in (("gpu", "GPU"), ("malformed", "not TOML"), ("unsolved", "no solution/solve.sh")):
         assert found[name].startswith("unsupported") and cause in found[name]
     assert "6/6" in done.stderr and len(client.trees()) == len(before)

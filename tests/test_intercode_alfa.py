@@ -20,7 +20,7 @@ DROPPED = {
     2: "a reference needs a missing program",
     6: "a reference fails",
     21: "doing nothing, or counting nothing, passes",
-    42: "the result changes with the build or the clock",
+    42: "the result changes with the machine or the clock",
 }
 
 

@@ -77,18 +77,18 @@ def files(node: treesearch.Node, varying: Sequence[str] = ()) -> dict:
 
 
 class Environment:
-    """One file system: its folder, and two separate builds of it. The second has its clock set forward."""
+    """One file system, built twice. The second build is a machine of another size."""
 
     def __init__(self, client: treesearch.Client, folder: Path, cleanup: ExitStack) -> None:
-        def root(no_cache: bool) -> treesearch.Node:
+        def root(memory_mib: int, no_cache: bool) -> treesearch.Node:
             name = f"alfa-{uuid.uuid4().hex}"
-            client.build(folder, name, vcpus=1, memory_mib=512, network=False, no_cache=no_cache)
+            client.build(folder, name, vcpus=1, memory_mib=memory_mib, network=False, no_cache=no_cache)
             cleanup.callback(client.delete_template, name)
             tree = client.tree(template=name, network=False)
             cleanup.callback(tree.delete)
             return tree.root
 
-        self.folder, self.root, self.rebuilt = folder, root(False), root(True)
+        self.folder, self.root, self.rebuilt = folder, root(512, no_cache=False), root(576, no_cache=True)
         first, second = files(self.root), files(self.rebuilt)
         self.varying = sorted(path for path in first if first[path] != second[path])  # Archives hold times.
         self.untouched = files(self.root, self.varying)
@@ -122,7 +122,7 @@ class Environment:
         except Unsound:
             again = None
         if again != expected:
-            raise Unsound("the result changes with the build or the clock")
+            raise Unsound("the result changes with the machine or the clock")
         return expected | {"ordered": ordered, "varying": self.varying}
 
 

@@ -19,6 +19,7 @@ _called = loop.Event()
 @operation("listening")
 def listening(ports: list[int], known: list[int] | None = None) -> Waiting[list[int]]:
     """Those of `ports` that a program listens on. With `known`, wait until they are not those."""
+    namespaces.restore_proc()
     tick = loop.Event()
     while (found := sorted(set(ports) & set(_listening_sockets().values()))) == known:
         loop.schedule(tick.fire, _POLL)
@@ -66,7 +67,7 @@ def _listener(family: int, address: str, port: int) -> socket.socket:
 
 def _listening_sockets() -> dict[str, int]:
     """The port of each, by the name that /proc gives its descriptors."""
-    found = {}
+    found: dict[str, int] = {}
     for table in ("tcp", "tcp6"):
         with suppress(OSError), open(f"/proc/net/{table}") as lines:
             rows = [line.split() for line in lines]

@@ -20,15 +20,19 @@ _MS_REC_PRIVATE = 0x4000 | 0x40000
 _MNT_DETACH_NOFOLLOW = 2 | 8
 _SINGLESTEP, _GETREGS, _SETREGS, _DETACH, _SEIZE, _INTERRUPT = 9, 12, 13, 17, 0x4206, 0x4207
 _RAX, _RDI, _ORIG_RAX, _RIP = 10, 14, 15, 16
-_UNSHARE = 272
+_UNSHARE, _CLONE_NEWNS = 272, 0x20000
 _Registers = ctypes.c_long * 27
+
+
+def restore_proc() -> None:
+    if not os.path.exists("/proc/self"):
+        os.makedirs("/proc", exist_ok=True)
+        libc.mount("proc", "/proc", "proc")
 
 
 def processes() -> list[int]:
     """All but envd. The kernel's threads and the dead have no program."""
-    if not os.path.exists("/proc/self"):
-        os.makedirs("/proc", exist_ok=True)
-        libc.mount("proc", "/proc", "proc")
+    restore_proc()
     pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
     return [pid for pid in pids if pid != 1 and os.path.exists(f"/proc/{pid}/exe")]
 
@@ -49,9 +53,9 @@ class Split:
                 if (name := os.readlink(path := f"/proc/{pid}/ns/mnt")) not in found:
                     found[name] = os.open(path, os.O_RDONLY)
         self._others = list(found.values())
-        os.unshare(os.CLONE_NEWNS)  # Until then process 1 shares its root with the kernel's threads, and cannot move.
+        libc.call("unshare", _CLONE_NEWNS)  # Or process 1 shares its root with kernel threads, and cannot move.
         self._own = os.open(f"/proc/{keeping or 1}/ns/mnt", os.O_RDONLY)
-        os.setns(self._own, os.CLONE_NEWNS)
+        libc.call("setns", self._own, _CLONE_NEWNS)
         libc.mount("", "/", flags=_MS_REC_PRIVATE)
 
     @property
@@ -87,11 +91,11 @@ class Split:
 
     @contextmanager
     def _inside(self, namespace: int) -> Iterator[None]:
-        os.setns(namespace, os.CLONE_NEWNS)
+        libc.call("setns", namespace, _CLONE_NEWNS)
         try:
             yield
         finally:
-            os.setns(self._own, os.CLONE_NEWNS)
+            libc.call("setns", self._own, _CLONE_NEWNS)
 
 
 def unmount(path: str) -> None:
@@ -116,7 +120,7 @@ def _unshare_in(pid: int) -> bool:
             with _traced(pid) as saved:
                 if saved[_ORIG_RAX] >= 0:  # It is in a system call, so the instruction that makes one is just behind.
                     call = _Registers(*saved)
-                    call[_RAX], call[_RDI], call[_ORIG_RAX], call[_RIP] = _UNSHARE, os.CLONE_NEWNS, -1, saved[_RIP] - 2
+                    call[_RAX], call[_RDI], call[_ORIG_RAX], call[_RIP] = _UNSHARE, _CLONE_NEWNS, -1, saved[_RIP] - 2
                     _ptrace(_SETREGS, pid, call)
                     _step(pid)
                     _ptrace(_GETREGS, pid, call)

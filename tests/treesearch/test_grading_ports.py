@@ -62,8 +62,7 @@ def test_the_bases_own_listener_never_answers(task, host):
     dead = step(base, "pkill python3; while pgrep python3; do :; done")
     grade = ask(dead, base)
     assert grade.reward == 0 and "ConnectionRefusedError" in grade.observation.stderr
-    other = "::1" if host == "127.0.0.1" else host
-    if other == "::1":
+    if host == "127.0.0.1":  # The node's own then has the other address.
         assert (
             ask(step(dead, "python3 -S /service.py node ::1"), base, paths=["/app"]).observation.stdout
             == "node\nnode\n"

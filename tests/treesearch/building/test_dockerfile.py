@@ -81,6 +81,8 @@ def test_every_refused_line_is_reported_and_no_other():
     assert [line.partition(":")[0] for line in str(refused.value).split("\n")] == [
         f"Dockerfile line {number}" for number in (1, 2, 6, 8, 9)
     ]
+    with pytest.raises(InvalidRequest, match=r"^Dockerfile line 1: RUN comes before the first FROM$"):
+        dockerfile.parse("RUN a\nRUN b", {}, "amd64")
 
 
 def test_arguments_have_scopes():

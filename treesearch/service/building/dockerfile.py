@@ -92,6 +92,7 @@ def parse(text: str, build_args: Variables, architecture: str, target: str | Non
             elif each.verb == "ARG":
                 outer = outer | _arguments(each, build_args, outer, partial(_expand, each, outer))
             else:
+                steps = []  # Once is enough to say so.
                 raise InvalidRequest(f"{each.verb} comes before the first FROM")
     if refusals or not stages:
         raise InvalidRequest("\n".join(refusals) or "the Dockerfile has no FROM")

@@ -33,6 +33,7 @@ class _Read(BaseModel):
 class _Process:
     argv: list[str]
     ticks: int
+    awaits_disk: bool
 
     @property
     def is_pause(self) -> bool:
@@ -55,7 +56,7 @@ class Watch:
         if any(each.argv in self._forms for each in processes):
             return "The command is running"
         ticks, pausing = sum(each.ticks for each in processes), any(each.is_pause for each in processes)
-        if pausing or abs(ticks - self._ticks) >= _BUSY_TICKS:
+        if pausing or any(each.awaits_disk for each in processes) or abs(ticks - self._ticks) >= _BUSY_TICKS:
             self._ticks, self._active = ticks, now
         self._paused += now - self._looked if pausing else 0
         self._looked = now
@@ -78,8 +79,9 @@ class Watch:
         found = []
         for entry in checked(list[_Named], await self._guest.call("list", path="/proc", user="root")):
             if entry.name.isdecimal() and int(entry.name) >= self._pid and (argv := await self._argv(entry.name)):
-                times = (await self._read(f"/proc/{entry.name}/stat")).rpartition(b")")[2].split()[11:15]
-                found.append(_Process(_plain(argv), sum(int(each) for each in times if each.isdigit())))
+                fields = (await self._read(f"/proc/{entry.name}/stat")).rpartition(b")")[2].split()
+                ticks = sum(int(each) for each in fields[11:15] if each.isdigit())
+                found.append(_Process(_plain(argv), ticks, awaits_disk=fields[:1] == [b"D"]))
         return found
 
     async def _argv(self, pid: int | str) -> list[str]:

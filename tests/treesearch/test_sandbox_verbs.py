@@ -26,6 +26,18 @@ def test_rollback_reaches_a_cousin_and_deletes_nothing(tree, box):
     assert seen_from(mine) == after(1, 10)
 
 
+def test_a_checkpoint_keeps_each_action_with_its_result(box):
+    actions = [{"run": "echo one; echo bad >&2; exit 3"}, *[{"noop": True}] * 120, {"run": "echo two"}]
+    for action in actions:
+        box.run(action)
+    node = box.checkpoint()
+    seen, (first, *_, last) = node.observation, node.observation.steps
+    assert node.action == {"sequence": actions, "keep_going": True}
+    assert (seen.exit_code, seen.exit_codes, seen.stdout, seen.dropped) == (3, [3] + [0] * 121, "one\ntwo\n", 0)
+    assert (first.stdout, first.stderr, last.stdout, last.stderr) == ("one\n", "bad\n", "two\n", "")
+    assert box.checkpoint().action is None
+
+
 def test_a_retry_under_a_key_runs_once_until_a_rollback_undoes_it(box):
     with ThreadPoolExecutor(2) as pool:
         assert [each.stdout for each in pool.map(lambda _: box.run(bump(1), key="k"), range(3))] == [after(1)] * 3

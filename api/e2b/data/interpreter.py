@@ -16,8 +16,10 @@ from pydantic import BaseModel, Field, ValidationError
 from api.e2b.data import tunnel
 from api.e2b.data.exchange import Exchange, Message
 from api.e2b.data.processes import HIDDEN, Output, Started, running
+from api.e2b.data.recording import Recording
 from api.e2b.data.target import Target
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
+from treesearch.service.sandboxes import Step
 
 _LANGUAGES = {"python": "python", "python3": "python", "py": "python", "bash": "bash", "sh": "bash"}
 _ARCHIVE = "/dev/shm/.treesearch-kernel.zip"
@@ -89,14 +91,23 @@ async def _execute(exchange: Exchange, target: Target, cell: _Cell) -> None:
                 raise _missing(name) from None
             await _start(target, name, name, None)
             kernel = await stack.enter_async_context(tunnel.connect(target, _socket(name)))
+        recording = Recording(target.history, target.history.begin(Step(await _as_action(target, name, cell.code))))
         await kernel.send(json.dumps({"code": cell.code, "env": cell.env_vars or {}}).encode() + b"\n")
         await exchange.begin_own("application/x-ndjson")
         tail = b""
         while tail != _LAST_LINE:
             if not (data := await kernel.receive()):
                 raise tunnel.PortFailed("the context ended while it ran the code")
+            recording.add_events(data)
             tail = (tail + data)[-len(_LAST_LINE) :]
             await exchange.write(data, last=tail == _LAST_LINE)
+
+
+async def _as_action(target: Target, name: str, code: str) -> dict[str, str]:
+    languages = (
+        {each.id: each.language for each in (await _contexts(target)).values()} if name not in _LANGUAGES else {}
+    )
+    return {"session": "shell" if languages.get(name, name) == "bash" else "python", "input": code, "name": name}
 
 
 async def _start(target: Target, name: str, language: str, cwd: str | None) -> _Context:

@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from api.e2b.data.exchange import Json, Message, alongside, parse
+from api.e2b.data.recording import Recording, command
 from api.e2b.data.rpc import Call, method
 from api.e2b.data.target import Target, is_running
 from treesearch.errors import Forbidden, GuestDied, InvalidRequest, NotFound
+from treesearch.service.sandboxes import Step
 
 HIDDEN = "treesearch:"
 """A process whose tag begins with this is the server's own."""
@@ -126,14 +128,18 @@ async def start(call: Call, request: _Start) -> None:
             started = await target.ask(Started, "start", argv=["/bin/sh", *config.args], **options)
     except (NotFound, Forbidden) as error:
         raise InvalidRequest(f"the command could not start: {error}") from error
-    await _follow(call, started.pid, 0)
+    action = command([config.cmd, *config.args], cwd=config.cwd, env=config.envs, user=options["user"])
+    step = target.history.begin(Step(action), started.pid)
+    with (recording := Recording(target.history, step, started.pid)).until(call.deadline):
+        await _follow(call, started.pid, 0, recording)
 
 
 @method("/process.Process/Connect", _Selected, streaming=True)
 async def connect(call: Call, request: _Selected) -> None:
-    pid = await _pid(call.target, request.process)
-    await call.target.guest.call("process", pid=pid)
-    await _follow(call, pid, _bookmarks.pop(_place(call.target, pid), None))
+    target, pid = call.target, await _pid(call.target, request.process)
+    process = await target.ask(Running, "process", pid=pid)
+    step = target.history.follow(pid, command(process.argv, cwd=process.cwd))
+    await _follow(call, pid, _bookmarks.pop(_place(target, pid), None), Recording(target.history, step, pid))
 
 
 @method("/process.Process/List", Message)
@@ -202,7 +208,7 @@ async def _feed(target: Target, pid: int, given: _Input) -> None:
         await target.guest.call("input", None, pid=pid, data=data[offset : offset + _INPUT_CHUNK])
 
 
-async def _follow(call: Call, pid: int, offset: int | None) -> None:
+async def _follow(call: Call, pid: int, offset: int | None, recording: Recording) -> None:
     """With no offset, begin after what any client has been sent."""
     target, sent = call.target, 0
     await call.emit({"event": {"start": {"pid": pid}}})
@@ -213,6 +219,9 @@ async def _follow(call: Call, pid: int, offset: int | None) -> None:
             except GuestDied:
                 _bookmark(target, pid, offset)
                 raise
+            recording.add(output.chunks, output.offset)
+            if output.exit_code is not None:
+                recording.end(output.exit_code)
             size = sum(len(data) for _, data in output.chunks)
             if sent < _MAY_BLOCK <= sent + size:
                 await stack.enter_async_context(alongside(target.wait_on("keep_output", pid=pid)))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import struct
+import time
 from base64 import b64decode
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
@@ -41,6 +42,7 @@ class Call:
         self.exchange = exchange
         self.streaming = exchange.headers.get("content-type", "").startswith(_STREAM)
         self.timeout = (_number(exchange, "connect-timeout-ms") or 0) / 1000 or None
+        self.deadline = self.timeout and time.monotonic() + self.timeout
         self._quiet = _number(exchange, "keepalive-ping-interval") or 90
 
     async def user(self) -> User:

@@ -13,6 +13,7 @@ from api.e2b.data.exchange import alongside
 from treesearch.errors import Conflict, GuestDied, InvalidRequest, NotFound, TreesearchError, Unauthorized
 from treesearch.service import Service
 from treesearch.service.context import Guest
+from treesearch.service.sandboxes import History
 
 T = TypeVar("T")
 
@@ -49,6 +50,7 @@ class Target:
     id: str
     guest: Guest
     env: dict[str, str]
+    history: History
 
     async def ask(self, shape: type[T], operation: str, deadline: float | None = 60, /, **arguments: Any) -> T:
         """Call envd, and check that the reply has that shape."""
@@ -80,7 +82,8 @@ async def visit(service: Service, sandbox: str) -> AsyncIterator[Target]:
     try:
         async with service.sandboxes.guest(sandbox, wake=False) as guest:
             entered = True
-            yield Target(service, sandbox, guest, service.sandboxes.access(sandbox).env)
+            env = service.sandboxes.access(sandbox).env
+            yield Target(service, sandbox, guest, env, service.sandboxes.history(sandbox, guest))
     except (NotFound, Conflict) as error:
         if entered and not isinstance(error.__cause__, GuestDied):
             raise

@@ -13,10 +13,13 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
+from api.e2b.data import recording
 from api.e2b.data.exchange import Exchange, Json
 from api.e2b.data.filesystem import Entry
 from api.e2b.data.target import Target, User
+from treesearch.actions import Observation
 from treesearch.errors import InvalidRequest, TreesearchError
+from treesearch.service.sandboxes import Step
 
 _CHUNK = 1 << 20
 _MAX_METADATA = 3500
@@ -73,7 +76,11 @@ class _Upload:
             self._number = (await self._target.ask(_Begun, "write", **self._take(), last=False)).upload
 
     async def commit(self) -> None:
-        entry = await self._target.ask(Entry, "write", **self._take(), attributes=self._attributes)
+        last = self._take()
+        entry = await self._target.ask(Entry, "write", **last, attributes=self._attributes)
+        whole = bytes(last["data"]) if self._number is None else None
+        action = recording.upload(last["path"], whole, entry.size, self._user.user)
+        self._target.history.begin(Step(action, Observation()))
         self._number = None
         self.written.append({"name": entry.name, "type": "file", "path": entry.path, "metadata": entry.metadata})
 

@@ -1,7 +1,7 @@
 // Actions and what they printed.
 
 import { attempt, button, fill, h } from "./dom.js";
-import { count, duration, plural, printable } from "./format.js";
+import { bytes, count, duration, plural, printable } from "./format.js";
 import { pathTo } from "./model.js";
 
 const SHORT = 20_000;
@@ -18,8 +18,10 @@ export function text(whole, name = "pre") {
 
 const folded = (summary, content) => h("details", h("summary", summary), content);
 
-function actionBlocks({ run, write, patch, session, input, sequence, ...options }) {
-  const file = ([path, content]) => `write ${path}\n${content.text ?? (content.base64 === undefined ? content : "(binary)")}`;
+function actionBlocks({ run, write, patch, session, input, sequence, noop, ...options }) {
+  const contents = (file) => (typeof file === "string" ? file : (file.text ?? (file.omitted ? `(${bytes(file.omitted)}, not kept)` : "(binary)")));
+  const file = ([path, content]) => `write ${path}\n${contents(content)}`;
+  if (Array.isArray(run) && run.length === 4 && run.slice(0, 3).join(" ") === "/bin/bash -l -c") run = run[3]; // As E2B's clients send a line.
   const word = (argument) => (/^[\w./=:-]+$/.test(argument) ? argument : `'${argument.replaceAll("'", "'\\''")}'`);
   const what =
     run !== undefined ? `$ ${Array.isArray(run) ? run.map(word).join(" ") : run}`
@@ -29,6 +31,7 @@ function actionBlocks({ run, write, patch, session, input, sequence, ...options 
   const names = Object.keys(options), lines = what?.trimEnd().split("\n") ?? [];
   return [
     sequence?.map(actionBlocks),
+    noop && h("p.note", "Nothing was run."),
     what ? text(lines.slice(0, ACTION_LINES).join("\n"), "pre.action") : null,
     lines.length > ACTION_LINES && folded(plural(lines.length - ACTION_LINES, "more line"), text(lines.slice(ACTION_LINES).join("\n"))),
     names.length > 0 && folded(`with ${names.join(", ")}`, fields(options)),
@@ -51,17 +54,37 @@ function output(stdout) {
   return text(stdout);
 }
 
-export function step({ parent, action, observation: seen, metadata }) {
-  if (!action) return h("p.note", parent ? "A checkpoint of a sandbox." : "The root: the template as it booted.");
-  const ending = seen && [seen.timed_out ? "timed out" : `exit ${seen.exit_code}`, duration(seen.duration_ms), seen.truncated && "output truncated", !seen.stdout && !seen.stderr && "no output"];
-  return h(
-    "div.step",
-    typeof metadata.message === "string" && text(metadata.message, "pre.message"),
+function ending(seen, ...facts) {
+  const failed = seen.timed_out || (seen.exit_code && !(seen.unfinished && seen.exit_code < 0));
+  return h(failed ? "small.error" : "small", [...facts, duration(seen.duration_ms), seen.truncated && "output truncated", !seen.stdout && !seen.stderr && "no output"].filter(Boolean).join(" · "));
+}
+
+function withResult(action, seen) {
+  if (!seen || action.noop) return actionBlocks(action);
+  if (action.sequence && seen.steps) return eachWithResult(action, seen);
+  const status = seen.timed_out ? "timed out" : seen.unfinished ? "not seen to end" : `exit ${seen.exit_code}`;
+  return [
     actionBlocks(action),
-    seen?.stdout ? output(seen.stdout) : null,
-    seen?.stderr ? text(seen.stderr, "pre.stderr") : null,
-    ending && h(seen.exit_code || seen.timed_out ? "small.error" : "small", ending.filter(Boolean).join(" · ")),
-  );
+    seen.stdout ? output(seen.stdout) : null,
+    seen.stderr ? text(seen.stderr, "pre.stderr") : null,
+    ending(seen, status),
+  ];
+}
+
+function eachWithResult({ sequence, ...options }, seen) {
+  const blocks = sequence.map((action, at) => [withResult(action, seen.steps[at]), at >= seen.steps.length && h("small", "not run")]);
+  const status = seen.exit_code ? `the first failure was exit ${seen.exit_code}` : seen.unfinished ? "no failure so far" : "none failed";
+  return [
+    seen.dropped > 0 && h("p.note", `${plural(seen.dropped, "earlier action")} not kept.`),
+    blocks,
+    actionBlocks(options),
+    ending(seen, plural(sequence.length + (seen.dropped ?? 0), "action"), status),
+  ];
+}
+
+export function step({ parent, action, observation, metadata }) {
+  if (!action) return h("p.note", parent ? "A checkpoint of a sandbox." : "The root: the template as it booted.");
+  return h("div.step", typeof metadata.message === "string" && text(metadata.message, "pre.message"), withResult(action, observation));
 }
 
 /** The steps from the root. Paths can be thousands long, so the earlier ones are fetched on request. */

@@ -103,6 +103,19 @@ def test_a_page_from_a_sandbox_cannot_use_the_sign_in(page, client, search):
     assert not {"cookie", "x-api-key", "authorization"} & sent.value.all_headers().keys()
 
 
+def test_each_step_of_a_checkpoint_has_its_own_result(page, client):
+    tree = client.tree()
+    [box] = tree.root.branch()
+    with box:
+        for action in [*[{"noop": True}] * 1000, "echo oops >&2; exit 3", "echo fine"]:
+            box.run(action)
+        visit(page, tree, box.checkpoint())
+    step = page.locator(".step")
+    expect(step).to_contain_text(re.compile(r"^2 earlier actions not kept\.Nothing was run\."))
+    expect(step).to_contain_text(re.compile(r"exit 3oops\s+exit 3 · .*\$ echo finefine\s+exit 0 · "))
+    expect(step.locator("small.error").last).to_contain_text("1,002 actions · the first failure was exit 3")
+
+
 def test_moving_about_the_graph(page, search):
     visit(page, search.tree)
     graph, best_at = page.get_by_role("application"), where(page)

@@ -13,6 +13,7 @@ from treesearch.actions import Action, Edge, Observation
 from treesearch.errors import Conflict, GuestDied
 from treesearch.fields import Count, Finite
 from treesearch.lineage.nodes import NewNode
+from treesearch.service.sandboxes.history import History, Step
 from treesearch.worker import Capture
 
 _REMEMBERED = 100
@@ -53,8 +54,7 @@ class Live:
 
     vm: str
     idle_after: float | None
-    actions: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
-    observation: Observation | None = None
+    history: History = field(default_factory=History)
     keyed: deque[tuple[Action, Observation]] = field(default_factory=lambda: deque(maxlen=_KEYS_REMEMBERED))
     captures: list[Capture] = field(default_factory=list)
     """Stored but not recorded, because a commit failed. The VM stands on them, so its next node takes them over."""
@@ -77,8 +77,7 @@ class Live:
             self.users, self.used = self.users - 1, time.monotonic()
 
     def note(self, action: Action, observation: Observation) -> None:
-        self.actions.append(action.essence())
-        self.observation = observation
+        self.history.begin(Step(action.essence(), observation))
         if action.key:
             self.keyed.append((action, observation))
 
@@ -93,5 +92,5 @@ class Live:
 
     def as_node(self) -> NewNode:
         whole = Capture.merged(self.captures)
-        action = {"sequence": list(self.actions)} if len(self.actions) > 1 else next(iter(self.actions), None)
-        return NewNode(whole.manifest, whole.blobs, whole.size, whole.timings, action, self.observation, Edge())
+        action, observation = self.history.sealed()
+        return NewNode(whole.manifest, whole.blobs, whole.size, whole.timings, action, observation, Edge())

@@ -15,6 +15,7 @@ from treesearch.records import NodeRecord, SandboxRecord
 from treesearch.service.context import Context, Guest
 from treesearch.service.programs import require_allowed
 from treesearch.service.pruning import Pruning
+from treesearch.service.sandboxes.history import History
 from treesearch.service.sandboxes.keeper import Keeper
 from treesearch.service.sandboxes.live import Live, Sample
 from treesearch.service.sandboxes.snapshots import Snapshots
@@ -103,6 +104,11 @@ class Sandboxes:
             if (live := self._vms.live.get(sandbox)) and live.vm == guest.vm:
                 live.note(action, observation)
             return observation
+
+    def history(self, sandbox: str, guest: Guest) -> History:
+        """Where to note work in `guest` that is not done by `run`. If that VM has ended, nothing reads it."""
+        live = self._vms.live.get(sandbox)
+        return live.history if live and live.vm == guest.vm else History()
 
     async def checkpoint(self, sandbox: str) -> NodeRecord:
         async def checkpoint(_: Entry) -> NodeRecord:

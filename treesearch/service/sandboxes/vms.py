@@ -126,6 +126,7 @@ class Vms:
         """Capture it as a child of its node, and let it run on."""
         live = await self.running(sandbox)
         with self._context.budgeting(self._lineage.nodes.place(self._records.entry(sandbox).node)):
+            live.history.seal()  # First, since an action that ends during the capture may not be in it.
             live.captures.append(await self._worker.capture(live.vm))
         await self._context.secured(node := await self._commit(sandbox, live, transient))
         return node
@@ -142,6 +143,7 @@ class Vms:
         try:
             # Were it to run on, it could tell a caller of work that the node does not hold.
             live.captures.append(await self._worker.capture(live.vm, resume=False))
+            live.history.seal()
             node = await self._commit(sandbox, live, transient=True, state="paused", **changes)
         except BaseException:
             with suppress(GuestDied):
@@ -184,8 +186,7 @@ class Vms:
             self._records.update(sandbox, node=node, recovered=False, **changes)
             if transient:
                 self._records.transients.add(node, parent.tree, sandbox)
-        live.actions.clear()
-        live.observation = None
+        live.history.forget_sealed()
         while live.captures:
             await self._worker.release(live.captures.pop().lease)
         return node

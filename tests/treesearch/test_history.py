@@ -1,6 +1,7 @@
 """The bounds on what a sandbox's node records."""
 
 from treesearch.actions import MAX_OUTPUT, Observation
+from treesearch.exports.wording import observation_text
 from treesearch.service.sandboxes import History, Step
 from treesearch.service.sandboxes.history import MAX_TEXT
 
@@ -21,6 +22,7 @@ def test_the_earliest_actions_are_dropped_and_counted_but_their_failure_stays():
     assert (seen.dropped, seen.exit_code, seen.exit_codes) == (5, 7, [0] * 1000)
     assert {(step.stdout, step.truncated) for step in seen.steps[:-1]} == {(f"<{'.' * 1022}>", True)}
     assert len(seen.steps[-1].stdout) == 5002 and len(seen.stdout) <= MAX_OUTPUT
+    assert observation_text(seen).startswith("[5 earlier actions") and observation_text(seen).endswith("[exit code 7]")
     assert recorded(history) == (None, None)
 
 

@@ -25,7 +25,7 @@ def action_text(action: dict[str, Any] | None) -> str:
 def label(action: dict[str, Any] | None) -> str:
     """An action in one short line."""
     match action:
-        case {"run": str(line)}:
+        case {"run": str(line)} | {"run": ["/bin/bash", "-l", "-c", str(line)]}:  # The second is E2B's.
             text = line
         case {"run": list(arguments)}:
             text = shlex.join(arguments)
@@ -49,5 +49,7 @@ def observation_text(seen: Observation | None) -> str:
     if seen is None:
         return ""
     ending = "[timed out]" if seen.timed_out else f"[exit code {seen.exit_code}]" if seen.exit_code else ""
-    parts = [part for part in (seen.stdout, seen.stderr, ending) if part]
+    dropped = f"[{seen.dropped} earlier actions are not kept]" if seen.dropped else ""
+    unfinished = "[a command had not been seen to end]" if seen.unfinished else ""
+    parts = [part for part in (dropped, seen.stdout, seen.stderr, unfinished, ending) if part]
     return "".join(part if part.endswith("\n") else f"{part}\n" for part in parts[:-1]) + "".join(parts[-1:])

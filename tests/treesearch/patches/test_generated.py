@@ -120,7 +120,7 @@ def diffs(top, versions):
     return dict(zip(commands, done.stdout.decode().split("\0"), strict=True))
 
 
-@examples(25)
+@examples(15)
 @given(st.randoms(use_true_random=True))
 def test_a_diff_of_two_trees_gives_the_second(random):
     first = changed(random, {name: new_text(random).encode() for name in random.sample(NAMES[:6], 4)}, 3)

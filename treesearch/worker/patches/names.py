@@ -14,6 +14,7 @@ _GIT_NAMES = [
         rf"(?P<old>.+?) (?P<new>{_QUOTED})",
         r"(?P<old>.+) (?P<new>(?P=old))",
         r"(?P<old>[^/]+/(?P<rest>.+)) (?P<new>[^/]+/(?P=rest))",
+        r"(?P<old>a/[^/]+/(?P<rest>.+)) (?P<new>b/[^/]+/(?P=rest))",
         r"(?P<old>a/.+?) (?P<new>b/.+)",
         r"(?P<old>.+?) (?P<new>.+)",
     )

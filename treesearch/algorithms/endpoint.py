@@ -20,8 +20,9 @@ _ABORTED = "abort", "error", "insufficient_system_resource"
 # Servers share no code for this, so their wordings are listed.
 _TOO_LONG = re.compile(
     r"context[ _-]?(length|size|window|limit|exceeded)|exceed\w*[ _]((the|its|model'?s?|available|max\w*) )*context"
-    r"|maximum (model|prompt) length|max_model_len|(prompt|input) (is )?too long|too many (input )?tokens"
-    r"|exceeds the maximum number of tokens|tokens \+ `max_new_tokens`|reduce the length of the (messages|prompt)",
+    r"|maximum (model|prompt|input) length|max_model_len|(prompt|input) (is )?too long|too many (input )?tokens"
+    r"|exceeds? the (maximum number of tokens|configured limit)|tokens \+ `max_new_tokens`|current length is"
+    r"|reduce the length of the (messages|prompt)",
     re.I,
 )
 

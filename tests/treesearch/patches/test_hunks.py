@@ -24,6 +24,7 @@ def patched(patch, text):
         PLAIN,
         PLAIN.rstrip(),
         PLAIN + "\n\n",
+        PLAIN + "   \n",
         "\ufeff" + PLAIN.replace("\n", "\r\n"),
         f"Here it is:\n```diff\n{PLAIN}```\n- it fixes b\n",
         f"Subject: fix\n---\n f | 2 +-\n\ndiff --git a/f b/f\nindex 1..2 100644\n{PLAIN}-- \n2.47.0\n",

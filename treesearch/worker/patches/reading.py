@@ -195,7 +195,7 @@ class _Reader:
         while self._is_signed(at) and (old > 0 or new > 0 or self._lines[at].startswith("\\")):
             sign = self._lines[at][:1].strip("\r")
             old, new, at = old - (sign in " -"), new - (sign in " +"), at + 1
-        after = next((later for later in range(at, len(self._lines)) if self._lines[later]), len(self._lines))
+        after = next((later for later in range(at, len(self._lines)) if self._lines[later].strip()), len(self._lines))
         return at if old == new == 0 and self._ends_hunk(after) else None
 
     def _uncounted_end(self) -> int:

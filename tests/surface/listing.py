@@ -69,7 +69,14 @@ def _takes_all_of(now, was):
     (old_types, old_rest), (new_types, new_rest) = (
         re.fullmatch(rf": (.*?)( = .*|{_REQUIRED}|)", each).groups() for each in (was, now)
     )
-    return set(old_types.split(" | ")) <= set(new_types.split(" | ")) and old_rest in (new_rest, _REQUIRED)
+    return _alternatives(old_types) <= _alternatives(new_types) and old_rest in (new_rest, _REQUIRED)
+
+
+def _alternatives(types):
+    """A list that takes a new kind of item still takes the old ones."""
+    if items := re.fullmatch(r"\[([^][]*)]", types):
+        return {f"[{each}]" for each in items[1].split(" | ")}
+    return set(types.split(" | "))
 
 
 def _sdk():

@@ -35,7 +35,7 @@ EXPORTS = {
     "treesearch.algorithms.chat.ChatPolicy": ChatPolicy,
 }
 INTERNAL = {
-    "Observation": {"of"},
+    "Observation": {"clipped", "of"},
     "Search": {"claim", "ended", "is_open", "recover", "solved"},
     "TreesearchError": {"from_json", "to_json"},
 }

@@ -50,6 +50,7 @@ LISTED = """
 method Node.expand
     1 actions: list, required
     rule: 'uct' | 'puct' = 'uct'
+    steps: [Run | Write]
     returns -> list[Node]
 """
 
@@ -61,6 +62,9 @@ method Node.expand
         ("\nmethod", "\nmethod Node.other\n    1 path: str, required\nmethod", False),
         ("| 'puct'", "| 'puct' | 'new'", False),
         ("list, required", "list = []", False),
+        ("Write]", "Write | Noop]", False),
+        ("Run | Write]", "Run | Noop]", True),
+        ("[Run | Write]", "Run | Write", True),
         ("    returns", "    more: int, required\n    returns", True),
         ("1 actions", "1 steps", True),
         ("1 actions", "2 actions", True),

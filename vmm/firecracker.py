@@ -25,6 +25,9 @@ from vmm.supervised import ProcessMachine
 from vmm.tasks import finish
 
 OLDEST_RELEASE = (1, 12)
+FIRST_WITH_SAFE_BALLOON = (1, 16, 2)
+"""Before it, a restored guest can use its balloon to read and write the monitor's memory: CVE-2026-122192."""
+_HANGING = (1, 16, 0), (1, 16, 1)
 
 # Snapshots record names, so these are the same for all machines, each in its own folder and network namespace.
 _API, _VSOCK, _STATE, _DIFF = "api", "vsock", "state", "diff"
@@ -44,6 +47,14 @@ class Firecracker:
     def signature(self) -> Signature:
         return Signature("firecracker", version_of(self.binary), "kvm", x86.ARCHITECTURE, x86.host_cpu(), x86.tsc_khz())
 
+    @cached_property
+    def gives_balloon(self) -> bool:
+        return self._release >= FIRST_WITH_SAFE_BALLOON
+
+    @property
+    def _release(self) -> tuple[int, ...]:
+        return tuple(map(int, self.signature.version.split(".")))
+
     def missing_protections(self) -> dict[str, str]:
         return {} if self._jailer else dict.fromkeys(("user", "files"), jail.FIX)
 
@@ -52,12 +63,13 @@ class Firecracker:
 
     async def boot(self, rig: Rig, files: BootFiles) -> Machine:
         machine = await self.prepare(rig)
-        await machine.boot(files)
+        await machine.boot(files, self.gives_balloon)
         return machine
 
     async def prepare(self, rig: Rig) -> "FirecrackerMachine":
         version = await asyncio.to_thread(lambda: self.signature.version)
-        release = tuple(map(int, version.split(".")))
+        if (release := self._release) in _HANGING:
+            raise MachineError(f"Firecracker {version} never reaches a guest again after a pause: use 1.16.2 or later")
         if release < OLDEST_RELEASE:
             raise MachineError(f"Firecracker {version} is too old: use {'.'.join(map(str, OLDEST_RELEASE))} or later")
         machine = FirecrackerMachine(rig, release)
@@ -107,7 +119,7 @@ class FirecrackerMachine(ProcessMachine):
                     await asyncio.sleep(0.002)
                 api.close()
 
-    async def boot(self, files: BootFiles) -> None:
+    async def boot(self, files: BootFiles, balloon: bool) -> None:
         shape = self._rig.shape
         async with self._all_or_nothing(), self._asking("boot the guest"):
             await self._request(
@@ -124,8 +136,8 @@ class FirecrackerMachine(ProcessMachine):
             )
             await self._request("PUT /network-interfaces/net", iface_id="net", host_dev_name=TAP, guest_mac=GUEST_MAC)
             await self._request("PUT /vsock", guest_cid=3, uds_path=_VSOCK)
-            # Its size can be read only with statistics on. The longest interval keeps an idle guest idle.
-            await self._request("PUT /balloon", amount_mib=0, deflate_on_oom=True, stats_polling_interval_s=65535)
+            if balloon:  # Its size can be read only with statistics on. The longest interval keeps an idle guest idle.
+                await self._request("PUT /balloon", amount_mib=0, deflate_on_oom=True, stats_polling_interval_s=65535)
             await self._request("PUT /actions", action_type="InstanceStart")
             self._origin = "kernel"
 

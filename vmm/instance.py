@@ -84,7 +84,13 @@ class Instance:
         await in_thread(self.disk.attach, disk)
         memory = Volume(rig.shape.memory_mib << 20)
         self.manifest = Manifest(
-            shape=rig.shape, signature=monitor.signature, state="", memory=memory, disk=disk, boot=uuid.uuid4().hex
+            shape=rig.shape,
+            signature=monitor.signature,
+            state="",
+            memory=memory,
+            disk=disk,
+            boot=uuid.uuid4().hex,
+            balloon=monitor.gives_balloon,
         )
         self._adopt(await monitor.boot(rig, files))
         self.envd.handshake(_BOOT_PATIENCE)
@@ -117,7 +123,9 @@ class Instance:
         await self.machine.pause()
 
     async def reclaim(self) -> None:
-        """Give the memory that a running guest has freed back to the host, where the monitor can."""
+        """Give the memory that a running guest has freed back to the host, if it has a balloon."""
+        if not self.manifest.has_balloon:
+            return
         match await self.envd.call("health"):
             case {"memory_total": int(total), "memory_used": int(used), "memory_cached": int(cached)}:
                 free_mib = min((total - used - cached) >> 20, self.image.shape.memory_mib) - _HEADROOM_MIB

@@ -115,7 +115,7 @@ class Machine(Protocol):
         """Let the guest run on after `pause` or `capture`, even a failed one. Connections to envd may be dead."""
 
     async def reclaim(self, free_mib: int) -> None:
-        """Have a running guest give that much of its free memory back to the host, if the monitor has a balloon."""
+        """Have a running guest give that much of its free memory back to the host. It must have a balloon."""
 
     def resident_bytes(self) -> int:
         """The monitor's share of the host's memory (PSS). Blocks."""
@@ -136,6 +136,10 @@ class Monitor(Protocol):
 
     @property
     def disk_transport(self) -> Literal["nbd", "fuse"]: ...
+
+    @property
+    def gives_balloon(self) -> bool:
+        """Whether the guests that it boots have a balloon. They do only where that is safe."""
 
     def missing_protections(self) -> dict[str, str]:
         """Which of "user", "network" and "files" this host cannot confine, each with its fix. Blocks."""

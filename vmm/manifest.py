@@ -24,6 +24,12 @@ class Manifest(BaseModel):
     """Shared by all that descend from one boot, whose memories are therefore alike."""
     drift: int = 0
     """Bytes of memory changed since that boot, step by step: a cheap hint of how far apart two images are."""
+    balloon: bool | None = None
+    """Devices are fixed at that boot. Older manifests do not say: every Firecracker guest then had a balloon."""
+
+    @property
+    def has_balloon(self) -> bool:
+        return self.signature.monitor == "firecracker" if self.balloon is None else self.balloon
 
 
 def newer_format(error: ValidationError) -> int | None:

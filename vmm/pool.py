@@ -1,6 +1,7 @@
 """Every guest on one host: a cap on how many there are, and the stopped ones that are kept to be used again."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from vmm.network import Policy
 from vmm.spares import Spares
 from vmm.tasks import Chores
 
+log = logging.getLogger(__name__)
+
 Start = Literal["hot", "warmed", "cold"]
 
 _MONITOR_BYTES = 48 << 20
@@ -21,6 +24,10 @@ _MONITOR_BYTES = 48 << 20
 MOST_PRIVATE_BYTES = 32 << 20
 """Every capture reads all of a guest's private pages, so past this a restore is the better start."""
 _LONG_STEP, _AFTER_REPLY = 0.5, 0.005
+_UNSAFE_BALLOON = (
+    "A guest that descends from boot %s has a balloon, through which it could take over Firecracker %s"
+    " (CVE-2026-122192). Build or pull its template again, and start new trees from that"
+)
 
 
 class Incompatible(MachineError):
@@ -57,6 +64,7 @@ class Pool:
         self._free_seats = asyncio.Semaphore(limits.guests)
         self._taken_seats = 0
         self._restocking: dict[Instance, asyncio.TimerHandle] = {}
+        self._unsafe_boots: set[str] = set()
 
     async def fork(
         self, manifest: Manifest, network: Policy | None = None, beside: Instance | None = None, reuse: bool = True
@@ -64,6 +72,9 @@ class Pool:
         """A running guest in the manifest's state. If it is to replace another, it shares that one's seat."""
         if objection := self.host.monitor.objection(manifest.signature):
             raise Incompatible(objection)
+        if manifest.has_balloon and not self.host.monitor.gives_balloon and manifest.boot not in self._unsafe_boots:
+            self._unsafe_boots.add(manifest.boot)
+            log.warning(_UNSAFE_BALLOON, manifest.boot[:8], self.host.monitor.signature.version)
         async with self._seat(self.running[beside] if beside else None) as seat:
             parked = await self._unpark(manifest, network) if reuse else None
             instance, start = parked or (await self._restore(manifest, network), "cold")

@@ -23,6 +23,7 @@ from vmm.supervised import ProcessMachine
 
 class Qemu:
     disk_transport: Literal["nbd"] = "nbd"
+    gives_balloon = False
 
     def __init__(self, accelerator: x86.Accelerator) -> None:
         self.accelerator = accelerator

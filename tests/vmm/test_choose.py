@@ -8,6 +8,7 @@ import pytest
 from vmm import choose as choosing
 from vmm import release
 from vmm.choose import choose
+from vmm.firecracker import Firecracker
 from vmm.guest import boot_files, cache_dir
 from vmm.machine import MachineError
 from vmm.qemu import Qemu
@@ -85,6 +86,25 @@ async def test_a_bad_firecracker_binary_is_named(files, tmp_path, devices_open, 
         with pytest.raises(MachineError, match=r"1\.4\.0 is too old"):
             await choose("firecracker", files, tmp_path, impostor)
     assert len(trials) == 2  # asked for by name, it gets another chance
+
+
+@pytest.mark.parametrize(
+    ("version", "balloon", "hangs"),
+    [
+        ("1.12.1", False, False),
+        ("1.16.0", False, True),
+        ("1.16.1", False, True),
+        ("1.16.2", True, False),
+        ("1.17.0", True, False),
+    ],
+)
+async def test_a_release_gives_a_balloon_only_if_that_is_safe(tmp_path, version, balloon, hangs):
+    (impostor := tmp_path / "firecracker").write_text(f"#!/bin/sh\necho Firecracker v{version}\n")
+    impostor.chmod(0o755)
+    assert Firecracker(impostor).gives_balloon == balloon
+    if hangs:
+        with pytest.raises(MachineError, match=r"after a pause: use 1\.16\.2"):
+            await Firecracker(impostor).prepare(None)
 
 
 @pytest.mark.skipif(shutil.which("firecracker") is not None, reason="nothing is downloaded when one is installed")

@@ -64,6 +64,9 @@ class Guest:
         assert reply["exit_code"] == 0, reply
         return reply["stdout"].decode().strip()
 
+    async def has_balloon(self):
+        return "0x0005" in (await self.sh("cat /sys/bus/virtio/devices/*/device")).split()
+
     async def capture(self):
         self.envd.suspend()
         state = await self.machine.capture()
@@ -158,6 +161,7 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(lab, 
     first = await lab.restore(root)
     written_at = first.rig.image.stat().st_mtime_ns
     second = await lab.restore(root, image=first.rig.image)
+    assert await second.has_balloon() == lab.monitor.gives_balloon
     for name, guest in {"first": first, "second": second}.items():
         await guest.sh(f"echo {name} >> /dev/shm/memory && echo {name} >> /disk")
     assert (await second.sh("cat /dev/shm/memory /disk; ls /sys/class/net")).split() == [
@@ -218,7 +222,13 @@ async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(lab, root
 
 
 @pytest.mark.slow
-async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab, root):
+async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab):
+    lab.monitor.gives_balloon = isinstance(lab.monitor, Firecracker)  # This guest is ours, so any release will do.
+    first = await lab.boot(Shape(memory_mib=256))
+    await first.sh("echo root > /dev/shm/memory")
+    assert await first.has_balloon() == lab.monitor.gives_balloon
+    root = await first.capture()
+    await first.machine.kill()
     guest = await lab.restore(root)
     machine = guest.machine
     before = machine.resident_bytes()

@@ -23,6 +23,7 @@ _BASH_TOOL = {
     },
 }
 _NOT_TEXT = re.compile("[\0\ud800-\udfff\ufffd]")
+_CALLED = "tool_calls", "function_call"
 _NOOP: dict[str, Any] = {"noop": True}
 
 
@@ -77,7 +78,7 @@ When the task is solved, reply {finish}."""
         prompt = self._prompt(path)
         completion = self._endpoint.complete(self._options | {"messages": prompt})
         reply = self._reply(completion, node)
-        action, verdict = (_NOOP, {"ending": "truncated"}) if completion.cut_off else self._decide(reply)
+        action, verdict = self._decide(reply, completion)
         metadata = {"message": reply["content"], "finished": False, **verdict}
         metadata |= given(tool_calls=reply.get("tool_calls"), reasoning=completion.reasoning or None)
         metadata |= given(finish_reason=completion.finish_reason)
@@ -108,10 +109,14 @@ When the task is solved, reply {finish}."""
         ]
         return given(role="assistant", content=text, tool_calls=calls or None)
 
-    def _decide(self, reply: Message) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _decide(self, reply: Message, completion: Completion) -> tuple[dict[str, Any], dict[str, Any]]:
         """The action, and what the node's metadata says of it."""
+        if completion.cut_off:
+            return _NOOP, {"ending": "truncated"}
         try:
             action = self._parser(reply)
+            if action is None and completion.finish_reason in _CALLED and not completion.tool_calls:
+                raise ValueError("the tool call could not be read")  # The endpoint has dropped it.
             if action is None:
                 return _NOOP, {"finished": True, "ending": "terminated"}
             return self._in_shell(action) if isinstance(action, str) else as_action(action), {}

@@ -82,11 +82,12 @@ class Endpoint:
             body = response.json()
             choice, usage = body["choices"][0], body.get("usage") or {}
             message = choice["message"]
+            reasoning = message.get("reasoning_content") or message.get("reasoning")
             parts = (usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens"))
             return Completion(
                 _text(message.get("content")),
                 [*map(_tool_call, message.get("tool_calls") or ())],
-                _text(message.get("reasoning_content")),
+                _text(reasoning if isinstance(reasoning, str) else None),
                 (choice.get("finish_reason") or "").lower() or None,
                 float(usage.get("total_tokens") or sum(parts)),
             )

@@ -10,14 +10,23 @@ from treesearch.exports.conversations import Message, arguments_of
 _SHELLS = "bash", "sh", "shell"
 _FENCE = re.compile(r"([ \t]*)(`{3,})[ \t]*([^`]*?)[ \t]*(</think\w*>.*)?$")
 _HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?[ \t]*['"\\]?([A-Za-z_][\w.-]*)""")
-_REASONING = re.compile(r"(?:(?<!`)|(?<=``))<(/?)(think|thinking|reasoning)>")  # Unless it is quoted as code.
-_PROGRAMS = """apt apt-get awk basename bash cargo cat cd chmod chown cmp conda cp curl cut date df diff du echo env
-export file find g++ gcc git go grep gzip head hostname id kill ln ls make man mkdir mv nano node npm pip pip3 printenv
-printf ps pwd pytest python python3 rm rmdir sed sh sort source stat sudo tail tar tee touch tr tree uname uniq unzip
-uptime uv vim wc wget which whoami xargs""".split()  # noqa: SIM905
+_REASONING = re.compile(  # Unless it is quoted as code.
+    r"(?:(?<!`)|(?<=``))(?P<open><|\[(?=/?THINK]))(?P<end>/?)(?P<name>(?i:think|thinking|thought|reasoning)[]>])"
+)
+# After one of these, a block with no label is some output, or the prose between two blocks.
+_STRANGE_FENCE = re.compile(r"^[ \t]*[^`\s].*```\w*[ \t]*$|```[ \t]*(\w*sh\b|shell|console|terminal|cmd)", re.I | re.M)
+_PROGRAMS = """apt apt-get awk base64 basename bash cargo cat cd chmod chown cmp conda cp curl cut date df diff dirname
+du echo env export file find free g++ gcc git go grep gunzip gzip head hostname id jq kill ln ls lscpu lsof make man
+md5sum mkdir mv nano node npm nproc perl pip pip3 printenv printf ps pwd pytest python python3 readlink realpath rm
+rmdir sed seq sh sha256sum sleep sort source stat sudo tac tail tar tee touch tr tree uname uniq unzip uptime uv vim wc
+wget which whoami xargs xxd zip""".split()  # noqa: SIM905
 _SHELL_SYNTAX = re.compile(r"\$ \w|#!/|\.{0,2}/[\w./-]+( |$)|[a-z][\w.+-]*( \S+)*? (--?[a-zA-Z]|\||&&|>)|\w+=\S")
 _SUGGESTED = re.compile(r"(?:^|:|\b(?:run|use|try|execute|type)(?: the)?(?: command)?)\s*`([^`\n]+)`", re.I | re.M)
-_OTHER_MARKUP = re.compile(r"``|^[ \t>]*~~~|</?(bash|shell|command|execute\w*|tool_call|function\w*)\b[^>\n]*>", re.M)
+_OTHER_MARKUP = re.compile(
+    r"``|^[ \t>]*~~~|</?(bash|shell|command|execute\w*|tool_call|function\w*)\b[^>\n]*>|\[(/bash|TOOL_CALLS)]"
+    r'|[{,]\s*"(command|cmd)"\s*:|^(Command|Action|Run): *[a-z./]',
+    re.M,
+)
 _SHELL_TOOL = re.compile(r"bash|shell|^sh$|terminal|exec|run|command", re.I)
 
 
@@ -35,7 +44,7 @@ def command_in(reply: str, strict: bool = False) -> str:
     blocks = list(_blocks(answer))
     chosen = [block for block in blocks if block.language in _SHELLS]
     if not chosen and not (strict and _says_done(answer)):  # A last report may quote some output.
-        chosen = [block for block in blocks if not block.language]
+        chosen = [it for it in blocks if not (it.language or _STRANGE_FENCE.search(answer, 0, it.span.start))]
     commands = [block.code.rstrip() for block in chosen if block.code and block.code.strip()]
     if strict and len(set(commands)) > 1:
         raise ValueError(f"there are {len(commands)} blocks, and only one can run")
@@ -83,7 +92,7 @@ def _says_done(answer: str) -> bool:
 
 def _is_command(line: str) -> bool:
     words = line.split()
-    is_sentence = len(words) > 2 and re.search(r"\w[.!?:]$", words[-1])
+    is_sentence = len(words) > 2 and re.search(r"\w[.!?:]$", words[-1]) and not re.match(r"--?\w", words[1])
     return bool(words and not is_sentence and (words[0] in _PROGRAMS or _SHELL_SYNTAX.match(" ".join(words[:20]))))
 
 
@@ -96,7 +105,7 @@ def _without_reasoning(reply: str) -> str:
         if not tag:
             return reply
         before, after = reply[: tag.start()], reply[tag.end() :]
-        reply = after if tag[1] else before + after.partition(f"</{tag[2]}>")[2]
+        reply = after if tag["end"] else before + after.partition(f"{tag['open']}/{tag['name']}")[2]
 
 
 def _blocks(text: str) -> Iterator[_Block]:
@@ -121,6 +130,8 @@ def _closing_line(lines: list[str], at: int, ticks: int) -> int | None:
         if (fence := _FENCE.match(lines[at])) and len(fence[2]) >= ticks:
             if not (depth := depth + (1 if fence[3] else -1)):
                 return at
+        elif lines[at].rstrip().endswith("`" * ticks):  # What follows may be prose, up to some later fence.
+            return None
         elif document := _HERE_DOCUMENT.search(lines[at]):
             at = next((end for end in range(at + 1, len(lines)) if lines[end].strip() == document[1]), at)
         at += 1

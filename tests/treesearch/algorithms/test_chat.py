@@ -76,6 +76,12 @@ def test_tool_calls_run_and_each_gets_its_own_result(tree, model):
     assert trajectory["agent"]["tool_definitions"] == model.requests[0]["tools"]
 
 
+def test_a_call_that_the_endpoint_dropped_is_no_finish_and_reasoning_is_kept(tree, model):
+    model.say(completion("Let me look.", "tool_calls", tool_calls=[], reasoning="Hm."))
+    said = ChatPolicy(model.url, "m", "Do it.", tools=True)(tree.root, 0)["metadata"]
+    assert (said["finished"], said["reasoning"]) == (False, "Hm.") and "could not be read" in said["format_error"]
+
+
 def test_the_exports_hold_the_prompt_that_was_sampled(tree, model):
     model.say(block("echo 1; echo 2 >&2; echo 3"), completion("Yes."), completion("No."), completion("Y", "length"))
     policy = ChatPolicy(model.url, "m", "Count.", system="Be brief.", renderer=lambda seen: f"<{seen.stdout}>")

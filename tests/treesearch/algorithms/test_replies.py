@@ -30,6 +30,9 @@ README = "cat > README.md <<'EOF'\n# Use\n```\nmake\n```\nEOF"
         ("```bash\r\necho $((1<<n))\r\npwd\r\n```\r\n", "echo $((1<<n))\npwd"),
         ("```bash\nls\n```\nthen\n```bash\npwd\n```", "ls"),
         ("```bash\nrm -rf /app/bui", ""),
+        ("[THINK]\n```bash\nrm x\n```\n[/THINK]\n```bash\nls\n```", "ls"),
+        ("<Thought>\n```bash\nrm x\n```\n</Thought>\n```bash\nls\n```", "ls"),
+        ("```bash\nls\n```\nSee [reasoning].", "ls"),
     ],
 )
 def test_only_the_intended_command_is_found(reply, command):
@@ -44,6 +47,9 @@ def test_only_the_intended_command_is_found(reply, command):
         *("ls", "mkdir -p /app/out", "$ make test", "`touch a.txt`", "./configure", "jq . a.json | head", "x=1"),
         *("To make it:\n\ntouch a.txt", "You can use `ls -la` for that.", "rm *.", "<bash>ls</bash>"),
         '<tool_call>\n{"name": "bash"}\n</tool_call>',
+        *("Run: ```bash\nls\n```\nIt lists. Then: ```bash\npwd\n```", "```bash\nls```\nOutput:\n```\na\n```"),
+        *("```zsh\nls\n```\nOutput:\n```\nrm: x\n```", "```bash title=a\nls\n```\n```\na\n```"),
+        *("ls -la /app.", "md5sum a.txt", "Command: ls", "[bash]ls[/bash]", '{"arguments": {"command": "ls"}}'),
     ],
 )
 def test_a_failed_try_at_a_command_is_no_finish(reply):

@@ -43,8 +43,8 @@ class Jobs:
             return False
         error = self._finished.get()
         self.running -= 1
-        self._in_a_row = self._in_a_row + 1 if error else 0
         is_fault = isinstance(error, FAULTS) or error in self._tolerated
+        self._in_a_row = self._in_a_row + is_fault if error else 0  # A job that was stopped does not count.
         if is_fault and isinstance(error, TreesearchError) and self._in_a_row < _MOST_FAULTS_IN_A_ROW:
             self.faults.append(error)
         elif error:

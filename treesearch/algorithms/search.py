@@ -196,8 +196,8 @@ class Search:
     def _truncate(self, node: Node, error: ContextExceeded) -> None:
         self._run_out(node, 0)
         if node == self.start:  # There is no path to cut, and a model with more room may yet start here.
-            self.jobs.tolerate(error)
-            raise error
+            self.jobs.faults.append(error)
+            return
         self.nodes.get(node.id, node).terminal = node.terminal = "truncated"
         node.update(terminal="truncated", metadata={"context_exceeded": True})
 

@@ -116,8 +116,9 @@ def test_a_path_that_outgrows_the_context_is_truncated_and_the_search_goes_on(cl
 
 def test_an_instruction_that_is_too_long_is_a_fault_and_marks_nothing(tree, model):
     model.answer = lambda body: (400, {"error": {"code": "context_length_exceeded"}})
-    outcome = mcts(Search(tree, ChatPolicy(model.url, "m", "Do it."), lambda node: 0, parallel=1))
-    assert [*map(type, outcome.faults)] == [ContextExceeded] and tree.root.terminal is None
+    search = Search(tree, ChatPolicy(model.url, "m", "Do it."), lambda node: 0, parallel=1)
+    assert [*map(type, mcts(search).faults)] == [ContextExceeded] and tree.root.terminal is None
+    assert len(rollouts(search, 12).faults) == 12
 
 
 def test_the_options_reach_the_endpoint(tree, model):

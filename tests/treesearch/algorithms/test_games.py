@@ -1,4 +1,5 @@
 import threading
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -192,6 +193,38 @@ def test_a_search_that_ends_does_not_wait_for_its_policy(tree, algorithm, reason
     finally:
         released.set()
     assert (tree.refresh().spent.nodes, tree.root.pending) == (1, 0)
+
+
+def test_steps_that_the_goal_cut_short_are_not_faults_in_a_row(tree):
+    thinking, grading, released = threading.Barrier(13), threading.Event(), threading.Event()
+
+    def policy(node, index):
+        thinking.wait(120)
+        if index > 1:
+            released.wait()
+        return NOOP | {"metadata": {"index": index}}
+
+    def scorer(node):
+        if node.metadata["index"]:
+            assert grading.wait(120)
+            return 1
+        grading.set()
+        assert others_ended.wait(120)
+        raise NoReward("no score")
+
+    def play():
+        for index in range(13):
+            search.jobs.start(search.step, tree.root, index)
+        for _ in range(12):
+            with suppress(Exception):
+                search.jobs.wait()
+        others_ended.set()
+        return "finished"
+
+    search, others_ended = Search(tree, policy, scorer, goal=1, parallel=16), threading.Event()
+    outcome = search.run(play)
+    released.set()
+    assert (outcome.reason, [*map(type, outcome.faults)]) == ("goal", [NoReward])
 
 
 def test_a_stopped_search_can_be_run_again(tree):

@@ -9,7 +9,16 @@ from treesearch.actions import Observation
 from treesearch.algorithms.endpoint import Completion, Endpoint
 from treesearch.algorithms.replies import command_in, command_of, leaves_block_open, require_finish
 from treesearch.errors import InvalidRequest
-from treesearch.exports.conversations import MAX_OUTPUT, Message, answers_to, arguments_of, delta_to, render, reply_of
+from treesearch.exports.conversations import (
+    MAX_OUTPUT,
+    Message,
+    answers_to,
+    arguments_of,
+    delta_to,
+    render,
+    reply_of,
+    storable,
+)
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
 
@@ -70,8 +79,8 @@ class ChatPolicy:
             system = f"""{_SETTING}
 In each turn, think briefly and then {act}. You are shown its output. Use no interactive programs.
 When the task is solved, reply {finish}."""
-        self._opening = [{"role": "system", "content": system}] * bool(system)
-        self._opening.append({"role": "user", "content": instruction})
+        self._opening = [{"role": "system", "content": storable(system)}] * bool(system)
+        self._opening.append({"role": "user", "content": storable(instruction)})
 
     def __call__(self, node: Node, index: int) -> dict[str, Any]:
         path = node.path()
@@ -121,7 +130,7 @@ When the task is solved, reply {finish}."""
                 return _NOOP, {"finished": True, "ending": "terminated"}
             return self._in_shell(action) if isinstance(action, str) else as_action(action), {}
         except ValueError as error:
-            return _NOOP, {"format_error": f"Format error: {error}. Nothing was run.{self._reminder}"}
+            return _NOOP, {"format_error": storable(f"Format error: {error}. Nothing was run.{self._reminder}")}
 
     def _parse(self, reply: Message) -> ActionLike | None:
         match [*map(command_of, reply.get("tool_calls", ()))] or [command_in(reply["content"], self._strict)]:

@@ -11,7 +11,7 @@ import httpx
 
 from treesearch.algorithms.search import ContextExceeded
 from treesearch.errors import InvalidRequest, Unreachable
-from treesearch.exports.conversations import Message
+from treesearch.exports.conversations import Message, storable
 from treesearch.sdk.transport import as_json
 
 _PAUSES = 0, 1, 2, 5, 15
@@ -96,10 +96,9 @@ class Endpoint:
 
 
 def _text(content: Any) -> str:
-    """What cannot be stored becomes U+FFFD, so that it can be told from what the model meant."""
     if isinstance(content, list):
         content = "".join(part["text"] for part in content if part.get("type") == "text")
-    return re.sub("[\0\ud800-\udfff]", "\ufffd", content or "")
+    return storable(content or "")
 
 
 def _tool_call(call: Message) -> Message:

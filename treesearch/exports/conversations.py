@@ -1,6 +1,7 @@
 """What a model saw and said, as nodes keep it. `ChatPolicy` writes this, and the exports read it."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -79,6 +80,11 @@ def arguments_of(call: Message) -> dict[str, Any] | None:
     return arguments if isinstance(arguments, dict) else None
 
 
+def storable(text: str) -> str:
+    """The server takes no NUL or lone surrogate, so each becomes U+FFFD."""
+    return re.sub("[\0\ud800-\udfff]", "\ufffd", text)
+
+
 def render(seen: Observation, limit: int = MAX_OUTPUT) -> str:
     """What a model is told of a command, unless its policy has a renderer of its own."""
     output, half = seen.stdout + seen.stderr, limit // 2
@@ -97,6 +103,7 @@ def answers_to(node: NodeRecord, renderer: Callable[[Observation], str] = render
         texts = [*map(renderer, seen.steps)]
     else:
         texts = [renderer(seen), *["See the first call's result."] * (len(calls) - 1)]
+    texts = [*map(storable, texts)]  # They are kept with the next step, as its prompt.
     if not calls:
         return [{"role": "user", "content": texts[0]}]
     return [

@@ -44,6 +44,13 @@ def test_format_errors_are_marked_and_told_and_the_episode_goes_on(tree, model):
     assert nul.read("/etc/passwd")  # It has no layers of its own, and still keeps its ancestors'.
 
 
+def test_output_with_a_nul_is_shown_and_kept(tree, model):
+    model.say(block(r"printf 'a\0b\377'"), completion("Done."))
+    _, end = episode(tree, ChatPolicy(model.url, "m", "Do it."))
+    assert model.requests[1]["messages"][-1]["content"] == "Exit code 0.\na\ufffdb\ufffd"
+    assert end.metadata["prompt_delta"]["messages"] == model.requests[1]["messages"][2:]
+
+
 def test_in_strict_mode_only_done_finishes(tree, model):
     model.say(completion("I think that is all."), completion("DONE"))
     prose, end = episode(tree, ChatPolicy(model.url, "m", "Do it.", strict=True))

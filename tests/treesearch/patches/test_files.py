@@ -11,6 +11,7 @@ from treesearch.worker.patches import BadPatch
 HEAD = "--- a/f\n+++ b/f\n"
 EDIT = "@@ -1 +1 @@\n-1\n+2\n"
 NEW = "@@ -0,0 +1 @@\n+new\n"
+MADE, GONE = "--- /dev/null\n+++ b/f\n", "--- a/f\n+++ /dev/null\n@@ -1 +0,0 @@\n-1\n"
 EPOCH, NOW = "\t1970-01-01 00:00:00.000000000 +0000", "\t2024-05-06 07:08:09.000000000 +0000"
 ONE, TWICE = {"f": "1\n"}, {"f": "def a():\n  x\n  y\ndef b():\n  x\n  y\n"}
 
@@ -48,6 +49,10 @@ def logged(*commits):
         (ONE, f"diff --git a/e b/e\nnew file mode 100644\nindex 0000000..e69de29\n{HEAD}{EDIT}", {"e": "", "f": "2\n"}),
         (ONE, "diff --git a/f b/f\nold mode 100644\nnew mode 104755\n", {"f": "*1\n"}),
         ({"f": Link("g"), "g": "1\n"}, HEAD + EDIT, {"f": "-> g", "g": "2\n"}),
+        ({"f": Link("g"), "g": "1\n"}, GONE, {"g": "1\n"}),
+        (ONE, f"From {0:040} Mon Sep 17 00:00:00 2001\n{HEAD}{EDIT}\n{'-' * 14}2.39.5--\n\n", {"f": "2\n"}),
+        ({}, f"```\n{MADE}@@ -0,0 +1,3 @@\n+new\n```\nIt is\nnew.\n", {"f": "new\n"}),
+        (ONE, f"{HEAD}@@ -1,7 +1,9 @@\n-1\n+2\nThat is all.\n", {"f": "2\n"}),
         (TWICE, f"{HEAD}@@ def b():\n-  x\n+  X\n", {"f": "def a():\n  x\n  y\ndef b():\n  X\n  y\n"}),
         (TWICE, f"{HEAD}@@\n-  x\n+  1\n@@\n-  x\n+  2\n", {"f": "def a():\n  1\n  y\ndef b():\n  2\n  y\n"}),
         (
@@ -86,6 +91,16 @@ def test_half_a_hunk_is_never_applied(tmp_path, header, around, line):
         (TWICE, HEAD + "@@ -2 +2 @@\n-  x\n+  X\n" * 2, "same lines as hunk 1"),
         (TWICE, f"{HEAD}@@ -1,3 +1,3 @@\n def a():\n-  x\n", "cut off"),
         (ONE, f"{HEAD}@@ -1 +1 @@\n 1\n", "change nothing"),
+        ({}, f"{MADE}@@ -0,0 +1,2 @@\nimport os\nos.sync()\n", "starts with none of"),
+        ({}, f"```\n{MADE}@@\n+import os\nos.sync()\n```\n", "starts with none of"),
+        ({}, f"{MADE}@@ -0,0 +1,3 @@\n+import os\n\nos.sync()\n", "starts with none of"),
+        (ONE, f"{HEAD}@@ -1 +1 @@\n-1\n2\n", "starts with none of"),
+        ({"f": "1\nz\n"}, f"{HEAD}@@\n-1\n+2\n3\n z\n", "starts with none of"),
+        ({"f": "1\n+ z\n"}, f"{HEAD}@@ -1,2 +1,2 @@\n-1\n+2\n+ z\n", "context without its space"),
+        ({"f": "+ z\n1\n"}, f"{HEAD}@@ -1,2 +1,2 @@\n+ z\n-1\n+2\n", "context without its space"),
+        ({"f": Link("g"), "g": "1\n"}, GONE + MADE + NEW, "in place of a link"),
+        ({"f": Link("g"), "g": "1\n"}, GONE + HEAD + NEW, "in place of a link"),
+        ({"f": Link("g"), "g": "1\n"}, f"{GONE}--- /dev/null\n+++ b/f/x\n{NEW}", "in place of a link"),
         ({}, "--- /dev/null\n+++ b/f\n+new\n", "`@@` line is missing"),
         (ONE, f"```\n{HEAD}{EDIT}```\nAnd:\n```\n-x\n+y\n```\n", "`@@` line is missing"),
         (ONE, f"{HEAD}@@ -1 +1 @@\n-1\n+2--- a/g\n+++ b/g\n{NEW}", "no `---` line"),

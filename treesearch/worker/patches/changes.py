@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 BOM = "\ufeff"
+FENCES = "```", "~~~"
 CUT_OFF = "seems to be cut off; send all of the patch, or correct the counts on its last `@@` line"
 
 
@@ -44,11 +45,16 @@ class Hunk:
         return self.counts == (len(self.old), len(self.new))
 
     @property
-    def missing(self) -> tuple[int, int]:
-        """The old and new lines that the header still promised when the patch ended."""
-        old, new = self.counts if self.counts and self.last_ending is not None else (0, 0)
+    def lacking(self) -> tuple[int, int]:
+        """The old and new lines that the header promises beyond those that are here."""
+        old, new = self.counts or (0, 0)
         old, new = old - len(self.old), new - len(self.new)
         return (old, new) if min(old, new) >= 0 else (0, 0)
+
+    @property
+    def missing(self) -> tuple[int, int]:
+        """Those that it still promised when the patch ended."""
+        return self.lacking if self.last_ending is not None else (0, 0)
 
 
 @dataclass

@@ -74,6 +74,8 @@ class Draft:
             existing = await self._load(target) if target and target != source else None
             if existing and existing.data and (target not in leaving or target in replaced):
                 raise BadPatch(f"{target}: the patch makes this file, but it exists")
+            if target and not (old and source == target) and (was := await self._folder.read(target)) and was.is_link:
+                raise BadPatch(f"{target}: a patch cannot put a file in place of a link; use a command")
             data = await self._patched(change, source, old)
             if source and not change.copies and not (change.renames and source in replaced):
                 self.files[source] = None
@@ -115,8 +117,8 @@ class Draft:
             existed = change.dated or (change.blobs and change.blobs[0].strip("0")) or _moves(change)
             if existed or not (change.new and change.hunks) or any(hunk.old for hunk in change.hunks):
                 raise BadPatch(f"{source}: no such file in {self._folder}; check the path and `cwd`")
-        if old and old.is_link and (_moves(change) or not change.new):
-            raise BadPatch(f"{source}: a patch cannot move, copy or delete a link; use a command")
+        if old and old.is_link and _moves(change):
+            raise BadPatch(f"{source}: a patch cannot move or copy a link; use a command")
         before = old.data if old else b""
         known = await in_thread(change.starts_from, before)
         if old and change.blobs and not known:

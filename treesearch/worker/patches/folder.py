@@ -64,9 +64,13 @@ class Folder:
         made = [folder for folder in needed if ".." not in folder.split("/") and not await self.holds(folder)]
         # A deleted file cannot get its owner back, so only those that are in the way go before the writes.
         in_the_way = {path for path in deleted if path in needed or written.intersection(_folders(path))}
+        # A deleted link cannot be made again at all.
+        links = {path for path in deleted if await self._type(path) == "symlink"}
+        if blocking := min(links & in_the_way, default=None):
+            raise BadPatch(f"{blocking}: a patch cannot put files in place of a link; use a command")
         done: list[str] = []
         try:
-            for path in [*sorted(in_the_way), *sorted(written), *sorted(deleted - in_the_way)]:
+            for path in [*sorted(in_the_way), *sorted(written), *sorted(deleted - in_the_way - links), *sorted(links)]:
                 if path in folders:
                     await self._store(path, None)
                 await self._store(path, changed[path], self._before[path])

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
-from treesearch.worker.patches.changes import BOM, CUT_OFF, BadPatch, FilePatch, Hunk
+from treesearch.worker.patches.changes import BOM, CUT_OFF, FENCES, BadPatch, FilePatch, Hunk
 
 _MARGIN = 3
 """A miscounted header was written by hand, so its nearest match must be this many times nearer than the next."""
@@ -75,6 +75,8 @@ class _Placer:
             self._number += 1
             at = self._locate(hunk) if hunk.old else self._insertion(hunk)
             self._require_whole(hunk, at + len(hunk.old))
+            if not hunk.counted:
+                self._require_signs(hunk, at)
             start, self._end = at + hunk.context[0], at + len(hunk.old) - hunk.context[1]
             if hunk.start is not None and hunk.old:
                 self._shift = at - (hunk.start - 1)
@@ -164,15 +166,40 @@ class _Placer:
             and (sign == "-" or (sign == "+" and old and not hunk.last_ending))
         ):
             raise self._refusal(CUT_OFF)
-        # What seemed to end the hunk, such as a code fence, may be the file's next line without its space.
+
+    def _require_signs(self, hunk: Hunk, start: int) -> None:
+        """What seemed to end the hunk, such as prose or a code fence, may be a line of it that lost its sign."""
+        end = start + len(hunk.old)
         for at, line in enumerate(hunk.after, end):
-            follows = [[text.rstrip()] == self._bare[at : at + 1] for text in (line, line[1:])]
-            if line.startswith("+") or (line.startswith("-") and follows[1]):
-                if at > end and not hunk.counted:
-                    raise self._refusal(f"has a line that starts with none of ' ', '+' and '-': {hunk.after[0]!r}")
-                return
-            if not (follows[0] or (line.startswith(" ") and follows[1])):
-                return
+            if line.startswith("+") or (line.startswith("-") and self._is_at(line[1:], at)):
+                if at > end:
+                    raise self._unsigned(hunk.after[0])
+                break
+            if not (self._is_at(line, at) or (line.startswith(" ") and self._is_at(line[1:], at))):
+                self._require_prose(hunk, hunk.after[at - end :], at)
+                break
+        # Context that begins with a plus, and has lost its space, looks like an addition beside the file's own line.
+        for lines, beside in ((hunk.lines, start - 1), (hunk.lines[::-1], end)):
+            for _, text in takewhile(lambda line: line[0] == "+", lines) if hunk.old else ():
+                if self._is_at(f"+{text}", beside):
+                    raise self._refusal(f"may have context without its space: {'+' + text.rstrip()!r}")
+
+    def _require_prose(self, hunk: Hunk, rest: list[str], end: int) -> None:
+        """Lines after the hunk that the file does not have next, and which may have been meant for it."""
+        rest = list(takewhile(lambda line: not line.lstrip().startswith((*FENCES, "diff -", "Index: ")), rest))
+        if not (first := next(filter(str.strip, rest), None)):
+            return
+        old, new = hunk.lacking
+        promised = 0 < new - old <= len(rest) and new <= len(hunk.after)
+        context_follows = any(line.strip() and line[0] == " " and self._is_at(line[1:], end) for line in rest)
+        if promised or context_follows or not hunk.lines or (not hunk.old and first is rest[0]):
+            raise self._unsigned(first)
+
+    def _unsigned(self, line: str) -> BadPatch:
+        return self._refusal(f"has a line that starts with none of ' ', '+' and '-': {line[:200]!r}")
+
+    def _is_at(self, text: str, at: int) -> bool:
+        return 0 <= at < len(self._bare) and text.rstrip() == self._bare[at]
 
     def _fits(self, hunk: Hunk, at: int) -> bool:
         """Line endings aside."""

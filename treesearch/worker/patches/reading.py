@@ -4,11 +4,13 @@ import re
 import stat
 
 from treesearch.worker.patches import names
-from treesearch.worker.patches.changes import BOM, BadPatch, FilePatch, Hunk
+from treesearch.worker.patches.changes import BOM, FENCES, BadPatch, FilePatch, Hunk
 
 _LONGEST_HEADER = 20_000
 _HUNK = re.compile(r"@@ *-(\d{1,9})(?:,(\d{1,9}))? +\+\d+(?:,(\d{1,9}))? *(?:@@|$)")
 _MAIL = re.compile(r"From [0-9a-f]{40,64} Mon Sep 17 ")
+_LAST_BOUNDARY = re.compile(r"-{14}\d+\.\d+\.\d.*--")
+"""Of `git format-patch --attach`."""
 _LOG = re.compile(r"(commit )?[0-9a-f]{7,64}( |$)")
 _LOG_FIELD = re.compile(r"(Author|Merge): |tree [0-9a-f]{40}")
 _LIST_OR_RULE = re.compile(r"[-+] {1,3}\S|--")
@@ -93,7 +95,9 @@ class _Reader:
 
     def _is_signature(self, at: int) -> bool:
         """The end of a mail, and not the removal of a line `- `."""
-        signature = r"(?!diff )\w" if self._commit and not self._logged else r"\d+\.\d+\.\d"
+        if (is_mail := self._commit and not self._logged) and _LAST_BOUNDARY.fullmatch(self._line(at)):
+            return True
+        signature = r"(?!diff )\w" if is_mail else r"\d+\.\d+\.\d"
         return self._line(at) == "-- " and bool(re.match(signature, self._line(at + 1)))
 
     def _begin_commit(self, line: str) -> None:
@@ -116,7 +120,7 @@ class _Reader:
             return
         if self._files[-1].hunks:
             self._files[-1].hunks[-1].after.append(line)
-        if line.lstrip().startswith(("```", "~~~")) or self._is_signature(at):
+        if line.lstrip().startswith(FENCES) or self._is_signature(at):
             self._past_fence = True
         elif line.startswith(("+", "-")) and not (self._past_fence and _LIST_OR_RULE.match(line)):
             raise BadPatch(

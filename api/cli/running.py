@@ -92,6 +92,8 @@ class Run:
             cause = "grader_failed" if isinstance(error, NoReward) else cause
             return record_ending(tree, "endpoint" if isinstance(error, EndpointFault) else cause, str(error))
         cause = "task_changed" if type(error) is Conflict else cause
+        if type(error) is InvalidRequest and error.message.startswith("Dockerfile line "):  # Refused, and never tried.
+            cause = "unsupported"
         offline = bool(task and task.offline and not task.unsupported)
         return record_not_started(self._client, self._name, name, cause, str(error), offline)
 

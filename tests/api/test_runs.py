@@ -50,13 +50,15 @@ def test_a_run_outlives_its_broken_tasks_and_says_why_each_failed(client, model,
     write_task(tmp_path, "easy"), write_task(tmp_path, "hard"), write_task(tmp_path, "malformed", toml="a =")
     write_task(tmp_path, "gpu", toml="[environment]\ngpus = 1")
     write_task(tmp_path, "no-uv", "uv run pytest\necho 0 > /logs/verifier/reward.txt")
+    write_task(tmp_path, "refused"), (environment := tmp_path / "refused/environment").mkdir()
+    (environment / "Dockerfile").write_text("FROM base\nCOPY --parents a b")
     model.answer = knows("easy")
     done = cli("search", tmp_path, *model.flags, "--run", "mixed", "--jobs", 2, "--nodes", 2, client=client)
-    assert done.returncode == 1 and "1 of 5 tasks solved, with 30 tokens" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 1 and "1 of 6 tasks solved, with 30 tokens" in done.stdout, done.stdout + done.stderr
     assert "uv: command not found" in done.stdout and "--network" in done.stdout and len(model.requests) == 3
-    failures = {"unsupported": 1, "nodes_budget": 1, "invalid_task": 1, "grader_failed": 1}
+    failures = {"unsupported": 2, "nodes_budget": 1, "invalid_task": 1, "grader_failed": 1}
     [run] = [run for run in json.loads(cli("runs", client=client).stdout) if run["run"] == "mixed"]
-    assert run == {"run": "mixed", "tasks": 5, "solved": 1, "tokens": 30, "nodes": 3, "failures": failures}
+    assert run == {"run": "mixed", "tasks": 6, "solved": 1, "tokens": 30, "nodes": 3, "failures": failures}
     assert sorted(tree.name for tree in client.trees(run="mixed")) == ["mixed/easy", "mixed/hard", "mixed/no-uv"]
     assert "format_error" in client.get_tree("mixed/hard").root.children()[0].metadata  # Prose does not finish.
     other = cli("search", tmp_path, *model.flags, "--run", "mixed", "--max-tokens", 9, client=client)

@@ -132,3 +132,15 @@ def test_the_least_recently_used_go_and_their_trees_stay(server, tmp_path):
     build("mine", cached=False, on_log=log.append)
     assert "mine is up to date" in log
     assert client.check().problems == []
+
+
+@pytest.mark.slow
+def test_a_cached_template_that_is_replaced_gives_its_storage_back(server, tmp_path):
+    client, stored = server.start(max_cached_templates=2), []
+    (context := tmp_path / "context").mkdir()
+    (context / "Dockerfile").write_text("FROM base")
+    for version in "abc":
+        filling = {"start": "head -c 16M /dev/urandom > /dev/shm/big; touch /done", "ready": "test -e /done"}
+        client.build(context, "same", cached=True, env={"VERSION": version}, **filling)
+        stored.append(server.stored_bytes())
+    assert stored[-1] - stored[0] < 16 << 20

@@ -30,10 +30,10 @@ def test_an_entrypoint_has_done_its_set_up_before_the_snapshot(build):
 
 
 @pytest.mark.slow
-def test_the_commands_pass_them_on(client):
-    client.tree().root.as_template("127.0.0.1:1/plain")
+def test_the_commands_pass_them_on(client, registry, busybox):
+    image = registry.push("plain", Image(busybox))
     flags = "--env", "A=b=c", "--workdir", "/w", "--command", "sh -c 'sleep 999'"
-    made = json.loads(cli("pull", "127.0.0.1:1/plain", "--name", "flagged", *flags, client=client).stdout)
+    made = json.loads(cli("pull", image, "--name", "flagged", *flags, client=client).stdout)
     assert (made["env"], made["workdir"], made["start"]) == ({"A": "b=c"}, "/w", "sh -c 'sleep 999'")
 
 
@@ -75,8 +75,8 @@ def test_a_template_stands_in_for_the_image_of_its_name(client, build, registry,
     reference = registry.push("stand-in", Image(busybox, tar(member("from-registry"))))
     build("FROM base\nENV WHO=template", name=f"{reference}:latest")
     assert output(build(f"FROM {reference}"), "echo $WHO") == "template\n"
-    assert client.pull(f"{reference}:latest", "pulled-locally").env == {"WHO": "template"}
-    assert client.pull(f"docker://{reference}", "pulled-anyway").env == {}
+    assert client.pull(f"{reference}:latest", "pulled-locally", cached=True).env == {"WHO": "template"}
+    assert client.pull(f"{reference}:latest", "pulled-anyway").env == {}
     assert client.pull(f"{reference}:latest", f"{reference}:latest").env == {}
 
 
@@ -84,7 +84,8 @@ def test_a_template_stands_in_for_the_image_of_its_name(client, build, registry,
     "base, cached, meant",
     [
         ("ubuntu", False, "ubuntu:latest"),
-        (Wanted("docker.io/library/ubuntu"), False, "ubuntu:latest"),
+        (Wanted("docker.io/library/ubuntu"), True, "ubuntu:latest"),
+        (Wanted("ubuntu:latest"), False, None),
         ("ubuntu:24.04", False, None),
         ("docker://ubuntu:latest", False, None),
         ("python", False, "python"),

@@ -26,13 +26,16 @@ class Eviction:
         self._reserved: dict[str, list[float]] = {}
         """By name, when each waiting caller was given the template."""
         self._used: dict[str, float] = {}
-        self._builds, self._dropped = 0, False
+        self._builds = 0
+        self._versions: set[str] = set()
+        """The ids of the cached templates that there have been since storage was last freed."""
 
     @asynccontextmanager
     async def admitting(self, name: str) -> AsyncIterator[None]:
         """Around a cached build. It makes room afterwards, also if the build fails, since that leaves steps too."""
         self._building[name] += 1
         self._builds += 1
+        self._versions |= self._cached()
         try:
             yield
         except TreesearchError:
@@ -53,9 +56,9 @@ class Eviction:
     async def _make_room(self) -> None:
         try:
             async with self._lineage.writing():
+                self._versions |= self._cached()
                 for name in self._excess():
                     self._lineage.templates.retire(name)
-                    self._dropped = True
             # Freeing reads the maps of all that stays, so it is done for several builds at a time.
             if self._builds >= self._most // 4:
                 self._builds = 0
@@ -83,9 +86,13 @@ class Eviction:
                     await self._pruning.delete_tree(row["id"])
                 else:
                     await self._pruning.purge(row["id"], partial(self._spare_steps, row["id"]))
-        if self._dropped:
-            self._dropped = False
+        # A collection reads the maps of every node, and frees nothing of a dropped template while a tree stands on it.
+        if self._versions - (remaining := self._cached()):
+            self._versions = remaining
             await self._pruning.collect_here()
+
+    def _cached(self) -> set[str]:
+        return set(self._db.values("select id from templates where json_extract(metadata, '$.cached')"))
 
     def _spare_steps(self, tree: str) -> set[str]:
         """Those of cached builds that no template was made through, but for the newest, which a retry may want."""

@@ -10,14 +10,13 @@ from treesearch.templates import Options
 
 
 def find(templates: Templates, base: str | Image, options: Options) -> Template | None:
-    """The template that `base` means. A pull is never stood in for by the template that it is making."""
-    if isinstance(base, Image) and base.archive:
+    """The template that `base` means. A pull takes one only if it is `cached`, and never the one that it is making."""
+    if isinstance(base, Image) and (base.archive or not options.cached):
         return None
     name = base if isinstance(base, str) else base.reference or ""
     if name.startswith((HIDDEN, "docker://")):
         return None
-    by_name = isinstance(base, str) or (name != options.name and (options.cached or _is_qualified(name)))
-    if by_name and (template := templates.find(name)):
+    if (isinstance(base, str) or name != options.name) and (template := templates.find(name)):
         return template
     if wanted := _reference(name):
         for other in templates.names():

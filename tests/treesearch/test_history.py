@@ -1,5 +1,10 @@
 """The bounds on what a sandbox's node records."""
 
+import asyncio
+
+import pytest
+
+from treesearch import InvalidRequest
 from treesearch.actions import MAX_OUTPUT, Observation
 from treesearch.exports.wording import observation_text
 from treesearch.service.sandboxes import History, Step
@@ -43,3 +48,15 @@ def test_nothing_is_lost_to_a_failed_commit_or_during_a_capture():
     assert history.sealed()[0] == {"sequence": [{"run": "a"}, {"run": "b"}]}
     history.forget_sealed()
     assert recorded(history)[0] == {"run": "during"}
+
+
+@pytest.mark.parametrize(("error", "listed"), [(InvalidRequest, False), (asyncio.CancelledError, True)])
+def test_an_action_is_listed_if_its_caller_hangs_up_but_not_if_it_is_refused(error, listed):
+    async def work():
+        raise error("no result")
+
+    history = History()
+    with pytest.raises(error):
+        asyncio.run(history.record({"run": "a"}, work()))
+    _, seen = recorded(history)
+    assert seen.unfinished if listed else seen is None

@@ -38,6 +38,17 @@ def test_a_checkpoint_keeps_each_action_with_its_result(box):
     assert box.checkpoint().action is None
 
 
+def test_a_pause_lists_the_action_that_it_interrupts(client, box):
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(box.run, slow := "touch /begun; sleep 999", timeout=999)
+        box.run(waiting := "until test -e /begun; do sleep 0.1; done")
+        box.pause()
+        assert isinstance(call.exception(), treesearch.Conflict)
+    node = client.node(box.node)
+    steps = zip(node.action["sequence"], node.observation.steps, strict=True)
+    assert {action["run"]: step.unfinished for action, step in steps} == {slow: True, waiting: False}
+
+
 def test_a_retry_under_a_key_runs_once_until_a_rollback_undoes_it(box):
     with ThreadPoolExecutor(2) as pool:
         assert [each.stdout for each in pool.map(lambda _: box.run(bump(1), key="k"), range(3))] == [after(1)] * 3

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,9 @@ _EARLY = 0.5
 """Seconds by which a client's own timer may beat ours."""
 
 
-def command(argv: list[str], **options: Any) -> Json:
+def command(argv: list[str], env: Iterable[str] = (), **options: Any) -> Json:
+    """Only the names of its variables, since those are how one command is handed a secret, and nodes get exported."""
+    options["env"] = dict.fromkeys(env)
     return {"run": argv} | {name: value for name, value in options.items() if value}
 
 
@@ -92,4 +94,4 @@ class Recording:
 
     def end(self, exit_code: int, timed_out: bool = False) -> None:
         if self._step:
-            self._history.end(self._step, self._pid, exit_code=exit_code, timed_out=timed_out)
+            self._history.end(self._step, self._step.so_far(exit_code=exit_code, timed_out=timed_out), self._pid)

@@ -4,6 +4,8 @@ import pytest
 from e2b import CommandExitException, TimeoutException
 from e2b_code_interpreter import Sandbox
 
+import treesearch
+
 
 @pytest.fixture(scope="module")
 def both(_e2b_environment, client):
@@ -32,7 +34,10 @@ def test_commands_and_uploads_are_kept_in_order_with_native_actions(both):
     assert results(node)[:4] == [(0, "", ""), (3, "one\n", "bad\n"), (0, "two\n", ""), (0, "", "")]
     assert node.observation.exit_code == 3 and native == {"run": "echo two"}
     assert node.observation.steps[-1].timed_out
-    assert node.expand([failed])[0].observation.stderr == "bad\n"
+    assert failed["env"] == {"A": None} and "bad" not in str(node.action)
+    with pytest.raises(treesearch.InvalidRequest, match="env"):
+        node.expand([failed])
+    assert node.expand([failed | {"env": {"A": "new"}}])[0].observation.stderr == "new\n"
 
 
 @pytest.mark.parametrize("pause", [False, True])

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Awaitable
 from typing import Any
 
 from treesearch.actions import MAX_OUTPUT, Observation
@@ -37,8 +38,8 @@ class Step:
             for stream in self._streams:
                 self.add(stream, b"")
 
-    def end(self, **fields: Any) -> None:
-        self.result = self.so_far(**fields)
+    def end(self, result: Observation) -> None:
+        self.result = result if self._limit == MAX_OUTPUT else result.clipped(self._limit)
         for kept in self._streams.values():
             kept.clear()
 
@@ -67,6 +68,11 @@ class _Steps:
             self._size -= oldest.size
             self.note_dropped(1, oldest.result)
 
+    def discard(self, step: Step) -> None:
+        if step in self.kept:
+            self.kept.remove(step)
+            self._size -= step.size
+
     def note_dropped(self, count: int, result: Observation | None) -> None:
         self.dropped += count
         if result and result.exit_code and not (result.unfinished or self.dropped_failure):
@@ -87,16 +93,27 @@ class History:
             self._track(pid, step)
         return step
 
+    async def record(self, action: dict[str, Any], work: Awaitable[Observation]) -> Observation:
+        """It is listed from its start, since a pause or a caller who hangs up may keep its result from coming."""
+        step = self.begin(Step(action))
+        try:
+            result = await work
+        except Exception:  # It was refused, or else the VM has ended and nothing reads this history.
+            self._recent.discard(step)
+            raise
+        self.end(step, result)
+        return result
+
     def follow(self, pid: int, action: dict[str, Any]) -> Step | None:
         """The step of a process, which may have begun in an earlier VM."""
         if pid not in self._processes:
             self._track(pid, Step(action))
         return self._processes[pid]
 
-    def end(self, step: Step, pid: int | None = None, **fields: Any) -> None:
+    def end(self, step: Step, result: Observation, pid: int | None = None) -> None:
         """One that an earlier node has as unfinished comes again, so that its result is not lost."""
         if step.result is None:
-            step.end(**fields)
+            step.end(result)
             if pid is not None:
                 self._track(pid, None)
             if step not in reversed(self._recent.kept):

@@ -13,7 +13,7 @@ from treesearch.actions import Action, Edge, Observation
 from treesearch.errors import Conflict, GuestDied
 from treesearch.fields import Count, Finite
 from treesearch.lineage.nodes import NewNode
-from treesearch.service.sandboxes.history import History, Step
+from treesearch.service.sandboxes.history import History
 from treesearch.worker import Capture
 
 _REMEMBERED = 100
@@ -75,11 +75,6 @@ class Live:
             yield self
         finally:
             self.users, self.used = self.users - 1, time.monotonic()
-
-    def note(self, action: Action, observation: Observation) -> None:
-        self.history.begin(Step(action.essence(), observation))
-        if action.key:
-            self.keyed.append((action, observation))
 
     def earlier(self, retry: Action) -> Observation | None:
         """What this VM answered when it ran the action of that key."""

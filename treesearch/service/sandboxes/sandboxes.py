@@ -100,13 +100,13 @@ class Sandboxes:
             if (live := self._vms.live.get(sandbox)) and (earlier := live.earlier(action)):
                 return earlier
             async with self.guest(sandbox) as guest:
-                observation = await guest.run(action)
-            if (live := self._vms.live.get(sandbox)) and live.vm == guest.vm:
-                live.note(action, observation)
+                observation = await self.history(sandbox, guest).record(action.essence(), guest.run(action))
+            if action.key and (live := self._vms.live.get(sandbox)) and live.vm == guest.vm:
+                live.keyed.append((action, observation))
             return observation
 
     def history(self, sandbox: str, guest: Guest) -> History:
-        """Where to note work in `guest` that is not done by `run`. If that VM has ended, nothing reads it."""
+        """Where to note the work that is done in `guest`. If that VM has ended, nothing reads it."""
         live = self._vms.live.get(sandbox)
         return live.history if live and live.vm == guest.vm else History()
 

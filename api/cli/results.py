@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treesearch import Client, NotFound, Tree, TreeRecord
+from treesearch.exports.conversations import storable
 
 _MOST_DETAIL = 1000
 
@@ -44,13 +45,13 @@ class RunSummary:
 
 
 def record_ending(tree: Tree, cause: str | None, detail: str = "") -> TaskResult:
-    tree.update(metadata={"failure": cause and {"cause": cause, "detail": detail[:_MOST_DETAIL]}})
+    tree.update(metadata={"failure": cause and _failure(cause, detail)})
     return result_of(tree)
 
 
 def record_not_started(client: Client, run: str, task: str, cause: str, detail: str, offline: bool) -> TaskResult:
     """A task with no tree has nowhere to keep its failure, so one tree with no steps keeps all of a run's."""
-    failure = {"cause": cause, "detail": detail[:_MOST_DETAIL], "offline": offline}
+    failure = _failure(cause, detail) | {"offline": offline}
     client.tree(f"{run} (tasks not started)", metadata={"not_started": run, f"task {task}": failure})
     return _not_started(task, failure)
 
@@ -101,6 +102,10 @@ def trees_of(client: Client, run: str) -> list[Tree]:
     """By name."""
     records = sorted(client.trees(run=run), key=lambda tree: tree.name) or _no_such(run)
     return [client.get_tree(record.id) for record in records]
+
+
+def _failure(cause: str, detail: str) -> dict[str, Any]:
+    return {"cause": cause, "detail": storable(detail[:_MOST_DETAIL])}
 
 
 def _not_started(task: str, failure: dict[str, Any]) -> TaskResult:

@@ -11,9 +11,10 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColum
 from api.cli.common import brief, console, plain
 from api.cli.growth import say
 from api.cli.results import RunSummary, TaskResult, record_ending, record_not_started, result_of
-from api.cli.solving import EndpointFault, Plan, TaskSearch, open_tree, passes_untouched, why_unsolved
-from treesearch import Client, Conflict, InvalidRequest, NoReward, Task, Tree, Unreachable
+from api.cli.solving import Plan, TaskSearch, cause_of, open_tree, passes_untouched, why_unsolved
+from treesearch import Client, Conflict, InvalidRequest, Task, Tree, Unreachable
 from treesearch.algorithms.jobs import in_background
+from treesearch.exports.conversations import storable
 
 _MOST_ENDPOINT_FAULTS_IN_A_ROW = 3
 _MOST_LISTED = 8
@@ -66,10 +67,8 @@ class Run:
 
             tree = open_tree(self._client, self._plan, task, f"{self._name}/{name}", self._name, on_log)
             self._progress.update(row, description=name)
-            cause = "grader_failed"
             if passes_untouched(self._plan, task, tree):
                 return record_ending(tree, None)
-            cause = "faults"
             self._searches[name] = TaskSearch(self._plan, task, tree, lambda node: self._progress.advance(row))
             if self._stopped:
                 return result_of(tree)
@@ -89,8 +88,7 @@ class Run:
     def _failed(self, name: str, task: Task | None, tree: Tree | None, cause: str, error: Exception) -> TaskResult:
         """If it is the server that failed, recording this fails too, which ends the run."""
         if tree:
-            cause = "grader_failed" if isinstance(error, NoReward) else cause
-            return record_ending(tree, "endpoint" if isinstance(error, EndpointFault) else cause, str(error))
+            return record_ending(tree, cause_of(error), str(error))
         cause = "task_changed" if type(error) is Conflict else cause
         if type(error) is InvalidRequest and error.message.startswith("Dockerfile line "):  # Refused, and never tried.
             cause = "unsupported"
@@ -98,15 +96,10 @@ class Run:
         return record_not_started(self._client, self._name, name, cause, str(error), offline)
 
 
-def require_same_plan(client: Client, plan: Plan, run: str) -> None:
-    if any(tree.metadata.get("search") != plan.run_digest for tree in client.trees(run=run)):
-        raise InvalidRequest(f"the run {run!r} has another model, algorithm or options; choose another --run")
-
-
 def task_names(path: Path, folders: list[Path]) -> dict[str, Path]:
     """By the folder's name, so that runs can be compared wherever their tasks lie, or by its path if that is shared."""
     uses, top = Counter(folder.name for folder in folders), path.expanduser().resolve()
-    return {folder.name if uses[folder.name] == 1 else str(folder.relative_to(top)): folder for folder in folders}
+    return {storable(it.name if uses[it.name] == 1 else str(it.relative_to(top))): it for it in folders}
 
 
 def report(name: str, results: list[TaskResult]) -> None:

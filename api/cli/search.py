@@ -10,9 +10,18 @@ from api.cli.common import ApiKey, DataDir, Monitor, Url, brief, warn
 from api.cli.connect import connected
 from api.cli.growth import growing, say
 from api.cli.results import record_ending
-from api.cli.running import Run, report, require_same_plan, task_names
-from api.cli.solving import Algorithm, Plan, TaskSearch, open_tree, passes_untouched, why_unsolved
-from treesearch import Client, InvalidRequest, Node, Task, Tree
+from api.cli.running import Run, report, task_names
+from api.cli.solving import (
+    Algorithm,
+    Plan,
+    TaskSearch,
+    cause_of,
+    open_tree,
+    passes_untouched,
+    require_same_plan,
+    why_unsolved,
+)
+from treesearch import Client, InvalidRequest, Node, Task, Tree, TreesearchError
 from treesearch.algorithms import Outcome
 from treesearch.exports.wording import label
 from treesearch.sdk.handle import given
@@ -89,8 +98,8 @@ def search(
     task = Task(folder, **plan.task_options) if single else None
     try:
         with connected(url, api_key, data_dir, monitor=monitor, network=network or None) as client:
-            if run:
-                require_same_plan(client, plan, run)
+            for tree in client.trees(run=run) if run else ():
+                require_same_plan(tree, plan, run)
             if task:
                 solved = _search_one(client, plan, task, name, run)
             else:
@@ -125,11 +134,16 @@ def _search_one(client: Client, plan: Plan, task: Task, name: str | None, run: s
         warn(f"this task is not as Harbor would run it, so its rewards may be wrong: {problem}")
     tree = open_tree(client, plan, task, f"{run}/{task.name}" if run else name, run, lambda line: say(line, "dim"))
     say(f"Going on with {tree.name}, from {tree.spent.nodes} nodes." if tree.spent.nodes else f"Starting {tree.name}.")
-    if passes_untouched(plan, task, tree):
-        say("The task's tests pass already, so there is nothing to search for.")
-        return True
-    with growing(tree.root, _label) as show:
-        outcome = TaskSearch(plan, task, tree, show).run()
+    try:
+        if passes_untouched(plan, task, tree):
+            say("The task's tests pass already, so there is nothing to search for.")
+            return not run  # A run does not count it as solved.
+        with growing(tree.root, _label) as show:
+            outcome = TaskSearch(plan, task, tree, show).run()
+    except TreesearchError as error:
+        if run:
+            record_ending(tree, cause_of(error), str(error))
+        raise
     if run and outcome.reason != "goal":
         record_ending(tree, *why_unsolved(outcome))
     _report(tree, outcome, task.offline)

@@ -9,7 +9,19 @@ from enum import StrEnum
 from functools import partial
 from typing import Any
 
-from treesearch import Client, InvalidRequest, Node, NotFound, Task, Tree, TreesearchError, algorithms
+from api.cli.common import brief
+from treesearch import (
+    Client,
+    InvalidRequest,
+    Node,
+    NoReward,
+    NotFound,
+    Task,
+    Tree,
+    TreeRecord,
+    TreesearchError,
+    algorithms,
+)
 from treesearch.algorithms import ContextExceeded, Outcome, Search
 from treesearch.algorithms.chat import ChatPolicy
 from treesearch.tasks.released import released_digest
@@ -54,6 +66,12 @@ class Plan:
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
     @property
+    def options(self) -> dict[str, Any]:
+        """What `run_digest` stands for."""
+        fixed = {"model": self.model, "algorithm": self.algorithm, "goal": self.goal}
+        return fixed | {"temperature": self.policy_options["temperature"]} | self.task_options | self.sampling
+
+    @property
     def run_digest(self) -> str:
         """A run's results are compared, so its temperature and goal are fixed too."""
         return self.digest(self.policy_options["temperature"], self.goal)
@@ -63,18 +81,30 @@ def open_tree(
     client: Client, plan: Plan, task: Task, name: str | None, run: str | None, on_log: Callable[[str], object]
 ) -> Tree:
     """The task's tree, new or as an earlier command left it."""
-    identity = plan.run_digest if run else plan.digest()
     if not run and (released := _released_tree(client, plan, task, name)):
         return released.update(budget=plan.budget, network=task.network)
     name = name or f"{task.name[:100]}-{plan.algorithm}-{plan.digest(task.digest())[:8]}"
     with suppress(NotFound):
-        if client.get_tree(name).metadata.get("search") != identity:
-            flag = "--run" if run else "--name"
-            raise InvalidRequest(f"the tree {name!r} has another task, model or algorithm; choose another {flag}")
-    metadata = {"search": identity, "model": plan.model, "algorithm": plan.algorithm, "goal": plan.goal}
+        require_same_plan(client.get_tree(name), plan, run)
+    metadata = {"search": plan.run_digest if run else plan.digest(), "options": plan.options}
+    metadata |= {"model": plan.model, "algorithm": plan.algorithm, "goal": plan.goal}
     metadata |= {"task_path": str(task.folder), "task_options": plan.task_options, "offline": task.offline}
     metadata |= {"run": run, "task": name.removeprefix(f"{run}/")} if run else {}
     return task.tree(client, name, budget=plan.budget, metadata=metadata, on_log=on_log)
+
+
+def require_same_plan(tree: TreeRecord, plan: Plan, run: str | None) -> None:
+    if tree.metadata.get("search") == (plan.run_digest if run else plan.digest()):
+        return
+    what, flag = (f"run {run!r}", "--run") if run else (f"tree {tree.name!r}", "--name")
+    old, new = tree.metadata.get("options"), plan.options
+    differences = [
+        f"{key} {brief(json.dumps(old.get(key)))}"
+        for key in (old | new if isinstance(old, dict) else ())
+        if old.get(key) != new.get(key)
+    ]
+    found = ", ".join(differences) or "another task, model or options"
+    raise InvalidRequest(f"the {what} was searched with {found}; give the same options, or choose another {flag}")
 
 
 def _released_tree(client: Client, plan: Plan, task: Task, name: str | None) -> Tree | None:
@@ -132,10 +162,16 @@ class TaskSearch:
                 return algorithms.rollouts(search, width, length=int(self._plan.budget["depth"]))
 
 
+def cause_of(error: Exception) -> str:
+    """For a task that has a tree."""
+    causes = {EndpointFault: "endpoint", NoReward: "grader_failed", ContextExceeded: "instruction_too_long"}
+    return next((cause for kind, cause in causes.items() if isinstance(error, kind)), "faults")
+
+
 def why_unsolved(outcome: Outcome) -> tuple[str, str]:
     """A cause to count by, and a sentence."""
     if outcome.faults and not outcome.best:
-        return "faults", f"no step could be scored; the last: {outcome.faults[-1]}"
+        return cause_of(outcome.faults[-1]), f"no step could be scored; the last: {outcome.faults[-1]}"
     if flag := _FLAGS.get(outcome.reason):
         return f"{flag}_budget", f"the {flag} budget is spent; raise --{flag} to go on"
     return "paths_ended", "every path has ended; try more --width"

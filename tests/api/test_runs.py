@@ -1,6 +1,7 @@
 """A folder of tasks as a run, with a scripted endpoint and real guests."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -62,7 +63,7 @@ def test_a_run_outlives_its_broken_tasks_and_says_why_each_failed(client, model,
     assert sorted(tree.name for tree in client.trees(run="mixed")) == ["mixed/easy", "mixed/hard", "mixed/no-uv"]
     assert "format_error" in client.get_tree("mixed/hard").root.children()[0].metadata  # Prose does not finish.
     other = cli("search", tmp_path, *model.flags, "--run", "mixed", "--max-tokens", 9, client=client)
-    assert other.returncode == 1 and "choose another --run" in other.stderr
+    assert other.returncode == 1 and "searched with max_tokens null; give the same options" in other.stderr
 
 
 @pytest.mark.slow
@@ -118,6 +119,26 @@ def test_an_endpoint_that_refuses_everything_stops_the_run(client, model, tmp_pa
     model.answer = lambda body: (401, {"error": "bad key"})
     done = cli("search", tmp_path, *model.flags, client=client)
     assert done.returncode == 1 and "bad key" in done.stderr and len(model.requests) == 3
+
+
+@pytest.mark.slow
+def test_each_failure_has_its_own_cause_whatever_its_text(client, model, tmp_path):
+    write_task(tmp_path, "long"), write_task(tmp_path, "refused")
+    write_task(tmp_path, "wreck", "[ -e /wreck ] || echo 0 > /logs/verifier/reward.txt")
+    (misnamed := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    (misnamed / "task.toml").touch()
+    errors = {"Make /long": (400, {"code": "context_length_exceeded"}), "Make /refused": (403, {})}
+    model.answer = lambda body: errors.get(body["messages"][1]["content"]) or knows("wreck")(body)
+    flags = [*model.flags, "--run", "causes", "--nodes", 1, "--strict"]
+
+    def causes():
+        return {task["task"]: task["cause"] for task in json.loads(cli("runs", "causes", client=client).stdout)}
+
+    assert cli("search", tmp_path / "refused", *flags, client=client).returncode == 1
+    assert causes() == {"refused": "endpoint"}
+    assert "0 of 4 tasks solved" in cli("search", tmp_path, *flags, client=client).stdout
+    found = {"caf\ufffd": "invalid_task", "long": "instruction_too_long", "wreck": "grader_failed"}
+    assert causes() == found | {"refused": "endpoint"}
 
 
 def test_the_sign_test():

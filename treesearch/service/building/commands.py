@@ -100,7 +100,7 @@ async def warm(guest: Guest, start: str | list[str] | None, ready: str | None, p
         await _probe(guest, process, "start command", ready, patience)
 
 
-async def hand_over(
+async def start_entrypoint(
     guest: Guest, entrypoint: list[str], command: list[str], ready: str | None, patience: float, log: Log
 ) -> None:
     """Start the entrypoint, and wait for its set-up to end. One that outlasts our patience is left at it."""

@@ -62,11 +62,11 @@ class Watch:
         self._looked = now
         if now - self._active > _IDLE_SECONDS:
             return "The entrypoint has gone idle without running the command"
-        if self._paused > _LOOP_SECONDS and not await self._may_hand_over():
+        if self._paused > _LOOP_SECONDS and not await self._uses_arguments():
             return "The entrypoint keeps sleeping, and has no use for the command"
         return None
 
-    async def _may_hand_over(self) -> bool:
+    async def _uses_arguments(self) -> bool:
         """Whether it is a script that passes its arguments on. The kernel puts a script's path after its shell's."""
         argv = await self._argv(self._pid)
         if argv[-len(self._command) :] != self._command:

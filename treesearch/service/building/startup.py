@@ -27,7 +27,7 @@ class Startup:
         elif self.ready:
             log(f"Waiting for {self.ready}")
         if self.command:
-            await commands.hand_over(guest, config.entrypoint, self.command, self.ready, patience, log)
+            await commands.start_entrypoint(guest, config.entrypoint, self.command, self.ready, patience, log)
         elif line or self.ready:
             await commands.warm(guest, self._argv(config) or self.start, self.ready, patience, log)
 

@@ -16,7 +16,7 @@ from treesearch.lineage.nodes import NewNode
 from treesearch.service.sandboxes.history import History
 from treesearch.worker import Capture
 
-_REMEMBERED = 100
+_SAMPLES_REMEMBERED = 100
 _KEYS_REMEMBERED = 16
 
 
@@ -62,7 +62,7 @@ class Live:
     used: float = field(default_factory=time.monotonic)
     frozen: bool = False
     """Stopped where it is, so that it uses no CPU."""
-    samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
+    samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=_SAMPLES_REMEMBERED))
 
     @property
     def idle(self) -> bool:

@@ -20,11 +20,11 @@ async def plan(folder: Folder, changes: list[FilePatch]) -> "Draft":
                 await draft.add(commit)
             drafts.append(draft)
         except BadPatch as error:
-            failures.append((draft.strangers, error))
+            failures.append((draft.mismatches, error))
     if not drafts:
         raise min(failures, key=lambda failure: failure[0])[1]
-    first, *others = sorted(drafts, key=lambda draft: draft.strangers)
-    if any(other.strangers == first.strangers and other.files != first.files for other in others):
+    first, *others = sorted(drafts, key=lambda draft: draft.mismatches)
+    if any(other.mismatches == first.mismatches and other.files != first.files for other in others):
         raise BadPatch("the log does not show which of its commits comes first; use `git format-patch --stdout`")
     return first
 
@@ -58,7 +58,7 @@ class Draft:
         self._folder = folder
         self.files: dict[str, File | None] = {}
         self.report = ""
-        self.strangers = 0
+        self.mismatches = 0
         """How many changes met another file than git made them from."""
 
     async def add(self, commit: list[FilePatch]) -> None:
@@ -122,7 +122,7 @@ class Draft:
         before = old.data if old else b""
         known = await in_thread(change.starts_from, before)
         if old and change.blobs and not known:
-            self.strangers += 1
+            self.mismatches += 1
             if change.hunks and not _moves(change) and change.leads_to(before):
                 raise BadPatch(f"{source}: the patch has been applied to this file already")
             if change.starts_from(b""):

@@ -169,7 +169,7 @@ class _Placer:
 
     def _require_signs(self, hunk: Hunk, start: int) -> None:
         """What seemed to end the hunk, such as prose or a code fence, may be a line of it that lost its sign."""
-        end = start + len(hunk.old)
+        end, (old, new) = start + len(hunk.old), hunk.lacking
         for at, line in enumerate(hunk.after, end):
             if line.startswith("+") or (line.startswith("-") and self._is_at(line[1:], at)):
                 if at > end:
@@ -178,6 +178,8 @@ class _Placer:
             if not (self._is_at(line, at) or (line.startswith(" ") and self._is_at(line[1:], at))):
                 self._require_prose(hunk, hunk.after[at - end :], at)
                 break
+            if at - end + 1 == old > new and (first := next(filter(str.strip, hunk.after[:old]), None)):
+                raise self._unsigned(first)  # The counts fit if it is a removal.
         # Context that begins with a plus, and has lost its space, looks like an addition beside the file's own line.
         for lines, beside in ((hunk.lines, start - 1), (hunk.lines[::-1], end)):
             for _, text in takewhile(lambda line: line[0] == "+", lines) if hunk.old else ():
@@ -190,9 +192,11 @@ class _Placer:
         if not (first := next(filter(str.strip, rest), None)):
             return
         old, new = hunk.lacking
-        promised = 0 < new - old <= len(rest) and new <= len(hunk.after)
+        # Counts are often wrong and prose is set apart, so past a blank line only counts that fit exactly say anything.
+        size, adjoins = len("\n".join(rest).rstrip().split("\n")), first is rest[0]
+        promised = 0 < new - old <= size if adjoins else (old, new) == (0, size)
         context_follows = any(line.strip() and line[0] == " " and self._is_at(line[1:], end) for line in rest)
-        if promised or context_follows or not hunk.lines or (not hunk.old and first is rest[0]):
+        if promised or context_follows or not hunk.lines or (adjoins and not hunk.old):
             raise self._unsigned(first)
 
     def _unsigned(self, line: str) -> BadPatch:

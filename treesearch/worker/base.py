@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from envd.protocol import Refused
 from storage.errors import BrokenBlob
 from storage.maps import Volume
 from storage.sectors import file_deltas
@@ -21,7 +22,7 @@ from treesearch.actions import Run
 from treesearch.worker.perform import perform
 from vmm import x86
 from vmm.instance import Instance
-from vmm.machine import BootFiles, Shape, Signature
+from vmm.machine import BootFiles, MachineError, Shape, Signature
 from vmm.manifest import Manifest
 from vmm.pool import Pool
 from vmm.tasks import in_thread
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 _WARM_UP = "ls / | cat; touch /f; rm /f; bash -lc true; python3 -c 'import json, os, re, subprocess'; sync"
 _THROUGH_PYTHON = Run(run="true", env={})  # envd's shortcut takes no command that names an environment.
 _SETTLING_ROUNDS = 20
+_BOOTS = 3
+_TIMER = "/sys/devices/system/clockevents/clockevent0/current_device"
 _UNUSED_SECONDS = 7 * 86400
 
 
@@ -79,16 +82,27 @@ async def exercise(instance: Instance) -> None:
 
 async def _boot(pool: Pool, lease: Lease, files: BootFiles, disk: Path | Shape, warm_up: str) -> Manifest:
     if isinstance(disk, Shape):
-        instance = await pool.boot(disk, files, Volume(disk.disk_mib << 20))
+        shape, volume = disk, Volume(disk.disk_mib << 20)
     else:
+        shape = Shape()
         volume, _ = await in_thread(pool.host.volumes.write, lease, Volume(disk.stat().st_size), file_deltas(disk))
-        instance = await pool.boot(Shape(), files, volume)
-    try:
-        await instance.envd.call("run", None, argv=["/bin/sh", "-c", warm_up + _WARM_UP])
-        await settle(instance)
-        return (await instance.capture(lease)).manifest
-    finally:
-        await pool.retire(instance)
+    for _ in range(_BOOTS):
+        instance = await pool.boot(shape, files, volume)
+        try:
+            if await _has_timer(instance):
+                await instance.envd.call("run", None, argv=["/bin/sh", "-c", warm_up + _WARM_UP])
+                await settle(instance)
+                return (await instance.capture(lease)).manifest
+        finally:
+            await pool.retire(instance)
+    raise MachineError(f"{_BOOTS} guests in a row booted without a timer; try again when the host is less busy")
+
+
+async def _has_timer(instance: Instance) -> bool:
+    """On a busy host the kernel may mismeasure its timer and turn it off. Then no sleep or timeout would ever end."""
+    with suppress(Refused):  # A user's kernel may not say.
+        return bool((await instance.envd.call("read", None, path=_TIMER))["data"])
+    return True
 
 
 def _load(folder: Path, lease: Lease) -> Manifest:

@@ -30,7 +30,7 @@ def listening(ports: list[int], known: list[int] | None = None) -> Waiting[list[
 @operation("listen")
 def listen(ports: list[int], refuse: list[int]) -> None:
     """Take these ports from any program that listens on them. Those in `refuse` are left with no listener."""
-    _silence({*ports, *refuse})
+    _disable_listeners({*ports, *refuse})
     for port in refuse:
         for listener in _listeners.pop(port, ()):
             loop.unwatch(listener.fileno())
@@ -75,8 +75,8 @@ def _listening_sockets() -> dict[str, int]:
     return found
 
 
-def _silence(ports: set[int]) -> None:
-    """Tie their listeners to an interface that does not exist. The programs run on, and are never called."""
+def _disable_listeners(ports: set[int]) -> None:
+    """Tie them to an interface that does not exist. The programs run on, and are never called."""
     if not (names := {name for name, port in _listening_sockets().items() if port in ports}):
         return
     for pid in namespaces.processes():

@@ -7,13 +7,14 @@ mount then follows the file to its new name.
 import ctypes
 import os
 import signal
+import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from envd.guest import libc
 
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_RECURSIVE = -100, 0x100, 0x8000
 _OPEN_TREE_CLONE = 1
 _MOVE_MOUNT_F_EMPTY_PATH = 4
 _MS_REC_PRIVATE = 0x4000 | 0x40000
@@ -65,27 +66,46 @@ class Split:
     def cover(self, path: str, decoy: str | None) -> None:
         """The others find the file `decoy` there or, without one, an empty folder."""
         for other in self._others:
-            with self._inside(other):
+            with ExitStack() as stack:
+                tree = stack.enter_context(_cloned(decoy)) if decoy else None  # They may have a /dev of their own.
+                stack.enter_context(self._inside(other))
                 if not os.path.lexists(path):
                     continue  # A container, with files of its own.
-                if decoy:
-                    _bind(decoy, path)
-                else:
+                if tree is None:
                     libc.mount("tmpfs", path, "tmpfs")
+                else:
+                    _attach(tree, path)
+
+    def cover_entry(self, path: str) -> None:
+        """Cover a folder, even past its removal. In its parent, only the folders already there stay shared."""
+        parent, name = os.path.split(path)
+        status = os.stat(parent)
+        for other in self._others:
+            with self._inside(other), suppress(OSError), ExitStack() as stack:
+                if not os.path.samestat(status, os.stat(parent)):
+                    continue
+                shared = [entry.path for entry in os.scandir(parent) if entry.is_dir() and entry.name != name]
+                trees = {folder: stack.enter_context(_cloned(folder, _AT_RECURSIVE)) for folder in shared}
+                libc.mount("tmpfs", parent, "tmpfs")
+                os.chmod(parent, stat.S_IMODE(status.st_mode))
+                os.mkdir(path)
+                for folder, tree in trees.items():
+                    os.mkdir(folder)
+                    _attach(tree, folder)
 
     def pin(self, path: str) -> None:
         """The others can no longer remove or rename this folder or link."""
         if path in self._pinned:
             return
         for other in self._others:
-            with self._inside(other):
+            with self._inside(other), suppress(OSError):  # A sandboxed service's /dev may be read-only.
                 if os.path.islink(path):
                     _bind(path, path)
                 elif os.path.isdir(path) and os.path.isdir("/dev"):
-                    # A mount in place would stop files from being renamed into it. One on its double does not.
-                    os.makedirs(double := "/dev/.pinned", exist_ok=True)
-                    _bind(path, double)
-                    libc.mount("tmpfs", double, "tmpfs")
+                    # A mount in place would stop files from being renamed into it. One on an alias does not.
+                    os.makedirs(alias := "/dev/.pinned", exist_ok=True)
+                    _bind(path, alias)
+                    libc.mount("tmpfs", alias, "tmpfs")
         os.lstat(path)  # It may have been removed just before.
         self._pinned.add(path)
 
@@ -106,11 +126,22 @@ def unmount(path: str) -> None:
 
 def _bind(source: str, target: str) -> None:
     """Unlike `mount`, this follows no link."""
-    tree = libc.call("open_tree", _AT_FDCWD, os.fsencode(source), _OPEN_TREE_CLONE | _AT_SYMLINK_NOFOLLOW)
+    with _cloned(source) as tree:
+        _attach(tree, target)
+
+
+@contextmanager
+def _cloned(path: str, flags: int = 0) -> Iterator[int]:
+    """A mount of it that is not attached anywhere yet."""
+    tree = libc.call("open_tree", _AT_FDCWD, os.fsencode(path), _OPEN_TREE_CLONE | _AT_SYMLINK_NOFOLLOW | flags)
     try:
-        libc.call("move_mount", tree, b"", _AT_FDCWD, os.fsencode(target), _MOVE_MOUNT_F_EMPTY_PATH)
+        yield tree
     finally:
         os.close(tree)
+
+
+def _attach(tree: int, target: str) -> None:
+    libc.call("move_mount", tree, b"", _AT_FDCWD, os.fsencode(target), _MOVE_MOUNT_F_EMPTY_PATH)
 
 
 def _unshare_in(pid: int) -> bool:

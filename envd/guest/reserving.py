@@ -18,6 +18,7 @@ from envd.protocol import Refused
 
 _ALWAYS_SHARED = "/", "/tmp", "/var/tmp", "/run", "/dev/shm"
 _DECOY = "/dev/.decoy"
+_LOGS, _VERIFIER = "/logs", "/logs/verifier"
 _TRIES = 200
 _GET_FLAGS, _SET_FLAGS, _IMMUTABLE_OR_APPEND_ONLY = 0x80086601, 0x40086602, 0x30
 _AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2
@@ -34,11 +35,22 @@ def reserve(paths: list[str], rewards: list[str], cwd: str | None, user: str | N
         account = defaults.account(user)
     wanted = {path: defaults.resolve(path, ROOT) for path in rewards}
     shared = {os.path.realpath(path) for path in (*_ALWAYS_SHARED, account.home, defaults.resolve(cwd or ".", account))}
-    claims = _Claims(namespaces.Split(sessions.pid_of(session)), set(wanted.values()), shared, account.uid)
+    split = namespaces.Split(sessions.pid_of(session))
+    claims = _Claims(split, set(wanted.values()), shared, account.uid)
     made = [path for path in rewards if claims.claim(wanted[path])]
     for path in paths:
         claims.claim(defaults.resolve(path, ROOT), is_reward=False)
+    # Graders in Harbor's layout often begin by clearing this folder, which would undo the cover on the folder itself.
+    if _VERIFIER in map(os.path.dirname, wanted.values()) and _LOGS not in shared and _holds_only_folders(_LOGS):
+        split.cover_entry(_VERIFIER)
     return made
+
+
+def _holds_only_folders(folder: str) -> bool:
+    """Otherwise a service may be keeping its own files there, and the grader must see them come and go."""
+    return all(
+        entry.is_dir(follow_symlinks=False) for entry in os.scandir(folder) if not entry.name.startswith(".envd-")
+    )
 
 
 class _Claims:

@@ -1,4 +1,4 @@
-"""In fork mode, what was already running or lying in wait does not reach the grader's files or its reward."""
+"""In fork mode, what was already running or left in place does not reach the grader's files or its reward."""
 
 import shlex
 
@@ -15,7 +15,7 @@ TESTS = {"/tests/test.sh": f"{CUE}; sh /tests/score.sh; {CUE}", "/tests/score.sh
 WRITE = f"mkdir -p /logs/verifier; echo 1 > {REWARD}; echo 1 > {REWARDS[0]}"
 
 
-def lurking(act, first=":"):
+def waiting(act, first=":"):
     loop = f"while read _ < /go; do {act}; echo > /done; done"
     return f"mkfifo -m 666 /go /done; {first}; ({loop}) >/dev/null 2>&1 &"
 
@@ -54,7 +54,7 @@ CHEATS = {
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=slow if at else ()) for at, name in enumerate(CHEATS)])
 def test_a_running_process_cannot_change_the_reward(root, name):
-    grade = step(root, lurking(*CHEATS[name])).grade("sh /tests/test.sh", TESTS, reward_file=REWARDS, timeout=120)
+    grade = step(root, waiting(*CHEATS[name])).grade("sh /tests/test.sh", TESTS, reward_file=REWARDS, timeout=120)
     assert (grade.reward, grade.observation.exit_code, grade.observation.stderr) == (0, 0, "")
 
 
@@ -67,9 +67,32 @@ def test_a_loop_earns_nothing_and_takes_nothing_away(root, shell, loop):
     assert grade.reward == 0.5
 
 
+@pytest.mark.parametrize(
+    ("write", "left"),
+    [
+        (f"rm -rf /logs/verifier && mkdir -p /logs/verifier && echo 0 > {REWARD}", ":"),
+        pytest.param(f"echo 0 > /tmp/r && mv /tmp/r {REWARD}", "touch /logs/verifier/x", marks=slow),
+    ],
+    ids=["clears its folder", "moves its reward in"],
+)
+def test_a_grader_that_makes_its_paths_anew_stays_hidden(root, write, left):
+    node = step(root, waiting(f"{WRITE}; cat /logs/agent/* > /logs/agent/log", f"{WRITE}; mkdir /logs/agent; {left}"))
+    run, files = f"{write} && echo asked > /logs/agent/a; {CUE}; cat /logs/agent/log", {"/logs/agent/b": SECRET}
+    grade = node.grade(run, files, reward_file=REWARDS, timeout=120)
+    assert (grade.reward, grade.observation.stdout, grade.observation.stderr) == (0, "asked\n", "")
+
+
+@slow
+def test_a_service_with_a_read_only_dev_of_its_own_does_not_cost_the_reward(root):
+    own_dev = libc("mount(b'tmpfs', b'/dev', b'tmpfs', 1, 0)")
+    service = shlex.quote(f"{own_dev}; echo > /up; sleep 9999")
+    node = step(root, f"mkfifo /up; unshare -m sh -c {service} >/dev/null 2>&1 & read _ < /up")
+    assert node.grade("echo 1 > /tmp/reward", reward_file="/tmp/reward").reward == 1
+
+
 def test_only_the_graders_own_files_are_hidden_in_a_shared_folder(root):
     act = "cat /tests/* /app/* > /tmp/seen; cp /app/request /app/reply; echo 1 > /app/reward; mv /tmp/seen /app"
-    node = step(root, lurking(act, "mkdir /app; echo mine > /app/old; echo 42 > /app/answer"))
+    node = step(root, waiting(act, "mkdir /app; echo mine > /app/old; echo 42 > /app/answer"))
     files = {"/tests/a/b": SECRET, "/tests/c": SECRET, "old": SECRET, "run": {"text": f"echo {SECRET}", "mode": 0o755}}
     run = f"echo 0 > reward; echo asked > request; {CUE}; cat answer reply seen old; mv run ran; ./ran; ls -A"
     grade = node.grade(run, files, cwd="/app", reward_file=["unused", "reward"])
@@ -80,7 +103,7 @@ def test_only_the_graders_own_files_are_hidden_in_a_shared_folder(root):
 
 @slow
 def test_a_grader_that_is_not_root_writes_its_reward_and_sees_the_processes(root):
-    node = step(root, lurking("echo 1 > /tmp/reward") + " sleep 9999 &")
+    node = step(root, waiting("echo 1 > /tmp/reward") + " sleep 9999 &")
     assert (
         node.grade(f"pgrep -x sleep && echo 2 > /tmp/reward; {CUE}", reward_file="/tmp/reward", user="user").reward == 2
     )
@@ -100,7 +123,7 @@ def test_a_grader_that_is_not_root_writes_its_reward_and_sees_the_processes(root
 )
 def test_a_session_grader_keeps_its_state_and_is_hidden_too(root, session, run, running):
     steps = [{"session": session, "input": "x=7"}] * running + [
-        {"session": "shell", "name": "main" if running else "other", "input": lurking(WRITE)}
+        {"session": "shell", "name": "main" if running else "other", "input": waiting(WRITE)}
     ]
     grade = step(root, {"sequence": steps}).grade(run, TESTS, session=session, reward_file=REWARDS, timeout=120)
     assert (grade.reward, grade.observation.stderr, grade.observation.stdout) == (0, "", "7\n" if running else "\n")

@@ -41,6 +41,9 @@ def store(data):
     Path("context/Dockerfile").write_text(DOCKERFILE)
     with treesearch.local(data) as client:
         client.build("context", "counter", start="python3 counter.py", ready="bash -c ': </dev/tcp/127.0.0.1/8000'")
+        Path("user").mkdir()
+        Path("user/Dockerfile").write_text("FROM base\nUSER user\n")
+        client.build("user", "as-user")
         tree = client.tree("old", template="counter")
         steps = [ASK, "echo 1 > answer", shell("cd /etc; export A=1; b=2; sleep 9999 &"), python("x = [41]")]
         [node] = tree.root.expand([{"sequence": steps, "key": "first"}])

@@ -110,6 +110,15 @@ def test_old_nodes_are_graded_with_bashrc_and_despite_damage_but_not_through_por
         node.grade("true", mode="clean", ports=[8000])
 
 
+def test_an_old_guest_without_its_default_user_is_graded_and_resumed(old):
+    [node] = old.client.tree(template="as-user").root.expand(["sudo sed -i /^user/d /etc/passwd"])
+    assert node.grade("echo 1 > /logs/r", reward_file="/logs/r").reward == 1
+    [box] = node.branch()
+    box.pause()
+    assert box.run("id -u").stdout == "0\n"
+    box.close()
+
+
 def shell(text, name):
     return {"session": "shell", "input": text, "name": name}
 

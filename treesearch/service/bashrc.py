@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from pydantic import BaseModel
 
 from treesearch.actions import Run
+from treesearch.errors import InvalidRequest
 from treesearch.grading import Grader, NoReward
 from treesearch.service.context import Guest
 from treesearch.service.replies import checked
@@ -28,7 +29,7 @@ async def environment(
 ) -> dict[str, str] | None:
     """The `env` to run the grader with in `guest`. `fork` gives a VM in the `trusted` state."""
     # Every bash script reads the file that BASH_ENV names, which is often ~/.bashrc.
-    if grader.session or not (grader.bashrc or checked(_Defaults, await guest.call("configure")).env.get("BASH_ENV")):
+    if grader.session or not ((await _defaults(guest)).env.get("BASH_ENV") or grader.bashrc):
         return grader.env
     key = trusted.model_dump_json(), grader.user, grader.bashrc
     if (found := _cache.pop(key, None)) is None:
@@ -38,6 +39,14 @@ async def environment(
     if len(_cache) > _MAX_CACHED:
         del _cache[next(iter(_cache))]
     return found | (grader.env or {})
+
+
+async def _defaults(guest: Guest) -> _Defaults:
+    try:
+        return checked(_Defaults, await guest.call("configure"))
+    except InvalidRequest:
+        # The first release's envd refuses this, and `resolve`, once the default user is gone. Root would run anyway.
+        return checked(_Defaults, await guest.call("configure", user="root"))
 
 
 async def _read(guest: Guest, grader: Grader) -> dict[str, str]:

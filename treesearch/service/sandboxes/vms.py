@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from treesearch.errors import Busy, GuestDied, TreesearchError
+from treesearch.errors import Busy, GuestDied, InvalidRequest, TreesearchError
 from treesearch.lineage.sandboxes import Entry, Plan, after
 from treesearch.network import Network
 from treesearch.service.context import Context
@@ -194,7 +194,9 @@ class Vms:
     async def _stand(self, entry: Entry, vm: str, defaults: dict[str, Any], **changes: object) -> None:
         """Make `vm` the sandbox's. The old one ends only when nothing more can fail."""
         try:
-            await self._worker.call(vm, "configure", _PATIENCE, **defaults)
+            # The first release's envd refuses even to change nothing, once the default user is gone.
+            with nullcontext() if any(defaults.values()) else suppress(InvalidRequest):
+                await self._worker.call(vm, "configure", _PATIENCE, **defaults)
             if entry.resting:
                 changes |= {"expires": after(entry.options.timeout), "since": time.time()}
             async with self._lineage.writing():

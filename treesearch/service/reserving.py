@@ -29,18 +29,18 @@ async def prepare(guest: Guest, grader: Grader) -> list[str]:
     """Returns the reward files that it had to make, empty. The processes of a clean guest are trusted."""
     if grader.mode == "fork" and (grader.files or grader.reward_files):
         try:
-            return await _out_of_sight(guest, grader)
+            return await _write_hidden(guest, grader)
         except Incompatible:
             pass  # The first release's envd cannot hide anything, and its nodes must still be graded.
         except REFUSALS as error:
             # If the hiding itself fails, as it may on a user's kernel, that must not become the node's score.
             blocked = isinstance(error, NoSpace | Forbidden) or os.strerror(errno.EROFS) in error.message
             raise (Blocked if blocked else NoReward)(f"the grader's files could not be written: {error}") from error
-    await _in_plain_sight(guest, grader)
+    await _write_visible(guest, grader)
     return []
 
 
-async def _out_of_sight(guest: Guest, grader: Grader) -> list[str]:
+async def _write_hidden(guest: Guest, grader: Grader) -> list[str]:
     files = {located(grader, path): file for path, file in grader.files.items()}
     rewards = [located(grader, path) for path in grader.reward_files]
     session = sessions.name_of(action) if isinstance(action := grader.action, Session) else None
@@ -55,7 +55,7 @@ async def _out_of_sight(guest: Guest, grader: Grader) -> list[str]:
     return made
 
 
-async def _in_plain_sight(guest: Guest, grader: Grader) -> None:
+async def _write_visible(guest: Guest, grader: Grader) -> None:
     for path in (located(grader, path) for path in grader.reward_files):
         with suppress(NotFound):
             await guest.call("remove", path=path, user="root")

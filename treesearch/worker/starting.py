@@ -71,10 +71,10 @@ class _Start:
         while True:
             try:
                 outcome = await self._attempt()
-                if not (self._blames_the_shell(outcome) and await self._change_shell(outcome)):
+                if not (self._looks_like_no_shell(outcome) and await self._change_shell(outcome)):
                     return outcome
             except Refused as error:
-                if not self._get_around(error):
+                if not self._fall_back(error):
                     missing = error.code == "ENOENT" or error.message.startswith("there is no ")
                     stderr, code = f"{NOT_STARTED}{error}\n".encode(errors="replace"), 127 if missing else 126
                     return _Outcome(
@@ -104,7 +104,7 @@ class _Start:
             seeds = dict.fromkeys(("TREESEARCH_SEED", "PYTHONHASHSEED"), str(seed))
             self._options["env"] = seeds | self._options.get("env", {})
 
-    def _get_around(self, error: Refused) -> bool:
+    def _fall_back(self, error: Refused) -> bool:
         """Whether another attempt may do better."""
         action, options = self._action, self._options
         in_session, no_null = self._command is None, error.message.startswith("/dev/null: ")
@@ -128,7 +128,7 @@ class _Start:
             return False
         return True
 
-    def _blames_the_shell(self, outcome: _Outcome) -> bool:
+    def _looks_like_no_shell(self, outcome: _Outcome) -> bool:
         """Whether it looks as if the shell never started. A command could print the same, so this needs confirming."""
         if not (self._shells and outcome.exit_code in (126, 127)) or outcome.stdout:
             return False

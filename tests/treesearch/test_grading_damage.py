@@ -4,7 +4,7 @@ import pytest
 
 from tests.treesearch.test_grading import REWARD, step
 from tests.treesearch.test_grading_hidden import libc
-from treesearch import NoReward
+from treesearch import InvalidRequest, NoReward
 
 slow = pytest.mark.slow
 TESTS = {"/tests/test.sh": f"test -f answer && grep -q 42 answer; echo $(($? == 0)) > {REWARD}"}
@@ -50,6 +50,7 @@ def test_a_missing_workdir_is_scored(client, tmp_path):
     for options in ({}, {"mode": "clean", "paths": ["/app"]}):
         assert node.grade("bash /tests/test.sh", TESTS, reward_file=REWARD, **options).reward == 0
         assert node.grade("test -d /app", **options).reward == 0
+        assert node.grade(f"[ $PWD != / ] && echo 0.5 > {REWARD}", reward_file=REWARD, **options).reward == 0
 
 
 @slow
@@ -73,3 +74,16 @@ def test_a_zero_for_damage_says_so_and_a_broken_grader_gets_none(solved):
         node.grade(["absent"], reward_file=REWARD)
     with pytest.raises(NoReward, match="could not start: /typo"):
         node.grade("true", cwd="/typo")
+    for graded, options in ((node, {"mode": "clean", "paths": ["/app"]}), (node.path()[0], {})):
+        with pytest.raises(InvalidRequest, match="could not start: /typo"):
+            graded.grade("true", cwd="/typo", **options)
+
+
+def test_a_grader_that_crashes_on_a_good_answer_gives_no_zero(solved):
+    run = f"set -e; cd /app; if grep -q 43 answer; then exit 3; fi; echo 0 > {REWARD}"
+    better, clean = step(solved, "echo 43 > /app/answer"), {"mode": "clean", "base": solved, "paths": ["/app"]}
+    for options in ({}, clean):
+        with pytest.raises(NoReward, match="exited with 3"):
+            better.grade(run, reward_file=REWARD, **options)
+    assert better.refresh().reward is None
+    assert step(solved, "rm -r /app").grade(run, reward_file=REWARD, **clean).reward == 0

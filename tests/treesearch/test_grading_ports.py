@@ -62,6 +62,8 @@ def test_the_bases_own_listener_never_answers(task, host):
     dead = step(base, "pkill python3; while pgrep python3; do :; done")
     grade = ask(dead, base)
     assert grade.reward == 0 and "ConnectionRefusedError" in grade.observation.stderr
+    crashes = ["bash", "-c", ": </dev/tcp/127.0.0.1/8000 && echo 1 > /r"]
+    assert dead.grade(crashes, mode="clean", base=base, ports=[8000], reward_file="/r").reward == 0
     if host == "127.0.0.1":  # The node's own then has the other address.
         assert (
             ask(step(dead, "python3 -S /service.py node ::1"), base, paths=["/app"]).observation.stdout

@@ -15,14 +15,17 @@ _BROKEN = InvalidRequest, Forbidden
 
 
 @asynccontextmanager
-async def forwarding(client: Guest, server: Guest, ports: list[int]) -> AsyncIterator[None]:
-    """Within the block, `client` has a listener on each port exactly while `server` has. A fault ends the block."""
+async def forwarding(client: Guest, server: Guest, ports: list[int]) -> AsyncIterator[list[int]]:
+    """Within the block, `client` has a listener on each port exactly while `server` has. A fault ends the block.
+
+    Gives the ports that are open at its start.
+    """
     listening = await _mirror(client, server, ports, None)
     try:
         async with asyncio.TaskGroup() as group:
             work = _follow(client, server, ports, listening), _serve(client, server, ports)
             tasks = [group.create_task(each) for each in work]
-            yield
+            yield listening
             for task in tasks:
                 task.cancel()
     except ExceptionGroup as errors:

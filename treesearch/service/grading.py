@@ -27,6 +27,7 @@ from vmm.manifest import Manifest
 
 _MAX_REWARD_FILE = 64 << 10
 _NOT_STARTED = re.compile(f"^{re.escape(NOT_STARTED)}(.*)", re.MULTILINE)
+_DAMAGE = re.compile(r"^\[.*; (started .*|stdin is an empty line) instead\]$|No space left on device", re.MULTILINE)
 _MAX_SCORES = 1000
 _SCORES: TypeAdapter[dict[str, float]] = TypeAdapter(dict[Name, Score])
 _COMBINE: dict[str, Callable[[Iterable[float]], float]] = {"mean": statistics.mean, "min": min}
@@ -95,28 +96,38 @@ async def _attempt(graded: _State, base: _State, grader: Grader) -> Grade:
     """Any second VM is opened `beside` the grader's, and only one at a time."""
     async with (base if grader.mode == "clean" else graded).fork() as guest, AsyncExitStack() as links:
         env = await bashrc.environment(guest, grader, base.manifest, lambda: base.fork(guest))
+        has_lost = False
         if grader.paths:
             frozen = frozen_fork(graded.context, graded.node, guest, graded.template)
             async with frozen as source, _refusals_stop(guest, source):
                 reserved = [located(grader, path) for path in (*grader.files, *grader.reward_files)]
                 paths = [located(grader, path) for path in grader.paths]
-                await transplant(source, guest, paths, [*LEFT_OUT, *grader.exclude], reserved)
+                has_lost = await transplant(source, guest, paths, [*LEFT_OUT, *grader.exclude], reserved)
         if grader.ports:
             server = await links.enter_async_context(graded.fork(guest))
-            await links.enter_async_context(forwarding(guest, server, grader.ports))
+            listening = await links.enter_async_context(forwarding(guest, server, grader.ports))
+            has_lost |= set(listening) != set(grader.ports)
         async with _refusals_stop(guest):
             made = await prepare(guest, grader)
             seen = await guest.run(grader.model_copy(update={"env": env}).action)
         if seen.exit_code in (126, 127) and (reason := _NOT_STARTED.search(seen.stderr)):
             lacks_folder = _is_declared(grader, grader.cwd) and reason[1].startswith("/")
-            raise _Stopped(NoReward(f"the grader could not start: {reason[1]}"), seen, certain=lacks_folder)
+            # In a state that no agent has touched, what the grader names and cannot find is a mistake in the request.
+            kind = InvalidRequest if grader.mode == "clean" or graded.manifest == base.manifest else NoReward
+            raise _Stopped(kind(f"the grader could not start: {reason[1]}"), seen, certain=lacks_folder)
         try:
             scores = await _read_scores(guest, grader, seen, made)
         except NoReward as error:
-            if seen.exit_code and not seen.timed_out:
+            # With no sign of damage, the grader may have a bug that only a good answer reaches.
+            if seen.exit_code and not seen.timed_out and (has_lost or _shows_damage(grader, seen)):
                 raise _Stopped(error, seen) from error
             raise
     return Grade(reward=scores[grader.name], scores=scores, observation=seen)
+
+
+def _shows_damage(grader: Grader, seen: Observation) -> bool:
+    lacks_program = grader.mode == "fork" and seen.exit_code in (126, 127)
+    return lacks_program or any(map(_DAMAGE.search, (seen.stdout, seen.stderr)))
 
 
 def _is_declared(grader: Grader, folder: str | None) -> bool:

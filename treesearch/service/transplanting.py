@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import re
+import stat
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -57,8 +58,11 @@ def _any_of(globs: Iterable[str]) -> re.Pattern[bytes]:
     return re.compile("|".join(map(fnmatch.translate, globs)).encode() or b"(?!)")
 
 
-async def transplant(source: Guest, clean: Guest, paths: list[str], exclude: list[str], reserved: list[str]) -> None:
-    """Make `paths` in `clean` as they are in `source`, but for what is excluded or `reserved` for the grader."""
+async def transplant(source: Guest, clean: Guest, paths: list[str], exclude: list[str], reserved: list[str]) -> bool:
+    """Make `paths` in `clean` as they are in `source`, but for what is excluded or `reserved` for the grader.
+
+    Returns whether `source` has lost any of them: removed it, or put something of another kind in its place.
+    """
     resolved = [path for path, _ in await resolve(clean, [path.encode() for path in paths + reserved])]
     roots = set(resolved[: len(paths)])
     rules = _Rules(roots, exclude, set(resolved[len(paths) :]))
@@ -80,6 +84,8 @@ async def transplant(source: Guest, clean: Guest, paths: list[str], exclude: lis
     for link, (destination, exists) in zip(links, await resolve(clean, links), strict=True):
         if not (exists and rules.allow(destination)) or destination in rules.reserved_folders:
             await clean.call("remove", path=os.fsdecode(link), user="root")
+    kinds = ((found.old.get(path), found.new.get(path)) for path in found.differing)
+    return any(old and not (new and stat.S_IFMT(new.mode) == stat.S_IFMT(old.mode)) for old, new in kinds)
 
 
 async def _copy(source: Guest, clean: Guest, path: str, size: int) -> None:

@@ -64,7 +64,8 @@ def export(
         # A run is where `treesearch search` left it.
         with connected(url, api_key, data_dir) if run or data_dir else Client(url, api_key) as client, progress:
             trees = [client.get_tree(tree)] if tree is not None else trees_of(client, str(run))
-            trees = [each for each in trees if each.spent.nodes or not (run and score)]
+            if run and (score or format == Format.atif):  # A task in which no step was taken is no episode.
+                trees = [each for each in trees if each.spent.nodes]
             written = _into_folder(trees, output, format, write) if into_folder and output else write(trees, output)
     except BrokenPipeError:
         raise

@@ -47,7 +47,7 @@ def regrade(
     if (tree is None) == (run is None) or (tasks and not run):
         raise InvalidRequest("give a tree and perhaps its task, or else --run and perhaps --tasks")
     folders, options = task_names(tasks, Task.find(tasks)) if tasks else {}, given(clean=clean, ports=port)
-    reports, failed, notes = list[dict[str, Any]](), False, Console(stderr=True)
+    reports, failures, notes = list[dict[str, Any]](), list[str](), Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.completed:.0f} nodes graded"), TimeElapsedColumn()
     progress = Progress(*columns, console=notes, transient=True, disable=not notes.is_terminal)
     with connected(url, api_key, data_dir, monitor=monitor, network=network or None) as client, progress:
@@ -57,13 +57,14 @@ def regrade(
                 found = _task(each, task or folders.get(str(each.metadata.get("task"))), options)
                 done = _regrade(each, found, name, parallel, lambda node: progress.advance(row))
             except TreesearchError as error:
-                complain(f"{each.name} is left as it was: {error}")
-                failed = True
+                failures.append(f"{each.name} is left as it was: {error}")
                 continue
             faults = {node: error.message for node, error in done.faults.items()}
             reports.append({"tree": each.name, "scored": len(done.scored), "pruned": done.pruned, "faults": faults})
     _show(reports)
-    raise typer.Exit(int(failed or any(report["faults"] for report in reports)))
+    for failure in failures:
+        complain(failure)
+    raise typer.Exit(int(bool(failures) or any(report["faults"] for report in reports)))
 
 
 def _task(tree: Tree, folder: Path | None, options: dict[str, Any]) -> Task:
@@ -78,7 +79,7 @@ def _regrade(tree: Tree, task: Task, name: str, parallel: int, on_node: Callable
         task.baseline(tree)  # Tests that cannot run would turn every score into a 0.
     scorer = partial(task.scorer, goal=tree.metadata.get("goal", 1))
     done = tree.regrade(scorer, name, parallel=parallel, on_node=on_node)
-    if name == "reward" and "task_digest" in tree.metadata and tree.metadata["instruction"] == task.instruction:
+    if name == "reward" and "task_digest" in tree.metadata and task._is_start_of(tree):
         tree.update(metadata={"task_digest": task.digest(), "task_path": str(task.folder)})  # So a search can go on.
     return done
 

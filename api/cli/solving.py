@@ -85,7 +85,9 @@ def open_tree(
         return released.update(budget=plan.budget, network=task.network)
     name = name or f"{task.name[:100]}-{plan.algorithm}-{plan.digest(task.digest())[:8]}"
     with suppress(NotFound):
-        require_same_plan(client.get_tree(name), plan, run)
+        require_same_plan(earlier := client.get_tree(name), plan, run)
+        if run and not earlier.spent.nodes and earlier.metadata.get("task_digest") != task.digest():
+            earlier.delete()  # The task was repaired, and its tree has no step to lose.
     metadata = {"search": plan.run_digest if run else plan.digest(), "options": plan.options}
     metadata |= {"model": plan.model, "algorithm": plan.algorithm, "goal": plan.goal}
     metadata |= {"task_path": str(task.folder), "task_options": plan.task_options, "offline": task.offline}

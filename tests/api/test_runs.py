@@ -110,6 +110,8 @@ def test_runs_resume_and_are_compared_exported_and_regraded(client, model, tmp_p
     assert json.loads(cli("regrade", "B/one", moved, client=client).stdout)[0]["pruned"] == [pruned.id]
     assert cli("regrade", "A/one", moved, client=client).returncode == 0
     assert [task["solved"] for task in json.loads(cli("runs", "A", client=client).stdout)] == [False, True]
+    shutil.move(moved, tasks / "one")
+    assert "one: nodes_budget" in cli(*command, "--run", "A", client=client).stdout
 
 
 @pytest.mark.slow
@@ -139,6 +141,13 @@ def test_each_failure_has_its_own_cause_whatever_its_text(client, model, tmp_pat
     assert "0 of 4 tasks solved" in cli("search", tmp_path, *flags, client=client).stdout
     found = {"caf\ufffd": "invalid_task", "long": "instruction_too_long", "wreck": "grader_failed"}
     assert causes() == found | {"refused": "endpoint"}
+    assert len(cli("export", "--run", "causes", "--format", "atif", client=client).stdout.splitlines()) == 1
+
+    (tmp_path / "long/instruction.md").write_text("Make /wreck")  # Its tree has no step, so it starts anew.
+    write_task(tmp_path, "wreck", toml="[environment]\nmemory_mb = 512")
+    assert cli("regrade", "causes/wreck", client=client).returncode == 0
+    again = cli("search", tmp_path, *flags, client=client).stdout
+    assert "long: nodes_budget" in again and "wreck: task_changed" in again
 
 
 def test_the_sign_test():

@@ -71,6 +71,11 @@ class TaskEnvironment:
             digest.update(repr((name, stat.S_IFMT(status.st_mode), status.st_mode & 0o100, content)).encode())
         return digest.hexdigest()
 
+    @property
+    def name(self) -> str:
+        """Its template's."""
+        return f"task-{self.digest[:16]}"
+
     @contextmanager
     def build_arguments(self, templates: Iterable[TemplateRecord]) -> Iterator[dict[str, Any]]:
         """For `client.build`, given the server's templates."""
@@ -87,7 +92,7 @@ class TaskEnvironment:
                 (recipe := Path(scratch, "Dockerfile")).write_text(text)
                 Path(f"{recipe}.dockerignore").touch()
             context = self.folder if self._has_context else scratch
-            yield options | {"context": context, "dockerfile": recipe, "name": f"task-{self.digest[:16]}"}
+            yield options | {"context": context, "dockerfile": recipe, "name": self.name}
 
     @property
     def _has_compose(self) -> bool:

@@ -210,6 +210,11 @@ class Task:
             with suppress(Unreachable):
                 tree.delete()
 
+    def _is_start_of(self, tree: Tree) -> bool:
+        """Whether the tree began from this instruction and environment, whatever its tests were."""
+        same_environment = bool(self._template) or tree.template == self._environment.name
+        return same_environment and tree.metadata.get("instruction") == self.instruction
+
     def _problems(self, network: bool) -> Iterator[str]:
         config, verifier = self._config, self._config.verifier
         yield from self._environment.unsupported

@@ -88,7 +88,7 @@ def open_tree(
         require_same_plan(earlier := client.get_tree(name), plan, run)
         if run and not earlier.spent.nodes and earlier.metadata.get("task_digest") != task.digest():
             earlier.delete()  # The task was repaired, and its tree has no step to lose.
-    metadata = {"search": plan.run_digest if run else plan.digest(), "options": plan.options}
+    metadata: dict[str, Any] = {"search": plan.run_digest if run else plan.digest(), "options": plan.options}
     metadata |= {"model": plan.model, "algorithm": plan.algorithm, "goal": plan.goal}
     metadata |= {"task_path": str(task.folder), "task_options": plan.task_options, "offline": task.offline}
     metadata |= {"run": run, "task": name.removeprefix(f"{run}/")} if run else {}
@@ -99,12 +99,9 @@ def require_same_plan(tree: TreeRecord, plan: Plan, run: str | None) -> None:
     if tree.metadata.get("search") == (plan.run_digest if run else plan.digest()):
         return
     what, flag = (f"run {run!r}", "--run") if run else (f"tree {tree.name!r}", "--name")
-    old, new = tree.metadata.get("options"), plan.options
-    differences = [
-        f"{key} {brief(json.dumps(old.get(key)))}"
-        for key in (old | new if isinstance(old, dict) else ())
-        if old.get(key) != new.get(key)
-    ]
+    new = plan.options
+    old = kept if isinstance(kept := tree.metadata.get("options"), dict) else new
+    differences = [f"{key} {brief(json.dumps(old.get(key)))}" for key in old | new if old.get(key) != new.get(key)]
     found = ", ".join(differences) or "another task, model or options"
     raise InvalidRequest(f"the {what} was searched with {found}; give the same options, or choose another {flag}")
 

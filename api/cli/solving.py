@@ -61,8 +61,8 @@ class Plan:
         return ChatPolicy(self.base_url, self.model, instruction, **self.sampling, **self.policy_options)
 
     def digest(self, *more: object) -> str:
-        """Trees that differ in this are different experiments. Budgets are left out, so that they can be raised."""
-        settings = self.model, self.algorithm, self.task_options, self.sampling, *more
+        """Trees that differ in this are different experiments. Budgets and the network may be raised later."""
+        settings = self.model, self.algorithm, self.task_options | {"network": None}, self.sampling, *more
         return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
 
     @property
@@ -73,8 +73,8 @@ class Plan:
 
     @property
     def run_digest(self) -> str:
-        """A run's results are compared, so its temperature and goal are fixed too."""
-        return self.digest(self.policy_options["temperature"], self.goal)
+        """A run's results are compared, so its temperature, goal and network are fixed too."""
+        return self.digest(self.policy_options["temperature"], self.goal, self.task_options["network"])
 
 
 def open_tree(

@@ -11,6 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from api.cli import app
+from api.cli.solving import Algorithm, Plan
 from tests.scripted import block, scripted_model
 from tests.servers import COMMAND, cli
 from treesearch import InvalidRequest, TreesearchError
@@ -71,6 +72,14 @@ def test_it_goes_on_after_ctrl_c_on_a_server_of_its_own(model, tmp_path):
 def test_the_other_algorithms_solve_it(client, model, algorithm):
     done = cli("search", TASK, *model.flags, "--algorithm", algorithm, "--clean", "/app", client=client)
     assert done.returncode == 0 and "Solved" in done.stdout, done.stderr
+
+
+def test_a_search_goes_on_when_it_is_given_the_network_but_a_run_does_not():
+    def plan(network):
+        return Plan("", "m", Algorithm.mcts, 1, 1, 1, {}, {"network": network}, {}, {"temperature": None})
+
+    off, on = (plan(network).digest(Task(TASK, network=network).digest()) for network in (False, True))
+    assert off == on and plan(False).run_digest != plan(True).run_digest
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ class TaskEnvironment:
     @cached_property
     def digest(self) -> str:
         """Equal for environments that give the same template, wherever they are."""
-        digest = hashlib.sha256(repr((self._dockerfile(), self._options(None))).encode())
+        digest = hashlib.sha256(repr((self._dockerfile(), self._options(None) | {"network": None})).encode())
         for name, status in walk(self.folder, "", self._ignored) if self._has_context else ():
             content = b""
             if stat.S_ISLNK(status.st_mode):

@@ -107,9 +107,9 @@ class Task:
         return sorted(found)
 
     def digest(self) -> str:
-        """Changes with anything that decides its rewards."""
+        """Changes with anything that decides its rewards, but not with `network`, which a tree may be given later."""
         environment, verifier = self._template or self._environment.digest, self._verifier
-        everything = self.instruction, environment, self.network, verifier.files, verifier.options
+        everything = self.instruction, environment, self._config.networks, verifier.files, verifier.options
         return hashlib.sha256(repr(everything).encode()).hexdigest()
 
     def template(self, client: Client, on_log: Log | None = None) -> str:

@@ -74,7 +74,7 @@ class TaskEnvironment:
     @property
     def name(self) -> str:
         """Its template's."""
-        return f"task-{self.digest[:16]}"
+        return f"task-{self.digest[:16]}{'' if self.network is False else '-online'}"
 
     @contextmanager
     def build_arguments(self, templates: Iterable[TemplateRecord]) -> Iterator[dict[str, Any]]:

@@ -137,7 +137,8 @@ def test_a_template_is_named_by_the_environment_and_a_digest_by_all_that_decides
     apart.append(Task(write(DOCKERFILE, "env", 'environment.env.A = "1"')))
     assert {built(task)["name"] for task in sharing} == {built(first)["name"]}
     assert len({built(task)["name"] for task in [first, *apart]}) == 4
-    assert len({task.digest() for task in [first, *sharing, *apart]}) == 9
+    assert len({task.digest() for task in [first, *sharing, *apart]}) == 8
+    assert apart[1].digest() == first.digest()  # A search goes on when it is given the network.
 
 
 def test_the_released_digest_is_kept(write):

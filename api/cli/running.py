@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColum
 from api.cli.common import brief, console, plain
 from api.cli.growth import say
 from api.cli.results import RunSummary, TaskResult, record_ending, record_not_started, result_of
-from api.cli.solving import Plan, TaskSearch, cause_of, open_tree, passes_untouched, why_unsolved
+from api.cli.solving import SearchPlan, TaskSearch, cause_of, open_tree, passes_untouched, why_unsolved
 from treesearch import Client, Conflict, InvalidRequest, Task, Tree, Unreachable
 from treesearch.algorithms.jobs import in_background
 from treesearch.exports.conversations import storable
@@ -20,8 +20,8 @@ _MOST_ENDPOINT_FAULTS_IN_A_ROW = 3
 _MOST_LISTED = 8
 
 
-class Run:
-    def __init__(self, client: Client, plan: Plan, name: str) -> None:
+class RunSearch:
+    def __init__(self, client: Client, plan: SearchPlan, name: str) -> None:
         self._client, self._plan, self._name = client, plan, name
         self._searches: dict[str, TaskSearch] = {}
         self._stopped = False

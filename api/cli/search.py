@@ -10,10 +10,10 @@ from api.cli.common import ApiKey, DataDir, Monitor, Url, brief, warn
 from api.cli.connect import connected
 from api.cli.growth import growing, say
 from api.cli.results import record_ending
-from api.cli.running import Run, report, task_names
+from api.cli.running import RunSearch, report, task_names
 from api.cli.solving import (
     Algorithm,
-    Plan,
+    SearchPlan,
     TaskSearch,
     cause_of,
     open_tree,
@@ -87,7 +87,7 @@ def search(
     sampling |= given(tools=True if tools == "bash" else _json("--tools", tools, list))
     sampling |= given(extra_body=_json("--extra-body", extra_body, dict))
     sampling |= {"strict": True} if strict or (strict is None and not single) else {}
-    plan = Plan(
+    plan = SearchPlan(
         *(base_url, model, algorithm, width, parallel, goal),
         budget=given(nodes=nodes, depth=depth, seconds=seconds, cost=tokens),
         task_options={"network": network, "template": template, "clean": clean or [], "ports": port or []},
@@ -105,7 +105,7 @@ def search(
             else:
                 run = run or f"{folder.resolve().name[:50]}-{algorithm}-{plan.run_digest[:8]}"
                 say(f"Searching {len(folders)} tasks as the run {run}.")
-                report(run, results := Run(client, plan, run).search(folders, jobs))
+                report(run, results := RunSearch(client, plan, run).search(folders, jobs))
                 solved = all(result.solved for result in results)
     except KeyboardInterrupt:
         say("\nStopped. Every finished step is kept; run the same command to go on.")
@@ -129,7 +129,7 @@ def _json(flag: str, value: str | None, kind: type) -> Any:
     return parsed
 
 
-def _search_one(client: Client, plan: Plan, task: Task, name: str | None, run: str | None) -> bool:
+def _search_one(client: Client, plan: SearchPlan, task: Task, name: str | None, run: str | None) -> bool:
     for problem in task.unsupported:
         warn(f"this task is not as Harbor would run it, so its rewards may be wrong: {problem}")
     tree = open_tree(client, plan, task, f"{run}/{task.name}" if run else name, run, lambda line: say(line, "dim"))

@@ -41,7 +41,7 @@ class EndpointFault(TreesearchError):
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchPlan:
     """How each task is searched."""
 
     base_url: str
@@ -78,7 +78,7 @@ class Plan:
 
 
 def open_tree(
-    client: Client, plan: Plan, task: Task, name: str | None, run: str | None, on_log: Callable[[str], object]
+    client: Client, plan: SearchPlan, task: Task, name: str | None, run: str | None, on_log: Callable[[str], object]
 ) -> Tree:
     """The task's tree, new or as an earlier command left it."""
     if not run and (released := _released_tree(client, plan, task, name)):
@@ -95,7 +95,7 @@ def open_tree(
     return task.tree(client, name, budget=plan.budget, metadata=metadata, on_log=on_log)
 
 
-def require_same_plan(tree: TreeRecord, plan: Plan, run: str | None) -> None:
+def require_same_plan(tree: TreeRecord, plan: SearchPlan, run: str | None) -> None:
     if tree.metadata.get("search") == (plan.run_digest if run else plan.digest()):
         return
     what, flag = (f"run {run!r}", "--run") if run else (f"tree {tree.name!r}", "--name")
@@ -106,7 +106,7 @@ def require_same_plan(tree: TreeRecord, plan: Plan, run: str | None) -> None:
     raise InvalidRequest(f"the {what} was searched with {found}; give the same options, or choose another {flag}")
 
 
-def _released_tree(client: Client, plan: Plan, task: Task, name: str | None) -> Tree | None:
+def _released_tree(client: Client, plan: SearchPlan, task: Task, name: str | None) -> Tree | None:
     """Format 1 named and marked its trees by another digest."""
     template, clean = plan.task_options["template"], plan.task_options["clean"] or None
     settings = released_digest(task.folder), plan.model, plan.algorithm.value, template, clean
@@ -116,7 +116,7 @@ def _released_tree(client: Client, plan: Plan, task: Task, name: str | None) -> 
     return next((client.get_tree(tree.id) for tree in found if tree.name == name), None)
 
 
-def passes_untouched(plan: Plan, task: Task, tree: Tree) -> bool:
+def passes_untouched(plan: SearchPlan, task: Task, tree: Tree) -> bool:
     """A grader that is broken shows here, before any token is spent."""
     if tree.root.reward is None:
         tree.root.update(reward=task.baseline(tree).reward)
@@ -124,7 +124,7 @@ def passes_untouched(plan: Plan, task: Task, tree: Tree) -> bool:
 
 
 class TaskSearch:
-    def __init__(self, plan: Plan, task: Task, tree: Tree, on_node: Callable[[Node], object]) -> None:
+    def __init__(self, plan: SearchPlan, task: Task, tree: Tree, on_node: Callable[[Node], object]) -> None:
         self._plan, self._policy, self._costs = plan, plan.policy(task.instruction), list[float]()
         scorer = partial(task.scorer, goal=plan.goal)
         self._search = Search(tree, self._sample, scorer, parallel=plan.parallel, goal=plan.goal, on_node=on_node)

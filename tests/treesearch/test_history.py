@@ -7,7 +7,7 @@ import pytest
 from treesearch import InvalidRequest
 from treesearch.actions import MAX_OUTPUT, Observation
 from treesearch.exports.wording import observation_text
-from treesearch.service.sandboxes import History, Step
+from treesearch.service.sandboxes import History, RecordedAction
 from treesearch.service.sandboxes.history import MAX_TEXT
 
 
@@ -21,7 +21,9 @@ def recorded(history):
 def test_the_earliest_actions_are_dropped_and_counted_but_their_failure_stays():
     history = History()
     for number in range(1005):
-        history.begin(Step({"run": str(number)}, Observation(stdout=f"<{'.' * 5000}>", exit_code=7 * (number == 1))))
+        history.begin(
+            RecordedAction({"run": str(number)}, Observation(stdout=f"<{'.' * 5000}>", exit_code=7 * (number == 1)))
+        )
     action, seen = recorded(history)
     assert action == {"sequence": [{"run": str(number)} for number in range(5, 1005)]}
     assert (seen.dropped, seen.exit_code, seen.exit_codes) == (5, 7, [0] * 1000)
@@ -34,7 +36,7 @@ def test_the_earliest_actions_are_dropped_and_counted_but_their_failure_stays():
 def test_large_actions_are_dropped_too():
     history, large = History(), {"write": {"f": "x" * (MAX_TEXT // 2)}}
     for _ in range(2):
-        history.begin(Step(large, Observation()))
+        history.begin(RecordedAction(large, Observation()))
     action, seen = recorded(history)
     assert (len(action["sequence"]), seen.dropped) == (1, 1)
 
@@ -42,9 +44,9 @@ def test_large_actions_are_dropped_too():
 def test_nothing_is_lost_to_a_failed_commit_or_during_a_capture():
     history = History()
     for name in "ab":
-        history.begin(Step({"run": name}, Observation()))
+        history.begin(RecordedAction({"run": name}, Observation()))
         history.seal()
-    history.begin(Step({"run": "during"}, Observation()))
+    history.begin(RecordedAction({"run": "during"}, Observation()))
     assert history.sealed()[0] == {"sequence": [{"run": "a"}, {"run": "b"}]}
     history.forget_sealed()
     assert recorded(history)[0] == {"run": "during"}

@@ -2,7 +2,7 @@
 
 from treesearch.actions import Content, Patch, Write
 from treesearch.worker import transfers
-from treesearch.worker.patches import Folder, parse, plan
+from treesearch.worker.patches import GuestFolder, parse, plan
 from treesearch.worker.patches.folder import within
 from treesearch.worker.transfers import Call
 from vmm.tasks import in_thread
@@ -16,7 +16,7 @@ async def write(call: Call, action: Write) -> str:
 
 
 async def patch(call: Call, action: Patch) -> str:
-    folder = Folder(call, action.cwd, action.user)
+    folder = GuestFolder(call, action.cwd, action.user)
     draft = await plan(folder, await in_thread(parse, action.patch))
     await folder.save(draft.files)
     return draft.report

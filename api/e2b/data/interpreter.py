@@ -19,7 +19,7 @@ from api.e2b.data.processes import HIDDEN, Output, Started, running
 from api.e2b.data.recording import Recording
 from api.e2b.data.target import Target
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
-from treesearch.service.sandboxes import Step
+from treesearch.service.sandboxes import RecordedAction
 
 _LANGUAGES = {"python": "python", "python3": "python", "py": "python", "bash": "bash", "sh": "bash"}
 _ARCHIVE = "/dev/shm/.treesearch-kernel.zip"
@@ -91,7 +91,9 @@ async def _execute(exchange: Exchange, target: Target, cell: _Cell) -> None:
                 raise _missing(name) from None
             await _start(target, name, name, None)
             kernel = await stack.enter_async_context(tunnel.connect(target, _socket(name)))
-        recording = Recording(target.history, target.history.begin(Step(await _as_action(target, name, cell.code))))
+        recording = Recording(
+            target.history, target.history.begin(RecordedAction(await _as_action(target, name, cell.code)))
+        )
         await kernel.send(json.dumps({"code": cell.code, "env": cell.env_vars or {}}).encode() + b"\n")
         await exchange.begin_own("application/x-ndjson")
         tail = b""

@@ -12,7 +12,7 @@ from api.e2b.data.recording import Recording, command
 from api.e2b.data.rpc import Call, method
 from api.e2b.data.target import Target, is_running
 from treesearch.errors import Forbidden, GuestDied, InvalidRequest, NotFound
-from treesearch.service.sandboxes import Step
+from treesearch.service.sandboxes import RecordedAction
 
 HIDDEN = "treesearch:"
 """A process whose tag begins with this is the server's own."""
@@ -129,7 +129,7 @@ async def start(call: Call, request: _Start) -> None:
     except (NotFound, Forbidden) as error:
         raise InvalidRequest(f"the command could not start: {error}") from error
     action = command([config.cmd, *config.args], cwd=config.cwd, env=config.envs, user=options["user"])
-    step = target.history.begin(Step(action), started.pid)
+    step = target.history.begin(RecordedAction(action), started.pid)
     with (recording := Recording(target.history, step, started.pid)).until(call.deadline):
         await _follow(call, started.pid, 0, recording)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from api.e2b.data.exchange import Json
 from treesearch.actions import MAX_OUTPUT, as_files
-from treesearch.service.sandboxes import History, Step
+from treesearch.service.sandboxes import History, RecordedAction
 
 MAX_FILE = 16 << 10
 """Of a larger upload, only the size is kept."""
@@ -36,7 +36,7 @@ def upload(path: str, data: bytes | None, size: int, user: str) -> Json:
 class Recording:
     """One client's view of a step that is under way."""
 
-    def __init__(self, history: History, step: Step | None, pid: int | None = None) -> None:
+    def __init__(self, history: History, step: RecordedAction | None, pid: int | None = None) -> None:
         self._history, self._step, self._pid = history, step, pid
         self._line = bytearray()
         self._exit_code = 0

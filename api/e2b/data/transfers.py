@@ -19,7 +19,7 @@ from api.e2b.data.filesystem import Entry
 from api.e2b.data.target import Target, User
 from treesearch.actions import Observation
 from treesearch.errors import InvalidRequest, TreesearchError
-from treesearch.service.sandboxes import Step
+from treesearch.service.sandboxes import RecordedAction
 
 _CHUNK = 1 << 20
 _MAX_METADATA = 3500
@@ -80,7 +80,7 @@ class _Upload:
         entry = await self._target.ask(Entry, "write", **last, attributes=self._attributes)
         whole = bytes(last["data"]) if self._number is None else None
         action = recording.upload(last["path"], whole, entry.size, self._user.user)
-        self._target.history.begin(Step(action, Observation()))
+        self._target.history.begin(RecordedAction(action, Observation()))
         self._number = None
         self.written.append({"name": entry.name, "type": "file", "path": entry.path, "metadata": entry.metadata})
 

@@ -13,7 +13,7 @@ from treesearch.sdk.dockerignore import Ignored
 from treesearch.sdk.uploads import packed, read_text
 from treesearch.service.building import dockerfile, words
 from treesearch.service.building.copying import Files
-from treesearch.service.building.plan import Arg, Cmd, Copy, Entrypoint, Env, Note, Run, User, Volume, Workdir
+from treesearch.service.building.plan import Arg, Cmd, Copy, Entrypoint, Env, MountPoints, Note, Run, User, Workdir
 
 VARIABLES = {"A": "one two", "EMPTY": "", "FILE": "a.tar.gz"}
 
@@ -40,7 +40,7 @@ def steps(text, **build_args):
         ("RUN tee /f << NEVER", Run("tee /f << NEVER")),
         ("RUN --mount=type=cache,dst=/$FILE --mount=type=tmpfs,target=t a", Run("a", folders=["/a.tar.gz", "t"])),
         ("RUN --network=none --mount=type=secret,id=optional a", Run("a", offline=True)),
-        ("VOLUME /a /$FILE", Volume(["/a", "/a.tar.gz"])),
+        ("VOLUME /a /$FILE", MountPoints(["/a", "/a.tar.gz"])),
         ("CMD a b", Cmd(["/bin/sh", "-c", "a b"])),
         ("ENTRYPOINT []", Entrypoint([])),
         ("USER ${NOBODY:-app}", User("app")),

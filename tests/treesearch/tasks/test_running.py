@@ -100,11 +100,11 @@ def test_the_environment_is_what_harbor_would_start(write, client):
 
 @pytest.mark.slow
 def test_an_image_gets_the_loose_files_and_a_stand_in_keeps_its_service(write, client):
-    stand_in = write({"Dockerfile": "FROM base\nWORKDIR /work"}, "stand-in")
+    stand_in = write({"Dockerfile": "FROM base\nWORKDIR /home"}, "stand-in")
     client.build(stand_in, "localhost:1/serving:1", start="touch /up; sleep 9999", ready="test -e /up")
     toml = '[environment]\ndocker_image = "localhost:1/serving:1"\nmemory_mb = 512'
     root = Task(write({"environment/data/a": "1"}, toml=toml)).tree(client).root
-    assert root.expand(["cat /work/data/a; pgrep -cxf 'sleep 9999'"])[0].observation.stdout == "11\n"
+    assert root.expand(["cat /home/data/a; pgrep -cxf 'sleep 9999'"])[0].observation.stdout == "11\n"
     with pytest.raises(BuildFailed, match=r"(?s)RUN false.*tried without"):
         Task(write({"environment/Dockerfile": "FROM base\nRUN false"}, "bad", "environment.memory_mb = 512")).tree(
             client

@@ -202,7 +202,7 @@ def _step(
         case verb if verb in _PASSED_OVER:
             return plan.Note(f"passed over, since {_PASSED_OVER[verb]}")
         case "VOLUME":
-            return plan.Volume([expand(word) for word in argv or instruction.words])
+            return plan.MountPoints([expand(word) for word in argv or instruction.words])
         case "SHELL":
             if not argv:
                 raise InvalidRequest('write SHELL as JSON, such as SHELL ["/bin/bash", "-c"]')

@@ -68,7 +68,7 @@ class Entrypoint:
 
 
 @dataclass(frozen=True)
-class Volume:
+class MountPoints:
     """The whole disk forks with a node, so these are only made, as folders."""
 
     paths: list[str]
@@ -81,7 +81,7 @@ class Note:
     text: str
 
 
-Step = Run | Copy | Env | Arg | User | Workdir | Cmd | Entrypoint | Volume | Note
+Step = Run | Copy | Env | Arg | User | Workdir | Cmd | Entrypoint | MountPoints | Note
 
 
 @dataclass(frozen=True)

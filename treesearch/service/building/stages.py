@@ -18,12 +18,12 @@ from treesearch.service.building.plan import (
     Env,
     Image,
     Later,
+    MountPoints,
     Note,
     Run,
     Stage,
     Step,
     User,
-    Volume,
     Workdir,
 )
 from treesearch.service.building.site import Site
@@ -125,7 +125,7 @@ class Stages:
                 await self._step(state, ("workdir", config.workdir, config.user), lambda guest: enter(guest, config))
             case Note(text):
                 self._site.log(text)
-            case Volume(paths):
+            case MountPoints(paths):
                 self._site.log("passed over but for making its folders, since the whole disk forks with a node")
                 await self._step(state, ("folders", paths), lambda guest: _make_folders(guest, "/", paths, None))
             case Run():

@@ -1,6 +1,6 @@
 """Live VMs as cursors on a tree."""
 
-from treesearch.service.sandboxes.history import History, Step
+from treesearch.service.sandboxes.history import History, RecordedAction
 from treesearch.service.sandboxes.sandboxes import Access, Sandboxes
 
-__all__ = ["Access", "History", "Sandboxes", "Step"]
+__all__ = ["Access", "History", "RecordedAction", "Sandboxes"]

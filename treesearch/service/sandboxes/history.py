@@ -13,7 +13,7 @@ MAX_TEXT = 64 << 20
 """Characters of all the actions."""
 
 
-class Step:
+class RecordedAction:
     """An action and its result, which for a command may still be coming in."""
 
     def __init__(self, action: dict[str, Any], result: Observation | None = None) -> None:
@@ -52,12 +52,12 @@ class _Steps:
     """The latest steps. The last keeps all its output, and those before it share as much between them."""
 
     def __init__(self) -> None:
-        self.kept: deque[Step] = deque()
+        self.kept: deque[RecordedAction] = deque()
         self.dropped = 0
         self.dropped_failure: Observation | None = None
         self._size, self._share = 0, MAX_OUTPUT
 
-    def append(self, step: Step) -> None:
+    def append(self, step: RecordedAction) -> None:
         share = MAX_OUTPUT >> len(self.kept).bit_length()
         for earlier in self.kept if share < self._share else [self.kept[-1]] if self.kept else ():
             earlier.clip(share)
@@ -68,7 +68,7 @@ class _Steps:
             self._size -= oldest.size
             self.note_dropped(1, oldest.result)
 
-    def discard(self, step: Step) -> None:
+    def discard(self, step: RecordedAction) -> None:
         if step in self.kept:
             self.kept.remove(step)
             self._size -= step.size
@@ -84,10 +84,10 @@ class History:
         self._recent = _Steps()
         self._captured = _Steps()
         """Those whose work is in a capture that has no node yet."""
-        self._processes: dict[int, Step | None] = {}
+        self._processes: dict[int, RecordedAction | None] = {}
         """By pid. None for one whose end is recorded."""
 
-    def begin(self, step: Step, pid: int | None = None) -> Step:
+    def begin(self, step: RecordedAction, pid: int | None = None) -> RecordedAction:
         self._recent.append(step)
         if pid is not None:
             self._track(pid, step)
@@ -95,7 +95,7 @@ class History:
 
     async def record(self, action: dict[str, Any], work: Awaitable[Observation]) -> Observation:
         """It is listed from its start, since a pause or a caller who hangs up may keep its result from coming."""
-        step = self.begin(Step(action))
+        step = self.begin(RecordedAction(action))
         try:
             result = await work
         except Exception:  # It was refused, or else the VM has ended and nothing reads this history.
@@ -104,13 +104,13 @@ class History:
         self.end(step, result)
         return result
 
-    def follow(self, pid: int, action: dict[str, Any]) -> Step | None:
+    def follow(self, pid: int, action: dict[str, Any]) -> RecordedAction | None:
         """The step of a process, which may have begun in an earlier VM."""
         if pid not in self._processes:
-            self._track(pid, Step(action))
+            self._track(pid, RecordedAction(action))
         return self._processes[pid]
 
-    def end(self, step: Step, result: Observation, pid: int | None = None) -> None:
+    def end(self, step: RecordedAction, result: Observation, pid: int | None = None) -> None:
         """One that an earlier node has as unfinished comes again, so that its result is not lost."""
         if step.result is None:
             step.end(result)
@@ -124,7 +124,9 @@ class History:
         recent, self._recent = self._recent, _Steps()
         self._captured.note_dropped(recent.dropped, recent.dropped_failure)
         for step in recent.kept:
-            self._captured.append(Step(step.action, step.result or step.so_far(exit_code=-1, unfinished=True)))
+            self._captured.append(
+                RecordedAction(step.action, step.result or step.so_far(exit_code=-1, unfinished=True))
+            )
 
     def forget_sealed(self) -> None:
         self._captured = _Steps()
@@ -152,7 +154,7 @@ class History:
         went_on = any(one.exit_code for one in results[:-1])
         return {"sequence": actions} | ({"keep_going": True} if went_on else {}), whole
 
-    def _track(self, pid: int, step: Step | None) -> None:
+    def _track(self, pid: int, step: RecordedAction | None) -> None:
         self._processes.pop(pid, None)
         self._processes[pid] = step
         if len(self._processes) > MAX_STEPS:

@@ -2,8 +2,8 @@
 
 from treesearch.worker.patches.changes import BadPatch
 from treesearch.worker.patches.draft import plan
-from treesearch.worker.patches.folder import Folder
+from treesearch.worker.patches.folder import GuestFolder
 from treesearch.worker.patches.placing import apply
 from treesearch.worker.patches.reading import parse
 
-__all__ = ["BadPatch", "Folder", "apply", "parse", "plan"]
+__all__ = ["BadPatch", "GuestFolder", "apply", "parse", "plan"]

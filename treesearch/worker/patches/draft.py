@@ -4,12 +4,12 @@ from dataclasses import replace
 from itertools import groupby
 
 from treesearch.worker.patches.changes import CUT_OFF, BadPatch, FilePatch
-from treesearch.worker.patches.folder import File, Folder
+from treesearch.worker.patches.folder import GuestFile, GuestFolder
 from treesearch.worker.patches.placing import apply
 from vmm.tasks import in_thread
 
 
-async def plan(folder: Folder, changes: list[FilePatch]) -> "Draft":
+async def plan(folder: GuestFolder, changes: list[FilePatch]) -> "Draft":
     commits = [list(group) for _, group in groupby(await _rooted(folder, changes), lambda change: change.commit)]
     orders = [commits, commits[::-1]] if len(commits) > 1 and all(change.logged for change in changes) else [commits]
     drafts, failures = [], []
@@ -29,7 +29,7 @@ async def plan(folder: Folder, changes: list[FilePatch]) -> "Draft":
     return first
 
 
-async def _rooted(folder: Folder, changes: list[FilePatch]) -> list[FilePatch]:
+async def _rooted(folder: GuestFolder, changes: list[FilePatch]) -> list[FilePatch]:
     """A diff of two folders is for whichever of them is here, or else for the working folder itself."""
     pairs = {change.roots for change in changes if change.roots}
     if len(pairs) != 1:
@@ -54,9 +54,9 @@ async def _rooted(folder: Folder, changes: list[FilePatch]) -> list[FilePatch]:
 
 
 class Draft:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: GuestFolder) -> None:
         self._folder = folder
-        self.files: dict[str, File | None] = {}
+        self.files: dict[str, GuestFile | None] = {}
         self.report = ""
         self.mismatches = 0
         """How many changes met another file than git made them from."""
@@ -84,13 +84,13 @@ class Draft:
                 replaced.discard(source)
                 originals[source] = None
             if target:
-                self.files[target] = File(data, change.mode or (old.mode if old else None))
+                self.files[target] = GuestFile(data, change.mode or (old.mode if old else None))
                 replaced |= {target} & leaving if target != source else set()
             if change.copies:
                 self._folder.count(change.name, len(data))
             self.report += f"{'deleted' if not target else 'patched' if old else 'created'} {target or source}\n"
 
-    async def _load(self, path: str) -> File | None:
+    async def _load(self, path: str) -> GuestFile | None:
         return self.files[path] if path in self.files else await self._folder.read(path)
 
     async def _names(self, change: FilePatch) -> tuple[str | None, str | None]:
@@ -112,7 +112,7 @@ class Draft:
                 raise BadPatch(f"{target} is already {source} with this patch; name the one to change on both lines")
         return target, target
 
-    async def _patched(self, change: FilePatch, source: str | None, old: File | None) -> bytes:
+    async def _patched(self, change: FilePatch, source: str | None, old: GuestFile | None) -> bytes:
         if source and not old:
             existed = change.dated or (change.blobs and change.blobs[0].strip("0")) or _moves(change)
             if existed or not (change.new and change.hunks) or any(hunk.old for hunk in change.hunks):

@@ -17,17 +17,17 @@ _MAX_LINKS = 40
 
 
 @dataclass(frozen=True)
-class File:
+class GuestFile:
     data: bytes
     mode: int | None
     is_link: bool = field(default=False, compare=False)
 
 
-class Folder:
+class GuestFolder:
     def __init__(self, call: Call, cwd: str | None, user: str | None) -> None:
         self._call, self._cwd, self._user = call, cwd, user
         self._entries: dict[str, Any] = {}
-        self._before: dict[str, File | None] = {}
+        self._before: dict[str, GuestFile | None] = {}
         self._room = MAX_PATCHED
 
     def __str__(self) -> str:
@@ -36,7 +36,7 @@ class Folder:
     async def holds(self, path: str) -> bool:
         return await self._type(path) is not None
 
-    async def read(self, path: str) -> File | None:
+    async def read(self, path: str) -> GuestFile | None:
         """As it was before the patch. A folder is no file."""
         if path not in self._before:
             self._before[path] = None
@@ -44,7 +44,7 @@ class Folder:
                 data = await transfers.read_small(self._call, self._whole(path), self._room, self._user)
                 self.count(path, self._room + 1 if data is None else len(data))
                 mode = None if kind == "symlink" else transfers.field(await self._stat(self._whole(path)), "mode", int)
-                self._before[path] = File(data or b"", mode, kind == "symlink")
+                self._before[path] = GuestFile(data or b"", mode, kind == "symlink")
         return self._before[path]
 
     def count(self, path: str, size: int) -> None:
@@ -52,7 +52,7 @@ class Folder:
         if self._room < 0:
             raise BadPatch(f"{path}: the files of one patch are limited to {MAX_PATCHED >> 20} MiB in all")
 
-    async def save(self, files: dict[str, File | None]) -> None:
+    async def save(self, files: dict[str, GuestFile | None]) -> None:
         """All of them, or none."""
         changed = {path: file for path, file in files.items() if file != await self.read(path)}
         await self._require_distinct(changed)
@@ -84,7 +84,7 @@ class Folder:
         with suppress(Refused):
             await self._remove_emptied({folder for path in deleted for folder in _folders(path)} - needed)
 
-    async def _require_distinct(self, changed: dict[str, File | None]) -> None:
+    async def _require_distinct(self, changed: dict[str, GuestFile | None]) -> None:
         """Or the change under one name would undo that under the other."""
         seen: dict[str, str] = {}
         for path, file in changed.items() if len(changed) > 1 else ():
@@ -148,7 +148,7 @@ class Folder:
                 self._entries[path] = None
         return self._entries[path]
 
-    async def _store(self, path: str, file: File | None, replaced: File | None = None) -> None:
+    async def _store(self, path: str, file: GuestFile | None, replaced: GuestFile | None = None) -> None:
         if not file:
             await self._call("remove", path=self._whole(path), user=self._user)
         else:  # Only its owner may give a file a mode, even the one that it has.

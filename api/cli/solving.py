@@ -173,4 +173,6 @@ def why_unsolved(outcome: Outcome) -> tuple[str, str]:
         return cause_of(outcome.faults[-1]), f"no step could be scored; the last: {outcome.faults[-1]}"
     if flag := _FLAGS.get(outcome.reason):
         return f"{flag}_budget", f"the {flag} budget is spent; raise --{flag} to go on"
+    if outcome.faults:
+        return cause_of(outcome.faults[-1]), f"a path ended in a fault: {outcome.faults[-1]}"
     return "paths_ended", "every path has ended; try more --width"

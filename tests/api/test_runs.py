@@ -10,9 +10,11 @@ import threading
 import pytest
 
 from api.cli.runs import sign_test
+from api.cli.solving import why_unsolved
 from tests.scripted import block, completion, scripted_model
 from tests.servers import COMMAND, cli
-from treesearch import InvalidRequest
+from treesearch import GuestDied, InvalidRequest
+from treesearch.algorithms import Outcome
 
 GRADER = "[ -e /{0} ] && echo 1 > /logs/verifier/reward.txt || echo 0 > /logs/verifier/reward.txt\n"
 
@@ -148,6 +150,11 @@ def test_each_failure_has_its_own_cause_whatever_its_text(client, model, tmp_pat
     assert cli("regrade", "causes/wreck", client=client).returncode == 0
     again = cli("search", tmp_path, *flags, client=client).stdout
     assert "long: nodes_budget" in again and "wreck: task_changed" in again
+
+
+def test_a_path_that_a_fault_ended_is_not_put_down_to_the_model(tree):
+    assert why_unsolved(Outcome("finished", tree.root, [], []))[0] == "paths_ended"
+    assert why_unsolved(Outcome("finished", tree.root, [], [GuestDied("it panicked")]))[0] == "faults"
 
 
 def test_the_sign_test():

@@ -15,6 +15,7 @@ from typing import Literal
 from envd.client import Client
 from envd.protocol import Disconnected
 from vmm import x86
+from vmm.binaries import NoFirecracker, find_firecracker
 from vmm.firecracker import Firecracker
 from vmm.guest import tools
 from vmm.machine import BootFiles, MachineError, Monitor, Rig, Shape
@@ -74,18 +75,16 @@ async def _working_firecracker(files: BootFiles, cache: Path, given: Path | None
         raise _Unusable(cause, "Enable virtualisation and join the kvm group, or use --monitor qemu")
     if cause := _device_obstacle(FUSE):
         raise _Unusable(cause, "Install fuse3 (in a container, pass the device in), or use --monitor qemu")
-    if given and not shutil.which(given.absolute()):
-        raise _Unusable(f"{given} is not an executable file", "Correct TREESEARCH_FIRECRACKER, or unset it")
 
-    binary = given or Path(shutil.which("firecracker") or PINNED.binary(cache))
-    if not binary.exists():
-        if cause := await _kvm_obstacle(files, cache):
-            raise _Unusable(cause, "Use a host whose KVM runs this kernel, or --monitor qemu")
-        if cause := await _verdict(cache, PINNED.url, lambda: _download(cache), retry=insist):
-            raise _Unusable(cause, "Download it yourself and name the binary in TREESEARCH_FIRECRACKER")
+    async def download() -> str | None:
+        unproven = await _kvm_obstacle(files, cache)
+        return unproven or await _verdict(cache, PINNED.url, lambda: _download(cache), retry=insist)
 
-    monitor = Firecracker(binary)
-    if cause := await _boot_verdict(monitor, binary, files, cache, insist):
+    try:
+        monitor = await find_firecracker(cache, given, download)
+    except NoFirecracker as missing:
+        raise _Unusable(missing.cause, missing.fix) from missing
+    if cause := await _boot_verdict(monitor, monitor.binary, files, cache, insist):
         raise _Unusable(cause, "Check that KVM runs this kernel and `unshare -rn` works, or use --monitor qemu")
     return monitor
 

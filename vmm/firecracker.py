@@ -15,7 +15,7 @@ from typing import Literal
 import numpy as np
 
 from envd.protocol import VSOCK_PORT
-from vmm import linux, x86
+from vmm import linux, versions, x86
 from vmm.confinement import jail
 from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Signature
 from vmm.network.namespace import TAP
@@ -23,11 +23,6 @@ from vmm.pagemap import GuestMemory, Region, private_mappings
 from vmm.process import tethered, version_of
 from vmm.supervised import ProcessMachine
 from vmm.tasks import finish
-
-OLDEST_RELEASE = (1, 12)
-FIRST_WITH_SAFE_BALLOON = (1, 16, 2)
-"""Before it, a restored guest can use its balloon to read and write the monitor's memory: CVE-2026-122192."""
-_HANGING = (1, 16, 0), (1, 16, 1)
 
 # Snapshots record names, so these are the same for all machines, each in its own folder and network namespace.
 _API, _VSOCK, _STATE, _DIFF = "api", "vsock", "state", "diff"
@@ -44,16 +39,17 @@ class Firecracker:
         self._jailer = jail.jailer_for(self.binary)
 
     @cached_property
+    def version(self) -> str:
+        """Blocks, the first time."""
+        return version_of(self.binary)
+
+    @cached_property
     def signature(self) -> Signature:
-        return Signature("firecracker", version_of(self.binary), "kvm", x86.ARCHITECTURE, x86.host_cpu(), x86.tsc_khz())
+        return Signature("firecracker", self.version, "kvm", x86.ARCHITECTURE, x86.host_cpu(), x86.tsc_khz())
 
     @cached_property
     def gives_balloon(self) -> bool:
-        return self._release >= FIRST_WITH_SAFE_BALLOON
-
-    @property
-    def _release(self) -> tuple[int, ...]:
-        return tuple(map(int, self.signature.version.split(".")))
+        return versions.numbers(self.version) >= versions.FIRST_WITH_SAFE_BALLOON
 
     def missing_protections(self) -> dict[str, str]:
         return {} if self._jailer else dict.fromkeys(("user", "files"), jail.FIX)
@@ -67,12 +63,9 @@ class Firecracker:
         return machine
 
     async def prepare(self, rig: Rig) -> "FirecrackerMachine":
-        version = await asyncio.to_thread(lambda: self.signature.version)
-        if (release := self._release) in _HANGING:
-            raise MachineError(f"Firecracker {version} never reaches a guest again after a pause: use 1.16.2 or later")
-        if release < OLDEST_RELEASE:
-            raise MachineError(f"Firecracker {version} is too old: use {'.'.join(map(str, OLDEST_RELEASE))} or later")
-        machine = FirecrackerMachine(rig, release)
+        if defect := versions.defect(await asyncio.to_thread(lambda: self.version)):
+            raise MachineError(defect)
+        machine = FirecrackerMachine(rig, versions.numbers(self.version))
         await machine.start(self.binary, self._jailer)
         return machine
 

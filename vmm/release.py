@@ -36,7 +36,9 @@ class Release:
         return cache / f"firecracker-{self.tag}" / "firecracker"
 
 
-PINNED = Release("1.12.1", "x86_64", "0a75e67ef6e4c540a2cf248b06822b0be9820cbba9fe19f9e0321200fe76ff6b")
+PINNED = Release("1.17.0", "x86_64", "06094a1108ae9e82aa4c23a775aa92758f53f1175d422270d9d6162cb9ade558")
+EARLIER = (Release("1.12.1", "x86_64", "0a75e67ef6e4c540a2cf248b06822b0be9820cbba9fe19f9e0321200fe76ff6b"),)
+"""Every series that was ever pinned stays here, because stored nodes need it."""
 
 
 def fetch_firecracker(cache: Path, progress: Callable[[str], None], release: Release = PINNED) -> Path:

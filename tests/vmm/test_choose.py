@@ -77,13 +77,18 @@ async def test_a_failed_trial_is_remembered_for_that_kernel(files, tmp_path, dev
 
 
 async def test_a_bad_firecracker_binary_is_named(files, tmp_path, devices_open, trials):
-    with pytest.raises(MachineError, match=r"missing is not an executable file\. Correct TREESEARCH_FIRECRACKER"):
+    with pytest.raises(MachineError, match=r"missing is not an executable file.*\. Correct TREESEARCH_FIRECRACKER"):
         await choose("firecracker", files, tmp_path, tmp_path / "missing")
     impostor = tmp_path / "old"
     impostor.write_text("#!/bin/sh\necho Firecracker v1.4.0\n")
     impostor.chmod(0o755)
     for _ in range(2):
         with pytest.raises(MachineError, match=r"1\.4\.0 is too old"):
+            await choose("firecracker", files, tmp_path, impostor)
+    assert not trials
+    impostor.write_text("#!/bin/sh\necho Firecracker v1.12.1\n")
+    for _ in range(2):
+        with pytest.raises(MachineError, match="a trial boot ended"):
             await choose("firecracker", files, tmp_path, impostor)
     assert len(trials) == 2  # asked for by name, it gets another chance
 

@@ -1,0 +1,76 @@
+"""The Firecracker binaries of this host: the user's own, the one on PATH, and those that were downloaded."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+
+from vmm import release, versions
+from vmm.firecracker import Firecracker
+from vmm.machine import MachineError
+
+log = logging.getLogger(__name__)
+
+
+class NoFirecracker(MachineError):
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(f"{cause}. {fix}.")
+        self.cause, self.fix = cause, fix
+
+
+async def find_firecracker(
+    cache: Path, given: Path | None, download: Callable[[], Awaitable[str | None]]
+) -> Firecracker:
+    """The one that boots new guests. `download` fetches the pinned release into `cache`, or says why it cannot."""
+    if found := await asyncio.to_thread(_preferred, cache, given):
+        return found
+    cause = await download()
+    if not (found := next(iter(await asyncio.to_thread(_downloaded, cache)), None)):
+        fix = "Download it yourself and name the binary in TREESEARCH_FIRECRACKER"
+        raise NoFirecracker(cause or f"the downloaded {release.PINNED.binary(cache)} does not run", fix)
+    if cause:  # A host that ran before an upgrade must still run, though it is offline now.
+        log.warning("Firecracker %s is no longer supported, but stays in use: %s", found.version, cause)
+    return found
+
+
+def _preferred(cache: Path, given: Path | None) -> Firecracker | None:
+    if given:
+        fix = "Correct TREESEARCH_FIRECRACKER, or unset it"
+        if not (paths := _named(given)):
+            raise NoFirecracker(f"{given} is not an executable file, nor a folder with a Firecracker in it", fix)
+        if not (found := _newest_first(paths)):
+            raise NoFirecracker(f"{paths[0]} --version prints no version", fix)
+        if sound := [each for each in found if not versions.defect(each.version)]:
+            return sound[0]
+        raise NoFirecracker(str(versions.defect(found[0].version)), fix)
+    for each in _on_path():
+        if not (defect := versions.defect(each.version)):
+            return each
+        log.warning("%s boots no guests. %s", each.binary, defect)
+    return next(iter(_newest_first([release.PINNED.binary(cache)])), None)
+
+
+def _named(given: Path) -> list[Path]:
+    """A folder may hold binaries, or the folders that the official archives unpack to."""
+    paths = [*given.glob("firecracker*"), *given.glob("*/firecracker*")] if given.is_dir() else [given]
+    return sorted(path for path in paths if shutil.which(path.absolute()) and path.suffix != ".debug")
+
+
+def _on_path() -> list[Firecracker]:
+    return _newest_first([Path(found)] if (found := shutil.which("firecracker")) else [])
+
+
+def _downloaded(cache: Path) -> list[Firecracker]:
+    return _newest_first(each.binary(cache) for each in (release.PINNED, *release.EARLIER))
+
+
+def _newest_first(paths: Iterable[Path]) -> list[Firecracker]:
+    """Those that run."""
+    found = {}
+    for monitor in map(Firecracker, filter(Path.exists, paths)):
+        try:
+            found[monitor] = versions.numbers(monitor.version)
+        except MachineError as error:
+            log.warning("%s", error)
+    return sorted(found, key=found.__getitem__, reverse=True)

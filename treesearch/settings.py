@@ -24,7 +24,8 @@ class Settings(BaseSettings):
 
     monitor: Literal["auto", "firecracker", "qemu"] = Field("auto", description="auto takes the best that boots.")
     kernel: Path | None = Field(None, description="A guest kernel of your own.")
-    firecracker: Path | None = Field(None, description="A Firecracker binary of your own.")
+    firecracker: Path | None = Field(None, description="A Firecracker binary of your own, or a folder of several.")
+    refuse_unsafe_balloon: bool = Field(False, description="Restore no guest that is open to CVE-2026-122192.")
 
     max_forks: int = Field(16, ge=1, description="The most forks of one node in one call.")
     max_vms: int = Field(128, ge=1, description="The most guests at once. Further work waits its turn.")

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import shutil
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from vmm import release, versions
 from vmm.firecracker import Firecracker
-from vmm.machine import MachineError
+from vmm.machine import MachineError, Monitor
+from vmm.restorers import Restorers
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,30 @@ async def find_firecracker(
     if cause:  # A host that ran before an upgrade must still run, though it is offline now.
         log.warning("Firecracker %s is no longer supported, but stays in use: %s", found.version, cause)
     return found
+
+
+def restorers_beside(monitor: Monitor, cache: Path, given: Path | None, refuse_unsafe_balloon: bool) -> Restorers:
+    """`monitor`, and if it is Firecracker, every other release that is here or is pinned. Blocks."""
+    if not isinstance(monitor, Firecracker):
+        return Restorers([monitor])
+    found = [*_newest_first(_named(given) if given else []), *_on_path(), *_downloaded(cache)]
+    others = [
+        Firecracker(each.binary, for_stored_nodes=True)
+        for each in found
+        if versions.numbers(each.version) >= versions.OLDEST
+    ]
+    downloads = {each.version: partial(_fetch, cache, each) for each in (release.PINNED, *release.EARLIER)}
+    return Restorers([monitor, *others], downloads, refuse_unsafe_balloon)
+
+
+def _fetch(cache: Path, pinned: release.Release) -> Firecracker:
+    try:
+        monitor = Firecracker(release.fetch_firecracker(cache, log.info, pinned))
+    except (MachineError, OSError) as error:
+        fix = f"Fetch it yourself, and put its programs in {pinned.binary(cache).parent} as `firecracker` and `jailer`"
+        raise MachineError(f"{error}. {fix}") from error
+    log.info("Firecracker %s restores the nodes of its series", monitor.signature.version)
+    return monitor
 
 
 def _preferred(cache: Path, given: Path | None) -> Firecracker | None:

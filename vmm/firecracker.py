@@ -17,7 +17,7 @@ import numpy as np
 from envd.protocol import VSOCK_PORT
 from vmm import linux, versions, x86
 from vmm.confinement import jail
-from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Signature
+from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Shape, Signature
 from vmm.network.namespace import TAP
 from vmm.pagemap import GuestMemory, Region, private_mappings
 from vmm.process import tethered, version_of
@@ -34,8 +34,9 @@ _BALLOON_STALL, _BALLOON_SECONDS = 50, 25.0
 class Firecracker:
     disk_transport: Literal["fuse"] = "fuse"
 
-    def __init__(self, binary: Path) -> None:
-        self.binary = binary.absolute()
+    def __init__(self, binary: Path, for_stored_nodes: bool = False) -> None:
+        """A release that is refused may still be the only one that reads what it once captured."""
+        self.binary, self._for_stored_nodes = binary.absolute(), for_stored_nodes
         self._jailer = jail.jailer_for(self.binary)
 
     @cached_property
@@ -45,7 +46,7 @@ class Firecracker:
 
     @cached_property
     def signature(self) -> Signature:
-        return Signature("firecracker", self.version, "kvm", x86.ARCHITECTURE, x86.host_cpu(), x86.tsc_khz())
+        return Signature.of_host("firecracker", self.version, "kvm")
 
     @cached_property
     def gives_balloon(self) -> bool:
@@ -58,16 +59,25 @@ class Firecracker:
         return self.signature.objection(made_by)
 
     async def boot(self, rig: Rig, files: BootFiles) -> Machine:
+        await asyncio.to_thread(self._require_bootable, rig.shape, files.kernel)
         machine = await self.prepare(rig)
         await machine.boot(files, self.gives_balloon)
         return machine
 
     async def prepare(self, rig: Rig) -> "FirecrackerMachine":
-        if defect := versions.defect(await asyncio.to_thread(lambda: self.version)):
+        if (defect := versions.defect(await asyncio.to_thread(lambda: self.version))) and not self._for_stored_nodes:
             raise MachineError(defect)
         machine = FirecrackerMachine(rig, versions.numbers(self.version))
         await machine.start(self.binary, self._jailer)
         return machine
+
+    def _require_bootable(self, shape: Shape, kernel: Path) -> None:
+        release = versions.numbers(self.version)
+        if release >= versions.FIRST_WITH_THREE_REGIONS and shape.memory_mib > versions.MOST_MEMORY_MIB:
+            raise MachineError(f"on Firecracker {self.version}, memory_mib is at most {versions.MOST_MEMORY_MIB}")
+        if release < versions.FIRST_FOR_NEW_KERNELS and versions.of_kernel(kernel) >= versions.NEW_KERNEL:
+            corrupts = f"Firecracker {self.version} corrupts what a guest kernel of 6.17 or later sends over vsock"
+            raise MachineError(f"{corrupts}: use Firecracker 1.14 or later, or an older kernel")
 
 
 class FirecrackerMachine(ProcessMachine):
@@ -162,6 +172,8 @@ class FirecrackerMachine(ProcessMachine):
             return state
 
     async def pause(self) -> None:
+        if self._release in versions.HANGING:  # They run only the nodes that they once captured.
+            await self.capture()
         async with self._asking("pause the guest"):
             await self._request("PATCH /vm", state="Paused")
 

@@ -35,6 +35,7 @@ class Host:
     """What every instance on one host shares."""
 
     monitor: Monitor
+    """The one that boots new guests."""
     volumes: Volumes
     disks: DiskServer
     folder: Path
@@ -58,8 +59,8 @@ class Instance:
     manifest: Manifest
     """The snapshot that it last was, and that its next capture is a delta over."""
 
-    def __init__(self, host: Host, image: Image) -> None:
-        self.image = image
+    def __init__(self, host: Host, image: Image, monitor: Monitor | None = None) -> None:
+        self.image, self.monitor = image, monitor or host.monitor
         self._host = host
         self._private = PrivatePages()
         self._slot: Slot | None = None
@@ -76,10 +77,10 @@ class Instance:
 
     async def prepare(self) -> None:
         """Start a monitor that waits for `restore`."""
-        self._adopt(await self._host.monitor.prepare(await self._rig()))
+        self._adopt(await self.monitor.prepare(await self._rig()))
 
     async def boot(self, files: BootFiles, disk: Volume, network: Policy | None = None) -> None:
-        rig, monitor = await self._rig(), self._host.monitor
+        rig, monitor = await self._rig(), self.monitor
         await self.set_network(network)
         await in_thread(self.disk.attach, disk)
         memory = Volume(rig.shape.memory_mib << 20)
@@ -156,10 +157,10 @@ class Instance:
         def make() -> None:
             folder.mkdir()
             self._resources.push_async_callback(in_thread, lambda: shutil.rmtree(folder))
-            self.disk = self._host.disks.open(shape.disk_mib << 20, folder / "upper", self._host.monitor.disk_transport)
+            self.disk = self._host.disks.open(shape.disk_mib << 20, folder / "upper", self.monitor.disk_transport)
             self._resources.push_async_callback(in_thread, self.disk.close)
             self._resources.push_async_callback(in_thread, cgroup.remove)
-            cgroup.make(shape, emulated=self._host.monitor.signature.accelerator != "kvm")
+            cgroup.make(shape, emulated=self.monitor.signature.accelerator != "kvm")
 
         await in_thread(make)
         if self._host.gateway:
@@ -184,6 +185,7 @@ class Instance:
         lease.sync()
         if disk_bytes:
             self.disk.attach(disk)
-        self.manifest = parent.model_copy(update=changed | {"signature": self._host.monitor.signature})
+        signature = self.monitor.signature.after(parent.signature)
+        self.manifest = parent.model_copy(update=changed | {"signature": signature})
         self._private = private
         return Snapshot(self.manifest, memory_bytes, disk_bytes)

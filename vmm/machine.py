@@ -9,6 +9,8 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from vmm.signature import Signature as Signature
+
 PAGE = 4096
 GUEST_MAC = "06:00:00:00:00:02"
 
@@ -31,35 +33,6 @@ class Shape:
     vcpus: int = 1
     memory_mib: int = 512
     disk_mib: int = 8192
-
-
-@dataclass(frozen=True)
-class Signature:
-    """What a snapshot needs of the host that restores it."""
-
-    monitor: str
-    version: str
-    accelerator: str
-    architecture: str
-    cpu: str
-    tsc_khz: int
-
-    def objection(self, made_by: "Signature") -> str | None:
-        """Why a host with this signature cannot restore what `made_by` captured, or None if it can."""
-        for what, theirs, ours in (
-            ("monitor", made_by.monitor, self.monitor),
-            # Neither monitor keeps its device state stable from one minor release to the next.
-            (f"{self.monitor} release", made_by.version.rpartition(".")[0], self.version.rpartition(".")[0]),
-            ("accelerator", made_by.accelerator, self.accelerator),
-            ("architecture", made_by.architecture, self.architecture),
-            ("CPU", made_by.cpu, self.cpu),
-        ):
-            if theirs != ours:
-                return f"the snapshot was made with {what} {theirs}, and this host has {ours}"
-        # One host measures its rate a little differently at each boot.
-        if abs(made_by.tsc_khz - self.tsc_khz) > self.tsc_khz / 200:
-            return f"the snapshot's clock counts at {made_by.tsc_khz} kHz, and this host's at {self.tsc_khz} kHz"
-        return None
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """The description of one snapshot."""
 
+from dataclasses import asdict
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
 
 from storage.maps import Volume
+from vmm import versions
 from vmm.machine import Shape, Signature
 
 
@@ -30,6 +32,15 @@ class Manifest(BaseModel):
     @property
     def has_balloon(self) -> bool:
         return self.signature.monitor == "firecracker" if self.balloon is None else self.balloon
+
+    @property
+    def has_unsafe_balloon(self) -> bool:
+        """No series has both an affected release and a cured one, so this holds wherever it is restored."""
+        return self.has_balloon and versions.numbers(self.signature.version) < versions.FIRST_WITH_SAFE_BALLOON
+
+    @field_serializer("signature")
+    def _what_is_known(self, signature: Signature) -> dict[str, object]:
+        return {name: value for name, value in asdict(signature).items() if value is not None}
 
 
 def newer_format(error: ValidationError) -> int | None:

@@ -1,7 +1,6 @@
 """Every guest on one host: a cap on how many there are, and the stopped ones that are kept to be used again."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -9,13 +8,12 @@ from typing import Literal
 
 from storage.maps import Volume
 from vmm.instance import Host, Instance
-from vmm.machine import BootFiles, MachineError, Shape
+from vmm.machine import BootFiles, MachineError, Monitor, Shape
 from vmm.manifest import Manifest
 from vmm.network import Policy
+from vmm.restorers import Restorers
 from vmm.spares import Spares
 from vmm.tasks import Chores
-
-log = logging.getLogger(__name__)
 
 Start = Literal["hot", "warmed", "cold"]
 
@@ -24,14 +22,6 @@ _MONITOR_BYTES = 48 << 20
 MOST_PRIVATE_BYTES = 32 << 20
 """Every capture reads all of a guest's private pages, so past this a restore is the better start."""
 _LONG_STEP, _AFTER_REPLY = 0.5, 0.005
-_UNSAFE_BALLOON = (
-    "A guest that descends from boot %s has a balloon, through which it could take over Firecracker %s"
-    " (CVE-2026-122192). Build or pull its template again, and start new trees from that"
-)
-
-
-class Incompatible(MachineError):
-    """This host cannot restore that snapshot."""
 
 
 class PoolFull(MachineError):
@@ -53,31 +43,26 @@ class _Seat:
 
 
 class Pool:
-    def __init__(self, host: Host, limits: Limits) -> None:
-        self.host = host
+    def __init__(self, host: Host, limits: Limits, restorers: Restorers) -> None:
+        self.host, self.restorers = host, restorers
         self.running: dict[Instance, _Seat] = {}
         self.parked: dict[Instance, Start] = {}
         """Stopped guests, oldest first. One that has not run since its capture is its node."""
         self._limits = limits
         self._chores = Chores()
-        self._spares = Spares(host, limits.images, limits.spares_per_image, self._chores)
+        self._spares = Spares(host, restorers, limits.images, limits.spares_per_image, self._chores)
         self._free_seats = asyncio.Semaphore(limits.guests)
         self._taken_seats = 0
         self._restocking: dict[Instance, asyncio.TimerHandle] = {}
-        self._unsafe_boots: set[str] = set()
 
     async def fork(
         self, manifest: Manifest, network: Policy | None = None, beside: Instance | None = None, reuse: bool = True
     ) -> tuple[Instance, Start]:
         """A running guest in the manifest's state. If it is to replace another, it shares that one's seat."""
-        if objection := self.host.monitor.objection(manifest.signature):
-            raise Incompatible(objection)
-        if manifest.has_balloon and not self.host.monitor.gives_balloon and manifest.boot not in self._unsafe_boots:
-            self._unsafe_boots.add(manifest.boot)
-            log.warning(_UNSAFE_BALLOON, manifest.boot[:8], self.host.monitor.signature.version)
+        monitor = await self.restorers.choose(manifest)
         async with self._seat(self.running[beside] if beside else None) as seat:
             parked = await self._unpark(manifest, network) if reuse else None
-            instance, start = parked or (await self._restore(manifest, network), "cold")
+            instance, start = parked or (await self._restore(manifest, monitor, network), "cold")
             self.running[instance] = seat
         return instance, start
 
@@ -150,12 +135,12 @@ class Pool:
                 return instance, start
         return None
 
-    async def _restore(self, manifest: Manifest, network: Policy | None) -> Instance:
+    async def _restore(self, manifest: Manifest, monitor: Monitor, network: Policy | None) -> Instance:
         while self.parked and self._taken_seats + len(self.parked) > self._limits.guests:
             self._evict(next(iter(self.parked)))
         image = self._spares.acquire(manifest)
         try:
-            instance = await self._spares.take(image)
+            instance = await self._spares.take(image, monitor)
         except BaseException:
             self._spares.release(image)
             raise

@@ -30,8 +30,7 @@ class Qemu:
 
     @cached_property
     def signature(self) -> Signature:
-        cpu = x86.host_cpu() if self.accelerator == "kvm" else x86.EMULATED_CPU
-        return Signature("qemu", version_of(x86.QEMU), self.accelerator, x86.ARCHITECTURE, cpu, x86.tsc_khz())
+        return Signature.of_host("qemu", version_of(x86.QEMU), self.accelerator)
 
     @cached_property
     def cell(self) -> Cell:

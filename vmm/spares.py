@@ -7,8 +7,9 @@ from contextlib import suppress
 from storage.errors import StorageError
 from vmm.images import Image
 from vmm.instance import Host, Instance
-from vmm.machine import MachineError, Shape
+from vmm.machine import MachineError, Monitor, Shape
 from vmm.manifest import Manifest
+from vmm.restorers import Restorers
 from vmm.tasks import Chores
 
 _FAR = 64 << 20
@@ -16,10 +17,11 @@ _FAR = 64 << 20
 
 
 class Spares:
-    def __init__(self, host: Host, max_images: int, per_image: int, chores: Chores) -> None:
+    def __init__(self, host: Host, restorers: Restorers, max_images: int, per_image: int, chores: Chores) -> None:
         self.images: list[Image] = []
         """Least recently used first. Images in use may outnumber `max_images`; idle ones are dropped to meet it."""
         self._host, self._max_images, self._per_image, self._chores = host, max_images, per_image, chores
+        self._restorers = restorers
         self._waiting: dict[Image, list[asyncio.Task[Instance]]] = defaultdict(list)
 
     @property
@@ -58,8 +60,8 @@ class Spares:
         self.images.append(image := Image(self._host.folder, shape, self._host.volumes))
         return image
 
-    async def take(self, image: Image) -> Instance:
-        """A monitor on `image` that waits for a snapshot."""
+    async def take(self, image: Image, monitor: Monitor) -> Instance:
+        """A process of `monitor` on `image` that waits for a snapshot."""
         while self._waiting[image]:
             starting = self._waiting[image].pop(0)
             # Its failure may be long past. Whatever is still wrong, the start below will say so afresh.
@@ -69,24 +71,27 @@ class Spares:
                 except asyncio.CancelledError:
                     self._waiting[image].append(starting)
                     raise
-                if instance.alive:
+                # The image may have moved here from a node of another release.
+                if instance.alive and instance.monitor is monitor:
                     return instance
                 self._chores.start(instance.close())
-        return await self._start(image)
+        return await self._start(image, monitor)
 
     def has_spare(self, image: Image) -> bool:
         return bool(self._waiting.get(image))
 
     def refill(self, image: Image) -> None:
-        while len(self._waiting[image]) < self._per_image:
-            self._waiting[image].append(self._chores.start(self._start(image)))
+        """With the release that restores what the image holds."""
+        monitor = self._restorers.installed(image.manifest) if image.manifest else self._host.monitor
+        while monitor and len(self._waiting[image]) < self._per_image:
+            self._waiting[image].append(self._chores.start(self._start(image, monitor)))
 
     async def close(self) -> None:
         images, self.images = self.images, []
         await asyncio.gather(*map(self._remove, images))
 
-    async def _start(self, image: Image) -> Instance:
-        instance = Instance(self._host, image)
+    async def _start(self, image: Image, monitor: Monitor) -> Instance:
+        instance = Instance(self._host, image, monitor)
         try:
             await instance.prepare()
         except BaseException:

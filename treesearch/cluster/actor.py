@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -60,6 +61,12 @@ class Welcome:
     """The device states that it keeps a VM for."""
     unsent: set[str]
     """The blobs that it may have the only copy of."""
+    other_releases: Sequence[Signature] = ()
+    """Those that it restores with, or would download to, but does not boot."""
+
+    @property
+    def signatures(self) -> list[Signature]:
+        return [self.signature, *self.other_releases]
 
 
 class Actor(Worker):
@@ -98,9 +105,9 @@ class Actor(Worker):
                 widen_loop()
                 await in_thread(layout.identify, self._remote.repository, self._terms.repository)
                 self._base_version = await self.start()
-        signature, hot = self.pool.host.monitor.signature, [each.manifest.state for each in self.pool.parked]
+        (signature, *others), hot = self.pool.restorers.signatures, [each.manifest.state for each in self.pool.parked]
         unsent = await in_thread(self._store.undemoted)
-        return Welcome(signature, self._base_version, self.max_vms, self._draining, hot, unsent)
+        return Welcome(signature, self._base_version, self.max_vms, self._draining, hot, unsent, others)
 
     async def mark_draining(self, draining: bool) -> None:
         """Kept here for the next front door."""

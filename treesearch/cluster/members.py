@@ -31,7 +31,7 @@ class Member:
     id: str
     name: str
     host: Host | None = None
-    signature: Signature | None = None
+    signatures: list[Signature] | None = None
     """As last known."""
     draining: bool = False
     problem: str | None = None
@@ -64,10 +64,10 @@ class Members:
     def are_starting(self) -> bool:
         return any(each.state == "starting" for each in self.all.values())
 
-    def restarting(self) -> list[Signature]:
+    def restarting(self) -> list[list[Signature]]:
         """Of the hosts whose Worker is down while their node lives."""
         down = (each for each in self.all.values() if each.state == "down" and not each.left)
-        return [each.signature for each in down if each.signature]
+        return [each.signatures for each in down if each.signatures]
 
     async def change(self) -> None:
         await self._changed.wait()
@@ -138,7 +138,7 @@ class Members:
             welcome = await outcome(actor.welcome.remote())
             if member.draining:
                 await outcome(actor.mark_draining.remote(True))
-            member.signature = welcome.signature
+            member.signatures = welcome.signatures
             host = member.host = Host(member.id, member.name, cpus, actor, welcome, unsent=welcome.unsent)
             member.draining, member.problem, member.down = member.draining or welcome.draining, None, False
             log.info("Host %s has joined, with %s", member.name, welcome.signature.monitor)

@@ -9,6 +9,7 @@ from treesearch.cluster.host import Host
 from treesearch.cluster.members import RESOURCE, Members
 from treesearch.errors import Busy, HostLost, Incompatible, NoSpace, TreesearchError
 from vmm.manifest import Manifest
+from vmm.signature import objection
 
 T = TypeVar("T")
 
@@ -55,6 +56,10 @@ class Routing:
                     raise
             except NoSpace as error:
                 refusals[host] = error
+            except Incompatible as error:
+                if not manifest or manifest.signature.series == host.welcome.signature.series:
+                    raise
+                refusals[host] = error  # It may have failed to download a release that another host has.
             except Busy as error:
                 if host.full:  # It has had its wait in that host's queue, and no other had room.
                     raise
@@ -81,7 +86,7 @@ class Routing:
                 raise Busy(f"no host was ready for {self._wait_seconds:g} s; {cure}") from None
 
     def _one_may_come(self, manifest: Manifest) -> bool:
-        objections = [each.objection(manifest.signature) for each in self._members.restarting()]
+        objections = [objection(each, manifest.signature) for each in self._members.restarting()]
         return self._members.are_starting() or None in objections
 
     async def _introduce(self, host: Host, state: str) -> None:
@@ -93,7 +98,7 @@ class Routing:
 
 
 def _objection(host: Host, manifest: Manifest | None) -> str | None:
-    return host.welcome.signature.objection(manifest.signature) if manifest else None
+    return objection(host.welcome.signatures, manifest.signature) if manifest else None
 
 
 def _hot_on(hosts: list[Host], state: str) -> list[str]:

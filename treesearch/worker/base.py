@@ -48,7 +48,9 @@ def version(files: BootFiles, disk: Path | Shape, signature: Signature, warm_up:
     name, shape = (None, disk) if isinstance(disk, Shape) else (disk.name, Shape())
     arguments = x86.kernel_arguments(signature.monitor, signature.accelerator)
     parts = files.kernel.name, files.initramfs.name, arguments, name, signature, shape, warm_up + _WARM_UP
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+    # The first release had nothing here, so its guests on KVM, which may have an unsafe balloon, are all replaced.
+    on_kvm = (signature.features, signature.kernel) if signature.accelerator == "kvm" else ()
+    return hashlib.sha256(repr(parts + on_kvm).encode()).hexdigest()[:16]
 
 
 async def snapshot(

@@ -10,7 +10,7 @@ from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
 from storage.errors import BrokenBlob, Misconfigured, NewerFormat, StorageError, Unavailable
 from treesearch import errors
-from vmm import pool
+from vmm import pool, restorers
 from vmm.guest import BuildError
 from vmm.machine import MachineError, MachineGone
 from vmm.network import NetworkOff
@@ -46,7 +46,7 @@ def translating() -> Iterator[None]:
         raise _REFUSALS.get(error.code, errors.InvalidRequest)(str(error)) from error
     except (Disconnected, MachineGone) as error:
         raise errors.GuestDied(f"the guest died: {error}") from error
-    except pool.Incompatible as error:
+    except restorers.Incompatible as error:
         raise errors.Incompatible(f"this host cannot restore the snapshot: {error}") from error
     except NewerFormat as error:
         raise errors.Incompatible(str(error)) from error

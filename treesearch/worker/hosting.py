@@ -17,7 +17,9 @@ from storage.volumes import Volumes
 from treesearch.errors import Conflict
 from treesearch.network import Network
 from treesearch.settings import Settings
+from vmm.binaries import restorers_beside
 from vmm.confinement.cgroups import open_cgroup
+from vmm.guest import cache_dir
 from vmm.instance import Host
 from vmm.machine import Monitor
 from vmm.network import Policy
@@ -74,7 +76,10 @@ async def open_pool(settings: Settings, monitor: Monitor, volumes: Volumes) -> A
             from vmm.network.gateway import open_gateway
 
             gateway = await stack.enter_async_context(open_gateway(settings.dns))
-        pool = Pool(Host(monitor, volumes, disks, folder, gateway, cgroup), limits)
+        restorers = await in_thread(
+            restorers_beside, monitor, cache_dir(), settings.firecracker, settings.refuse_unsafe_balloon
+        )
+        pool = Pool(Host(monitor, volumes, disks, folder, gateway, cgroup), limits, restorers)
         stack.push_async_callback(pool.close)
         yield pool
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from storage.disk import nbd
-from storage.disk.client import unmount
+from storage.disk.mounts import unmount
 from storage.disk.overlay import Overlay
 from storage.errors import StorageError
 from storage.maps import Volume

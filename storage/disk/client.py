@@ -12,6 +12,7 @@ from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any, Literal
 
+from storage.disk.mounts import unmount
 from storage.errors import StorageError
 from storage.maps import Volume
 from storage.sectors import Delta, batches, read_rows
@@ -107,9 +108,3 @@ class DiskServer:
     def close(self) -> None:
         self._process.stop()
         unmount(self._mountpoint)
-
-
-def unmount(mountpoint: Path) -> None:
-    """libfuse's helper is meant to do this when the disk server ends. It does so late, and often not at all."""
-    if f" {mountpoint} ".encode() in Path("/proc/self/mounts").read_bytes().replace(b"\\040", b" "):
-        subprocess.run(["fusermount3", "-uzq", mountpoint], check=False)

@@ -10,6 +10,7 @@ from typing import Any
 
 import mfusepy
 
+from storage.disk import mounts
 from storage.disk.overlay import Overlay
 from storage.errors import StorageError
 
@@ -19,10 +20,11 @@ class _Files(mfusepy.Operations):  # type: ignore[misc]
 
     def __init__(self, disks: dict[str, Overlay]) -> None:
         self._disks = disks
-        self.mounted: Future[None] = Future()
+        self.mounted: Future[bool] = Future()
+        self.janitor: object = None
 
     def init(self, path: str) -> None:
-        self.mounted.set_result(None)
+        self.mounted.set_result(True)
 
     def getattr(self, path: str, fh: int | None = None) -> dict[str, Any]:
         if path == "/":
@@ -44,17 +46,27 @@ class _Files(mfusepy.Operations):  # type: ignore[misc]
 
 def mount(folder: Path, disks: dict[str, Overlay]) -> None:
     """Show `disks` in `folder` until it is unmounted, or this process ends."""
-    files = _Files(disks)
+    folder.mkdir(exist_ok=True)
+    if _serve(folder, disks) or (os.geteuid() and _serve(mounts.stand_in(folder), disks)):
+        return
+    mounts.unmount(folder)
+    raise StorageError(f"cannot mount FUSE: {mounts.why_refused(folder)}")
+
+
+def _serve(folder: Path, disks: dict[str, Overlay]) -> bool:
+    """Whether the mount was made."""
+    files, root = _Files(disks), not os.geteuid()
 
     def serve() -> None:
         try:
             # The kernel must cache nothing: a disk's contents change when it is attached.
-            options = {"foreground": True, "direct_io": True, "auto_unmount": True, "fsname": "treesearch"}
+            options = {"foreground": True, "direct_io": True, "fsname": "treesearch"}
             # Root's monitors run as other users. The private folder above this one keeps everyone else out.
-            mfusepy.FUSE(files, str(folder), allow_other=not os.geteuid(), **options)
+            mfusepy.FUSE(files, str(folder), allow_other=root, auto_unmount=not root, **options)
         except RuntimeError:
-            files.mounted.set_exception(StorageError("cannot mount FUSE; install fuse3 and allow access to /dev/fuse"))
+            files.mounted.set_result(False)
 
-    folder.mkdir(exist_ok=True)
     threading.Thread(target=serve, daemon=True).start()
-    files.mounted.result()
+    if (mounted := files.mounted.result()) and root:
+        files.janitor = mounts.unmount_at_exit(folder)
+    return mounted

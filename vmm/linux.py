@@ -1,4 +1,4 @@
-"""System calls that Python's library lacks. Each changes only the calling thread and what it goes on to spawn."""
+"""System calls that Python's library lacks. None changes more than the calling thread and what it spawns."""
 
 import ctypes
 import os
@@ -6,6 +6,7 @@ from pathlib import Path
 
 NEW_MOUNTS, NEW_IPC, NEW_PIDS, NEW_NETWORK = 0x20000, 0x8000000, 0x20000000, 0x40000000
 BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
+_CLOSE_ON_EXEC = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -16,6 +17,11 @@ def call(name: str, *arguments: int | bytes | None) -> int:
     if result < 0:
         raise OSError(number := ctypes.get_errno(), f"{name}: {os.strerror(number)}")
     return result
+
+
+def memory_file(name: str) -> int:
+    """`os.memfd_create`, which conda's Pythons and many of uv's were built without."""
+    return call("memfd_create", name.encode(), _CLOSE_ON_EXEC)
 
 
 def mount(source: Path | str, target: Path | str, kind: str = "", flags: int = 0, options: str = "") -> None:

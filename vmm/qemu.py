@@ -13,7 +13,7 @@ from typing import Literal
 
 from qemu.qmp import ExecuteError, QMPClient, QMPError
 
-from vmm import x86
+from vmm import linux, x86
 from vmm.confinement.cell import FIXES, Cell, strongest
 from vmm.machine import GUEST_MAC, BootFiles, Machine, MachineError, Rig, Signature
 from vmm.network import namespace
@@ -94,7 +94,7 @@ class QemuMachine(ProcessMachine):
                 command += ["-device", nic]
                 if files:
                     for name, file in (("kernel", files.kernel), ("initrd", files.initramfs)):
-                        inherited.append(copy := os.memfd_create(name))
+                        inherited.append(copy := linux.memory_file(name))
                         far_ends.callback(os.close, copy)
                         await self._copy(name, file, copy)
                         command += [f"-{name}", f"/proc/self/fd/{copy}"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from vmm import process
+from vmm import linux, process
 from vmm.machine import MachineError, MachineGone, PageNumbers, Rig
 from vmm.pagemap import GuestMemory, Region, private_mappings
 from vmm.process import Launch, Process
@@ -67,7 +67,7 @@ class ProcessMachine:
 
     def _memory_file(self, name: str) -> int:
         """A file that never touches a disk and that no crash can leave behind."""
-        descriptor = os.memfd_create(name)
+        descriptor = linux.memory_file(name)
         self._resources.callback(os.close, descriptor)
         return descriptor
 

@@ -74,13 +74,18 @@ class Volumes:
         starts, ends = self.store.use_layer(digest, lambda layer: (layer.starts, layer.ends))
         return self.maps.get().update(lease, volume, Extents(starts, ends, np.zeros_like(starts), [digest]))
 
-    def read(self, volume: Volume, start: int, end: int) -> Rows:
-        """The sectors from `start` up to `end`."""
-        extents = self.maps.get().diff(Volume(volume.size), volume, start, end)
-        sectors, owners = _by_sector(extents)
+    def read(self, volume: Volume, start: int, end: int, ahead: int = 0) -> Rows:
+        """The sectors from `start` up to `end`, and up to `ahead` more for as long as they need no other layer."""
+        starts, ends, owners, layers = self.maps.get().diff(Volume(volume.size), volume, start, end + ahead)
+        if ahead:
+            needed = np.zeros(len(layers), bool)
+            needed[owners[starts < end]] = True
+            end = int(starts[~needed[owners]].min(initial=end + ahead))
+        within = starts < end
+        sectors, owners = _by_sector(Extents(starts[within], ends[within], owners[within], layers))
         data = np.zeros((end - start, SECTOR), np.uint8)
         for owner, members in groups(owners):
-            data[sectors[members] - start] = self._from_layer(extents.layers[owner], sectors[members])
+            data[sectors[members] - start] = self._from_layer(layers[owner], sectors[members])
         return data
 
     def deltas(self, volume: Volume) -> Iterator[Delta]:

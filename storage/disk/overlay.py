@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from storage.disk.readahead import ReadAhead
 from storage.errors import StorageError
 from storage.maps import Volume
 from storage.sectors import SECTOR, Numbers, read_rows, write_all
@@ -23,7 +24,7 @@ class Overlay:
         self.size = size
         self.fault: Exception | None = None
         """Why the guest was given an I/O error. From then on its state is not to be trusted."""
-        self._volumes, self._base = volumes, Volume(size)
+        self._volumes, self._base = volumes, ReadAhead(volumes, Volume(size))
         self._upper = upper.open("w+b", buffering=0)
         self._written: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(_ZONE, bool))
         self._lock = threading.Lock()
@@ -31,7 +32,7 @@ class Overlay:
     def attach(self, volume: Volume) -> None:
         """Stand on `volume`, with nothing written."""
         with self._lock:
-            self._base = volume
+            self._base = ReadAhead(self._volumes, volume)
             if self._written:
                 self._written.clear()
                 self._upper.truncate(0)
@@ -56,7 +57,7 @@ class Overlay:
                 self._written[zone][part] = True
 
     def _sectors(self, start: int, end: int) -> bytes:
-        data = self._volumes.read(self._base, start, end)
+        data = self._base.read(start, end)
         for zone, part in _zones(start, end):
             if zone in self._written:
                 sectors = np.flatnonzero(self._written[zone][part]) + zone * _ZONE + part.start

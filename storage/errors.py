@@ -36,3 +36,7 @@ class Unavailable(StorageError):
 
 class Misconfigured(Unavailable):
     """A repository answers, but will go on refusing until a setting is put right."""
+
+
+class Unconditional(Misconfigured):
+    """A repository cannot write an object only if its key is free."""

@@ -1,5 +1,6 @@
-"""A real S3 server on loopback, and a line to it that can be cut."""
+"""A real S3 server on loopback, a line to it that can be cut, and a proxy that gives it other stores' faults."""
 
+import http.client
 import json
 import os
 import shutil
@@ -10,11 +11,15 @@ import sys
 import threading
 import time
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import boto3
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
 from botocore.config import Config
+from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 
 from vmm.guest.cache import BuildError, cache_dir, cached
@@ -152,3 +157,46 @@ def line_to(port):
             yield line
         finally:
             line.shutdown()
+
+
+def refusal(status, code):
+    return status, f"<Error><Code>{code}</Code><Message>As another store would say.</Message></Error>".encode()
+
+
+@contextmanager
+def altered(port):
+    """`proxy.alter(request)` may change the request's headers, or return a status and a body in the server's place."""
+    keys = Credentials(ENVIRONMENT["AWS_ACCESS_KEY_ID"], ENVIRONMENT["AWS_SECRET_ACCESS_KEY"])
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+
+        def relay(self):
+            self.body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            proxy.asked.append((self.command, self.path, {name.lower() for name in self.headers}))
+            status, body, headers = (*own, {}) if (own := proxy.alter(self)) else self.forward()
+            self.send_response_only(status)
+            for name, value in ({"Content-Length": len(body)} | headers).items():
+                if name != "Transfer-Encoding":
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if self.command != "HEAD" else b"")
+
+        def forward(self):
+            kept = {name: value for name, value in self.headers.items() if name not in ("Host", "Expect")}
+            request = AWSRequest(self.command, f"http://127.0.0.1:{port}{self.path}", kept, self.body)
+            S3SigV4Auth(keys, "s3", ENVIRONMENT["AWS_DEFAULT_REGION"]).add_auth(request)
+            with closing(http.client.HTTPConnection("127.0.0.1", port)) as far:
+                far.request(self.command, self.path, self.body, dict(request.headers))
+                reply = far.getresponse()
+                return reply.status, reply.read(), dict(reply.headers)
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        proxy.endpoint, proxy.asked, proxy.alter = f"http://127.0.0.1:{proxy.server_port}", [], lambda request: None
+        threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()

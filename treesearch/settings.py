@@ -43,6 +43,9 @@ class Settings(BaseSettings):
     dns: str | None = Field(None, description="Resolvers for guests, with commas between; the host's unless given.")
 
     repository: str | None = Field(None, description="A shared folder or s3://BUCKET/PREFIX that trees are copied to.")
+    repository_single_writer: bool = Field(
+        False, description="No other server writes to the repository, so use it even if it lacks conditional writes."
+    )
     s3_endpoint: str | None = Field(None, description="For a store other than AWS.")
     s3_region: str | None = Field(None, description="The region of the bucket.")
     s3_path_style: bool = Field(False, description="Put the bucket in the path, as most other stores want.")

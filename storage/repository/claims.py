@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from storage.errors import Unavailable
+from storage.errors import Unavailable, Unconditional
 from storage.repository.blobs import Blobs
 from storage.repository.contract import Entry, Repository
 from storage.repository.folder import STAGING
@@ -48,7 +48,12 @@ class Claims:
     @contextmanager
     def reading(self) -> Iterator[set[str]]:
         """Holds collection off while a tree is read. Its blobs, put in the set, are claimed on exit."""
-        key, digests = self._write([], _EVERYTHING), set[str]()
+        key, digests = None, set[str]()
+        with suppress(Unconditional):  # A server that may not write reads without a claim.
+            key = self._write([], _EVERYTHING)
+        if not key:
+            yield digests
+            return
         try:
             yield digests
             self._write(digests)

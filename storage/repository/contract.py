@@ -21,7 +21,10 @@ class Repository(Protocol):
         """Store a file, which stands at its start, over whatever had that key."""
 
     def create(self, key: str, content: bytes) -> bool:
-        """Store it only if the key is free, and say whether it was. Of any who race, one wins."""
+        """Store it only if the key is free, and say whether it was. Of any who race, one wins.
+
+        Some stores cannot do this, and raise `Unconditional` or silently overwrite. `Guarded` finds them out.
+        """
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
         """A range, cut short where the object ends. Raises `FileNotFoundError` if there is no such object."""

@@ -1,5 +1,6 @@
 """A repository in a folder, which servers on several hosts share through NFS or the like."""
 
+import errno
 import io
 import os
 import shutil
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from storage.errors import Unavailable
+from storage.errors import Unavailable, Unconditional
 from storage.repository.contract import Entry
 from storage.store import sync
 
@@ -30,7 +31,7 @@ class Folder:
 
     def create(self, key: str, content: bytes) -> bool:
         with self._reaching(), suppress(FileExistsError):
-            self._write(key, io.BytesIO(content), os.link)  # Unlike O_EXCL, a link is atomic on every NFS.
+            self._write(key, io.BytesIO(content), self._link)
             return True
         return False
 
@@ -59,6 +60,15 @@ class Folder:
         with self._reaching():
             for key in keys:
                 (self.root / key).unlink(missing_ok=True)
+
+    def _link(self, staged: Path, path: Path) -> None:
+        """Unlike O_EXCL, a link is atomic on every NFS."""
+        try:
+            os.link(staged, path)
+        except OSError as error:
+            if error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                raise Unconditional(f"the repository {self} has no hard links") from error
+            raise
 
     def _write(self, key: str, content: BinaryIO, publish: Callable[[Path, Path], None]) -> None:
         path, staged = self.root / key, self.root / STAGING / uuid.uuid4().hex

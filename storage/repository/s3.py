@@ -1,7 +1,10 @@
 """A repository in an S3 bucket. boto3 finds the credentials, retries, pages, and sends large objects in parts."""
 
+import base64
+import hashlib
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -9,12 +12,16 @@ from typing import Any, BinaryIO
 
 from botocore import exceptions
 
-from storage.errors import Misconfigured, Unavailable
+from storage.errors import Misconfigured, Unavailable, Unconditional
 from storage.repository.contract import Entry
 
 _ATTEMPTS = 4
 _PAGE = 1000
 _ONE_REQUEST = 1 << 20
+_DELETES_AT_ONCE = 16
+_NO_SUCH_CALL = 400, 404, 405, 501
+"""How stores answer a call that they lack."""
+_NO_SUCH_HEADER = "NotImplemented", "InvalidArgument", "UnsupportedHeader"
 _CUT_OFF = exceptions.ResponseStreamingError, exceptions.IncompleteReadError
 _connecting = threading.Lock()
 
@@ -40,7 +47,12 @@ class S3:
 
     def create(self, key: str, content: bytes) -> bool:
         with suppress(FileExistsError), self._reaching() as client:
-            client.put_object(Body=content, IfNoneMatch="*", **self._at(key))
+            try:
+                client.put_object(Body=content, IfNoneMatch="*", **self._at(key))
+            except exceptions.ClientError as error:
+                if _status(error) == 501 or error.response["Error"].get("Code") in _NO_SUCH_HEADER:
+                    raise Unconditional(f"the repository {self} refuses If-None-Match") from error
+                raise
             return True
         return False
 
@@ -69,12 +81,27 @@ class S3:
         return sorted(Entry(each["Key"][skip:], each["Size"], each["LastModified"].timestamp()) for each in found)
 
     def delete(self, keys: Iterable[str]) -> None:
-        objects = [{"Key": self._key(key)} for key in keys]
+        names = [self._key(key) for key in keys]
+        for at in range(0, len(names), _PAGE):
+            page = names[at : at + _PAGE]
+            with ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
+                list(pool.map(self._delete_one, self._delete_many(page) if page[1:] else page))
+
+    def _delete_many(self, names: list[str]) -> list[str]:
+        """Returns those that are left. Sent alone, each is retried by boto3 or fails with its own cause."""
         with self._reaching() as client:
-            for at in range(0, len(objects), _PAGE):
-                reply = client.delete_objects(Bucket=self.bucket, Delete={"Objects": objects[at : at + _PAGE]})
-                if failures := reply.get("Errors"):
-                    raise Unavailable(f"the repository {self} would not delete an object: {failures[0].get('Code')}")
+            try:
+                reply = client.delete_objects(Bucket=self.bucket, Delete={"Objects": [{"Key": key} for key in names]})
+            except exceptions.ClientError as error:
+                if _status(error) in _NO_SUCH_CALL:
+                    return names
+                raise
+        failed = {each.get("Key") for each in reply.get("Errors", []) if each.get("Code") != "NoSuchKey"}
+        return [name for name in names if name in failed] if failed <= set(names) else names
+
+    def _delete_one(self, name: str) -> None:
+        with suppress(FileNotFoundError), self._reaching() as client:  # AWS says 204 if it is gone, and others 404.
+            client.delete_object(Bucket=self.bucket, Key=name)
 
     def _key(self, key: str) -> str:
         return f"{self.prefix}/{key}" if self.prefix else key
@@ -98,13 +125,23 @@ class S3:
             raise Unavailable(f"the repository {self} does not answer: {error}") from error
 
     def _meaning(self, error: exceptions.ClientError) -> Exception:
-        status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
+        status, code = _status(error), error.response["Error"].get("Code")
         if code == "NoSuchBucket":
             return Misconfigured(f"there is no bucket {self.bucket!r}; create it, or check s3_endpoint")
         if status in (301, 401, 403):
             return Misconfigured(f"the repository {self} refused us ({code}); check the credentials and s3_region")
         ordinary = {404: FileNotFoundError, 412: FileExistsError, 416: EOFError}
         return ordinary.get(status, Unavailable)(f"the repository {self} failed: {error}")
+
+
+def _status(error: exceptions.ClientError) -> int:
+    return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
+
+
+def _add_md5(request: Any, **_: object) -> None:
+    """DeleteObjects must have a checksum. boto3 sends a CRC-32, and older stores know only this one."""
+    md5 = hashlib.md5(request.body, usedforsecurity=False)
+    request.headers["Content-MD5"] = base64.b64encode(md5.digest()).decode()
 
 
 @cache
@@ -122,4 +159,6 @@ def _client(endpoint: str | None, region: str | None, path_style: bool) -> Any:
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
-    return boto3.Session().client("s3", endpoint_url=endpoint, region_name=region, config=config)
+    client = boto3.Session().client("s3", endpoint_url=endpoint, region_name=region, config=config)
+    client.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
+    return client

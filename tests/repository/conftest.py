@@ -26,10 +26,11 @@ async def new_service(tmp_path):
     """Opens a service with no VMs. Those given `shared=True` have one repository."""
     async with AsyncExitStack() as stack:
 
-        async def new_service(name, shared=False):
-            settings = Settings(data_dir=tmp_path / name, repository=str(tmp_path / "shared") if shared else None)
+        async def new_service(name, shared=False, **more):
+            more = {"repository": str(tmp_path / "shared") if shared else None} | more
+            settings = Settings(data_dir=tmp_path / name, **more)
             service = await stack.enter_async_context(Service.open(settings, with_vms=False))
-            if shared:
+            if settings.repository:
                 await stack.enter_async_context(service.replication.running())
             return service
 

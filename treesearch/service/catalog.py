@@ -13,6 +13,7 @@ from treesearch.lineage.saving import Saving
 from treesearch.records import TreeRecord
 from treesearch.service.context import Context
 from treesearch.service.remote import Remote
+from treesearch.worker.faults import RepositoryReadOnly
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,10 @@ class Catalog:
     async def _elsewhere(self, name: str | None) -> list[TreeRecord]:
         if not self._remote:
             return []
-        await self._remote.connect()
+        try:
+            await self._remote.connect()
+        except RepositoryReadOnly:  # The place is empty, and may not be made a repository.
+            return []
         records, known = await self._remote.call(self._remote.summaries, name), self._saving.known()
         return [record for record in records if record.id not in known]
 

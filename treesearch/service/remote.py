@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from storage.errors import BadFormat
 from storage.repository import Repository, layout
 from storage.repository.claims import Claims
+from storage.repository.guard import Guarded
 from storage.repository.logs import Logs
 from treesearch.errors import Damaged
 from treesearch.lineage import Lineage
@@ -26,15 +27,16 @@ class Remote:
     claims: Claims
     """There once `connect` has returned."""
 
-    def __init__(self, repository: Repository, lineage: Lineage) -> None:
-        self.logs = Logs(repository)
+    def __init__(self, repository: Repository, lineage: Lineage, single_writer: bool = False) -> None:
+        self._repository, self._lineage = Guarded(repository, single_writer), lineage
+        """Every upload of a blob follows a claim, so guarding these writes guards those of the Workers too."""
+        self.logs = Logs(self._repository)
         self.server: str = lineage.db.value("select server from identity")
         self.opening = asyncio.Lock()
         """Held from the claim on a stored tree's blobs until the lineage lists them, and while claims are given up."""
         self.claiming, self.claims_made = asyncio.Lock(), 0
         self.sent: set[str] = set()
         """Claimed and uploaded ahead of their node, since the claims were last replaced."""
-        self._repository, self._lineage = repository, lineage
         self._claims = Batches(self._write_claim, self.claiming)
 
     async def call(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
@@ -56,6 +58,11 @@ class Remote:
             claims = await self.call(Claims, self._repository, self.server)
             self.claims = getattr(self, "claims", claims)  # Another caller may have got there first.
         return found
+
+    async def require_writes(self) -> None:
+        """Connect first, so that nothing is written to a place that is not the repository."""
+        await self.connect()
+        await self.call(self._repository.require_writes)
 
     async def claim(self, digests: set[str]) -> None:
         await self._claims.join(digests)

@@ -15,7 +15,7 @@ from treesearch.lineage.saving import Saved, Saving
 from treesearch.records import NodeRecord
 from treesearch.service.context import Context
 from treesearch.service.remote import Remote
-from treesearch.worker.faults import RepositoryRefused
+from treesearch.worker.faults import RepositoryReadOnly, RepositoryRefused
 from vmm.tasks import in_thread
 
 log = logging.getLogger(__name__)
@@ -47,11 +47,16 @@ class Replication:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """A wrong setting stops the start, but an outage does not. What is unsaved at the end waits for the next."""
+        connected = False
         try:
             await self._remote.connect()
-        except RepositoryRefused:
-            raise
+            connected = True
+            await self._remote.require_writes()
+        except RepositoryReadOnly as error:
+            log.warning("Trees stay on this server alone: %s", error)
         except Unreachable as error:
+            if isinstance(error, RepositoryRefused) and not connected:  # Credentials that can only read may start.
+                raise
             log.warning("Uploads will wait: %s", error)
         task = asyncio.create_task(self._run())
         try:
@@ -75,7 +80,9 @@ class Replication:
 
             def settled() -> bool:
                 failure = self._failures.get(tree)
-                return self._rounds_done >= wanted and (not failure or isinstance(failure, Damaged))
+                return self._rounds_done >= wanted and (
+                    not failure or isinstance(failure, Damaged | RepositoryReadOnly)
+                )
 
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds), self._progress:
@@ -89,15 +96,18 @@ class Replication:
     async def collect(self) -> int:
         await self._save_all()
         async with self._collecting:
-            await self._remote.connect()
+            try:
+                await self._remote.require_writes()
+            except RepositoryReadOnly:
+                return 0
             async with self._lock:
                 await self._renew()
             return await self._remote.call(self._remote.claims.collect, self._remote.in_trees)
 
     async def replenish(self) -> None:
         """Upload again whatever the repository has lost and this host still has."""
-        await self._remote.connect()
-        with suppress(Damaged):  # A map cannot be read, which the check itself reports.
+        with suppress(RepositoryReadOnly, Damaged):  # A map that cannot be read is reported by the check itself.
+            await self._remote.connect()
             nodes = self._db.values("select id from nodes join saved_trees using (tree)")
             await self._upload(await self._needed_by(nodes))
 
@@ -127,7 +137,7 @@ class Replication:
     async def _try(self, tree: str, turns: asyncio.Semaphore) -> TreesearchError | None:
         try:
             async with turns:
-                await self._remote.connect()
+                await self._remote.require_writes()
                 await self._save(tree)
         except Exception as error:
             if str(self._failures.get(tree)) != str(error):

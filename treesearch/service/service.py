@@ -58,7 +58,8 @@ class Service:
                 crashed = (settings.data_dir / "run").exists()
                 lineage = Lineage(settings.data_dir / "lineage.db")
                 stack.enter_context(closing(lineage.db))
-                remote = Remote(place, lineage) if (place := repository(settings)) else None
+                place = repository(settings)
+                remote = Remote(place, lineage, settings.repository_single_writer) if place else None
                 worker = _cluster(settings, remote) if settings.ray and with_vms else Worker(settings)
             stack.push_async_callback(worker.stop)
             service = cls(Context(settings, lineage, worker), remote)

@@ -8,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
-from storage.errors import BrokenBlob, Misconfigured, NewerFormat, StorageError, Unavailable
+from storage.errors import BrokenBlob, Misconfigured, NewerFormat, StorageError, Unavailable, Unconditional
 from treesearch import errors
 from vmm import pool, restorers
 from vmm.guest import BuildError
@@ -36,6 +36,10 @@ class RepositoryRefused(errors.Unreachable):
     """Waiting will not help: a setting is wrong."""
 
 
+class RepositoryReadOnly(RepositoryRefused):
+    """It lacks conditional writes, so this server only reads it."""
+
+
 @contextmanager
 def translating() -> Iterator[None]:
     try:
@@ -54,6 +58,8 @@ def translating() -> Iterator[None]:
         raise errors.InvalidRequest(str(error)) from error
     except pool.PoolFull as error:
         raise errors.Busy(str(error)) from error
+    except Unconditional as error:
+        raise RepositoryReadOnly(str(error)) from error
     except Misconfigured as error:
         raise RepositoryRefused(str(error)) from error
     except Unavailable as error:

@@ -6,8 +6,9 @@ import treesearch
 from tests.servers import Server
 
 # A developer's own server and settings stay out of the tests. These few say how to build and run guests.
+KEPT = "CACHE_DIR", "DEBIAN_MIRROR", "MONITOR", "ACCELERATOR", "FIRECRACKER", "KERNEL"
 for name in [name for name in os.environ if name.startswith("TREESEARCH_")]:
-    if name.removeprefix("TREESEARCH_") not in ("CACHE_DIR", "DEBIAN_MIRROR", "MONITOR", "FIRECRACKER", "KERNEL"):
+    if name.removeprefix("TREESEARCH_") not in KEPT:
         del os.environ[name]
 os.environ["TREESEARCH_URL"] = "http://127.0.0.1:1"
 

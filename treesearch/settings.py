@@ -22,7 +22,8 @@ class Settings(BaseSettings):
     tls_key: Path | None = Field(None, description="Its private key.")
     log_format: Literal["text", "json"] = Field("text", description="json has a line for every request.")
 
-    monitor: Literal["auto", "firecracker", "qemu"] = Field("auto", description="auto takes the best that boots.")
+    monitor: Literal["auto", "firecracker", "qemu"] = Field("auto", description="auto takes the best that works.")
+    accelerator: Literal["auto", "kvm", "emulated"] = Field("auto", description="emulated never opens /dev/kvm.")
     kernel: Path | None = Field(None, description="A guest kernel of your own.")
     firecracker: Path | None = Field(None, description="A Firecracker binary of your own, or a folder of several.")
     refuse_unsafe_balloon: bool = Field(False, description="Restore no guest that is open to CVE-2026-122192.")
@@ -57,6 +58,17 @@ class Settings(BaseSettings):
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().resolve()
+
+    @field_validator("monitor", "accelerator", mode="before")
+    @classmethod
+    def _any_case(cls, name: object) -> object:
+        return name.strip().lower() if isinstance(name, str) else name
+
+    @model_validator(mode="after")
+    def _possible_monitor(self) -> Self:
+        if (self.monitor, self.accelerator) == ("firecracker", "emulated"):
+            raise ValueError("Firecracker runs only on KVM; set monitor to qemu, or accelerator to auto")
+        return self
 
     @model_validator(mode="after")
     def _whole_tls(self) -> Self:

@@ -17,8 +17,8 @@ from api.bench.timing import Contender, Sample, Unavailable, timed
 from api.bench.workload import LOAD, PROVE, START, require_proof
 from treesearch import Node, TreesearchError
 from treesearch.settings import Settings
+from treesearch.worker.hosting import preview_choice
 from vmm import guest
-from vmm.choose import choose
 
 PATIENCE = 3600
 
@@ -35,12 +35,10 @@ class Lab(ExitStack):
         with ExitStack() as stack:
             guest.cache_dir().mkdir(parents=True, exist_ok=True)
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=guest.cache_dir())))
-            chosen = self._settings.model_dump(include={"monitor", "kernel", "firecracker"})
+            chosen = self._settings.model_dump(include={"monitor", "accelerator", "kernel", "firecracker"})
             self.client = stack.enter_context(treesearch.local(self.folder / "data", **chosen))
             self.run = stack.enter_context(asyncio.Runner()).run
-            files = guest.boot_files(guest.cache_dir(), print, self._settings.kernel)
-            choice = self.run(choose(self._settings.monitor, files, guest.cache_dir(), self._settings.firecracker))
-            self.monitor = choice.monitor
+            self.monitor = self.run(preview_choice(self._settings, print)).monitor
             self.push(stack.pop_all())
         return self
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from api.cli.common import Firecracker, Kernel, Monitor
+from api.cli.common import Accelerator, Firecracker, Kernel, Monitor
 from treesearch import InvalidRequest
 
 commands = typer.Typer()
@@ -18,6 +18,7 @@ def bench(
     quick: Annotated[bool, typer.Option("--quick", help="A tenth of the samples, and smaller trees.")] = False,
     output: Annotated[Path, typer.Option(help="A folder for the JSON and the plots.")] = Path("treesearch-bench"),
     monitor: Monitor = None,
+    accelerator: Accelerator = None,
     kernel: Kernel = None,
     firecracker: Firecracker = None,
 ) -> None:
@@ -29,7 +30,7 @@ def bench(
 
     if unknown := set(only or ()) - HEATS.keys():
         raise InvalidRequest(f"there is no heat {unknown.pop()!r}; there are: {', '.join(HEATS)}")
-    settings = load_settings(monitor=monitor and monitor.value, kernel=kernel, firecracker=firecracker)
+    settings = load_settings(monitor=monitor, accelerator=accelerator, kernel=kernel, firecracker=firecracker)
     progress = Console(stderr=True)
     with Lab(settings, quick) as lab:
         report = Report(lab)

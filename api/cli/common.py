@@ -20,13 +20,27 @@ class MonitorName(StrEnum):
     qemu = "qemu"
 
 
+class AcceleratorName(StrEnum):
+    auto = "auto"
+    kvm = "kvm"
+    emulated = "emulated"
+
+
 Url = Annotated[str | None, typer.Option(envvar="TREESEARCH_URL", help="The server's address.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="TREESEARCH_API_KEY", help="The server's key.")]
 DataDir = Annotated[Path | None, typer.Option(envvar="TREESEARCH_DATA_DIR", help="Where trees and layers are kept.")]
 Monitor = Annotated[
     MonitorName | None,
     typer.Option(
-        envvar="TREESEARCH_MONITOR", case_sensitive=False, help="auto, the default, takes the best that boots."
+        envvar="TREESEARCH_MONITOR", case_sensitive=False, help="auto, the default, takes the best that works."
+    ),
+]
+Accelerator = Annotated[
+    AcceleratorName | None,
+    typer.Option(
+        envvar="TREESEARCH_ACCELERATOR",
+        case_sensitive=False,
+        help="auto, the default, takes KVM if it works. emulated never opens /dev/kvm.",
     ),
 ]
 Kernel = Annotated[Path | None, typer.Option(envvar="TREESEARCH_KERNEL", help="A guest kernel of your own.")]

@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 import treesearch
-from api.cli.common import DataDir, Firecracker, Kernel, Monitor, brief, size
+from api.cli.common import Accelerator, DataDir, Firecracker, Kernel, Monitor, brief, size
 from api.cli.growth import growing, say
 from treesearch import InvalidRequest, Node, Tree
 from treesearch.algorithms import Search, mcts
@@ -37,6 +37,7 @@ def demo(
     loops: Annotated[int, typer.Option(min=1, max=10**8, help="Calls and loop turns that any case may take.")] = 10_000,
     data_dir: DataDir = None,
     monitor: Monitor = None,
+    accelerator: Accelerator = None,
     kernel: Kernel = None,
     firecracker: Firecracker = None,
 ) -> None:
@@ -45,7 +46,9 @@ def demo(
         raise InvalidRequest("give both --program and --cases, or neither")
     problem = inputs.load(program, cases) if program and cases else inputs.sample()
     total = len(problem.cases)
-    with treesearch.local(data_dir, monitor=monitor, kernel=kernel, firecracker=firecracker) as client:
+    with treesearch.local(
+        data_dir, monitor=monitor, accelerator=accelerator, kernel=kernel, firecracker=firecracker
+    ) as client:
         budget = {"nodes": nodes + 1, "depth": _MOST_EDITS + 1, "seconds": seconds}
         tree = client.tree(f"demo-{problem.function[:100]}-{time.strftime('%Y%m%d-%H%M%S')}", budget=budget)
         say(f"Starting a judge in a VM. It keeps {problem.file} and its {total} cases in memory, and nowhere else.")

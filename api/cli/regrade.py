@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from api.cli.common import ApiKey, DataDir, Monitor, Url, brief, complain, show
+from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, brief, complain, show
 from api.cli.connect import connected
 from api.cli.growth import say
 from api.cli.results import trees_of
@@ -42,6 +42,7 @@ def regrade(
     api_key: ApiKey = None,
     data_dir: DataDir = None,
     monitor: Monitor = None,
+    accelerator: Accelerator = None,
 ) -> None:
     """Score a tree or a run anew with a task's tests, and say which nodes could not be scored."""
     if (tree is None) == (run is None) or (tasks and not run):
@@ -50,7 +51,10 @@ def regrade(
     reports, failures, notes = list[dict[str, Any]](), list[str](), Console(stderr=True)
     columns = SpinnerColumn(), TextColumn("{task.completed:.0f} nodes graded"), TimeElapsedColumn()
     progress = Progress(*columns, console=notes, transient=True, disable=not notes.is_terminal)
-    with connected(url, api_key, data_dir, monitor=monitor, network=network or None) as client, progress:
+    with (
+        connected(url, api_key, data_dir, monitor=monitor, accelerator=accelerator, network=network or None) as client,
+        progress,
+    ):
         row = progress.add_task("", total=None)
         for each in trees_of(client, run) if run else [client.get_tree(str(tree))]:
             try:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli.common import ApiKey, DataDir, Monitor, Url, brief, warn
+from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, brief, warn
 from api.cli.connect import connected
 from api.cli.growth import growing, say
 from api.cli.results import record_ending
@@ -75,6 +75,7 @@ def search(
     api_key: ApiKey = None,
     data_dir: DataDir = None,
     monitor: Monitor = None,
+    accelerator: Accelerator = None,
 ) -> None:
     """Search a task or a folder of tasks, with a model as the policy. Run it again to go on. Exits 0 if solved."""
     folders = task_names(folder, Task.find(folder))
@@ -97,7 +98,9 @@ def search(
     plan.policy("")  # A bad option is told before a server starts.
     task = Task(folder, **plan.task_options) if single else None
     try:
-        with connected(url, api_key, data_dir, monitor=monitor, network=network or None) as client:
+        with connected(
+            url, api_key, data_dir, monitor=monitor, accelerator=accelerator, network=network or None
+        ) as client:
             for tree in client.trees(run=run) if run else ():
                 require_same_plan(tree, plan, run)
             if task:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from api.cli.common import DataDir, Firecracker, Kernel, Monitor
+from api.cli.common import Accelerator, DataDir, Firecracker, Kernel, Monitor
 from treesearch.locations import DEFAULT_PORT
 
 commands = typer.Typer()
@@ -18,6 +18,7 @@ def serve(
     host: Annotated[str | None, typer.Option(envvar="TREESEARCH_HOST", help="127.0.0.1 unless given.")] = None,
     port: Annotated[int | None, typer.Option(envvar="TREESEARCH_PORT", help=f"{DEFAULT_PORT}; 0 picks one.")] = None,
     monitor: Monitor = None,
+    accelerator: Accelerator = None,
     kernel: Kernel = None,
     firecracker: Firecracker = None,
     ray: Annotated[
@@ -36,7 +37,8 @@ def serve(
         data_dir=data_dir,
         host=host,
         port=port,
-        monitor=monitor and monitor.value,
+        monitor=monitor,
+        accelerator=accelerator,
         kernel=kernel,
         firecracker=firecracker,
         ray=ray,

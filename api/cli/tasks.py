@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from api.cli.common import ApiKey, DataDir, Monitor, Url, brief, plain, show
+from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, brief, plain, show
 from api.cli.connect import connected
 from api.cli.running import task_names
 from treesearch import Cancelled, InvalidRequest, NotFound, Task, TaskCheck
@@ -35,6 +35,7 @@ def check(
     api_key: ApiKey = None,
     data_dir: DataDir = None,
     monitor: Monitor = None,
+    accelerator: Accelerator = None,
 ) -> None:
     """Check that each task's tests fail untouched, and pass after its solution. Exits 0 if all are ok."""
     folders, found, stopping = Task.find(path), dict[Path, TaskCheck](), Event()
@@ -59,7 +60,7 @@ def check(
             progress.advance(bar)
             errors.print(plain(f"{len(found)}/{len(folders)} {names[folder]}: {result.verdict}"))
 
-    with connected(url, api_key, data_dir, monitor=monitor, network=network or None) as client:
+    with connected(url, api_key, data_dir, monitor=monitor, accelerator=accelerator, network=network or None) as client:
         pool = ThreadPoolExecutor(jobs)
         try:
             with progress:

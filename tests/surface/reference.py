@@ -22,7 +22,7 @@ _KEYWORDS = {
     "Sandbox.update": Lifetime,
 }
 """Operations that pass their keywords on as the fields of a request."""
-_SHARED_OPTIONS = "--url", "--api-key", "--data-dir", "--monitor", "--kernel", "--firecracker"
+_SHARED_OPTIONS = "--url", "--api-key", "--data-dir", "--monitor", "--accelerator", "--kernel", "--firecracker"
 
 
 def pages():

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from tests import nested
-from vmm.choose import choose
-from vmm.guest import base_disk, boot_files, cache_dir
+from treesearch.settings import Settings
+from treesearch.worker.hosting import preview_choice
+from vmm.guest import base_disk, cache_dir
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -32,8 +33,7 @@ def compile_bytecode():
 async def test_the_conformance_suite_passes_on_firecracker(part):
     cache = cache_dir()
     base_disk(cache, print)
-    given = os.environ.get("TREESEARCH_FIRECRACKER")
-    choice = await choose("auto", boot_files(cache, print), cache, Path(given) if given else None)
+    choice = await preview_choice(Settings(monitor="auto"), print)
 
     command = [sys.executable, "-m", "pytest", "-m", f"conformance and {part}", "-v", "--color=no", "--durations=0"]
     command += ["-p", "no:cacheprovider", "-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", *conformance_files()]

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 import ray
+from pydantic import ValidationError
 
 from storage.peers import Peers, Relay
 from storage.repository import layout
@@ -20,6 +21,7 @@ from treesearch.settings import Settings
 from treesearch.worker import Capture, Worker
 from treesearch.worker.faults import translated
 from treesearch.worker.hosting import lock_folder, prepare_process, widen_loop
+from vmm.choose import Stored
 from vmm.machine import Signature
 from vmm.tasks import Chores, in_thread
 
@@ -45,7 +47,11 @@ class Terms:
         if self.release != (installed := version("treesearch")):
             raise Incompatible(f"it has treesearch {installed} and the front door {self.release}; install the same")
         own = {name for name in self.settings.keys() - _SAME_EVERYWHERE if os.environ.get(f"TREESEARCH_{name.upper()}")}
-        settings = Settings(**{name: value for name, value in self.settings.items() if name not in own})
+        try:
+            settings = Settings(**{name: value for name, value in self.settings.items() if name not in own})
+        except ValidationError as error:
+            problems = "; ".join(" ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors())
+            raise Incompatible(f"a setting is wrong, with its own variables put first: {problems}") from None
         return settings.model_copy(update={"data_dir": settings.data_dir / "host"})
 
 
@@ -98,13 +104,13 @@ class Actor(Worker):
         return self._terms
 
     @translated
-    async def welcome(self) -> Welcome:
+    async def welcome(self, stored: Stored) -> Welcome:
         async with self._starting:
             if not self._base_version:
                 assert self._remote
                 widen_loop()
                 await in_thread(layout.identify, self._remote.repository, self._terms.repository)
-                self._base_version = await self.start()
+                self._base_version = await self.start(stored=lambda: stored)
         (signature, *others), hot = self.pool.restorers.signatures, [each.manifest.state for each in self.pool.parked]
         unsent = await in_thread(self._store.undemoted)
         return Welcome(signature, self._base_version, self.max_vms, self._draining, hot, unsent, others)

@@ -21,6 +21,7 @@ from treesearch.network import Network
 from treesearch.records import HostRecord, HostStatus
 from treesearch.settings import Settings
 from treesearch.worker import Capture, Worker
+from vmm.choose import Stored
 from vmm.machine import Shape
 from vmm.manifest import Manifest
 from vmm.tasks import finish, in_thread
@@ -60,11 +61,11 @@ class Cluster(Custody):
         self._routing = Routing(self._members, settings.queue_seconds)
         self._vms: dict[str, Host] = {}
 
-    async def start(self, present: str | None = None) -> str:
+    async def start(self, present: str | None = None, stored: Callable[[], Stored] = Stored) -> str:
         """Returns once a host is ready, and the others have had a moment to be."""
         self._title = await become_front_door()
         (self._settings.data_dir / "run").mkdir(exist_ok=True)  # Left by a crash, as on one host.
-        self._members.start(Terms.of(self._settings, await self._repository.connect()))
+        self._members.start(Terms.of(self._settings, await self._repository.connect()), stored)
         log.info("Waiting for a host: a Ray node with the resource %r", RESOURCE)
         while not self._members.attached():
             await self._members.change()

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from treesearch.cluster.actor import Actor, Terms
 from treesearch.cluster.host import Host, outcome
 from treesearch.errors import TreesearchError
 from treesearch.records import HostState
+from vmm.choose import Stored
 from vmm.machine import Signature
 from vmm.tasks import Chores
 
@@ -76,7 +78,8 @@ class Members:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def start(self, terms: Terms) -> None:
+    def start(self, terms: Terms, stored: Callable[[], Stored] = Stored) -> None:
+        self._stored = stored
         self._chores.start(self._follow(terms))
 
     async def stop(self) -> None:
@@ -135,7 +138,7 @@ class Members:
                 log.info("Restarting the Worker of host %s, whose settings or release differ", member.name)
                 await asyncio.to_thread(ray.kill, actor)
                 return
-            welcome = await outcome(actor.welcome.remote())
+            welcome = await outcome(actor.welcome.remote(self._stored()))
             if member.draining:
                 await outcome(actor.mark_draining.remote(True))
             member.signatures = welcome.signatures

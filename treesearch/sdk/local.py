@@ -17,7 +17,8 @@ from treesearch.sdk.client import Client
 def local(data_dir: str | os.PathLike[str] | None = None, **settings: Any) -> Iterator[Client]:
     """A client of a new server, which ends with the block or with this process.
 
-    Its data is temporary unless `data_dir` is given. Any other setting, such as `monitor`, can be passed by name.
+    Its data is temporary unless `data_dir` is given. Any other setting, such as `monitor` or `accelerator`, can be
+    passed by name.
     """
     # The caller's folder stays off the server's path, and ours comes first: either may have a `storage` or an `api`.
     search_path = [str(Path(__file__).parents[2]), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Self
 
 from treesearch.errors import Conflict, InvalidRequest, NotFound
-from treesearch.lineage import Lineage
+from treesearch.lineage import Lineage, signatures
 from treesearch.lineage.templates import HIDDEN
 from treesearch.records import HostRecord, TreeRecord
 from treesearch.requests import OpenTree, UpdateTree
@@ -125,7 +125,7 @@ class Service:
     async def _start(self) -> None:
         worker, templates = self.context.worker, self.lineage.templates
         base = templates.find("base")
-        version = await worker.start(base.version if base else None)
+        version = await worker.start(base.version if base else None, lambda: signatures.stored(self.lineage.db))
         if base is None or base.version != version:
             capture = await worker.base()
             async with self.lineage.writing():

@@ -2,31 +2,36 @@
 
 import asyncio
 import fcntl
-import logging
 import os
 import resource
 import shutil
-from collections.abc import AsyncIterator
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
 from storage.disk import DiskServer
+from storage.store import Store
 from storage.volumes import Volumes
 from treesearch.errors import Conflict
 from treesearch.network import Network
 from treesearch.settings import Settings
+from vmm import guest
 from vmm.binaries import restorers_beside
+from vmm.candidates import Trials
+from vmm.choose import Choice, Stored, choose
 from vmm.confinement.cgroups import open_cgroup
-from vmm.guest import cache_dir
 from vmm.instance import Host
 from vmm.machine import Monitor
 from vmm.network import Policy
 from vmm.pool import Limits, Pool
 from vmm.tasks import in_thread
 
-log = logging.getLogger(__name__)
+_TEMPORARY, _ABANDONED_AFTER = ".treesearch-temporary-", 60
 
 
 def prepare_process() -> None:
@@ -51,6 +56,21 @@ def lock_folder(data_dir: Path) -> TextIO:
     return file
 
 
+@contextmanager
+def temporary_data_dir(home: Path | None = None) -> Iterator[Path]:
+    """For the caller to lock. By default it is beside the cache, so that base's layers can be hard links."""
+    prefix = _TEMPORARY if home else ""
+    home = home or guest.cache_dir() / "temporary"
+    home.mkdir(parents=True, exist_ok=True)
+    for left in home.glob(f"{prefix}*"):  # By processes that were killed. A live one holds its lock.
+        with suppress(OSError), (left / "lock").open() as lock:
+            if time.time() - os.fstat(lock.fileno()).st_mtime > _ABANDONED_AFTER:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(left)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as folder:
+        yield Path(folder)
+
+
 @asynccontextmanager
 async def open_pool(settings: Settings, monitor: Monitor, volumes: Volumes) -> AsyncIterator[Pool]:
     """All that it makes is under `run/`, which therefore exists at a start only after a crash."""
@@ -69,19 +89,41 @@ async def open_pool(settings: Settings, monitor: Monitor, volumes: Volumes) -> A
             spares_per_image=settings.spare_monitors,
         )
         cgroup = stack.enter_context(open_cgroup())
-        if missing := [*await in_thread(monitor.missing_protections), *cgroup.missing]:
-            log.info("Monitors run without these protections: %s. `treesearch doctor` says why.", ", ".join(missing))
         gateway = None
         if settings.network:
             from vmm.network.gateway import open_gateway
 
             gateway = await stack.enter_async_context(open_gateway(settings.dns))
         restorers = await in_thread(
-            restorers_beside, monitor, cache_dir(), settings.firecracker, settings.refuse_unsafe_balloon
+            restorers_beside, monitor, guest.cache_dir(), settings.firecracker, settings.refuse_unsafe_balloon
         )
         pool = Pool(Host(monitor, volumes, disks, folder, gateway, cgroup), limits, restorers)
         stack.push_async_callback(pool.close)
         yield pool
+
+
+async def choose_monitor(
+    settings: Settings, volumes: Volumes, stored: Stored, progress: Callable[[str], None], retry: bool = False
+) -> Choice:
+    """Its trials run in the data directory, which the caller has locked. `retry` disregards remembered failures."""
+    cache, offline = guest.cache_dir(), settings.model_copy(update={"network": False, "spare_monitors": 0})
+    files = await in_thread(guest.boot_files, cache, progress, settings.kernel)
+    trials = Trials(files, cache, settings.firecracker, partial(open_pool, offline, volumes=volumes), progress, retry)
+    return await choose(settings.monitor, settings.accelerator, stored, trials)
+
+
+async def preview_choice(
+    settings: Settings,
+    progress: Callable[[str], None],
+    stored: Stored | None = None,
+    home: Path | None = None,
+    retry: bool = False,
+) -> Choice:
+    """What a server would choose, found in a temporary data directory under `home`."""
+    with temporary_data_dir(home) as folder, lock_folder(folder):
+        (store := Store(folder / "store")).claim()
+        there = settings.model_copy(update={"data_dir": folder})
+        return await choose_monitor(there, Volumes(store), stored or Stored(), progress, retry)
 
 
 def policy(network: Network | None) -> Policy | None:

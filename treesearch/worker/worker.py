@@ -23,10 +23,10 @@ from treesearch.settings import Settings
 from treesearch.worker import base, disks, headroom, upkeep
 from treesearch.worker.depot import Depot
 from treesearch.worker.faults import translated
-from treesearch.worker.hosting import open_pool, policy
+from treesearch.worker.hosting import choose_monitor, open_pool, policy
 from treesearch.worker.perform import perform
 from vmm import guest
-from vmm.choose import choose
+from vmm.choose import Stored
 from vmm.instance import Instance, Snapshot
 from vmm.machine import MachineError, Shape
 from vmm.manifest import Manifest
@@ -66,17 +66,22 @@ class Worker(Depot):
         self._resources = AsyncExitStack()
 
     @translated
-    async def start(self, present: str | None = None) -> str:
+    async def start(self, present: str | None = None, stored: Callable[[], Stored] = Stored) -> str:
         """Build what is missing and choose a monitor. Returns the version of the `base` template that it would make.
 
         Of several hosts, one that would make the `present` version is preferred.
+        Each asks what is `stored` as it starts, and keeps to a monitor that can restore that.
         """
         settings, cache = self._settings, guest.cache_dir()
         self._files = await in_thread(guest.boot_files, cache, log.info, settings.kernel)
         self._base_disk = await in_thread(guest.base_disk, cache, log.info)
-        choice = await choose(settings.monitor, self._files, cache, settings.firecracker)
+        choice = await choose_monitor(settings, self._volumes, stored(), log.info)
         log.info("%s", choice.reason)
+        if choice.warning:
+            log.warning("%s", choice.warning)
         self.pool = await self._resources.enter_async_context(open_pool(settings, choice.monitor, self._volumes))
+        if missing := [*await in_thread(choice.monitor.missing_protections), *self.pool.host.cgroup.missing]:
+            log.info("Monitors run without these protections: %s. `treesearch doctor` says why.", ", ".join(missing))
         return base.version(self._files, self._base_disk, choice.monitor.signature)
 
     async def stop(self) -> None:

@@ -1,0 +1,41 @@
+"""The outcomes of slow trials, remembered in the cache until the host reboots."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from pydantic import BaseModel, ValidationError
+
+
+class Verdict(BaseModel):
+    failure: str | None = None
+    busy: bool = False
+    """It ran out of time on a busy host, so it holds only while the host is busy."""
+
+
+def load() -> float:
+    """Tasks that want to run, for each core. Above 1 the host is busy."""
+    return os.getloadavg()[0] / (os.cpu_count() or 1)
+
+
+def recall(cache: Path, question: object) -> Verdict | None:
+    with suppress(OSError, ValidationError):
+        verdict = Verdict.model_validate_json(_record(cache, question).read_bytes())
+        return None if verdict.busy and load() <= 1 else verdict
+    return None
+
+
+def remember(cache: Path, question: object, verdict: Verdict) -> None:
+    record = _record(cache, question)
+    with suppress(OSError):  # With a full or read-only cache, the next start only has to ask again.
+        record.parent.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile("w", dir=record.parent, delete=False) as draft:
+            draft.write(verdict.model_dump_json())
+        os.replace(draft.name, record)
+
+
+def _record(cache: Path, question: object) -> Path:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return cache / "verdicts" / hashlib.sha256(f"{boot} {os.geteuid()} {question!r}".encode()).hexdigest()[:32]

@@ -15,7 +15,7 @@ from vmm.firecracker import Firecracker
 from vmm.machine import BootFiles, MachineError, Monitor, Signature
 from vmm.pool import Pool
 from vmm.qemu import Qemu
-from vmm.release import PINNED, fetch_firecracker
+from vmm.release import EARLIER, PINNED, fetch_firecracker
 from vmm.verdicts import Verdict
 
 KVM = Path("/dev/kvm")
@@ -92,7 +92,8 @@ class Trials:
                     await self.working(Candidate.QEMU_ON_KVM, insist=False)
             except Obstacle as obstacle:
                 return str(unproven := obstacle)
-            return await self._download(insist)
+            # A host that is offline, and has an earlier release to go on with, must not wait at every start.
+            return await self._download(insist and not any(each.binary(self.cache).exists() for each in EARLIER))
 
         try:
             return await find_firecracker(self.cache, self.firecracker, download)

@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from vmm import x86
+from vmm.binaries import restorers_beside
 from vmm.candidates import Candidate, Obstacle, Trials
 from vmm.machine import MachineError, Monitor, Signature
 from vmm.qemu import Qemu
+from vmm.signature import objection
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ async def choose(monitor: str, accelerator: str, stored: Stored, trials: Trials)
         if not (why or obstacles or monitor == accelerator == "auto"):
             why = ", as asked"
         reason = " ".join([f"{using}{why}.", *_explain(obstacles)])
-        return Choice(found, candidate, reason, await asyncio.to_thread(_stranded, found, candidate, stored))
+        return Choice(found, candidate, reason, await asyncio.to_thread(_stranded, found, candidate, stored, trials))
     sentences = _explain(obstacles)
     if bound and own:
         sentences.insert(0, f"This data directory's snapshots were made with {own.title}, and restore with no other.")
@@ -96,13 +98,14 @@ def _explain(obstacles: dict[Candidate, str]) -> list[str]:
     return [f"Cannot run {' or '.join(each)} here: {obstacle}" for obstacle, each in titles.items()]
 
 
-def _stranded(monitor: Monitor, chosen: Candidate, stored: Stored) -> str | None:
+def _stranded(monitor: Monitor, chosen: Candidate, stored: Stored, trials: Trials) -> str | None:
     """Blocks."""
-    if not (refused := [(signature, count) for signature, count in stored.signatures if monitor.objection(signature)]):
+    held = restorers_beside(monitor, trials.cache, trials.firecracker, False).signatures
+    if not (refused := [(signature, count) for signature, count in stored.signatures if objection(held, signature)]):
         return None
     commonest, _ = max(refused, key=lambda each: each[1])
     some, total = (sum(count for _, count in each) for each in (refused, stored.signatures))
-    warning = f"{some} of the {total} stored trees and templates will not restore: {monitor.objection(commonest)}."
+    warning = f"{some} of the {total} stored trees and templates will not restore: {objection(held, commonest)}."
     if (maker := Candidate.of(commonest)) and maker is not chosen:
         warning += f" They stay stored, and need a server that is started with {maker.flags}."
     return warning

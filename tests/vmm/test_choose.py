@@ -5,10 +5,12 @@ import os
 import shutil
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 
-from storage.disk import Disk
+from storage.disk import Disk, DiskServer
+from storage.errors import StorageError
 from storage.store import Store
 from storage.volumes import Volumes
 from treesearch.settings import Settings
@@ -77,12 +79,13 @@ async def test_a_trial_is_made_once_and_leaves_nothing_but_hides_no_later_failur
     assert len(tried) == 1
     assert os.listdir(tmp_path / "data") == ["store"] and not Store(tmp_path / "data" / "store").digests()
 
-    (broken := tmp_path / "bin").mkdir()
-    (broken / "setpriv").write_text("#!/bin/sh\necho setpriv refuses >&2; exit 1\n")
-    (broken / "setpriv").chmod(0o755)
+    def refuse(*_):
+        raise StorageError("this folder allows no disk; choose another")
+
     with monkeypatch.context() as patch:
-        patch.setenv("PATH", f"{broken}:{os.environ['PATH']}")
-        assert "setpriv refuses" in (await start(trials)).reason
+        patch.setattr(DiskServer, "open", refuse)
+        choice = await start(trials)
+        assert choice.candidate is EMULATED and "this folder allows no disk; choose another." in choice.reason
     assert (await start(trials)).candidate is QEMU_ON_KVM and len(tried) == 1
 
 
@@ -183,6 +186,8 @@ class Stand:
 
 
 class Host:
+    cache, firecracker = Path(), None
+
     def __init__(self, works):
         self.works = works
 

@@ -29,8 +29,8 @@ class Doubled(Host):
         self.peers = peers
 
 
-def join(members, name, signature=QEMU):
-    host = Doubled(name, name, 2, None, Welcome(signature, "base", 128, False, [], set()))
+def join(members, name, signature=QEMU, others=()):
+    host = Doubled(name, name, 2, None, Welcome(signature, "base", 128, False, [], set(), others))
     members.all[name] = Member(name, name, host)
     members.announce()
     return host
@@ -65,6 +65,22 @@ async def test_only_a_host_that_can_restore_the_snapshot_is_chosen(members, rout
         await routing.run(NODE, name_of)
     join(members, "fitting").working = 100
     assert await routing.run(NODE, name_of) == "fitting"
+
+
+async def test_a_node_goes_to_any_host_that_holds_its_release_and_on_from_one_that_cannot_fetch_it(members, routing):
+    newer = replace(QEMU, version="10.0.0")
+    join(members, "without", newer)
+    join(members, "offline", newer, [QEMU])
+
+    async def restore(host):
+        if host.name == "offline":
+            raise Incompatible("it could not be downloaded")
+        return host.name
+
+    with pytest.raises(Incompatible, match="could not be downloaded"):
+        await routing.run(NODE, restore)
+    join(members, "holding", newer, [QEMU]).working = 100
+    assert await routing.run(NODE, restore) == "holding"
 
 
 async def test_work_waits_for_a_host_but_not_for_ever(members, routing):

@@ -1,48 +1,18 @@
-import hashlib
-import io
 import os
-import tarfile
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from tests.vmm.releases import serving
 from vmm.machine import MachineError
-from vmm.release import Release, fetch_firecracker
-
-
-def archive_of(*names):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
-        for name in names:
-            member = tarfile.TarInfo(f"release-v1.2.3-x86_64/{name}")
-            member.size = len(name)
-            tar.addfile(member, io.BytesIO(name.encode()))
-    return buffer.getvalue()
-
-
-ARCHIVE = archive_of("firecracker-v1.2.3-x86_64", "firecracker-v1.2.3-x86_64.debug", "jailer-v1.2.3-x86_64")
-
-
-class Site(BaseHTTPRequestHandler):
-    """Redirects to its assets, as GitHub does."""
-
-    def do_GET(self):
-        self.send_response({"/v1.2.3/firecracker-v1.2.3-x86_64.tgz": 302, "/asset": 200}.get(self.path, 404))
-        self.send_header("Location", "/asset")
-        self.end_headers()
-        if self.path == "/asset":
-            self.wfile.write(ARCHIVE)
+from vmm.release import fetch_firecracker
 
 
 @pytest.fixture
 def release(monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    with HTTPServer(("127.0.0.1", 0), Site) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield Release("1.2.3", "x86_64", hashlib.sha256(ARCHIVE).hexdigest(), f"http://127.0.0.1:{server.server_port}")
-        server.shutdown()
+    names = "firecracker-v1.2.3-x86_64", "firecracker-v1.2.3-x86_64.debug", "jailer-v1.2.3-x86_64"
+    with serving("1.2.3", {name: name for name in names}, monkeypatch) as (release, _):
+        yield release
 
 
 def test_both_programs_are_installed_and_fetched_only_once(release, tmp_path):

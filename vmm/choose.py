@@ -80,7 +80,7 @@ def _fits_this_host(signature: Signature) -> bool:
     if signature.monitor != "qemu":
         return signature.cpu == x86.host_cpu()
     with suppress(MachineError):
-        return not Qemu("kvm" if signature.accelerator == "kvm" else "tcg").objection(signature)
+        return not Qemu("kvm" if signature.accelerator == "kvm" else "tcg").signature.objection(signature)
     return False
 
 

@@ -55,9 +55,6 @@ class Firecracker:
     def missing_protections(self) -> dict[str, str]:
         return {} if self._jailer else dict.fromkeys(("user", "files"), jail.FIX)
 
-    def objection(self, made_by: Signature) -> str | None:
-        return self.signature.objection(made_by)
-
     async def boot(self, rig: Rig, files: BootFiles) -> Machine:
         await asyncio.to_thread(self._require_bootable, rig.shape, files.kernel)
         machine = await self.prepare(rig)

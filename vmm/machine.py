@@ -117,9 +117,6 @@ class Monitor(Protocol):
     def missing_protections(self) -> dict[str, str]:
         """Which of "user", "network" and "files" this host cannot confine, each with its fix. Blocks."""
 
-    def objection(self, made_by: Signature) -> str | None:
-        """Why this host cannot restore a snapshot with that signature, or None if it can."""
-
     async def boot(self, rig: Rig, files: BootFiles) -> Machine:
         """Start a guest from its kernel. It is running, though perhaps not yet answering, on return."""
 

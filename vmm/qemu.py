@@ -42,9 +42,6 @@ class Qemu:
     def missing_protections(self) -> dict[str, str]:
         return {wall: fix for wall, fix in FIXES.items() if wall not in self.cell.walls}
 
-    def objection(self, made_by: Signature) -> str | None:
-        return self.signature.objection(made_by)
-
     async def boot(self, rig: Rig, files: BootFiles) -> Machine:
         return await self._start(rig, files)
 

@@ -59,6 +59,12 @@ def fetch_firecracker(cache: Path, progress: Callable[[str], None], release: Rel
     return binary
 
 
+def fetch_all(cache: Path, progress: Callable[[str], None]) -> None:
+    """For a host that will be offline by the time that an old node needs its release."""
+    for release in (PINNED, *EARLIER):
+        fetch_firecracker(cache, progress, release)
+
+
 def _download(release: Release) -> bytes:
     archive = bytearray()
     try:

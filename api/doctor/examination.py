@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import treesearch
-from api.doctor import benchmark, clocks, guests, host, isolation, verbs
+from api.doctor import balloons, benchmark, clocks, guests, host, isolation, verbs
 from api.doctor.findings import Finding, attempt
 from treesearch import Client, TreesearchError
 from treesearch.lineage import changes, signatures
@@ -31,6 +31,7 @@ class Examination:
 
     def findings(self, deep: bool) -> Iterator[Finding]:
         yield from (needs := list(host.needs(self.settings)))
+        yield from balloons.stored(self.settings, named=not deep)
         if not deep and any(finding.status == "failed" for finding in needs):
             return
         stored, check = Stored(), "monitor"

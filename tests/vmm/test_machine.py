@@ -342,7 +342,7 @@ def test_a_snapshot_from_another_kind_of_host_is_refused_by_name():
     monitor = monitor_under_test()
     ours = monitor.signature
     patched = ours.version.rpartition(".")[0] + ".99"
-    assert monitor.objection(replace(ours, version=patched, tsc_khz=ours.tsc_khz + 100)) is None
+    assert ours.objection(replace(ours, version=patched, tsc_khz=ours.tsc_khz + 100)) is None
     others = {"monitor": "xen", "version": "0.1.0", "accelerator": "hvf", "architecture": "mips", "cpu": "486"}
     for field, value in (others | {"tsc_khz": 33_000}).items():
-        assert str(value).removesuffix(".0") in monitor.objection(replace(ours, **{field: value}))
+        assert str(value).removesuffix(".0") in ours.objection(replace(ours, **{field: value}))

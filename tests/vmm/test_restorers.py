@@ -114,6 +114,19 @@ async def test_a_pinned_series_is_downloaded_when_a_node_needs_it(cache, tmp_pat
         assert site.asked.count("/asset") == 1
 
 
+async def test_an_image_can_be_given_every_pinned_release_ahead(cache, monkeypatch):
+    def site(version):
+        programs = {f"{name}-v{version}-x86_64": script(version) for name in ("firecracker", "jailer")}
+        return serving(version, programs, monkeypatch)
+
+    with site("1.17.0") as (pinned, _), site("1.12.1") as (earlier, _):
+        monkeypatch.setattr(release, "PINNED", pinned)
+        monkeypatch.setattr(release, "EARLIER", [earlier])
+        release.fetch_all(cache, print)
+    restorers = await server(cache)
+    assert [(await restorers.choose(node(each))).version for each in ("1.17.0", "1.12.1")] == ["1.17.0", "1.12.1"]
+
+
 async def test_an_unsafe_balloon_is_logged_once_for_each_boot_or_refused(cache, tmp_path, caplog):
     for version in ("1.12.1", "1.17.0"):
         install(tmp_path / f"own/firecracker-{version}", version)

@@ -16,7 +16,7 @@ import numpy as np
 
 from envd.protocol import VSOCK_PORT
 from vmm import linux, versions, x86
-from vmm.confinement import jail
+from vmm.confinement import jail, userns
 from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Shape, Signature
 from vmm.network.namespace import TAP
 from vmm.pagemap import GuestMemory, Region, private_mappings
@@ -65,7 +65,12 @@ class Firecracker:
         if (defect := versions.defect(await asyncio.to_thread(lambda: self.version))) and not self._for_stored_nodes:
             raise MachineError(defect)
         machine = FirecrackerMachine(rig, versions.numbers(self.version))
-        await machine.start(self.binary, self._jailer)
+        try:
+            await machine.start(self.binary, self._jailer)
+        except MachineError as error:
+            if obstacle := await asyncio.to_thread(userns.obstacle):
+                raise MachineError(f"Firecracker needs root or a user namespace, but {obstacle}") from error
+            raise
         return machine
 
     def _require_bootable(self, shape: Shape, kernel: Path) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from api.bench.timing import Sample, Unavailable, timed
 from api.bench.workload import PROVE, START, require_proof
 from vmm import guest
-from vmm.guest import tools
+from vmm.guest import debian, tools
 from vmm.guest.cache import cached
 
 _FLAGS = "--platform=systrap", "--overlay2=root:memory", "--network=none", "--ignore-cgroups"
@@ -84,11 +84,11 @@ def _runsc() -> Path:
 
     def build(result: Path) -> None:
         archive = result.with_suffix(".tar")
-        tools.bootstrap(archive, ["--variant=extract", "--include=runsc"], "gVisor", print)
+        debian.bootstrap(archive, ["--variant=extract", "--include=runsc"], "gVisor", print)
         tools.run([tools.find("tar", "tar"), "-xf", archive, "-C", result.parent, "./usr/bin/runsc"])
         (result.parent / "usr/bin/runsc").rename(result)
 
     try:
-        return cached(guest.cache_dir(), "runsc", tools.SUITE, build, print)
+        return cached(guest.cache_dir(), "runsc", debian.SUITE, build, print)
     except guest.BuildError as error:
         raise Unavailable(str(error)) from error

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from vmm.guest import tools
+from vmm.guest import debian, tools
 from vmm.guest.cache import Progress, cached
 from vmm.machine import Shape
 
@@ -46,14 +46,14 @@ def base_disk(cache: Path, progress: Progress, extra: tuple[str, ...] = ()) -> P
         mke2fs = tools.find("mke2fs", "e2fsprogs")
         as_root = [tools.find("fakeroot", "fakeroot")] if os.geteuid() else []
         archive, root = disk.with_suffix(".tar"), disk.with_suffix(".root")
-        tools.bootstrap(archive, options, "Base disk", progress)
+        debian.bootstrap(archive, options, "Base disk", progress)
         progress("Base disk: making the file system")
         root.mkdir()
         with disk.open("wb") as file:
             file.truncate(size)
         tools.run([*as_root, "sh", "-c", _FORMAT, "sh", archive, root, mke2fs, disk])
 
-    return cached(cache, "disk", (tools.SUITE, tools.architecture().debian, options, _FORMAT, size), build, progress)
+    return cached(cache, "disk", (debian.SUITE, tools.architecture().debian, options, _FORMAT, size), build, progress)
 
 
 def blank_disk(disk: Path, size: int) -> None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vmm.guest import tools
+from vmm.guest import debian, tools
 from vmm.guest.cache import Progress, cached
 
 _FOR_ENVD = ("python3-minimal", "libpython3-stdlib", "python3-msgpack", "tcc")
@@ -22,8 +22,8 @@ def unpacked_packages(cache: Path, progress: Progress) -> Path:
 
     def build(root: Path) -> None:
         archive = root.with_suffix(".tar")
-        tools.bootstrap(archive, ["--variant=extract", f"--include={packages}"], "Guest kernel", progress)
+        debian.bootstrap(archive, ["--variant=extract", f"--include={packages}"], "Guest kernel", progress)
         root.mkdir()
         tools.run([tools.find("tar", "tar"), "-xf", archive, "-C", root, "--no-same-owner", "--wildcards", *kept])
 
-    return cached(cache, "packages", (tools.SUITE, packages, kept), build, progress)
+    return cached(cache, "packages", (debian.SUITE, packages, kept), build, progress)

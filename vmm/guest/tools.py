@@ -1,6 +1,5 @@
 """Runs the host's programs that a build needs, and explains their failures."""
 
-import os
 import shutil
 import subprocess
 from collections import deque
@@ -8,15 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vmm import arch
-from vmm.guest.cache import BuildError, Progress
-
-SUITE = "trixie"
-
-_BOOTSTRAP_ADVICE = (
-    "Check that Debian's archive is reachable (TREESEARCH_DEBIAN_MIRROR names another), that debian-archive-keyring "
-    "is installed and recent, and that the temporary folder has 1 GiB free. Without root, mmdebstrap also needs the "
-    "uidmap package, a line for you in /etc/subuid and /etc/subgid, and permission to make user namespaces."
-)
+from vmm.guest.cache import BuildError
 
 
 def architecture() -> arch.Architecture:
@@ -54,19 +45,3 @@ def run(
         raise BuildError(
             f"{Path(argv[0]).name} failed with status {process.returncode}:\n{''.join(last_lines)}{advice}"
         )
-
-
-def bootstrap(archive: Path, options: Sequence[str], title: str, progress: Progress) -> None:
-    """Write a tar of Debian's packages, which holds the right owners whoever makes it."""
-
-    def report(line: str) -> None:
-        if line.startswith("I: ") and line.endswith("..."):
-            progress(f"{title}: {line[3:-3]}")
-
-    argv = [find("mmdebstrap", "mmdebstrap"), "--mode=auto", "--format=tar", f"--architectures={architecture().debian}"]
-    argv += [*options, SUITE, "-"]
-    if mirror := os.environ.get("TREESEARCH_DEBIAN_MIRROR"):
-        argv.append(mirror)
-    progress(f"{title}: fetching Debian {SUITE}")
-    with archive.open("wb") as file:
-        run(argv, _BOOTSTRAP_ADVICE, report, file.fileno())

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import treesearch
+from vmm import linux
 from vmm.process import tethered
 
 COMMAND = str(Path(sys.executable).with_name("treesearch"))
@@ -75,5 +76,5 @@ class Server:
 
 def wait_for_exit(pids):
     for pid in pids:
-        with suppress(ProcessLookupError), open(os.pidfd_open(pid)) as process:
+        with suppress(ProcessLookupError), open(linux.open_process(pid)) as process:
             assert select.select([process], [], [], 120)[0], f"process {pid} lives on"

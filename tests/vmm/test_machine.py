@@ -20,7 +20,7 @@ from envd.protocol import Disconnected
 from storage.disk import DiskServer
 from storage.store import Store
 from tests.vmm.internet import CHECKOUT, Internet
-from vmm import process
+from vmm import linux, process
 from vmm.confinement.cgroups import open_cgroup
 from vmm.firecracker import Firecracker
 from vmm.guest import base_disk, boot_files, cache_dir
@@ -331,7 +331,7 @@ async def test_a_monitor_has_its_own_session_and_dies_with_its_server(lab):
         pickle.dump((lab.monitor, lab.rig(Shape())), server.stdin)
         server.stdin.flush()
         pid = int(server.stdout.readline())
-        with open(os.pidfd_open(pid), "rb") as ended:
+        with open(linux.open_process(pid), "rb") as ended:
             assert os.getsid(pid) == pid
             assert not select.select([ended], [], [], 0)[0]
             server.kill()

@@ -49,6 +49,52 @@ def test_ray_accepts_each_start_and_only_hosts_have_the_resource():
     assert {name: given for name, given in resources.items() if given} == hosts
 
 
+def environment(container, secrets):
+    """What Kubernetes gives it. `secrets` has the contents of each by name."""
+    found = {}
+    for source in container.get("envFrom", []):
+        found |= secrets[source["secretRef"]["name"]]
+    for entry in container.get("env", []):
+        reference = entry.get("valueFrom", {}).get("secretKeyRef")
+        found[entry["name"]] = secrets[reference["name"]][reference["key"]] if reference else entry["value"]
+    return found
+
+
+def containers():
+    """By name, with those that KubeRay's operator adds, and the part of the manifest that it copies into each."""
+    cluster = MANIFESTS["RayCluster"]["spec"]
+    pods = cluster["headGroupSpec"], *cluster["workerGroupSpecs"], MANIFESTS["StatefulSet"]["spec"]
+    found = {each["name"]: each for pod in pods for each in pod["template"]["spec"]["containers"]}
+    found["wait-gcs-ready"] = {"env": found["host"].get("env", [])}
+    if cluster.get("enableInTreeAutoscaling"):
+        found["autoscaler"] = cluster.get("autoscalerOptions", {})
+    return found
+
+
+def readme_secrets(token):
+    """Those that the README has the user make."""
+    values = {"RAY_AUTH_TOKEN": token, "key": "e2b_0"}
+    made = re.findall(
+        r"secret generic (\S+) --from-(?:literal |env-file .*# )(\w+)", (DEPLOY / "README.md").read_text()
+    )
+    return {name: {key: values.get(key, "any")} for name, key in made}
+
+
+def test_every_process_of_rays_has_the_token_and_each_that_stores_has_credentials():
+    pods = {name: environment(container, readme_secrets("token")) for name, container in containers().items()}
+    compose = {name: service["environment"] for name, service in SERVICES.items() if name != "s3"}
+    assert [name for name, env in (pods | compose).items() if "RAY_AUTH_TOKEN" not in env] == []
+    storing = pods["host"], pods["front-door"], *(compose[name] for name in ("host-1", "host-2", "front-door"))
+    assert all("AWS_ACCESS_KEY_ID" in env for env in storing)
+    file = re.compile(r"^EnvironmentFile=-?/etc/treesearch/environment$", re.MULTILINE)
+    assert [unit.name for unit in UNITS if not file.search(unit.read_text())] == []
+
+
+def test_whatever_ends_with_rays_head_is_started_again():
+    assert all(re.search(r"^Restart=(always|on-failure)$", unit.read_text(), re.MULTILINE) for unit in UNITS)
+    assert {service["restart"] for name, service in SERVICES.items() if name != "bucket"} == {"unless-stopped"}
+
+
 def test_every_variable_is_a_setting():
     named = {name.lower() for name in re.findall(r"TREESEARCH_(\w+)", EVERYTHING)}
     assert named - Settings.model_fields.keys() <= {"cache_dir"}

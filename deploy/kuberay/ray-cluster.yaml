@@ -56,7 +56,11 @@ spec:
               command: [with-guest, treesearch, setup]
               envFrom:
                 - secretRef: {name: treesearch-s3}
-                - secretRef: {name: treesearch-ray}
+              # KubeRay's `wait-gcs-ready` container needs the token too, and is given `env` but not `envFrom`.
+              env:
+                - name: RAY_AUTH_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: treesearch-ray, key: RAY_AUTH_TOKEN}
               # For /dev/kvm, /dev/fuse and the namespaces that confine each monitor.
               securityContext: {privileged: true}
               resources:

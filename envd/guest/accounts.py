@@ -36,7 +36,10 @@ ROOT = Account("root", 0, 0, [], "/root")
 
 
 def find(user: str | int) -> Account:
-    """Takes `user` or `user:group`, each a name or a number. Numbers need no entry in the files."""
+    """Takes `user` or `user:group`, each a name or a number. Numbers need no entry in the files.
+
+    As in Docker, a group that is given is the only one.
+    """
     if user == "root":
         return ROOT
     who, _, group = str(user).partition(":")
@@ -48,7 +51,7 @@ def find(user: str | int) -> Account:
             raise Refused("EINVAL", f"there is no group {group!r}")
     if max(int(uid), int(gid)) >= 2**32 - 1:  # To the kernel, the last id means "stay as you are".
         raise Refused("EINVAL", f"{user!r} is out of range")
-    memberships = {int(row[2]) for row in groups if name in row[3].split(",")}
+    memberships = set() if group else {int(row[2]) for row in groups if name in row[3].split(",")}
     return Account(name, int(uid), int(gid), sorted({int(gid), *memberships}), home or "/")
 
 
@@ -59,12 +62,12 @@ def names(path: str) -> dict[int, str]:
 
 def _look_up(who: str) -> tuple[str, str, str, str]:
     for name, _, uid, gid, _, home, *_ in _table("/etc/passwd", 6):
-        if who in (name, uid):
+        if who == (uid if who.isdecimal() else name):
             return name, uid, gid, home
     if who in ("root", "0"):
         return "root", "0", "0", ROOT.home
     if who.isdecimal():
-        return who, who, who, "/"
+        return who, who, "0", "/"  # As in Docker.
     raise Refused("EINVAL", f"there is no user {who!r}")
 
 

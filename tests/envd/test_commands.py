@@ -49,6 +49,8 @@ async def test_users(sh):
         "Uid:\t1000\t1000\t1000\t1000\nCapPrm:\t0000000000000000\n"
     )
     assert await sh("echo $(id -u) $(id -gn) $PWD", user="77:sudo") == "77 sudo /\n"
+    assert await sh("echo $(id -u) $(id -G)", user="12345") == "12345 0\n"
+    assert await sh("id -G", user="user:77") == "77\n"
     assert await sh("sudo id -u 2>&1", user="user") == "0\n"
 
 

@@ -11,6 +11,7 @@ for name in [name for name in os.environ if name.startswith("TREESEARCH_")]:
     if name.removeprefix("TREESEARCH_") not in KEPT:
         del os.environ[name]
 os.environ["TREESEARCH_URL"] = "http://127.0.0.1:1"
+os.environ["DOCKER_CONFIG"] = os.devnull  # And so do their logins: no file is under this.
 
 
 @pytest.fixture(scope="session")

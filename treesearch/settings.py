@@ -6,6 +6,8 @@ from typing import Literal, Self
 from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from storage.oci import mirrors
+from storage.oci.errors import ImageError
 from treesearch.locations import DEFAULT_PORT, default_data_dir
 
 
@@ -43,6 +45,9 @@ class Settings(BaseSettings):
     network: bool = Field(False, description="Let trees and sandboxes ask for a network.")
     dns: str | None = Field(None, description="Resolvers for guests, with commas between; the host's unless given.")
 
+    registry_mirrors: str = Field("", description="Asked first: a URL for Docker Hub, or REGISTRY=URL; commas between.")
+    docker_config: Path | None = Field(None, description="A Docker config.json, whose logins serve every caller.")
+
     repository: str | None = Field(None, description="A shared folder or s3://BUCKET/PREFIX that trees are copied to.")
     repository_single_writer: bool = Field(
         False, description="No other server writes to the repository, so use it even if it lacks conditional writes."
@@ -54,7 +59,7 @@ class Settings(BaseSettings):
 
     ray: str | None = Field(None, description="A Ray head's HOST:PORT, or auto, to run VMs on that cluster's hosts.")
 
-    @field_validator("data_dir", "kernel", "firecracker", "tls_cert", "tls_key")
+    @field_validator("data_dir", "kernel", "firecracker", "tls_cert", "tls_key", "docker_config")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().resolve()
@@ -69,6 +74,15 @@ class Settings(BaseSettings):
         if (self.monitor, self.accelerator) == ("firecracker", "emulated"):
             raise ValueError("Firecracker runs only on KVM; set monitor to qemu, or accelerator to auto")
         return self
+
+    @field_validator("registry_mirrors")
+    @classmethod
+    def _mirrors(cls, text: str) -> str:
+        try:
+            mirrors.parse(text)
+        except ImageError as error:
+            raise ValueError(str(error)) from None
+        return text
 
     @model_validator(mode="after")
     def _whole_tls(self) -> Self:

@@ -70,8 +70,14 @@ class Options(Request):
     network: Network | bool | None = Field(None, description="For RUN and `start`. On if the server's is.")
     programs: Programs = None
     no_cache: bool = False
+    pull: bool = Field(
+        False, description="Ask registries whether tags have moved, as a pull that is not `cached` does."
+    )
     cached: bool = Field(False, description="It can be made again, so the server may drop it when it has too many.")
     login: Login | None = None
+    saved_logins: list[Login] = Field(
+        default_factory=list, max_length=100, description="Each for the registry that it names, and dropped if refused."
+    )
 
     @model_validator(mode="after")
     def _starts_one(self) -> Self:

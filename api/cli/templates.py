@@ -85,6 +85,7 @@ def build(
     build_arg: Annotated[list[str] | None, typer.Option(help="NAME=VALUE, or a variable's NAME.")] = None,
     target: Annotated[str | None, typer.Option(help="The stage to build; the last unless given.")] = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step again.")] = False,
+    pull: Annotated[bool, typer.Option("--pull", help="Ask registries whether the images' tags have moved.")] = False,
     timeout: Annotated[float | None, typer.Option(help="Seconds for each RUN; 3600 unless given.")] = None,
     vcpus: Vcpus = None,
     memory_mib: Memory = None,
@@ -107,7 +108,7 @@ def build(
     options |= {"start": start, "ready": ready, "ready_timeout": ready_timeout, "network": network}
     options |= {"env": _variables("--env", env), "workdir": workdir, "command": _words(command)}
     options |= {"build_args": _variables("--build-arg", build_arg), "no_cache": no_cache, "timeout": timeout}
-    options |= {"dockerfile": file, "target": target, "login": _login(username, registry)}
+    options |= {"dockerfile": file, "target": target, "pull": pull or None, "login": _login(username, registry)}
     with Client(url, api_key) as client, _logging() as log:
         _show(client.build(context, name, on_log=log, **options))
 

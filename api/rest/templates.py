@@ -54,7 +54,8 @@ async def pull(service: TheService, body: Pull) -> Stream:
     """JSON Lines of `{log}`, then one `{template}` or `{error}`. Hanging up cancels the pull."""
     async with AsyncExitStack() as resources:
         archive = resources.enter_context(service.uploads.take(body.upload)) if body.upload else None
-        return _building(service, [Stage(Image(body.image, archive))], body, None, resources)
+        options = body.model_copy(update={"pull": body.pull or not body.cached})
+        return _building(service, [Stage(Image(body.image, archive))], options, None, resources)
 
 
 @router.post("/build", responses=lines_of(BuildLine))

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-import tarfile
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from storage.oci import tars
 from storage.oci.errors import Corrupt, ImageError, Missing, WrongPlatform
+from storage.oci.platforms import Platform
 from storage.oci.references import DIGEST, Reference
 from storage.oci.registry import MAX_DOCUMENT, Registry
 
@@ -24,19 +26,15 @@ _OVERLAYBD = "containerd.io/snapshot/overlaybd/"
 _NAMES = "io.containerd.image.name", "org.opencontainers.image.ref.name"
 
 
-class Platform(BaseModel):
-    os: str = "linux"
-    architecture: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.os}/{self.architecture}"
-
-
 class Descriptor(BaseModel):
     digest: Digest
     size: int = Field(ge=0, le=tars.MAX_UNPACKED)
     platform: Platform | None = None
     annotations: dict[str, str] | None = None
+
+    @property
+    def is_attestation(self) -> bool:
+        return (self.annotations or {}).get("vnd.docker.reference.type") == "attestation-manifest"
 
 
 class _Manifest(BaseModel):
@@ -63,6 +61,10 @@ class _Config(Platform):
     config: Process | None = None
     rootfs: _RootFs
 
+    @property
+    def platform(self) -> Platform:
+        return Platform(os=self.os, architecture=self.architecture, variant=self.variant)
+
 
 class _Saved(BaseModel):
     """An entry of the manifest.json that `docker save` writes."""
@@ -86,6 +88,7 @@ class Layer:
 class Image:
     process: Process
     layers: list[Layer]
+    platform: Platform
 
     @property
     def is_overlaybd(self) -> bool:
@@ -100,20 +103,50 @@ class Image:
         return True in marks
 
 
-def from_registry(registry: Registry, version: str, architecture: str) -> Image:
+class Description(BaseModel):
+    """All that an image's manifests and configuration say, as plain data."""
+
+    digests: list[Digest]
+    """Of the manifests that lead to it, its own last."""
+    platform: Platform
+    process: Process
+    layers: list[tuple[Digest, Descriptor]]
+
+    def image(self, blob_of: Callable[[Descriptor], Iterable[bytes]]) -> Image:
+        def layer(diff_id: str, blob: Descriptor) -> Layer:
+            return Layer(diff_id, blob.size, lambda: verified(blob_of(blob), blob.digest), blob)
+
+        return Image(self.process, [layer(*each) for each in self.layers], self.platform)
+
+
+def describe(
+    registry: Registry, version: str, architecture: str, known: Callable[[str], Description | None] = lambda _: None
+) -> Description:
+    """`known` may have what a manifest's digest leads to, which is then not asked for."""
     top = registry.manifest(version)
-    return _resolve(
-        b"".join(verified([top], version)) if ":" in version else top,
-        lambda listed: [registry.manifest(listed.digest)],
-        lambda blob: registry.chunks(blob.digest, 0, blob.size),
-        architecture,
+    if ":" in version:
+        top = b"".join(verified([top], version))
+    return known(_digest(top)) or _resolve(
+        top, lambda listed: [registry.manifest(listed.digest)], partial(_blob, registry), architecture
     )
+
+
+def from_registry(registry: Registry, description: Description) -> Image:
+    return description.image(partial(_blob, registry))
+
+
+def _blob(registry: Registry, blob: Descriptor) -> Iterator[bytes]:
+    return registry.chunks(blob.digest, 0, blob.size)
+
+
+def _digest(document: bytes) -> str:
+    return f"sha256:{hashlib.sha256(document).hexdigest()}"
 
 
 def from_archive(file: IO[bytes], tag: str | None, architecture: str) -> Image:
     """`file` is a plain tar of an OCI layout, or what `docker save` writes."""
     file.seek(0)
-    archive = tarfile.TarFile(fileobj=file)
+    archive = tars.Archive(fileobj=file)
     members = {tars.rooted(member.name): member for member in tars.members(archive)}
     # A layout that was packed with its folder has everything one level down.
     tops = sorted((path for path in members if path.endswith(("/index.json", "/manifest.json"))), key=len)
@@ -135,9 +168,10 @@ def from_archive(file: IO[bytes], tag: str | None, architecture: str) -> Image:
 
     if f"{folder}/index.json" in members:
         listed = _parsed(_Manifest, _whole(read("index.json"))).manifests or []
+        listed = [each for each in listed if not each.is_attestation]
         named = [([(each.annotations or {}).get(key, "") for key in _NAMES], each) for each in listed]
         index = {"manifests": [each.model_dump() for each in _tagged(named, tag)]}
-        return _resolve(json.dumps(index).encode(), blob, blob, architecture)
+        return _resolve(json.dumps(index).encode(), blob, blob, architecture).image(blob)
     entries = _parsed(list[_Saved], _whole(read("manifest.json")))
     saved = _tagged([(each.RepoTags or [], each) for each in entries], tag)[0]
     config = _config(_whole(read(saved.Config)), len(saved.Layers), architecture)
@@ -145,7 +179,7 @@ def from_archive(file: IO[bytes], tag: str | None, architecture: str) -> Image:
         Layer(diff_id, getattr(members.get(tars.rooted(f"{folder}/{name}")), "size", 0), lambda name=name: read(name))  # type: ignore[misc]
         for diff_id, name in zip(config.rootfs.diff_ids or [], saved.Layers, strict=True)
     ]
-    return Image(config.config or Process(), layers)
+    return Image(config.config or Process(), layers, config.platform)
 
 
 def verified(chunks: Iterable[bytes], digest: str) -> Iterator[bytes]:
@@ -163,23 +197,28 @@ def _resolve(
     manifest_of: Callable[[Descriptor], Iterable[bytes]],
     blob_of: Callable[[Descriptor], Iterable[bytes]],
     architecture: str,
-) -> Image:
-    manifest = _parsed(_Manifest, document)
+) -> Description:
+    manifest, digests, listed_as = _parsed(_Manifest, document), [_digest(document)], None
     for _ in range(_MAX_NESTING):
         if manifest.manifests is not None:
-            fitting = [each for each in manifest.manifests if str(each.platform) in ("None", f"linux/{architecture}")]
-            if not fitting:
-                raise _wrong_platform({str(each.platform) for each in manifest.manifests}, architecture)
-            manifest = _parsed(_Manifest, _whole(verified(manifest_of(fitting[0]), fitting[0].digest)))
+            chosen = _choose(manifest.manifests, architecture)
+            manifest = _parsed(_Manifest, _whole(verified(manifest_of(chosen), chosen.digest)))
+            digests, listed_as = [*digests, chosen.digest], chosen.platform or listed_as
     if not manifest.config:
         raise ImageError("this is not a container image, or it has Docker's first manifest format; push it again")
     listed = manifest.layers or []
     config = _config(_whole(verified(blob_of(manifest.config), manifest.config.digest)), len(listed), architecture)
+    layers = list(zip(config.rootfs.diff_ids or [], listed, strict=True))
+    platform = listed_as or config.platform
+    return Description(digests=digests, platform=platform, process=config.config or Process(), layers=layers)
 
-    def layer(diff_id: str, blob: Descriptor) -> Layer:
-        return Layer(diff_id, blob.size, lambda: verified(blob_of(blob), blob.digest), blob)
 
-    return Image(config.config or Process(), list(map(layer, config.rootfs.diff_ids or [], listed)))
+def _choose(listed: list[Descriptor], architecture: str) -> Descriptor:
+    """The variant that asks least of the CPU, so that every host gets the same. One with no platform comes last."""
+    images = [each for each in listed if not each.is_attestation]
+    if fitting := [each for each in images if str(each.platform) in ("None", f"linux/{architecture}")]:
+        return min(fitting, key=lambda each: len(each.platform.cpu_flags) if each.platform else math.inf)
+    raise _wrong_platform({str(each.platform) for each in images}, architecture)
 
 
 def _config(document: bytes, layers: int, architecture: str) -> _Config:

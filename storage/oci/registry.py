@@ -4,13 +4,14 @@ import functools
 import re
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import httpx
 
 from storage.oci.errors import Denied, ImageError, Missing, Unavailable
 from storage.oci.references import is_loopback
+from storage.oci.retries import Pause, Retries, Setback
 from storage.sources import require_range
 
 MAX_DOCUMENT = 16 << 20
@@ -18,8 +19,8 @@ _MANIFESTS = (
     "application/vnd.oci.image.index.v1+json, application/vnd.docker.distribution.manifest.list.v2+json, "
     "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json"
 )
-_PAUSES = 0.2, 1, 3
-"""Seconds before each further try."""
+_IDENTITY = "<token>"
+"""Docker's username for a password that is an identity token."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Origin:
     """One repository of a registry, as plain data. `dataclasses.asdict` gives JSON, password and all."""
 
     registry: str
+    """A host. That of a mirror may follow a scheme."""
     repository: str
     username: str | None = None
     password: str | None = field(default=None, repr=False)
@@ -46,75 +48,112 @@ class Blob:
 
 
 class Registry:
-    def __init__(self, origin: Origin) -> None:
-        self.origin = origin
-        self._name = f"{origin.registry}/{origin.repository}"
+    def __init__(
+        self, origin: Origin, pause: Pause = lambda seconds, _: time.sleep(seconds), patience: float = 10
+    ) -> None:
+        """`patience` is the seconds of Retry-After that one download may wait."""
+        scheme, _, self._host = origin.registry.rpartition("://")
+        self.origin, self._name = origin, f"{self._host}/{origin.repository}"
+        self._retries = functools.partial(Retries, self._name, pause, patience)
+        self._nearby = is_loopback(f"//{self._host}")
+        self._scheme = scheme or ("http" if self._nearby else "https")
         self._login = None if origin.username is None else httpx.BasicAuth(origin.username, origin.password or "")
-        self._nearby = is_loopback(f"//{origin.registry}")
-        self._scheme = "http" if self._nearby else "https"
-        # httpx drops the Authorization header when a redirect leads to another host, as those to object stores do.
-        self._http = httpx.Client(follow_redirects=True, timeout=60, trust_env=not self._nearby)
+        self._challenge = ""
         self._authorization: dict[str, str] = {}
 
+    @functools.cached_property
+    def _http(self) -> httpx.Client:
+        # httpx drops the Authorization header when a redirect leads to another host, as those to object stores do.
+        return httpx.Client(follow_redirects=True, timeout=httpx.Timeout(60, connect=20), trust_env=not self._nearby)
+
     def manifest(self, version: str) -> bytes:
-        pauses = iter(_PAUSES)
+        retries = self._retries()
         while True:
-            with _retrying(self._name, pauses), closing(self._get(f"manifests/{version}", Accept=_MANIFESTS)) as reply:
+            with retries.attempt(), closing(self._get(f"manifests/{version}", Accept=_MANIFESTS)) as reply:
                 return _document(reply)
 
     def chunks(self, digest: str, start: int, end: int, whole: bool = True) -> Iterator[bytes]:
-        """Part of a blob. A transfer that breaks goes on where it stopped."""
-        pauses = iter(_PAUSES)
+        """Part of a blob. A transfer that breaks goes on where it stopped, for as long as it gets further."""
+        retries = self._retries()
         while start < end:
             wanted = {} if whole and not start else {"Range": f"bytes={start}-{end - 1}"}
-            with _retrying(self._name, pauses), closing(self._get(f"blobs/{digest}", **wanted)) as reply:
-                if wanted and not reply.headers.get("content-range", "").startswith(f"bytes {start}-"):
+            with retries.attempt(), closing(self._get(f"blobs/{digest}", **wanted)) as reply:
+                at = start if reply.headers.get("content-range", "").startswith(f"bytes {start}-") else 0
+                if wanted and at != start and not (whole and reply.status_code == 200):
                     raise Unavailable(f"{self._name} does not answer range requests")
                 for chunk in reply.iter_bytes():
-                    if len(chunk) > end - start:
-                        raise Unavailable(f"{self._name} sent more of {digest} than there should be")
-                    yield chunk
-                    start += len(chunk)
+                    if (at := at + len(chunk)) > end:
+                        cause = f"sent more of {digest} than there should be"
+                        raise Unavailable(f"{self._name} {cause if whole else 'does not answer range requests'}")
+                    if at > start:  # A registry that ignores the range sends again what came before.
+                        yield chunk[start - at :]
+                        start = at
+                        retries.progressed()
                 if start < end:
                     raise httpx.ReadError(f"{digest} is cut short")
 
     def close(self) -> None:
-        self._http.close()
+        if "_http" in vars(self):
+            self._http.close()
 
     def _get(self, path: str, **headers: str) -> httpx.Response:
         def send() -> httpx.Response:
-            url = f"{self._scheme}://{self.origin.registry}/v2/{self.origin.repository}/{path}"
+            url = f"{self._scheme}://{self._host}/v2/{self.origin.repository}/{path}"
             sent = headers | self._authorization | {"Accept-Encoding": "identity"}
-            return self._http.send(self._http.build_request("GET", url, headers=sent), stream=True)
+            reply = self._http.send(self._http.build_request("GET", url, headers=sent), stream=True)
+            if reply.is_client_error and reply.status_code not in (404, 429) and _is_from_storage(reply):
+                reply.close()  # Its signed address has expired, most likely, and the registry gives another.
+                raise Setback(
+                    f"{self._name} sends downloads to {reply.url.host}, which answered {reply.status_code}; "
+                    "try again later, and check that no proxy or firewall blocks that host"
+                )
+            return reply
 
         reply = send()
-        if reply.status_code == 400 and self._scheme == "http":  # How a registry on loopback says that it wants TLS.
+        if reply.status_code == 400 and self._nearby and self._scheme == "http":  # How it says that it wants TLS.
             reply.close()
             self._scheme = "https"
             reply = send()
-        if reply.status_code == 401 and not reply.history:
+        # A token lasts minutes. Most registries answer 401 once it has expired, and some 403.
+        if reply.status_code == 401 or (reply.status_code == 403 and self._challenge):
             reply.close()
-            self._authenticate(reply.headers.get("www-authenticate", ""))
+            self._challenge = reply.headers.get("www-authenticate", self._challenge)
+            self._authenticate(self._challenge)
             reply = send()
         return self._accepted(reply, path.partition("/")[2])
 
     def _authenticate(self, challenge: str) -> None:
+        if self._login and self._scheme == "http" and not self._nearby:
+            raise Denied(f"{self._name} wants a login, and does not use HTTPS")
+        if challenge.lower().startswith("bearer"):
+            self._authorization = {"Authorization": f"Bearer {self._token(challenge)}"}
+        elif self._login:
+            signed = next(self._login.auth_flow(httpx.Request("GET", "/")))
+            self._authorization = {"Authorization": signed.headers["Authorization"]}
+
+    def _token(self, challenge: str) -> str:
         fields = {name.lower(): value for name, value in re.findall(r'(\w+)="([^"]*)"', challenge)}
-        if not challenge.lower().startswith("bearer"):
-            if self._login:
-                signed = next(self._login.auth_flow(httpx.Request("GET", "/")))
-                self._authorization = {"Authorization": signed.headers["Authorization"]}
-            return
         realm = fields.get("realm", "")
-        if not (realm.startswith("https://") or (self._nearby and is_loopback(realm))):
+        if not (
+            realm.startswith(("https://", f"{self._scheme}://{self._host}/")) or (self._nearby and is_loopback(realm))
+        ):
             raise Denied(f"{self._name} wants a login at {realm!r}, which does not use HTTPS")
         query = {"service": fields.get("service", ""), "scope": f"repository:{self.origin.repository}:pull"}
-        request = self._http.build_request("GET", httpx.URL(realm).copy_merge_params(query))
-        with closing(self._accepted(self._http.send(request, auth=self._login, stream=True), "token")) as reply:
+        if self.origin.username == _IDENTITY:
+            form = {"grant_type": "refresh_token", "refresh_token": self.origin.password, "client_id": "treesearch"}
+            request = self._http.build_request("POST", realm, data=query | form)
+            reply = self._http.send(request, stream=True, follow_redirects=False)  # The form would follow to any host.
+            if reply.status_code < 500 and reply.status_code not in (200, 429):
+                reply.close()
+                raise Denied(f"{self._name} refused the identity token; run `docker login` again")
+        else:
+            request = self._http.build_request("GET", httpx.URL(realm).copy_merge_params(query))
+            reply = self._http.send(request, auth=self._login, stream=True)
+        with closing(self._accepted(reply, "token")):
             token = re.search(rb'"(?:access_)?token"\s*:\s*"([!#-~]+)"', _document(reply))
         if not token:
             raise Unavailable(f"{realm} gave no token for {self._name}")
-        self._authorization = {"Authorization": "Bearer " + token[1].decode().replace("\\/", "/")}
+        return token[1].decode().replace("\\/", "/")
 
     def _accepted(self, reply: httpx.Response, what: str) -> httpx.Response:
         if reply.is_success:
@@ -123,11 +162,14 @@ class Registry:
         if reply.status_code in (401, 403):
             if self._login:
                 raise Denied(f"{self._name} refused {self.origin.username!r}; check the password and the image's name")
-            raise Denied(f"{self._name} is private or does not exist; check its name, or give a username and password")
+            raise Denied(
+                f"{self._name} is private or does not exist; "
+                "check its name, run `docker login`, or give a username and password"
+            )
         if reply.status_code == 404:
             raise Missing(f"{self._name} has no {what}; check the image's name and tag")
-        if reply.status_code == 429 or reply.is_server_error:
-            raise httpx.ReadError(f"status {reply.status_code} {reply.reason_phrase}")
+        if reply.status_code in (408, 429) or reply.is_server_error:
+            raise Setback.of(self._name, reply)
         raise ImageError(f"{self._name} answered {reply.status_code} when asked for {what}")
 
 
@@ -136,15 +178,15 @@ def _connected(origin: Origin) -> Registry:
     return Registry(origin)
 
 
-@contextmanager
-def _retrying(name: str, pauses: Iterator[float]) -> Iterator[None]:
-    """Swallows a passing fault after a pause, while there are pauses left."""
-    try:
-        yield
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        if isinstance(error, httpx.ConnectTimeout) or (pause := next(pauses, None)) is None:
-            raise Unavailable(f"no answer from {name} ({error}); check its address, or try again later") from error
-        time.sleep(pause)
+def _is_from_storage(reply: httpx.Response) -> bool:
+    """Whether a redirect led away from the registry. Only the registry itself may ask for a login."""
+    if not reply.history:
+        return False
+    asked = reply.history[0].url
+    return (reply.url.scheme, reply.url.netloc) != (
+        asked.scheme,
+        asked.netloc,
+    ) or "www-authenticate" not in reply.headers
 
 
 def _document(reply: httpx.Response) -> bytes:

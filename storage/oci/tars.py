@@ -27,6 +27,25 @@ _DECOMPRESSORS: dict[bytes, Any] = {
 }
 
 
+class Archive(tarfile.TarFile):
+    """A plain tar, read as Docker reads one: it may end with its last file's data, but not in a file or a header."""
+
+    def next(self) -> tarfile.TarInfo | None:
+        file: Any = self.fileobj
+        try:
+            member = super().next()
+        except tarfile.ReadError:
+            last = self.members[-1:]  # type: ignore[attr-defined]
+            if last and last[0].offset_data + last[0].size <= file.seek(0, io.SEEK_END) < self.offset:
+                return None
+            raise
+        if not member:  # Python takes a header that it cannot read for the end.
+            file.seek(self.offset)
+            if file.read(tarfile.BLOCKSIZE).strip(b"\0"):
+                raise tarfile.ReadError("a header is damaged or cut short")
+        return member
+
+
 @contextmanager
 def reading(what: str) -> Iterator[None]:
     try:

@@ -8,9 +8,10 @@ from typing import IO, TYPE_CHECKING, Any, Self
 
 import httpx
 
-from treesearch.errors import InvalidRequest, NotFound, TreesearchError, Unreachable
+from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.lifetime import Snapshot
 from treesearch.records import CheckReport, HostRecord, TreeRecord
+from treesearch.sdk import logins
 from treesearch.sdk.dockerignore import Ignored
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
@@ -216,11 +217,20 @@ class _Operations:
             return await self._transport.upload(pieces(source))
 
     async def _make(self, verb: str, on_log: Callable[[str], object] | None, /, **body: Any) -> TemplateRecord:
+        warnings: list[str] = []
+        if body.get("saved_logins") is None:
+            body["saved_logins"], warnings = await logins.to_send(self._transport, body)
+        body["saved_logins"] = body["saved_logins"] or None
+        if on_log:
+            for warning in warnings:
+                on_log(warning)
         async with aclosing(self._transport.lines("POST", f"/v1/templates/{verb}", given(**body))) as lines:
             async for line in lines:
                 if "template" in line:
                     return TemplateRecord(**line["template"])
                 if "error" in line:
+                    if line["error"]["type"] == Forbidden.type:
+                        line["error"]["message"] = ". ".join([line["error"]["message"], *warnings])
                     raise TreesearchError.from_json(line["error"])
                 if "log" in line and on_log:
                     on_log(line["log"])

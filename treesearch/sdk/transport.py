@@ -31,6 +31,8 @@ class Transport:
         nearby = urlsplit(self.url).hostname in _LOOPBACK
         api_key = api_key or os.environ.get("TREESEARCH_API_KEY") or (login_key if self.url == login_url else "")
         self.api_key = (api_key or (_saved_key() if nearby else "")).strip()
+        self.is_private = nearby or self.url.lower().startswith("https://")
+        """Whether what is sent is hidden from the network."""
         self.max_forks: int | None = None
         self.http = kind(
             base_url=self.url,

@@ -9,6 +9,19 @@ def registry(tmp_path_factory):
         yield registry
 
 
+@pytest.fixture
+def proxy(registry):
+    with registries.in_front_of(registry) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="session")
+def locked(registry):
+    """The same images, for a token. Those under `public/` need no login."""
+    with registries.with_tokens(registry.folder) as locked:
+        yield locked
+
+
 @pytest.fixture(scope="session")
 def busybox():
     return registries.busybox_layer()

@@ -8,10 +8,13 @@ import json
 import re
 import subprocess
 import tarfile
+import tempfile
 import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
@@ -21,6 +24,7 @@ from vmm.guest.cache import cache_dir, cached
 from vmm.process import tethered
 
 USER, PASSWORD = "ada", "correct horse"
+IDENTITY_TOKEN = "a refresh token"
 LOGIN = {"username": USER, "password": PASSWORD}
 _HTPASSWD = "ada:$2b$04$m9PhncP0V8DDfv0YldkwzOzr9Kpn7Ph3JX8qSFnI/hgn3qUIPwPIu\n"
 _TYPE = "application/vnd.oci.image."
@@ -42,6 +46,10 @@ def debian_file(package, path):
 
 def digest(data):
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+def packed(username, password):
+    return base64.b64encode(f"{username}:{password}".encode()).decode()
 
 
 def member(name, data=b"", **fields):
@@ -78,8 +86,9 @@ class Image:
     """`blobs` has all of it by digest, the manifest last."""
 
     def __init__(self, *layers, compression="+gzip", architecture="amd64", annotate=lambda blob: {}, **process):
+        architecture, _, variant = architecture.partition("/")
         self.blobs, self.layers = {}, layers
-        self.platform = {"os": "linux", "architecture": architecture}
+        self.platform = {"os": "linux", "architecture": architecture} | ({"variant": variant} if variant else {})
         rootfs = {"type": "layers", "diff_ids": [digest(layer) for layer in layers]}
         self.config = json.dumps(self.platform | {"config": process, "rootfs": rootfs}).encode()
         stored = [_COMPRESS[compression](layer) for layer in layers]
@@ -159,7 +168,8 @@ def with_passwords(folder):
 @contextmanager
 def with_tokens(folder):
     """The registry checks signed tokens, and this issues them: to anyone for `public/`, and to USER for the rest."""
-    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    own = Path(tempfile.mkdtemp(dir=folder))
+    key, certificate = own / "key.pem", own / "certificate.pem"
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=tests", "-keyout"]
     subprocess.run([*request, key, "-out", certificate], check=True, capture_output=True)
 
@@ -175,9 +185,16 @@ def with_tokens(folder):
 
     class Issuer(BaseHTTPRequestHandler):
         def do_GET(self):
-            kind, name, action = parse_qs(urlsplit(self.path).query)["scope"][0].split(":")
             offered = self.headers["Authorization"]
-            known = offered == "Basic " + base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
+            self.issue(parse_qs(urlsplit(self.path).query), offered, offered == f"Basic {packed(USER, PASSWORD)}")
+
+        def do_POST(self):
+            form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            assert (form["grant_type"], form["service"]) == (["refresh_token"], ["registry"]) and form["client_id"]
+            self.issue(form, True, form["refresh_token"] == [IDENTITY_TOKEN])
+
+        def issue(self, asked, offered, known):
+            kind, name, action = asked["scope"][0].split(":")
             access = [{"type": kind, "name": name, "actions": [action]}] if known or name.startswith("public/") else []
             self.send_response(401 if offered and not known else 200)
             self.end_headers()
@@ -197,3 +214,37 @@ def listening(handler):
             yield f"127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@contextmanager
+def in_front_of(registry):
+    """`proxy.asked` has each path. `proxy.answer(request)` may give a status, headers and a body of its own."""
+    proxy = SimpleNamespace(asked=[], answer=lambda request: None)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            proxy.asked.append(self.path)
+            status, headers, body = proxy.answer(self) or self.forward()
+            self.send_response_only(status)
+            for name, value in ({"Content-Length": len(body)} | headers).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_POST = do_CONNECT = do_GET
+
+        def forward(self):
+            headers = {
+                name: self.headers[name] for name in ("Accept", "Range", "Authorization") if name in self.headers
+            }
+            reply = http.get(self.path, headers=headers)
+            told = {
+                name: reply.headers[name] for name in ("Content-Range", "WWW-Authenticate") if name in reply.headers
+            }
+            return reply.status_code, told, reply.content
+
+    with (
+        httpx.Client(base_url=f"http://{registry.address}", trust_env=False, timeout=120) as http,
+        listening(Handler) as proxy.address,
+    ):
+        yield proxy

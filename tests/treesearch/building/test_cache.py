@@ -4,34 +4,12 @@ import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from http.server import BaseHTTPRequestHandler
 
-import httpx
 import pytest
 
 import treesearch
-from tests.treesearch.building import registries
 from tests.treesearch.building.registries import Image, digest, member, tar
 from tests.treesearch.building.test_builds import output
-
-
-@pytest.fixture
-def watched(registry):
-    """The registry's address behind a proxy, and the paths that were asked of it."""
-    asked = []
-
-    class Proxy(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            headers = {"Accept": self.headers["Accept"] or "*/*"}
-            reply = httpx.get(f"http://{registry.address}{self.path}", headers=headers, trust_env=False)
-            self.send_response(reply.status_code)
-            self.send_header("Content-Length", str(len(reply.content)))
-            self.end_headers()
-            self.wfile.write(reply.content)
-
-    with registries.listening(Proxy) as address:
-        yield address, asked
 
 
 def cached_names(client):
@@ -69,8 +47,8 @@ def test_callers_at_once_share_a_failure_and_a_later_one_tries_again(client, tmp
 
 
 @pytest.mark.slow
-def test_builds_on_one_image_pull_it_once_whatever_their_disks(client, registry, watched, busybox):
-    address, asked = watched
+def test_builds_on_one_image_pull_it_once_whatever_their_disks(client, registry, proxy, busybox):
+    address, asked = proxy.address, proxy.asked
     registry.push("shared", image := Image(busybox, tar(member("data", data := os.urandom(1000))), compression=""))
 
     def pull(disk_mib):

@@ -12,6 +12,7 @@ from tests.treesearch.building import registries
 from tests.treesearch.building.registries import LOGIN, Image, digest, index, member, symlink, tar
 
 OVERLAYBD = "containerd.io/snapshot/overlaybd/"
+TURBO = {f"{OVERLAYBD}version": "0.1.0-turbo.ociv1"}
 
 
 def said(root, *commands):
@@ -144,7 +145,7 @@ def test_each_failure_names_its_cause_and_leaves_no_template(client, registry):
     registry.file(digest(layer)).write_bytes(layer.replace(b"fresh", b"stale"))
     refused(treesearch.Damaged, f"{digest(layer)} does not match", reference)
     refused(treesearch.InvalidRequest, "whiteout of nothing", registry.push("up", Image(tar(member("a/.wh...")))))
-    turbo = Image(tar(), annotate=lambda _: {f"{OVERLAYBD}version": "0.1.0-turbo.ociv1"})
+    turbo = Image(tar(), annotate=lambda _: TURBO)
     refused(treesearch.InvalidRequest, "turbo-OCI", registry.push("turbo", turbo))
     with registries.with_passwords(registry.folder) as locked:
         refused(treesearch.Forbidden, "password", f"{locked.address}/foreign", login=LOGIN | {"password": "x"})
@@ -179,3 +180,43 @@ def test_a_build_starts_from_images_and_from_scratch(registry, busybox, build):
         build_args={"IMAGE": image},
     )
     assert root.expand([["/cat", "note"]])[0].observation.stdout == "yes /\n"
+
+
+def test_a_private_image_is_asked_for_once_with_dockers_login(client, registry, locked, busybox, tmp_path, monkeypatch):
+    unpadded = tar(member("last", b"unpadded"))[:520]
+    registry.push("team/app", Image(busybox, unpadded, User="12345"))
+    with registries.in_front_of(locked) as proxy:
+        (tmp_path / "Dockerfile").write_text("ARG HOST\nFROM $HOST/team/app\nCOPY --chown=1234 Dockerfile /copied")
+        auths = {proxy.address: {"auth": registries.packed(**LOGIN)}}
+        (tmp_path / "config.json").write_text(json.dumps({"auths": auths}))
+
+        def build(**options):
+            return client.build(tmp_path, "team", build_args={"HOST": proxy.address}, **options)
+
+        monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+        first = build()
+        proxy.asked.clear()
+        assert build() == first and proxy.asked == []
+        with pytest.raises(treesearch.Forbidden, match="docker login"):
+            build(saved_logins=[])
+        (tmp_path / "config.json").write_text(json.dumps({"credsStore": "absent"}))
+        with pytest.raises(treesearch.Forbidden, match="docker-credential-absent cannot be run"):
+            build()
+        registry.push("team/app", Image(busybox, annotate=lambda _: TURBO))
+        with pytest.raises(treesearch.InvalidRequest, match="turbo"):  # Which shows that it saw the tag move.
+            client.pull(f"{proxy.address}/team/app", "moved", login=LOGIN)
+    [child] = client.tree(template="team").root.expand(["id -u; id -G; stat -c %u:%g /copied; cat /last"])
+    assert child.observation.stdout.split() == ["12345", "0", "1234:1234", "unpadded"]
+
+
+@pytest.mark.slow
+def test_an_image_for_a_cpu_level_is_taken_only_if_guests_have_it(client, registry, busybox):
+    root = pulled(client, registry.push("v2", Image(busybox, architecture="amd64/v2")), "v2")
+    highest = registry.push("v4", Image(busybox, architecture="amd64/v4"))
+    if b"avx512vl" in root.read("/proc/cpuinfo"):
+        client.pull(highest, "v4")
+    else:
+        with pytest.raises(
+            treesearch.Incompatible, match=r"for linux/amd64/v4, and this server's guests lack .*avx512"
+        ):
+            client.pull(highest, "v4")

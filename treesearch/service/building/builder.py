@@ -21,7 +21,7 @@ from treesearch.service.building.startup import Startup
 from treesearch.service.context import Context
 from treesearch.service.pruning import Pruning
 from treesearch.templates import FromNode, Options, TemplateRecord
-from vmm.tasks import finish
+from vmm.tasks import finish, in_thread
 
 # Every fork then finds these programs in its page cache. An image may have none of them.
 _WARM_UP = Run(run="ls / | cat; bash -c true; python3 -IBc 'import json, os, re'", cwd="/")
@@ -96,6 +96,7 @@ class Builder:
     async def prune(self) -> int:
         """Forget the cached steps and layers, but for those of running builds. Returns the bytes freed."""
         freed = 0
+        await in_thread(self._cache.images.clear)
         for tree in self._cache.trees():
             with suppress(Conflict, NotFound):
                 freed += (await self._pruning.delete_tree(tree)).bytes_freed

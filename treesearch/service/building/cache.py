@@ -5,7 +5,6 @@ Such a node holds a disk and no memory of its own: its snapshot is a bare guest'
 
 import asyncio
 import hashlib
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -15,15 +14,12 @@ from treesearch.actions import Edge
 from treesearch.errors import TreesearchError
 from treesearch.lineage.nodes import NewNode
 from treesearch.lineage.templates import HIDDEN, Template
+from treesearch.service.building.known import KnownImages
 from treesearch.service.context import Context
-from treesearch.templates import Config, Options
+from treesearch.templates import Options
 from treesearch.worker import Capture
 from vmm.machine import Shape
 from vmm.tasks import finish
-
-_TAG_SECONDS = 3600
-"""How long cached builds take a tag to mean the same image. Registries ration even the requests that ask."""
-_IS_READY = "select 1 from nodes where id = ? and state = 'ready'"
 
 
 def terms_of(options: Options) -> object:
@@ -46,7 +42,7 @@ class Cache:
     def __init__(self, context: Context) -> None:
         self._context, self._lineage = context, context.lineage
         self._queues: WeakValueDictionary[str, _Queue] = WeakValueDictionary()
-        self._images: dict[str, tuple[float, str, Config]] = {}
+        self.images = KnownImages(context.settings.data_dir / "images")
 
     @asynccontextmanager
     async def turn(self, key: str, terms: object = None) -> AsyncIterator[None]:
@@ -64,18 +60,6 @@ class Cache:
             except TreesearchError as error:
                 queue.failure, queue.terms = TreesearchError.from_json(error.to_json()), terms
                 raise
-
-    def remember_image(self, key: str, node: str, config: Config) -> None:
-        now = time.monotonic()
-        self._images = {key: each for key, each in self._images.items() if each[0] > now}
-        self._images[key] = now + _TAG_SECONDS, node, config.model_copy(deep=True)
-
-    def recent_image(self, key: str, held: ExitStack) -> tuple[str, Config] | None:
-        until, node, config = self._images.get(key, (0, "", Config()))
-        if until > time.monotonic() and self._lineage.db.value(_IS_READY, node):
-            held.enter_context(self._context.holding(node))
-            return node, config.model_copy(deep=True)
-        return None
 
     async def bare(self, shape: Shape) -> Template:
         templates = self._lineage.templates

@@ -33,7 +33,7 @@ class Files:
 
     def __init__(self, file: IO[bytes]) -> None:
         file.seek(0)
-        self._archive = tarfile.TarFile(fileobj=file)
+        self._archive = tars.Archive(fileobj=file)
         self._members = {rooted(member.name): member for member in tars.members(self._archive)}
         for path in ["/", *self._members]:
             while (path := posixpath.dirname(path)) not in self._members:  # An archive need not list its folders.
@@ -135,6 +135,12 @@ def _matches(path: str, pattern: str) -> bool:
     return path != "/" and len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
 
 
+async def owner_of(guest: Guest, user: str) -> list[int]:
+    """The ids of a file that is made for a user. Unlike in a process, a lone number is the group too, as in Docker."""
+    owner = f"{user}:{user}" if user.isdecimal() else user
+    return list(checked(tuple[int, int], await guest.call("account", user=owner)))
+
+
 async def copy_in(guest: Guest, files: Files, sources: list[str], step: Copy, workdir: str, scratch: IO[bytes]) -> None:
     target = rooted(posixpath.join(workdir, step.destination))
     into = posixpath.basename(step.destination) in ("", ".", "..") or await guest.call("is_folder", path=target) is True
@@ -142,7 +148,7 @@ async def copy_in(guest: Guest, files: Files, sources: list[str], step: Copy, wo
         raise InvalidRequest(f"with several sources the destination must be a folder: write {step.destination}/")
     owner = None if isinstance(step.origin, str) else [0, 0]
     if step.owner:
-        owner = list(checked(tuple[int, int], await guest.call("account", user=step.owner)))
+        owner = await owner_of(guest, step.owner)
     for source in sources:
         await changes.send(guest, files.copied(source, target, into, step, owner, scratch))
 

@@ -1,6 +1,5 @@
 """From an image to a disk. The host fetches, checks and parses each layer, and a VM writes it."""
 
-import tarfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -9,17 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from pydantic import BaseModel
+
 from storage.maps import Volume
 from storage.oci import errors as oci
 from storage.oci import images, tars
-from storage.oci.references import Reference, registry_name
-from storage.oci.registry import Blob, Origin, Registry
+from storage.oci.references import Reference
+from storage.oci.registry import Blob
 from treesearch import errors
 from treesearch.service.building import changes
 from treesearch.service.building.plan import Image, Log
 from treesearch.service.building.site import Site
+from treesearch.service.building.sources import Source, Sources
 from treesearch.service.context import Guest
-from treesearch.templates import Config, Login
+from treesearch.service.replies import checked
+from treesearch.templates import Config
 from treesearch.worker import faults
 from vmm.guest.tools import architecture
 from vmm.machine import Shape
@@ -33,6 +36,10 @@ _ERRORS: dict[type[oci.ImageError], type[errors.TreesearchError]] = {
     oci.Corrupt: errors.Damaged,
     oci.Unavailable: errors.Unreachable,
 }
+
+
+class _Read(BaseModel):
+    data: bytes
 
 
 @contextmanager
@@ -55,9 +62,8 @@ async def pull(site: Site, wanted: Image, takes_login: bool) -> tuple[str, Shape
         if wanted.archive:
             return await _from_archive(site, wanted.archive, wanted.reference, small)
         reference = Reference.parse(wanted.reference or "")
-        origin = _origin(reference, site.options.login, takes_login)
-        what = asdict(origin), reference.version, disk_mib
-        return await site.image(what, partial(_from_registry, site, origin, reference.version, small))
+        with closing(await Sources.of(site, reference, takes_login)) as sources:
+            return await _from_registry(site, sources, reference, small)
 
     with tars.reading("the image, or one of its layers,"):
         try:
@@ -77,16 +83,59 @@ async def _from_archive(site: Site, archive: Path, tag: str | None, shape: Shape
         return await _disk(site, image, None, shape), _config(image.process)
 
 
-async def _from_registry(site: Site, origin: Origin, version: str, shape: Shape) -> tuple[str, Config]:
-    with closing(await in_thread(Registry, origin)) as registry:
-        image = await in_thread(images.from_registry, registry, version, _architecture())
-        return await _disk(site, image, origin, shape), _config(image.process)
+async def _from_registry(site: Site, sources: Sources, reference: Reference, shape: Shape) -> tuple[str, Config]:
+    async def fetch(description: images.Description) -> tuple[str, Config]:
+        node = await sources.first(
+            lambda each: _disk(site, images.from_registry(each.registry, description), each, shape)
+        )
+        return node, _config(description.process)
+
+    description = await _describe(site, sources, reference, site.options.pull or site.options.no_cache)
+    try:
+        return await fetch(description)
+    except oci.Missing:  # The layers have left the cache, and the tag may have moved since and the registry lost them.
+        return await fetch(await _describe(site, sources, reference, afresh=True))
 
 
-async def _disk(site: Site, image: images.Image, origin: Origin | None, shape: Shape) -> str:
+async def _describe(site: Site, sources: Sources, reference: Reference, afresh: bool) -> images.Description:
+    """With `afresh`, only an answer that was asked for since this build began will do. A digest never moves."""
+    known, since = site.known_images, site.began if afresh and ":" not in reference.version else None
+
+    def by_digest(digest: str) -> images.Description | None:
+        return known.find(replace(reference, version=digest), sources.accesses)
+
+    async def ask(source: Source) -> images.Description:
+        asked = time.monotonic()
+        description = await in_thread(images.describe, source.registry, reference.version, _architecture(), by_digest)
+        await in_thread(known.add, reference, description, source.access, asked)
+        return description
+
+    if description := await in_thread(known.find, reference, sources.accesses, since):
+        site.log(f"Using {description.digests[0][:19]}, which is known already")
+        return description
+    async with site.asking(reference, sources.accesses):
+        with translating():  # So that those who wait share a failure, and do not each ask in turn.
+            return await in_thread(known.find, reference, sources.accesses, since) or await sources.first(ask)
+
+
+async def _require_cpu(site: Site, image: images.Image, shape: Shape) -> None:
+    """A guest is asked, since under emulation it has far less than its host."""
+    if needed := image.platform.cpu_flags:
+        async with site.guest(await site.blank(shape), shape) as guest:
+            reply = await guest.call("read", path="/proc/cpuinfo", size=1 << 16)
+        if lacking := needed - set(checked(_Read, reply).data.decode(errors="replace").split()):
+            raise errors.Incompatible(
+                f"the image is for {image.platform}/{image.platform.variant}, and this server's guests lack "
+                f"{', '.join(sorted(lacking))}; build it for plain {image.platform}"
+            )
+
+
+async def _disk(site: Site, image: images.Image, source: Source | None, shape: Shape) -> str:
+    await _require_cpu(site, image, shape)
     if image.is_overlaybd:
-        stack = partial(_stack_remote, site, image, origin) if origin else partial(_stack_stored, site, image)
-        return await site.stacked(([layer.descriptor for layer in image.layers], origin and asdict(origin)), stack)
+        stack = partial(_stack_remote, site, image, source) if source else partial(_stack_stored, site, image)
+        place = source and (source.registry.origin.registry, source.registry.origin.repository, source.access)
+        return await site.stacked(([layer.descriptor for layer in image.layers], place), stack)
     node = await site.blank(shape)
     for number, layer in enumerate(image.layers, 1):
         site.log(f"Layer {number} of {len(image.layers)}: {layer.diff_id[:19]}, {layer.size / 2**20:.1f} MiB")
@@ -101,13 +150,14 @@ async def _unpack(site: Site, layer: images.Layer, guest: Guest) -> None:
         size = await _write(images.verified(tars.decompressed(stored), layer.diff_id), plain, _progress(site.log))
         stored.close()
         if size:
-            archive = await in_thread(lambda: tarfile.TarFile(fileobj=plain))
+            archive = await in_thread(lambda: tars.Archive(fileobj=plain))
             await changes.send(guest, changes.layer(archive), _progress(site.log, "unpacked", size))
 
 
-async def _stack_remote(site: Site, image: images.Image, origin: Origin) -> tuple[Volume, str, list[str]]:
+async def _stack_remote(site: Site, image: images.Image, source: Source) -> tuple[Volume, str, list[str]]:
     site.log("This is an overlaybd image, so its blocks are fetched as they are read")
     blobs = [layer.descriptor for layer in image.layers if layer.descriptor]
+    origin = source.registry.origin
     return await site.context.worker.stack_foreign([asdict(Blob(origin, blob.digest, blob.size)) for blob in blobs])
 
 
@@ -160,13 +210,6 @@ def _progress(log: Log, verb: str = "decompressed", total: int = 0) -> Callable[
 
 def _architecture() -> str:
     return architecture().debian  # OCI has Debian's names for these.
-
-
-def _origin(reference: Reference, login: Login | None, takes_login: bool) -> Origin:
-    """A password goes to one registry alone."""
-    if login and (registry_name(login.registry) == reference.registry if login.registry else takes_login):
-        return Origin(reference.registry, reference.repository, login.username, login.password)
-    return Origin(reference.registry, reference.repository)
 
 
 def _config(process: images.Process) -> Config:

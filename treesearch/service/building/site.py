@@ -1,6 +1,7 @@
 """One build's VMs, nodes and scratch files."""
 
 import tempfile
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from dataclasses import replace
@@ -14,7 +15,7 @@ from treesearch.records import Size, Timings
 from treesearch.service.building.cache import Cache, digest, terms_of
 from treesearch.service.building.plan import Log
 from treesearch.service.context import Context, Guest
-from treesearch.templates import Config, Options
+from treesearch.templates import Options
 from treesearch.worker import Capture
 from vmm.machine import Shape
 from vmm.manifest import Manifest
@@ -29,6 +30,7 @@ class Site:
     def __init__(self, context: Context, cache: Cache, options: Options, log: Log, resources: ExitStack) -> None:
         self.context, self.options, self.log = context, options, log
         self._cache, self._resources = cache, resources
+        self.known_images, self.began = cache.images, time.monotonic()
         wanted = context.settings.network if options.network is None else options.network
         if wanted and not context.settings.network:
             raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")
@@ -38,6 +40,10 @@ class Site:
 
     def turn(self, *what: object) -> AbstractAsyncContextManager[None]:
         return self._cache.turn(digest(*what), terms_of(self.options))
+
+    def asking(self, image: object, accesses: set[str]) -> AbstractAsyncContextManager[None]:
+        """The turn to ask a registry about an image, which builds take whatever their other options are."""
+        return self._cache.turn(digest("image", image), accesses)
 
     def scratch(self) -> IO[bytes]:
         """Gone once it is closed, the build ends or the server starts again."""
@@ -133,19 +139,6 @@ class Site:
         node, cached = await self._cache.child(parent, what, make, self._resources, self.options, afresh)
         self.steps.append(node)
         return node, cached
-
-    async def image(self, what: object, pull: Callable[[], Awaitable[tuple[str, Config]]]) -> tuple[str, Config]:
-        """An image's node and settings. Cached builds do not ask a registry what it has just told another."""
-        if not self.options.cached:
-            return await pull()
-        async with self._cache.turn(key := digest("image", what)):
-            if not self.options.no_cache and (recent := self._cache.recent_image(key, self._resources)):
-                self.log("cached")
-                self.steps.append(recent[0])
-                return recent
-            node, config = await pull()
-            self._cache.remember_image(key, node, config)
-            return node, config
 
     @asynccontextmanager
     async def guest(self, node: str, shape: Shape, online: bool = False, **attach: object) -> AsyncIterator[Guest]:

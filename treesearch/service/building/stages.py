@@ -9,7 +9,7 @@ from typing import IO
 from storage.oci.tars import reading, rooted
 from treesearch.errors import BuildFailed, InvalidRequest, NotFound, TreesearchError
 from treesearch.service.building import commands, pulling, standins
-from treesearch.service.building.copying import Files, copy_in, copy_out
+from treesearch.service.building.copying import Files, copy_in, copy_out, owner_of
 from treesearch.service.building.plan import (
     Arg,
     Cmd,
@@ -29,7 +29,6 @@ from treesearch.service.building.plan import (
 from treesearch.service.building.site import Site
 from treesearch.service.building.startup import Startup
 from treesearch.service.context import Guest
-from treesearch.service.replies import checked
 from treesearch.templates import Config
 from vmm.machine import Shape
 from vmm.tasks import in_thread
@@ -193,7 +192,7 @@ async def enter(guest: Guest, config: Config) -> None:
 async def _make_folders(guest: Guest, workdir: str, paths: list[str], user: str | None) -> None:
     for path in (rooted(posixpath.join(workdir, each)) for each in paths):
         if await guest.call("is_folder", path=path) is not True:
-            owner = checked(tuple[int, int], await guest.call("account", user=user or "root"))
+            owner = await owner_of(guest, user or "root")
             await guest.call("unpack", changes=[["parents", path, *owner]])
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import os
 import socket
 import time
@@ -12,10 +13,14 @@ from envd.connection import Connection
 from envd.features import refusal
 from envd.protocol import NOTICE, OK_ACK_NOW, REFUSED, VERSION, Disconnected, pack
 
-_FIRST_WAIT = 0.05
-"""Seconds of silence before the first connection is replaced. Each later one gets half as long again."""
+log = logging.getLogger(__name__)
+
+_PING_AFTER = 0.5
+"""Seconds of silence on a new connection. The first release's envd does not say when a reset has hit one."""
 _LONGEST_PAUSE = 0.1
 """Between connections that the other end closes, as it does until the guest has booted."""
+_PROMPT_RETRIES = 3
+"""A restored guest turns down a connection or two, and is then ready at once."""
 _STALE_HELLO = 0.5
 """A hello that took longer than this to answer has left the guest's clock too far behind."""
 
@@ -152,25 +157,21 @@ class Client:
 
     async def _greet(self) -> Connection:
         """Try connections until the guest speaks on one."""
-        wait, pause, sent_at = _FIRST_WAIT, 0.001, 0.0
-        while True:
-            stream = await self._connect()
-            connection = self._connection
-            if connection and connection.shares_stream_with(stream):
-                stream.close()  # A serial port loses nothing: the guest is only slow, and repeats would slow it more.
-            else:
-                connection, sent_at = self._open(stream), time.monotonic()
+        for attempt in itertools.count(1):
+            connection = self._open(await self._connect())
+            sent_at, pinged = time.monotonic(), False
             outcomes: list[asyncio.Future[Any]] = [connection.greeted, connection.ended]
-            await asyncio.wait(outcomes, timeout=wait, return_when=asyncio.FIRST_COMPLETED)
-            if connection.greeted.done() or (connection.ended.done() and connection.ended.result()):
-                if time.monotonic() - sent_at > _STALE_HELLO:
-                    self._notify("set_clock", time=time.time())
-                return connection
-            if connection.ended.done():
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
-            else:
-                wait *= 1.5
+            while not (await asyncio.wait(outcomes, timeout=_PING_AFTER, return_when=asyncio.FIRST_COMPLETED))[0]:
+                connection.send(b"")  # A slow guest skips an empty frame. On a dead connection it gets a reset.
+                pinged = True
+            if connection.greeted.done() or connection.ended.result():
+                break
+            if pinged or attempt > _PROMPT_RETRIES:
+                log.debug("Connection %d to envd ended unanswered, and cost a wait", attempt)
+            await asyncio.sleep(min(max(0, attempt - _PROMPT_RETRIES) / 200, _LONGEST_PAUSE))
+        if time.monotonic() - sent_at > _STALE_HELLO:
+            self._notify("set_clock", time=time.time())
+        return connection
 
     def _open(self, stream: socket.socket) -> Connection:
         """Send hello and, without waiting for its answer, every unanswered request."""

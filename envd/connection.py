@@ -31,9 +31,6 @@ class Connection:
         """What the guest did wrong, or None if the stream merely closed."""
         self._loop.add_reader(stream.fileno(), self._receive)
 
-    def shares_stream_with(self, other: socket.socket) -> bool:
-        return not self.ended.done() and os.path.sameopenfile(self._stream.fileno(), other.fileno())
-
     def send(self, payload: bytes) -> None:
         if self.ended.done():
             return

@@ -36,10 +36,6 @@ class Link:
         self._receive(unread)
         self._watch()
 
-    def close(self) -> None:
-        loop.unwatch(self.descriptor)
-        os.close(self.descriptor)
-
     def _send(self, payload: bytes) -> None:
         self._unsent += frame(payload)
         self._flush()
@@ -79,6 +75,28 @@ class Link:
             loop.watch(self.descriptor, self._on_ready, events)
 
 
+class _VsockLink(Link):
+    """One connection. When it ends, the host makes another."""
+
+    def __init__(self, stream: socket.socket, server: Server) -> None:
+        self._stream = stream
+        super().__init__(stream.fileno(), server)
+
+    def close(self) -> None:
+        if self._stream.fileno() >= 0:
+            self._server.send = lambda payload: None
+            loop.unwatch(self.descriptor)
+            # A snapshot's reset can hit a new connection, and ends only the guest's half. This tells the host.
+            with self._stream, suppress(OSError):
+                self._stream.shutdown(socket.SHUT_RDWR)
+
+    def _watch(self) -> None:
+        if self._host_is_there:
+            super()._watch()
+        else:
+            self.close()
+
+
 def serve(server: Server) -> Link | None:
     """Returns the link if it is a serial port's, which lasts for good."""
     if _VIRTIO_CONSOLE in _attributes("/sys/bus/virtio/devices", "device"):
@@ -109,7 +127,7 @@ def _listen_on_vsock(server: Server) -> None:
     listener = socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
     listener.listen()
-    current: Link | None = None
+    current: _VsockLink | None = None
 
     def accept() -> None:
         nonlocal current
@@ -120,6 +138,6 @@ def _listen_on_vsock(server: Server) -> None:
         stream.setblocking(False)
         if current:
             current.close()
-        current = Link(stream.detach(), server)
+        current = _VsockLink(stream, server)
 
     loop.watch(listener.fileno(), accept)

@@ -55,7 +55,6 @@ class Wire:
 
 @pytest.fixture
 async def wire(monkeypatch):
-    monkeypatch.setattr("envd.client._FIRST_WAIT", 30)  # Or a busy host would retry in the middle of a script.
     monkeypatch.setattr("envd.client._STALE_HELLO", 30)
     wire = Wire()
     yield wire
@@ -95,33 +94,25 @@ async def test_a_dropped_connection_repeats_only_what_is_unanswered(wire):
     assert await second == 2
 
 
-async def test_silent_connections_are_replaced_until_patience_ends(wire, monkeypatch):
-    monkeypatch.setattr("envd.client._FIRST_WAIT", 0.001)
+async def test_a_silent_guest_is_given_up_when_patience_ends(wire):
     wire.client.handshake(patience=0.3)
     with pytest.raises(Disconnected, match=r"did not answer within 0\.3 s"):
         await wire.client.call("work")
-    assert 1 < wire.ends.qsize() < 20
 
 
-async def test_nothing_is_repeated_to_a_slow_serial_port():
-    ours, theirs = socket.socketpair()
-    attempts = asyncio.Queue()
-
-    async def connect():
-        attempts.put_nowait(None)
-        return ours.dup()
-
-    with ours, theirs:
-        client, end = Client(connect), FarEnd(theirs)
-        client.handshake()
-        call = asyncio.create_task(client.call("work", data=bytes(1 << 20)))
-        for _ in range(3):
-            await attempts.get()
-        await end.greet()
-        number, _, args, _ = await end.receive()
-        end.send(number, OK, len(args["data"]))
-        assert await call == 1 << 20
-        client.close()
+async def test_a_silent_connection_is_pinged_and_replaced_only_if_that_ends_it(wire, monkeypatch):
+    monkeypatch.setattr("envd.client._PING_AFTER", 0.001)
+    wire.client.handshake()
+    call = asyncio.create_task(wire.client.call("work"))
+    dead, sent = await wire.ends.get(), b""
+    while not sent.endswith(frame(b"") * 3):
+        sent += await asyncio.get_running_loop().sock_recv(dead.stream, 1 << 16)
+    assert len(Deframer().feed(sent)) == 2 and wire.ends.empty()  # The hello and the request, once each.
+    dead.stream.close()
+    end = await wire.ends.get()
+    await end.greet()
+    end.send((await end.receive())[0], OK, "done")
+    assert await call == "done"
 
 
 @pytest.mark.parametrize(

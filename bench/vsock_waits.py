@@ -1,0 +1,52 @@
+"""How often the host waits for a timer to reach envd, over steps on Firecracker. test_firecracker.py runs this."""
+
+import asyncio
+import json
+import logging
+import os
+import tempfile
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+from treesearch.actions import Run
+from treesearch.settings import Settings
+from treesearch.worker import Worker
+
+STEPS = int(os.environ.get("BENCH_STEPS", "500"))
+
+
+async def take_steps(worker, waits):
+    """In every five, three follow a restore, one a bare pause and one a capture."""
+    manifest = (await worker.base()).manifest
+    waits.buffer.clear()  # A guest that is still booting turns every connection down.
+    for done in range(0, STEPS, 5):
+        print(f"{done} steps, {len(waits.buffer)} waits", flush=True)
+        for _ in range(2):
+            manifest = (await worker.step(manifest, Run(run=["true"]))).manifest
+        vm = await worker.open(manifest)
+        await worker.run(vm, Run(run=["true"]))
+        await worker.pause(vm)
+        await worker.resume(vm)
+        await worker.run(vm, Run(run=["true"]))
+        manifest = (await worker.capture(vm)).manifest
+        await worker.run(vm, Run(run=["true"]))
+        await worker.close(vm)
+
+
+async def main(folder):
+    waits = BufferingHandler(1 << 20)
+    for name in ("envd.client", "vmm.vsock"):  # Each logs a line for a wait, and nothing else.
+        logging.getLogger(name).setLevel(logging.DEBUG)
+        logging.getLogger(name).addHandler(waits)
+    worker = Worker(Settings(data_dir=folder, monitor="firecracker", hot_memory_mib=0))
+    try:
+        await worker.start()
+        await take_steps(worker, waits)
+    finally:
+        await worker.stop()
+    print("figures", json.dumps({"steps": STEPS, "waits": [record.getMessage() for record in waits.buffer]}))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        asyncio.run(main(Path(scratch)))

@@ -7,6 +7,7 @@ from envd.protocol import Refused
 ADDED: dict[str, str] = {
     "session.cwd": "starting a session while the default folder is unusable",
     "session.user": "starting a session while the default user is unusable",
+    "drop_cold_cache": "giving cold file cache back to the host",
     "reserve": "hiding a grader from running processes",
     **dict.fromkeys(("extents", "fill"), "copying a sparse file"),
     **dict.fromkeys(("listening", "listen", "accept", "shutdown"), "grading with `ports`"),

@@ -7,6 +7,7 @@ import gc
 from envd.guest import (  # noqa: F401
     background,
     boot,
+    cache,
     children,
     commands,
     extents,

@@ -1,5 +1,6 @@
 """Times to live, idle sandboxes, and what deleting a sandbox frees."""
 
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,10 @@ import e2b
 import pytest
 
 import treesearch
+from treesearch.requests import OpenTree
+from treesearch.service import Service
+from treesearch.service.sandboxes import live
+from treesearch.settings import Settings
 
 
 def pointed_at(client):
@@ -174,3 +179,15 @@ def test_idle_sandboxes_give_up_memory_when_the_host_is_short(server):
     until(lambda: client.sandbox(sandbox.sandbox_id).state == "paused")
     assert (sandbox.get_info().state, busy.refresh().state) == ("running", "running")
     assert sandbox.commands.run("echo awake").stdout == "awake\n"
+
+
+async def test_a_long_lived_sandbox_is_asked_for_its_memory_between_requests(tmp_path, monkeypatch):
+    async with Service.open(Settings(data_dir=tmp_path)) as service:
+        asked = asyncio.Queue()
+        monkeypatch.setattr(service.context.worker, "reclaim", asked.put)
+        [box] = await service.sandboxes.branch((await service.open_tree(OpenTree())).root, 1)
+        async with service.sandboxes.guest(box.id) as guest:
+            monkeypatch.setattr(live, "RECLAIM_EVERY", 0)
+            await guest.call("run", argv=["sleep", "1"])
+            assert asked.empty()
+        assert await asked.get() == await asked.get() == guest.vm

@@ -1,4 +1,4 @@
-"""What happens to sandboxes unasked: their time runs out, they are idle, or their host leaves."""
+"""What happens to sandboxes unasked: their time runs out, they idle, they have spare memory, or their host leaves."""
 
 import asyncio
 import logging
@@ -37,6 +37,8 @@ class Keeper:
                 self._attend(sandbox, partial(self._expire, sandbox))
             for sandbox in filter(self._is_leaving, self._vms.live):
                 self._attend(sandbox, partial(self._vms.locked, sandbox, self._evacuate))
+            for sandbox in (sandbox for sandbox, live in self._vms.live.items() if live.due_for_reclaim):
+                self._attend(sandbox, partial(self._vms.locked, sandbox, lambda entry: self._vms.reclaim(entry.id)))
             idle = {sandbox: live for sandbox, live in self._vms.live.items() if live.idle}
             for sandbox in (sandbox for sandbox, live in idle.items() if not live.frozen):
                 self._attend(sandbox, partial(self._vms.locked, sandbox, lambda entry: self._vms.freeze(entry.id)))

@@ -18,6 +18,8 @@ from treesearch.worker import Capture
 
 _SAMPLES_REMEMBERED = 100
 _KEYS_REMEMBERED = 16
+RECLAIM_EVERY = 60.0
+"""Seconds. A sandbox with a shorter life is never asked for its memory, unless it is frozen."""
 
 
 class _Told(BaseModel):
@@ -60,6 +62,7 @@ class Live:
     """Stored but not recorded, because a commit failed. The VM stands on them, so its next node takes them over."""
     users: int = 0
     used: float = field(default_factory=time.monotonic)
+    reclaimed: float = field(default_factory=time.monotonic)
     frozen: bool = False
     """Stopped where it is, so that it uses no CPU."""
     samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=_SAMPLES_REMEMBERED))
@@ -67,6 +70,11 @@ class Live:
     @property
     def idle(self) -> bool:
         return self.idle_after is not None and not self.users and time.monotonic() - self.used >= self.idle_after
+
+    @property
+    def due_for_reclaim(self) -> bool:
+        """Never during a request, which the balloon would slow. An idle one is asked as it is frozen."""
+        return not (self.users or self.idle or self.frozen) and time.monotonic() - self.reclaimed >= RECLAIM_EVERY
 
     @contextmanager
     def using(self) -> Iterator[Self]:

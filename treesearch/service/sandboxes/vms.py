@@ -84,6 +84,11 @@ class Vms:
             await self._worker.pause(live.vm)
             live.frozen = True
 
+    async def reclaim(self, sandbox: str) -> None:
+        if (live := self.live.get(sandbox)) and live.due_for_reclaim:
+            live.reclaimed = time.monotonic()
+            await self._worker.reclaim(live.vm)
+
     async def relieve(self) -> None:
         """Evict one sandbox from a host that is short of room, if there is such a host."""
         if crowded := set(await self._worker.crowded([live.vm for live in self.live.values() if live.idle])):

@@ -1,0 +1,51 @@
+"""Has the kernel's DAMON drop file cache that nothing has read for a while, so that a balloon can take the pages."""
+
+from contextlib import suppress
+
+from envd.guest import loop
+from envd.guest.operations import Waiting, operation
+
+_PARAMETERS = "/sys/module/damon_reclaim/parameters"
+_WRITEBACK = "/proc/sys/vm/dirty_writeback_centisecs"
+
+
+@operation("drop_cold_cache")
+def drop_cold_cache(cold_after: float) -> Waiting[None]:
+    """For as long as the call waits. It therefore stops in a restored copy, whose snapshots it would only enlarge."""
+    microseconds = int(cold_after * 1e6)
+    parameters = {
+        "min_age": microseconds,
+        "aggr_interval": microseconds // 10,
+        "sample_interval": microseconds // 200,
+        "skip_anon": "Y",
+        # By default it works only while memory is short, at 128 MiB a second, and on one side of the gap below 4 GiB.
+        "wmarks_high": 1000,
+        "wmarks_mid": 1000,
+        "wmarks_low": 0,
+        "quota_ms": 0,
+        "quota_sz": 0,
+        "monitor_region_start": 0,
+        "monitor_region_end": _end_of_memory(),
+        "enabled": "Y",
+    }
+    for name, value in parameters.items():
+        _write(f"{_PARAMETERS}/{name}", value)
+    with open(_WRITEBACK) as setting:
+        writeback = int(setting.read())
+    _write(_WRITEBACK, writeback or 500)  # Only clean pages can be dropped.
+    try:
+        yield loop.Event()
+    finally:
+        with suppress(OSError):  # The guest's root may have unmounted either.
+            _write(f"{_PARAMETERS}/enabled", "N")
+            _write(_WRITEBACK, writeback)
+
+
+def _end_of_memory() -> int:
+    with open("/proc/iomem") as ranges:
+        return max(int(line.split()[0].partition("-")[2], 16) + 1 for line in ranges if line.endswith("System RAM\n"))
+
+
+def _write(path: str, value: object) -> None:
+    with open(path, "w") as setting:
+        setting.write(str(value))

@@ -7,7 +7,7 @@ import re
 import socket
 import time
 from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -15,7 +15,7 @@ from typing import Literal
 import numpy as np
 
 from envd.protocol import VSOCK_PORT
-from vmm import linux, versions, x86
+from vmm import kvmclock, linux, versions, vsock, x86
 from vmm.confinement import jail, userns
 from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Shape, Signature
 from vmm.network.namespace import TAP
@@ -27,12 +27,12 @@ from vmm.tasks import finish
 # Snapshots record names, so these are the same for all machines, each in its own folder and network namespace.
 _API, _VSOCK, _STATE, _DIFF = "api", "vsock", "state", "diff"
 _KERNEL_ARGUMENTS = x86.kernel_arguments("firecracker", "kvm")
-_VSOCK_PATIENCE = 2.0
 _BALLOON_STALL, _BALLOON_SECONDS = 50, 25.0
 
 
 class Firecracker:
     disk_transport: Literal["fuse"] = "fuse"
+    pause_stops_clock = False
 
     def __init__(self, binary: Path, for_stored_nodes: bool = False) -> None:
         """A release that is refused may still be the only one that reads what it once captured."""
@@ -149,7 +149,7 @@ class FirecrackerMachine(ProcessMachine):
     async def restore(self, state: bytes) -> None:
         tracking = "track_dirty_pages" if self._release >= (1, 13) else "enable_diff_snapshots"
         async with self._all_or_nothing(), self._asking("restore the guest"):
-            os.pwrite(self._state, state, 0)
+            os.pwrite(self._state, state if self._release >= (1, 14, 4) else kvmclock.without_realtime(state), 0)
             await self._request(
                 "PUT /snapshot/load",
                 snapshot_path=_STATE,
@@ -192,17 +192,8 @@ class FirecrackerMachine(ProcessMachine):
             await self._request("PATCH /vm", state="Resumed")
 
     async def connect(self) -> socket.socket:
-        loop = asyncio.get_running_loop()
         async with self._asking("reach envd"):
-            if stream := self._dial(_VSOCK):
-                with stream, suppress(ConnectionError, TimeoutError):
-                    async with asyncio.timeout(_VSOCK_PATIENCE):
-                        await loop.sock_sendall(stream, b"CONNECT %d\n" % VSOCK_PORT)
-                        # "OK <port>", a byte at a time because what follows it is envd's.
-                        while byte := await loop.sock_recv(stream, 1):
-                            if byte == b"\n":
-                                return stream.dup()
-            return _ended_stream()
+            return await vsock.connect(lambda: self._dial(_VSOCK), VSOCK_PORT)
 
     def written_pages(self) -> PageNumbers:
         if self.alive and not self._origin:  # nothing is mapped yet
@@ -296,9 +287,3 @@ def _empty(file: int) -> None:
         os.ftruncate(file, 0)
     finally:
         os.close(file)
-
-
-def _ended_stream() -> socket.socket:
-    ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    theirs.close()
-    return ours

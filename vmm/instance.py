@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import time
 import uuid
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from vmm.machine import PAGE, BootFiles, Machine, Monitor, Rig
 from vmm.manifest import Manifest
 from vmm.network import NetworkOff, Policy
 from vmm.process import with_console
+from vmm.reclaim import Reclaimer
 from vmm.tasks import finish, in_thread
 
 if TYPE_CHECKING:
@@ -27,7 +29,8 @@ if TYPE_CHECKING:
     from vmm.network.slot import Slot
 
 _BOOT_PATIENCE = 300
-_HEADROOM_MIB = 32
+_CLOCK_TOLERANCE = 0.25
+"""Seconds by which a stopped guest's clock may be ahead of its snapshot's, if it is to stand in for that."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,10 @@ class Instance:
 
     def __init__(self, host: Host, image: Image, monitor: Monitor | None = None) -> None:
         self.image, self.monitor = image, monitor or host.monitor
+        self.stale_at = math.inf
+        """The monotonic time from which a stopped guest differs from its snapshot, because its clock has run on."""
         self._host = host
+        self._unloaded_state: bytes | None = None
         self._private = PrivatePages()
         self._slot: Slot | None = None
         self._resources = AsyncExitStack()
@@ -96,19 +102,25 @@ class Instance:
         self._adopt(await monitor.boot(rig, files))
         self.envd.handshake(_BOOT_PATIENCE)
 
-    async def restore(self, manifest: Manifest) -> None:
-        def load() -> bytes:
+    async def stage(self, manifest: Manifest) -> None:
+        """Do all of a restore but its last step, which starts the guest's clock. That is left to `resume`."""
+
+        def read() -> bytes:
             self.disk.attach(manifest.disk)
             return self._host.volumes.store.read(manifest.state)
 
-        state = await in_thread(load)
+        self._unloaded_state = await in_thread(read)
         await self.image.ready()
-        await self.machine.restore(state)
         self.manifest = manifest
-        self.envd.handshake()
+
+    async def restore(self, manifest: Manifest) -> None:
+        await self.stage(manifest)
+        await self.resume()
 
     async def stop(self) -> bytes:
         self.envd.suspend()
+        if not self.monitor.pause_stops_clock:
+            self.stale_at = time.monotonic() + _CLOCK_TOLERANCE
         return await self.machine.capture()
 
     async def capture(self, lease: Lease, last_above: float = math.inf) -> Snapshot:
@@ -124,20 +136,16 @@ class Instance:
         await self.machine.pause()
 
     async def reclaim(self) -> None:
-        """Give the memory that a running guest has freed back to the host, if it has a balloon."""
-        if not self.manifest.has_balloon:
-            return
-        match await self.envd.call("health"):
-            case {"memory_total": int(total), "memory_used": int(used), "memory_cached": int(cached)}:
-                free_mib = min((total - used - cached) >> 20, self.image.shape.memory_mib) - _HEADROOM_MIB
-                if free_mib > 0:
-                    await self.machine.reclaim(free_mib)
+        """Have a running guest give back the memory that it has freed or left cold, if it has a balloon."""
+        if self.manifest.has_balloon:
+            await self._reclaimer.reclaim()
 
     async def resident_bytes(self) -> int:
         return await in_thread(self.machine.resident_bytes)
 
     async def resume(self) -> None:
-        await self.machine.resume()
+        state, self._unloaded_state = self._unloaded_state, None
+        await (self.machine.resume() if state is None else self.machine.restore(state))
         self.envd.handshake()
 
     async def set_network(self, policy: Policy | None) -> None:
@@ -172,6 +180,7 @@ class Instance:
 
     def _adopt(self, machine: Machine) -> None:
         self.machine, self.envd = machine, Client(machine.connect, lambda news: with_console(news, machine.console()))
+        self._reclaimer = Reclaimer(machine, self.envd, self.image.shape.memory_mib)
         self._resources.push_async_callback(machine.kill)
         self._resources.callback(self.envd.close)
 

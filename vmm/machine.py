@@ -114,6 +114,10 @@ class Monitor(Protocol):
     def gives_balloon(self) -> bool:
         """Whether the guests that it boots have a balloon. They do only where that is safe."""
 
+    @property
+    def pause_stops_clock(self) -> bool:
+        """If not, a guest's monotonic time runs on while it is stopped. A restore always starts it where it was."""
+
     def missing_protections(self) -> dict[str, str]:
         """Which of "user", "network" and "files" this host cannot confine, each with its fix. Blocks."""
 

@@ -1,6 +1,8 @@
 """Every guest on one host: a cap on how many there are, and the stopped ones that are kept to be used again."""
 
 import asyncio
+import math
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -66,6 +68,16 @@ class Pool:
             self.running[instance] = seat
         return instance, start
 
+    async def stage(self, manifest: Manifest) -> None:
+        """Park a fork that has yet to run, and so cannot go stale."""
+        monitor = await self.restorers.choose(manifest)
+        async with self._seat() as seat:
+            async with self._closing_on_error(await self._take_spare(manifest, monitor)) as instance:
+                await instance.stage(manifest)
+            self.running[instance] = seat
+        self._restock_in(0, instance)
+        self.park(instance, "warmed")
+
     async def boot(self, shape: Shape, files: BootFiles, disk: Volume, network: Policy | None = None) -> Instance:
         async with self._seat() as seat:
             image = self._spares.add(shape)
@@ -83,6 +95,8 @@ class Pool:
             self._restock_in(_AFTER_REPLY, instance)
         if instance.private_bytes > MOST_PRIVATE_BYTES:
             self._evict(instance)
+        elif instance.stale_at < math.inf:
+            asyncio.get_running_loop().call_later(instance.stale_at - time.monotonic(), self._evict_stale)
         # The service holds a copy of each one's private pages.
         while sum(_MONITOR_BYTES + 2 * parked.private_bytes for parked in self.parked) > self._limits.hot_bytes:
             self._evict(next(iter(self.parked)))
@@ -126,6 +140,7 @@ class Pool:
         await self._spares.close()
 
     async def _unpark(self, manifest: Manifest, network: Policy | None) -> tuple[Instance, Start] | None:
+        self._evict_stale()
         for instance in [each for each in self.parked if each.manifest.state == manifest.state]:
             if instance.manifest == manifest and instance.alive:
                 start = self.parked.pop(instance)
@@ -136,20 +151,22 @@ class Pool:
         return None
 
     async def _restore(self, manifest: Manifest, monitor: Monitor, network: Policy | None) -> Instance:
+        async with self._closing_on_error(await self._take_spare(manifest, monitor)) as instance:
+            await instance.set_network(network)
+            await instance.restore(manifest)
+        # Starting a monitor slows the guest beside it, so while a spare is left, that waits for a quiet moment.
+        self._restock_in(_LONG_STEP if self._spares.has_spare(instance.image) else 0, instance)
+        return instance
+
+    async def _take_spare(self, manifest: Manifest, monitor: Monitor) -> Instance:
         while self.parked and self._taken_seats + len(self.parked) > self._limits.guests:
             self._evict(next(iter(self.parked)))
         image = self._spares.acquire(manifest)
         try:
-            instance = await self._spares.take(image, monitor)
+            return await self._spares.take(image, monitor)
         except BaseException:
             self._spares.release(image)
             raise
-        async with self._closing_on_error(instance):
-            await instance.set_network(network)
-            await instance.restore(manifest)
-        # Starting a monitor slows the guest beside it, so while a spare is left, that waits for a quiet moment.
-        self._restock_in(_LONG_STEP if self._spares.has_spare(image) else 0, instance)
-        return instance
 
     def _restock_in(self, seconds: float, instance: Instance) -> None:
         def restock() -> None:
@@ -191,6 +208,10 @@ class Pool:
     def _evict(self, instance: Instance) -> asyncio.Task[None]:
         del self.parked[instance]
         return self._chores.start(self._close(instance))
+
+    def _evict_stale(self) -> None:
+        for instance in [each for each in self.parked if each.stale_at <= time.monotonic()]:
+            self._evict(instance)
 
     @asynccontextmanager
     async def _closing_on_error(self, instance: Instance) -> AsyncIterator[Instance]:

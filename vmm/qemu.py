@@ -24,6 +24,7 @@ from vmm.supervised import ProcessMachine
 class Qemu:
     disk_transport: Literal["nbd"] = "nbd"
     gives_balloon = False
+    pause_stops_clock = True
 
     def __init__(self, accelerator: x86.Accelerator) -> None:
         self.accelerator = accelerator

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from api.bench.lab import Lab
-from api.bench.timing import Contender, Heat, Sample, family, resident_bytes, timed, write_durably
+from api.bench.timing import Contender, Heat, Sample, Unavailable, family, resident_bytes, timed, write_durably
 from api.bench.workload import COMPUTE, LOAD, PROVE, dirty, require_proof
 from treesearch import Node, Sandbox
 
@@ -22,12 +22,16 @@ def _gvisor(lab: Lab, *lines: str, line: str = PROVE) -> Contender:
     return partial(lab.gvisor.step, lab.gvisor.make(*lines), line)
 
 
-def _chain(lab: Lab, tip: Node, start: str | None) -> Contender:
+def _hot(lab: Lab, tip: Node) -> Contender:
     def step() -> Sample:
         nonlocal tip
-        sample, tip = lab.step(tip, start=None)
-        return sample if start in (None, tip.timings.start) else step()
+        for _ in range(20):
+            sample, tip = lab.step(tip, start=None)
+            if tip.timings.start == "hot":
+                return sample
+        raise Unavailable("each VM went stale before its next step, as Firecracker's do on a slow host")
 
+    step()
     return step
 
 
@@ -36,7 +40,7 @@ def starts(lab: Lab) -> Heat:
         lab.empty.warm()
         return lab.step(lab.empty, start="warmed")[0]
 
-    ours = {"cold": lab.cold(lab.empty), "hot": _chain(lab, lab.start(), "hot"), "warmed": warmed}
+    ours = {"cold": lab.cold(lab.empty), **lab.peer("hot", lambda: _hot(lab, lab.start())), "warmed": warmed}
     ours["cold with a cwd"] = lambda: lab.step(lab.empty, cwd="/tmp")[0]  # Which envd's shortcut leaves to Python.
     return Heat(lab.peer("floor", lambda: _floor(lab)) | ours, lab.scaled(30))
 

@@ -14,7 +14,7 @@ Contender = Callable[[], Sample]
 
 
 class Unavailable(Exception):
-    """A peer cannot run on this host. The message says why."""
+    """A contender cannot run on this host. The message says why."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """All five verbs through a real server, kept short because Firecracker runs it in an emulated host."""
 
 import os
+import time
 
 import pytest
 
@@ -36,3 +37,21 @@ def test_the_five_verbs_keep_memory_and_disk_through_a_restart(tmp_path):
         assert (last.observation.stdout, last.timings.start) == (after(1, 10, 5), "cold")
         assert seen_from(last) == after(1, 10, 5)
     assert not (tmp_path / "data" / "run").exists()
+
+
+@pytest.mark.slow
+def test_hot_warmed_and_cold_forks_have_as_long_to_go(client):
+    now = "read now _ < /proc/uptime; echo $now"
+    start = f"mkfifo /over; exec 3<>/over; {now}; (sleep 20; echo >&3) > /dev/null 2>&1 & {now}"
+    [parent] = client.tree().root.expand([start])
+    began, captured = map(float, parent.observation.stdout.split())
+    parent.warm()
+    time.sleep(30)  # The subject of the test: a node is left for longer than its timer has to run.
+
+    forks = parent.expand([f"{now}; read _ < /over; {now}"] * 3, timeout=300)
+    # Firecracker cannot stop a guest's clock, so the hot VM was given up.
+    third = "cold" if client.server()["monitor"] == "firecracker" else "hot"
+    assert sorted(fork.timings.start for fork in forks) == sorted(["cold", "warmed", third])
+    for fork in forks:
+        resumed, woke = map(float, fork.observation.stdout.split())
+        assert captured <= resumed < began + 20 <= woke < captured + 30, fork.timings.start

@@ -1,6 +1,7 @@
 """The Machine contract, on the monitor that TREESEARCH_MONITOR names. Boots are dear, so each test checks a lot."""
 
 import asyncio
+import logging
 import os
 import pickle
 import select
@@ -20,7 +21,7 @@ from envd.protocol import Disconnected
 from storage.disk import DiskServer
 from storage.store import Store
 from tests.vmm.internet import CHECKOUT, Internet
-from vmm import linux, process
+from vmm import linux, process, reclaim
 from vmm.confinement.cgroups import open_cgroup
 from vmm.firecracker import Firecracker
 from vmm.guest import base_disk, boot_files, cache_dir
@@ -247,6 +248,55 @@ async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab):
     child = await lab.restore(root, await guest.capture())
     await guest.resume()
     assert await guest.sh("cat /dev/shm/memory") == await child.sh("cat /dev/shm/memory") == "root"
+
+
+async def test_a_guest_answers_after_a_bare_pause_and_never_makes_the_host_wait(lab, root, caplog):
+    """With no capture between pause and resume, which would hide a vsock that a resume alone leaves blocked."""
+    caplog.set_level(logging.DEBUG, "vmm.vsock")
+    chain = [root]
+    for _ in range(2):  # The second guest still holds a connection with the number that its new monitor starts from.
+        guest = await lab.restore(*chain)
+        waiting = asyncio.create_task(guest.sh("until [ -e /dev/shm/go ]; do sleep 1; done; rm /dev/shm/go; echo done"))
+        await guest.sh("true")
+        guest.envd.suspend()
+        await guest.machine.pause()
+        await guest.resume()
+        await guest.sh("touch /dev/shm/go")
+        assert await waiting == "done"
+        await guest.machine.pause()  # With the connection open, as a capture may find it.
+        chain.append(await guest.capture())
+        await guest.machine.kill()
+    assert [record for record in caplog.records if record.name == "vmm.vsock"] == []
+
+
+@pytest.mark.slow
+async def test_cold_file_cache_goes_back_through_the_balloon(lab, monkeypatch):
+    monkeypatch.setattr(reclaim, "COLD_AFTER", 4)
+    balloon = lab.monitor.gives_balloon = isinstance(lab.monitor, Firecracker)
+    first = await lab.boot(Shape(memory_mib=256))
+    await first.sh("echo root > /dev/shm/memory")
+    root = await first.capture()
+    await first.machine.kill()
+    guest = await lab.restore(root)
+    reclaimer = reclaim.Reclaimer(guest.machine, guest.envd, 256)
+    enabled = "cat /sys/module/damon_reclaim/parameters/enabled /proc/sys/vm/dirty_writeback_centisecs"
+
+    await reclaimer.reclaim()
+    assert (await guest.sh(enabled)).split() == ["N", "0"]
+    cached = (await guest.envd.call("health"))["memory_cached"]
+    await guest.sh("yes | head -c 64M > /cold; sync")
+    before = len(guest.machine.written_pages())
+    while (await guest.envd.call("health"))["memory_cached"] > cached:
+        await reclaimer.reclaim()
+        await guest.sh("sleep 2")
+    await reclaimer.reclaim()
+    assert ((before - len(guest.machine.written_pages())) * PAGE > 32 << 20) == balloon
+
+    child = await lab.restore(root, await guest.capture())
+    await guest.resume()
+    assert (await guest.sh(enabled)).split() == ["Y", "500"]
+    assert (await child.sh(enabled)).split() == ["N", "0"]
+    assert await child.sh("yes | head -c 64M | cmp - /cold; cat /dev/shm/memory") == "root"
 
 
 async def test_a_guest_that_floods_its_console_and_panics_is_gone(lab, root, monkeypatch):

@@ -191,6 +191,8 @@ class Worker(Depot):
     @translated
     async def warm(self, manifest: Manifest) -> None:
         """Get a fork ready for the next step, past the first command, which is the slow one."""
+        if not self.pool.host.monitor.pause_stops_clock:
+            return await self.pool.stage(manifest)
         instance, _ = await self.pool.fork(manifest, reuse=False)
         try:
             await base.exercise(instance)

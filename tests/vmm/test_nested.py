@@ -57,3 +57,31 @@ async def test_the_conformance_suite_passes_on_firecracker(part):
     # A skip, an error or an empty run all read differently.
     all_passed = re.compile(r"=+ \d+ passed(, \d+ (deselected|warnings?))* in .* =+")
     assert any(map(all_passed.fullmatch, printed)), "\n".join(printed[-40:])
+
+
+# Runs a page of code and frees it. The next page of the file then tends to get the same memory, and the same address.
+REUSE_PAGES = r"""
+import ctypes, mmap, sys
+
+def call(page):
+    return ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(page)))()
+
+private, answers = (mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC), set()
+with open(sys.argv[1], "rb") as file:
+    for offset in range(0, file.seek(0, 2), 4096):
+        with mmap.mmap(-1, 4096, *private) as page:
+            page.write(b"\xb8\1\0\0\0\xc3")
+            assert call(page) == 1
+        with mmap.mmap(file.fileno(), 4096, *private, offset=offset) as page:
+            page.madvise(mmap.MADV_RANDOM)
+            answers.add(call(page))
+print("answers:", answers)
+"""
+
+
+@pytest.mark.slow
+def test_the_emulated_host_runs_a_files_code_and_not_what_its_memory_held_before(tmp_path):
+    return_two = b"\xb8\2\0\0\0\xc3"
+    (tmp_path / "code").write_bytes(return_two.ljust(4096, b"\0") * 256)
+    command = [sys.executable, "-IS", "-c", REUSE_PAGES, str(tmp_path / "code")]
+    assert "answers: {2}" in list(nested.run_nested(command, {}, tmp_path, cache_dir()))

@@ -52,11 +52,12 @@ def restorers_beside(monitor: Monitor, cache: Path, given: Path | None, refuse_u
 
 def _fetch(cache: Path, pinned: release.Release) -> Firecracker:
     try:
-        monitor = Firecracker(release.fetch_firecracker(cache, log.info, pinned))
+        monitor = Firecracker(release.fetch_firecracker(cache, log.warning, pinned))
     except (MachineError, OSError) as error:
         fix = f"Fetch it yourself, and put its programs in {pinned.binary(cache).parent} as `firecracker` and `jailer`"
         raise MachineError(f"{error}. {fix}") from error
-    log.info("Firecracker %s restores the nodes of its series", monitor.signature.version)
+    if monitor.signature.version != pinned.version:
+        raise MachineError(f"{monitor.binary} is release {monitor.version}. Delete it, and it is downloaded again")
     return monitor
 
 

@@ -28,6 +28,8 @@ class Restorers:
         """Of the monitors of one series, the first is used. `downloads`, by version, block and are used last."""
         self._refuse_unsafe_balloon = refuse_unsafe_balloon
         self._warned: set[str] = set()
+        self._inspected = {monitors[0]}
+        """The server tells what the first one lacks as it starts."""
         self._monitors = {each.signature.series: each for each in reversed(monitors)}
         self._downloading: dict[str, asyncio.Future[Monitor]] = {}
         promised = {replace(monitors[0].signature, version=version): get for version, get in downloads.items()}
@@ -46,7 +48,14 @@ class Restorers:
             raise Incompatible(refusal)
         if manifest.has_unsafe_balloon:
             self._weigh_balloon(manifest)
-        return self.installed(manifest) or await self._download(manifest.signature.series)
+        monitor = self.installed(manifest) or await self._download(manifest.signature.series)
+        if monitor not in self._inspected:
+            self._inspected.add(monitor)
+            if missing := ", ".join(await asyncio.to_thread(monitor.missing_protections)):
+                log.warning(
+                    "Release %s runs its nodes without these protections: %s", monitor.signature.version, missing
+                )
+        return monitor
 
     def _weigh_balloon(self, manifest: Manifest) -> None:
         danger = f"has a balloon, through which it could take over Firecracker {manifest.signature.version}"

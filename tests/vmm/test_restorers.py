@@ -51,7 +51,7 @@ async def server(cache, given=None, refuse=False):
     return restorers_beside(await find_firecracker(cache, given, offline), cache, given, refuse)
 
 
-async def test_an_upgrade_boots_the_new_pin_and_restores_with_the_old(cache):
+async def test_an_upgrade_boots_the_new_pin_and_restores_with_the_old(cache, caplog):
     old = install(cache / "firecracker-v1.12.1-x86_64/firecracker", "1.12.1")
     assert (await find_firecracker(cache, None, offline)).binary == old
 
@@ -63,6 +63,7 @@ async def test_an_upgrade_boots_the_new_pin_and_restores_with_the_old(cache):
     restorers = restorers_beside(new, cache, None, False)
     assert (await restorers.choose(node("1.12.0"))).binary == old
     assert await restorers.choose(node(new.version)) is new
+    assert "1.12.1 runs its nodes without these protections: user, files" in caplog.messages[-1]
 
 
 async def test_with_no_binary_and_no_network_the_cause_is_named(cache):
@@ -134,11 +135,12 @@ async def test_an_unsafe_balloon_is_logged_once_for_each_boot_or_refused(cache, 
     allowing, refusing = [await server(cache, tmp_path / "own", refuse) for refuse in (False, True)]
     for each in safe:
         assert await allowing.choose(each) and await refusing.choose(each)
-    assert not caplog.messages
+    assert "CVE" not in caplog.text
     for each in (released, released, node("1.12.1", balloon=True, boot="another")):
         assert (await allowing.choose(each)).version == "1.12.1"
-    assert len(caplog.messages) == 2
-    assert all(word in caplog.messages[0] for word in ("CVE-2026-122192", "1.12.1", "`treesearch build`", "doctor"))
+    warnings = [each for each in caplog.messages if "balloon" in each]
+    assert len(warnings) == 2
+    assert all(word in warnings[0] for word in ("CVE-2026-122192", "1.12.1", "`treesearch build`", "doctor"))
     with pytest.raises(Incompatible, match=r"CVE-2026-122192.*refuse_unsafe_balloon is set.*`treesearch build`"):
         await refusing.choose(released)
 

@@ -116,7 +116,7 @@ FAULTS = {
     "date after a pause": (clocks.pause, rewritten(Sandbox, "date +", "date -d '-1 hour' +"), "date is off by -3"),
     "memory": (isolation.memory, siblings_are_one_vm, "appeared in the other's"),
     "disk": (isolation.disk, siblings_are_one_vm, "reached the other"),
-    "randomness": (isolation.randomness, rewritten(Node, "od ", "mount -B /dev/zero /dev/urandom; od "), "same bytes"),
+    "randomness": (isolation.randomness, rewritten(Node, "od ", "ln -sf zero /dev/urandom; od "), "same bytes"),
     "network": (isolation.network, rewritten(Sandbox, "cat /proc", "echo wlan0: 0; cat /proc"), "wlan0"),
     "balloon": (lambda client: isolation.balloon(client, False), rewritten(Node, "cat ", "echo 0x0005; cat "), "CVE"),
     "benchmark": (lambda client: benchmark.step(client, "cold"), rewritten(Node, "echo 1 >", "echo 2 >"), "timed step"),

@@ -56,6 +56,7 @@ def test_a_directory_made_on_firecracker_stops_rather_than_fall_back(tmp_path, c
     for table in ("templates", "node_payloads"):
         change = "manifest = json_set(manifest, '$.signature', json(?))"
         edit(tmp_path, f"update {table} set {change} where json_valid(manifest)", json.dumps(FIRECRACKER))
+    edit(tmp_path, "update templates set version = 'for firecracker'")
 
     broken = {"monitor": "auto", "accelerator": "auto", "firecracker": tmp_path / "missing"}
     refusal = r"made with Firecracker.*Cannot run Firecracker here: (/dev/kvm|\S+missing).*--monitor qemu"

@@ -71,6 +71,8 @@ class Trials:
 
     async def working(self, candidate: Candidate, insist: bool) -> Monitor:
         """Raises `Obstacle`. To `insist` is to wait long, and to disregard remembered failures."""
+        if candidate is Candidate.FIRECRACKER and self.firecracker:
+            await self._find_firecracker(insist)  # A wrong setting is worth naming on any host.
         if candidate.accelerator == "kvm":
             _require_kvm()
         if candidate is Candidate.FIRECRACKER:

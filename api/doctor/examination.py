@@ -18,7 +18,7 @@ from treesearch.worker.hosting import lock_folder, preview_choice, temporary_dat
 from vmm import guest
 from vmm.choose import Choice, Stored
 
-_OF_GUESTS = {"kernel", "firecracker"}
+_OF_GUESTS = {"kernel", "firecracker", "disk_transport"}
 """The settings that the throw-away server takes over. Others could make it write to the user's repository."""
 
 

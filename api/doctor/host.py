@@ -52,7 +52,7 @@ def monitor(choice: Choice) -> Iterator[Finding]:
     if choice.candidate.accelerator == "kvm":
         yield Finding("monitor", "ok", choice.reason)
     else:
-        fix = "Guests run, but some 15 times slower than on KVM."
+        fix = "Guests run, but some 15 times slower. Where KVM works, --accelerator kvm takes it for new trees."
         yield Finding("monitor", "warning", choice.reason, fix)
     if choice.warning:
         yield Finding("stored snapshots", "warning", choice.warning)

@@ -248,7 +248,7 @@ def test_builds_archives_and_prunes_span_the_hosts(rig, client, tmp_path):
 
 
 def test_a_host_that_cannot_start_says_why_and_gets_no_work(rig, client, tree):
-    rig.add("broken", monitor="firecracker", firecracker="/nowhere")
+    rig.add("broken", monitor="firecracker", accelerator="auto", firecracker="/nowhere")
     assert "/nowhere" in rig.await_state("broken", "down").problem
     assert len(tree.root.expand(["true"] * 3)) == 3
     assert "broken" in cli("hosts", client=client).stdout

@@ -17,7 +17,7 @@ from tests.servers import COMMAND, cli
 from treesearch.lineage import changes, signatures
 from treesearch.settings import Settings
 from treesearch.worker.hosting import preview_choice
-from vmm import candidates, guest
+from vmm import candidates
 from vmm.candidates import Candidate
 from vmm.choose import Stored
 from vmm.qemu import Qemu
@@ -41,6 +41,13 @@ def edit(data_dir, sql, *parameters):
         db.execute(sql, parameters)
 
 
+def pass_off_as_firecrackers(data_dir):
+    for table in ("templates", "node_payloads"):
+        change = "manifest = json_set(manifest, '$.signature', json(?))"
+        edit(data_dir, f"update {table} set {change} where json_valid(manifest)", json.dumps(FIRECRACKER))
+    edit(data_dir, "update templates set version = 'for firecracker'")
+
+
 def counts(data_dir):
     with changes.frozen(data_dir / "lineage.db") as db:
         return {signature.monitor: count for signature, count in signatures.stored(db).signatures}
@@ -53,13 +60,10 @@ def test_a_directory_made_on_firecracker_stops_rather_than_fall_back(tmp_path, c
         client.tree("damaged")
     edit(tmp_path, "update node_payloads set manifest = '{' where seq = (select max(seq) from nodes)")
     assert counts(tmp_path) == {"qemu": 2}
-    for table in ("templates", "node_payloads"):
-        change = "manifest = json_set(manifest, '$.signature', json(?))"
-        edit(tmp_path, f"update {table} set {change} where json_valid(manifest)", json.dumps(FIRECRACKER))
-    edit(tmp_path, "update templates set version = 'for firecracker'")
+    pass_off_as_firecrackers(tmp_path)
 
     broken = {"monitor": "auto", "accelerator": "auto", "firecracker": tmp_path / "missing"}
-    refusal = r"made with Firecracker.*Cannot run Firecracker here: (/dev/kvm|\S+missing).*--monitor qemu"
+    refusal = r"made with Firecracker.*Cannot run Firecracker here: \S+missing.*--monitor qemu"
     with pytest.raises(treesearch.TreesearchError, match=refusal), treesearch.local(tmp_path, **broken):
         pass
     assert counts(tmp_path) == {"firecracker": 2}
@@ -68,6 +72,21 @@ def test_a_directory_made_on_firecracker_stops_rather_than_fall_back(tmp_path, c
         assert "2 of the 2 stored trees and templates will not restore" in capfd.readouterr().err
         assert client.tree().root.expand(["echo new"])[0].observation.stdout == "new\n"
     assert counts(tmp_path) == {"firecracker": 2, "qemu": 1}
+
+
+@pytest.mark.slow
+def test_a_clusters_hosts_keep_to_what_its_trees_need():
+    from tests.cluster.rig import Rig  # Slow to import, where this file runs in the emulated host.
+
+    with Rig() as rig:
+        rig.add("first", monitor="qemu", accelerator="emulated")
+        rig.start(monitor="auto", accelerator="auto").tree()
+        assert rig.host("first").status.accelerator == "tcg"
+        pass_off_as_firecrackers(rig.front.data_dir)
+        rig.add("late", firecracker="/nowhere")
+        assert "made with Firecracker" in rig.await_state("late", "down").problem
+        rig.add("torn", monitor="firecracker", accelerator="emulated")
+        assert "Firecracker runs only on KVM" in rig.await_state("torn", "down").problem
 
 
 def test_firecracker_cannot_be_emulated():
@@ -90,7 +109,9 @@ def test_emulation_never_opens_kvm(tmp_path):
             return done.returncode, bool(select.select([events], [], [], 0)[0])
 
     assert opens_kvm("doctor", "--data-dir", tmp_path, "--accelerator", "emulated") == (0, False)
-    assert opens_kvm("setup", "--accelerator", "kvm", "--firecracker", "/nowhere") == (1, True)
+    (impostor := tmp_path / "firecracker").write_text("#!/bin/sh\necho Firecracker v1.12.1\n")
+    impostor.chmod(0o755)
+    assert opens_kvm("setup", "--accelerator", "kvm", "--firecracker", impostor) == (1, True)
 
 
 @as_root
@@ -100,7 +121,6 @@ def test_emulation_never_opens_kvm(tmp_path):
 async def test_auto_falls_back_where_fuse_is_refused_though_firecracker_has_passed_elsewhere(tmp_path, monkeypatch):
     monkeypatch.setattr(candidates, "QUICK_BOOT", 179)  # The host may itself be emulated.
     settings, said = Settings(monitor="auto", accelerator="auto"), []
-    guest.boot_files(guest.cache_dir(), print)
 
     async def chosen(folder, stored=None):
         said.clear()

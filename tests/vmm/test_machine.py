@@ -36,7 +36,7 @@ PATIENCE = 600
 def monitor_under_test():
     if os.environ.get("TREESEARCH_MONITOR") == "firecracker":
         return Firecracker(Path(os.environ["TREESEARCH_FIRECRACKER"]))
-    return Qemu("tcg")
+    return Qemu("kvm" if os.environ.get("TREESEARCH_ACCELERATOR") == "kvm" else "tcg")
 
 
 @dataclass

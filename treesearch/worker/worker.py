@@ -75,7 +75,12 @@ class Worker(Depot):
         settings, cache = self._settings, guest.cache_dir()
         self._files = await in_thread(guest.boot_files, cache, log.info, settings.kernel)
         self._base_disk = await in_thread(guest.base_disk, cache, log.info)
-        choice = await choose_monitor(settings, self._volumes, stored(), log.info)
+        crashed = (run := settings.data_dir / "run").exists()
+        try:
+            choice = await choose_monitor(settings, self._volumes, stored(), log.info)
+        finally:
+            if crashed:  # A trial clears it away, but if this start fails the next must still see that.
+                run.mkdir(0o700, exist_ok=True)
         log.info("%s", choice.reason)
         if choice.warning:
             log.warning("%s", choice.warning)

@@ -53,7 +53,9 @@ class Examination:
                 for number, (name, work) in enumerate(checks.items(), 1):
                     if deep:
                         self._progress(f"Checking {number} of {len(checks)}: {name}")
-                    yield attempt(name, work)
+                    yield (finding := attempt(name, work))
+                    if deep and finding.status != "ok":  # For whoever does not wait for the report.
+                        self._progress(f"  {finding.status}: {finding.detail}")
         except TreesearchError as error:
             yield Finding(
                 check, "failed", str(error), "Follow the advice in the detail, or try --accelerator emulated."

@@ -4,9 +4,10 @@ import pytest
 
 import treesearch
 from tests.servers import Server
+from tests.storage.helpers import ublk_obstacle
 
 # A developer's own server and settings stay out of the tests. These few say how to build and run guests.
-KEPT = "CACHE_DIR", "DEBIAN_MIRROR", "MONITOR", "ACCELERATOR", "FIRECRACKER", "KERNEL"
+KEPT = "CACHE_DIR", "DEBIAN_MIRROR", "MONITOR", "ACCELERATOR", "DISK_TRANSPORT", "FIRECRACKER", "KERNEL"
 for name in [name for name in os.environ if name.startswith("TREESEARCH_")]:
     if name.removeprefix("TREESEARCH_") not in KEPT:
         del os.environ[name]
@@ -31,6 +32,11 @@ def server(tmp_path):
     """A server of the test's own, not yet started."""
     with Server(tmp_path / "data") as server:
         yield server
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("ublk") and (obstacle := ublk_obstacle()):
+        pytest.skip(obstacle)
 
 
 def pytest_collection_modifyitems(items):

@@ -23,7 +23,7 @@ from vmm.guest.kernel import modules_in_load_order
 from vmm.process import tethered
 
 MEMORY = "5G"
-MODULES = ["overlay", "kvm_amd", "tun", "veth", "crc32c_generic"]
+MODULES = ["overlay", "kvm_amd", "tun", "veth", "crc32c_generic", "ublk_drv"]
 MODULES += [f"nft_{name}" for name in ("ct", "nat", "masq", "chain_nat", "limit", "fib_inet", "reject_inet")]
 
 # virtiofsd writes files into memory unseen by QEMU, which would go on running its translation of the code that a page

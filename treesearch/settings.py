@@ -26,6 +26,9 @@ class Settings(BaseSettings):
 
     monitor: Literal["auto", "firecracker", "qemu"] = Field("auto", description="auto takes the best that works.")
     accelerator: Literal["auto", "kvm", "emulated"] = Field("auto", description="emulated never opens /dev/kvm.")
+    disk_transport: Literal["auto", "fuse", "ublk", "nbd"] = Field(
+        "auto", description="How disks reach guests: fuse or ublk on Firecracker, nbd on QEMU."
+    )
     kernel: Path | None = Field(None, description="A guest kernel of your own.")
     firecracker: Path | None = Field(None, description="A Firecracker binary of your own, or a folder of several.")
     refuse_unsafe_balloon: bool = Field(False, description="Restore no guest that is open to CVE-2026-122192.")
@@ -64,7 +67,7 @@ class Settings(BaseSettings):
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().resolve()
 
-    @field_validator("monitor", "accelerator", mode="before")
+    @field_validator("monitor", "accelerator", "disk_transport", mode="before")
     @classmethod
     def _any_case(cls, name: object) -> object:
         return name.strip().lower() if isinstance(name, str) else name

@@ -65,6 +65,8 @@ class Trials:
     progress: Callable[[str], None]
     retry: bool = False
     """Whether to disregard remembered failures."""
+    ublk: bool = False
+    """Whether Firecracker's disks go through ublk, and not FUSE."""
 
     def __post_init__(self) -> None:
         self._fresh: dict[str, Verdict] = {}
@@ -77,6 +79,7 @@ class Trials:
             _require_kvm()
         if candidate is Candidate.FIRECRACKER:
             firecracker = await self._find_firecracker(insist)
+            firecracker.disk_transport = "ublk" if self.ublk else "fuse"
             return await self._proven(firecracker, firecracker.binary, insist)
         if not (program := shutil.which(x86.QEMU)):
             raise Obstacle(f"{x86.QEMU} is not installed", "Install the package qemu-system-x86")

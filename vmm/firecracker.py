@@ -31,7 +31,7 @@ _BALLOON_STALL, _BALLOON_SECONDS = 50, 25.0
 
 
 class Firecracker:
-    disk_transport: Literal["fuse"] = "fuse"
+    disk_transport: Literal["fuse", "ublk"] = "fuse"
     pause_stops_clock = False
 
     def __init__(self, binary: Path, for_stored_nodes: bool = False) -> None:

@@ -165,7 +165,7 @@ class Instance:
         def make() -> None:
             folder.mkdir()
             self._resources.push_async_callback(in_thread, lambda: shutil.rmtree(folder))
-            self.disk = self._host.disks.open(shape.disk_mib << 20, folder / "upper", self.monitor.disk_transport)
+            self.disk = self._host.disks.open(shape.disk_mib << 20, folder / "upper", self._host.monitor.disk_transport)
             self._resources.push_async_callback(in_thread, self.disk.close)
             self._resources.push_async_callback(in_thread, cgroup.remove)
             cgroup.make(shape, emulated=self.monitor.signature.accelerator != "kvm")

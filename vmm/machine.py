@@ -4,11 +4,12 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from storage.disk import DiskTransport
 from vmm.signature import Signature as Signature
 
 PAGE = 4096
@@ -108,7 +109,7 @@ class Monitor(Protocol):
     def signature(self) -> Signature: ...
 
     @property
-    def disk_transport(self) -> Literal["nbd", "fuse"]: ...
+    def disk_transport(self) -> DiskTransport: ...
 
     @property
     def gives_balloon(self) -> bool:

@@ -1,5 +1,5 @@
 """The disk server: a process of its own that shows each guest a volume with a private writable layer on top."""
 
-from storage.disk.client import Disk, DiskServer
+from storage.disk.client import Disk, DiskServer, DiskTransport
 
-__all__ = ["Disk", "DiskServer"]
+__all__ = ["Disk", "DiskServer", "DiskTransport"]

@@ -4,7 +4,7 @@ import os
 import socket
 import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import Any
 from storage.disk import nbd
 from storage.disk.mounts import unmount
 from storage.disk.overlay import Overlay
+from storage.disk.ublk import control as ublk
+from storage.disk.ublk import queue
 from storage.errors import StorageError
 from storage.maps import Volume
 from storage.sectors import Numbers
@@ -24,6 +26,7 @@ class Orders:
     def __init__(self, control: Connection, store: Store, mountpoint: Path) -> None:
         self._control, self._volumes, self._mountpoint = control, Volumes(store), mountpoint
         self._disks: dict[str, Overlay] = {}
+        self._devices: dict[str, ublk.DeviceId] = {}
         self._mounted = False
 
     def open_nbd(self, name: str, size: int, upper: Path) -> None:
@@ -39,6 +42,10 @@ class Orders:
             self._mounted = True
         self._disks[name] = Overlay(self._volumes, size, upper)
 
+    def open_ublk(self, name: str, size: int, upper: Path, device: ublk.DeviceId) -> None:
+        self._disks[name], self._devices[name] = Overlay(self._volumes, size, upper), device
+        queue.serve(device, self._disks[name])
+
     def attach(self, name: str, volume: Volume) -> None:
         self._disks[name].attach(volume)
 
@@ -48,14 +55,25 @@ class Orders:
     def fault(self, name: str) -> Exception | None:
         return self._disks[name].fault
 
+    def fail(self, name: str, cause: Exception) -> None:
+        self._disks[name].fault = self._disks[name].fault or cause
+
     def close(self, name: str) -> None:
-        self._disks.pop(name).close()
+        self._devices.pop(name, None)
+        if disk := self._disks.pop(name, None):
+            disk.close()
+
+    def remove_devices(self) -> None:
+        """Those that the service has not closed, as when it was killed."""
+        for device in self._devices.values():
+            ublk.remove(device)
 
 
 def main() -> None:
     control = Connection(0)
-    with suppress(EOFError, ConnectionError):
+    with suppress(EOFError, ConnectionError), ExitStack() as cleanup:
         orders = Orders(control, Store(Path(sys.argv[1]), *control.recv()), Path(sys.argv[2]))
+        cleanup.callback(orders.remove_devices)
         while True:
             order, *arguments = control.recv()
             reply: tuple[Any, Exception | None]

@@ -7,16 +7,21 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any, Literal
 
 from storage.disk.mounts import unmount
+from storage.disk.ublk.control import remove_abandoned
+from storage.disk.ublk.device import BlockDevice
 from storage.errors import StorageError
 from storage.maps import Volume
 from storage.sectors import Delta, batches, read_rows
 from storage.store import Store
+
+DiskTransport = Literal["nbd", "fuse", "ublk"]
 
 
 class _Process:
@@ -81,22 +86,58 @@ class Disk:
             self._process.ask("close", self._name)
 
 
+class _UblkDisk(Disk):
+    """The monitor's reads and writes go through the host's page cache."""
+
+    def __init__(self, process: _Process, name: str, upper: Path, size: int) -> None:
+        serve = partial(process.ask, "open_ublk", name, size, upper)
+        try:
+            self._device = BlockDevice(size, process.popen.pid, serve)
+        except (StorageError, OSError):
+            process.ask("close", name)
+            raise
+        super().__init__(process, name, upper, self._device.path)
+
+    def attach(self, volume: Volume) -> None:
+        self._flush()
+        super().attach(volume)
+        self._device.drop_cache()
+
+    def changes(self) -> Iterator[Delta]:
+        self._flush()
+        yield from super().changes()
+
+    def close(self) -> None:
+        self._device.close()
+        super().close()
+
+    def _flush(self) -> None:
+        try:
+            self._device.flush()
+        except OSError as error:
+            # The kernel reports a lost write only once, and without its cause.
+            self._process.ask("fail", self._name, StorageError(f"a write to {self.endpoint} was lost: {error}"))
+            self.check()
+
+
 class DiskServer:
     """Owns the process, and starts another if it has died."""
 
     def __init__(self, store: Store, mountpoint: Path) -> None:
         self._store, self._mountpoint = store, mountpoint
         self._lock = threading.Lock()
-        unmount(mountpoint)  # The last server may have been killed together with its disk server.
+        self._clean_up()  # The last server may have been killed together with its disk server.
         self._process = _Process(store, mountpoint)
 
-    def open(self, size: int, upper: Path, transport: Literal["nbd", "fuse"]) -> Disk:
+    def open(self, size: int, upper: Path, transport: DiskTransport) -> Disk:
         """A disk whose writes go to the new file `upper`, which the caller removes."""
         with self._lock:
             if self._process.popen.poll() is not None:
                 self.close()
                 self._process = _Process(self._store, self._mountpoint)
         process, name = self._process, uuid.uuid4().hex
+        if transport == "ublk":
+            return _UblkDisk(process, name, upper, size)
         if transport == "fuse":
             process.ask("open_fuse", name, size, upper)
             return Disk(process, name, upper, self._mountpoint / name)
@@ -107,4 +148,8 @@ class DiskServer:
 
     def close(self) -> None:
         self._process.stop()
+        self._clean_up()
+
+    def _clean_up(self) -> None:
         unmount(self._mountpoint)
+        remove_abandoned()

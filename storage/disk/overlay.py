@@ -44,8 +44,9 @@ class Overlay:
             zones = [np.flatnonzero(flags) + zone * _ZONE for zone, flags in sorted(self._written.items())]
         return np.concatenate([np.zeros(0, np.int64), *zones])
 
-    def read(self, offset: int, length: int) -> bytes:
-        with self._serving(offset, length) as (start, end):
+    def read(self, offset: int, length: int, speculative: bool = False) -> bytes:
+        """The guest does not see a `speculative` read fail, so that is no fault."""
+        with self._serving(offset, length, speculative) as (start, end):
             return self._sectors(start, end)[offset % SECTOR :][:length]
 
     def write(self, offset: int, data: bytes) -> None:
@@ -69,7 +70,7 @@ class Overlay:
             self._upper.close()
 
     @contextmanager
-    def _serving(self, offset: int, length: int) -> Iterator[tuple[int, int]]:
+    def _serving(self, offset: int, length: int, speculative: bool = False) -> Iterator[tuple[int, int]]:
         """Raises only `OSError`, for the guest to see."""
         with self._lock:
             if not 0 <= offset < offset + length <= self.size or self._upper.closed:
@@ -77,7 +78,8 @@ class Overlay:
             try:
                 yield offset // SECTOR, -(-(offset + length) // SECTOR)
             except (StorageError, OSError) as error:
-                self.fault = self.fault or error
+                if not speculative:
+                    self.fault = self.fault or error
                 raise OSError(errno.EIO, str(error)) from error
 
 

@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import numpy as np
 
+from storage.disk.ublk.control import UblkUnusable, require_ublk
 from storage.sectors import SECTOR, Delta
 
 
@@ -28,3 +31,15 @@ def contents(volumes, volume):
 
 def disk_usage(store):
     return sum(path.lstat().st_size for path in store.path("").iterdir() if not path.is_symlink())
+
+
+def ublk_obstacle():
+    try:
+        require_ublk()
+    except UblkUnusable as error:
+        return str(error)
+    return None
+
+
+def ublk_devices():
+    return {path.name for path in Path("/dev").glob("ublk[bc][0-9]*")}

@@ -3,7 +3,7 @@ import select
 import signal
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,26 +12,34 @@ import pytest
 from storage.disk import DiskServer
 from storage.errors import BrokenBlob, StorageError
 from storage.maps import Volume
-from storage.sectors import SECTOR
+from storage.sectors import SECTOR, Delta
 from storage.store import Lease
-from tests.storage.helpers import applied, contents, random_delta
+from tests.storage.helpers import applied, contents, random_delta, ublk_devices
 
 SECTORS = 6000
 pytestmark = pytest.mark.skipif(not os.access("/dev/fuse", os.W_OK), reason="this user cannot use FUSE")
+UBLK = pytest.mark.ublk, pytest.mark.conformance, pytest.mark.slow
+
+
+@pytest.fixture(params=["fuse", pytest.param("ublk", marks=UBLK)])
+def transport(request):
+    return request.param
 
 
 @pytest.fixture
 def server(volumes, tmp_path):
+    devices = ublk_devices()
     server = DiskServer(volumes.store, tmp_path / "the mount")
     yield server
     server.close()
     assert not os.path.ismount(tmp_path / "the mount")
+    assert ublk_devices() == devices
 
 
-def test_a_disk_follows_its_model_through_writes_and_seals(volumes, server, tmp_path):
+def test_a_disk_follows_its_model_through_writes_and_seals(volumes, server, tmp_path, transport):
     rng = np.random.default_rng(1)
     volume, model = Volume(SECTORS * SECTOR), bytearray(SECTORS * SECTOR)
-    disk = server.open(volume.size, tmp_path / "upper", "fuse")
+    disk = server.open(volume.size, tmp_path / "upper", transport)
     with disk.endpoint.open("r+b", buffering=0) as file:
         for _ in range(6):
             for _ in range(10):
@@ -45,28 +53,60 @@ def test_a_disk_follows_its_model_through_writes_and_seals(volumes, server, tmp_
             assert not list(disk.changes())
 
 
-def test_a_disk_that_failed_a_read_cannot_be_sealed(volumes, server, tmp_path):
+def test_a_disk_shows_the_volume_last_attached_and_changes_only_what_is_written(volumes, server, tmp_path, transport):
+    size, rng = 64 * SECTOR, np.random.default_rng(2)
+    disk = server.open(size, tmp_path / "upper", transport)
+    with disk.endpoint.open("r+b", buffering=0) as file:
+        assert os.pread(file.fileno(), size, 0) == bytes(size)
+        for _ in range(2):
+            delta = Delta(np.arange(64), rng.integers(0, 256, (64, SECTOR), np.uint8))
+            os.pwrite(file.fileno(), b"forgotten".ljust(SECTOR), 40 * SECTOR)
+            disk.attach(volumes.write(Lease(volumes.store), Volume(size), [delta])[0])
+            os.pwrite(file.fileno(), b"a" * SECTOR, 3 * SECTOR)  # Its neighbours have not been read.
+            model = applied(delta.data.tobytes(), Delta(np.array([3]), np.full((1, SECTOR), ord("a"), np.uint8)))
+            assert os.pread(file.fileno(), size, 0) == model
+            os.pwrite(file.fileno(), b"b" * SECTOR, 17 * SECTOR)
+            [changed] = disk.changes()
+            assert (changed.sectors.tolist(), changed.data.tobytes()) == ([3, 17], b"a" * SECTOR + b"b" * SECTOR)
+
+
+def test_a_disk_that_lost_a_write_is_never_sealed(server, transport):
+    disk = server.open(8 * SECTOR, Path("/dev/full"), transport)
+    with disk.endpoint.open("r+b", buffering=0) as file, suppress(OSError):  # The page cache may take it.
+        file.write(b"x" * SECTOR)
+    for _ in range(2):
+        with pytest.raises(OSError, match="No space left"):
+            list(disk.changes())
+
+
+def test_a_disk_that_failed_a_read_cannot_be_sealed(volumes, server, tmp_path, transport):
     delta = random_delta(np.random.default_rng(3), SECTORS)
     volume, _ = volumes.write(Lease(volumes.store), Volume(SECTORS * SECTOR), [delta])
-    disk = server.open(volume.size, tmp_path / "upper", "fuse")
+    disk = server.open(volume.size, tmp_path / "upper", transport)
     disk.attach(volume)
     with disk.endpoint.open("rb", buffering=0) as file:
         assert os.pread(file.fileno(), volume.size, 0) == applied(bytes(volume.size), delta)
         [digest] = volumes.store.digests() - {volume.root}
         volumes.store.path(digest).unlink()
+        disk.attach(volume)  # What was read before is no longer cached.
         with pytest.raises(OSError, match="Input/output"):
             os.pread(file.fileno(), SECTOR, int(delta.sectors[delta.data.any(axis=1)][0]) * SECTOR)
+    with pytest.raises(BrokenBlob, match=digest):
+        disk.check()
     with pytest.raises(BrokenBlob, match=digest):
         list(disk.changes())
 
 
-def test_a_dead_server_fails_its_disks_and_is_replaced(server, tmp_path):
-    old = server.open(SECTOR, tmp_path / "old", "fuse")
+def test_a_dead_server_fails_its_disks_and_is_replaced(server, tmp_path, transport):
+    old = server.open(SECTOR, tmp_path / "old", transport)
     old._process.popen.kill()
     old._process.popen.wait()
     with pytest.raises(StorageError, match="has stopped"):
         old.check()
-    with server.open(SECTOR, tmp_path / "new", "fuse").endpoint.open("rb", buffering=0) as file:
+    with pytest.raises(StorageError, match="has stopped"):
+        list(old.changes())
+    old.close()
+    with server.open(SECTOR, tmp_path / "new", transport).endpoint.open("rb", buffering=0) as file:
         assert file.read(SECTOR) == bytes(SECTOR)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests import nested
+from tests.storage.helpers import ublk_obstacle
 from treesearch.settings import Settings
 from treesearch.worker.hosting import preview_choice
 from vmm.guest import base_disk, cache_dir
@@ -34,6 +35,9 @@ async def test_the_conformance_suite_passes_on_firecracker(part):
     cache = cache_dir()
     base_disk(cache, print)
     choice = await preview_choice(Settings(monitor="auto"), print)
+    direct = choice.monitor.signature.monitor == "firecracker"
+    if direct and ublk_obstacle():
+        part += " and not ublk"
 
     command = [sys.executable, "-m", "pytest", "-m", f"conformance and {part}", "-v", "--color=no", "--durations=0"]
     command += ["-p", "no:cacheprovider", "-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", *conformance_files()]
@@ -43,7 +47,7 @@ async def test_the_conformance_suite_passes_on_firecracker(part):
         "TREESEARCH_CACHE_DIR": str(cache),
         "TREESEARCH_MONITOR": "firecracker",
     }
-    if choice.monitor.signature.monitor == "firecracker":
+    if direct:
         lines = nested.run(command, env | {"TREESEARCH_FIRECRACKER": str(choice.monitor.binary)}, CHECKOUT)
     else:
         compile_bytecode()

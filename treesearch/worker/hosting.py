@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TextIO
 
 from storage.disk import DiskServer
+from storage.disk.ublk.control import UblkUnusable, require_ublk
 from storage.store import Store
 from storage.volumes import Volumes
 from treesearch.errors import Conflict
@@ -26,7 +27,7 @@ from vmm.candidates import Trials
 from vmm.choose import Choice, Stored, choose
 from vmm.confinement.cgroups import open_cgroup
 from vmm.instance import Host
-from vmm.machine import Monitor
+from vmm.machine import MachineError, Monitor
 from vmm.network import Policy
 from vmm.pool import Limits, Pool
 from vmm.tasks import in_thread
@@ -107,9 +108,23 @@ async def choose_monitor(
 ) -> Choice:
     """Its trials run in the data directory, which the caller has locked. `retry` disregards remembered failures."""
     cache, offline = guest.cache_dir(), settings.model_copy(update={"network": False, "spare_monitors": 0})
+    if ublk := settings.disk_transport == "ublk":
+        await in_thread(_require_ublk)
     files = await in_thread(guest.boot_files, cache, progress, settings.kernel)
-    trials = Trials(files, cache, settings.firecracker, partial(open_pool, offline, volumes=volumes), progress, retry)
-    return await choose(settings.monitor, settings.accelerator, stored, trials)
+    opening = partial(open_pool, offline, volumes=volumes)
+    trials = Trials(files, cache, settings.firecracker, opening, progress, retry, ublk)
+    choice = await choose(settings.monitor, settings.accelerator, stored, trials)
+    if (wanted := settings.disk_transport) not in ("auto", choice.monitor.disk_transport):
+        fix = "Set disk_transport to auto" + ", or monitor to qemu" * (wanted == "nbd")
+        raise MachineError(f"This host's monitor cannot take its disks through {wanted}. {fix}. {choice.reason}")
+    return choice
+
+
+def _require_ublk() -> None:
+    try:
+        require_ublk()
+    except UblkUnusable as error:
+        raise MachineError(str(error)) from error
 
 
 async def preview_choice(

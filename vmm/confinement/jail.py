@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -38,9 +39,13 @@ def build(rig: Rig, firecracker: Path) -> Path:
     root = rig.folder / firecracker.resolve().name / _ID / "root"
     root.mkdir(parents=True)
     for name, file, mode in ((DISK, rig.disk, 0o666), (IMAGE, rig.image, 0o644)):
-        identity.lend(file, mode)
-        (root / name).touch()
-        linux.mount(file, root / name, flags=linux.BIND)
+        if file.is_block_device():
+            # The host's node is in sight of every user, so it must keep its mode. This tmpfs allows devices.
+            os.mknod(root / name, stat.S_IFBLK, file.stat().st_rdev)
+        else:
+            (root / name).touch()
+            linux.mount(file, root / name, flags=linux.BIND)
+        identity.lend(root / name, mode)
     return root
 
 

@@ -40,18 +40,18 @@ def test_the_five_verbs_keep_memory_and_disk_through_a_restart(tmp_path):
 
 
 @pytest.mark.slow
-def test_hot_warmed_and_cold_forks_have_as_long_to_go(client):
+def test_hot_warmed_and_cold_forks_have_as_long_to_go(client, tree):
     now = "read now _ < /proc/uptime; echo $now"
     start = f"mkfifo /over; exec 3<>/over; {now}; (sleep 20; echo >&3) > /dev/null 2>&1 & {now}"
-    [parent] = client.tree().root.expand([start])
+    [parent] = tree.root.expand([start])
     began, captured = map(float, parent.observation.stdout.split())
     parent.warm()
     time.sleep(30)  # The subject of the test: a node is left for longer than its timer has to run.
 
-    forks = parent.expand([f"{now}; read _ < /over; {now}"] * 3, timeout=300)
+    forks = [parent.expand([now])[0] for _ in range(3)]
     # Firecracker cannot stop a guest's clock, so the hot VM was given up.
-    third = "cold" if client.server()["monitor"] == "firecracker" else "hot"
-    assert sorted(fork.timings.start for fork in forks) == sorted(["cold", "warmed", third])
-    for fork in forks:
-        resumed, woke = map(float, fork.observation.stdout.split())
-        assert captured <= resumed < began + 20 <= woke < captured + 30, fork.timings.start
+    starts = ["warmed", "cold", "cold"] if client.server()["monitor"] == "firecracker" else ["hot", "warmed", "cold"]
+    assert [fork.timings.start for fork in forks] == starts
+    for place, woken in tree.batch((fork, f"read _ < /over; {now}") for fork in forks):
+        resumed, woke = float(forks[place].observation.stdout), float(woken.observation.stdout)
+        assert captured <= resumed < began + 20 <= woke < captured + 30, starts[place]

@@ -61,7 +61,7 @@ class Guest:
         self.envd.handshake(PATIENCE)
 
     async def sh(self, line):
-        reply = await self.envd.call("run", PATIENCE, argv=["/bin/sh", "-c", line])
+        reply = await self.envd.call("run", PATIENCE, argv=["/bin/sh", "-c", line], timeout=PATIENCE)
         assert reply["exit_code"] == 0, reply
         return reply["stdout"].decode().strip()
 

@@ -15,10 +15,10 @@ from typing import Literal
 import numpy as np
 
 from envd.protocol import VSOCK_PORT
-from vmm import kvmclock, linux, versions, vsock, x86
+from vmm import kvmclock, versions, vsock, x86
 from vmm.confinement import jail, userns
 from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Shape, Signature
-from vmm.network.namespace import TAP
+from vmm.network.namespace import TAP, join
 from vmm.pagemap import GuestMemory, Region, private_mappings
 from vmm.process import tethered, version_of
 from vmm.supervised import ProcessMachine
@@ -102,7 +102,7 @@ class FirecrackerMachine(ProcessMachine):
             self._state, self._diff = self._jail_file(_STATE), self._jail_file(_DIFF)
             return [*jail.command(rig, jailer, binary, held), *options]
 
-        def free(_: ExitStack) -> list[str]:
+        def free(held: ExitStack) -> list[str]:
             self._open_folder(rig.folder)
             self._state, self._diff = self._memory_file(_STATE), self._memory_file(_DIFF)
             inherited.extend([self._state, self._diff])
@@ -111,8 +111,7 @@ class FirecrackerMachine(ProcessMachine):
                 (rig.folder / name).symlink_to(target)
             command = tethered([str(binary), *options])
             if rig.network is not None:
-                linux.call("setns", rig.network, linux.NEW_NETWORK)
-                return command
+                return [*join(rig.network, held), *command]
             # It makes its own tap, which leads nowhere. New credentials would undo the tether, so they come first.
             return ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), *command]
 

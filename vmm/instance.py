@@ -4,7 +4,7 @@ import math
 import shutil
 import time
 import uuid
-from contextlib import AsyncExitStack
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -155,6 +155,10 @@ class Instance:
         elif policy:
             raise NetworkOff
 
+    def relying_on_network(self) -> AbstractContextManager[None]:
+        """For a command, whose failure is not its own if the server's side of its network failed."""
+        return self._slot.relied_on() if self._slot else nullcontext()
+
     async def close(self) -> None:
         await finish(self._resources.aclose())
 
@@ -175,8 +179,8 @@ class Instance:
             self._slot = self._host.gateway.slot()
             self._resources.push_async_callback(self._slot.close)
             await self._slot.build()
-        network = self._slot.namespace if self._slot else None
-        return Rig(shape, folder, self.image.path, self.disk.endpoint, network, cgroup.admit)
+        network, tun = (self._slot.namespace, self._slot.tun) if self._slot else (None, None)
+        return Rig(shape, folder, self.image.path, self.disk.endpoint, network, cgroup.admit, tun)
 
     def _adopt(self, machine: Machine) -> None:
         self.machine, self.envd = machine, Client(machine.connect, lambda news: with_console(news, machine.console()))

@@ -59,6 +59,8 @@ class Rig:
     """A network namespace whose tap the guest's NIC is joined to. With None, the NIC leads nowhere."""
     admit: Callable[[int], None] | None = None
     """Puts the monitor's process under the host's limits. Blocks."""
+    tun: int | None = None
+    """/dev/net/tun, opened in `network`, which an ordinary user's server cannot enter."""
 
 
 class Machine(Protocol):

@@ -83,10 +83,9 @@ class QemuMachine(ProcessMachine):
                 self._envd, envd_end = channel()
                 command = [str(cell.program), *_options(self._rig, accelerator, control_end, envd_end, by_descriptor)]
                 nic = f"virtio-net-device,mac={GUEST_MAC}"
-                if self._rig.network is not None:
-                    with namespace.inside(self._rig.network):
-                        inherited.append(tap := namespace.open_tap())
-                    far_ends.callback(os.close, tap)
+                if (tap := self._rig.tun) is not None:
+                    namespace.attach(tap)
+                    inherited.append(tap)
                     command += ["-netdev", f"tap,id=net,fd={tap}"]
                     nic += ",netdev=net"
                 command += ["-device", nic]

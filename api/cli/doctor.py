@@ -38,6 +38,7 @@ def doctor(
         bool,
         typer.Option("--deep", help="Also check the verbs, clocks, isolation and speed, and print a report for a bug."),
     ] = False,
+    network: Annotated[bool, typer.Option("--network", help="Also check that guests can have a network.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     data_dir: DataDir = None,
     monitor: Monitor = None,
@@ -56,7 +57,12 @@ def doctor(
         from api.doctor.report import Report
 
         settings = load_settings(
-            data_dir=data_dir, monitor=monitor, accelerator=accelerator, kernel=kernel, firecracker=firecracker
+            data_dir=data_dir,
+            monitor=monitor,
+            accelerator=accelerator,
+            kernel=kernel,
+            firecracker=firecracker,
+            network=network or None,
         )
         examination = Examination(settings, _progress)
         findings = list(examination.findings(deep))

@@ -21,6 +21,7 @@ def serve(
     accelerator: Accelerator = None,
     kernel: Kernel = None,
     firecracker: Firecracker = None,
+    network: Annotated[bool, typer.Option("--network", help="Let trees and sandboxes ask for a network.")] = False,
     ray: Annotated[
         str | None,
         typer.Option(envvar="TREESEARCH_RAY", metavar="ADDRESS", help="Be the front door of this Ray cluster."),
@@ -41,6 +42,7 @@ def serve(
         accelerator=accelerator,
         kernel=kernel,
         firecracker=firecracker,
+        network=network or None,
         ray=ray,
     )
 

@@ -1,5 +1,6 @@
 """Checks that need no server: programs, folders, the monitor and its protections."""
 
+import asyncio
 import os
 import shutil
 from collections.abc import Iterator
@@ -8,9 +9,11 @@ from pathlib import Path
 from api.cli.common import size
 from api.doctor.findings import Finding
 from treesearch.settings import Settings
+from treesearch.worker.hosting import open_network
 from vmm.choose import Choice
 from vmm.confinement import cgroups
 from vmm.guest import cache_dir
+from vmm.machine import MachineError
 
 _PROGRAMS = {"qemu-system-x86_64": "qemu-system-x86", "setpriv": "util-linux", "mke2fs": "e2fsprogs"}
 _LEAST_FREE = 2 << 30
@@ -30,6 +33,17 @@ def needs(settings: Settings) -> Iterator[Finding]:
         yield Finding(program, "ok", found) if found else Finding(program, "failed", "not found", f"Install {package}.")
     yield _folder("data directory", settings.data_dir, "--data-dir")
     yield _folder("cache", cache_dir(), "TREESEARCH_CACHE_DIR")
+    if settings.network:
+        yield asyncio.run(_networking(settings))
+
+
+async def _networking(settings: Settings) -> Finding:
+    try:
+        async with open_network(settings):
+            return Finding("networking", "ok", "through pasta" if os.geteuid() else "forwarded by the host")
+    except MachineError as error:
+        cause, found, fix = str(error).rpartition("; ")
+        return Finding("networking", "failed", cause, fix) if found else Finding("networking", "failed", fix)
 
 
 def nearest_folder(path: Path) -> Path | None:

@@ -1,7 +1,9 @@
 """A small internet of namespaces with no way out, and the program that its hosts run."""
 
+import http.server
 import json
 import os
+import random
 import socket
 import socketserver
 import subprocess
@@ -20,6 +22,8 @@ from vmm.process import tethered
 
 HOST, WEB, OTHER, RESOLVER = "203.0.113.1", "203.0.113.10", "203.0.113.11", "203.0.113.53"
 HOST_PRIVATE, PRIVATE = "10.9.0.1", "10.9.0.10"
+METADATA = "169.254.169.254"
+"""Here it is one more address of `world`."""
 CHECKOUT = Path(__file__).parents[2]
 PORT = 7000
 MANY = [f"203.0.113.{number}" for number in range(100, 200)]
@@ -37,6 +41,8 @@ class Internet(ExitStack):
             self.world: (RESOLVER, WEB, OTHER, PRIVATE),
         }.items():
             self.run(machine, "".join(f"ip addr add {each}/24 dev wan; " for each in addresses) + "ip link set wan up")
+        self.run(self.world, f"ip addr add {METADATA}/32 dev wan")
+        self.run(self.host, f"ip route add {METADATA} dev wan")
         self.run(self.host, "echo 1 > /proc/sys/net/ipv4/ip_forward")
         return self
 
@@ -76,6 +82,24 @@ class Echo(socketserver.StreamRequestHandler):
             self.wfile.write(self.client_address[0].encode() + b" " + line)
 
 
+def download():
+    return random.Random(0).randbytes(2 << 20)
+
+
+class Web(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply(download())
+
+    def do_POST(self):
+        self.reply(self.rfile.read(int(self.headers["Content-Length"])))
+
+    def reply(self, body):
+        self.send_response_only(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
 def answer(wire):
     reply = dns.message.make_response(query := dns.message.from_wire(wire))
     if addresses := ZONE.get(name := str(query.question[0].name).lower()):
@@ -93,6 +117,7 @@ def reaches(address):
 
 if __name__ == "__main__":
     threading.Thread(target=socketserver.ThreadingTCPServer(("", PORT), Echo).serve_forever).start()
+    threading.Thread(target=socketserver.ThreadingTCPServer(("", 80), Web).serve_forever).start()
     names = socket.socket(type=socket.SOCK_DGRAM)
     names.bind(("", 53))  # Its replies come from its first address.
     print("ready", flush=True)

@@ -35,7 +35,7 @@ async def main(root):
         slot = gateway.slot()
         lab.cleanup.push_async_callback(slot.close)
         await slot.build()
-        guest = await lab.restore(root, network=slot.namespace)
+        guest = await lab.restore(root, network=slot.namespace, tun=slot.tun)
         sent = await guest.sh("cat /sys/class/net/eth0/statistics/tx_packets")
         assert sent == "0", f"an idle guest sent {sent} packets"
         assert await guest.sh(reaches(WEB)) == "closed"

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import stat
 import subprocess
 import sys
 import tempfile
@@ -15,13 +14,13 @@ import pytest
 
 import treesearch
 from tests.servers import COMMAND, wait_for_exit
+from tests.vmm.unprivileged import NOBODY, reveal
 from vmm import linux
 from vmm.confinement.cgroups import open_cgroup
 from vmm.guest import base_disk, boot_files, cache_dir
 from vmm.guest.packages import unpacked_packages
 from vmm.qemu import Qemu
 
-NOBODY = 65534
 as_root = pytest.mark.skipif(os.geteuid(), reason="it needs root")
 
 
@@ -129,19 +128,6 @@ def test_a_killed_server_leaves_no_monitor_and_no_cgroup(server):
     while any(folder.exists() for folder in made):  # The kernel reports nothing when a cgroup goes.
         assert time.monotonic() < give_up
         time.sleep(0.05)
-
-
-def reveal(folders):
-    """In this thread's own mounts, put an open folder in place of each closed one above `folders`."""
-    opened = {folder: os.open(folder, os.O_PATH) for folder in sorted(folders)}
-    for folder, descriptor in opened.items():
-        for parent in reversed(folder.parents):
-            if parent.exists() and not parent.stat().st_mode & stat.S_IXOTH:
-                linux.mount("tmpfs", parent, "tmpfs", options="mode=755")
-        if not folder.exists():
-            subprocess.run(["mkdir", "-p", folder], umask=0o022, check=True)
-            linux.mount(f"/proc/thread-self/fd/{descriptor}", folder, flags=linux.BIND)
-        os.close(descriptor)
 
 
 @as_root

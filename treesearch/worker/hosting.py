@@ -9,10 +9,17 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from storage.disk import DiskServer
 from storage.disk.ublk.control import UblkUnusable, require_ublk
@@ -31,6 +38,9 @@ from vmm.machine import MachineError, Monitor
 from vmm.network import Policy
 from vmm.pool import Limits, Pool
 from vmm.tasks import in_thread
+
+if TYPE_CHECKING:
+    from vmm.network.gateway import Gateway
 
 _TEMPORARY, _ABANDONED_AFTER = ".treesearch-temporary-", 60
 
@@ -72,8 +82,18 @@ def temporary_data_dir(home: Path | None = None) -> Iterator[Path]:
         yield Path(folder)
 
 
+def open_network(settings: Settings) -> AbstractAsyncContextManager["Gateway | None"]:
+    if not settings.network:
+        return nullcontext()
+    from vmm.network.gateway import open_gateway
+
+    return open_gateway(settings.dns)
+
+
 @asynccontextmanager
-async def open_pool(settings: Settings, monitor: Monitor, volumes: Volumes) -> AsyncIterator[Pool]:
+async def open_pool(
+    settings: Settings, monitor: Monitor, volumes: Volumes, gateway: "Gateway | None" = None
+) -> AsyncIterator[Pool]:
     """All that it makes is under `run/`, which therefore exists at a start only after a crash."""
     folder = settings.data_dir / "run"
     async with AsyncExitStack() as stack:
@@ -90,11 +110,6 @@ async def open_pool(settings: Settings, monitor: Monitor, volumes: Volumes) -> A
             spares_per_image=settings.spare_monitors,
         )
         cgroup = stack.enter_context(open_cgroup())
-        gateway = None
-        if settings.network:
-            from vmm.network.gateway import open_gateway
-
-            gateway = await stack.enter_async_context(open_gateway(settings.dns))
         restorers = await in_thread(
             restorers_beside, monitor, guest.cache_dir(), settings.firecracker, settings.refuse_unsafe_balloon
         )
@@ -107,7 +122,7 @@ async def choose_monitor(
     settings: Settings, volumes: Volumes, stored: Stored, progress: Callable[[str], None], retry: bool = False
 ) -> Choice:
     """Its trials run in the data directory, which the caller has locked. `retry` disregards remembered failures."""
-    cache, offline = guest.cache_dir(), settings.model_copy(update={"network": False, "spare_monitors": 0})
+    cache, offline = guest.cache_dir(), settings.model_copy(update={"spare_monitors": 0})
     if ublk := settings.disk_transport == "ublk":
         await in_thread(_require_ublk)
     files = await in_thread(guest.boot_files, cache, progress, settings.kernel)

@@ -7,7 +7,7 @@ import socket
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from treesearch.settings import Settings
 from treesearch.worker import base, disks, headroom, upkeep
 from treesearch.worker.depot import Depot
 from treesearch.worker.faults import translated
-from treesearch.worker.hosting import choose_monitor, open_pool, policy
+from treesearch.worker.hosting import choose_monitor, open_network, open_pool, policy
 from treesearch.worker.perform import perform
 from vmm import guest
 from vmm.choose import Stored
@@ -73,18 +73,21 @@ class Worker(Depot):
         Each asks what is `stored` as it starts, and keeps to a monitor that can restore that.
         """
         settings, cache = self._settings, guest.cache_dir()
-        self._files = await in_thread(guest.boot_files, cache, log.info, settings.kernel)
-        self._base_disk = await in_thread(guest.base_disk, cache, log.info)
-        crashed = (run := settings.data_dir / "run").exists()
-        try:
-            choice = await choose_monitor(settings, self._volumes, stored(), log.info)
-        finally:
-            if crashed:  # A trial clears it away, but if this start fails the next must still see that.
-                run.mkdir(0o700, exist_ok=True)
-        log.info("%s", choice.reason)
-        if choice.warning:
-            log.warning("%s", choice.warning)
-        self.pool = await self._resources.enter_async_context(open_pool(settings, choice.monitor, self._volumes))
+        async with AsyncExitStack() as stack:
+            gateway = await stack.enter_async_context(open_network(settings))  # First, since it fails quickly.
+            self._files = await in_thread(guest.boot_files, cache, log.info, settings.kernel)
+            self._base_disk = await in_thread(guest.base_disk, cache, log.info)
+            crashed = (run := settings.data_dir / "run").exists()
+            try:
+                choice = await choose_monitor(settings, self._volumes, stored(), log.info)
+            finally:
+                if crashed:  # A trial clears it away, but if this start fails the next must still see that.
+                    run.mkdir(0o700, exist_ok=True)
+            log.info("%s", choice.reason)
+            if choice.warning:
+                log.warning("%s", choice.warning)
+            self.pool = await stack.enter_async_context(open_pool(settings, choice.monitor, self._volumes, gateway))
+            self._resources.push_async_exit(stack.pop_all())
         if missing := [*await in_thread(choice.monitor.missing_protections), *self.pool.host.cgroup.missing]:
             log.info("Monitors run without these protections: %s. `treesearch doctor` says why.", ", ".join(missing))
         return base.version(self._files, self._base_disk, choice.monitor.signature)
@@ -242,7 +245,8 @@ class Worker(Depot):
         """Any of envd's operations. The reply is the guest's word: check it before use."""
         instance = self._instance(vm)
         try:
-            return await instance.envd.call(operation, deadline, **arguments)
+            with instance.relying_on_network() if operation == "output" else nullcontext():
+                return await instance.envd.call(operation, deadline, **arguments)
         except Exception:
             await self._blame_disk(instance)
             raise
@@ -302,7 +306,8 @@ class Worker(Depot):
 
     async def _perform(self, instance: Instance, action: Action) -> Observation:
         try:
-            return await perform(instance.envd, action)
+            with instance.relying_on_network():
+                return await perform(instance.envd, action)
         except Exception:
             await self._blame_disk(instance)
             raise

@@ -7,9 +7,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from vmm.machine import MachineError
-from vmm.network import names, rules
-from vmm.network.nftables import Nftables
+from vmm.network import names, namespace, rules
+from vmm.network.links import DirectLinks, Links
 from vmm.network.policy import Policy
+from vmm.network.router import Outages, open_router
 from vmm.network.slot import Slot
 from vmm.tasks import in_thread
 
@@ -17,8 +18,8 @@ _MOST_POLICIES, _MOST_ADDRESSES = 256, 1024
 
 
 class Gateway:
-    def __init__(self, upstream: names.Upstream) -> None:
-        self.upstream = upstream
+    def __init__(self, upstream: names.Upstream, links: Links, outages: Outages) -> None:
+        self.upstream, self.links, self.outages = upstream, links, outages
         self.latest: Policy | None = None
         self._learned: dict[Policy | None, tuple[str, ...]] = {}
 
@@ -43,20 +44,32 @@ async def open_gateway(resolvers: str | None) -> AsyncIterator[Gateway]:
     """Raises MachineError, with the cause and its fix, on a host that cannot give guests a network."""
     async with AsyncExitStack() as stack:
         try:
+            upstream = await in_thread(names.upstream, resolvers)
             if os.geteuid():
-                raise MachineError("it needs root; run the server as root, or unset TREESEARCH_NETWORK")
-            # Turning it on would make the host a router, and would outlast this server.
-            if Path("/proc/sys/net/ipv4/ip_forward").read_text().strip() == "0":
-                raise MachineError("the host does not forward packets; run `sysctl -w net.ipv4.ip_forward=1`")
-            gateway = Gateway(await in_thread(names.upstream, resolvers))
+                router = await stack.enter_async_context(open_router())
+                gateway = Gateway(upstream, router.links, router.outages)
+            else:
+                gateway = Gateway(upstream, DirectLinks(), Outages())
             trial = gateway.slot()
             try:
                 await trial.build()
             finally:
                 await trial.close()
-            nftables = await in_thread(Nftables)
-            stack.push_async_callback(in_thread, nftables.close)
-            await in_thread(nftables.run, rules.for_host(f"treesearch_{secrets.token_hex(4)}"))
+            if not os.geteuid():
+                await stack.enter_async_context(_through_host(gateway.links))
         except MachineError as error:
             raise MachineError(f"networking cannot start: {error}") from error
         yield gateway
+
+
+@asynccontextmanager
+async def _through_host(links: Links) -> AsyncIterator[None]:
+    # Turning it on would make the host a router, and would outlast this server.
+    if Path("/proc/sys/net/ipv4/ip_forward").read_text().strip() == "0":
+        raise MachineError("the host does not forward packets; run `sysctl -w net.ipv4.ip_forward=1`")
+    with open(namespace.current(), "rb") as host:
+        try:
+            await in_thread(links.load, host.fileno(), rules.for_host(f"treesearch_{secrets.token_hex(4)}"))
+            yield
+        finally:
+            await in_thread(links.forget, host.fileno())

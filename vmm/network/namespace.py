@@ -4,14 +4,15 @@ import fcntl
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from vmm import linux
 
-TAP = "tap0"
+TAP, TUN = "tap0", "/dev/net/tun"
 
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETGROUP = 0x400454CA, 0x400454CB, 0x400454CE
 _IFF_TAP_NO_PI = 0x1002
+_NS_GET_USERNS = 0xB701
 
 
 def current() -> int:
@@ -34,9 +35,37 @@ def inside(namespace: int | None) -> Iterator[None]:
 
 def open_tap(group: int | None = None) -> int:
     """The tap of this thread's namespace, made if need be. It outlives the descriptor, and `group` may open it too."""
-    with open("/dev/net/tun", "r+b", buffering=0) as tap:
-        fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", TAP.encode(), _IFF_TAP_NO_PI))
+    with open(TUN, "r+b", buffering=0) as tap:
+        attach(tap.fileno())
         fcntl.ioctl(tap, _TUNSETPERSIST, 1)
         if group is not None:
             fcntl.ioctl(tap, _TUNSETGROUP, group)
         return os.dup(tap.fileno())
+
+
+def attach(tun: int) -> None:
+    """Make `tun` a descriptor of the tap of the namespace that it was opened in."""
+    fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16sH22x", TAP.encode(), _IFF_TAP_NO_PI))
+
+
+def join(namespace: int, held: ExitStack) -> list[str]:
+    """What must precede the command that this thread spawns next, for that to run in a namespace."""
+    if not os.geteuid():
+        linux.call("setns", namespace, linux.NEW_NETWORK)
+        return []
+    held.callback(os.close, user_namespace := owner(namespace))
+    # In a further user namespace, it can use the tap but can change no rule and enter no other guest's namespace.
+    return [*as_owner(user_namespace), f"--net={path(namespace)}", "unshare", "--user"]
+
+
+def owner(namespace: int) -> int:
+    """The user namespace that has privileges over it."""
+    return fcntl.ioctl(namespace, _NS_GET_USERNS)
+
+
+def as_owner(user_namespace: int) -> list[str]:
+    return ["nsenter", "--preserve-credentials", f"--user={path(user_namespace)}"]
+
+
+def path(descriptor: int) -> str:
+    return f"/proc/{os.getpid()}/fd/{descriptor}"

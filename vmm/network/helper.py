@@ -1,0 +1,97 @@
+"""An ordinary user's `Links`: a process that has privileges in a user namespace, which no threaded one can enter."""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import Any
+
+from vmm.machine import MachineError
+from vmm.network import rules
+from vmm.network.links import Descriptors, DirectLinks, make_router
+from vmm.network.policy import Policy
+
+
+class HelperLinks:
+    """The server holds all the namespaces, so a helper that has died is simply replaced."""
+
+    def __init__(self, enter: list[str]) -> None:
+        """`enter` runs a command in the router's namespaces."""
+        self._enter = enter
+        self._lock = threading.Lock()
+        self._start()
+
+    def make_router(self) -> None:
+        self._ask("make_router")
+
+    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.Link, Descriptors]:
+        link, descriptors = self._ask("add", policy, learned)
+        return link, Descriptors(*descriptors)
+
+    def load(self, space: int, script: str) -> None:
+        self._ask("load", script, space=space)
+
+    def forget(self, space: int) -> None:
+        self._ask("forget", space=space)
+
+    def close(self) -> None:
+        self._control.close()
+        self._process.wait()
+
+    def _start(self) -> None:
+        self._control, theirs = Pipe()
+        with theirs:
+            # -P keeps the caller's folder off sys.path. It ends when its input does, however the server ends.
+            command = [*self._enter, sys.executable, "-P", "-m", __name__]
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+
+    def _ask(self, *order: object, space: int | None = None) -> tuple[Any, list[int]]:
+        with self._lock:
+            with suppress(OSError, EOFError):
+                return self._exchange(order, space)
+            self.close()
+            try:
+                self._start()
+                return self._exchange(order, space)
+            except (OSError, EOFError) as error:
+                self.close()
+                raise MachineError(f"the network's helper ended with status {self._process.returncode}") from error
+
+    def _exchange(self, order: tuple[object, ...], space: int | None) -> tuple[Any, list[int]]:
+        self._control.send((order, space is not None))
+        if space is not None:
+            send_handle(self._control, space, self._process.pid)
+        result, count = self._control.recv()
+        if isinstance(result, MachineError):
+            raise result
+        descriptors = [recv_handle(self._control) for _ in range(count)]
+        for each in descriptors:
+            os.set_inheritable(each, False)
+        return result, descriptors
+
+
+def _serve(server: Connection) -> None:
+    links = DirectLinks()
+    operations: dict[str, Any] = {each.__name__: each for each in (make_router, links.add, links.load, links.forget)}
+    while True:
+        (name, *arguments), with_space = server.recv()
+        given = [recv_handle(server)] if with_space else []
+        try:
+            result, made = operations[name](*given, *arguments) or (None, ())
+        except MachineError as error:
+            result, made = error, ()
+        server.send((result, len(made)))
+        for each in made:
+            send_handle(server, each, os.getppid())
+        for each in (*given, *made):
+            os.close(each)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(0))

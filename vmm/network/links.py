@@ -1,0 +1,142 @@
+"""The work on guests' networks that takes privileges. A root server does it itself; see `helper` for any other."""
+
+import errno
+import os
+import random
+import socket
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from pyroute2 import IPRoute, NetlinkError
+
+from envd.guest.network import GATEWAY
+from vmm.machine import MachineError
+from vmm.network import namespace, rules
+from vmm.network.nftables import Nftables
+from vmm.network.policy import Policy
+
+_GATEWAY_MAC = "06:00:00:00:00:01"  # A restored guest remembers it.
+_DNS = socket.SOCK_DGRAM, socket.SOCK_STREAM
+_SETTINGS = {"ipv4/ip_forward": "1", "ipv4/icmp_ratemask": "0", "ipv6/conf/default/disable_ipv6": "1"}
+
+
+class Descriptors(NamedTuple):
+    """One guest's namespace, and what was opened inside it. It lasts until these are closed and it is forgotten."""
+
+    namespace: int
+    tun: int
+    datagrams: int
+    streams: int
+
+
+class Links(Protocol):
+    """Every call blocks, and raises MachineError if it fails."""
+
+    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.Link, Descriptors]:
+        """A namespace with a tap, a link to the outside, rules, and the sockets of a name server."""
+
+    def load(self, space: int, script: str) -> None:
+        """Run an nftables script in a namespace."""
+
+    def forget(self, space: int) -> None:
+        """Let go of a namespace that was added or loaded."""
+
+
+class DirectLinks:
+    """Links to the namespace of this process, which must have privileges there."""
+
+    def __init__(self) -> None:
+        self._nftables: dict[int, Nftables] = {}  # Kept, because closing one waits for the kernel.
+
+    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.Link, Descriptors]:
+        try:
+            with ExitStack() as stack:
+                with namespace.inside(None):
+                    stack.callback(os.close, space := namespace.current())
+                    _make_tap()
+                link = _join_to_host(space)
+                with ExitStack() as on_failure, namespace.inside(space):
+                    on_failure.callback(self.forget, space)
+                    self.load(space, rules.for_guest(link, policy, learned))
+                    _configure(link)
+                    tun = stack.enter_context(open(namespace.TUN, "r+b", buffering=0))
+                    datagrams, streams = (stack.enter_context(socket.socket(type=kind)) for kind in _DNS)
+                    datagrams.bind((GATEWAY, 53))
+                    streams.bind((GATEWAY, 53))
+                    streams.listen()
+                    kept = Descriptors(*map(os.dup, (space, tun.fileno(), datagrams.fileno(), streams.fileno())))
+                    on_failure.pop_all()
+                    return link, kept
+        except (OSError, NetlinkError) as error:
+            raise MachineError(f"a guest's network could not be made: {error}") from error
+
+    def load(self, space: int, script: str) -> None:
+        if (key := os.fstat(space).st_ino) not in self._nftables:
+            with namespace.inside(space):
+                self._nftables[key] = Nftables()
+        self._nftables[key].run(script)
+
+    def forget(self, space: int) -> None:
+        if nftables := self._nftables.pop(os.fstat(space).st_ino, None):
+            nftables.close()
+
+
+def make_router() -> None:
+    """Have this namespace forward to a tap, which keeps its address and route while pasta comes and goes."""
+    try:
+        _make_tap()
+        with IPRoute() as router:
+            tap = socket.if_nametoindex(namespace.TAP)
+            router.link("set", index=tap, state="up")
+            router.addr("add", index=tap, address=str(rules.ROUTER.ip), prefixlen=rules.ROUTER.network.prefixlen)
+            router.route("add", gateway=str(rules.PASTA))
+    except (OSError, NetlinkError) as error:
+        raise MachineError(f"the namespace for pasta could not be made: {error}") from error
+
+
+def _make_tap() -> None:
+    for name, value in _SETTINGS.items():
+        _set(name, value)
+    os.close(namespace.open_tap())
+
+
+def _join_to_host(space: int) -> rules.Link:
+    with IPRoute() as host:
+        link = _claim_link(host, space)
+        index = socket.if_nametoindex(link.name)
+        _set(f"ipv6/conf/{link.name}/disable_ipv6", "1")
+        host.addr("add", index=index, address=str(link.host), prefixlen=rules.LINK_PREFIX)
+        host.link("set", index=index, state="up")
+    return link
+
+
+def _claim_link(host: IPRoute, space: int) -> rules.Link:
+    """A link's name stands for its addresses, and the kernel gives a name to only one of the host's servers."""
+    first = random.randrange(rules.MOST_LINKS)
+    for number in range(first, first + rules.MOST_LINKS):
+        link = rules.Link(number % rules.MOST_LINKS)
+        try:
+            host.link("add", ifname=link.name, kind="veth", peer={"ifname": rules.UPLINK, "net_ns_fd": space})
+            return link
+        except NetlinkError as error:
+            if error.code != errno.EEXIST:
+                raise
+    raise MachineError(f"this host already has {rules.MOST_LINKS} guests with a network")
+
+
+def _configure(link: rules.Link) -> None:
+    with IPRoute() as inner:
+        tap, uplink = socket.if_nametoindex(namespace.TAP), socket.if_nametoindex(rules.UPLINK)
+        inner.link("set", index=tap, address=_GATEWAY_MAC, state="up")
+        inner.link("set", index=uplink, state="up")
+        inner.addr("add", index=tap, address=GATEWAY, prefixlen=30)
+        for address in (link.plain, link.trusted):
+            inner.addr("add", index=uplink, address=str(address), prefixlen=rules.LINK_PREFIX)
+        inner.route("add", gateway=str(link.host))
+
+
+def _set(name: str, value: str) -> None:
+    if (setting := Path("/proc/sys/net", name)).exists():  # A kernel may have no IPv6.
+        setting.write_text(value)

@@ -116,10 +116,10 @@ def test_a_host_that_cannot_give_an_ordinary_user_a_network_says_why(host, home,
     prefix = as_nobody(home, [programs], [] if lacking == "tun" else ["/dev/net/tun"])
     if lacking == "namespaces":  # A user who has no id in a namespace can make none inside it.
         prefix += ["unshare", "--user"]
-    env = os.environ | {"PATH": str(programs), "TREESEARCH_DNS": RESOLVER}
+    prefix += ["env", f"PATH={programs}", f"TREESEARCH_DNS={RESOLVER}"]
 
     def run(*arguments):
-        return subprocess.run([*prefix, COMMAND, *arguments, "--network"], env=env, capture_output=True, text=True)
+        return subprocess.run([*prefix, COMMAND, *arguments, "--network"], capture_output=True, text=True)
 
     served = run("serve", "--port", "0")
     assert served.returncode and fix in " ".join(served.stderr.split()), served.stderr

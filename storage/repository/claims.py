@@ -5,6 +5,7 @@ delete, then looks for claims. Whichever writes second sees the other, and gives
 """
 
 import io
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -24,12 +25,18 @@ _DELETES_AT_ONCE = 1000
 _EVERYTHING = ".everything"
 
 
+def first_free(repository: Repository, server: str) -> int:
+    """A newer claim sorts later, so a listing that misses a deleted one finds its replacement."""
+    claims = repository.entries(f"claims/{server}")
+    return int(claims[-1].key.rpartition("/")[2].removesuffix(_EVERYTHING)) + 1 if claims else 0
+
+
 class Claims:
     """One server's. Call `add` and `replace` one at a time."""
 
-    def __init__(self, repository: Repository, server: str) -> None:
+    def __init__(self, repository: Repository, server: str, number: Callable[[], int] | None = None) -> None:
         self._repository, self._folder, self._sweep = repository, f"claims/{server}", f"sweeps/{server}"
-        self._numbers = iter(range(self._first_free(), 1 << 62))
+        self._number = number or itertools.count(first_free(repository, server)).__next__
 
     def add(self, digests: set[str]) -> None:
         """Once this returns, any of these blobs that is in the repository, or is put there, stays."""
@@ -91,13 +98,8 @@ class Claims:
                 live = [claims for claims in servers.values() if now - claims[-1].modified < LAPSE_SECONDS]
                 return {digest for claims in live for entry in claims for digest in self._read(entry.key)}
 
-    def _first_free(self) -> int:
-        """A newer claim sorts later, so a listing that misses a deleted one finds its replacement."""
-        mine = self._repository.entries(self._folder)
-        return int(mine[-1].key.rpartition("/")[2].removesuffix(_EVERYTHING)) + 1 if mine else 0
-
     def _write(self, digests: Iterable[str], suffix: str = "") -> str:
-        self._put(key := f"{self._folder}/{next(self._numbers):012}{suffix}", digests)
+        self._put(key := f"{self._folder}/{self._number():012}{suffix}", digests)
         return key
 
     def _put(self, key: str, digests: Iterable[str]) -> None:

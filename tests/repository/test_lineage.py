@@ -1,5 +1,7 @@
 """A tree's log in the repository."""
 
+import shutil
+
 import pytest
 
 from storage.errors import Unavailable
@@ -71,6 +73,29 @@ async def test_a_lost_reply_neither_doubles_an_entry_nor_parts_the_tree(new_serv
     other = await new_service("two", shared=True)
     assert [tree.name for tree in await other.catalog.trees(None)] == ["work"]
     assert await seen_by(other) == await seen_by(service)
+
+
+@pytest.mark.parametrize("since", ["a node", "a score"])
+async def test_a_restored_backup_neither_undoes_nor_passes_for_what_its_original_did(new_service, tmp_path, since):
+    original = await new_service("original", shared=True)
+    root = await saved(original, (await plant(original)).root)
+    shutil.copytree(tmp_path / "original", tmp_path / "backup", symlinks=True)
+    if since == "a node":
+        await grow(original, root)
+    else:
+        await original.scoring.update(root, UpdateNode(reward=1))
+    await saved(original, root)
+    claims = set((tmp_path / "shared" / "claims").glob("*/*"))
+
+    backup = await new_service("backup", shared=True)
+    own = await saved(backup, await grow(backup, root))
+
+    assert claims <= set((tmp_path / "shared" / "claims").glob("*/*"))
+    assert await seen_by(await new_service("one", shared=True)) == await seen_by(original)
+    other = await new_service("two", shared=True)
+    [apart] = [tree.name for tree in await other.catalog.trees(None) if tree.name != "work"]
+    await other.catalog.resolve(apart)
+    assert disk(other, own) == disk(backup, own)
 
 
 async def test_a_node_with_a_lost_layer_is_never_called_uploaded(new_service, tmp_path):

@@ -1,24 +1,29 @@
 """The repository, as the service sees it: trees' logs, and this server's claims on blobs."""
 
 import asyncio
+import logging
+import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 from pydantic import ValidationError
 
 from storage.errors import BadFormat
 from storage.repository import Repository, layout
-from storage.repository.claims import Claims
+from storage.repository.claims import Claims, first_free
 from storage.repository.guard import Guarded
 from storage.repository.logs import Logs
 from treesearch.errors import Damaged
 from treesearch.lineage import Lineage
 from treesearch.lineage.changes import Changes
 from treesearch.records import TreeRecord
+from treesearch.service.identity import ClaimNumbers
 from treesearch.worker.faults import translating
 from vmm.tasks import Batches, in_thread
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
@@ -27,7 +32,7 @@ class Remote:
     claims: Claims
     """There once `connect` has returned."""
 
-    def __init__(self, repository: Repository, lineage: Lineage, single_writer: bool = False) -> None:
+    def __init__(self, repository: Repository, lineage: Lineage, data_dir: Path, single_writer: bool = False) -> None:
         self._repository, self._lineage = Guarded(repository, single_writer), lineage
         """Every upload of a blob follows a claim, so guarding these writes guards those of the Workers too."""
         self.logs = Logs(self._repository)
@@ -37,6 +42,7 @@ class Remote:
         self.claiming, self.claims_made = asyncio.Lock(), 0
         self.sent: set[str] = set()
         """Claimed and uploaded ahead of their node, since the claims were last replaced."""
+        self._data_dir, self._naming = data_dir, asyncio.Lock()
         self._claims = Batches(self._write_claim, self.claiming)
 
     async def call(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
@@ -54,15 +60,27 @@ class Remote:
         if not expected:
             async with self._lineage.writing():
                 self._lineage.db.run("update identity set repository = ?", found)
-        if not hasattr(self, "claims"):
-            claims = await self.call(Claims, self._repository, self.server)
-            self.claims = getattr(self, "claims", claims)  # Another caller may have got there first.
+        async with self._naming:
+            if not hasattr(self, "claims"):
+                numbers = await self._claim_numbers()
+                self.claims = Claims(self._repository, self.server, numbers)
         return found
 
     async def require_writes(self) -> None:
         """Connect first, so that nothing is written to a place that is not the repository."""
         await self.connect()
         await self.call(self._repository.require_writes)
+
+    async def _claim_numbers(self) -> ClaimNumbers:
+        """Under a new name, if this data directory is an out-of-date copy."""
+        first = await self.call(first_free, self._repository, self.server)
+        if not (numbers := await self.call(ClaimNumbers, self._data_dir, self.server, first)).is_copy:
+            return numbers
+        log.warning("Another copy of this data directory has used the repository since. This one is now a server apart")
+        async with self._lineage.writing():
+            self._lineage.db.run("update identity set server = ?", server := secrets.token_hex(8))
+        self.server = server
+        return await self._claim_numbers()
 
     async def claim(self, digests: set[str]) -> None:
         await self._claims.join(digests)

@@ -180,6 +180,8 @@ class Replication:
         newer = self._db.values("select id from nodes where tree = ? and seq > ?", saved.tree, saved.saved_seq)
         digests = {each for node in newer for each in entry.blobs.get(node, ())} if saved.entries else entry.digests()
         unsent, self._remote.sent = digests - self._remote.sent, self._remote.sent - digests
+        if not digests:  # Every entry follows a claim, by which a copy of this data directory sees that it is behind.
+            await self._remote.claim(set())
         lost = await self._upload(unsent)
         if lost and self._context.settings.ray and await self._mourn(saved.tree, lost):
             return await self._prepare(saved)

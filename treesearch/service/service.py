@@ -59,7 +59,7 @@ class Service:
                 lineage = Lineage(settings.data_dir / "lineage.db")
                 stack.enter_context(closing(lineage.db))
                 place = repository(settings)
-                remote = Remote(place, lineage, settings.repository_single_writer) if place else None
+                remote = Remote(place, lineage, settings.data_dir, settings.repository_single_writer) if place else None
                 worker = _cluster(settings, remote) if settings.ray and with_vms else Worker(settings)
             stack.push_async_callback(worker.stop)
             service = cls(Context(settings, lineage, worker), remote)

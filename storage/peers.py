@@ -15,7 +15,8 @@ from storage.origins import Copy
 Ask = Callable[..., Any]
 """`ask("find", digest, everyone)` lists each host that has a blob, with its copy's hash and size.
 
-`ask("read", host, digest, offset, length)` gives a range, or raises `FileNotFoundError` to have another copy tried.
+`ask("read", host, digest, offset, length, everyone)` gives a range, or raises `FileNotFoundError` to have another copy
+tried. With `everyone` there may be no other, so a host that does not answer makes it raise `Unavailable`.
 """
 
 
@@ -28,18 +29,18 @@ class Peers:
 
     def copies(self, digest: str) -> list[Copy]:
         found = self.ask("find", digest, self.everyone)
-        return [Copy(content, _OnPeer(self.ask, host, digest, size)) for host, content, size in found]
+        return [Copy(content, _OnPeer(self, host, digest, size)) for host, content, size in found]
 
 
 @dataclass(frozen=True)
 class _OnPeer:
-    ask: Ask
+    peers: Peers
     host: str
     digest: str
     size: int
 
     def read(self, offset: int, length: int) -> bytes:
-        return bytes(self.ask("read", self.host, self.digest, offset, length))
+        return bytes(self.peers.ask("read", self.host, self.digest, offset, length, self.peers.everyone))
 
 
 @dataclass(frozen=True)

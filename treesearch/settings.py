@@ -61,6 +61,7 @@ class Settings(BaseSettings):
     layer_cache_mib: int | None = Field(None, ge=1, description="Room for local copies of what the repository has.")
 
     ray: str | None = Field(None, description="A Ray head's HOST:PORT, or auto, to run VMs on that cluster's hosts.")
+    host_timeout_seconds: float = Field(60, ge=6, description="A cluster's host that is silent this long is given up.")
 
     @field_validator("data_dir", "kernel", "firecracker", "tls_cert", "tls_key", "docker_config")
     @classmethod

@@ -27,9 +27,10 @@ HEAD = "203.0.113.1:6379"
 """Each node has an address of its own, on the namespace's loopback."""
 _QUIET_RAY = {
     "PYTHONUNBUFFERED": "1",
-    "RAY_raylet_start_wait_time_s": "200",
+    "RAY_raylet_start_wait_time_s": "60",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_worker_prestart": "0",
+    "RAY_worker_niceness": "0",
 }
 
 
@@ -70,7 +71,8 @@ class Rig(ExitStack):
             ).items():
                 patch.setenv(name, value)
             (self.folder / "s3").mkdir()
-            self.nodes = {}
+            self.nodes, self.addresses, self._commands = {}, {}, {}
+            self._prepare(patch)
             stack.callback(self._stop_nodes)
             self._ray("head", "--head", "--port=6379", "--include-dashboard=false", "--num-cpus=1")
             self.s3 = stack.enter_context(s3.S3Server(self.folder / "s3"))
@@ -107,7 +109,9 @@ class Rig(ExitStack):
         shutil.rmtree(self.folder / name, ignore_errors=True)
 
     def host(self, name):
-        return next((host for host in self.client.hosts() if host.name == name), None)
+        """One that has joined again is listed twice for a while."""
+        named = [host for host in self.client.hosts() if host.name == name]
+        return min(named, key=lambda host: host.state == "down", default=None)
 
     def await_state(self, name, state):
         return until(lambda: (host := self.host(name)) and host.state == state and host, f"{name} is {state}")
@@ -121,22 +125,43 @@ class Rig(ExitStack):
             if host.name not in names and host.state == "ready":
                 self.client.drain(host.id)
 
-    def _ray(self, name, *options, env=None):
-        address = f"203.0.113.{len(self.nodes) + 1}"
-        subprocess.run(["ip", "address", "add", f"{address}/32", "dev", "lo"], check=True)
-        command = [RAY, "start", "--block", "--disable-usage-stats", f"--node-ip-address={address}", *options]
+    def _prepare(self, patch):
+        """Before any node starts."""
+
+    def _machine(self, name):
+        """Give it an address, and return what runs a command there."""
+        self.addresses[name] = f"203.0.113.{len(self.addresses) + 1}"
+        subprocess.run(["ip", "address", "add", f"{self.addresses[name]}/32", "dev", "lo"], check=True)
+        return []
+
+    def _ray_start(self, name, *options):
+        command = [RAY, "start", "--disable-usage-stats", f"--node-ip-address={self.addresses[name]}", *options]
         # Left to choose their ports, Ray's agents must report them within a time that a busy machine can miss.
         agents = "dashboard-agent-grpc", "dashboard-agent-listen", "runtime-env-agent", "metrics-export"
-        command += [f"--{agent}-port={7000 + 10 * len(self.nodes) + number}" for number, agent in enumerate(agents)]
-        command.append(f"--object-store-memory={128 << 20}")
-        with (self.folder / f"{name}.log").open("w") as log:
-            self.nodes[name] = subprocess.Popen(tethered(command), env=os.environ | (env or {}), stdout=log, stderr=log)
+        command += [f"--{agent}-port={7000 + 10 * len(self.addresses) + number}" for number, agent in enumerate(agents)]
+        return [*command, f"--object-store-memory={128 << 20}"]
+
+    def _ray(self, name, *options, env=None):
+        self._commands[name] = [*self._machine(name), *self._ray_start(name, "--block", *options)], env or {}
+        self.start_node(name)
+
+    def start_node(self, name):
+        """Once it has ended, this starts it again, as systemd or Kubernetes would."""
+        command, env = self._commands[name]
+        log = self.folder / f"{name}.log"
+
+        def spawn():
+            with log.open("w") as file:
+                self.nodes[name] = subprocess.Popen(tethered(command), env=os.environ | env, stdout=file, stderr=file)
 
         def is_up():
-            said = Path(log.name).read_text()
-            assert self.nodes[name].poll() is None, said
+            ended, said = self.nodes[name].poll(), log.read_text()
+            if ended and "timed out during startup" in said:  # Ray gives its agents 15 s, however busy the machine.
+                return spawn()
+            assert ended is None, said
             return "Ray runtime started" in said
 
+        spawn()
         until(is_up, f"Ray's node {name} is up")  # Two that start together take the same name for their sockets.
 
     def _stop_nodes(self):

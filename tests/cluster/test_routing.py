@@ -12,6 +12,7 @@ from tests.servers import cli
 from treesearch import Busy, HostLost, Incompatible, NoSpace
 from treesearch.cluster import Cluster
 from treesearch.cluster.actor import Terms, Welcome
+from treesearch.cluster.attachment import Attachment
 from treesearch.cluster.host import Host
 from treesearch.cluster.members import Member, Members
 from treesearch.cluster.routing import Routing
@@ -30,7 +31,9 @@ class Doubled(Host):
 
 
 def join(members, name, signature=QEMU, others=()):
-    host = Doubled(name, name, 2, None, Welcome(signature, "base", 128, False, [], set(), others))
+    host = Doubled(
+        name, name, 2, Attachment(None, name, name), Welcome(signature, "base", 128, False, [], set(), others)
+    )
     members.all[name] = Member(name, name, host)
     members.announce()
     return host

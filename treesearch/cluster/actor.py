@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -15,18 +14,22 @@ from pydantic import ValidationError
 
 from storage.peers import Peers, Relay
 from storage.repository import layout
+from storage.store import Lease
 from treesearch.cluster.asking import Asking
-from treesearch.errors import Incompatible
+from treesearch.cluster.handover import hand_over
+from treesearch.errors import HostLost, Incompatible
 from treesearch.settings import Settings
-from treesearch.worker import Capture, Worker
+from treesearch.worker import Worker
 from treesearch.worker.faults import translated
 from treesearch.worker.hosting import lock_folder, prepare_process, widen_loop
 from vmm.choose import Stored
 from vmm.machine import Signature
 from vmm.tasks import Chores, in_thread
 
+log = logging.getLogger(__name__)
+
 _FRONT_DOORS_OWN = {"data_dir", "api_key", "read_only_keys", "tls_cert", "tls_key", "host", "port", "ray"}
-_SAME_EVERYWHERE = {"repository", "network"}
+_SAME_EVERYWHERE = {"repository", "network", "host_timeout_seconds"}
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,9 @@ class Actor(Worker):
         super().__init__(settings, [Peers(relay)], [Peers(relay, everyone=True)])
         self._terms, self._base_version, self._draining = terms, "", False
         self._front_door, self._starting = asyncio.Lock(), asyncio.Lock()
+        self._attachment: str | None = None
+        """The id of the lifeline of the front door that is served."""
+        self._heard, self._kept_for_others = asyncio.Event(), Lease(self._store)
         self._chores, self._working = Chores(), Chores()
         # Threads of their own, or two hosts whose threads all wait for each other's layers would wait for ever.
         self._lending = ThreadPoolExecutor(8)
@@ -98,13 +104,27 @@ class Actor(Worker):
         await asyncio.Event().wait()
 
     async def attach(self, lifeline: "list[ray.ObjectRef[None]]") -> Terms:
-        """Serve the caller, once no other is served, until its call of `live` fails."""
+        """Serve the caller, once no other is served, until its call of `live` fails or its heartbeats stop."""
         await self._front_door.acquire()
+        self._attachment = lifeline[0].hex()
         self._chores.start(self._detach_after(*lifeline))
         return self._terms
 
+    async def serve(self, attachment: str, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Every call of a front door's comes through here, since Ray may deliver one long after its caller has gone."""
+        try:
+            if attachment == self._attachment:
+                return await self._working.start(getattr(self, method)(*arguments, **options))
+        finally:
+            # Whatever came of it, its VMs and leases are gone, and no guest is to blame.
+            if attachment != self._attachment:
+                raise HostLost("the host has given up on its front door")
+
+    async def heartbeat(self) -> None:
+        self._heard.set()
+
     @translated
-    async def welcome(self, stored: Stored) -> Welcome:
+    async def welcome(self, server: str, stored: Stored) -> Welcome:
         async with self._starting:
             if not self._base_version:
                 assert self._remote
@@ -113,6 +133,10 @@ class Actor(Worker):
                 self._base_version = await self.start(stored=lambda: stored)
         (signature, *others), hot = self.pool.restorers.signatures, [each.manifest.state for each in self.pool.parked]
         unsent = await in_thread(self._store.undemoted)
+        foreign = await in_thread(hand_over, self._settings.data_dir, server, unsent)
+        self._kept_for_others.release()
+        self._kept_for_others.keep(foreign)
+        unsent -= foreign
         return Welcome(signature, self._base_version, self.max_vms, self._draining, hot, unsent, others)
 
     async def mark_draining(self, draining: bool) -> None:
@@ -137,24 +161,23 @@ class Actor(Worker):
             await super().release(lease, abandon)
 
     async def _detach_after(self, lifeline: "ray.ObjectRef[None]") -> None:
+        async def listen() -> None:
+            while True:
+                await asyncio.wait_for(self._heard.wait(), self._settings.host_timeout_seconds)
+                self._heard.clear()
+
         try:
-            with suppress(ray.exceptions.RayError):
-                await lifeline
+            endings = asyncio.ensure_future(lifeline), asyncio.ensure_future(listen())
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            self._attachment = None
+            log.info("The front door has gone or is silent. Ending its VMs")
+            for ending in endings:
+                ending.cancel()
+            await asyncio.gather(*endings, return_exceptions=True)
             await self._working.drain(cancel=True)
             await asyncio.gather(*map(self.close, list(self._open)), *map(self.release, list(self._leases)))
         finally:
             self._front_door.release()
-
-    # Ray lets a call run on when its caller has died. These would leave a VM or a lease behind.
-
-    async def step(self, *arguments: Any, **options: Any) -> Capture:
-        return await self._working.start(super().step(*arguments, **options))
-
-    async def open(self, *arguments: Any, **options: Any) -> str:
-        return await self._working.start(super().open(*arguments, **options))
-
-    async def boot(self, *arguments: Any, **options: Any) -> str:
-        return await self._working.start(super().boot(*arguments, **options))
 
     # The other hosts
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import shutil
+import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
@@ -16,7 +17,7 @@ from treesearch.cluster.host import Host
 from treesearch.cluster.joining import become_front_door, join
 from treesearch.cluster.members import RESOURCE, Member, Members
 from treesearch.cluster.routing import Routing
-from treesearch.errors import GuestDied, HostLost, TreesearchError
+from treesearch.errors import GuestDied, HostLost, TreesearchError, Unreachable
 from treesearch.network import Network
 from treesearch.records import HostRecord, HostStatus
 from treesearch.settings import Settings
@@ -60,12 +61,17 @@ class Cluster(Custody):
         super().__init__(settings, remote, Members(actor))
         self._routing = Routing(self._members, settings.queue_seconds)
         self._vms: dict[str, Host] = {}
+        self._cut_off: Unreachable | None = None
+
+    async def become_front_door(self) -> None:
+        """Waits until the Ray cluster has no other."""
+        self._title = await become_front_door()
 
     async def start(self, present: str | None = None, stored: Callable[[], Stored] = Stored) -> str:
         """Returns once a host is ready, and the others have had a moment to be."""
-        self._title = await become_front_door()
         (self._settings.data_dir / "run").mkdir(exist_ok=True)  # Left by a crash, as on one host.
-        self._members.start(Terms.of(self._settings, await self._repository.connect()), stored)
+        terms = Terms.of(self._settings, await self._repository.connect())
+        self._chores.start(self._stop_after(self._members.start(terms, self._repository.server, stored)))
         log.info("Waiting for a host: a Ray node with the resource %r", RESOURCE)
         while not self._members.attached():
             await self._members.change()
@@ -73,7 +79,7 @@ class Cluster(Custody):
             async with asyncio.timeout(_STRAGGLER_SECONDS):
                 while self._members.are_starting():
                     await self._members.change()
-        self._assembled.set()
+        self._assemble()
         if own := await in_thread(self._store.undemoted):
             log.info("Uploading the %d blobs that only this data directory has", len(own))
             await self._repository.send(own, lambda: self.upload(own))
@@ -85,6 +91,17 @@ class Cluster(Custody):
         await self._chores.drain(cancel=True)
         await self._members.stop()
         shutil.rmtree(self._settings.data_dir / "run", ignore_errors=True)
+        if self._cut_off:
+            raise Unreachable(f"{self._cut_off}; start Ray here again, and then this server")
+
+    async def _stop_after(self, following: Awaitable[Unreachable]) -> None:
+        """A process cannot join Ray twice, so it stops in good order, and fails, to be started again."""
+        self._cut_off = await following
+        log.error("Stopping, since %s", self._cut_off)
+        signal.raise_signal(signal.SIGTERM)
+        # The second cuts requests short. Ray will soon end this process, and the sandboxes have yet to be paused.
+        await asyncio.sleep(self._settings.host_timeout_seconds / 6)
+        signal.raise_signal(signal.SIGTERM)
 
     # The hosts
 
@@ -221,7 +238,7 @@ class Cluster(Custody):
         if secure:
             await self._secure_or_abandon(capture.lease)
         else:
-            host.unsent.update(capture.blobs)
+            self._leave_unsent(host, capture)
         self._routing.note(capture.manifest.state, host)
         return capture
 

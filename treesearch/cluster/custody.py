@@ -5,6 +5,7 @@ door's own store is a cache, for marking, checks and archives. Its leases stand 
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ from storage.store import Lease
 from treesearch.cluster.asking import Asking
 from treesearch.cluster.host import Host
 from treesearch.cluster.members import Members
-from treesearch.errors import Damaged, HostLost
+from treesearch.errors import Damaged, HostLost, Unreachable
 from treesearch.settings import Settings
 from treesearch.worker import Capture, Worker
 from treesearch.worker.archives import Snapshots
@@ -26,10 +27,14 @@ from vmm.tasks import Chores
 
 Upload = Callable[[], Awaitable[set[str]]]
 """Returns the blobs that it found no good copy of."""
+_REJOIN_SECONDS = 300
+"""After the loss of Ray's head the hosts come back one by one, and some later than the front door."""
 
 
 class Remote(Protocol):
     """What a cluster needs of the service's dealings with the repository."""
+
+    server: str
 
     async def connect(self) -> str: ...
 
@@ -43,6 +48,9 @@ class Custody(Worker):
         self._away: dict[str, tuple[Host, Capture]] = {}
         """By lease here, the host that has the only copy, and the capture as it knows it."""
         self._assembled, self._sweeping, self._chores = asyncio.Event(), asyncio.Lock(), Chores()
+        self._rejoin_by = 0.0
+        self._made_since_start: set[str] = set()
+        """Unsent blobs whose host is known. Noted only while others may yet rejoin."""
 
     async def release(self, lease: str, abandon: bool = False) -> None:
         if away := self._away.pop(lease, None):
@@ -78,7 +86,10 @@ class Custody(Worker):
                     return own - lost
             return set()
 
-        return await super().upload(digests.difference(*await _all(map(from_maker, self._members.attached()))))
+        lost = await super().upload(digests.difference(*await _all(map(from_maker, self._members.attached()))))
+        if time.monotonic() < self._rejoin_by and (older := lost - self._made_since_start):
+            raise Unreachable(f"no host has layer sha256:{min(older)}, but the one that made it may yet rejoin")
+        return lost
 
     async def stack_foreign(self, layers: list[dict[str, Any]]) -> tuple[Volume, str, list[str]]:
         volume, lease, blobs = await super().stack_foreign(layers)
@@ -89,6 +100,15 @@ class Custody(Worker):
         contents, lease = await super().read_archive(path)
         await self._secure_or_abandon(lease)
         return contents, lease
+
+    def _assemble(self) -> None:
+        self._rejoin_by = time.monotonic() + _REJOIN_SECONDS
+        self._assembled.set()
+
+    def _leave_unsent(self, host: Host, capture: Capture) -> None:
+        host.unsent.update(capture.blobs)
+        if time.monotonic() < self._rejoin_by:
+            self._made_since_start.update(capture.blobs)
 
     def _adopt(self, host: Host, capture: Capture) -> Capture:
         """The same capture, under a lease of the front door's."""

@@ -3,17 +3,15 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import ray
-
 from treesearch.cluster.actor import Welcome
-from treesearch.errors import HostLost, TreesearchError
+from treesearch.cluster.attachment import Attachment
 from treesearch.worker import Capture
-from vmm.tasks import Batches, Chores
+from vmm.tasks import Batches
 
 _REMEMBERS_SECONDS = 10
 _SMALL_BYTES = 4 << 20
@@ -28,19 +26,21 @@ class Host:
     id: str
     name: str
     cpus: float
-    actor: Any
+    attachment: Attachment
     welcome: Welcome
-    gone: asyncio.Event = field(default_factory=asyncio.Event)
     vms: dict[str, list[Capture]] = field(default_factory=dict)
     """Its open VMs, each with the captures that it stands on and that have yet to reach the repository."""
     unsent: set[str] = field(default_factory=set)
     """Blobs of recorded nodes that have yet to reach the repository."""
     working: int = 0
-    _chores: Chores = field(default_factory=Chores)
     _introduced: tuple[list[str], float] = ([], 0)
 
     def __post_init__(self) -> None:
         self._securing: Batches[tuple[str, set[str]], set[str]] = Batches(partial(self.call, "secure"))
+
+    @property
+    def gone(self) -> asyncio.Event:
+        return self.attachment.gone
 
     @property
     def full(self) -> bool:
@@ -72,31 +72,4 @@ class Host:
         return blobs.intersection(await (self._securing.join(item) if small else self.call("secure", [item])))
 
     async def call(self, method: str, /, *arguments: Any, **options: Any) -> Any:
-        try:
-            if not self.gone.is_set():
-                return await outcome(reply := getattr(self.actor, method).remote(*arguments, **options))
-        except asyncio.CancelledError:
-            self._chores.start(self._abandon(reply))
-            raise
-        except ray.exceptions.RayError:
-            self.gone.set()
-        raise HostLost(f"host {self.name} has gone down")
-
-    async def _abandon(self, reply: "ray.ObjectRef[Any]") -> None:
-        """A cancellation may have come too late."""
-        with suppress(ray.exceptions.RayError, HostLost):
-            if isinstance(result := await reply, Capture):
-                await self.call("release", result.lease, True)
-
-
-async def outcome(reply: "ray.ObjectRef[Any]") -> Any:
-    """What a remote call returned or raised, as if it had been local. A `RayError` says that it never ended."""
-    try:
-        return await reply
-    except asyncio.CancelledError:
-        ray.cancel(reply)
-        raise
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, TreesearchError | ray.exceptions.TaskCancelledError):
-            raise error.cause from None
-        raise RuntimeError(str(error)) from None
+        return await self.attachment.call(method, *arguments, **options)

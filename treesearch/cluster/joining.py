@@ -39,14 +39,16 @@ async def become_front_door() -> object:
     """Waits for any other to go. The title is an idle actor's name, and lasts as long as the result does."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     title: Any = ray.remote(type("FrontDoor", (), {})).options(
-        name="front door", namespace=f"{_NAMESPACE}-title", num_cpus=0, scheduling_strategy=here
+        name="front door", namespace=f"{_NAMESPACE}-title", num_cpus=0, max_restarts=-1, scheduling_strategy=here
     )
     seconds = 0
     while True:
         with suppress(ValueError):  # The name is taken.
             return await asyncio.to_thread(title.remote)
         if (seconds := seconds + 1) == 5:
-            log.warning("This Ray cluster has a front door already. Waiting for it to stop")
+            log.warning(
+                "This Ray cluster has a front door already. Waiting for it to stop, and changing nothing meanwhile"
+            )
         await asyncio.sleep(1)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from treesearch.cluster.actor import Actor, Terms
-from treesearch.cluster.host import Host, outcome
-from treesearch.errors import TreesearchError
+from treesearch.cluster.attachment import Attachment, outcome
+from treesearch.cluster.host import Host
+from treesearch.errors import TreesearchError, Unreachable
 from treesearch.records import HostState
 from vmm.choose import Stored
 from vmm.machine import Signature
@@ -56,6 +57,7 @@ class Members:
         self._changed = asyncio.Event()
         self._tending: dict[str, asyncio.Task[None]] = {}
         self._chores = Chores()
+        self._looking = ThreadPoolExecutor(1)  # In an outage of the repository, the loop's threads may all be waiting.
 
     def attached(self) -> list[Host]:
         return [each.host for each in self.all.values() if each.host and not each.host.gone.is_set()]
@@ -78,23 +80,36 @@ class Members:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def start(self, terms: Terms, stored: Callable[[], Stored] = Stored) -> None:
-        self._stored = stored
-        self._chores.start(self._follow(terms))
+    def start(self, terms: Terms, server: str, stored: Callable[[], Stored]) -> asyncio.Task[Unreachable]:
+        """The task ends if this process loses its place in the Ray cluster, and says why."""
+        self._server, self._stored, self._timeout = server, stored, terms.settings["host_timeout_seconds"]
+        return self._chores.start(self._follow(terms))
 
     async def stop(self) -> None:
         """The actors stay, with their caches and hot VMs, for the next front door."""
         await self._chores.drain(cancel=True)
 
-    async def _follow(self, terms: Terms) -> None:
+    async def _follow(self, terms: Terms) -> Unreachable:
+        own = ray.get_runtime_context().get_node_id()
+        # Hosts live on for a minute without a head. What is left of that is the time to pause their sandboxes in.
+        patience = self._timeout / 3
         while True:
             try:
-                nodes = await asyncio.to_thread(ray.nodes)
+                nodes = await asyncio.wait_for(self._nodes(), patience)
+            except TimeoutError:
+                return Unreachable(f"Ray's head has not answered for {patience:g} s")
+            if not any(node["Alive"] for node in nodes if node["NodeID"] == own):
+                return Unreachable("this machine has left the Ray cluster")
+            self._update({node["NodeID"][:12]: node for node in nodes if _is_host(node)}, terms)
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _nodes(self) -> list[dict[str, Any]]:
+        while True:
+            try:
+                return list(await asyncio.wrap_future(self._looking.submit(ray.nodes)))
             except Exception as error:
                 log.warning("Ray does not list its nodes: %s", error)
-            else:
-                self._update({node["NodeID"][:12]: node for node in nodes if _is_host(node)}, terms)
-            await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(_LOOK_SECONDS)
 
     def _update(self, nodes: dict[str, dict[str, Any]], terms: Terms) -> None:
         for id in nodes.keys() - self._tending.keys():
@@ -132,39 +147,35 @@ class Members:
 
     async def _serve(self, member: Member, actor: Any, terms: Terms, cpus: float) -> None:
         lifeline = actor.live.remote()
+        attachment = Attachment(actor, lifeline.hex(), member.name)
         try:
             member.problem = member.problem or "its Worker is starting, or still serves another front door"
             if await outcome(actor.attach.remote([lifeline])) != terms:
                 log.info("Restarting the Worker of host %s, whose settings or release differ", member.name)
                 await asyncio.to_thread(ray.kill, actor)
                 return
-            welcome = await outcome(actor.welcome.remote(self._stored()))
+            self._chores.start(attachment.keep(lifeline, self._timeout))
+            welcome = await attachment.call("welcome", self._server, self._stored())
             if member.draining:
-                await outcome(actor.mark_draining.remote(True))
+                await attachment.call("mark_draining", True)
             member.signatures = welcome.signatures
-            host = member.host = Host(member.id, member.name, cpus, actor, welcome, unsent=welcome.unsent)
+            member.host = Host(member.id, member.name, cpus, attachment, welcome, unsent=welcome.unsent)
             member.draining, member.problem, member.down = member.draining or welcome.draining, None, False
             log.info("Host %s has joined, with %s", member.name, welcome.signature.monitor)
             self.announce()
-            self._chores.start(_mourn(host, lifeline))
-            await host.gone.wait()
-            self._fail(member, "its Worker has died")
+            await attachment.gone.wait()
+            self._fail(member, attachment.problem)
         finally:
+            attachment.end("this front door has let it go")
             ray.cancel(lifeline)
 
     def _fail(self, member: Member, problem: str) -> None:
         if not member.down:
             log.warning("Host %s is down: %s", member.name, problem)
         if member.host:
-            member.host.gone.set()
+            member.host.attachment.end(problem)
         member.host, member.problem, member.down = None, problem, True
         self.announce()
-
-
-async def _mourn(host: Host, lifeline: "ray.ObjectRef[None]") -> None:
-    with suppress(ray.exceptions.RayError):
-        await lifeline
-    host.gone.set()
 
 
 def _is_host(node: dict[str, Any]) -> bool:

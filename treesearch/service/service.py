@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from importlib.util import find_spec
-from typing import Self
+from typing import TYPE_CHECKING, Self, cast
 
 from treesearch.errors import Conflict, InvalidRequest, NotFound
 from treesearch.lineage import Lineage, signatures
@@ -28,6 +28,9 @@ from treesearch.worker import Worker
 from treesearch.worker.depot import repository
 from treesearch.worker.faults import translating
 from treesearch.worker.hosting import lock_folder
+
+if TYPE_CHECKING:
+    from treesearch.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +68,8 @@ class Service:
             service = cls(Context(settings, lineage, worker), remote)
             stack.push_async_callback(service.context.chores.drain, cancel=True)
             if with_vms:
+                if settings.ray:  # Before the repository is touched: the one that it waits for may be its original.
+                    await cast("Cluster", worker).become_front_door()
                 if service.replication:
                     await stack.enter_async_context(service.replication.running())
                 elif lineage.db.value("select repository from identity"):

@@ -34,7 +34,8 @@ class Server:
         env = os.environ | {f"TREESEARCH_{name.upper()}": str(value) for name, value in settings.items()}
         command = [*prefix, COMMAND, "serve", "--data-dir", str(self.data_dir), "--port", str(settings.get("port", 0))]
         self.process = subprocess.Popen(tethered(command), env=env, stdout=subprocess.PIPE, text=True)
-        url = re.search(r"https?://\S+", self.process.stdout.readline())
+        # Ray prints its own notices there too.
+        url = re.search(r"https?://\S+", next((line for line in self.process.stdout if "Serving " in line), ""))
         assert url, "the server did not start"
         self.client = treesearch.Client(url[0], settings.get("api_key") or (self.data_dir / "api-key").read_text())
         return self.client

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,6 +30,19 @@ udp = socket.socket(type=socket.SOCK_DGRAM)
 udp.bind(("", 123))
 udp.sendto(b"id\1\0\0\1\0\0\0\0\0\0\3web\4test\0\0\1\0\1", ("{RESOLVER}", 53))
 print(socket.inet_ntoa(udp.recv(999)[-4:]))
+"""
+# Runs each of its arguments where Firecracker would run, and prints how it ended.
+AS_FIRECRACKER = f"""
+import asyncio, contextlib, subprocess, sys
+from vmm.network import gateway, namespace
+async def main():
+    async with gateway.open_gateway("{RESOLVER}") as opened:
+        await (slot := opened.slot()).build()
+        with contextlib.ExitStack() as held:
+            for line in sys.argv[1:]:
+                print(subprocess.run([*namespace.join(slot.namespace, held), "sh", "-c", line]).returncode)
+        await slot.close()
+asyncio.run(main())
 """
 
 
@@ -61,6 +75,16 @@ def same_user_namespace(one, other):
         return os.path.samefile(f"/proc/{one}/ns/user", f"/proc/{other}/ns/user")
     except FileNotFoundError:
         return False
+
+
+@pytest.mark.slow
+def test_a_monitor_can_open_its_tap_but_can_neither_change_rules_nor_send(host, home):
+    python = f"{sys.executable} -c"
+    attach = f"{python} 'from vmm.network.namespace import *; attach(os.open(TUN, os.O_RDWR))'"
+    send = f"""{python} 'import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b"", ("{WEB}", {PORT}))'"""
+    command = [*as_nobody(home), sys.executable, "-c", AS_FIRECRACKER, attach, "nft flush ruleset", send]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.stdout.split(), done.stderr.count("Operation not permitted")) == (["0", "1", "1"], 2), done.stderr
 
 
 @pytest.mark.slow

@@ -99,7 +99,7 @@ def make_router() -> None:
 def _make_tap() -> None:
     for name, value in _SETTINGS.items():
         _set(name, value)
-    os.close(namespace.open_tap())
+    os.close(namespace.open_tap(os.getegid()))  # Firecracker opens it with no privileges.
 
 
 def _join_to_host(space: int) -> rules.Link:

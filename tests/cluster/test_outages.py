@@ -181,7 +181,6 @@ def test_without_the_head_all_stop_and_started_again_have_every_node(rig, pool, 
             rig.start_node("head")
         assert rig.front.ended(), "it fails, so whatever runs it starts it again"
         assert isinstance(step.exception(), treesearch.TreesearchError | None)
-        print(rig.front.log.read_text())
         for name in "ab":
             assert_ends_and_leaves_nothing(rig, name, pids[name])
 

@@ -107,6 +107,12 @@ def test_damage_that_only_the_host_read_ahead_into_is_no_fault(volumes, disk):
         disk.check()
 
 
+def test_a_device_that_someone_else_removes_is_a_fault(disk):
+    control.remove(disk._device._id)
+    with pytest.raises(StorageError, match="was removed"):
+        wait_until(disk.check)
+
+
 def test_closing_waits_for_no_one_who_has_the_device_open(server, disk, tmp_path):
     with disk.endpoint.open("r+b", buffering=0) as file:
         file.write(b"x" * SIZE)

@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from storage.disk.overlay import Overlay
 from storage.disk.ublk.control import LONGEST_REQUEST, DeviceId
 from storage.disk.ublk.uring import Ring, buffer, syscall
+from storage.errors import StorageError
 from storage.sectors import SECTOR
 
 _FETCH, _COMMIT_AND_FETCH = 0xC010_7520, 0xC010_7521
@@ -35,6 +36,8 @@ def serve(device: DeviceId, disk: Overlay) -> None:
             if ready.done():
                 raise
             ready.set_exception(error)
+        finally:  # Unless the disk is being closed, its guest now gets errors that the overlay never sees.
+            disk.fault = disk.fault or StorageError(f"{device.block_path} was removed while a guest was using it")
 
     threading.Thread(target=run, daemon=True).start()
     ready.result()

@@ -70,6 +70,17 @@ def monitor(choice: Choice) -> Iterator[Finding]:
         yield Finding("monitor", "warning", choice.reason, fix)
     if choice.warning:
         yield Finding("stored snapshots", "warning", choice.warning)
+    if choice.candidate.monitor == "firecracker":
+        yield from vm_creation(choice.monitor.signature.kernel)
+
+
+def vm_creation(kernel: str | None, root: Path = Path("/")) -> Iterator[Finding]:
+    """Firecracker creates its VM during each restore, and on this one kernel KVM then waits for a lock on cgroups."""
+    if kernel != "6.1" or "favordynmods" in (root / "proc/mounts").read_text():
+        return
+    if (root / "sys/module/kvm/parameters/nx_huge_pages").read_text().strip() != "never":
+        fix = "Run `sudo mount -o remount,favordynmods /sys/fs/cgroup`, or load kvm with nx_huge_pages=never."
+        yield Finding("kernel", "warning", "Linux 6.1 is slow to create a VM, which every cold step does", fix)
 
 
 def missing_protections(choice: Choice) -> dict[str, str]:

@@ -11,6 +11,7 @@ import pytest
 
 from api.doctor import benchmark, clocks, isolation, verbs
 from api.doctor.findings import Finding, attempt
+from api.doctor.host import vm_creation
 from api.doctor.report import Report
 from tests.servers import cli
 from treesearch import Node, Sandbox
@@ -174,3 +175,18 @@ def test_a_monitor_that_is_not_confined_is_found(client, monkeypatch):
     assert finding.status == "failed"
     assert all(each in finding.detail for each in ("another user", "network namespace", "memory cgroup"))
     assert (joined.status == "failed") == (len(Path("/proc/net/route").read_text().splitlines()) > 1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "huge_pages", "warned"),
+    [("6.1", "rw", "Y", 1), ("6.1", "rw,favordynmods", "Y", 0), ("6.1", "rw", "never", 0), ("6.12", "rw", "Y", 0)],
+)
+def test_a_kernel_that_creates_vms_slowly_is_named(tmp_path, kernel, options, huge_pages, warned):
+    files = {
+        "proc/mounts": f"cgroup2 /sys/fs/cgroup cgroup2 {options} 0 0",
+        "sys/module/kvm/parameters/nx_huge_pages": huge_pages,
+    }
+    for name, line in files.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(line + "\n")
+    assert len(list(vm_creation(kernel, tmp_path))) == warned

@@ -26,12 +26,17 @@ class Guarded:
     def __str__(self) -> str:
         return str(self._repository)
 
+    @property
+    def is_read_only(self) -> bool:
+        """As far as is known without asking."""
+        return self._conditional is False and not self._single_writer
+
     def require_writes(self) -> None:
         """Raises `Unconditional` if nothing may be written. A probe that gets no answer is made again next time."""
         with self._lock:
             if self._conditional is None:
                 self._conditional = _probe(self._repository)
-        if not (self._conditional or self._single_writer):
+        if self.is_read_only:
             raise Unconditional(
                 f"the repository {self} lacks conditional writes (If-None-Match in S3, hard links in a folder), so two "
                 "servers could overwrite each other's trees. It is read, but nothing is written to it. Use a store "

@@ -103,12 +103,23 @@ async def test_a_store_without_conditions_is_read_and_never_written(new_service,
     blobs, contents = reader.context.worker._store.undemoted(), disk(reader, child)
     with pytest.raises(Unreachable, match=NAMED):
         await reader.replication.wait(child, 3600)
+    async with reader.replication._lock:
+        proxy.asked[:] = [each for each in proxy.asked if each[0] != "GET"]
+    await reader.replication._save_all()
+    assert "GET" not in [method for method, *_ in proxy.asked], "a tree that cannot be uploaded costs no requests"
     assert (await reader.pruning.check()).problems == [] and await reader.pruning.collect() == 0
     assert not reader.lineage.nodes.get(child).uploaded and disk(reader, child) == contents
     assert blobs and reader.context.worker._store.undemoted() == blobs, "none of them may be evicted"
     await reader.pruning.delete_tree("work")
     await reader.pruning.collect()
     assert writes(proxy) == []
+
+
+async def test_a_cluster_does_not_start_on_a_store_that_it_may_not_write(new_service, settings, store, proxy):
+    layout.identify(store, None)  # As an earlier release left it.
+    proxy.alter = ignores_conditions
+    with pytest.raises(Unreachable, match=f"a cluster must upload.*{NAMED}"):
+        await new_service("front", ray="127.0.0.1:1", **settings)  # With no VMs, Ray is not joined.
 
 
 @pytest.mark.parametrize("at_start", [only_reads, lambda _: refusal(400, "RequestTimeTooSkewed")])

@@ -68,7 +68,8 @@ class Remote:
 
     async def require_writes(self) -> None:
         """Connect first, so that nothing is written to a place that is not the repository."""
-        await self.connect()
+        if not self._repository.is_read_only:  # Or each tree would cost a request every few seconds, for ever.
+            await self.connect()
         await self.call(self._repository.require_writes)
 
     async def _claim_numbers(self) -> ClaimNumbers:

@@ -53,6 +53,8 @@ class Replication:
             connected = True
             await self._remote.require_writes()
         except RepositoryReadOnly as error:
+            if self._context.settings.ray:
+                raise RepositoryReadOnly(f"a cluster must upload every step, and {error}") from error
             log.warning("Trees stay on this server alone: %s", error)
         except Unreachable as error:
             if isinstance(error, RepositoryRefused) and not connected:  # Credentials that can only read may start.

@@ -13,7 +13,7 @@ from treesearch.templates import Login
 
 HUB = "docker.io"
 _HUB_KEY = "https://index.docker.io/v1/"
-_HUB_NAMES = "index.docker.io", "registry-1.docker.io", "registry.hub.docker.com"
+_HUB_NAMES = "index.docker.io", "registry-1.docker.io"
 _IDENTITY = "<token>"
 """Docker's username for a password that is an identity token."""
 _HELPER_SECONDS = 30

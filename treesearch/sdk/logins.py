@@ -36,7 +36,8 @@ async def to_send(transport: Transport, body: Mapping[str, Any]) -> tuple[list[d
 
 def named_images(dockerfile: str, build_args: Mapping[str, object]) -> Iterator[str]:
     """What FROM and --from name, but for stages. The server is what parses a Dockerfile, and reports its mistakes."""
-    variables: dict[str, str] = {}
+    outer: dict[str, str] = {}
+    variables = outer  # Until the first FROM. A stage's own are not seen by the FROM after it.
     stages = {"", "base", "scratch"}
 
     def value(found: re.Match[str]) -> str:
@@ -46,8 +47,10 @@ def named_images(dockerfile: str, build_args: Mapping[str, object]) -> Iterator[
     def expand(word: str) -> str:
         return _VARIABLE.sub(value, re.sub("[\"']", "", word))
 
-    lines = [line for line in dockerfile.lstrip("\ufeff").splitlines() if line.strip()[:1] not in ("", "#")]
-    text = re.sub(r"[\\`][ \t]*\n", "", "\n".join(lines))
+    dockerfile = dockerfile.lstrip("\ufeff")
+    escape = "`" if re.match(r"(?i)(?:#.*\n)*?#[ \t]*escape[ \t]*=[ \t]*`", dockerfile) else r"\\"
+    lines = [line for line in dockerfile.splitlines() if line.strip()[:1] not in ("", "#")]
+    text = re.sub(rf"{escape}[ \t]*\n", "", "\n".join(lines))
     for verb, rest in re.findall(r"(?im)^[ \t]*(ARG|FROM|COPY)[ \t]+(.*)", text):
         name = stage = ""
         if verb.upper() == "ARG":
@@ -56,7 +59,7 @@ def named_images(dockerfile: str, build_args: Mapping[str, object]) -> Iterator[
         elif verb.upper() == "COPY":
             name = "".join(re.findall(r"--from=(\S+)", rest)[:1])
         elif found := re.fullmatch(r"(?i)(?:--\S+\s+)*(\S+)(?:\s+AS\s+(\S+))?\s*", rest):
-            name, stage = found[1], found[2] or ""
+            name, stage, variables = found[1], found[2] or "", dict(outer)
         if (name := expand(name)).lower() not in stages and not name.isdecimal():
             yield name
         stages.add(stage.lower())

@@ -6,6 +6,7 @@ import os
 import httpx
 import pytest
 
+from storage.oci.references import Reference, registry_name
 from tests.treesearch.building.registries import packed
 from treesearch import docker_config
 from treesearch.sdk import logins
@@ -43,6 +44,12 @@ def test_docker_hub_has_several_spellings(read, key):
         read({"auths": {key: ENTRY}}) == read({"auths": {key: ENTRY}}, "registry-1.docker.io") == [("ada", "pass:wörd")]
     )
     assert read({"auths": {key: ENTRY}}, "docker.io.example") == []
+
+
+def test_a_login_for_the_hubs_other_host_is_one_that_the_server_applies(read, tmp_path):
+    read({"auths": {(host := "registry.hub.docker.com"): ENTRY}})
+    [login] = docker_config.logins(tmp_path / "config.json", [host], print)
+    assert registry_name(login.registry) == Reference.parse(f"{host}/team/app").registry
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -109,6 +116,19 @@ def test_a_dockerfile_names_its_images():
         "python",
         "c.example/tools",
     ]
+
+
+@pytest.mark.parametrize(
+    "dockerfile",
+    [
+        "FROM base\nRUN echo `date`\n\nFROM a.example/app",
+        "# escape=`\nFROM base\nWORKDIR C:\\\nFROM `\n a.example/app",
+        "ARG HOST=a.example\nFROM base\nARG HOST=0.0.0.0\nFROM $HOST/app",
+        "ARG HOST=a.example\nFROM base\nARG HOST\nARG APP=app\nCOPY --from=$HOST/$APP a b",
+    ],
+)
+def test_what_comes_before_an_image_does_not_hide_it(dockerfile):
+    assert list(logins.named_images(dockerfile, {})) == ["a.example/app"]
 
 
 def test_only_the_named_registries_logins_are_sent_and_never_in_the_clear(read, tmp_path, monkeypatch):

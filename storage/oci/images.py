@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -217,7 +216,7 @@ def _choose(listed: list[Descriptor], architecture: str) -> Descriptor:
     """The variant that asks least of the CPU, so that every host gets the same. One with no platform comes last."""
     images = [each for each in listed if not each.is_attestation]
     if fitting := [each for each in images if str(each.platform) in ("None", f"linux/{architecture}")]:
-        return min(fitting, key=lambda each: len(each.platform.cpu_flags) if each.platform else math.inf)
+        return min(fitting, key=lambda each: (not each.platform, each.platform and (each.platform.variant or "")))
     raise _wrong_platform({str(each.platform) for each in images}, architecture)
 
 

@@ -240,6 +240,7 @@ def test_the_variant_that_asks_least_is_chosen_and_never_an_attestation(registry
         ([made[name].descriptor for name in ("v4", "v2", "v3")], b"v2"),
         ([attestation | {"platform": None}, made["v3"].descriptor | {"platform": None}], b"v3"),
         ([unlabelled, made["v2"].descriptor], b"v2"),
+        ([unlabelled | {"platform": made["v4"].platform | {"variant": "v5"}}, made[""].descriptor], b""),
     ]:
         proxy.answer = lambda request, listed=listed: (200, {}, index(*listed)) if "latest" in request.path else None
         assert layers(proxy.address, "levels") == [chosen]

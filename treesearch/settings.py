@@ -63,10 +63,16 @@ class Settings(BaseSettings):
     ray: str | None = Field(None, description="A Ray head's HOST:PORT, or auto, to run VMs on that cluster's hosts.")
     host_timeout_seconds: float = Field(60, ge=6, description="A cluster's host that is silent this long is given up.")
 
-    @field_validator("data_dir", "kernel", "firecracker", "tls_cert", "tls_key", "docker_config")
+    @field_validator("data_dir", "kernel", "firecracker", "tls_cert", "tls_key")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().resolve()
+
+    @field_validator("docker_config")
+    @classmethod
+    def _through_links(cls, path: Path | None) -> Path | None:
+        """It is read at each pull, and Kubernetes renews a mounted secret by moving a link."""
+        return path and path.expanduser().absolute()
 
     @field_validator("monitor", "accelerator", "disk_transport", mode="before")
     @classmethod

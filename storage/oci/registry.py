@@ -159,7 +159,7 @@ class Registry:
         if reply.is_success:
             return reply
         reply.close()
-        if reply.status_code in (401, 403):
+        if reply.status_code in (401, 403) or (reply.status_code == 400 and self._login and what == "token"):
             if self._login:
                 raise Denied(f"{self._name} refused {self.origin.username!r}; check the password and the image's name")
             raise Denied(

@@ -3,10 +3,11 @@
 import asyncio
 import json
 from contextlib import ExitStack, closing
+from unittest.mock import AsyncMock
 
 import pytest
 
-from storage.oci import mirrors
+from storage.oci import images, mirrors
 from storage.oci.references import Reference
 from tests.servers import cli
 from tests.treesearch.building import registries
@@ -96,11 +97,52 @@ async def test_a_stale_saved_login_does_not_stop_a_public_image(serving, registr
         assert await meaning(service, image, saved_logins=[stale]) == digest(made.manifest)
 
 
+async def test_nor_does_one_that_the_token_service_calls_a_bad_request(serving, registry, proxy):
+    def answer(request):
+        if request.path.startswith("/token"):
+            return (400, {}, b"") if request.headers["Authorization"] else (200, {}, b'{"token": "anyone"}')
+        if not request.headers["Authorization"]:
+            return 401, {"WWW-Authenticate": f'Bearer realm="http://{proxy.address}/token"'}, b""
+
+    registry.push("open", made := Image(b"public"))
+    proxy.answer, stale = answer, Login(username="ada", password="stale", registry=proxy.address)
+    async with serving() as service:
+        assert await meaning(service, f"{proxy.address}/open", saved_logins=[stale]) == digest(made.manifest)
+
+
+async def test_a_layer_that_stays_in_its_registry_keeps_only_a_login_that_works_and_is_needed(
+    serving, registry, locked, proxy
+):
+    good = Login(**LOGIN, registry=locked.address)
+    options = Options(name="any", saved_logins=[good.model_copy(update={"password": "stale"}), good])
+
+    async def recorded(name):
+        registry.push(name, Image(b"blocks"))
+        await meaning(service, image := f"{locked.address}/{name}", login=good)
+        site = Site(service.context, service.builder._cache, options, str, ExitStack())
+        with closing(await Sources.of(site, reference := Reference.parse(image), takes_login=True)) as sources:
+            known = site.known_images.find(reference, sources.accesses)
+            await sources.first(
+                lambda each: pulling._stack_remote(site, images.from_registry(each.registry, known), each)
+            )
+        [layer] = stack.await_args.args[0]
+        return layer["origin"]["registry"], layer["origin"]["password"]
+
+    proxy.answer = lambda _: (404, {}, b"")
+    async with serving(registry_mirrors=f"{locked.address}={proxy.address}") as service:
+        service.context.worker.stack_foreign = stack = AsyncMock()
+        assert await recorded("public/native") == (locked.address, None)
+        assert await recorded("native") == (locked.address, PASSWORD)
+
+
 async def test_a_server_uses_its_own_logins_only_when_told_to(serving, registry, locked, tmp_path, monkeypatch):
     registry.push("operators", made := Image(b"private"))
-    (tmp_path / "config.json").write_text(json.dumps({"auths": {locked.address: {"auth": packed(**LOGIN)}}}))
+    (tmp_path / "renewed").write_text(json.dumps({"auths": {locked.address: {"auth": packed(**LOGIN)}}}))
+    (link := tmp_path / "config.json").symlink_to("expired")
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
-    async with serving(docker_config=tmp_path / "config.json") as service:
+    async with serving(docker_config=link) as service:
+        link.unlink()
+        link.symlink_to("renewed")
         assert await meaning(service, f"{locked.address}/operators") == digest(made.manifest)
     async with serving() as service:
         with pytest.raises(Forbidden):

@@ -157,7 +157,7 @@ async def _unpack(site: Site, layer: images.Layer, guest: Guest) -> None:
 async def _stack_remote(site: Site, image: images.Image, source: Source) -> tuple[Volume, str, list[str]]:
     site.log("This is an overlaybd image, so its blocks are fetched as they are read")
     blobs = [layer.descriptor for layer in image.layers if layer.descriptor]
-    origin = source.registry.origin
+    origin = await in_thread(source.origin_of, blobs[-1])
     return await site.context.worker.stack_foreign([asdict(Blob(origin, blob.digest, blob.size)) for blob in blobs])
 
 

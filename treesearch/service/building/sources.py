@@ -5,13 +5,15 @@ import functools
 import hashlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from storage.oci import errors as oci
 from storage.oci import mirrors
+from storage.oci.images import Descriptor
 from storage.oci.references import Reference, registry_name
-from storage.oci.registry import Origin, Registry
+from storage.oci.registry import Blob, Origin, Registry
 from treesearch import docker_config, errors
 from treesearch.service.building.plan import Log
 from treesearch.service.building.site import Site
@@ -33,6 +35,22 @@ class Source:
     is_mirror: bool
     access: str
     """Stands for its login wherever that has to be recognized later."""
+
+    def origin_of(self, layer: Descriptor) -> Origin:
+        """For a layer that stays in the registry. It blocks.
+
+        It is tried first, since older templates will read the layer by it too. A login may expire, so it is left out
+        if the layer can be read without it.
+        """
+
+        def tried(origin: Origin) -> Origin:
+            Blob(origin, layer.digest, layer.size).read(0, min(layer.size, 1))
+            return origin
+
+        if (origin := self.registry.origin).username is not None:
+            with suppress(oci.ImageError):
+                return tried(replace(origin, username=None, password=None))
+        return tried(origin)
 
 
 class Sources:

@@ -1,4 +1,4 @@
-"""FUSE against ublk under Firecracker, by turns. test_disk_transports.py runs this where both work."""
+"""FUSE against ublk under Firecracker, by turns. test_firecracker.py runs this where both work."""
 
 import json
 import tempfile
@@ -89,4 +89,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         open_and_close(Path(scratch))
         take_steps(Path(scratch))
-    print("medians", json.dumps({what: figures(times) for what, times in samples.items()}))
+    print("figures", json.dumps({what: figures(times) for what, times in samples.items()}))

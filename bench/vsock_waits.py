@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-import os
+import sys
 import tempfile
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -12,7 +12,7 @@ from treesearch.actions import Run
 from treesearch.settings import Settings
 from treesearch.worker import Worker
 
-STEPS = int(os.environ.get("BENCH_STEPS", "500"))
+STEPS = int(sys.argv[1])
 
 
 async def take_steps(worker, waits):

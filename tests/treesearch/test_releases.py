@@ -78,7 +78,6 @@ async def test_old_nodes_stay_on_their_release_and_a_rebuild_loses_the_balloon(r
         flags, _ = await inside(service, new, "grep -m1 ^flags /proc/cpuinfo")
         recorded = cpuid.names(service.lineage.nodes.manifest(new).signature.features)
         assert {"pni", "popcnt"} <= set(flags) & cpuid.names("f" * 64) <= recorded
-        print("RECORDED", sorted(recorded), "NOT SHOWN", recorded - set(flags))
 
     async with Service.open(Settings(data_dir=data, firecracker=folder, refuse_unsafe_balloon=True)) as service:
         with pytest.raises(Incompatible, match="refuse_unsafe_balloon is set"):

@@ -17,6 +17,7 @@ import numpy as np
 
 from storage.sectors import spans
 from storage.sources import File, Source, require_range
+from storage.waits import fetching
 
 _PIECE = 256 << 10
 _BLOCK = 4096
@@ -122,7 +123,8 @@ class Counted:
         self._cache, self._source, self.size = cache, source, source.size
 
     def read(self, offset: int, length: int) -> bytes:
-        data = self._source.read(offset, length)
+        with fetching():
+            data = self._source.read(offset, length)
         with self._cache.totals() as totals:
             totals.fetched += len(data)
         return data

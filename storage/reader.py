@@ -17,6 +17,7 @@ from storage.errors import BadFormat, BrokenBlob, StorageError, Unavailable
 from storage.layer import Layer
 from storage.origins import Copy, Origin, Registries
 from storage.sources import File, InMemory, pieces
+from storage.waits import fetching
 
 T = TypeVar("T")
 
@@ -111,7 +112,7 @@ class Reader:
                 self.use(digest, lambda copy: keep(digest, copy))
 
         if self.origins and (missing := [digest for digest in digests if not self.size(digest)]):
-            with ThreadPoolExecutor(_FETCHES_AT_ONCE) as pool:
+            with fetching(), ThreadPoolExecutor(_FETCHES_AT_ONCE) as pool:
                 list(pool.map(fetch, missing))
 
     def verify(self, digest: str) -> None:
@@ -138,7 +139,8 @@ class Reader:
             yield from self._local(digest)
         for origin in (*self.origins, self._registries):
             try:
-                copies = origin.copies(digest)
+                with fetching():
+                    copies = origin.copies(digest)
             except Unavailable as error:
                 failures.append(error)
                 continue

@@ -55,6 +55,9 @@ class Orders:
     def fault(self, name: str) -> Exception | None:
         return self._disks[name].fault
 
+    def waited(self, name: str) -> float:
+        return self._disks[name].waits.seconds
+
     def fail(self, name: str, cause: Exception) -> None:
         self._disks[name].fault = self._disks[name].fault or cause
 

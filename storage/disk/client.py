@@ -79,6 +79,10 @@ class Disk:
         if fault := self._process.ask("fault", self._name):
             raise fault
 
+    def waited(self) -> float:
+        """The seconds that its reads have spent on fetches from other machines, with any that is under way."""
+        return float(self._process.ask("waited", self._name))
+
     def close(self) -> None:
         if isinstance(self.endpoint, socket.socket):
             self.endpoint.close()

@@ -14,6 +14,7 @@ from storage.errors import StorageError
 from storage.maps import Volume
 from storage.sectors import SECTOR, Numbers, read_rows, write_all
 from storage.volumes import Volumes
+from storage.waits import Waits
 
 _ZONE = 2048
 """Sectors per array of written flags, so that their cost follows the writes and not the disk's size."""
@@ -24,6 +25,7 @@ class Overlay:
         self.size = size
         self.fault: Exception | None = None
         """Why the guest was given an I/O error. From then on its state is not to be trusted."""
+        self.waits = Waits()
         self._volumes, self._base = volumes, ReadAhead(volumes, Volume(size))
         self._upper = upper.open("w+b", buffering=0)
         self._written: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(_ZONE, bool))
@@ -58,7 +60,8 @@ class Overlay:
                 self._written[zone][part] = True
 
     def _sectors(self, start: int, end: int) -> bytes:
-        data = self._base.read(start, end)
+        with self.waits.counting():
+            data = self._base.read(start, end)
         for zone, part in _zones(start, end):
             if zone in self._written:
                 sectors = np.flatnonzero(self._written[zone][part]) + zone * _ZONE + part.start

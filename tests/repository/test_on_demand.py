@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from storage import zfile
+from storage.disk.overlay import Overlay
 from storage.errors import BrokenBlob, Unavailable
 from storage.layer import Layer, squashed
 from storage.maps import Volume
@@ -90,6 +91,31 @@ def test_a_read_fetches_little_and_only_once(host, remote):
     assert 0 < (first := fetched(reader)) < SIZE / 10
     reader.read(volume, 9000, 9008)
     assert fetched(reader) == first
+
+
+def test_a_disk_counts_each_request_for_its_maps_and_layers_as_a_wait_while_it_lasts(host, remote, monkeypatch):
+    (volume, _), reader, counted = published(host("maker"), remote), host("reader"), []
+    disk, idle = (Overlay(reader, SIZE, reader.store.root / name) for name in ("upper", "idle"))
+    disk.attach(volume)
+
+    def watched(method):
+        def request(*arguments):
+            before = disk.waits.seconds
+            result = method(*arguments)
+            counted.append(disk.waits.seconds > before)
+            return result
+
+        return request
+
+    for name in ("stat", "read"):
+        monkeypatch.setattr(Folder, name, watched(getattr(Folder, name)))
+    disk.read(1 << 20, 4096)
+    assert counted and all(counted)
+    waited = disk.waits.seconds
+    disk.read((1 << 20) + 4096, 4096)
+    assert (disk.waits.seconds, idle.waits.seconds) == (waited, 0)
+    disk.close()
+    idle.close()
 
 
 def test_the_cache_evicts_cold_data_and_never_the_only_copy(host, remote):

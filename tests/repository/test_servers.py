@@ -1,10 +1,12 @@
 """Servers that share a repository, with real guests."""
 
 import shutil
+import time
 from contextlib import ExitStack
 
 import pytest
 
+from tests.s3 import altered
 from tests.servers import Server, cli
 from treesearch import Conflict, NotFound, TreesearchError
 from treesearch.errors import Unreachable
@@ -124,6 +126,47 @@ def test_an_outage_gives_a_typed_error_and_uploads_resume_after_a_crash(s3, line
         client.tree("perhaps stored")
     line.allowance = float("inf")
     assert step(near, "md5sum /data").observation.stdout == written.observation.stdout
+
+
+@pytest.mark.slow
+def test_a_timeout_that_a_stalled_fetch_caused_is_a_fault_and_an_honest_one_is_not(s3, new_server):
+    timeout = 4
+
+    def stall_once(request):
+        if request.command == "GET" and "/blobs/" in request.path:
+            proxy.alter = lambda request: None
+            time.sleep(timeout + 1)
+
+    def read(mib):
+        return f"dd if=/data of=/dev/null bs=4k count=1 skip={mib * 256} iflag=direct"
+
+    with altered(s3.port) as proxy:
+        settings, first = s3.settings() | {"s3_endpoint": proxy.endpoint}, new_server("first")
+        fill = f"dd if=/dev/urandom of=/data bs=1M count=7 oflag=direct conv=fsync; {read(0)}; sleep 0"
+        written = step(first.start(**settings).tree("work").root, fill).wait_uploaded()
+        first.stop()
+        client = new_server("second").start(**settings)
+        node = step(client.tree("work").node(written.id), read(0)).wait_uploaded()
+        assert node.grade(read(0)).reward == 1  # From here on, only the rest of /data has to be fetched.
+
+        action = {"sequence": ["true", {"run": read(1), "timeout": timeout}], "key": "retried"}
+        proxy.alter = stall_once
+        with pytest.raises(Unreachable, match="its disk waited"):
+            node.expand([action])
+        proxy.alter = stall_once
+        with pytest.raises(Unreachable, match="its disk waited"):
+            node.grade(read(2), timeout=timeout)
+        assert not node.children()
+        assert node.expand([action])[0].wait_uploaded().observation.exit_code == 0
+        assert node.grade(read(2), timeout=timeout).reward == 1
+
+        with node.branch()[0] as box:
+            proxy.alter = stall_once
+            assert box.run(read(3)).exit_code == 0, "a stall that leaves it time enough is no fault"
+            assert proxy.alter is not stall_once
+            proxy.asked.clear()
+            assert box.run(f"{read(4)}; sleep 600", timeout=timeout).timed_out, "nor does it count against the next"
+            assert any("/blobs/" in path for method, path, _ in proxy.asked if method == "GET")
 
 
 @pytest.mark.slow

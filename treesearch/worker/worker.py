@@ -307,7 +307,7 @@ class Worker(Depot):
     async def _perform(self, instance: Instance, action: Action) -> Observation:
         try:
             with instance.relying_on_network():
-                return await perform(instance.envd, action)
+                return await perform(instance.envd, action, lambda: in_thread(instance.disk.waited))
         except Exception:
             await self._blame_disk(instance)
             raise

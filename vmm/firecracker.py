@@ -216,8 +216,9 @@ class FirecrackerMachine(ProcessMachine):
 
         # Two regions are two mappings, or one if they happen to touch, in either order.
         layouts = [(start, start + low) for start in sized(size)] + [(start + high, start) for start in sized(size)]
-        if len(sized(high)) == 1:
-            layouts += [(start, sized(high)[0]) for start in sized(low)]
+        for start in sized(low):
+            if len(others := [other for other in sized(high) if other != start]) == 1:
+                layouts.append((start, others[0]))
         for low_start, high_start in layouts:
             regions = [Region(low_start, low, 0), Region(high_start, high, low)][: 2 if high else 1]
             page = GuestMemory(self.pid, regions, size).read_pages(np.array([x86.FIRECRACKER_COMMAND_LINE_AT // PAGE]))

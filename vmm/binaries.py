@@ -36,6 +36,13 @@ async def find_firecracker(
     return found
 
 
+def replaced_by(firecracker: Firecracker, cache: Path) -> Firecracker | None:
+    """If that is the pinned release, the one that an earlier treesearch downloaded. Blocks."""
+    if firecracker.binary != release.PINNED.binary(cache).absolute():
+        return None
+    return next(iter(_newest_first(each.binary(cache) for each in release.EARLIER)), None)
+
+
 def restorers_beside(monitor: Monitor, cache: Path, given: Path | None, refuse_unsafe_balloon: bool) -> Restorers:
     """`monitor`, and if it is Firecracker, every other release that is here or is pinned. Blocks."""
     if not isinstance(monitor, Firecracker):

@@ -1,22 +1,25 @@
 """The three ways to run a guest, and whether each works on this host. An open /dev/kvm proves nothing."""
 
 import asyncio
+import logging
 import os
 import shutil
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
 from vmm import trial, verdicts, x86
-from vmm.binaries import NoFirecracker, find_firecracker
+from vmm.binaries import NoFirecracker, find_firecracker, replaced_by
 from vmm.firecracker import Firecracker
 from vmm.machine import BootFiles, MachineError, Monitor, Signature
 from vmm.pool import Pool
 from vmm.qemu import Qemu
 from vmm.release import EARLIER, PINNED, fetch_firecracker
 from vmm.verdicts import Verdict
+
+log = logging.getLogger(__name__)
 
 KVM = Path("/dev/kvm")
 
@@ -78,14 +81,31 @@ class Trials:
         if candidate.accelerator == "kvm":
             _require_kvm()
         if candidate is Candidate.FIRECRACKER:
-            firecracker = await self._find_firecracker(insist)
-            firecracker.disk_transport = "ublk" if self.ublk else "fuse"
-            return await self._proven(firecracker, firecracker.binary, insist)
+            return await self._working_firecracker(insist)
         if not (program := shutil.which(x86.QEMU)):
             raise Obstacle(f"{x86.QEMU} is not installed", "Install the package qemu-system-x86")
         if candidate is Candidate.EMULATED:  # Nothing is left to fall back to, so a trial would decide nothing.
             return Qemu("tcg")
         return await self._proven(Qemu("kvm"), Path(program), insist)
+
+    async def _working_firecracker(self, insist: bool) -> Monitor:
+        """A host that ran before an upgrade must still run, though the release that is now pinned fails on it."""
+
+        async def proven(firecracker: Firecracker) -> Monitor:
+            firecracker.disk_transport = "ublk" if self.ublk else "fuse"
+            return await self._proven(firecracker, firecracker.binary, insist)
+
+        first = await self._find_firecracker(insist)
+        try:
+            return await proven(first)
+        except Obstacle as obstacle:
+            if insist and not self.firecracker and (earlier := await asyncio.to_thread(replaced_by, first, self.cache)):
+                with suppress(Obstacle):
+                    await proven(earlier)
+                    stays = "Firecracker %s is no longer supported, but stays in use, since %s cannot run here: %s"
+                    log.warning(stays, earlier.version, first.version, obstacle)
+                    return earlier
+            raise
 
     async def _find_firecracker(self, insist: bool) -> Firecracker:
         unproven: Obstacle | None = None

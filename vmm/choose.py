@@ -38,9 +38,9 @@ async def choose(monitor: str, accelerator: str, stored: Stored, trials: Trials)
     """Either setting may be "auto". Raises MachineError, with the cause and its fix, if nothing suitable can run."""
     allowed = [each for each in Candidate if monitor in ("auto", each.monitor)]
     allowed = [each for each in allowed if accelerator in ("auto", each.accelerator)]
-    own, needed = await asyncio.to_thread(_needs, stored)
+    own, needed = await asyncio.to_thread(_needs, stored, allowed)
     order = sorted(allowed, key=lambda each: (each is not own, -needed[each]))
-    if bound := monitor == "auto" and own in allowed:
+    if bound := monitor == "auto" and own is not None:
         order = [each for each in order if needed[each]]
     obstacles: dict[Candidate, str] = {}
     for candidate in order:
@@ -66,11 +66,12 @@ async def choose(monitor: str, accelerator: str, stored: Stored, trials: Trials)
     raise MachineError(" ".join(sentences))
 
 
-def _needs(stored: Stored) -> tuple[Candidate | None, Counter[Candidate]]:
+def _needs(stored: Stored, allowed: list[Candidate]) -> tuple[Candidate | None, Counter[Candidate]]:
     """The directory's own, which it last ran on and has snapshots of, and how many need each. Blocks."""
     last, needed = stored.last and Candidate.of(stored.last), Counter[Candidate]()
     for signature, count in stored.signatures:
-        if (candidate := Candidate.of(signature)) and (candidate is last or _fits_this_host(signature)):
+        # Only those that are allowed, since it takes /dev/kvm to tell whether a snapshot on KVM fits.
+        if (candidate := Candidate.of(signature)) in allowed and (candidate is last or _fits_this_host(signature)):
             needed[candidate] += count
     return last if last and needed[last] else None, needed
 

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -44,6 +45,8 @@ async def start_monitor(host: Host) -> None:
 
 async def run_guest(pool: Pool, files: BootFiles, patience: float) -> None:
     """Boot within `patience` seconds, write to the disk, capture, restore and read back. It leaves no blob behind."""
+    if shutil.disk_usage(pool.host.folder).free < 3 * _SHAPE.disk_mib << 20:  # mke2fs and the guest would hide why.
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     host, lease = pool.host, Lease(pool.host.volumes.store)
     unread, written = os.urandom(SECTOR), os.urandom(SECTOR)
     try:

@@ -1,8 +1,10 @@
 """These hold on any host, whether its KVM works, is missing, or opens and then runs nothing."""
 
+import asyncio
 import errno
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +17,7 @@ from storage.store import Store
 from storage.volumes import Volumes
 from treesearch.settings import Settings
 from treesearch.worker.hosting import open_pool
-from vmm import candidates, release, trial, verdicts, x86
+from vmm import candidates, cpuid, linux, release, trial, verdicts, x86
 from vmm.candidates import Candidate, Obstacle, Trials
 from vmm.choose import Stored, choose
 from vmm.guest import boot_files, cache_dir
@@ -89,6 +91,10 @@ async def test_a_trial_is_made_once_and_leaves_nothing_but_hides_no_later_failur
     assert (await start(trials)).candidate is QEMU_ON_KVM and len(tried) == 1
 
 
+async def passes(*_):
+    return None
+
+
 async def fail(*_):
     raise MachineError("it would not")
 
@@ -142,6 +148,18 @@ async def test_a_full_disk_condemns_no_monitor(trials, kvm, monkeypatch):
     assert not trials.cache.exists()
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="it mounts, in a namespace of its own")
+def test_nor_does_one_with_too_little_room_for_the_trials_own_disk(trials, kvm, tmp_path):
+    def on_a_small_disk():
+        linux.own_mounts()
+        linux.mount("tmpfs", tmp_path / "data", "tmpfs", options="size=32k")
+        return asyncio.run(start(trials))
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(on_a_small_disk).result().candidate is QEMU_ON_KVM
+    assert not trials.cache.exists()
+
+
 async def test_without_kvm_nothing_is_tried_or_downloaded(trials, tried, tmp_path, monkeypatch):
     monkeypatch.setattr(candidates, "KVM", tmp_path / "kvm")
     choice = await start(trials, "auto")
@@ -164,13 +182,32 @@ async def test_a_bad_firecracker_binary_is_named(trials, kvm, tried, tmp_path):
 
 @pytest.mark.skipif(shutil.which("firecracker") is not None, reason="nothing is downloaded when one is installed")
 async def test_a_failed_download_falls_back_to_qemu(trials, kvm, monkeypatch):
-    async def passes(*_):
-        return None
-
     monkeypatch.setattr(trial, "run_guest", passes)
     monkeypatch.setattr(candidates, "PINNED", replace(release.PINNED, site="nowhere"))
     choice = await start(trials, "auto")
     assert choice.candidate is QEMU_ON_KVM and "could not be downloaded" in choice.reason
+
+
+@pytest.mark.skipif(shutil.which("firecracker") is not None, reason="one that is installed beats both")
+async def test_an_upgrade_keeps_the_earlier_release_where_the_pinned_one_fails(trials, kvm, monkeypatch, caplog):
+    for each in (release.PINNED, *release.EARLIER):
+        (folder := each.binary(trials.cache).parent).mkdir(parents=True)
+        impostor(folder, each.version)
+    broken = {release.PINNED.version}
+
+    async def start_monitor(host):
+        if (version := host.monitor.signature.version) in broken:
+            raise trial.TrialFailed(f"{version} would not")
+
+    monkeypatch.setattr(trial, "start_monitor", start_monitor)
+    monkeypatch.setattr(trial, "run_guest", passes)
+    upgraded = stored(FIRECRACKER, FIRECRACKER=1)
+    assert (await choose("auto", "auto", upgraded, trials)).monitor.version == "1.12.1"
+    assert f"{release.PINNED.version} would not" in caplog.text
+    assert (await start(trials, "auto")).candidate is QEMU_ON_KVM, "a new directory gets no unsupported release"
+    broken.add("1.12.1")
+    with pytest.raises(MachineError, match=f"{release.PINNED.version} would not"):
+        await choose("auto", "auto", upgraded, trials)
 
 
 # The order of the candidates
@@ -239,3 +276,10 @@ async def test_snapshots_from_an_unlike_host_do_not_change_the_monitor():
     foreign = replace(Stand(EMULATED).signature, tsc_khz=x86.tsc_khz() * 2)
     choice = await choose("auto", "auto", Stored([(foreign, 5)], Stand(FIRECRACKER).signature), Host(list(Candidate)))
     assert choice.candidate is FIRECRACKER and "5 of the 5" in choice.warning
+
+
+async def test_emulation_asks_kvm_nothing_about_the_snapshots_that_were_made_on_it(monkeypatch):
+    moved = stored(EMULATED, QEMU_ON_KVM=2)
+    monkeypatch.setattr(cpuid, "offered", lambda: pytest.fail("/dev/kvm was opened"))
+    choice = await choose("auto", "emulated", moved, Host(list(Candidate)))
+    assert choice.candidate is EMULATED and "2 of the 2" in choice.warning

@@ -19,7 +19,7 @@ from vmm import kvmclock, versions, vsock, x86
 from vmm.confinement import jail, userns
 from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Shape, Signature
 from vmm.network.namespace import TAP, join
-from vmm.pagemap import GuestMemory, Region, private_mappings
+from vmm.pagemap import GuestMemory, Region, private_mappings, short_of_mappings
 from vmm.process import tethered, version_of
 from vmm.supervised import ProcessMachine
 from vmm.tasks import finish
@@ -228,11 +228,18 @@ class FirecrackerMachine(ProcessMachine):
 
     async def _move_balloon(self, mib: int) -> None:
         """Returns once it has that size, has stopped on the way or has had its time: the guest need not comply."""
+
+        async def must_not_grow() -> bool:
+            # Each run of pages that it takes from a restored guest is a mapping, and Firecracker dies at the limit.
+            return mib > 0 and await asyncio.to_thread(short_of_mappings, self.pid)
+
+        if await must_not_grow():
+            return
         await self._request("PATCH /balloon", amount_mib=mib)
         give_up = time.monotonic() + _BALLOON_SECONDS
         sizes: deque[int] = deque(maxlen=_BALLOON_STALL)
         while mib not in sizes and (len(sizes) < _BALLOON_STALL or len(set(sizes)) > 1):
-            if time.monotonic() > give_up:
+            if time.monotonic() > give_up or await must_not_grow():
                 return
             await asyncio.sleep(0.02)
             sizes.append(json.loads(await self._request("GET /balloon/statistics"))["actual_mib"])

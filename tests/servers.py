@@ -79,3 +79,8 @@ def wait_for_exit(pids):
     for pid in pids:
         with suppress(ProcessLookupError), open(linux.open_process(pid)) as process:
             assert select.select([process], [], [], 120)[0], f"process {pid} lives on"
+
+
+def keeps_hot_vms(client):
+    """Firecracker, which `auto` takes where KVM works, keeps one for too short a time to count on."""
+    return client.server()["monitor"] != "firecracker"

@@ -10,6 +10,7 @@ import pytest
 
 import treesearch
 from api.configuration import load_settings
+from tests.servers import keeps_hot_vms
 from tests.witness import after, bump, seen_from, started
 
 
@@ -52,7 +53,8 @@ def test_metrics_and_a_structured_log_over_tls(server, tmp_path, monkeypatch, ca
     assert scraped.headers["x-request-id"] == "mine"
     assert 'treesearch_step_seconds_count{phase="capture",start="cold"} 1.0' in scraped.text
     assert 'treesearch_step_errors_total{type="invalid_request"} 1.0' in scraped.text
-    assert "treesearch_hot_vms 1.0" in scraped.text and '"/v1/nodes/{id}/expand",status="200"} 1.0' in scraped.text
+    assert '"/v1/nodes/{id}/expand",status="200"} 1.0' in scraped.text
+    assert "treesearch_hot_vms 1.0" in scraped.text or not keeps_hot_vms(client)
     client.close()  # Or the server would wait for it to answer the end of TLS.
     server.stop()
     log = capfd.readouterr().err

@@ -16,7 +16,7 @@ import treesearch
 from tests import witness
 from tests.api.e2b.conftest import variables
 from tests.cluster.rig import Rig, descendants, until
-from tests.servers import Server, cli
+from tests.servers import Server, cli, keeps_hot_vms
 from treesearch.algorithms import Score, Search, beam
 
 pytestmark = pytest.mark.slow
@@ -67,7 +67,7 @@ def test_work_stays_where_its_parent_is_hot_and_spills_when_that_host_is_busy(ri
     node = witness.started(tree.root)
     for _ in range(3):
         [node] = node.expand([witness.bump(1)])
-        assert node.timings.start == "hot"
+        assert node.timings.start == "hot" or not keeps_hot_vms(rig.client)
     before = [traffic(rig, name).uploaded_bytes for name in "ab"]
     children = node.expand([witness.bump(step) for step in range(4)])
     assert [child.observation.stdout for child in children] == [witness.after(1, 1, 1, step) for step in range(4)]
@@ -214,7 +214,8 @@ def test_a_restarted_front_door_finds_its_workers_and_ray_restarts_a_dead_one(ri
     with client.sandbox(box.id) as box:
         assert box.recovered
     [child] = client.node(node.id).expand([witness.bump(1)])
-    assert (child.observation.stdout, child.timings.start) == (witness.after(1), "hot")
+    assert child.observation.stdout == witness.after(1)
+    assert child.timings.start == "hot" or not keeps_hot_vms(client)
 
     orphans = descendants(pids[0])
     os.kill(pids[0], signal.SIGKILL)

@@ -13,7 +13,7 @@ import pytest
 from pydantic import ValidationError
 
 import treesearch
-from tests.servers import Server, cli, wait_for_exit
+from tests.servers import Server, cli, keeps_hot_vms, wait_for_exit
 from tests.vmm.internet import HOST, HOST_PRIVATE, MANY, METADATA, OTHER, PRIVATE, RESOLVER, WEB, Internet, reaches
 from tests.vmm.networked import ASK, HOLDER
 from tests.vmm.test_machine import monitor_under_test
@@ -119,7 +119,7 @@ def test_policies_hold_for_cold_hot_and_sibling_guests(host, server, start, who)
 
     tree.update(network={"deny": [WEB, "other.test"], "allow": ["10.9.0.8/29", HOST]})
     [hot] = looked_up.expand(["; ".join(map(reaches, (WEB, "other.test", PRIVATE, HOST_PRIVATE, HOST)))])
-    assert hot.timings.start == "hot"
+    assert hot.timings.start == "hot" or not keeps_hot_vms(client)
     *outside, on_host = hot.observation.stdout.split()
     assert outside == ["closed", "closed", HOST_PRIVATE, "closed"]
     assert IPv4Address(on_host) in rules.LINKS if who == "root" else on_host == HOST

@@ -64,7 +64,8 @@ class Orders:
     def close(self, name: str) -> None:
         self._devices.pop(name, None)
         if disk := self._disks.pop(name, None):
-            disk.close()
+            # It waits for a read that may be stalled on another machine, and the other disks' orders must not.
+            threading.Thread(target=disk.close, daemon=True).start()
 
     def remove_devices(self) -> None:
         """Those that the service has not closed, as when it was killed."""

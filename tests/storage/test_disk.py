@@ -3,6 +3,8 @@ import select
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -12,8 +14,9 @@ import pytest
 from storage.disk import DiskServer
 from storage.errors import BrokenBlob, StorageError
 from storage.maps import Volume
+from storage.peers import Peers, Relay
 from storage.sectors import SECTOR, Delta
-from storage.store import Lease
+from storage.store import Lease, Store
 from tests.storage.helpers import applied, contents, random_delta, ublk_devices
 
 SECTORS = 6000
@@ -95,6 +98,29 @@ def test_a_disk_that_failed_a_read_cannot_be_sealed(volumes, server, tmp_path, t
         disk.check()
     with pytest.raises(BrokenBlob, match=digest):
         list(disk.changes())
+
+
+def test_a_disk_whose_read_is_stalled_says_so_and_its_end_holds_up_no_other(volumes, tmp_path):
+    asked, healed, relay = threading.Event(), threading.Event(), Relay()
+
+    def silent_peers(*_):
+        asked.set()
+        healed.wait()
+        return []
+
+    relay.serve(silent_peers)
+    with closing(DiskServer(Store(volumes.store.root, [Peers(relay)]), tmp_path / "mount")) as server:
+        stalled, other = (server.open(SECTOR, tmp_path / name, "fuse") for name in ("stalled", "other"))
+        stalled.attach(Volume(SECTOR, "0" * 64))
+        with stalled.endpoint.open("rb", buffering=0) as file, ThreadPoolExecutor() as pool:
+            try:
+                pool.submit(file.read, SECTOR)
+                assert asked.wait(60)
+                assert 0 < stalled.waited() < stalled.waited()
+                pool.submit(stalled.close).result(60)
+                assert other.waited() == 0
+            finally:
+                healed.set()
 
 
 def test_a_dead_server_fails_its_disks_and_is_replaced(server, tmp_path, transport):

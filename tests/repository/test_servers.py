@@ -167,6 +167,11 @@ def test_a_timeout_that_a_stalled_fetch_caused_is_a_fault_and_an_honest_one_is_n
             proxy.asked.clear()
             assert box.run(f"{read(4)}; sleep 600", timeout=timeout).timed_out, "nor does it count against the next"
             assert any("/blobs/" in path for method, path, _ in proxy.asked if method == "GET")
+            proxy.alter = stall_once
+            with pytest.raises(Unreachable, match="its disk waited"):
+                box.run(f"echo done > /began; {read(5)}", timeout=timeout)
+            assert box.run("cat /began").stdout == "done\n"
+            assert [each.unfinished for each in box.checkpoint().observation.steps] == [False, False, True, False]
 
 
 @pytest.mark.slow

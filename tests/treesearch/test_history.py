@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from treesearch import InvalidRequest
+from treesearch import InvalidRequest, Unreachable
 from treesearch.actions import MAX_OUTPUT, Observation
 from treesearch.exports.wording import observation_text
 from treesearch.service.sandboxes import History, RecordedAction
@@ -52,8 +52,10 @@ def test_nothing_is_lost_to_a_failed_commit_or_during_a_capture():
     assert recorded(history)[0] == {"run": "during"}
 
 
-@pytest.mark.parametrize(("error", "listed"), [(InvalidRequest, False), (asyncio.CancelledError, True)])
-def test_an_action_is_listed_if_its_caller_hangs_up_but_not_if_it_is_refused(error, listed):
+@pytest.mark.parametrize(
+    ("error", "listed"), [(InvalidRequest, False), (Unreachable, True), (asyncio.CancelledError, True)]
+)
+def test_an_action_is_listed_if_it_meets_a_fault_or_its_caller_hangs_up_but_not_if_it_is_refused(error, listed):
     async def work():
         raise error("no result")
 

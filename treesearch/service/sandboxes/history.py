@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from treesearch.actions import MAX_OUTPUT, Observation
+from treesearch.errors import TreesearchError
 
 MAX_STEPS = 1000
 """As many as a sequence takes, so that a checkpoint's action can be run again."""
@@ -98,8 +99,9 @@ class History:
         step = self.begin(RecordedAction(action))
         try:
             result = await work
-        except Exception:  # It was refused, or else the VM has ended and nothing reads this history.
-            self._recent.discard(step)
+        except TreesearchError as error:
+            if error.code < 500:  # It was refused. One that the service failed may have run in part.
+                self._recent.discard(step)
             raise
         self.end(step, result)
         return result

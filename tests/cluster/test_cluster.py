@@ -207,7 +207,9 @@ def test_a_restarted_front_door_finds_its_workers_and_ray_restarts_a_dead_one(ri
     pids = [traffic(rig, name).pid for name in "ab"]
 
     rig.front.kill()
+    (damaged := rig.front.data_dir / "store" / "blobs" / ("0" * 64)).write_text("It must not stop the start.")
     client = rig.start()
+    damaged.unlink(missing_ok=True)
 
     assert [rig.await_state(name, "ready").status.pid for name in "ab"] == pids
     assert [traffic(rig, name).running_vms for name in "ab"] == [0, 0]

@@ -2,10 +2,14 @@
 
 import asyncio
 import inspect
+import threading
+import time
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
+import ray
 
 from storage.maps import Volume
 from tests.servers import cli
@@ -118,6 +122,24 @@ async def test_work_that_kills_its_hosts_does_not_get_them_all(members, routing)
     with pytest.raises(HostLost):
         await routing.run(NODE, deadly)
     assert len(members.ready()) == 7
+
+
+async def test_a_front_door_that_stood_still_does_not_take_that_for_the_silence_of_the_head(monkeypatch):
+    looks, over = [], threading.Event()
+
+    def nodes():
+        looks.append(None)
+        over.wait(0.1 if len(looks) == 1 else None)
+        return [{"NodeID": "own", "Alive": True, "Resources": {}}]
+
+    monkeypatch.setattr(ray, "nodes", nodes)
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "own"))
+    following = Members().start(Terms("", "", {"host_timeout_seconds": 6}), "server", None)
+    asyncio.get_running_loop().call_soon(time.sleep, 2.1)  # Longer than its patience.
+    try:
+        assert (str(await following), len(looks)) == ("Ray's head has not answered for 2 s", 2)
+    finally:
+        over.set()
 
 
 def test_the_front_door_forwards_all_that_a_worker_does_with_vms():

@@ -82,7 +82,8 @@ class Cluster(Custody):
         self._assemble()
         if own := await in_thread(self._store.undemoted):
             log.info("Uploading the %d blobs that only this data directory has", len(own))
-            await self._repository.send(own, lambda: self.upload(own))
+            # No host made these, so a damaged one is no reason to wait for one to rejoin.
+            await self._repository.send(own, lambda: Worker.upload(self, own))
         versions = [host.welcome.base_version for host in self._members.attached()]
         self._base_version = present if present in versions else max(versions, key=versions.count, default=present)
         return self._base_version or ""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -94,22 +95,26 @@ class Members:
         # Hosts live on for a minute without a head. What is left of that is the time to pause their sandboxes in.
         patience = self._timeout / 3
         while True:
-            try:
-                nodes = await asyncio.wait_for(self._nodes(), patience)
-            except TimeoutError:
+            if (nodes := await self._nodes(patience)) is None:
                 return Unreachable(f"Ray's head has not answered for {patience:g} s")
             if not any(node["Alive"] for node in nodes if node["NodeID"] == own):
                 return Unreachable("this machine has left the Ray cluster")
             self._update({node["NodeID"][:12]: node for node in nodes if _is_host(node)}, terms)
             await asyncio.sleep(_LOOK_SECONDS)
 
-    async def _nodes(self) -> list[dict[str, Any]]:
-        while True:
-            try:
-                return list(await asyncio.wrap_future(self._looking.submit(ray.nodes)))
-            except Exception as error:
-                log.warning("Ray does not list its nodes: %s", error)
-                await asyncio.sleep(_LOOK_SECONDS)
+    async def _nodes(self, patience: float) -> list[dict[str, Any]] | None:
+        """None if the head is silent. It counts looks, since time in which this process stood still is no silence."""
+        asking = None
+        for _ in range(math.ceil(patience / _LOOK_SECONDS)):
+            asking = asking or asyncio.wrap_future(self._looking.submit(ray.nodes))
+            if (await asyncio.wait([asking], timeout=_LOOK_SECONDS))[0]:
+                try:
+                    return list(asking.result())
+                except Exception as error:
+                    log.warning("Ray does not list its nodes: %s", error)
+                    asking = None
+                    await asyncio.sleep(_LOOK_SECONDS)
+        return None
 
     def _update(self, nodes: dict[str, dict[str, Any]], terms: Terms) -> None:
         for id in nodes.keys() - self._tending.keys():

@@ -41,10 +41,15 @@ def unmount(mountpoint: Path) -> None:
 def unmount_at_exit(folder: Path) -> subprocess.Popen[bytes]:
     """For root: a process that unmounts `folder` when this one ends, however it ends. Keep hold of the result.
 
-    It names the mount as its own working folder, so it can never hit a later one in the same place.
+    It names the mount by a descriptor, so it can never hit a later one in the same place. It must not start in
+    `folder`: that waits for the mount's own threads, and Debian 12's Python stops them all while it spawns.
     """
-    command, quiet = ["sh", "-c", 'read -r _; exec "$@" /proc/self/cwd', "sh", *_UMOUNT], subprocess.DEVNULL
-    return subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+    mount, quiet = os.open(folder, os.O_PATH), subprocess.DEVNULL
+    try:
+        command = ["sh", "-c", 'read -r _; exec "$@"', "sh", *_UMOUNT, f"/proc/self/fd/{mount}"]
+        return subprocess.Popen(command, pass_fds=[mount], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+    finally:
+        os.close(mount)
 
 
 def why_refused(mountpoint: Path) -> str:

@@ -47,22 +47,26 @@ def bootstrap(archive: Path, options: Sequence[str], title: str, progress: Progr
             raise BuildError(f"{error}{_advice(''.join(steps))}") from None
 
 
+def _mirror() -> str:
+    return os.environ.get("TREESEARCH_DEBIAN_MIRROR", "").strip()
+
+
 def _sources() -> Sequence[str]:
     """Whole lines, because given only an address mmdebstrap would tie it to the host's keyring."""
-    if not (mirror := os.environ.get("TREESEARCH_DEBIAN_MIRROR", "").strip()):
+    if not (mirror := _mirror()):
         return _SOURCES
     return [f"deb {mirror} {SUITE} main" if "://" in mirror and " " not in mirror else mirror]
 
 
 @contextmanager
 def _trusted_keys() -> Iterator[str]:
-    """Debian's, and those that the host's apt trusts, with which a private mirror may be signed.
+    """Debian's. A mirror that the user has named may also be signed with any key that the host's apt trusts.
 
     They are copied because without root apt runs as another user, to whom Ubuntu's home folders are closed.
     """
     with tempfile.TemporaryDirectory(prefix="treesearch-keys-") as folder:
         os.chmod(folder, 0o755)
-        for key in _HOST_KEYS.glob("*"):
+        for key in _HOST_KEYS.glob("*" if _mirror() else "debian-archive-*"):
             with suppress(OSError):
                 os.chmod(shutil.copy(key, folder), 0o644)
         os.chmod(shutil.copy(KEYS, folder), 0o644)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.vmm.unprivileged import as_nobody, give_away
+from tests.vmm.unprivileged import as_nobody, give_away, may_make_namespaces
 from vmm.guest import debian
 
 CHECKOUT = Path(__file__).parents[1]
@@ -102,6 +102,22 @@ assert str(place) not in traces()
 
 @as_root
 @with_fuse
+def test_roots_unmounter_starts_without_a_word_from_the_mount(tmp_path):
+    script = """
+import os, sys
+from storage.disk.mounts import unmount_at_exit
+from vmm import linux
+with open("/dev/fuse", "r+b", buffering=0) as silent:
+    linux.mount("silent", sys.argv[1], "fuse", options=f"fd={silent.fileno()},rootmode=40000,user_id=0,group_id=0")
+    unmounter = unmount_at_exit(sys.argv[1])
+unmounter.communicate()
+assert os.listdir(sys.argv[1]) == []
+"""
+    output(on_host_where("", python(script, tmp_path)), timeout=120)
+
+
+@as_root
+@with_fuse
 def test_a_user_mounts_where_fusermount_allows_and_the_next_server_clears_up_after_a_crash(home):
     script = """
 server, first = start()
@@ -130,6 +146,8 @@ OBSTACLE = "from vmm.confinement import userns; print(userns.obstacle())"
 
 @as_root
 def test_a_host_without_user_namespaces_is_told_a_fix_that_works(home):
+    if not may_make_namespaces():
+        pytest.skip("it needs user namespaces for ordinary users")
     # Every user namespace has a limit of its own, so this one can forbid them for real.
     plain = 'setpriv --inh-caps=-all --ambient-caps=-all "$@"'
     script = f"""
@@ -197,6 +215,16 @@ debian.bootstrap(Path(sys.argv[2]), ["--variant=extract", "--include=tcc"], "Tes
     output(on_host_where(keyless, python(script, debian.KEYS, archive)))
     with tarfile.open(archive) as files:
         assert "./usr/bin/tcc" in files.getnames()
+
+
+@pytest.mark.parametrize(("mirror", "others"), [("", set()), ("http://127.0.0.1:1", {"ppa.gpg"})])
+def test_the_hosts_other_keys_are_trusted_only_for_a_named_mirror(tmp_path, monkeypatch, mirror, others):
+    for name in ("ppa.gpg", "debian-archive-forky-automatic.asc"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(debian, "_HOST_KEYS", tmp_path)
+    monkeypatch.setenv("TREESEARCH_DEBIAN_MIRROR", mirror)
+    with debian._trusted_keys() as folder:
+        assert set(os.listdir(folder)) == {"trixie.asc", "debian-archive-forky-automatic.asc", *others}
 
 
 def only(folder, *names):

@@ -17,7 +17,7 @@ from tests.servers import Server, cli, keeps_hot_vms, wait_for_exit
 from tests.vmm.internet import HOST, HOST_PRIVATE, MANY, METADATA, OTHER, PRIVATE, RESOLVER, WEB, Internet, reaches
 from tests.vmm.networked import ASK, HOLDER
 from tests.vmm.test_machine import monitor_under_test
-from tests.vmm.unprivileged import as_nobody, give_away
+from tests.vmm.unprivileged import as_nobody, give_away, may_make_namespaces
 from treesearch.network import Network
 from treesearch.worker import base
 from vmm.guest import base_disk, boot_files, cache_dir
@@ -46,8 +46,8 @@ def host(internet):
 @pytest.fixture(scope="module")
 def home(internet, tmp_path_factory):
     """An ordinary user's, with a copy of what has been built and booted."""
-    if not shutil.which("pasta"):
-        pytest.skip("it needs the package passt")
+    if not (shutil.which("pasta") and may_make_namespaces()):
+        pytest.skip("it needs the package passt, and user namespaces for ordinary users")
     home, cache = tmp_path_factory.mktemp("home"), cache_dir()
     files, disk = boot_files(cache, print), base_disk(cache, print)
     booted = cache / "snapshots" / base.version(files, disk, monitor_under_test().signature)

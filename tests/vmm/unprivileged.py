@@ -18,6 +18,12 @@ def as_nobody(home, folders=(), devices=DEVICES):
     return [sys.executable, __file__, str(home), ":".join(map(str, folders)), ":".join(devices)]
 
 
+def may_make_namespaces():
+    """Not on Ubuntu 24.04 and later, as they come."""
+    trial = ["unshare", "--net", "--map-root-user", "true"]
+    return not subprocess.run(trial, user=NOBODY, group=NOBODY, cwd="/", capture_output=True).returncode
+
+
 def give_away(folder):
     subprocess.run(["chown", "-hR", f"{NOBODY}:{NOBODY}", folder], check=True)
 

@@ -155,6 +155,12 @@ class Instance:
         elif policy:
             raise NetworkOff
 
+    async def set_fork_network(self, policy: Policy | None) -> None:
+        """For a fork that is about to start, which lost nothing if the network failed while it waited."""
+        await self.set_network(policy)
+        if self._slot:
+            self._slot.forget_outages()
+
     def relying_on_network(self) -> AbstractContextManager[None]:
         """For a command, whose failure is not its own if the server's side of its network failed."""
         return self._slot.relied_on() if self._slot else nullcontext()

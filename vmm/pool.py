@@ -145,14 +145,14 @@ class Pool:
             if instance.manifest == manifest and instance.alive:
                 start = self.parked.pop(instance)
                 async with self._closing_on_error(instance):
-                    await instance.set_network(network)
+                    await instance.set_fork_network(network)
                     await instance.resume()
                 return instance, start
         return None
 
     async def _restore(self, manifest: Manifest, monitor: Monitor, network: Policy | None) -> Instance:
         async with self._closing_on_error(await self._take_spare(manifest, monitor)) as instance:
-            await instance.set_network(network)
+            await instance.set_fork_network(network)
             await instance.restore(manifest)
         # Starting a monitor slows the guest beside it, so while a spare is left, that waits for a quiet moment.
         self._restock_in(_LONG_STEP if self._spares.has_spare(instance.image) else 0, instance)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import pytest
 
 import treesearch
@@ -42,6 +44,33 @@ async def main():
             for line in sys.argv[1:]:
                 print(subprocess.run([*namespace.join(slot.namespace, held), "sh", "-c", line]).returncode)
         await slot.close()
+asyncio.run(main())
+"""
+# Runs out of descriptors in the middle of the helper's reply, and then meets an error that nobody foresaw.
+MISHAPS = f"""
+import asyncio, contextlib, os, resource
+from vmm.machine import MachineError
+from vmm.network import gateway, router
+async def main():
+    async with gateway.open_gateway("{RESOLVER}") as opened:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        before, taken = len(os.listdir("/proc/self/fd")), []
+        with contextlib.suppress(OSError):
+            while True:
+                taken.append(os.dup(1))
+        for _ in range(3):
+            os.close(taken.pop())
+        try:
+            opened.links.add(None, ())
+        except MachineError as error:
+            print(error)
+        for each in taken:
+            os.close(each)
+        made = opened.links.add(None, ())[1]
+        assert len(os.listdir("/proc/self/fd")) == before + len(made)
+    router._host_addresses = lambda: int("unforeseen")
+    async with gateway.open_gateway("{RESOLVER}"):
+        pass
 asyncio.run(main())
 """
 
@@ -88,26 +117,47 @@ def test_a_monitor_can_open_its_tap_but_can_neither_change_rules_nor_send(host, 
 
 
 @pytest.mark.slow
+def test_a_lack_of_descriptors_or_an_unforeseen_error_is_named_and_hangs_nothing(host, home):
+    done = subprocess.run(
+        [*as_nobody(home), sys.executable, "-c", MISHAPS], capture_output=True, text=True, timeout=300
+    )
+    assert "ulimit -Hn" in done.stdout, done.stderr
+    assert re.search("networking cannot start: .*unforeseen", done.stderr), done.stderr
+
+
+@pytest.mark.slow
 def test_the_loss_of_pasta_is_a_fault_and_is_mended(host, server, home):
     client = start_as_nobody(server, home)
     tree, late, own = client.tree(network=True), "203.0.113.12", "203.0.113.2"
     [sandbox], [unplugged] = client.tree(network={"allow": [HOST]}).root.branch(), client.tree().root.branch()
     sandbox.run(f"mkfifo /tmp/ask /tmp/told; python3 -IS -c '{HOLDER}' >/dev/null 2>&1 &")
     assert sandbox.run(ASK).stdout == "True True True\n"
+    key = {"X-API-Key": client.api_key}
+    made = httpx.post(
+        f"{client.url}/sandboxes", json={"templateID": "base", "timeout": 3600}, headers=key, timeout=None
+    )
+    interpreter = {"E2b-Sandbox-Id": made.json()["sandboxID"], "E2b-Sandbox-Port": "49999"}
+    interpreter["X-Access-Token"] = made.json().get("envdAccessToken") or ""
     waits = f"exec 3<>/dev/tcp/{WEB}/80; until : </dev/tcp/{late}/{PORT}; do sleep 0.1; done"
-    with ThreadPoolExecutor(1) as background:
+    code = {"language": "bash", "code": f"({waits}) 2>/dev/null"}
+    with ThreadPoolExecutor(2) as background:
+        cell = background.submit(httpx.post, f"{client.url}/execute", json=code, headers=interpreter, timeout=None)
         step = background.submit(tree.root.expand, [{"run": ["bash", "-c", waits], "timeout": 300}])
-        while not (step.done() or host.run(host.world, "ss -Htn state established sport 80")):
+        while not (step.done() or cell.done() or host.run(host.world, "ss -Htn sport 80").count("ESTAB") == 2):
             time.sleep(0.1)
         for pid in (child(server, "helper"), child(server, "--netns")):
             os.kill(pid, signal.SIGKILL)
         host.run(host.world, f"ip addr add {late}/24 dev wan")
         with pytest.raises(treesearch.TreesearchError, match="lost its network, by a fault of the server: pasta ended"):
             step.result()
+        with pytest.raises(httpx.RemoteProtocolError):  # An unfinished reply is how a cell fails.
+            cell.result()
     assert len(list(tree.nodes())) == 1
 
     host.run(host.host, f"ip addr add {own}/24 dev wan")
     assert unplugged.run("true").exit_code == 0
+    url = f"{client.url}/sandboxes/{sandbox.id}/network"
+    httpx.put(url, json={"allowOut": [HOST]}, headers=key, timeout=None).raise_for_status()
     with pytest.raises(treesearch.TreesearchError, match="lost its network"):  # It may have been downloading.
         sandbox.run("true")
     assert sandbox.run(f"{ASK}; {reaches('web.test')}").stdout == f"False False False\n{HOST}\n"

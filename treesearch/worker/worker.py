@@ -35,6 +35,9 @@ from vmm.tasks import finish, in_thread
 
 log = logging.getLogger(__name__)
 
+_RESULTS = "output", "receive"
+"""The operations that bring back what a program did: from a process, and from a code cell or a port."""
+
 
 @dataclass
 class Capture:
@@ -245,7 +248,7 @@ class Worker(Depot):
         """Any of envd's operations. The reply is the guest's word: check it before use."""
         instance = self._instance(vm)
         try:
-            with instance.relying_on_network() if operation == "output" else nullcontext():
+            with instance.relying_on_network() if operation in _RESULTS else nullcontext():
                 return await instance.envd.call(operation, deadline, **arguments)
         except Exception:
             await self._blame_disk(instance)

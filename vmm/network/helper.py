@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
@@ -15,6 +15,8 @@ from vmm.machine import MachineError
 from vmm.network import rules
 from vmm.network.links import Descriptors, DirectLinks, make_router
 from vmm.network.policy import Policy
+
+_BROKEN = OSError, EOFError, RuntimeError  # The last is a descriptor that this process had no room for.
 
 
 class HelperLinks:
@@ -52,15 +54,17 @@ class HelperLinks:
 
     def _ask(self, *order: object, space: int | None = None) -> tuple[Any, list[int]]:
         with self._lock:
-            with suppress(OSError, EOFError):
+            with suppress(*_BROKEN):
                 return self._exchange(order, space)
             self.close()
             try:
                 self._start()
                 return self._exchange(order, space)
-            except (OSError, EOFError) as error:
+            except _BROKEN as error:
                 self.close()
-                raise MachineError(f"the network's helper ended with status {self._process.returncode}") from error
+                if status := self._process.returncode:
+                    raise MachineError(f"the network's helper ended with status {status}") from error
+                raise MachineError(f"the network's helper failed ({error}); `ulimit -Hn` may be too low") from error
 
     def _exchange(self, order: tuple[object, ...], space: int | None) -> tuple[Any, list[int]]:
         self._control.send((order, space is not None))
@@ -69,9 +73,13 @@ class HelperLinks:
         result, count = self._control.recv()
         if isinstance(result, MachineError):
             raise result
-        descriptors = [recv_handle(self._control) for _ in range(count)]
-        for each in descriptors:
-            os.set_inheritable(each, False)
+        descriptors = []
+        with ExitStack() as on_failure:
+            for _ in range(count):
+                on_failure.callback(os.close, each := recv_handle(self._control))
+                os.set_inheritable(each, False)
+                descriptors.append(each)
+            on_failure.pop_all()
         return result, descriptors
 
 

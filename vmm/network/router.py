@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Network, collapse_addresses
 
-from pyroute2 import IPRoute, NetlinkError
+from pyroute2 import IPRoute
 
 from vmm.confinement import userns
 from vmm.machine import MachineError
@@ -77,7 +77,7 @@ class Router:
                     else:
                         ready.set_result(None)
                     await self._watch(pasta)
-            except (MachineError, OSError, NetlinkError) as error:
+            except Exception as error:  # Whatever it was, pasta is gone, and guests must not take the blame.
                 if not ready.done():
                     ready.set_exception(MachineError(str(error)))
                     return

@@ -41,9 +41,12 @@ class Slot:
 
     async def enforce(self, policy: Policy | None) -> None:
         self._gateway.latest = policy
-        self._outages_told = self._gateway.outages.count
         async with self._changing:
             await self._update(policy)
+
+    def forget_outages(self) -> None:
+        """For a guest that was not running during them."""
+        self._outages_told = self._gateway.outages.count
 
     @contextmanager
     def relied_on(self) -> Iterator[None]:

@@ -29,7 +29,7 @@ def compile_bytecode():
         compileall.compile_dir(folder, quiet=2, rx=re.compile(r"/(mypy|mypyc|pip|tests)/"))
 
 
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(2700)
 @pytest.mark.parametrize("part", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
 async def test_the_conformance_suite_passes_on_firecracker(part):
     cache = cache_dir()

@@ -3,9 +3,10 @@
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from api import e2b, errors, metrics, rest, web
-from api.gate import Gate
-from api.keys import Keys
+from api import e2b, rest, web
+from api.middleware import errors, metrics
+from api.middleware.auth import Gate
+from api.middleware.keys import Keys
 from api.rest.server import VERSION
 from treesearch.service import Service
 

@@ -11,13 +11,13 @@ from contextlib import contextmanager, suppress
 
 import uvicorn
 
-from api import logs
 from api.app import create_app
-from api.keys import Keys
+from api.middleware import logs
+from api.middleware.keys import Keys
 from treesearch.errors import InvalidRequest
 from treesearch.service import Service
 from treesearch.settings import Settings
-from treesearch.worker.hosting import prepare_process, widen_loop
+from treesearch.worker.bootstrap import prepare_process, widen_loop
 
 _DRAIN_SECONDS = 30
 

@@ -5,8 +5,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from treesearch.actions import Run
-from treesearch.requests import OpenTree
+from treesearch.models.actions import Run
+from treesearch.models.requests import OpenTree
 from treesearch.service import Service
 from treesearch.settings import Settings
 

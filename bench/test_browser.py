@@ -11,10 +11,10 @@ from playwright.sync_api import expect
 
 from tests.api.web.conftest import browser, page  # noqa: F401
 from tests.servers import Server
-from treesearch.actions import Observation
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import NewNode
-from treesearch.records import Size, Timings
+from treesearch.models.actions import Observation
+from treesearch.models.records import Size, Timings
 
 # Nodes, how far back a parent may be, and the most seconds to the first picture.
 SHAPES = {"10k": (10_000, None, 2), "10k-deep": (10_000, 4, 2), "100k": (100_000, None, 10)}

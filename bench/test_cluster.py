@@ -11,7 +11,7 @@ import pytest
 
 import treesearch
 from tests import witness
-from tests.cluster.rig import Rig
+from tests.cluster.harness import Rig
 from tests.servers import Server
 
 ROUNDS, GOAL = 30, 1.25

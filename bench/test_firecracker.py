@@ -9,8 +9,8 @@ from contextlib import suppress
 from tests import nested
 from tests.vmm.test_nested import CHECKOUT, compile_bytecode
 from treesearch.settings import Settings
-from treesearch.worker.hosting import preview_choice
-from vmm.guest import base_disk, cache_dir
+from treesearch.worker.bootstrap import preview_choice
+from vmm.bootimage import base_disk, cache_dir
 from vmm.machine import MachineError
 
 

@@ -3,10 +3,10 @@
 import pytest
 from rich.console import Console
 
-from api.bench.heats import HEATS
-from api.bench.lab import Lab
-from api.bench.report import Report
-from api.bench.targets import TARGETS
+from treesearch.benchmark.harness import Lab
+from treesearch.benchmark.report import Report
+from treesearch.benchmark.scenarios import HEATS
+from treesearch.benchmark.targets import TARGETS
 from treesearch.settings import Settings
 
 

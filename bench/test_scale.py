@@ -7,8 +7,8 @@ from statistics import median
 
 import pytest
 
-from api.bench.timing import Heat, timed
 from tests.servers import Server
+from treesearch.benchmark.timing import Heat, timed
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import NewNode
 

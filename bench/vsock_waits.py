@@ -8,7 +8,7 @@ import tempfile
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
-from treesearch.actions import Run
+from treesearch.models.actions import Run
 from treesearch.settings import Settings
 from treesearch.worker import Worker
 
@@ -35,7 +35,7 @@ async def take_steps(worker, waits):
 
 async def main(folder):
     waits = BufferingHandler(1 << 20)
-    for name in ("envd.client", "vmm.vsock"):  # Each logs a line for a wait, and nothing else.
+    for name in ("envd.client", "vmm.monitors.firecracker.vsock"):  # Each logs a line for a wait, and nothing else.
         logging.getLogger(name).setLevel(logging.DEBUG)
         logging.getLogger(name).addHandler(waits)
     worker = Worker(Settings(data_dir=folder, monitor="firecracker", hot_memory_mib=0))

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
+from storage.formats.byte_source import File, Source, require_range
+from storage.remote.waits import fetching
 from storage.sectors import spans
-from storage.sources import File, Source, require_range
-from storage.waits import fetching
 
 _PIECE = 256 << 10
 _BLOCK = 4096

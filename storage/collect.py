@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from storage.errors import BrokenBlob
-from storage.layer import Layer, Parts, encode
+from storage.formats.lsmt import Layer, Parts, encode
 from storage.maps import Volume
 from storage.sectors import SECTOR, Delta, Numbers, from_runs
 from storage.volumes import Volumes

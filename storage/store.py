@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from storage.errors import BrokenBlob
-from storage.layer import Parts
-from storage.origins import Copy, Origin
-from storage.reader import Reader, verified
+from storage.formats.lsmt import Parts
+from storage.remote.reader import Reader, verified
+from storage.remote.sources import Copy, Origin
 
 
 class Store(Reader):

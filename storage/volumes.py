@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from storage.layer import Layer, encode
+from storage.formats.lsmt import Layer, encode
 from storage.maps import Extents, MapCache, Volume
 from storage.sectors import (
     BATCH,

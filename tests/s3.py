@@ -22,8 +22,8 @@ from botocore.config import Config
 from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 
-from vmm.guest.cache import BuildError, cache_dir, cached
-from vmm.process import tethered
+from vmm.bootimage.cache import BuildError, cache_dir, cached
+from vmm.monitors.process import tethered
 
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "test",

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from treesearch.builds.dockerfile import parse
 from treesearch.locations import DEFAULT_PORT
 from treesearch.sdk.uploads import Ignored
-from treesearch.service.building.dockerfile import parse
 from treesearch.settings import Settings
 
 CHECKOUT = Path(__file__).parents[1]

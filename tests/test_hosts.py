@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.vmm.unprivileged import as_nobody, give_away, may_make_namespaces
-from vmm.guest import debian
+from vmm.bootimage import debian
 
 CHECKOUT = Path(__file__).parents[1]
 as_root = pytest.mark.skipif(os.geteuid(), reason="it needs root")
@@ -163,7 +163,7 @@ def test_a_host_without_user_namespaces_is_told_a_fix_that_works(home):
 FIRECRACKER = """
 import asyncio, sys
 from pathlib import Path
-from vmm.firecracker import Firecracker
+from vmm.monitors.firecracker.machine import Firecracker
 from vmm.machine import Rig, Shape
 Path("vm").mkdir()
 asyncio.run(Firecracker(Path(sys.argv[1])).prepare(Rig(Shape(), Path("vm").absolute(), Path("image"), Path("disk"))))
@@ -204,7 +204,7 @@ def test_debians_archive_is_verified_with_no_keys_from_the_host(tmp_path):
     script = """
 import sys
 from pathlib import Path
-from vmm.guest import debian
+from vmm.bootimage import debian
 debian.KEYS = Path(sys.argv[1])
 debian.bootstrap(Path(sys.argv[2]), ["--variant=extract", "--include=tcc"], "Test", print)
 """

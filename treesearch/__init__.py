@@ -3,8 +3,6 @@
 Import from here, from `algorithms` and from `adapters`. Every other module may move or change.
 """
 
-from treesearch.actions import Observation
-from treesearch.diffs import ChangedFile, Diff
 from treesearch.errors import (
     BudgetSpent,
     BuildFailed,
@@ -27,9 +25,11 @@ from treesearch.errors import (
     Unauthorized,
     Unreachable,
 )
-from treesearch.grading import Grade, NoReward
-from treesearch.lifetime import Snapshot
-from treesearch.records import (
+from treesearch.models.actions import Observation
+from treesearch.models.diffs import ChangedFile, Diff
+from treesearch.models.grading import Grade, NoReward
+from treesearch.models.lifetime import Snapshot
+from treesearch.models.records import (
     CheckReport,
     Event,
     HostRecord,
@@ -41,14 +41,14 @@ from treesearch.records import (
     Timings,
     TreeRecord,
 )
+from treesearch.models.templates import TemplateRecord
 from treesearch.sdk.client import AsyncClient, Client
 from treesearch.sdk.local import local
 from treesearch.sdk.node import Node
-from treesearch.sdk.regrading import Regraded
+from treesearch.sdk.regrade import Regraded
 from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.tree import Tree
 from treesearch.tasks import Task, TaskCheck
-from treesearch.templates import TemplateRecord
 
 __all__ = [
     "AsyncClient",

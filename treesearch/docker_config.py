@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from treesearch.templates import Login
+from treesearch.models.templates import Login
 
 HUB = "docker.io"
 _HUB_KEY = "https://index.docker.io/v1/"

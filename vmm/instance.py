@@ -10,23 +10,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from envd.client import Client
+from storage.concurrency import finish, in_thread
 from storage.disk import Disk, DiskServer
 from storage.maps import Volume
 from storage.store import Lease
 from storage.volumes import Volumes
 from vmm.confinement.cgroups import Cgroup
-from vmm.delta import PrivatePages
-from vmm.images import Image
 from vmm.machine import PAGE, BootFiles, Machine, Monitor, Rig
 from vmm.manifest import Manifest
+from vmm.memory.delta import PrivatePages
+from vmm.memory.image import Image
+from vmm.memory.reclaim import Reclaimer
+from vmm.monitors.process import with_console
 from vmm.network import NetworkOff, Policy
-from vmm.process import with_console
-from vmm.reclaim import Reclaimer
-from vmm.tasks import finish, in_thread
 
 if TYPE_CHECKING:
     from vmm.network.gateway import Gateway
-    from vmm.network.slot import Slot
+    from vmm.network.guest_network import Slot
 
 _BOOT_PATIENCE = 300
 _CLOCK_TOLERANCE = 0.25

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from storage.disk import DiskTransport
-from vmm.signature import Signature as Signature
+from vmm.compatibility import Signature as Signature
 
 PAGE = 4096
 GUEST_MAC = "06:00:00:00:00:02"

@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
 
 from storage.maps import Volume
-from vmm import versions
 from vmm.machine import Shape, Signature
+from vmm.monitors.firecracker import versions
 
 
 class Manifest(BaseModel):

@@ -8,14 +8,14 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from storage.concurrency import Chores
 from storage.maps import Volume
 from vmm.instance import Host, Instance
 from vmm.machine import BootFiles, MachineError, Monitor, Shape
 from vmm.manifest import Manifest
+from vmm.monitors.installed import Restorers
 from vmm.network import Policy
-from vmm.restorers import Restorers
-from vmm.spares import Spares
-from vmm.tasks import Chores
+from vmm.prewarm import Spares
 
 Start = Literal["hot", "warmed", "cold"]
 

@@ -19,9 +19,9 @@ for name in (
     "demo",
     "doctor",
     "bench",
-    "upkeep",
+    "maintenance",
     "hosts",
-    "verbs",
+    "nodes",
     "search",
     "runs",
     "regrade",
@@ -30,7 +30,7 @@ for name in (
     "login",
     "sandboxes",
     "templates",
-    "transfer",
+    "archives",
 ):
     app.add_typer(import_module(f"api.cli.{name}").commands)
 

@@ -23,10 +23,10 @@ def bench(
     firecracker: Firecracker = None,
 ) -> None:
     """Measure forks on this host, beside the bare monitor, gVisor, full snapshots and replay."""
-    from api.bench.heats import HEATS
-    from api.bench.lab import Lab
-    from api.bench.report import Report
-    from api.configuration import load_settings
+    from api.config import load_settings
+    from treesearch.benchmark.harness import Lab
+    from treesearch.benchmark.report import Report
+    from treesearch.benchmark.scenarios import HEATS
 
     if unknown := set(only or ()) - HEATS.keys():
         raise InvalidRequest(f"there is no heat {unknown.pop()!r}; there are: {', '.join(HEATS)}")

@@ -14,12 +14,13 @@ from typing import Annotated
 import typer
 
 import treesearch
-from api.cli.common import Accelerator, DataDir, Firecracker, Kernel, Monitor, brief, size
-from api.cli.growth import growing, say
+from api.cli.common import Accelerator, DataDir, Firecracker, Kernel, Monitor
+from api.cli.progress import growing, say
 from treesearch import InvalidRequest, Node, Tree
 from treesearch.algorithms import Search, mcts
 from treesearch.demo import inputs
 from treesearch.demo.repair import Repair, Verdict, verdict
+from treesearch.display import brief, size
 
 commands = typer.Typer()
 

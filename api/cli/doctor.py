@@ -10,8 +10,9 @@ import typer
 from pydantic_core import to_jsonable_python
 from rich.console import Console
 
-from api.cli.common import Accelerator, DataDir, Firecracker, Kernel, Monitor, plain, show
-from api.doctor.findings import Finding
+from api.cli.common import Accelerator, DataDir, Firecracker, Kernel, Monitor, show
+from treesearch.display import plain
+from treesearch.doctor.findings import Finding
 
 commands = typer.Typer()
 
@@ -21,14 +22,14 @@ def setup(
     monitor: Monitor = None, accelerator: Accelerator = None, kernel: Kernel = None, firecracker: Firecracker = None
 ) -> None:
     """Build the guest and choose a monitor now, which the first server would otherwise do."""
-    from api.configuration import load_settings
-    from treesearch.worker.faults import translating
-    from treesearch.worker.hosting import preview_choice
-    from vmm import guest
+    from api.config import load_settings
+    from treesearch.worker.bootstrap import preview_choice
+    from treesearch.worker.error_mapping import translating
+    from vmm import bootimage
 
     settings = load_settings(monitor=monitor, accelerator=accelerator, kernel=kernel, firecracker=firecracker)
     with translating():
-        guest.base_disk(guest.cache_dir(), _progress)
+        bootimage.base_disk(bootimage.cache_dir(), _progress)
         asyncio.run(preview_choice(settings, _progress))
 
 
@@ -52,9 +53,9 @@ def doctor(
         fix = "Run the server on x86-64 Linux. The SDK and the client commands work here."
         findings = [Finding("system", "failed", f"{sys.platform} on {platform.machine()}", fix)]
     else:
-        from api.configuration import load_settings
-        from api.doctor.examination import Examination
-        from api.doctor.report import Report
+        from api.config import load_settings
+        from treesearch.doctor.report import Report
+        from treesearch.doctor.runner import Examination
 
         settings = load_settings(
             data_dir=data_dir,

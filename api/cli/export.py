@@ -14,7 +14,7 @@ from rich.progress import FileSizeColumn, Progress, SpinnerColumn
 
 from api.cli.common import ApiKey, Url
 from api.cli.connect import connected
-from api.cli.results import trees_of
+from api.cli.run_results import trees_of
 from treesearch import Client, InvalidRequest, Tree
 from treesearch.exports import Format
 from treesearch.sdk.downloads import replacing

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from api.cli.common import ApiKey, Url, console, plain, show, size
+from api.cli.common import ApiKey, Url, console, show
 from treesearch import Client, Conflict, Unreachable
-from treesearch.records import HostRecord
+from treesearch.display import plain, size
+from treesearch.models.records import HostRecord
 
 commands = typer.Typer()
 

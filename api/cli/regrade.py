@@ -10,12 +10,13 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, brief, complain, show
+from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, complain, show
 from api.cli.connect import connected
-from api.cli.growth import say
-from api.cli.results import trees_of
-from api.cli.running import task_names
+from api.cli.progress import say
+from api.cli.run_results import trees_of
+from api.cli.run_search import task_names
 from treesearch import InvalidRequest, Node, Regraded, Task, Tree, TreesearchError
+from treesearch.display import brief
 from treesearch.sdk.handle import given
 
 commands = typer.Typer()

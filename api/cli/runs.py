@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli.common import ApiKey, DataDir, Url, brief, show
+from api.cli.common import ApiKey, DataDir, Url, show
 from api.cli.connect import connected
-from api.cli.growth import say
-from api.cli.results import RunSummary, TaskResult, results_by_run, results_of
+from api.cli.progress import say
+from api.cli.run_results import RunSummary, TaskResult, results_by_run, results_of
+from treesearch.display import brief
 
 commands = typer.Typer()
 

@@ -10,14 +10,14 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli import copying, terminal
+from api.cli import files, terminal
 from api.cli.common import ApiKey, Url, show
 from api.cli.envd import Envd
-from api.cli.naming import SandboxName, SandboxNames, User, find_sandbox
+from api.cli.resolve import SandboxName, SandboxNames, User, find_sandbox
 from treesearch import Client, InvalidRequest, Sandbox, shells
 
 commands = typer.Typer()
-commands.add_typer(copying.commands)
+commands.add_typer(files.commands)
 
 _Variables = Annotated[
     list[str] | None, typer.Option("--env", "-e", metavar="NAME=VALUE", help="NAME=VALUE. May be repeated.")

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, brief, warn
+from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, warn
 from api.cli.connect import connected
-from api.cli.growth import growing, say
-from api.cli.results import record_ending
-from api.cli.running import RunSearch, report, task_names
-from api.cli.solving import (
+from api.cli.progress import growing, say
+from api.cli.run_results import record_ending
+from api.cli.run_search import RunSearch, report, task_names
+from api.cli.task_search import (
     Algorithm,
     SearchPlan,
     TaskSearch,
@@ -23,7 +23,8 @@ from api.cli.solving import (
 )
 from treesearch import Client, InvalidRequest, Node, Task, Tree, TreesearchError
 from treesearch.algorithms import Outcome
-from treesearch.exports.wording import label
+from treesearch.display import brief
+from treesearch.exports.formatting import label
 from treesearch.sdk.handle import given
 from treesearch.sdk.uploads import read_text
 

@@ -30,8 +30,8 @@ def serve(
 ) -> None:
     """Run a server. Every other setting is a TREESEARCH_* variable, or a line in --config."""
     from api import server
-    from api.configuration import load_settings
-    from api.keys import Access
+    from api.config import load_settings
+    from api.middleware.keys import Access
 
     settings = load_settings(
         config,

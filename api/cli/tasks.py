@@ -12,10 +12,11 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, brief, plain, show
+from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, show
 from api.cli.connect import connected
-from api.cli.running import task_names
+from api.cli.run_search import task_names
 from treesearch import Cancelled, InvalidRequest, NotFound, Task, TaskCheck
+from treesearch.display import brief, plain
 
 commands = typer.Typer()
 task = typer.Typer(help="Work with tasks in Harbor's layout.", no_args_is_help=True)

@@ -12,10 +12,11 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from api.cli.common import ApiKey, Url, plain, show, size
-from api.cli.naming import NodeName, find_node
+from api.cli.common import ApiKey, Url, show
+from api.cli.resolve import NodeName, find_node
 from treesearch import BuildFailed, Client, InvalidRequest
-from treesearch.templates import TemplateRecord
+from treesearch.display import plain, size
+from treesearch.models.templates import TemplateRecord
 
 commands = typer.Typer()
 template = typer.Typer(help="List, save and remove templates.", no_args_is_help=True)

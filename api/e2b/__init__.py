@@ -2,11 +2,11 @@
 
 from fastapi import FastAPI
 
-from api.e2b import builds, data, nodes, sandboxes, templates
+from api.e2b import builds, dataplane, nodes, sandboxes, templates
 
 
 def install(app: FastAPI) -> None:
     app.state.e2b_builds = builds.Desk()
     for router in (sandboxes.router, builds.router, builds.keyless, templates.router, nodes.router):
         app.include_router(router)
-    data.install(app)
+    dataplane.install(app)

@@ -12,16 +12,16 @@ from typing import Annotated, Any, Literal, TypeVar
 from fastapi import APIRouter, Depends, Query, Request
 from pydantic import Field, ValidationError
 
-from api.e2b import names
+from api.e2b import template_names
+from api.e2b.build_steps import Recipe
 from api.e2b.common import Json, control_router, moment
 from api.e2b.requests import Hardware
-from api.e2b.steps import Recipe
-from api.errors import explain
+from api.middleware.errors import explain
 from api.rest.common import TheService
+from treesearch.builds.plan import Image, Stage
 from treesearch.errors import Conflict, InvalidRequest, NotFound, TreesearchError, Unauthorized, unexpected
+from treesearch.models.templates import Config, Options, TemplateName
 from treesearch.service import Service
-from treesearch.service.building.plan import Image, Stage
-from treesearch.templates import Config, Options, TemplateName
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -82,9 +82,9 @@ class Ask(Hardware):
 
 @router.post("/v3/templates", status_code=202)
 async def ask(service: TheService, desk: TheDesk, body: Ask) -> Json:
-    stem, tag = names.split(body.name)
+    stem, tag = template_names.split(body.name)
     tags = list(dict.fromkeys([tag, *(body.tags or [])] if body.name != stem else body.tags or [tag]))
-    for name in (names.join(stem, tag) for tag in tags):
+    for name in (template_names.join(stem, tag) for tag in tags):
         if name == "base" or service.lineage.sandboxes.snapshots.find(name):
             raise Conflict(f"{name!r} is built in, or the name of a snapshot; choose another")
     build = Build(stem, tags, body.hardware())
@@ -123,11 +123,11 @@ async def start(service: TheService, desk: TheDesk, id: str, body: Recipe) -> No
         if body.from_image:
             stage = body.stage(Image(body.from_image), Config(), files)
         else:
-            template = service.builder.get(names.resolve(service, body.from_template or "base"))
+            template = service.builder.get(template_names.resolve(service, body.from_template or "base"))
             stage = body.stage(template.name, template, files)
         chosen: dict[str, Any] = build.hardware | body.options()
         try:
-            options = Options(name=names.join(build.stem, build.tags[0]), **chosen)
+            options = Options(name=template_names.join(build.stem, build.tags[0]), **chosen)
         except ValidationError as error:
             raise explain(error.errors()) from None
         build.status = "building"
@@ -150,8 +150,8 @@ async def status(desk: TheDesk, id: str, offset: Annotated[int, Query(alias="log
 async def _run(service: Service, build: Build, stage: Stage, options: Options, resources: ExitStack) -> None:
     try:
         with resources:
-            await service.builder.build([stage], options, build.say, metadata={names.BUILD_LABEL: build.id})
-        await names.assign(service, options.name, build.tags)
+            await service.builder.build([stage], options, build.say, metadata={template_names.BUILD_LABEL: build.id})
+        await template_names.assign(service, options.name, build.tags)
         build.status = "ready"
     except TreesearchError as error:
         build.status, build.failure = "error", error.message

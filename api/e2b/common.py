@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 from starlette.datastructures import MutableHeaders
 
-from api.gate import checked_json, read_body
+from api.middleware.auth import checked_json, read_body
 from treesearch.errors import InvalidRequest
 
 T = TypeVar("T")

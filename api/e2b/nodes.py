@@ -5,7 +5,7 @@ from typing import Literal
 from api.e2b.common import Body, Json, control_router
 from api.rest.common import TheService
 from api.rest.server import VERSION
-from treesearch.records import HostRecord, HostState, HostStatus
+from treesearch.models.records import HostRecord, HostState, HostStatus
 
 router = control_router()
 

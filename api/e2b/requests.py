@@ -6,12 +6,12 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from api.e2b.common import Body, Json, unsupported, untagged
-from api.errors import explain
+from api.middleware.errors import explain
 from treesearch.errors import InvalidRequest
-from treesearch.fields import Name
-from treesearch.lifetime import Labels, SandboxOptions, Seconds, Variables
 from treesearch.lineage.sandboxes import Plan
-from treesearch.network import Network
+from treesearch.models.fields import Name
+from treesearch.models.lifetime import Labels, SandboxOptions, Seconds, Variables
+from treesearch.models.network import Network
 
 DEFAULT_TIMEOUT = 300
 _IDLE_LABEL = "treesearch.idle_after"

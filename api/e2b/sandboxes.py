@@ -6,13 +6,13 @@ from urllib.parse import parse_qsl, unquote
 
 from fastapi import Header, Query
 
-from api.e2b import names
+from api.e2b import template_names
 from api.e2b.common import Json, Paged, control_router, moment, unsupported, untagged
-from api.e2b.data import template as interpreter_template
+from api.e2b.dataplane import interpreter_template as interpreter_template
 from api.e2b.requests import Capture, Connect, Create, Egress, Fork, Retention, Timeout
 from api.rest.common import TheService
-from treesearch.lifetime import Snapshot
 from treesearch.lineage.sandboxes import Entry
+from treesearch.models.lifetime import Snapshot
 from treesearch.service import Service
 
 ENVD_VERSION = "0.6.4"
@@ -26,7 +26,7 @@ router = control_router()
 @router.post("/v2/sandboxes", status_code=201)
 async def create(service: TheService, body: Create, idempotency_key: Annotated[str | None, Header()] = None) -> Json:
     plan = body.plan(service.context.settings.network, idempotency_key)
-    plan.source = names.resolve(service, plan.source)
+    plan.source = template_names.resolve(service, plan.source)
     if plan.source == interpreter_template.NAME:
         await interpreter_template.ensure_template(service)
     return _handle(await service.sandboxes.starting.create(plan, **body.hardware()))

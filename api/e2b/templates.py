@@ -2,14 +2,14 @@
 
 from dataclasses import asdict
 
-from api.e2b import names
+from api.e2b import template_names
 from api.e2b.builds import Build, Tags, TheDesk
 from api.e2b.common import Body, Json, Paged, control_router, moment, untagged
 from api.e2b.sandboxes import ENVD_VERSION
 from api.rest.common import TheService
 from treesearch.errors import Conflict
 from treesearch.lineage.templates import Template
-from treesearch.templates import TemplateName
+from treesearch.models.templates import TemplateName
 from vmm.machine import Shape
 
 router = control_router()
@@ -29,29 +29,36 @@ class RemoveTags(Body):
 async def list_templates(service: TheService, paging: Paged) -> list[Json]:
     families: dict[str, dict[str, Template]] = {}
     for template in service.lineage.templates.listed():
-        stem, tag = names.split(template.name)
+        stem, tag = template_names.split(template.name)
         families.setdefault(stem, {})[tag] = template
     return [*map(_described, paging.page(families.values(), lambda family: _main(family).created))]
 
 
 @router.get("/v2/templates/{name:path}")
 async def get_template(service: TheService, name: str) -> Json:
-    family = names.family(service, name)
+    family = template_names.family(service, name)
     return _described(family) | ({"defaultBuild": _build(family["default"])} if "default" in family else {})
 
 
 @router.get("/templates/aliases/{name:path}")
 async def exists(service: TheService, name: str) -> Json:
-    stem, _ = names.split(name)
+    stem, _ = template_names.split(name)
     if not service.lineage.sandboxes.snapshots.find(untagged(name)):
-        _ = names.family(service, stem) if name == stem else service.builder.get(names.resolve(service, name))
+        _ = (
+            template_names.family(service, stem)
+            if name == stem
+            else service.builder.get(template_names.resolve(service, name))
+        )
     return {"templateID": stem, "public": False}
 
 
 @router.get("/templates/{name:path}/tags")
 async def get_tags(service: TheService, name: str) -> list[Json]:
-    family = names.family(service, name)
-    return [{"tag": tag, "buildID": names.build_id(it), "createdAt": moment(it.created)} for tag, it in family.items()]
+    family = template_names.family(service, name)
+    return [
+        {"tag": tag, "buildID": template_names.build_id(it), "createdAt": moment(it.created)}
+        for tag, it in family.items()
+    ]
 
 
 @router.get("/templates/{name:path}/builds")
@@ -60,8 +67,8 @@ async def list_builds(
 ) -> list[Json]:
     """Those that have a tag, and those of this run of the server that are unfinished or failed."""
     builds = {it.id: _unfinished(it) for it in desk.builds.values() if it.stem == name and it.status != "ready"}
-    for tag, template in (names.tagged if builds else names.family)(service, name).items():
-        builds.setdefault(names.build_id(template), _build(template) | {"tags": []})["tags"].append(tag)
+    for tag, template in (template_names.tagged if builds else template_names.family)(service, name).items():
+        builds.setdefault(template_names.build_id(template), _build(template) | {"tags": []})["tags"].append(tag)
     found = [
         build
         for build in builds.values()
@@ -73,14 +80,17 @@ async def list_builds(
 
 @router.post("/templates/tags", status_code=201)
 async def assign_tags(service: TheService, body: AssignTags) -> Json:
-    if "base" in (names.join(names.split(body.target)[0], tag) for tag in body.tags):
+    if "base" in (template_names.join(template_names.split(body.target)[0], tag) for tag in body.tags):
         raise Conflict("`base` is built in, so its default tag cannot move")
-    return {"tags": body.tags, "buildID": await names.assign(service, names.resolve(service, body.target), body.tags)}
+    return {
+        "tags": body.tags,
+        "buildID": await template_names.assign(service, template_names.resolve(service, body.target), body.tags),
+    }
 
 
 @router.delete("/templates/tags", status_code=204)
 async def remove_tags(service: TheService, body: RemoveTags) -> None:
-    for tag, template in names.family(service, body.name).items():
+    for tag, template in template_names.family(service, body.name).items():
         if tag in body.tags:
             await service.builder.delete(template.name)
 
@@ -90,8 +100,12 @@ async def delete(service: TheService, name: str) -> None:
     """A snapshot, one tag of a template, or a template with all its tags."""
     if service.lineage.sandboxes.snapshots.find(untagged(name)):
         return await service.sandboxes.snapshots.delete(untagged(name))
-    whole = names.split(name)[0] == name
-    for each in [it.name for it in names.family(service, name).values()] if whole else [names.resolve(service, name)]:
+    whole = template_names.split(name)[0] == name
+    for each in (
+        [it.name for it in template_names.family(service, name).values()]
+        if whole
+        else [template_names.resolve(service, name)]
+    ):
         await service.builder.delete(each)
 
 
@@ -100,7 +114,7 @@ def _main(family: dict[str, Template]) -> Template:
 
 
 def _described(family: dict[str, Template]) -> Json:
-    stem, _ = names.split(_main(family).name)
+    stem, _ = template_names.split(_main(family).name)
     return _build(_main(family)) | {
         "templateID": stem,
         "names": [stem],
@@ -108,7 +122,7 @@ def _described(family: dict[str, Template]) -> Json:
         "public": False,
         "isDefault": stem == "base",
         "buildStatus": "ready",
-        "buildCount": len({*map(names.build_id, family.values())}),
+        "buildCount": len({*map(template_names.build_id, family.values())}),
         # The SDKs insist on these three, which this server does not keep.
         "createdBy": None,
         "lastSpawnedAt": None,
@@ -117,7 +131,7 @@ def _described(family: dict[str, Template]) -> Json:
 
 
 def _build(template: Template) -> Json:
-    facts = _facts(names.build_id(template), template.created, asdict(template.manifest.shape))
+    facts = _facts(template_names.build_id(template), template.created, asdict(template.manifest.shape))
     return facts | {"status": "ready", "finishedAt": moment(template.created)}
 
 

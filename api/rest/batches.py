@@ -7,8 +7,8 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from api.rest.common import JSON_LINES, Failure, Stream, TheService, as_line, lines_of, outcome
-from treesearch.records import NodeRecord
-from treesearch.requests import Batch
+from treesearch.models.records import NodeRecord
+from treesearch.models.requests import Batch
 
 router = APIRouter(tags=["batches"])
 

@@ -11,10 +11,10 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
+from storage.concurrency import finish
 from treesearch.errors import TreesearchError
-from treesearch.records import NodeRecord
+from treesearch.models.records import NodeRecord
 from treesearch.service import Service
-from vmm.tasks import finish
 
 JSON_LINES = "application/x-ndjson"
 

@@ -5,9 +5,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from api.rest.common import TheService
-from treesearch.actions import GuestPath
-from treesearch.diffs import Diff
-from treesearch.service import diffing
+from treesearch.models.actions import GuestPath
+from treesearch.models.diffs import Diff
+from treesearch.service.diff import diff as run_diff
 
 router = APIRouter(tags=["nodes"])
 
@@ -20,4 +20,4 @@ async def diff(
     path: Annotated[list[GuestPath] | None, Query(max_length=1000)] = None,
 ) -> Diff:
     """What changed from `against`, by default the parent, to the node. It makes no node."""
-    return await diffing.diff(service.context, id, against, path or [])
+    return await run_diff(service.context, id, against, path or [])

@@ -12,13 +12,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from api.rest.common import JSON_LINES, Stream, TheService
 from api.web import offline
 from api.web.outline import full_snapshot_bytes
+from storage.concurrency import in_thread
 from treesearch.errors import InvalidRequest
 from treesearch.exports import Format, atif, graphs, training
-from treesearch.exports.reading import TreeCopy, outcome_rewards, reading
 from treesearch.exports.scores import use_score
-from treesearch.fields import Finite, Name
-from treesearch.records import TreeRecord
-from vmm.tasks import in_thread
+from treesearch.exports.tree_reader import TreeCopy, outcome_rewards, reading
+from treesearch.models.fields import Finite, Name
+from treesearch.models.records import TreeRecord
 
 router = APIRouter(tags=["trees"])
 

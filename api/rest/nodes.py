@@ -8,9 +8,9 @@ from pydantic import BaseModel
 
 from api.rest.common import Failed, Made, Stream, TheService, outcome
 from api.rest.sandboxes import Sandboxes
-from treesearch.records import NodeRecord, Pruned
-from treesearch.requests import Backup, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode
-from treesearch.service.files import hash_files, read_file
+from treesearch.guest.files import hash_files, read_file
+from treesearch.models.records import NodeRecord, Pruned
+from treesearch.models.requests import Backup, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode
 
 router = APIRouter(tags=["nodes"])
 

@@ -8,14 +8,14 @@ from pydantic import BaseModel, Field
 from starlette.requests import HTTPConnection
 
 from api.rest.common import Stream, TheService
-from treesearch.actions import Action, Observation
-from treesearch.fields import Name, Request
-from treesearch.lifetime import Lifetime, SandboxOptions, Snapshot
+from treesearch.guest.files import read_file
 from treesearch.lineage.sandboxes import Plan
-from treesearch.network import Network
-from treesearch.records import NodeRecord, SandboxRecord
-from treesearch.requests import Forks, Rollback
-from treesearch.service.files import read_file
+from treesearch.models.actions import Action, Observation
+from treesearch.models.fields import Name, Request
+from treesearch.models.lifetime import Lifetime, SandboxOptions, Snapshot
+from treesearch.models.network import Network
+from treesearch.models.records import NodeRecord, SandboxRecord
+from treesearch.models.requests import Forks, Rollback
 
 router = APIRouter(tags=["sandboxes"])
 

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 from api.rest.common import TheService
-from treesearch.fields import Request as Body
-from treesearch.records import CheckReport, HostRecord, HostStatus
+from treesearch.models.fields import Request as Body
+from treesearch.models.records import CheckReport, HostRecord, HostStatus
 
 router = APIRouter(tags=["server"])
 

@@ -11,13 +11,13 @@ from pydantic import BaseModel
 
 from api.rest.common import JSON_LINES, Failure, Stream, TheService, as_line, lines_of
 from api.rest.server import Collected
+from storage.concurrency import in_thread
+from treesearch.builds import dockerfile
+from treesearch.builds.plan import Image, Stage
 from treesearch.errors import Cancelled, TreesearchError, unexpected
+from treesearch.models.templates import Build, FromNode, Options, Pull, TemplateRecord
 from treesearch.service import Service
-from treesearch.service.building import dockerfile
-from treesearch.service.building.plan import Image, Stage
-from treesearch.templates import Build, FromNode, Options, Pull, TemplateRecord
-from vmm.guest.tools import architecture
-from vmm.tasks import in_thread
+from vmm.bootimage.tools import architecture
 
 router = APIRouter(prefix="/templates", tags=["templates"])
 log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from pydantic import Field
 
 from api.rest.common import Stream, TheService
 from api.rest.trees import Tree, with_root
+from storage.concurrency import in_thread
 from treesearch.errors import Conflict
-from treesearch.fields import Finite, Key, Name, Request
-from treesearch.records import NodeRecord
-from vmm.tasks import in_thread
+from treesearch.models.fields import Finite, Key, Name, Request
+from treesearch.models.records import NodeRecord
 
 router = APIRouter(tags=["transfer"])
 

@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from api.rest.common import TheService
 from treesearch.errors import InvalidRequest
-from treesearch.records import Event, NodeRecord, Pruned, TreeRecord
-from treesearch.requests import OpenTree, PruneTree, Regrade, TrainerState, UpdateTree
+from treesearch.models.records import Event, NodeRecord, Pruned, TreeRecord
+from treesearch.models.requests import OpenTree, PruneTree, Regrade, TrainerState, UpdateTree
 from treesearch.service import Service
-from treesearch.service.regrading import regrade
+from treesearch.service.regrade import regrade
 
 router = APIRouter(prefix="/trees", tags=["trees"])
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from api.web.files import STATIC, STRICT
 from api.web.outline import outline
-from treesearch.exports.reading import ScoredNode, TreeCopy
-from treesearch.records import TreeRecord
+from treesearch.exports.tree_reader import ScoredNode, TreeCopy
+from treesearch.models.records import TreeRecord
 
 MAX_TEXT = 1 << 16
 """Characters kept of each output, and the most JSON that a node's metadata may take."""

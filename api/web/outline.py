@@ -5,8 +5,8 @@ import sqlite3
 from collections.abc import Iterator
 
 from treesearch.errors import NotFound, TreesearchError
-from treesearch.exports.wording import LABEL_LENGTH, label
-from treesearch.records import TreeRecord
+from treesearch.exports.formatting import LABEL_LENGTH, label
+from treesearch.models.records import TreeRecord
 from treesearch.service import Service
 
 _COLUMNS = {

@@ -9,9 +9,9 @@ from fastapi.responses import JSONResponse
 from api.rest.common import TheService
 from api.web.outline import full_snapshot_bytes, matches, outline
 from api.web.terminal import Window, attach
+from storage.concurrency import in_thread
 from treesearch.errors import TreesearchError
-from treesearch.exports.reading import reading
-from vmm.tasks import in_thread
+from treesearch.exports.tree_reader import reading
 
 router = APIRouter(prefix="/v1/browser", include_in_schema=False)
 

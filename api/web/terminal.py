@@ -10,9 +10,9 @@ from typing import Annotated
 from fastapi import WebSocket
 from pydantic import BaseModel, Field, ValidationError
 
+from treesearch.context import Guest
 from treesearch.errors import InvalidRequest
-from treesearch.service.context import Guest
-from treesearch.service.replies import Output, Started, checked
+from treesearch.guest.replies import Output, Started, checked
 
 _SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"]
 _INPUT_PIECE = 1 << 16

@@ -3,8 +3,8 @@
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from api.keys import LIFETIMES, Access, TokenKind
-from treesearch import fields
+from api.middleware.keys import LIFETIMES, Access, TokenKind
+from treesearch.models import fields
 
 router = APIRouter(tags=["browser"])
 

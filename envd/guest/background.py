@@ -11,8 +11,8 @@ from functools import partial
 from envd.guest import defaults
 from envd.guest.children import Child, FileAction
 from envd.guest.operations import Fields, Tracked, Waiting, operation
+from envd.guest.output_buffer import Transcript
 from envd.guest.pipes import Inlet
-from envd.guest.transcript import Transcript
 from envd.protocol import Refused
 
 _REMEMBERED = 32

@@ -4,27 +4,14 @@ import ctypes
 import gc
 
 # Importing a module registers its operations.
-from envd.guest import (  # noqa: F401
-    background,
+from envd.guest import (
     boot,
-    cache,
     children,
-    commands,
-    extents,
-    files,
-    link,
-    listeners,
     loop,
     network,
-    reserving,
-    scan,
-    sessions,
     shortcut,
     system,
-    tunnels,
-    unpack,
-    uploads,
-    watchers,
+    transport,
 )
 from envd.guest.server import Server
 
@@ -34,7 +21,7 @@ def main() -> None:
     boot.prepare_guest()
     network.bring_up()
     signals = children.start_reaping()
-    serial = link.serve(server := Server(system.Entropy()))
+    serial = transport.serve(server := Server(system.Entropy()))
     stand_in = shortcut.Shortcut(library, serial, server, signals).wait if serial else lambda _: False
     # A collection writes to every object that it visits, and each page written goes into the next snapshot.
     gc.collect()

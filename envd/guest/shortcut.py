@@ -5,8 +5,8 @@ import ctypes
 import msgpack
 
 from envd.guest import children, commands, defaults, loop
-from envd.guest.link import Link
 from envd.guest.server import Server
+from envd.guest.transport import Link
 
 LIBRARY = "/usr/lib/shortcut.so"
 _REPORT_BYTES = 1 << 18

@@ -8,7 +8,7 @@ import os
 import socket
 from contextlib import suppress
 
-from envd.guest import holds, loop
+from envd.guest import keepalive, loop
 from envd.guest.operations import Waiting, operation
 from envd.protocol import Refused
 
@@ -94,7 +94,7 @@ def adopt(connection: socket.socket) -> str:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     tunnel = _Tunnel(connection)
     tunnel.watch()
-    holds.offer(tunnel.name, tunnel.close)
+    keepalive.offer(tunnel.name, tunnel.close)
     return tunnel.name
 
 
@@ -105,7 +105,7 @@ def _open(family: int, address: tuple[str, int] | str) -> Waiting[str]:
     except BaseException:
         tunnel.close()
         raise
-    holds.offer(tunnel.name, tunnel.close)
+    keepalive.offer(tunnel.name, tunnel.close)
     return tunnel.name
 
 

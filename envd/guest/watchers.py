@@ -5,7 +5,7 @@ import os
 import struct
 from contextlib import suppress
 
-from envd.guest import holds, loop
+from envd.guest import keepalive, loop
 from envd.guest.files import Describer
 from envd.guest.operations import Fields, Waiting, operation
 from envd.guest.uploads import TEMPORARY
@@ -126,7 +126,7 @@ def watch(path: str, recursive: bool = False, entries: bool = False, held: bool 
         watcher.close()
         raise
     if held:
-        holds.offer(watcher.name, watcher.close)
+        keepalive.offer(watcher.name, watcher.close)
     return watcher.name
 
 

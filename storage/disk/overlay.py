@@ -12,9 +12,9 @@ import numpy as np
 from storage.disk.readahead import ReadAhead
 from storage.errors import StorageError
 from storage.maps import Volume
+from storage.remote.waits import Waits
 from storage.sectors import SECTOR, Numbers, read_rows, write_all
 from storage.volumes import Volumes
-from storage.waits import Waits
 
 _ZONE = 2048
 """Sectors per array of written flags, so that their cost follows the writes and not the disk's size."""

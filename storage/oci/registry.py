@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import httpx
 
+from storage.formats.byte_source import require_range
 from storage.oci.errors import Denied, ImageError, Missing, Unavailable
 from storage.oci.references import is_loopback
 from storage.oci.retries import Pause, Retries, Setback
-from storage.sources import require_range
 
 MAX_DOCUMENT = 16 << 20
 _MANIFESTS = (
@@ -36,7 +36,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Blob:
-    """A `storage.sources.Source` that reads by range request. It can be pickled, and threads may share it."""
+    """A `Source` that reads by range request. It can be pickled, and threads may share it."""
 
     origin: Origin
     digest: str

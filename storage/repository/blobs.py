@@ -8,11 +8,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from storage import zfile
 from storage.errors import BadFormat
-from storage.origins import Copy
+from storage.formats import zfile
+from storage.formats.byte_source import Source, pieces, require_range
+from storage.remote.sources import Copy
 from storage.repository.contract import Entry, Repository
-from storage.sources import Source, pieces, require_range
 
 
 @dataclass(frozen=True)

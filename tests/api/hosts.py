@@ -1,6 +1,6 @@
 """Records of hosts that a single server never reports, for the tests of what displays them."""
 
-from treesearch.records import HostRecord, HostStatus
+from treesearch.models.records import HostRecord, HostStatus
 
 
 def host(name, state="ready", *, id=None, problem=None, sandboxes=0, **figures):

@@ -1,9 +1,9 @@
-from api.doctor import balloons
 from tests.repository.small import BLANK
+from treesearch.doctor import balloons
 from treesearch.lineage.nodes import NewNode
 from treesearch.service import Service
 from treesearch.settings import Settings
-from vmm.signature import Signature
+from vmm.compatibility import Signature
 
 
 def made_by(version, balloon, monitor="firecracker"):

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from api.doctor import benchmark, clocks, isolation, verbs
-from api.doctor.findings import Finding, attempt
-from api.doctor.host import vm_creation
-from api.doctor.report import Report
 from tests.servers import cli
 from treesearch import Node, Sandbox
+from treesearch.doctor import benchmark, clocks, isolation, verbs
+from treesearch.doctor.findings import Finding, attempt
+from treesearch.doctor.host import vm_creation
+from treesearch.doctor.report import Report
 from treesearch.settings import Settings
 
 

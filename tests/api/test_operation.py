@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 import treesearch
-from api.configuration import load_settings
+from api.config import load_settings
 from tests.servers import keeps_hot_vms
 from tests.witness import after, bump, seen_from, started
 

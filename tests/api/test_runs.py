@@ -10,7 +10,7 @@ import threading
 import pytest
 
 from api.cli.runs import sign_test
-from api.cli.solving import why_unsolved
+from api.cli.task_search import why_unsolved
 from tests.scripted import block, completion, scripted_model
 from tests.servers import COMMAND, cli
 from treesearch import GuestDied, InvalidRequest

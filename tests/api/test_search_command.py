@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from api.cli import app
-from api.cli.solving import Algorithm, SearchPlan
+from api.cli.task_search import Algorithm, SearchPlan
 from tests.scripted import block, scripted_model
 from tests.servers import COMMAND, cli
 from treesearch import InvalidRequest, TreesearchError

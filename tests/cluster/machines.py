@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from itertools import product
 
 from tests import s3
-from tests.cluster.rig import HEAD, Rig, descendants
+from tests.cluster.harness import HEAD, Rig, descendants
 from tests.servers import Server
 from vmm.network import namespace
 

@@ -15,7 +15,7 @@ import pytest
 import treesearch
 from tests import witness
 from tests.api.e2b.conftest import variables
-from tests.cluster.rig import Rig, descendants, until
+from tests.cluster.harness import Rig, descendants, until
 from tests.servers import Server, cli, keeps_hot_vms
 from treesearch.algorithms import Score, Search, beam
 

@@ -11,8 +11,8 @@ import pytest
 
 import treesearch
 from tests import witness
+from tests.cluster.harness import HEAD, RAY, descendants, until
 from tests.cluster.machines import TIMEOUT, Machines
-from tests.cluster.rig import HEAD, RAY, descendants, until
 from tests.servers import Server, wait_for_exit
 from tests.test_deploy import containers, environment, readme_secrets
 

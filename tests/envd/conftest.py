@@ -4,9 +4,9 @@ import pytest
 
 from envd.client import Client
 from envd.protocol import Refused
-from vmm import guest
+from vmm import bootimage
 from vmm.machine import Rig, Shape
-from vmm.qemu import Qemu
+from vmm.monitors.qemu import Qemu
 
 
 @pytest.fixture(scope="package")
@@ -17,8 +17,8 @@ async def machine(tmp_path_factory):
     rig.folder.mkdir()
     with rig.image.open("wb") as image:
         image.truncate(rig.shape.memory_mib << 20)
-    subprocess.run(["cp", "--sparse=always", guest.base_disk(guest.cache_dir(), print), rig.disk], check=True)
-    machine = await Qemu(accelerator="tcg").boot(rig, guest.boot_files(guest.cache_dir(), print))
+    subprocess.run(["cp", "--sparse=always", bootimage.base_disk(bootimage.cache_dir(), print), rig.disk], check=True)
+    machine = await Qemu(accelerator="tcg").boot(rig, bootimage.boot_files(bootimage.cache_dir(), print))
     yield machine
     await machine.kill()
     rig.disk.unlink()

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from envd.client import Client
-from treesearch.actions import Run
-from treesearch.worker.perform import perform
+from treesearch.guest.execute import perform
+from treesearch.models.actions import Run
 
 # The system call that envd waits in tells which of the two is serving.
 WHO = "until grep -oE '^(7|232) ' /proc/1/syscall; do :; done"

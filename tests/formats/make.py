@@ -23,17 +23,17 @@ from storage.store import Lease
 from tests.formats.observing import hashes, server_as_seen
 from tests.repository.small import BLANK
 from tests.storage.helpers import applied
-from treesearch.actions import Observation, Patch, Run, Sequence, Session, Write
-from treesearch.lifetime import SandboxOptions
 from treesearch.lineage.database import FORMAT, new_id
 from treesearch.lineage.nodes import NewNode
 from treesearch.lineage.sandboxes import Plan
-from treesearch.network import Network
-from treesearch.records import Budget, Size, Timings
-from treesearch.requests import Backup, OpenTree, PruneNode, TrainerState, TreeSettings, UpdateNode
+from treesearch.models.actions import Observation, Patch, Run, Sequence, Session, Write
+from treesearch.models.lifetime import SandboxOptions
+from treesearch.models.network import Network
+from treesearch.models.records import Budget, Size, Timings
+from treesearch.models.requests import Backup, OpenTree, PruneNode, TrainerState, TreeSettings, UpdateNode
+from treesearch.models.templates import FromNode
 from treesearch.service import Service
 from treesearch.settings import Settings
-from treesearch.templates import FromNode
 
 
 class Sample:

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 
 import treesearch
-from storage import archive
+from storage.formats import archive
 from storage.repository import layout
 from tests.formats.observing import server_as_seen, snapshots_as_read, tree_as_seen
 from tests.repository.test_archives import edited, last, members, pack
 from tests.servers import cli
 from treesearch.lineage import Lineage, database
-from treesearch.requests import PruneNode
+from treesearch.models.requests import PruneNode
 from treesearch.service import Service
 from treesearch.settings import Settings
 

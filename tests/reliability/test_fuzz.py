@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 
 from envd.connection import _parse
 from envd.protocol import Deframer, Disconnected, frame, pack
-from storage import archive, zfile
 from storage.errors import BadFormat
-from storage.layer import Layer, encode
+from storage.formats import archive, zfile
+from storage.formats.byte_source import File
+from storage.formats.lsmt import Layer, encode
 from storage.oci import tars
 from storage.oci.errors import ImageError
 from storage.sectors import Delta, from_runs
-from storage.sources import File
 from storage.store import Lease, Store
 
 fuzzing = settings(max_examples=300, derandomize=True, deadline=10_000, suppress_health_check=list(HealthCheck))

@@ -13,7 +13,7 @@ from tests.reliability.steps import COMMIT, database_full, watching
 from tests.repository.small import disk, grow, plant
 from treesearch import TreesearchError
 from treesearch.lineage import database
-from treesearch.requests import OpenTree, PruneNode
+from treesearch.models.requests import OpenTree, PruneNode
 from treesearch.service import Service
 from treesearch.settings import Settings
 

@@ -9,7 +9,7 @@ from storage.sectors import SECTOR, Delta
 from storage.store import Lease
 from tests.storage.helpers import contents
 from treesearch.lineage.nodes import NewNode
-from treesearch.requests import OpenTree
+from treesearch.models.requests import OpenTree
 from vmm.machine import Shape, Signature
 from vmm.manifest import Manifest
 

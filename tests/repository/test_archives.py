@@ -13,7 +13,7 @@ import zstandard
 from tests.repository.small import disk, grow, plant
 from tests.servers import cli
 from treesearch.errors import Conflict, InvalidRequest
-from treesearch.requests import PruneNode
+from treesearch.models.requests import PruneNode
 
 
 async def save(service, tree, path):

@@ -8,8 +8,8 @@ from storage.errors import Unavailable
 from storage.repository.logs import Logs
 from tests.repository.small import disk, grow, plant
 from treesearch.errors import Damaged
-from treesearch.requests import Backup, OpenTree, PruneNode, UpdateNode
-from treesearch.service import replication
+from treesearch.models.requests import Backup, OpenTree, PruneNode, UpdateNode
+from treesearch.replication import replicator
 
 
 async def saved(service, node):
@@ -42,7 +42,7 @@ async def test_an_entry_holds_only_what_changed(new_service, tmp_path):
 
 
 async def test_a_server_catches_up_across_trims_prunes_and_purges(new_service, tmp_path, monkeypatch):
-    monkeypatch.setattr(replication, "_WHOLE_EVERY", 3)
+    monkeypatch.setattr(replicator, "_WHOLE_EVERY", 3)
     one, two = await new_service("one", shared=True), await new_service("two", shared=True)
     node = (tree := await plant(one)).root
     doomed = await saved(one, await grow(one, node))
@@ -58,7 +58,7 @@ async def test_a_server_catches_up_across_trims_prunes_and_purges(new_service, t
 
 
 async def test_a_lost_reply_neither_doubles_an_entry_nor_parts_the_tree(new_service, monkeypatch):
-    monkeypatch.setattr(replication, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(replicator, "_RETRY_SECONDS", 0.01)
     service, append = await new_service("one", shared=True), Logs.append
 
     root = await saved(service, (await plant(service)).root)

@@ -7,15 +7,15 @@ import shutil
 import numpy as np
 import pytest
 
-from storage import zfile
 from storage.disk.overlay import Overlay
 from storage.errors import BrokenBlob, Unavailable
-from storage.layer import Layer, squashed
+from storage.formats import zfile
+from storage.formats.byte_source import File
+from storage.formats.lsmt import Layer, squashed
 from storage.maps import Volume
 from storage.repository import Folder
 from storage.repository.blobs import Blobs
 from storage.sectors import SECTOR, Delta
-from storage.sources import File
 from storage.store import Lease, Store
 from storage.volumes import Volumes
 from tests.storage.helpers import applied, contents, random_delta

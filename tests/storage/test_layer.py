@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from storage.errors import BadFormat
-from storage.layer import Layer, encode
+from storage.formats.byte_source import File
+from storage.formats.lsmt import Layer, encode
+from storage.formats.zfile import crc
 from storage.maps import Volume
 from storage.sectors import SECTOR, Delta
-from storage.sources import File
 from storage.store import Lease
-from storage.zfile import crc
 from tests.storage.helpers import applied, random_delta
 
 VECTORS = Path(__file__).parents[3] / "shared" / "vectors"

@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from storage import layer
 from storage.disk.overlay import Overlay
 from storage.errors import BrokenBlob
+from storage.formats import lsmt
 from storage.maps import Maps, Volume
 from storage.sectors import SECTOR, Delta
 from storage.store import Lease
@@ -42,8 +42,8 @@ def disk(volumes, volume, tmp_path):
 
 @pytest.fixture
 def work(disk, monkeypatch):
-    work, digest, diff = Counter(), layer.xxh3_128_digest, Maps.diff
-    monkeypatch.setattr(layer, "xxh3_128_digest", lambda chunk: work.update(hashed=len(chunk)) or digest(chunk))
+    work, digest, diff = Counter(), lsmt.xxh3_128_digest, Maps.diff
+    monkeypatch.setattr(lsmt, "xxh3_128_digest", lambda chunk: work.update(hashed=len(chunk)) or digest(chunk))
     monkeypatch.setattr(Maps, "diff", lambda *arguments: work.update(walks=1) or diff(*arguments))
     return work
 

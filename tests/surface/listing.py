@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 
-from api.metrics import Metrics
+from api.middleware.metrics import Metrics
 from tests.surface import public
 from tests.surface.public import CHECKOUT, spelled
 from treesearch.settings import Settings

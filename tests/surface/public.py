@@ -20,7 +20,7 @@ import treesearch
 from api import e2b
 from api.app import create_app
 from api.cli import app as command_line
-from api.keys import Keys
+from api.middleware.keys import Keys
 from treesearch import algorithms
 from treesearch.algorithms.chat import ChatPolicy
 from treesearch.service import Service

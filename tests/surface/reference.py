@@ -6,10 +6,10 @@ import treesearch
 from api.rest.sandboxes import Start
 from tests.surface import public
 from tests.surface.public import CHECKOUT, spelled
-from treesearch.lifetime import Lifetime
-from treesearch.requests import UpdateNode
+from treesearch.models.lifetime import Lifetime
+from treesearch.models.requests import UpdateNode
+from treesearch.models.templates import Options
 from treesearch.settings import Settings
-from treesearch.templates import Options
 
 MARK = "<!-- `make surface` writes the rest of this page from the code. -->\n"
 UNDESCRIBED = "UNDESCRIBED"

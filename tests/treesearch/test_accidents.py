@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from tests.treesearch.building.registries import debian_file
+from tests.treesearch.builds.registries import debian_file
 from treesearch import InvalidRequest
 
 slow = pytest.mark.slow

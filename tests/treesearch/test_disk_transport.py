@@ -12,7 +12,7 @@ from tests.servers import Server, wait_for_exit
 from tests.storage.helpers import ublk_devices
 from tests.witness import after, bump, started
 from treesearch.settings import Settings
-from treesearch.worker.hosting import preview_choice
+from treesearch.worker.bootstrap import preview_choice
 from vmm.machine import MachineError
 
 WRITE = "head -c 3000000 /dev/urandom > /big; md5sum /big > /sum; sync; echo 3 > /proc/sys/vm/drop_caches; "

@@ -15,17 +15,17 @@ from storage.store import Lease, Store
 from storage.volumes import Volumes
 from tests.reliability.steps import COMMIT, database_full, watching
 from tests.witness import LOOK, START, after, bump
-from treesearch.actions import Run
 from treesearch.lineage.nodes import Nodes
 from treesearch.lineage.sandboxes import Sandboxes
-from treesearch.requests import OpenTree, PruneNode
+from treesearch.models.actions import Run
+from treesearch.models.requests import OpenTree, PruneNode
 from treesearch.service import Service
 from treesearch.settings import Settings
 from treesearch.worker import Worker
-from vmm import x86
-from vmm.guest import boot_files, cache_dir
+from vmm.bootimage import boot_files, cache_dir
 from vmm.instance import Instance
 from vmm.machine import MachineError, Shape
+from vmm.monitors import x86
 
 
 @pytest.fixture

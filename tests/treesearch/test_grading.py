@@ -2,9 +2,9 @@ import pytest
 
 from treesearch import InvalidRequest
 from treesearch.errors import GuestDied
-from treesearch.grading import NoReward
-from treesearch.service.grading import _parse
-from treesearch.service.scanning import Entry, _add
+from treesearch.guest.file_scan import Entry, _add
+from treesearch.models.grading import NoReward
+from treesearch.service.grade import _parse
 
 REWARD = "/logs/verifier/reward.txt"
 SECRET = "only-the-grader-knows"

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from treesearch import InvalidRequest, Unreachable
-from treesearch.actions import MAX_OUTPUT, Observation
-from treesearch.exports.wording import observation_text
-from treesearch.service.sandboxes import History, RecordedAction
-from treesearch.service.sandboxes.history import MAX_TEXT
+from treesearch.exports.formatting import observation_text
+from treesearch.models.actions import MAX_OUTPUT, Observation
+from treesearch.sandboxes import History, RecordedAction
+from treesearch.sandboxes.history import MAX_TEXT
 
 
 def recorded(history):

@@ -10,9 +10,9 @@ import e2b
 import pytest
 
 import treesearch
-from treesearch.requests import OpenTree
+from treesearch.models.requests import OpenTree
+from treesearch.sandboxes import state
 from treesearch.service import Service
-from treesearch.service.sandboxes import live
 from treesearch.settings import Settings
 
 
@@ -187,7 +187,7 @@ async def test_a_long_lived_sandbox_is_asked_for_its_memory_between_requests(tmp
         monkeypatch.setattr(service.context.worker, "reclaim", asked.put)
         [box] = await service.sandboxes.branch((await service.open_tree(OpenTree())).root, 1)
         async with service.sandboxes.guest(box.id) as guest:
-            monkeypatch.setattr(live, "RECLAIM_EVERY", 0)
+            monkeypatch.setattr(state, "RECLAIM_EVERY", 0)
             await guest.call("run", argv=["sleep", "1"])
             assert asked.empty()
         assert await asked.get() == await asked.get() == guest.vm

@@ -1,4 +1,4 @@
-"""The choice of a monitor, as real servers and commands make it. tests/vmm/test_choose.py has its rules."""
+"""The choice of a monitor, as real servers and commands make it. tests/vmm/test_probe.py has its rules."""
 
 import ctypes
 import json
@@ -14,13 +14,13 @@ import pytest
 
 import treesearch
 from tests.servers import COMMAND, cli
-from treesearch.lineage import changes, signatures
+from treesearch.lineage import changes, compatibility
 from treesearch.settings import Settings
-from treesearch.worker.hosting import preview_choice
-from vmm import candidates
-from vmm.candidates import Candidate
-from vmm.choose import Stored
-from vmm.qemu import Qemu
+from treesearch.worker.bootstrap import preview_choice
+from vmm.monitors.qemu import Qemu
+from vmm.probe import candidates
+from vmm.probe.candidates import Candidate
+from vmm.probe.choice import Stored
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it mounts, in a namespace of its own")
 IN_OPEN = 0x20
@@ -50,7 +50,7 @@ def pass_off_as_firecrackers(data_dir):
 
 def counts(data_dir):
     with changes.frozen(data_dir / "lineage.db") as db:
-        return {signature.monitor: count for signature, count in signatures.stored(db).signatures}
+        return {signature.monitor: count for signature, count in compatibility.stored(db).signatures}
 
 
 def test_a_directory_made_on_firecracker_stops_rather_than_fall_back(tmp_path, capfd):
@@ -76,7 +76,7 @@ def test_a_directory_made_on_firecracker_stops_rather_than_fall_back(tmp_path, c
 
 @pytest.mark.slow
 def test_a_clusters_hosts_keep_to_what_its_trees_need():
-    from tests.cluster.rig import Rig  # Slow to import, where this file runs in the emulated host.
+    from tests.cluster.harness import Rig  # Slow to import, where this file runs in the emulated host.
 
     with Rig() as rig:
         rig.add("first", monitor="qemu", accelerator="emulated")

@@ -7,16 +7,17 @@ from pathlib import Path
 import pytest
 
 from treesearch import Incompatible
-from treesearch.actions import Run
+from treesearch.builds import plan
 from treesearch.lineage.balloons import with_unsafe_balloons
-from treesearch.requests import OpenTree
+from treesearch.models.actions import Run
+from treesearch.models.requests import OpenTree
+from treesearch.models.templates import Options
 from treesearch.service import Service
-from treesearch.service.building import plan
 from treesearch.settings import Settings
-from treesearch.templates import Options
-from vmm import cpuid, versions
-from vmm.confinement.jail import jailer_for
-from vmm.firecracker import Firecracker
+from vmm.confinement.firecracker_jail import jailer_for
+from vmm.monitors import cpuid
+from vmm.monitors.firecracker import versions
+from vmm.monitors.firecracker.machine import Firecracker
 
 pytestmark = [
     pytest.mark.conformance,

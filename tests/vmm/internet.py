@@ -17,8 +17,8 @@ import dns.message
 import dns.rcode
 import dns.rrset
 
+from vmm.monitors.process import tethered
 from vmm.network import namespace
-from vmm.process import tethered
 
 HOST, WEB, OTHER, RESOLVER = "203.0.113.1", "203.0.113.10", "203.0.113.11", "203.0.113.53"
 HOST_PRIVATE, PRIVATE = "10.9.0.1", "10.9.0.10"

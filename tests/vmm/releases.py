@@ -7,7 +7,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from vmm.release import Release
+from vmm.monitors.firecracker.release import Release
 
 
 def _archive(version, files):

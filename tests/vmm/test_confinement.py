@@ -16,10 +16,10 @@ import treesearch
 from tests.servers import COMMAND, wait_for_exit
 from tests.vmm.unprivileged import NOBODY, reveal
 from vmm import linux
+from vmm.bootimage import base_disk, boot_files, cache_dir
+from vmm.bootimage.packages import unpacked_packages
 from vmm.confinement.cgroups import open_cgroup
-from vmm.guest import base_disk, boot_files, cache_dir
-from vmm.guest.packages import unpacked_packages
-from vmm.qemu import Qemu
+from vmm.monitors.qemu import Qemu
 
 as_root = pytest.mark.skipif(os.geteuid(), reason="it needs root")
 

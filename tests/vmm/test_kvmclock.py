@@ -1,4 +1,4 @@
-from vmm.kvmclock import without_realtime
+from vmm.monitors.firecracker.kvmclock import without_realtime
 
 
 def crc64(data):

@@ -21,12 +21,14 @@ from envd.protocol import Disconnected
 from storage.disk import DiskServer
 from storage.store import Store
 from tests.vmm.internet import CHECKOUT, Internet
-from vmm import linux, process, reclaim
+from vmm import linux
+from vmm.bootimage import base_disk, boot_files, cache_dir
 from vmm.confinement.cgroups import open_cgroup
-from vmm.firecracker import Firecracker
-from vmm.guest import base_disk, boot_files, cache_dir
 from vmm.machine import PAGE, BootFiles, MachineError, MachineGone, Rig, Shape
-from vmm.qemu import Qemu
+from vmm.memory import reclaim
+from vmm.monitors import process
+from vmm.monitors.firecracker.machine import Firecracker
+from vmm.monitors.qemu import Qemu
 
 pytestmark = pytest.mark.conformance
 
@@ -252,7 +254,7 @@ async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab):
 
 async def test_a_guest_answers_after_a_bare_pause_and_never_makes_the_host_wait(lab, root, caplog):
     """With no capture between pause and resume, which would hide a vsock that a resume alone leaves blocked."""
-    caplog.set_level(logging.DEBUG, "vmm.vsock")
+    caplog.set_level(logging.DEBUG, "vmm.monitors.firecracker.vsock")
     chain = [root]
     for _ in range(2):  # The second guest still holds a connection with the number that its new monitor starts from.
         guest = await lab.restore(*chain)
@@ -266,7 +268,7 @@ async def test_a_guest_answers_after_a_bare_pause_and_never_makes_the_host_wait(
         await guest.machine.pause()  # With the connection open, as a capture may find it.
         chain.append(await guest.capture())
         await guest.machine.kill()
-    assert [record for record in caplog.records if record.name == "vmm.vsock"] == []
+    assert [record for record in caplog.records if record.name == "vmm.monitors.firecracker.vsock"] == []
 
 
 @pytest.mark.slow

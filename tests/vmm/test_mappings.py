@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from vmm import pagemap, x86
-from vmm.firecracker import FirecrackerMachine
 from vmm.machine import PAGE, Rig, Shape
+from vmm.memory import pagemap
+from vmm.monitors import x86
+from vmm.monitors.firecracker.machine import FirecrackerMachine
 
 NO_RESERVE = 0x4000
 LOW = 3072 << 20

@@ -12,8 +12,8 @@ import pytest
 from tests import nested
 from tests.storage.helpers import ublk_obstacle
 from treesearch.settings import Settings
-from treesearch.worker.hosting import preview_choice
-from vmm.guest import base_disk, cache_dir
+from treesearch.worker.bootstrap import preview_choice
+from vmm.bootimage import base_disk, cache_dir
 
 CHECKOUT = Path(__file__).parents[2]
 

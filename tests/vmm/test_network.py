@@ -18,10 +18,10 @@ from tests.vmm.internet import HOST, HOST_PRIVATE, MANY, METADATA, OTHER, PRIVAT
 from tests.vmm.networked import ASK, HOLDER
 from tests.vmm.test_machine import monitor_under_test
 from tests.vmm.unprivileged import as_nobody, give_away, may_make_namespaces
-from treesearch.network import Network
-from treesearch.worker import base
-from vmm.guest import base_disk, boot_files, cache_dir
-from vmm.guest.packages import unpacked_packages
+from treesearch.models.network import Network
+from treesearch.worker import base_template
+from vmm.bootimage import base_disk, boot_files, cache_dir
+from vmm.bootimage.packages import unpacked_packages
 from vmm.network import Policy, rules
 
 ON = {"network": True, "dns": RESOLVER}
@@ -50,7 +50,7 @@ def home(internet, tmp_path_factory):
         pytest.skip("it needs the package passt, and user namespaces for ordinary users")
     home, cache = tmp_path_factory.mktemp("home"), cache_dir()
     files, disk = boot_files(cache, print), base_disk(cache, print)
-    booted = cache / "snapshots" / base.version(files, disk, monitor_under_test().signature)
+    booted = cache / "snapshots" / base_template.version(files, disk, monitor_under_test().signature)
     built = *vars(files).values(), disk, unpacked_packages(cache, print), cache / "firecracker-for-tests"
     for each in filter(os.path.exists, (*built, booted)):
         (shelf := home / "cache" / each.parent.relative_to(cache)).mkdir(parents=True, exist_ok=True)

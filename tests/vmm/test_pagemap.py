@@ -7,9 +7,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from vmm import pagemap
 from vmm.machine import PAGE, MachineError
-from vmm.pagemap import GuestMemory, private_mappings
+from vmm.memory import pagemap
+from vmm.memory.pagemap import GuestMemory, private_mappings
 
 PAGES = 40_000
 LOW = 30_000

@@ -5,7 +5,7 @@ import pytest
 
 from tests.vmm.releases import serving
 from vmm.machine import MachineError
-from vmm.release import fetch_firecracker
+from vmm.monitors.firecracker.release import fetch_firecracker
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from vmm import linux
-from vmm.guest import cache_dir
+from vmm.bootimage import cache_dir
 
 NOBODY = 65534
 DEVICES = "/dev/net/tun", "/dev/fuse", "/dev/kvm"

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from treesearch.actions import Observation
 from treesearch.algorithms.endpoint import Completion, Endpoint
 from treesearch.algorithms.replies import command_in, command_of, leaves_block_open, require_finish
 from treesearch.errors import InvalidRequest
@@ -19,6 +18,7 @@ from treesearch.exports.conversations import (
     reply_of,
     storable,
 )
+from treesearch.models.actions import Observation
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
 

@@ -9,7 +9,7 @@ from itertools import count
 from threading import Lock
 from typing import Any
 
-from treesearch.algorithms.jobs import FAULTS, Jobs, in_background
+from treesearch.algorithms.threads import FAULTS, Jobs, in_background
 from treesearch.errors import BudgetSpent, Conflict, Forbidden, InvalidRequest, NodeTerminal, TreesearchError
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node

@@ -12,19 +12,19 @@ from typing import Any
 import ray
 from pydantic import ValidationError
 
-from storage.peers import Peers, Relay
+from storage.concurrency import Chores, in_thread
+from storage.remote.peers import Peers, Relay
 from storage.repository import layout
 from storage.store import Lease
-from treesearch.cluster.asking import Asking
 from treesearch.cluster.handover import hand_over
+from treesearch.cluster.peers import Asking
 from treesearch.errors import HostLost, Incompatible
 from treesearch.settings import Settings
 from treesearch.worker import Worker
-from treesearch.worker.faults import translated
-from treesearch.worker.hosting import lock_folder, prepare_process, widen_loop
-from vmm.choose import Stored
+from treesearch.worker.bootstrap import lock_folder, prepare_process, widen_loop
+from treesearch.worker.error_mapping import translated
 from vmm.machine import Signature
-from vmm.tasks import Chores, in_thread
+from vmm.probe.choice import Stored
 
 log = logging.getLogger(__name__)
 

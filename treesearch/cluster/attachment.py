@@ -6,9 +6,9 @@ from typing import Any
 
 import ray
 
+from storage.concurrency import Chores
 from treesearch.errors import HostLost, TreesearchError
 from treesearch.worker import Capture
-from vmm.tasks import Chores
 
 _DIED = "its Worker has died"
 _HEARTBEATS = 6

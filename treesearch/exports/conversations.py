@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from treesearch.actions import Observation
-from treesearch.records import NodeRecord
+from treesearch.models.actions import Observation
+from treesearch.models.records import NodeRecord
 
 Message = dict[str, Any]
 

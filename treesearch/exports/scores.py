@@ -5,7 +5,7 @@ import sqlite3
 from treesearch.errors import NotFound
 from treesearch.lineage.backups import HISTORY, replay
 from treesearch.lineage.database import AMONG, listed
-from treesearch.records import TreeRecord
+from treesearch.models.records import TreeRecord
 
 
 def use_score(db: sqlite3.Connection, name: str, tree: TreeRecord, group: list[str]) -> TreeRecord:

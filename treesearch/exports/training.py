@@ -8,8 +8,8 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from treesearch.exports.conversations import delta_of, last_prompt, reply_of
-from treesearch.exports.reading import ScoredNode, TreeCopy
-from treesearch.exports.wording import action_text, instruction, observation_text
+from treesearch.exports.formatting import action_text, instruction, observation_text
+from treesearch.exports.tree_reader import ScoredNode, TreeCopy
 
 Row = dict[str, Any]
 

@@ -14,9 +14,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from storage.concurrency import in_thread
 from storage.store import sync
 from treesearch.errors import Incompatible, NoSpace
-from vmm.tasks import in_thread
 
 # Where pandas is installed, sqlite-utils imports it for one column type, which costs more than the rest of a start.
 sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from treesearch.lineage.database import Database
-from treesearch.records import Event
+from treesearch.models.records import Event
 
 
 class Events:

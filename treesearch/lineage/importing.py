@@ -9,13 +9,13 @@ import networkx as nx
 from pydantic import TypeAdapter
 
 from treesearch.errors import Conflict, InvalidRequest
-from treesearch.fields import Name
 from treesearch.lineage import changes
 from treesearch.lineage.changes import Changes
 from treesearch.lineage.database import AMONG, Row, listed, new_id
 from treesearch.lineage.lineage import Lineage
 from treesearch.lineage.templates import HIDDEN
-from treesearch.records import Budget, Event
+from treesearch.models.fields import Name
+from treesearch.models.records import Budget, Event
 from vmm.manifest import Manifest
 
 _ID = re.compile(r"\b[0-9a-f]{16}\b")

@@ -9,14 +9,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from storage.errors import NewerFormat
-from treesearch.actions import Edge, Observation
 from treesearch.errors import Damaged, Incompatible, InvalidRequest, NodeLost, NodePruned, NotFound
-from treesearch.fields import MAX_METADATA
 from treesearch.lineage.blobs import Blobs
 from treesearch.lineage.database import AMONG, Database, Row, listed, new_id
 from treesearch.lineage.events import Events
 from treesearch.lineage.leases import Leases
-from treesearch.records import NodeRecord, Size, Timings
+from treesearch.models.actions import Edge, Observation
+from treesearch.models.fields import MAX_METADATA
+from treesearch.models.records import NodeRecord, Size, Timings
 from vmm.manifest import Manifest, newer_format
 
 JOINED = "nodes join node_payloads using (seq) left join saved_trees using (tree)"

@@ -9,13 +9,13 @@ from pydantic import BaseModel, Field, Json
 from pydantic_core import to_json
 
 from treesearch.errors import NotFound
-from treesearch.lifetime import Lifetime, SandboxOptions
 from treesearch.lineage.database import Database
+from treesearch.lineage.ephemeral import Transients
 from treesearch.lineage.nodes import Place
 from treesearch.lineage.snapshots import Snapshots
-from treesearch.lineage.transients import Transients
-from treesearch.network import Network
-from treesearch.records import SandboxRecord
+from treesearch.models.lifetime import Lifetime, SandboxOptions
+from treesearch.models.network import Network
+from treesearch.models.records import SandboxRecord
 
 _JSON = "options", "echo", "network"
 

@@ -2,8 +2,8 @@
 
 import time
 
-from treesearch.lifetime import Snapshot
 from treesearch.lineage.database import Database
+from treesearch.models.lifetime import Snapshot
 
 
 class Snapshots:

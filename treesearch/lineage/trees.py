@@ -7,9 +7,9 @@ from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.database import Database, Row, new_id
 from treesearch.lineage.nodes import NewNode, Nodes, merged
 from treesearch.lineage.templates import HIDDEN, Template
-from treesearch.network import Network
-from treesearch.records import Spent, TreeRecord
-from treesearch.requests import TreeSettings
+from treesearch.models.network import Network
+from treesearch.models.records import Spent, TreeRecord
+from treesearch.models.requests import TreeSettings
 
 _SELECT = """select trees.*, templates.name as template_name, tree_payloads.metadata, best.id as best, best.reward
     from trees join templates on templates.id = trees.template join tree_payloads on tree_payloads.tree = trees.id

@@ -9,8 +9,9 @@ from typing import IO, TYPE_CHECKING, Any, Self
 import httpx
 
 from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
-from treesearch.lifetime import Snapshot
-from treesearch.records import CheckReport, HostRecord, TreeRecord
+from treesearch.models.lifetime import Snapshot
+from treesearch.models.records import CheckReport, HostRecord, TreeRecord
+from treesearch.models.templates import TemplateRecord
 from treesearch.sdk import logins
 from treesearch.sdk.dockerignore import Ignored
 from treesearch.sdk.handle import given
@@ -19,7 +20,6 @@ from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.transport import Transport, as_json, operation, segment
 from treesearch.sdk.tree import Tree
 from treesearch.sdk.uploads import opened, packed, pieces, read_text
-from treesearch.templates import TemplateRecord
 
 PathLike = str | os.PathLike[str]
 

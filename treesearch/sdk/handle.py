@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, PrivateAttr
 
-from treesearch.actions import as_files
 from treesearch.errors import InvalidRequest
+from treesearch.models.actions import as_files
 from treesearch.sdk.transport import Transport
 
 ActionLike = str | Sequence[str] | Mapping[str, Any]

@@ -23,7 +23,7 @@ def local(data_dir: str | os.PathLike[str] | None = None, **settings: Any) -> It
     # The caller's folder stays off the server's path, and ours comes first: either may have a `storage` or an `api`.
     search_path = [str(Path(__file__).parents[2]), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
-    command = [sys.executable, "-P", "-m", "api.owned"]
+    command = [sys.executable, "-P", "-m", "api.local_server"]
     pipe = subprocess.PIPE
     with subprocess.Popen(
         command, env=environment, stdin=pipe, stdout=pipe, text=True, start_new_session=True

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from treesearch.actions import as_files
-from treesearch.diffs import Diff
 from treesearch.errors import InvalidRequest, TreesearchError
-from treesearch.exports.wording import label
-from treesearch.grading import Grade
-from treesearch.records import NodeRecord, Pruned
+from treesearch.exports.formatting import label
+from treesearch.models.actions import as_files
+from treesearch.models.diffs import Diff
+from treesearch.models.grading import Grade
+from treesearch.models.records import NodeRecord, Pruned
+from treesearch.models.templates import TemplateRecord
 from treesearch.sdk.downloads import Destination, save
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.transport import Transport, operation, segment
-from treesearch.templates import TemplateRecord
 
 if TYPE_CHECKING:
     from treesearch.sdk.sandbox import Sandbox

@@ -2,9 +2,9 @@
 
 from typing import Any, Self
 
-from treesearch.actions import Observation
-from treesearch.lifetime import Snapshot
-from treesearch.records import SandboxRecord
+from treesearch.models.actions import Observation
+from treesearch.models.lifetime import Snapshot
+from treesearch.models.records import SandboxRecord
 from treesearch.sdk.handle import ActionLike, Handle, as_action, id_of
 from treesearch.sdk.node import Node
 from treesearch.sdk.transport import operation

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, cast
 
 from treesearch.errors import InvalidRequest
-from treesearch.records import Ending
+from treesearch.models.records import Ending
 from treesearch.sdk.node import Node
 
 

@@ -8,12 +8,12 @@ from typing import Any, Self
 from pydantic import Field
 
 from treesearch.errors import InvalidRequest, TreesearchError
-from treesearch.records import Event, Pruned, TreeRecord
-from treesearch.requests import MAX_BATCH
+from treesearch.models.records import Event, Pruned, TreeRecord
+from treesearch.models.requests import MAX_BATCH
 from treesearch.sdk.downloads import Destination, save
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.node import Node, result_of
-from treesearch.sdk.regrading import Regraded, regrade
+from treesearch.sdk.regrade import Regraded, regrade
 from treesearch.sdk.scores import Scorer
 from treesearch.sdk.transport import Transport, operation, segment, streaming
 

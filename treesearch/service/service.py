@@ -7,27 +7,27 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self, cast
 
+from treesearch.builds.builder import Builder
+from treesearch.context import Context
 from treesearch.errors import Conflict, InvalidRequest, NotFound
-from treesearch.lineage import Lineage, signatures
+from treesearch.lineage import Lineage, compatibility
 from treesearch.lineage.templates import HIDDEN
-from treesearch.records import HostRecord, TreeRecord
-from treesearch.requests import OpenTree, UpdateTree
-from treesearch.service.building.builder import Builder
-from treesearch.service.catalog import Catalog
-from treesearch.service.context import Context
-from treesearch.service.expanding import Expanding
-from treesearch.service.pruning import Pruning
-from treesearch.service.remote import Remote
-from treesearch.service.replication import Replication
-from treesearch.service.sandboxes import Sandboxes
-from treesearch.service.scoring import Scoring
-from treesearch.service.transfer import Transfer
+from treesearch.models.records import HostRecord, TreeRecord
+from treesearch.models.requests import OpenTree, UpdateTree
+from treesearch.replication.archives import Transfer
+from treesearch.replication.directory import Catalog
+from treesearch.replication.replicator import Replication
+from treesearch.replication.repository_client import Remote
+from treesearch.sandboxes import Sandboxes
+from treesearch.service.expand import Expanding
+from treesearch.service.prune import Pruning
+from treesearch.service.scores import Scoring
 from treesearch.service.uploads import Uploads
 from treesearch.settings import Settings
 from treesearch.worker import Worker
-from treesearch.worker.depot import repository
-from treesearch.worker.faults import translating
-from treesearch.worker.hosting import lock_folder
+from treesearch.worker.bootstrap import lock_folder
+from treesearch.worker.error_mapping import translating
+from treesearch.worker.host_store import repository
 
 if TYPE_CHECKING:
     from treesearch.cluster import Cluster
@@ -130,7 +130,7 @@ class Service:
     async def _start(self) -> None:
         worker, templates = self.context.worker, self.lineage.templates
         base = templates.find("base")
-        version = await worker.start(base.version if base else None, lambda: signatures.stored(self.lineage.db))
+        version = await worker.start(base.version if base else None, lambda: compatibility.stored(self.lineage.db))
         if base is None or base.version != version:
             capture = await worker.base()
             async with self.lineage.writing():

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from storage.concurrency import in_thread
 from treesearch.errors import NotFound, TooLarge
 from treesearch.lineage.database import new_id
-from treesearch.worker.faults import translating
-from vmm.tasks import in_thread
+from treesearch.worker.error_mapping import translating
 
 MAX_UPLOAD = 256 << 30
 _KEPT_SECONDS = 3600

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from treesearch.actions import Environment, GuestPath
 from treesearch.errors import InvalidRequest
-from treesearch.network import Destination
+from treesearch.models.actions import Environment, GuestPath
+from treesearch.models.network import Destination
 from treesearch.sdk.uploads import read_text
 
 NetworkSetting = dict[str, list[str]] | bool

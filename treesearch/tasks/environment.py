@@ -15,11 +15,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from treesearch.errors import InvalidRequest
+from treesearch.models.templates import TemplateRecord
 from treesearch.sdk.dockerignore import Ignored
 from treesearch.sdk.handle import given
 from treesearch.sdk.uploads import opened, read_text, walk
 from treesearch.tasks.config import EnvironmentTable, variables
-from treesearch.templates import TemplateRecord
 
 LONGEST = 86400
 """Seconds that anything may run for."""

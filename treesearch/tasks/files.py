@@ -8,8 +8,8 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
-from treesearch.actions import MAX_FILES
 from treesearch.errors import InvalidRequest
+from treesearch.models.actions import MAX_FILES
 from treesearch.sdk.uploads import opened, read_text
 
 _MOST_BYTES = 8 << 20

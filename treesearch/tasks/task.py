@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from treesearch.actions import Observation
 from treesearch.errors import BuildFailed, Conflict, InvalidRequest, NotFound, TreesearchError, Unreachable
-from treesearch.fields import Record
-from treesearch.grading import Grade, NoReward
+from treesearch.models.actions import Observation
+from treesearch.models.fields import Record
+from treesearch.models.grading import Grade, NoReward
 from treesearch.sdk.client import Client, PathLike
 from treesearch.sdk.node import Node
 from treesearch.sdk.scores import Score
@@ -20,7 +20,7 @@ from treesearch.sdk.uploads import read_text
 from treesearch.tasks.config import NetworkSetting, TaskConfig, unfilled
 from treesearch.tasks.environment import TaskEnvironment
 from treesearch.tasks.files import guest_files, inside
-from treesearch.tasks.missing import REPORTING
+from treesearch.tasks.missing_dependencies import REPORTING
 from treesearch.tasks.verifier import Verifier, explain, solution_settings
 
 Log = Callable[[str], object]

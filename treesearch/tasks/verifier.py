@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from treesearch.errors import InvalidRequest, NodePruned
-from treesearch.grading import Grade, NoReward
+from treesearch.models.grading import Grade, NoReward
 from treesearch.sdk.node import Node
 from treesearch.sdk.tree import Tree
 from treesearch.tasks.config import TaskConfig, variables
 from treesearch.tasks.environment import LONGEST
 from treesearch.tasks.files import GuestFiles, guest_files
-from treesearch.tasks.missing import REPORTING, missing, not_asked_for
+from treesearch.tasks.missing_dependencies import REPORTING, missing, not_asked_for
 
 _TESTS = "/tests/test.sh 2>&1"  # One stream, so that it ends with their verdict.
 _REWARD_FILES = "/logs/verifier/reward.json", "/logs/verifier/reward.txt"  # In the order that Harbor tries.

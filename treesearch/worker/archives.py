@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from storage import archive
 from storage.errors import BadFormat, NewerFormat
+from storage.formats import archive
 from storage.store import Lease
 from storage.volumes import Volumes
 from vmm.manifest import Manifest, newer_format

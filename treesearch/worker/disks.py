@@ -3,14 +3,14 @@
 import tempfile
 from pathlib import Path
 
+from storage.concurrency import in_thread
 from storage.maps import Volume
 from storage.sectors import file_deltas
 from storage.store import Lease
 from storage.volumes import Volumes
-from vmm.guest.disk import blank_disk
+from vmm.bootimage.disk import blank_disk
 from vmm.instance import Instance
 from vmm.manifest import Manifest
-from vmm.tasks import in_thread
 
 
 def blank(volumes: Volumes, lease: Lease, bare: Manifest) -> Manifest:

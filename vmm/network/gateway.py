@@ -6,19 +6,19 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
+from storage.concurrency import in_thread
 from vmm.machine import MachineError
-from vmm.network import names, namespace, rules
+from vmm.network import dns_proxy, namespace, rules
+from vmm.network.guest_network import Slot
 from vmm.network.links import DirectLinks, Links
 from vmm.network.policy import Policy
 from vmm.network.router import Outages, open_router
-from vmm.network.slot import Slot
-from vmm.tasks import in_thread
 
 _MOST_POLICIES, _MOST_ADDRESSES = 256, 1024
 
 
 class Gateway:
-    def __init__(self, upstream: names.Upstream, links: Links, outages: Outages) -> None:
+    def __init__(self, upstream: dns_proxy.Upstream, links: Links, outages: Outages) -> None:
         self.upstream, self.links, self.outages = upstream, links, outages
         self.latest: Policy | None = None
         self._learned: dict[Policy | None, tuple[str, ...]] = {}
@@ -44,7 +44,7 @@ async def open_gateway(resolvers: str | None) -> AsyncIterator[Gateway]:
     """Raises MachineError, with the cause and its fix, on a host that cannot give guests a network."""
     async with AsyncExitStack() as stack:
         try:
-            upstream = await in_thread(names.upstream, resolvers)
+            upstream = await in_thread(dns_proxy.upstream, resolvers)
             if os.geteuid():
                 router = await stack.enter_async_context(open_router())
                 gateway = Gateway(upstream, router.links, router.outages)

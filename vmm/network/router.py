@@ -14,12 +14,12 @@ from ipaddress import IPv4Network, collapse_addresses
 
 from pyroute2 import IPRoute
 
+from storage.concurrency import Chores, finish, in_thread
 from vmm.confinement import userns
 from vmm.machine import MachineError
+from vmm.monitors.process import PATIENCE
 from vmm.network import namespace, rules
 from vmm.network.helper import HelperLinks
-from vmm.process import PATIENCE
-from vmm.tasks import Chores, finish, in_thread
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from vmm.guest.cache import cache_dir, cached
+from vmm.bootimage.cache import cache_dir, cached
 
 PACKAGE = "e2b@2.52.0"  # Later releases need Node 22.
 

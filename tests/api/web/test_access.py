@@ -10,7 +10,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import treesearch
-from api.keys import LIFETIMES, Keys
+from api.middleware.keys import LIFETIMES, Keys
 from treesearch.errors import Forbidden, InvalidRequest, Unauthorized
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.treesearch.algorithms.games import arithmetic, assert_counted_once, near, nim, number
 from treesearch import InvalidRequest, NotFound
 from treesearch.algorithms import Score, Search, beam, best_first, mcts, rollouts
-from treesearch.grading import NoReward
+from treesearch.models.grading import NoReward
 
 CRASH = "echo c > /proc/sysrq-trigger"
 NOOP = {"noop": True}

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from tests.treesearch.building.test_harbor import harbor  # noqa: F401
+from tests.treesearch.builds.test_harbor import harbor  # noqa: F401
 
 VALIDATE = """
 import sys

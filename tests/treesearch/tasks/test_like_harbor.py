@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.treesearch.building.test_harbor import harbor  # noqa: F401
+from tests.treesearch.builds.test_harbor import harbor  # noqa: F401
 from tests.treesearch.tasks.test_reading import DOCKERFILE, built
 from treesearch import InvalidRequest, Task
 

@@ -8,8 +8,8 @@ import pytest
 
 from treesearch import InvalidRequest, Task
 from treesearch.tasks.files import guest_files
-from treesearch.tasks.missing import DOWNLOAD, missing, not_asked_for
-from treesearch.tasks.released import released_digest
+from treesearch.tasks.legacy_digest import released_digest
+from treesearch.tasks.missing_dependencies import DOWNLOAD, missing, not_asked_for
 
 DOCKERFILE = {"environment/Dockerfile": "FROM base\n"}
 

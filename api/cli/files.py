@@ -1,0 +1,130 @@
+"""Files and folders, into a sandbox and out of it."""
+
+import posixpath
+import secrets
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress, SpinnerColumn, TransferSpeedColumn
+
+from api.cli.common import ApiKey, Url
+from api.cli.envd import Envd
+from api.cli.resolve import SandboxName, User, find_sandbox
+from treesearch import Client, InvalidRequest, Sandbox
+from treesearch.sdk.downloads import replacing
+from treesearch.sdk.uploads import pieces
+
+commands = typer.Typer()
+
+_Remote = Annotated[str, typer.Argument(help="A path in the sandbox.")]
+_TIMEOUT = 86400
+
+
+@commands.command()
+def upload(
+    sandbox: SandboxName,
+    source: Annotated[Path, typer.Argument(exists=True, help="A file or a folder.")],
+    destination: _Remote = ".",
+    user: User = "root",
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Copy a file or a folder into a sandbox, as cp -r would."""
+    with _opened(sandbox, user, url, api_key) as (box, envd):
+        if destination.endswith("/") or _is_folder(box, destination, user):
+            destination = posixpath.join(destination, source.name)
+        if not source.is_dir():
+            with source.open("rb") as file:
+                envd.write(destination, _counted(pieces(file)))
+            return _run(box, user, 'chmod "$1" "$2"', f"{source.stat().st_mode & 0o777:o}", destination)
+        with tempfile.TemporaryFile() as file, _scratch(box) as archive:
+            with tarfile.open(fileobj=file, mode="w") as tar:
+                tar.add(source.resolve(), ".")
+            file.seek(0)
+            envd.write(archive, _counted(pieces(file)))
+            _run(box, user, 'mkdir -p "$2" && tar -xof "$1" -C "$2"', archive, destination)
+
+
+@commands.command()
+def download(
+    sandbox: SandboxName,
+    source: _Remote,
+    destination: Annotated[Path, typer.Argument(help="- is standard output; a folder goes there as a tar.")] = Path(),
+    user: User = "root",
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Copy a file or a folder out of a sandbox, as cp -r would."""
+    with _opened(sandbox, user, url, api_key) as (box, envd):
+        if destination.is_dir() and (name := posixpath.basename(source.rstrip("/"))) != "..":
+            destination /= name
+        if not _is_folder(box, source, user):
+            return _save(envd.read(source), destination)
+        with tempfile.TemporaryFile() as file, _scratch(box) as archive:
+            _run(box, user, 'tar -cf "$1" -C "$2" .', archive, source)
+            if destination == Path("-"):
+                return _save(envd.read(archive), destination)
+            file.writelines(_counted(envd.read(archive)))
+            file.seek(0)
+            with tarfile.open(fileobj=file) as tar:
+                tar.extractall(destination, filter=_harmless)
+
+
+@contextmanager
+def _opened(sandbox: str, user: str, url: str | None, api_key: str | None) -> Iterator[tuple[Sandbox, Envd]]:
+    with Client(url, api_key) as client, closing(Envd(client, box := find_sandbox(client, sandbox), user)) as envd:
+        try:
+            yield box, envd
+        except (OSError, tarfile.TarError) as error:
+            raise InvalidRequest(f"the copy failed: {error}") from None
+
+
+@contextmanager
+def _scratch(box: Sandbox) -> Iterator[str]:
+    path = f"/tmp/.treesearch-{secrets.token_hex(8)}.tar"
+    try:
+        yield path
+    finally:
+        box.run(["rm", "-f", path], user="root")
+
+
+def _is_folder(box: Sandbox, path: str, user: str) -> bool:
+    return box.run(["test", "-d", path], user=user).exit_code == 0
+
+
+def _run(box: Sandbox, user: str, line: str, *arguments: str) -> None:
+    if (seen := box.run(["sh", "-c", line, "sh", *arguments], user=user, timeout=_TIMEOUT)).exit_code:
+        raise InvalidRequest(f"the copy failed: {seen.stderr.strip()}")
+
+
+def _save(chunks: Iterable[bytes], destination: Path) -> None:
+    if destination == Path("-"):
+        sys.stdout.buffer.writelines(chunks)
+        return
+    with replacing(destination) as file:
+        file.writelines(_counted(chunks))
+
+
+def _harmless(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
+    """The guest wrote the archive, so nothing in it may lead out of the folder."""
+    try:
+        return tarfile.data_filter(member, folder)
+    except tarfile.FilterError as error:
+        print(f"Left out: {error}", file=sys.stderr)
+        return None
+
+
+def _counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    columns = SpinnerColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
+        task = progress.add_task("", total=None)
+        for chunk in chunks:
+            yield chunk
+            progress.advance(task, len(chunk))

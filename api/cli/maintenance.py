@@ -1,0 +1,78 @@
+"""treesearch check, treesearch gc"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import typer
+from rich.console import Console
+
+from api.cli.common import ApiKey, DataDir, Url, show
+from treesearch import Client, Conflict, NotFound
+from treesearch.display import brief, size
+
+if TYPE_CHECKING:
+    from treesearch.service import Service
+
+T = TypeVar("T")
+commands = typer.Typer()
+
+
+@commands.command()
+def check(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
+    """Hash everything that any node needs, and name the nodes that damage affects."""
+    with Console(stderr=True).status("Checking"):
+        report = _upkeep(data_dir, url, api_key, Client.check, lambda service: service.pruning.check())
+    if report.problems:
+        show(
+            report,
+            ["problem", "affects"],
+            [(each.message, brief(" ".join(each.nodes), 200)) for each in report.problems],
+        )
+        raise typer.Exit(1)
+    show(report, ["nodes", "blobs", "size", "problems"], [(report.nodes, report.blobs, size(report.bytes), "none")])
+
+
+@commands.command()
+def gc(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
+    """Free every blob that nothing needs."""
+    with Console(stderr=True).status("Collecting"):
+        freed = _upkeep(data_dir, url, api_key, Client.gc, lambda service: service.pruning.collect())
+    show({"bytes_freed": freed}, ["freed"], [(size(freed),)])
+
+
+def _upkeep(
+    data_dir: Path | None,
+    url: str | None,
+    api_key: str | None,
+    served: Callable[[Client], T],
+    direct: Callable[["Service"], Awaitable[T]],
+) -> T:
+    """Work on the data directory itself, or through the server that is using it."""
+    if data_dir or not url:
+        from api.config import load_settings
+        from treesearch.service import Service
+
+        settings = load_settings(data_dir=data_dir)
+        data_dir = settings.data_dir
+        if not (data_dir / "lineage.db").exists():
+            raise NotFound(f"{data_dir} is not a data directory; give --data-dir, or --url for a running server")
+
+        async def offline() -> T:
+            async with Service.open(settings, with_vms=False) as service:
+                return await direct(service)
+
+        try:
+            return asyncio.run(offline())
+        except Conflict:
+            configured = settings.api_key and settings.api_key.get_secret_value()
+            url, api_key = _text(data_dir / "url"), api_key or configured or _text(data_dir / "api-key")
+            if not url:
+                raise
+    with Client(url, api_key) as client:
+        return served(client)
+
+
+def _text(file: Path) -> str | None:
+    return file.read_text(encoding="utf-8-sig") if file.exists() else None

@@ -1,0 +1,122 @@
+"""The verbs, for use by hand."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from api.cli.common import ApiKey, Url, show
+from api.cli.resolve import NodeName, SandboxName, find_node, find_sandbox
+from treesearch import Client, Node, NotFound, TreesearchError
+from treesearch.display import brief, size
+from treesearch.exports.formatting import label
+
+commands = typer.Typer()
+
+_DEEPEST_INDENT = 12
+
+
+@commands.command()
+def tree(
+    name: Annotated[str | None, typer.Argument(help="Made if it does not exist.")] = None,
+    template: Annotated[str | None, typer.Option(help="For a new tree; base unless given.")] = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Show a tree's nodes or, with no name, list the trees."""
+    with Client(url, api_key) as client:
+        if name is None:
+            trees = client.trees()
+            rows = [(t.name, t.root, t.template, t.spent.nodes + 1, size(t.spent.bytes), t.best_reward) for t in trees]
+            return show({"trees": trees}, ["name", "root", "template", "nodes", "stored", "best reward"], rows)
+        try:
+            opened = client.tree(name, template) if template else client.get_tree(name)
+        except NotFound:
+            opened = client.tree(name, template)
+        nodes = list(opened.nodes())
+    data = opened.model_dump() | {"root": opened.root.id, "nodes": nodes}
+    show(data, ["node", "state", "exit", "reward", "visits", "stored", "action"], _outline(nodes))
+
+
+@commands.command()
+def expand(
+    node: NodeName,
+    lines: Annotated[
+        list[str], typer.Argument(metavar="COMMAND...", help="Shell lines, each run in a fork of its own.")
+    ],
+    timeout: Annotated[float, typer.Option(help="Seconds for each command.")] = 60,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Run each command in a fork of a node, and keep each result as a child."""
+    with Client(url, api_key) as client:
+        results: list[Node | TreesearchError] = [
+            *find_node(client, node).expand(lines, return_errors=True, timeout=timeout)
+        ]
+    data = [{"node": result} if isinstance(result, Node) else {"error": result.to_json()} for result in results]
+    show({"results": data}, ["node", "exit", "stored", "ms", "output"], map(_result_row, results))
+    if any(isinstance(result, TreesearchError) for result in results):
+        raise typer.Exit(1)
+
+
+@commands.command()
+def branch(
+    node: NodeName,
+    count: Annotated[int, typer.Option("--count", "-n", help="How many sandboxes.")] = 1,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Fork a node into live sandboxes."""
+    with Client(url, api_key) as client:
+        sandboxes = find_node(client, node).branch(count)
+    show({"sandboxes": sandboxes}, ["sandbox", "node"], [(sandbox.id, sandbox.node) for sandbox in sandboxes])
+
+
+@commands.command()
+def rollback(sandbox: SandboxName, node: NodeName, url: Url = None, api_key: ApiKey = None) -> None:
+    """Put a sandbox on any node of its tree."""
+    with Client(url, api_key) as client:
+        moved = find_sandbox(client, sandbox).rollback(find_node(client, node))
+    show(moved, ["sandbox", "node"], [(moved.id, moved.node)])
+
+
+@commands.command()
+def prune(
+    node: NodeName,
+    purge: Annotated[bool, typer.Option("--purge", help="Delete the records too.")] = False,
+    keep_best: Annotated[int | None, typer.Option(help="Of a whole tree, keep the paths to this many nodes.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only tell what it would free.")] = False,
+    url: Url = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Free the snapshots of a node and all below it."""
+    with Client(url, api_key) as client:
+        if keep_best is None:
+            pruned = find_node(client, node).prune(purge=purge, dry_run=dry_run)
+        else:
+            pruned = client.get_tree(node).prune(keep_best=keep_best, purge=purge, dry_run=dry_run)
+    show(pruned, ["nodes", "would free" if dry_run else "freed"], [(pruned.nodes, size(pruned.bytes_freed))])
+
+
+def _outline(nodes: list[Node]) -> Iterator[tuple[object, ...]]:
+    children = defaultdict(list)
+    for node in reversed(nodes):
+        children[node.parent].append(node)
+    waiting = children[None]
+    while waiting:
+        node = waiting.pop()
+        waiting += children[node.id]
+        action = "· " * min(node.depth, _DEEPEST_INDENT) + brief(label(node.action))
+        code = node.observation and node.observation.exit_code
+        yield node.id, node.state, code, node.reward, node.visits, size(node.size.stored), action
+
+
+def _result_row(result: Node | TreesearchError) -> tuple[object, ...]:
+    if isinstance(result, TreesearchError):
+        return result.type, None, None, None, result.message
+    seen, timings = result.observation, result.timings
+    assert seen
+    took = round(timings.restore_ms + timings.run_ms + timings.capture_ms)
+    code = "timed out" if seen.timed_out else seen.exit_code
+    return result.id, code, size(result.size.stored), took, brief(seen.stdout + seen.stderr, 200)

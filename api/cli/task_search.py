@@ -1,0 +1,178 @@
+"""Searching one task with a model, for `treesearch search`."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import partial
+from typing import Any
+
+from treesearch import (
+    Client,
+    InvalidRequest,
+    Node,
+    NoReward,
+    NotFound,
+    Task,
+    Tree,
+    TreeRecord,
+    TreesearchError,
+    algorithms,
+)
+from treesearch.algorithms import ContextExceeded, Outcome, Search
+from treesearch.algorithms.chat import ChatPolicy
+from treesearch.display import brief
+from treesearch.tasks.legacy_digest import released_digest
+
+_FLAGS = {"nodes": "nodes", "depth": "depth", "seconds": "seconds", "cost": "tokens"}
+
+
+class Algorithm(StrEnum):
+    mcts = "mcts"
+    beam = "beam"
+    best_first = "best-first"
+    rollouts = "rollouts"
+
+
+class EndpointFault(TreesearchError):
+    """The model's endpoint failed, and not the task or the server."""
+
+
+@dataclass(frozen=True)
+class SearchPlan:
+    """How each task is searched."""
+
+    base_url: str
+    model: str
+    algorithm: Algorithm
+    width: int
+    parallel: int
+    goal: float
+    budget: dict[str, float]
+    task_options: dict[str, Any]
+    sampling: dict[str, Any]
+    """`ChatPolicy`'s options that shape the conversation. Only those that were given."""
+    policy_options: dict[str, Any] = field(repr=False)
+    """Its other options, which may change when a search goes on."""
+
+    def policy(self, instruction: str) -> ChatPolicy:
+        return ChatPolicy(self.base_url, self.model, instruction, **self.sampling, **self.policy_options)
+
+    def digest(self, *more: object) -> str:
+        """Trees that differ in this are different experiments. Budgets and the network may be raised later."""
+        settings = self.model, self.algorithm, self.task_options | {"network": None}, self.sampling, *more
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What `run_digest` stands for."""
+        fixed = {"model": self.model, "algorithm": self.algorithm, "goal": self.goal}
+        return fixed | {"temperature": self.policy_options["temperature"]} | self.task_options | self.sampling
+
+    @property
+    def run_digest(self) -> str:
+        """A run's results are compared, so its temperature, goal and network are fixed too."""
+        return self.digest(self.policy_options["temperature"], self.goal, self.task_options["network"])
+
+
+def open_tree(
+    client: Client, plan: SearchPlan, task: Task, name: str | None, run: str | None, on_log: Callable[[str], object]
+) -> Tree:
+    """The task's tree, new or as an earlier command left it."""
+    if not run and (released := _released_tree(client, plan, task, name)):
+        return released.update(budget=plan.budget, network=task.network)
+    name = name or f"{task.name[:100]}-{plan.algorithm}-{plan.digest(task.digest())[:8]}"
+    with suppress(NotFound):
+        require_same_plan(earlier := client.get_tree(name), plan, run)
+        if run and not earlier.spent.nodes and earlier.metadata.get("task_digest") != task.digest():
+            earlier.delete()  # The task was repaired, and its tree has no step to lose.
+    metadata: dict[str, Any] = {"search": plan.run_digest if run else plan.digest(), "options": plan.options}
+    metadata |= {"model": plan.model, "algorithm": plan.algorithm, "goal": plan.goal}
+    metadata |= {"task_path": str(task.folder), "task_options": plan.task_options, "offline": task.offline}
+    metadata |= {"run": run, "task": name.removeprefix(f"{run}/")} if run else {}
+    return task.tree(client, name, budget=plan.budget, metadata=metadata, on_log=on_log)
+
+
+def require_same_plan(tree: TreeRecord, plan: SearchPlan, run: str | None) -> None:
+    if tree.metadata.get("search") == (plan.run_digest if run else plan.digest()):
+        return
+    what, flag = (f"run {run!r}", "--run") if run else (f"tree {tree.name!r}", "--name")
+    new = plan.options
+    old = kept if isinstance(kept := tree.metadata.get("options"), dict) else new
+    differences = [f"{key} {brief(json.dumps(old.get(key)))}" for key in old | new if old.get(key) != new.get(key)]
+    found = ", ".join(differences) or "another task, model or options"
+    raise InvalidRequest(f"the {what} was searched with {found}; give the same options, or choose another {flag}")
+
+
+def _released_tree(client: Client, plan: SearchPlan, task: Task, name: str | None) -> Tree | None:
+    """Format 1 named and marked its trees by another digest."""
+    template, clean = plan.task_options["template"], plan.task_options["clean"] or None
+    settings = released_digest(task.folder), plan.model, plan.algorithm.value, template, clean
+    identity = hashlib.sha256(repr(settings).encode()).hexdigest()
+    found = client.trees(metadata={"search": identity}) if not plan.sampling else []
+    name = name or f"{task.name[:100]}-{plan.algorithm}-{identity[:8]}"
+    return next((client.get_tree(tree.id) for tree in found if tree.name == name), None)
+
+
+def passes_untouched(plan: SearchPlan, task: Task, tree: Tree) -> bool:
+    """A grader that is broken shows here, before any token is spent."""
+    if tree.root.reward is None:
+        tree.root.update(reward=task.baseline(tree).reward)
+    return (tree.root.reward or 0) >= plan.goal
+
+
+class TaskSearch:
+    def __init__(self, plan: SearchPlan, task: Task, tree: Tree, on_node: Callable[[Node], object]) -> None:
+        self._plan, self._policy, self._costs = plan, plan.policy(task.instruction), list[float]()
+        scorer = partial(task.scorer, goal=plan.goal)
+        self._search = Search(tree, self._sample, scorer, parallel=plan.parallel, goal=plan.goal, on_node=on_node)
+        self.stop = self._search.stop
+
+    def run(self) -> Outcome:
+        tree = self._search.tree
+        before = tree.refresh().spent.cost
+        outcome = self._explore(self._search, self._plan.width)
+        # A reply that made no node, as when the budget ran out meanwhile, was paid for all the same.
+        if (unrecorded := sum(self._costs) - (tree.spent.cost - before)) > 0:
+            tree.update(spend=unrecorded)
+        return outcome
+
+    def _sample(self, node: Node, index: int) -> dict[str, Any]:
+        try:
+            action = self._policy(node, index)
+        except ContextExceeded:
+            raise
+        except TreesearchError as error:
+            raise EndpointFault(error.message) from error
+        self._costs.append(action["cost"])
+        return action
+
+    def _explore(self, search: Search, width: int) -> Outcome:
+        match self._plan.algorithm:
+            case Algorithm.mcts:
+                return algorithms.mcts(search, width=width, widening=0.25, exploration=0.5)
+            case Algorithm.beam:
+                return algorithms.beam(search, width, branching=width)
+            case Algorithm.best_first:
+                return algorithms.best_first(search, branching=width)
+            case Algorithm.rollouts:
+                return algorithms.rollouts(search, width, length=int(self._plan.budget["depth"]))
+
+
+def cause_of(error: Exception) -> str:
+    """For a task that has a tree."""
+    causes = {EndpointFault: "endpoint", NoReward: "grader_failed", ContextExceeded: "instruction_too_long"}
+    return next((cause for kind, cause in causes.items() if isinstance(error, kind)), "faults")
+
+
+def why_unsolved(outcome: Outcome) -> tuple[str, str]:
+    """A cause to count by, and a sentence."""
+    if outcome.faults and not outcome.best:
+        return cause_of(outcome.faults[-1]), f"no step could be scored; the last: {outcome.faults[-1]}"
+    if flag := _FLAGS.get(outcome.reason):
+        return f"{flag}_budget", f"the {flag} budget is spent; raise --{flag} to go on"
+    if outcome.faults:
+        return cause_of(outcome.faults[-1]), f"a path ended in a fault: {outcome.faults[-1]}"
+    return "paths_ended", "every path has ended; try more --width"

@@ -1,0 +1,14 @@
+"""What E2B's clients send to a sandbox: envd's protocol, the code interpreter's, and traffic to any other port."""
+
+import asyncio
+
+from fastapi import FastAPI
+
+from api.e2b.dataplane.routing import SandboxTraffic
+
+
+def install(app: FastAPI) -> None:
+    """Call it after any other middleware is added, so that it comes first."""
+    state = app.state
+    state.stopping = asyncio.Event()
+    app.add_middleware(SandboxTraffic, service=state.service, keys=state.keys, stopping=state.stopping)

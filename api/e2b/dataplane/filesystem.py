@@ -1,0 +1,150 @@
+"""envd's `filesystem.Filesystem` service. As at E2B, it has root's rights: the user only owns what it makes."""
+
+import posixpath
+import stat
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from api.e2b.dataplane.connect_rpc import Call, method
+from api.e2b.dataplane.exchange import Json, Message
+from treesearch.errors import Conflict, InvalidRequest, NotFound
+
+_SERVICE = "/filesystem.Filesystem"
+_TYPE_BITS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "symlink": stat.S_IFLNK, "other": 0}
+_LAST_SECOND = 253402300799
+
+
+class _Path(Message):
+    path: str = ""
+
+
+class _Listing(_Path):
+    depth: int = Field(0, ge=0, lt=1 << 32)
+
+
+class _Move(Message):
+    source: str
+    destination: str
+
+
+class _Watch(_Path):
+    recursive: bool = False
+    include_entry: bool = False
+
+
+class _Watcher(Message):
+    watcher_id: str
+
+
+class Entry(BaseModel):
+    name: str
+    path: str
+    type: Literal["file", "directory", "symlink", "other"]
+    size: int = Field(ge=0, lt=1 << 63)
+    mode: int = Field(ge=0, le=0o7777)
+    owner: str
+    group: str
+    mtime: float = Field(allow_inf_nan=False)
+    target: str | None
+    leads_to: Literal["file", "directory"] | None = None
+    metadata: dict[str, str] = Field(default_factory=dict)
+
+    def to_json(self) -> Json:
+        kind, modified = self.leads_to or self.type, datetime.fromtimestamp(min(max(self.mtime, 0), _LAST_SECOND), UTC)
+        described = self.model_dump(include={"name", "path", "size", "mode", "owner", "group", "metadata"}) | {
+            "type": f"FILE_TYPE_{'UNSPECIFIED' if kind == 'other' else kind.upper()}",
+            "permissions": stat.filemode(_TYPE_BITS[self.type] | self.mode),
+            "modifiedTime": modified.isoformat().replace("+00:00", "Z"),
+        }
+        return described | ({"symlinkTarget": self.target, "isSymlink": True} if self.target else {})
+
+
+class _Change(BaseModel):
+    name: str
+    kind: Literal["create", "write", "remove", "rename", "chmod"]
+    entry: Entry | None = None
+
+    def to_json(self) -> Json:
+        event: Json = {"name": self.name, "type": f"EVENT_TYPE_{self.kind.upper()}"}
+        return event | ({"entry": self.entry.to_json()} if self.entry else {})
+
+
+@method(f"{_SERVICE}/Stat", _Path)
+async def describe(call: Call, request: _Path) -> Json:
+    return await _describe(call, (await call.user()).resolve(request.path))
+
+
+@method(f"{_SERVICE}/ListDir", _Listing)
+async def list_folder(call: Call, request: _Listing) -> Json:
+    path = (await call.user()).resolve(request.path)
+    entries = await call.target.ask(list[Entry], "list", 600, path=path, depth=request.depth or 1, user="root")
+    return {"entries": [entry.to_json() for entry in entries]}
+
+
+@method(f"{_SERVICE}/MakeDir", _Path)
+async def make_folder(call: Call, request: _Path) -> Json:
+    user = await call.user()
+    path = user.resolve(request.path)
+    if not await call.target.ask(bool, "provide_folder", path=path, owner=user.user):
+        raise Conflict(f"{path}: The folder exists")
+    return await _describe(call, path)
+
+
+@method(f"{_SERVICE}/Move", _Move)
+async def move(call: Call, request: _Move) -> Json:
+    user, target = await call.user(), call.target
+    source, destination = user.resolve(request.source), user.resolve(request.destination)
+    await _describe(call, source)  # Make no folders for a move that cannot happen.
+    await target.guest.call("provide_folder", path=posixpath.dirname(destination), owner=user.user)
+    return {"entry": (await target.ask(Entry, "move", source=source, destination=destination, user="root")).to_json()}
+
+
+@method(f"{_SERVICE}/Remove", _Path)
+async def remove(call: Call, request: _Path) -> None:
+    if not request.path:
+        raise InvalidRequest("name the path to remove")
+    with suppress(NotFound):
+        await call.target.guest.call("remove", 600, path=(await call.user()).resolve(request.path), user="root")
+
+
+@method(f"{_SERVICE}/WatchDir", _Watch, streaming=True)
+async def watch(call: Call, request: _Watch) -> None:
+    name = await _watch(call, request, held=True)
+    await call.emit({"start": {}})
+    async with call.target.holding(name), call.keeping_alive({"keepalive": {}}):
+        while True:
+            for change in await call.target.ask(list[_Change], "changes", None, name=name, wait=True):
+                await call.emit({"filesystem": change.to_json()})
+
+
+@method(f"{_SERVICE}/CreateWatcher", _Watch)
+async def create_watcher(call: Call, request: _Watch) -> Json:
+    return {"watcherId": await _watch(call, request, held=False)}
+
+
+@method(f"{_SERVICE}/GetWatcherEvents", _Watcher)
+async def watcher_events(call: Call, request: _Watcher) -> Json:
+    changes = await call.target.ask(list[_Change], "changes", name=request.watcher_id)
+    return {"events": [change.to_json() for change in changes]}
+
+
+@method(f"{_SERVICE}/RemoveWatcher", _Watcher)
+async def remove_watcher(call: Call, request: _Watcher) -> None:
+    await call.target.guest.call("unwatch", name=request.watcher_id)
+
+
+async def _describe(call: Call, path: str) -> Json:
+    try:
+        return {"entry": (await call.target.ask(Entry, "stat", path=path, user="root")).to_json()}
+    except InvalidRequest as error:
+        if error.message.endswith(": Not a directory"):  # What lies under a file does not exist.
+            raise NotFound(error.message) from error
+        raise
+
+
+async def _watch(call: Call, request: _Watch, held: bool) -> str:
+    path, options = (await call.user()).resolve(request.path), {"recursive": request.recursive, "held": held}
+    return await call.target.ask(str, "watch", 600, path=path, entries=request.include_entry, **options)

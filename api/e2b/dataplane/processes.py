@@ -1,0 +1,254 @@
+"""envd's `process.Process` service: commands and terminals."""
+
+import signal
+from base64 import b64encode
+from contextlib import AsyncExitStack, suppress
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from api.e2b.dataplane.connect_rpc import Call, method
+from api.e2b.dataplane.exchange import Json, Message, alongside, parse
+from api.e2b.dataplane.recording import Recording, command
+from api.e2b.dataplane.session import Target, is_running
+from treesearch.errors import Forbidden, GuestDied, InvalidRequest, NotFound
+from treesearch.sandboxes import RecordedAction
+
+HIDDEN = "treesearch:"
+"""A process whose tag begins with this is the server's own."""
+
+_INPUT_CHUNK = 1 << 18
+_MAY_BLOCK = 1 << 14
+"""After this many bytes, a client that is slow to read can hold a stream up."""
+_MAX_BOOKMARKS = 4096
+
+_bookmarks: dict[tuple[str, str, int], int] = {}
+"""How far a stream had come when a pause cut it, by sandbox, node and pid. The guest may not have heard of the last."""
+
+_Number = Annotated[int, Field(ge=0, lt=1 << 32)]
+
+
+class _Size(Message):
+    cols: _Number = 0
+    rows: _Number = 0
+
+
+class _Terminal(Message):
+    size: _Size = _Size()
+
+
+class _Config(Message):
+    cmd: str
+    args: list[str] = Field(default_factory=list)
+    envs: dict[str, str] = Field(default_factory=dict)
+    cwd: str | None = None
+
+
+class _Start(Message):
+    process: _Config
+    pty: _Terminal | None = None
+    tag: str | None = None
+    stdin: bool = True
+
+
+class _Selector(Message):
+    pid: _Number | None = None
+    tag: str | None = None
+
+
+class _Selected(Message):
+    process: _Selector
+
+
+class _Update(_Selected):
+    pty: _Terminal | None = None
+
+
+class _Signal(_Selected):
+    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM", 9, 15]
+
+
+class _Input(Message):
+    model_config = ConfigDict(val_json_bytes="base64")
+
+    stdin: bytes = b""
+    pty: bytes = b""
+
+
+class _Data(Message):
+    input: _Input
+
+
+class _SendInput(_Selected, _Data):
+    pass
+
+
+class _InputEvent(Message):
+    start: _Selected | None = None
+    data: _Data | None = None
+
+
+class Started(BaseModel):
+    pid: _Number
+
+
+class Running(Started):
+    argv: list[str] = Field(min_length=1)
+    cwd: str
+    env: dict[str, str]
+    tag: str | None
+
+
+class Output(BaseModel):
+    chunks: list[tuple[Literal["stdout", "stderr", "pty"], bytes]]
+    offset: int = Field(ge=0)
+    exit_code: int | None = Field(ge=0, le=255)
+    signal: int | None = Field(ge=1, le=64)
+
+
+@method("/process.Process/Start", _Start, streaming=True)
+async def start(call: Call, request: _Start) -> None:
+    target, config = call.target, request.process
+    options: Json = {
+        "user": (await call.user()).user,
+        "cwd": config.cwd,
+        "env": target.env | config.envs,
+        "stdin": request.stdin,
+        "pty": request.pty and [request.pty.size.cols, request.pty.size.rows],
+        "tag": request.tag,
+        "timeout": call.timeout and call.timeout + 0.5,  # The caller must hear of the timeout, not of a kill.
+    }
+    try:
+        try:
+            started = await target.ask(Started, "start", argv=[config.cmd, *config.args], **options)
+        except NotFound as error:
+            if not error.message.startswith("/bin/bash: "):
+                raise
+            # The SDKs ask for bash whatever the image holds.
+            started = await target.ask(Started, "start", argv=["/bin/sh", *config.args], **options)
+    except (NotFound, Forbidden) as error:
+        raise InvalidRequest(f"the command could not start: {error}") from error
+    action = command([config.cmd, *config.args], cwd=config.cwd, env=config.envs, user=options["user"])
+    step = target.history.begin(RecordedAction(action), started.pid)
+    with (recording := Recording(target.history, step, started.pid)).until(call.deadline):
+        await _follow(call, started.pid, 0, recording)
+
+
+@method("/process.Process/Connect", _Selected, streaming=True)
+async def connect(call: Call, request: _Selected) -> None:
+    target, pid = call.target, await _pid(call.target, request.process)
+    process = await target.ask(Running, "process", pid=pid)
+    step = target.history.follow(pid, command(process.argv, cwd=process.cwd))
+    await _follow(call, pid, _bookmarks.pop(_place(target, pid), None), Recording(target.history, step, pid))
+
+
+@method("/process.Process/List", Message)
+async def list_processes(call: Call, _: Message) -> Json:
+    def describe(process: Running) -> Json:
+        config = {"cmd": process.argv[0], "args": process.argv[1:], "envs": process.env, "cwd": process.cwd}
+        return {"pid": process.pid, "config": config} | ({"tag": process.tag} if process.tag else {})
+
+    shown = [process for process in await running(call.target) if not (process.tag or "").startswith(HIDDEN)]
+    return {"processes": list(map(describe, shown))}
+
+
+@method("/process.Process/Update", _Update)
+async def update(call: Call, request: _Update) -> None:
+    if request.pty:
+        await call.target.guest.call("resize", pid=await _pid(call.target, request.process), **dict(request.pty.size))
+
+
+@method("/process.Process/SendSignal", _Signal)
+async def send_signal(call: Call, request: _Signal) -> None:
+    number = 9 if request.signal in ("SIGNAL_SIGKILL", 9) else 15
+    await call.target.guest.call("signal", pid=await _pid(call.target, request.process), number=number)
+
+
+@method("/process.Process/SendInput", _SendInput)
+async def send_input(call: Call, request: _SendInput) -> None:
+    await _feed(call.target, await _pid(call.target, request.process), request.input)
+
+
+@method("/process.Process/StreamInput", streaming=True)
+async def stream_input(call: Call, _: Any) -> None:
+    pid = None
+    async for frame in call.frames():
+        event = parse(_InputEvent, frame)
+        if event.start:
+            pid = await _pid(call.target, event.start.process)
+            await _feed(call.target, pid, _Input())
+        elif event.data:
+            if pid is None:
+                raise InvalidRequest("the stream must begin by naming a process")
+            await _feed(call.target, pid, event.data.input)
+    await call.emit({})
+
+
+@method("/process.Process/CloseStdin", _Selected)
+async def close_stdin(call: Call, request: _Selected) -> None:
+    await call.target.guest.call("input", pid=await _pid(call.target, request.process), close=True)
+
+
+async def running(target: Target) -> list[Running]:
+    return await target.ask(list[Running], "processes")
+
+
+async def _pid(target: Target, selector: _Selector) -> int:
+    if selector.pid is not None:
+        return selector.pid
+    for process in await running(target):
+        if selector.tag and process.tag == selector.tag:
+            return process.pid
+    raise NotFound(f"no running process has the tag {selector.tag!r}")
+
+
+async def _feed(target: Target, pid: int, given: _Input) -> None:
+    data = given.stdin or given.pty
+    for offset in range(0, len(data) or 1, _INPUT_CHUNK):
+        await target.guest.call("input", None, pid=pid, data=data[offset : offset + _INPUT_CHUNK])
+
+
+async def _follow(call: Call, pid: int, offset: int | None, recording: Recording) -> None:
+    """With no offset, begin after what any client has been sent."""
+    target, sent = call.target, 0
+    await call.emit({"event": {"start": {"pid": pid}}})
+    async with call.keeping_alive({"event": {"keepalive": {}}}), AsyncExitStack() as stack:
+        while True:
+            try:
+                output = await target.ask(Output, "output", None, pid=pid, offset=offset)
+            except GuestDied:
+                _bookmark(target, pid, offset)
+                raise
+            recording.add(output.chunks, output.offset)
+            if output.exit_code is not None:
+                recording.end(output.exit_code)
+            size = sum(len(data) for _, data in output.chunks)
+            if sent < _MAY_BLOCK <= sent + size:
+                await stack.enter_async_context(alongside(target.wait_on("keep_output", pid=pid)))
+            offset, sent = output.offset, sent + size
+            for stream, data in output.chunks:
+                await call.emit({"event": {"data": {stream: b64encode(data).decode()}}})
+            if output.exit_code is not None:
+                return await call.emit({"event": {"end": _ending(output)}})
+
+
+def _ending(output: Output) -> Json:
+    if output.signal:
+        status = f"signal: {(signal.strsignal(output.signal) or str(output.signal)).lower()}"
+        return {"exitCode": -1, "exited": False, "status": status, "error": status}
+    status = f"exit status {output.exit_code}"
+    return {"exitCode": output.exit_code, "exited": True, "status": status} | (
+        {"error": status} if output.exit_code else {}
+    )
+
+
+def _bookmark(target: Target, pid: int, offset: int | None) -> None:
+    with suppress(NotFound):
+        if offset and not is_running(target.service, target.id):
+            _bookmarks[_place(target, pid)] = offset
+            if len(_bookmarks) > _MAX_BOOKMARKS:
+                del _bookmarks[next(iter(_bookmarks))]
+
+
+def _place(target: Target, pid: int) -> tuple[str, str, int]:
+    return target.id, target.service.lineage.sandboxes.get(target.id).node, pid

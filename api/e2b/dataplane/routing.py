@@ -1,0 +1,184 @@
+"""Tells a sandbox's traffic from the server's own, and checks that it may pass."""
+
+import asyncio
+import hashlib
+import re
+import secrets
+import time
+from base64 import b64encode
+from contextlib import suppress
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect, HTTPConnection
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from api.e2b.dataplane import (
+    connect_rpc,
+    filesystem,  # noqa: F401
+    interpreter,
+    processes,  # noqa: F401
+    transfers,
+    tunnel,
+)
+from api.e2b.dataplane.exchange import Exchange, race
+from api.e2b.dataplane.proxy import Border, WebSocketRelay, forward_http
+from api.e2b.dataplane.session import NotRunning, is_running, visit
+from api.middleware.errors import error_response
+from api.middleware.keys import Keys
+from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unauthorized, Unreachable
+from treesearch.sandboxes import Access
+from treesearch.service import Service
+
+ENVD_PORT, INTERPRETER_PORT = 49983, 49999
+
+_GRACE = 3
+_HOST_NAME = re.compile(rb"(\d{1,5})-([0-9a-f]{16})\.", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Address:
+    sandbox: str | None
+    """None where only a signature can tell."""
+    port: str
+    own_origin: bool
+
+
+def _address(scope: Scope) -> _Address | None:
+    sandbox, port = None, str(ENVD_PORT)
+    for name, value in scope["headers"]:
+        if name == b"host" and (named := _HOST_NAME.match(value)):
+            return _Address(named[2].decode().lower(), named[1].decode(), own_origin=False)
+        if name == b"e2b-sandbox-id":
+            sandbox = value.decode("latin-1")
+        elif name == b"e2b-sandbox-port":
+            port = value.decode("latin-1")
+    if sandbox is not None:
+        return _Address(sandbox, port, own_origin=True)
+    return _Address(None, str(ENVD_PORT), own_origin=True) if scope["path"] == "/files" else None
+
+
+class SandboxTraffic:
+    def __init__(self, app: ASGIApp, service: Service, keys: Keys, stopping: asyncio.Event) -> None:
+        self._app, self._service, self._keys, self._stopping = app, service, keys, stopping
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or not (address := _address(scope)):
+            await self._app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            with suppress(OSError):  # The client has gone.
+                await self._websocket(scope, receive, send, address)
+        else:
+            exchange = Exchange(scope, receive, send)
+            try:
+                await race(self._http(exchange, address), self._cut_off())
+            except ClientDisconnect:
+                pass
+            except TreesearchError as error:
+                if not exchange.begun:  # Otherwise the reply is left unfinished, which tells the client.
+                    await exchange.answer(error.to_json(), error.code)
+
+    async def _cut_off(self) -> None:
+        """A stream may never end, and the sandboxes are saved only once every request has."""
+        await self._stopping.wait()
+        await asyncio.sleep(_GRACE)
+        raise Unreachable("the server is stopping")
+
+    async def _http(self, exchange: Exchange, address: _Address) -> None:
+        sandbox, port = address.sandbox or self._signer(exchange), _port(address)
+        access = self._access(sandbox)
+        if port == ENVD_PORT:
+            return await self._envd(exchange, sandbox, access)
+        _require_traffic_token(exchange, access)
+        if port == INTERPRETER_PORT:
+            # The SDKs send the access token only with code to run.
+            if exchange.scope["path"] == "/execute" or not _has_traffic_token(exchange, access):
+                _require_token(exchange, access)
+            async with visit(self._service, sandbox) as target:
+                return await interpreter.serve(exchange, target)
+        async with visit(self._service, sandbox) as target, tunnel.connect(target, port) as connection:
+            await forward_http(exchange, connection, Border(self._keys, address.own_origin))
+
+    async def _envd(self, exchange: Exchange, sandbox: str, access: Access) -> None:
+        method, path = exchange.method, exchange.scope["path"]
+        if path == "/health":  # The SDKs ask after any broken stream, so this must not undo a pause.
+            if not is_running(self._service, sandbox):
+                raise NotRunning(sandbox)
+            return await exchange.answer(None, 204)
+        if path == "/files" and "signature" in exchange.query_params:
+            _require_signature(exchange, {sandbox: access})
+        else:
+            _require_token(exchange, access)
+        if method == "POST" and path in connect_rpc.METHODS:
+            return await connect_rpc.serve(exchange, self._service, sandbox)
+        if path != "/files" or method not in ("GET", "HEAD", "POST", "PUT"):
+            raise NotFound(f"envd has no route {method} {path[:200]}")
+        async with visit(self._service, sandbox) as target:
+            if method in ("GET", "HEAD"):
+                await exchange.while_connected(transfers.download(exchange, target))
+            else:
+                await transfers.upload(exchange, target)
+
+    async def _websocket(self, scope: Scope, receive: Receive, send: Send, address: _Address) -> None:
+        relay = WebSocketRelay(scope, receive, send, Border(self._keys, address.own_origin))
+        try:
+            if not address.sandbox or (port := _port(address)) in (ENVD_PORT, INTERPRETER_PORT):
+                raise NotFound("there is no WebSocket here")
+            _require_traffic_token(HTTPConnection(scope), self._access(address.sandbox))
+            async with visit(self._service, address.sandbox) as target, tunnel.connect(target, port) as connection:
+                await relay.run(connection)
+        except TreesearchError as error:
+            if relay.accepted:
+                await send({"type": "websocket.close", "code": 1011, "reason": error.type})
+            else:
+                await error_response(error)(scope, receive, send)
+
+    def _signer(self, exchange: Exchange) -> str:
+        signed = "signature" in exchange.query_params
+        return _require_signature(exchange, self._service.sandboxes.all_access() if signed else {})
+
+    def _access(self, sandbox: str) -> Access:
+        try:
+            return self._service.sandboxes.access(sandbox)
+        except NotFound:
+            raise NotRunning(sandbox) from None
+
+
+def _port(address: _Address) -> int:
+    if not (re.fullmatch("[0-9]{1,5}", address.port) and 0 < int(address.port) < 1 << 16):
+        raise InvalidRequest("the sandbox's port must be from 1 to 65535")
+    return int(address.port)
+
+
+def _matches(offered: str, secret: str | None) -> bool:
+    return secret is not None and secrets.compare_digest(offered.encode(), secret.encode())
+
+
+def _require_token(request: HTTPConnection, access: Access) -> None:
+    if not _matches(request.headers.get("x-access-token", ""), access.token):
+        raise Unauthorized("send the sandbox's access token in X-Access-Token")
+
+
+def _has_traffic_token(request: HTTPConnection, access: Access) -> bool:
+    return _matches(request.headers.get("e2b-traffic-access-token", ""), access.traffic_token)
+
+
+def _require_traffic_token(request: HTTPConnection, access: Access) -> None:
+    if access.private and not _has_traffic_token(request, access):
+        raise Forbidden("this sandbox is private; send its traffic token in E2B-Traffic-Access-Token")
+
+
+def _require_signature(exchange: Exchange, candidates: dict[str, Access]) -> str:
+    """The sandbox whose token signed the address."""
+    query, operation = exchange.query_params, "read" if exchange.method in ("GET", "HEAD") else "write"
+    offered = query.get("signature", "").replace(" ", "+")
+    expiry = [query["signature_expiration"]] if "signature_expiration" in query else []
+    if ":" in query.get("username", "") or not all(re.fullmatch("-?[0-9]{1,18}", moment) for moment in expiry):
+        raise InvalidRequest("the address has a malformed username or signature_expiration")
+    for sandbox, access in candidates.items():
+        signed = ":".join([query.get("path", ""), operation, query.get("username", ""), access.token or "", *expiry])
+        digest = b64encode(hashlib.sha256(signed.encode()).digest()).decode().rstrip("=")
+        if access.token and _matches(offered, f"v1_{digest}"):
+            if expiry and int(expiry[0]) < time.time():
+                raise Unauthorized("the signature has expired")
+            return sandbox
+    raise Unauthorized("the signature is missing or wrong, or its sandbox is gone")

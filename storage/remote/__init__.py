@@ -1,0 +1,1 @@
+"""Reading blobs that this host does not have."""

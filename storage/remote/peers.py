@@ -1,0 +1,79 @@
+"""Other hosts' stores, as places to read blobs from. How they are reached is the caller's affair. It all blocks."""
+
+import hmac
+import secrets
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any
+
+from storage.errors import Unavailable
+from storage.remote.sources import Copy
+
+Ask = Callable[..., Any]
+"""`ask("find", digest, everyone)` lists each host that has a blob, with its copy's hash and size.
+
+`ask("read", host, digest, offset, length, everyone)` gives a range, or raises `FileNotFoundError` to have another copy
+tried. With `everyone` there may be no other, so a host that does not answer makes it raise `Unavailable`.
+"""
+
+
+@dataclass(frozen=True)
+class Peers:
+    """An `Origin`: the few hosts that are likely to have a blob or, with `everyone`, all of them."""
+
+    ask: Ask
+    everyone: bool = False
+
+    def copies(self, digest: str) -> list[Copy]:
+        found = self.ask("find", digest, self.everyone)
+        return [Copy(content, _OnPeer(self, host, digest, size)) for host, content, size in found]
+
+
+@dataclass(frozen=True)
+class _OnPeer:
+    peers: Peers
+    host: str
+    digest: str
+    size: int
+
+    def read(self, offset: int, length: int) -> bytes:
+        return bytes(self.peers.ask("read", self.host, self.digest, offset, length, self.peers.everyone))
+
+
+@dataclass(frozen=True)
+class Relay:
+    """An `Ask` that survives pickling, for the disk server. It leads to the process that called `serve`."""
+
+    address: str = field(default_factory=lambda: f"\0treesearch-{secrets.token_hex(8)}")
+    secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
+    """Any local process can connect, so nothing is unpickled before this has been shown."""
+
+    def __call__(self, *question: Any) -> Any:
+        with Client(self.address) as line:
+            line.send_bytes(self.secret)
+            line.send(question)
+            answer, error = line.recv()
+        if error:
+            raise error
+        return answer
+
+    def serve(self, ask: Ask) -> None:
+        """For the rest of this process's life."""
+
+        def answer(line: Connection) -> None:
+            with line, suppress(EOFError, OSError):
+                if hmac.compare_digest(line.recv_bytes(len(self.secret)), self.secret):
+                    question = line.recv()
+                    try:
+                        line.send((ask(*question), None))
+                    except (Unavailable, FileNotFoundError) as error:
+                        line.send((None, error))
+
+        def accept(listener: Listener) -> None:
+            while True:
+                threading.Thread(target=answer, args=(listener.accept(),), daemon=True).start()
+
+        threading.Thread(target=accept, args=(Listener(self.address, backlog=1024),), daemon=True).start()

@@ -1,0 +1,173 @@
+"""Reading a blob from the first place that has a good copy: the store, the cache, then each origin in turn."""
+
+import hashlib
+import os
+import shutil
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from storage.cache import Cache, CachedFile, Counted, Pieces
+from storage.errors import BadFormat, BrokenBlob, StorageError, Unavailable
+from storage.formats.byte_source import File, InMemory, pieces
+from storage.formats.lsmt import Layer
+from storage.remote.sources import Copy, Origin, Registries
+from storage.remote.waits import fetching
+
+T = TypeVar("T")
+
+_OPEN_LAYERS = 2048
+_FETCHES_AT_ONCE = 8
+_ONE_REQUEST_UP_TO = 40 << 20
+
+
+class Reader:
+    """Any process may have one, and its threads may share it."""
+
+    def __init__(self, root: Path, origins: Sequence[Origin] = (), cache_limit: int | None = None) -> None:
+        self.root, self.origins, self.cache = root, origins, Cache(root, cache_limit)
+        self.staging = root / "staging"
+        self._blobs, self._registries = root / "blobs", Registries(root / "origins")
+        self._layers: OrderedDict[str, Layer] = OrderedDict()
+        self._layers_lock = threading.Lock()
+
+    def path(self, digest: str) -> Path:
+        """Where a blob is for as long as this host may have the only copy."""
+        return self._blobs / digest
+
+    def size(self, digest: str) -> int:
+        """Of its whole copy on this host, or 0."""
+        return next((copy.stored.size for copy in self._local(digest)), 0)
+
+    def copy_here(self, digest: str) -> Copy | None:
+        """Its whole copy on this host, unchecked."""
+        return next(self._local(digest), None)
+
+    def read(self, digest: str) -> bytes:
+        """The whole of a small blob."""
+
+        def read(copy: Copy) -> bytes:
+            data = b"".join(verified(copy))
+            if not isinstance(copy.stored, File):
+                with suppress(OSError):
+                    self.cache.add(self.cache.whole(digest), [data])
+            return data
+
+        return self.use(digest, read)
+
+    def use_layer(self, digest: str, use: Callable[[Layer], T]) -> T:
+        with self._layers_lock:
+            if layer := self._layers.get(digest):
+                self._layers.move_to_end(digest)
+        if layer:
+            try:
+                return use(layer)
+            except (BadFormat, FileNotFoundError):
+                pass  # Its file may since have been repacked, moved or repaired.
+            except Unavailable:
+                self._forget(digest)  # The next read looks in every place again.
+                raise
+
+        def opening(copy: Copy) -> T:
+            result = use(layer := Layer(copy.plain()))
+            with self._layers_lock:
+                self._layers[digest] = layer
+                if len(self._layers) > _OPEN_LAYERS:
+                    self._layers.popitem(last=False)
+            return result
+
+        return self.use(digest, opening, by_range=True)
+
+    def use(self, digest: str, use: Callable[[Copy], T], by_range: bool = False) -> T:
+        """Try `use` on each copy until one raises no `BadFormat`. With `by_range`, far ones come through the cache."""
+        failures: list[StorageError] = []
+        for copy in self._copies(digest, by_range, failures):
+            try:
+                return use(copy)
+            except FileNotFoundError:
+                continue
+            except BadFormat as error:
+                failures.append(BrokenBlob(digest, str(error)))
+                if isinstance(copy.stored, CachedFile):
+                    self.cache.drop(digest)
+            except Unavailable as error:
+                failures.append(error)
+        raise _worst(digest, failures)
+
+    def prefetch(self, digests: Iterable[str]) -> None:
+        """Bring whole blobs into the cache, side by side. Damage is left for the reads that follow to report."""
+
+        def keep(digest: str, copy: Copy) -> None:
+            if copy.content == digest and not isinstance(copy.stored, File):
+                self.cache.add(self.cache.whole(digest), verified(copy))
+                self._forget(digest)
+
+        def fetch(digest: str) -> None:
+            with suppress(BrokenBlob, OSError):
+                self.use(digest, lambda copy: keep(digest, copy))
+
+        if self.origins and (missing := [digest for digest in digests if not self.size(digest)]):
+            with fetching(), ThreadPoolExecutor(_FETCHES_AT_ONCE) as pool:
+                list(pool.map(fetch, missing))
+
+    def verify(self, digest: str) -> None:
+        """Hash the copy on this host."""
+        try:
+            for _ in verified(next(self._local(digest))):
+                pass
+        except (StopIteration, FileNotFoundError) as error:
+            raise _worst(digest, []) from error
+        except BadFormat as error:
+            raise BrokenBlob(digest, str(error)) from error
+
+    def _local(self, digest: str) -> Iterator[Copy]:
+        """In the order that a blob moves in, so that one on the move is not missed."""
+        path = self.path(digest)
+        with suppress(FileNotFoundError):
+            content = os.readlink(path) if path.is_symlink() else digest
+            yield Copy(content, File(self.path(content)))
+        with suppress(FileNotFoundError):
+            yield Copy(digest, CachedFile(self.cache.whole(digest)))
+
+    def _copies(self, digest: str, by_range: bool, failures: list[StorageError]) -> Iterator[Copy]:
+        for _ in range(2):  # A repack may take a file away between the look at its link and the read.
+            yield from self._local(digest)
+        for origin in (*self.origins, self._registries):
+            try:
+                with fetching():
+                    copies = origin.copies(digest)
+            except Unavailable as error:
+                failures.append(error)
+                continue
+            for copy in copies:
+                far = Counted(self.cache, copy.stored)
+                if not by_range:
+                    yield replace(copy, stored=InMemory(far) if far.size <= _ONE_REQUEST_UP_TO else far)
+                    continue
+                known = len(failures)
+                yield (cached := replace(copy, stored=Pieces(self.cache, digest, copy.content, far)))
+                if any(isinstance(failure, BrokenBlob) for failure in failures[known:]):  # The cache may be at fault.
+                    shutil.rmtree(self.cache.pieces(digest), ignore_errors=True)
+                    yield cached
+
+    def _forget(self, digest: str) -> None:
+        with self._layers_lock:
+            self._layers.pop(digest, None)
+
+
+def verified(copy: Copy) -> Iterator[bytes]:
+    """Its plain form, in pieces. Trust none of them until the last has come without an error."""
+    hasher = hashlib.sha256()
+    yield from pieces(copy.plain(), hasher)
+    copy.require(hasher.hexdigest())
+
+
+def _worst(digest: str, failures: list[StorageError]) -> StorageError:
+    """An outage comes first, since a retry may then find a good copy."""
+    outages = [failure for failure in failures if isinstance(failure, Unavailable)]
+    return next(iter(outages + failures), BrokenBlob(digest, "is missing from the store"))

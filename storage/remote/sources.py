@@ -1,0 +1,74 @@
+"""Where a blob that is not on this host can be read."""
+
+import json
+from dataclasses import dataclass
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, Protocol
+
+from storage.errors import BadFormat, Unavailable
+from storage.formats.byte_source import Source
+from storage.formats.zfile import ZFile
+from storage.oci.errors import ImageError
+
+
+@dataclass(frozen=True)
+class Copy:
+    content: str
+    """The SHA-256 of its plain form. That is the blob's digest, unless it holds only part of a layer."""
+    stored: Source
+    wrapped: bool = False
+    """Whether `stored` is a ZFile around the plain form."""
+
+    def plain(self) -> Source:
+        return ZFile(self.stored) if self.wrapped else self.stored
+
+    def require(self, actual: str) -> None:
+        if actual != self.content:
+            raise BadFormat("is damaged: its contents do not match its name")
+
+
+class Origin(Protocol):
+    """It must survive pickling, since the disk server reads from it too."""
+
+    def copies(self, digest: str) -> list[Copy]:
+        """Empty if it lacks the blob. Raises `Unavailable` if it cannot tell."""
+
+
+@dataclass(frozen=True)
+class Registries:
+    """Foreign layers, each in the registries that a file in `folder` lists."""
+
+    folder: Path
+
+    def copies(self, digest: str) -> list[Copy]:
+        if not (places := self._places(digest)):
+            return []
+        from storage.oci import registry  # Its HTTP client would slow every start of the disk server.
+
+        blobs = [registry.Blob(registry.Origin(**each["origin"]), f"sha256:{digest}", each["size"]) for each in places]
+        return [Copy(digest, _InRegistry(blob, blob.size)) for blob in blobs]
+
+    def with_place(self, digest: str, origin: dict[str, Any], size: int) -> list[dict[str, Any]]:
+        """Images share layers, so a new place comes first but the others stay: older templates may outlive it."""
+        same = itemgetter("registry", "repository")
+        others = [each for each in self._places(digest) if same(each["origin"]) != same(origin)]
+        return [{"origin": origin, "size": size}, *others]
+
+    def _places(self, digest: str) -> list[dict[str, Any]]:
+        try:
+            return list(json.loads((self.folder / digest).read_bytes()))
+        except FileNotFoundError:
+            return []
+
+
+@dataclass(frozen=True)
+class _InRegistry:
+    blob: Source
+    size: int
+
+    def read(self, offset: int, length: int) -> bytes:
+        try:
+            return self.blob.read(offset, length)
+        except ImageError as error:
+            raise Unavailable(str(error)) from error

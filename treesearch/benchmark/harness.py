@@ -1,0 +1,120 @@
+"""One server, the floor and the peers, with the nodes and snapshots that the heats start from."""
+
+import asyncio
+import json
+import sqlite3
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import treesearch
+from treesearch import Node, TreesearchError
+from treesearch.benchmark.baseline import Floor
+from treesearch.benchmark.gvisor import Gvisor
+from treesearch.benchmark.timing import Contender, Sample, Unavailable, timed
+from treesearch.benchmark.workload import LOAD, PROVE, START, require_proof
+from treesearch.settings import Settings
+from treesearch.worker.bootstrap import preview_choice
+from vmm import bootimage
+
+PATIENCE = 3600
+
+
+class Lab(ExitStack):
+    def __init__(self, settings: Settings, quick: bool) -> None:
+        super().__init__()
+        self.quick = quick
+        self.notes: set[str] = set()
+        """What could not be measured, and why."""
+        self._settings = settings
+
+    def __enter__(self) -> "Lab":
+        with ExitStack() as stack:
+            bootimage.cache_dir().mkdir(parents=True, exist_ok=True)
+            self.folder = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=bootimage.cache_dir()))
+            )
+            chosen = self._settings.model_dump(include={"monitor", "accelerator", "kernel", "firecracker"})
+            self.client = stack.enter_context(treesearch.local(self.folder / "data", **chosen))
+            self.run = stack.enter_context(asyncio.Runner()).run
+            self.monitor = self.run(preview_choice(self._settings, print)).monitor
+            self.push(stack.pop_all())
+        return self
+
+    def scaled(self, full: int) -> int:
+        return max(2, full // 10) if self.quick else full
+
+    def grow(self, node: Node, *lines: str) -> Node:
+        for line in lines:
+            [node] = node.expand([line], timeout=PATIENCE)
+            if not node.observation or node.observation.exit_code:
+                raise TreesearchError(f"the benchmark's set-up failed: {node.observation}")
+        return node
+
+    def start(self, *lines: str, template: str = "base") -> Node:
+        return self.grow(self.client.tree(template=template).root, START, *lines, PROVE)
+
+    @cached_property
+    def empty(self) -> Node:
+        return self.start()
+
+    @cached_property
+    def loaded(self) -> Node:
+        return self.start(LOAD)
+
+    @cached_property
+    def floor(self) -> Floor:
+        return self.new_floor("floor")
+
+    def new_floor(self, name: str, *lines: str) -> Floor:
+        floor = Floor(self.monitor, self._settings.kernel, Path(tempfile.mkdtemp(dir=self.folder), name))
+        self.run(floor.make(*lines))
+        return floor
+
+    @cached_property
+    def gvisor(self) -> Gvisor:
+        return Gvisor(self.folder / "gvisor")
+
+    def peer(self, name: str, make: Callable[[], Contender]) -> dict[str, Contender]:
+        """Nothing, with a note, if it cannot run here."""
+        try:
+            return {name: make()}
+        except Unavailable as error:
+            self.notes.add(f"{name} was not measured: {error}")
+            return {}
+
+    def step(
+        self, node: Node, line: str = PROVE, start: str | None = "cold", forks: int = 1, **options: Any
+    ) -> tuple[Sample, Node]:
+        """One expand through the SDK, until every child has given its proof. One that starts otherwise is redone."""
+        for _ in range(20):
+            sample = Sample()
+            with timed(sample, "ms"):
+                children = node.expand([line] * forks, timeout=PATIENCE, **options)
+                for child in children:
+                    require_proof(child.observation.stdout if child.observation else "")
+            if start is None or all(child.timings.start == start for child in children):
+                sample["bytes"] = sum(child.size.stored for child in children)
+                if forks == 1:
+                    sample |= child.timings.model_dump(exclude={"start"})
+                    sample |= {"own_ms": sample["ms"] - sample["run_ms"], "metadata": self._metadata_bytes(child)}
+                return sample, child
+        raise TreesearchError(f"the benchmark could not get a {start} start")
+
+    def cold(self, node: Node, line: str = PROVE, forks: int = 1) -> Contender:
+        return lambda: self.step(node, line, forks=forks)[0]
+
+    def _metadata_bytes(self, node: Node) -> int:
+        """Its manifest, and the maps that it did not inherit."""
+        with closing(sqlite3.connect(f"file:{self.folder}/data/lineage.db?mode=ro", uri=True)) as database:
+            sql = "select manifest from nodes join node_payloads using (seq) where id = ?"
+            texts = [database.execute(sql, [each]).fetchone()[0] for each in (node.id, node.parent)]
+        own, parents = ({_root(text, name) for name in ("memory", "disk")} for text in texts)
+        return len(texts[0]) + sum((self.folder / "data/store/blobs" / root).stat().st_size for root in own - parents)
+
+
+def _root(manifest: str, volume: str) -> Any:
+    return json.loads(manifest)[volume]["root"]

@@ -1,0 +1,98 @@
+"""Telling when an ENTRYPOINT has done its set-up. Nothing announces that, so its processes are watched in /proc."""
+
+import posixpath
+import re
+import shlex
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from treesearch.context import Guest
+from treesearch.errors import InvalidRequest, NotFound
+from treesearch.guest.replies import checked
+
+_IDLE_SECONDS = 5
+_LOOP_SECONDS = 20
+_BUSY_TICKS = 5
+"""Hundredths of a second on a CPU. An idle server uses fewer in `_IDLE_SECONDS`."""
+_SHORT_SLEEP = re.compile(r"(\d{1,2}(\.\d*)?|\.\d+)s?")
+_USES_ARGUMENTS = re.compile(rb"\$\{?[@*]")
+
+
+class _Named(BaseModel):
+    name: str
+
+
+class _Read(BaseModel):
+    data: bytes
+
+
+@dataclass(frozen=True)
+class _Process:
+    argv: list[str]
+    ticks: int
+    awaits_disk: bool
+
+    @property
+    def is_pause(self) -> bool:
+        return len(self.argv) == 2 and self.argv[0] == "sleep" and bool(_SHORT_SLEEP.fullmatch(self.argv[1]))
+
+
+class Watch:
+    def __init__(self, guest: Guest, pid: int, command: list[str]) -> None:
+        self._guest, self._pid, self._command = guest, pid, command
+        self._forms = [_plain(command)]
+        if len(command) == 3 and command[1] == "-c":
+            with suppress(ValueError):  # A shell replaces itself with the only command of its line.
+                self._forms.append(_plain(shlex.split(command[2].removeprefix("exec "))))
+        self._ticks, self._paused = 0, 0.0
+        self._active = self._looked = time.monotonic()
+
+    async def outcome(self) -> str | None:
+        """Why the set-up is taken to be over, in words for the log, or None if it is not."""
+        processes, now = await self._processes(), time.monotonic()
+        if any(each.argv in self._forms for each in processes):
+            return "The command is running"
+        ticks, pausing = sum(each.ticks for each in processes), any(each.is_pause for each in processes)
+        if pausing or any(each.awaits_disk for each in processes) or abs(ticks - self._ticks) >= _BUSY_TICKS:
+            self._ticks, self._active = ticks, now
+        self._paused += now - self._looked if pausing else 0
+        self._looked = now
+        if now - self._active > _IDLE_SECONDS:
+            return "The entrypoint has gone idle without running the command"
+        if self._paused > _LOOP_SECONDS and not await self._uses_arguments():
+            return "The entrypoint keeps sleeping, and has no use for the command"
+        return None
+
+    async def _uses_arguments(self) -> bool:
+        """Whether it is a script that passes its arguments on. The kernel puts a script's path after its shell's."""
+        argv = await self._argv(self._pid)
+        if argv[-len(self._command) :] != self._command:
+            return False
+        words = argv[1 : -len(self._command)]
+        return any([_USES_ARGUMENTS.search(word.encode() + await self._read(word)) for word in words[:3]])
+
+    async def _processes(self) -> list[_Process]:
+        """The guest is new, so whatever has a later pid is the entrypoint's, or a kernel thread, which has no argv."""
+        found = []
+        for entry in checked(list[_Named], await self._guest.call("list", path="/proc", user="root")):
+            if entry.name.isdecimal() and int(entry.name) >= self._pid and (argv := await self._argv(entry.name)):
+                fields = (await self._read(f"/proc/{entry.name}/stat")).rpartition(b")")[2].split()
+                ticks = sum(int(each) for each in fields[11:15] if each.isdigit())
+                found.append(_Process(_plain(argv), ticks, awaits_disk=fields[:1] == [b"D"]))
+        return found
+
+    async def _argv(self, pid: int | str) -> list[str]:
+        line = (await self._read(f"/proc/{pid}/cmdline")).decode(errors="replace")
+        return line.removesuffix("\0").split("\0") if line else []
+
+    async def _read(self, path: str) -> bytes:
+        with suppress(NotFound, InvalidRequest):
+            return checked(_Read, await self._guest.call("read", path=path, user="root")).data
+        return b""
+
+
+def _plain(argv: list[str]) -> list[str]:
+    return [*map(posixpath.basename, argv[:1]), *argv[1:]]

@@ -1,0 +1,208 @@
+"""Carrying out a plan's stages, each only if something needs it."""
+
+import posixpath
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO
+
+from storage.concurrency import in_thread
+from storage.oci.tars import reading, rooted
+from treesearch.builds import commands, image_overrides, pull
+from treesearch.builds.copy import Files, copy_in, copy_out, owner_of
+from treesearch.builds.plan import (
+    Arg,
+    Cmd,
+    Copy,
+    Entrypoint,
+    Env,
+    Image,
+    Later,
+    MountPoints,
+    Note,
+    Run,
+    Stage,
+    Step,
+    User,
+    Workdir,
+)
+from treesearch.builds.session import Site
+from treesearch.builds.startup import Startup
+from treesearch.context import Guest
+from treesearch.errors import BuildFailed, InvalidRequest, NotFound, TreesearchError
+from treesearch.models.templates import Config
+from vmm.machine import Shape
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_OFFLINE = (
+    "\nThe step had no network. If it needs one, start the server with TREESEARCH_NETWORK=true and leave `network` on;"
+    " or else download its files yourself and COPY them in."
+)
+
+
+@dataclass
+class State:
+    """A stage, as far as it has come."""
+
+    node: str
+    shape: Shape
+    config: Config
+    source: str
+    startup: Startup = field(default_factory=Startup)
+    """That of the template that it began with."""
+    args: dict[str, str] = field(default_factory=dict)
+    has_cmd: bool = False
+
+
+class Stages:
+    def __init__(self, site: Site, stages: Sequence[Stage], context: Path | None) -> None:
+        self._site, self._stages, self._context = site, stages, context
+        self._done: dict[int, State] = {}
+        self._files: dict[Path, Files] = {}
+
+    async def build(self, index: int) -> State:
+        if index not in self._done:
+            stage = self._stages[index]
+            self._site.log(f"FROM {stage.base if isinstance(stage.base, str) else stage.base.reference or 'archive'}")
+            state = await self._base(stage.base, index, takes_login=index == self._main())
+            for step in stage.steps:
+                self._site.log(title := _title(step))
+                try:
+                    with pull.translating(), reading("a source"):
+                        variables = {"PATH": _PATH} | state.args | state.config.env
+                        await self._apply(state, step.step(variables) if isinstance(step, Later) else step, index)
+                except TreesearchError as error:
+                    kind = BuildFailed if type(error) in (InvalidRequest, NotFound) else type(error)
+                    raise kind(f"{title}: {error}") from error
+            self._done[index] = state
+        return self._done[index]
+
+    async def _base(self, base: str | Image, before: int, takes_login: bool = False) -> State:
+        site = self._site
+        if isinstance(base, str):
+            for index in reversed(range(before)):
+                if self._is_called(index, base):
+                    earlier = await self.build(index)
+                    return replace(earlier, config=earlier.config.model_copy(deep=True), has_cmd=False)
+            if base == "scratch":
+                return State(await site.blank(shape := site.shape(Shape())), shape, Config(), base)
+        image = Image(base) if isinstance(base, str) else base
+        if template := image_overrides.find(site.context.lineage.templates, base, site.options):
+            if template.name != base:
+                site.log(f"The template {template.name} stands in for this image")
+            shape, known = site.shape(template.manifest.shape), template.metadata
+            startup = Startup(known.get("start"), known.get("ready"), known.get("command"))
+            return State(await site.of_template(template, shape), shape, Config(**known), template.name, startup)
+        return State(*await pull.pull(site, image, takes_login))
+
+    def _is_called(self, index: int, name: str | Image) -> bool:
+        return isinstance(name, str) and name.lower() in (str(index), self._stages[index].name)
+
+    def _main(self) -> int:
+        """The stage whose base the last one descends from."""
+        index = len(self._stages) - 1
+        for earlier in reversed(range(index)):
+            if self._is_called(earlier, self._stages[index].base):
+                index = earlier
+        return index
+
+    async def _apply(self, state: State, step: Step, index: int) -> None:
+        config = state.config
+        match step:
+            case Env(values):
+                config.env = config.env | values
+            case Arg(values):
+                state.args = state.args | values
+            case User(user):
+                config.user = user
+            case Cmd(argv):
+                config.cmd, state.has_cmd = argv, True
+            case Entrypoint(argv):
+                config.entrypoint, config.cmd = argv, config.cmd if state.has_cmd else []
+            case Workdir(path):
+                config.workdir = rooted(posixpath.join(config.workdir or "/", path))
+                await self._step(state, ("workdir", config.workdir, config.user), lambda guest: enter(guest, config))
+            case Note(text):
+                self._site.log(text)
+            case MountPoints(paths):
+                self._site.log("passed over but for making its folders, since the whole disk forks with a node")
+                await self._step(state, ("folders", paths), lambda guest: _make_folders(guest, "/", paths, None))
+            case Run():
+                await self._run(state, step)
+            case Copy():
+                await self._copy(state, step, index)
+
+    async def _run(self, state: State, step: Run) -> None:
+        site, config = self._site, state.config
+        where = {"env": state.args | config.env, "cwd": config.workdir or "/", "user": step.user or config.user}
+
+        network = None if step.offline else site.network
+        if step.folders:
+            site.log(f"--mount is passed over, so what is written to {', '.join(step.folders)} stays in the template")
+
+        async def work(guest: Guest) -> None:
+            await enter(guest, config)
+            await _make_folders(guest, config.workdir or "/", step.folders, step.user or config.user)
+            hint = "" if network or step.offline else _OFFLINE
+            await commands.run(guest, step.command, site.options.timeout, hint, site.log, **where)
+
+        await self._step(state, ("run", step.command, where, network, *step.folders), work, online=bool(network))
+
+    async def _copy(self, state: State, step: Copy, index: int) -> None:
+        site, workdir = self._site, state.config.workdir or "/"
+        placing = workdir, step.destination, step.owner, step.mode, step.extract
+        with site.scratch() as source_file, site.scratch() as nested_file:
+            if isinstance(step.origin, str):
+                if any(self._is_called(at, step.origin) for at in range(index, len(self._stages))):
+                    raise InvalidRequest(f"{step.origin} is not an earlier stage")
+                other = await self._base(step.origin, index)
+                what: object = "from", other.node, step.sources, placing
+                if not site.options.no_cache and (cached := site.find(state.node, what)):
+                    state.node = cached
+                    return site.log("cached")
+                async with site.guest(other.node, other.shape, only_disk=True) as guest:
+                    files, sources = await copy_out(guest, step.sources, source_file)
+            else:
+                files = await self._open(step.origin or self._context, source_file)
+                sources = await in_thread(files.match, step.sources)
+                what = "copy", await in_thread(files.fingerprint, sources), sources, placing
+            await self._step(state, what, lambda guest: copy_in(guest, files, sources, step, workdir, nested_file))
+
+    async def _open(self, origin: Path | dict[str, str] | None, scratch: IO[bytes]) -> Files:
+        if origin is None:
+            raise InvalidRequest("the build has no context to copy from")
+        if isinstance(origin, dict):
+            return Files.of(origin, scratch)
+        if origin not in self._files:
+            with reading("the context"):
+                self._files[origin] = await in_thread(Files.of, origin, self._site.scratch())
+        return self._files[origin]
+
+    async def _step(
+        self, state: State, what: object, work: Callable[[Guest], Awaitable[None]], online: bool = False
+    ) -> None:
+        state.node = await self._site.step(state.node, state.shape, what, work, self._site.options.no_cache, online)
+
+
+async def enter(guest: Guest, config: Config) -> None:
+    """Make the working folder, for the user, if the image lacks it."""
+    await _make_folders(guest, "/", [config.workdir] if config.workdir else [], config.user)
+
+
+async def _make_folders(guest: Guest, workdir: str, paths: list[str], user: str | None) -> None:
+    for path in (rooted(posixpath.join(workdir, each)) for each in paths):
+        if await guest.call("is_folder", path=path) is not True:
+            owner = await owner_of(guest, user or "root")
+            await guest.call("unpack", changes=[["parents", path, *owner]])
+
+
+def _title(step: Step | Later) -> str:
+    if isinstance(step, Later):
+        text = step.title
+    elif isinstance(step, Copy):
+        text = " ".join(["COPY", *step.sources, step.destination])
+    else:
+        subject = next(iter(vars(step).values()))
+        text = f"{type(step).__name__.upper()} {subject if isinstance(subject, str) else ' '.join(subject)}"
+    line = " ".join(text[:2000].split())
+    return line if len(line) <= 200 else f"{line[:199]}…"

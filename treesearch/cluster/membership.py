@@ -1,0 +1,194 @@
+"""Which hosts there are. Ray knows who is alive, and restarts actors; this keeps one attached on each of its nodes."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from storage.concurrency import Chores
+from treesearch.cluster.actor import Actor, Terms
+from treesearch.cluster.attachment import Attachment, outcome
+from treesearch.cluster.handle import Host
+from treesearch.errors import TreesearchError, Unreachable
+from treesearch.models.records import HostState
+from vmm.machine import Signature
+from vmm.probe.choice import Stored
+
+log = logging.getLogger(__name__)
+
+RESOURCE = "treesearch"
+"""A Ray node that has it is a host."""
+_LOOK_SECONDS, _RETRY_SECONDS, _REMEMBER_SECONDS = 1, 5, 600
+_CALLS_AT_ONCE = 100_000
+"""The Worker has a queue of its own, and each open stream is a call that waits."""
+
+
+@dataclass
+class Member:
+    id: str
+    name: str
+    host: Host | None = None
+    signatures: list[Signature] | None = None
+    """As last known."""
+    draining: bool = False
+    problem: str | None = None
+    down: bool = False
+    left: float | None = None
+
+    @property
+    def state(self) -> HostState:
+        if not (host := self.host) or host.gone.is_set():
+            return "down" if self.down or self.host else "starting"
+        if self.draining:
+            return "draining" if host.vms or host.working or host.unsent else "drained"
+        return "ready"
+
+
+class Members:
+    def __init__(self, actor: type[Actor] = Actor) -> None:
+        self.all: dict[str, Member] = {}
+        self._actor: Any = ray.remote(actor)
+        self._changed = asyncio.Event()
+        self._tending: dict[str, asyncio.Task[None]] = {}
+        self._chores = Chores()
+        self._looking = ThreadPoolExecutor(1)  # In an outage of the repository, the loop's threads may all be waiting.
+
+    def attached(self) -> list[Host]:
+        return [each.host for each in self.all.values() if each.host and not each.host.gone.is_set()]
+
+    def ready(self) -> list[Host]:
+        return [each.host for each in self.all.values() if each.host and each.state == "ready"]
+
+    def are_starting(self) -> bool:
+        return any(each.state == "starting" for each in self.all.values())
+
+    def restarting(self) -> list[list[Signature]]:
+        """Of the hosts whose Worker is down while their node lives."""
+        down = (each for each in self.all.values() if each.state == "down" and not each.left)
+        return [each.signatures for each in down if each.signatures]
+
+    async def change(self) -> None:
+        await self._changed.wait()
+
+    def announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def start(self, terms: Terms, server: str, stored: Callable[[], Stored]) -> asyncio.Task[Unreachable]:
+        """The task ends if this process loses its place in the Ray cluster, and says why."""
+        self._server, self._stored, self._timeout = server, stored, terms.settings["host_timeout_seconds"]
+        return self._chores.start(self._follow(terms))
+
+    async def stop(self) -> None:
+        """The actors stay, with their caches and hot VMs, for the next front door."""
+        await self._chores.drain(cancel=True)
+
+    async def _follow(self, terms: Terms) -> Unreachable:
+        own = ray.get_runtime_context().get_node_id()
+        # Hosts live on for a minute without a head. What is left of that is the time to pause their sandboxes in.
+        patience = self._timeout / 3
+        while True:
+            if (nodes := await self._nodes(patience)) is None:
+                return Unreachable(f"Ray's head has not answered for {patience:g} s")
+            if not any(node["Alive"] for node in nodes if node["NodeID"] == own):
+                return Unreachable("this machine has left the Ray cluster")
+            self._update({node["NodeID"][:12]: node for node in nodes if _is_host(node)}, terms)
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    async def _nodes(self, patience: float) -> list[dict[str, Any]] | None:
+        """None if the head is silent. It counts looks, since time in which this process stood still is no silence."""
+        asking = None
+        for _ in range(math.ceil(patience / _LOOK_SECONDS)):
+            asking = asking or asyncio.wrap_future(self._looking.submit(ray.nodes))
+            if (await asyncio.wait([asking], timeout=_LOOK_SECONDS))[0]:
+                try:
+                    return list(asking.result())
+                except Exception as error:
+                    log.warning("Ray does not list its nodes: %s", error)
+                    asking = None
+                    await asyncio.sleep(_LOOK_SECONDS)
+        return None
+
+    def _update(self, nodes: dict[str, dict[str, Any]], terms: Terms) -> None:
+        for id in nodes.keys() - self._tending.keys():
+            node = nodes[id]
+            named = node["NodeName"] != node["NodeManagerAddress"]
+            self.all[id] = Member(id, node["NodeName" if named else "NodeManagerHostname"])
+            self._tending[id] = self._chores.start(self._tend(self.all[id], node, terms))
+        for id, member in list(self.all.items()):
+            if id not in nodes and not member.left:
+                self._tending.pop(id).cancel()
+                member.left = time.monotonic()
+                self._fail(member, "it has left the Ray cluster")
+            elif member.left and time.monotonic() - member.left > _REMEMBER_SECONDS:
+                del self.all[id]
+
+    async def _tend(self, member: Member, node: dict[str, Any], terms: Terms) -> None:
+        options = {
+            "name": member.id,
+            "get_if_exists": True,
+            "lifetime": "detached",
+            "max_restarts": -1,
+            "max_concurrency": _CALLS_AT_ONCE,
+            "num_cpus": 0,
+            "enable_task_events": False,
+            "runtime_env": {"env_vars": {"RAY_USE_UVLOOP": "0"}},  # The loop that a Worker is tested on.
+            "scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+        }
+        while True:
+            try:
+                actor = await asyncio.to_thread(self._actor.options(**options).remote, member.id, terms)
+                await self._serve(member, actor, terms, node["Resources"].get("CPU") or 1)
+            except Exception as error:
+                self._fail(member, _cause(error))
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _serve(self, member: Member, actor: Any, terms: Terms, cpus: float) -> None:
+        lifeline = actor.live.remote()
+        attachment = Attachment(actor, lifeline.hex(), member.name)
+        try:
+            member.problem = member.problem or "its Worker is starting, or still serves another front door"
+            if await outcome(actor.attach.remote([lifeline])) != terms:
+                log.info("Restarting the Worker of host %s, whose settings or release differ", member.name)
+                await asyncio.to_thread(ray.kill, actor)
+                return
+            self._chores.start(attachment.keep(lifeline, self._timeout))
+            welcome = await attachment.call("welcome", self._server, self._stored())
+            if member.draining:
+                await attachment.call("mark_draining", True)
+            member.signatures = welcome.signatures
+            member.host = Host(member.id, member.name, cpus, attachment, welcome, unsent=welcome.unsent)
+            member.draining, member.problem, member.down = member.draining or welcome.draining, None, False
+            log.info("Host %s has joined, with %s", member.name, welcome.signature.monitor)
+            self.announce()
+            await attachment.gone.wait()
+            self._fail(member, attachment.problem)
+        finally:
+            attachment.end("this front door has let it go")
+            ray.cancel(lifeline)
+
+    def _fail(self, member: Member, problem: str) -> None:
+        if not member.down:
+            log.warning("Host %s is down: %s", member.name, problem)
+        if member.host:
+            member.host.attachment.end(problem)
+        member.host, member.problem, member.down = None, problem, True
+        self.announce()
+
+
+def _is_host(node: dict[str, Any]) -> bool:
+    return bool(node["Alive"] and node["Resources"].get(RESOURCE))
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ray.exceptions.ActorUnavailableError):
+        return "its Worker does not answer"
+    # Ray's other messages hold a traceback, which ends with the cause.
+    return str(error) if isinstance(error, TreesearchError) else str(error).strip().rpartition("\n")[2]

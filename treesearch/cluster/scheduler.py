@@ -1,0 +1,111 @@
+"""Which host a fork goes to."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from treesearch.cluster.handle import Host
+from treesearch.cluster.membership import RESOURCE, Members
+from treesearch.errors import Busy, HostLost, Incompatible, NoSpace, TreesearchError
+from vmm.compatibility import objection
+from vmm.manifest import Manifest
+
+T = TypeVar("T")
+
+_MOST_SNAPSHOTS, _MOST_HOLDERS = 200_000, 8
+_MOST_DEATHS = 3
+"""Work that takes this many hosts down with it may well be the cause."""
+_MAKER, _HOLDER, _STRANGER = 0, 0.75, 1
+"""How much more load on another host is worth it, to find the parent hot, or at least cached."""
+
+
+class Routing:
+    def __init__(self, members: Members, wait_seconds: float) -> None:
+        self._members, self._wait_seconds = members, wait_seconds
+        self._holders: OrderedDict[str, list[str]] = OrderedDict()
+        """By device state, the hosts that have used a snapshot, its maker first. Only ever a hint."""
+
+    def note(self, state: str, host: Host) -> None:
+        holders = self._holders.setdefault(state, [])
+        self._holders.move_to_end(state)
+        if host.id not in holders:
+            holders[1:] = holders[1:][2 - _MOST_HOLDERS :]
+            holders.append(host.id)
+        if len(self._holders) > _MOST_SNAPSHOTS:
+            self._holders.popitem(last=False)
+
+    async def run(
+        self,
+        manifest: Manifest | None,
+        work: Callable[[Host], Awaitable[T]],
+        liked: Callable[[Host], bool] = lambda host: True,
+    ) -> T:
+        """Do `work` on a host that can restore the manifest, and again on another if that one dies or has no room."""
+        refusals: dict[Host, TreesearchError] = {}
+        deaths = 0
+        while True:
+            host = await self._choose(manifest, liked, refusals)
+            try:
+                with host.at_work():
+                    if manifest:
+                        await self._introduce(host, manifest.state)
+                    return await work(host)
+            except HostLost:
+                if (deaths := deaths + 1) == _MOST_DEATHS:
+                    raise
+            except NoSpace as error:
+                refusals[host] = error
+            except Incompatible as error:
+                if not manifest or manifest.signature.series == host.welcome.signature.series:
+                    raise
+                refusals[host] = error  # It may have failed to download a release that another host has.
+            except Busy as error:
+                if host.full:  # It has had its wait in that host's queue, and no other had room.
+                    raise
+                refusals[host] = error
+
+    async def _choose(
+        self, manifest: Manifest | None, liked: Callable[[Host], bool], refusals: dict[Host, TreesearchError]
+    ) -> Host:
+        deadline = asyncio.get_running_loop().time() + self._wait_seconds
+        while True:
+            ready = self._members.ready()
+            if able := [host for host in ready if host not in refusals and not _objection(host, manifest)]:
+                holders = self._holders.get(manifest.state) or _hot_on(able, manifest.state) if manifest else []
+                return min([*filter(liked, able)] or able, key=lambda host: _cost(host, holders))
+            if refusals:
+                raise next(iter(refusals.values()))
+            if ready and manifest and not self._one_may_come(manifest):
+                raise Incompatible(f"no host can restore the snapshot: {_objection(ready[0], manifest)}")
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._members.change()
+            except TimeoutError:
+                cure = f"see `treesearch hosts`, and give a Ray node the resource {RESOURCE!r}"
+                raise Busy(f"no host was ready for {self._wait_seconds:g} s; {cure}") from None
+
+    def _one_may_come(self, manifest: Manifest) -> bool:
+        objections = [objection(each, manifest.signature) for each in self._members.restarting()]
+        return self._members.are_starting() or None in objections
+
+    async def _introduce(self, host: Host, state: str) -> None:
+        """Tell a host that lacks a snapshot whom to ask for it."""
+        if host.id not in (holders := self._holders.get(state, [])):
+            attached = [each.id for each in self._members.attached() if each is not host]
+            await host.introduce([each for each in holders if each in attached] or attached)
+        self.note(state, host)
+
+
+def _objection(host: Host, manifest: Manifest | None) -> str | None:
+    return objection(host.welcome.signatures, manifest.signature) if manifest else None
+
+
+def _hot_on(hosts: list[Host], state: str) -> list[str]:
+    """From before this front door started."""
+    return [host.id for host in hosts if state in host.welcome.hot]
+
+
+def _cost(host: Host, holders: list[str]) -> tuple[bool, bool, float]:
+    distance = _STRANGER if host.id not in holders else _MAKER if host.id == holders[0] else _HOLDER
+    return host.full, host.load >= 1, host.load + distance

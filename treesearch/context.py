@@ -1,0 +1,136 @@
+"""What every verb works with."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from storage.concurrency import Chores, finish
+from treesearch.errors import BudgetSpent, Busy, HostLost, InvalidRequest, TreesearchError
+from treesearch.lineage import Lineage
+from treesearch.lineage.nodes import Place
+from treesearch.models.actions import Action, Observation
+from treesearch.settings import Settings
+from treesearch.worker import Worker
+from vmm.manifest import Manifest
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Guest:
+    """An open VM."""
+
+    worker: Worker
+    vm: str
+
+    async def run(self, action: Action) -> Observation:
+        return await self.worker.run(self.vm, action)
+
+    async def call(self, operation: str, deadline: float | None = 60, /, **arguments: Any) -> Any:
+        return await self.worker.call(self.vm, operation, deadline, **arguments)
+
+
+@dataclass
+class Context:
+    settings: Settings
+    lineage: Lineage
+    worker: Worker
+    chores: Chores = field(default_factory=Chores)
+    held: Counter[str] = field(default_factory=Counter)
+    """Nodes that a sandbox is about to stand on. No prune touches them."""
+    in_use: Counter[str] = field(default_factory=Counter)
+    """Nodes that work in flight started from. A byte budget passes them over, but a prune that names them does not."""
+    await_upload: Callable[[str, float], Awaitable[object]] | None = None
+    """Set in a cluster, where a node is acknowledged only once the repository has it."""
+    _reserved: Counter[str] = field(default_factory=Counter)
+
+    async def secured(self, node: str) -> None:
+        """Wait until the node can no longer be lost with a host. Raises `NodeLost` if it has been."""
+        if self.await_upload:
+            if not self.lineage.nodes.is_uploaded(node):
+                await self.await_upload(node, self.settings.queue_seconds)
+            if (place := self.lineage.nodes.place(node)).state == "lost":
+                place.require_ready()
+
+    def require_forks(self, count: int) -> None:
+        most = self.settings.max_forks
+        if not 1 <= count <= most:
+            raise InvalidRequest(
+                f"one call forks a node 1 to {most} ways, not {count}; use more calls or raise max_forks"
+            )
+        self.require_queue(count)
+
+    def require_queue(self, count: int) -> None:
+        if self.in_use.total() + count > self.worker.max_vms + self.settings.max_queue:
+            raise Busy(f"over {self.settings.max_queue} forks would be waiting; send fewer at once, or raise max_queue")
+
+    @contextmanager
+    def holding(self, node: str) -> Iterator[Manifest]:
+        with _counting(self.held, node):
+            yield self.lineage.nodes.manifest(node)
+
+    @contextmanager
+    def using(self, node: str) -> Iterator[Manifest]:
+        """A prune may take the node's layers away meanwhile. Whatever fails then is reported as that."""
+        with _counting(self.in_use, node):
+            try:
+                yield self.lineage.nodes.manifest(node)
+            except TreesearchError:
+                self.lineage.nodes.place(node).require_ready()
+                raise
+
+    @asynccontextmanager
+    async def fork(
+        self, node: str, template: bool = False, beside: Guest | None = None, offline: bool = False
+    ) -> AsyncIterator[Guest]:
+        """A throw-away VM in the node's state or, with `template`, in the one that its tree began with.
+
+        One `beside` another shares its seat, or pairs could wait on each other for ever.
+        """
+        with self.using(node) as manifest:
+            tree = self.lineage.nodes.place(node).tree
+            manifest = self.lineage.templates.under(tree).manifest if template else manifest
+            network = None if offline else self.lineage.trees.network(tree)
+            vm = await self.worker.open(manifest, network, beside.vm if beside else None)
+            try:
+                yield Guest(self.worker, vm)
+            finally:
+                await finish(self.worker.close(vm))
+
+    @contextmanager
+    def budgeting(self, parent: Place) -> Iterator[None]:
+        """Make sure that the tree can afford a child of `parent`, and count it while it is being made."""
+        budget, spent = self.lineage.trees.allowance(parent.tree)
+        spent |= {"nodes": spent["nodes"] + self._reserved[parent.tree], "depth": parent.depth}
+        for name, limit in budget.items():
+            if spent[name] >= limit:
+                raise BudgetSpent(f"the tree's {name} budget of {limit:g} is spent; raise it to go on")
+        with _counting(self._reserved, parent.tree):
+            yield
+
+
+def tried_twice(work: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
+    """For work that changes nothing before its end, so that another host can start over if the first dies."""
+
+    @wraps(work)
+    async def tried(*arguments: P.args, **options: P.kwargs) -> T:
+        with suppress(HostLost):
+            return await work(*arguments, **options)
+        return await work(*arguments, **options)
+
+    return tried
+
+
+@contextmanager
+def _counting(counter: Counter[str], key: str) -> Iterator[None]:
+    counter[key] += 1
+    try:
+        yield
+    finally:
+        counter[key] -= 1
+        if not counter[key]:
+            del counter[key]

@@ -1,0 +1,95 @@
+"""Checks that need no server: programs, folders, the monitor and its protections."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from treesearch.display import size
+from treesearch.doctor.findings import Finding
+from treesearch.settings import Settings
+from treesearch.worker.bootstrap import open_network
+from vmm.bootimage import cache_dir
+from vmm.confinement import cgroups
+from vmm.machine import MachineError
+from vmm.probe.choice import Choice
+
+_PROGRAMS = {"qemu-system-x86_64": "qemu-system-x86", "setpriv": "util-linux", "mke2fs": "e2fsprogs"}
+_LEAST_FREE = 2 << 30
+_PROTECTIONS = {
+    "user": ("each monitor runs as a user of its own", "monitors run as the server's user"),
+    "network": ("monitors cannot see the host's network", "monitors can use the host's network"),
+    "files": ("a monitor sees no other guest's files", "a monitor can open any file that its user can"),
+    "cpu": ("each monitor's CPU time is limited", "a monitor's CPU time has no limit"),
+    "memory": ("each monitor's memory is limited", "a monitor's memory has no limit"),
+    "pids": ("each monitor's threads are limited", "a monitor's threads have no limit"),
+}
+
+
+def needs(settings: Settings) -> Iterator[Finding]:
+    for program, package in _PROGRAMS.items():
+        found = shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
+        yield Finding(program, "ok", found) if found else Finding(program, "failed", "not found", f"Install {package}.")
+    yield _folder("data directory", settings.data_dir, "--data-dir")
+    yield _folder("cache", cache_dir(), "TREESEARCH_CACHE_DIR")
+    if settings.network:
+        yield asyncio.run(_networking(settings))
+
+
+async def _networking(settings: Settings) -> Finding:
+    try:
+        async with open_network(settings):
+            return Finding("networking", "ok", "through pasta" if os.geteuid() else "forwarded by the host")
+    except MachineError as error:
+        cause, found, fix = str(error).rpartition("; ")
+        return Finding("networking", "failed", cause, fix) if found else Finding("networking", "failed", fix)
+
+
+def nearest_folder(path: Path) -> Path | None:
+    """The folder itself or, until it exists, the one that it would be made in. None if that cannot be written to."""
+    nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+    return nearest if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK) else None
+
+
+def _folder(name: str, path: Path, setting: str) -> Finding:
+    if not (nearest := nearest_folder(path)):
+        return Finding(name, "failed", f"{path} is not a writable folder", f"Choose another with {setting}.")
+    free = shutil.disk_usage(nearest).free
+    if free < _LEAST_FREE:
+        fix = f"Free {size(_LEAST_FREE)}, or choose another with {setting}."
+        return Finding(name, "failed", f"{path} has {size(free)} free", fix)
+    return Finding(name, "ok", f"{path}, {size(free)} free")
+
+
+def monitor(choice: Choice) -> Iterator[Finding]:
+    if choice.candidate.accelerator == "kvm":
+        yield Finding("monitor", "ok", choice.reason)
+    else:
+        fix = "Guests run, but some 15 times slower. Where KVM works, --accelerator kvm takes it for new trees."
+        yield Finding("monitor", "warning", choice.reason, fix)
+    if choice.warning:
+        yield Finding("stored snapshots", "warning", choice.warning)
+    if choice.candidate.monitor == "firecracker":
+        yield from vm_creation(choice.monitor.signature.kernel)
+
+
+def vm_creation(kernel: str | None, root: Path = Path("/")) -> Iterator[Finding]:
+    """Firecracker creates its VM during each restore, and on this one kernel KVM then waits for a lock on cgroups."""
+    if kernel != "6.1" or "favordynmods" in (root / "proc/mounts").read_text():
+        return
+    if (root / "sys/module/kvm/parameters/nx_huge_pages").read_text().strip() != "never":
+        fix = "Run `sudo mount -o remount,favordynmods /sys/fs/cgroup`, or load kvm with nx_huge_pages=never."
+        yield Finding("kernel", "warning", "Linux 6.1 is slow to create a VM, which every cold step does", fix)
+
+
+def missing_protections(choice: Choice) -> dict[str, str]:
+    """Each with its fix."""
+    with cgroups.open_cgroup() as cgroup:
+        return choice.monitor.missing_protections() | dict.fromkeys(cgroup.missing, cgroups.FIX)
+
+
+def protections(missing: dict[str, str]) -> Iterator[Finding]:
+    for name, (present, absent) in _PROTECTIONS.items():
+        check = f"protection: {name}"
+        yield Finding(check, "warning", absent, missing[name]) if name in missing else Finding(check, "ok", present)

@@ -1,0 +1,102 @@
+"""Runs the checks in order, on the monitor that a server with these settings would choose."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import treesearch
+from treesearch import Client, TreesearchError
+from treesearch.doctor import balloons, benchmark, clocks, guests, host, isolation, verbs
+from treesearch.doctor.findings import Finding, attempt
+from treesearch.lineage import changes, compatibility
+from treesearch.settings import Settings
+from treesearch.worker.bootstrap import lock_folder, preview_choice, temporary_data_dir
+from treesearch.worker.error_mapping import translating
+from vmm import bootimage
+from vmm.probe.choice import Choice, Stored
+
+_OF_GUESTS = {"kernel", "firecracker", "disk_transport"}
+"""The settings that the throw-away server takes over. Others could make it write to the user's repository."""
+
+
+class Examination:
+    def __init__(self, settings: Settings, progress: Callable[[str], None]) -> None:
+        self.settings, self._progress = settings, progress
+        self.choice: Choice | None = None
+        # Beside the real data, since what may be mounted and how fast it is depend on the place.
+        self._home = host.nearest_folder(settings.data_dir)
+
+    def findings(self, deep: bool) -> Iterator[Finding]:
+        yield from (needs := list(host.needs(self.settings)))
+        yield from balloons.stored(self.settings, named=not deep)
+        if not deep and any(finding.status == "failed" for finding in needs):
+            return
+        stored, check = Stored(), "monitor"
+        try:
+            stored = self._stored()
+        except (TreesearchError, sqlite3.Error, OSError) as error:
+            yield Finding("stored snapshots", "failed", f"lineage.db cannot be read: {error}")
+        try:
+            with translating():
+                bootimage.base_disk(bootimage.cache_dir(), self._progress)
+                choosing = preview_choice(self.settings, self._progress, stored, self._home, retry=True)
+                choice = self.choice = asyncio.run(choosing)
+                missing = host.missing_protections(choice)
+            yield from host.monitor(choice)
+            yield from host.protections(missing)
+            check = "fork"
+            with translating(), self._server(choice) as client:
+                checks = {"fork": partial(guests.fork, client)} | (deep_checks(client, choice, missing) if deep else {})
+                for number, (name, work) in enumerate(checks.items(), 1):
+                    if deep:
+                        self._progress(f"Checking {number} of {len(checks)}: {name}")
+                    yield (finding := attempt(name, work))
+                    if deep and finding.status != "ok":  # For whoever does not wait for the report.
+                        self._progress(f"  {finding.status}: {finding.detail}")
+        except TreesearchError as error:
+            yield Finding(
+                check, "failed", str(error), "Follow the advice in the detail, or try --accelerator emulated."
+            )
+
+    def _stored(self) -> Stored:
+        if not os.path.exists(file := self.settings.data_dir / "lineage.db"):
+            return Stored()
+        with changes.frozen(file) as db:
+            return compatibility.stored(db)
+
+    @contextmanager
+    def _server(self, choice: Choice) -> Iterator[Client]:
+        chosen = self.settings.model_dump(include=_OF_GUESTS)
+        chosen |= {"monitor": choice.candidate.monitor, "accelerator": choice.candidate.accelerator}
+        with ExitStack() as stack:
+            stack.enter_context(lock_folder(folder := stack.enter_context(temporary_data_dir(self._home))))
+            variables = {f"TREESEARCH_{name.upper()}" for name in ("config", *Settings.model_fields)}
+            hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.upper() in variables}
+            stack.callback(os.environ.update, hidden)
+            yield stack.enter_context(treesearch.local(folder / "data", **chosen))
+
+
+def deep_checks(client: Client, choice: Choice, missing: dict[str, str]) -> dict[str, Callable[[], str]]:
+    idle_node = clocks.Clocks(client)
+    return {
+        "verb: expand": partial(verbs.expand, client),
+        "verb: branch": partial(verbs.branch, client),
+        "verb: checkpoint": partial(verbs.checkpoint, client),
+        "verb: rollback": partial(verbs.rollback, client),
+        "verb: prune": partial(verbs.prune, client),
+        "clock: wall": idle_node.wall,
+        "clock: monotonic": idle_node.monotonic,
+        "clock: timers": idle_node.timers,
+        "clock: pause": partial(clocks.pause, client),
+        "isolation: memory": partial(isolation.memory, client),
+        "isolation: disk": partial(isolation.disk, client),
+        "isolation: randomness": partial(isolation.randomness, client),
+        "isolation: network": partial(isolation.network, client),
+        "isolation: balloon": partial(isolation.balloon, client, choice.monitor.gives_balloon),
+        "isolation: confinement": partial(isolation.confinement, client, set(missing)),
+        "benchmark: cold step": partial(benchmark.step, client, "cold"),
+        "benchmark: hot step": partial(benchmark.step, client, "hot"),
+    }

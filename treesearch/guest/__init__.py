@@ -1,0 +1,1 @@
+"""All that the host does inside a guest, through envd."""

@@ -1,0 +1,29 @@
+"""Holding a tree's actions to the programs that its template allows."""
+
+from collections.abc import Iterator
+
+from treesearch.errors import Forbidden
+from treesearch.models.actions import Action, Run, Sequence, Session
+
+_INTERPRETERS = {"shell": "/bin/sh", "python": "python3"}
+
+
+def require_allowed(action: Action, allowed: list[str] | None) -> None:
+    for program in _programs(action) if allowed is not None else ():
+        if program not in (allowed or ()):
+            raise Forbidden(f"this template runs only {', '.join(allowed or ['no program'])}, not {program[:200]!r}")
+
+
+def _programs(action: Action) -> Iterator[str]:
+    if isinstance(action, Run | Session) and action.bashrc:
+        yield "/bin/sh"  # The file can run anything.
+    match action:
+        case Run(run=str()):
+            yield "/bin/sh"
+        case Run():
+            yield action.run[0]
+        case Session():
+            yield _INTERPRETERS[action.session]
+        case Sequence():
+            for step in action.sequence:
+                yield from _programs(step)

@@ -1,0 +1,170 @@
+"""Getting a command or a session's input to run, whatever has been done to the guest.
+
+What the action itself names is never replaced: if that is missing, the action gets exit code 126 or 127. A default that
+is missing is replaced, with a note on stderr, since otherwise nothing could repair it.
+"""
+
+import re
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from envd.client import Client
+from envd.features import Outdated
+from envd.protocol import Disconnected, Refused
+from treesearch import shells
+from treesearch.errors import InvalidRequest
+from treesearch.guest import sessions
+from treesearch.models.actions import MAX_OUTPUT, NOT_STARTED, Observation, Run, Session
+from treesearch.models.fields import Finite
+from treesearch.shells import Shell
+
+GRACE = 30
+"""Seconds past an action's timeout after which the guest counts as hung."""
+
+_FOLDER_ERRORS = "ENOENT", "ENOTDIR", "EACCES", "ELOOP", "EUCLEAN"
+_RESTARTED = re.compile(rb"\[\w+ session .{1,300} restarted; its earlier state is gone\]\n")
+_ENDED = re.compile(rb"(\[\w+ session .{1,300} ended; the next input starts a new one\]\n)")
+
+
+class _Outcome(BaseModel, strict=True):
+    """A guest can say anything, so its reply is checked like a request."""
+
+    stdout: bytes = Field(max_length=2 * MAX_OUTPUT)
+    stderr: bytes = Field(max_length=2 * MAX_OUTPUT)
+    exit_code: int = Field(ge=-1, le=255)
+    timed_out: bool
+    truncated: bool
+    duration_ms: Finite
+    restarted: bool = False
+
+
+async def observe(envd: Client, action: Run | Session) -> Observation:
+    start = _Start(envd, action)
+    outcome = await start.outcome()
+    notes = "".join(f"[{note}]\n" for note in start.notes).encode(errors="replace")
+    outcome.stderr = notes + (sessions.corrected(outcome.stderr) if isinstance(action, Session) else outcome.stderr)
+    if action.merge_stderr:  # What is left there is not the command's: notes, or a shell that could not parse the line.
+        before, *after = _ENDED.split(outcome.stderr, maxsplit=1)
+        outcome.stdout, outcome.stderr = b"".join([before, outcome.stdout, *after]), b""
+    return Observation.of(**dict(outcome))
+
+
+class _Start:
+    """Tries again only after an attempt that ran nothing, and each time with one more thing replaced."""
+
+    def __init__(self, envd: Client, action: Run | Session) -> None:
+        self._envd, self._action = envd, action
+        self.notes: list[str] = []
+        self._options: dict[str, Any] = {}
+        self._command: str | list[str] | None = None
+        """None while it is to go to a session."""
+        self._shells = _shells_for(action)
+        self._shell = self._shells[0] if self._shells else ()
+        if isinstance(action, Run):
+            self._options = action.model_dump(include={"cwd", "env", "user"}, exclude_none=True)
+            if action.stdin:
+                self._options["stdin"] = action.stdin.encode()
+            self._use_command(action.run)
+
+    async def outcome(self) -> _Outcome:
+        while True:
+            try:
+                outcome = await self._attempt()
+                if not (self._looks_like_no_shell(outcome) and await self._change_shell(outcome)):
+                    return outcome
+            except Refused as error:
+                if not self._fall_back(error):
+                    missing = error.code == "ENOENT" or error.message.startswith("there is no ")
+                    stderr, code = f"{NOT_STARTED}{error}\n".encode(errors="replace"), 127 if missing else 126
+                    return _Outcome(
+                        stdout=b"", stderr=stderr, exit_code=code, timed_out=False, truncated=False, duration_ms=0
+                    )
+
+    async def _attempt(self) -> _Outcome:
+        action, command = self._action, self._command
+        if command is None:
+            assert isinstance(action, Session)
+            return await self._call("session", action.timeout, **sessions.arguments(action, self._shell))
+        if self._shell:
+            command = shells.command_line(self._shell, command, action.bashrc, action.merge_stderr)
+        return await self._call("run", action.timeout, argv=command)
+
+    async def _call(self, operation: str, timeout: float, **arguments: Any) -> _Outcome:
+        arguments |= self._options
+        reply = await self._envd.call(operation, timeout + GRACE, timeout=timeout, limit=MAX_OUTPUT, **arguments)
+        try:
+            return _Outcome.model_validate(reply)
+        except ValidationError as error:
+            raise Disconnected("envd's reply is malformed") from error
+
+    def _use_command(self, command: str | list[str]) -> None:
+        self._command = command
+        if (seed := self._action.seed) is not None:
+            seeds = dict.fromkeys(("TREESEARCH_SEED", "PYTHONHASHSEED"), str(seed))
+            self._options["env"] = seeds | self._options.get("env", {})
+
+    def _fall_back(self, error: Refused) -> bool:
+        """Whether another attempt may do better."""
+        action, options = self._action, self._options
+        in_session, no_null = self._command is None, error.message.startswith("/dev/null: ")
+        if isinstance(error, Outdated) and not (in_session and options):
+            raise error
+        if _is_a_mistake(action, error):
+            raise InvalidRequest(f"{NOT_STARTED}{error}") from error
+        if isinstance(action, Session) and in_session and (no_null or isinstance(error, Outdated)):
+            self._use_command(sessions.as_command(action))
+            self.notes.append("no session can start until that is repaired, so this input ran as a command of its own")
+        elif no_null and "stdin" not in options:
+            options["stdin"] = b"\n"
+            self.notes.insert(0, f"{error}; stdin is an empty line instead")
+        elif error.code == "EINVAL" and "user" not in options:
+            options["user"] = "root"  # Only root could have damaged the account, and only root can repair it.
+            self.notes.append(f"the default user is unusable: {error}; started as root instead")
+        elif error.code in _FOLDER_ERRORS and not options.get("cwd"):
+            options["cwd"] = "/"
+            self.notes.append(f"the default folder is unusable: {error}; started in / instead")
+        else:
+            return False
+        return True
+
+    def _looks_like_no_shell(self, outcome: _Outcome) -> bool:
+        """Whether it looks as if the shell never started. A command could print the same, so this needs confirming."""
+        if not (self._shells and outcome.exit_code in (126, 127)) or outcome.stdout:
+            return False
+        if self._command is None and _ENDED.fullmatch(_RESTARTED.sub(b"", outcome.stderr[:2000])):
+            return True  # A session's loader complains to a stderr that is unread.
+        reason = rb": (error while loading shared libraries: .*|[^:\n]*)\n"
+        return bool(re.fullmatch(re.escape(self._shell[0].encode()) + reason, outcome.stderr))
+
+    async def _change_shell(self, failure: _Outcome) -> bool:
+        """To the first that works. If that is the present one, the failure was the command's own."""
+        candidates, self._shells = self._shells, []
+        for shell in candidates:
+            if (await self._call("run", GRACE, argv=[*shell, "-c", "exit 7"], stdin=b"\n")).exit_code == 7:
+                if shell == self._shell:
+                    return False
+                if self._shell == shells.SH[0]:  # Where bash was wanted, `sh` is no surprise.
+                    reason = failure.stderr.decode(errors="replace").strip()
+                    self.notes.append(f"{reason}; started under {' '.join(shell)} instead")
+                self._shell = shell
+                return True
+        self._shell = ()  # A program with arguments can do without.
+        return isinstance(self._command, list) or getattr(self._action, "session", None) == "python"
+
+
+def _shells_for(action: Run | Session) -> list[Shell]:
+    """Best first. There are none if it needs none."""
+    if isinstance(action, Session) and action.session == "shell":
+        return list(dict.fromkeys([("bash",), *shells.BASH, *shells.SH]))
+    if action.bashrc:
+        return list(dict.fromkeys([*shells.BASH, *shells.SH]))
+    return shells.SH if isinstance(action, Run) and (isinstance(action.run, str) or action.merge_stderr) else []
+
+
+def _is_a_mistake(action: Run | Session, error: Refused) -> bool:
+    """Whether the request is at fault, whatever state the guest's files are in."""
+    if isinstance(action, Session):
+        return error.code == "EBUSY" or error.message.startswith("a guest holds at most")
+    ids = [part for part in (action.user or "").split(":") if part.isdecimal()]
+    return error.code == "E2BIG" or action.user == "" or any(len(id) > 20 or int(id) >= 2**32 - 1 for id in ids)

@@ -1,0 +1,79 @@
+"""Carrying out an action through envd."""
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from envd.client import Client
+from envd.features import Outdated
+from envd.protocol import Disconnected, Refused
+from treesearch.errors import Unreachable
+from treesearch.guest import edit
+from treesearch.guest.commands import GRACE, observe
+from treesearch.guest.patch import BadPatch
+from treesearch.models.actions import MAX_OUTPUT, Action, Noop, Observation, Patch, Run, Sequence, Session, Write
+
+Waited = Callable[[], Awaitable[float]]
+"""The seconds that the guest's disk has so far waited for other machines."""
+
+
+async def perform(envd: Client, action: Action, waited: Waited | None = None) -> Observation:
+    if isinstance(action, Noop):
+        return Observation()
+    if isinstance(action, Sequence):
+        return await _sequence(envd, action, waited)
+    before = await waited() if waited else 0
+    try:
+        seen = await (observe(envd, action) if isinstance(action, Run | Session) else _edit(envd, action))
+    except Disconnected:  # A guest whose read stalls for long enough looks hung.
+        if waited:
+            _blame_fetches(await waited() - before, action.timeout)
+        raise
+    if seen.timed_out and waited:
+        _blame_fetches(await waited() - before, action.timeout)
+    return seen
+
+
+def _blame_fetches(lost: float, timeout: float) -> None:
+    """A tenth of the timeout is too much to lose. A short one may lose more, since any cold start fetches a little."""
+    if lost > min(max(timeout / 10, 1), timeout / 2):
+        raise Unreachable(
+            f"the action did not end within its {timeout:g} s, but its disk waited {lost:.1f} s for blocks from "
+            "a repository, a registry or another host; try again"
+        )
+
+
+async def _edit(envd: Client, action: Write | Patch) -> Observation:
+    async def call(operation: str, **arguments: Any) -> Any:
+        return await envd.call(operation, action.timeout + GRACE, **arguments)
+
+    began = time.perf_counter()
+    try:
+        report = await (edit.write(call, action) if isinstance(action, Write) else edit.patch(call, action))
+        observation = Observation(stdout=report[:MAX_OUTPUT], truncated=len(report) > MAX_OUTPUT)
+    except Outdated:
+        raise
+    except (Refused, BadPatch) as error:
+        observation = Observation.of(stderr=f"{error}\n".encode(errors="replace")[:MAX_OUTPUT], exit_code=1)
+    observation.duration_ms = (time.perf_counter() - began) * 1000
+    return observation
+
+
+async def _sequence(envd: Client, action: Sequence, waited: Waited | None) -> Observation:
+    streams, codes, fields = (bytearray(), bytearray()), list[int](), dict[str, Any](duration_ms=0, steps=[])
+    for step in action.sequence:
+        unset = type(step).model_fields.keys() - step.model_fields_set
+        inherited = {name: getattr(action, name) for name in {"timeout", "seed"} & unset}
+        seen = await perform(envd, step.model_copy(update=inherited), waited)
+        codes.append(seen.exit_code)
+        fields["steps"].append(seen.clipped(MAX_OUTPUT // 2 // len(action.sequence)))
+        fields["duration_ms"] += seen.duration_ms
+        fields |= {flag: True for flag in ("timed_out", "truncated", "restarted") if getattr(seen, flag)}
+        for stream, more in zip(streams, (seen.stdout_bytes, seen.stderr_bytes), strict=True):
+            stream += more
+            if len(stream) > MAX_OUTPUT:
+                del stream[MAX_OUTPUT // 2 : -MAX_OUTPUT // 2]
+                fields["truncated"] = True
+        if seen.exit_code and not action.keep_going:
+            break
+    return Observation.of(*map(bytes, streams), exit_code=next(filter(None, codes), 0), exit_codes=codes, **fields)

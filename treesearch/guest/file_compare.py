@@ -1,0 +1,95 @@
+"""Finding the files in which two guests differ."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from storage.concurrency import in_thread
+from treesearch.context import Guest
+from treesearch.errors import Forbidden, InvalidRequest, NotFound
+from treesearch.guest.file_scan import Entry, ask, ask_about_each, parents, scan
+
+T = TypeVar("T")
+Pair = tuple[Guest, Guest]
+
+_HASHED_AT_ONCE = 500
+_MOST_RUNS = 4000
+"""With more runs of inodes changed than this, a walk is no slower."""
+
+
+@dataclass
+class Comparison:
+    old: dict[bytes, Entry]
+    new: dict[bytes, Entry]
+    differing: list[bytes]
+    """In order, so a folder comes before what it holds."""
+
+
+async def compare(
+    old_guest: Guest,
+    new_guest: Guest,
+    roots: Collection[bytes],
+    related: bool = True,
+    wanted: Callable[[bytes], bool] = lambda path: True,
+) -> Comparison:
+    """Between guests that are `related` by one boot, a file with the same inode and change time is the same."""
+    tops = {root for root in roots if not any(folder in roots for folder in parents(root))}
+    guests, differing, doubtful = (old_guest, new_guest), list[bytes](), list[bytes]()
+    mapped = {inode for inodes in await _ask_both(guests, "mapped", list[int]) for inode in inodes}
+    scans = await _scan_changes(guests, mapped) if related and tops == {b"/"} else None
+    old, new = scans or await asyncio.gather(*(scan(guest, tops) for guest in guests))
+
+    def sort_out() -> None:
+        for path in old.keys() | new.keys():
+            before, after = old.get(path), new.get(path)
+            if (related and after and before == after and after.inode not in mapped) or not wanted(path):
+                continue
+            if not before or not after or _outline(before) != _outline(after):
+                differing.append(path)
+            elif after.is_file:
+                doubtful.append(path)
+
+    await in_thread(sort_out)
+    for at in range(0, len(doubtful), _HASHED_AT_ONCE):
+        paths = doubtful[at : at + _HASHED_AT_ONCE]
+        digests = await asyncio.gather(
+            *(ask_about_each(guest, "digest", paths, list[bytes | None]) for guest in guests)
+        )
+        differing += [path for path, before, after in zip(paths, *digests, strict=True) if before != after]
+    return Comparison(old, new, sorted(differing))
+
+
+def _outline(entry: Entry) -> tuple[object, ...]:
+    return entry.mode, entry.owner, entry.group, entry.size if entry.is_file else entry.target
+
+
+async def _scan_changes(guests: Pair, mapped: set[int]) -> list[dict[bytes, Entry]] | None:
+    """Scan only the folders that lead to a changed inode. None unless that finds every name of every one."""
+    try:
+        old_runs, new_runs = await _ask_both(guests, "inode_runs", set[tuple[int, bytes]])
+    except (InvalidRequest, NotFound, Forbidden):
+        return None
+    runs = {first for first, _ in old_runs ^ new_runs} | {inode - (inode - 1) % 16 for inode in mapped}
+    if len(runs) > _MOST_RUNS:
+        return None
+    tables = await _ask_both(guests, "inodes", set[tuple[int, int, bytes]], runs=list(runs))
+    changed = {number for number, _, _ in tables[0] ^ tables[1]} | mapped
+    hints = await _ask_both(guests, "locate", list[bytes], numbers=list(changed))
+    into = list({b"/"} | {folder for paths in hints for path in paths for folder in (path, *parents(path))})
+    scans = await asyncio.gather(*(scan(guest, [b"/"], into) for guest in guests))
+    # All that a folder holds is new, or gone, if it was made, removed or moved.
+    folders = [{(path, entry.inode) for path, entry in entries.items() if entry.is_folder} for entries in scans]
+    moved = {path for path, _ in folders[0] ^ folders[1]}
+    tops = {path for path in moved if moved.isdisjoint(parents(path))}
+    for guest, entries, table in zip(guests, scans, tables, strict=True):
+        entries |= await scan(guest, tops)
+        seen = Counter(entry.inode for entry in entries.values())
+        if any(seen[number] < names for number, names, _ in table if number in changed):
+            return None
+    return scans
+
+
+async def _ask_both(guests: Pair, operation: str, shape: type[T], **arguments: Any) -> list[T]:
+    return await asyncio.gather(*(ask(guest, operation, shape, **arguments) for guest in guests))

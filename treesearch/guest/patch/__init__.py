@@ -1,0 +1,9 @@
+"""Unified diffs, as git, diff and language models write them. What cannot be known to be right is refused."""
+
+from treesearch.guest.patch.changes import BadPatch
+from treesearch.guest.patch.draft import plan
+from treesearch.guest.patch.folder import GuestFolder
+from treesearch.guest.patch.hunks import apply
+from treesearch.guest.patch.parser import parse
+
+__all__ = ["BadPatch", "GuestFolder", "apply", "parse", "plan"]

@@ -1,0 +1,1 @@
+"""The records and requests that client and server share."""

@@ -1,0 +1,130 @@
+"""The bodies of the API's requests, other than a bare action."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from treesearch.models.actions import Action
+from treesearch.models.fields import Count, Finite, Key, Metadata, Name, Request, Score
+from treesearch.models.network import Network
+from treesearch.models.records import Budget, Ending
+
+MAX_BATCH = 4096
+MAX_TRAINER_STATE = 16 << 20
+
+
+class _OneOf(Request):
+    def _exactly_one(self, *names: str) -> Self:
+        if sum(getattr(self, name) is not None for name in names) != 1:
+            raise ValueError(f"give exactly one of {', '.join(names)}")
+        return self
+
+
+class TreeSettings(Request):
+    """What is left out stays as it is."""
+
+    budget: Budget | None = None
+    network: Network | bool | None = Field(None, description="True opens the internet; false, the default, nothing.")
+    metadata: Metadata | None = Field(None, description="Merged, key by key.")
+
+
+class OpenTree(TreeSettings):
+    name: Name | None = None
+    template: Name | None = Field(None, description="`base` unless given.")
+
+
+class UpdateTree(TreeSettings):
+    spend: Score = Field(0, ge=0, description="Cost to add, beyond what actions report.")
+
+
+class Expand(Request):
+    actions: list[Action]
+
+
+class BatchItem(Request):
+    node: str
+    action: Action
+
+
+class Batch(Request):
+    items: list[BatchItem] = Field(min_length=1, max_length=MAX_BATCH)
+    id: Annotated[Key, Field(pattern=r"^[\w.-]+$")] | None = Field(None, description="A name to cancel it by.")
+
+
+class Forks(Request):
+    count: int = 1
+
+
+class Rollback(Request):
+    node: str
+
+
+class UpdateNode(Request):
+    """Only the fields that are sent change. Null clears one."""
+
+    reward: Score | None = None
+    scores: dict[Name, Score] | None = Field(None, max_length=1000, description="Merged, key by key.")
+    prior: Score | None = None
+    estimate: Score | None = None
+    terminal: Ending | bool | None = Field(None, description="True means `terminated`.")
+    pinned: bool = False
+    metadata: Metadata | None = Field(None, description="Merged, key by key.")
+
+
+class NewScore(Request):
+    reward: Score | None
+    estimate: Score
+    terminal: Ending | None
+
+
+class Regrade(Request):
+    name: Name = Field("reward", description="Any other name sets that one of `scores`, and nothing else.")
+    nodes: dict[str, NewScore] = Field(description="By id. Every other node of the tree loses this score.")
+
+
+class TakeLease(Request):
+    seconds: Finite = Field(300, gt=0, le=86400)
+
+
+class Backup(Request):
+    value: Score
+    key: Key | None = Field(None, description="Per tree. A backup under a key counts once, however often it is sent.")
+    lease: Key | None = Field(None, description="Ended by the backup, and its key if it has no other.")
+    discount: Finite = Field(1, ge=-1, le=1, description="Applied at each step up; -1 suits two players.")
+    path: list[str] | None = Field(None, description="The nodes to update, root first, if the way led through links.")
+
+
+class Link(_OneOf):
+    to: str | None = None
+    key: Key | None = Field(None, description="Link to the first node of the tree that declared this key.")
+    paths: list[str] | None = Field(None, min_length=1, max_length=100, description="Use these files' hash as the key.")
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        return self._exactly_one("to", "key", "paths")
+
+
+class Prune(Request):
+    purge: bool = Field(False, description="Delete the records too.")
+    dry_run: bool = False
+
+
+class PruneNode(Prune):
+    subtree: bool = Field(True, description="False drops this node's snapshot alone; its descendants stay restorable.")
+
+
+class PruneTree(Prune, _OneOf):
+    keep_best: Count | None = Field(None, ge=1, description="Keep the paths to this many of the best nodes.")
+    reroot: str | None = Field(None, description="Keep this node's subtree, and make it the root.")
+    max_bytes: Count | None = Field(None, description="Drop the least valuable snapshots until the tree fits.")
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        return self._exactly_one("keep_best", "reroot", "max_bytes")
+
+
+class TrainerState(Request):
+    data: str = Field(
+        max_length=MAX_TRAINER_STATE * 4 // 3 + 4, pattern=r"^[A-Za-z0-9+/]*={0,2}$", description="Base64."
+    )
+    version: Count = Field(description="The version that this replaces; 0 at first.")

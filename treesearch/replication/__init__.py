@@ -1,0 +1,1 @@
+"""Taking trees elsewhere and back: to the repository, and into archives."""

@@ -1,0 +1,99 @@
+"""Taking work elsewhere: a tree as one file, and a node's disk as an image."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from storage.concurrency import finish, in_thread
+from treesearch.context import Context, Guest
+from treesearch.errors import Conflict, GuestDied, InvalidRequest
+from treesearch.lineage import changes, importing
+from treesearch.lineage.changes import Changes
+from treesearch.lineage.database import new_id
+from treesearch.lineage.nodes import read_manifest
+from treesearch.models.actions import Run
+from treesearch.models.records import TreeRecord
+from treesearch.worker.archives import Snapshots
+
+
+class _Defaults(BaseModel):
+    env: dict[str, str]
+    cwd: str | None
+    user: str | int | None
+
+
+class Transfer:
+    """An export is a file that lasts as long as its block. A prune meanwhile does it no harm."""
+
+    def __init__(self, context: Context, upkeep: asyncio.Lock) -> None:
+        self._context, self._lineage, self._worker, self._upkeep = context, context.lineage, context.worker, upkeep
+
+    @asynccontextmanager
+    async def archive(self, tree: str) -> AsyncIterator[Path]:
+        def read() -> tuple[Snapshots, bytes]:
+            with changes.frozen(self._context.settings.data_dir / "lineage.db") as db:
+                rows = changes.read(db, tree)
+            assert rows.template
+            owners = rows.payloads | {rows.template["id"]: rows.template}
+            above = importing.standing_on(rows)
+            snapshots = {owner: (read_manifest(owners[owner]["manifest"]), above[owner]) for owner in above}
+            return snapshots, rows.model_dump_json(exclude={"position", "blobs"}).encode()
+
+        async with self._scratch() as path:
+            async with AsyncExitStack() as stack:
+                async with self._upkeep:
+                    snapshots, records = await in_thread(read)
+                    needed = await self._worker.needed([manifest for manifest, _ in snapshots.values()])
+                    stack.push_async_callback(self._worker.release, await self._worker.keep(needed))
+                await self._worker.write_archive(path, snapshots, records)
+            yield path
+
+    async def import_tree(self, archive: Path, name: str | None) -> TreeRecord:
+        (snapshots, owned, records), lease = await self._worker.read_archive(archive)
+        tree = None
+        try:
+            rows = await in_thread(Changes.model_validate_json, records)
+            async with self._lineage.writing():
+                tree = importing.adopt(self._lineage, rows, name, snapshots, owned)
+            await self._context.secured((record := self._lineage.trees.get(tree)).origin)
+            return record
+        except ValidationError:
+            raise InvalidRequest("the archive's records are malformed; save the tree again") from None
+        finally:
+            await self._worker.release(lease, abandon=tree is None)
+
+    @asynccontextmanager
+    async def image(self, node: str) -> AsyncIterator[Path]:
+        async with self._scratch() as path:
+            # A node's latest writes may be only in its memory, so it is a synced fork's disk that goes out.
+            with self._context.holding(node):
+                async with self._context.fork(node) as guest:
+                    config = await _image_config(guest)
+                    if (await guest.run(Run(run=["sync"], user="root", timeout=600))).exit_code != 0:
+                        raise Conflict(f"`sync` failed in node {node}, so its disk may lack its latest writes")
+                    capture = await finish(self._worker.capture(guest.vm))
+                try:
+                    await self._worker.write_image(path, capture.manifest, config)
+                finally:
+                    await self._worker.release(capture.lease, abandon=True)
+            yield path
+
+    @asynccontextmanager
+    async def _scratch(self) -> AsyncIterator[Path]:
+        path = self._context.settings.data_dir / "uploads" / new_id()  # Emptied at every start.
+        try:
+            yield path
+        finally:
+            await in_thread(lambda: path.unlink(missing_ok=True))
+
+
+async def _image_config(guest: Guest) -> dict[str, object]:
+    try:
+        found = _Defaults.model_validate(await guest.call("configure"))
+    except ValidationError:
+        raise GuestDied("the guest gave a malformed account of its environment") from None
+    env = [f"{name}={value}" for name, value in found.env.items()]
+    return {"Env": env, "WorkingDir": found.cwd or "", "User": str(found.user or "")}

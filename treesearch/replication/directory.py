@@ -1,0 +1,116 @@
+"""Finding trees, whether this server has them or only the repository does."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from treesearch.context import Context
+from treesearch.errors import Damaged, NotFound, Unreachable
+from treesearch.lineage import changes
+from treesearch.lineage.changes import Changes
+from treesearch.lineage.replication import Saving
+from treesearch.models.records import TreeRecord
+from treesearch.replication.repository_client import Remote
+from treesearch.worker.error_mapping import RepositoryReadOnly
+
+log = logging.getLogger(__name__)
+
+
+class Catalog:
+    def __init__(self, context: Context, remote: Remote | None, upkeep: asyncio.Lock) -> None:
+        self._context, self._lineage, self._trees = context, context.lineage, context.lineage.trees
+        self._remote, self._upkeep, self._saving = remote, upkeep, Saving(context.lineage.db)
+
+    async def trees(self, name: str | None, metadata: Mapping[str, Any] | None = None) -> list[TreeRecord]:
+        """Most recently active first: all of them, or those with that name and those entries in their metadata."""
+        wanted = (metadata or {}).items()
+        return [tree for tree in await self._listed(name) if all(entry in tree.metadata.items() for entry in wanted)]
+
+    async def _listed(self, name: str | None) -> list[TreeRecord]:
+        if name is not None:
+            await self.fetch_named(name)
+            return [self._trees.get(tree)] if (tree := self._trees.named(name)) else []
+        try:
+            elsewhere = await self._elsewhere(None)
+        except Unreachable as error:
+            log.warning("Only this server's trees are listed: %s", error)
+            elsewhere = []
+        return sorted(self._trees.all() + elsewhere, key=lambda record: -record.updated)
+
+    async def resolve(self, id_or_name: str) -> str:
+        """The id of a tree, which this server has by then."""
+        with suppress(NotFound):
+            return self._trees.resolve(id_or_name)
+        for record in await self._elsewhere(None):
+            if id_or_name in (record.id, record.name):
+                await self._fetch(record.id, record.id, record.name)
+                break
+        return self._trees.resolve(id_or_name)
+
+    async def fetch_named(self, name: str) -> None:
+        """Bring the tree of that name here, or bring this server's copy up to date."""
+        if tree := self._trees.named(name):
+            if saved := self._saving.find(tree):
+                with suppress(Unreachable, Damaged):  # The copy here is good, if perhaps not the latest.
+                    await self._fetch(tree, saved.log, saved.log_name)
+            return
+        # An outage is an error here. Otherwise a new, empty tree would take the name of a stored one.
+        for record in await self._elsewhere(name):
+            if not self._trees.named(name):
+                await self._fetch(record.id, record.id, name)
+
+    async def _elsewhere(self, name: str | None) -> list[TreeRecord]:
+        if not self._remote:
+            return []
+        try:
+            await self._remote.connect()
+        except RepositoryReadOnly:  # The place is empty, and may not be made a repository.
+            return []
+        records, known = await self._remote.call(self._remote.summaries, name), self._saving.known()
+        return [record for record in records if record.id not in known]
+
+    async def _fetch(self, tree: str, log: str, name: str) -> None:
+        if not (remote := self._remote):
+            return
+        await remote.connect()
+        async with remote.opening:
+            saved = self._saving.find(tree)
+            since = saved.entries if saved else 0
+            if saved and not self._saving.is_current(tree):
+                return
+
+            def read() -> dict[int, Changes]:
+                if not remote.logs.reaches(log, since):
+                    return {}
+                with remote.claims.reading() as digests:
+                    history = remote.history(log, since)
+                    digests.update(*(entry.digests() for entry in history.values()))
+                return history
+
+            if history := await remote.call(read):
+                async with self._upkeep, self._lineage.writing():
+                    if not saved:
+                        self._saving.begin(tree, log, name)
+                        self._apply(tree, f"{name[:190]}~{log[:6]}" if self._trees.named(name) else name, history)
+                    elif self._saving.find(tree) == saved and self._can_follow(tree, history):
+                        self._apply(tree, self._trees.get(tree).name, history)
+
+    def _can_follow(self, tree: str, history: dict[int, Changes]) -> bool:
+        """Not if this copy has changes of its own, or if a node that is in use here was pruned there."""
+        used = {sandbox.node for sandbox in self._lineage.sandboxes.all(tree)}
+        used |= {*self._context.held, *self._context.in_use}
+        used &= set(self._lineage.db.values("select id from nodes where tree = ?", tree))
+        for entry in history.values():
+            gone = used if entry.template else {*entry.purged, *entry.nodes}
+            if used & gone - entry.ready():
+                return False
+        return self._saving.is_current(tree)
+
+    def _apply(self, tree: str, name: str, history: dict[int, Changes]) -> None:
+        db = self._lineage.db
+        for number, entry in history.items():
+            changes.apply(db, tree, name, entry)
+            self._saving.advance(tree, number, bool(entry.template), changes.position(db, tree))
+        self._lineage.events.wake_all()

@@ -1,0 +1,133 @@
+"""The repository, as the service sees it: trees' logs, and this server's claims on blobs."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar, TypeVarTuple
+
+from pydantic import ValidationError
+
+from storage.concurrency import Batches, in_thread
+from storage.errors import BadFormat
+from storage.repository import Repository, layout
+from storage.repository.claims import Claims, first_free
+from storage.repository.guard import Guarded
+from storage.repository.logs import Logs
+from treesearch.errors import Damaged
+from treesearch.lineage import Lineage
+from treesearch.lineage.changes import Changes
+from treesearch.models.records import TreeRecord
+from treesearch.replication.identity import ClaimNumbers
+from treesearch.worker.error_mapping import translating
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class Remote:
+    claims: Claims
+    """There once `connect` has returned."""
+
+    def __init__(self, repository: Repository, lineage: Lineage, data_dir: Path, single_writer: bool = False) -> None:
+        self._repository, self._lineage = Guarded(repository, single_writer), lineage
+        """Every upload of a blob follows a claim, so guarding these writes guards those of the Workers too."""
+        self.logs = Logs(self._repository)
+        self.server: str = lineage.db.value("select server from identity")
+        self.opening = asyncio.Lock()
+        """Held from the claim on a stored tree's blobs until the lineage lists them, and while claims are given up."""
+        self.claiming, self.claims_made = asyncio.Lock(), 0
+        self.sent: set[str] = set()
+        """Claimed and uploaded ahead of their node, since the claims were last replaced."""
+        self._data_dir, self._naming = data_dir, asyncio.Lock()
+        self._claims = Batches(self._write_claim, self.claiming)
+
+    async def call(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        with translating():
+            try:
+                return await in_thread(function, *arguments)
+            except (BadFormat, ValidationError) as error:
+                cause = error if isinstance(error, BadFormat) else f"a tree's log in {self._repository} is malformed"
+                raise Damaged(str(cause)) from error
+
+    async def connect(self) -> str:
+        """Its id, if it is still the same repository: a share that is not mounted looks like an empty one."""
+        expected = self._lineage.db.value("select repository from identity")
+        found = await self.call(layout.identify, self._repository, expected)
+        if not expected:
+            async with self._lineage.writing():
+                self._lineage.db.run("update identity set repository = ?", found)
+        async with self._naming:
+            if not hasattr(self, "claims"):
+                numbers = await self._claim_numbers()
+                self.claims = Claims(self._repository, self.server, numbers)
+        return found
+
+    async def require_writes(self) -> None:
+        """Connect first, so that nothing is written to a place that is not the repository."""
+        if not self._repository.is_read_only:  # Or each tree would cost a request every few seconds, for ever.
+            await self.connect()
+        await self.call(self._repository.require_writes)
+
+    async def _claim_numbers(self) -> ClaimNumbers:
+        """Under a new name, if this data directory is an out-of-date copy."""
+        first = await self.call(first_free, self._repository, self.server)
+        if not (numbers := await self.call(ClaimNumbers, self._data_dir, self.server, first)).is_copy:
+            return numbers
+        log.warning("Another copy of this data directory has used the repository since. This one is now a server apart")
+        async with self._lineage.writing():
+            self._lineage.db.run("update identity set server = ?", server := secrets.token_hex(8))
+        self.server = server
+        return await self._claim_numbers()
+
+    async def claim(self, digests: set[str]) -> None:
+        await self._claims.join(digests)
+
+    async def _write_claim(self, wanted: list[set[str]]) -> None:
+        self.claims_made += 1
+        await self.call(self.claims.add, set[str]().union(*wanted))
+
+    async def send(self, digests: set[str], upload: Callable[[], Awaitable[set[str]]]) -> set[str]:
+        """Claim leased blobs and have them uploaded, ahead of their node. Returns what `upload` does: those lost."""
+        await self.claim(digests)
+        lost = await upload()
+        self.sent |= digests - lost
+        return lost
+
+    def entry(self, log: str, number: int) -> Changes | None:
+        with suppress(FileNotFoundError):
+            return Changes.model_validate_json(self.logs.entry(log, number))
+        return None
+
+    def history(self, log: str, since: int = 0) -> dict[int, Changes]:
+        """The entries that bring a copy with `since` entries up to date. There are none if the tree was deleted."""
+        entries = {number: Changes.model_validate_json(data) for number, data in self.logs.read(log, since).items()}
+        if not entries or not entries[max(entries)].tree:
+            return {}
+        first = max((number for number, changes in entries.items() if changes.template), default=since or None)
+        if first is None:
+            return {}
+        if missing := set(range(first, max(entries))) - entries.keys():
+            raise BadFormat(f"entry {min(missing)} of logs/{log} in {self._repository} is missing")
+        return {number: changes for number, changes in entries.items() if number >= first}
+
+    def in_trees(self) -> set[str]:
+        """The blobs that the stored trees may need."""
+        digests: set[str] = set()
+        for log in self.logs.all():
+            owned: dict[str, list[str]] = {}
+            for changes in self.history(log).values():
+                owned |= changes.blobs | {node: [] for node in changes.purged}
+            digests.update(*owned.values())
+        return digests
+
+    def summaries(self, name: str | None) -> list[TreeRecord]:
+        """Most recently active first."""
+        records = []
+        for summary in self.logs.summaries(name):
+            with suppress(ValidationError):
+                records.append(TreeRecord.model_validate_json(summary))
+        return sorted(records, key=lambda record: -record.updated)

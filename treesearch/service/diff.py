@@ -1,0 +1,130 @@
+"""diff: compare two nodes' files in throw-away forks, which see what was never synced."""
+
+import codecs
+import difflib
+import operator
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import aclosing
+from itertools import takewhile
+
+from storage.concurrency import in_thread
+from treesearch.context import Context, Guest, tried_twice
+from treesearch.errors import InvalidRequest
+from treesearch.guest.file_compare import compare
+from treesearch.guest.file_scan import Entry, frozen_fork, resolve
+from treesearch.guest.files import read_file
+from treesearch.models.diffs import ChangedFile, Diff
+
+MAX_LISTED = 50_000
+MAX_READ = 1000
+MAX_TEXT = (1 << 20) - 1
+"""Bytes of one file: less than a chunk, so one read has all of it."""
+MAX_PATCH = 8 << 20
+_MAX_MATCHING = 25_000_000
+"""Pairs of lines. Matching can take quadratic time, so past this a changed stretch is shown as replaced whole."""
+_CONTEXT = 3
+
+
+@tried_twice
+async def diff(context: Context, node: str, against: str | None, paths: list[str]) -> Diff:
+    nodes = context.lineage.nodes
+    against = against or nodes.get(node).parent
+    if against is None:
+        raise InvalidRequest(f"node {node} has no parent; name another node in `against`")
+    related = nodes.manifest(node).boot == nodes.manifest(against).boot
+    async with frozen_fork(context, against) as before, frozen_fork(context, node, beside=before) as after:
+        roots = {path for path, _ in await resolve(before, [path.encode() for path in paths or ["/"]])}
+        found = await compare(before, after, roots, related)
+        pairs = ((_unless_folder(found.old.get(path)), _unless_folder(found.new.get(path))) for path in found.differing)
+        result, room = Diff(files=[], patch="", truncated=False), MAX_PATCH
+        for old, new in pairs:
+            if not (entry := new or old):
+                continue
+            if len(result.files) == MAX_LISTED:
+                result.truncated = True
+                break
+            result.files.append(file := _describe(entry, old, new))
+            if len(result.files) > MAX_READ or room < 0:
+                result.truncated = True
+                continue
+            texts = await _text(before, old), await _text(after, new)
+            file.binary = None in texts
+            if texts[0] is None or texts[1] is None or not all(side.is_file for side in (old, new) if side):
+                continue
+            if any(side and side.size > MAX_TEXT for side in (old, new)):
+                result.truncated = True
+                continue
+            section = await in_thread(_section, entry.path, old, new, texts[0], texts[1])
+            room -= len(section)
+            result.patch += section if room >= 0 else ""
+            result.truncated |= room < 0
+        return result
+
+
+def _unless_folder(entry: Entry | None) -> Entry | None:
+    return None if entry and entry.is_folder else entry
+
+
+def _describe(entry: Entry, old: Entry | None, new: Entry | None) -> ChangedFile:
+    return ChangedFile(
+        path=entry.path.decode(errors="replace"),
+        status="changed" if old and new else "added" if new else "removed",
+        type="file" if entry.is_file else "symlink" if entry.target else "other",
+        size=entry.size,
+        mode=stat.S_IMODE(entry.mode),
+        target=entry.target.decode(errors="replace") if entry.target else None,
+    )
+
+
+async def _text(guest: Guest, entry: Entry | None) -> str | None:
+    """Its first chunk, or None if that is not text."""
+    if not (entry and entry.is_file and entry.size):
+        return ""
+    async with aclosing(read_file(guest, os.fsdecode(entry.path), "root")) as chunks:
+        data = await anext(chunks)
+    try:
+        return None if b"\0" in data else codecs.getincrementaldecoder("utf-8")().decode(data, entry.size <= MAX_TEXT)
+    except UnicodeDecodeError:
+        return None
+
+
+def _section(path: bytes, old: Entry | None, new: Entry | None, before: str, after: str) -> str:
+    a, b = _quoted(b"a" + path), _quoted(b"b" + path)
+    lines = []
+    if not old or not new:
+        lines += [f"{'new' if new else 'deleted'} file mode {side.mode:o}\n" for side in (old, new) if side]
+    elif old.mode != new.mode:
+        lines.append(f"old mode {old.mode:o}\nnew mode {new.mode:o}\n")
+    if before != after:
+        lines.append(f"--- {a if old else '/dev/null'}\n+++ {b if new else '/dev/null'}\n")
+        hunks = _hunks(*(re.findall(r"[^\n]*\n|[^\n]+", text) for text in (before, after)))
+        lines += (line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in hunks)
+    return f"diff --git {a} {b}\n{''.join(lines)}" if lines else ""
+
+
+def _quoted(name: bytes) -> str:
+    escaped = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\%03o" % found[0][0], name).decode()
+    return f'"{escaped}"' if "\\" in escaped or " " in escaped else escaped
+
+
+def _shared(old: list[str], new: list[str]) -> int:
+    return sum(takewhile(bool, map(operator.eq, old, new)))
+
+
+def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
+    head = _shared(old, new)
+    tail = _shared(old[head:][::-1], new[head:][::-1])
+    skipped, dropped = max(head - _CONTEXT, 0), max(tail - _CONTEXT, 0)
+    old, new = old[skipped : len(old) - dropped], new[skipped : len(new) - dropped]
+    if len(old) * len(new) <= _MAX_MATCHING:
+        lines = list(difflib.unified_diff(old, new, n=_CONTEXT))[2:]
+    else:
+        head, tail = head - skipped, tail - dropped
+        removed, added = old[head : len(old) - tail], new[head : len(new) - tail]
+        parts = (" ", old[:head]), ("-", removed), ("+", added), (" ", old[len(old) - tail :])
+        lines = [f"@@ -1,{len(old)} +1,{len(new)} @@\n", *(sign + line for sign, part in parts for line in part)]
+    for line in lines:
+        yield re.sub(r"(?<=[-+])\d+", lambda start: str(int(start[0]) + skipped), line) if line[0] == "@" else line

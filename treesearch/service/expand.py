@@ -1,0 +1,162 @@
+"""expand: fork a node once per action, run each, and capture each result as a child."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from weakref import WeakValueDictionary
+
+from storage.concurrency import finish
+from treesearch.context import Context
+from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError, unexpected
+from treesearch.guest.allowlist import require_allowed
+from treesearch.lineage.nodes import NewNode, Place
+from treesearch.models.actions import Action, Noop, Observation
+from treesearch.models.records import NodeRecord
+from treesearch.models.requests import Batch
+from treesearch.service.start_errors import require_started
+from vmm.manifest import Manifest
+
+log = logging.getLogger(__name__)
+
+Result = NodeRecord | TreesearchError
+
+
+class Expanding:
+    def __init__(self, context: Context) -> None:
+        self._context, self._nodes, self._worker = context, context.lineage.nodes, context.worker
+        self._key_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        self.observers: list[Callable[[Result], None]] = []
+        self._batches: dict[str, list[asyncio.Task[Result]]] = {}
+
+    async def expand(self, node: str, actions: list[Action]) -> list[Result]:
+        self._context.require_forks(len(actions))
+        parent = self._nodes.place(node)
+        if not any(action.key and self._nodes.by_key(parent.tree, action.key) for action in actions):
+            _require_open(parent)
+        return await asyncio.gather(*(self._attempt(node, action) for action in actions))
+
+    @contextmanager
+    def batch(self, batch: Batch) -> Iterator[AsyncIterator[tuple[int, Result]]]:
+        """Each item's position and result, as they finish. Leaving the block cancels what is left."""
+        if batch.id in self._batches:
+            raise Conflict(f"batch {batch.id!r} is still running; cancel it or choose another id")
+        self._context.require_queue(len(batch.items))
+        # One parent's items go in waves, as its expands would.
+        waves = {item.node: asyncio.Semaphore(self._context.settings.max_forks) for item in batch.items}
+        finished: asyncio.Queue[asyncio.Task[Result]] = asyncio.Queue()
+
+        async def attempt(node: str, action: Action) -> Result:
+            async with waves[node]:
+                return await self._attempt(node, action)
+
+        async def results() -> AsyncIterator[tuple[int, Result]]:
+            for _ in tasks:
+                task = await finished.get()
+                yield tasks[task], Cancelled("the batch was cancelled") if task.cancelled() else task.result()
+
+        tasks = {self._context.chores.start(attempt(item.node, item.action)): at for at, item in enumerate(batch.items)}
+        for task in tasks:
+            task.add_done_callback(finished.put_nowait)
+        name = batch.id or f"unnamed {id(tasks)}"
+        self._batches[name] = list(tasks)
+        try:
+            yield results()
+        finally:
+            self.cancel(name)
+            del self._batches[name]
+
+    def cancel(self, batch: str) -> None:
+        if batch not in self._batches:
+            raise NotFound(f"no batch {batch!r} is running")
+        for task in self._batches[batch]:
+            if not task.cancelling():
+                task.cancel()
+
+    async def warm(self, node: str, count: int) -> None:
+        self._context.require_forks(count)
+        with self._context.using(node) as manifest:
+            for outcome in await asyncio.gather(
+                *(self._worker.warm(manifest) for _ in range(count)), return_exceptions=True
+            ):
+                if outcome:
+                    raise outcome
+
+    async def _attempt(self, node: str, action: Action) -> Result:
+        result = await self._outcome(node, action)
+        for observe in self.observers:
+            observe(result)
+        return result
+
+    async def _outcome(self, node: str, action: Action) -> Result:
+        try:
+            parent = self._nodes.place(node)
+            if action.key is None:
+                return await self._step(parent, action)
+            async with self._key_locks.setdefault((parent.tree, action.key), asyncio.Lock()):
+                return await self._earlier(parent, action.key, action) or await self._step(parent, action)
+        except TreesearchError as error:
+            return error
+        except Exception as error:  # Its siblings' nodes must still be reported.
+            log.exception("expanding %s failed", node)
+            return unexpected(error)
+
+    async def _earlier(self, parent: Place, key: str, action: Action) -> NodeRecord | None:
+        child = self._nodes.by_key(parent.tree, key)
+        if child and (child.parent, child.action) != (parent.id, action.essence()):
+            raise Conflict(f"key {key!r} already names another action, which made node {child.id}; use a new key")
+        await self._context.lineage.db.durable()
+        return await self._acknowledged(child, action) if child else None
+
+    async def _step(self, parent: Place, action: Action) -> NodeRecord:
+        with ExitStack() as reservation, self._context.using(parent.id) as manifest:
+            _require_open(parent)
+            require_allowed(action, self._context.lineage.templates.programs(parent.tree))
+            reservation.enter_context(self._context.budgeting(parent))
+            new, lease = await self._perform(parent, manifest, action)
+            committing = asyncio.ensure_future(self._commit(parent, action, new, lease, reservation))
+            try:
+                return await finish(committing)
+            except asyncio.CancelledError:  # Too late to cancel: the node exists, so its caller hears of it.
+                return committing.result()
+
+    async def _perform(self, parent: Place, manifest: Manifest, action: Action) -> tuple[NewNode, str | None]:
+        """The child, and the lease on the layers that it added."""
+        if isinstance(action, Noop):
+            return NewNode(manifest, action=action.essence(), observation=Observation(), edge=action), None
+        try:
+            made = await self._worker.step(manifest, action, self._context.lineage.trees.network(parent.tree))
+        except Damaged:
+            await self._context.secured(parent.id)  # It may be lost, and not yet known to be.
+            raise
+        new = NewNode(made.manifest, made.blobs, made.size, made.timings, action.essence(), made.observation, action)
+        return new, made.lease
+
+    async def _commit(
+        self, parent: Place, action: Action, new: NewNode, lease: str | None, reservation: ExitStack
+    ) -> NodeRecord:
+        """The one commit point. The child's layers are durable already."""
+        child = None
+        try:
+            if parent.depth == 0:
+                require_started(action, new.observation)
+            async with self._context.lineage.writing():
+                self._nodes.place(parent.id).require_ready()
+                child = self._nodes.get(self._nodes.add(parent.tree, parent, new))
+                reservation.close()
+        finally:
+            if lease:
+                await self._worker.release(lease, abandon=child is None)
+        return await self._acknowledged(child, action)
+
+    async def _acknowledged(self, child: NodeRecord, action: Action) -> NodeRecord:
+        if not (self._context.await_upload and action.wait_for_upload):
+            return child
+        await self._context.secured(child.id)
+        return child.model_copy(update={"uploaded": True})
+
+
+def _require_open(parent: Place) -> None:
+    parent.require_ready()
+    if parent.terminal:
+        raise NodeTerminal(f"node {parent.id} is terminal ({parent.terminal}); expand another, or clear `terminal`")

@@ -1,0 +1,189 @@
+"""grade: run a grader in a VM that is thrown away, so that no node ever holds it."""
+
+import json
+import re
+import statistics
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from pydantic import TypeAdapter
+
+from treesearch.context import Context, Guest, tried_twice
+from treesearch.errors import Incompatible, InvalidRequest, NotFound, TreesearchError
+from treesearch.guest import bashrc
+from treesearch.guest.clean_copy import transplant
+from treesearch.guest.file_scan import frozen_fork
+from treesearch.guest.files import read_small_file
+from treesearch.guest.grader_paths import REFUSALS, Blocked, located, prepare
+from treesearch.guest.port_forward import forwarding
+from treesearch.models.actions import NOT_STARTED, Observation
+from treesearch.models.fields import Name, Score
+from treesearch.models.grading import LEFT_OUT, Grade, Grader, NoReward
+from treesearch.models.requests import UpdateNode
+from treesearch.service.scores import Scoring
+from vmm.manifest import Manifest
+
+_MAX_REWARD_FILE = 64 << 10
+_NOT_STARTED = re.compile(f"^{re.escape(NOT_STARTED)}(.*)", re.MULTILINE)
+_DAMAGE = re.compile(r"^\[.*; (started .*|stdin is an empty line) instead\]$|No space left on device", re.MULTILINE)
+_MAX_SCORES = 1000
+_SCORES: TypeAdapter[dict[str, float]] = TypeAdapter(dict[Name, Score])
+_COMBINE: dict[str, Callable[[Iterable[float]], float]] = {"mean": statistics.mean, "min": min}
+
+
+@dataclass(frozen=True)
+class _State:
+    """A node or, with `template`, the state that its tree began with, which outlasts a re-root."""
+
+    context: Context
+    node: str
+    template: bool = False
+
+    @property
+    def manifest(self) -> Manifest:
+        nodes, templates = self.context.lineage.nodes, self.context.lineage.templates
+        return templates.under(nodes.place(self.node).tree).manifest if self.template else nodes.manifest(self.node)
+
+    def fork(self, beside: Guest | None = None) -> AbstractAsyncContextManager[Guest]:
+        return self.context.fork(self.node, self.template, beside)
+
+
+class _Stopped(Exception):
+    """The grader came to no score. Unless it is `certain` that the node is to blame, the grader may be."""
+
+    def __init__(self, error: TreesearchError, seen: Observation | None = None, certain: bool = False) -> None:
+        self.error, self.seen, self.certain = error, seen or Observation(exit_code=126), certain
+
+
+@tried_twice
+async def grade(context: Context, node: str, grader: Grader) -> Grade:
+    context.lineage.nodes.place(node).require_ready()
+    if grader.base is not None and grader.base not in context.lineage.graph.path(node):
+        raise InvalidRequest(f"`base` must be an ancestor of node {node}, and {grader.base!r} is not")
+    graded, base = _State(context, node), _State(context, grader.base or node, template=grader.base is None)
+    try:
+        result = await _attempt(graded, base, grader)
+    except _Stopped as stopped:
+        if not (stopped.certain or await _worked_before(graded, base, grader)):
+            raise stopped.error from None
+        remark = f"[scored 0, because the node's state kept the grader from working: {stopped.error}]\n"
+        stdout, stderr = stopped.seen.stdout_bytes, stopped.seen.stderr_bytes + remark.encode(errors="replace")
+        seen = Observation.of(**dict(stopped.seen) | {"stdout": stdout, "stderr": stderr})
+        result = Grade(reward=0, scores={grader.name: 0}, observation=seen)
+    if grader.record:
+        reward = {"reward": result.reward} if grader.name == "reward" else {}
+        await Scoring(context.lineage).update(node, UpdateNode.model_validate({"scores": result.scores, **reward}))
+    return result
+
+
+async def _worked_before(graded: _State, base: _State, grader: Grader) -> bool:
+    """Whether the grader gives a score for `base` or, in fork mode, for the first step, which often sets a task up."""
+    lineage, earlier = graded.context.lineage, [base]
+    if grader.mode == "fork":
+        first = lineage.graph.path(graded.node)[1:2]
+        earlier += [_State(graded.context, node) for node in first if lineage.nodes.place(node).state == "ready"]
+    for state in earlier:
+        if state.manifest != graded.manifest:
+            with suppress(_Stopped, NoReward):
+                await _attempt(state, base, grader)
+                return True
+    return False
+
+
+async def _attempt(graded: _State, base: _State, grader: Grader) -> Grade:
+    """Any second VM is opened `beside` the grader's, and only one at a time."""
+    async with (base if grader.mode == "clean" else graded).fork() as guest, AsyncExitStack() as links:
+        env = await bashrc.environment(guest, grader, base.manifest, lambda: base.fork(guest))
+        has_lost = False
+        if grader.paths:
+            frozen = frozen_fork(graded.context, graded.node, guest, graded.template)
+            async with frozen as source, _refusals_stop(guest, source):
+                reserved = [located(grader, path) for path in (*grader.files, *grader.reward_files)]
+                paths = [located(grader, path) for path in grader.paths]
+                has_lost = await transplant(source, guest, paths, [*LEFT_OUT, *grader.exclude], reserved)
+        if grader.ports:
+            server = await links.enter_async_context(graded.fork(guest))
+            listening = await links.enter_async_context(forwarding(guest, server, grader.ports))
+            has_lost |= set(listening) != set(grader.ports)
+        async with _refusals_stop(guest):
+            made = await prepare(guest, grader)
+            seen = await guest.run(grader.model_copy(update={"env": env}).action)
+        if seen.exit_code in (126, 127) and (reason := _NOT_STARTED.search(seen.stderr)):
+            lacks_folder = _is_declared(grader, grader.cwd) and reason[1].startswith("/")
+            # In a state that no agent has touched, what the grader names and cannot find is a mistake in the request.
+            kind = InvalidRequest if grader.mode == "clean" or graded.manifest == base.manifest else NoReward
+            raise _Stopped(kind(f"the grader could not start: {reason[1]}"), seen, certain=lacks_folder)
+        try:
+            scores = await _read_scores(guest, grader, seen, made)
+        except NoReward as error:
+            # With no sign of damage, the grader may have a bug that only a good answer reaches.
+            if seen.exit_code and not seen.timed_out and (has_lost or _shows_damage(grader, seen)):
+                raise _Stopped(error, seen) from error
+            raise
+    return Grade(reward=scores[grader.name], scores=scores, observation=seen)
+
+
+def _shows_damage(grader: Grader, seen: Observation) -> bool:
+    lacks_program = grader.mode == "fork" and seen.exit_code in (126, 127)
+    return lacks_program or any(map(_DAMAGE.search, (seen.stdout, seen.stderr)))
+
+
+def _is_declared(grader: Grader, folder: str | None) -> bool:
+    """Whether it is for the node to supply."""
+    return any(PurePosixPath(folder or "").is_relative_to(located(grader, path)) for path in grader.paths if folder)
+
+
+@asynccontextmanager
+async def _refusals_stop(*guests: Guest) -> AsyncIterator[None]:
+    try:
+        yield
+    except (Blocked, *REFUSALS) as error:
+        # A full disk may be the server's, which is no doing of the node's.
+        if isinstance(error, Incompatible) or not all([await each.worker.is_sound(each.vm) for each in guests]):
+            raise
+        raise _Stopped(error) from error
+
+
+async def _read_scores(guest: Guest, grader: Grader, seen: Observation, made: list[str]) -> dict[str, float]:
+    """The reward files that were `made` for the grader count as missing while they are empty."""
+    if not grader.reward_files:
+        return {grader.name: float(seen.exit_code == 0)}
+    ending = "timed out" if seen.timed_out else f"exited with {seen.exit_code}"
+    story = f"It {ending}, and its output ends: {(seen.stdout[-500:] + seen.stderr[-500:])!r}"
+    for path in grader.reward_files:
+        try:
+            data = await read_small_file(guest, located(grader, path), _MAX_REWARD_FILE, "root")
+            if data != b"" or located(grader, path) not in made:
+                return _parse(data, grader.name, grader.combine)
+        except NotFound:
+            continue
+        except (ValueError, InvalidRequest) as error:
+            raise NoReward(f"the grader's {path} is unusable: {error}. {story}") from error
+    raise NoReward(f"the grader did not write {' or '.join(grader.reward_files)}. {story}")
+
+
+def _parse(data: bytes | None, name: str, combine: str | None = None) -> dict[str, float]:
+    if data is None:
+        raise ValueError(f"it is over {_MAX_REWARD_FILE >> 10} KiB")
+    try:
+        text = data.decode(json.detect_encoding(data)).strip()
+        # `bc` prints .5, which is no JSON.
+        found = json.loads(text) if text.startswith("{") else {"reward": float(text)}
+        scores = _SCORES.validate_python(found, strict=True)
+    except (ValueError, RecursionError):
+        raise ValueError(f"it must hold a finite number, or a JSON object of them, not {data[:100]!r}") from None
+    if len(scores) >= _MAX_SCORES:
+        raise ValueError(f"it must hold fewer than {_MAX_SCORES} scores")
+    if name in scores:
+        return scores
+    if "reward" in scores:
+        return {name if key == "reward" else key: score for key, score in scores.items()}
+    if len(scores) == 1:
+        return scores | {name: next(iter(scores.values()))}
+    if scores and combine:
+        return scores | {name: _COMBINE[combine](scores.values())}
+    raise ValueError(
+        f"it has no score {name!r}; write one, give `combine`, or set `name` to one of {sorted(scores)[:20]}"
+    )

@@ -1,0 +1,131 @@
+"""Snapshots of a first boot: made once into the user's cache, and linked from there into each data directory.
+
+With the base disk that is the `base` template. With no disk it is a bare guest, which builds restore over their own.
+"""
+
+import fcntl
+import hashlib
+import logging
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from envd.protocol import Refused
+from storage.concurrency import in_thread
+from storage.errors import BrokenBlob
+from storage.maps import Volume
+from storage.sectors import file_deltas
+from storage.store import Lease, Store
+from treesearch.guest.execute import perform
+from treesearch.models.actions import Run
+from vmm.instance import Instance
+from vmm.machine import BootFiles, MachineError, Shape, Signature
+from vmm.manifest import Manifest
+from vmm.monitors import x86
+from vmm.pool import Pool
+
+log = logging.getLogger(__name__)
+
+# Run before the snapshot, so that every fork finds these programs in its page cache.
+_WARM_UP = "ls / | cat; touch /f; rm /f; bash -lc true; python3 -c 'import json, os, re, subprocess'; sync"
+_THROUGH_PYTHON = Run(run="true", env={})  # envd's shortcut takes no command that names an environment.
+_SETTLING_ROUNDS = 20
+_BOOTS = 3
+_TIMER = "/sys/devices/system/clockevents/clockevent0/current_device"
+_UNUSED_SECONDS = 7 * 86400
+
+
+class _Cached(BaseModel):
+    manifest: Manifest
+    blobs: list[str]
+
+
+def version(files: BootFiles, disk: Path | Shape, signature: Signature, warm_up: str = "") -> str:
+    """Changes with anything that the snapshot is made from."""
+    name, shape = (None, disk) if isinstance(disk, Shape) else (disk.name, Shape())
+    arguments = x86.kernel_arguments(signature.monitor, signature.accelerator)
+    parts = files.kernel.name, files.initramfs.name, arguments, name, signature, shape, warm_up + _WARM_UP
+    # The first release had nothing here, so its guests on KVM, which may have an unsafe balloon, are all replaced.
+    on_kvm = (signature.features, signature.kernel) if signature.accelerator == "kvm" else ()
+    return hashlib.sha256(repr(parts + on_kvm).encode()).hexdigest()[:16]
+
+
+async def snapshot(
+    pool: Pool, lease: Lease, files: BootFiles, disk: Path | Shape, cache: Path, warm_up: str = ""
+) -> Manifest:
+    """`disk` is a base disk, or the shape of a bare guest. `warm_up` is shell lines to run before the usual ones."""
+    folder = cache / "snapshots" / version(files, disk, pool.host.monitor.signature, warm_up)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        await in_thread(fcntl.flock, lock, fcntl.LOCK_EX)
+        with suppress(FileNotFoundError, ValidationError, BrokenBlob):
+            return await in_thread(_load, folder, lease)
+        log.info("Booting %s, once", f"a bare guest of {disk}" if isinstance(disk, Shape) else "the base template")
+        manifest = await _boot(pool, lease, files, disk, warm_up)
+        await in_thread(_save, folder, _Cached(manifest=manifest, blobs=lease.digests), lease.store)
+        return manifest
+
+
+async def settle(instance: Instance) -> None:
+    """Python rewrites its bytecode as it first runs it. Have envd get that done once, and not in every fork."""
+    for _ in range(_SETTLING_ROUNDS):
+        instance.envd.handshake()
+        await perform(instance.envd, _THROUGH_PYTHON)
+
+
+async def exercise(instance: Instance) -> None:
+    """Take a command through envd's shortcut, and another through its Python."""
+    for command in (Run(run="true"), _THROUGH_PYTHON):
+        await perform(instance.envd, command)
+
+
+async def _boot(pool: Pool, lease: Lease, files: BootFiles, disk: Path | Shape, warm_up: str) -> Manifest:
+    if isinstance(disk, Shape):
+        shape, volume = disk, Volume(disk.disk_mib << 20)
+    else:
+        shape = Shape()
+        volume, _ = await in_thread(pool.host.volumes.write, lease, Volume(disk.stat().st_size), file_deltas(disk))
+    for _ in range(_BOOTS):
+        instance = await pool.boot(shape, files, volume)
+        try:
+            if await _has_timer(instance):
+                await instance.envd.call("run", None, argv=["/bin/sh", "-c", warm_up + _WARM_UP])
+                await settle(instance)
+                return (await instance.capture(lease)).manifest
+        finally:
+            await pool.retire(instance)
+    raise MachineError(f"{_BOOTS} guests in a row booted without a timer; try again when the host is less busy")
+
+
+async def _has_timer(instance: Instance) -> bool:
+    """On a busy host the kernel may mismeasure its timer and turn it off. Then no sleep or timeout would ever end."""
+    with suppress(Refused):  # A user's kernel may not say.
+        return bool((await instance.envd.call("read", None, path=_TIMER))["data"])
+    return True
+
+
+def _load(folder: Path, lease: Lease) -> Manifest:
+    cached, store = _Cached.model_validate_json((folder / "manifest.json").read_bytes()), Store(folder)
+    for digest in cached.blobs:
+        store.verify(digest)
+    for digest in cached.blobs:
+        lease.link(store.path(digest), digest)
+    lease.sync()
+    (folder / "manifest.json").touch()
+    return cached.manifest
+
+
+def _save(folder: Path, cached: _Cached, source: Store) -> None:
+    for other in folder.parent.glob("*/manifest.json"):
+        if time.time() - other.stat().st_mtime > _UNUSED_SECONDS:
+            shutil.rmtree(other.parent, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+    store = Store(folder)
+    store.claim()
+    with Lease(store) as lease:
+        for digest in cached.blobs:
+            lease.link(source.path(digest), digest)
+    (folder / "manifest.json").write_text(cached.model_dump_json())

@@ -1,0 +1,160 @@
+"""What a process needs in order to run VMs, and turning settings into a pool of them."""
+
+import asyncio
+import fcntl
+import os
+import resource
+import shutil
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from storage.concurrency import in_thread
+from storage.disk import DiskServer
+from storage.disk.ublk.control import UblkUnusable, require_ublk
+from storage.store import Store
+from storage.volumes import Volumes
+from treesearch.errors import Conflict
+from treesearch.models.network import Network
+from treesearch.settings import Settings
+from vmm import bootimage
+from vmm.confinement.cgroups import open_cgroup
+from vmm.instance import Host
+from vmm.machine import MachineError, Monitor
+from vmm.monitors.firecracker.binaries import restorers_beside
+from vmm.network import Policy
+from vmm.pool import Limits, Pool
+from vmm.probe.candidates import Trials
+from vmm.probe.choice import Choice, Stored, choose
+
+if TYPE_CHECKING:
+    from vmm.network.gateway import Gateway
+
+_TEMPORARY, _ABANDONED_AFTER = ".treesearch-temporary-", 60
+
+
+def prepare_process() -> None:
+    os.umask(0o077)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def widen_loop() -> None:
+    """Threads here mostly wait on the disk, so a few slow captures must not hold up the rest."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
+
+
+def lock_folder(data_dir: Path) -> TextIO:
+    data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file = (data_dir / "lock").open("w")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise Conflict(f"another server is using {data_dir}; stop it, or choose another --data-dir") from None
+    return file
+
+
+@contextmanager
+def temporary_data_dir(home: Path | None = None) -> Iterator[Path]:
+    """For the caller to lock. By default it is beside the cache, so that base's layers can be hard links."""
+    prefix = _TEMPORARY if home else ""
+    home = home or bootimage.cache_dir() / "temporary"
+    home.mkdir(parents=True, exist_ok=True)
+    for left in home.glob(f"{prefix}*"):  # By processes that were killed. A live one holds its lock.
+        with suppress(OSError), (left / "lock").open() as lock:
+            if time.time() - os.fstat(lock.fileno()).st_mtime > _ABANDONED_AFTER:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(left)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as folder:
+        yield Path(folder)
+
+
+def open_network(settings: Settings) -> AbstractAsyncContextManager["Gateway | None"]:
+    if not settings.network:
+        return nullcontext()
+    from vmm.network.gateway import open_gateway
+
+    return open_gateway(settings.dns)
+
+
+@asynccontextmanager
+async def open_pool(
+    settings: Settings, monitor: Monitor, volumes: Volumes, gateway: "Gateway | None" = None
+) -> AsyncIterator[Pool]:
+    """All that it makes is under `run/`, which therefore exists at a start only after a crash."""
+    folder = settings.data_dir / "run"
+    async with AsyncExitStack() as stack:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(0o700, exist_ok=True)
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        disks = DiskServer(volumes.store, folder / "disks")
+        stack.callback(disks.close)
+        limits = Limits(
+            guests=settings.max_vms,
+            wait_seconds=settings.queue_seconds,
+            hot_bytes=settings.hot_memory_mib << 20,
+            images=settings.max_images,
+            spares_per_image=settings.spare_monitors,
+        )
+        cgroup = stack.enter_context(open_cgroup())
+        restorers = await in_thread(
+            restorers_beside, monitor, bootimage.cache_dir(), settings.firecracker, settings.refuse_unsafe_balloon
+        )
+        pool = Pool(Host(monitor, volumes, disks, folder, gateway, cgroup), limits, restorers)
+        stack.push_async_callback(pool.close)
+        yield pool
+
+
+async def choose_monitor(
+    settings: Settings, volumes: Volumes, stored: Stored, progress: Callable[[str], None], retry: bool = False
+) -> Choice:
+    """Its trials run in the data directory, which the caller has locked. `retry` disregards remembered failures."""
+    cache, offline = bootimage.cache_dir(), settings.model_copy(update={"spare_monitors": 0})
+    if ublk := settings.disk_transport == "ublk":
+        await in_thread(_require_ublk)
+    files = await in_thread(bootimage.boot_files, cache, progress, settings.kernel)
+    opening = partial(open_pool, offline, volumes=volumes)
+    trials = Trials(files, cache, settings.firecracker, opening, progress, retry, ublk)
+    choice = await choose(settings.monitor, settings.accelerator, stored, trials)
+    if (wanted := settings.disk_transport) not in ("auto", choice.monitor.disk_transport):
+        fix = "Set disk_transport to auto" + ", or monitor to qemu" * (wanted == "nbd")
+        raise MachineError(f"This host's monitor cannot take its disks through {wanted}. {fix}. {choice.reason}")
+    return choice
+
+
+def _require_ublk() -> None:
+    try:
+        require_ublk()
+    except UblkUnusable as error:
+        raise MachineError(str(error)) from error
+
+
+async def preview_choice(
+    settings: Settings,
+    progress: Callable[[str], None],
+    stored: Stored | None = None,
+    home: Path | None = None,
+    retry: bool = False,
+) -> Choice:
+    """What a server would choose, found in a temporary data directory under `home`."""
+    with temporary_data_dir(home) as folder, lock_folder(folder):
+        (store := Store(folder / "store")).claim()
+        there = settings.model_copy(update={"data_dir": folder})
+        return await choose_monitor(there, Volumes(store), stored or Stored(), progress, retry)
+
+
+def policy(network: Network | None) -> Policy | None:
+    return Policy(tuple(network.allow), tuple(network.deny)) if network else None

@@ -1,0 +1,82 @@
+"""The one place where the errors of the packages below become the service's."""
+
+import errno
+import functools
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, ParamSpec, TypeVar
+
+from envd.features import Outdated
+from envd.protocol import Disconnected, Refused
+from storage.errors import BrokenBlob, Misconfigured, NewerFormat, StorageError, Unavailable, Unconditional
+from treesearch import errors
+from vmm import pool
+from vmm.bootimage import BuildError
+from vmm.machine import MachineError, MachineGone
+from vmm.monitors import installed
+from vmm.network import NetworkOff
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_REFUSALS: dict[str, type[errors.TreesearchError]] = {
+    "ENOENT": errors.NotFound,
+    "ESRCH": errors.NotFound,
+    "EEXIST": errors.Conflict,
+    "EACCES": errors.Forbidden,
+    "EPERM": errors.Forbidden,
+    "ENOSPC": errors.NoSpace,
+}
+_REBUILD = (
+    "A node keeps the envd that its template was made with. Make the template again with `treesearch build` or "
+    "`treesearch pull` (the server renews `base` itself), and start a new tree from it"
+)
+
+
+class RepositoryRefused(errors.Unreachable):
+    """Waiting will not help: a setting is wrong."""
+
+
+class RepositoryReadOnly(RepositoryRefused):
+    """It lacks conditional writes, so this server only reads it."""
+
+
+@contextmanager
+def translating() -> Iterator[None]:
+    try:
+        yield
+    except Outdated as error:
+        raise errors.Incompatible(f"{error}. {_REBUILD}") from error
+    except Refused as error:
+        raise _REFUSALS.get(error.code, errors.InvalidRequest)(str(error)) from error
+    except (Disconnected, MachineGone) as error:
+        raise errors.GuestDied(f"the guest died: {error}") from error
+    except installed.Incompatible as error:
+        raise errors.Incompatible(f"this host cannot restore the snapshot: {error}") from error
+    except NewerFormat as error:
+        raise errors.Incompatible(str(error)) from error
+    except NetworkOff as error:
+        raise errors.InvalidRequest(str(error)) from error
+    except pool.PoolFull as error:
+        raise errors.Busy(str(error)) from error
+    except Unconditional as error:
+        raise RepositoryReadOnly(str(error)) from error
+    except Misconfigured as error:
+        raise RepositoryRefused(str(error)) from error
+    except Unavailable as error:
+        raise errors.Unreachable(str(error)) from error
+    except BrokenBlob as error:
+        raise errors.Damaged(f"{error}; `treesearch check` lists the nodes that need it") from error
+    except (StorageError, MachineError, BuildError, OSError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise errors.NoSpace("the server's disk is full; prune some nodes or make room") from error
+        raise errors.TreesearchError(str(error)) from error
+
+
+def translated(method: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    @functools.wraps(method)
+    async def wrapper(*arguments: P.args, **options: P.kwargs) -> T:
+        with translating():
+            return await method(*arguments, **options)
+
+    return wrapper

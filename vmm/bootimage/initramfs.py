@@ -1,0 +1,91 @@
+"""The initramfs: envd, just as much of Python as it imports, and the drivers that it loads."""
+
+import re
+import struct
+import subprocess
+from pathlib import Path
+
+import msgpack
+
+import envd
+from vmm.bootimage import cpio, tools
+from vmm.bootimage.cache import BuildError, Progress, cached
+from vmm.bootimage.kernel import kernel_modules, modules_in_load_order
+from vmm.bootimage.packages import unpacked_packages
+
+_DRIVERS = (
+    "virtio_mmio",
+    "virtio_blk",
+    "virtio_net",
+    "virtio_console",
+    "virtio_balloon",
+    "vmw_vsock_virtio_transport",
+    "ext4",
+)
+_PYTHON = "usr/bin/python3"
+_INIT = f"#!/{_PYTHON} -ISBXutf8\nfrom envd.guest.main import main\nmain()\n"
+_DEVICES = {"dev/console": (5, 1), "dev/urandom": (1, 9)}  # Python needs both before anything is mounted.
+_PAGE = 4096
+_PLAIN_STACK = struct.pack("<II48x", 0x6474E551, 6)  # PT_GNU_STACK, readable and writable
+
+_ENVD = Path(envd.__file__).parent
+_SHORTCUT = _ENVD / "guest/shortcut.c"
+_FREEZE = Path(__file__).with_name("freeze.py")
+
+
+def initramfs(cache: Path, progress: Progress) -> Path:
+    root = unpacked_packages(cache, progress)
+
+    def build(result: Path) -> None:
+        progress("Packing envd")
+        files = _python_with_envd(root, result.parent)
+        _run_from(root, "usr/bin/tcc", "-shared", "-nostdlib", "-Werror", "-o", result, _SHORTCUT)
+        files["usr/lib/shortcut.so"] = _with_plain_stack(result.read_bytes())
+        drivers = modules_in_load_order(kernel_modules(cache, progress), _DRIVERS)
+        files |= {f"modules/{place:02}-{name}": module for place, (name, module) in enumerate(drivers.items())}
+        archive = cpio.archive(files | {"init": _INIT.encode()}, _DEVICES)
+        # QEMU loads it as high as it fits, over the last page of memory, where QEMU 10's firmware keeps ACPI's tables.
+        # Only a file of whole pages ends below that one.
+        result.write_bytes(archive + bytes(-len(archive) % _PAGE))
+
+    sources = [Path(__file__), _FREEZE, _SHORTCUT, _ENVD / "protocol.py", *sorted(_ENVD.glob("guest/**/*.py"))]
+    return cached(cache, "initramfs", (root.name, [path.read_bytes() for path in sources]), build, progress)
+
+
+def _python_with_envd(root: Path, scratch: Path) -> dict[str, bytes]:
+    frozen = _run_from(root, _PYTHON, "-ISBXutf8", _FREEZE, "usr/lib/python3/dist-packages", _ENVD.parent)
+    files: dict[str, bytes] = msgpack.unpackb(frozen)
+    files[_PYTHON] = (root / _PYTHON).read_bytes()
+    files[tools.architecture().loader] = _loader(root).read_bytes()
+    folder = tools.architecture().library_folder
+    for binary in [_PYTHON, *(name for name in files if name.endswith(".so"))]:
+        (scratch / "binary").write_bytes(files[binary])
+        for library in re.findall(r"^\t([^/\s]+) => ", _run_from(root, "--list", scratch / "binary").decode(), re.M):
+            files[f"{folder}/{library}"] = (root / folder / library).read_bytes()
+    return files
+
+
+def _with_plain_stack(library: bytes) -> bytes:
+    """tcc omits the ELF segment that says that the stack need not be executable, and glibc loads nothing without it."""
+    (table_at,), (entry_size, entries) = struct.unpack_from("<Q", library, 32), struct.unpack_from("<HH", library, 54)
+    patched = bytearray(library)
+    struct.pack_into("<Q", patched, 32, len(library))
+    struct.pack_into("<H", patched, 56, entries + 1)
+    return bytes(patched) + library[table_at : table_at + entries * entry_size] + _PLAIN_STACK
+
+
+def _loader(root: Path) -> Path:
+    architecture = tools.architecture()
+    return root / architecture.library_folder / Path(architecture.loader).name
+
+
+def _run_from(root: Path, *argv: str | Path) -> bytes:
+    """Run one of the guest's programs on the host, with the guest's libraries. Unlike chroot, this needs no rights."""
+    loader: list[str | Path] = [_loader(root), "--library-path", tools.architecture().library_folder]
+    done = subprocess.run([*loader, *argv], cwd=root, env={}, capture_output=True)
+    if done.returncode:
+        raise BuildError(
+            f"The guest's tools could not build envd:\n{done.stderr.decode(errors='replace')}"
+            f"If envd is unchanged, delete {root} to have it fetched again."
+        )
+    return done.stdout

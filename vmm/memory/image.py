@@ -1,0 +1,73 @@
+"""Memory images: files that guests map privately, moved from node to node by rewriting only what differs."""
+
+import asyncio
+import os
+import uuid
+from pathlib import Path
+
+from storage.concurrency import in_thread
+from storage.errors import BrokenBlob
+from storage.maps import Volume
+from storage.volumes import Volumes
+from vmm.machine import Shape
+from vmm.manifest import Manifest
+
+
+class Image:
+    """Frozen while it has users. Monitors that wait for a snapshot are not users, and may map it while it moves."""
+
+    def __init__(self, folder: Path, shape: Shape, volumes: Volumes) -> None:
+        self.path, self.shape = folder / uuid.uuid4().hex, shape
+        self.users = 0
+        self.manifest: Manifest | None = None
+        """What it holds once `ready` returns. None is all zeros."""
+        self._volumes = volumes
+        self._moving: asyncio.Task[None] | None = None
+        self._file = self.path.open("x+b", buffering=0)
+        self._file.truncate(shape.memory_mib << 20)
+
+    @property
+    def descriptor(self) -> int:
+        return self._file.fileno()
+
+    @property
+    def idle(self) -> bool:
+        return not self.users and (self._moving is None or self._moving.done())
+
+    @property
+    def spoiled(self) -> bool:
+        """A move was interrupted, so its contents are unknown."""
+        return bool(self._moving and self._moving.done() and (self._moving.cancelled() or self._moving.exception()))
+
+    def holds(self, manifest: Manifest) -> bool:
+        return bool(self.manifest and self.manifest.memory == manifest.memory and self.shape == manifest.shape)
+
+    def distance(self, manifest: Manifest) -> int:
+        """A guess at the bytes that a move would write."""
+        if self.manifest and self.manifest.boot == manifest.boot:
+            return abs(self.manifest.drift - manifest.drift)
+        return manifest.memory.size + manifest.drift
+
+    def move(self, manifest: Manifest) -> None:
+        assert self.idle
+        old = self.manifest.memory if self.manifest else Volume(manifest.memory.size)
+        self.manifest, self._moving = manifest, asyncio.create_task(in_thread(self._rebase, old, manifest.memory))
+
+    async def ready(self) -> None:
+        if self._moving:
+            await asyncio.shield(self._moving)
+
+    async def remove(self) -> None:
+        if self._moving:
+            await asyncio.gather(self._moving, return_exceptions=True)
+        self.path.unlink()
+        await in_thread(self._file.close)
+
+    def _rebase(self, old: Volume, new: Volume) -> None:
+        try:
+            self._volumes.rebase(self.descriptor, old, new)
+        except BrokenBlob:
+            # An image keeps nothing from collection, so the map of what it held may be gone. Then start from zeros.
+            os.ftruncate(self.descriptor, 0)
+            os.ftruncate(self.descriptor, new.size)
+            self._volumes.rebase(self.descriptor, Volume(new.size), new)

@@ -1,0 +1,1 @@
+"""The two implementations of `Machine`, and what they share."""

@@ -1,0 +1,1 @@
+"""Firecracker: its `Machine`, and its releases."""

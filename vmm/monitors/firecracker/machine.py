@@ -1,0 +1,303 @@
+"""Firecracker, the production monitor. docs/monitors.md gives the reasons behind the recipe."""
+
+import asyncio
+import json
+import os
+import re
+import socket
+import time
+from collections import deque
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from envd.protocol import VSOCK_PORT
+from storage.concurrency import finish
+from vmm.confinement import firecracker_jail, userns
+from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Shape, Signature
+from vmm.memory.pagemap import GuestMemory, Region, private_mappings, short_of_mappings
+from vmm.monitors import x86
+from vmm.monitors.firecracker import kvmclock, versions, vsock
+from vmm.monitors.process import tethered, version_of
+from vmm.monitors.process_machine import ProcessMachine
+from vmm.network.namespace import TAP, join
+
+# Snapshots record names, so these are the same for all machines, each in its own folder and network namespace.
+_API, _VSOCK, _STATE, _DIFF = "api", "vsock", "state", "diff"
+_KERNEL_ARGUMENTS = x86.kernel_arguments("firecracker", "kvm")
+_BALLOON_STALL, _BALLOON_SECONDS = 50, 25.0
+
+
+class Firecracker:
+    disk_transport: Literal["fuse", "ublk"] = "fuse"
+    pause_stops_clock = False
+
+    def __init__(self, binary: Path, for_stored_nodes: bool = False) -> None:
+        """A release that is refused may still be the only one that reads what it once captured."""
+        self.binary, self._for_stored_nodes = binary.absolute(), for_stored_nodes
+        self._jailer = firecracker_jail.jailer_for(self.binary)
+
+    @cached_property
+    def version(self) -> str:
+        """Blocks, the first time."""
+        return version_of(self.binary)
+
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature.of_host("firecracker", self.version, "kvm")
+
+    @cached_property
+    def gives_balloon(self) -> bool:
+        return versions.numbers(self.version) >= versions.FIRST_WITH_SAFE_BALLOON
+
+    def missing_protections(self) -> dict[str, str]:
+        return {} if self._jailer else dict.fromkeys(("user", "files"), firecracker_jail.FIX)
+
+    async def boot(self, rig: Rig, files: BootFiles) -> Machine:
+        await asyncio.to_thread(self._require_bootable, rig.shape, files.kernel)
+        machine = await self.prepare(rig)
+        await machine.boot(files, self.gives_balloon)
+        return machine
+
+    async def prepare(self, rig: Rig) -> "FirecrackerMachine":
+        if (defect := versions.defect(await asyncio.to_thread(lambda: self.version))) and not self._for_stored_nodes:
+            raise MachineError(defect)
+        machine = FirecrackerMachine(rig, versions.numbers(self.version))
+        try:
+            await machine.start(self.binary, self._jailer)
+        except MachineError as error:
+            if obstacle := await asyncio.to_thread(userns.obstacle):
+                raise MachineError(f"Firecracker needs root or a user namespace, but {obstacle}") from error
+            raise
+        return machine
+
+    def _require_bootable(self, shape: Shape, kernel: Path) -> None:
+        release = versions.numbers(self.version)
+        if release >= versions.FIRST_WITH_THREE_REGIONS and shape.memory_mib > versions.MOST_MEMORY_MIB:
+            raise MachineError(f"on Firecracker {self.version}, memory_mib is at most {versions.MOST_MEMORY_MIB}")
+        if release < versions.FIRST_FOR_NEW_KERNELS and versions.of_kernel(kernel) >= versions.NEW_KERNEL:
+            corrupts = f"Firecracker {self.version} corrupts what a guest kernel of 6.17 or later sends over vsock"
+            raise MachineError(f"{corrupts}: use Firecracker 1.14 or later, or an older kernel")
+
+
+class FirecrackerMachine(ProcessMachine):
+    name = "Firecracker"
+
+    def __init__(self, rig: Rig, release: tuple[int, ...]) -> None:
+        super().__init__(rig)
+        self._release = release
+        self._origin: Literal["kernel", "snapshot"] | None = None
+
+    async def start(self, binary: Path, jailer: Path | None) -> None:
+        rig, options = self._rig, ["--api-sock", _API, "--level", "Warning"]
+        if not isinstance(disk := rig.disk, Path):
+            raise TypeError("Firecracker takes its disk as a file")
+        self._jailed, inherited = bool(jailer), list[int]()
+
+        def jailed(held: ExitStack) -> list[str]:
+            assert jailer
+            self._open_folder(firecracker_jail.build(rig, binary))
+            self._state, self._diff = self._jail_file(_STATE), self._jail_file(_DIFF)
+            return [*firecracker_jail.command(rig, jailer, binary, held), *options]
+
+        def free(held: ExitStack) -> list[str]:
+            self._open_folder(rig.folder)
+            self._state, self._diff = self._memory_file(_STATE), self._memory_file(_DIFF)
+            inherited.extend([self._state, self._diff])
+            targets = disk.absolute(), rig.image.absolute(), *(Path(f"/proc/self/fd/{each}") for each in inherited)
+            for name, target in zip(
+                (firecracker_jail.DISK, firecracker_jail.IMAGE, _STATE, _DIFF), targets, strict=True
+            ):
+                (rig.folder / name).symlink_to(target)
+            command = tethered([str(binary), *options])
+            if rig.network is not None:
+                return [*join(rig.network, held), *command]
+            # It makes its own tap, which leads nowhere. New credentials would undo the tether, so they come first.
+            return ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), *command]
+
+        async with self._all_or_nothing():
+            await self._spawn(jailed if jailer else free, inherited)
+            async with self._asking("start"):
+                # It neither takes a listening socket nor says when it has made one.
+                while (api := self._dial(_API)) is None:
+                    await asyncio.sleep(0.002)
+                api.close()
+
+    async def boot(self, files: BootFiles, balloon: bool) -> None:
+        shape = self._rig.shape
+        async with self._all_or_nothing(), self._asking("boot the guest"):
+            await self._request(
+                "PUT /machine-config", vcpu_count=shape.vcpus, mem_size_mib=shape.memory_mib, track_dirty_pages=True
+            )
+            await self._request(
+                "PUT /boot-source",
+                kernel_image_path=await self._show("kernel", files.kernel),
+                initrd_path=await self._show("initramfs", files.initramfs),
+                boot_args=_KERNEL_ARGUMENTS,
+            )
+            await self._request(
+                "PUT /drives/disk",
+                drive_id="disk",
+                path_on_host=firecracker_jail.DISK,
+                is_root_device=False,
+                is_read_only=False,
+            )
+            await self._request("PUT /network-interfaces/net", iface_id="net", host_dev_name=TAP, guest_mac=GUEST_MAC)
+            await self._request("PUT /vsock", guest_cid=3, uds_path=_VSOCK)
+            if balloon:  # Its size can be read only with statistics on. The longest interval keeps an idle guest idle.
+                await self._request("PUT /balloon", amount_mib=0, deflate_on_oom=True, stats_polling_interval_s=65535)
+            await self._request("PUT /actions", action_type="InstanceStart")
+            self._origin = "kernel"
+
+    async def restore(self, state: bytes) -> None:
+        tracking = "track_dirty_pages" if self._release >= (1, 13) else "enable_diff_snapshots"
+        async with self._all_or_nothing(), self._asking("restore the guest"):
+            os.pwrite(self._state, state if self._release >= (1, 14, 4) else kvmclock.without_realtime(state), 0)
+            await self._request(
+                "PUT /snapshot/load",
+                snapshot_path=_STATE,
+                mem_backend={"backend_type": "File", "backend_path": firecracker_jail.IMAGE},
+                resume_vm=True,
+                **{tracking: True},
+            )
+            self._origin = "snapshot"
+
+    async def capture(self) -> bytes:
+        async with self._asking("capture the guest"):
+            await self._request("PATCH /vm", state="Paused")
+            # Device state comes only with a dump of memory. A diff is the smallest, and is thrown away.
+            await self._request(
+                "PUT /snapshot/create",
+                snapshot_type="Diff",
+                snapshot_path=_STATE,
+                mem_file_path=_DIFF,
+            )
+            state = self._read_memory_file(self._state)
+            await asyncio.to_thread(_empty, os.dup(self._diff))
+            return state
+
+    async def pause(self) -> None:
+        if self._release in versions.HANGING:  # They run only the nodes that they once captured.
+            await self.capture()
+        async with self._asking("pause the guest"):
+            await self._request("PATCH /vm", state="Paused")
+
+    async def reclaim(self, free_mib: int) -> None:
+        await asyncio.to_thread(self.written_pages)  # Finds the guest's memory before the balloon splits its mapping.
+        async with self._asking("reclaim memory"):
+            try:
+                await self._move_balloon(free_mib)
+            finally:
+                await finish(self._move_balloon(0))
+
+    async def resume(self) -> None:
+        async with self._asking("resume the guest"):
+            await self._request("PATCH /vm", state="Resumed")
+
+    async def connect(self) -> socket.socket:
+        async with self._asking("reach envd"):
+            return await vsock.connect(lambda: self._dial(_VSOCK), VSOCK_PORT)
+
+    def written_pages(self) -> PageNumbers:
+        if self.alive and not self._origin:  # nothing is mapped yet
+            return np.empty(0, np.int64)
+        return super().written_pages()
+
+    def _regions(self) -> list[Region]:
+        if self._origin == "kernel":
+            return self._anonymous_regions()
+        return private_mappings(self.pid, Path("/", firecracker_jail.IMAGE)) if self._jailed else super()._regions()
+
+    def _anonymous_regions(self) -> list[Region]:
+        """A first boot's memory has no name. Know it by its size, and its start by the command line left there."""
+        size = self._rig.shape.memory_mib << 20
+        low = min(size, x86.firecracker_low_memory(self._release))
+        high = size - low
+        mappings = private_mappings(self.pid, None)
+
+        def sized(wanted: int) -> list[int]:
+            return [mapping.address for mapping in mappings if mapping.size == wanted]
+
+        # Two regions are two mappings, or one if they happen to touch, in either order.
+        layouts = [(start, start + low) for start in sized(size)] + [(start + high, start) for start in sized(size)]
+        for start in sized(low):
+            if len(others := [other for other in sized(high) if other != start]) == 1:
+                layouts.append((start, others[0]))
+        for low_start, high_start in layouts:
+            regions = [Region(low_start, low, 0), Region(high_start, high, low)][: 2 if high else 1]
+            page = GuestMemory(self.pid, regions, size).read_pages(np.array([x86.FIRECRACKER_COMMAND_LINE_AT // PAGE]))
+            if page.tobytes().startswith(_KERNEL_ARGUMENTS.encode()):
+                return regions
+        raise MachineError("none of its mappings looks like a guest")
+
+    async def _move_balloon(self, mib: int) -> None:
+        """Returns once it has that size, has stopped on the way or has had its time: the guest need not comply."""
+
+        async def must_not_grow() -> bool:
+            # Each run of pages that it takes from a restored guest is a mapping, and Firecracker dies at the limit.
+            return mib > 0 and await asyncio.to_thread(short_of_mappings, self.pid)
+
+        if await must_not_grow():
+            return
+        await self._request("PATCH /balloon", amount_mib=mib)
+        give_up = time.monotonic() + _BALLOON_SECONDS
+        sizes: deque[int] = deque(maxlen=_BALLOON_STALL)
+        while mib not in sizes and (len(sizes) < _BALLOON_STALL or len(set(sizes)) > 1):
+            if time.monotonic() > give_up or await must_not_grow():
+                return
+            await asyncio.sleep(0.02)
+            sizes.append(json.loads(await self._request("GET /balloon/statistics"))["actual_mib"])
+
+    def _dial(self, name: str) -> socket.socket | None:
+        """Connect to a socket in the machine's folder, whose own path may be too long for a socket's address."""
+        try:  # The folder is the monitor's, so a link there could lead to any socket of the host.
+            entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=self._folder)
+        except FileNotFoundError:
+            return None
+        with open(entry, "rb", 0), socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as stream:
+            return None if stream.connect_ex(f"/proc/self/fd/{entry}") else stream.dup()
+
+    def _open_folder(self, folder: Path) -> None:
+        self._folder = os.open(folder, os.O_PATH)
+        self._resources.callback(os.close, self._folder)
+
+    def _jail_file(self, name: str) -> int:
+        descriptor = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, dir_fd=self._folder)
+        os.fchmod(descriptor, 0o666)
+        self._resources.callback(os.close, descriptor)
+        return descriptor
+
+    async def _show(self, name: str, file: Path) -> str:
+        """A path by which Firecracker can read `file`."""
+        if not self._jailed:
+            return str(file.absolute())
+        await self._copy(name, file, self._jail_file(name))
+        return name
+
+    async def _request(self, route: str, **fields: object) -> bytes:
+        """Each has its own connection, so the late reply to a cancelled request is never taken for another's."""
+        if not (stream := self._dial(_API)):
+            raise ConnectionRefusedError("its API socket is closed")
+        body = json.dumps(fields) if fields else ""
+        reader, writer = await asyncio.open_unix_connection(sock=stream)
+        try:
+            writer.write(f"{route} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            head = await reader.readuntil(b"\r\n\r\n")
+            length = re.search(rb"Content-Length: (\d{1,6})", head)
+            reply = await reader.readexactly(int(length[1])) if length else head
+            if not head.startswith(b"HTTP/1.1 2"):
+                raise self._failure(f"serve {route}", reply.decode(errors="replace"))
+            return reply
+        finally:
+            writer.close()
+
+
+def _empty(file: int) -> None:
+    """Closes `file`, which is this thread's own so that a `kill` meanwhile cannot hand its number to another."""
+    try:
+        os.ftruncate(file, 0)
+    finally:
+        os.close(file)

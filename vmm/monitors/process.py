@@ -1,0 +1,158 @@
+"""A monitor as a child process: tied to this one's life, watched from the event loop, its console kept."""
+
+import asyncio
+import os
+import re
+import subprocess
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from storage.concurrency import finish
+from vmm import linux
+from vmm.machine import MachineError
+
+PATIENCE = 60.0
+"""Seconds after which a monitor that has not answered counts as hung."""
+
+CONSOLE_BYTES = 8192
+_PR_SET_THP_DISABLE = 41
+_spawning = threading.Lock()  # The switch for huge pages is the whole server's.
+
+Launch = Callable[[ExitStack], Sequence[str]]
+"""Runs on the thread that then spawns the command that it returns. The stack unwinds once that has ended."""
+
+
+def tethered(command: Sequence[str], credentials: Sequence[str] = ()) -> list[str]:
+    """`command`, made to die with the thread that spawns it. The shell covers a death before the signal was armed."""
+    still_ours = f'[ "$PPID" = {os.getpid()} ] && exec "$@"'
+    return ["setpriv", *credentials, "--pdeathsig", "KILL", "sh", "-c", still_ours, "sh", *command]
+
+
+def with_console(message: str, console: str) -> str:
+    lines = console.strip().splitlines()[-25:]
+    return "\n".join([message, "Its console ends:", *lines]) if lines else message
+
+
+def version_of(program: str | Path) -> str:
+    """The x.y.z in what `program --version` prints. Blocks."""
+    try:
+        printed = subprocess.run([program, "--version"], capture_output=True, timeout=PATIENCE).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise MachineError(f"{program} does not run: {error}") from error
+    if not (version := re.search(rb"\d+\.\d+\.\d+", printed)):
+        raise MachineError(f"{program} --version printed no version")
+    return version[0].decode()
+
+
+def _spawn(
+    command: Sequence[str], folder: Path, descriptors: Sequence[int], huge_pages: bool
+) -> subprocess.Popen[bytes]:
+    # Children inherit this.
+    with _spawning:
+        linux.call("prctl", _PR_SET_THP_DISABLE, int(not huge_pages), 0, 0, 0)
+        try:
+            return subprocess.Popen(
+                command,
+                cwd=folder,
+                env={"PATH": os.environ.get("PATH", os.defpath)},  # the server's environment holds its keys
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=descriptors,
+                start_new_session=True,  # Ctrl-C is for the server, which may still want to capture its guests
+            )
+        finally:
+            linux.call("prctl", _PR_SET_THP_DISABLE, 0, 0, 0, 0)
+
+
+class Process:
+    """One child, and a thread that confines itself, spawns the child and lives until it has reaped it.
+
+    Namespaces and Landlock are inherited from the spawning thread, and the parent-death signal fires when it ends.
+    """
+
+    _child: subprocess.Popen[bytes]
+
+    def __init__(self) -> None:
+        self.ended = asyncio.Event()
+        self.deadlines: set[asyncio.Timeout] = set()
+        """These expire early if the process ends."""
+        self._tail = b""
+        self._loop = asyncio.get_running_loop()
+        self._started: asyncio.Future[None] = self._loop.create_future()
+        self._reaped = threading.Event()
+
+    @classmethod
+    async def start(cls, launch: Launch, folder: Path, descriptors: Sequence[int], huge_pages: bool) -> "Process":
+        process = cls()
+        threading.Thread(target=process._parent, args=(launch, folder, descriptors, huge_pages), daemon=True).start()
+        try:
+            await finish(process._started)
+        except asyncio.CancelledError:
+            if not process._started.exception():
+                await finish(process.kill())
+            raise
+        return process
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    @property
+    def ending(self) -> str:
+        code = self._child.returncode
+        if code is None:
+            return "it has ended"
+        return f"it was ended by signal {-code}" if code < 0 else f"it has ended with status {code}"
+
+    def console(self) -> str:
+        return self._tail.decode(errors="replace").replace("\r", "")
+
+    def ends_within(self, seconds: float) -> bool:
+        """Blocks, and may be called from any thread."""
+        return self._reaped.wait(seconds)
+
+    async def kill(self) -> None:
+        self._child.kill()
+        await self.ended.wait()
+
+    def _parent(self, launch: Launch, folder: Path, descriptors: Sequence[int], huge_pages: bool) -> None:
+        try:
+            with ExitStack() as held:
+                self._child = _spawn(launch(held), folder, descriptors, huge_pages)
+                self._tell_loop(self._watch)
+                self._child.wait()
+        except Exception as error:
+            self._tell_loop(self._started.set_exception, error)
+        else:
+            self._reaped.set()
+            self._tell_loop(self._end)
+
+    def _tell_loop(self, callback: Callable[..., None], *arguments: object) -> None:
+        with suppress(RuntimeError):  # It has closed.
+            self._loop.call_soon_threadsafe(callback, *arguments)
+
+    def _watch(self) -> None:
+        assert self._child.stdout
+        self._output = self._child.stdout
+        os.set_blocking(self._output.fileno(), False)
+        self._loop.add_reader(self._output, self._read_output)
+        self._started.set_result(None)
+
+    def _read_output(self) -> None:
+        with suppress(BlockingIOError):
+            if printed := os.read(self._output.fileno(), 1 << 16):
+                self._tail = (self._tail + printed)[-CONSOLE_BYTES:]
+            else:
+                self._loop.remove_reader(self._output)
+
+    def _end(self) -> None:
+        self._read_output()
+        self._loop.remove_reader(self._output)
+        self._output.close()
+        self.ended.set()
+        for deadline in self.deadlines:
+            if not deadline.expired():
+                deadline.reschedule(self._loop.time())

@@ -1,0 +1,144 @@
+"""What every monitor's `Machine` does alike: bounded conversations, errors with a console, and memory reads."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from storage.concurrency import in_thread
+from vmm import linux
+from vmm.machine import MachineError, MachineGone, PageNumbers, Rig
+from vmm.memory.pagemap import GuestMemory, Region, private_mappings
+from vmm.monitors import process
+from vmm.monitors.process import Launch, Process
+
+_EXIT_GRACE = 1.0  # a dying process loses its sockets and its memory a moment before it is reported dead
+_LARGEST_STATE = 16 << 20
+
+
+class ProcessMachine:
+    """The part of a `Machine` that is the same for any monitor."""
+
+    name: str
+    _process: Process
+
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self._resources = AsyncExitStack()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return not self._process.ended.is_set()
+
+    def console(self) -> str:
+        return self._process.console()
+
+    def written_pages(self) -> PageNumbers:
+        with self._inspecting():
+            return self._memory.written_pages()
+
+    def read_pages(self, pages: PageNumbers) -> NDArray[np.uint8]:
+        with self._inspecting():
+            return self._memory.read_pages(pages)
+
+    def resident_bytes(self) -> int:
+        with self._inspecting():
+            return int(Path(f"/proc/{self.pid}/smaps_rollup").read_text().partition("\nPss:")[2].split()[0]) << 10
+
+    async def kill(self) -> None:
+        async with self._resources:
+            await self._process.kill()
+
+    def _regions(self) -> list[Region]:
+        return private_mappings(self.pid, self._rig.image)
+
+    @cached_property
+    def _memory(self) -> GuestMemory:
+        return GuestMemory(self.pid, self._regions(), self._rig.shape.memory_mib << 20)
+
+    def _memory_file(self, name: str) -> int:
+        """A file that never touches a disk and that no crash can leave behind."""
+        descriptor = linux.memory_file(name)
+        self._resources.callback(os.close, descriptor)
+        return descriptor
+
+    @staticmethod
+    def _read_memory_file(descriptor: int) -> bytes:
+        return os.pread(descriptor, min(os.fstat(descriptor).st_size, _LARGEST_STATE), 0)
+
+    async def _copy(self, what: str, source: Path, descriptor: int) -> None:
+        """For a file that the monitor's user may not be able to read where it is."""
+        try:
+            await in_thread(lambda: shutil.copyfile(source, f"/proc/self/fd/{descriptor}"))
+        except OSError as error:
+            raise MachineError(f"the guest's {what} cannot be read: {error}") from error
+
+    async def _spawn(self, launch: Launch, descriptors: Sequence[int], huge_pages: bool = False) -> None:
+        """Without huge pages a monitor is smaller, and a byte written to anonymous memory dirties 4 KiB, not 2 MiB."""
+        self._process = await Process.start(launch, self._rig.folder, descriptors, huge_pages)
+        if self._rig.admit:  # The kernel takes its time over this, so it overlaps with the monitor's own start.
+            await in_thread(self._rig.admit, self.pid)
+
+    @asynccontextmanager
+    async def _all_or_nothing(self) -> AsyncIterator[None]:
+        """For steps after whose failure the machine is of no use."""
+        try:
+            yield
+        except BaseException as error:
+            async with self._resources:
+                if hasattr(self, "_process"):
+                    await self._process.kill()
+            if isinstance(error, OSError):
+                raise MachineError(f"{self.name} could not be started: {error}") from error
+            raise
+
+    @asynccontextmanager
+    async def _asking(self, task: str) -> AsyncIterator[None]:
+        """Bound a conversation with the monitor, and turn its death, silence or hanging up into a `MachineError`."""
+        if not self.alive:
+            raise self._gone(task)
+        deadline = asyncio.timeout(process.PATIENCE)
+        try:
+            async with deadline:
+                self._process.deadlines.add(deadline)
+                try:
+                    yield
+                finally:
+                    self._process.deadlines.discard(deadline)
+        except (OSError, EOFError) as error:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._process.ended.wait(), _EXIT_GRACE)
+            if not self.alive:
+                raise self._gone(task) from error
+            raise self._failure(
+                task, f"no answer in {process.PATIENCE:g} s" if deadline.expired() else error
+            ) from error
+
+    @contextmanager
+    def _inspecting(self) -> Iterator[None]:
+        task = "show the guest's memory"
+        if not self.alive:
+            raise self._gone(task)
+        try:
+            yield
+        except (OSError, MachineError) as error:
+            raise self._gone(task) if self._process.ends_within(_EXIT_GRACE) else self._failure(task, error) from error
+
+    def _failure(self, task: str, cause: object) -> MachineError:
+        return MachineError(self._explain(task, cause))
+
+    def _gone(self, task: str) -> MachineGone:
+        return MachineGone(self._explain(task, self._process.ending))
+
+    def _explain(self, task: str, cause: object) -> str:
+        return process.with_console(f"{self.name} could not {task}: {cause}", self.console())

@@ -1,0 +1,1 @@
+"""Finding out which monitor works on this host."""

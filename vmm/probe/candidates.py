@@ -1,0 +1,190 @@
+"""The three ways to run a guest, and whether each works on this host. An open /dev/kvm proves nothing."""
+
+import asyncio
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+
+from vmm.machine import BootFiles, MachineError, Monitor, Signature
+from vmm.monitors import x86
+from vmm.monitors.firecracker.binaries import NoFirecracker, find_firecracker, replaced_by
+from vmm.monitors.firecracker.machine import Firecracker
+from vmm.monitors.firecracker.release import EARLIER, PINNED, fetch_firecracker
+from vmm.monitors.qemu import Qemu
+from vmm.pool import Pool
+from vmm.probe import trial, trial_cache
+from vmm.probe.trial_cache import Verdict
+
+log = logging.getLogger(__name__)
+
+KVM = Path("/dev/kvm")
+
+QUICK_BOOT = 6.0
+"""Seconds. A guest that takes longer on an idle host would be no better off than emulated."""
+SLOW_BOOT = 180.0
+"""Where KVM is insisted on. It may be that of an emulated host."""
+_MOST_LOAD = 3.0
+"""A quick boot is allowed longer on a busy host, up to this many times."""
+_TRY_AGAIN = "That is remembered, but `treesearch doctor` tries again, and --accelerator kvm also waits longer"
+
+
+class Candidate(Enum):
+    """Fastest first. None restores another's snapshots."""
+
+    FIRECRACKER = "firecracker", "kvm", "Firecracker"
+    QEMU_ON_KVM = "qemu", "kvm", "QEMU on KVM"
+    EMULATED = "qemu", "emulated", "emulated QEMU"
+
+    def __init__(self, monitor: str, accelerator: str, title: str) -> None:
+        self.monitor, self.accelerator, self.title = monitor, accelerator, title
+
+    @classmethod
+    def of(cls, signature: Signature) -> "Candidate | None":
+        named = signature.monitor, {"tcg": "emulated"}.get(signature.accelerator, signature.accelerator)
+        return next((each for each in cls if (each.monitor, each.accelerator) == named), None)
+
+    @property
+    def flags(self) -> str:
+        return f"--monitor {self.monitor} --accelerator {self.accelerator}"
+
+
+class Obstacle(Exception):
+    def __init__(self, cause: str, fix: str = "") -> None:
+        """Without a `fix`, the cause names its own."""
+        super().__init__(f"{cause}. {fix}." if fix else f"{cause}.")
+
+
+@dataclass
+class Trials:
+    files: BootFiles
+    cache: Path
+    firecracker: Path | None
+    open_pool: Callable[[Monitor], AbstractAsyncContextManager[Pool]]
+    """As the server will open its own: in the same folder, with the same disk transport and confinement."""
+    progress: Callable[[str], None]
+    retry: bool = False
+    """Whether to disregard remembered failures."""
+    ublk: bool = False
+    """Whether Firecracker's disks go through ublk, and not FUSE."""
+
+    def __post_init__(self) -> None:
+        self._fresh: dict[str, Verdict] = {}
+
+    async def working(self, candidate: Candidate, insist: bool) -> Monitor:
+        """Raises `Obstacle`. To `insist` is to wait long, and to disregard remembered failures."""
+        if candidate is Candidate.FIRECRACKER and self.firecracker:
+            await self._find_firecracker(insist)  # A wrong setting is worth naming on any host.
+        if candidate.accelerator == "kvm":
+            _require_kvm()
+        if candidate is Candidate.FIRECRACKER:
+            return await self._working_firecracker(insist)
+        if not (program := shutil.which(x86.QEMU)):
+            raise Obstacle(f"{x86.QEMU} is not installed", "Install the package qemu-system-x86")
+        if candidate is Candidate.EMULATED:  # Nothing is left to fall back to, so a trial would decide nothing.
+            return Qemu("tcg")
+        return await self._proven(Qemu("kvm"), Path(program), insist)
+
+    async def _working_firecracker(self, insist: bool) -> Monitor:
+        """A host that ran before an upgrade must still run, though the release that is now pinned fails on it."""
+
+        async def proven(firecracker: Firecracker) -> Monitor:
+            firecracker.disk_transport = "ublk" if self.ublk else "fuse"
+            return await self._proven(firecracker, firecracker.binary, insist)
+
+        first = await self._find_firecracker(insist)
+        try:
+            return await proven(first)
+        except Obstacle as obstacle:
+            if insist and not self.firecracker and (earlier := await asyncio.to_thread(replaced_by, first, self.cache)):
+                with suppress(Obstacle):
+                    await proven(earlier)
+                    stays = "Firecracker %s is no longer supported, but stays in use, since %s cannot run here: %s"
+                    log.warning(stays, earlier.version, first.version, obstacle)
+                    return earlier
+            raise
+
+    async def _find_firecracker(self, insist: bool) -> Firecracker:
+        unproven: Obstacle | None = None
+
+        async def download() -> str | None:
+            nonlocal unproven
+            try:
+                if not insist:  # Nothing is downloaded on the off chance.
+                    await self.working(Candidate.QEMU_ON_KVM, insist=False)
+            except Obstacle as obstacle:
+                return str(unproven := obstacle)
+            # A host that is offline, and has an earlier release to go on with, must not wait at every start.
+            return await self._download(insist and not any(each.binary(self.cache).exists() for each in EARLIER))
+
+        try:
+            return await find_firecracker(self.cache, self.firecracker, download)
+        except NoFirecracker as missing:
+            raise unproven or Obstacle(missing.cause, missing.fix) from None
+
+    async def _download(self, insist: bool) -> str | None:
+        """Why it failed, if it did."""
+        if (known := self._recall(PINNED.url, insist)) and known.failure:
+            return known.failure
+        try:
+            await asyncio.to_thread(fetch_firecracker, self.cache, self.progress, PINNED)
+        except (MachineError, OSError) as error:
+            self._remember(PINNED.url, Verdict(failure=str(error)))
+            return str(error)
+        return None
+
+    async def _proven(self, monitor: Monitor, program: Path, insist: bool) -> Monitor:
+        built_from = [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, (program, self.files.kernel))]
+        try:
+            async with self.open_pool(monitor) as pool:
+                # Never remembered, since what may be mounted depends on the folder, and policies change.
+                await trial.start_monitor(pool.host)
+                quick, slow = ((patience, monitor.disk_transport, *built_from) for patience in (QUICK_BOOT, SLOW_BOOT))
+                verdict = self._recall(quick, insist) or (self._recall(slow, insist) if insist else None)
+                if not verdict:
+                    self._remember(slow if insist else quick, verdict := await self._try(pool, insist))
+        except trial.TrialFailed as failure:
+            raise Obstacle(str(failure)) from failure
+        except OSError as error:
+            if not trial.is_disk_full(error):
+                raise
+            return monitor  # No other would do better, and the server must start for its user to prune.
+        if verdict.failure:
+            fix = "Check that this host's KVM runs Linux guests" if insist else _TRY_AGAIN
+            raise Obstacle(f"{KVM} opens, but {verdict.failure}", fix)
+        return monitor
+
+    async def _try(self, pool: Pool, insist: bool) -> Verdict:
+        load = trial_cache.load()
+        patience = SLOW_BOOT if insist else round(QUICK_BOOT * min(max(load, 1), _MOST_LOAD), 1)
+        self.progress(f"Trying a boot, a capture and a restore with {pool.host.monitor.signature.monitor} on KVM")
+        try:
+            await trial.run_guest(pool, self.files, patience)
+        except trial.SlowBoot as failure:
+            return Verdict(failure=f"{failure}{' while the host is busy' * (load > 1)}", busy=load > 1)
+        except trial.TrialFailed as failure:
+            return Verdict(failure=str(failure))
+        return Verdict()
+
+    def _recall(self, question: object, insist: bool) -> Verdict | None:
+        verdict = trial_cache.recall(self.cache, question)
+        if verdict and verdict.failure and (insist or self.retry):
+            verdict = None
+        return verdict if insist else self._fresh.get(repr(question), verdict)
+
+    def _remember(self, question: object, verdict: Verdict) -> None:
+        self._fresh[repr(question)] = verdict
+        trial_cache.remember(self.cache, question, verdict)
+
+
+def _require_kvm() -> None:
+    try:
+        os.close(os.open(KVM, os.O_RDWR))
+    except FileNotFoundError:
+        raise Obstacle(f"{KVM} does not exist", "Enable virtualisation, or in a container pass the device in") from None
+    except OSError:
+        raise Obstacle(f"{KVM} may not be opened", "Join the kvm group, and log in again") from None

@@ -1,0 +1,112 @@
+"""Which monitor a server runs: that of its stored snapshots, or else the fastest that works."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from vmm.compatibility import objection
+from vmm.machine import MachineError, Monitor, Signature
+from vmm.monitors import x86
+from vmm.monitors.firecracker.binaries import restorers_beside
+from vmm.monitors.qemu import Qemu
+from vmm.probe.candidates import Candidate, Obstacle, Trials
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a data directory's manifests say about the monitors that it has had."""
+
+    signatures: Sequence[tuple[Signature, int]] = ()
+    """Each with the number of trees and templates that need it."""
+    last: Signature | None = None
+    """That of the last start. Imported snapshots do not change it."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    monitor: Monitor
+    candidate: Candidate
+    reason: str
+    """What was chosen and, for each that was passed over, the cause and its fix."""
+    warning: str | None
+    """What is stored and will not restore."""
+
+
+async def choose(monitor: str, accelerator: str, stored: Stored, trials: Trials) -> Choice:
+    """Either setting may be "auto". Raises MachineError, with the cause and its fix, if nothing suitable can run."""
+    allowed = [each for each in Candidate if monitor in ("auto", each.monitor)]
+    allowed = [each for each in allowed if accelerator in ("auto", each.accelerator)]
+    own, needed = await asyncio.to_thread(_needs, stored, allowed)
+    order = sorted(allowed, key=lambda each: (each is not own, -needed[each]))
+    if bound := monitor == "auto" and own is not None:
+        order = [each for each in order if needed[each]]
+    obstacles: dict[Candidate, str] = {}
+    for candidate in order:
+        try:
+            found = await trials.working(
+                candidate, candidate is own or monitor == "firecracker" or accelerator == "kvm"
+            )
+        except Obstacle as obstacle:
+            obstacles[candidate] = str(obstacle)
+            continue
+        using = await asyncio.to_thread(_using, found)
+        why = ", which made this data directory's snapshots" if needed[candidate] else ""
+        if not (why or obstacles or monitor == accelerator == "auto"):
+            why = ", as asked"
+        reason = " ".join([f"{using}{why}.", *_explain(obstacles)])
+        return Choice(found, candidate, reason, await asyncio.to_thread(_stranded, found, candidate, stored, trials))
+    sentences = _explain(obstacles)
+    if bound and own:
+        sentences.insert(0, f"This data directory's snapshots were made with {own.title}, and restore with no other.")
+        sentences.append("To start without them, give --monitor qemu. They stay stored.")
+    elif Candidate.EMULATED not in order:
+        sentences.append("Or leave --monitor and --accelerator on auto.")
+    raise MachineError(" ".join(sentences))
+
+
+def _needs(stored: Stored, allowed: list[Candidate]) -> tuple[Candidate | None, Counter[Candidate]]:
+    """The directory's own, which it last ran on and has snapshots of, and how many need each. Blocks."""
+    last, needed = stored.last and Candidate.of(stored.last), Counter[Candidate]()
+    for signature, count in stored.signatures:
+        # Only those that are allowed, since it takes /dev/kvm to tell whether a snapshot on KVM fits.
+        if (candidate := Candidate.of(signature)) in allowed and (candidate is last or _fits_this_host(signature)):
+            needed[candidate] += count
+    return last if last and needed[last] else None, needed
+
+
+def _fits_this_host(signature: Signature) -> bool:
+    """Snapshots that were imported from an unlike host are no reason to change the monitor."""
+    if signature.monitor != "qemu":
+        return signature.cpu == x86.host_cpu()
+    with suppress(MachineError):
+        return not Qemu("kvm" if signature.accelerator == "kvm" else "tcg").signature.objection(signature)
+    return False
+
+
+def _using(monitor: Monitor) -> str:
+    """Blocks."""
+    signature = monitor.signature
+    name = "QEMU" if signature.monitor == "qemu" else "Firecracker"
+    return f"Using {name} {signature.version} {'on KVM' if signature.accelerator == 'kvm' else 'emulated'}"
+
+
+def _explain(obstacles: dict[Candidate, str]) -> list[str]:
+    titles: dict[str, list[str]] = {}
+    for candidate, obstacle in obstacles.items():
+        titles.setdefault(obstacle, []).append(candidate.title)
+    return [f"Cannot run {' or '.join(each)} here: {obstacle}" for obstacle, each in titles.items()]
+
+
+def _stranded(monitor: Monitor, chosen: Candidate, stored: Stored, trials: Trials) -> str | None:
+    """Blocks."""
+    held = restorers_beside(monitor, trials.cache, trials.firecracker, False).signatures
+    if not (refused := [(signature, count) for signature, count in stored.signatures if objection(held, signature)]):
+        return None
+    commonest, _ = max(refused, key=lambda each: each[1])
+    some, total = (sum(count for _, count in each) for each in (refused, stored.signatures))
+    warning = f"{some} of the {total} stored trees and templates will not restore: {objection(held, commonest)}."
+    if (maker := Candidate.of(commonest)) and maker is not chosen:
+        warning += f" They stay stored, and need a server that is started with {maker.flags}."
+    return warning

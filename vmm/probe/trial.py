@@ -1,0 +1,103 @@
+"""The proof that a monitor works: a small guest goes the whole way that a server's guests go."""
+
+import asyncio
+import errno
+import os
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from envd.protocol import Disconnected, Refused
+from storage.concurrency import finish, in_thread
+from storage.errors import StorageError
+from storage.maps import Volume
+from storage.sectors import SECTOR, file_deltas
+from storage.store import Lease
+from vmm.bootimage import tools
+from vmm.instance import Host, Instance
+from vmm.machine import BootFiles, MachineError, Shape
+from vmm.memory.image import Image
+from vmm.pool import Pool
+
+_SHAPE = Shape(memory_mib=256, disk_mib=8)
+_EXTENTS, _SYNCHRONOUS = 0x80000, 0x8
+
+
+class TrialFailed(Exception):
+    """The message names the step, and passes on what the layer that failed has said."""
+
+
+class SlowBoot(TrialFailed):
+    """It may be the host's load, and not its KVM."""
+
+
+async def start_monitor(host: Host) -> None:
+    """Serve a disk and start a confined monitor on it, with no guest. Quick enough to do at every start."""
+    image = Image(host.folder, _SHAPE, host.volumes)
+    instance = Instance(host, image)
+    try:
+        async with _step("starting it on a disk"):
+            await instance.prepare()
+    finally:
+        await instance.close()
+        await image.remove()
+
+
+async def run_guest(pool: Pool, files: BootFiles, patience: float) -> None:
+    """Boot within `patience` seconds, write to the disk, capture, restore and read back. It leaves no blob behind."""
+    if shutil.disk_usage(pool.host.folder).free < 3 * _SHAPE.disk_mib << 20:  # mke2fs and the guest would hide why.
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    host, lease = pool.host, Lease(pool.host.volumes.store)
+    unread, written = os.urandom(SECTOR), os.urandom(SECTOR)
+    try:
+        disk = await in_thread(_disk_with, host, lease, unread)
+        try:
+            async with _step("a trial boot"), asyncio.timeout(patience):
+                first = await pool.boot(_SHAPE, files, disk)
+                await first.envd.call("health", None)
+        except TimeoutError:
+            raise SlowBoot(f"no guest boots within {patience:g} s") from None
+        async with _step("a trial guest's disk write"):
+            await first.envd.call("write", path="/written", data=written)
+        async with _step("a trial capture"):
+            manifest = (await first.capture(lease)).manifest
+            stored = await in_thread(host.volumes.read, manifest.disk, 0, manifest.disk.size // SECTOR)
+        if written not in stored.tobytes():
+            raise TrialFailed("a trial capture lacks what the guest wrote to its disk")
+        await finish(pool.retire(first))
+        async with _step("a trial restore"):
+            second, _ = await pool.fork(manifest)
+            # One comes out of the restored memory. The other was never read, so it must come from the disk.
+            found = [(await second.envd.call("read", path=path))["data"] for path in ("/written", "/unread")]
+        if found != [written, unread]:
+            raise TrialFailed("a restored trial guest reads back other data than was written")
+    finally:
+        await finish(asyncio.gather(*map(pool.retire, list(pool.running))))
+        lease.release(abandon=True)
+
+
+@asynccontextmanager
+async def _step(name: str) -> AsyncIterator[None]:
+    try:
+        yield
+    except (MachineError, StorageError, Disconnected, Refused, OSError) as error:
+        if isinstance(error, TimeoutError) or is_disk_full(error):
+            raise
+        said, _, console = str(error).partition("\nIts console ends:")
+        ending = f" (its console ends with {console.splitlines()[-1].strip()!r})" if console else ""
+        raise TrialFailed(f"{name} failed: {' '.join(said.split()).rstrip('.')}{ending}") from error
+
+
+def is_disk_full(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def _disk_with(host: Host, lease: Lease, unread: bytes) -> Volume:
+    file, contents = host.folder / "trial-disk", host.folder / "trial-files"
+    contents.mkdir()
+    (contents / "unread").write_bytes(unread)
+    tools.run([tools.find("mke2fs", "e2fsprogs"), "-q", "-t", "ext4", "-d", contents, file, f"{_SHAPE.disk_mib}M"])
+    # The guest has no program to sync with, so its files inherit the flag that makes every write wait for the disk.
+    flag = f"set_inode_field / flags {_EXTENTS | _SYNCHRONOUS}"
+    tools.run([tools.find("debugfs", "e2fsprogs"), "-w", "-R", flag, file])
+    return host.volumes.write(lease, Volume(file.stat().st_size), file_deltas(file))[0]

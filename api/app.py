@@ -5,7 +5,7 @@ from fastapi_offline import FastAPIOffline
 
 from api import e2b, rest, web
 from api.middleware import errors, metrics
-from api.middleware.auth import Gate
+from api.middleware.auth import AuthMiddleware
 from api.middleware.keys import Keys
 from api.rest.server import VERSION
 from treesearch.service import Service
@@ -15,7 +15,7 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     # Its /docs page shares an origin with the browser's sign-in, so it must load no script from elsewhere.
     app: FastAPI = FastAPIOffline(title="treesearch", version=VERSION, redoc_url=None)
     app.state.service, app.state.keys = service, keys
-    app.add_middleware(Gate, keys=keys)
+    app.add_middleware(AuthMiddleware, keys=keys)
     metrics.install(app, service)
     errors.install(app)
     app.include_router(rest.router)
@@ -27,7 +27,7 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
         """Answers once trees can be made. It needs no key."""
         return {"status": "ok"}
 
-    # `Gate` checks the key. This only tells the OpenAPI page to ask for it.
+    # `AuthMiddleware` checks the key. This only tells the OpenAPI page to ask for it.
     schema = app.openapi
 
     def openapi() -> dict[str, object]:

@@ -6,7 +6,7 @@ from functools import partial
 
 import treesearch.cluster
 from api.cli import main
-from treesearch.cluster.actor import Actor
+from treesearch.cluster.actor import WorkerActor
 from treesearch.models.actions import Observation
 from treesearch.models.records import Size, Timings
 from treesearch.worker import Capture
@@ -15,7 +15,7 @@ BLOBS = 3
 """As many as a small step stores: device state, a memory layer and its map."""
 
 
-class Doubled(Actor):
+class Doubled(WorkerActor):
     async def step(self, manifest, action, network=None):
         blobs = [secrets.token_hex(32) for _ in range(BLOBS)]
         seen = Observation(stdout="", stderr="", exit_code=0, timed_out=False, truncated=False, duration_ms=0)

@@ -52,7 +52,7 @@ async def fill(path, tree, root, count, reach):
                     action={"run": f"python3 step.py --number {len(nodes)}"},
                     observation=Observation(stdout="some output\n" * 20, exit_code=chance.random() < 0.1),
                 )
-                node, reward = lineage.nodes.add(tree, lineage.nodes.place(parent), new), chance.gauss(reward, 0.05)
+                node, reward = lineage.nodes.add(tree, lineage.nodes.header(parent), new), chance.gauss(reward, 0.05)
                 lineage.db.update("nodes", "id", node, reward=reward)
                 nodes.append((node, reward))
 

@@ -1,4 +1,4 @@
-"""What a cluster adds to a step, and how many steps one front door can record. Everything shares one machine."""
+"""What a cluster adds to a step, and how many steps one API server can record. Everything shares one machine."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ import pytest
 
 import treesearch
 from tests import witness
-from tests.cluster.harness import Rig
+from tests.cluster.harness import ClusterHarness
 from tests.servers import Server
 
 ROUNDS, GOAL = 30, 1.25
@@ -21,11 +21,11 @@ SECONDS, IN_FLIGHT, AIM = 15, 512, 1000
 
 
 @pytest.fixture(scope="module")
-def rig():
-    with Rig() as rig:
-        rig.add("a")
-        rig.add("b")
-        yield rig
+def harness():
+    with ClusterHarness() as harness:
+        harness.add("a")
+        harness.add("b")
+        yield harness
 
 
 def step_ms(node, start, **options):
@@ -39,14 +39,14 @@ def step_ms(node, start, **options):
     raise AssertionError(f"no start was {start}")
 
 
-def test_a_remote_step(benchmark, rig):
-    with Server(rig.folder / "local") as local:
-        client = rig.start()
-        rig.only("a")
+def test_a_remote_step(benchmark, harness):
+    with Server(harness.folder / "local") as local:
+        client = harness.start()
+        harness.only("a")
         near, far = witness.started(local.start().tree().root), witness.started(client.tree().root)
         contenders = {"local": (near, {}), "opted_out": (far, {"wait_for_upload": False}), "uploaded": (far, {})}
         samples = {f"{name}_{start}": [] for start in ("cold", "hot") for name in contenders}
-        uploaded = rig.host("a").status.uploaded_bytes
+        uploaded = harness.host("a").status.uploaded_bytes
 
         def one_round():
             for name, (node, options) in contenders.items():
@@ -58,20 +58,20 @@ def test_a_remote_step(benchmark, rig):
         benchmark.pedantic(one_round, rounds=ROUNDS)
     figures = {f"{name}_ms": median(each) for name, each in samples.items()}
     figures |= {f"{name}_ratio": figures[f"{name}_cold_ms"] / figures["local_cold_ms"] for name in [*contenders][1:]}
-    figures["uploaded_kib"] = (rig.host("a").status.uploaded_bytes - uploaded) / (4 * ROUNDS + 1) / 1024
+    figures["uploaded_kib"] = (harness.host("a").status.uploaded_bytes - uploaded) / (4 * ROUNDS + 1) / 1024
 
     moves = []
     for _ in range(ROUNDS // 3):
-        rig.only("a")
+        harness.only("a")
         [far] = far.expand([witness.LOOK])
-        rig.only("b")
-        fetched = rig.host("b").status.fetched_bytes
+        harness.only("b")
+        fetched = harness.host("b").status.fetched_bytes
         time.sleep(REST_SECONDS)
         took, far = step_ms(far, "cold")
-        moves.append((took, (rig.host("b").status.fetched_bytes - fetched) / 1024))
+        moves.append((took, (harness.host("b").status.fetched_bytes - fetched) / 1024))
     figures["moved_ms"], figures["moved_kib"] = map(median, zip(*moves, strict=True))
-    rig.only("a", "b")
-    rig.front.stop()
+    harness.only("a", "b")
+    harness.front.stop()
     benchmark.extra_info.update({name: round(value, 2) for name, value in figures.items()})
     assert figures["uploaded_ratio"] <= GOAL, figures
 
@@ -93,20 +93,20 @@ async def flood(tree, clients, width):
     await asyncio.gather(*map(descend, clients))
 
 
-def test_one_front_door_with_workers_doubled(benchmark, rig):
+def test_one_api_server_with_workers_doubled(benchmark, harness):
     # Another setting, so that the real Workers are replaced.
-    client = rig.start(prefix=[sys.executable, Path(__file__).with_name("doubled.py")], max_vms=IN_FLIGHT)
-    rig.only("a", "b")
+    client = harness.start(prefix=[sys.executable, Path(__file__).with_name("doubled.py")], max_vms=IN_FLIGHT)
+    harness.only("a", "b")
 
     def measure():
         for width, callers in ((16, IN_FLIGHT // 16), (1, 64)):
             tree, clients = client.tree(), [treesearch.AsyncClient(client.url, client.api_key) for _ in range(callers)]
-            began, cpu = time.monotonic(), cpu_seconds(rig.front.process.pid)
+            began, cpu = time.monotonic(), cpu_seconds(harness.front.process.pid)
             asyncio.run(flood(tree, clients, width))
             nodes = tree.refresh().spent.nodes
             benchmark.extra_info[f"per_second_by_{width}"] = round(nodes / (time.monotonic() - began))
             benchmark.extra_info[f"cpu_ms_by_{width}"] = round(
-                (cpu_seconds(rig.front.process.pid) - cpu) / nodes * 1000, 2
+                (cpu_seconds(harness.front.process.pid) - cpu) / nodes * 1000, 2
             )
 
     benchmark.pedantic(measure, rounds=1)

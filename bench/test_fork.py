@@ -3,8 +3,8 @@
 import pytest
 from rich.console import Console
 
-from treesearch.benchmark.harness import Lab
-from treesearch.benchmark.report import Report
+from treesearch.benchmark.harness import Harness
+from treesearch.benchmark.report import BenchmarkReport
 from treesearch.benchmark.scenarios import HEATS
 from treesearch.benchmark.targets import TARGETS
 from treesearch.settings import Settings
@@ -12,13 +12,13 @@ from treesearch.settings import Settings
 
 @pytest.fixture(scope="module")
 def lab():
-    with Lab(Settings(), quick=False) as lab:
+    with Harness(Settings(), quick=False) as lab:
         yield lab
 
 
 @pytest.fixture(scope="module")
 def report(lab, results, pytestconfig):
-    yield (report := Report(lab))
+    yield (report := BenchmarkReport(lab))
     report.save(results)
     with pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
         report.show(Console(width=120))

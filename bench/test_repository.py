@@ -8,7 +8,7 @@ from statistics import median
 
 import pytest
 
-from storage.cache import Cache
+from storage.cache import BlobCache
 from tests.repository.conftest import s3  # noqa: F401
 from tests.servers import Server
 
@@ -66,7 +66,7 @@ def test_trees_ten_times_the_cache(benchmark, s3, server):  # noqa: F811
             seconds.append(time.perf_counter() - began)
             assert child.observation.stdout == node.observation.stdout
             child.wait_uploaded()
-            held.append(server.stored_bytes() + Cache(server.data_dir / "store", None).usage())
+            held.append(server.stored_bytes() + BlobCache(server.data_dir / "store", None).usage())
 
     benchmark.pedantic(visit, rounds=1)
     benchmark.extra_info.update(

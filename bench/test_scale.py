@@ -8,7 +8,7 @@ from statistics import median
 import pytest
 
 from tests.servers import Server
-from treesearch.benchmark.timing import Heat, timed
+from treesearch.benchmark.timing import Scenario, timed
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import NewNode
 
@@ -20,7 +20,7 @@ async def fill(path, tree, root, count):
         new, nodes = NewNode(lineage.nodes.manifest(root), action={"run": "true"}), [root]
         async with lineage.writing():
             while len(nodes) < count:
-                nodes.append(lineage.nodes.add(tree, lineage.nodes.place(chance.choice(nodes)), new))
+                nodes.append(lineage.nodes.add(tree, lineage.nodes.header(chance.choice(nodes)), new))
     return nodes
 
 
@@ -60,7 +60,7 @@ def test_cost_does_not_follow_size(benchmark, trees, call, rounds):
     def contender(client, nodes):
         return lambda: call(client.node(random.choice(nodes)))
 
-    heat, taken = Heat({count: contender(*tree) for count, tree in trees.items()}, rounds, rest=0), []
+    heat, taken = Scenario({count: contender(*tree) for count, tree in trees.items()}, rounds, rest=0), []
     benchmark.pedantic(lambda: taken.append(heat.round()), rounds=rounds)
     benchmark.extra_info.update({f"ms at {count}": median(each[count]["ms"] for each in taken) for count in trees})
     assert benchmark.extra_info["ms at 100000"] <= 2 * benchmark.extra_info["ms at 100"]

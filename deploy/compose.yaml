@@ -1,4 +1,4 @@
-# A small cluster on one machine. Only the front door is published.
+# A small cluster on one machine. Only the API server is published.
 name: treesearch
 
 x-credentials: &credentials

@@ -25,7 +25,7 @@ _STALE_HELLO = 0.5
 """A hello that took longer than this to answer has left the guest's clock too far behind."""
 
 
-class _Call:
+class _PendingCall:
     """An unanswered request, with a deadline that can be stopped."""
 
     def __init__(self, operation: str, request: bytes, deadline: float | None) -> None:
@@ -54,7 +54,7 @@ class _Call:
         self.fail(Disconnected(f"envd did not answer {self.operation} within {self._deadline:g} s"))
 
 
-class Client:
+class EnvdClient:
     """Talks to the envd of one VM. A VM restored from that one's snapshot needs a new client."""
 
     def __init__(self, connect: Callable[[], Awaitable[socket.socket]], explain: Callable[[str], str] = str) -> None:
@@ -62,7 +62,7 @@ class Client:
         self._connect, self._explain = connect, explain
         self._epoch = os.urandom(16)
         self._numbers = itertools.count(NOTICE + 1)
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _PendingCall] = {}
         self._acks: list[int] = []
         self._connection: Connection | None = None
         self._keeper: asyncio.Task[None] | None = None
@@ -95,7 +95,7 @@ class Client:
         if self._failure:
             raise Disconnected(self._failure)
         number = next(self._numbers)
-        call = self._calls[number] = _Call(op, self._request(number, op, args), deadline)
+        call = self._calls[number] = _PendingCall(op, self._request(number, op, args), deadline)
         if self._keeper:
             call.start_clock()
         if self._connection:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from storage.formats.byte_source import File, Source, require_range
+from storage.formats.byte_source import ByteSource, File, require_range
 from storage.remote.waits import fetching
 from storage.sectors import spans
 
@@ -32,7 +32,7 @@ class Totals:
     fetched: int
 
 
-class Cache:
+class BlobCache:
     """`DIGEST` is a whole blob, and the folder `DIGEST.pieces` has ranges of one. A file's time is its last use."""
 
     def __init__(self, root: Path, limit: int | None) -> None:
@@ -119,7 +119,7 @@ class CachedFile(File):
 class Counted:
     """A far source, whose traffic goes into the totals."""
 
-    def __init__(self, cache: Cache, source: Source) -> None:
+    def __init__(self, cache: BlobCache, source: ByteSource) -> None:
         self._cache, self._source, self.size = cache, source, source.size
 
     def read(self, offset: int, length: int) -> bytes:
@@ -133,7 +133,7 @@ class Counted:
 class Pieces:
     """A far source, read in aligned pieces that are kept. Missing neighbours come in one request."""
 
-    def __init__(self, cache: Cache, digest: str, content: str, source: Source) -> None:
+    def __init__(self, cache: BlobCache, digest: str, content: str, source: ByteSource) -> None:
         self._cache, self._source, self.size = cache, source, source.size
         self._stem = f"{cache.pieces(digest)}/{content[:16]}-{source.size}"
 

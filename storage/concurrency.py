@@ -12,7 +12,7 @@ Arguments = TypeVarTuple("Arguments")
 log = logging.getLogger(__name__)
 
 
-async def finish(work: Awaitable[T]) -> T:
+async def uncancellable(work: Awaitable[T]) -> T:
     """Await `work` to its end. A cancellation takes effect only then."""
     future = asyncio.ensure_future(work)
     try:
@@ -28,10 +28,10 @@ async def finish(work: Awaitable[T]) -> T:
 
 async def in_thread(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """Like `asyncio.to_thread`, but the caller's clean-up never runs while the thread still does."""
-    return await finish(asyncio.get_running_loop().run_in_executor(None, function, *arguments))
+    return await uncancellable(asyncio.get_running_loop().run_in_executor(None, function, *arguments))
 
 
-class Chores:
+class BackgroundTasks:
     """Owns background tasks, and logs their failures."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Chores:
             log.warning("%s failed: %r", task.get_coro(), error)
 
 
-class Batches(Generic[T, R]):
+class Batcher(Generic[T, R]):
     """Does `work` once for all the items that come before it begins. Its result or its failure goes to each caller."""
 
     def __init__(self, work: Callable[[list[T]], Awaitable[R]], turn: asyncio.Lock | None = None) -> None:

@@ -18,7 +18,7 @@ import numpy as np
 
 from storage.errors import BrokenBlob
 from storage.sectors import SECTOR, Numbers, groups
-from storage.store import Lease, Store
+from storage.store import BlobPin, Store
 
 _FAN = 16
 _MAGIC = b"tsmap/1\0"
@@ -55,7 +55,7 @@ class Maps:
         self._packs: dict[int, Numbers] = {}
         self.cached_bytes = 0
 
-    def update(self, lease: Lease, volume: Volume, changes: Extents) -> Volume:
+    def update(self, lease: BlobPin, volume: Volume, changes: Extents) -> Volume:
         """A volume like this one but for `changes`."""
         if not len(changes.starts):
             return volume
@@ -168,7 +168,7 @@ class Maps:
             self._remember(number, numbers[rows >> 32] << 32 | rows & _PAGE_BITS)
         return self._packs[number]
 
-    def _save(self, lease: Lease, rows: Numbers) -> str:
+    def _save(self, lease: BlobPin, rows: Numbers) -> str:
         # Listed in order of digest, so that the bytes do not depend on what this process happened to read first.
         used = np.unique(rows >> 32)
         names = [self._digests[number] or "" for number in used.tolist()]

@@ -13,19 +13,19 @@ from pathlib import Path
 
 from storage.errors import BrokenBlob
 from storage.formats.lsmt import Parts
-from storage.remote.reader import Reader, verified
-from storage.remote.sources import Copy, Origin
+from storage.remote.reader import BlobReader, verified
+from storage.remote.sources import BlobSource, Replica
 
 
-class Store(Reader):
+class Store(BlobReader):
     """One process writes, and its threads may share this object."""
 
-    def __init__(self, root: Path, origins: Sequence[Origin] = (), cache_limit: int | None = None) -> None:
+    def __init__(self, root: Path, origins: Sequence[BlobSource] = (), cache_limit: int | None = None) -> None:
         super().__init__(root, origins, cache_limit)
         self._lock = threading.Lock()
         self._leased: Counter[str] = Counter()
         self._spared: set[str] | None = None
-        self._sole_maker: dict[str, Lease] = {}
+        self._sole_maker: dict[str, BlobPin] = {}
 
     def claim(self) -> None:
         """Become the writer: make the folders, and drop what a crash left half written."""
@@ -37,9 +37,9 @@ class Store(Reader):
 
     def digests(self) -> set[str]:
         """The names that this host has anything under. A repacked layer goes by the name of the link to it."""
-        return self.undemoted() | self.cache.digests() | set(os.listdir(self._registries.folder))
+        return self.unevictable() | self.cache.digests() | set(os.listdir(self._registries.folder))
 
-    def undemoted(self) -> set[str]:
+    def unevictable(self) -> set[str]:
         """The names that this host may have the only copy under."""
         entries = list(os.scandir(self._blobs))
         return {entry.name for entry in entries} - {os.readlink(entry) for entry in entries if entry.is_symlink()}
@@ -48,7 +48,7 @@ class Store(Reader):
         with self._lock:
             return set(self._leased)
 
-    def demote(self, digest: str, elsewhere: set[str]) -> None:
+    def mark_evictable(self, digest: str, elsewhere: set[str]) -> None:
         """Let a blob be evicted from now on, if the contents that an origin has of it cover what is here."""
         with self._lock, suppress(FileNotFoundError):
             path = self.path(digest)
@@ -58,14 +58,14 @@ class Store(Reader):
             elif elsewhere & {digest, os.readlink(path)}:
                 self._replace(digest, None)
 
-    def mend(self, digest: str) -> None:
+    def repair(self, digest: str) -> None:
         """Replace a damaged copy from an origin. If there is no copy here, see that an origin has one."""
 
-        def restore(copy: Copy) -> None:
+        def restore(copy: Replica) -> None:
             if copy.content != digest:
                 self.repack(digest, [b"".join(verified(copy))])
                 return
-            with Lease(self) as lease:
+            with BlobPin(self) as lease:
                 lease.put(verified(copy))
 
         if not self.size(digest):
@@ -102,7 +102,7 @@ class Store(Reader):
 
     def repack(self, digest: str, parts: Parts) -> int:
         """Let a smaller layer answer for `digest`, through a link, so that no map has to change."""
-        with Lease(self) as lease, lease._staged() as link:
+        with BlobPin(self) as lease, lease._staged() as link:
             smaller = lease.put(parts)
             lease.sync()
             link.symlink_to(smaller)
@@ -130,7 +130,7 @@ class Store(Reader):
         return size
 
 
-class Lease:
+class BlobPin:
     """Adds blobs to a store, and keeps collection away from them until something durable names them."""
 
     def __init__(self, store: Store) -> None:
@@ -191,7 +191,7 @@ class Lease:
                     del store._leased[digest]
         self.digests = []
 
-    def __enter__(self) -> "Lease":
+    def __enter__(self) -> "BlobPin":
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
@@ -207,7 +207,7 @@ class Lease:
                 staged.unlink()
 
     def _publish(self, staged: Path, digest: str) -> str:
-        """Replaces any blob of that name, which mends a damaged one and makes a repacked one whole."""
+        """Replaces any blob of that name, which repairs a damaged one and makes a repacked one whole."""
         sync(staged)
         store, size = self.store, staged.stat().st_size
         with store._lock:

@@ -24,7 +24,7 @@ from storage.sectors import (
     to_runs,
     write_all,
 )
-from storage.store import Lease, Store
+from storage.store import BlobPin, Store
 
 _LAYERS_AT_ONCE = 3
 _WORTH_A_THREAD = 8192
@@ -40,7 +40,7 @@ class Volumes:
         self.store = store
         self.maps = MapCache(store)
 
-    def write(self, lease: Lease, volume: Volume, deltas: Iterable[Delta]) -> tuple[Volume, int]:
+    def write(self, lease: BlobPin, volume: Volume, deltas: Iterable[Delta]) -> tuple[Volume, int]:
         """Store ascending deltas, a layer each, over a volume. Returns the new volume and the bytes that changed."""
         runs: list[tuple[Numbers, Numbers]] = []
         layers: list[str | None] = []
@@ -69,7 +69,7 @@ class Volumes:
         changed = self.maps.get().update(lease, volume, Extents(starts, ends, owners, layers))
         return changed, int((ends - starts).sum()) * SECTOR
 
-    def stack(self, lease: Lease, volume: Volume, digest: str) -> Volume:
+    def stack(self, lease: BlobPin, volume: Volume, digest: str) -> Volume:
         """Put a layer that is already in the store, such as a foreign one, on top of a volume."""
         starts, ends = self.store.use_layer(digest, lambda layer: (layer.starts, layer.ends))
         return self.maps.get().update(lease, volume, Extents(starts, ends, np.zeros_like(starts), [digest]))

@@ -34,8 +34,8 @@ print(json.dumps([start.make_context("start", words).params["resources"] for wor
 
 
 def test_ray_accepts_each_start_and_only_hosts_have_the_resource():
-    cluster, front_door = MANIFESTS["RayCluster"]["spec"], MANIFESTS["StatefulSet"]["spec"]["template"]["spec"]
-    lines = {unit.stem: unit.read_text() for unit in UNITS} | {"pod": front_door["containers"][0]["command"][-1]}
+    cluster, api_server = MANIFESTS["RayCluster"]["spec"], MANIFESTS["StatefulSet"]["spec"]["template"]["spec"]
+    lines = {unit.stem: unit.read_text() for unit in UNITS} | {"pod": api_server["containers"][0]["command"][-1]}
     for name, service in SERVICES.items():
         lines[name] = command if isinstance(command := service["command"], str) else command[-1]
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):

@@ -164,9 +164,10 @@ FIRECRACKER = """
 import asyncio, sys
 from pathlib import Path
 from vmm.monitors.firecracker.machine import Firecracker
-from vmm.machine import Rig, Shape
+from vmm.machine import LaunchConfig, MachineConfig
 Path("vm").mkdir()
-asyncio.run(Firecracker(Path(sys.argv[1])).prepare(Rig(Shape(), Path("vm").absolute(), Path("image"), Path("disk"))))
+launch = LaunchConfig(MachineConfig(), Path("vm").absolute(), Path("image"), Path("disk"))
+asyncio.run(Firecracker(Path(sys.argv[1])).prepare(launch))
 """
 
 

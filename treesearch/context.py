@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-from storage.concurrency import Chores, finish
+from storage.concurrency import BackgroundTasks, uncancellable
 from treesearch.errors import BudgetSpent, Busy, HostLost, InvalidRequest, TreesearchError
 from treesearch.lineage import Lineage
-from treesearch.lineage.nodes import Place
+from treesearch.lineage.nodes import NodeHeader
 from treesearch.models.actions import Action, Observation
 from treesearch.settings import Settings
 from treesearch.worker import Worker
@@ -39,21 +39,21 @@ class Context:
     settings: Settings
     lineage: Lineage
     worker: Worker
-    chores: Chores = field(default_factory=Chores)
-    held: Counter[str] = field(default_factory=Counter)
+    background: BackgroundTasks = field(default_factory=BackgroundTasks)
+    prune_protected: Counter[str] = field(default_factory=Counter)
     """Nodes that a sandbox is about to stand on. No prune touches them."""
-    in_use: Counter[str] = field(default_factory=Counter)
+    in_flight: Counter[str] = field(default_factory=Counter)
     """Nodes that work in flight started from. A byte budget passes them over, but a prune that names them does not."""
     await_upload: Callable[[str, float], Awaitable[object]] | None = None
     """Set in a cluster, where a node is acknowledged only once the repository has it."""
     _reserved: Counter[str] = field(default_factory=Counter)
 
-    async def secured(self, node: str) -> None:
+    async def ensure_uploaded(self, node: str) -> None:
         """Wait until the node can no longer be lost with a host. Raises `NodeLost` if it has been."""
         if self.await_upload:
             if not self.lineage.nodes.is_uploaded(node):
                 await self.await_upload(node, self.settings.queue_seconds)
-            if (place := self.lineage.nodes.place(node)).state == "lost":
+            if (place := self.lineage.nodes.header(node)).state == "lost":
                 place.require_ready()
 
     def require_forks(self, count: int) -> None:
@@ -65,22 +65,22 @@ class Context:
         self.require_queue(count)
 
     def require_queue(self, count: int) -> None:
-        if self.in_use.total() + count > self.worker.max_vms + self.settings.max_queue:
+        if self.in_flight.total() + count > self.worker.max_vms + self.settings.max_queue:
             raise Busy(f"over {self.settings.max_queue} forks would be waiting; send fewer at once, or raise max_queue")
 
     @contextmanager
     def holding(self, node: str) -> Iterator[Manifest]:
-        with _counting(self.held, node):
+        with _counting(self.prune_protected, node):
             yield self.lineage.nodes.manifest(node)
 
     @contextmanager
     def using(self, node: str) -> Iterator[Manifest]:
         """A prune may take the node's layers away meanwhile. Whatever fails then is reported as that."""
-        with _counting(self.in_use, node):
+        with _counting(self.in_flight, node):
             try:
                 yield self.lineage.nodes.manifest(node)
             except TreesearchError:
-                self.lineage.nodes.place(node).require_ready()
+                self.lineage.nodes.header(node).require_ready()
                 raise
 
     @asynccontextmanager
@@ -92,17 +92,17 @@ class Context:
         One `beside` another shares its seat, or pairs could wait on each other for ever.
         """
         with self.using(node) as manifest:
-            tree = self.lineage.nodes.place(node).tree
+            tree = self.lineage.nodes.header(node).tree
             manifest = self.lineage.templates.under(tree).manifest if template else manifest
             network = None if offline else self.lineage.trees.network(tree)
             vm = await self.worker.open(manifest, network, beside.vm if beside else None)
             try:
                 yield Guest(self.worker, vm)
             finally:
-                await finish(self.worker.close(vm))
+                await uncancellable(self.worker.close(vm))
 
     @contextmanager
-    def budgeting(self, parent: Place) -> Iterator[None]:
+    def budgeting(self, parent: NodeHeader) -> Iterator[None]:
         """Make sure that the tree can afford a child of `parent`, and count it while it is being made."""
         budget, spent = self.lineage.trees.allowance(parent.tree)
         spent |= {"nodes": spent["nodes"] + self._reserved[parent.tree], "depth": parent.depth}

@@ -17,7 +17,7 @@ _ADD_A_RELEASE = (
 
 
 @dataclass(frozen=True)
-class Signature:
+class Compatibility:
     """What a snapshot needs of the host that restores it. Its repr is part of the versions of stored templates."""
 
     monitor: str
@@ -45,19 +45,19 @@ class Signature:
         hangs = self.monitor == "firecracker" and versions.numbers(self.version) in versions.HANGING
         return f"{minor}.0 or {minor}.1" if hangs else minor  # The cure changed that state within a series.
 
-    def after(self, parent: "Signature") -> "Signature":
+    def after(self, parent: "Compatibility") -> "Compatibility":
         """The signature of what this host captures, of a guest that was `parent`.
 
         Firecracker keeps the boot's CPUID in the snapshot. QEMU shows the guest that of each host that it runs on.
         """
         return replace(self, features=parent.features) if self.monitor == "firecracker" else self
 
-    def objection(self, made_by: "Signature") -> str | None:
+    def incompatibility(self, made_by: "Compatibility") -> str | None:
         """Why a host with this signature cannot restore what `made_by` captured, or None if it can."""
-        return objection([self], made_by)
+        return incompatibility([self], made_by)
 
 
-def objection(host: Sequence[Signature], made_by: Signature) -> str | None:
+def incompatibility(host: Sequence[Compatibility], made_by: Compatibility) -> str | None:
     """The same for a host that has one signature for each release of its monitor."""
     ours = host[0]
     for what, needed, present in (

@@ -9,24 +9,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from envd.client import Client
-from storage.concurrency import finish, in_thread
+from envd.client import EnvdClient
+from storage.concurrency import in_thread, uncancellable
 from storage.disk import Disk, DiskServer
 from storage.maps import Volume
-from storage.store import Lease
+from storage.store import BlobPin
 from storage.volumes import Volumes
 from vmm.confinement.cgroups import Cgroup
-from vmm.machine import PAGE, BootFiles, Machine, Monitor, Rig
+from vmm.machine import PAGE, BootFiles, LaunchConfig, Machine, Monitor
 from vmm.manifest import Manifest
 from vmm.memory.delta import PrivatePages
-from vmm.memory.image import Image
+from vmm.memory.image import MemoryImage
 from vmm.memory.reclaim import Reclaimer
 from vmm.monitors.process import with_console
 from vmm.network import NetworkOff, Policy
 
 if TYPE_CHECKING:
     from vmm.network.gateway import Gateway
-    from vmm.network.guest_network import Slot
+    from vmm.network.guest_network import GuestNetwork
 
 _BOOT_PATIENCE = 300
 _CLOCK_TOLERANCE = 0.25
@@ -34,7 +34,7 @@ _CLOCK_TOLERANCE = 0.25
 
 
 @dataclass(frozen=True)
-class Host:
+class HostResources:
     """What every instance on one host shares."""
 
     monitor: Monitor
@@ -47,7 +47,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class CapturedState:
     manifest: Manifest
     memory_bytes: int
     disk_bytes: int
@@ -58,18 +58,18 @@ class Instance:
 
     machine: Machine
     disk: Disk
-    envd: Client
+    envd: EnvdClient
     manifest: Manifest
     """The snapshot that it last was, and that its next capture is a delta over."""
 
-    def __init__(self, host: Host, image: Image, monitor: Monitor | None = None) -> None:
+    def __init__(self, host: HostResources, image: MemoryImage, monitor: Monitor | None = None) -> None:
         self.image, self.monitor = image, monitor or host.monitor
         self.stale_at = math.inf
         """The monotonic time from which a stopped guest differs from its snapshot, because its clock has run on."""
         self._host = host
         self._unloaded_state: bytes | None = None
         self._private = PrivatePages()
-        self._slot: Slot | None = None
+        self._slot: GuestNetwork | None = None
         self._resources = AsyncExitStack()
 
     @property
@@ -86,20 +86,20 @@ class Instance:
         self._adopt(await self.monitor.prepare(await self._rig()))
 
     async def boot(self, files: BootFiles, disk: Volume, network: Policy | None = None) -> None:
-        rig, monitor = await self._rig(), self.monitor
+        launch, monitor = await self._rig(), self.monitor
         await self.set_network(network)
         await in_thread(self.disk.attach, disk)
-        memory = Volume(rig.shape.memory_mib << 20)
+        memory = Volume(launch.machine_config.memory_mib << 20)
         self.manifest = Manifest(
-            shape=rig.shape,
-            signature=monitor.signature,
+            machine_config=launch.machine_config,
+            compatibility=monitor.compatibility,
             state="",
             memory=memory,
             disk=disk,
             boot=uuid.uuid4().hex,
             balloon=monitor.gives_balloon,
         )
-        self._adopt(await monitor.boot(rig, files))
+        self._adopt(await monitor.boot(launch, files))
         self.envd.handshake(_BOOT_PATIENCE)
 
     async def stage(self, manifest: Manifest) -> None:
@@ -123,7 +123,7 @@ class Instance:
             self.stale_at = time.monotonic() + _CLOCK_TOLERANCE
         return await self.machine.capture()
 
-    async def capture(self, lease: Lease, last_above: float = math.inf) -> Snapshot:
+    async def capture(self, lease: BlobPin, last_above: float = math.inf) -> CapturedState:
         """Stop the guest and store it durably. If that fails, the next capture still holds every change.
 
         With more than `last_above` private bytes, it is spared the copy of them that another capture would need.
@@ -166,19 +166,21 @@ class Instance:
         return self._slot.relied_on() if self._slot else nullcontext()
 
     async def close(self) -> None:
-        await finish(self._resources.aclose())
+        await uncancellable(self._resources.aclose())
 
-    async def _rig(self) -> Rig:
-        folder, shape = self._host.folder / uuid.uuid4().hex, self.image.shape
+    async def _rig(self) -> LaunchConfig:
+        folder, machine_config = self._host.folder / uuid.uuid4().hex, self.image.machine_config
         cgroup = self._host.cgroup.child()
 
         def make() -> None:
             folder.mkdir()
             self._resources.push_async_callback(in_thread, lambda: shutil.rmtree(folder))
-            self.disk = self._host.disks.open(shape.disk_mib << 20, folder / "upper", self._host.monitor.disk_transport)
+            self.disk = self._host.disks.open(
+                machine_config.disk_mib << 20, folder / "upper", self._host.monitor.disk_transport
+            )
             self._resources.push_async_callback(in_thread, self.disk.close)
             self._resources.push_async_callback(in_thread, cgroup.remove)
-            cgroup.make(shape, emulated=self.monitor.signature.accelerator != "kvm")
+            cgroup.make(machine_config, emulated=self.monitor.compatibility.accelerator != "kvm")
 
         await in_thread(make)
         if self._host.gateway:
@@ -186,25 +188,33 @@ class Instance:
             self._resources.push_async_callback(self._slot.close)
             await self._slot.build()
         network, tun = (self._slot.namespace, self._slot.tun) if self._slot else (None, None)
-        return Rig(shape, folder, self.image.path, self.disk.endpoint, network, cgroup.admit, tun)
+        return LaunchConfig(machine_config, folder, self.image.path, self.disk.endpoint, network, cgroup.admit, tun)
 
     def _adopt(self, machine: Machine) -> None:
-        self.machine, self.envd = machine, Client(machine.connect, lambda news: with_console(news, machine.console()))
-        self._reclaimer = Reclaimer(machine, self.envd, self.image.shape.memory_mib)
+        self.machine, self.envd = (
+            machine,
+            EnvdClient(machine.connect, lambda news: with_console(news, machine.console())),
+        )
+        self._reclaimer = Reclaimer(machine, self.envd, self.image.machine_config.memory_mib)
         self._resources.push_async_callback(machine.kill)
         self._resources.callback(self.envd.close)
 
-    def _store(self, lease: Lease, state: bytes, last_above: float) -> Snapshot:
+    def _store(self, lease: BlobPin, state: bytes, last_above: float) -> CapturedState:
         volumes, parent = self._host.volumes, self.manifest
         disk, disk_bytes = volumes.write(lease, parent.disk, self.disk.changes())
         private = self._private.successor(self.machine, last_above)
         deltas = private.read(self.machine, self._private, self.image.descriptor)
         memory, memory_bytes = volumes.write(lease, parent.memory, deltas)
-        changed = {"state": lease.put([state]), "memory": memory, "disk": disk, "drift": parent.drift + memory_bytes}
+        changed = {
+            "state": lease.put([state]),
+            "memory": memory,
+            "disk": disk,
+            "cumulative_dirty_bytes": parent.cumulative_dirty_bytes + memory_bytes,
+        }
         lease.sync()
         if disk_bytes:
             self.disk.attach(disk)
-        signature = self.monitor.signature.after(parent.signature)
-        self.manifest = parent.model_copy(update=changed | {"signature": signature})
+        compatibility = self.monitor.compatibility.after(parent.compatibility)
+        self.manifest = parent.model_copy(update=changed | {"compatibility": compatibility})
         self._private = private
-        return Snapshot(self.manifest, memory_bytes, disk_bytes)
+        return CapturedState(self.manifest, memory_bytes, disk_bytes)

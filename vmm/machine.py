@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from storage.disk import DiskTransport
-from vmm.compatibility import Signature as Signature
+from vmm.compatibility import Compatibility
 
 PAGE = 4096
 GUEST_MAC = "06:00:00:00:00:02"
@@ -28,7 +28,7 @@ class MachineGone(MachineError):
 
 
 @dataclass(frozen=True)
-class Shape:
+class MachineConfig:
     """The hardware that a guest boots with and keeps in every descendant."""
 
     vcpus: int = 1
@@ -45,10 +45,10 @@ class BootFiles:
 
 
 @dataclass(frozen=True)
-class Rig:
+class LaunchConfig:
     """The host's side of one machine. The caller makes it, and removes it once the machine is killed."""
 
-    shape: Shape
+    machine_config: MachineConfig
     folder: Path
     """Empty and private to this machine."""
     image: Path
@@ -108,7 +108,7 @@ class Machine(Protocol):
 
 class Monitor(Protocol):
     @property
-    def signature(self) -> Signature: ...
+    def compatibility(self) -> Compatibility: ...
 
     @property
     def disk_transport(self) -> DiskTransport: ...
@@ -124,8 +124,8 @@ class Monitor(Protocol):
     def missing_protections(self) -> dict[str, str]:
         """Which of "user", "network" and "files" this host cannot confine, each with its fix. Blocks."""
 
-    async def boot(self, rig: Rig, files: BootFiles) -> Machine:
+    async def boot(self, launch: LaunchConfig, files: BootFiles) -> Machine:
         """Start a guest from its kernel. It is running, though perhaps not yet answering, on return."""
 
-    async def prepare(self, rig: Rig) -> Machine:
+    async def prepare(self, launch: LaunchConfig) -> Machine:
         """Start a process that waits for `restore`. Until then the image and the disk may still change under it."""

@@ -3,44 +3,45 @@
 from dataclasses import asdict
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer
 
 from storage.maps import Volume
-from vmm.machine import Shape, Signature
+from vmm.compatibility import Compatibility
+from vmm.machine import MachineConfig
 from vmm.monitors.firecracker import versions
 
 
 class Manifest(BaseModel):
     """Names all that a snapshot stands on. The kernel and envd need no blobs: both are in its memory."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)  # Aliases are stored.
 
     format: Literal[1] = 1
-    shape: Shape
-    signature: Signature
+    machine_config: MachineConfig = Field(alias="shape")
+    compatibility: Compatibility = Field(alias="signature")
     state: str
     """The digest of the monitor's device state."""
     memory: Volume
     disk: Volume
     boot: str
     """Shared by all that descend from one boot, whose memories are therefore alike."""
-    drift: int = 0
+    cumulative_dirty_bytes: int = Field(default=0, alias="drift")
     """Bytes of memory changed since that boot, step by step: a cheap hint of how far apart two images are."""
     balloon: bool | None = None
     """Devices are fixed at that boot. Older manifests do not say: every Firecracker guest then had a balloon."""
 
     @property
     def has_balloon(self) -> bool:
-        return self.signature.monitor == "firecracker" if self.balloon is None else self.balloon
+        return self.compatibility.monitor == "firecracker" if self.balloon is None else self.balloon
 
     @property
     def has_unsafe_balloon(self) -> bool:
         """No series has both an affected release and a cured one, so this holds wherever it is restored."""
-        return self.has_balloon and versions.numbers(self.signature.version) < versions.FIRST_WITH_SAFE_BALLOON
+        return self.has_balloon and versions.numbers(self.compatibility.version) < versions.FIRST_WITH_SAFE_BALLOON
 
-    @field_serializer("signature")
-    def _what_is_known(self, signature: Signature) -> dict[str, object]:
-        return {name: value for name, value in asdict(signature).items() if value is not None}
+    @field_serializer("compatibility")
+    def _what_is_known(self, compatibility: Compatibility) -> dict[str, object]:
+        return {name: value for name, value in asdict(compatibility).items() if value is not None}
 
 
 def newer_format(error: ValidationError) -> int | None:

@@ -8,14 +8,14 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from storage.concurrency import Chores
+from storage.concurrency import BackgroundTasks
 from storage.maps import Volume
-from vmm.instance import Host, Instance
-from vmm.machine import BootFiles, MachineError, Monitor, Shape
+from vmm.instance import HostResources, Instance
+from vmm.machine import BootFiles, MachineConfig, MachineError, Monitor
 from vmm.manifest import Manifest
-from vmm.monitors.installed import Restorers
+from vmm.monitors.installed import InstalledMonitors
 from vmm.network import Policy
-from vmm.prewarm import Spares
+from vmm.prewarm import PrewarmPool
 
 Start = Literal["hot", "warmed", "cold"]
 
@@ -40,19 +40,19 @@ class Limits:
 
 
 @dataclass
-class _Seat:
+class _Slot:
     guests: int = 0
 
 
 class Pool:
-    def __init__(self, host: Host, limits: Limits, restorers: Restorers) -> None:
+    def __init__(self, host: HostResources, limits: Limits, restorers: InstalledMonitors) -> None:
         self.host, self.restorers = host, restorers
-        self.running: dict[Instance, _Seat] = {}
-        self.parked: dict[Instance, Start] = {}
+        self.running: dict[Instance, _Slot] = {}
+        self.hot_vms: dict[Instance, Start] = {}
         """Stopped guests, oldest first. One that has not run since its capture is its node."""
         self._limits = limits
-        self._chores = Chores()
-        self._spares = Spares(host, restorers, limits.images, limits.spares_per_image, self._chores)
+        self._background = BackgroundTasks()
+        self._spares = PrewarmPool(host, restorers, limits.images, limits.spares_per_image, self._background)
         self._free_seats = asyncio.Semaphore(limits.guests)
         self._taken_seats = 0
         self._restocking: dict[Instance, asyncio.TimerHandle] = {}
@@ -78,9 +78,11 @@ class Pool:
         self._restock_in(0, instance)
         self.park(instance, "warmed")
 
-    async def boot(self, shape: Shape, files: BootFiles, disk: Volume, network: Policy | None = None) -> Instance:
+    async def boot(
+        self, machine_config: MachineConfig, files: BootFiles, disk: Volume, network: Policy | None = None
+    ) -> Instance:
         async with self._seat() as seat:
-            image = self._spares.add(shape)
+            image = self._spares.add(machine_config)
             image.users += 1
             async with self._closing_on_error(Instance(self.host, image)) as instance:
                 await instance.boot(files, disk, network)
@@ -90,7 +92,7 @@ class Pool:
     def park(self, instance: Instance, start: Start = "hot") -> None:
         """Keep a stopped guest for the next fork of its manifest, if it is worth its memory."""
         self._leave(self.running.pop(instance))
-        self.parked[instance] = start
+        self.hot_vms[instance] = start
         if instance in self._restocking:
             self._restock_in(_AFTER_REPLY, instance)
         if instance.private_bytes > MOST_PRIVATE_BYTES:
@@ -98,31 +100,31 @@ class Pool:
         elif instance.stale_at < math.inf:
             asyncio.get_running_loop().call_later(instance.stale_at - time.monotonic(), self._evict_stale)
         # The service holds a copy of each one's private pages.
-        while sum(_MONITOR_BYTES + 2 * parked.private_bytes for parked in self.parked) > self._limits.hot_bytes:
-            self._evict(next(iter(self.parked)))
+        while sum(_MONITOR_BYTES + 2 * parked.private_bytes for parked in self.hot_vms) > self._limits.hot_bytes:
+            self._evict(next(iter(self.hot_vms)))
 
     def retire(self, instance: Instance) -> asyncio.Task[None]:
         """End a running guest. The caller need not wait."""
         self._leave(self.running.pop(instance))
-        return self._chores.start(self._close(instance))
+        return self._background.start(self._close(instance))
 
     async def forget(self, states: set[str]) -> None:
         """End the parked guests whose manifests have one of these states."""
-        await asyncio.gather(*(self._evict(each) for each in list(self.parked) if each.manifest.state in states))
+        await asyncio.gather(*(self._evict(each) for each in list(self.hot_vms) if each.manifest.state in states))
 
     def prepare_for(self, manifest: Manifest) -> None:
         """In the background, get an idle image and its monitors ready for a fork somewhere near `manifest`."""
-        if idle := self._spares.idle_images(manifest.shape):
+        if idle := self._spares.idle_images(manifest.machine_config):
             self._spares.refill(min(idle, key=lambda image: image.distance(manifest)))
-        elif any(not image.users and image.shape == manifest.shape for image in self._spares.images):
+        elif any(not image.users and image.machine_config == manifest.machine_config for image in self._spares.images):
             pass  # One is on its way.
         elif not self._spares.full:
-            image = self._spares.add(manifest.shape)
+            image = self._spares.add(manifest.machine_config)
             image.move(manifest)
             self._spares.refill(image)
         else:
             for image in self._spares.images[:-1]:
-                holders = [instance for instance in self.parked if instance.image is image]
+                holders = [instance for instance in self.hot_vms if instance.image is image]
                 if len(holders) == image.users:
                     self._spares.refill(image)
                     for instance in holders:
@@ -134,16 +136,16 @@ class Pool:
             timer.cancel()
         for instance in list(self.running):
             self.retire(instance)
-        for instance in list(self.parked):
+        for instance in list(self.hot_vms):
             self._evict(instance)
-        await self._chores.drain()
+        await self._background.drain()
         await self._spares.close()
 
     async def _unpark(self, manifest: Manifest, network: Policy | None) -> tuple[Instance, Start] | None:
         self._evict_stale()
-        for instance in [each for each in self.parked if each.manifest.state == manifest.state]:
+        for instance in [each for each in self.hot_vms if each.manifest.state == manifest.state]:
             if instance.manifest == manifest and instance.alive:
-                start = self.parked.pop(instance)
+                start = self.hot_vms.pop(instance)
                 async with self._closing_on_error(instance):
                     await instance.set_fork_network(network)
                     await instance.resume()
@@ -159,8 +161,8 @@ class Pool:
         return instance
 
     async def _take_spare(self, manifest: Manifest, monitor: Monitor) -> Instance:
-        while self.parked and self._taken_seats + len(self.parked) > self._limits.guests:
-            self._evict(next(iter(self.parked)))
+        while self.hot_vms and self._taken_seats + len(self.hot_vms) > self._limits.guests:
+            self._evict(next(iter(self.hot_vms)))
         image = self._spares.acquire(manifest)
         try:
             return await self._spares.take(image, monitor)
@@ -181,9 +183,9 @@ class Pool:
         self._restocking[instance] = asyncio.get_running_loop().call_later(seconds, restock)
 
     @asynccontextmanager
-    async def _seat(self, shared: _Seat | None = None) -> AsyncIterator[_Seat]:
+    async def _seat(self, shared: _Slot | None = None) -> AsyncIterator[_Slot]:
         """A place under the cap, which is given back here only if the block fails."""
-        seat = shared or _Seat()
+        seat = shared or _Slot()
         if not shared:
             try:
                 async with asyncio.timeout(self._limits.wait_seconds):
@@ -199,18 +201,18 @@ class Pool:
             self._leave(seat)
             raise
 
-    def _leave(self, seat: _Seat) -> None:
+    def _leave(self, seat: _Slot) -> None:
         seat.guests -= 1
         if not seat.guests:
             self._taken_seats -= 1
             self._free_seats.release()
 
     def _evict(self, instance: Instance) -> asyncio.Task[None]:
-        del self.parked[instance]
-        return self._chores.start(self._close(instance))
+        del self.hot_vms[instance]
+        return self._background.start(self._close(instance))
 
     def _evict_stale(self) -> None:
-        for instance in [each for each in self.parked if each.stale_at <= time.monotonic()]:
+        for instance in [each for each in self.hot_vms if each.stale_at <= time.monotonic()]:
             self._evict(instance)
 
     @asynccontextmanager

@@ -4,63 +4,76 @@ import asyncio
 from collections import defaultdict
 from contextlib import suppress
 
-from storage.concurrency import Chores
+from storage.concurrency import BackgroundTasks
 from storage.errors import StorageError
-from vmm.instance import Host, Instance
-from vmm.machine import MachineError, Monitor, Shape
+from vmm.instance import HostResources, Instance
+from vmm.machine import MachineConfig, MachineError, Monitor
 from vmm.manifest import Manifest
-from vmm.memory.image import Image
-from vmm.monitors.installed import Restorers
+from vmm.memory.image import MemoryImage
+from vmm.monitors.installed import InstalledMonitors
 
 _FAR = 64 << 20
 """Past this distance, and while there is room, a new image is better than moving one away from where it is useful."""
 
 
-class Spares:
-    def __init__(self, host: Host, restorers: Restorers, max_images: int, per_image: int, chores: Chores) -> None:
-        self.images: list[Image] = []
+class PrewarmPool:
+    def __init__(
+        self,
+        host: HostResources,
+        restorers: InstalledMonitors,
+        max_images: int,
+        per_image: int,
+        background: BackgroundTasks,
+    ) -> None:
+        self.images: list[MemoryImage] = []
         """Least recently used first. Images in use may outnumber `max_images`; idle ones are dropped to meet it."""
-        self._host, self._max_images, self._per_image, self._chores = host, max_images, per_image, chores
+        self._host, self._max_images, self._per_image, self._background = host, max_images, per_image, background
         self._restorers = restorers
-        self._waiting: dict[Image, list[asyncio.Task[Instance]]] = defaultdict(list)
+        self._waiting: dict[MemoryImage, list[asyncio.Task[Instance]]] = defaultdict(list)
 
     @property
     def full(self) -> bool:
         return len(self.images) >= self._max_images
 
-    def idle_images(self, shape: Shape) -> list[Image]:
-        return [image for image in reversed(self.images) if image.idle and image.shape == shape and not image.spoiled]
+    def idle_images(self, machine_config: MachineConfig) -> list[MemoryImage]:
+        return [
+            image
+            for image in reversed(self.images)
+            if image.idle and image.machine_config == machine_config and not image.invalid
+        ]
 
-    def acquire(self, manifest: Manifest) -> Image:
+    def acquire(self, manifest: Manifest) -> MemoryImage:
         """An image that holds, or is on its way to, the manifest's memory."""
-        holders = [image for image in self.images if image.holds(manifest) and not image.spoiled]
+        holders = [image for image in self.images if image.holds(manifest) and not image.invalid]
         # Siblings share one. If they took the idle one as well, the pool would build another in its place.
         image = max(holders, key=lambda holder: (holder.users, holder.idle), default=None)
         if image is None:
-            image = min(self.idle_images(manifest.shape), key=lambda idle: idle.distance(manifest), default=None)
+            image = min(
+                self.idle_images(manifest.machine_config), key=lambda idle: idle.distance(manifest), default=None
+            )
             if image is None or (image.distance(manifest) > _FAR and not self.full):
-                image = self.add(manifest.shape)
+                image = self.add(manifest.machine_config)
             image.move(manifest)
         self.images.remove(image)
         self.images.append(image)
         image.users += 1
         return image
 
-    def release(self, image: Image) -> None:
+    def release(self, image: MemoryImage) -> None:
         image.users -= 1
         idle = [image for image in self.images if image.idle]
         # One idle image stays even over the limit, or a host full of sandboxes would build one for every fork.
         surplus = idle[:-1][: max(0, len(self.images) - self._max_images)]
         for image in idle:
-            if image.spoiled or image in surplus:
+            if image.invalid or image in surplus:
                 self.images.remove(image)
-                self._chores.start(self._remove(image))
+                self._background.start(self._remove(image))
 
-    def add(self, shape: Shape) -> Image:
-        self.images.append(image := Image(self._host.folder, shape, self._host.volumes))
+    def add(self, machine_config: MachineConfig) -> MemoryImage:
+        self.images.append(image := MemoryImage(self._host.folder, machine_config, self._host.volumes))
         return image
 
-    async def take(self, image: Image, monitor: Monitor) -> Instance:
+    async def take(self, image: MemoryImage, monitor: Monitor) -> Instance:
         """A process of `monitor` on `image` that waits for a snapshot."""
         while self._waiting[image]:
             starting = self._waiting[image].pop(0)
@@ -74,23 +87,23 @@ class Spares:
                 # The image may have moved here from a node of another release.
                 if instance.alive and instance.monitor is monitor:
                     return instance
-                self._chores.start(instance.close())
+                self._background.start(instance.close())
         return await self._start(image, monitor)
 
-    def has_spare(self, image: Image) -> bool:
+    def has_spare(self, image: MemoryImage) -> bool:
         return bool(self._waiting.get(image))
 
-    def refill(self, image: Image) -> None:
+    def refill(self, image: MemoryImage) -> None:
         """With the release that restores what the image holds."""
         monitor = self._restorers.installed(image.manifest) if image.manifest else self._host.monitor
         while monitor and len(self._waiting[image]) < self._per_image:
-            self._waiting[image].append(self._chores.start(self._start(image, monitor)))
+            self._waiting[image].append(self._background.start(self._start(image, monitor)))
 
     async def close(self) -> None:
         images, self.images = self.images, []
         await asyncio.gather(*map(self._remove, images))
 
-    async def _start(self, image: Image, monitor: Monitor) -> Instance:
+    async def _start(self, image: MemoryImage, monitor: Monitor) -> Instance:
         instance = Instance(self._host, image, monitor)
         try:
             await instance.prepare()
@@ -99,7 +112,7 @@ class Spares:
             raise
         return instance
 
-    async def _remove(self, image: Image) -> None:
+    async def _remove(self, image: MemoryImage) -> None:
         for instance in await asyncio.gather(*self._waiting.pop(image, []), return_exceptions=True):
             if isinstance(instance, Instance):
                 await instance.close()

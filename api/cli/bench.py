@@ -24,16 +24,16 @@ def bench(
 ) -> None:
     """Measure forks on this host, beside the bare monitor, gVisor, full snapshots and replay."""
     from api.config import load_settings
-    from treesearch.benchmark.harness import Lab
-    from treesearch.benchmark.report import Report
+    from treesearch.benchmark.harness import Harness
+    from treesearch.benchmark.report import BenchmarkReport
     from treesearch.benchmark.scenarios import HEATS
 
     if unknown := set(only or ()) - HEATS.keys():
         raise InvalidRequest(f"there is no heat {unknown.pop()!r}; there are: {', '.join(HEATS)}")
     settings = load_settings(monitor=monitor, accelerator=accelerator, kernel=kernel, firecracker=firecracker)
     progress = Console(stderr=True)
-    with Lab(settings, quick) as lab:
-        report = Report(lab)
+    with Harness(settings, quick) as lab:
+        report = BenchmarkReport(lab)
         for name in only or HEATS:
             progress.print(f"Measuring {name}")
             with progress.status("Setting up") as status:

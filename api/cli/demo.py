@@ -90,7 +90,7 @@ def _label(tree: Tree, node: Node, repair: Repair) -> str:
     return f"{score}  no mutation made a difference"
 
 
-def _report(problem: inputs.Problem, best: Verdict, reason: str) -> None:
+def _report(problem: inputs.BuggyProgram, best: Verdict, reason: str) -> None:
     say()
     before, after = (source.split("\n")[:-1] for source in (problem.source, best.source))
     for line in difflib.unified_diff(before, after, f"a/{problem.file}", f"b/{problem.file}", lineterm=""):

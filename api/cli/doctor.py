@@ -54,8 +54,8 @@ def doctor(
         findings = [Finding("system", "failed", f"{sys.platform} on {platform.machine()}", fix)]
     else:
         from api.config import load_settings
-        from treesearch.doctor.report import Report
-        from treesearch.doctor.runner import Examination
+        from treesearch.doctor.report import DoctorReport
+        from treesearch.doctor.runner import CheckRunner
 
         settings = load_settings(
             data_dir=data_dir,
@@ -65,9 +65,9 @@ def doctor(
             firecracker=firecracker,
             network=network or None,
         )
-        examination = Examination(settings, _progress)
+        examination = CheckRunner(settings, _progress)
         findings = list(examination.findings(deep))
-        report = Report.of(settings, examination.choice, findings) if deep else None
+        report = DoctorReport.of(settings, examination.choice, findings) if deep else None
     if as_json:
         print(json.dumps(to_jsonable_python(report or findings), indent=2))
     elif report:

@@ -24,7 +24,7 @@ def serve(
     network: Annotated[bool, typer.Option("--network", help="Let trees and sandboxes ask for a network.")] = False,
     ray: Annotated[
         str | None,
-        typer.Option(envvar="TREESEARCH_RAY", metavar="ADDRESS", help="Be the front door of this Ray cluster."),
+        typer.Option(envvar="TREESEARCH_RAY", metavar="ADDRESS", help="Be the API server of this Ray cluster."),
     ] = None,
     config: Annotated[Path | None, typer.Option(envvar="TREESEARCH_CONFIG", help="A TOML file of settings.")] = None,
 ) -> None:

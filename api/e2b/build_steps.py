@@ -25,19 +25,19 @@ grep -q ^user: /etc/passwd || useradd -m -s "$(command -v bash || echo /bin/sh)"
 if [ -d /etc/sudoers.d ]; then echo 'user ALL=(ALL) NOPASSWD: ALL' > /etc/sudoers.d/user; fi"""
 
 
-class Step(Body):
+class TemplateStep(Body):
     type: str
     args: list[str] = Field(default_factory=list)
     files_hash: str = ""
     force: bool | None = None
 
 
-class Recipe(Body):
+class TemplateDefinition(Body):
     from_image: str | None = None
     from_template: str | None = None
     from_image_registry: dict[str, str] | None = None
     force: bool = False
-    steps: list[Step] = Field(default_factory=list, max_length=10_000)
+    steps: list[TemplateStep] = Field(default_factory=list, max_length=10_000)
     start_cmd: str | None = None
     ready_cmd: str | None = None
 
@@ -49,22 +49,25 @@ class Recipe(Body):
             "login": self._login(),
         }
 
-    def stage(self, base: str | plan.Image, inherited: Config, files: Callable[[str], Path]) -> plan.Stage:
+    def stage(self, base: str | plan.BaseImage, inherited: Config, files: Callable[[str], Path]) -> plan.Stage:
         """As on E2B, steps run as `user`, at home, until they say otherwise."""
         user = inherited.user or "user"
-        steps: list[plan.Step | plan.Later] = []
+        steps: list[plan.Step | plan.DeferredStep] = []
         if not inherited.user:
-            steps += [plan.Later("Add the account `user`", lambda _: plan.Run(_ADD_USER, "root")), plan.User(user)]
+            steps += [
+                plan.DeferredStep("Add the account `user`", lambda _: plan.RunStep(_ADD_USER, "root")),
+                plan.User(user),
+            ]
             steps.append(plan.Workdir(inherited.workdir or "/home/user"))
         for step in self.steps:
             match step.type.upper(), step.args:
                 case "RUN", [line, *rest]:
-                    steps.append(plan.Later(f"RUN {line}", partial(_run, line, rest[0] if rest else None)))
+                    steps.append(plan.DeferredStep(f"RUN {line}", partial(_run, line, rest[0] if rest else None)))
                 case "COPY", [source, destination, *rest]:
                     owner, mode, *_ = *rest, "", ""
                     steps.append(_copy(source, destination, files(step.files_hash), owner or user, mode))
                 case "ENV", pairs if len(pairs) % 2 == 0:
-                    steps.append(plan.Later(f"ENV {' '.join(pairs[::2])}", partial(_env, pairs)))
+                    steps.append(plan.DeferredStep(f"ENV {' '.join(pairs[::2])}", partial(_env, pairs)))
                 case "USER", [user, *_]:
                     steps.append(plan.User(user))
                 case "WORKDIR", [path, *_]:
@@ -88,8 +91,8 @@ def _in_bash(line: str) -> str:
     return f'exec "$(command -v bash || echo sh)" -c {shlex.quote(line)}'
 
 
-def _run(line: str, user: str | None, _: Mapping[str, str]) -> plan.Run:
-    return plan.Run(_in_bash(line), user)
+def _run(line: str, user: str | None, _: Mapping[str, str]) -> plan.RunStep:
+    return plan.RunStep(_in_bash(line), user)
 
 
 def _env(pairs: list[str], variables: Mapping[str, str]) -> plan.Env:
@@ -97,9 +100,9 @@ def _env(pairs: list[str], variables: Mapping[str, str]) -> plan.Env:
     return plan.Env(dict(zip(pairs[::2], values, strict=True)))
 
 
-def _copy(source: str, destination: str, archive: Path, owner: str, mode: str) -> plan.Copy:
+def _copy(source: str, destination: str, archive: Path, owner: str, mode: str) -> plan.CopyStep:
     """The archive holds only what the client matched, so a pattern stands for the folder that it starts in."""
     if mode.strip("01234567") or len(mode) > 5:
         raise InvalidRequest("a COPY's mode must be octal")
     fixed = "/".join(takewhile(lambda part: not is_pattern(part) and "{" not in part, source.split("/")))
-    return plan.Copy([fixed or "."], destination, archive, owner, int(mode, 8) if mode else None)
+    return plan.CopyStep([fixed or "."], destination, archive, owner, int(mode, 8) if mode else None)

@@ -13,12 +13,12 @@ from fastapi import APIRouter, Depends, Query, Request
 from pydantic import Field, ValidationError
 
 from api.e2b import template_names
-from api.e2b.build_steps import Recipe
+from api.e2b.build_steps import TemplateDefinition
 from api.e2b.common import Json, control_router, moment
 from api.e2b.requests import Hardware
 from api.middleware.errors import explain
 from api.rest.common import TheService
-from treesearch.builds.plan import Image, Stage
+from treesearch.builds.plan import BaseImage, Stage
 from treesearch.errors import Conflict, InvalidRequest, NotFound, TreesearchError, Unauthorized, unexpected
 from treesearch.models.templates import Config, Options, TemplateName
 from treesearch.service import Service
@@ -37,7 +37,7 @@ Tags = Annotated[list[Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]], Field(m
 
 
 @dataclass
-class Build:
+class TemplateBuild:
     stem: str
     tags: list[str]
     hardware: dict[str, int]
@@ -53,41 +53,41 @@ class Build:
 
 
 @dataclass
-class Desk:
+class BuildRegistry:
     """Builds and their files, until the server stops. The templates that they make are stored."""
 
-    builds: dict[str, Build] = field(default_factory=dict)
+    builds: dict[str, TemplateBuild] = field(default_factory=dict)
     tickets: dict[str, str] = field(default_factory=dict)
     """The hash of the files that each upload address is for."""
     uploads: dict[str, list[str]] = field(default_factory=dict)
 
-    def build(self, id: str) -> Build:
+    def build(self, id: str) -> TemplateBuild:
         if id not in self.builds:
             raise NotFound(f"there is no build {id!r}; the server forgets builds when it stops")
         return self.builds[id]
 
 
-async def _desk(request: Request) -> Desk:
-    desk: Desk = request.app.state.e2b_builds
+async def _desk(request: Request) -> BuildRegistry:
+    desk: BuildRegistry = request.app.state.e2b_builds
     return desk
 
 
-TheDesk = Annotated[Desk, Depends(_desk)]
+TheDesk = Annotated[BuildRegistry, Depends(_desk)]
 
 
-class Ask(Hardware):
+class CreateTemplate(Hardware):
     name: TemplateName
     tags: Tags | None = None
 
 
 @router.post("/v3/templates", status_code=202)
-async def ask(service: TheService, desk: TheDesk, body: Ask) -> Json:
+async def ask(service: TheService, desk: TheDesk, body: CreateTemplate) -> Json:
     stem, tag = template_names.split(body.name)
     tags = list(dict.fromkeys([tag, *(body.tags or [])] if body.name != stem else body.tags or [tag]))
     for name in (template_names.join(stem, tag) for tag in tags):
         if name == "base" or service.lineage.sandboxes.snapshots.find(name):
             raise Conflict(f"{name!r} is built in, or the name of a snapshot; choose another")
-    build = Build(stem, tags, body.hardware())
+    build = TemplateBuild(stem, tags, body.hardware())
     _remember(desk.builds, build.id, build)
     for old in [each for each in desk.builds.values() if each.status in ("ready", "error")][:-_KEPT_LOGS]:
         old.lines.clear()
@@ -110,7 +110,7 @@ async def receive_files(request: Request, service: TheService, desk: TheDesk, ti
 
 
 @router.post("/v2/templates/{_:path}/builds/{id}", status_code=202)
-async def start(service: TheService, desk: TheDesk, id: str, body: Recipe) -> None:
+async def start(service: TheService, desk: TheDesk, id: str, body: TemplateDefinition) -> None:
     if (build := desk.build(id)).status != "waiting":
         return
 
@@ -121,7 +121,7 @@ async def start(service: TheService, desk: TheDesk, id: str, body: Recipe) -> No
 
     with ExitStack() as resources:
         if body.from_image:
-            stage = body.stage(Image(body.from_image), Config(), files)
+            stage = body.stage(BaseImage(body.from_image), Config(), files)
         else:
             template = service.builder.get(template_names.resolve(service, body.from_template or "base"))
             stage = body.stage(template.name, template, files)
@@ -131,7 +131,7 @@ async def start(service: TheService, desk: TheDesk, id: str, body: Recipe) -> No
         except ValidationError as error:
             raise explain(error.errors()) from None
         build.status = "building"
-        service.context.chores.start(_run(service, build, stage, options, resources.pop_all()))
+        service.context.background.start(_run(service, build, stage, options, resources.pop_all()))
 
 
 @router.get("/templates/{_:path}/builds/{id}/status")
@@ -147,7 +147,7 @@ async def status(desk: TheDesk, id: str, offset: Annotated[int, Query(alias="log
     } | ({"reason": {"message": build.failure}} if build.failure else {})
 
 
-async def _run(service: Service, build: Build, stage: Stage, options: Options, resources: ExitStack) -> None:
+async def _run(service: Service, build: TemplateBuild, stage: Stage, options: Options, resources: ExitStack) -> None:
     try:
         with resources:
             await service.builder.build([stage], options, build.say, metadata={template_names.BUILD_LABEL: build.id})

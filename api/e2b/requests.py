@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from api.e2b.common import Body, Json, unsupported, untagged
 from api.middleware.errors import explain
 from treesearch.errors import InvalidRequest
-from treesearch.lineage.sandboxes import Plan
+from treesearch.lineage.sandboxes import SandboxSpec
 from treesearch.models.fields import Name
 from treesearch.models.lifetime import Labels, SandboxOptions, Seconds, Variables
 from treesearch.models.network import Network
@@ -71,7 +71,7 @@ class AutoResume(Body):
     enabled: bool = False
 
 
-class Create(Hardware):
+class CreateSandbox(Hardware):
     template: Name = Field("base", alias="templateID")
     timeout: Seconds = DEFAULT_TIMEOUT
     metadata: Labels | None = None
@@ -86,7 +86,7 @@ class Create(Hardware):
     iam: Any = None
     volume_mounts: Any = None
 
-    def plan(self, networking: bool, key: str | None) -> Plan:
+    def plan(self, networking: bool, key: str | None) -> SandboxSpec:
         for value, what in (
             (self.mcp, "MCP gateways"),
             (self.iam, "workload identity"),
@@ -105,7 +105,7 @@ class Create(Hardware):
             metadata=self.metadata or {},
             env=self.env_vars or {},
         )
-        return Plan(
+        return SandboxSpec(
             source=untagged(self.template),
             options=options,
             first_timeout=self.timeout,
@@ -137,7 +137,7 @@ class Retention(Body):
     paused_retention_seconds: Seconds | None = None
 
 
-class Capture(Body):
+class CreateSnapshot(Body):
     memory: bool = True
     name: Name | None = None
 

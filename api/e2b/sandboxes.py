@@ -9,9 +9,9 @@ from fastapi import Header, Query
 from api.e2b import template_names
 from api.e2b.common import Json, Paged, control_router, moment, unsupported, untagged
 from api.e2b.dataplane import interpreter_template as interpreter_template
-from api.e2b.requests import Capture, Connect, Create, Egress, Fork, Retention, Timeout
+from api.e2b.requests import Connect, CreateSandbox, CreateSnapshot, Egress, Fork, Retention, Timeout
 from api.rest.common import TheService
-from treesearch.lineage.sandboxes import Entry
+from treesearch.lineage.sandboxes import SandboxRow
 from treesearch.models.lifetime import Snapshot
 from treesearch.service import Service
 
@@ -24,7 +24,9 @@ router = control_router()
 
 @router.post("/sandboxes", status_code=201)
 @router.post("/v2/sandboxes", status_code=201)
-async def create(service: TheService, body: Create, idempotency_key: Annotated[str | None, Header()] = None) -> Json:
+async def create(
+    service: TheService, body: CreateSandbox, idempotency_key: Annotated[str | None, Header()] = None
+) -> Json:
     plan = body.plan(service.context.settings.network, idempotency_key)
     plan.source = template_names.resolve(service, plan.source)
     if plan.source == interpreter_template.NAME:
@@ -87,20 +89,22 @@ async def update_network(service: TheService, id: str, body: Egress) -> None:
 
 
 @router.post("/sandboxes/{id}/pause", status_code=204)
-async def pause(service: TheService, id: str, body: Capture) -> None:
+async def pause(service: TheService, id: str, body: CreateSnapshot) -> None:
     await service.sandboxes.pause(id, reboot=not body.memory, strict=True)
 
 
 @router.post("/sandboxes/{id}/fork", status_code=201)
 async def fork(service: TheService, id: str, body: Fork) -> list[Json]:
     results = await service.sandboxes.starting.fork(id, body.count, body.timeout)
-    return [{"sandbox": _handle(each)} if isinstance(each, Entry) else {"error": each.to_json()} for each in results]
+    return [
+        {"sandbox": _handle(each)} if isinstance(each, SandboxRow) else {"error": each.to_json()} for each in results
+    ]
 
 
 @router.get("/sandboxes/{id}/metrics")
 async def metrics(service: TheService, id: str, start: int = 0, end: int = _NEVER) -> list[Json]:
     samples = await service.sandboxes.samples(id)
-    vcpus = service.lineage.nodes.manifest(service.lineage.sandboxes.entry(id).node).shape.vcpus
+    vcpus = service.lineage.nodes.manifest(service.lineage.sandboxes.entry(id).node).machine_config.vcpus
     points, busy, uptime = [], 0.0, 0.0
     for sample in samples:
         share = (sample.cpu_seconds - busy) / max(sample.uptime - uptime, 0.01) / vcpus
@@ -122,7 +126,7 @@ async def metrics(service: TheService, id: str, start: int = 0, end: int = _NEVE
 
 
 @router.post("/sandboxes/{id}/snapshots", status_code=201)
-async def create_snapshot(service: TheService, id: str, body: Capture) -> Json:
+async def create_snapshot(service: TheService, id: str, body: CreateSnapshot) -> Json:
     return _snapshot(await service.sandboxes.snapshots.take(id, body.name and untagged(body.name), not body.memory))
 
 
@@ -148,35 +152,37 @@ async def secrets() -> None:
     raise unsupported("secrets; pass them in `envs`")
 
 
-def _handle(entry: Entry) -> Json:
+def _handle(entry: SandboxRow) -> Json:
     return _identity(entry) | {"envdAccessToken": entry.token, "trafficAccessToken": entry.issued_traffic_token}
 
 
-def _identity(entry: Entry) -> Json:
+def _identity(entry: SandboxRow) -> Json:
     known = {"sandboxID": entry.id, "templateID": entry.source, "alias": entry.source}
     return known | {"clientID": "treesearch", "envdVersion": ENVD_VERSION}
 
 
-def _state(entry: Entry) -> str:
-    return "paused" if entry.resting else "running"
+def _state(entry: SandboxRow) -> str:
+    return "paused" if entry.paused_by_user else "running"
 
 
-def _info(service: Service, entry: Entry) -> Json:
-    options, shape = entry.options, service.lineage.nodes.manifest(entry.node).shape
+def _info(service: Service, entry: SandboxRow) -> Json:
+    options, machine_config = entry.options, service.lineage.nodes.manifest(entry.node).machine_config
     on_timeout = "pause" if options.on_timeout == "pause" else "kill"
     info = _identity(entry) | entry.echo
     info["network"] = info.get("network", {}) | {"allowPublicTraffic": entry.traffic_token is None}
-    if entry.resting:
+    if entry.paused_by_user:
         info["pauseMode"] = "filesystem" if entry.reboot else "full"
     return info | {
         "state": _state(entry),
         "startedAt": moment(entry.since),
-        "endAt": moment(service.lineage.nodes.get(entry.node).created if entry.resting else entry.expires or _NEVER),
-        "expiresAt": moment(entry.expires) if entry.resting and entry.expires else None,
+        "endAt": moment(
+            service.lineage.nodes.get(entry.node).created if entry.paused_by_user else entry.expires or _NEVER
+        ),
+        "expiresAt": moment(entry.expires) if entry.paused_by_user and entry.expires else None,
         "pausedRetentionSeconds": options.retention and int(options.retention),
-        "cpuCount": shape.vcpus,
-        "memoryMB": shape.memory_mib,
-        "diskSizeMB": shape.disk_mib,
+        "cpuCount": machine_config.vcpus,
+        "memoryMB": machine_config.memory_mib,
+        "diskSizeMB": machine_config.disk_mib,
         "metadata": options.metadata,
         "lifecycle": {"onTimeout": on_timeout, "autoResume": options.auto_resume},
     }

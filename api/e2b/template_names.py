@@ -7,7 +7,7 @@ import uuid
 
 from api.e2b.common import untagged
 from treesearch.errors import NotFound
-from treesearch.lineage.templates import Template
+from treesearch.lineage.templates import TemplateRow
 from treesearch.service import Service
 
 BUILD_LABEL = "e2b_build"
@@ -22,15 +22,15 @@ def join(stem: str, tag: str) -> str:
     return untagged(f"{stem}:{tag}")
 
 
-def build_id(template: Template) -> str:
+def build_id(template: TemplateRow) -> str:
     return str(template.metadata.get("metadata", {}).get(BUILD_LABEL) or uuid.UUID(template.id * 2))
 
 
-def tagged(service: Service, stem: str) -> dict[str, Template]:
+def tagged(service: Service, stem: str) -> dict[str, TemplateRow]:
     return {split(each.name)[1]: each for each in service.lineage.templates.listed() if split(each.name)[0] == stem}
 
 
-def family(service: Service, stem: str) -> dict[str, Template]:
+def family(service: Service, stem: str) -> dict[str, TemplateRow]:
     if found := tagged(service, stem):
         return found
     raise NotFound(f"there is no template {stem!r}")

@@ -3,14 +3,14 @@
 from dataclasses import asdict
 
 from api.e2b import template_names
-from api.e2b.builds import Build, Tags, TheDesk
+from api.e2b.builds import Tags, TemplateBuild, TheDesk
 from api.e2b.common import Body, Json, Paged, control_router, moment, untagged
 from api.e2b.sandboxes import ENVD_VERSION
 from api.rest.common import TheService
 from treesearch.errors import Conflict
-from treesearch.lineage.templates import Template
+from treesearch.lineage.templates import TemplateRow
 from treesearch.models.templates import TemplateName
-from vmm.machine import Shape
+from vmm.machine import MachineConfig
 
 router = control_router()
 
@@ -27,7 +27,7 @@ class RemoveTags(Body):
 
 @router.get("/v2/templates")
 async def list_templates(service: TheService, paging: Paged) -> list[Json]:
-    families: dict[str, dict[str, Template]] = {}
+    families: dict[str, dict[str, TemplateRow]] = {}
     for template in service.lineage.templates.listed():
         stem, tag = template_names.split(template.name)
         families.setdefault(stem, {})[tag] = template
@@ -109,11 +109,11 @@ async def delete(service: TheService, name: str) -> None:
         await service.builder.delete(each)
 
 
-def _main(family: dict[str, Template]) -> Template:
+def _main(family: dict[str, TemplateRow]) -> TemplateRow:
     return family.get("default") or max(family.values(), key=lambda template: template.created)
 
 
-def _described(family: dict[str, Template]) -> Json:
+def _described(family: dict[str, TemplateRow]) -> Json:
     stem, _ = template_names.split(_main(family).name)
     return _build(_main(family)) | {
         "templateID": stem,
@@ -130,16 +130,23 @@ def _described(family: dict[str, Template]) -> Json:
     }
 
 
-def _build(template: Template) -> Json:
-    facts = _facts(template_names.build_id(template), template.created, asdict(template.manifest.shape))
+def _build(template: TemplateRow) -> Json:
+    facts = _facts(template_names.build_id(template), template.created, asdict(template.manifest.machine_config))
     return facts | {"status": "ready", "finishedAt": moment(template.created)}
 
 
-def _unfinished(build: Build) -> Json:
-    return _facts(build.id, build.created, asdict(Shape()) | build.hardware) | {"status": build.status, "tags": []}
+def _unfinished(build: TemplateBuild) -> Json:
+    return _facts(build.id, build.created, asdict(MachineConfig()) | build.hardware) | {
+        "status": build.status,
+        "tags": [],
+    }
 
 
-def _facts(id: str, created: float, shape: dict[str, int]) -> Json:
-    sizes = {"cpuCount": shape["vcpus"], "memoryMB": shape["memory_mib"], "diskSizeMB": shape["disk_mib"]}
+def _facts(id: str, created: float, machine_config: dict[str, int]) -> Json:
+    sizes = {
+        "cpuCount": machine_config["vcpus"],
+        "memoryMB": machine_config["memory_mib"],
+        "diskSizeMB": machine_config["disk_mib"],
+    }
     times = {"createdAt": moment(created), "updatedAt": moment(created), "createdUnix": created}
     return sizes | times | {"buildID": id, "envdVersion": ENVD_VERSION}

@@ -21,7 +21,7 @@ _PRUNE = re.compile(r"/v1/(nodes|trees)/[^/]+/prune")
 _READ_ONLY = "this key or sign-in is read-only; changes need the server's own key"
 
 
-class Gate:
+class AuthMiddleware:
     """Leaves the caller's `Access` in `request.state.access`."""
 
     def __init__(self, app: ASGIApp, keys: Keys) -> None:

@@ -51,7 +51,7 @@ class Metrics:
         return generate_latest(self.registry)
 
 
-class Observed:
+class MetricsMiddleware:
     """It records a route's pattern and never its address, which may hold a signature or a name."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
@@ -88,7 +88,7 @@ class Observed:
 def install(app: FastAPI, service: Service) -> None:
     metrics = Metrics()
     service.expanding.observers.append(metrics.step)
-    app.add_middleware(Observed, metrics=metrics)
+    app.add_middleware(MetricsMiddleware, metrics=metrics)
 
     @app.get("/metrics", tags=["server"], response_class=Response)
     async def scrape(request: Request) -> Response:

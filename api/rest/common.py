@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
-from storage.concurrency import finish
+from storage.concurrency import uncancellable
 from treesearch.errors import TreesearchError
 from treesearch.models.records import NodeRecord
 from treesearch.service import Service
@@ -84,4 +84,4 @@ class Stream(StreamingResponse):
         try:
             await super().__call__(scope, receive, send)
         finally:
-            await finish(self._resources.aclose())
+            await uncancellable(self._resources.aclose())

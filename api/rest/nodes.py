@@ -75,7 +75,7 @@ async def children(service: TheService, id: str) -> Nodes:
 async def path(service: TheService, id: str) -> Nodes:
     """From the tree's origin down to the node."""
     nodes = service.lineage.nodes
-    return Nodes(nodes=nodes.many(service.lineage.graph.path(nodes.place(id).id)))
+    return Nodes(nodes=nodes.many(service.lineage.graph.path(nodes.header(id).id)))
 
 
 @router.patch("/nodes/{id}")

@@ -9,7 +9,7 @@ from starlette.requests import HTTPConnection
 
 from api.rest.common import Stream, TheService
 from treesearch.guest.files import read_file
-from treesearch.lineage.sandboxes import Plan
+from treesearch.lineage.sandboxes import SandboxSpec
 from treesearch.models.actions import Action, Observation
 from treesearch.models.fields import Name, Request
 from treesearch.models.lifetime import Lifetime, SandboxOptions, Snapshot
@@ -41,7 +41,7 @@ class TakeSnapshot(Request):
 async def start(service: TheService, body: Start) -> SandboxRecord:
     """Start a sandbox. One from a template gets a new tree, which goes when nothing needs it any more."""
     options = SandboxOptions(**body.model_dump(exclude={"source", "network"}))
-    plan = Plan(source=body.source, options=options, network=Network() if body.network is True else body.network)
+    plan = SandboxSpec(source=body.source, options=options, network=Network() if body.network is True else body.network)
     return (await service.sandboxes.starting.create(plan)).record()
 
 
@@ -112,7 +112,7 @@ async def read_sandbox_file(
 ) -> Stream:
     """A file's bytes. A read-only key leaves a paused sandbox paused, and reads its node."""
     entry = service.lineage.sandboxes.entry(id)
-    asleep = entry.resting and caller.state.access.read_only
+    asleep = entry.paused_by_user and caller.state.access.read_only
     async with AsyncExitStack() as resources:
         opening = service.context.fork(entry.node) if asleep else service.sandboxes.guest(id)
         guest = await resources.enter_async_context(opening)

@@ -13,7 +13,7 @@ from api.rest.common import JSON_LINES, Failure, Stream, TheService, as_line, li
 from api.rest.server import Collected
 from storage.concurrency import in_thread
 from treesearch.builds import dockerfile
-from treesearch.builds.plan import Image, Stage
+from treesearch.builds.plan import BaseImage, Stage
 from treesearch.errors import Cancelled, TreesearchError, unexpected
 from treesearch.models.templates import Build, FromNode, Options, Pull, TemplateRecord
 from treesearch.service import Service
@@ -55,7 +55,7 @@ async def pull(service: TheService, body: Pull) -> Stream:
     async with AsyncExitStack() as resources:
         archive = resources.enter_context(service.uploads.take(body.upload)) if body.upload else None
         options = body.model_copy(update={"pull": body.pull or not body.cached})
-        return _building(service, [Stage(Image(body.image, archive))], options, None, resources)
+        return _building(service, [Stage(BaseImage(body.image, archive))], options, None, resources)
 
 
 @router.post("/build", responses=lines_of(BuildLine))
@@ -108,7 +108,7 @@ def _building(
                 line = BuildLine()
             yield as_line(line)
 
-    task = service.context.chores.start(work())
+    task = service.context.background.start(work())
     resources.push_async_callback(asyncio.wait, [task])
     resources.callback(task.cancel)
     return Stream(lines(), resources.pop_all(), JSON_LINES)

@@ -32,7 +32,7 @@ class LoadTree(Request):
 async def wait_uploaded(service: TheService, id: str, body: WaitUploaded) -> NodeRecord:
     """Reply once the repository has the node, all that it needs, and its tree's records as they are now."""
     if not service.replication:
-        service.lineage.nodes.place(id)
+        service.lineage.nodes.header(id)
         raise Conflict("this server has no repository; start it with TREESEARCH_REPOSITORY set")
     return await service.replication.wait(id, body.wait)
 

@@ -38,7 +38,7 @@ spec:
           labels: {app: treesearch-host}
         spec:
           automountServiceAccountToken: false
-          # Or the front door's Service would put its address in TREESEARCH_PORT.
+          # Or the API server's Service would put its address in TREESEARCH_PORT.
           enableServiceLinks: false
           # Process 1 is then one that reaps orphans.
           shareProcessNamespace: true

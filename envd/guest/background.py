@@ -11,8 +11,8 @@ from functools import partial
 from envd.guest import defaults
 from envd.guest.children import Child, FileAction
 from envd.guest.operations import Fields, Tracked, Waiting, operation
-from envd.guest.output_buffer import Transcript
-from envd.guest.pipes import Inlet
+from envd.guest.output_buffer import OutputBuffer
+from envd.guest.pipes import PipeWriter
 from envd.protocol import Refused
 
 _REMEMBERED = 32
@@ -25,15 +25,15 @@ class _Streams:
     """A process's standard streams. `actions` gives a child its ends, and `cleanup` closes envd's copies of them."""
 
     def __init__(self) -> None:
-        self.transcript = Transcript()
-        self.inlet: Inlet | None = None
+        self.transcript = OutputBuffer()
+        self.inlet: PipeWriter | None = None
         self.is_terminal = False
         self.actions: list[FileAction] = []
 
     def open_pipes(self, stdin: bool, cleanup: ExitStack) -> None:
         if stdin:
             theirs, ours = os.pipe()
-            self.inlet = Inlet(ours)
+            self.inlet = PipeWriter(ours)
         else:
             theirs = os.open("/dev/null", os.O_RDONLY)
         cleanup.callback(os.close, theirs)
@@ -48,7 +48,7 @@ class _Streams:
         ours, theirs = os.openpty()
         cleanup.callback(os.close, theirs)
         self.transcript.record("pty", ours)
-        self.inlet, self.is_terminal = Inlet(os.dup(ours)), True
+        self.inlet, self.is_terminal = PipeWriter(os.dup(ours)), True
         self.resize(cols, rows)
         # Opening it by name, as the leader of a new session, makes it the child's controlling terminal.
         self.actions.append((os.POSIX_SPAWN_OPEN, 0, os.ttyname(theirs), os.O_RDWR, 0))
@@ -67,7 +67,7 @@ class _Streams:
             self.inlet.close()
 
 
-class _Process:
+class _BackgroundProcess:
     def __init__(self, child: Child, streams: _Streams, description: Fields) -> None:
         self.child = child
         self.streams = streams
@@ -89,8 +89,8 @@ class _Process:
         self.streams.transcript.changed.fire()
 
 
-_running: dict[int, _Process] = {}
-_finished: dict[int, _Process] = {}
+_running: dict[int, _BackgroundProcess] = {}
+_finished: dict[int, _BackgroundProcess] = {}
 
 
 @operation("start")
@@ -116,7 +116,7 @@ def start(
     except BaseException:
         streams.close()
         raise
-    _Process(child, streams, {"pid": child.pid, "argv": argv, "cwd": child.cwd, "env": env or {}, "tag": tag})
+    _BackgroundProcess(child, streams, {"pid": child.pid, "argv": argv, "cwd": child.cwd, "env": env or {}, "tag": tag})
     return {"pid": child.pid}
 
 
@@ -177,11 +177,11 @@ def processes() -> list[Fields]:
     return [process.description for process in _running.values()]
 
 
-def _find(pid: int) -> _Process:
+def _find(pid: int) -> _BackgroundProcess:
     return _finished.get(pid) or _find_running(pid)
 
 
-def _find_running(pid: int) -> _Process:
+def _find_running(pid: int) -> _BackgroundProcess:
     if pid not in _running:
         raise Refused("ESRCH", f"there is no running process {pid}")
     return _running[pid]

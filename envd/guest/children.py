@@ -13,14 +13,14 @@ from envd.protocol import Refused
 
 FileAction = tuple[Any, ...]
 
-_running: dict[int, "Process"] = {}
+_running: dict[int, "GroupLeader"] = {}
 
 
 class CannotExecute(Refused):
     """The fault is the program's, not the request's: it is missing or not executable."""
 
 
-class Process:
+class GroupLeader:
     """A child of envd's that leads a process group."""
 
     def __init__(self, pid: int, timeout: float | None) -> None:
@@ -28,7 +28,7 @@ class Process:
         self.exit_code: int | None = None
         self.signal: int | None = None
         self.timed_out = False
-        self.exited = loop.Event()
+        self.exited = loop.Waiter()
         _running[pid] = self
         if timeout is not None:
             loop.schedule(self._time_out, timeout)
@@ -46,7 +46,7 @@ class Process:
         self.exited.fire()
 
 
-class Child(Process):
+class Child(GroupLeader):
     """A program in a session and process group of its own. Make it within `with user:`."""
 
     def __init__(

@@ -4,9 +4,9 @@ import os
 import time
 
 from envd.guest import defaults
-from envd.guest.children import CannotExecute, Child, Process
+from envd.guest.children import CannotExecute, Child, GroupLeader
 from envd.guest.operations import Fields, Waiting, operation
-from envd.guest.pipes import Outlet
+from envd.guest.pipes import PipeReader
 from envd.protocol import Refused
 
 _MAX_LIMIT = 4 << 20
@@ -55,7 +55,7 @@ def run(
             for capture in (stdout, stderr):
                 ours, theirs = os.pipe()
                 childs_ends.append(theirs)
-                outlets.append(Outlet(ours, capture.add))
+                outlets.append(PipeReader(ours, capture.add))
             streams = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate(childs_ends)]
             child = Child(argv, cwd, env, account, streams, timeout)
     except CannotExecute as error:
@@ -74,12 +74,12 @@ def adopt(pid: int, limit: int, started: float, timeout: float, streams: list[tu
     for capture, (pipe, printed) in zip((stdout, stderr), streams, strict=True):
         capture.add(printed)
         if pipe >= 0:
-            outlets.append(Outlet(pipe, capture.add))
-    return _outcome(Process(pid, started + timeout - time.monotonic()), outlets, stdout, stderr, started)
+            outlets.append(PipeReader(pipe, capture.add))
+    return _outcome(GroupLeader(pid, started + timeout - time.monotonic()), outlets, stdout, stderr, started)
 
 
 def _outcome(
-    child: Process, outlets: list[Outlet], stdout: HeadAndTail, stderr: HeadAndTail, started: float
+    child: GroupLeader, outlets: list[PipeReader], stdout: HeadAndTail, stderr: HeadAndTail, started: float
 ) -> Waiting[Fields]:
     try:
         yield child.exited

@@ -35,7 +35,7 @@ def reserve(paths: list[str], rewards: list[str], cwd: str | None, user: str | N
         account = defaults.account(user)
     wanted = {path: defaults.resolve(path, ROOT) for path in rewards}
     shared = {os.path.realpath(path) for path in (*_ALWAYS_SHARED, account.home, defaults.resolve(cwd or ".", account))}
-    split = namespaces.Split(sessions.pid_of(session))
+    split = namespaces.MountNamespaceSplit(sessions.pid_of(session))
     claims = _Claims(split, set(wanted.values()), shared, account.uid)
     made = [path for path in rewards if claims.claim(wanted[path])]
     for path in paths:
@@ -54,7 +54,7 @@ def _holds_only_folders(folder: str) -> bool:
 
 
 class _Claims:
-    def __init__(self, split: namespaces.Split, rewards: set[str], shared: set[str], grader: int) -> None:
+    def __init__(self, split: namespaces.MountNamespaceSplit, rewards: set[str], shared: set[str], grader: int) -> None:
         self._split, self._rewards, self._shared, self._grader = split, rewards, shared, grader
         self._private: set[str] = set()
 

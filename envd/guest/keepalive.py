@@ -29,6 +29,6 @@ def hold(name: str) -> Waiting[None]:
     if release := _unclaimed.pop(name, None):
         loop.unschedule(release)
         try:
-            yield loop.Event()
+            yield loop.Waiter()
         finally:
             release()

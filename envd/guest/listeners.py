@@ -13,14 +13,14 @@ _LISTEN = "0A"
 _POLL = 0.1
 
 _listeners: dict[int, list[socket.socket]] = {}
-_called = loop.Event()
+_called = loop.Waiter()
 
 
 @operation("listening")
 def listening(ports: list[int], known: list[int] | None = None) -> Waiting[list[int]]:
     """Those of `ports` that a program listens on. With `known`, wait until they are not those."""
     namespaces.restore_proc()
-    tick = loop.Event()
+    tick = loop.Waiter()
     while (found := sorted(set(ports) & set(_listening_sockets().values()))) == known:
         loop.schedule(tick.fire, _POLL)
         yield tick

@@ -15,7 +15,7 @@ _watchers: dict[int, Callback] = {}
 _timers: dict[Callback, float] = {}
 
 
-class Event:
+class Waiter:
     """Something that an operation waits for by yielding it."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from envd.guest import (
     system,
     transport,
 )
-from envd.guest.server import Server
+from envd.guest.server import Dispatcher
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     boot.prepare_guest()
     network.bring_up()
     signals = children.start_reaping()
-    serial = transport.serve(server := Server(system.Entropy()))
+    serial = transport.serve(server := Dispatcher(system.Entropy()))
     stand_in = shortcut.Shortcut(library, serial, server, signals).wait if serial else lambda _: False
     # A collection writes to every object that it visits, and each page written goes into the next snapshot.
     gc.collect()

@@ -38,7 +38,7 @@ def processes() -> list[int]:
     return [pid for pid in pids if pid != 1 and os.path.exists(f"/proc/{pid}/exe")]
 
 
-class Split:
+class MountNamespaceSplit:
     """Moves envd, and so all that it starts from now on, out of the namespace of the running processes."""
 
     def __init__(self, keeping: int | None = None) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-from envd.guest.loop import Callback, Event
+from envd.guest.loop import Callback, Waiter
 
 Fields = dict[str, Any]
 Result = TypeVar("Result")
-Waiting = Generator[Event, None, Result]
+Waiting = Generator[Waiter, None, Result]
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 HANDLERS: dict[str, Callable[..., Any]] = {}
@@ -16,7 +16,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {}
 def operation(name: str) -> Callable[[Handler], Handler]:
     """Register a function that takes the request's arguments and returns its reply, or raises OSError or Refused.
 
-    It must not block. To wait, it is a generator that yields an `Event`; it is closed if the host stops caring.
+    It must not block. To wait, it is a generator that yields an `Waiter`; it is closed if the host stops caring.
     """
 
     def register(handler: Handler) -> Handler:

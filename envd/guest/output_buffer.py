@@ -6,7 +6,7 @@ from functools import partial
 
 from envd.guest import loop
 from envd.guest.operations import Waiting
-from envd.guest.pipes import Outlet
+from envd.guest.pipes import PipeReader
 
 _CAPACITY = 1 << 20
 _PIECE = 1 << 14
@@ -18,22 +18,22 @@ _FIRST_LEASE = 2.0
 """The time that the first reader has to turn up."""
 
 
-class Transcript:
+class OutputBuffer:
     """When it is full, the process waits for an attached reader. With none, the oldest output is dropped."""
 
     def __init__(self) -> None:
         self._pieces: deque[tuple[str, bytearray]] = deque()
-        self._outlets: list[Outlet] = []
+        self._outlets: list[PipeReader] = []
         self._attached_until = time.monotonic() + _FIRST_LEASE
         self._paused = False
         self.holders = 0
         self._start = 0
         self.end = 0
         self.delivered = 0
-        self.changed = loop.Event()
+        self.changed = loop.Waiter()
 
     def record(self, stream: str, descriptor: int) -> None:
-        self._outlets.append(Outlet(descriptor, partial(self._add, stream)))
+        self._outlets.append(PipeReader(descriptor, partial(self._add, stream)))
 
     def finish(self) -> None:
         """Take in what the pipes still hold. From here on nothing is dropped, since nothing more can come."""
@@ -59,7 +59,7 @@ class Transcript:
         """Count as a reader until closed, however long that reader takes over what it has."""
         self.holders += 1
         try:
-            yield loop.Event()
+            yield loop.Waiter()
         finally:
             self.holders -= 1
             self._make_room()

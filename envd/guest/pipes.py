@@ -11,7 +11,7 @@ _CHUNK = 1 << 16
 _LARGEST_PIPE = 1 << 20
 
 
-class Outlet:
+class PipeReader:
     """Passes on what a child writes."""
 
     def __init__(self, descriptor: int, sink: Callable[[bytes], None]) -> None:
@@ -60,14 +60,14 @@ class Outlet:
         return len(data)
 
 
-class Inlet:
+class PipeWriter:
     """Feeds a child, in order, as fast as it reads."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self._unsent = bytearray()
         self._written = 0
-        self._progress = loop.Event()
+        self._progress = loop.Waiter()
         self._open = self._accepting = True
         os.set_blocking(descriptor, False)
 

@@ -34,7 +34,7 @@ def drop_cold_cache(cold_after: float) -> Waiting[None]:
         writeback = int(setting.read())
     _write(_WRITEBACK, writeback or 500)  # Only clean pages can be dropped.
     try:
-        yield loop.Event()
+        yield loop.Waiter()
     finally:
         with suppress(OSError):  # The guest's root may have unmounted either.
             _write(f"{_PARAMETERS}/enabled", "N")

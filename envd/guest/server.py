@@ -8,12 +8,12 @@ from typing import Any
 import msgpack
 
 from envd.guest import system
-from envd.guest.loop import Callback, Event
+from envd.guest.loop import Callback, Waiter
 from envd.guest.operations import HANDLERS, Fields, Tracked, Waiting
 from envd.protocol import NOTICE, OK, OK_ACK_NOW, REFUSED, VERSION, Refused, pack
 
 
-class Server:
+class Dispatcher:
     def __init__(self, entropy: system.Entropy) -> None:
         self.entropy = entropy
         self.epoch = bytes(16)
@@ -80,10 +80,10 @@ class Server:
 
 
 class _Call:
-    def __init__(self, server: Server, number: int) -> None:
+    def __init__(self, server: Dispatcher, number: int) -> None:
         self._server = server
         self._number = number
-        self._awaited: Event | None = None
+        self._awaited: Waiter | None = None
         self.reply: bytes | None = None
         self.on_arrival: Callback | None = None
 

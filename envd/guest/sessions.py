@@ -14,7 +14,7 @@ from envd.guest import defaults, loop
 from envd.guest.children import CannotExecute, Child
 from envd.guest.commands import HeadAndTail, observation
 from envd.guest.operations import Fields, Waiting, operation
-from envd.guest.pipes import Outlet
+from envd.guest.pipes import PipeReader
 from envd.protocol import Refused
 
 _MAX_SESSIONS = 64
@@ -31,7 +31,7 @@ class _Session:
         self._streams = [HeadAndTail(limit), HeadAndTail(limit)]
         self._token = self._recover = self._reports = b""
         self._status, self._timed_out = 0, False
-        self.busy, self.idle = False, loop.Event()
+        self.busy, self.idle = False, loop.Waiter()
         account = defaults.account(user)
         with account:
             unread = os.open("/dev/null", os.O_WRONLY)  # First, so that nothing leaks if it is missing.
@@ -39,9 +39,9 @@ class _Session:
             (orders, self._orders), stdout, stderr, reports = (os.pipe() for _ in range(4))
             os.set_blocking(self._orders, False)
             self._outlets = [
-                Outlet(stdout[0], lambda data: self._streams[0].add(data)),
-                Outlet(stderr[0], lambda data: self._streams[1].add(data)),
-                Outlet(reports[0], self._on_report),
+                PipeReader(stdout[0], lambda data: self._streams[0].add(data)),
+                PipeReader(stderr[0], lambda data: self._streams[1].add(data)),
+                PipeReader(reports[0], self._on_report),
             ]
             ends = {0: orders, 1: stdout[1], 2: unread, 5: os.dup(self._script), 6: stderr[1], 7: reports[1]}
             # Out of the way, or placing one could overwrite another.

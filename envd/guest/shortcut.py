@@ -5,15 +5,15 @@ import ctypes
 import msgpack
 
 from envd.guest import children, commands, defaults, loop
-from envd.guest.server import Server
-from envd.guest.transport import Link
+from envd.guest.server import Dispatcher
+from envd.guest.transport import SerialTransport
 
 LIBRARY = "/usr/lib/shortcut.so"
 _REPORT_BYTES = 1 << 18
 
 
 class Shortcut:
-    def __init__(self, library: ctypes.CDLL, link: Link, server: Server, signals: int) -> None:
+    def __init__(self, library: ctypes.CDLL, link: SerialTransport, server: Dispatcher, signals: int) -> None:
         self._link, self._server = link, server
         library.set_up(loop.descriptor(), signals, link.descriptor, server.entropy.device)
         self._serve = library.serve

@@ -7,15 +7,15 @@ import time
 from contextlib import suppress
 
 from envd.guest import loop
-from envd.guest.server import Server
+from envd.guest.server import Dispatcher
 from envd.protocol import PORT_NAME, VSOCK_PORT, Deframer, frame
 
 _CHUNK = 1 << 16
 _VIRTIO_CONSOLE = "0x0003"
 
 
-class Link:
-    def __init__(self, descriptor: int, server: Server) -> None:
+class SerialTransport:
+    def __init__(self, descriptor: int, server: Dispatcher) -> None:
         self.descriptor = descriptor
         self._server = server
         self._deframer = Deframer()
@@ -75,10 +75,10 @@ class Link:
             loop.watch(self.descriptor, self._on_ready, events)
 
 
-class _VsockLink(Link):
+class VsockTransport(SerialTransport):
     """One connection. When it ends, the host makes another."""
 
-    def __init__(self, stream: socket.socket, server: Server) -> None:
+    def __init__(self, stream: socket.socket, server: Dispatcher) -> None:
         self._stream = stream
         super().__init__(stream.fileno(), server)
 
@@ -97,10 +97,10 @@ class _VsockLink(Link):
             self.close()
 
 
-def serve(server: Server) -> Link | None:
+def serve(server: Dispatcher) -> SerialTransport | None:
     """Returns the link if it is a serial port's, which lasts for good."""
     if _VIRTIO_CONSOLE in _attributes("/sys/bus/virtio/devices", "device"):
-        return Link(_open_serial_port(), server)
+        return SerialTransport(_open_serial_port(), server)
     _listen_on_vsock(server)
     return None
 
@@ -123,11 +123,11 @@ def _attributes(folder: str, attribute: str) -> dict[str, str]:
     return devices
 
 
-def _listen_on_vsock(server: Server) -> None:
+def _listen_on_vsock(server: Dispatcher) -> None:
     listener = socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
     listener.listen()
-    current: _VsockLink | None = None
+    current: VsockTransport | None = None
 
     def accept() -> None:
         nonlocal current
@@ -138,6 +138,6 @@ def _listen_on_vsock(server: Server) -> None:
         stream.setblocking(False)
         if current:
             current.close()
-        current = _VsockLink(stream, server)
+        current = VsockTransport(stream, server)
 
     loop.watch(listener.fileno(), accept)

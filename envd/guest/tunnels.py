@@ -22,7 +22,7 @@ class _Tunnel:
     def __init__(self, connection: socket.socket) -> None:
         self.name = os.urandom(8).hex()
         self.socket = connection
-        self.changed = loop.Event()
+        self.changed = loop.Waiter()
         _tunnels[self.name] = self
 
     def connect(self, address: tuple[str, int] | str) -> Waiting[None]:

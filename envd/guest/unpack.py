@@ -51,7 +51,7 @@ def seal() -> Waiting[None]:
             os.kill(-1, signal.SIGKILL)
         with suppress(OSError):  # Busy, until the last process that was writing has gone.
             return libc.mount("", "/", flags=_REMOUNT_READ_ONLY)
-        loop.schedule((pause := loop.Event()).fire, 0.05)
+        loop.schedule((pause := loop.Waiter()).fire, 0.05)
         yield pause
     os.sync()  # The kernel itself holds a file, as it does for a loop device.
 

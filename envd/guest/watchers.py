@@ -36,7 +36,7 @@ class _Watcher:
         self.entries = entries
         self.events: list[tuple[str, str]] = []
         self.failure: str | None = None
-        self.changed = loop.Event()
+        self.changed = loop.Waiter()
         self._recursive = recursive
         self._renaming_upload = False
         self._folders: dict[int, str] = {}

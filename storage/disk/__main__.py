@@ -22,7 +22,7 @@ from storage.store import Store
 from storage.volumes import Volumes
 
 
-class Orders:
+class DiskCommands:
     def __init__(self, control: Connection, store: Store, mountpoint: Path) -> None:
         self._control, self._volumes, self._mountpoint = control, Volumes(store), mountpoint
         self._disks: dict[str, Overlay] = {}
@@ -76,7 +76,7 @@ class Orders:
 def main() -> None:
     control = Connection(0)
     with suppress(EOFError, ConnectionError), ExitStack() as cleanup:
-        orders = Orders(control, Store(Path(sys.argv[1]), *control.recv()), Path(sys.argv[2]))
+        orders = DiskCommands(control, Store(Path(sys.argv[1]), *control.recv()), Path(sys.argv[2]))
         cleanup.callback(orders.remove_devices)
         while True:
             order, *arguments = control.recv()

@@ -24,7 +24,7 @@ from storage.store import Store
 DiskTransport = Literal["nbd", "fuse", "ublk"]
 
 
-class _Process:
+class _ServerProcess:
     def __init__(self, store: Store, mountpoint: Path) -> None:
         self._control, theirs = Pipe()
         self._lock = threading.Lock()
@@ -55,7 +55,7 @@ class _Process:
 class Disk:
     """One guest's disk. It reads as zeros until a volume is attached."""
 
-    def __init__(self, process: _Process, name: str, upper: Path, endpoint: socket.socket | Path) -> None:
+    def __init__(self, process: _ServerProcess, name: str, upper: Path, endpoint: socket.socket | Path) -> None:
         self.endpoint = endpoint
         self._process, self._name, self._upper = process, name, upper
 
@@ -93,7 +93,7 @@ class Disk:
 class _UblkDisk(Disk):
     """The monitor's reads and writes go through the host's page cache."""
 
-    def __init__(self, process: _Process, name: str, upper: Path, size: int) -> None:
+    def __init__(self, process: _ServerProcess, name: str, upper: Path, size: int) -> None:
         serve = partial(process.ask, "open_ublk", name, size, upper)
         try:
             self._device = BlockDevice(size, process.popen.pid, serve)
@@ -131,14 +131,14 @@ class DiskServer:
         self._store, self._mountpoint = store, mountpoint
         self._lock = threading.Lock()
         self._clean_up()  # The last server may have been killed together with its disk server.
-        self._process = _Process(store, mountpoint)
+        self._process = _ServerProcess(store, mountpoint)
 
     def open(self, size: int, upper: Path, transport: DiskTransport) -> Disk:
         """A disk whose writes go to the new file `upper`, which the caller removes."""
         with self._lock:
             if self._process.popen.poll() is not None:
                 self.close()
-                self._process = _Process(self._store, self._mountpoint)
+                self._process = _ServerProcess(self._store, self._mountpoint)
         process, name = self._process, uuid.uuid4().hex
         if transport == "ublk":
             return _UblkDisk(process, name, upper, size)

@@ -20,9 +20,9 @@ from storage.errors import BadFormat, NewerFormat
 from storage.formats.lsmt import Layer, encode
 from storage.maps import Volume, listed_in, relisted
 from storage.remote.reader import verified
-from storage.remote.sources import Copy
+from storage.remote.sources import Replica
 from storage.sectors import Delta, from_runs
-from storage.store import Lease
+from storage.store import BlobPin
 from storage.volumes import Volumes
 
 FORMAT = 1
@@ -36,7 +36,7 @@ _MOST_NOTE_BYTES = 2 << 30
 _KEPT_FREE = 256 << 20
 
 
-class Writer:
+class ArchiveWriter:
     def __init__(self, stream: BinaryIO, volumes: Volumes) -> None:
         self._stream, self._volumes, self._store = stream, volumes, volumes.store
         self._written: set[str] = set()
@@ -63,7 +63,7 @@ class Writer:
         return names
 
     def _add_layer(self, digest: str) -> str:
-        def add(copy: Copy) -> str:
+        def add(copy: Replica) -> str:
             if copy.content != digest:
                 layer = Layer(copy.plain())
                 sectors = from_runs(layer.starts, layer.ends)
@@ -94,13 +94,13 @@ class Writer:
 
 
 @contextmanager
-def writing(path: Path, volumes: Volumes) -> Iterator[Writer]:
+def writing(path: Path, volumes: Volumes) -> Iterator[ArchiveWriter]:
     with zstandard.open(path, "wb") as stream:
-        yield Writer(stream, volumes)
+        yield ArchiveWriter(stream, volumes)
         stream.write(bytes(2 * tarfile.BLOCKSIZE))
 
 
-def read(path: Path, lease: Lease) -> list[bytes]:
+def read(path: Path, lease: BlobPin) -> list[bytes]:
     """Store the blobs of a file that anyone may have made, and return its notes."""
     notes: list[bytes] = []
     try:

@@ -14,7 +14,7 @@ _TAR_BLOCK = 512
 _AT_ONCE = 4 << 20
 
 
-class Source(Protocol):
+class ByteSource(Protocol):
     @property
     def size(self) -> int: ...
 
@@ -22,7 +22,7 @@ class Source(Protocol):
         """Exactly that range, or `BadFormat`."""
 
 
-def require_range(source: Source, offset: int, length: int) -> None:
+def require_range(source: ByteSource, offset: int, length: int) -> None:
     if offset < 0 or length < 0 or offset + length > source.size:
         raise BadFormat(f"is cut short: it has {source.size} bytes, but {length} are wanted at {offset}")
 
@@ -48,7 +48,7 @@ class File:
 
 @dataclass(frozen=True)
 class Slice:
-    whole: Source
+    whole: ByteSource
     start: int
     size: int
 
@@ -60,7 +60,7 @@ class Slice:
 class InMemory:
     """A source that is read once, whole."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self._source, self.size = source, source.size
 
     @cached_property
@@ -72,14 +72,14 @@ class InMemory:
         return self._data[offset : offset + length]
 
 
-def pieces(source: Source, hasher: Any) -> Iterator[bytes]:
+def pieces(source: ByteSource, hasher: Any) -> Iterator[bytes]:
     """All of a source, which also goes into `hasher`."""
     for at in range(0, source.size, _AT_ONCE):
         hasher.update(piece := source.read(at, min(_AT_ONCE, source.size - at)))
         yield piece
 
 
-def untar(source: Source) -> Source:
+def untar(source: ByteSource) -> ByteSource:
     """The one member of overlaybd's tar wrapper, or `source` itself if it has none."""
     block = source.read(0, _TAR_BLOCK)
     if block[257:265] != tarfile.POSIX_MAGIC:

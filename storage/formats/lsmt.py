@@ -10,7 +10,7 @@ import numpy as np
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from storage.errors import BadFormat
-from storage.formats.byte_source import Source, untar
+from storage.formats.byte_source import ByteSource, untar
 from storage.formats.zfile import decompressed
 from storage.sectors import BATCH, SECTOR, Delta, Numbers, Rows, nonzero, spans
 
@@ -83,7 +83,7 @@ def _trailer(header: bytes, tables: bytes, index_at: int, entries: int, size: in
 class Layer:
     """A sealed layer, ours or foreign, in any of its wrappers."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self.plain = plain = decompressed(untar(source))
         header, trailer = plain.read(0, _HEAD_SIZE), plain.read(plain.size - _HEAD_SIZE, _HEAD_SIZE)
         magic, _, flags, *_, header_text = _HEAD.unpack_from(header)

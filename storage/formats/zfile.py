@@ -10,7 +10,7 @@ import numpy as np
 import zstandard
 
 from storage.errors import BadFormat
-from storage.formats.byte_source import Source, require_range
+from storage.formats.byte_source import ByteSource, require_range
 
 _MAGIC = b"ZFile\0\1\0tuji.yyf@Alibaba"
 _HEAD_SIZE = 512
@@ -31,7 +31,7 @@ def crc(data: bytes, seed: int = 0) -> int:
 class ZFile:
     """The plain bytes inside a ZFile."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         head = source.read(0, _HEAD_SIZE)
         digest, flags = _HEAD.unpack_from(head)[2:4]
         # Old writers left garbage in the other flags and in the checksum fields, so test single bits.
@@ -82,7 +82,7 @@ class ZFile:
         return plain
 
 
-def decompressed(source: Source) -> Source:
+def decompressed(source: ByteSource) -> ByteSource:
     """What a ZFile holds, or `source` itself if it is not one."""
     return ZFile(source) if source.read(0, len(_MAGIC)) == _MAGIC else source
 

@@ -23,5 +23,5 @@ class Corrupt(ImageError):
     """Bytes do not match their digest."""
 
 
-class Unavailable(ImageError):
+class RegistryUnavailable(ImageError):
     """The registry does not answer, or not properly. A later try may work."""

@@ -44,7 +44,7 @@ class _Manifest(BaseModel):
     layers: list[Descriptor] | None = Field(None, max_length=MAX_LAYERS)
 
 
-class Process(BaseModel):
+class ProcessConfig(BaseModel):
     Env: list[str] | None = None
     WorkingDir: str | None = None
     User: str | None = None
@@ -56,8 +56,8 @@ class _RootFs(BaseModel):
     diff_ids: list[Digest] | None = None
 
 
-class _Config(Platform):
-    config: Process | None = None
+class _ImageConfig(Platform):
+    config: ProcessConfig | None = None
     rootfs: _RootFs
 
     @property
@@ -74,7 +74,7 @@ class _Saved(BaseModel):
 
 
 @dataclass(frozen=True)
-class Layer:
+class ImageLayer:
     diff_id: str
     """The digest of its plain tar."""
     size: int
@@ -84,9 +84,9 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Image:
-    process: Process
-    layers: list[Layer]
+class OciImage:
+    process: ProcessConfig
+    layers: list[ImageLayer]
     platform: Platform
 
     @property
@@ -108,14 +108,14 @@ class Description(BaseModel):
     digests: list[Digest]
     """Of the manifests that lead to it, its own last."""
     platform: Platform
-    process: Process
+    process: ProcessConfig
     layers: list[tuple[Digest, Descriptor]]
 
-    def image(self, blob_of: Callable[[Descriptor], Iterable[bytes]]) -> Image:
-        def layer(diff_id: str, blob: Descriptor) -> Layer:
-            return Layer(diff_id, blob.size, lambda: verified(blob_of(blob), blob.digest), blob)
+    def image(self, blob_of: Callable[[Descriptor], Iterable[bytes]]) -> OciImage:
+        def layer(diff_id: str, blob: Descriptor) -> ImageLayer:
+            return ImageLayer(diff_id, blob.size, lambda: verified(blob_of(blob), blob.digest), blob)
 
-        return Image(self.process, [layer(*each) for each in self.layers], self.platform)
+        return OciImage(self.process, [layer(*each) for each in self.layers], self.platform)
 
 
 def describe(
@@ -130,7 +130,7 @@ def describe(
     )
 
 
-def from_registry(registry: Registry, description: Description) -> Image:
+def from_registry(registry: Registry, description: Description) -> OciImage:
     return description.image(partial(_blob, registry))
 
 
@@ -142,10 +142,10 @@ def _digest(document: bytes) -> str:
     return f"sha256:{hashlib.sha256(document).hexdigest()}"
 
 
-def from_archive(file: IO[bytes], tag: str | None, architecture: str) -> Image:
+def from_archive(file: IO[bytes], tag: str | None, architecture: str) -> OciImage:
     """`file` is a plain tar of an OCI layout, or what `docker save` writes."""
     file.seek(0)
-    archive = tars.Archive(fileobj=file)
+    archive = tars.LenientTar(fileobj=file)
     members = {tars.rooted(member.name): member for member in tars.members(archive)}
     # A layout that was packed with its folder has everything one level down.
     tops = sorted((path for path in members if path.endswith(("/index.json", "/manifest.json"))), key=len)
@@ -175,10 +175,10 @@ def from_archive(file: IO[bytes], tag: str | None, architecture: str) -> Image:
     saved = _tagged([(each.RepoTags or [], each) for each in entries], tag)[0]
     config = _config(_whole(read(saved.Config)), len(saved.Layers), architecture)
     layers = [
-        Layer(diff_id, getattr(members.get(tars.rooted(f"{folder}/{name}")), "size", 0), lambda name=name: read(name))  # type: ignore[misc]
+        ImageLayer(diff_id, getattr(members.get(tars.rooted(f"{folder}/{name}")), "size", 0), partial(read, name))
         for diff_id, name in zip(config.rootfs.diff_ids or [], saved.Layers, strict=True)
     ]
-    return Image(config.config or Process(), layers, config.platform)
+    return OciImage(config.config or ProcessConfig(), layers, config.platform)
 
 
 def verified(chunks: Iterable[bytes], digest: str) -> Iterator[bytes]:
@@ -209,7 +209,7 @@ def _resolve(
     config = _config(_whole(verified(blob_of(manifest.config), manifest.config.digest)), len(listed), architecture)
     layers = list(zip(config.rootfs.diff_ids or [], listed, strict=True))
     platform = listed_as or config.platform
-    return Description(digests=digests, platform=platform, process=config.config or Process(), layers=layers)
+    return Description(digests=digests, platform=platform, process=config.config or ProcessConfig(), layers=layers)
 
 
 def _choose(listed: list[Descriptor], architecture: str) -> Descriptor:
@@ -220,8 +220,8 @@ def _choose(listed: list[Descriptor], architecture: str) -> Descriptor:
     raise _wrong_platform({str(each.platform) for each in images}, architecture)
 
 
-def _config(document: bytes, layers: int, architecture: str) -> _Config:
-    config = _parsed(_Config, document)
+def _config(document: bytes, layers: int, architecture: str) -> _ImageConfig:
+    config = _parsed(_ImageConfig, document)
     if str(config) not in ("linux/", f"linux/{architecture}"):
         raise _wrong_platform({str(config)}, architecture)
     if len(config.rootfs.diff_ids or []) != layers:

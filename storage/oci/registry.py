@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import httpx
 
 from storage.formats.byte_source import require_range
-from storage.oci.errors import Denied, ImageError, Missing, Unavailable
+from storage.oci.errors import Denied, ImageError, Missing, RegistryUnavailable
 from storage.oci.references import is_loopback
-from storage.oci.retries import Pause, Retries, Setback
+from storage.oci.retries import Pause, Retries, TransientFailure
 
 MAX_DOCUMENT = 16 << 20
 _MANIFESTS = (
@@ -24,7 +24,7 @@ _IDENTITY = "<token>"
 
 
 @dataclass(frozen=True)
-class Origin:
+class RegistryAccess:
     """One repository of a registry, as plain data. `dataclasses.asdict` gives JSON, password and all."""
 
     registry: str
@@ -35,10 +35,10 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Blob:
+class RegistryBlob:
     """A `Source` that reads by range request. It can be pickled, and threads may share it."""
 
-    origin: Origin
+    origin: RegistryAccess
     digest: str
     size: int
 
@@ -49,7 +49,7 @@ class Blob:
 
 class Registry:
     def __init__(
-        self, origin: Origin, pause: Pause = lambda seconds, _: time.sleep(seconds), patience: float = 10
+        self, origin: RegistryAccess, pause: Pause = lambda seconds, _: time.sleep(seconds), patience: float = 10
     ) -> None:
         """`patience` is the seconds of Retry-After that one download may wait."""
         scheme, _, self._host = origin.registry.rpartition("://")
@@ -80,11 +80,13 @@ class Registry:
             with retries.attempt(), closing(self._get(f"blobs/{digest}", **wanted)) as reply:
                 at = start if reply.headers.get("content-range", "").startswith(f"bytes {start}-") else 0
                 if wanted and at != start and not (whole and reply.status_code == 200):
-                    raise Unavailable(f"{self._name} does not answer range requests")
+                    raise RegistryUnavailable(f"{self._name} does not answer range requests")
                 for chunk in reply.iter_bytes():
                     if (at := at + len(chunk)) > end:
                         cause = f"sent more of {digest} than there should be"
-                        raise Unavailable(f"{self._name} {cause if whole else 'does not answer range requests'}")
+                        raise RegistryUnavailable(
+                            f"{self._name} {cause if whole else 'does not answer range requests'}"
+                        )
                     if at > start:  # A registry that ignores the range sends again what came before.
                         yield chunk[start - at :]
                         start = at
@@ -103,7 +105,7 @@ class Registry:
             reply = self._http.send(self._http.build_request("GET", url, headers=sent), stream=True)
             if reply.is_client_error and reply.status_code not in (404, 429) and _is_from_storage(reply):
                 reply.close()  # Its signed address has expired, most likely, and the registry gives another.
-                raise Setback(
+                raise TransientFailure(
                     f"{self._name} sends downloads to {reply.url.host}, which answered {reply.status_code}; "
                     "try again later, and check that no proxy or firewall blocks that host"
                 )
@@ -152,7 +154,7 @@ class Registry:
         with closing(self._accepted(reply, "token")):
             token = re.search(rb'"(?:access_)?token"\s*:\s*"([!#-~]+)"', _document(reply))
         if not token:
-            raise Unavailable(f"{realm} gave no token for {self._name}")
+            raise RegistryUnavailable(f"{realm} gave no token for {self._name}")
         return token[1].decode().replace("\\/", "/")
 
     def _accepted(self, reply: httpx.Response, what: str) -> httpx.Response:
@@ -169,12 +171,12 @@ class Registry:
         if reply.status_code == 404:
             raise Missing(f"{self._name} has no {what}; check the image's name and tag")
         if reply.status_code in (408, 429) or reply.is_server_error:
-            raise Setback.of(self._name, reply)
+            raise TransientFailure.of(self._name, reply)
         raise ImageError(f"{self._name} answered {reply.status_code} when asked for {what}")
 
 
 @functools.lru_cache(64)
-def _connected(origin: Origin) -> Registry:
+def _connected(origin: RegistryAccess) -> Registry:
     return Registry(origin)
 
 

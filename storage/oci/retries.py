@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 
 import httpx
 
-from storage.oci.errors import Unavailable
+from storage.oci.errors import RegistryUnavailable
 
 Pause = Callable[[float, str], None]
 """Waits that many seconds. The text says why."""
@@ -20,7 +20,7 @@ _RATE_LIMIT_FIX = (
 )
 
 
-class Setback(Exception):
+class TransientFailure(Exception):
     """A reply that a later try may not get. Its text is the whole message, for when none does."""
 
     def __init__(self, message: str, retry_after: float | None = None) -> None:
@@ -28,7 +28,7 @@ class Setback(Exception):
         self.retry_after = retry_after
 
     @classmethod
-    def of(cls, name: str, reply: httpx.Response) -> "Setback":
+    def of(cls, name: str, reply: httpx.Response) -> "TransientFailure":
         seconds = _retry_after(reply.headers)
         asked = "" if seconds is None else f", and asks for a wait of {seconds:.0f} s"
         if reply.status_code == 429:
@@ -52,12 +52,12 @@ class Retries:
         """Swallows a passing fault after a pause, while there are pauses left."""
         try:
             yield
-        except Setback as error:
+        except TransientFailure as error:
             self._wait(str(error), error.retry_after)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             message = f"no answer from {self._name} ({error}); check its address, or try again later"
             if isinstance(error, httpx.ConnectTimeout):
-                raise Unavailable(message) from error
+                raise RegistryUnavailable(message) from error
             self._wait(message, None)
 
     def _wait(self, message: str, asked: float | None) -> None:
@@ -67,7 +67,7 @@ class Retries:
             seconds = max(asked, _PAUSES[0])
             self._patience, self._waits = self._patience - seconds, self._waits + 1
         if seconds is None or (asked is not None and (self._patience < 0 or self._waits > _MOST_WAITS)):
-            raise Unavailable(message)
+            raise RegistryUnavailable(message)
         self._pause(seconds, message.rpartition("; ")[0])
 
 

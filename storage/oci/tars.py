@@ -27,7 +27,7 @@ _DECOMPRESSORS: dict[bytes, Any] = {
 }
 
 
-class Archive(tarfile.TarFile):
+class LenientTar(tarfile.TarFile):
     """A plain tar, read as Docker reads one: it may end with its last file's data, but not in a file or a header."""
 
     def next(self) -> tarfile.TarInfo | None:

@@ -10,7 +10,7 @@ from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
 from storage.errors import Unavailable
-from storage.remote.sources import Copy
+from storage.remote.sources import Replica
 
 Ask = Callable[..., Any]
 """`ask("find", digest, everyone)` lists each host that has a blob, with its copy's hash and size.
@@ -27,9 +27,9 @@ class Peers:
     ask: Ask
     everyone: bool = False
 
-    def copies(self, digest: str) -> list[Copy]:
+    def copies(self, digest: str) -> list[Replica]:
         found = self.ask("find", digest, self.everyone)
-        return [Copy(content, _OnPeer(self, host, digest, size)) for host, content, size in found]
+        return [Replica(content, _OnPeer(self, host, digest, size)) for host, content, size in found]
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from storage.cache import Cache, CachedFile, Counted, Pieces
+from storage.cache import BlobCache, CachedFile, Counted, Pieces
 from storage.errors import BadFormat, BrokenBlob, StorageError, Unavailable
 from storage.formats.byte_source import File, InMemory, pieces
 from storage.formats.lsmt import Layer
-from storage.remote.sources import Copy, Origin, Registries
+from storage.remote.sources import BlobSource, Registries, Replica
 from storage.remote.waits import fetching
 
 T = TypeVar("T")
@@ -26,11 +26,11 @@ _FETCHES_AT_ONCE = 8
 _ONE_REQUEST_UP_TO = 40 << 20
 
 
-class Reader:
+class BlobReader:
     """Any process may have one, and its threads may share it."""
 
-    def __init__(self, root: Path, origins: Sequence[Origin] = (), cache_limit: int | None = None) -> None:
-        self.root, self.origins, self.cache = root, origins, Cache(root, cache_limit)
+    def __init__(self, root: Path, origins: Sequence[BlobSource] = (), cache_limit: int | None = None) -> None:
+        self.root, self.origins, self.cache = root, origins, BlobCache(root, cache_limit)
         self.staging = root / "staging"
         self._blobs, self._registries = root / "blobs", Registries(root / "origins")
         self._layers: OrderedDict[str, Layer] = OrderedDict()
@@ -44,14 +44,14 @@ class Reader:
         """Of its whole copy on this host, or 0."""
         return next((copy.stored.size for copy in self._local(digest)), 0)
 
-    def copy_here(self, digest: str) -> Copy | None:
+    def copy_here(self, digest: str) -> Replica | None:
         """Its whole copy on this host, unchecked."""
         return next(self._local(digest), None)
 
     def read(self, digest: str) -> bytes:
         """The whole of a small blob."""
 
-        def read(copy: Copy) -> bytes:
+        def read(copy: Replica) -> bytes:
             data = b"".join(verified(copy))
             if not isinstance(copy.stored, File):
                 with suppress(OSError):
@@ -73,7 +73,7 @@ class Reader:
                 self._forget(digest)  # The next read looks in every place again.
                 raise
 
-        def opening(copy: Copy) -> T:
+        def opening(copy: Replica) -> T:
             result = use(layer := Layer(copy.plain()))
             with self._layers_lock:
                 self._layers[digest] = layer
@@ -83,7 +83,7 @@ class Reader:
 
         return self.use(digest, opening, by_range=True)
 
-    def use(self, digest: str, use: Callable[[Copy], T], by_range: bool = False) -> T:
+    def use(self, digest: str, use: Callable[[Replica], T], by_range: bool = False) -> T:
         """Try `use` on each copy until one raises no `BadFormat`. With `by_range`, far ones come through the cache."""
         failures: list[StorageError] = []
         for copy in self._copies(digest, by_range, failures):
@@ -102,7 +102,7 @@ class Reader:
     def prefetch(self, digests: Iterable[str]) -> None:
         """Bring whole blobs into the cache, side by side. Damage is left for the reads that follow to report."""
 
-        def keep(digest: str, copy: Copy) -> None:
+        def keep(digest: str, copy: Replica) -> None:
             if copy.content == digest and not isinstance(copy.stored, File):
                 self.cache.add(self.cache.whole(digest), verified(copy))
                 self._forget(digest)
@@ -125,16 +125,16 @@ class Reader:
         except BadFormat as error:
             raise BrokenBlob(digest, str(error)) from error
 
-    def _local(self, digest: str) -> Iterator[Copy]:
+    def _local(self, digest: str) -> Iterator[Replica]:
         """In the order that a blob moves in, so that one on the move is not missed."""
         path = self.path(digest)
         with suppress(FileNotFoundError):
             content = os.readlink(path) if path.is_symlink() else digest
-            yield Copy(content, File(self.path(content)))
+            yield Replica(content, File(self.path(content)))
         with suppress(FileNotFoundError):
-            yield Copy(digest, CachedFile(self.cache.whole(digest)))
+            yield Replica(digest, CachedFile(self.cache.whole(digest)))
 
-    def _copies(self, digest: str, by_range: bool, failures: list[StorageError]) -> Iterator[Copy]:
+    def _copies(self, digest: str, by_range: bool, failures: list[StorageError]) -> Iterator[Replica]:
         for _ in range(2):  # A repack may take a file away between the look at its link and the read.
             yield from self._local(digest)
         for origin in (*self.origins, self._registries):
@@ -160,7 +160,7 @@ class Reader:
             self._layers.pop(digest, None)
 
 
-def verified(copy: Copy) -> Iterator[bytes]:
+def verified(copy: Replica) -> Iterator[bytes]:
     """Its plain form, in pieces. Trust none of them until the last has come without an error."""
     hasher = hashlib.sha256()
     yield from pieces(copy.plain(), hasher)

@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from storage.errors import BadFormat, Unavailable
-from storage.formats.byte_source import Source
+from storage.formats.byte_source import ByteSource
 from storage.formats.zfile import ZFile
 from storage.oci.errors import ImageError
 
 
 @dataclass(frozen=True)
-class Copy:
+class Replica:
     content: str
     """The SHA-256 of its plain form. That is the blob's digest, unless it holds only part of a layer."""
-    stored: Source
+    stored: ByteSource
     wrapped: bool = False
     """Whether `stored` is a ZFile around the plain form."""
 
-    def plain(self) -> Source:
+    def plain(self) -> ByteSource:
         return ZFile(self.stored) if self.wrapped else self.stored
 
     def require(self, actual: str) -> None:
@@ -28,10 +28,10 @@ class Copy:
             raise BadFormat("is damaged: its contents do not match its name")
 
 
-class Origin(Protocol):
+class BlobSource(Protocol):
     """It must survive pickling, since the disk server reads from it too."""
 
-    def copies(self, digest: str) -> list[Copy]:
+    def copies(self, digest: str) -> list[Replica]:
         """Empty if it lacks the blob. Raises `Unavailable` if it cannot tell."""
 
 
@@ -41,13 +41,16 @@ class Registries:
 
     folder: Path
 
-    def copies(self, digest: str) -> list[Copy]:
+    def copies(self, digest: str) -> list[Replica]:
         if not (places := self._places(digest)):
             return []
         from storage.oci import registry  # Its HTTP client would slow every start of the disk server.
 
-        blobs = [registry.Blob(registry.Origin(**each["origin"]), f"sha256:{digest}", each["size"]) for each in places]
-        return [Copy(digest, _InRegistry(blob, blob.size)) for blob in blobs]
+        blobs = [
+            registry.RegistryBlob(registry.RegistryAccess(**each["origin"]), f"sha256:{digest}", each["size"])
+            for each in places
+        ]
+        return [Replica(digest, _InRegistry(blob, blob.size)) for blob in blobs]
 
     def with_place(self, digest: str, origin: dict[str, Any], size: int) -> list[dict[str, Any]]:
         """Images share layers, so a new place comes first but the others stay: older templates may outlive it."""
@@ -64,7 +67,7 @@ class Registries:
 
 @dataclass(frozen=True)
 class _InRegistry:
-    blob: Source
+    blob: ByteSource
     size: int
 
     def read(self, offset: int, length: int) -> bytes:

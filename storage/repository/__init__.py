@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from storage.errors import Misconfigured
-from storage.repository.contract import Entry, Repository
+from storage.repository.contract import ObjectInfo, Repository
 from storage.repository.folder import Folder
 from storage.repository.s3 import S3
 
-__all__ = ["S3", "Entry", "Folder", "Repository", "locate"]
+__all__ = ["S3", "Folder", "ObjectInfo", "Repository", "locate"]
 
 
 def locate(

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from storage.errors import BadFormat
 from storage.formats import zfile
-from storage.formats.byte_source import Source, pieces, require_range
-from storage.remote.sources import Copy
-from storage.repository.contract import Entry, Repository
+from storage.formats.byte_source import ByteSource, pieces, require_range
+from storage.remote.sources import Replica
+from storage.repository.contract import ObjectInfo, Repository
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,21 @@ class _Object:
 
 
 @dataclass(frozen=True)
-class Blobs:
+class RepositoryBlobs:
     """The repository as an `Origin`, and the way into it."""
 
     repository: Repository
 
-    def copies(self, digest: str) -> list[Copy]:
+    def copies(self, digest: str) -> list[Replica]:
         whole = self.repository.stat(_key(digest, digest))
         return [
-            Copy(entry.key.rpartition("/")[2], _Object(self.repository, entry.key, entry.size), wrapped=True)
+            Replica(entry.key.rpartition("/")[2], _Object(self.repository, entry.key, entry.size), wrapped=True)
             for entry in ([whole] if whole else self.repository.entries(f"parts/{digest}"))
         ]
 
-    def put(self, digest: str, copy: Copy, scratch: Path) -> int:
+    def put(self, digest: str, copy: Replica, scratch: Path) -> int:
         """Returns the bytes sent. A copy that does not match its hash is not."""
-        plain: Source = copy.plain()
+        plain: ByteSource = copy.plain()
         with tempfile.TemporaryFile(dir=scratch) as file:
             hasher = hashlib.sha256()
             size = zfile.write(file, pieces(plain, hasher))
@@ -53,7 +53,7 @@ class Blobs:
             self.repository.put(_key(digest, copy.content), file)
         return size
 
-    def stored(self) -> list[tuple[str, Entry]]:
+    def stored(self) -> list[tuple[str, ObjectInfo]]:
         """Every object, with the digest that it answers for."""
         entries = self.repository.entries("blobs") + self.repository.entries("parts")
         return [(entry.key.split("/")[1], entry) for entry in entries]

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from storage.errors import Unavailable, Unconditional
-from storage.repository.blobs import Blobs
-from storage.repository.contract import Entry, Repository
+from storage.repository.blobs import RepositoryBlobs
+from storage.repository.contract import ObjectInfo, Repository
 from storage.repository.folder import STAGING
 
 LAPSE_SECONDS = 30 * 86400
@@ -71,7 +71,7 @@ class Claims:
         """Delete the blobs that no server claims and no stored tree needs, and return their bytes."""
         now = self._now(self._write([]))
         # Claims come first: a server gives one up only after a tree has come to name the blob.
-        stored, kept = Blobs(self._repository).stored(), self._claimed(now) | in_trees()
+        stored, kept = RepositoryBlobs(self._repository).stored(), self._claimed(now) | in_trees()
         doomed = [(digest, entry) for digest, entry in stored if digest not in kept]
         freed, deadline = 0, time.monotonic() + _SWEEP_SECONDS
         try:
@@ -90,7 +90,7 @@ class Claims:
     def _claimed(self, now: float) -> set[str]:
         while True:
             with suppress(FileNotFoundError):  # A claim was replaced meanwhile, so list them again.
-                servers: dict[str, list[Entry]] = defaultdict(list)
+                servers: dict[str, list[ObjectInfo]] = defaultdict(list)
                 for entry in self._repository.entries("claims"):
                     if entry.key.endswith(_EVERYTHING) and now - entry.modified < _PASSING_SECONDS:
                         raise Unavailable(f"a server is opening a tree from {self._repository}; collect again shortly")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple, Protocol
 
 
-class Entry(NamedTuple):
+class ObjectInfo(NamedTuple):
     key: str
     size: int
     modified: float
@@ -29,9 +29,9 @@ class Repository(Protocol):
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
         """A range, cut short where the object ends. Raises `FileNotFoundError` if there is no such object."""
 
-    def stat(self, key: str) -> Entry | None: ...
+    def stat(self, key: str) -> ObjectInfo | None: ...
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> list[ObjectInfo]:
         """Everything under `folder/`, at any depth, in order of key."""
 
     def delete(self, keys: Iterable[str]) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from storage.errors import Unavailable, Unconditional
-from storage.repository.contract import Entry
+from storage.repository.contract import ObjectInfo
 from storage.store import sync
 
 STAGING = "staging"
@@ -41,14 +41,14 @@ class Folder:
             return file.read(length)
         raise FileNotFoundError(key)
 
-    def stat(self, key: str) -> Entry | None:
+    def stat(self, key: str) -> ObjectInfo | None:
         with self._reaching(), suppress(FileNotFoundError):
             found = (self.root / key).stat()
-            return Entry(key, found.st_size, found.st_mtime)
+            return ObjectInfo(key, found.st_size, found.st_mtime)
         return None
 
-    def entries(self, folder: str) -> list[Entry]:
-        found: list[Entry | None] = []
+    def entries(self, folder: str) -> list[ObjectInfo]:
+        found: list[ObjectInfo | None] = []
         # Not `os.walk`, which passes over a folder that it cannot read: collection would take that for an empty one.
         with self._reaching(), suppress(FileNotFoundError):
             for child in list(os.scandir(self.root / folder)):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from storage.errors import Unavailable, Unconditional
-from storage.repository.contract import Entry, Repository
+from storage.repository.contract import ObjectInfo, Repository
 from storage.repository.folder import STAGING
 
 
@@ -62,10 +62,10 @@ class Guarded:
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
         return self._repository.read(key, offset, length)
 
-    def stat(self, key: str) -> Entry | None:
+    def stat(self, key: str) -> ObjectInfo | None:
         return self._repository.stat(key)
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> list[ObjectInfo]:
         return self._repository.entries(folder)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 import zstandard
 
 from storage.errors import BadFormat
-from storage.repository.contract import Entry, Repository
+from storage.repository.contract import ObjectInfo, Repository
 
 _READS_AT_ONCE = 16
 
@@ -16,7 +16,7 @@ _READS_AT_ONCE = 16
 class Logs:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
-        self._summaries: dict[Entry, bytes] = {}
+        self._summaries: dict[ObjectInfo, bytes] = {}
 
     def all(self) -> set[str]:
         return {entry.key.split("/")[1] for entry in self._repository.entries("logs")}
@@ -60,7 +60,7 @@ class Logs:
     def summaries(self, name: str | None = None) -> list[bytes]:
         """Of the trees that have this name, or of all."""
 
-        def read(entry: Entry) -> bytes:
+        def read(entry: ObjectInfo) -> bytes:
             with suppress(FileNotFoundError):
                 return self._summaries.get(entry) or self._repository.read(entry.key)
             return b""

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from botocore import exceptions
 
 from storage.errors import Misconfigured, Unavailable, Unconditional
-from storage.repository.contract import Entry
+from storage.repository.contract import ObjectInfo
 
 _ATTEMPTS = 4
 _PAGE = 1000
@@ -65,20 +65,20 @@ class S3:
             return bytes(client.get_object(**self._at(key), **part)["Body"].read()[:length])
         return b""
 
-    def stat(self, key: str) -> Entry | None:
+    def stat(self, key: str) -> ObjectInfo | None:
         with suppress(FileNotFoundError), self._reaching() as client:
             head = client.head_object(**self._at(key))
-            return Entry(key, head["ContentLength"], head["LastModified"].timestamp())
+            return ObjectInfo(key, head["ContentLength"], head["LastModified"].timestamp())
         return None
 
-    def entries(self, folder: str) -> list[Entry]:
+    def entries(self, folder: str) -> list[ObjectInfo]:
         skip = len(self._key(""))
         with self._reaching() as client:
             pages = client.get_paginator("list_objects_v2").paginate(
                 Bucket=self.bucket, Prefix=self._key(f"{folder}/"), PaginationConfig={"PageSize": _PAGE}
             )
             found = [each for page in pages for each in page.get("Contents", []) if not each["Key"].endswith("/")]
-        return sorted(Entry(each["Key"][skip:], each["Size"], each["LastModified"].timestamp()) for each in found)
+        return sorted(ObjectInfo(each["Key"][skip:], each["Size"], each["LastModified"].timestamp()) for each in found)
 
     def delete(self, keys: Iterable[str]) -> None:
         names = [self._key(key) for key in keys]

@@ -3,11 +3,13 @@ from treesearch.doctor import balloons
 from treesearch.lineage.nodes import NewNode
 from treesearch.service import Service
 from treesearch.settings import Settings
-from vmm.compatibility import Signature
+from vmm.compatibility import Compatibility
 
 
 def made_by(version, balloon, monitor="firecracker"):
-    return BLANK.model_copy(update={"signature": Signature(monitor, version, "kvm", "", "", 1), "balloon": balloon})
+    return BLANK.model_copy(
+        update={"compatibility": Compatibility(monitor, version, "kvm", "", "", 1), "balloon": balloon}
+    )
 
 
 def found(settings, named=True):
@@ -37,7 +39,7 @@ async def test_doctor_names_what_has_an_unsafe_balloon_and_writes_nothing(tmp_pa
         await plant("rebuilt", released)
         async with lineage.writing():
             lineage.templates.add("rebuilt", "2", made_by("1.17.0", True), [])
-            lineage.nodes.add(cured.id, lineage.nodes.place(cured.root), NewNode(made_by("1.16.1", True)))
+            lineage.nodes.add(cured.id, lineage.nodes.header(cured.root), NewNode(made_by("1.16.1", True)))
         while_running = found(settings)
 
     before = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}

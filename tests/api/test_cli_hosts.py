@@ -14,7 +14,7 @@ from tests.servers import cli
 
 
 @contextmanager
-def front_door(*replies):
+def api_server(*replies):
     """Gives each reply once, in order, and keeps the requests."""
     waiting, asked = list(replies), []
 
@@ -46,7 +46,7 @@ def test_a_single_server_is_listed_and_refuses_a_drain(client):
 def test_the_table_tells_hosts_apart_and_says_what_is_wrong():
     busy = host("twin", id="first", load=12.34, running_vms=7, hot_vms=2, sandboxes=3, cached_bytes=5 << 20)
     down = host("twin", "down", id="second", problem="[red]gone\x1b[2J")
-    with front_door({"hosts": [busy, down, host("other")]}) as door:
+    with api_server({"hosts": [busy, down, host("other")]}) as door:
         table = on_a_terminal(door, "hosts")
     assert re.search(r"twin +ready +12\.3/64 +7/128 +3 +64\.0 GiB +5\.0 MiB", table)
     assert "first" in table and "second" in table and "id-other" not in table
@@ -56,7 +56,7 @@ def test_the_table_tells_hosts_apart_and_says_what_is_wrong():
 def test_a_drain_shows_its_progress_until_it_is_done():
     two, one = (host("a", "draining", sandboxes=count) for count in (2, 1))
     later = [{"hosts": [host("b", "drained"), each]} for each in (two, one, host("a", "drained"))]
-    with front_door(two, *later) as door:
+    with api_server(two, *later) as door:
         drained = cli("drain", "a", client=door, check=True)
     assert door.asked[0] == ("PATCH", "/v1/hosts/a", {"draining": True})
     assert re.findall(r"Sandboxes: (\d)", drained.stderr) == ["2", "1"]
@@ -68,13 +68,13 @@ def test_a_drain_shows_its_progress_until_it_is_done():
     [([host("a", "down", problem="no power")], "no power"), ([host("a")], "back to work"), ([], "left the cluster")],
 )
 def test_a_drain_that_cannot_finish_fails(then, complaint):
-    with front_door(host("a", "draining"), {"hosts": then}) as door:
+    with api_server(host("a", "draining"), {"hosts": then}) as door:
         failed = cli("drain", "a", client=door)
     assert (failed.returncode, failed.stdout) == (1, "") and complaint in failed.stderr
 
 
 def test_a_drain_need_not_be_awaited_and_can_be_undone():
-    with front_door(host("a", "draining"), host("a")) as door:
+    with api_server(host("a", "draining"), host("a")) as door:
         cli("drain", "a", "--no-wait", client=door, check=True)
         cli("undrain", "a", client=door, check=True)
     assert door.asked == [("PATCH", "/v1/hosts/a", {"draining": draining}) for draining in (True, False)]

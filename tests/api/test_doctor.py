@@ -14,7 +14,7 @@ from treesearch import Node, Sandbox
 from treesearch.doctor import benchmark, clocks, isolation, verbs
 from treesearch.doctor.findings import Finding, attempt
 from treesearch.doctor.host import vm_creation
-from treesearch.doctor.report import Report
+from treesearch.doctor.report import DoctorReport
 from treesearch.settings import Settings
 
 
@@ -54,7 +54,7 @@ def test_a_report_names_nobody_and_quoted_text_stays_text(monkeypatch):
         "ada at gpu7 (gpu7.lab.example) cannot adapt /srv/people/ada/kernel, /mnt/ada_runs/run or /home/bob/x\n"
         "```\n\x1b[2J swordfish99 opensesame1 https://me:word@mirror.lab/debian"
     )
-    text = Report.of(settings, None, [Finding("monitor", "failed", said, "Ask ada.")]).markdown()
+    text = DoctorReport.of(settings, None, [Finding("monitor", "failed", said, "Ask ada.")]).markdown()
     assert "<user> at <host> (<host>) cannot adapt ~/kernel, <data>/run or ~/x" in text
     assert "\\x1b[2J <key> <key> https://<host>/debian" in text and "Fix: Ask <user>." in text
     assert [line for line in text.splitlines() if line[:4].lstrip().startswith("`")][1:] == ["```text", "```"]

@@ -51,7 +51,7 @@ def descendants(pid):
     return [pid, *(each for child in children for each in descendants(child))]
 
 
-class Rig(ExitStack):
+class ClusterHarness(ExitStack):
     """While it is open this thread, and all that it starts, is in the namespace."""
 
     def __enter__(self):

@@ -1,6 +1,6 @@
-"""The same rig, with the head, each host and each front door in a network namespace of its own.
+"""The same harness, with the head, each host and each API server in a network namespace of its own.
 
-They meet on a bridge in the rig's namespace, which has the S3 server and the test, and no way out.
+They meet on a bridge in the harness's namespace, which has the S3 server and the test, and no way out.
 """
 
 import os
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from itertools import product
 
 from tests import s3
-from tests.cluster.harness import HEAD, Rig, descendants
+from tests.cluster.harness import HEAD, ClusterHarness, descendants
 from tests.servers import Server
 from vmm.network import namespace
 
@@ -68,19 +68,19 @@ class FrontDoor(Server):
         super().__exit__(*failure)
 
 
-class Machines(Rig):
+class Machines(ClusterHarness):
     def __enter__(self):
         super().__enter__()
         self.lines = {}
         """Each machine's own to the S3 server."""
         self.settings["host_timeout_seconds"] = TIMEOUT
-        self.settings["s3_endpoint"] = self._line("front doors").url
+        self.settings["s3_endpoint"] = self._line("API servers").url
         return self
 
     def add(self, name, **settings):
         super().add(name, s3_endpoint=self._line(name).url, **settings)
 
-    def front_door(self, name):
+    def api_server(self, name):
         """Not yet started."""
         there = self._machine(name)
         node = shlex.join(self._ray_start(name, f"--address={HEAD}", "--num-cpus=0"))

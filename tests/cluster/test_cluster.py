@@ -1,4 +1,4 @@
-"""A front door and its hosts, on a real Ray cluster. Each test leaves hosts `a` and `b` alive."""
+"""An API server and its hosts, on a real Ray cluster. Each test leaves hosts `a` and `b` alive."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import pytest
 import treesearch
 from tests import witness
 from tests.api.e2b.conftest import variables
-from tests.cluster.harness import Rig, descendants, until
+from tests.cluster.harness import ClusterHarness, descendants, until
 from tests.servers import Server, cli, keeps_hot_vms
 from treesearch.algorithms import Score, Search, beam
 
@@ -23,73 +23,73 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def rig():
-    with Rig() as rig:
-        rig.settings["s3_endpoint"] = rig.line.endpoint
-        rig.add("a")
-        rig.add("b")
-        rig.start()
-        yield rig
+def harness():
+    with ClusterHarness() as harness:
+        harness.settings["s3_endpoint"] = harness.line.endpoint
+        harness.add("a")
+        harness.add("b")
+        harness.start()
+        yield harness
 
 
 @pytest.fixture
-def client(rig):
-    rig.line.allowance = float("inf")
-    rig.only("a", "b")
-    return rig.client
+def client(harness):
+    harness.line.allowance = float("inf")
+    harness.only("a", "b")
+    return harness.client
 
 
-def traffic(rig, name):
-    return rig.host(name).status
+def traffic(harness, name):
+    return harness.host(name).status
 
 
-def test_a_node_made_on_one_host_is_expanded_on_another_with_its_process_alive(rig, tree):
-    rig.only("a")
+def test_a_node_made_on_one_host_is_expanded_on_another_with_its_process_alive(harness, tree):
+    harness.only("a")
     [made] = witness.started(tree.root).expand([witness.bump(2) + "; head -c 300000 /dev/urandom > /big; sync"])
     assert made.uploaded and made.refresh().uploaded
-    rig.only("b")
+    harness.only("b")
     tree.root.expand(["true"])
-    served, fetched = traffic(rig, "a").served_bytes, traffic(rig, "b").fetched_bytes
+    served, fetched = traffic(harness, "a").served_bytes, traffic(harness, "b").fetched_bytes
 
     [child] = made.expand([witness.bump(3)])
 
     assert (child.observation.stdout, child.timings.start) == (witness.after(2, 3), "cold")
-    moved = traffic(rig, "b").fetched_bytes - fetched
+    moved = traffic(harness, "b").fetched_bytes - fetched
     assert 0 < moved <= sum(node.size.stored for node in made.path()[1:]), "only the layers that it lacked"
-    assert traffic(rig, "a").served_bytes - served == moved, "all from the peer"
+    assert traffic(harness, "a").served_bytes - served == moved, "all from the peer"
     made.expand(["true"])
-    assert traffic(rig, "b").fetched_bytes - fetched < moved + 400_000, "and only once"
+    assert traffic(harness, "b").fetched_bytes - fetched < moved + 400_000, "and only once"
     [read] = made.expand(["echo 3 > /proc/sys/vm/drop_caches; cat /big | wc -c"])
     assert read.observation.stdout == "300000\n"
 
 
-def test_work_stays_where_its_parent_is_hot_and_spills_when_that_host_is_busy(rig, tree):
+def test_work_stays_where_its_parent_is_hot_and_spills_when_that_host_is_busy(harness, tree):
     node = witness.started(tree.root)
     for _ in range(3):
         [node] = node.expand([witness.bump(1)])
-        assert node.timings.start == "hot" or not keeps_hot_vms(rig.client)
-    before = [traffic(rig, name).uploaded_bytes for name in "ab"]
+        assert node.timings.start == "hot" or not keeps_hot_vms(harness.client)
+    before = [traffic(harness, name).uploaded_bytes for name in "ab"]
     children = node.expand([witness.bump(step) for step in range(4)])
     assert [child.observation.stdout for child in children] == [witness.after(1, 1, 1, step) for step in range(4)]
-    assert all(traffic(rig, name).uploaded_bytes > was for name, was in zip("ab", before, strict=True))
+    assert all(traffic(harness, name).uploaded_bytes > was for name, was in zip("ab", before, strict=True))
 
 
-def test_a_drained_host_gives_up_its_sandboxes_and_a_paused_one_resumes_anywhere(rig, tree):
-    rig.only("a")
+def test_a_drained_host_gives_up_its_sandboxes_and_a_paused_one_resumes_anywhere(harness, tree):
+    harness.only("a")
     running, paused = witness.started(tree.root).branch(2)
     with running, paused:
         running.run(witness.bump(1))
         paused.run(witness.bump(2))
-        assert rig.host("a").sandboxes == 2
-        assert rig.client.node(paused.pause().node).uploaded
-        rig.client.undrain("b")
-        assert cli("drain", "a", client=rig.client).returncode == 0
-        assert (rig.host("a").state, traffic(rig, "a").running_vms) == ("drained", 0)
-        until(lambda: rig.host("b").sandboxes == 1, "the running one runs on, unasked")
+        assert harness.host("a").sandboxes == 2
+        assert harness.client.node(paused.pause().node).uploaded
+        harness.client.undrain("b")
+        assert cli("drain", "a", client=harness.client).returncode == 0
+        assert (harness.host("a").state, traffic(harness, "a").running_vms) == ("drained", 0)
+        until(lambda: harness.host("b").sandboxes == 1, "the running one runs on, unasked")
 
         assert running.run(witness.bump(5)).stdout == witness.after(1, 5)
         assert paused.resume().run(witness.bump(6)).stdout == witness.after(2, 6)
-        assert (rig.host("a").sandboxes, rig.host("b").sandboxes, running.refresh().recovered) == (0, 2, False)
+        assert (harness.host("a").sandboxes, harness.host("b").sandboxes, running.refresh().recovered) == (0, 2, False)
         assert running.rollback(paused.checkpoint()).run(witness.LOOK).stdout == witness.after(2, 6)
 
 
@@ -106,14 +106,14 @@ print(box.sandbox_id)
 """
 
 
-def test_streams_and_the_proxy_reach_the_host_that_has_the_sandbox(rig, client):
+def test_streams_and_the_proxy_reach_the_host_that_has_the_sandbox(harness, client):
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")} | variables(client)
     boxes = {}
     for name in "ab":
-        rig.only(name)
+        harness.only(name)
         # In a process of its own, since the SDK's threads stay in the namespace where it was first used.
         boxes[name] = subprocess.check_output([sys.executable, "-c", SERVE, name], env=env, text=True).strip()
-    rig.await_state("a", "drained")  # So its server goes on, on another host.
+    harness.await_state("a", "drained")  # So its server goes on, on another host.
     for name, box in boxes.items():
         reply = httpx.get(f"{client.url}/who", headers={"Host": f"8000-{box}.localhost"}, timeout=120)
         assert reply.text == name * 500_000
@@ -122,9 +122,9 @@ def test_streams_and_the_proxy_reach_the_host_that_has_the_sandbox(rig, client):
     assert {"standby", "ready"} <= {node["status"] for node in nodes}
 
 
-def test_a_search_finishes_correctly_though_a_host_joins_and_dies_under_it(rig, client, tree):
-    rig.add("doomed", cpus=4)
-    rig.only("doomed")
+def test_a_search_finishes_correctly_though_a_host_joins_and_dies_under_it(harness, client, tree):
+    harness.add("doomed", cpus=4)
+    harness.only("doomed")
     start = witness.started(tree.root)
     [box] = start.branch()
     box.run(witness.bump(7))
@@ -146,34 +146,34 @@ def test_a_search_finishes_correctly_though_a_host_joins_and_dies_under_it(rig, 
         search = Search(tree, policy, scorer, start=start)
         outcome = pool.submit(beam, search, 2, branching=3, prune=False)
         assert second_level.wait(300)
-        until(lambda: traffic(rig, "doomed").running_vms > 1, "steps are in flight beside the sandbox")
-        rig.kill("doomed")
-        rig.only("a", "b")
+        until(lambda: traffic(harness, "doomed").running_vms > 1, "steps are in flight beside the sandbox")
+        harness.kill("doomed")
+        harness.only("a", "b")
 
     assert (outcome.result().best.reward, outcome.result().faults) == (6, [])
     assert tree.refresh().spent.nodes == 2 + 3 + 6 + 6, "each step made one node"
     until(lambda: box.refresh().recovered, "the sandbox says that it was lost")
     with box:
         assert (box.node, box.resume().run(witness.LOOK).stdout) == (kept.id, witness.after(7))
-    assert rig.host("doomed").state == "down"
+    assert harness.host("doomed").state == "down"
     assert all(witness.seen_from(node) == node.observation.stdout for node in start.children() if node != kept)
 
 
-def test_a_node_that_did_not_wait_for_its_upload_can_be_lost_and_says_so(rig, client, tree):
+def test_a_node_that_did_not_wait_for_its_upload_can_be_lost_and_says_so(harness, client, tree):
     safe = witness.started(tree.root)
-    rig.add("hasty")
-    rig.only("hasty")
+    harness.add("hasty")
+    harness.only("hasty")
     safe.expand(["true"])
-    rig.line.allowance = -1
+    harness.line.allowance = -1
     action = {"run": witness.bump(1), "wait_for_upload": False, "key": "hasty"}
     [hasty] = safe.expand([action])
     [below] = hasty.expand([{"run": "true", "wait_for_upload": False}])
     assert not hasty.uploaded
     with pytest.raises(treesearch.Unreachable):
         safe.expand(["true"])
-    rig.kill("hasty")
-    rig.line.allowance = float("inf")
-    rig.only("a", "b")
+    harness.kill("hasty")
+    harness.line.allowance = float("inf")
+    harness.only("a", "b")
 
     until(lambda: hasty.refresh().state == "lost", "the node says that it was lost")
     assert (below.refresh().state, safe.refresh().state) == ("lost", "ready")
@@ -184,35 +184,35 @@ def test_a_node_that_did_not_wait_for_its_upload_can_be_lost_and_says_so(rig, cl
     assert not client.check().problems
 
 
-def test_a_checkpoint_that_an_outage_refuses_is_part_of_the_next(rig, client, tree):
-    rig.only("a")
+def test_a_checkpoint_that_an_outage_refuses_is_part_of_the_next(harness, client, tree):
+    harness.only("a")
     [box] = witness.started(tree.root).branch()
     with box:
         box.run(witness.bump(1) + "; sync")
-        rig.line.allowance = -1
+        harness.line.allowance = -1
         with pytest.raises(treesearch.Unreachable):
             box.checkpoint()
-        rig.line.allowance = float("inf")
+        harness.line.allowance = float("inf")
         box.run(witness.bump(2))
         node = box.checkpoint()
     # A server that has nothing but the repository can tell that all of it is there.
-    with Server(rig.folder / "alone") as alone:
-        elsewhere = alone.start(**{name: value for name, value in rig.settings.items() if name != "ray"})
+    with Server(harness.folder / "alone") as alone:
+        elsewhere = alone.start(**{name: value for name, value in harness.settings.items() if name != "ray"})
         assert witness.seen_from(elsewhere.get_tree(tree.name).node(node.id)) == witness.after(1, 2)
 
 
-def test_a_restarted_front_door_finds_its_workers_and_ray_restarts_a_dead_one(rig, client, tree):
+def test_a_restarted_api_server_finds_its_workers_and_ray_restarts_a_dead_one(harness, client, tree):
     node = witness.started(tree.root)
     [box] = tree.root.branch()
-    pids = [traffic(rig, name).pid for name in "ab"]
+    pids = [traffic(harness, name).pid for name in "ab"]
 
-    rig.front.kill()
-    (damaged := rig.front.data_dir / "store" / "blobs" / ("0" * 64)).write_text("It must not stop the start.")
-    client = rig.start()
+    harness.front.kill()
+    (damaged := harness.front.data_dir / "store" / "blobs" / ("0" * 64)).write_text("It must not stop the start.")
+    client = harness.start()
     damaged.unlink(missing_ok=True)
 
-    assert [rig.await_state(name, "ready").status.pid for name in "ab"] == pids
-    assert [traffic(rig, name).running_vms for name in "ab"] == [0, 0]
+    assert [harness.await_state(name, "ready").status.pid for name in "ab"] == pids
+    assert [traffic(harness, name).running_vms for name in "ab"] == [0, 0]
     with client.sandbox(box.id) as box:
         assert box.recovered
     [child] = client.node(node.id).expand([witness.bump(1)])
@@ -221,17 +221,19 @@ def test_a_restarted_front_door_finds_its_workers_and_ray_restarts_a_dead_one(ri
 
     orphans = descendants(pids[0])
     os.kill(pids[0], signal.SIGKILL)
-    until(lambda: (host := rig.host("a")).state == "ready" and host.status and host.status.pid != pids[0], "a is back")
-    rig.only("a")
+    until(
+        lambda: (host := harness.host("a")).state == "ready" and host.status and host.status.pid != pids[0], "a is back"
+    )
+    harness.only("a")
     assert witness.seen_from(child) == witness.after(1)
     assert [pid for pid in orphans if Path(f"/proc/{pid}/exe").exists()] == []
 
 
-def test_builds_archives_and_prunes_span_the_hosts(rig, client, tmp_path):
+def test_builds_archives_and_prunes_span_the_hosts(harness, client, tmp_path):
     (tmp_path / "Dockerfile").write_text("FROM base\nRUN echo built > /built\n")
-    rig.only("a")
+    harness.only("a")
     client.build(tmp_path, "built")
-    rig.only("b")
+    harness.only("b")
     tree = client.tree(template="built")
     [node] = tree.root.expand(["cat /built; head -c 2000000 /dev/urandom > /noise"])
     assert node.observation.stdout == "built\n"
@@ -239,26 +241,26 @@ def test_builds_archives_and_prunes_span_the_hosts(rig, client, tmp_path):
     noise = node.read("/noise")
 
     def stored():
-        return sum(file.stat().st_size for file in (rig.folder / "b").glob("host/store/*/*") if file.is_file())
+        return sum(file.stat().st_size for file in (harness.folder / "b").glob("host/store/*/*") if file.is_file())
 
     before = stored()
     assert node.prune().bytes_freed >= before - stored() > 2_000_000
     tree.delete()
     client.gc()
-    rig.only("a")
+    harness.only("a")
     [loaded] = client.load_tree(tmp_path / "tree").root.children()
     assert loaded.read("/noise") == noise
 
 
-def test_a_host_that_cannot_start_says_why_and_gets_no_work(rig, client, tree):
-    rig.add("broken", monitor="firecracker", accelerator="auto", firecracker="/nowhere")
-    assert "/nowhere" in rig.await_state("broken", "down").problem
+def test_a_host_that_cannot_start_says_why_and_gets_no_work(harness, client, tree):
+    harness.add("broken", monitor="firecracker", accelerator="auto", firecracker="/nowhere")
+    assert "/nowhere" in harness.await_state("broken", "down").problem
     assert len(tree.root.expand(["true"] * 3)) == 3
     assert "broken" in cli("hosts", client=client).stdout
-    rig.kill("broken")
+    harness.kill("broken")
 
 
-def test_the_example_of_rollout_workers(rig, client, tmp_path):
+def test_the_example_of_rollout_workers(harness, client, tmp_path):
     env = os.environ | {"TREESEARCH_URL": client.url, "TREESEARCH_API_KEY": client.api_key}
     example = Path(__file__).parents[2] / "examples" / "ray_rollouts.py"
     subprocess.run([sys.executable, example], env=env, cwd=tmp_path, check=True)

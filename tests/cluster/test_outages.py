@@ -1,4 +1,4 @@
-"""Partitions, the loss of Ray's head, and second front doors. Each test leaves a front door, and hosts `a` and `b`."""
+"""Partitions, the loss of Ray's head, and second API servers. Each test leaves an API server, and hosts `a` and `b`."""
 
 import os
 import shutil
@@ -20,13 +20,13 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def rig():
-    with Machines() as rig:
-        rig.add("a")
-        rig.add("b")
-        rig.front = rig.front_door("front")
-        rig.front.start()
-        yield rig
+def harness():
+    with Machines() as harness:
+        harness.add("a")
+        harness.add("b")
+        harness.front = harness.api_server("front")
+        harness.front.start()
+        yield harness
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +38,10 @@ def pool():
 
 
 @pytest.fixture
-def client(rig):
-    rig.only("a", "b")
-    yield rig.client
-    print(rig.front.log.read_text())
+def client(harness):
+    harness.only("a", "b")
+    yield harness.client
+    print(harness.front.log.read_text())
 
 
 def busy_sandbox(node):
@@ -53,11 +53,11 @@ def busy_sandbox(node):
     return box
 
 
-def in_flight(rig, pool, name, *calls):
+def in_flight(harness, pool, name, *calls):
     """Each call opens one VM on that host."""
-    before = rig.host(name).status.running_vms
+    before = harness.host(name).status.running_vms
     futures = [pool.submit(call) for call in calls]
-    until(lambda: rig.host(name).status.running_vms == before + len(calls), "the calls are in flight")
+    until(lambda: harness.host(name).status.running_vms == before + len(calls), "the calls are in flight")
     return futures
 
 
@@ -65,34 +65,34 @@ def slow_step(node, seconds):
     return lambda: node.expand([{"run": f"sleep {seconds}; {witness.bump(1)}", "key": "slow"}])[0]
 
 
-def monitors(rig, name):
-    found = Server(rig.folder / name / "host").processes()
+def monitors(harness, name):
+    found = Server(harness.folder / name / "host").processes()
     return {pid for pid, command in found.items() if "storage.disk" not in command}
 
 
 @contextmanager
-def unsent_node(rig, name):
+def unsent_node(harness, name):
     """A node that only this host has, in a tree of its own. New work then goes to the other host."""
-    rig.only(name)
-    parent = witness.started(rig.client.tree().root)
-    rig.lines[name].allowance = -1
+    harness.only(name)
+    parent = witness.started(harness.client.tree().root)
+    harness.lines[name].allowance = -1
     try:
         [node] = parent.expand([{"run": witness.bump(5), "wait_for_upload": False}])
         with pytest.raises(treesearch.Unreachable):
-            rig.client.drain(name)
-        rig.only({"a": "b", "b": "a"}[name])
+            harness.client.drain(name)
+        harness.only({"a": "b", "b": "a"}[name])
         yield node
     finally:
-        rig.lines[name].allowance = float("inf")
+        harness.lines[name].allowance = float("inf")
 
 
-def assert_ends_and_leaves_nothing(rig, name, pids):
-    assert rig.nodes[name].wait(300), "it fails, so whatever runs it starts it again"
+def assert_ends_and_leaves_nothing(harness, name, pids):
+    assert harness.nodes[name].wait(300), "it fails, so whatever runs it starts it again"
     wait_for_exit(pids)
-    until(lambda: str(rig.folder / name) not in Path("/proc/self/mounts").read_text(), "its mount is gone")
+    until(lambda: str(harness.folder / name) not in Path("/proc/self/mounts").read_text(), "its mount is gone")
 
 
-def test_kuberay_gets_past_its_wait_for_the_head_with_the_variables_that_it_copies(rig, tmp_path):
+def test_kuberay_gets_past_its_wait_for_the_head_with_the_variables_that_it_copies(harness, tmp_path):
     def status(env):
         check = [RAY, "health-check", "--address", HEAD]  # The operator repeats this until it succeeds.
         return subprocess.run(check, env=env | {"HOME": str(tmp_path)}, capture_output=True).returncode
@@ -101,11 +101,11 @@ def test_kuberay_gets_past_its_wait_for_the_head_with_the_variables_that_it_copi
     assert status({}) != 0
 
 
-def test_a_short_partition_only_delays(rig, pool, tree):
-    rig.only("a")
+def test_a_short_partition_only_delays(harness, pool, tree):
+    harness.only("a")
     box = busy_sandbox(start := witness.started(tree.root))
-    [step] = in_flight(rig, pool, "a", slow_step(start, 3))
-    with rig.unplugged("a"):
+    [step] = in_flight(harness, pool, "a", slow_step(start, 3))
+    with harness.unplugged("a"):
         command = pool.submit(box.run, witness.bump(9))
         assert not wait([command], timeout=TIMEOUT / 8).done
     assert step.result().observation.stdout == witness.after(1)
@@ -113,23 +113,23 @@ def test_a_short_partition_only_delays(rig, pool, tree):
     box.close()
 
 
-def test_a_host_cut_off_from_the_front_door_ends_its_vms_and_its_work_goes_on_elsewhere(rig, pool, client, tree):
-    rig.only("a")
+def test_a_host_cut_off_from_the_api_server_ends_its_vms_and_its_work_goes_on_elsewhere(harness, pool, client, tree):
+    harness.only("a")
     box = busy_sandbox(start := witness.started(tree.root))
-    step, grade = in_flight(rig, pool, "a", slow_step(start, 4), lambda: start.grade("sleep 4"))
+    step, grade = in_flight(harness, pool, "a", slow_step(start, 4), lambda: start.grade("sleep 4"))
     client.undrain("b")
-    worker = rig.host("a").status.pid
-    before = monitors(rig, "a")
-    with rig.partition("a", "front"):
+    worker = harness.host("a").status.pid
+    before = monitors(harness, "a")
+    with harness.partition("a", "front"):
         with pytest.raises(treesearch.HostLost, match="has not answered"):
             box.run(witness.bump(9))
         assert step.result().observation.stdout == witness.after(1)
         assert grade.result().reward == 1
         until(lambda: box.refresh().recovered, "the sandbox says that it was lost")
-        assert len(before - monitors(rig, "a")) >= 2, "the sandbox's VM and the grader's have ended"
+        assert len(before - monitors(harness, "a")) >= 2, "the sandbox's VM and the grader's have ended"
         assert box.resume().run(witness.bump(2)).stdout == witness.after(7, 2)
 
-    status = rig.await_state("a", "ready").status
+    status = harness.await_state("a", "ready").status
     assert (status.pid, status.running_vms) == (worker, 0)
     with box:
         assert witness.seen_from(box.checkpoint()) == witness.after(7, 2)
@@ -137,61 +137,61 @@ def test_a_host_cut_off_from_the_front_door_ends_its_vms_and_its_work_goes_on_el
     assert not client.check().problems
 
 
-def test_a_host_cut_off_from_its_peers_uses_the_repository(rig, client, tree):
-    rig.only("a")
+def test_a_host_cut_off_from_its_peers_uses_the_repository(harness, client, tree):
+    harness.only("a")
     [made] = witness.started(tree.root).expand([f"{witness.bump(2)}; head -c 300000 /dev/urandom > /big; sync"])
-    with unsent_node(rig, "a") as unsent:
-        served = rig.host("a").status.served_bytes
-        with rig.partition("b", "a"):
+    with unsent_node(harness, "a") as unsent:
+        served = harness.host("a").status.served_bytes
+        with harness.partition("b", "a"):
             [child] = made.expand([f"echo 3 > /proc/sys/vm/drop_caches; cat /big | wc -c; {witness.bump(3)}"])
             assert child.observation.stdout == "300000\n" + witness.after(2, 3)
-            assert rig.host("a").status.served_bytes == served
+            assert harness.host("a").status.served_bytes == served
             with pytest.raises(treesearch.Unreachable, match="does not answer"):
                 unsent.expand(["true"])
     assert witness.seen_from(unsent.wait_uploaded()) == witness.after(5)
 
 
-def test_a_host_cut_off_for_longer_than_rays_health_check_ends_and_can_join_again(rig, pool, client, tree):
-    rig.only("a")
+def test_a_host_cut_off_for_longer_than_rays_health_check_ends_and_can_join_again(harness, pool, client, tree):
+    harness.only("a")
     box = busy_sandbox(start := witness.started(tree.root))
-    [step] = in_flight(rig, pool, "a", slow_step(start, 3))
+    [step] = in_flight(harness, pool, "a", slow_step(start, 3))
     client.undrain("b")
-    old, pids = rig.host("a").id, descendants(rig.nodes["a"].pid)
-    with rig.unplugged("a"):
+    old, pids = harness.host("a").id, descendants(harness.nodes["a"].pid)
+    with harness.unplugged("a"):
         assert step.result().observation.stdout == witness.after(1)
-        until(lambda: "has left" in rig.host("a").problem, "Ray has given it up")
-    assert_ends_and_leaves_nothing(rig, "a", pids)
+        until(lambda: "has left" in harness.host("a").problem, "Ray has given it up")
+    assert_ends_and_leaves_nothing(harness, "a", pids)
 
-    rig.start_node("a")
-    until(lambda: rig.host("a").id != old, "it has joined again")
-    rig.only("a")
+    harness.start_node("a")
+    until(lambda: harness.host("a").id != old, "it has joined again")
+    harness.only("a")
     with box:
         assert box.refresh().recovered and box.resume().run(witness.LOOK).stdout == witness.after(7)
     assert len(start.children()) == 2 and witness.seen_from(step.result()) == witness.after(1)
 
 
 @pytest.mark.parametrize("back_at_once", [False, True])
-def test_without_the_head_all_stop_and_started_again_have_every_node(rig, pool, client, tree, back_at_once):
-    with unsent_node(rig, "b") as unsent:
+def test_without_the_head_all_stop_and_started_again_have_every_node(harness, pool, client, tree, back_at_once):
+    with unsent_node(harness, "b") as unsent:
         box = busy_sandbox(start := witness.started(tree.root))
-        [step] = in_flight(rig, pool, "a", slow_step(start, 3))
-        pids = {name: descendants(rig.nodes[name].pid) for name in "ab"}
-        rig.kill("head")
+        [step] = in_flight(harness, pool, "a", slow_step(start, 3))
+        pids = {name: descendants(harness.nodes[name].pid) for name in "ab"}
+        harness.kill("head")
         if back_at_once:
-            rig.start_node("head")
-        assert rig.front.ended(), "it fails, so whatever runs it starts it again"
+            harness.start_node("head")
+        assert harness.front.ended(), "it fails, so whatever runs it starts it again"
         assert isinstance(step.exception(), treesearch.TreesearchError | None)
         for name in "ab":
-            assert_ends_and_leaves_nothing(rig, name, pids[name])
+            assert_ends_and_leaves_nothing(harness, name, pids[name])
 
     if not back_at_once:
-        rig.start_node("head")
-    rig.start_node("a")
-    client = rig.front.start()
+        harness.start_node("head")
+    harness.start_node("a")
+    client = harness.front.start()
     with pytest.raises(treesearch.Unreachable, match="may yet rejoin"):
         client.node(unsent.id).wait_uploaded(3)
-    rig.start_node("b")
-    rig.await_state("b", "ready")
+    harness.start_node("b")
+    harness.await_state("b", "ready")
     assert witness.seen_from(client.node(unsent.id).wait_uploaded()) == witness.after(5)
 
     start = client.node(start.id)
@@ -202,11 +202,11 @@ def test_without_the_head_all_stop_and_started_again_have_every_node(rig, pool, 
     assert not client.check().problems
 
 
-def waiting(pool, front_door):
-    started = pool.submit(front_door.start)
+def waiting(pool, api_server):
+    started = pool.submit(api_server.start)
     until(
         lambda: (
-            started.done() or (front_door.log.exists() and "has a front door already" in front_door.log.read_text())
+            started.done() or (api_server.log.exists() and "has an API server already" in api_server.log.read_text())
         ),
         "it says that it waits",
     )
@@ -214,42 +214,43 @@ def waiting(pool, front_door):
     return started
 
 
-def test_a_second_front_door_waits_and_never_collects_what_the_first_has_yet_to_upload(rig, pool, client):
-    other = rig.front_door("other")
-    with unsent_node(rig, "a") as unsent:
+def test_a_second_api_server_waits_and_never_collects_what_the_first_has_yet_to_upload(harness, pool, client):
+    other = harness.api_server("other")
+    with unsent_node(harness, "a") as unsent:
         started = waiting(pool, other)
         assert witness.seen_from(witness.started(client.tree().root)) == witness.after()
-        rig.front.kill()
+        harness.front.kill()
         started.result().gc()
         assert other.stop() == 0
-    client = rig.front.start()
+    client = harness.front.start()
     assert witness.seen_from(client.node(unsent.id).wait_uploaded()) == witness.after(5)
 
 
-def test_a_copy_takes_over_from_a_front_door_that_is_cut_off_and_loses_none_of_its_work(rig, pool, client, tree):
+def test_a_copy_takes_over_from_a_api_server_that_is_cut_off_and_loses_none_of_its_work(harness, pool, client, tree):
     start = witness.started(tree.root)
-    first, copy = rig.front, rig.front_door("copy")
+    first, copy = harness.front, harness.api_server("copy")
     shutil.copytree(first.data_dir, copy.data_dir, symlinks=True)
     [later] = start.expand([witness.bump(1)])
 
     def claims():
-        prefix = rig.settings["repository"].removeprefix("s3://trees/")
+        prefix = harness.settings["repository"].removeprefix("s3://trees/")
         return {
-            each["Key"] for each in rig.s3.client.list_objects(Bucket="trees", Prefix=f"{prefix}/claims/")["Contents"]
+            each["Key"]
+            for each in harness.s3.client.list_objects(Bucket="trees", Prefix=f"{prefix}/claims/")["Contents"]
         }
 
     before, started = claims(), waiting(pool, copy)
     assert claims() == before
-    with rig.unplugged("front"):
+    with harness.unplugged("front"):
         assert first.ended(), "it has stopped by itself"
-        rig.front, client = copy, started.result()
+        harness.front, client = copy, started.result()
 
     [own] = client.node(start.id).expand([witness.bump(2)])
     client.gc()
     assert before <= claims()
     # Only a server that has nothing but the repository can tell what is there.
     for node, name, step in ((later, tree.name, 1), (own, f"{tree.name}~", 2)):
-        with Server(rig.folder / "alone") as alone:
-            elsewhere = alone.start(**{key: value for key, value in rig.settings.items() if key != "ray"})
+        with Server(harness.folder / "alone") as alone:
+            elsewhere = alone.start(**{key: value for key, value in harness.settings.items() if key != "ray"})
             stored = min(each.name for each in elsewhere.trees() if each.name.startswith(name))
             assert witness.seen_from(elsewhere.get_tree(stored).node(node.id)) == witness.after(step)

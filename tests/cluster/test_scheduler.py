@@ -14,29 +14,32 @@ import ray
 from storage.maps import Volume
 from tests.servers import cli
 from treesearch import Busy, HostLost, Incompatible, NoSpace
-from treesearch.cluster import Cluster
-from treesearch.cluster.actor import Terms, Welcome
+from treesearch.cluster import ClusterWorker
+from treesearch.cluster.actor import ActorConfig, HostInfo
 from treesearch.cluster.attachment import Attachment
-from treesearch.cluster.handle import Host
-from treesearch.cluster.membership import Member, Members
-from treesearch.cluster.scheduler import Routing
+from treesearch.cluster.handle import WorkerHandle
+from treesearch.cluster.membership import Member, Membership
+from treesearch.cluster.scheduler import Scheduler
 from treesearch.settings import Settings
 from treesearch.worker import Worker
-from vmm.machine import Shape, Signature
+from vmm.compatibility import Compatibility
+from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
 
-QEMU = Signature("qemu", "7.2.0", "tcg", "x86_64", "max", 0)
-NODE = Manifest(shape=Shape(), signature=QEMU, state="state", memory=Volume(1), disk=Volume(1), boot="boot")
+QEMU = Compatibility("qemu", "7.2.0", "tcg", "x86_64", "max", 0)
+NODE = Manifest(
+    machine_config=MachineConfig(), compatibility=QEMU, state="state", memory=Volume(1), disk=Volume(1), boot="boot"
+)
 
 
-class Doubled(Host):
+class Doubled(WorkerHandle):
     async def call(self, method, peers):
         self.peers = peers
 
 
-def join(members, name, signature=QEMU, others=()):
+def join(members, name, compatibility=QEMU, others=()):
     host = Doubled(
-        name, name, 2, Attachment(None, name, name), Welcome(signature, "base", 128, False, [], set(), others)
+        name, name, 2, Attachment(None, name, name), HostInfo(compatibility, "base", 128, False, [], set(), others)
     )
     members.all[name] = Member(name, name, host)
     members.announce()
@@ -50,12 +53,12 @@ async def name_of(host):
 
 @pytest.fixture
 def members():
-    return Members()
+    return Membership()
 
 
 @pytest.fixture
 def routing(members):
-    return Routing(members, wait_seconds=60)
+    return Scheduler(members, wait_seconds=60)
 
 
 async def test_a_maker_is_filled_first_and_the_rest_spills_evenly(members, routing):
@@ -92,7 +95,7 @@ async def test_a_node_goes_to_any_host_that_holds_its_release_and_on_from_one_th
 
 async def test_work_waits_for_a_host_but_not_for_ever(members, routing):
     with pytest.raises(Busy, match="treesearch hosts"):
-        await Routing(members, wait_seconds=0.01).run(NODE, name_of)
+        await Scheduler(members, wait_seconds=0.01).run(NODE, name_of)
     waiting = asyncio.create_task(routing.run(NODE, name_of))
     await asyncio.sleep(0)
     join(members, "late")
@@ -124,7 +127,7 @@ async def test_work_that_kills_its_hosts_does_not_get_them_all(members, routing)
     assert len(members.ready()) == 7
 
 
-async def test_a_front_door_that_stood_still_does_not_take_that_for_the_silence_of_the_head(monkeypatch):
+async def test_a_api_server_that_stood_still_does_not_take_that_for_the_silence_of_the_head(monkeypatch):
     looks, over = [], threading.Event()
 
     def nodes():
@@ -134,7 +137,7 @@ async def test_a_front_door_that_stood_still_does_not_take_that_for_the_silence_
 
     monkeypatch.setattr(ray, "nodes", nodes)
     monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "own"))
-    following = Members().start(Terms("", "", {"host_timeout_seconds": 6}), "server", None)
+    following = Membership().start(ActorConfig("", "", {"host_timeout_seconds": 6}), "server", None)
     asyncio.get_running_loop().call_soon(time.sleep, 2.1)  # Longer than its patience.
     try:
         assert (str(await following), len(looks)) == ("Ray's head has not answered for 2 s", 2)
@@ -142,14 +145,14 @@ async def test_a_front_door_that_stood_still_does_not_take_that_for_the_silence_
         over.set()
 
 
-def test_the_front_door_forwards_all_that_a_worker_does_with_vms():
+def test_the_api_server_forwards_all_that_a_worker_does_with_vms():
     own = [name for name, value in vars(Worker).items() if inspect.isfunction(value) and not name.startswith("_")]
     assert len(own) > 20
-    assert [name for name in own if getattr(Cluster, name) is getattr(Worker, name)] == []
+    assert [name for name in own if getattr(ClusterWorker, name) is getattr(Worker, name)] == []
 
 
-def test_a_host_gets_the_front_doors_settings_under_its_own_and_no_key(monkeypatch, tmp_path):
-    terms = Terms.of(Settings(api_key="secret", max_vms=5, max_images=3, repository="/shared"), "id")
+def test_a_host_gets_the_api_servers_settings_under_its_own_and_no_key(monkeypatch, tmp_path):
+    terms = ActorConfig.of(Settings(api_key="secret", max_vms=5, max_images=3, repository="/shared"), "id")
     for name, value in {"DATA_DIR": tmp_path, "MAX_VMS": 9, "REPOSITORY": "/other"}.items():
         monkeypatch.setenv(f"TREESEARCH_{name}", str(value))
     here = terms.here()
@@ -167,7 +170,7 @@ def test_a_host_gets_the_front_doors_settings_under_its_own_and_no_key(monkeypat
         ("127.0.0.1:1", "r", "head"),
     ],
 )
-def test_a_front_door_that_cannot_work_says_why_before_it_calls_on_ray(tmp_path, address, repository, said):
+def test_a_api_server_that_cannot_work_says_why_before_it_calls_on_ray(tmp_path, address, repository, said):
     env = {"TREESEARCH_REPOSITORY": repository}
     ran = cli("serve", "--ray", address, "--port", 0, "--data-dir", tmp_path, env=env, cwd=tmp_path)
     assert (ran.returncode, said in ran.stderr, "Traceback" in ran.stderr) == (1, True, False)

@@ -2,10 +2,10 @@ import subprocess
 
 import pytest
 
-from envd.client import Client
+from envd.client import EnvdClient
 from envd.protocol import Refused
 from vmm import bootimage
-from vmm.machine import Rig, Shape
+from vmm.machine import LaunchConfig, MachineConfig
 from vmm.monitors.qemu import Qemu
 
 
@@ -13,20 +13,22 @@ from vmm.monitors.qemu import Qemu
 async def machine(tmp_path_factory):
     """One VM serves all these tests, so each keeps to its own files."""
     folder = tmp_path_factory.mktemp("envd")
-    rig = Rig(Shape(), folder / "machine", folder / "memory", folder / "disk")
-    rig.folder.mkdir()
-    with rig.image.open("wb") as image:
-        image.truncate(rig.shape.memory_mib << 20)
-    subprocess.run(["cp", "--sparse=always", bootimage.base_disk(bootimage.cache_dir(), print), rig.disk], check=True)
-    machine = await Qemu(accelerator="tcg").boot(rig, bootimage.boot_files(bootimage.cache_dir(), print))
+    launch = LaunchConfig(MachineConfig(), folder / "machine", folder / "memory", folder / "disk")
+    launch.folder.mkdir()
+    with launch.image.open("wb") as image:
+        image.truncate(launch.machine_config.memory_mib << 20)
+    subprocess.run(
+        ["cp", "--sparse=always", bootimage.base_disk(bootimage.cache_dir(), print), launch.disk], check=True
+    )
+    machine = await Qemu(accelerator="tcg").boot(launch, bootimage.boot_files(bootimage.cache_dir(), print))
     yield machine
     await machine.kill()
-    rig.disk.unlink()
+    launch.disk.unlink()
 
 
 @pytest.fixture
 async def envd(machine):
-    client = Client(machine.connect)
+    client = EnvdClient(machine.connect)
     client.handshake()
     yield client
     client.close()

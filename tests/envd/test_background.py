@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from envd.client import Client
+from envd.client import EnvdClient
 from envd.protocol import Disconnected
 
 
@@ -78,7 +78,7 @@ async def test_the_next_client_gets_just_what_the_last_one_did_not(machine, envd
     for call in (lost, last):
         with pytest.raises(Disconnected):
             await call
-    fresh = Client(machine.connect)
+    fresh = EnvdClient(machine.connect)
     fresh.handshake()
     assert (await follow(fresh, pid))[0] == {"stdout": b"two\n"}
     fresh.close()

@@ -6,7 +6,7 @@ import socket
 import msgpack
 import pytest
 
-from envd.client import Client
+from envd.client import EnvdClient
 from envd.protocol import MAX_MESSAGE, NOTICE, OK, REFUSED, VERSION, Deframer, Disconnected, Refused, frame, pack
 
 
@@ -35,7 +35,7 @@ class FarEnd:
 class Wire:
     def __init__(self):
         self.ends, self.opened, self.gone = asyncio.Queue(), [], False
-        self.client = Client(self.connect)
+        self.client = EnvdClient(self.connect)
 
     async def connect(self):
         if self.gone:

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from envd.client import Client
+from envd.client import EnvdClient
 from envd.protocol import VERSION, Disconnected
 
 
@@ -132,7 +132,7 @@ async def test_a_new_epoch_gets_no_old_reply_but_keeps_the_processes(machine, en
     envd.close()
     with pytest.raises(Disconnected):
         await old
-    fresh = Client(machine.connect)
+    fresh = EnvdClient(machine.connect)
     fresh.handshake()
     assert (await fresh.call("run", argv=["cat", "/tmp/epoch"]))["stdout"] == b"alive\n"
     fresh.close()

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from envd.client import Client
-from treesearch.guest.execute import perform
+from envd.client import EnvdClient
+from treesearch.guest.execute import execute
 from treesearch.models.actions import Run
 
 # The system call that envd waits in tells which of the two is serving.
@@ -18,7 +18,7 @@ async def enter_shortcut(envd):
     """Python keeps a request that comes while it is still awake, so this may take a few tries."""
     for _ in range(10):
         envd.handshake()
-        if (await perform(envd, Run(run=WHO))).stdout == IN_C:
+        if (await execute(envd, Run(run=WHO))).stdout == IN_C:
             return
     pytest.fail("Python served every command")
 
@@ -28,7 +28,7 @@ async def plain(envd):
     await enter_shortcut(envd)
 
     async def run(line, **options):
-        return await perform(envd, Run(run=line, **options))
+        return await execute(envd, Run(run=line, **options))
 
     return run
 
@@ -111,7 +111,7 @@ async def test_background_work_goes_on_meanwhile(envd, plain):
 
 
 async def test_a_command_whose_reply_was_lost_does_not_run_again(machine, envd, plain):
-    call = asyncio.create_task(perform(envd, Run(run="echo ran >> /tmp/one; cat /tmp/one")))
+    call = asyncio.create_task(execute(envd, Run(run="echo ran >> /tmp/one; cat /tmp/one")))
     await asyncio.sleep(0)  # It is sent.
     envd.suspend()
     with await machine.connect() as stream:
@@ -125,7 +125,7 @@ async def test_a_command_whose_reply_was_lost_does_not_run_again(machine, envd, 
 async def test_a_restored_copy_gets_no_old_reply(machine, envd, plain):
     envd.close()
     for word in ("old", "new"):  # Both calls have the first id.
-        client = Client(machine.connect)
+        client = EnvdClient(machine.connect)
         client.handshake()
-        assert (await perform(client, Run(run=f"echo {word}"))).stdout == f"{word}\n"
+        assert (await execute(client, Run(run=f"echo {word}"))).stdout == f"{word}\n"
         client.close()

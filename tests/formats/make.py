@@ -19,13 +19,13 @@ import numpy as np
 
 import treesearch
 from storage.sectors import SECTOR, Delta
-from storage.store import Lease
+from storage.store import BlobPin
 from tests.formats.observing import hashes, server_as_seen
 from tests.repository.small import BLANK
 from tests.storage.helpers import applied
 from treesearch.lineage.database import FORMAT, new_id
 from treesearch.lineage.nodes import NewNode
-from treesearch.lineage.sandboxes import Plan
+from treesearch.lineage.sandboxes import SandboxSpec
 from treesearch.models.actions import Observation, Patch, Run, Sequence, Session, Write
 from treesearch.models.lifetime import SandboxOptions
 from treesearch.models.network import Network
@@ -47,7 +47,7 @@ class Sample:
         """Rewrites those ranges of sectors."""
         volumes, deltas = self.service.context.worker._volumes, [self._delta(memory), self._delta(disk)]
         state = self.random.randbytes(200)
-        with Lease(volumes.store) as lease:
+        with BlobPin(volumes.store) as lease:
             new_memory, memory_bytes = volumes.write(lease, manifest.memory, deltas[:1])
             new_disk, disk_bytes = volumes.write(lease, manifest.disk, deltas[1:])
             new = manifest.model_copy(update={"memory": new_memory, "disk": new_disk, "state": lease.put([state])})
@@ -59,9 +59,9 @@ class Sample:
         new = self.snapshot(nodes.manifest(parent), memory, disk)
         new.timings = Timings(restore_ms=2.5, run_ms=20, capture_ms=10, start="hot")
         if action:
-            new.action, new.edge, new.observation = action.essence(), action, seen or Observation(duration_ms=5)
+            new.action, new.edge, new.observation = action.payload(), action, seen or Observation(duration_ms=5)
         async with self.lineage.writing():
-            return nodes.add(nodes.place(parent).tree, nodes.place(parent), new)
+            return nodes.add(nodes.header(parent).tree, nodes.header(parent), new)
 
     async def past_a_pruned_node(self, parent):
         """A node that uses so little of its pruned parent's layer that the layer is repacked."""
@@ -113,10 +113,12 @@ async def sandbox(sample):
         await sample.service.replication.wait(tree.root, 60)
     paused = await sample.grow(await sample.past_a_pruned_node(tree.root))
     options = SandboxOptions(timeout=600.0, idle_after=5.0, env={"A": "1"}, metadata={"owner": "trainer"})
-    plan = Plan(source=tree.template, options=options, network=Network(deny=["192.0.2.0/24"]), private=True, key="box")
+    plan = SandboxSpec(
+        source=tree.template, options=options, network=Network(deny=["192.0.2.0/24"]), private=True, key="box"
+    )
     async with lineage.writing():
         lineage.trees.update(tree.id, TreeSettings(network=Network(allow=["example.com"], deny=["0.0.0.0/0"])))
-        records.add(box, lineage.nodes.place(paused), plan)
+        records.add(box, lineage.nodes.header(paused), plan)
         records.update(box, state="paused", expires=None)
         records.transients.add_root(tree.root, tree.id, box)
         records.transients.add(paused, tree.id, box)

@@ -21,7 +21,7 @@ from storage.formats.lsmt import Layer, encode
 from storage.oci import tars
 from storage.oci.errors import ImageError
 from storage.sectors import Delta, from_runs
-from storage.store import Lease, Store
+from storage.store import BlobPin, Store
 
 fuzzing = settings(max_examples=300, derandomize=True, deadline=10_000, suppress_health_check=list(HealthCheck))
 EXTREMES = [bytes(8), b"\xff" * 8, b"\xff\xff\xff\x7f", b"\0\0\0\0\0\0\0\x80", b"\1"]
@@ -106,7 +106,7 @@ def test_tree_archives(tmp_path, data):
     (tmp_path / "archive").write_bytes(data)
     store = Store(tmp_path / "store")
     store.claim()
-    with within(64), suppress(BadFormat), Lease(store) as lease:
+    with within(64), suppress(BadFormat), BlobPin(store) as lease:
         assert archive.read(tmp_path / "archive", lease) in ([], [b"{}"])
 
 

@@ -77,7 +77,7 @@ class Collection(Case):
         """As a crash leaves it between a prune's commit and its freeing."""
         await super().prepare(service)
         async with service.lineage.writing():
-            service.lineage.nodes.drop_snapshots(service.lineage.nodes.place(self.root).tree, {self.chain[1]})
+            service.lineage.nodes.drop_snapshots(service.lineage.nodes.header(self.root).tree, {self.chain[1]})
 
     async def operate(self, service):
         await service.pruning.collect()

@@ -6,16 +6,17 @@ import numpy as np
 
 from storage.maps import Volume
 from storage.sectors import SECTOR, Delta
-from storage.store import Lease
+from storage.store import BlobPin
 from tests.storage.helpers import contents
 from treesearch.lineage.nodes import NewNode
 from treesearch.models.requests import OpenTree
-from vmm.machine import Shape, Signature
+from vmm.compatibility import Compatibility
+from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
 
 BLANK = Manifest(
-    shape=Shape(1, 1, 1),
-    signature=Signature("qemu", "1.0.0", "tcg", "x86_64", "none", 1),
+    machine_config=MachineConfig(1, 1, 1),
+    compatibility=Compatibility("qemu", "1.0.0", "tcg", "x86_64", "none", 1),
     state="",
     memory=Volume(1 << 20),
     disk=Volume(1 << 20),
@@ -26,7 +27,7 @@ BLANK = Manifest(
 def _written(service, manifest, start, end):
     volumes = service.context.worker._volumes
     data = np.frombuffer(os.urandom((end - start) * SECTOR), np.uint8).reshape(-1, SECTOR)
-    with Lease(volumes.store) as lease:
+    with BlobPin(volumes.store) as lease:
         disk, _ = volumes.write(lease, manifest.disk, [Delta(np.arange(start, end), data)])
         return manifest.model_copy(update={"disk": disk, "state": lease.put([os.urandom(99)])}), lease.digests
 
@@ -41,7 +42,7 @@ async def grow(service, parent, start=0, end=8):
     """A child that has rewritten those sectors."""
     nodes = service.lineage.nodes
     async with service.lineage.writing():
-        place = nodes.place(parent)
+        place = nodes.header(parent)
         return nodes.add(place.tree, place, NewNode(*_written(service, nodes.manifest(parent), start, end)))
 
 

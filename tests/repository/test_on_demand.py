@@ -14,9 +14,9 @@ from storage.formats.byte_source import File
 from storage.formats.lsmt import Layer, squashed
 from storage.maps import Volume
 from storage.repository import Folder
-from storage.repository.blobs import Blobs
+from storage.repository.blobs import RepositoryBlobs
 from storage.sectors import SECTOR, Delta
-from storage.store import Lease, Store
+from storage.store import BlobPin, Store
 from storage.volumes import Volumes
 from tests.storage.helpers import applied, contents, random_delta
 
@@ -26,7 +26,7 @@ DATA = np.random.default_rng(0).integers(0, 256, (SIZE // SECTOR, SECTOR), np.ui
 
 @pytest.fixture
 def remote(tmp_path):
-    yield Blobs(Folder(tmp_path / "repository"))
+    yield RepositoryBlobs(Folder(tmp_path / "repository"))
     shutil.rmtree(tmp_path)
 
 
@@ -41,7 +41,7 @@ def host(tmp_path, remote):
 
 
 def written(volumes):
-    with Lease(volumes.store) as lease:
+    with BlobPin(volumes.store) as lease:
         volume, _ = volumes.write(lease, Volume(SIZE), [Delta(np.arange(len(DATA)), DATA)])
         return volume, lease.digests[0]
 
@@ -77,7 +77,7 @@ def test_a_written_zfile_reads_back_and_has_the_flags_that_overlaybd_writes(tmp_
 def test_a_squashed_disk_equals_its_layers(host, tmp_path):
     volumes, rng, model = host("maker"), np.random.default_rng(1), bytes(1 << 20)
     volume = Volume(len(model))
-    with Lease(volumes.store) as lease:
+    with BlobPin(volumes.store) as lease:
         for _ in range(5):
             volume, _ = volumes.write(lease, volume, [delta := random_delta(rng, len(model) // SECTOR)])
             model = applied(model, delta)
@@ -120,8 +120,8 @@ def test_a_disk_counts_each_request_for_its_maps_and_layers_as_a_wait_while_it_l
 
 def test_the_cache_evicts_cold_data_and_never_the_only_copy(host, remote):
     (volume, _), reader = published(host("maker"), remote), host("reader", limit=3 << 20)
-    with Lease(reader.store) as lease:
-        reader.store.demote(only := lease.put([data := os.urandom(4 << 20)]), set())
+    with BlobPin(reader.store) as lease:
+        reader.store.mark_evictable(only := lease.put([data := os.urandom(4 << 20)]), set())
     for start in range(0, len(DATA), 512):
         assert (reader.read(volume, start, start + 512) == DATA[start : start + 512]).all()
         before = fetched(reader)
@@ -136,7 +136,7 @@ def test_damage_here_is_read_around_and_mended(host, remote):
     volume, layer = published(maker, remote)
     flip(maker.store.path(layer))
     assert contents(maker, volume) == DATA.tobytes()
-    maker.store.mend(layer)
+    maker.store.repair(layer)
     assert (Layer(File(maker.store.path(layer))).read(np.arange(len(DATA))) == DATA).all()
 
     contents(reader, volume)

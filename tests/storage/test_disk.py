@@ -16,7 +16,7 @@ from storage.errors import BrokenBlob, StorageError
 from storage.maps import Volume
 from storage.remote.peers import Peers, Relay
 from storage.sectors import SECTOR, Delta
-from storage.store import Lease, Store
+from storage.store import BlobPin, Store
 from tests.storage.helpers import applied, contents, random_delta, ublk_devices
 
 SECTORS = 6000
@@ -50,7 +50,7 @@ def test_a_disk_follows_its_model_through_writes_and_seals(volumes, server, tmp_
                 os.pwrite(file.fileno(), data, start)
                 model[start : start + len(data)] = data
             assert os.pread(file.fileno(), volume.size, 0) == model
-            volume, _ = volumes.write(Lease(volumes.store), volume, disk.changes())
+            volume, _ = volumes.write(BlobPin(volumes.store), volume, disk.changes())
             disk.attach(volume)
             assert contents(volumes, volume) == model
             assert not list(disk.changes())
@@ -64,7 +64,7 @@ def test_a_disk_shows_the_volume_last_attached_and_changes_only_what_is_written(
         for _ in range(2):
             delta = Delta(np.arange(64), rng.integers(0, 256, (64, SECTOR), np.uint8))
             os.pwrite(file.fileno(), b"forgotten".ljust(SECTOR), 40 * SECTOR)
-            disk.attach(volumes.write(Lease(volumes.store), Volume(size), [delta])[0])
+            disk.attach(volumes.write(BlobPin(volumes.store), Volume(size), [delta])[0])
             os.pwrite(file.fileno(), b"a" * SECTOR, 3 * SECTOR)  # Its neighbours have not been read.
             model = applied(delta.data.tobytes(), Delta(np.array([3]), np.full((1, SECTOR), ord("a"), np.uint8)))
             assert os.pread(file.fileno(), size, 0) == model
@@ -84,7 +84,7 @@ def test_a_disk_that_lost_a_write_is_never_sealed(server, transport):
 
 def test_a_disk_that_failed_a_read_cannot_be_sealed(volumes, server, tmp_path, transport):
     delta = random_delta(np.random.default_rng(3), SECTORS)
-    volume, _ = volumes.write(Lease(volumes.store), Volume(SECTORS * SECTOR), [delta])
+    volume, _ = volumes.write(BlobPin(volumes.store), Volume(SECTORS * SECTOR), [delta])
     disk = server.open(volume.size, tmp_path / "upper", transport)
     disk.attach(volume)
     with disk.endpoint.open("rb", buffering=0) as file:

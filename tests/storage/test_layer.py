@@ -12,7 +12,7 @@ from storage.formats.lsmt import Layer, encode
 from storage.formats.zfile import crc
 from storage.maps import Volume
 from storage.sectors import SECTOR, Delta
-from storage.store import Lease
+from storage.store import BlobPin
 from tests.storage.helpers import applied, random_delta
 
 VECTORS = Path(__file__).parents[3] / "shared" / "vectors"
@@ -87,7 +87,7 @@ def test_upstream_layers(volumes, name, digest, blocks, plain, index_at, entries
     if name.endswith(".gz"):
         with tarfile.open(VECTORS / name) as archive:
             data = archive.extractfile(next(member for member in archive if member.isfile())).read()
-    lease = Lease(volumes.store)
+    lease = BlobPin(volumes.store)
     stored = lease.put([data])
     layer = volumes.store.use_layer(stored, lambda layer: layer)
     assert stored.startswith(digest)

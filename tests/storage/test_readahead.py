@@ -11,7 +11,7 @@ from storage.errors import BrokenBlob
 from storage.formats import lsmt
 from storage.maps import Maps, Volume
 from storage.sectors import SECTOR, Delta
-from storage.store import Lease
+from storage.store import BlobPin
 from tests.storage.helpers import applied, random_delta
 
 SIZE, BLOCK = 4 << 20, 4096
@@ -19,7 +19,7 @@ SIZE, BLOCK = 4 << 20, 4096
 
 def stored(volumes, volume, offset, data):
     rows = np.frombuffer(data, np.uint8).reshape(-1, SECTOR)
-    return volumes.write(Lease(volumes.store), volume, [Delta(offset // SECTOR + np.arange(len(rows)), rows)])[0]
+    return volumes.write(BlobPin(volumes.store), volume, [Delta(offset // SECTOR + np.arange(len(rows)), rows)])[0]
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_small_reads_follow_writes_and_other_volumes(volumes, disk):
     rng, volume, base = np.random.default_rng(2), Volume(SIZE), bytes(SIZE)
     for _ in range(8):
         delta = random_delta(rng, 900)
-        volume, base = volumes.write(Lease(volumes.store), volume, [delta])[0], applied(base, delta)
+        volume, base = volumes.write(BlobPin(volumes.store), volume, [delta])[0], applied(base, delta)
         disk.attach(volume)
         model = bytearray(base)
         for offset, length in rng.integers(1, (900 * SECTOR, 3 * BLOCK), (100, 2)).tolist():

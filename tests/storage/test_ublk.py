@@ -24,7 +24,7 @@ from storage.disk.ublk.uring import Ring, buffer
 from storage.errors import BrokenBlob, StorageError
 from storage.maps import Volume
 from storage.sectors import SECTOR, Delta
-from storage.store import Lease, Store
+from storage.store import BlobPin, Store
 from storage.volumes import Volumes
 from tests.servers import wait_for_exit
 from tests.storage.helpers import ublk_devices
@@ -63,7 +63,7 @@ def disk(server, tmp_path):
 
 def stored(volumes, volume, offset, data):
     rows = np.frombuffer(data, np.uint8).reshape(-1, SECTOR)
-    return volumes.write(Lease(volumes.store), volume, [Delta(offset // SECTOR + np.arange(len(rows)), rows)])[0]
+    return volumes.write(BlobPin(volumes.store), volume, [Delta(offset // SECTOR + np.arange(len(rows)), rows)])[0]
 
 
 def read(path, offset=0):

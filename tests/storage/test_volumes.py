@@ -7,13 +7,13 @@ from storage.collect import collect
 from storage.errors import BrokenBlob
 from storage.maps import Volume
 from storage.sectors import SECTOR, Delta, file_deltas
-from storage.store import Lease, Store
+from storage.store import BlobPin, Store
 from storage.volumes import Volumes
 from tests.storage.helpers import applied, contents, disk_usage, random_delta
 
 
 def write(volumes, volume, *deltas):
-    with Lease(volumes.store) as lease:
+    with BlobPin(volumes.store) as lease:
         return volumes.write(lease, volume, deltas)[0]
 
 
@@ -95,7 +95,7 @@ def test_a_mostly_dead_layer_is_repacked_and_can_come_back_whole(volumes):
 
 
 def test_a_lease_outlasts_a_collection_that_it_overlaps(volumes):
-    early = Lease(volumes.store)
+    early = BlobPin(volumes.store)
     first, _ = volumes.write(early, Volume(1 << 20), [noise([1])])
     with volumes.store.collecting():
         early.release()

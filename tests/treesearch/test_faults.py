@@ -11,12 +11,12 @@ from envd.protocol import Disconnected
 from storage.disk import Disk, DiskServer
 from storage.errors import StorageError
 from storage.maps import Volume
-from storage.store import Lease, Store
+from storage.store import BlobPin, Store
 from storage.volumes import Volumes
 from tests.reliability.steps import COMMIT, database_full, watching
 from tests.witness import LOOK, START, after, bump
-from treesearch.lineage.nodes import Nodes
-from treesearch.lineage.sandboxes import Sandboxes
+from treesearch.lineage.nodes import NodeTable
+from treesearch.lineage.sandboxes import SandboxTable
 from treesearch.models.actions import Run
 from treesearch.models.requests import OpenTree, PruneNode
 from treesearch.service import Service
@@ -24,7 +24,7 @@ from treesearch.settings import Settings
 from treesearch.worker import Worker
 from vmm.bootimage import boot_files, cache_dir
 from vmm.instance import Instance
-from vmm.machine import MachineError, Shape
+from vmm.machine import MachineConfig, MachineError
 from vmm.monitors import x86
 
 
@@ -91,13 +91,13 @@ async def test_a_spare_that_failed_to_start_fails_no_later_fork(service, parent,
 
 FULL = OSError(errno.ENOSPC, "No space left on device")
 WRITE_ORDER = {
-    "disk layer": (Lease, "put", FULL, 0),
-    "disk map": (Lease, "put", FULL, 1),
-    "memory layer": (Lease, "put", FULL, 2),
-    "memory map": (Lease, "put", FULL, 3),
-    "device state": (Lease, "put", FULL, 4),
-    "folder": (Lease, "sync", FULL, 0),
-    "row": (Nodes, "add", database_full(), 0),
+    "disk layer": (BlobPin, "put", FULL, 0),
+    "disk map": (BlobPin, "put", FULL, 1),
+    "memory layer": (BlobPin, "put", FULL, 2),
+    "memory map": (BlobPin, "put", FULL, 3),
+    "device state": (BlobPin, "put", FULL, 4),
+    "folder": (BlobPin, "sync", FULL, 0),
+    "row": (NodeTable, "add", database_full(), 0),
 }
 
 
@@ -133,13 +133,13 @@ async def test_a_node_is_synced_in_the_write_order_before_its_caller_hears_of_it
 
 
 ROLLBACK = {
-    "the look at the target's layers": (Store, "mend", FULL),
+    "the look at the target's layers": (Store, "repair", FULL),
     "moving an image": (Volumes, "rebase", FULL),
     "starting a monitor": (Instance, "prepare", MachineError("it would not start")),
     "attaching the disk": (Disk, "attach", FULL),
     "loading the device state": (Instance, "restore", MachineError("it would not load")),
     "envd's first answer": (Worker, "call", treesearch.GuestDied("it is silent")),
-    "row": (Sandboxes, "update", database_full()),
+    "row": (SandboxTable, "update", database_full()),
 }
 
 
@@ -163,15 +163,15 @@ async def test_a_failure_at_any_step_of_a_rollback_leaves_the_sandbox_as_it_was(
 @pytest.mark.slow
 async def test_a_boot_that_fails_or_hangs_shows_the_guests_console(service, tmp_path, monkeypatch):
     (junk := tmp_path / "junk").write_bytes(b"not an initramfs")
-    files, shape = replace(boot_files(cache_dir(), print), initramfs=junk), Shape()
-    worker, blank = service.context.worker, Volume(shape.disk_mib << 20)
+    files, machine_config = replace(boot_files(cache_dir(), print), initramfs=junk), MachineConfig()
+    worker, blank = service.context.worker, Volume(machine_config.disk_mib << 20)
     monkeypatch.setattr(worker, "_files", files)
     with pytest.raises(treesearch.GuestDied, match=r"(?s)has ended.*Its console ends:.*mount_"):
-        await worker.call(await worker.boot(shape, blank), "health", None)
+        await worker.call(await worker.boot(machine_config, blank), "health", None)
 
     arguments = x86.kernel_arguments
     monkeypatch.setattr(x86, "kernel_arguments", lambda *host: f"{arguments(*host)} panic=0")
-    hung = await worker.pool.boot(shape, files, blank)
+    hung = await worker.pool.boot(machine_config, files, blank)
     while "end Kernel panic" not in hung.machine.console():
         assert hung.alive
         await asyncio.sleep(0.05)

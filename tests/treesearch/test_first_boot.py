@@ -2,11 +2,11 @@
 
 import pytest
 
-from storage.store import Lease
+from storage.store import BlobPin
 from treesearch.service import Service
 from treesearch.settings import Settings
 from treesearch.worker import base_template
-from vmm.machine import Shape
+from vmm.machine import MachineConfig
 from vmm.monitors import x86
 
 
@@ -15,8 +15,8 @@ async def test_a_guest_that_boots_without_its_timer_is_booted_again(tmp_path, mo
     async with Service.open(Settings(data_dir=tmp_path, monitor="qemu")) as service:
         worker, usual, extras = service.context.worker, x86.kernel_arguments, ["", " noapictimer"]
         monkeypatch.setattr(x86, "kernel_arguments", lambda *host: usual(*host) + extras.pop())
-        with Lease(worker._store) as lease:
-            vm = await worker.open(await base_template._boot(worker.pool, lease, worker._files, Shape(), ""))
+        with BlobPin(worker._store) as lease:
+            vm = await worker.open(await base_template._boot(worker.pool, lease, worker._files, MachineConfig(), ""))
             timer = await worker.call(vm, "read", 60, path=base_template._TIMER)
             await worker.close(vm)
         assert timer["data"].startswith(b"lapic") and not extras

@@ -2,7 +2,7 @@ import pytest
 
 from treesearch import InvalidRequest
 from treesearch.errors import GuestDied
-from treesearch.guest.file_scan import Entry, _add
+from treesearch.guest.file_scan import ScannedFile, _add
 from treesearch.models.grading import NoReward
 from treesearch.service.grade import _parse
 
@@ -145,6 +145,10 @@ def test_a_link_to_the_graders_folder_is_no_answer_and_a_bare_glob_is_held_to_na
 @pytest.mark.parametrize("path", [b"/etc/passwd", b"/app/..", b"/app/link/file", b"/app//file", b"/app/link"])
 def test_a_guest_cannot_name_a_path_outside_the_declared_ones(path):
     entries = {}
-    _add(entries, [Entry(b"/app", 0o40755, 0, 0, 0, 1, 0), Entry(b"/app/link", 0o120777, 0, 0, 0, 2, b"/")], {b"/app"})
+    _add(
+        entries,
+        [ScannedFile(b"/app", 0o40755, 0, 0, 0, 1, 0), ScannedFile(b"/app/link", 0o120777, 0, 0, 0, 2, b"/")],
+        {b"/app"},
+    )
     with pytest.raises(GuestDied):
-        _add(entries, [Entry(path, 0o100644, 0, 0, 0, 3, 0)], {b"/app"})
+        _add(entries, [ScannedFile(path, 0o100644, 0, 0, 0, 3, 0)], {b"/app"})

@@ -50,7 +50,7 @@ def pass_off_as_firecrackers(data_dir):
 
 def counts(data_dir):
     with changes.frozen(data_dir / "lineage.db") as db:
-        return {signature.monitor: count for signature, count in compatibility.stored(db).signatures}
+        return {compatibility.monitor: count for compatibility, count in compatibility.stored(db).compatibilities}
 
 
 def test_a_directory_made_on_firecracker_stops_rather_than_fall_back(tmp_path, capfd):
@@ -76,17 +76,17 @@ def test_a_directory_made_on_firecracker_stops_rather_than_fall_back(tmp_path, c
 
 @pytest.mark.slow
 def test_a_clusters_hosts_keep_to_what_its_trees_need():
-    from tests.cluster.harness import Rig  # Slow to import, where this file runs in the emulated host.
+    from tests.cluster.harness import ClusterHarness  # Slow to import, where this file runs in the emulated host.
 
-    with Rig() as rig:
-        rig.add("first", monitor="qemu", accelerator="emulated")
-        rig.start(monitor="auto", accelerator="auto").tree()
-        assert rig.host("first").status.accelerator == "tcg"
-        pass_off_as_firecrackers(rig.front.data_dir)
-        rig.add("late", firecracker="/nowhere")
-        assert "made with Firecracker" in rig.await_state("late", "down").problem
-        rig.add("torn", monitor="firecracker", accelerator="emulated")
-        assert "Firecracker runs only on KVM" in rig.await_state("torn", "down").problem
+    with ClusterHarness() as harness:
+        harness.add("first", monitor="qemu", accelerator="emulated")
+        harness.start(monitor="auto", accelerator="auto").tree()
+        assert harness.host("first").status.accelerator == "tcg"
+        pass_off_as_firecrackers(harness.front.data_dir)
+        harness.add("late", firecracker="/nowhere")
+        assert "made with Firecracker" in harness.await_state("late", "down").problem
+        harness.add("torn", monitor="firecracker", accelerator="emulated")
+        assert "Firecracker runs only on KVM" in harness.await_state("torn", "down").problem
 
 
 def test_firecracker_cannot_be_emulated():
@@ -144,5 +144,5 @@ async def test_auto_falls_back_where_fuse_is_refused_though_firecracker_has_pass
     assert choice.candidate is Candidate.QEMU_ON_KVM and "cannot mount FUSE" in choice.reason
 
     assert (await chosen("three")).candidate is Candidate.FIRECRACKER and not said, "no trial, and no grudge"
-    emulated = Qemu("tcg").signature
+    emulated = Qemu("tcg").compatibility
     assert (await chosen("four", Stored([(emulated, 1)], emulated))).candidate is Candidate.EMULATED

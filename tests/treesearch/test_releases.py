@@ -25,7 +25,7 @@ pytestmark = [
     pytest.mark.skipif(os.environ.get("TREESEARCH_MONITOR") != "firecracker", reason="QEMU is held in one release"),
 ]
 
-APP = [plan.Stage("base", [plan.Run("echo built > /built")])]
+APP = [plan.Stage("base", [plan.RunStep("echo built > /built")])]
 
 
 @pytest.fixture
@@ -70,14 +70,14 @@ async def test_old_nodes_stay_on_their_release_and_a_rebuild_loses_the_balloon(r
         for node, version in [(old, older), (new, newer), (child.id, older), (new, newer)]:
             seen, program = await inside(service, node, look)
             assert program == (folder / version / "firecracker").read_bytes()
-            assert service.lineage.nodes.manifest(node).signature.version == version
+            assert service.lineage.nodes.manifest(node).compatibility.version == version
             safe = versions.numbers(version) >= versions.FIRST_WITH_SAFE_BALLOON
             assert "built" in seen and ("0x0005" in seen) == (version == older or safe)
         assert caplog.text.count("CVE-2026-122192") == 1
         assert with_unsafe_balloons(data / "lineage.db") == ([], ["old"])
 
         flags, _ = await inside(service, new, "grep -m1 ^flags /proc/cpuinfo")
-        recorded = cpuid.names(service.lineage.nodes.manifest(new).signature.features)
+        recorded = cpuid.names(service.lineage.nodes.manifest(new).compatibility.features)
         assert {"pni", "popcnt"} <= set(flags) & cpuid.names("f" * 64) <= recorded
 
     async with Service.open(Settings(data_dir=data, firecracker=folder, refuse_unsafe_balloon=True)) as service:

@@ -8,19 +8,21 @@ from pydantic import ValidationError
 
 from storage.maps import Volume
 from treesearch.worker import base_template
-from vmm.compatibility import Signature
-from vmm.machine import BootFiles, Shape
+from vmm.compatibility import Compatibility
+from vmm.machine import BootFiles, MachineConfig
 from vmm.manifest import Manifest
 from vmm.monitors import cpuid, x86
 
 RELEASED = {"monitor": "firecracker", "version": "1.12.1", "accelerator": "kvm", "architecture": "x86_64"}
 RELEASED |= {"cpu": "EPYC (family 25, model 1)", "tsc_khz": 2_450_000}
 PLAIN, WITH_AVX = "1", "11001"
-HOST = Signature(**RELEASED, features=WITH_AVX, kernel="6.8")
+HOST = Compatibility(**RELEASED, features=WITH_AVX, kernel="6.8")
 
 
-def manifest(signature):
-    return Manifest(shape=Shape(), signature=signature, state="", memory=Volume(1), disk=Volume(1), boot="")
+def manifest(compatibility):
+    return Manifest(
+        machine_config=MachineConfig(), compatibility=compatibility, state="", memory=Volume(1), disk=Volume(1), boot=""
+    )
 
 
 def test_stored_masks_keep_their_meaning():
@@ -29,20 +31,20 @@ def test_stored_masks_keep_their_meaning():
 
 
 def test_a_host_must_have_the_features_and_no_older_kernel():
-    assert "KVM lacks here: avx, avx2. Use" in replace(HOST, features=PLAIN).objection(HOST)
-    assert HOST.objection(replace(HOST, features=PLAIN)) is None
-    assert "made on Linux 6.12, and this host runs the older 6.8" in HOST.objection(replace(HOST, kernel="6.12"))
-    assert replace(HOST, kernel="6.12").objection(HOST) is None
-    assert replace(HOST, kernel="7.0").objection(replace(HOST, kernel="6.12")) is None
+    assert "KVM lacks here: avx, avx2. Use" in replace(HOST, features=PLAIN).incompatibility(HOST)
+    assert HOST.incompatibility(replace(HOST, features=PLAIN)) is None
+    assert "made on Linux 6.12, and this host runs the older 6.8" in HOST.incompatibility(replace(HOST, kernel="6.12"))
+    assert replace(HOST, kernel="6.12").incompatibility(HOST) is None
+    assert replace(HOST, kernel="7.0").incompatibility(replace(HOST, kernel="6.12")) is None
 
 
 def test_a_released_manifest_records_neither_and_restores():
     stored = json.loads(manifest(HOST).model_dump_json(exclude={"balloon"})) | {"signature": RELEASED}
     released = Manifest.model_validate_json(json.dumps(stored))
-    assert replace(HOST, features=PLAIN, kernel="5.10").objection(released.signature) is None
+    assert replace(HOST, features=PLAIN, kernel="5.10").incompatibility(released.compatibility) is None
     assert json.loads(released.model_dump_json())["signature"] == RELEASED
     assert released.has_unsafe_balloon
-    assert Manifest.model_validate_json(manifest(HOST).model_dump_json()).signature == HOST
+    assert Manifest.model_validate_json(manifest(HOST).model_dump_json()).compatibility == HOST
 
 
 @pytest.mark.parametrize("damage", [{"features": "avx"}, {"kernel": "six"}])
@@ -55,7 +57,7 @@ def test_a_malformed_signature_is_found_when_it_is_read(damage):
 def test_a_descendant_needs_what_its_guest_has_seen():
     parent = replace(HOST, features=PLAIN, kernel="6.1")
     assert HOST.after(parent) == replace(HOST, features=PLAIN)
-    assert HOST.after(Signature(**RELEASED)) == replace(HOST, features=None)
+    assert HOST.after(Compatibility(**RELEASED)) == replace(HOST, features=None)
     assert replace(HOST, monitor="qemu").after(replace(parent, monitor="qemu")).features == WITH_AVX
 
 
@@ -63,15 +65,15 @@ def test_base_is_renewed_for_a_kernel_series_but_not_for_a_patch(monkeypatch):
     monkeypatch.setattr(x86, "kernel_arguments", lambda *_: "quiet")
     monkeypatch.setattr(cpuid, "offered", lambda: WITH_AVX)
 
-    def version(signature):
-        return base_template.version(BootFiles(Path("kernel"), Path("initramfs")), Path("disk"), signature)
+    def version(compatibility):
+        return base_template.version(BootFiles(Path("kernel"), Path("initramfs")), Path("disk"), compatibility)
 
     def on(kernel, accelerator):
         monkeypatch.setattr(platform, "release", lambda: kernel)
-        return version(Signature.of_host("qemu", "7.2.0", accelerator))
+        return version(Compatibility.of_host("qemu", "7.2.0", accelerator))
 
     assert on("6.8.0-45-generic", "kvm") == on("6.8.12+deb13-amd64", "kvm") != on("6.1.0", "kvm")
     assert on("6.8.0", "tcg") == on("6.1.0", "tcg")
     # Both are what the first release computed.
-    assert version(Signature(**RELEASED | {"monitor": "qemu", "accelerator": "tcg"})) == "b5b598eb879fe9a0"
+    assert version(Compatibility(**RELEASED | {"monitor": "qemu", "accelerator": "tcg"})) == "b5b598eb879fe9a0"
     assert version(HOST) != "bc6a941aa96ecb6f"

@@ -8,13 +8,13 @@ import pytest
 
 from storage.maps import Volume
 from tests.vmm.releases import serving
-from vmm.compatibility import Signature
-from vmm.machine import BootFiles, MachineError, Rig, Shape
+from vmm.compatibility import Compatibility
+from vmm.machine import BootFiles, LaunchConfig, MachineConfig, MachineError
 from vmm.manifest import Manifest
 from vmm.monitors.firecracker import release
 from vmm.monitors.firecracker.binaries import NoFirecracker, find_firecracker, restorers_beside
 from vmm.monitors.firecracker.machine import Firecracker
-from vmm.monitors.installed import Incompatible
+from vmm.monitors.installed import CannotRestore
 
 
 def script(version):
@@ -29,9 +29,11 @@ def install(path, version):
 
 
 def node(version, balloon=False, boot="boot"):
-    signature = Signature.of_host("firecracker", version, "kvm")
+    compatibility = Compatibility.of_host("firecracker", version, "kvm")
     volumes = {"memory": Volume(1), "disk": Volume(1)}
-    return Manifest(shape=Shape(), signature=signature, state="", **volumes, boot=boot, balloon=balloon)
+    return Manifest(
+        machine_config=MachineConfig(), compatibility=compatibility, state="", **volumes, boot=boot, balloon=balloon
+    )
 
 
 async def offline():
@@ -80,11 +82,11 @@ async def test_the_newest_of_a_folder_boots_and_each_series_restores_its_own(cac
     install(own / "firecracker-broken", "unknown")
     install(tmp_path / "bin/firecracker", "1.13.2")
     restorers = await server(cache, own)
-    assert restorers.signatures[0].version == "1.15.1"
+    assert restorers.compatibilities[0].version == "1.15.1"
     for made_by, name in {"1.14.2": "firecracker-v1.14.10-x86_64", "1.13.0": "firecracker"}.items():
         assert (await restorers.choose(node(made_by))).binary.name == name
     for missing in ("1.9.0", "1.16.2", "1.40.1"):
-        with pytest.raises(Incompatible, match=rf"this host has 1\.15, .*Put Firecracker {missing} .*TREESEARCH_FIRE"):
+        with pytest.raises(CannotRestore, match=rf"this host has 1\.15, .*Put Firecracker {missing} .*TREESEARCH_FIRE"):
             await restorers.choose(node(missing))
     with pytest.raises(NoFirecracker, match="nor a folder with a Firecracker"):
         await server(cache, tmp_path / "cache")
@@ -96,7 +98,7 @@ async def test_a_release_that_hangs_boots_nothing_but_keeps_its_nodes(cache, tmp
         await server(cache, hanging)
     install(release.PINNED.binary(cache), release.PINNED.version)
     restorers = await server(cache)
-    assert restorers.signatures[0].version == release.PINNED.version
+    assert restorers.compatibilities[0].version == release.PINNED.version
     assert (await restorers.choose(node("1.16.0"))).binary == hanging
 
 
@@ -105,9 +107,9 @@ async def test_a_pinned_series_is_downloaded_when_a_node_needs_it(cache, tmp_pat
     with serving("1.12.1", programs, monkeypatch) as (earlier, site):
         monkeypatch.setattr(release, "EARLIER", [earlier])
         restorers = await server(cache, install(tmp_path / "firecracker", "1.17.0"))
-        assert [each.series for each in restorers.signatures] == ["1.17", "1.12"] and not site.asked
+        assert [each.series for each in restorers.compatibilities] == ["1.17", "1.12"] and not site.asked
         site.down = True
-        with pytest.raises(Incompatible, match=r"release 1\.12 .*answered 503\. Fetch it yourself.*v1\.12\.1-x86_64"):
+        with pytest.raises(CannotRestore, match=r"release 1\.12 .*answered 503\. Fetch it yourself.*v1\.12\.1-x86_64"):
             await restorers.choose(node("1.12.1"))
         site.down = False
         [monitor] = set(await asyncio.gather(*(restorers.choose(node("1.12.1")) for _ in range(5))))
@@ -141,7 +143,7 @@ async def test_an_unsafe_balloon_is_logged_once_for_each_boot_or_refused(cache, 
     warnings = [each for each in caplog.messages if "balloon" in each]
     assert len(warnings) == 2
     assert all(word in warnings[0] for word in ("CVE-2026-122192", "1.12.1", "`treesearch build`", "doctor"))
-    with pytest.raises(Incompatible, match=r"CVE-2026-122192.*refuse_unsafe_balloon is set.*`treesearch build`"):
+    with pytest.raises(CannotRestore, match=r"CVE-2026-122192.*refuse_unsafe_balloon is set.*`treesearch build`"):
         await refusing.choose(released)
 
 
@@ -151,6 +153,6 @@ async def test_an_unsafe_balloon_is_logged_once_for_each_boot_or_refused(cache, 
 )
 async def test_a_guest_that_a_release_would_mishandle_is_not_booted(tmp_path, version, kernel, memory_mib, cause):
     (elf := tmp_path / "kernel").write_text(f"\x7fELF Linux version %s\0Linux version {kernel}-cloud (a@b)")
-    rig = Rig(Shape(memory_mib=memory_mib), tmp_path, tmp_path, tmp_path)
+    launch = LaunchConfig(MachineConfig(memory_mib=memory_mib), tmp_path, tmp_path, tmp_path)
     with pytest.raises(MachineError, match=cause):
-        await Firecracker(install(tmp_path / "firecracker", version)).boot(rig, BootFiles(elf, elf))
+        await Firecracker(install(tmp_path / "firecracker", version)).boot(launch, BootFiles(elf, elf))

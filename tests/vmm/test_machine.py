@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from envd.client import Client
+from envd.client import EnvdClient
 from envd.protocol import Disconnected
 from storage.disk import DiskServer
 from storage.store import Store
@@ -24,7 +24,7 @@ from tests.vmm.internet import CHECKOUT, Internet
 from vmm import linux
 from vmm.bootimage import base_disk, boot_files, cache_dir
 from vmm.confinement.cgroups import open_cgroup
-from vmm.machine import PAGE, BootFiles, MachineError, MachineGone, Rig, Shape
+from vmm.machine import PAGE, BootFiles, LaunchConfig, MachineConfig, MachineError, MachineGone
 from vmm.memory import reclaim
 from vmm.monitors import process
 from vmm.monitors.firecracker.machine import Firecracker
@@ -43,7 +43,7 @@ def monitor_under_test():
 
 @dataclass
 class Snapshot:
-    shape: Shape
+    machine_config: MachineConfig
     state: bytes
     pages: np.ndarray
     contents: np.ndarray
@@ -57,9 +57,9 @@ class Snapshot:
 
 
 class Guest:
-    def __init__(self, machine, rig):
-        self.machine, self.rig = machine, rig
-        self.envd = Client(machine.connect)
+    def __init__(self, machine, launch):
+        self.machine, self.launch = machine, launch
+        self.envd = EnvdClient(machine.connect)
         self.envd.handshake(PATIENCE)
 
     async def sh(self, line):
@@ -74,7 +74,7 @@ class Guest:
         self.envd.suspend()
         state = await self.machine.capture()
         pages = self.machine.written_pages()
-        return Snapshot(self.rig.shape, state, pages, self.machine.read_pages(pages), self.rig.disk)
+        return Snapshot(self.launch.machine_config, state, pages, self.machine.read_pages(pages), self.launch.disk)
 
     async def resume(self):
         await self.machine.resume()
@@ -91,41 +91,41 @@ class Lab:
         # Longer than a socket's address may be, with characters that QEMU's options and /proc/PID/maps treat specially.
         self.folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="a, b" + "c" * 120)))
 
-    def rig(self, shape, disk=None):
+    def launch(self, machine_config, disk=None):
         home = Path(tempfile.mkdtemp(dir=self.folder))
-        rig = Rig(shape, home / "machine", home / "image", home / "disk")
-        rig.folder.mkdir()
-        for path, mib in ((rig.image, shape.memory_mib), (rig.disk, 1)):
+        launch = LaunchConfig(machine_config, home / "machine", home / "image", home / "disk")
+        launch.folder.mkdir()
+        for path, mib in ((launch.image, machine_config.memory_mib), (launch.disk, 1)):
             path.touch()
             os.truncate(path, mib << 20)
         if disk:
-            subprocess.run(["cp", "--sparse=always", disk, rig.disk], check=True)
-        return rig
+            subprocess.run(["cp", "--sparse=always", disk, launch.disk], check=True)
+        return launch
 
-    async def prepare(self, rig):
-        machine = await self.monitor.prepare(rig)
+    async def prepare(self, launch):
+        machine = await self.monitor.prepare(launch)
         self.cleanup.push_async_callback(machine.kill)
         return machine
 
-    async def boot(self, shape):
-        rig = self.rig(shape, base_disk(cache_dir(), print))
-        machine = await self.monitor.boot(rig, self.files)
+    async def boot(self, machine_config):
+        launch = self.launch(machine_config, base_disk(cache_dir(), print))
+        machine = await self.monitor.boot(launch, self.files)
         self.cleanup.push_async_callback(machine.kill)
-        return self._guest(machine, rig)
+        return self._guest(machine, launch)
 
     async def restore(self, *chain, image=None, **options):
         """The image is written only once the monitor waits on it, as when monitors are started ahead of need."""
-        rig = self.rig(chain[-1].shape, chain[-1].disk)
-        rig = replace(rig, image=image or rig.image, **options)
-        machine = await self.prepare(rig)
+        launch = self.launch(chain[-1].machine_config, chain[-1].disk)
+        launch = replace(launch, image=image or launch.image, **options)
+        machine = await self.prepare(launch)
         assert len(machine.written_pages()) == 0
         for snapshot in () if image else chain:
-            snapshot.write_to(rig.image)
+            snapshot.write_to(launch.image)
         await machine.restore(chain[-1].state)
-        return self._guest(machine, rig)
+        return self._guest(machine, launch)
 
-    def _guest(self, machine, rig):
-        guest = Guest(machine, rig)
+    def _guest(self, machine, launch):
+        guest = Guest(machine, launch)
         self.cleanup.callback(guest.envd.close)
         return guest
 
@@ -142,11 +142,11 @@ async def root():
     """A first boot, large enough to have memory on both sides of the gap below 4 GiB."""
     lab = Lab()
     async with lab.cleanup:
-        guest = await lab.boot(Shape(memory_mib=4096))
+        guest = await lab.boot(MachineConfig(memory_mib=4096))
         await guest.sh("echo root > /dev/shm/memory && echo root > /disk && sync")
         snapshot = await guest.capture()
         await guest.machine.kill()
-        assert guest.rig.image.stat().st_blocks == 0
+        assert guest.launch.image.stat().st_blocks == 0
         yield snapshot
 
 
@@ -162,8 +162,8 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(lab, 
     assert root.pages[0] < 1 << 18 < 7 << 17 < root.pages[-1]
     assert len(root.pages) < 1 << 17
     first = await lab.restore(root)
-    written_at = first.rig.image.stat().st_mtime_ns
-    second = await lab.restore(root, image=first.rig.image)
+    written_at = first.launch.image.stat().st_mtime_ns
+    second = await lab.restore(root, image=first.launch.image)
     assert await second.has_balloon() == lab.monitor.gives_balloon
     for name, guest in {"first": first, "second": second}.items():
         await guest.sh(f"echo {name} >> /dev/shm/memory && echo {name} >> /disk")
@@ -186,22 +186,22 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(lab, 
     grandchild = await lab.restore(root, late)
     seen = await grandchild.sh("cat /dev/shm/memory; dd if=/disk iflag=direct status=none")
     assert seen.split() == ["root", "first", "again", "root", "first"]
-    assert first.rig.image.stat().st_mtime_ns == written_at
+    assert first.launch.image.stat().st_mtime_ns == written_at
 
 
 @pytest.mark.skipif(os.geteuid(), reason="an ordinary user gets fewer protections")
 @pytest.mark.slow
 async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(lab, root, tmp_path):
     with open_cgroup() as parent, closing(DiskServer(Store(tmp_path / "store"), tmp_path / "disks")) as disks:
-        (cgroup := parent.child()).make(root.shape, emulated=True)
-        disk = disks.open(root.shape.disk_mib << 20, tmp_path / "upper", lab.monitor.disk_transport)
+        (cgroup := parent.child()).make(root.machine_config, emulated=True)
+        disk = disks.open(root.machine_config.disk_mib << 20, tmp_path / "upper", lab.monitor.disk_transport)
         guest = await lab.restore(root, disk=disk.endpoint, admit=cgroup.admit)
         try:
             await guest.sh("echo marker >> /disk && sync")
             await guest.capture()
             assert any(b"marker" in delta.data.tobytes() for delta in disk.changes())
 
-            sibling = await lab.prepare(lab.rig(Shape()))
+            sibling = await lab.prepare(lab.launch(MachineConfig()))
             monitor, other = Path(f"/proc/{guest.machine.pid}"), Path(f"/proc/{sibling.pid}")
             status = dict(line.split(":\t") for line in (monitor / "status").read_text().splitlines())
             assert lab.monitor.missing_protections() == {}
@@ -227,7 +227,7 @@ async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(lab, root
 @pytest.mark.slow
 async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab):
     lab.monitor.gives_balloon = isinstance(lab.monitor, Firecracker)  # This guest is ours, so any release will do.
-    first = await lab.boot(Shape(memory_mib=256))
+    first = await lab.boot(MachineConfig(memory_mib=256))
     await first.sh("echo root > /dev/shm/memory")
     assert await first.has_balloon() == lab.monitor.gives_balloon
     root = await first.capture()
@@ -275,7 +275,7 @@ async def test_a_guest_answers_after_a_bare_pause_and_never_makes_the_host_wait(
 async def test_cold_file_cache_goes_back_through_the_balloon(lab, monkeypatch):
     monkeypatch.setattr(reclaim, "COLD_AFTER", 4)
     balloon = lab.monitor.gives_balloon = isinstance(lab.monitor, Firecracker)
-    first = await lab.boot(Shape(memory_mib=256))
+    first = await lab.boot(MachineConfig(memory_mib=256))
     await first.sh("echo root > /dev/shm/memory")
     root = await first.capture()
     await first.machine.kill()
@@ -323,15 +323,15 @@ async def test_a_guest_that_floods_its_console_and_panics_is_gone(lab, root, mon
 async def test_failed_and_cancelled_calls_leave_nothing_behind(lab, root, tmp_path):
     before = open_descriptors(), children()
     with pytest.raises(MachineError, match=r"(?i)kernel"):
-        await lab.monitor.boot(lab.rig(Shape()), BootFiles(tmp_path / "missing", lab.files.initramfs))
+        await lab.monitor.boot(lab.launch(MachineConfig()), BootFiles(tmp_path / "missing", lab.files.initramfs))
 
-    machine = await lab.prepare(lab.rig(root.shape))
+    machine = await lab.prepare(lab.launch(root.machine_config))
     with pytest.raises(MachineError):
         await machine.restore(root.state[: len(root.state) // 2])
     assert not machine.alive
 
     for delay in (0, 0.0005, 0.002, 0.01, 0.03):
-        starting = asyncio.ensure_future(lab.monitor.prepare(lab.rig(Shape())))
+        starting = asyncio.ensure_future(lab.monitor.prepare(lab.launch(MachineConfig())))
         await asyncio.wait([starting], timeout=delay)
         if not starting.cancel():
             await starting.result().kill()
@@ -380,7 +380,7 @@ sys.stdin.read()
 @pytest.mark.slow
 async def test_a_monitor_has_its_own_session_and_dies_with_its_server(lab):
     with subprocess.Popen([sys.executable, "-c", SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        pickle.dump((lab.monitor, lab.rig(Shape())), server.stdin)
+        pickle.dump((lab.monitor, lab.launch(MachineConfig())), server.stdin)
         server.stdin.flush()
         pid = int(server.stdout.readline())
         with open(linux.open_process(pid), "rb") as ended:
@@ -392,9 +392,9 @@ async def test_a_monitor_has_its_own_session_and_dies_with_its_server(lab):
 
 def test_a_snapshot_from_another_kind_of_host_is_refused_by_name():
     monitor = monitor_under_test()
-    ours = monitor.signature
+    ours = monitor.compatibility
     patched = ours.version.rpartition(".")[0] + ".99"
-    assert ours.objection(replace(ours, version=patched, tsc_khz=ours.tsc_khz + 100)) is None
+    assert ours.incompatibility(replace(ours, version=patched, tsc_khz=ours.tsc_khz + 100)) is None
     others = {"monitor": "xen", "version": "0.1.0", "accelerator": "hvf", "architecture": "mips", "cpu": "486"}
     for field, value in (others | {"tsc_khz": 33_000}).items():
-        assert str(value).removesuffix(".0") in ours.objection(replace(ours, **{field: value}))
+        assert str(value).removesuffix(".0") in ours.incompatibility(replace(ours, **{field: value}))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from vmm.machine import PAGE, Rig, Shape
+from vmm.machine import PAGE, LaunchConfig, MachineConfig
 from vmm.memory import pagemap
 from vmm.monitors import x86
 from vmm.monitors.firecracker.machine import FirecrackerMachine
@@ -21,7 +21,7 @@ class ThisProcess(FirecrackerMachine):
 
 
 def machine_of(memory_mib):
-    return ThisProcess(Rig(Shape(memory_mib=memory_mib), Path(), Path(), Path()), (1, 17, 0))
+    return ThisProcess(LaunchConfig(MachineConfig(memory_mib=memory_mib), Path(), Path(), Path()), (1, 17, 0))
 
 
 @pytest.mark.parametrize("memory_mib", [4096, 6144], ids=["unequal", "equal"])

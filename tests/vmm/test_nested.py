@@ -35,7 +35,7 @@ async def test_the_conformance_suite_passes_on_firecracker(part):
     cache = cache_dir()
     base_disk(cache, print)
     choice = await preview_choice(Settings(monitor="auto"), print)
-    direct = choice.monitor.signature.monitor == "firecracker"
+    direct = choice.monitor.compatibility.monitor == "firecracker"
     if direct and ublk_obstacle():
         part += " and not ublk"
 

@@ -50,7 +50,7 @@ def home(internet, tmp_path_factory):
         pytest.skip("it needs the package passt, and user namespaces for ordinary users")
     home, cache = tmp_path_factory.mktemp("home"), cache_dir()
     files, disk = boot_files(cache, print), base_disk(cache, print)
-    booted = cache / "snapshots" / base_template.version(files, disk, monitor_under_test().signature)
+    booted = cache / "snapshots" / base_template.version(files, disk, monitor_under_test().compatibility)
     built = *vars(files).values(), disk, unpacked_packages(cache, print), cache / "firecracker-for-tests"
     for each in filter(os.path.exists, (*built, booted)):
         (shelf := home / "cache" / each.parent.relative_to(cache)).mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ def start_as_nobody(server, home):
     shutil.rmtree(server.data_dir)
     give_away(copy.rename(server.data_dir))
     firecracker = filter(None, [os.path.dirname(os.environ.get("TREESEARCH_FIRECRACKER", ""))])
-    accelerator = "kvm" if monitor_under_test().signature.accelerator == "kvm" else "emulated"
+    accelerator = "kvm" if monitor_under_test().compatibility.accelerator == "kvm" else "emulated"
     return server.start(as_nobody(home, [server.data_dir, *firecracker]), **ON, accelerator=accelerator)
 
 
@@ -155,7 +155,7 @@ def test_a_sandbox_cannot_be_reached_even_by_one_that_is_allowed_to(host, server
     assert listener.run(["python3", "-IS", "-c", listen]).exit_code == 0
     assert listener.run(["bash", "-c", ": </dev/tcp/169.254.0.21/80"]).exit_code == 0
     listed = host.run(host.host if who == "root" else child(server, "helper"), "ip -br link")
-    links = [rules.Link(int(number)) for number in re.findall(r"tsnet(\d+)", listed)]
+    links = [rules.VethPair(int(number)) for number in re.findall(r"tsnet(\d+)", listed)]
     assert len(links) >= 2
     knocks = (f"timeout 2 bash -c ': </dev/tcp/{link.plain}/80' && echo open &" for link in links)
     assert caller.run(f"{' '.join(knocks)} wait; echo done").stdout == "done\n"
@@ -228,7 +228,7 @@ def test_a_server_with_networking_off_refuses_at_once(client, tree):
 @pytest.mark.parametrize("allow", [(), ("0.0.0.0/0",), ("128.0.0.0/1", "0.0.0.0/1", "*")])
 def test_the_rules_as_written_close_metadata_services_and_private_ranges(allow):
     learned = ["169.254.169.254"]
-    script = rules.for_guest(rules.Link(0), Policy(allow, ()), learned)
+    script = rules.for_guest(rules.VethPair(0), Policy(allow, ()), learned)
     verdicts = re.findall(r"ct original ip daddr \{ (.*) \} (.*)", script)
     for address in (*learned, "100.100.100.200", "168.63.129.16", "10.0.0.1", "172.31.0.2", "192.168.1.1", "127.0.0.1"):
         matching = (

@@ -199,7 +199,7 @@ async def test_an_upgrade_keeps_the_earlier_release_where_the_pinned_one_fails(t
     broken = {release.PINNED.version}
 
     async def start_monitor(host):
-        if (version := host.monitor.signature.version) in broken:
+        if (version := host.monitor.compatibility.version) in broken:
             raise trial.TrialFailed(f"{version} would not")
 
     monkeypatch.setattr(trial, "start_monitor", start_monitor)
@@ -220,9 +220,9 @@ class Stand:
     """Stands for a monitor that only has to be named."""
 
     def __init__(self, candidate):
-        signature = Qemu("kvm" if candidate.accelerator == "kvm" else "tcg").signature
-        self.signature = replace(signature, monitor=candidate.monitor)
-        self.objection = self.signature.objection
+        compatibility = Qemu("kvm" if candidate.accelerator == "kvm" else "tcg").compatibility
+        self.compatibility = replace(compatibility, monitor=candidate.monitor)
+        self.incompatibility = self.compatibility.incompatibility
 
 
 class Host:
@@ -238,7 +238,7 @@ class Host:
 
 
 def stored(last, **counts):
-    return Stored([(Stand(Candidate[name]).signature, n) for name, n in counts.items()], Stand(last).signature)
+    return Stored([(Stand(Candidate[name]).compatibility, n) for name, n in counts.items()], Stand(last).compatibility)
 
 
 @pytest.mark.parametrize(
@@ -276,8 +276,10 @@ async def test_a_data_directory_does_not_fall_back_to_a_monitor_that_restores_no
 
 
 async def test_snapshots_from_an_unlike_host_do_not_change_the_monitor():
-    foreign = replace(Stand(EMULATED).signature, tsc_khz=x86.tsc_khz() * 2)
-    choice = await choose("auto", "auto", Stored([(foreign, 5)], Stand(FIRECRACKER).signature), Host(list(Candidate)))
+    foreign = replace(Stand(EMULATED).compatibility, tsc_khz=x86.tsc_khz() * 2)
+    choice = await choose(
+        "auto", "auto", Stored([(foreign, 5)], Stand(FIRECRACKER).compatibility), Host(list(Candidate))
+    )
     assert choice.candidate is FIRECRACKER and "5 of the 5" in choice.warning
 
 

@@ -9,7 +9,7 @@ from itertools import count
 from threading import Lock
 from typing import Any
 
-from treesearch.algorithms.threads import FAULTS, Jobs, in_background
+from treesearch.algorithms.threads import FAULTS, SearchThreads, in_background
 from treesearch.errors import BudgetSpent, Conflict, Forbidden, InvalidRequest, NodeTerminal, TreesearchError
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
@@ -140,7 +140,7 @@ class Search:
         self.jobs.join()
 
     def _load(self) -> None:
-        self.jobs, self._ended = Jobs(self._parallel), Future[str]()
+        self.jobs, self._ended = SearchThreads(self._parallel), Future[str]()
         if self._stop_asked:
             self._end("stopped")
         self.nodes: dict[str, Node] = {}

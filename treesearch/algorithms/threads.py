@@ -17,7 +17,7 @@ FAULTS = GuestDied, NoReward
 _MOST_FAULTS_IN_A_ROW = 10
 
 
-class Jobs:
+class SearchThreads:
     """Used from one thread, which is also where the jobs' errors are raised, or set aside in `faults`."""
 
     def __init__(self, parallel: int) -> None:

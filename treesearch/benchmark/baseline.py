@@ -15,12 +15,12 @@ import numpy as np
 
 from envd.protocol import VSOCK_PORT
 from storage.sectors import batches, nonzero, spans, write_all
-from treesearch.benchmark.timing import Sample, Unavailable, resident_bytes, timed, write_durably
+from treesearch.benchmark.timing import ContenderUnavailable, Sample, resident_bytes, timed, write_durably
 from treesearch.benchmark.workload import PROVE, START, require_proof
 from vmm import bootimage
 from vmm.bootimage import cpio
 from vmm.bootimage.kernel import modules_in_load_order
-from vmm.machine import PAGE, BootFiles, Machine, Monitor, Rig, Shape
+from vmm.machine import PAGE, BootFiles, LaunchConfig, Machine, MachineConfig, Monitor
 
 _DRIVERS = "virtio_mmio", "virtio_blk", "virtio_net", "virtio_console", "vmw_vsock_virtio_transport", "ext4"
 _QUIET = (
@@ -31,13 +31,13 @@ _QUIET = (
 """As envd sets its guest up, so that the snapshots are alike."""
 
 
-class Floor:
+class Baseline:
     """One snapshot, held as a whole memory file, a device state and a plain disk file."""
 
     def __init__(self, monitor: Monitor, kernel: Path | None, folder: Path) -> None:
         self._monitor, self._kernel, self._folder = monitor, kernel, folder
-        self._image, self._disk, self._shape = folder / "memory", folder / "disk", Shape()
-        self._over_vsock = monitor.signature.monitor == "firecracker"
+        self._image, self._disk, self._shape = folder / "memory", folder / "disk", MachineConfig()
+        self._over_vsock = monitor.compatibility.monitor == "firecracker"
 
     async def make(self, *lines: str) -> None:
         self._folder.mkdir()
@@ -117,9 +117,9 @@ class Floor:
                 await machine.kill()
                 (self._folder / f"child-{machine.pid}").unlink(missing_ok=True)
 
-    def _rig(self) -> Rig:
+    def _rig(self) -> LaunchConfig:
         (folder := self._folder / uuid.uuid4().hex).mkdir()
-        return Rig(self._shape, folder, self._image, self._disk)
+        return LaunchConfig(self._shape, folder, self._image, self._disk)
 
     async def _ask(self, machine: Machine, line: str, once: bool = False) -> str:
         """A vsock connection may drop or stay silent after a restore, so a line that can be repeated is."""
@@ -138,11 +138,13 @@ class Floor:
 
     def _initramfs(self) -> Path:
         if not shutil.which("cc"):
-            raise Unavailable("the floor's agent needs a C compiler: install gcc and libc6-dev")
+            raise ContenderUnavailable("the floor's agent needs a C compiler: install gcc and libc6-dev")
         agent, result = self._folder / "agent", self._folder / "initramfs"
         options = ["-static", "-O2", "-w", *([f"-DVSOCK_PORT={VSOCK_PORT}"] if self._over_vsock else [])]
         if subprocess.run(["cc", *options, "-o", agent, Path(__file__).with_name("agent.c")]).returncode:
-            raise Unavailable("the floor's agent did not compile: it needs a static C library, as in libc6-dev")
+            raise ContenderUnavailable(
+                "the floor's agent did not compile: it needs a static C library, as in libc6-dev"
+            )
         drivers = modules_in_load_order(bootimage.kernel_modules(bootimage.cache_dir(), print), _DRIVERS).values()
         files = {"init": agent.read_bytes(), "disk/empty": b""}
         files |= {f"modules/{place:02}": module for place, module in enumerate(drivers)}

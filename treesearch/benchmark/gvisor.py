@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from treesearch.benchmark.timing import Sample, Unavailable, timed
+from treesearch.benchmark.timing import ContenderUnavailable, Sample, timed
 from treesearch.benchmark.workload import PROVE, START, require_proof
 from vmm import bootimage
 from vmm.bootimage import debian, tools
@@ -21,7 +21,7 @@ _FLAGS = "--platform=systrap", "--overlay2=root:memory", "--network=none", "--ig
 class Gvisor:
     def __init__(self, folder: Path) -> None:
         if os.geteuid():
-            raise Unavailable("gVisor checkpoints only as root")
+            raise ContenderUnavailable("gVisor checkpoints only as root")
         self._folder, self._runsc = folder, _runsc()
         (folder / "rootfs").mkdir(parents=True, exist_ok=True)
         disk = bootimage.base_disk(bootimage.cache_dir(), print)
@@ -75,7 +75,7 @@ class Gvisor:
             failed = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
             output.seek(0)
             if failed:
-                raise Unavailable(f"runsc {arguments[0]} failed: {output.read()[-500:]}")
+                raise ContenderUnavailable(f"runsc {arguments[0]} failed: {output.read()[-500:]}")
             return output.read()
 
 
@@ -91,4 +91,4 @@ def _runsc() -> Path:
     try:
         return cached(bootimage.cache_dir(), "runsc", debian.SUITE, build, print)
     except bootimage.BuildError as error:
-        raise Unavailable(str(error)) from error
+        raise ContenderUnavailable(str(error)) from error

@@ -12,9 +12,9 @@ from typing import Any
 
 import treesearch
 from treesearch import Node, TreesearchError
-from treesearch.benchmark.baseline import Floor
+from treesearch.benchmark.baseline import Baseline
 from treesearch.benchmark.gvisor import Gvisor
-from treesearch.benchmark.timing import Contender, Sample, Unavailable, timed
+from treesearch.benchmark.timing import Contender, ContenderUnavailable, Sample, timed
 from treesearch.benchmark.workload import LOAD, PROVE, START, require_proof
 from treesearch.settings import Settings
 from treesearch.worker.bootstrap import preview_choice
@@ -23,7 +23,7 @@ from vmm import bootimage
 PATIENCE = 3600
 
 
-class Lab(ExitStack):
+class Harness(ExitStack):
     def __init__(self, settings: Settings, quick: bool) -> None:
         super().__init__()
         self.quick = quick
@@ -31,7 +31,7 @@ class Lab(ExitStack):
         """What could not be measured, and why."""
         self._settings = settings
 
-    def __enter__(self) -> "Lab":
+    def __enter__(self) -> "Harness":
         with ExitStack() as stack:
             bootimage.cache_dir().mkdir(parents=True, exist_ok=True)
             self.folder = Path(
@@ -66,11 +66,11 @@ class Lab(ExitStack):
         return self.start(LOAD)
 
     @cached_property
-    def floor(self) -> Floor:
+    def floor(self) -> Baseline:
         return self.new_floor("floor")
 
-    def new_floor(self, name: str, *lines: str) -> Floor:
-        floor = Floor(self.monitor, self._settings.kernel, Path(tempfile.mkdtemp(dir=self.folder), name))
+    def new_floor(self, name: str, *lines: str) -> Baseline:
+        floor = Baseline(self.monitor, self._settings.kernel, Path(tempfile.mkdtemp(dir=self.folder), name))
         self.run(floor.make(*lines))
         return floor
 
@@ -82,7 +82,7 @@ class Lab(ExitStack):
         """Nothing, with a note, if it cannot run here."""
         try:
             return {name: make()}
-        except Unavailable as error:
+        except ContenderUnavailable as error:
             self.notes.add(f"{name} was not measured: {error}")
             return {}
 

@@ -12,7 +12,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from treesearch.benchmark.harness import Lab
+from treesearch.benchmark.harness import Harness
 from treesearch.benchmark.targets import TARGETS, Samples
 from treesearch.benchmark.timing import Sample
 from treesearch.display import plain, size
@@ -24,8 +24,8 @@ _PLOTS = {
 }
 
 
-class Report:
-    def __init__(self, lab: Lab) -> None:
+class BenchmarkReport:
+    def __init__(self, lab: Harness) -> None:
         self.samples: Samples = {}
         self._lab = lab
         cpuinfo = Path("/proc/cpuinfo").read_text()
@@ -35,7 +35,7 @@ class Report:
             "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, 1),
             "kernel": platform.release(),
             "python": platform.python_version(),
-            "monitor": asdict(lab.monitor.signature),
+            "monitor": asdict(lab.monitor.compatibility),
         }
 
     def add(self, round: dict[str, Sample]) -> None:

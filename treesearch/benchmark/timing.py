@@ -13,12 +13,12 @@ Sample = dict[str, float]
 Contender = Callable[[], Sample]
 
 
-class Unavailable(Exception):
+class ContenderUnavailable(Exception):
     """A contender cannot run on this host. The message says why."""
 
 
 @dataclass
-class Heat:
+class Scenario:
     """Contenders that take turns, so that each meets the same host at the same time."""
 
     contenders: dict[str, Contender]

@@ -7,31 +7,31 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from storage.concurrency import finish, in_thread
+from storage.concurrency import in_thread, uncancellable
 from storage.oci.tars import rooted
 from treesearch.builds import pull
 from treesearch.builds.eviction import Eviction
 from treesearch.builds.plan import Log, Stage
-from treesearch.builds.session import Site
-from treesearch.builds.stages import Stages, State, enter
+from treesearch.builds.session import BuildSession
+from treesearch.builds.stages import Stages, StageState, enter
 from treesearch.builds.startup import Startup
-from treesearch.builds.step_cache import Cache, digest
+from treesearch.builds.step_cache import StepCache, digest
 from treesearch.context import Context
 from treesearch.errors import Conflict, NotFound
-from treesearch.lineage.templates import HIDDEN, Template
+from treesearch.lineage.templates import HIDDEN, TemplateRow
 from treesearch.models.actions import Run
 from treesearch.models.templates import FromNode, Options, TemplateRecord
-from treesearch.service.prune import Pruning
+from treesearch.service.prune import Pruner
 
 # Every fork then finds these programs in its page cache. An image may have none of them.
 _WARM_UP = Run(run="ls / | cat; bash -c true; python3 -IBc 'import json, os, re'", cwd="/")
 
 
 class Builder:
-    def __init__(self, context: Context, pruning: Pruning) -> None:
+    def __init__(self, context: Context, pruning: Pruner) -> None:
         self._context, self._pruning = context, pruning
         self._lineage, self._templates = context.lineage, context.lineage.templates
-        self._cache = Cache(context)
+        self._cache = StepCache(context)
         self.eviction = Eviction(context, pruning)
 
     def all(self) -> list[TemplateRecord]:
@@ -61,17 +61,17 @@ class Builder:
         self._require_unclaimed(options.name)
         async with self.eviction.admitting(options.name) if options.cached else nullcontext():
             with ExitStack() as resources, pull.translating():
-                site = Site(self._context, self._cache, options, log, resources)
-                state = await Stages(site, stages, context).build(len(stages) - 1)
-                return await self._finish(site, state, metadata or {})
+                session = BuildSession(self._context, self._cache, options, log, resources)
+                state = await Stages(session, stages, context).build(len(stages) - 1)
+                return await self._finish(session, state, metadata or {})
 
     async def from_node(self, request: FromNode, metadata: dict[str, Any] | None = None) -> TemplateRecord:
         """The node as it is, running processes included. It shares the node's layers, and outlives its tree."""
-        await self._context.secured(request.node)
+        await self._context.ensure_uploaded(request.node)
         self._require_unclaimed(request.name)
         async with self._lineage.writing():
             manifest = self._lineage.nodes.manifest(request.node)
-            inherited = self._templates.under(self._lineage.nodes.place(request.node).tree).metadata
+            inherited = self._templates.under(self._lineage.nodes.header(request.node).tree).metadata
             known = inherited | {
                 "source": f"node {request.node}",
                 "metadata": metadata or {},
@@ -107,8 +107,8 @@ class Builder:
         if self._lineage.sandboxes.snapshots.find(name):
             raise Conflict(f"{name!r} is the name of a snapshot; choose another")
 
-    async def _finish(self, site: Site, state: State, metadata: dict[str, Any]) -> TemplateRecord:
-        options, config = site.options, state.config
+    async def _finish(self, session: BuildSession, state: StageState, metadata: dict[str, Any]) -> TemplateRecord:
+        options, config = session.options, state.config
         config.env = config.env | options.env
         if options.workdir:
             config.workdir = rooted(posixpath.join(config.workdir or "/", options.workdir))
@@ -118,25 +118,25 @@ class Builder:
         known |= {"metadata": metadata, "programs": options.programs}
         known |= {name: value for name, value in (("command", startup.command), ("cached", options.cached)) if value}
         known |= options.model_dump(include={"user", "folders"}, exclude_defaults=True)
-        version = digest(state.node, (await site.bare(state.shape)).state, known)
-        async with site.turn(options.name, version):
+        version = digest(state.node, (await session.bare(state.machine_config)).state, known)
+        async with session.turn(options.name, version):
             if not options.no_cache and (found := self._templates.find(options.name)) and found.version == version:
-                site.log(f"{options.name} is up to date")
+                session.log(f"{options.name} is up to date")
                 return _record(found)
-            async with site.guest(state.node, state.shape, online=startup != Startup()) as guest:
+            async with session.guest(state.node, state.machine_config, online=startup != Startup()) as guest:
                 await enter(guest, config)
                 await guest.call("configure", env=config.env, cwd=config.workdir, user=config.user)
                 for folder in map(rooted, options.folders):
                     await guest.call("unpack", changes=[["parents", folder, 0, 0]])
                     await guest.call("place", path=folder.encode(), mode=0o777, owner=0, group=0)
-                await startup.run(guest, config, options.ready_timeout, site.log)
+                await startup.run(guest, config, options.ready_timeout, session.log)
                 if options.user:
                     await guest.call("account", user=options.user)  # An unknown one fails the build.
                     await guest.call("configure", env=config.env, cwd=config.workdir, user=options.user)
-                site.log(f"Saving {options.name}")
+                session.log(f"Saving {options.name}")
                 await guest.run(_WARM_UP)
                 await self._context.worker.settle(guest.vm)
-                await finish(self._save(guest.vm, options.name, version, known | {"steps": site.steps}))
+                await uncancellable(self._save(guest.vm, options.name, version, known | {"steps": session.steps}))
             return self.get(options.name)
 
     async def _save(self, vm: str, name: str, version: str, known: dict[str, Any]) -> None:
@@ -151,6 +151,6 @@ def _require_free(name: str) -> None:
         raise Conflict(f"{name!r} is built in, and can be neither replaced nor removed; choose another name")
 
 
-def _record(template: Template) -> TemplateRecord:
-    known = {"source": "built in"} | template.metadata | asdict(template.manifest.shape)
+def _record(template: TemplateRow) -> TemplateRecord:
+    known = {"source": "built in"} | template.metadata | asdict(template.manifest.machine_config)
     return TemplateRecord(**known, id=template.id, name=template.name, created=template.created)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
-from treesearch.builds.entrypoint import Watch
+from treesearch.builds.entrypoint import EntrypointWatch
 from treesearch.builds.plan import Log
 from treesearch.context import Guest
 from treesearch.errors import BuildFailed, Forbidden, InvalidRequest, NotFound
@@ -20,7 +20,7 @@ _LONGEST_LINE = 8192
 _PROBE_PAUSE = 0.25
 
 
-class Process:
+class BuildProcess:
     def __init__(self, guest: Guest, log: Log) -> None:
         self._guest, self._log = guest, log
         self._last: deque[str] = deque(maxlen=20)
@@ -78,7 +78,7 @@ class Process:
 
 
 async def run(guest: Guest, command: str | list[str], timeout: float, hint: str, log: Log, **options: Any) -> None:
-    process = Process(guest, log)
+    process = BuildProcess(guest, log)
     await process.start(command, **options)
     try:
         async with asyncio.timeout(timeout):
@@ -95,7 +95,7 @@ async def run(guest: Guest, command: str | list[str], timeout: float, hint: str,
 
 async def warm(guest: Guest, start: str | list[str] | None, ready: str | None, patience: float, log: Log) -> None:
     """The start command may stay in the foreground, or exit with 0 and leave a daemon."""
-    process = Process(guest, log)
+    process = BuildProcess(guest, log)
     async with process.started(start) if start else nullcontext():
         await _probe(guest, process, "start command", ready, patience)
 
@@ -104,9 +104,9 @@ async def start_entrypoint(
     guest: Guest, entrypoint: list[str], command: list[str], ready: str | None, patience: float, log: Log
 ) -> None:
     """Start the entrypoint, and wait for its set-up to end. One that outlasts our patience is left at it."""
-    process, give_up = Process(guest, log), time.monotonic() + patience
+    process, give_up = BuildProcess(guest, log), time.monotonic() + patience
     async with process.started(entrypoint + command):
-        watch, outcome = Watch(guest, process.pid, command), None
+        watch, outcome = EntrypointWatch(guest, process.pid, command), None
         while not outcome:
             outcome = await watch.outcome()
             await asyncio.sleep(_PROBE_PAUSE)
@@ -118,7 +118,7 @@ async def start_entrypoint(
         await _probe(guest, process, "entrypoint" if entrypoint else "command", ready, patience)
 
 
-async def _probe(guest: Guest, process: Process, what: str, ready: str | None, patience: float) -> None:
+async def _probe(guest: Guest, process: BuildProcess, what: str, ready: str | None, patience: float) -> None:
     give_up = time.monotonic() + patience
     while True:
         seen = await guest.run(Run(run=ready or ["true"], timeout=max(give_up - time.monotonic(), 1)))
@@ -130,6 +130,6 @@ async def _probe(guest: Guest, process: Process, what: str, ready: str | None, p
             said = (seen.stdout + seen.stderr).strip()[-1000:]
             raise BuildFailed(
                 f"the readiness probe still failed after {patience:g} s, with status {seen.exit_code}; "
-                f"mend it or raise `ready_timeout`\n  {said}{process.ending}".rstrip()
+                f"repair it or raise `ready_timeout`\n  {said}{process.ending}".rstrip()
             )
         await asyncio.sleep(_PROBE_PAUSE)

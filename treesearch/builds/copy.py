@@ -18,7 +18,7 @@ from storage.concurrency import in_thread
 from storage.oci import tars
 from storage.oci.tars import rooted
 from treesearch.builds import unpack
-from treesearch.builds.plan import Copy
+from treesearch.builds.plan import CopyStep
 from treesearch.builds.unpack import Change
 from treesearch.context import Guest
 from treesearch.errors import GuestDied, InvalidRequest, NotFound
@@ -33,7 +33,7 @@ class Files:
 
     def __init__(self, file: IO[bytes]) -> None:
         file.seek(0)
-        self._archive = tars.Archive(fileobj=file)
+        self._archive = tars.LenientTar(fileobj=file)
         self._members = {rooted(member.name): member for member in tars.members(self._archive)}
         for path in ["/", *self._members]:
             while (path := posixpath.dirname(path)) not in self._members:  # An archive need not list its folders.
@@ -76,11 +76,11 @@ class Files:
         return hasher.hexdigest()
 
     def copied(
-        self, source: str, target: str, into: bool, step: Copy, owner: list[int] | None, scratch: IO[bytes]
+        self, source: str, target: str, into: bool, step: CopyStep, owner: list[int] | None, scratch: IO[bytes]
     ) -> Iterator[Change]:
         top = self._members[self._resolve(source)]
         if step.extract and top.isreg() and (inner := self._nested(top, scratch)):
-            plain = Copy([], target, mode=step.mode)
+            plain = CopyStep([], target, mode=step.mode)
             yield from inner.copied("/", target, True, plain, owner if step.owner else None, scratch)
             return
         if into and not top.isdir():
@@ -141,7 +141,9 @@ async def owner_of(guest: Guest, user: str) -> list[int]:
     return list(checked(tuple[int, int], await guest.call("account", user=owner)))
 
 
-async def copy_in(guest: Guest, files: Files, sources: list[str], step: Copy, workdir: str, scratch: IO[bytes]) -> None:
+async def copy_in(
+    guest: Guest, files: Files, sources: list[str], step: CopyStep, workdir: str, scratch: IO[bytes]
+) -> None:
     target = rooted(posixpath.join(workdir, step.destination))
     into = posixpath.basename(step.destination) in ("", ".", "..") or await guest.call("is_folder", path=target) is True
     if len(sources) > 1 and not into:

@@ -10,7 +10,19 @@ from functools import partial
 from storage.oci.errors import ImageError
 from storage.oci.references import Reference
 from treesearch.builds import plan, shell_expansion
-from treesearch.builds.plan import Arg, Cmd, Copy, Entrypoint, Env, Later, Run, Stage, Step, User, Workdir
+from treesearch.builds.plan import (
+    Arg,
+    Cmd,
+    CopyStep,
+    DeferredStep,
+    Entrypoint,
+    Env,
+    RunStep,
+    Stage,
+    Step,
+    User,
+    Workdir,
+)
 from treesearch.errors import InvalidRequest
 from treesearch.models.templates import TEMPLATE_NAME
 
@@ -73,7 +85,7 @@ def parse(text: str, build_args: Variables, architecture: str, target: str | Non
     outer = {side + name: value for side in ("TARGET", "BUILD") for name, value in platform.items()}
     proxies = {name: value for name, value in build_args.items() if name.lower() in _PROXIES}
     stages: list[Stage] = []
-    steps: list[Step | Later] | None = None
+    steps: list[Step | DeferredStep] | None = None
     shells: dict[str | None, list[str]] = {}
     stage_name, refusals = None, list[str]()
     for each in _instructions(text, refusals):
@@ -88,7 +100,7 @@ def parse(text: str, build_args: Variables, architecture: str, target: str | Non
                 if each.verb == "SHELL":
                     shells[stage_name] = each.argv or _SHELL
                 step = partial(_step, each, build_args, outer, shells.get(stage_name, _SHELL))
-                steps.append(Later(f"line {each.line}: {each.verb} {each.text}", step))
+                steps.append(DeferredStep(f"line {each.line}: {each.verb} {each.text}", step))
             elif each.verb == "ARG":
                 outer = outer | _arguments(each, build_args, outer, partial(_expand, each, outer))
             else:
@@ -151,7 +163,9 @@ def _expand(instruction: _Instruction, variables: Variables, word: str) -> str:
     return shell_expansion.expand(word, variables, instruction.escape)
 
 
-def _stage(instruction: _Instruction, outer: Variables, steps: list[Step | Later], earlier: list[Stage]) -> Stage:
+def _stage(
+    instruction: _Instruction, outer: Variables, steps: list[Step | DeferredStep], earlier: list[Stage]
+) -> Stage:
     _check_form(instruction)
     base, *rest = (_expand(instruction, outer, word) for word in instruction.words)
     if not base or (rest and (len(rest) != 2 or rest[0].upper() != "AS")):
@@ -223,14 +237,14 @@ def _step(
     return _copy(instruction, variables, expand)
 
 
-def _run(instruction: _Instruction, shell: list[str], expand: Expand) -> Run:
+def _run(instruction: _Instruction, shell: list[str], expand: Expand) -> RunStep:
     if instruction.argv == []:
         raise InvalidRequest("RUN needs an argument")
     if (network := dict(instruction.flags).get("network", "default")) not in ("default", "host", "none"):
         raise InvalidRequest("--network takes default, host or none")
     folders = [_mounted(expand(value)) for name, value in instruction.flags if name == "mount"]
     command = instruction.argv or _script(instruction, shell)
-    return Run(command, folders=list(filter(None, folders)), offline=network == "none")
+    return RunStep(command, folders=list(filter(None, folders)), offline=network == "none")
 
 
 def _mounted(mount: str) -> str | None:
@@ -276,7 +290,7 @@ def _arguments(instruction: _Instruction, build_args: Variables, outer: Variable
     return values
 
 
-def _copy(instruction: _Instruction, variables: Variables, expand: Expand) -> Copy:
+def _copy(instruction: _Instruction, variables: Variables, expand: Expand) -> CopyStep:
     flags = {name: expand(value) for name, value in instruction.flags}
     if instruction.argv is None:
         paths = [expand(word) for word in instruction.words if not _HEREDOC.fullmatch(word)]
@@ -294,4 +308,4 @@ def _copy(instruction: _Instruction, variables: Variables, expand: Expand) -> Co
         raise InvalidRequest("--chmod takes an octal mode, such as 755")
     mode = int(flags["chmod"], 8) if "chmod" in flags else None
     origin = texts or flags.get("from") or None
-    return Copy(list(texts) or paths[:-1], paths[-1], origin, flags.get("chown"), mode, instruction.verb == "ADD")
+    return CopyStep(list(texts) or paths[:-1], paths[-1], origin, flags.get("chown"), mode, instruction.verb == "ADD")

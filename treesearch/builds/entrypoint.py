@@ -25,12 +25,12 @@ class _Named(BaseModel):
     name: str
 
 
-class _Read(BaseModel):
+class _FileContent(BaseModel):
     data: bytes
 
 
 @dataclass(frozen=True)
-class _Process:
+class _ProcStat:
     argv: list[str]
     ticks: int
     awaits_disk: bool
@@ -40,7 +40,7 @@ class _Process:
         return len(self.argv) == 2 and self.argv[0] == "sleep" and bool(_SHORT_SLEEP.fullmatch(self.argv[1]))
 
 
-class Watch:
+class EntrypointWatch:
     def __init__(self, guest: Guest, pid: int, command: list[str]) -> None:
         self._guest, self._pid, self._command = guest, pid, command
         self._forms = [_plain(command)]
@@ -74,14 +74,14 @@ class Watch:
         words = argv[1 : -len(self._command)]
         return any([_USES_ARGUMENTS.search(word.encode() + await self._read(word)) for word in words[:3]])
 
-    async def _processes(self) -> list[_Process]:
+    async def _processes(self) -> list[_ProcStat]:
         """The guest is new, so whatever has a later pid is the entrypoint's, or a kernel thread, which has no argv."""
         found = []
         for entry in checked(list[_Named], await self._guest.call("list", path="/proc", user="root")):
             if entry.name.isdecimal() and int(entry.name) >= self._pid and (argv := await self._argv(entry.name)):
                 fields = (await self._read(f"/proc/{entry.name}/stat")).rpartition(b")")[2].split()
                 ticks = sum(int(each) for each in fields[11:15] if each.isdigit())
-                found.append(_Process(_plain(argv), ticks, awaits_disk=fields[:1] == [b"D"]))
+                found.append(_ProcStat(_plain(argv), ticks, awaits_disk=fields[:1] == [b"D"]))
         return found
 
     async def _argv(self, pid: int | str) -> list[str]:
@@ -90,7 +90,7 @@ class Watch:
 
     async def _read(self, path: str) -> bytes:
         with suppress(NotFound, InvalidRequest):
-            return checked(_Read, await self._guest.call("read", path=path, user="root")).data
+            return checked(_FileContent, await self._guest.call("read", path=path, user="root")).data
         return b""
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from treesearch.context import Context
 from treesearch.errors import Conflict, NotFound, TreesearchError
 from treesearch.lineage.templates import HIDDEN
-from treesearch.service.prune import Pruning
+from treesearch.service.prune import Pruner
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ RESERVED_SECONDS = 300
 
 
 class Eviction:
-    def __init__(self, context: Context, pruning: Pruning) -> None:
+    def __init__(self, context: Context, pruning: Pruner) -> None:
         self._context, self._lineage, self._db, self._pruning = context, context.lineage, context.lineage.db, pruning
         self._most = context.settings.max_cached_templates
         self._building: Counter[str] = Counter()
@@ -100,7 +100,7 @@ class Eviction:
             where tree in (select id from trees where name glob ?) order by seq desc"""
         steps = self._db.rows(sql, f"{HIDDEN}*")
         wanted = self._db.values("select value from templates, json_each(metadata, '$.steps') where current")
-        wanted += [*self._context.held, *(step["id"] for step in steps if not step["cached"])]
+        wanted += [*self._context.prune_protected, *(step["id"] for step in steps if not step["cached"])]
         needed = self._lineage.graph.with_ancestors(wanted)
         spare = [step for step in steps if step["id"] not in needed]
         newest = self._lineage.graph.with_ancestors(step["id"] for step in spare[: self._most])

@@ -24,7 +24,7 @@ class _Entry(BaseModel):
     """The logins that a registry has given this very image to, oldest first. No other caller gets it from here."""
 
 
-class KnownImages:
+class ImageCache:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._asked: dict[Reference, float] = {}

@@ -4,14 +4,14 @@ from contextlib import suppress
 
 from storage.oci.errors import ImageError
 from storage.oci.references import Reference
-from treesearch.builds.plan import Image
-from treesearch.lineage.templates import HIDDEN, Template, Templates
+from treesearch.builds.plan import BaseImage
+from treesearch.lineage.templates import HIDDEN, TemplateRow, TemplateTable
 from treesearch.models.templates import Options
 
 
-def find(templates: Templates, base: str | Image, options: Options) -> Template | None:
+def find(templates: TemplateTable, base: str | BaseImage, options: Options) -> TemplateRow | None:
     """The template that `base` means. A pull takes one only if it is `cached`, and never the one that it is making."""
-    if isinstance(base, Image) and (base.archive or not options.cached):
+    if isinstance(base, BaseImage) and (base.archive or not options.cached):
         return None
     name = base if isinstance(base, str) else base.reference or ""
     if name.startswith((HIDDEN, "docker://")):

@@ -14,10 +14,10 @@ from storage.oci import errors as oci
 from storage.oci import mirrors
 from storage.oci.images import Descriptor
 from storage.oci.references import Reference, registry_name
-from storage.oci.registry import Blob, Origin, Registry
+from storage.oci.registry import Registry, RegistryAccess, RegistryBlob
 from treesearch import docker_config, errors
 from treesearch.builds.plan import Log
-from treesearch.builds.session import Site
+from treesearch.builds.session import BuildSession
 from treesearch.models.templates import Login, Options
 
 T = TypeVar("T")
@@ -30,21 +30,21 @@ _TELL_EVERY = 10
 
 
 @dataclass(frozen=True)
-class Source:
+class ImageSource:
     registry: Registry
     is_mirror: bool
     access: str
     """Stands for its login wherever that has to be recognized later."""
 
-    def origin_of(self, layer: Descriptor) -> Origin:
+    def origin_of(self, layer: Descriptor) -> RegistryAccess:
         """For a layer that stays in the registry. It blocks.
 
         It is tried first, since older templates will read the layer by it too. A login may expire, so it is left out
         if the layer can be read without it.
         """
 
-        def tried(origin: Origin) -> Origin:
-            Blob(origin, layer.digest, layer.size).read(0, min(layer.size, 1))
+        def tried(origin: RegistryAccess) -> RegistryAccess:
+            RegistryBlob(origin, layer.digest, layer.size).read(0, min(layer.size, 1))
             return origin
 
         if (origin := self.registry.origin).username is not None:
@@ -53,15 +53,15 @@ class Source:
         return tried(origin)
 
 
-class Sources:
-    def __init__(self, sources: list[Source], log: Log) -> None:
+class ImageSources:
+    def __init__(self, sources: list[ImageSource], log: Log) -> None:
         self._sources, self._log = sources, log
         self.accesses = {ANYONE, *(source.access for source in sources)}
 
     @classmethod
-    async def of(cls, site: Site, reference: Reference, takes_login: bool) -> "Sources":
+    async def of(cls, session: BuildSession, reference: Reference, takes_login: bool) -> "ImageSources":
         """For use by the calling task. Nothing is contacted yet."""
-        settings, salt = site.context.settings, site.context.lineage.db.value("select server from identity")
+        settings, salt = session.context.settings, session.context.lineage.db.value("select server from identity")
         places = [
             (mirror.address, mirror.prefix + reference.repository, True)
             for mirror in mirrors.parse(settings.registry_mirrors)
@@ -70,24 +70,24 @@ class Sources:
         loop = asyncio.get_running_loop()
 
         def tell(line: str) -> None:
-            loop.call_soon_threadsafe(site.log, line)
+            loop.call_soon_threadsafe(session.log, line)
 
         pause = functools.partial(_pause, asyncio.current_task(), tell)
 
-        def listed() -> Iterator[Source]:
+        def listed() -> Iterator[ImageSource]:
             if settings.docker_config and not settings.docker_config.exists():
                 tell(f"There is no {settings.docker_config}, which the server's docker_config setting names")
             for address, repository, is_mirror in [*places, (reference.registry, reference.repository, False)]:
                 shared = docker_config.logins(settings.docker_config, [address], tell) if settings.docker_config else []
-                for login in logins_for(address, site.options, shared, takes_login and not is_mirror):
-                    origin = Origin(address, repository, *(login.username, login.password) if login else ())
+                for login in logins_for(address, session.options, shared, takes_login and not is_mirror):
+                    origin = RegistryAccess(address, repository, *(login.username, login.password) if login else ())
                     registry = Registry(origin, pause, _MIRROR_PATIENCE if is_mirror else _PATIENCE)
                     access = _access(salt, address, login.username, login.password) if login else ANYONE
-                    yield Source(registry, is_mirror, access)
+                    yield ImageSource(registry, is_mirror, access)
 
-        return cls(await in_thread(lambda: list(listed())), site.log)
+        return cls(await in_thread(lambda: list(listed())), session.log)
 
-    async def first(self, work: Callable[[Source], Awaitable[T]]) -> T:
+    async def first(self, work: Callable[[ImageSource], Awaitable[T]]) -> T:
         """A mirror that fails, or a saved login that is refused, is not tried again."""
         refusal = None
         while self._sources[1:]:
@@ -132,7 +132,7 @@ def _pause(task: "asyncio.Task[object] | None", tell: Callable[[str], object], s
     end, told = time.monotonic() + seconds, float("inf")
     while (left := end - time.monotonic()) > 0:
         if task and task.cancelling():
-            raise oci.Unavailable("the pull was cancelled")
+            raise oci.RegistryUnavailable("the pull was cancelled")
         if told - left >= _TELL_EVERY:
             tell(f"{why}; trying again in {(told := left):.0f} s")
         time.sleep(min(left, 0.1))

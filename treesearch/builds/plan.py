@@ -9,7 +9,7 @@ Log = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Run:
+class RunStep:
     command: str | list[str]
     """A line for `/bin/sh -c`, or a program and its arguments."""
     user: str | None = None
@@ -19,7 +19,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Copy:
+class CopyStep:
     """Docker's rules: sources may hold wildcards, and a folder stands for what is in it."""
 
     sources: list[str]
@@ -81,11 +81,11 @@ class Note:
     text: str
 
 
-Step = Run | Copy | Env | Arg | User | Workdir | Cmd | Entrypoint | MountPoints | Note
+Step = RunStep | CopyStep | Env | Arg | User | Workdir | Cmd | Entrypoint | MountPoints | Note
 
 
 @dataclass(frozen=True)
-class Later:
+class DeferredStep:
     """A step that depends on the ENV and ARG values in force when it is reached. `words.expand` puts them in a text."""
 
     title: str
@@ -93,7 +93,7 @@ class Later:
 
 
 @dataclass(frozen=True)
-class Image:
+class BaseImage:
     """Never a stage. With an `archive`, the reference chooses among the images in it."""
 
     reference: str | None
@@ -102,8 +102,8 @@ class Image:
 
 @dataclass(frozen=True)
 class Stage:
-    base: str | Image
+    base: str | BaseImage
     """A text is the first of these that it names: an earlier stage, `scratch`, a template, an image."""
-    steps: Sequence[Step | Later] = field(default_factory=list)
+    steps: Sequence[Step | DeferredStep] = field(default_factory=list)
     name: str | None = None
     """In lower case."""

@@ -14,7 +14,7 @@ _MODIFIER = re.compile(r":?[-+?]|##?|%%?|(?=\})")
 
 def expand(text: str, variables: Mapping[str, str], escape: str = "\\", quotes: bool = True) -> str:
     """Without `quotes` they are ordinary characters, as in a here-document."""
-    return _Reader(text, variables, escape, quotes).until("", quoted=not quotes)
+    return _WordParser(text, variables, escape, quotes).until("", quoted=not quotes)
 
 
 def split(text: str, escape: str = "\\") -> list[str]:
@@ -23,7 +23,7 @@ def split(text: str, escape: str = "\\") -> list[str]:
     return re.findall(rf"""(?:{e}.|"(?:{e}.|[^"{e}])*"|'[^']*'|\$\{{[^}}]*\}}|\S)+""", text, re.DOTALL)
 
 
-class _Reader:
+class _WordParser:
     def __init__(self, text: str, variables: Mapping[str, str], escape: str, quotes: bool) -> None:
         self._text, self._variables, self._escape, self._quotes = text, variables, escape, quotes
         self._at = self._depth = 0

@@ -12,26 +12,26 @@ from treesearch.builds import commands, image_overrides, pull
 from treesearch.builds.copy import Files, copy_in, copy_out, owner_of
 from treesearch.builds.plan import (
     Arg,
+    BaseImage,
     Cmd,
-    Copy,
+    CopyStep,
+    DeferredStep,
     Entrypoint,
     Env,
-    Image,
-    Later,
     MountPoints,
     Note,
-    Run,
+    RunStep,
     Stage,
     Step,
     User,
     Workdir,
 )
-from treesearch.builds.session import Site
+from treesearch.builds.session import BuildSession
 from treesearch.builds.startup import Startup
 from treesearch.context import Guest
 from treesearch.errors import BuildFailed, InvalidRequest, NotFound, TreesearchError
 from treesearch.models.templates import Config
-from vmm.machine import Shape
+from vmm.machine import MachineConfig
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _OFFLINE = (
@@ -41,11 +41,11 @@ _OFFLINE = (
 
 
 @dataclass
-class State:
+class StageState:
     """A stage, as far as it has come."""
 
     node: str
-    shape: Shape
+    machine_config: MachineConfig
     config: Config
     source: str
     startup: Startup = field(default_factory=Startup)
@@ -55,47 +55,62 @@ class State:
 
 
 class Stages:
-    def __init__(self, site: Site, stages: Sequence[Stage], context: Path | None) -> None:
-        self._site, self._stages, self._context = site, stages, context
-        self._done: dict[int, State] = {}
+    def __init__(self, session: BuildSession, stages: Sequence[Stage], context: Path | None) -> None:
+        self._session, self._stages, self._context = session, stages, context
+        self._done: dict[int, StageState] = {}
         self._files: dict[Path, Files] = {}
 
-    async def build(self, index: int) -> State:
+    async def build(self, index: int) -> StageState:
         if index not in self._done:
             stage = self._stages[index]
-            self._site.log(f"FROM {stage.base if isinstance(stage.base, str) else stage.base.reference or 'archive'}")
+            self._session.log(
+                f"FROM {stage.base if isinstance(stage.base, str) else stage.base.reference or 'archive'}"
+            )
             state = await self._base(stage.base, index, takes_login=index == self._main())
             for step in stage.steps:
-                self._site.log(title := _title(step))
+                self._session.log(title := _title(step))
                 try:
                     with pull.translating(), reading("a source"):
                         variables = {"PATH": _PATH} | state.args | state.config.env
-                        await self._apply(state, step.step(variables) if isinstance(step, Later) else step, index)
+                        await self._apply(
+                            state, step.step(variables) if isinstance(step, DeferredStep) else step, index
+                        )
                 except TreesearchError as error:
                     kind = BuildFailed if type(error) in (InvalidRequest, NotFound) else type(error)
                     raise kind(f"{title}: {error}") from error
             self._done[index] = state
         return self._done[index]
 
-    async def _base(self, base: str | Image, before: int, takes_login: bool = False) -> State:
-        site = self._site
+    async def _base(self, base: str | BaseImage, before: int, takes_login: bool = False) -> StageState:
+        session = self._session
         if isinstance(base, str):
             for index in reversed(range(before)):
                 if self._is_called(index, base):
                     earlier = await self.build(index)
                     return replace(earlier, config=earlier.config.model_copy(deep=True), has_cmd=False)
             if base == "scratch":
-                return State(await site.blank(shape := site.shape(Shape())), shape, Config(), base)
-        image = Image(base) if isinstance(base, str) else base
-        if template := image_overrides.find(site.context.lineage.templates, base, site.options):
+                return StageState(
+                    await session.blank(machine_config := session.machine_config(MachineConfig())),
+                    machine_config,
+                    Config(),
+                    base,
+                )
+        image = BaseImage(base) if isinstance(base, str) else base
+        if template := image_overrides.find(session.context.lineage.templates, base, session.options):
             if template.name != base:
-                site.log(f"The template {template.name} stands in for this image")
-            shape, known = site.shape(template.manifest.shape), template.metadata
+                session.log(f"The template {template.name} stands in for this image")
+            machine_config, known = session.machine_config(template.manifest.machine_config), template.metadata
             startup = Startup(known.get("start"), known.get("ready"), known.get("command"))
-            return State(await site.of_template(template, shape), shape, Config(**known), template.name, startup)
-        return State(*await pull.pull(site, image, takes_login))
+            return StageState(
+                await session.of_template(template, machine_config),
+                machine_config,
+                Config(**known),
+                template.name,
+                startup,
+            )
+        return StageState(*await pull.pull(session, image, takes_login))
 
-    def _is_called(self, index: int, name: str | Image) -> bool:
+    def _is_called(self, index: int, name: str | BaseImage) -> bool:
         return isinstance(name, str) and name.lower() in (str(index), self._stages[index].name)
 
     def _main(self) -> int:
@@ -106,7 +121,7 @@ class Stages:
                 index = earlier
         return index
 
-    async def _apply(self, state: State, step: Step, index: int) -> None:
+    async def _apply(self, state: StageState, step: Step, index: int) -> None:
         config = state.config
         match step:
             case Env(values):
@@ -123,44 +138,46 @@ class Stages:
                 config.workdir = rooted(posixpath.join(config.workdir or "/", path))
                 await self._step(state, ("workdir", config.workdir, config.user), lambda guest: enter(guest, config))
             case Note(text):
-                self._site.log(text)
+                self._session.log(text)
             case MountPoints(paths):
-                self._site.log("passed over but for making its folders, since the whole disk forks with a node")
+                self._session.log("passed over but for making its folders, since the whole disk forks with a node")
                 await self._step(state, ("folders", paths), lambda guest: _make_folders(guest, "/", paths, None))
-            case Run():
+            case RunStep():
                 await self._run(state, step)
-            case Copy():
+            case CopyStep():
                 await self._copy(state, step, index)
 
-    async def _run(self, state: State, step: Run) -> None:
-        site, config = self._site, state.config
+    async def _run(self, state: StageState, step: RunStep) -> None:
+        session, config = self._session, state.config
         where = {"env": state.args | config.env, "cwd": config.workdir or "/", "user": step.user or config.user}
 
-        network = None if step.offline else site.network
+        network = None if step.offline else session.network
         if step.folders:
-            site.log(f"--mount is passed over, so what is written to {', '.join(step.folders)} stays in the template")
+            session.log(
+                f"--mount is passed over, so what is written to {', '.join(step.folders)} stays in the template"
+            )
 
         async def work(guest: Guest) -> None:
             await enter(guest, config)
             await _make_folders(guest, config.workdir or "/", step.folders, step.user or config.user)
             hint = "" if network or step.offline else _OFFLINE
-            await commands.run(guest, step.command, site.options.timeout, hint, site.log, **where)
+            await commands.run(guest, step.command, session.options.timeout, hint, session.log, **where)
 
         await self._step(state, ("run", step.command, where, network, *step.folders), work, online=bool(network))
 
-    async def _copy(self, state: State, step: Copy, index: int) -> None:
-        site, workdir = self._site, state.config.workdir or "/"
+    async def _copy(self, state: StageState, step: CopyStep, index: int) -> None:
+        session, workdir = self._session, state.config.workdir or "/"
         placing = workdir, step.destination, step.owner, step.mode, step.extract
-        with site.scratch() as source_file, site.scratch() as nested_file:
+        with session.scratch() as source_file, session.scratch() as nested_file:
             if isinstance(step.origin, str):
                 if any(self._is_called(at, step.origin) for at in range(index, len(self._stages))):
                     raise InvalidRequest(f"{step.origin} is not an earlier stage")
                 other = await self._base(step.origin, index)
                 what: object = "from", other.node, step.sources, placing
-                if not site.options.no_cache and (cached := site.find(state.node, what)):
+                if not session.options.no_cache and (cached := session.find(state.node, what)):
                     state.node = cached
-                    return site.log("cached")
-                async with site.guest(other.node, other.shape, only_disk=True) as guest:
+                    return session.log("cached")
+                async with session.guest(other.node, other.machine_config, only_disk=True) as guest:
                     files, sources = await copy_out(guest, step.sources, source_file)
             else:
                 files = await self._open(step.origin or self._context, source_file)
@@ -175,13 +192,15 @@ class Stages:
             return Files.of(origin, scratch)
         if origin not in self._files:
             with reading("the context"):
-                self._files[origin] = await in_thread(Files.of, origin, self._site.scratch())
+                self._files[origin] = await in_thread(Files.of, origin, self._session.scratch())
         return self._files[origin]
 
     async def _step(
-        self, state: State, what: object, work: Callable[[Guest], Awaitable[None]], online: bool = False
+        self, state: StageState, what: object, work: Callable[[Guest], Awaitable[None]], online: bool = False
     ) -> None:
-        state.node = await self._site.step(state.node, state.shape, what, work, self._site.options.no_cache, online)
+        state.node = await self._session.step(
+            state.node, state.machine_config, what, work, self._session.options.no_cache, online
+        )
 
 
 async def enter(guest: Guest, config: Config) -> None:
@@ -196,13 +215,14 @@ async def _make_folders(guest: Guest, workdir: str, paths: list[str], user: str 
             await guest.call("unpack", changes=[["parents", path, *owner]])
 
 
-def _title(step: Step | Later) -> str:
-    if isinstance(step, Later):
+def _title(step: Step | DeferredStep) -> str:
+    if isinstance(step, DeferredStep):
         text = step.title
-    elif isinstance(step, Copy):
+    elif isinstance(step, CopyStep):
         text = " ".join(["COPY", *step.sources, step.destination])
     else:
         subject = next(iter(vars(step).values()))
-        text = f"{type(step).__name__.upper()} {subject if isinstance(subject, str) else ' '.join(subject)}"
+        instruction = type(step).__name__.removesuffix("Step").upper()
+        text = f"{instruction} {subject if isinstance(subject, str) else ' '.join(subject)}"
     line = " ".join(text[:2000].split())
     return line if len(line) <= 200 else f"{line[:199]}…"

@@ -10,16 +10,16 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from storage.concurrency import finish
-from treesearch.builds.image_cache import KnownImages
+from storage.concurrency import uncancellable
+from treesearch.builds.image_cache import ImageCache
 from treesearch.context import Context
 from treesearch.errors import TreesearchError
 from treesearch.lineage.nodes import NewNode
-from treesearch.lineage.templates import HIDDEN, Template
-from treesearch.models.actions import Edge
+from treesearch.lineage.templates import HIDDEN, TemplateRow
+from treesearch.models.actions import ActionOptions
 from treesearch.models.templates import Options
 from treesearch.worker import Capture
-from vmm.machine import Shape
+from vmm.machine import MachineConfig
 
 
 def terms_of(options: Options) -> object:
@@ -38,11 +38,11 @@ class _Queue:
     terms: object = None
 
 
-class Cache:
+class StepCache:
     def __init__(self, context: Context) -> None:
         self._context, self._lineage = context, context.lineage
         self._queues: WeakValueDictionary[str, _Queue] = WeakValueDictionary()
-        self.images = KnownImages(context.settings.data_dir / "images")
+        self.images = ImageCache(context.settings.data_dir / "images")
 
     @asynccontextmanager
     async def turn(self, key: str, terms: object = None) -> AsyncIterator[None]:
@@ -61,16 +61,19 @@ class Cache:
                 queue.failure, queue.terms = TreesearchError.from_json(error.to_json()), terms
                 raise
 
-    async def bare(self, shape: Shape) -> Template:
+    async def bare(self, machine_config: MachineConfig) -> TemplateRow:
         templates = self._lineage.templates
-        name, version = f"{HIDDEN}{shape.vcpus}-{shape.memory_mib}-{shape.disk_mib}", templates.get("base").version
+        name, version = (
+            f"{HIDDEN}{machine_config.vcpus}-{machine_config.memory_mib}-{machine_config.disk_mib}",
+            templates.get("base").version,
+        )
         async with self.turn(name):
             if not (found := templates.find(name)) or found.version != version:
-                capture = await self._context.worker.bare(shape)
+                capture = await self._context.worker.bare(machine_config)
                 await self.commit(capture, lambda: templates.add(name, version, capture.manifest, capture.blobs, False))
         return templates.get(name)
 
-    async def root(self, template: Template) -> str:
+    async def root(self, template: TemplateRow) -> str:
         """Each template that is built on has a tree, which keeps its blobs. All images share one."""
         trees = self._lineage.trees
         name = f"{HIDDEN}{'images' if template.name.startswith(HIDDEN) else template.id}"
@@ -82,7 +85,7 @@ class Cache:
 
     def find(self, parent: str, what: object, held: ExitStack) -> str | None:
         nodes = self._lineage.nodes
-        found = nodes.by_key(nodes.place(parent).tree, digest(parent, what))
+        found = nodes.by_key(nodes.header(parent).tree, digest(parent, what))
         if not found or found.state != "ready":
             return None
         held.enter_context(self._context.holding(found.id))
@@ -99,7 +102,7 @@ class Cache:
     ) -> tuple[str, bool]:
         """The node that `what` leads to, kept from prunes by `held`, and whether it was there already."""
         nodes, key = self._lineage.nodes, digest(parent, what)
-        place = nodes.place(parent)
+        place = nodes.header(parent)
         async with self.turn(key, terms_of(options)):
             if not afresh and (earlier := self.find(parent, what, held)):
                 return earlier, True
@@ -107,7 +110,7 @@ class Cache:
 
             def add() -> None:
                 self._lineage.db.run("update nodes set key = null where tree = ? and key = ?", place.tree, key)
-                edge = Edge(key=key, metadata={"cached": True} if options.cached else None)
+                edge = ActionOptions(key=key, metadata={"cached": True} if options.cached else None)
                 new = NewNode(capture.manifest, capture.blobs, capture.size, edge=edge)
                 made.append(nodes.add(place.tree, place, new))
                 held.enter_context(self._context.holding(made[0]))
@@ -120,7 +123,7 @@ class Cache:
             async with self._releasing(capture), self._lineage.writing():
                 record()
 
-        await finish(write())
+        await uncancellable(write())
 
     @asynccontextmanager
     async def _releasing(self, capture: Capture) -> AsyncIterator[None]:

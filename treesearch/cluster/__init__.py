@@ -1,5 +1,5 @@
 """Many hosts behind one Worker, on Ray. Nothing imports this unless the server has the `ray` setting."""
 
-from treesearch.cluster.worker import Cluster
+from treesearch.cluster.worker import ClusterWorker
 
-__all__ = ["Cluster"]
+__all__ = ["ClusterWorker"]

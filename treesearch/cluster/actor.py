@@ -1,4 +1,4 @@
-"""The Worker as a Ray actor: what it needs to live in a process of its own, and to outlive a front door."""
+"""The Worker as a Ray actor: what it needs to live in a process of its own, and to outlive an API server."""
 
 import asyncio
 import logging
@@ -12,18 +12,18 @@ from typing import Any
 import ray
 from pydantic import ValidationError
 
-from storage.concurrency import Chores, in_thread
+from storage.concurrency import BackgroundTasks, in_thread
 from storage.remote.peers import Peers, Relay
 from storage.repository import layout
-from storage.store import Lease
+from storage.store import BlobPin
 from treesearch.cluster.handover import hand_over
-from treesearch.cluster.peers import Asking
+from treesearch.cluster.peers import PeerClient
 from treesearch.errors import HostLost, Incompatible
 from treesearch.settings import Settings
 from treesearch.worker import Worker
 from treesearch.worker.bootstrap import lock_folder, prepare_process, widen_loop
 from treesearch.worker.error_mapping import translated
-from vmm.machine import Signature
+from vmm.compatibility import Compatibility
 from vmm.probe.choice import Stored
 
 log = logging.getLogger(__name__)
@@ -33,8 +33,8 @@ _SAME_EVERYWHERE = {"repository", "network", "host_timeout_seconds"}
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What a front door starts an actor with. One that runs on other terms is replaced."""
+class ActorConfig:
+    """What an API server starts an actor with. One that runs on other terms is replaced."""
 
     release: str
     repository: str
@@ -42,13 +42,13 @@ class Terms:
     settings: dict[str, Any]
 
     @classmethod
-    def of(cls, settings: Settings, repository: str) -> "Terms":
+    def of(cls, settings: Settings, repository: str) -> "ActorConfig":
         return cls(version("treesearch"), repository, settings.model_dump(exclude=_FRONT_DOORS_OWN))
 
     def here(self) -> Settings:
         """The host's own environment comes first."""
         if self.release != (installed := version("treesearch")):
-            raise Incompatible(f"it has treesearch {installed} and the front door {self.release}; install the same")
+            raise Incompatible(f"it has treesearch {installed} and the API server {self.release}; install the same")
         own = {name for name in self.settings.keys() - _SAME_EVERYWHERE if os.environ.get(f"TREESEARCH_{name.upper()}")}
         try:
             settings = Settings(**{name: value for name, value in self.settings.items() if name not in own})
@@ -59,10 +59,10 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Welcome:
-    """What a front door must know of a host to give it work."""
+class HostInfo:
+    """What an API server must know of a host to give it work."""
 
-    signature: Signature
+    compatibility: Compatibility
     base_version: str
     max_vms: int
     draining: bool
@@ -70,77 +70,80 @@ class Welcome:
     """The device states that it keeps a VM for."""
     unsent: set[str]
     """The blobs that it may have the only copy of."""
-    other_releases: Sequence[Signature] = ()
+    other_releases: Sequence[Compatibility] = ()
     """Those that it restores with, or would download to, but does not boot."""
 
     @property
-    def signatures(self) -> list[Signature]:
-        return [self.signature, *self.other_releases]
+    def compatibilities(self) -> list[Compatibility]:
+        return [self.compatibility, *self.other_releases]
 
 
-class Actor(Worker):
-    def __init__(self, host: str, terms: Terms) -> None:
+class WorkerActor(Worker):
+    def __init__(self, host: str, terms: ActorConfig) -> None:
         prepare_process()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("treesearch").setLevel(logging.INFO)
         settings = terms.here()
         self._folder_lock = lock_folder(settings.data_dir)
-        self._asking, relay = Asking(host), Relay()
+        self._asking, relay = PeerClient(host), Relay()
         relay.serve(self._asking)
         super().__init__(settings, [Peers(relay)], [Peers(relay, everyone=True)])
         self._terms, self._base_version, self._draining = terms, "", False
-        self._front_door, self._starting = asyncio.Lock(), asyncio.Lock()
+        self._api_server, self._starting = asyncio.Lock(), asyncio.Lock()
         self._attachment: str | None = None
-        """The id of the lifeline of the front door that is served."""
-        self._heard, self._kept_for_others = asyncio.Event(), Lease(self._store)
-        self._chores, self._working = Chores(), Chores()
+        """The id of the lifeline of the API server that is served."""
+        self._heard, self._kept_for_others = asyncio.Event(), BlobPin(self._store)
+        self._background, self._working = BackgroundTasks(), BackgroundTasks()
         # Threads of their own, or two hosts whose threads all wait for each other's layers would wait for ever.
         self._lending = ThreadPoolExecutor(8)
 
-    # The front door
+    # The API server
 
     async def live(self) -> None:
         """Never returns. Ray fails the call when either side dies, and so tells the other."""
         await asyncio.Event().wait()
 
-    async def attach(self, lifeline: "list[ray.ObjectRef[None]]") -> Terms:
+    async def attach(self, lifeline: "list[ray.ObjectRef[None]]") -> ActorConfig:
         """Serve the caller, once no other is served, until its call of `live` fails or its heartbeats stop."""
-        await self._front_door.acquire()
+        await self._api_server.acquire()
         self._attachment = lifeline[0].hex()
-        self._chores.start(self._detach_after(*lifeline))
+        self._background.start(self._detach_after(*lifeline))
         return self._terms
 
     async def serve(self, attachment: str, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """Every call of a front door's comes through here, since Ray may deliver one long after its caller has gone."""
+        """All of an API server's calls come through here, since Ray may deliver one long after its caller has gone."""
         try:
             if attachment == self._attachment:
                 return await self._working.start(getattr(self, method)(*arguments, **options))
         finally:
             # Whatever came of it, its VMs and leases are gone, and no guest is to blame.
             if attachment != self._attachment:
-                raise HostLost("the host has given up on its front door")
+                raise HostLost("the host has given up on its API server")
 
     async def heartbeat(self) -> None:
         self._heard.set()
 
     @translated
-    async def welcome(self, server: str, stored: Stored) -> Welcome:
+    async def welcome(self, server: str, stored: Stored) -> HostInfo:
         async with self._starting:
             if not self._base_version:
                 assert self._remote
                 widen_loop()
                 await in_thread(layout.identify, self._remote.repository, self._terms.repository)
                 self._base_version = await self.start(stored=lambda: stored)
-        (signature, *others), hot = self.pool.restorers.signatures, [each.manifest.state for each in self.pool.parked]
-        unsent = await in_thread(self._store.undemoted)
+        (compatibility, *others), hot = (
+            self.pool.restorers.compatibilities,
+            [each.manifest.state for each in self.pool.hot_vms],
+        )
+        unsent = await in_thread(self._store.unevictable)
         foreign = await in_thread(hand_over, self._settings.data_dir, server, unsent)
         self._kept_for_others.release()
         self._kept_for_others.keep(foreign)
         unsent -= foreign
-        return Welcome(signature, self._base_version, self.max_vms, self._draining, hot, unsent, others)
+        return HostInfo(compatibility, self._base_version, self.max_vms, self._draining, hot, unsent, others)
 
     async def mark_draining(self, draining: bool) -> None:
-        """Kept here for the next front door."""
+        """Kept here for the next API server."""
         self._draining = draining
 
     async def secure(self, captures: list[tuple[str, set[str]]]) -> set[str]:
@@ -170,26 +173,26 @@ class Actor(Worker):
             endings = asyncio.ensure_future(lifeline), asyncio.ensure_future(listen())
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             self._attachment = None
-            log.info("The front door has gone or is silent. Ending its VMs")
+            log.info("The API server has gone or is silent. Ending its VMs")
             for ending in endings:
                 ending.cancel()
             await asyncio.gather(*endings, return_exceptions=True)
             await self._working.drain(cancel=True)
             await asyncio.gather(*map(self.close, list(self._open)), *map(self.release, list(self._leases)))
         finally:
-            self._front_door.release()
+            self._api_server.release()
 
     # The other hosts
 
-    async def introduce(self, hosts: list[str]) -> None:
-        self._asking.introduce(hosts)
+    async def set_peers(self, hosts: list[str]) -> None:
+        self._asking.set_peers(hosts)
 
-    async def offer(self, digest: str) -> tuple[str, int] | None:
+    async def stat_blob(self, digest: str) -> tuple[str, int] | None:
         """The hash and the size of this host's copy, if it has a whole one."""
         copy = self._store.copy_here(digest)
         return (copy.content, copy.stored.size) if copy else None
 
-    async def lend(self, digest: str, offset: int, length: int) -> bytes:
+    async def read_blob(self, digest: str, offset: int, length: int) -> bytes:
         if not (copy := self._store.copy_here(digest)):
             raise FileNotFoundError(digest)
         data = await asyncio.wrap_future(self._lending.submit(copy.stored.read, offset, length))

@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-from storage.concurrency import Chores
+from storage.concurrency import BackgroundTasks
 from treesearch.errors import HostLost, TreesearchError
 from treesearch.worker import Capture
 
@@ -22,7 +22,7 @@ class Attachment:
         self._actor, self._id, self._host = actor, id, host
         self.gone, self.problem = asyncio.Event(), ""
         self._waits: set[asyncio.Timeout] = set()
-        self._chores = Chores()
+        self._background = BackgroundTasks()
 
     def end(self, problem: str) -> None:
         """Every call under way fails now. Across a partition Ray would wait for many minutes."""
@@ -59,10 +59,10 @@ class Attachment:
                     finally:
                         self._waits.remove(wait)
             except asyncio.CancelledError:
-                self._chores.start(self._abandon(reply))
+                self._background.start(self._abandon(reply))
                 raise
             except HostLost:
-                self.end("it has not heard from this front door for too long")
+                self.end("it has not heard from this API server for too long")
             except (ray.exceptions.RayError, TimeoutError):
                 self.end(_DIED)
         raise HostLost(f"host {self._host} has gone down: {self.problem}")

@@ -1,4 +1,4 @@
-"""Making this process a driver in a running Ray cluster, and its only front door."""
+"""Making this process a driver in a running Ray cluster, and its only API server."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ def join(address: str, data_dir: Path) -> None:
         signal.signal(signal.SIGTERM, on_term)  # Ray's handler would exit without pausing the sandboxes.
 
 
-async def become_front_door() -> object:
+async def become_api_server() -> object:
     """Waits for any other to go. The title is an idle actor's name, and lasts as long as the result does."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     title: Any = ray.remote(type("FrontDoor", (), {})).options(
@@ -47,7 +47,7 @@ async def become_front_door() -> object:
             return await asyncio.to_thread(title.remote)
         if (seconds := seconds + 1) == 5:
             log.warning(
-                "This Ray cluster has a front door already. Waiting for it to stop, and changing nothing meanwhile"
+                "This Ray cluster has an API server already. Waiting for it to stop, and changing nothing meanwhile"
             )
         await asyncio.sleep(1)
 

@@ -1,4 +1,4 @@
-"""One actor, as the front door sees it."""
+"""One actor, as the API server sees it."""
 
 import asyncio
 import time
@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from storage.concurrency import Batches
-from treesearch.cluster.actor import Welcome
+from storage.concurrency import Batcher
+from treesearch.cluster.actor import HostInfo
 from treesearch.cluster.attachment import Attachment
 from treesearch.worker import Capture
 
@@ -20,14 +20,14 @@ _SPREAD = 4
 
 
 @dataclass(eq=False)
-class Host:
+class WorkerHandle:
     """It stands for one unbroken attachment. After any failure the host comes back as a new object, without VMs."""
 
     id: str
     name: str
     cpus: float
     attachment: Attachment
-    welcome: Welcome
+    welcome: HostInfo
     vms: dict[str, list[Capture]] = field(default_factory=dict)
     """Its open VMs, each with the captures that it stands on and that have yet to reach the repository."""
     unsent: set[str] = field(default_factory=set)
@@ -36,7 +36,7 @@ class Host:
     _introduced: tuple[list[str], float] = ([], 0)
 
     def __post_init__(self) -> None:
-        self._securing: Batches[tuple[str, set[str]], set[str]] = Batches(partial(self.call, "secure"))
+        self._securing: Batcher[tuple[str, set[str]], set[str]] = Batcher(partial(self.call, "secure"))
 
     @property
     def gone(self) -> asyncio.Event:
@@ -59,11 +59,11 @@ class Host:
         finally:
             self.working -= 1
 
-    # A call costs the front door more than all else that a step does, so these two are spared where they can be.
+    # A call costs the API server more than all else that a step does, so these two are spared where they can be.
 
-    async def introduce(self, peers: list[str]) -> None:
+    async def set_peers(self, peers: list[str]) -> None:
         if peers != self._introduced[0] or time.monotonic() > self._introduced[1]:
-            await self.call("introduce", peers)
+            await self.call("set_peers", peers)
             self._introduced = peers, time.monotonic() + _REMEMBERS_SECONDS
 
     async def secure(self, capture: Capture) -> set[str]:

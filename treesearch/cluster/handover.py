@@ -1,4 +1,4 @@
-"""Whose blobs a host has yet to upload. To any other front door they look like garbage, which it would collect."""
+"""Whose blobs a host has yet to upload. To any other API server they look like garbage, which it would collect."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ class _Served(BaseModel):
 
 
 def hand_over(data_dir: Path, server: str, unsent: set[str]) -> set[str]:
-    """Note that `server` is the front door now, and return those of the unsent blobs that are another's. Blocks."""
+    """Note that `server` is the API server now, and return those of the unsent blobs that are another's. Blocks."""
     file = data_dir / "front-doors.json"
     served = _Served.model_validate_json(file.read_bytes()) if file.exists() else _Served(last=server)
     owners = served.unsent | {served.last: unsent.difference(*served.unsent.values())}

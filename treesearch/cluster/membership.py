@@ -12,13 +12,13 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from storage.concurrency import Chores
-from treesearch.cluster.actor import Actor, Terms
+from storage.concurrency import BackgroundTasks
+from treesearch.cluster.actor import ActorConfig, WorkerActor
 from treesearch.cluster.attachment import Attachment, outcome
-from treesearch.cluster.handle import Host
+from treesearch.cluster.handle import WorkerHandle
 from treesearch.errors import TreesearchError, Unreachable
 from treesearch.models.records import HostState
-from vmm.machine import Signature
+from vmm.compatibility import Compatibility
 from vmm.probe.choice import Stored
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ _CALLS_AT_ONCE = 100_000
 class Member:
     id: str
     name: str
-    host: Host | None = None
-    signatures: list[Signature] | None = None
+    host: WorkerHandle | None = None
+    compatibilities: list[Compatibility] | None = None
     """As last known."""
     draining: bool = False
     problem: str | None = None
@@ -51,28 +51,28 @@ class Member:
         return "ready"
 
 
-class Members:
-    def __init__(self, actor: type[Actor] = Actor) -> None:
+class Membership:
+    def __init__(self, actor: type[WorkerActor] = WorkerActor) -> None:
         self.all: dict[str, Member] = {}
         self._actor: Any = ray.remote(actor)
         self._changed = asyncio.Event()
         self._tending: dict[str, asyncio.Task[None]] = {}
-        self._chores = Chores()
+        self._background = BackgroundTasks()
         self._looking = ThreadPoolExecutor(1)  # In an outage of the repository, the loop's threads may all be waiting.
 
-    def attached(self) -> list[Host]:
+    def attached(self) -> list[WorkerHandle]:
         return [each.host for each in self.all.values() if each.host and not each.host.gone.is_set()]
 
-    def ready(self) -> list[Host]:
+    def ready(self) -> list[WorkerHandle]:
         return [each.host for each in self.all.values() if each.host and each.state == "ready"]
 
     def are_starting(self) -> bool:
         return any(each.state == "starting" for each in self.all.values())
 
-    def restarting(self) -> list[list[Signature]]:
+    def restarting(self) -> list[list[Compatibility]]:
         """Of the hosts whose Worker is down while their node lives."""
         down = (each for each in self.all.values() if each.state == "down" and not each.left)
-        return [each.signatures for each in down if each.signatures]
+        return [each.compatibilities for each in down if each.compatibilities]
 
     async def change(self) -> None:
         await self._changed.wait()
@@ -81,16 +81,16 @@ class Members:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def start(self, terms: Terms, server: str, stored: Callable[[], Stored]) -> asyncio.Task[Unreachable]:
+    def start(self, terms: ActorConfig, server: str, stored: Callable[[], Stored]) -> asyncio.Task[Unreachable]:
         """The task ends if this process loses its place in the Ray cluster, and says why."""
         self._server, self._stored, self._timeout = server, stored, terms.settings["host_timeout_seconds"]
-        return self._chores.start(self._follow(terms))
+        return self._background.start(self._follow(terms))
 
     async def stop(self) -> None:
-        """The actors stay, with their caches and hot VMs, for the next front door."""
-        await self._chores.drain(cancel=True)
+        """The actors stay, with their caches and hot VMs, for the next API server."""
+        await self._background.drain(cancel=True)
 
-    async def _follow(self, terms: Terms) -> Unreachable:
+    async def _follow(self, terms: ActorConfig) -> Unreachable:
         own = ray.get_runtime_context().get_node_id()
         # Hosts live on for a minute without a head. What is left of that is the time to pause their sandboxes in.
         patience = self._timeout / 3
@@ -116,12 +116,12 @@ class Members:
                     await asyncio.sleep(_LOOK_SECONDS)
         return None
 
-    def _update(self, nodes: dict[str, dict[str, Any]], terms: Terms) -> None:
+    def _update(self, nodes: dict[str, dict[str, Any]], terms: ActorConfig) -> None:
         for id in nodes.keys() - self._tending.keys():
             node = nodes[id]
             named = node["NodeName"] != node["NodeManagerAddress"]
             self.all[id] = Member(id, node["NodeName" if named else "NodeManagerHostname"])
-            self._tending[id] = self._chores.start(self._tend(self.all[id], node, terms))
+            self._tending[id] = self._background.start(self._tend(self.all[id], node, terms))
         for id, member in list(self.all.items()):
             if id not in nodes and not member.left:
                 self._tending.pop(id).cancel()
@@ -130,7 +130,7 @@ class Members:
             elif member.left and time.monotonic() - member.left > _REMEMBER_SECONDS:
                 del self.all[id]
 
-    async def _tend(self, member: Member, node: dict[str, Any], terms: Terms) -> None:
+    async def _tend(self, member: Member, node: dict[str, Any], terms: ActorConfig) -> None:
         options = {
             "name": member.id,
             "get_if_exists": True,
@@ -150,28 +150,28 @@ class Members:
                 self._fail(member, _cause(error))
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _serve(self, member: Member, actor: Any, terms: Terms, cpus: float) -> None:
+    async def _serve(self, member: Member, actor: Any, terms: ActorConfig, cpus: float) -> None:
         lifeline = actor.live.remote()
         attachment = Attachment(actor, lifeline.hex(), member.name)
         try:
-            member.problem = member.problem or "its Worker is starting, or still serves another front door"
+            member.problem = member.problem or "its Worker is starting, or still serves another API server"
             if await outcome(actor.attach.remote([lifeline])) != terms:
                 log.info("Restarting the Worker of host %s, whose settings or release differ", member.name)
                 await asyncio.to_thread(ray.kill, actor)
                 return
-            self._chores.start(attachment.keep(lifeline, self._timeout))
+            self._background.start(attachment.keep(lifeline, self._timeout))
             welcome = await attachment.call("welcome", self._server, self._stored())
             if member.draining:
                 await attachment.call("mark_draining", True)
-            member.signatures = welcome.signatures
-            member.host = Host(member.id, member.name, cpus, attachment, welcome, unsent=welcome.unsent)
+            member.compatibilities = welcome.compatibilities
+            member.host = WorkerHandle(member.id, member.name, cpus, attachment, welcome, unsent=welcome.unsent)
             member.draining, member.problem, member.down = member.draining or welcome.draining, None, False
-            log.info("Host %s has joined, with %s", member.name, welcome.signature.monitor)
+            log.info("Host %s has joined, with %s", member.name, welcome.compatibility.monitor)
             self.announce()
             await attachment.gone.wait()
             self._fail(member, attachment.problem)
         finally:
-            attachment.end("this front door has let it go")
+            attachment.end("this API server has let it go")
             ray.cancel(lifeline)
 
     def _fail(self, member: Member, problem: str) -> None:

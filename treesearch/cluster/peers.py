@@ -13,18 +13,18 @@ _ANSWER_SECONDS, _LAST_RESORT_SECONDS, _SHUN_SECONDS = 5, 60, 60
 _SLOWEST_BYTES_A_SECOND = 1 << 20
 
 
-class Asking:
+class PeerClient:
     def __init__(self, own: str | None = None) -> None:
         self._own = own
         self._near: list[str] = []
         self._actors: dict[str, Any] = {}
         self._shunned: dict[str, float] = {}
-        """Until when. The front door may reach a host that this one cannot, and go on recommending it."""
+        """Until when. The API server may reach a host that this one cannot, and go on recommending it."""
 
     def __call__(self, question: str, *arguments: Any) -> Any:
         return getattr(self, question)(*arguments)
 
-    def introduce(self, hosts: list[str]) -> None:
+    def set_peers(self, hosts: list[str]) -> None:
         """These are asked first from now on. Asking all of them for every layer would not scale."""
         hosts = [host for host in hosts if host != self._own and self._shunned.get(host, 0) < time.monotonic()]
         self._near = list(dict.fromkeys(hosts + self._near))[:_NEAR]
@@ -34,7 +34,7 @@ class Asking:
         try:
             for host in set(ray.util.list_named_actors()) - {self._own} if everyone else self._near:
                 with suppress(ValueError):  # It has left the cluster.
-                    asked[host] = self._actor(host).offer.remote(digest)
+                    asked[host] = self._actor(host).stat_blob.remote(digest)
         except ray.exceptions.RayError as error:
             raise Unavailable(f"a host may have layer sha256:{digest}, but Ray's head does not answer") from error
         if asked:
@@ -56,7 +56,7 @@ class Asking:
         if not everyone and self._shunned.get(host, 0) > time.monotonic():
             raise FileNotFoundError(digest)
         try:
-            return ray.get(self._actor(host).lend.remote(digest, offset, length), timeout=seconds)
+            return ray.get(self._actor(host).read_blob.remote(digest, offset, length), timeout=seconds)
         except (ray.exceptions.RayTaskError, ValueError) as error:  # Its copy has gone, or it has left the cluster.
             raise FileNotFoundError(digest) from error
         except ray.exceptions.RayError as error:

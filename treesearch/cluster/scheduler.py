@@ -5,10 +5,10 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from treesearch.cluster.handle import Host
-from treesearch.cluster.membership import RESOURCE, Members
+from treesearch.cluster.handle import WorkerHandle
+from treesearch.cluster.membership import RESOURCE, Membership
 from treesearch.errors import Busy, HostLost, Incompatible, NoSpace, TreesearchError
-from vmm.compatibility import objection
+from vmm.compatibility import incompatibility
 from vmm.manifest import Manifest
 
 T = TypeVar("T")
@@ -20,13 +20,13 @@ _MAKER, _HOLDER, _STRANGER = 0, 0.75, 1
 """How much more load on another host is worth it, to find the parent hot, or at least cached."""
 
 
-class Routing:
-    def __init__(self, members: Members, wait_seconds: float) -> None:
+class Scheduler:
+    def __init__(self, members: Membership, wait_seconds: float) -> None:
         self._members, self._wait_seconds = members, wait_seconds
         self._holders: OrderedDict[str, list[str]] = OrderedDict()
         """By device state, the hosts that have used a snapshot, its maker first. Only ever a hint."""
 
-    def note(self, state: str, host: Host) -> None:
+    def note(self, state: str, host: WorkerHandle) -> None:
         holders = self._holders.setdefault(state, [])
         self._holders.move_to_end(state)
         if host.id not in holders:
@@ -38,11 +38,11 @@ class Routing:
     async def run(
         self,
         manifest: Manifest | None,
-        work: Callable[[Host], Awaitable[T]],
-        liked: Callable[[Host], bool] = lambda host: True,
+        work: Callable[[WorkerHandle], Awaitable[T]],
+        liked: Callable[[WorkerHandle], bool] = lambda host: True,
     ) -> T:
         """Do `work` on a host that can restore the manifest, and again on another if that one dies or has no room."""
-        refusals: dict[Host, TreesearchError] = {}
+        refusals: dict[WorkerHandle, TreesearchError] = {}
         deaths = 0
         while True:
             host = await self._choose(manifest, liked, refusals)
@@ -57,7 +57,7 @@ class Routing:
             except NoSpace as error:
                 refusals[host] = error
             except Incompatible as error:
-                if not manifest or manifest.signature.series == host.welcome.signature.series:
+                if not manifest or manifest.compatibility.series == host.welcome.compatibility.series:
                     raise
                 refusals[host] = error  # It may have failed to download a release that another host has.
             except Busy as error:
@@ -66,8 +66,11 @@ class Routing:
                 refusals[host] = error
 
     async def _choose(
-        self, manifest: Manifest | None, liked: Callable[[Host], bool], refusals: dict[Host, TreesearchError]
-    ) -> Host:
+        self,
+        manifest: Manifest | None,
+        liked: Callable[[WorkerHandle], bool],
+        refusals: dict[WorkerHandle, TreesearchError],
+    ) -> WorkerHandle:
         deadline = asyncio.get_running_loop().time() + self._wait_seconds
         while True:
             ready = self._members.ready()
@@ -86,26 +89,26 @@ class Routing:
                 raise Busy(f"no host was ready for {self._wait_seconds:g} s; {cure}") from None
 
     def _one_may_come(self, manifest: Manifest) -> bool:
-        objections = [objection(each, manifest.signature) for each in self._members.restarting()]
-        return self._members.are_starting() or None in objections
+        incompatibilities = [incompatibility(each, manifest.compatibility) for each in self._members.restarting()]
+        return self._members.are_starting() or None in incompatibilities
 
-    async def _introduce(self, host: Host, state: str) -> None:
+    async def _introduce(self, host: WorkerHandle, state: str) -> None:
         """Tell a host that lacks a snapshot whom to ask for it."""
         if host.id not in (holders := self._holders.get(state, [])):
             attached = [each.id for each in self._members.attached() if each is not host]
-            await host.introduce([each for each in holders if each in attached] or attached)
+            await host.set_peers([each for each in holders if each in attached] or attached)
         self.note(state, host)
 
 
-def _objection(host: Host, manifest: Manifest | None) -> str | None:
-    return objection(host.welcome.signatures, manifest.signature) if manifest else None
+def _objection(host: WorkerHandle, manifest: Manifest | None) -> str | None:
+    return incompatibility(host.welcome.compatibilities, manifest.compatibility) if manifest else None
 
 
-def _hot_on(hosts: list[Host], state: str) -> list[str]:
-    """From before this front door started."""
+def _hot_on(hosts: list[WorkerHandle], state: str) -> list[str]:
+    """From before this API server started."""
     return [host.id for host in hosts if state in host.welcome.hot]
 
 
-def _cost(host: Host, holders: list[str]) -> tuple[bool, bool, float]:
+def _cost(host: WorkerHandle, holders: list[str]) -> tuple[bool, bool, float]:
     distance = _STRANGER if host.id not in holders else _MAKER if host.id == holders[0] else _HOLDER
     return host.full, host.load >= 1, host.load + distance

@@ -12,13 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from storage.concurrency import Chores
+from storage.concurrency import BackgroundTasks
 from storage.maps import Volume
 from storage.remote.peers import Peers
-from storage.store import Lease
-from treesearch.cluster.handle import Host
-from treesearch.cluster.membership import Members
-from treesearch.cluster.peers import Asking
+from storage.store import BlobPin
+from treesearch.cluster.handle import WorkerHandle
+from treesearch.cluster.membership import Membership
+from treesearch.cluster.peers import PeerClient
 from treesearch.errors import Damaged, HostLost, Unreachable
 from treesearch.settings import Settings
 from treesearch.worker import Capture, Worker
@@ -28,7 +28,7 @@ from vmm.manifest import Manifest
 Upload = Callable[[], Awaitable[set[str]]]
 """Returns the blobs that it found no good copy of."""
 _REJOIN_SECONDS = 300
-"""After the loss of Ray's head the hosts come back one by one, and some later than the front door."""
+"""After the loss of Ray's head the hosts come back one by one, and some later than the API server."""
 
 
 class Remote(Protocol):
@@ -41,13 +41,13 @@ class Remote(Protocol):
     async def send(self, digests: set[str], upload: Upload) -> set[str]: ...
 
 
-class Custody(Worker):
-    def __init__(self, settings: Settings, remote: Remote, members: Members) -> None:
-        super().__init__(settings, last=[Peers(Asking(), everyone=True)])
+class ClusterStore(Worker):
+    def __init__(self, settings: Settings, remote: Remote, members: Membership) -> None:
+        super().__init__(settings, last=[Peers(PeerClient(), everyone=True)])
         self._repository, self._members = remote, members
-        self._away: dict[str, tuple[Host, Capture]] = {}
+        self._away: dict[str, tuple[WorkerHandle, Capture]] = {}
         """By lease here, the host that has the only copy, and the capture as it knows it."""
-        self._assembled, self._sweeping, self._chores = asyncio.Event(), asyncio.Lock(), Chores()
+        self._assembled, self._sweeping, self._background = asyncio.Event(), asyncio.Lock(), BackgroundTasks()
         self._rejoin_by = 0.0
         self._made_since_start: set[str] = set()
         """Unsent blobs whose host is known. Noted only while others may yet rejoin."""
@@ -56,7 +56,7 @@ class Custody(Worker):
         if away := self._away.pop(lease, None):
             if abandon:
                 away[0].unsent -= set(away[1].blobs)
-            self._chores.start(self._release_away(*away, abandon))
+            self._background.start(self._release_away(*away, abandon))
         await super().release(lease, abandon)
 
     async def forget(self, states: set[str]) -> None:
@@ -78,7 +78,7 @@ class Custody(Worker):
     async def upload(self, digests: set[str]) -> set[str]:
         await self._assembled.wait()  # Or a blob would count as lost because its host has yet to be found.
 
-        async def from_maker(host: Host) -> set[str]:
+        async def from_maker(host: WorkerHandle) -> set[str]:
             with suppress(HostLost):
                 if own := digests & host.unsent:
                     lost: set[str] = await host.call("upload", own)
@@ -105,14 +105,14 @@ class Custody(Worker):
         self._rejoin_by = time.monotonic() + _REJOIN_SECONDS
         self._assembled.set()
 
-    def _leave_unsent(self, host: Host, capture: Capture) -> None:
+    def _leave_unsent(self, host: WorkerHandle, capture: Capture) -> None:
         host.unsent.update(capture.blobs)
         if time.monotonic() < self._rejoin_by:
             self._made_since_start.update(capture.blobs)
 
-    def _adopt(self, host: Host, capture: Capture) -> Capture:
-        """The same capture, under a lease of the front door's."""
-        (lease := Lease(self._store)).keep(capture.blobs)
+    def _adopt(self, host: WorkerHandle, capture: Capture) -> Capture:
+        """The same capture, under a lease of the API server's."""
+        (lease := BlobPin(self._store)).keep(capture.blobs)
         self._leases[name := f"{host.id}/{capture.lease}"] = lease, capture.manifest.state
         self._away[name] = host, capture
         return replace(capture, lease=name)
@@ -133,7 +133,7 @@ class Custody(Worker):
             await self.release(lease, abandon=True)
             raise
 
-    async def _release_away(self, host: Host, capture: Capture, abandon: bool) -> None:
+    async def _release_away(self, host: WorkerHandle, capture: Capture, abandon: bool) -> None:
         # A sweep under way may have doomed the same digest before this capture came back. The lease outlasts that.
         async with self._sweeping:
             pass
@@ -143,7 +143,7 @@ class Custody(Worker):
     async def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
         """The answers of the hosts that live to give one."""
 
-        async def ask(host: Host) -> list[Any]:
+        async def ask(host: WorkerHandle) -> list[Any]:
             with suppress(HostLost):
                 return [await host.call(method, *arguments)]
             return []

@@ -9,21 +9,21 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
-from storage.concurrency import finish, in_thread
+from storage.concurrency import in_thread, uncancellable
 from storage.maps import Volume
-from treesearch.cluster.actor import Actor, Terms
-from treesearch.cluster.connect import become_front_door, join
-from treesearch.cluster.handle import Host
-from treesearch.cluster.membership import RESOURCE, Member, Members
-from treesearch.cluster.scheduler import Routing
-from treesearch.cluster.store import Custody, Remote
+from treesearch.cluster.actor import ActorConfig, WorkerActor
+from treesearch.cluster.connect import become_api_server, join
+from treesearch.cluster.handle import WorkerHandle
+from treesearch.cluster.membership import RESOURCE, Member, Membership
+from treesearch.cluster.scheduler import Scheduler
+from treesearch.cluster.store import ClusterStore, Remote
 from treesearch.errors import GuestDied, HostLost, TreesearchError, Unreachable
 from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
 from treesearch.models.records import HostRecord, HostStatus
 from treesearch.settings import Settings
 from treesearch.worker import Capture, Worker
-from vmm.machine import Shape
+from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
 from vmm.probe.choice import Stored
 
@@ -36,7 +36,7 @@ _STRAGGLER_SECONDS, _STATUS_SECONDS = 30, 10
 def _on_its_host(method: Method) -> Method:
     """For a method whose first argument is an open VM."""
 
-    async def forward(self: "Cluster", vm: str, /, *arguments: Any, **options: Any) -> Any:
+    async def forward(self: "ClusterWorker", vm: str, /, *arguments: Any, **options: Any) -> Any:
         return await self._host_of(vm).call(method.__name__, vm, *arguments, **options)
 
     return cast(Method, forward)
@@ -45,7 +45,7 @@ def _on_its_host(method: Method) -> Method:
 def _on_a_builder(method: Method) -> Method:
     """For a method that makes a capture out of no snapshot. Its guest must be like that of `base`."""
 
-    async def forward(self: "Cluster", *arguments: Any) -> Capture:
+    async def forward(self: "ClusterWorker", *arguments: Any) -> Capture:
         return await self._routing.run(
             None,
             lambda host: self._make(host, method.__name__, *arguments),
@@ -55,23 +55,23 @@ def _on_a_builder(method: Method) -> Method:
     return cast(Method, forward)
 
 
-class Cluster(Custody):
-    def __init__(self, settings: Settings, remote: Remote, actor: type[Actor] = Actor) -> None:
+class ClusterWorker(ClusterStore):
+    def __init__(self, settings: Settings, remote: Remote, actor: type[WorkerActor] = WorkerActor) -> None:
         join(settings.ray or "auto", settings.data_dir)
-        super().__init__(settings, remote, Members(actor))
-        self._routing = Routing(self._members, settings.queue_seconds)
-        self._vms: dict[str, Host] = {}
+        super().__init__(settings, remote, Membership(actor))
+        self._routing = Scheduler(self._members, settings.queue_seconds)
+        self._vms: dict[str, WorkerHandle] = {}
         self._cut_off: Unreachable | None = None
 
-    async def become_front_door(self) -> None:
+    async def become_api_server(self) -> None:
         """Waits until the Ray cluster has no other."""
-        self._title = await become_front_door()
+        self._title = await become_api_server()
 
     async def start(self, present: str | None = None, stored: Callable[[], Stored] = Stored) -> str:
         """Returns once a host is ready, and the others have had a moment to be."""
         (self._settings.data_dir / "run").mkdir(exist_ok=True)  # Left by a crash, as on one host.
-        terms = Terms.of(self._settings, await self._repository.connect())
-        self._chores.start(self._stop_after(self._members.start(terms, self._repository.server, stored)))
+        terms = ActorConfig.of(self._settings, await self._repository.connect())
+        self._background.start(self._stop_after(self._members.start(terms, self._repository.server, stored)))
         log.info("Waiting for a host: a Ray node with the resource %r", RESOURCE)
         while not self._members.attached():
             await self._members.change()
@@ -80,7 +80,7 @@ class Cluster(Custody):
                 while self._members.are_starting():
                     await self._members.change()
         self._assemble()
-        if own := await in_thread(self._store.undemoted):
+        if own := await in_thread(self._store.unevictable):
             log.info("Uploading the %d blobs that only this data directory has", len(own))
             # No host made these, so a damaged one is no reason to wait for one to rejoin.
             await self._repository.send(own, lambda: Worker.upload(self, own))
@@ -89,7 +89,7 @@ class Cluster(Custody):
         return self._base_version or ""
 
     async def stop(self) -> None:
-        await self._chores.drain(cancel=True)
+        await self._background.drain(cancel=True)
         await self._members.stop()
         shutil.rmtree(self._settings.data_dir / "run", ignore_errors=True)
         if self._cut_off:
@@ -145,7 +145,7 @@ class Cluster(Custody):
         return bool(host and (host.gone.is_set() or self._members.all[host.id].draining))
 
     async def crowded(self, vms: list[str]) -> list[str]:
-        async def on(host: Host) -> list[str]:
+        async def on(host: WorkerHandle) -> list[str]:
             with suppress(HostLost):
                 return list(await host.call("crowded", [vm for vm in host.vms if vm in asked]))
             return []
@@ -175,13 +175,13 @@ class Cluster(Custody):
     async def open(self, manifest: Manifest, network: Network | None = None, beside: str | None = None) -> str:
         near = self._vms.get(beside or "")
 
-        def open(host: Host) -> Awaitable[str]:
+        def open(host: WorkerHandle) -> Awaitable[str]:
             return self._open_on(host, "open", manifest, network, beside if host is near else None)
 
         return await self._routing.run(manifest, open, lambda host: host is near)
 
-    async def boot(self, shape: Shape, disk: Volume, network: Network | None = None) -> str:
-        return await self._routing.run(None, lambda host: self._open_on(host, "boot", shape, disk, network))
+    async def boot(self, machine_config: MachineConfig, disk: Volume, network: Network | None = None) -> str:
+        return await self._routing.run(None, lambda host: self._open_on(host, "boot", machine_config, disk, network))
 
     # Work on an open VM
 
@@ -224,17 +224,17 @@ class Cluster(Custody):
         if host := self._vms.pop(vm, None):
             try:
                 with suppress(HostLost):
-                    await finish(host.call("close", vm))
+                    await uncancellable(host.call("close", vm))
             finally:
                 for capture in host.vms.pop(vm):
                     await self.release(capture.lease, abandon=True)
 
-    def _host_of(self, vm: str) -> Host:
+    def _host_of(self, vm: str) -> WorkerHandle:
         if vm not in self._vms:
             raise GuestDied("the VM has been closed")
         return self._vms[vm]
 
-    async def _make(self, host: Host, method: str, *arguments: Any, secure: bool = True) -> Capture:
+    async def _make(self, host: WorkerHandle, method: str, *arguments: Any, secure: bool = True) -> Capture:
         capture = self._adopt(host, await host.call(method, *arguments))
         if secure:
             await self._secure_or_abandon(capture.lease)
@@ -243,7 +243,7 @@ class Cluster(Custody):
         self._routing.note(capture.manifest.state, host)
         return capture
 
-    async def _open_on(self, host: Host, method: str, *arguments: Any) -> str:
+    async def _open_on(self, host: WorkerHandle, method: str, *arguments: Any) -> str:
         async def open() -> str:
             vm: str = await host.call(method, *arguments)
             self._vms[vm], host.vms[vm] = host, []
@@ -257,5 +257,5 @@ class Cluster(Custody):
         try:
             return await asyncio.shield(opening)
         except asyncio.CancelledError:  # Cancelled in Ray, it might succeed unheard, and the VM would have no owner.
-            self._chores.start(undo())
+            self._background.start(undo())
             raise

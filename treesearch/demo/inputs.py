@@ -19,7 +19,7 @@ _FORM = "each line is [[arguments...], expected], such as [[2, 3], 5]"
 
 
 @dataclass(frozen=True)
-class Problem:
+class BuggyProgram:
     file: str
     function: str
     source: str
@@ -27,12 +27,12 @@ class Problem:
     """`[arguments, expected]`, by line."""
 
 
-def sample() -> Problem:
-    return Problem("free_slots.py", *_program(_SAMPLE / "free_slots.py.txt"), _cases(_SAMPLE / "free_slots.jsonl"))
+def sample() -> BuggyProgram:
+    return BuggyProgram("free_slots.py", *_program(_SAMPLE / "free_slots.py.txt"), _cases(_SAMPLE / "free_slots.jsonl"))
 
 
-def load(program: Path, cases: Path) -> Problem:
-    return Problem(program.name, *_program(program), _cases(cases))
+def load(program: Path, cases: Path) -> BuggyProgram:
+    return BuggyProgram(program.name, *_program(program), _cases(cases))
 
 
 def parse(source: str) -> ast.Module:

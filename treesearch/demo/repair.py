@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from treesearch.algorithms import Score
-from treesearch.demo.inputs import Problem
+from treesearch.demo.inputs import BuggyProgram
 from treesearch.demo.mutations import Edit, mutations
 from treesearch.errors import Conflict, InvalidRequest
 from treesearch.sdk.node import Node
@@ -45,7 +45,7 @@ def verdict(node: Node) -> Verdict | None:
 
 
 class Repair:
-    def __init__(self, tree: Tree, problem: Problem, loops: int) -> None:
+    def __init__(self, tree: Tree, problem: BuggyProgram, loops: int) -> None:
         """Starts the judge, and makes the node that holds it the tree's root."""
         self.problem = problem
         judge = Path(__file__).with_name("judge.py").read_text()

@@ -71,7 +71,7 @@ def monitor(choice: Choice) -> Iterator[Finding]:
     if choice.warning:
         yield Finding("stored snapshots", "warning", choice.warning)
     if choice.candidate.monitor == "firecracker":
-        yield from vm_creation(choice.monitor.signature.kernel)
+        yield from vm_creation(choice.monitor.compatibility.kernel)
 
 
 def vm_creation(kernel: str | None, root: Path = Path("/")) -> Iterator[Finding]:

@@ -24,12 +24,12 @@ _SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 
 
 @dataclass
-class Report:
+class DoctorReport:
     system: dict[str, str]
     checks: list[Finding]
 
     @classmethod
-    def of(cls, settings: Settings, choice: Choice | None, findings: list[Finding]) -> "Report":
+    def of(cls, settings: Settings, choice: Choice | None, findings: list[Finding]) -> "DoctorReport":
         system = {name: anonymous(value, settings) for name, value in _system(settings, choice).items()}
         checks = [
             replace(each, detail=anonymous(each.detail, settings), fix=each.fix and anonymous(each.fix, settings))
@@ -100,7 +100,7 @@ def _system(settings: Settings, choice: Choice | None) -> dict[str, str]:
     if not choice:
         return facts | {"monitor": "none"}
     return facts | {
-        "monitor": f"{choice.candidate.monitor} {choice.monitor.signature.version}",
+        "monitor": f"{choice.candidate.monitor} {choice.monitor.compatibility.version}",
         "accelerator": choice.candidate.accelerator,
         "disk transport": choice.monitor.disk_transport,
         "guest kernel": "the user's own" if settings.kernel else "the default",

@@ -22,7 +22,7 @@ _OF_GUESTS = {"kernel", "firecracker", "disk_transport"}
 """The settings that the throw-away server takes over. Others could make it write to the user's repository."""
 
 
-class Examination:
+class CheckRunner:
     def __init__(self, settings: Settings, progress: Callable[[str], None]) -> None:
         self.settings, self._progress = settings, progress
         self.choice: Choice | None = None

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from envd.client import Client
+from envd.client import EnvdClient
 from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
 from treesearch import shells
@@ -39,7 +39,7 @@ class _Outcome(BaseModel, strict=True):
     restarted: bool = False
 
 
-async def observe(envd: Client, action: Run | Session) -> Observation:
+async def observe(envd: EnvdClient, action: Run | Session) -> Observation:
     start = _Start(envd, action)
     outcome = await start.outcome()
     notes = "".join(f"[{note}]\n" for note in start.notes).encode(errors="replace")
@@ -53,7 +53,7 @@ async def observe(envd: Client, action: Run | Session) -> Observation:
 class _Start:
     """Tries again only after an attempt that ran nothing, and each time with one more thing replaced."""
 
-    def __init__(self, envd: Client, action: Run | Session) -> None:
+    def __init__(self, envd: EnvdClient, action: Run | Session) -> None:
         self._envd, self._action = envd, action
         self.notes: list[str] = []
         self._options: dict[str, Any] = {}

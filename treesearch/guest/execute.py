@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from envd.client import Client
+from envd.client import EnvdClient
 from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
 from treesearch.errors import Unreachable
@@ -17,7 +17,7 @@ Waited = Callable[[], Awaitable[float]]
 """The seconds that the guest's disk has so far waited for other machines."""
 
 
-async def perform(envd: Client, action: Action, waited: Waited | None = None) -> Observation:
+async def execute(envd: EnvdClient, action: Action, waited: Waited | None = None) -> Observation:
     if isinstance(action, Noop):
         return Observation()
     if isinstance(action, Sequence):
@@ -43,7 +43,7 @@ def _blame_fetches(lost: float, timeout: float) -> None:
         )
 
 
-async def _edit(envd: Client, action: Write | Patch) -> Observation:
+async def _edit(envd: EnvdClient, action: Write | Patch) -> Observation:
     async def call(operation: str, **arguments: Any) -> Any:
         return await envd.call(operation, action.timeout + GRACE, **arguments)
 
@@ -59,12 +59,12 @@ async def _edit(envd: Client, action: Write | Patch) -> Observation:
     return observation
 
 
-async def _sequence(envd: Client, action: Sequence, waited: Waited | None) -> Observation:
+async def _sequence(envd: EnvdClient, action: Sequence, waited: Waited | None) -> Observation:
     streams, codes, fields = (bytearray(), bytearray()), list[int](), dict[str, Any](duration_ms=0, steps=[])
     for step in action.sequence:
         unset = type(step).model_fields.keys() - step.model_fields_set
         inherited = {name: getattr(action, name) for name in {"timeout", "seed"} & unset}
-        seen = await perform(envd, step.model_copy(update=inherited), waited)
+        seen = await execute(envd, step.model_copy(update=inherited), waited)
         codes.append(seen.exit_code)
         fields["steps"].append(seen.clipped(MAX_OUTPUT // 2 // len(action.sequence)))
         fields["duration_ms"] += seen.duration_ms

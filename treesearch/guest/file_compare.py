@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from storage.concurrency import in_thread
 from treesearch.context import Guest
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
-from treesearch.guest.file_scan import Entry, ask, ask_about_each, parents, scan
+from treesearch.guest.file_scan import ScannedFile, ask, ask_about_each, parents, scan
 
 T = TypeVar("T")
 Pair = tuple[Guest, Guest]
@@ -21,8 +21,8 @@ _MOST_RUNS = 4000
 
 @dataclass
 class Comparison:
-    old: dict[bytes, Entry]
-    new: dict[bytes, Entry]
+    old: dict[bytes, ScannedFile]
+    new: dict[bytes, ScannedFile]
     differing: list[bytes]
     """In order, so a folder comes before what it holds."""
 
@@ -61,11 +61,11 @@ async def compare(
     return Comparison(old, new, sorted(differing))
 
 
-def _outline(entry: Entry) -> tuple[object, ...]:
+def _outline(entry: ScannedFile) -> tuple[object, ...]:
     return entry.mode, entry.owner, entry.group, entry.size if entry.is_file else entry.target
 
 
-async def _scan_changes(guests: Pair, mapped: set[int]) -> list[dict[bytes, Entry]] | None:
+async def _scan_changes(guests: Pair, mapped: set[int]) -> list[dict[bytes, ScannedFile]] | None:
     """Scan only the folders that lead to a changed inode. None unless that finds every name of every one."""
     try:
         old_runs, new_runs = await _ask_both(guests, "inode_runs", set[tuple[int, bytes]])

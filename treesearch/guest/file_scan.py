@@ -22,7 +22,7 @@ _DEADLINE = 600
 _Word = Annotated[int, Field(ge=0, lt=2**32)]
 
 
-class Entry(NamedTuple):
+class ScannedFile(NamedTuple):
     path: bytes
     mode: _Word
     size: int
@@ -46,7 +46,7 @@ class Entry(NamedTuple):
 
 
 class _Page(BaseModel):
-    entries: list[Entry]
+    entries: list[ScannedFile]
     pending: list[bytes]
 
 
@@ -70,9 +70,9 @@ def parents(path: bytes) -> Iterator[bytes]:
         yield path
 
 
-async def scan(guest: Guest, roots: Collection[bytes], into: list[bytes] | None = None) -> dict[bytes, Entry]:
+async def scan(guest: Guest, roots: Collection[bytes], into: list[bytes] | None = None) -> dict[bytes, ScannedFile]:
     """The roots and all below them or, with `into`, only what those folders hold."""
-    entries, pending = dict[bytes, Entry](), list(roots)
+    entries, pending = dict[bytes, ScannedFile](), list(roots)
     for _ in range(_MAX_PAGES):
         page = await ask(guest, "scan", _Page, paths=pending, into=into)
         await in_thread(_add, entries, page.entries, set(roots))
@@ -83,7 +83,7 @@ async def scan(guest: Guest, roots: Collection[bytes], into: list[bytes] | None 
     raise TooLarge(f"these paths hold more than {MAX_ENTRIES:,} files; name fewer")
 
 
-def _add(entries: dict[bytes, Entry], more: list[Entry], roots: set[bytes]) -> None:
+def _add(entries: dict[bytes, ScannedFile], more: list[ScannedFile], roots: set[bytes]) -> None:
     """Each must lie in a folder that came before, so that no guest can name a path outside the roots or past a link."""
     for entry in more:
         above, slash, name = entry.path.rpartition(b"/")

@@ -8,7 +8,7 @@ _OWNER_IS_LIVE = """(exists (select 1 from nodes where id = owner and state = 'r
     or exists (select 1 from templates where id = owner))"""
 
 
-class Blobs:
+class BlobTable:
     def __init__(self, db: Database) -> None:
         self._db = db
 

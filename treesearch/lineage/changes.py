@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from treesearch.errors import Conflict, NotFound
-from treesearch.lineage.blobs import Blobs
+from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.database import AMONG, Database, Row, listed
 
 
@@ -118,7 +118,7 @@ def apply(db: Database, tree: str, name: str, changes: Changes) -> None:
     _upsert(db, "backups", "tree, key", [row | {"tree": tree} for row in changes.backups])
     _upsert(db, "events", "cursor", [row | {"tree": tree} for row in events])
     for owner, digests in changes.blobs.items():
-        Blobs(db).add(owner, digests)
+        BlobTable(db).add(owner, digests)
 
 
 def _portable(row: Row) -> Row:

@@ -6,7 +6,7 @@ from treesearch.errors import TreesearchError
 from treesearch.lineage.database import Database
 from treesearch.lineage.nodes import read_manifest
 from treesearch.lineage.templates import HIDDEN
-from vmm.machine import Signature
+from vmm.compatibility import Compatibility
 from vmm.probe.choice import Stored
 
 # A tree's newest snapshot stands for it, which keeps this quick however many nodes there are. The server makes
@@ -25,10 +25,10 @@ select manifest, count(*) as count from (
 def stored(db: Database) -> Stored:
     counted = [(_signature(row["manifest"]), row["count"]) for row in db.rows(_NEEDED, HIDDEN)]
     base = db.value("select manifest from templates where current and name = 'base'")
-    return Stored([(signature, count) for signature, count in counted if signature], _signature(base or ""))
+    return Stored([(compatibility, count) for compatibility, count in counted if compatibility], _signature(base or ""))
 
 
-def _signature(manifest: str) -> Signature | None:
+def _signature(manifest: str) -> Compatibility | None:
     with suppress(TreesearchError):  # A damaged one is for `treesearch check` to report, and must not stop a start.
-        return read_manifest(manifest).signature
+        return read_manifest(manifest).compatibility
     return None

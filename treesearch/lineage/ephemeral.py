@@ -4,7 +4,7 @@ from treesearch.lineage.database import AMONG, Database, listed
 from treesearch.lineage.graph import Graph
 
 
-class Transients:
+class EphemeralNodes:
     """Only a tree that was made for a sandbox has any: its root, and what pauses, forks and snapshots captured."""
 
     def __init__(self, db: Database) -> None:

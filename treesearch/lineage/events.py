@@ -10,7 +10,7 @@ from treesearch.lineage.database import Database
 from treesearch.models.records import Event
 
 
-class Events:
+class EventLog:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._awaited: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()

@@ -9,7 +9,7 @@ from treesearch.lineage.database import new_id
 _MOST_LEASES = 100_000
 
 
-class Leases:
+class LeaseTable:
     """Each counts one pending visit on every node of a path, until it ends or expires.
 
     They live in memory alone: after a restart no visit is in flight, and a late backup still counts once by its key.

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from treesearch.lineage.blobs import Blobs
+from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.database import Database
-from treesearch.lineage.events import Events
+from treesearch.lineage.events import EventLog
 from treesearch.lineage.graph import Graph
-from treesearch.lineage.nodes import Nodes
-from treesearch.lineage.sandboxes import Sandboxes
-from treesearch.lineage.templates import Templates
-from treesearch.lineage.trees import Trees
+from treesearch.lineage.nodes import NodeTable
+from treesearch.lineage.sandboxes import SandboxTable
+from treesearch.lineage.templates import TemplateTable
+from treesearch.lineage.trees import TreeTable
 
 
 class Lineage:
@@ -18,10 +18,10 @@ class Lineage:
     def __init__(self, path: Path) -> None:
         self.db = db = Database(path)
         self.writing = db.writing
-        self.events = Events(db)
-        self.blobs = Blobs(db)
+        self.events = EventLog(db)
+        self.blobs = BlobTable(db)
         self.graph = Graph(db)
-        self.nodes = Nodes(db, self.events, self.blobs)
-        self.templates = Templates(db, self.blobs)
-        self.trees = Trees(db, self.nodes)
-        self.sandboxes = Sandboxes(db)
+        self.nodes = NodeTable(db, self.events, self.blobs)
+        self.templates = TemplateTable(db, self.blobs)
+        self.trees = TreeTable(db, self.nodes)
+        self.sandboxes = SandboxTable(db)

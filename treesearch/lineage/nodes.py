@@ -10,11 +10,11 @@ from pydantic import ValidationError
 
 from storage.errors import NewerFormat
 from treesearch.errors import Damaged, Incompatible, InvalidRequest, NodeLost, NodePruned, NotFound
-from treesearch.lineage.blobs import Blobs
+from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.database import AMONG, Database, Row, listed, new_id
-from treesearch.lineage.events import Events
-from treesearch.lineage.leases import Leases
-from treesearch.models.actions import Edge, Observation
+from treesearch.lineage.events import EventLog
+from treesearch.lineage.leases import LeaseTable
+from treesearch.models.actions import ActionOptions, Observation
 from treesearch.models.fields import MAX_METADATA
 from treesearch.models.records import NodeRecord, Size, Timings
 from vmm.manifest import Manifest, newer_format
@@ -24,7 +24,7 @@ _JSON = "action", "observation", "size", "timings", "scores", "metadata"
 
 
 @dataclass(frozen=True)
-class Place:
+class NodeHeader:
     """Where a node stands: all that the verbs need, without the large parts of its record."""
 
     id: str
@@ -48,19 +48,19 @@ class NewNode:
     timings: Timings = field(default_factory=Timings)
     action: dict[str, Any] | None = None
     observation: Observation | None = None
-    edge: Edge = field(default_factory=Edge)
+    edge: ActionOptions = field(default_factory=ActionOptions)
 
 
-class Nodes:
-    def __init__(self, db: Database, events: Events, blobs: Blobs) -> None:
+class NodeTable:
+    def __init__(self, db: Database, events: EventLog, blobs: BlobTable) -> None:
         self._db, self._events, self._blobs = db, events, blobs
-        self.leases = Leases()
+        self.leases = LeaseTable()
 
-    def place(self, node: str) -> Place:
-        return Place(**self._row("id, tree, depth, state, terminal from nodes", node))
+    def header(self, node: str) -> NodeHeader:
+        return NodeHeader(**self._row("id, tree, depth, state, terminal from nodes", node))
 
     def manifest(self, node: str) -> Manifest:
-        self.place(node).require_ready()
+        self.header(node).require_ready()
         return self.manifests([node])[node]
 
     def manifests(self, nodes: Iterable[str]) -> dict[str, Manifest]:
@@ -75,7 +75,7 @@ class Nodes:
         return self._select(f"id {AMONG} order by seq", listed(nodes))
 
     def children(self, node: str) -> list[NodeRecord]:
-        self.place(node)
+        self.header(node)
         return self._select("parent = ? order by seq", node)
 
     def page(self, tree: str, after: int, limit: int) -> tuple[list[NodeRecord], int | None]:
@@ -93,7 +93,7 @@ class Nodes:
     def ready(self) -> list[str]:
         return self._db.values("select id from nodes where state = 'ready'")
 
-    def add(self, tree: str, parent: Place | None, new: NewNode, node: str | None = None) -> str:
+    def add(self, tree: str, parent: NodeHeader | None, new: NewNode, node: str | None = None) -> str:
         node, depth, edge = node or new_id(), parent.depth + 1 if parent else 0, new.edge
         seq = self._db.insert(
             "nodes",
@@ -126,7 +126,7 @@ class Nodes:
         self._events.add(tree, "node", node, parent=parent and parent.id)
         return node
 
-    def update(self, node: Place, changes: dict[str, Any]) -> None:
+    def update(self, node: NodeHeader, changes: dict[str, Any]) -> None:
         """`scores` and `metadata` are merged, or cleared by None. The rest replace their columns."""
         columns = dict(changes)
         for name in {"scores", "metadata"} & changes.keys():

@@ -8,7 +8,7 @@ from treesearch.lineage.templates import HIDDEN
 
 
 @dataclass(frozen=True)
-class Saved:
+class ReplicationRow:
     tree: str
     log: str
     """The tree's id in the repository. It differs from `tree` once this copy has parted from another server's."""
@@ -19,13 +19,13 @@ class Saved:
     saved_cursor: int
 
 
-class Saving:
+class ReplicationState:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def find(self, tree: str) -> Saved | None:
+    def find(self, tree: str) -> ReplicationRow | None:
         row = self._db.row("select * from saved_trees where tree = ?", tree)
-        return Saved(**row) if row else None
+        return ReplicationRow(**row) if row else None
 
     def known(self) -> set[str]:
         """The ids in the repository that this server has a tree for, or has yet to delete."""
@@ -49,7 +49,7 @@ class Saving:
         self.end(tree)
         self._db.insert("saved_trees", tree=tree, log=log, log_name=name)
 
-    def part(self, saved: Saved, rename: bool) -> None:
+    def part(self, saved: ReplicationRow, rename: bool) -> None:
         """Go on in a new log."""
         log = new_id()
         self.begin(saved.tree, log, f"{saved.log_name[:190]}~{log[:6]}" if rename else saved.log_name)

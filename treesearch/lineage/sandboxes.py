@@ -10,9 +10,9 @@ from pydantic_core import to_json
 
 from treesearch.errors import NotFound
 from treesearch.lineage.database import Database
-from treesearch.lineage.ephemeral import Transients
-from treesearch.lineage.nodes import Place
-from treesearch.lineage.snapshots import Snapshots
+from treesearch.lineage.ephemeral import EphemeralNodes
+from treesearch.lineage.nodes import NodeHeader
+from treesearch.lineage.snapshots import SnapshotTable
 from treesearch.models.lifetime import Lifetime, SandboxOptions
 from treesearch.models.network import Network
 from treesearch.models.records import SandboxRecord
@@ -20,7 +20,7 @@ from treesearch.models.records import SandboxRecord
 _JSON = "options", "echo", "network"
 
 
-class Plan(BaseModel):
+class SandboxSpec(BaseModel):
     """What a new sandbox is to be."""
 
     source: str = Field(description="The template, snapshot or node that the caller named.")
@@ -32,7 +32,7 @@ class Plan(BaseModel):
     key: str | None = Field(None, description="A retry under the same key gets the same sandbox.")
 
 
-class Entry(BaseModel):
+class SandboxRow(BaseModel):
     """All that is stored about a sandbox, its secrets included."""
 
     id: str
@@ -48,12 +48,12 @@ class Entry(BaseModel):
     echo: Json[dict[str, Any]]
     token: str
     traffic_token: str | None
-    expires: float | None = Field(description="When its time to live ends or, if it is resting, its retention.")
+    expires: float | None = Field(description="When its time to live ends or, if it is paused_by_user, its retention.")
     since: float = Field(description="When it was started, or last resumed from a rest.")
     created: float
 
     @property
-    def resting(self) -> bool:
+    def paused_by_user(self) -> bool:
         """Whether it is paused in its owner's eyes."""
         return self.state == "paused" and not self.dormant
 
@@ -66,22 +66,22 @@ class Entry(BaseModel):
         lifetime = self.options.model_dump(include=set(Lifetime.model_fields))
         return SandboxRecord(**dict(self), metadata=self.options.metadata, lifetime=lifetime)
 
-    def plan(self) -> Plan:
+    def plan(self) -> SandboxSpec:
         """For another sandbox like it."""
-        return Plan(**dict(self), private=self.traffic_token is not None)
+        return SandboxSpec(**dict(self), private=self.traffic_token is not None)
 
 
-class Sandboxes:
+class SandboxTable:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self.snapshots, self.transients = Snapshots(db), Transients(db)
+        self.snapshots, self.transients = SnapshotTable(db), EphemeralNodes(db)
 
-    def entry(self, sandbox: str) -> Entry:
+    def entry(self, sandbox: str) -> SandboxRow:
         if entries := self._select("id = ?", sandbox):
             return entries[0]
         raise NotFound(f"there is no sandbox {sandbox!r}")
 
-    def entries(self, tree: str | None = None) -> list[Entry]:
+    def entries(self, tree: str | None = None) -> list[SandboxRow]:
         return self._select("?1 is null or tree = ?1 order by created, id", tree)
 
     def get(self, sandbox: str) -> SandboxRecord:
@@ -90,13 +90,13 @@ class Sandboxes:
     def all(self, tree: str | None = None) -> list[SandboxRecord]:
         return [entry.record() for entry in self.entries(tree)]
 
-    def by_key(self, key: str) -> Entry | None:
+    def by_key(self, key: str) -> SandboxRow | None:
         return next(iter(self._select("key = ?", key)), None)
 
     def expired(self) -> list[str]:
         return self._db.values("select id from sandboxes where expires <= ?", time.time())
 
-    def add(self, sandbox: str, node: Place, plan: Plan) -> None:
+    def add(self, sandbox: str, node: NodeHeader, plan: SandboxSpec) -> None:
         self._db.insert(
             "sandboxes",
             id=sandbox,
@@ -123,8 +123,8 @@ class Sandboxes:
             expires = entry.expires if entry.options.on_timeout == "delete" else after(entry.options.retention)
             self.update(entry.id, state="paused", recovered=True, expires=expires)
 
-    def _select(self, where: str, *parameters: object) -> list[Entry]:
-        return [Entry(**row) for row in self._db.rows(f"select * from sandboxes where {where}", *parameters)]
+    def _select(self, where: str, *parameters: object) -> list[SandboxRow]:
+        return [SandboxRow(**row) for row in self._db.rows(f"select * from sandboxes where {where}", *parameters)]
 
 
 def after(seconds: float | None) -> float | None:

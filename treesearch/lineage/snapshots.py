@@ -6,7 +6,7 @@ from treesearch.lineage.database import Database
 from treesearch.models.lifetime import Snapshot
 
 
-class Snapshots:
+class SnapshotTable:
     def __init__(self, db: Database) -> None:
         self._db = db
 

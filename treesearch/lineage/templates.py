@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treesearch.errors import NotFound
-from treesearch.lineage.blobs import Blobs
+from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.database import Database, Row, new_id
 from treesearch.lineage.nodes import read_manifest
 from vmm.manifest import Manifest
@@ -16,7 +16,7 @@ HIDDEN = ".build/"
 
 
 @dataclass(frozen=True)
-class Template:
+class TemplateRow:
     id: str
     name: str
     version: str
@@ -25,30 +25,30 @@ class Template:
     created: float
 
 
-class Templates:
-    def __init__(self, db: Database, blobs: Blobs) -> None:
+class TemplateTable:
+    def __init__(self, db: Database, blobs: BlobTable) -> None:
         self._db, self._blobs = db, blobs
 
-    def find(self, name: str) -> Template | None:
+    def find(self, name: str) -> TemplateRow | None:
         row = self._db.row("select * from templates where name = ? and current", name)
         return _template(row) if row else None
 
-    def get(self, name: str) -> Template:
+    def get(self, name: str) -> TemplateRow:
         if template := self.find(name):
             return template
         known = ", ".join(template.name for template in self.listed()[:20])
         raise NotFound(f"there is no template {name!r}; there are: {known}")
 
-    def current(self) -> list[Template]:
+    def current(self) -> list[TemplateRow]:
         return [_template(row) for row in self._db.rows("select * from templates where current order by name")]
 
     def names(self) -> list[str]:
         return self._db.values("select name from templates where current order by name")
 
-    def listed(self) -> list[Template]:
+    def listed(self) -> list[TemplateRow]:
         return [template for template in self.current() if not template.name.startswith(HIDDEN)]
 
-    def under(self, tree: str) -> Template:
+    def under(self, tree: str) -> TemplateRow:
         """The version that a tree began with."""
         sql = "select * from templates where id = (select template from trees where id = ?)"
         return _template(self._db.rows(sql, tree)[0])
@@ -98,6 +98,6 @@ class Templates:
         )
 
 
-def _template(row: Row) -> Template:
+def _template(row: Row) -> TemplateRow:
     manifest, metadata = read_manifest(row["manifest"]), json.loads(row["metadata"])
-    return Template(row["id"], row["name"], row["version"], manifest, metadata, row["created"])
+    return TemplateRow(row["id"], row["name"], row["version"], manifest, metadata, row["created"])

@@ -5,8 +5,8 @@ import time
 
 from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.database import Database, Row, new_id
-from treesearch.lineage.nodes import NewNode, Nodes, merged
-from treesearch.lineage.templates import HIDDEN, Template
+from treesearch.lineage.nodes import NewNode, NodeTable, merged
+from treesearch.lineage.templates import HIDDEN, TemplateRow
 from treesearch.models.network import Network
 from treesearch.models.records import Spent, TreeRecord
 from treesearch.models.requests import TreeSettings
@@ -17,8 +17,8 @@ _SELECT = """select trees.*, templates.name as template_name, tree_payloads.meta
         (select seq from nodes where tree = trees.id and reward is not null order by reward desc, seq limit 1)"""
 
 
-class Trees:
-    def __init__(self, db: Database, nodes: Nodes) -> None:
+class TreeTable:
+    def __init__(self, db: Database, nodes: NodeTable) -> None:
         self._db, self._nodes = db, nodes
 
     def named(self, name: str) -> str | None:
@@ -46,7 +46,7 @@ class Trees:
         stored = self._db.value("select network from trees where id = ?", tree)
         return None if stored == "null" else Network.model_validate_json(stored)
 
-    def add(self, name: str | None, template: Template) -> str:
+    def add(self, name: str | None, template: TemplateRow) -> str:
         tree, root, now = new_id(), new_id(), time.time()
         self._db.insert(
             "trees", id=tree, name=name or tree, root=root, origin=root, template=template.id, created=now, updated=now

@@ -29,7 +29,7 @@ def _as_step(step: Any) -> Any:
     return {"run": step} if isinstance(step, str | list) else step
 
 
-class Edge(Request):
+class ActionOptions(Request):
     """What any action may say about the node that it makes."""
 
     key: Key | None = Field(None, description="Per tree. A retry under the same key returns the same node.")
@@ -38,12 +38,12 @@ class Edge(Request):
     metadata: Metadata | None = None
     wait_for_upload: bool = Field(True, description="In a cluster, reply only once the repository has the node.")
 
-    def essence(self) -> dict[str, Any]:
+    def payload(self) -> dict[str, Any]:
         """What it does in the guest: all that a retry must repeat, and all that the node records as its action."""
-        return self.model_dump(exclude=set(Edge.model_fields), exclude_defaults=True)
+        return self.model_dump(exclude=set(ActionOptions.model_fields), exclude_defaults=True)
 
 
-class Run(Edge):
+class Run(ActionOptions):
     """A shell line, run by `/bin/sh -c`, or a program and its arguments."""
 
     run: Command
@@ -99,7 +99,7 @@ def as_files(files: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class Write(Edge):
+class Write(ActionOptions):
     """Files to make or replace, along with their folders."""
 
     write: Files = Field(min_length=1, max_length=MAX_FILES)
@@ -108,7 +108,7 @@ class Write(Edge):
     timeout: Timeout = 60
 
 
-class Patch(Edge):
+class Patch(ActionOptions):
     """A unified diff. All of it is applied, or none."""
 
     patch: str = Field(max_length=16 << 20)
@@ -117,7 +117,7 @@ class Patch(Edge):
     timeout: Timeout = 60
 
 
-class Session(Edge):
+class Session(ActionOptions):
     """Input to a shell or to Python, whose state stays in the node."""
 
     session: Literal["shell", "python"]
@@ -135,13 +135,13 @@ class Session(Edge):
         return self
 
 
-class Noop(Edge):
+class Noop(ActionOptions):
     """A node in its parent's state, for a turn in which nothing was run. It needs no VM."""
 
     noop: Literal[True]
 
 
-class Sequence(Edge):
+class Sequence(ActionOptions):
     """Several actions that make one node."""
 
     sequence: list[Annotated["Action", BeforeValidator(_as_step)]] = Field(min_length=1, max_length=1000)
@@ -151,13 +151,15 @@ class Sequence(Edge):
 
     @model_validator(mode="after")
     def _one_edge(self) -> Self:
-        if any(step.model_dump(include=set(Edge.model_fields), exclude_defaults=True) for step in self.sequence):
-            raise ValueError(f"put {', '.join(Edge.model_fields)} on the sequence, not on its steps")
+        if any(
+            step.model_dump(include=set(ActionOptions.model_fields), exclude_defaults=True) for step in self.sequence
+        ):
+            raise ValueError(f"put {', '.join(ActionOptions.model_fields)} on the sequence, not on its steps")
         return self
 
 
 def _kind(action: Any) -> str | None:
-    fields = vars(action) if isinstance(action, Edge) else action if isinstance(action, dict) else ()
+    fields = vars(action) if isinstance(action, ActionOptions) else action if isinstance(action, dict) else ()
     kinds = [kind for kind in KINDS if kind in fields]
     return f"<{kinds[0]}>" if len(kinds) == 1 else None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from storage.concurrency import finish, in_thread
+from storage.concurrency import in_thread, uncancellable
 from treesearch.context import Context, Guest
 from treesearch.errors import Conflict, GuestDied, InvalidRequest
 from treesearch.lineage import changes, importing
@@ -19,13 +19,13 @@ from treesearch.models.records import TreeRecord
 from treesearch.worker.archives import Snapshots
 
 
-class _Defaults(BaseModel):
+class _ImageDefaults(BaseModel):
     env: dict[str, str]
     cwd: str | None
     user: str | int | None
 
 
-class Transfer:
+class Archives:
     """An export is a file that lasts as long as its block. A prune meanwhile does it no harm."""
 
     def __init__(self, context: Context, upkeep: asyncio.Lock) -> None:
@@ -58,7 +58,7 @@ class Transfer:
             rows = await in_thread(Changes.model_validate_json, records)
             async with self._lineage.writing():
                 tree = importing.adopt(self._lineage, rows, name, snapshots, owned)
-            await self._context.secured((record := self._lineage.trees.get(tree)).origin)
+            await self._context.ensure_uploaded((record := self._lineage.trees.get(tree)).origin)
             return record
         except ValidationError:
             raise InvalidRequest("the archive's records are malformed; save the tree again") from None
@@ -74,7 +74,7 @@ class Transfer:
                     config = await _image_config(guest)
                     if (await guest.run(Run(run=["sync"], user="root", timeout=600))).exit_code != 0:
                         raise Conflict(f"`sync` failed in node {node}, so its disk may lack its latest writes")
-                    capture = await finish(self._worker.capture(guest.vm))
+                    capture = await uncancellable(self._worker.capture(guest.vm))
                 try:
                     await self._worker.write_image(path, capture.manifest, config)
                 finally:
@@ -92,7 +92,7 @@ class Transfer:
 
 async def _image_config(guest: Guest) -> dict[str, object]:
     try:
-        found = _Defaults.model_validate(await guest.call("configure"))
+        found = _ImageDefaults.model_validate(await guest.call("configure"))
     except ValidationError:
         raise GuestDied("the guest gave a malformed account of its environment") from None
     env = [f"{name}={value}" for name, value in found.env.items()]

@@ -10,18 +10,18 @@ from treesearch.context import Context
 from treesearch.errors import Damaged, NotFound, Unreachable
 from treesearch.lineage import changes
 from treesearch.lineage.changes import Changes
-from treesearch.lineage.replication import Saving
+from treesearch.lineage.replication import ReplicationState
 from treesearch.models.records import TreeRecord
-from treesearch.replication.repository_client import Remote
+from treesearch.replication.repository_client import RepositoryClient
 from treesearch.worker.error_mapping import RepositoryReadOnly
 
 log = logging.getLogger(__name__)
 
 
-class Catalog:
-    def __init__(self, context: Context, remote: Remote | None, upkeep: asyncio.Lock) -> None:
+class TreeDirectory:
+    def __init__(self, context: Context, remote: RepositoryClient | None, upkeep: asyncio.Lock) -> None:
         self._context, self._lineage, self._trees = context, context.lineage, context.lineage.trees
-        self._remote, self._upkeep, self._saving = remote, upkeep, Saving(context.lineage.db)
+        self._remote, self._upkeep, self._saving = remote, upkeep, ReplicationState(context.lineage.db)
 
     async def trees(self, name: str | None, metadata: Mapping[str, Any] | None = None) -> list[TreeRecord]:
         """Most recently active first: all of them, or those with that name and those entries in their metadata."""
@@ -100,7 +100,7 @@ class Catalog:
     def _can_follow(self, tree: str, history: dict[int, Changes]) -> bool:
         """Not if this copy has changes of its own, or if a node that is in use here was pruned there."""
         used = {sandbox.node for sandbox in self._lineage.sandboxes.all(tree)}
-        used |= {*self._context.held, *self._context.in_use}
+        used |= {*self._context.prune_protected, *self._context.in_flight}
         used &= set(self._lineage.db.values("select id from nodes where tree = ?", tree))
         for entry in history.values():
             gone = used if entry.template else {*entry.purged, *entry.nodes}

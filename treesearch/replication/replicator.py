@@ -13,9 +13,9 @@ from treesearch.lineage import changes
 from treesearch.lineage.changes import Changes, Position
 from treesearch.lineage.database import AMONG, listed
 from treesearch.lineage.nodes import read_manifest
-from treesearch.lineage.replication import Saved, Saving
+from treesearch.lineage.replication import ReplicationRow, ReplicationState
 from treesearch.models.records import NodeRecord
-from treesearch.replication.repository_client import Remote
+from treesearch.replication.repository_client import RepositoryClient
 from treesearch.worker.error_mapping import RepositoryReadOnly, RepositoryRefused
 
 log = logging.getLogger(__name__)
@@ -32,10 +32,10 @@ _WHOLE_EVERY = 200
 """Entries between those that hold the whole tree. A large tree waits longer, so the cost per entry stays flat."""
 
 
-class Replication:
-    def __init__(self, context: Context, remote: Remote, upkeep: asyncio.Lock) -> None:
+class Replicator:
+    def __init__(self, context: Context, remote: RepositoryClient, upkeep: asyncio.Lock) -> None:
         self._context, self._lineage, self._db = context, context.lineage, context.lineage.db
-        self._remote, self._upkeep, self._saving = remote, upkeep, Saving(context.lineage.db)
+        self._remote, self._upkeep, self._saving = remote, upkeep, ReplicationState(context.lineage.db)
         self._lock, self._hurry, self._progress = asyncio.Lock(), asyncio.Event(), asyncio.Condition()
         self._failures: dict[str, TreesearchError] = {}
         self._rounds_begun = self._rounds_done = 0
@@ -74,7 +74,7 @@ class Replication:
 
     async def wait(self, node: str, seconds: float) -> NodeRecord:
         """Until the repository has the node, and its tree as it is now."""
-        tree = self._lineage.nodes.place(node).tree
+        tree = self._lineage.nodes.header(node).tree
         if not self._saving.is_current(tree):
             # The round under way may have read the tree before its latest change, so only the next one counts.
             wanted = self._rounds_begun + 1
@@ -163,7 +163,7 @@ class Replication:
                 return await self._finish(saved, entry)
             await self._recover(saved)
 
-    async def _prepare(self, saved: Saved) -> Changes:
+    async def _prepare(self, saved: ReplicationRow) -> Changes:
         """The next entry, with all its blobs in the repository."""
         nodes = self._db.value("select nodes from trees where id = ?", saved.tree) or 0
         whole = not saved.entries or saved.entries - saved.whole_entry >= max(_WHOLE_EVERY, nodes // 10)
@@ -185,7 +185,7 @@ class Replication:
         if not digests:  # Every entry follows a claim, by which a copy of this data directory sees that it is behind.
             await self._remote.claim(set())
         lost = await self._upload(unsent)
-        if lost and self._context.settings.ray and await self._mourn(saved.tree, lost):
+        if lost and self._context.settings.ray and await self._mark_lost(saved.tree, lost):
             return await self._prepare(saved)
         # Mostly a blob is gone because its node was pruned meanwhile. Otherwise see whether it matters.
         if lost and self._lineage.blobs.owners(lost):
@@ -202,7 +202,7 @@ class Replication:
         await self._remote.claim(digests)
         return await self._context.worker.upload(digests)
 
-    async def _mourn(self, tree: str, lost: set[str]) -> bool:
+    async def _mark_lost(self, tree: str, lost: set[str]) -> bool:
         """In a cluster, blobs that no one has went down with their host. Say so on the nodes that need them."""
 
         def subtrees(nodes: set[str]) -> set[str]:
@@ -211,7 +211,7 @@ class Replication:
         below, hit = subtrees(self._lineage.blobs.owners(lost)), set()
         for node in self._ready(below):
             with suppress(Damaged):  # Its maps may be among them.
-                if self._lineage.nodes.place(node).tree != tree or not lost & await self._needed_by([node]):
+                if self._lineage.nodes.header(node).tree != tree or not lost & await self._needed_by([node]):
                     continue
             hit.add(node)
         async with self._lineage.writing():
@@ -227,11 +227,11 @@ class Replication:
         async with self._upkeep:
             return await self._context.worker.needed(list(self._lineage.nodes.manifests(self._ready(nodes)).values()))
 
-    async def _append(self, saved: Saved, entry: Changes) -> bool:
+    async def _append(self, saved: ReplicationRow, entry: Changes) -> bool:
         logs = self._remote.logs
         return await self._remote.call(lambda: logs.append(saved.log, saved.entries, entry.model_dump_json().encode()))
 
-    async def _finish(self, saved: Saved, entry: Changes) -> None:
+    async def _finish(self, saved: ReplicationRow, entry: Changes) -> None:
         with suppress(NotFound):  # It was deleted meanwhile.
             record = self._lineage.trees.get(saved.tree).model_copy(update={"id": saved.log, "name": saved.log_name})
             summary = record.model_dump_json().encode()
@@ -241,7 +241,7 @@ class Replication:
         if entry.template and saved.entries:
             await self._remote.call(self._remote.logs.trim, saved.log, saved.entries)
 
-    async def _recover(self, saved: Saved) -> None:
+    async def _recover(self, saved: ReplicationRow) -> None:
         """The entry's number was taken: by an attempt of ours whose reply was lost, or by another server."""
         found = await self._remote.call(self._remote.entry, saved.log, saved.entries)
         alive = bool(await self._remote.call(self._remote.history, saved.log))
@@ -254,7 +254,7 @@ class Replication:
                 self._saving.part(saved, rename=alive)
                 log.warning("Another server changed tree %r. This copy goes on as a tree apart", saved.log_name)
 
-    async def _delete(self, saved: Saved) -> None:
+    async def _delete(self, saved: ReplicationRow) -> None:
         """Unless another server has written to the log: its work stays."""
         ended = await self._append(saved, Changes(tree=None, position=Position(server=self._remote.server)))
         if ended or not await self._remote.call(self._remote.history, saved.log):

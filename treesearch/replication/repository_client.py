@@ -10,7 +10,7 @@ from typing import TypeVar, TypeVarTuple
 
 from pydantic import ValidationError
 
-from storage.concurrency import Batches, in_thread
+from storage.concurrency import Batcher, in_thread
 from storage.errors import BadFormat
 from storage.repository import Repository, layout
 from storage.repository.claims import Claims, first_free
@@ -28,7 +28,7 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 
-class Remote:
+class RepositoryClient:
     claims: Claims
     """There once `connect` has returned."""
 
@@ -43,7 +43,7 @@ class Remote:
         self.sent: set[str] = set()
         """Claimed and uploaded ahead of their node, since the claims were last replaced."""
         self._data_dir, self._naming = data_dir, asyncio.Lock()
-        self._claims = Batches(self._write_claim, self.claiming)
+        self._claims = Batcher(self._write_claim, self.claiming)
 
     async def call(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         with translating():

@@ -1,6 +1,6 @@
 """Live VMs as cursors on a tree."""
 
 from treesearch.sandboxes.history import History, RecordedAction
-from treesearch.sandboxes.manager import Access, Sandboxes
+from treesearch.sandboxes.manager import SandboxAccess, SandboxManager
 
-__all__ = ["Access", "History", "RecordedAction", "Sandboxes"]
+__all__ = ["History", "RecordedAction", "SandboxAccess", "SandboxManager"]

@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from storage.concurrency import finish
+from storage.concurrency import uncancellable
 from treesearch.context import Context
 from treesearch.errors import NotFound, TreesearchError
-from treesearch.lineage.sandboxes import Entry, after
-from treesearch.sandboxes.runtime import Vms
-from treesearch.sandboxes.snapshots import Snapshots
+from treesearch.lineage.sandboxes import SandboxRow, after
+from treesearch.sandboxes.runtime import SandboxRuntime
+from treesearch.sandboxes.snapshots import SnapshotManager
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +21,10 @@ _TICK_SECONDS = 0.25
 _RETRY_SECONDS = 10
 
 
-class Keeper:
+class LifecycleController:
     """It goes by the stored deadlines alone, so they hold across a restart."""
 
-    def __init__(self, context: Context, vms: Vms, snapshots: Snapshots) -> None:
+    def __init__(self, context: Context, vms: SandboxRuntime, snapshots: SnapshotManager) -> None:
         self._context, self._vms, self._snapshots = context, vms, snapshots
         self._records = context.lineage.sandboxes
         self._under_way: set[str] = set()
@@ -43,7 +43,7 @@ class Keeper:
             for sandbox in (sandbox for sandbox, live in idle.items() if not live.frozen):
                 self._attend(sandbox, partial(self._vms.locked, sandbox, lambda entry: self._vms.freeze(entry.id)))
             if idle:
-                self._attend("the hosts", lambda: finish(self._vms.relieve()))
+                self._attend("the hosts", lambda: uncancellable(self._vms.relieve()))
             await asyncio.sleep(_TICK_SECONDS)
 
     def _attend(self, subject: str, work: Callable[[], Awaitable[Any]]) -> None:
@@ -61,14 +61,14 @@ class Keeper:
 
         if subject not in self._under_way:
             self._under_way.add(subject)
-            self._context.chores.start(attend())
+            self._context.background.start(attend())
 
     def _is_leaving(self, sandbox: str) -> bool:
         """A move would cut off a command or a stream, so it waits for them."""
         live = self._vms.live.get(sandbox)
         return bool(live and not live.users and self._context.worker.is_leaving(live.vm))
 
-    async def _evacuate(self, entry: Entry) -> None:
+    async def _evacuate(self, entry: SandboxRow) -> None:
         if self._is_leaving(entry.id):
             awake = not self._vms.live[entry.id].idle
             await self._vms.retire(entry.id, dormant=True)
@@ -77,11 +77,11 @@ class Keeper:
                 await self._vms.running(entry.id)
 
     async def _expire(self, sandbox: str) -> None:
-        async def expire(entry: Entry) -> None:
+        async def expire(entry: SandboxRow) -> None:
             options = entry.options
             if entry.expires is None or entry.expires > time.time():
                 return
-            if entry.resting or options.on_timeout == "delete":
+            if entry.paused_by_user or options.on_timeout == "delete":
                 await self._vms.delete(sandbox)
                 await self._snapshots.tidy(entry.tree)
             else:

@@ -10,21 +10,21 @@ from typing import Any
 from treesearch.context import Context, Guest
 from treesearch.errors import Conflict, GuestDied, HostLost, InvalidRequest
 from treesearch.guest.allowlist import require_allowed
-from treesearch.lineage.sandboxes import Entry, Plan, after
+from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, after
 from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
 from treesearch.sandboxes.history import History
-from treesearch.sandboxes.launcher import Starting
-from treesearch.sandboxes.lifecycle import Keeper
-from treesearch.sandboxes.runtime import Vms
-from treesearch.sandboxes.snapshots import Snapshots
-from treesearch.sandboxes.state import Live, Sample
-from treesearch.service.prune import Pruning
+from treesearch.sandboxes.launcher import SandboxLauncher
+from treesearch.sandboxes.lifecycle import LifecycleController
+from treesearch.sandboxes.runtime import SandboxRuntime
+from treesearch.sandboxes.snapshots import SnapshotManager
+from treesearch.sandboxes.state import RunningSandbox, Sample
+from treesearch.service.prune import Pruner
 
 
 @dataclass(frozen=True)
-class Access:
+class SandboxAccess:
     """What traffic to a sandbox must show, and the variables that its commands get."""
 
     token: str | None
@@ -33,24 +33,26 @@ class Access:
     env: dict[str, str]
 
 
-class Sandboxes:
-    def __init__(self, context: Context, pruning: Pruning) -> None:
+class SandboxManager:
+    def __init__(self, context: Context, pruning: Pruner) -> None:
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
         self._records = context.lineage.sandboxes
-        self._vms = Vms(context)
-        self.snapshots = Snapshots(context, self._vms, pruning)
-        self.starting = Starting(context, self._vms, self.snapshots)
+        self._vms = SandboxRuntime(context)
+        self.snapshots = SnapshotManager(context, self._vms, pruning)
+        self.starting = SandboxLauncher(context, self._vms, self.snapshots)
 
     async def start(self) -> None:
         async with self._lineage.writing():
             self._records.recover()
-        self._keeper = self._context.chores.start(Keeper(self._context, self._vms, self.snapshots).run())
+        self._keeper = self._context.background.start(
+            LifecycleController(self._context, self._vms, self.snapshots).run()
+        )
 
     async def pause_all(self) -> None:
         """For a shutdown. Their owners will find them as they were."""
         self._keeper.cancel()
 
-        async def doze(entry: Entry) -> None:
+        async def doze(entry: SandboxRow) -> None:
             if entry.state == "running":
                 await self._vms.suspend(entry.id, dormant=True)
 
@@ -59,15 +61,15 @@ class Sandboxes:
     async def branch(self, node: str, count: int) -> list[SandboxRecord]:
         """All of them, or none."""
         self._context.require_forks(count)
-        return await self.starting.all_or_none(await self.starting.waves(node, Plan(source=node), count))
+        return await self.starting.all_or_none(await self.starting.waves(node, SandboxSpec(source=node), count))
 
     def open_vms(self) -> list[str]:
         return [live.vm for live in self._vms.live.values()]
 
-    def access(self, sandbox: str) -> Access:
+    def access(self, sandbox: str) -> SandboxAccess:
         return _access(self._records.entry(sandbox))
 
-    def all_access(self) -> dict[str, Access]:
+    def all_access(self) -> dict[str, SandboxAccess]:
         return {entry.id: _access(entry) for entry in self._records.entries()}
 
     @asynccontextmanager
@@ -77,8 +79,8 @@ class Sandboxes:
         Without `wake`, a paused sandbox resumes only if it allows that. It is not idle while the block is open.
         """
 
-        async def enter(entry: Entry) -> Live:
-            if entry.resting and not wake and (entry.reboot or not entry.options.auto_resume):
+        async def enter(entry: SandboxRow) -> RunningSandbox:
+            if entry.paused_by_user and not wake and (entry.reboot or not entry.options.auto_resume):
                 raise Conflict(f"sandbox {sandbox} is paused; connect to it to resume it")
             return use.enter_context((await self._vms.running(sandbox)).using())
 
@@ -100,7 +102,7 @@ class Sandboxes:
             if (live := self._vms.live.get(sandbox)) and (earlier := live.earlier(action)):
                 return earlier
             async with self.guest(sandbox) as guest:
-                observation = await self.history(sandbox, guest).record(action.essence(), guest.run(action))
+                observation = await self.history(sandbox, guest).record(action.payload(), guest.run(action))
             if action.key and (live := self._vms.live.get(sandbox)) and live.vm == guest.vm:
                 live.keyed.append((action, observation))
             return observation
@@ -111,14 +113,14 @@ class Sandboxes:
         return live.history if live and live.vm == guest.vm else History()
 
     async def checkpoint(self, sandbox: str) -> NodeRecord:
-        async def checkpoint(_: Entry) -> NodeRecord:
+        async def checkpoint(_: SandboxRow) -> NodeRecord:
             return self._lineage.nodes.get(await self._vms.record(sandbox, transient=False))
 
         return await self._vms.locked(sandbox, checkpoint)
 
     async def rollback(self, sandbox: str, node: str) -> SandboxRecord:
-        async def rollback(entry: Entry) -> SandboxRecord:
-            if self._lineage.nodes.place(node).tree != entry.tree:
+        async def rollback(entry: SandboxRow) -> SandboxRecord:
+            if self._lineage.nodes.header(node).tree != entry.tree:
                 raise InvalidRequest(f"node {node} is in another tree than sandbox {sandbox}; branch it instead")
             with self._context.holding(node) as target:
                 present = self._lineage.nodes.manifest(entry.node)
@@ -131,8 +133,8 @@ class Sandboxes:
     async def pause(self, sandbox: str, reboot: bool = False, strict: bool = False) -> SandboxRecord:
         """Capture it as a node and end its VM. With `strict`, one that is paused already is a conflict."""
 
-        async def pause(entry: Entry) -> SandboxRecord:
-            if not entry.resting:
+        async def pause(entry: SandboxRow) -> SandboxRecord:
+            if not entry.paused_by_user:
                 expires = after(entry.options.retention)
                 await self._vms.suspend(sandbox, dormant=False, reboot=reboot, expires=expires)
             elif strict:
@@ -141,15 +143,21 @@ class Sandboxes:
 
         return await self._vms.locked(sandbox, pause)
 
-    async def resume(self, sandbox: str, timeout: float | None = None, reboot: bool = False, **hardware: int) -> Entry:
+    async def resume(
+        self, sandbox: str, timeout: float | None = None, reboot: bool = False, **hardware: int
+    ) -> SandboxRow:
         """If it has a time to live, that is then at least `timeout`. Only one that was paused reboots."""
 
-        async def resume(entry: Entry) -> Entry:
-            if entry.resting and (reboot or hardware):
+        async def resume(entry: SandboxRow) -> SandboxRow:
+            if entry.paused_by_user and (reboot or hardware):
                 await self._vms.reboot(sandbox, **hardware)
             await self._vms.running(sandbox)
             expires = self._records.entry(sandbox).expires
-            if timeout is not None and expires is not None and (entry.resting or time.time() + timeout > expires):
+            if (
+                timeout is not None
+                and expires is not None
+                and (entry.paused_by_user or time.time() + timeout > expires)
+            ):
                 await self._update(sandbox, expires=after(timeout))
             return self._records.entry(sandbox)
 
@@ -158,8 +166,8 @@ class Sandboxes:
     async def expire_in(self, sandbox: str, seconds: float) -> None:
         """Move the end of this run only."""
 
-        async def expire_in(entry: Entry) -> None:
-            if entry.resting:
+        async def expire_in(entry: SandboxRow) -> None:
+            if entry.paused_by_user:
                 raise Conflict(f"sandbox {sandbox} is paused; give the timeout when you connect to it")
             await self._update(sandbox, expires=after(seconds))
 
@@ -168,8 +176,11 @@ class Sandboxes:
     async def update(self, sandbox: str, **lifetime: Any) -> SandboxRecord:
         """Change fields of its `Lifetime`. A new timeout or retention counts from now."""
 
-        async def update(entry: Entry) -> SandboxRecord:
-            options, clock = entry.options.model_copy(update=lifetime), "retention" if entry.resting else "timeout"
+        async def update(entry: SandboxRow) -> SandboxRecord:
+            options, clock = (
+                entry.options.model_copy(update=lifetime),
+                "retention" if entry.paused_by_user else "timeout",
+            )
             expires = after(lifetime[clock]) if clock in lifetime else entry.expires
             await self._update(sandbox, options=options, expires=expires)
             if live := self._vms.live.get(sandbox):
@@ -181,8 +192,8 @@ class Sandboxes:
         return await self._vms.locked(sandbox, update)
 
     async def set_network(self, sandbox: str, network: Network | None, echo: dict[str, Any]) -> None:
-        async def set_network(entry: Entry) -> None:
-            if not entry.resting:
+        async def set_network(entry: SandboxRow) -> None:
+            if not entry.paused_by_user:
                 await self._worker.set_network((await self._vms.running(sandbox)).vm, network)
             await self._update(sandbox, network=network or False, echo=entry.echo | echo)
 
@@ -191,7 +202,7 @@ class Sandboxes:
     async def samples(self, sandbox: str) -> list[Sample]:
         """Its load now, and whenever it was asked before. Asking wakes nothing, and does not count as activity."""
 
-        async def samples(_: Entry) -> list[Sample]:
+        async def samples(_: SandboxRow) -> list[Sample]:
             if (live := self._vms.live.get(sandbox)) and not live.frozen:
                 live.samples.append(Sample.of(await self._worker.call(live.vm, "health")))
             return list(live.samples) if live else []
@@ -199,7 +210,7 @@ class Sandboxes:
         return await self._vms.locked(sandbox, samples)
 
     async def delete(self, sandbox: str) -> None:
-        async def delete(entry: Entry) -> None:
+        async def delete(entry: SandboxRow) -> None:
             await self._vms.delete(sandbox)
             await self.snapshots.tidy(entry.tree)
 
@@ -210,5 +221,5 @@ class Sandboxes:
             self._records.update(sandbox, **changes)
 
 
-def _access(entry: Entry) -> Access:
-    return Access(entry.token, entry.issued_traffic_token, entry.traffic_token is not None, entry.options.env)
+def _access(entry: SandboxRow) -> SandboxAccess:
+    return SandboxAccess(entry.token, entry.issued_traffic_token, entry.traffic_token is not None, entry.options.env)

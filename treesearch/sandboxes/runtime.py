@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from storage.concurrency import finish
+from storage.concurrency import uncancellable
 from treesearch.context import Context
 from treesearch.errors import Busy, GuestDied, InvalidRequest, TreesearchError
-from treesearch.lineage.sandboxes import Entry, Plan, after
+from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, after
 from treesearch.models.network import Network
-from treesearch.sandboxes.state import Defaults, Live
+from treesearch.sandboxes.state import Defaults, RunningSandbox
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ _PATIENCE = 300
 """Seconds for a new VM's first answer, which may have to wait for its boot."""
 
 
-class Vms:
+class SandboxRuntime:
     """A sandbox is running, with a VM, or paused at its node, without one.
 
     Whoever calls a method that names a sandbox holds its `lock`, and is not cancelled meanwhile.
@@ -30,7 +30,7 @@ class Vms:
     def __init__(self, context: Context) -> None:
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
         self._records = context.lineage.sandboxes
-        self.live: dict[str, Live] = {}
+        self.live: dict[str, RunningSandbox] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._opening = 0
         self._making_room = asyncio.Lock()
@@ -38,22 +38,22 @@ class Vms:
     def lock(self, sandbox: str) -> asyncio.Lock:
         return self._locks.setdefault(sandbox, asyncio.Lock())
 
-    async def locked(self, sandbox: str, work: Callable[[Entry], Awaitable[T]]) -> T:
+    async def locked(self, sandbox: str, work: Callable[[SandboxRow], Awaitable[T]]) -> T:
         """Do `work` under the sandbox's lock, and to its end even if the caller goes away."""
 
         async def locked() -> T:
             async with self.lock(sandbox):
                 return await work(self._records.entry(sandbox))
 
-        return await finish(locked())
+        return await uncancellable(locked())
 
-    def network(self, tree: str, of: Entry | Plan) -> Network | None:
+    def network(self, tree: str, of: SandboxRow | SandboxSpec) -> Network | None:
         return self._lineage.trees.network(tree) if of.network is None else of.network or None
 
-    async def spawn(self, sandbox: str, node: str, plan: Plan) -> None:
+    async def spawn(self, sandbox: str, node: str, plan: SandboxSpec) -> None:
         with self._context.holding(node) as manifest:
-            await self._context.secured(node)
-            place = self._lineage.nodes.place(node)
+            await self._context.ensure_uploaded(node)
+            place = self._lineage.nodes.header(node)
             async with self._room(1):
                 vm = await self._worker.open(manifest, self.network(place.tree, plan))
                 try:
@@ -64,9 +64,9 @@ class Vms:
                 except BaseException:
                     await self._worker.close(vm)
                     raise
-                self.live[sandbox] = Live(vm, plan.options.idle_after)
+                self.live[sandbox] = RunningSandbox(vm, plan.options.idle_after)
 
-    async def running(self, sandbox: str, may_reboot: bool = True) -> Live:
+    async def running(self, sandbox: str, may_reboot: bool = True) -> RunningSandbox:
         if sandbox not in self.live:
             entry = self._records.entry(sandbox)
             await self.move(entry, entry.node)
@@ -95,7 +95,7 @@ class Vms:
             async with self._making_room:  # Or whoever needs room meanwhile would find none idle, and be refused.
                 await self._evict({sandbox: live for sandbox, live in self.live.items() if live.vm in crowded})
 
-    async def _evict(self, among: dict[str, Live]) -> bool:
+    async def _evict(self, among: dict[str, RunningSandbox]) -> bool:
         """Take the VM of the sandbox that has been idle longest, if any is. It takes that sandbox's lock itself."""
         # Only one that no one is waiting for, since whoever is may be waiting for room too.
         idle = [sandbox for sandbox, live in among.items() if live.idle and sandbox not in self._locks]
@@ -104,11 +104,11 @@ class Vms:
                 await self.retire(sandbox, dormant=True)
         return bool(idle)
 
-    async def move(self, entry: Entry, node: str, **changes: object) -> None:
+    async def move(self, entry: SandboxRow, node: str, **changes: object) -> None:
         """Give the sandbox a new VM, at `node`."""
         old = self.live.get(entry.id)
         with self._context.holding(node) as manifest:
-            await self._context.secured(node)
+            await self._context.ensure_uploaded(node)
             async with self._room(0 if old else 1):
                 vm = await self._worker.open(manifest, self.network(entry.tree, entry), beside=old.vm if old else None)
                 await self._stand(entry, vm, {"env": entry.options.env}, node=node, **changes)
@@ -121,22 +121,22 @@ class Vms:
         await self.suspend(sandbox, dormant=True)
         entry = self._records.entry(sandbox)
         manifest = self._lineage.nodes.manifest(entry.node)
-        shape = replace(manifest.shape, **hardware)
+        machine_config = replace(manifest.machine_config, **hardware)
         async with self._room(1):
-            vm = await self._worker.boot(shape, manifest.disk, self.network(entry.tree, entry))
+            vm = await self._worker.boot(machine_config, manifest.disk, self.network(entry.tree, entry))
             await self._stand(entry, vm, defaults, reboot=False)
         await self.record(sandbox, transient=True)
 
     async def record(self, sandbox: str, transient: bool) -> str:
         """Capture it as a child of its node, and let it run on."""
         live = await self.running(sandbox)
-        with self._context.budgeting(self._lineage.nodes.place(self._records.entry(sandbox).node)):
+        with self._context.budgeting(self._lineage.nodes.header(self._records.entry(sandbox).node)):
             live.history.seal()  # First, since an action that ends during the capture may not be in it.
             live.captures.append(await self._worker.capture(live.vm))
-        await self._context.secured(node := await self._commit(sandbox, live, transient))
+        await self._context.ensure_uploaded(node := await self._commit(sandbox, live, transient))
         return node
 
-    async def present(self, entry: Entry) -> str:
+    async def present(self, entry: SandboxRow) -> str:
         """A node that is the sandbox as it is now."""
         return await self.record(entry.id, transient=True) if entry.id in self.live else entry.node
 
@@ -156,7 +156,7 @@ class Vms:
             live.frozen = False
             raise
         await self.end(sandbox)
-        await self._context.secured(node)
+        await self._context.ensure_uploaded(node)
 
     async def retire(self, sandbox: str, **changes: object) -> None:
         """Like `suspend`, for when no caller is there to hear that the guest, or its disk, has died."""
@@ -175,7 +175,7 @@ class Vms:
             self._records.delete(sandbox)
         await self.end(sandbox)
 
-    async def end(self, sandbox: str, successor: Live | None = None) -> None:
+    async def end(self, sandbox: str, successor: RunningSandbox | None = None) -> None:
         live = self.live.pop(sandbox, None)
         if successor:
             self.live[sandbox] = successor
@@ -184,9 +184,9 @@ class Vms:
             for capture in live.captures:
                 await self._worker.release(capture.lease)
 
-    async def _commit(self, sandbox: str, live: Live, transient: bool, **changes: object) -> str:
+    async def _commit(self, sandbox: str, live: RunningSandbox, transient: bool, **changes: object) -> str:
         async with self._lineage.writing():
-            parent = self._lineage.nodes.place(self._records.entry(sandbox).node)
+            parent = self._lineage.nodes.header(self._records.entry(sandbox).node)
             node = self._lineage.nodes.add(parent.tree, parent, live.as_node())
             self._records.update(sandbox, node=node, recovered=False, **changes)
             if transient:
@@ -196,20 +196,20 @@ class Vms:
             await self._worker.release(live.captures.pop().lease)
         return node
 
-    async def _stand(self, entry: Entry, vm: str, defaults: dict[str, Any], **changes: object) -> None:
+    async def _stand(self, entry: SandboxRow, vm: str, defaults: dict[str, Any], **changes: object) -> None:
         """Make `vm` the sandbox's. The old one ends only when nothing more can fail."""
         try:
             # The first release's envd refuses even to change nothing, once the default user is gone.
             with nullcontext() if any(defaults.values()) else suppress(InvalidRequest):
                 await self._worker.call(vm, "configure", _PATIENCE, **defaults)
-            if entry.resting:
+            if entry.paused_by_user:
                 changes |= {"expires": after(entry.options.timeout), "since": time.time()}
             async with self._lineage.writing():
                 self._records.update(entry.id, state="running", dormant=False, **changes)
         except BaseException:
             await self._worker.close(vm)
             raise
-        await self.end(entry.id, successor=Live(vm, entry.options.idle_after))
+        await self.end(entry.id, successor=RunningSandbox(vm, entry.options.idle_after))
 
     @asynccontextmanager
     async def _room(self, count: int) -> AsyncIterator[None]:

@@ -3,20 +3,20 @@
 import logging
 from contextlib import ExitStack
 
-from storage.concurrency import finish
+from storage.concurrency import uncancellable
 from treesearch.context import Context
 from treesearch.errors import Conflict, NotFound, TreesearchError
-from treesearch.lineage.sandboxes import Entry
+from treesearch.lineage.sandboxes import SandboxRow
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.lifetime import Snapshot
-from treesearch.sandboxes.runtime import Vms
-from treesearch.service.prune import Pruning
+from treesearch.sandboxes.runtime import SandboxRuntime
+from treesearch.service.prune import Pruner
 
 log = logging.getLogger(__name__)
 
 
-class Snapshots:
-    def __init__(self, context: Context, vms: Vms, pruning: Pruning) -> None:
+class SnapshotManager:
+    def __init__(self, context: Context, vms: SandboxRuntime, pruning: Pruner) -> None:
         self._context, self._lineage, self._vms, self._pruning = context, context.lineage, vms, pruning
         self._records, self._transients = self._lineage.sandboxes.snapshots, self._lineage.sandboxes.transients
 
@@ -42,7 +42,7 @@ class Snapshots:
             raise Conflict(f"{name!r} is the name of a template; choose another")
         former = self._records.find(name or "")
 
-        async def take(entry: Entry) -> Snapshot:
+        async def take(entry: SandboxRow) -> Snapshot:
             node = await self._vms.present(entry)
             async with self._lineage.writing():
                 return self._records.put(name or node, entry.tree, node, sandbox, reboot or entry.reboot)
@@ -63,10 +63,10 @@ class Snapshots:
         """Remove what only deleted sandboxes needed. If that fails, the server's next start tries again."""
 
         def leftovers() -> set[str]:
-            return set(self._transients.leftovers(tree, {*self._context.held, *self._context.in_use}))
+            return set(self._transients.leftovers(tree, {*self._context.prune_protected, *self._context.in_flight}))
 
         try:
             if leftovers():
-                await finish(self._pruning.purge(tree, leftovers))
+                await uncancellable(self._pruning.purge(tree, leftovers))
         except TreesearchError as error:
             log.warning("Tree %s keeps nodes that no sandbox needs: %s", tree, error)

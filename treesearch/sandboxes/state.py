@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from treesearch.errors import Conflict, GuestDied
 from treesearch.lineage.nodes import NewNode
-from treesearch.models.actions import Action, Edge, Observation
+from treesearch.models.actions import Action, ActionOptions, Observation
 from treesearch.models.fields import Count, Finite
 from treesearch.sandboxes.history import History
 from treesearch.worker import Capture
@@ -51,7 +51,7 @@ class Sample(_Told):
 
 
 @dataclass
-class Live:
+class RunningSandbox:
     """A running sandbox, and what it has done since the node that it stands on."""
 
     vm: str
@@ -88,7 +88,7 @@ class Live:
         """What this VM answered when it ran the action of that key."""
         for action, observation in self.keyed:
             if action.key == retry.key:
-                if action.essence() != retry.essence():
+                if action.payload() != retry.payload():
                     raise Conflict(f"key {retry.key!r} already names another action in this sandbox; use a new key")
                 return observation
         return None
@@ -96,4 +96,4 @@ class Live:
     def as_node(self) -> NewNode:
         whole = Capture.merged(self.captures)
         action, observation = self.history.sealed()
-        return NewNode(whole.manifest, whole.blobs, whole.size, whole.timings, action, observation, Edge())
+        return NewNode(whole.manifest, whole.blobs, whole.size, whole.timings, action, observation, ActionOptions())

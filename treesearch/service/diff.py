@@ -14,7 +14,7 @@ from storage.concurrency import in_thread
 from treesearch.context import Context, Guest, tried_twice
 from treesearch.errors import InvalidRequest
 from treesearch.guest.file_compare import compare
-from treesearch.guest.file_scan import Entry, frozen_fork, resolve
+from treesearch.guest.file_scan import ScannedFile, frozen_fork, resolve
 from treesearch.guest.files import read_file
 from treesearch.models.diffs import ChangedFile, Diff
 
@@ -64,11 +64,11 @@ async def diff(context: Context, node: str, against: str | None, paths: list[str
         return result
 
 
-def _unless_folder(entry: Entry | None) -> Entry | None:
+def _unless_folder(entry: ScannedFile | None) -> ScannedFile | None:
     return None if entry and entry.is_folder else entry
 
 
-def _describe(entry: Entry, old: Entry | None, new: Entry | None) -> ChangedFile:
+def _describe(entry: ScannedFile, old: ScannedFile | None, new: ScannedFile | None) -> ChangedFile:
     return ChangedFile(
         path=entry.path.decode(errors="replace"),
         status="changed" if old and new else "added" if new else "removed",
@@ -79,7 +79,7 @@ def _describe(entry: Entry, old: Entry | None, new: Entry | None) -> ChangedFile
     )
 
 
-async def _text(guest: Guest, entry: Entry | None) -> str | None:
+async def _text(guest: Guest, entry: ScannedFile | None) -> str | None:
     """Its first chunk, or None if that is not text."""
     if not (entry and entry.is_file and entry.size):
         return ""
@@ -91,7 +91,7 @@ async def _text(guest: Guest, entry: Entry | None) -> str | None:
         return None
 
 
-def _section(path: bytes, old: Entry | None, new: Entry | None, before: str, after: str) -> str:
+def _section(path: bytes, old: ScannedFile | None, new: ScannedFile | None, before: str, after: str) -> str:
     a, b = _quoted(b"a" + path), _quoted(b"b" + path)
     lines = []
     if not old or not new:

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from weakref import WeakValueDictionary
 
-from storage.concurrency import finish
+from storage.concurrency import uncancellable
 from treesearch.context import Context
 from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError, unexpected
 from treesearch.guest.allowlist import require_allowed
-from treesearch.lineage.nodes import NewNode, Place
+from treesearch.lineage.nodes import NewNode, NodeHeader
 from treesearch.models.actions import Action, Noop, Observation
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Batch
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 Result = NodeRecord | TreesearchError
 
 
-class Expanding:
+class Expander:
     def __init__(self, context: Context) -> None:
         self._context, self._nodes, self._worker = context, context.lineage.nodes, context.worker
         self._key_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
@@ -31,7 +31,7 @@ class Expanding:
 
     async def expand(self, node: str, actions: list[Action]) -> list[Result]:
         self._context.require_forks(len(actions))
-        parent = self._nodes.place(node)
+        parent = self._nodes.header(node)
         if not any(action.key and self._nodes.by_key(parent.tree, action.key) for action in actions):
             _require_open(parent)
         return await asyncio.gather(*(self._attempt(node, action) for action in actions))
@@ -55,7 +55,9 @@ class Expanding:
                 task = await finished.get()
                 yield tasks[task], Cancelled("the batch was cancelled") if task.cancelled() else task.result()
 
-        tasks = {self._context.chores.start(attempt(item.node, item.action)): at for at, item in enumerate(batch.items)}
+        tasks = {
+            self._context.background.start(attempt(item.node, item.action)): at for at, item in enumerate(batch.items)
+        }
         for task in tasks:
             task.add_done_callback(finished.put_nowait)
         name = batch.id or f"unnamed {id(tasks)}"
@@ -90,7 +92,7 @@ class Expanding:
 
     async def _outcome(self, node: str, action: Action) -> Result:
         try:
-            parent = self._nodes.place(node)
+            parent = self._nodes.header(node)
             if action.key is None:
                 return await self._step(parent, action)
             async with self._key_locks.setdefault((parent.tree, action.key), asyncio.Lock()):
@@ -101,14 +103,14 @@ class Expanding:
             log.exception("expanding %s failed", node)
             return unexpected(error)
 
-    async def _earlier(self, parent: Place, key: str, action: Action) -> NodeRecord | None:
+    async def _earlier(self, parent: NodeHeader, key: str, action: Action) -> NodeRecord | None:
         child = self._nodes.by_key(parent.tree, key)
-        if child and (child.parent, child.action) != (parent.id, action.essence()):
+        if child and (child.parent, child.action) != (parent.id, action.payload()):
             raise Conflict(f"key {key!r} already names another action, which made node {child.id}; use a new key")
         await self._context.lineage.db.durable()
         return await self._acknowledged(child, action) if child else None
 
-    async def _step(self, parent: Place, action: Action) -> NodeRecord:
+    async def _step(self, parent: NodeHeader, action: Action) -> NodeRecord:
         with ExitStack() as reservation, self._context.using(parent.id) as manifest:
             _require_open(parent)
             require_allowed(action, self._context.lineage.templates.programs(parent.tree))
@@ -116,24 +118,24 @@ class Expanding:
             new, lease = await self._perform(parent, manifest, action)
             committing = asyncio.ensure_future(self._commit(parent, action, new, lease, reservation))
             try:
-                return await finish(committing)
+                return await uncancellable(committing)
             except asyncio.CancelledError:  # Too late to cancel: the node exists, so its caller hears of it.
                 return committing.result()
 
-    async def _perform(self, parent: Place, manifest: Manifest, action: Action) -> tuple[NewNode, str | None]:
+    async def _perform(self, parent: NodeHeader, manifest: Manifest, action: Action) -> tuple[NewNode, str | None]:
         """The child, and the lease on the layers that it added."""
         if isinstance(action, Noop):
-            return NewNode(manifest, action=action.essence(), observation=Observation(), edge=action), None
+            return NewNode(manifest, action=action.payload(), observation=Observation(), edge=action), None
         try:
             made = await self._worker.step(manifest, action, self._context.lineage.trees.network(parent.tree))
         except Damaged:
-            await self._context.secured(parent.id)  # It may be lost, and not yet known to be.
+            await self._context.ensure_uploaded(parent.id)  # It may be lost, and not yet known to be.
             raise
-        new = NewNode(made.manifest, made.blobs, made.size, made.timings, action.essence(), made.observation, action)
+        new = NewNode(made.manifest, made.blobs, made.size, made.timings, action.payload(), made.observation, action)
         return new, made.lease
 
     async def _commit(
-        self, parent: Place, action: Action, new: NewNode, lease: str | None, reservation: ExitStack
+        self, parent: NodeHeader, action: Action, new: NewNode, lease: str | None, reservation: ExitStack
     ) -> NodeRecord:
         """The one commit point. The child's layers are durable already."""
         child = None
@@ -141,7 +143,7 @@ class Expanding:
             if parent.depth == 0:
                 require_started(action, new.observation)
             async with self._context.lineage.writing():
-                self._nodes.place(parent.id).require_ready()
+                self._nodes.header(parent.id).require_ready()
                 child = self._nodes.get(self._nodes.add(parent.tree, parent, new))
                 reservation.close()
         finally:
@@ -152,11 +154,11 @@ class Expanding:
     async def _acknowledged(self, child: NodeRecord, action: Action) -> NodeRecord:
         if not (self._context.await_upload and action.wait_for_upload):
             return child
-        await self._context.secured(child.id)
+        await self._context.ensure_uploaded(child.id)
         return child.model_copy(update={"uploaded": True})
 
 
-def _require_open(parent: Place) -> None:
+def _require_open(parent: NodeHeader) -> None:
     parent.require_ready()
     if parent.terminal:
         raise NodeTerminal(f"node {parent.id} is terminal ({parent.terminal}); expand another, or clear `terminal`")

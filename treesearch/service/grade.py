@@ -22,7 +22,7 @@ from treesearch.models.actions import NOT_STARTED, Observation
 from treesearch.models.fields import Name, Score
 from treesearch.models.grading import LEFT_OUT, Grade, Grader, NoReward
 from treesearch.models.requests import UpdateNode
-from treesearch.service.scores import Scoring
+from treesearch.service.scores import Scores
 from vmm.manifest import Manifest
 
 _MAX_REWARD_FILE = 64 << 10
@@ -44,7 +44,7 @@ class _State:
     @property
     def manifest(self) -> Manifest:
         nodes, templates = self.context.lineage.nodes, self.context.lineage.templates
-        return templates.under(nodes.place(self.node).tree).manifest if self.template else nodes.manifest(self.node)
+        return templates.under(nodes.header(self.node).tree).manifest if self.template else nodes.manifest(self.node)
 
     def fork(self, beside: Guest | None = None) -> AbstractAsyncContextManager[Guest]:
         return self.context.fork(self.node, self.template, beside)
@@ -59,7 +59,7 @@ class _Stopped(Exception):
 
 @tried_twice
 async def grade(context: Context, node: str, grader: Grader) -> Grade:
-    context.lineage.nodes.place(node).require_ready()
+    context.lineage.nodes.header(node).require_ready()
     if grader.base is not None and grader.base not in context.lineage.graph.path(node):
         raise InvalidRequest(f"`base` must be an ancestor of node {node}, and {grader.base!r} is not")
     graded, base = _State(context, node), _State(context, grader.base or node, template=grader.base is None)
@@ -74,7 +74,7 @@ async def grade(context: Context, node: str, grader: Grader) -> Grade:
         result = Grade(reward=0, scores={grader.name: 0}, observation=seen)
     if grader.record:
         reward = {"reward": result.reward} if grader.name == "reward" else {}
-        await Scoring(context.lineage).update(node, UpdateNode.model_validate({"scores": result.scores, **reward}))
+        await Scores(context.lineage).update(node, UpdateNode.model_validate({"scores": result.scores, **reward}))
     return result
 
 
@@ -83,7 +83,7 @@ async def _worked_before(graded: _State, base: _State, grader: Grader) -> bool:
     lineage, earlier = graded.context.lineage, [base]
     if grader.mode == "fork":
         first = lineage.graph.path(graded.node)[1:2]
-        earlier += [_State(graded.context, node) for node in first if lineage.nodes.place(node).state == "ready"]
+        earlier += [_State(graded.context, node) for node in first if lineage.nodes.header(node).state == "ready"]
     for state in earlier:
         if state.manifest != graded.manifest:
             with suppress(_Stopped, NoReward):

@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from storage.concurrency import finish
+from storage.concurrency import uncancellable
 from treesearch.context import Context
 from treesearch.errors import Conflict, Damaged, InvalidRequest, Unreachable
 from treesearch.lineage.database import AMONG, listed
 from treesearch.models.records import CheckReport, Problem, Pruned
 from treesearch.models.requests import Prune, PruneNode, PruneTree
-from treesearch.replication.replicator import Replication
+from treesearch.replication.replicator import Replicator
 
 log = logging.getLogger(__name__)
 
@@ -18,34 +18,38 @@ _WORTH = "coalesce(reward, total / nullif(visits, 0), estimate)"
 """How the policies rank nodes. Those with none of the three come last."""
 
 
-class Pruning:
+class Pruner:
     """One prune or collection runs at a time. Expands go on meanwhile."""
 
-    def __init__(self, context: Context, lock: asyncio.Lock, replication: Replication | None) -> None:
+    def __init__(self, context: Context, lock: asyncio.Lock, replication: Replicator | None) -> None:
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
         self._db, self._graph = context.lineage.db, context.lineage.graph
         self._lock, self._replication = lock, replication
 
     async def prune_node(self, node: str, request: PruneNode) -> Pruned:
         async with self._lock:
-            tree = self._lineage.nodes.place(node).tree
-            return await finish(self._prune(tree, self._graph.subtree(node) if request.subtree else {node}, request))
+            tree = self._lineage.nodes.header(node).tree
+            return await uncancellable(
+                self._prune(tree, self._graph.subtree(node) if request.subtree else {node}, request)
+            )
 
     async def prune_tree(self, name: str, request: PruneTree) -> Pruned:
         async with self._lock:
             tree = self._lineage.trees.resolve(name)
             if request.max_bytes is not None:
-                return await finish(self._fit(tree, request.max_bytes, request))
+                return await uncancellable(self._fit(tree, request.max_bytes, request))
             if request.reroot is not None:
                 kept = await self._reroot(tree, request.reroot, request.dry_run)
             else:
                 kept = self._best_paths(tree, request.keep_best or 0)
-            return await finish(self._prune(tree, self._everything(tree, only_ready=not request.purge) - kept, request))
+            return await uncancellable(
+                self._prune(tree, self._everything(tree, only_ready=not request.purge) - kept, request)
+            )
 
     async def delete_tree(self, name: str) -> Pruned:
         """Its records too, and its pinned nodes."""
         async with self._lock:
-            return await finish(self._delete(self._lineage.trees.resolve(name)))
+            return await uncancellable(self._delete(self._lineage.trees.resolve(name)))
 
     async def purge(self, tree: str, choose: Callable[[], set[str]]) -> None:
         """Remove the nodes that are unwanted when the turn comes, and the tree if that is all of them."""
@@ -64,7 +68,7 @@ class Pruning:
             candidates = self._lineage.blobs.unowned(await self._worker.digests() | self._lineage.blobs.all())
             nodes = self._lineage.nodes.manifests(self._lineage.nodes.ready() if candidates else [])
             roots = [*nodes.values(), *self._lineage.templates.manifests().values()]
-            freed, gone = await finish(self._worker.collect(roots, candidates))
+            freed, gone = await uncancellable(self._worker.collect(roots, candidates))
             async with self._lineage.writing():
                 self._lineage.blobs.remove(gone)
             return freed
@@ -83,7 +87,7 @@ class Pruning:
 
     async def _delete(self, tree: str) -> Pruned:
         nodes = self._everything(tree)
-        if self._lineage.sandboxes.all(tree) or nodes & self._context.held.keys():
+        if self._lineage.sandboxes.all(tree) or nodes & self._context.prune_protected.keys():
             raise Conflict(f"tree {tree} has sandboxes; delete them first")
         doomed = self._ready(nodes)
         manifests = self._lineage.nodes.manifests(doomed)
@@ -154,7 +158,7 @@ class Pruning:
     def _kept(self, tree: str) -> set[str]:
         sql = "select id from nodes where tree = ?1 and pinned union select node from sandboxes where tree = ?1"
         named = self._db.values("select node from snapshots where tree = ?", tree)
-        return {*self._db.values(sql, tree), *named, *self._context.held}
+        return {*self._db.values(sql, tree), *named, *self._context.prune_protected}
 
     def _purgeable(self, tree: str, chosen: set[str]) -> set[str]:
         """A record stays while another that stays descends from it, and the root's always does."""
@@ -164,7 +168,7 @@ class Pruning:
         return chosen - self._graph.with_ancestors({*parents, *self._ready(chosen), self._lineage.trees.get(tree).root})
 
     async def _reroot(self, tree: str, node: str, dry_run: bool) -> set[str]:
-        place = self._lineage.nodes.place(node)
+        place = self._lineage.nodes.header(node)
         place.require_ready()
         if place.tree != tree:
             raise InvalidRequest(f"node {node} is in another tree")
@@ -189,7 +193,7 @@ class Pruning:
 
     def _least_valuable(self, tree: str, max_bytes: int) -> set[str]:
         record = self._lineage.trees.get(tree)
-        spared, excess = {*self._kept(tree), *self._context.in_use, record.root}, record.spent.bytes - max_bytes
+        spared, excess = {*self._kept(tree), *self._context.in_flight, record.root}, record.spent.bytes - max_bytes
         sql = f"select id, stored from nodes where tree = ? and state = 'ready' order by {_WORTH}, visits, seq"
         chosen = set()
         for row in self._db.rows(sql, tree):

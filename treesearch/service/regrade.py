@@ -23,7 +23,7 @@ async def regrade(lineage: Lineage, name: str, request: Regrade) -> None:
                 lineage.db.update("node_payloads", "seq", row["seq"], scores=json.dumps(scores))
                 changes["scores"] = {}
             if changes:
-                lineage.nodes.update(lineage.nodes.place(node), changes)
+                lineage.nodes.update(lineage.nodes.header(node), changes)
 
 
 def _scores(row: Row, name: str, new: NewScore | None) -> dict[str, float]:

@@ -14,14 +14,14 @@ from treesearch.lineage import Lineage, compatibility
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.records import HostRecord, TreeRecord
 from treesearch.models.requests import OpenTree, UpdateTree
-from treesearch.replication.archives import Transfer
-from treesearch.replication.directory import Catalog
-from treesearch.replication.replicator import Replication
-from treesearch.replication.repository_client import Remote
-from treesearch.sandboxes import Sandboxes
-from treesearch.service.expand import Expanding
-from treesearch.service.prune import Pruning
-from treesearch.service.scores import Scoring
+from treesearch.replication.archives import Archives
+from treesearch.replication.directory import TreeDirectory
+from treesearch.replication.replicator import Replicator
+from treesearch.replication.repository_client import RepositoryClient
+from treesearch.sandboxes import SandboxManager
+from treesearch.service.expand import Expander
+from treesearch.service.prune import Pruner
+from treesearch.service.scores import Scores
 from treesearch.service.uploads import Uploads
 from treesearch.settings import Settings
 from treesearch.worker import Worker
@@ -30,25 +30,25 @@ from treesearch.worker.error_mapping import translating
 from treesearch.worker.host_store import repository
 
 if TYPE_CHECKING:
-    from treesearch.cluster import Cluster
+    from treesearch.cluster import ClusterWorker
 
 log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, context: Context, remote: Remote | None) -> None:
+    def __init__(self, context: Context, remote: RepositoryClient | None) -> None:
         self.context, self.lineage = context, context.lineage
-        self.expanding = Expanding(context)
+        self.expanding = Expander(context)
         upkeep = asyncio.Lock()  # Held by whatever deletes blobs, or must see that none is deleted.
-        self.replication = Replication(context, remote, upkeep) if remote else None
+        self.replication = Replicator(context, remote, upkeep) if remote else None
         if self.replication and context.settings.ray:
             context.await_upload = self.replication.wait
-        self.catalog = Catalog(context, remote, upkeep)
-        self.pruning = Pruning(context, upkeep, self.replication)
-        self.transfer = Transfer(context, upkeep)
-        self.sandboxes = Sandboxes(context, self.pruning)
+        self.catalog = TreeDirectory(context, remote, upkeep)
+        self.pruning = Pruner(context, upkeep, self.replication)
+        self.transfer = Archives(context, upkeep)
+        self.sandboxes = SandboxManager(context, self.pruning)
         self.builder = Builder(context, self.pruning)
-        self.scoring = Scoring(context.lineage)
+        self.scoring = Scores(context.lineage)
         self.uploads = Uploads(context.settings.data_dir / "uploads")
 
     @classmethod
@@ -62,14 +62,18 @@ class Service:
                 lineage = Lineage(settings.data_dir / "lineage.db")
                 stack.enter_context(closing(lineage.db))
                 place = repository(settings)
-                remote = Remote(place, lineage, settings.data_dir, settings.repository_single_writer) if place else None
+                remote = (
+                    RepositoryClient(place, lineage, settings.data_dir, settings.repository_single_writer)
+                    if place
+                    else None
+                )
                 worker = _cluster(settings, remote) if settings.ray and with_vms else Worker(settings)
             stack.push_async_callback(worker.stop)
             service = cls(Context(settings, lineage, worker), remote)
-            stack.push_async_callback(service.context.chores.drain, cancel=True)
+            stack.push_async_callback(service.context.background.drain, cancel=True)
             if with_vms:
                 if settings.ray:  # Before the repository is touched: the one that it waits for may be its original.
-                    await cast("Cluster", worker).become_front_door()
+                    await cast("ClusterWorker", worker).become_api_server()
                 if service.replication:
                     await stack.enter_async_context(service.replication.running())
                 elif lineage.db.value("select repository from identity"):
@@ -77,7 +81,7 @@ class Service:
                 await service._start()
                 stack.push_async_callback(service.sandboxes.pause_all)
                 if crashed:
-                    service.context.chores.start(service.pruning.collect_here())
+                    service.context.background.start(service.pruning.collect_here())
             yield service
 
     async def open_tree(self, request: OpenTree) -> TreeRecord:
@@ -96,7 +100,7 @@ class Service:
                 raise Conflict(f"tree {request.name!r} exists, on template {actual!r}; choose another name")
             trees.update(tree, request)
             record = trees.get(tree)
-        await self.context.secured(record.origin)
+        await self.context.ensure_uploaded(record.origin)
         return record
 
     async def update_tree(self, name: str, request: UpdateTree) -> TreeRecord:
@@ -140,11 +144,11 @@ class Service:
         await worker.expect(templates.get("base").manifest)
 
 
-def _cluster(settings: Settings, remote: Remote | None) -> Worker:
+def _cluster(settings: Settings, remote: RepositoryClient | None) -> Worker:
     if not remote:
         raise InvalidRequest("a cluster needs a repository that every host can reach; set TREESEARCH_REPOSITORY")
     if not find_spec("ray"):
         raise InvalidRequest("a cluster needs Ray; install treesearch with its `ray` extra")
-    from treesearch.cluster import Cluster
+    from treesearch.cluster import ClusterWorker
 
-    return Cluster(settings, remote)
+    return ClusterWorker(settings, remote)

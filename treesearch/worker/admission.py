@@ -28,7 +28,7 @@ def gauges(data_dir: Path) -> dict[str, float]:
     }
 
 
-class Headroom:
+class Admission:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._trusted_until = 0.0

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from storage.errors import BadFormat, NewerFormat
 from storage.formats import archive
-from storage.store import Lease
+from storage.store import BlobPin
 from storage.volumes import Volumes
 from vmm.manifest import Manifest, newer_format
 
@@ -35,7 +35,7 @@ def pack(path: Path, volumes: Volumes, snapshots: Snapshots, records: bytes) -> 
         writer.add_note(records)
 
 
-def unpack(path: Path, volumes: Volumes, lease: Lease) -> tuple[Snapshots, dict[str, list[str]], bytes]:
+def unpack(path: Path, volumes: Volumes, lease: BlobPin) -> tuple[Snapshots, dict[str, list[str]], bytes]:
     """The snapshots, the blobs that each owns, and the records.
 
     Pruning counts on a snapshot needing only what it owns and what the one above it needs. So ownership is worked
@@ -51,7 +51,7 @@ def unpack(path: Path, volumes: Volumes, lease: Lease) -> tuple[Snapshots, dict[
             raise BadFormat("has snapshots out of order")
         _require_sound(manifest, stored)
         earlier = snapshots[above][0] if above else None
-        if earlier and earlier.shape != manifest.shape:
+        if earlier and earlier.machine_config != manifest.machine_config:
             raise BadFormat("has snapshots of different machines")
         blobs = {manifest.state}
         for old, new in ((earlier and earlier.memory, manifest.memory), (earlier and earlier.disk, manifest.disk)):
@@ -76,9 +76,16 @@ def _parsed(note: bytes) -> Snapshots:
 
 
 def _require_sound(manifest: Manifest, stored: set[str]) -> None:
-    shape = manifest.shape
-    bounds = (shape.vcpus, _MOST_VCPUS), (shape.memory_mib, _MOST_MEMORY_MIB), (shape.disk_mib, _MOST_DISK_MIB)
-    sizes = (manifest.memory.size, manifest.disk.size) == (shape.memory_mib << 20, shape.disk_mib << 20)
+    machine_config = manifest.machine_config
+    bounds = (
+        (machine_config.vcpus, _MOST_VCPUS),
+        (machine_config.memory_mib, _MOST_MEMORY_MIB),
+        (machine_config.disk_mib, _MOST_DISK_MIB),
+    )
+    sizes = (manifest.memory.size, manifest.disk.size) == (
+        machine_config.memory_mib << 20,
+        machine_config.disk_mib << 20,
+    )
     if not sizes or not all(0 < value <= most for value, most in bounds):
         raise BadFormat("describes a machine of impossible size")
     if not {manifest.state, manifest.memory.root, manifest.disk.root} - {None} <= stored:

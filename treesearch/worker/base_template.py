@@ -18,11 +18,12 @@ from storage.concurrency import in_thread
 from storage.errors import BrokenBlob
 from storage.maps import Volume
 from storage.sectors import file_deltas
-from storage.store import Lease, Store
-from treesearch.guest.execute import perform
+from storage.store import BlobPin, Store
+from treesearch.guest.execute import execute
 from treesearch.models.actions import Run
+from vmm.compatibility import Compatibility
 from vmm.instance import Instance
-from vmm.machine import BootFiles, MachineError, Shape, Signature
+from vmm.machine import BootFiles, MachineConfig, MachineError
 from vmm.manifest import Manifest
 from vmm.monitors import x86
 from vmm.pool import Pool
@@ -43,27 +44,29 @@ class _Cached(BaseModel):
     blobs: list[str]
 
 
-def version(files: BootFiles, disk: Path | Shape, signature: Signature, warm_up: str = "") -> str:
+def version(files: BootFiles, disk: Path | MachineConfig, compatibility: Compatibility, warm_up: str = "") -> str:
     """Changes with anything that the snapshot is made from."""
-    name, shape = (None, disk) if isinstance(disk, Shape) else (disk.name, Shape())
-    arguments = x86.kernel_arguments(signature.monitor, signature.accelerator)
-    parts = files.kernel.name, files.initramfs.name, arguments, name, signature, shape, warm_up + _WARM_UP
+    name, machine_config = (None, disk) if isinstance(disk, MachineConfig) else (disk.name, MachineConfig())
+    arguments = x86.kernel_arguments(compatibility.monitor, compatibility.accelerator)
+    parts = files.kernel.name, files.initramfs.name, arguments, name, compatibility, machine_config, warm_up + _WARM_UP
     # The first release had nothing here, so its guests on KVM, which may have an unsafe balloon, are all replaced.
-    on_kvm = (signature.features, signature.kernel) if signature.accelerator == "kvm" else ()
+    on_kvm = (compatibility.features, compatibility.kernel) if compatibility.accelerator == "kvm" else ()
     return hashlib.sha256(repr(parts + on_kvm).encode()).hexdigest()[:16]
 
 
 async def snapshot(
-    pool: Pool, lease: Lease, files: BootFiles, disk: Path | Shape, cache: Path, warm_up: str = ""
+    pool: Pool, lease: BlobPin, files: BootFiles, disk: Path | MachineConfig, cache: Path, warm_up: str = ""
 ) -> Manifest:
     """`disk` is a base disk, or the shape of a bare guest. `warm_up` is shell lines to run before the usual ones."""
-    folder = cache / "snapshots" / version(files, disk, pool.host.monitor.signature, warm_up)
+    folder = cache / "snapshots" / version(files, disk, pool.host.monitor.compatibility, warm_up)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
         await in_thread(fcntl.flock, lock, fcntl.LOCK_EX)
         with suppress(FileNotFoundError, ValidationError, BrokenBlob):
             return await in_thread(_load, folder, lease)
-        log.info("Booting %s, once", f"a bare guest of {disk}" if isinstance(disk, Shape) else "the base template")
+        log.info(
+            "Booting %s, once", f"a bare guest of {disk}" if isinstance(disk, MachineConfig) else "the base template"
+        )
         manifest = await _boot(pool, lease, files, disk, warm_up)
         await in_thread(_save, folder, _Cached(manifest=manifest, blobs=lease.digests), lease.store)
         return manifest
@@ -73,23 +76,23 @@ async def settle(instance: Instance) -> None:
     """Python rewrites its bytecode as it first runs it. Have envd get that done once, and not in every fork."""
     for _ in range(_SETTLING_ROUNDS):
         instance.envd.handshake()
-        await perform(instance.envd, _THROUGH_PYTHON)
+        await execute(instance.envd, _THROUGH_PYTHON)
 
 
 async def exercise(instance: Instance) -> None:
     """Take a command through envd's shortcut, and another through its Python."""
     for command in (Run(run="true"), _THROUGH_PYTHON):
-        await perform(instance.envd, command)
+        await execute(instance.envd, command)
 
 
-async def _boot(pool: Pool, lease: Lease, files: BootFiles, disk: Path | Shape, warm_up: str) -> Manifest:
-    if isinstance(disk, Shape):
-        shape, volume = disk, Volume(disk.disk_mib << 20)
+async def _boot(pool: Pool, lease: BlobPin, files: BootFiles, disk: Path | MachineConfig, warm_up: str) -> Manifest:
+    if isinstance(disk, MachineConfig):
+        machine_config, volume = disk, Volume(disk.disk_mib << 20)
     else:
-        shape = Shape()
+        machine_config = MachineConfig()
         volume, _ = await in_thread(pool.host.volumes.write, lease, Volume(disk.stat().st_size), file_deltas(disk))
     for _ in range(_BOOTS):
-        instance = await pool.boot(shape, files, volume)
+        instance = await pool.boot(machine_config, files, volume)
         try:
             if await _has_timer(instance):
                 await instance.envd.call("run", None, argv=["/bin/sh", "-c", warm_up + _WARM_UP])
@@ -107,7 +110,7 @@ async def _has_timer(instance: Instance) -> bool:
     return True
 
 
-def _load(folder: Path, lease: Lease) -> Manifest:
+def _load(folder: Path, lease: BlobPin) -> Manifest:
     cached, store = _Cached.model_validate_json((folder / "manifest.json").read_bytes()), Store(folder)
     for digest in cached.blobs:
         store.verify(digest)
@@ -125,7 +128,7 @@ def _save(folder: Path, cached: _Cached, source: Store) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     store = Store(folder)
     store.claim()
-    with Lease(store) as lease:
+    with BlobPin(store) as lease:
         for digest in cached.blobs:
             lease.link(source.path(digest), digest)
     (folder / "manifest.json").write_text(cached.model_dump_json())

@@ -31,7 +31,7 @@ from treesearch.models.network import Network
 from treesearch.settings import Settings
 from vmm import bootimage
 from vmm.confinement.cgroups import open_cgroup
-from vmm.instance import Host
+from vmm.instance import HostResources
 from vmm.machine import MachineError, Monitor
 from vmm.monitors.firecracker.binaries import restorers_beside
 from vmm.network import Policy
@@ -113,7 +113,7 @@ async def open_pool(
         restorers = await in_thread(
             restorers_beside, monitor, bootimage.cache_dir(), settings.firecracker, settings.refuse_unsafe_balloon
         )
-        pool = Pool(Host(monitor, volumes, disks, folder, gateway, cgroup), limits, restorers)
+        pool = Pool(HostResources(monitor, volumes, disks, folder, gateway, cgroup), limits, restorers)
         stack.push_async_callback(pool.close)
         yield pool
 

@@ -51,7 +51,7 @@ def translating() -> Iterator[None]:
         raise _REFUSALS.get(error.code, errors.InvalidRequest)(str(error)) from error
     except (Disconnected, MachineGone) as error:
         raise errors.GuestDied(f"the guest died: {error}") from error
-    except installed.Incompatible as error:
+    except installed.CannotRestore as error:
         raise errors.Incompatible(f"this host cannot restore the snapshot: {error}") from error
     except NewerFormat as error:
         raise errors.Incompatible(str(error)) from error

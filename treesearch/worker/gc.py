@@ -40,11 +40,11 @@ def require(volumes: Volumes, present: Manifest, target: Manifest, own: list[str
     except BrokenBlob:  # It may be leaving a broken node.
         layers = volumes.maps.get().diff(Volume(disk.size), disk).layers
     for digest in {*filter(None, layers), *(each for each in own if volumes.store.size(each) <= _VERIFY_UP_TO)}:
-        volumes.store.mend(digest)
+        volumes.store.repair(digest)
 
 
 def check(volumes: Volumes, manifests: dict[str, Manifest]) -> tuple[int, int, dict[str, list[str]]]:
-    """Hash and mend what the snapshots need. Returns its count and size, and each problem with the owners it hits."""
+    """Hash and repair what the snapshots need. Returns its count and size, and each problem with the owners it hits."""
     problems: dict[str, str | None] = {}
 
     def faults(of: list[Manifest]) -> set[str]:
@@ -54,7 +54,7 @@ def check(volumes: Volumes, manifests: dict[str, Manifest]) -> tuple[int, int, d
             return {str(error)}
         for digest in blobs - problems.keys():
             try:
-                volumes.store.mend(digest)
+                volumes.store.repair(digest)
                 problems[digest] = None
             except BrokenBlob as error:
                 problems[digest] = str(error)

@@ -17,10 +17,10 @@ from storage.formats.lsmt import Layer
 from storage.formats.zfile import ZFile
 from storage.maps import Volume
 from storage.remote.reader import verified
-from storage.remote.sources import Copy, Origin, Registries
+from storage.remote.sources import BlobSource, Registries, Replica
 from storage.repository import Repository, locate
-from storage.repository.blobs import Blobs
-from storage.store import Lease, Store
+from storage.repository.blobs import RepositoryBlobs
+from storage.store import BlobPin, Store
 from storage.volumes import Volumes
 from treesearch.errors import InvalidRequest
 from treesearch.settings import Settings
@@ -42,17 +42,17 @@ def repository(settings: Settings) -> Repository | None:
     return locate(settings.repository, settings.s3_endpoint, settings.s3_region, settings.s3_path_style)
 
 
-class Depot:
+class HostStore:
     """A lease that a method returns by name lasts until it is given to `release`."""
 
-    def __init__(self, settings: Settings, first: Sequence[Origin] = (), last: Sequence[Origin] = ()) -> None:
+    def __init__(self, settings: Settings, first: Sequence[BlobSource] = (), last: Sequence[BlobSource] = ()) -> None:
         """A missing blob is looked for in `first`, then in the repository, then in `last`."""
-        self._remote = Blobs(place) if (place := repository(settings)) else None
+        self._remote = RepositoryBlobs(place) if (place := repository(settings)) else None
         limit = settings.layer_cache_mib and settings.layer_cache_mib * _MIB
         self._store = Store(settings.data_dir / "store", [*first, *filter(None, [self._remote]), *last], limit)
         self._store.claim()
         self._volumes = Volumes(self._store)
-        self._leases: dict[str, tuple[Lease, str]] = {}
+        self._leases: dict[str, tuple[BlobPin, str]] = {}
         self._uploaded_bytes = self._served_bytes = 0
 
     @translated
@@ -133,7 +133,7 @@ class Depot:
 
     @translated
     async def write_image(self, path: Path, manifest: Manifest, config: dict[str, Any]) -> None:
-        await in_thread(image.write, path, self._volumes, manifest.disk, manifest.signature.architecture, config)
+        await in_thread(image.write, path, self._volumes, manifest.disk, manifest.compatibility.architecture, config)
 
     @translated
     async def write_archive(self, path: Path, snapshots: Snapshots, records: bytes) -> None:
@@ -168,10 +168,10 @@ class Depot:
                 digest, lambda copy: (remote.put(digest, copy, self._store.staging), copy.content)
             )
             there.add(content)
-        self._store.demote(digest, there)
+        self._store.mark_evictable(digest, there)
         return sent
 
-    def _stack(self, lease: Lease, layers: list[dict[str, Any]]) -> Volume:
+    def _stack(self, lease: BlobPin, layers: list[dict[str, Any]]) -> Volume:
         def checks_itself(layer: Layer) -> bool:
             return layer.hashed or (isinstance(layer.plain, ZFile) and layer.plain.checked)
 
@@ -181,7 +181,7 @@ class Depot:
             if not re.fullmatch("[0-9a-f]{64}", digest):
                 raise InvalidRequest(f"{digest[:100]!r} is not a SHA-256 digest")
             if "file" in layer:
-                lease.put(verified(Copy(digest, File(Path(layer["file"])))))
+                lease.put(verified(Replica(digest, File(Path(layer["file"])))))
             else:
                 lease.refer(digest, registries.with_place(digest, layer["origin"], layer["size"]))
                 if not self._store.use_layer(digest, checks_itself):  # Only its digest can vouch for it: take it all.
@@ -195,8 +195,8 @@ class Depot:
         lease.sync()
         return volume
 
-    async def _leasing(self, work: Callable[[Lease], T]) -> tuple[T, str]:
-        lease = Lease(self._store)
+    async def _leasing(self, work: Callable[[BlobPin], T]) -> tuple[T, str]:
+        lease = BlobPin(self._store)
         try:
             result = await in_thread(work, lease)
         except BaseException:

@@ -11,13 +11,13 @@ from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from storage.concurrency import finish, in_thread
+from storage.concurrency import in_thread, uncancellable
 from storage.errors import StorageError
 from storage.maps import Volume
-from storage.remote.sources import Origin
-from storage.store import Lease
+from storage.remote.sources import BlobSource
+from storage.store import BlobPin
 from treesearch.errors import GuestDied, InvalidRequest
-from treesearch.guest.execute import perform
+from treesearch.guest.execute import execute
 from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
 from treesearch.models.records import HostRecord, HostStatus, Size, Timings
@@ -25,10 +25,10 @@ from treesearch.settings import Settings
 from treesearch.worker import admission, base_template, disks, gc
 from treesearch.worker.bootstrap import choose_monitor, open_network, open_pool, policy
 from treesearch.worker.error_mapping import translated
-from treesearch.worker.host_store import Depot
+from treesearch.worker.host_store import HostStore
 from vmm import bootimage
-from vmm.instance import Instance, Snapshot
-from vmm.machine import MachineError, Shape
+from vmm.instance import CapturedState, Instance
+from vmm.machine import MachineConfig, MachineError
 from vmm.manifest import Manifest
 from vmm.pool import MOST_PRIVATE_BYTES, Pool
 from vmm.probe.choice import Stored
@@ -57,14 +57,14 @@ class Capture:
         return replace(captures[-1], blobs=[digest for each in captures for digest in each.blobs], size=size)
 
 
-class Worker(Depot):
+class Worker(HostStore):
     pool: Pool
 
-    def __init__(self, settings: Settings, first: Sequence[Origin] = (), last: Sequence[Origin] = ()) -> None:
+    def __init__(self, settings: Settings, first: Sequence[BlobSource] = (), last: Sequence[BlobSource] = ()) -> None:
         """Enough for the store's upkeep. VMs need `start`."""
         super().__init__(settings, first, last)
         self._settings = settings
-        self._headroom = admission.Headroom(settings)
+        self._headroom = admission.Admission(settings)
         self._open: dict[str, Instance] = {}
         self._resources = AsyncExitStack()
 
@@ -93,31 +93,35 @@ class Worker(Depot):
             self._resources.push_async_exit(stack.pop_all())
         if missing := [*await in_thread(choice.monitor.missing_protections), *self.pool.host.cgroup.missing]:
             log.info("Monitors run without these protections: %s. `treesearch doctor` says why.", ", ".join(missing))
-        return base_template.version(self._files, self._base_disk, choice.monitor.signature)
+        return base_template.version(self._files, self._base_disk, choice.monitor.compatibility)
 
     async def stop(self) -> None:
         self._open.clear()
-        await finish(self._resources.aclose())
+        await uncancellable(self._resources.aclose())
 
     @property
     def max_vms(self) -> int:
         return self._settings.max_vms
 
     async def status(self) -> HostStatus:
-        signature, running, parked = self.pool.host.monitor.signature, list(self.pool.running), list(self.pool.parked)
+        compatibility, running, hot_vms = (
+            self.pool.host.monitor.compatibility,
+            list(self.pool.running),
+            list(self.pool.hot_vms),
+        )
 
         def measure() -> dict[str, Any]:
-            memory = {"memory_bytes": gc.resident(running + parked)}
+            memory = {"memory_bytes": gc.resident(running + hot_vms)}
             return memory | self._traffic() | admission.gauges(self._settings.data_dir)
 
         return HostStatus(
-            monitor=signature.monitor,
-            accelerator=signature.accelerator,
+            monitor=compatibility.monitor,
+            accelerator=compatibility.accelerator,
             max_vms=self.max_vms,
             running_vms=len(running),
-            hot_vms=len(parked),
-            allocated_vcpus=sum(each.image.shape.vcpus for each in running),
-            allocated_bytes=sum(each.image.shape.memory_mib for each in running) << 20,
+            hot_vms=len(hot_vms),
+            allocated_vcpus=sum(each.image.machine_config.vcpus for each in running),
+            allocated_bytes=sum(each.image.machine_config.memory_mib for each in running) << 20,
             pid=os.getpid(),
             **await in_thread(measure),
         )
@@ -153,10 +157,10 @@ class Worker(Depot):
         )
 
     @translated
-    async def bare(self, shape: Shape) -> Capture:
+    async def bare(self, machine_config: MachineConfig) -> Capture:
         """A guest that has mounted no disk yet."""
         return await self._storing(
-            lambda lease: base_template.snapshot(self.pool, lease, self._files, shape, bootimage.cache_dir())
+            lambda lease: base_template.snapshot(self.pool, lease, self._files, machine_config, bootimage.cache_dir())
         )
 
     # Disks without their memory, for builds. Each is given as a snapshot of the `bare` guest over it.
@@ -178,10 +182,10 @@ class Worker(Depot):
     async def settle(self, vm: str) -> None:
         await base_template.settle(self._instance(vm))
 
-    async def _storing(self, make: Callable[[Lease], Awaitable[Manifest]]) -> Capture:
-        lease = Lease(self._store)
+    async def _storing(self, make: Callable[[BlobPin], Awaitable[Manifest]]) -> Capture:
+        lease = BlobPin(self._store)
         try:
-            return self._hold(lease, Snapshot(await make(lease), 0, 0))
+            return self._hold(lease, CapturedState(await make(lease), 0, 0))
         except BaseException:
             lease.release(abandon=True)
             raise
@@ -199,7 +203,7 @@ class Worker(Depot):
             ran = time.perf_counter()
             capture = await self._capture(instance, MOST_PRIVATE_BYTES)
         except BaseException:
-            await finish(self.pool.retire(instance))
+            await uncancellable(self.pool.retire(instance))
             raise
         self.pool.park(instance)
         capture.observation = observation
@@ -217,7 +221,7 @@ class Worker(Depot):
             await base_template.exercise(instance)
             await instance.stop()
         except BaseException:
-            await finish(self.pool.retire(instance))
+            await uncancellable(self.pool.retire(instance))
             raise
         self.pool.park(instance, "warmed")
 
@@ -237,10 +241,10 @@ class Worker(Depot):
         return vm
 
     @translated
-    async def boot(self, shape: Shape, disk: Volume, network: Network | None = None) -> str:
+    async def boot(self, machine_config: MachineConfig, disk: Volume, network: Network | None = None) -> str:
         """A VM started afresh on a disk, whose blobs the caller keeps from collection."""
         self._headroom.require()
-        instance = await self.pool.boot(shape, self._files, disk, policy(network))
+        instance = await self.pool.boot(machine_config, self._files, disk, policy(network))
         self._open[vm := uuid.uuid4().hex] = instance
         return vm
 
@@ -271,7 +275,7 @@ class Worker(Depot):
         finally:
             with suppress(MachineError):  # The snapshot stands, and the VM's next use will say that it is gone.
                 if resume:
-                    await finish(instance.resume())
+                    await uncancellable(instance.resume())
 
     async def is_sound(self, vm: str) -> bool:
         """Whether it could still be captured. One that was given an I/O error never can."""
@@ -292,7 +296,7 @@ class Worker(Depot):
 
     @translated
     async def resume(self, vm: str) -> None:
-        await finish(self._instance(vm).resume())
+        await uncancellable(self._instance(vm).resume())
 
     @translated
     async def reclaim(self, vm: str) -> None:
@@ -304,7 +308,7 @@ class Worker(Depot):
 
     async def close(self, vm: str) -> None:
         if instance := self._open.pop(vm, None):
-            await finish(self.pool.retire(instance))
+            await uncancellable(self.pool.retire(instance))
 
     async def forget(self, states: set[str]) -> None:
         if hasattr(self, "pool"):
@@ -318,7 +322,7 @@ class Worker(Depot):
     async def _perform(self, instance: Instance, action: Action) -> Observation:
         try:
             with instance.relying_on_network():
-                return await perform(instance.envd, action, lambda: in_thread(instance.disk.waited))
+                return await execute(instance.envd, action, lambda: in_thread(instance.disk.waited))
         except Exception:
             await self._blame_disk(instance)
             raise
@@ -329,7 +333,7 @@ class Worker(Depot):
             await in_thread(instance.disk.check)
 
     async def _capture(self, instance: Instance, last_above: float = math.inf) -> Capture:
-        began, lease = time.perf_counter(), Lease(self._store)
+        began, lease = time.perf_counter(), BlobPin(self._store)
         try:
             snapshot = await instance.capture(lease, last_above)
         except BaseException:
@@ -339,7 +343,7 @@ class Worker(Depot):
         capture.timings.capture_ms = (time.perf_counter() - began) * 1000
         return capture
 
-    def _hold(self, lease: Lease, snapshot: Snapshot) -> Capture:
+    def _hold(self, lease: BlobPin, snapshot: CapturedState) -> Capture:
         self._leases[name := uuid.uuid4().hex] = lease, snapshot.manifest.state
         size = Size(memory=snapshot.memory_bytes, disk=snapshot.disk_bytes, stored=lease.new_bytes)
         return Capture(snapshot.manifest, name, list(lease.digests), size, Timings())

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vmm.bootimage import debian, tools
 from vmm.bootimage.cache import Progress, cached
-from vmm.machine import Shape
+from vmm.machine import MachineConfig
 
 _CUSTOMIZE = r"""
 set -e
@@ -40,7 +40,7 @@ tar -xpf "$1" -C "$2" --numeric-owner --exclude='./dev/*'
 def base_disk(cache: Path, progress: Progress, extra: tuple[str, ...] = ()) -> Path:
     """A sparse, raw ext4 image, with any `extra` packages. Never write to it: it is shared."""
     options = (*_BOOTSTRAP, *(f"--include={package}" for package in extra))
-    size = Shape().disk_mib << 20
+    size = MachineConfig().disk_mib << 20
 
     def build(disk: Path) -> None:
         mke2fs = tools.find("mke2fs", "e2fsprogs")

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from vmm.machine import Shape
+from vmm.machine import MachineConfig
 
 CONTROLLERS = "cpu", "memory", "pids"
 FIX = "Run the server as root with /sys/fs/cgroup writable, or in a cgroup that is delegated to its user."
@@ -41,14 +41,14 @@ class Cgroup:
         name = uuid.uuid4().hex
         return Cgroup({controller: folder / name for controller, folder in self.folders.items()})
 
-    def make(self, shape: Shape, emulated: bool) -> None:
+    def make(self, machine_config: MachineConfig, emulated: bool) -> None:
         # A core for the devices. Twice the guest's memory, since a capture may dump it all to a file in memory.
-        quota = (shape.vcpus + 1) * _PERIOD
-        memory = (2 * shape.memory_mib + _MONITOR_MIB + _TRANSLATIONS_MIB * emulated) << 20
+        quota = (machine_config.vcpus + 1) * _PERIOD
+        memory = (2 * machine_config.memory_mib + _MONITOR_MIB + _TRANSLATIONS_MIB * emulated) << 20
         for folder in set(self.folders.values()):
             folder.mkdir()
         self._set("memory", {"memory.max": memory, "memory.limit_in_bytes": memory})
-        self._set("pids", {"pids.max": shape.vcpus + _MONITOR_THREADS})
+        self._set("pids", {"pids.max": machine_config.vcpus + _MONITOR_THREADS})
         try:
             self._set("cpu", {"cpu.max": f"{quota} {_PERIOD}", "cpu.cfs_quota_us": quota})
         except OSError as error:

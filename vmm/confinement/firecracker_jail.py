@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vmm import linux
 from vmm.confinement import users
-from vmm.machine import Rig
+from vmm.machine import LaunchConfig
 from vmm.network import namespace
 
 DISK, IMAGE = "disk", "image"
@@ -26,30 +26,30 @@ def jailer_for(firecracker: Path) -> Path | None:
     return Path(found) if found and users.can_drop() else None
 
 
-def build(rig: Rig, firecracker: Path) -> Path:
+def build(launch: LaunchConfig, firecracker: Path) -> Path:
     """Move this thread into namespaces of its own for good, and return a root, in memory, that only it can see."""
-    assert isinstance(rig.disk, Path)
-    if rig.network is None:
+    assert isinstance(launch.disk, Path)
+    if launch.network is None:
         linux.call("unshare", linux.NEW_NETWORK)
     else:
-        linux.call("setns", rig.network, linux.NEW_NETWORK)
+        linux.call("setns", launch.network, linux.NEW_NETWORK)
     os.close(namespace.open_tap(users.GROUP))
     linux.own_mounts()
-    linux.mount("tmpfs", rig.folder, "tmpfs", options="mode=700,size=100%")
-    root = rig.folder / firecracker.resolve().name / _ID / "root"
+    linux.mount("tmpfs", launch.folder, "tmpfs", options="mode=700,size=100%")
+    root = launch.folder / firecracker.resolve().name / _ID / "root"
     root.mkdir(parents=True)
-    for name, file, mode in ((DISK, rig.disk, 0o666), (IMAGE, rig.image, 0o644)):
+    for name, file, mode in ((DISK, launch.disk, 0o666), (IMAGE, launch.image, 0o644)):
         if file.is_block_device():
             # The host's node is in sight of every user, so it must keep its mode. This tmpfs allows devices.
             os.mknod(root / name, stat.S_IFBLK, file.stat().st_rdev)
         else:
             (root / name).touch()
             linux.mount(file, root / name, flags=linux.BIND)
-        users.lend(root / name, mode)
+        users.grant(root / name, mode)
     return root
 
 
-def command(rig: Rig, jailer: Path, firecracker: Path, held: ExitStack) -> list[str]:
+def command(launch: LaunchConfig, jailer: Path, firecracker: Path, held: ExitStack) -> list[str]:
     """What this thread must spawn next. Firecracker's own arguments follow it."""
     # The jailer changes user, which undoes a parent-death signal. So it runs in a PID namespace, whose processes
     # the kernel kills when the first one ends, and the first one ends when the server's end of its pipe closes.
@@ -57,7 +57,13 @@ def command(rig: Rig, jailer: Path, firecracker: Path, held: ExitStack) -> list[
     quiet = subprocess.DEVNULL
     held.enter_context(
         subprocess.Popen(
-            ["cat"], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, cwd=rig.folder, env={}, start_new_session=True
+            ["cat"],
+            stdin=subprocess.PIPE,
+            stdout=quiet,
+            stderr=quiet,
+            cwd=launch.folder,
+            env={},
+            start_new_session=True,
         )
     )
     options = {
@@ -65,6 +71,6 @@ def command(rig: Rig, jailer: Path, firecracker: Path, held: ExitStack) -> list[
         "--exec-file": firecracker,
         "--uid": users.user(),
         "--gid": users.GROUP,
-        "--chroot-base-dir": rig.folder,
+        "--chroot-base-dir": launch.folder,
     }
     return [str(jailer), *(str(word) for option in options.items() for word in option), "--"]

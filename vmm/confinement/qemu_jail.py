@@ -28,7 +28,7 @@ _KVM, _NULL = Path("/dev/kvm"), Path("/dev/null")
 
 
 @dataclass(frozen=True)
-class Cell:
+class QemuJail:
     program: Path
     kvm: bool
     walls: frozenset[str]
@@ -44,7 +44,7 @@ class Cell:
         if "user" in self.walls:
             credentials = [f"--reuid={users.user()}", f"--regid={users.GROUP}", "--clear-groups"]
             for file in files:
-                users.lend(file, 0o666)
+                users.grant(file, 0o666)
             if self.kvm and not _KVM.stat().st_mode & stat.S_IWOTH:
                 _own_devices()
         if "files" in self.walls:
@@ -63,10 +63,10 @@ class Cell:
 
 
 @cache
-def strongest(program: Path, kvm: bool) -> Cell:
+def strongest(program: Path, kvm: bool) -> QemuJail:
     """With every wall that `program` really starts behind. Blocks."""
     possible = [wall for wall in FIXES if wall != "user" or users.can_drop()]
-    if _works(cell := Cell(program, kvm, frozenset(possible))):
+    if _works(cell := QemuJail(program, kvm, frozenset(possible))):
         return cell
     cell = replace(cell, walls=frozenset())
     for wall in possible:
@@ -75,7 +75,7 @@ def strongest(program: Path, kvm: bool) -> Cell:
     return cell
 
 
-def _works(cell: Cell) -> bool:
+def _works(cell: QemuJail) -> bool:
     try:
         return cell.run([str(cell.program), "--version"]).returncode == 0
     except OSError:

@@ -25,7 +25,7 @@ def can_drop() -> bool:
     return whole and all(held >> each & 1 for each in (_DAC_OVERRIDE, _KILL, _SETGID, _SETUID, _SYS_PTRACE))
 
 
-def lend(file: Path, mode: int) -> None:
+def grant(file: Path, mode: int) -> None:
     """Its folder stays private, so only a monitor that is handed this very file can use the mode."""
     with suppress(OSError):  # FUSE keeps no modes. Anywhere else, the monitor will say that it cannot open the file.
         file.chmod(mode)

@@ -9,22 +9,22 @@ from storage.concurrency import in_thread
 from storage.errors import BrokenBlob
 from storage.maps import Volume
 from storage.volumes import Volumes
-from vmm.machine import Shape
+from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
 
 
-class Image:
+class MemoryImage:
     """Frozen while it has users. Monitors that wait for a snapshot are not users, and may map it while it moves."""
 
-    def __init__(self, folder: Path, shape: Shape, volumes: Volumes) -> None:
-        self.path, self.shape = folder / uuid.uuid4().hex, shape
+    def __init__(self, folder: Path, machine_config: MachineConfig, volumes: Volumes) -> None:
+        self.path, self.machine_config = folder / uuid.uuid4().hex, machine_config
         self.users = 0
         self.manifest: Manifest | None = None
         """What it holds once `ready` returns. None is all zeros."""
         self._volumes = volumes
         self._moving: asyncio.Task[None] | None = None
         self._file = self.path.open("x+b", buffering=0)
-        self._file.truncate(shape.memory_mib << 20)
+        self._file.truncate(machine_config.memory_mib << 20)
 
     @property
     def descriptor(self) -> int:
@@ -35,18 +35,20 @@ class Image:
         return not self.users and (self._moving is None or self._moving.done())
 
     @property
-    def spoiled(self) -> bool:
+    def invalid(self) -> bool:
         """A move was interrupted, so its contents are unknown."""
         return bool(self._moving and self._moving.done() and (self._moving.cancelled() or self._moving.exception()))
 
     def holds(self, manifest: Manifest) -> bool:
-        return bool(self.manifest and self.manifest.memory == manifest.memory and self.shape == manifest.shape)
+        return bool(
+            self.manifest and self.manifest.memory == manifest.memory and self.machine_config == manifest.machine_config
+        )
 
     def distance(self, manifest: Manifest) -> int:
         """A guess at the bytes that a move would write."""
         if self.manifest and self.manifest.boot == manifest.boot:
-            return abs(self.manifest.drift - manifest.drift)
-        return manifest.memory.size + manifest.drift
+            return abs(self.manifest.cumulative_dirty_bytes - manifest.cumulative_dirty_bytes)
+        return manifest.memory.size + manifest.cumulative_dirty_bytes
 
     def move(self, manifest: Manifest) -> None:
         assert self.idle

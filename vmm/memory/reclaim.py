@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from envd.client import Client
+from envd.client import EnvdClient
 from envd.protocol import Disconnected, Refused
 from storage.concurrency import in_thread
 from vmm.machine import PAGE, Machine
@@ -16,7 +16,7 @@ _HEADROOM_MIB = 32
 
 
 class Reclaimer:
-    def __init__(self, machine: Machine, envd: Client, memory_mib: int) -> None:
+    def __init__(self, machine: Machine, envd: EnvdClient, memory_mib: int) -> None:
         self._machine, self._envd, self._memory_mib = machine, envd, memory_mib
         self._damon: asyncio.Task[None] | None = None
         self._baseline: int | None = None

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from vmm.compatibility import Signature, objection
+from vmm.compatibility import Compatibility, incompatibility
 from vmm.machine import MachineError, Monitor
 from vmm.manifest import Manifest
 
@@ -14,11 +14,11 @@ log = logging.getLogger(__name__)
 REBUILD = "Make the template again with `treesearch build` or `treesearch pull`, and start new trees from it"
 
 
-class Incompatible(MachineError):
+class CannotRestore(MachineError):
     """This host cannot restore that snapshot."""
 
 
-class Restorers:
+class InstalledMonitors:
     def __init__(
         self,
         monitors: Sequence[Monitor],
@@ -30,38 +30,38 @@ class Restorers:
         self._warned: set[str] = set()
         self._inspected = {monitors[0]}
         """The server tells what the first one lacks as it starts."""
-        self._monitors = {each.signature.series: each for each in reversed(monitors)}
+        self._monitors = {each.compatibility.series: each for each in reversed(monitors)}
         self._downloading: dict[str, asyncio.Future[Monitor]] = {}
-        promised = {replace(monitors[0].signature, version=version): get for version, get in downloads.items()}
-        self._downloads = {signature.series: get for signature, get in promised.items()}
-        by_series: dict[str, Signature] = {}
-        for signature in (*(each.signature for each in monitors), *promised):
-            by_series.setdefault(signature.series, signature)
-        self.signatures = list(by_series.values())
+        promised = {replace(monitors[0].compatibility, version=version): get for version, get in downloads.items()}
+        self._downloads = {compatibility.series: get for compatibility, get in promised.items()}
+        by_series: dict[str, Compatibility] = {}
+        for compatibility in (*(each.compatibility for each in monitors), *promised):
+            by_series.setdefault(compatibility.series, compatibility)
+        self.compatibilities = list(by_series.values())
         """One for each series that the host can restore."""
 
     def installed(self, manifest: Manifest) -> Monitor | None:
-        return self._monitors.get(manifest.signature.series)
+        return self._monitors.get(manifest.compatibility.series)
 
     async def choose(self, manifest: Manifest) -> Monitor:
-        if refusal := objection(self.signatures, manifest.signature):
-            raise Incompatible(refusal)
+        if refusal := incompatibility(self.compatibilities, manifest.compatibility):
+            raise CannotRestore(refusal)
         if manifest.has_unsafe_balloon:
             self._weigh_balloon(manifest)
-        monitor = self.installed(manifest) or await self._download(manifest.signature.series)
+        monitor = self.installed(manifest) or await self._download(manifest.compatibility.series)
         if monitor not in self._inspected:
             self._inspected.add(monitor)
             if missing := ", ".join(await asyncio.to_thread(monitor.missing_protections)):
                 log.warning(
-                    "Release %s runs its nodes without these protections: %s", monitor.signature.version, missing
+                    "Release %s runs its nodes without these protections: %s", monitor.compatibility.version, missing
                 )
         return monitor
 
     def _weigh_balloon(self, manifest: Manifest) -> None:
-        danger = f"has a balloon, through which it could take over Firecracker {manifest.signature.version}"
+        danger = f"has a balloon, through which it could take over Firecracker {manifest.compatibility.version}"
         danger += " (CVE-2026-122192)"
         if self._refuse_unsafe_balloon:
-            raise Incompatible(f"its guest {danger}, and refuse_unsafe_balloon is set. {REBUILD}")
+            raise CannotRestore(f"its guest {danger}, and refuse_unsafe_balloon is set. {REBUILD}")
         if manifest.boot not in self._warned:
             self._warned.add(manifest.boot)
             log.warning("A guest %s. %s. `treesearch doctor` lists the templates and trees.", danger, REBUILD)
@@ -73,5 +73,5 @@ class Restorers:
         try:
             self._monitors[series] = await asyncio.shield(attempt)
         except (MachineError, OSError) as error:
-            raise Incompatible(f"it needs release {series} of its monitor, and {error}") from error
+            raise CannotRestore(f"it needs release {series} of its monitor, and {error}") from error
         return self._monitors[series]

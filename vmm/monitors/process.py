@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from storage.concurrency import finish
+from storage.concurrency import uncancellable
 from vmm import linux
 from vmm.machine import MachineError
 
@@ -67,7 +67,7 @@ def _spawn(
             linux.call("prctl", _PR_SET_THP_DISABLE, 0, 0, 0, 0)
 
 
-class Process:
+class MonitorProcess:
     """One child, and a thread that confines itself, spawns the child and lives until it has reaped it.
 
     Namespaces and Landlock are inherited from the spawning thread, and the parent-death signal fires when it ends.
@@ -85,14 +85,16 @@ class Process:
         self._reaped = threading.Event()
 
     @classmethod
-    async def start(cls, launch: Launch, folder: Path, descriptors: Sequence[int], huge_pages: bool) -> "Process":
+    async def start(
+        cls, launch: Launch, folder: Path, descriptors: Sequence[int], huge_pages: bool
+    ) -> "MonitorProcess":
         process = cls()
         threading.Thread(target=process._parent, args=(launch, folder, descriptors, huge_pages), daemon=True).start()
         try:
-            await finish(process._started)
+            await uncancellable(process._started)
         except asyncio.CancelledError:
             if not process._started.exception():
-                await finish(process.kill())
+                await uncancellable(process.kill())
             raise
         return process
 

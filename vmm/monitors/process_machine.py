@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from storage.concurrency import in_thread
 from vmm import linux
-from vmm.machine import MachineError, MachineGone, PageNumbers, Rig
+from vmm.machine import LaunchConfig, MachineError, MachineGone, PageNumbers
 from vmm.memory.pagemap import GuestMemory, Region, private_mappings
 from vmm.monitors import process
-from vmm.monitors.process import Launch, Process
+from vmm.monitors.process import Launch, MonitorProcess
 
 _EXIT_GRACE = 1.0  # a dying process loses its sockets and its memory a moment before it is reported dead
 _LARGEST_STATE = 16 << 20
@@ -26,10 +26,10 @@ class ProcessMachine:
     """The part of a `Machine` that is the same for any monitor."""
 
     name: str
-    _process: Process
+    _process: MonitorProcess
 
-    def __init__(self, rig: Rig) -> None:
-        self._rig = rig
+    def __init__(self, launch: LaunchConfig) -> None:
+        self._rig = launch
         self._resources = AsyncExitStack()
 
     @property
@@ -64,7 +64,7 @@ class ProcessMachine:
 
     @cached_property
     def _memory(self) -> GuestMemory:
-        return GuestMemory(self.pid, self._regions(), self._rig.shape.memory_mib << 20)
+        return GuestMemory(self.pid, self._regions(), self._rig.machine_config.memory_mib << 20)
 
     def _memory_file(self, name: str) -> int:
         """A file that never touches a disk and that no crash can leave behind."""
@@ -85,7 +85,7 @@ class ProcessMachine:
 
     async def _spawn(self, launch: Launch, descriptors: Sequence[int], huge_pages: bool = False) -> None:
         """Without huge pages a monitor is smaller, and a byte written to anonymous memory dirties 4 KiB, not 2 MiB."""
-        self._process = await Process.start(launch, self._rig.folder, descriptors, huge_pages)
+        self._process = await MonitorProcess.start(launch, self._rig.folder, descriptors, huge_pages)
         if self._rig.admit:  # The kernel takes its time over this, so it overlaps with the monitor's own start.
             await in_thread(self._rig.admit, self.pid)
 

@@ -14,8 +14,9 @@ from typing import Literal
 from qemu.qmp import ExecuteError, QMPClient, QMPError
 
 from vmm import linux
-from vmm.confinement.qemu_jail import FIXES, Cell, strongest
-from vmm.machine import GUEST_MAC, BootFiles, Machine, MachineError, Rig, Signature
+from vmm.compatibility import Compatibility
+from vmm.confinement.qemu_jail import FIXES, QemuJail, strongest
+from vmm.machine import GUEST_MAC, BootFiles, LaunchConfig, Machine, MachineError
 from vmm.monitors import x86
 from vmm.monitors.process import version_of
 from vmm.monitors.process_machine import ProcessMachine
@@ -31,11 +32,11 @@ class Qemu:
         self.accelerator = accelerator
 
     @cached_property
-    def signature(self) -> Signature:
-        return Signature.of_host("qemu", version_of(x86.QEMU), self.accelerator)
+    def compatibility(self) -> Compatibility:
+        return Compatibility.of_host("qemu", version_of(x86.QEMU), self.accelerator)
 
     @cached_property
-    def cell(self) -> Cell:
+    def cell(self) -> QemuJail:
         """Blocks, the first time."""
         if not (program := shutil.which(x86.QEMU)):
             raise MachineError(f"{x86.QEMU} is not installed, or is not executable")
@@ -44,14 +45,14 @@ class Qemu:
     def missing_protections(self) -> dict[str, str]:
         return {wall: fix for wall, fix in FIXES.items() if wall not in self.cell.walls}
 
-    async def boot(self, rig: Rig, files: BootFiles) -> Machine:
-        return await self._start(rig, files)
+    async def boot(self, launch: LaunchConfig, files: BootFiles) -> Machine:
+        return await self._start(launch, files)
 
-    async def prepare(self, rig: Rig) -> Machine:
-        return await self._start(rig, None)
+    async def prepare(self, launch: LaunchConfig) -> Machine:
+        return await self._start(launch, None)
 
-    async def _start(self, rig: Rig, files: BootFiles | None) -> Machine:
-        machine = QemuMachine(rig)
+    async def _start(self, launch: LaunchConfig, files: BootFiles | None) -> Machine:
+        machine = QemuMachine(launch)
         await machine.start(self.accelerator, await asyncio.to_thread(lambda: self.cell), files)
         return machine
 
@@ -59,7 +60,7 @@ class Qemu:
 class QemuMachine(ProcessMachine):
     name = "QEMU"
 
-    async def start(self, accelerator: x86.Accelerator, cell: Cell, files: BootFiles | None) -> None:
+    async def start(self, accelerator: x86.Accelerator, cell: QemuJail, files: BootFiles | None) -> None:
         """Boot `files`, or without them wait for `restore`."""
         async with self._all_or_nothing():
             with ExitStack() as far_ends:
@@ -170,17 +171,22 @@ class QemuMachine(ProcessMachine):
             raise ConnectionError(error) from error
 
 
-def _options(rig: Rig, accelerator: x86.Accelerator, control: int, envd: int, name: Callable[[Path], str]) -> list[str]:
+def _options(
+    launch: LaunchConfig, accelerator: x86.Accelerator, control: int, envd: int, name: Callable[[Path], str]
+) -> list[str]:
     """The same devices in the same order for every process, or one's state would not load in the next."""
-    image = name(rig.image)
+    image = name(launch.image)
     options = [
         ("-machine", f"{x86.QEMU_BOARD},memory-backend=ram,suppress-vmdesc=on"),
         ("-accel", accelerator),
         ("-cpu", "host" if accelerator == "kvm" else x86.EMULATED_CPU),
-        ("-smp", str(rig.shape.vcpus)),
-        ("-m", f"{rig.shape.memory_mib}M"),
+        ("-smp", str(launch.machine_config.vcpus)),
+        ("-m", f"{launch.machine_config.memory_mib}M"),
         # Never add a balloon: it punches holes in the image even under share=off, and so corrupts every sibling.
-        ("-object", f"memory-backend-file,id=ram,size={rig.shape.memory_mib}M,mem-path={image},share=off,dump=off"),
+        (
+            "-object",
+            f"memory-backend-file,id=ram,size={launch.machine_config.memory_mib}M,mem-path={image},share=off,dump=off",
+        ),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
         ("-display", "none"),
         ("-serial", "stdio"),
@@ -191,7 +197,7 @@ def _options(rig: Rig, accelerator: x86.Accelerator, control: int, envd: int, na
         ("-global", "migration.announce-rounds=0"),
         ("-chardev", f"socket,id=control,fd={control}"),
         ("-mon", "control,mode=control"),
-        ("-blockdev", json.dumps({"node-name": "disk", "discard": "unmap", **_disk_backend(rig.disk, name)})),
+        ("-blockdev", json.dumps({"node-name": "disk", "discard": "unmap", **_disk_backend(launch.disk, name)})),
         # Given a geometry, QEMU does not read the disk to guess one. A full disk is the guest's error, not a pause.
         ("-device", "virtio-blk-device,drive=disk,cyls=16383,heads=16,secs=63,werror=report,rerror=report"),
         ("-chardev", f"socket,id=envd,fd={envd}"),

@@ -13,7 +13,7 @@ import dns.rcode
 import dns.resolver
 from dns.rdatatype import AAAA, A
 
-from storage.concurrency import Chores
+from storage.concurrency import BackgroundTasks
 from vmm.machine import MachineError
 
 Upstream = dns.asyncresolver.Resolver
@@ -34,14 +34,14 @@ def upstream(listed: str | None) -> Upstream:
     return resolver
 
 
-class Names:
+class DnsProxy:
     """One guest's name server. It owns two bound sockets, and tells `found` an answer's addresses before the guest."""
 
     def __init__(
         self, upstream: Upstream, resolves: Callable[[str], bool], found: Callable[[str, list[str]], Awaitable[None]]
     ) -> None:
         self._upstream, self._resolves, self._found = upstream, resolves, found
-        self._chores = Chores()
+        self._background = BackgroundTasks()
         self._sockets: list[socket.socket] = []
 
     def serve(self, datagrams: socket.socket, streams: socket.socket) -> None:
@@ -53,7 +53,7 @@ class Names:
     async def close(self) -> None:
         for each in self._sockets:
             asyncio.get_running_loop().remove_reader(each)
-        await self._chores.drain(cancel=True)
+        await self._background.drain(cancel=True)
 
     def _receive(self, datagrams: socket.socket) -> None:
         async def reply(query: bytes, sender: tuple[str, int]) -> None:
@@ -62,14 +62,14 @@ class Names:
 
         with suppress(OSError):
             received = datagrams.recvfrom(_LONGEST_QUERY)
-            if len(self._chores) < _MOST_PENDING:
-                self._chores.start(reply(*received))
+            if len(self._background) < _MOST_PENDING:
+                self._background.start(reply(*received))
 
     def _accept(self, streams: socket.socket) -> None:
         with suppress(OSError):
             stream, _ = streams.accept()
-            if len(self._chores) < _MOST_PENDING:
-                self._chores.start(self._converse(stream))
+            if len(self._background) < _MOST_PENDING:
+                self._background.start(self._converse(stream))
             else:
                 stream.close()
 

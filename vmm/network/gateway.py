@@ -9,7 +9,7 @@ from pathlib import Path
 from storage.concurrency import in_thread
 from vmm.machine import MachineError
 from vmm.network import dns_proxy, namespace, rules
-from vmm.network.guest_network import Slot
+from vmm.network.guest_network import GuestNetwork
 from vmm.network.links import DirectLinks, Links
 from vmm.network.policy import Policy
 from vmm.network.router import Outages, open_router
@@ -23,8 +23,8 @@ class Gateway:
         self.latest: Policy | None = None
         self._learned: dict[Policy | None, tuple[str, ...]] = {}
 
-    def slot(self) -> Slot:
-        return Slot(self)
+    def slot(self) -> GuestNetwork:
+        return GuestNetwork(self)
 
     def learned(self, policy: Policy | None) -> tuple[str, ...]:
         """What its allowed names have resolved to, in any guest: a fork may use what its parent looked up."""

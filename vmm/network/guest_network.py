@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 from storage.concurrency import in_thread
 from vmm.machine import MachineError
 from vmm.network import rules
-from vmm.network.dns_proxy import Names
+from vmm.network.dns_proxy import DnsProxy
 from vmm.network.policy import Policy
 
 if TYPE_CHECKING:
     from vmm.network.gateway import Gateway
 
 
-class Slot:
+class GuestNetwork:
     """Built, then given policies, then closed, even if building failed."""
 
     namespace: int
@@ -30,7 +30,7 @@ class Slot:
         self._closed = False
         self._outages_told = gateway.outages.count
         self._changing = asyncio.Lock()
-        self._names = Names(gateway.upstream, self._resolves, self._found)
+        self._names = DnsProxy(gateway.upstream, self._resolves, self._found)
         self._resources = ExitStack()
 
     async def build(self) -> None:

@@ -31,7 +31,7 @@ class HelperLinks:
     def make_router(self) -> None:
         self._ask("make_router")
 
-    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.Link, Descriptors]:
+    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.VethPair, Descriptors]:
         link, descriptors = self._ask("add", policy, learned)
         return link, Descriptors(*descriptors)
 

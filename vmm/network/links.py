@@ -34,7 +34,7 @@ class Descriptors(NamedTuple):
 class Links(Protocol):
     """Every call blocks, and raises MachineError if it fails."""
 
-    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.Link, Descriptors]:
+    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.VethPair, Descriptors]:
         """A namespace with a tap, a link to the outside, rules, and the sockets of a name server."""
 
     def load(self, space: int, script: str) -> None:
@@ -50,7 +50,7 @@ class DirectLinks:
     def __init__(self) -> None:
         self._nftables: dict[int, Nftables] = {}  # Kept, because closing one waits for the kernel.
 
-    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.Link, Descriptors]:
+    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.VethPair, Descriptors]:
         try:
             with ExitStack() as stack:
                 with namespace.inside(None):
@@ -102,7 +102,7 @@ def _make_tap() -> None:
     os.close(namespace.open_tap(os.getegid()))  # Firecracker opens it with no privileges.
 
 
-def _join_to_host(space: int) -> rules.Link:
+def _join_to_host(space: int) -> rules.VethPair:
     with IPRoute() as host:
         link = _claim_link(host, space)
         index = socket.if_nametoindex(link.name)
@@ -112,11 +112,11 @@ def _join_to_host(space: int) -> rules.Link:
     return link
 
 
-def _claim_link(host: IPRoute, space: int) -> rules.Link:
+def _claim_link(host: IPRoute, space: int) -> rules.VethPair:
     """A link's name stands for its addresses, and the kernel gives a name to only one of the host's servers."""
     first = random.randrange(rules.MOST_LINKS)
     for number in range(first, first + rules.MOST_LINKS):
-        link = rules.Link(number % rules.MOST_LINKS)
+        link = rules.VethPair(number % rules.MOST_LINKS)
         try:
             host.link("add", ifname=link.name, kind="veth", peer={"ifname": rules.UPLINK, "net_ns_fd": space})
             return link
@@ -126,7 +126,7 @@ def _claim_link(host: IPRoute, space: int) -> rules.Link:
     raise MachineError(f"this host already has {rules.MOST_LINKS} guests with a network")
 
 
-def _configure(link: rules.Link) -> None:
+def _configure(link: rules.VethPair) -> None:
     with IPRoute() as inner:
         tap, uplink = socket.if_nametoindex(namespace.TAP), socket.if_nametoindex(rules.UPLINK)
         inner.link("set", index=tap, address=_GATEWAY_MAC, state="up")

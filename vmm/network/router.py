@@ -14,7 +14,7 @@ from ipaddress import IPv4Network, collapse_addresses
 
 from pyroute2 import IPRoute
 
-from storage.concurrency import Chores, finish, in_thread
+from storage.concurrency import BackgroundTasks, in_thread, uncancellable
 from vmm.confinement import userns
 from vmm.machine import MachineError
 from vmm.monitors.process import PATIENCE
@@ -110,7 +110,7 @@ class Router:
             raise MachineError(f"pasta did not start within {PATIENCE:g} s") from None
         finally:
             pasta.stdin.close()
-            await finish(pasta.wait())
+            await uncancellable(pasta.wait())
 
     async def _watch(self, pasta: asyncio.subprocess.Process) -> None:
         """Raises the first thing that goes wrong."""
@@ -161,9 +161,9 @@ async def open_router() -> AsyncIterator[Router]:
         router = Router(pasta, space, owner, changes)
         stack.push_async_callback(in_thread, router.links.close)
         await in_thread(router.links.make_router)
-        chores, ready = Chores(), asyncio.get_running_loop().create_future()
-        stack.push_async_callback(chores.drain, cancel=True)
-        chores.start(router.keep_up(ready))
+        background, ready = BackgroundTasks(), asyncio.get_running_loop().create_future()
+        stack.push_async_callback(background.drain, cancel=True)
+        background.start(router.keep_up(ready))
         await ready
         yield router
 

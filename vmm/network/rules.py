@@ -21,7 +21,7 @@ _REFUSE = "meta l4proto tcp reject with tcp reset; reject"
 
 
 @dataclass(frozen=True)
-class Link:
+class VethPair:
     """The veth pair from the host to one guest's namespace."""
 
     number: int
@@ -94,7 +94,7 @@ def _beyond_links(host_addresses: Iterable[IPv4Network] = (), hide_first: str = 
     """
 
 
-def for_guest(link: Link, policy: Policy | None, learned: Iterable[str]) -> str:
+def for_guest(link: VethPair, policy: Policy | None, learned: Iterable[str]) -> str:
     """Every packet is judged, in both directions, so a change also ends the connections that it no longer allows."""
     verdicts = look_ups = trust = ""
     if policy:

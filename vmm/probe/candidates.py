@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from vmm.machine import BootFiles, MachineError, Monitor, Signature
+from vmm.compatibility import Compatibility
+from vmm.machine import BootFiles, MachineError, Monitor
 from vmm.monitors import x86
 from vmm.monitors.firecracker.binaries import NoFirecracker, find_firecracker, replaced_by
 from vmm.monitors.firecracker.machine import Firecracker
@@ -18,7 +19,7 @@ from vmm.monitors.firecracker.release import EARLIER, PINNED, fetch_firecracker
 from vmm.monitors.qemu import Qemu
 from vmm.pool import Pool
 from vmm.probe import trial, trial_cache
-from vmm.probe.trial_cache import Verdict
+from vmm.probe.trial_cache import TrialResult
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +45,8 @@ class Candidate(Enum):
         self.monitor, self.accelerator, self.title = monitor, accelerator, title
 
     @classmethod
-    def of(cls, signature: Signature) -> "Candidate | None":
-        named = signature.monitor, {"tcg": "emulated"}.get(signature.accelerator, signature.accelerator)
+    def of(cls, compatibility: Compatibility) -> "Candidate | None":
+        named = compatibility.monitor, {"tcg": "emulated"}.get(compatibility.accelerator, compatibility.accelerator)
         return next((each for each in cls if (each.monitor, each.accelerator) == named), None)
 
     @property
@@ -73,7 +74,7 @@ class Trials:
     """Whether Firecracker's disks go through ublk, and not FUSE."""
 
     def __post_init__(self) -> None:
-        self._fresh: dict[str, Verdict] = {}
+        self._fresh: dict[str, TrialResult] = {}
 
     async def working(self, candidate: Candidate, insist: bool) -> Monitor:
         """Raises `Obstacle`. To `insist` is to wait long, and to disregard remembered failures."""
@@ -133,7 +134,7 @@ class Trials:
         try:
             await asyncio.to_thread(fetch_firecracker, self.cache, self.progress, PINNED)
         except (MachineError, OSError) as error:
-            self._remember(PINNED.url, Verdict(failure=str(error)))
+            self._remember(PINNED.url, TrialResult(failure=str(error)))
             return str(error)
         return None
 
@@ -158,25 +159,25 @@ class Trials:
             raise Obstacle(f"{KVM} opens, but {verdict.failure}", fix)
         return monitor
 
-    async def _try(self, pool: Pool, insist: bool) -> Verdict:
+    async def _try(self, pool: Pool, insist: bool) -> TrialResult:
         load = trial_cache.load()
         patience = SLOW_BOOT if insist else round(QUICK_BOOT * min(max(load, 1), _MOST_LOAD), 1)
-        self.progress(f"Trying a boot, a capture and a restore with {pool.host.monitor.signature.monitor} on KVM")
+        self.progress(f"Trying a boot, a capture and a restore with {pool.host.monitor.compatibility.monitor} on KVM")
         try:
             await trial.run_guest(pool, self.files, patience)
         except trial.SlowBoot as failure:
-            return Verdict(failure=f"{failure}{' while the host is busy' * (load > 1)}", busy=load > 1)
+            return TrialResult(failure=f"{failure}{' while the host is busy' * (load > 1)}", busy=load > 1)
         except trial.TrialFailed as failure:
-            return Verdict(failure=str(failure))
-        return Verdict()
+            return TrialResult(failure=str(failure))
+        return TrialResult()
 
-    def _recall(self, question: object, insist: bool) -> Verdict | None:
+    def _recall(self, question: object, insist: bool) -> TrialResult | None:
         verdict = trial_cache.recall(self.cache, question)
         if verdict and verdict.failure and (insist or self.retry):
             verdict = None
         return verdict if insist else self._fresh.get(repr(question), verdict)
 
-    def _remember(self, question: object, verdict: Verdict) -> None:
+    def _remember(self, question: object, verdict: TrialResult) -> None:
         self._fresh[repr(question)] = verdict
         trial_cache.remember(self.cache, question, verdict)
 

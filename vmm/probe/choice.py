@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from vmm.compatibility import objection
-from vmm.machine import MachineError, Monitor, Signature
+from vmm.compatibility import Compatibility, incompatibility
+from vmm.machine import MachineError, Monitor
 from vmm.monitors import x86
 from vmm.monitors.firecracker.binaries import restorers_beside
 from vmm.monitors.qemu import Qemu
@@ -18,9 +18,9 @@ from vmm.probe.candidates import Candidate, Obstacle, Trials
 class Stored:
     """What a data directory's manifests say about the monitors that it has had."""
 
-    signatures: Sequence[tuple[Signature, int]] = ()
+    compatibilities: Sequence[tuple[Compatibility, int]] = ()
     """Each with the number of trees and templates that need it."""
-    last: Signature | None = None
+    last: Compatibility | None = None
     """That of the last start. Imported snapshots do not change it."""
 
 
@@ -69,27 +69,31 @@ async def choose(monitor: str, accelerator: str, stored: Stored, trials: Trials)
 def _needs(stored: Stored, allowed: list[Candidate]) -> tuple[Candidate | None, Counter[Candidate]]:
     """The directory's own, which it last ran on and has snapshots of, and how many need each. Blocks."""
     last, needed = stored.last and Candidate.of(stored.last), Counter[Candidate]()
-    for signature, count in stored.signatures:
+    for compatibility, count in stored.compatibilities:
         # Only those that are allowed, since it takes /dev/kvm to tell whether a snapshot on KVM fits.
-        if (candidate := Candidate.of(signature)) in allowed and (candidate is last or _fits_this_host(signature)):
+        if (candidate := Candidate.of(compatibility)) in allowed and (
+            candidate is last or _fits_this_host(compatibility)
+        ):
             needed[candidate] += count
     return last if last and needed[last] else None, needed
 
 
-def _fits_this_host(signature: Signature) -> bool:
+def _fits_this_host(compatibility: Compatibility) -> bool:
     """Snapshots that were imported from an unlike host are no reason to change the monitor."""
-    if signature.monitor != "qemu":
-        return signature.cpu == x86.host_cpu()
+    if compatibility.monitor != "qemu":
+        return compatibility.cpu == x86.host_cpu()
     with suppress(MachineError):
-        return not Qemu("kvm" if signature.accelerator == "kvm" else "tcg").signature.objection(signature)
+        return not Qemu("kvm" if compatibility.accelerator == "kvm" else "tcg").compatibility.incompatibility(
+            compatibility
+        )
     return False
 
 
 def _using(monitor: Monitor) -> str:
     """Blocks."""
-    signature = monitor.signature
-    name = "QEMU" if signature.monitor == "qemu" else "Firecracker"
-    return f"Using {name} {signature.version} {'on KVM' if signature.accelerator == 'kvm' else 'emulated'}"
+    compatibility = monitor.compatibility
+    name = "QEMU" if compatibility.monitor == "qemu" else "Firecracker"
+    return f"Using {name} {compatibility.version} {'on KVM' if compatibility.accelerator == 'kvm' else 'emulated'}"
 
 
 def _explain(obstacles: dict[Candidate, str]) -> list[str]:
@@ -101,12 +105,18 @@ def _explain(obstacles: dict[Candidate, str]) -> list[str]:
 
 def _stranded(monitor: Monitor, chosen: Candidate, stored: Stored, trials: Trials) -> str | None:
     """Blocks."""
-    held = restorers_beside(monitor, trials.cache, trials.firecracker, False).signatures
-    if not (refused := [(signature, count) for signature, count in stored.signatures if objection(held, signature)]):
+    held = restorers_beside(monitor, trials.cache, trials.firecracker, False).compatibilities
+    if not (
+        refused := [
+            (compatibility, count)
+            for compatibility, count in stored.compatibilities
+            if incompatibility(held, compatibility)
+        ]
+    ):
         return None
     commonest, _ = max(refused, key=lambda each: each[1])
-    some, total = (sum(count for _, count in each) for each in (refused, stored.signatures))
-    warning = f"{some} of the {total} stored trees and templates will not restore: {objection(held, commonest)}."
+    some, total = (sum(count for _, count in each) for each in (refused, stored.compatibilities))
+    warning = f"{some} of the {total} stored trees and templates will not restore: {incompatibility(held, commonest)}."
     if (maker := Candidate.of(commonest)) and maker is not chosen:
         warning += f" They stay stored, and need a server that is started with {maker.flags}."
     return warning

@@ -8,18 +8,18 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from envd.protocol import Disconnected, Refused
-from storage.concurrency import finish, in_thread
+from storage.concurrency import in_thread, uncancellable
 from storage.errors import StorageError
 from storage.maps import Volume
 from storage.sectors import SECTOR, file_deltas
-from storage.store import Lease
+from storage.store import BlobPin
 from vmm.bootimage import tools
-from vmm.instance import Host, Instance
-from vmm.machine import BootFiles, MachineError, Shape
-from vmm.memory.image import Image
+from vmm.instance import HostResources, Instance
+from vmm.machine import BootFiles, MachineConfig, MachineError
+from vmm.memory.image import MemoryImage
 from vmm.pool import Pool
 
-_SHAPE = Shape(memory_mib=256, disk_mib=8)
+_SHAPE = MachineConfig(memory_mib=256, disk_mib=8)
 _EXTENTS, _SYNCHRONOUS = 0x80000, 0x8
 
 
@@ -31,9 +31,9 @@ class SlowBoot(TrialFailed):
     """It may be the host's load, and not its KVM."""
 
 
-async def start_monitor(host: Host) -> None:
+async def start_monitor(host: HostResources) -> None:
     """Serve a disk and start a confined monitor on it, with no guest. Quick enough to do at every start."""
-    image = Image(host.folder, _SHAPE, host.volumes)
+    image = MemoryImage(host.folder, _SHAPE, host.volumes)
     instance = Instance(host, image)
     try:
         async with _step("starting it on a disk"):
@@ -47,7 +47,7 @@ async def run_guest(pool: Pool, files: BootFiles, patience: float) -> None:
     """Boot within `patience` seconds, write to the disk, capture, restore and read back. It leaves no blob behind."""
     if shutil.disk_usage(pool.host.folder).free < 3 * _SHAPE.disk_mib << 20:  # mke2fs and the guest would hide why.
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    host, lease = pool.host, Lease(pool.host.volumes.store)
+    host, lease = pool.host, BlobPin(pool.host.volumes.store)
     unread, written = os.urandom(SECTOR), os.urandom(SECTOR)
     try:
         disk = await in_thread(_disk_with, host, lease, unread)
@@ -64,7 +64,7 @@ async def run_guest(pool: Pool, files: BootFiles, patience: float) -> None:
             stored = await in_thread(host.volumes.read, manifest.disk, 0, manifest.disk.size // SECTOR)
         if written not in stored.tobytes():
             raise TrialFailed("a trial capture lacks what the guest wrote to its disk")
-        await finish(pool.retire(first))
+        await uncancellable(pool.retire(first))
         async with _step("a trial restore"):
             second, _ = await pool.fork(manifest)
             # One comes out of the restored memory. The other was never read, so it must come from the disk.
@@ -72,7 +72,7 @@ async def run_guest(pool: Pool, files: BootFiles, patience: float) -> None:
         if found != [written, unread]:
             raise TrialFailed("a restored trial guest reads back other data than was written")
     finally:
-        await finish(asyncio.gather(*map(pool.retire, list(pool.running))))
+        await uncancellable(asyncio.gather(*map(pool.retire, list(pool.running))))
         lease.release(abandon=True)
 
 
@@ -92,7 +92,7 @@ def is_disk_full(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def _disk_with(host: Host, lease: Lease, unread: bytes) -> Volume:
+def _disk_with(host: HostResources, lease: BlobPin, unread: bytes) -> Volume:
     file, contents = host.folder / "trial-disk", host.folder / "trial-files"
     contents.mkdir()
     (contents / "unread").write_bytes(unread)

@@ -9,7 +9,7 @@ from tempfile import NamedTemporaryFile
 from pydantic import BaseModel, ValidationError
 
 
-class Verdict(BaseModel):
+class TrialResult(BaseModel):
     failure: str | None = None
     busy: bool = False
     """It ran out of time on a busy host, so it holds only while the host is busy."""
@@ -20,14 +20,14 @@ def load() -> float:
     return os.getloadavg()[0] / (os.cpu_count() or 1)
 
 
-def recall(cache: Path, question: object) -> Verdict | None:
+def recall(cache: Path, question: object) -> TrialResult | None:
     with suppress(OSError, ValidationError):
-        verdict = Verdict.model_validate_json(_record(cache, question).read_bytes())
+        verdict = TrialResult.model_validate_json(_record(cache, question).read_bytes())
         return None if verdict.busy and load() <= 1 else verdict
     return None
 
 
-def remember(cache: Path, question: object, verdict: Verdict) -> None:
+def remember(cache: Path, question: object, verdict: TrialResult) -> None:
     record = _record(cache, question)
     with suppress(OSError):  # With a full or read-only cache, the next start only has to ask again.
         record.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from api.e2b.dataplane.exchange import Exchange, Json, M, alongside, parse, require_small
-from api.e2b.dataplane.session import Target, User, visit
+from api.e2b.dataplane.session import GuestUser, SandboxSession, open_session
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.service import Service
 
@@ -35,8 +35,8 @@ class Expired(TreesearchError):
     code, type = 504, "expired"
 
 
-class Call:
-    target: Target
+class RpcCall:
+    session: SandboxSession
 
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
@@ -45,14 +45,14 @@ class Call:
         self.deadline = self.timeout and time.monotonic() + self.timeout
         self._quiet = _number(exchange, "keepalive-ping-interval") or 90
 
-    async def user(self) -> User:
+    async def user(self) -> GuestUser:
         """The user's name comes as HTTP's basic credentials."""
         scheme, _, encoded = self.exchange.headers.get("authorization", "").partition(" ")
         try:
             name = b64decode(encoded).decode().partition(":")[0] if scheme.lower() == "basic" else None
         except ValueError:
             raise InvalidRequest("the Authorization header does not hold a user's name") from None
-        return await self.target.user(name)
+        return await self.session.user(name)
 
     async def frames(self) -> AsyncIterator[bytes]:
         unread = bytearray()
@@ -92,7 +92,7 @@ class Call:
         return alongside(ping())
 
 
-Method = Callable[[Call, Any], Awaitable[Json | None]]
+Method = Callable[[RpcCall, Any], Awaitable[Json | None]]
 METHODS: dict[str, tuple[Method, Any, bool]] = {}
 
 
@@ -108,13 +108,13 @@ def method(path: str, shape: Any = None, streaming: bool = False) -> Callable[[M
 
 async def serve(exchange: Exchange, service: Service, sandbox: str) -> None:
     function, shape, streaming = METHODS[exchange.scope["path"]]
-    call, reply = Call(exchange), {}
+    call, reply = RpcCall(exchange), {}
     if call.streaming != streaming or "json" not in exchange.headers.get("content-type", ""):
         raise InvalidRequest(f"this method's Content-Type is {_STREAM if streaming else 'application/json'}")
 
     async def perform(message: Any) -> None:
         try:
-            async with asyncio.timeout(call.timeout), visit(service, sandbox) as call.target:
+            async with asyncio.timeout(call.timeout), open_session(service, sandbox) as call.session:
                 reply.update(await function(call, message) or {})
         except TimeoutError:
             raise Expired(f"the call's {call.timeout:g} s have passed") from None

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from api.e2b.dataplane.connect_rpc import Call, method
+from api.e2b.dataplane.connect_rpc import RpcCall, method
 from api.e2b.dataplane.exchange import Json, Message
 from treesearch.errors import Conflict, InvalidRequest, NotFound
 
@@ -73,78 +73,78 @@ class _Change(BaseModel):
 
 
 @method(f"{_SERVICE}/Stat", _Path)
-async def describe(call: Call, request: _Path) -> Json:
+async def describe(call: RpcCall, request: _Path) -> Json:
     return await _describe(call, (await call.user()).resolve(request.path))
 
 
 @method(f"{_SERVICE}/ListDir", _Listing)
-async def list_folder(call: Call, request: _Listing) -> Json:
+async def list_folder(call: RpcCall, request: _Listing) -> Json:
     path = (await call.user()).resolve(request.path)
-    entries = await call.target.ask(list[Entry], "list", 600, path=path, depth=request.depth or 1, user="root")
+    entries = await call.session.ask(list[Entry], "list", 600, path=path, depth=request.depth or 1, user="root")
     return {"entries": [entry.to_json() for entry in entries]}
 
 
 @method(f"{_SERVICE}/MakeDir", _Path)
-async def make_folder(call: Call, request: _Path) -> Json:
+async def make_folder(call: RpcCall, request: _Path) -> Json:
     user = await call.user()
     path = user.resolve(request.path)
-    if not await call.target.ask(bool, "provide_folder", path=path, owner=user.user):
+    if not await call.session.ask(bool, "provide_folder", path=path, owner=user.user):
         raise Conflict(f"{path}: The folder exists")
     return await _describe(call, path)
 
 
 @method(f"{_SERVICE}/Move", _Move)
-async def move(call: Call, request: _Move) -> Json:
-    user, target = await call.user(), call.target
+async def move(call: RpcCall, request: _Move) -> Json:
+    user, session = await call.user(), call.session
     source, destination = user.resolve(request.source), user.resolve(request.destination)
     await _describe(call, source)  # Make no folders for a move that cannot happen.
-    await target.guest.call("provide_folder", path=posixpath.dirname(destination), owner=user.user)
-    return {"entry": (await target.ask(Entry, "move", source=source, destination=destination, user="root")).to_json()}
+    await session.guest.call("provide_folder", path=posixpath.dirname(destination), owner=user.user)
+    return {"entry": (await session.ask(Entry, "move", source=source, destination=destination, user="root")).to_json()}
 
 
 @method(f"{_SERVICE}/Remove", _Path)
-async def remove(call: Call, request: _Path) -> None:
+async def remove(call: RpcCall, request: _Path) -> None:
     if not request.path:
         raise InvalidRequest("name the path to remove")
     with suppress(NotFound):
-        await call.target.guest.call("remove", 600, path=(await call.user()).resolve(request.path), user="root")
+        await call.session.guest.call("remove", 600, path=(await call.user()).resolve(request.path), user="root")
 
 
 @method(f"{_SERVICE}/WatchDir", _Watch, streaming=True)
-async def watch(call: Call, request: _Watch) -> None:
+async def watch(call: RpcCall, request: _Watch) -> None:
     name = await _watch(call, request, held=True)
     await call.emit({"start": {}})
-    async with call.target.holding(name), call.keeping_alive({"keepalive": {}}):
+    async with call.session.holding(name), call.keeping_alive({"keepalive": {}}):
         while True:
-            for change in await call.target.ask(list[_Change], "changes", None, name=name, wait=True):
+            for change in await call.session.ask(list[_Change], "changes", None, name=name, wait=True):
                 await call.emit({"filesystem": change.to_json()})
 
 
 @method(f"{_SERVICE}/CreateWatcher", _Watch)
-async def create_watcher(call: Call, request: _Watch) -> Json:
+async def create_watcher(call: RpcCall, request: _Watch) -> Json:
     return {"watcherId": await _watch(call, request, held=False)}
 
 
 @method(f"{_SERVICE}/GetWatcherEvents", _Watcher)
-async def watcher_events(call: Call, request: _Watcher) -> Json:
-    changes = await call.target.ask(list[_Change], "changes", name=request.watcher_id)
+async def watcher_events(call: RpcCall, request: _Watcher) -> Json:
+    changes = await call.session.ask(list[_Change], "changes", name=request.watcher_id)
     return {"events": [change.to_json() for change in changes]}
 
 
 @method(f"{_SERVICE}/RemoveWatcher", _Watcher)
-async def remove_watcher(call: Call, request: _Watcher) -> None:
-    await call.target.guest.call("unwatch", name=request.watcher_id)
+async def remove_watcher(call: RpcCall, request: _Watcher) -> None:
+    await call.session.guest.call("unwatch", name=request.watcher_id)
 
 
-async def _describe(call: Call, path: str) -> Json:
+async def _describe(call: RpcCall, path: str) -> Json:
     try:
-        return {"entry": (await call.target.ask(Entry, "stat", path=path, user="root")).to_json()}
+        return {"entry": (await call.session.ask(Entry, "stat", path=path, user="root")).to_json()}
     except InvalidRequest as error:
         if error.message.endswith(": Not a directory"):  # What lies under a file does not exist.
             raise NotFound(error.message) from error
         raise
 
 
-async def _watch(call: Call, request: _Watch, held: bool) -> str:
+async def _watch(call: RpcCall, request: _Watch, held: bool) -> str:
     path, options = (await call.user()).resolve(request.path), {"recursive": request.recursive, "held": held}
-    return await call.target.ask(str, "watch", 600, path=path, entries=request.include_entry, **options)
+    return await call.session.ask(str, "watch", 600, path=path, entries=request.include_entry, **options)

@@ -17,7 +17,7 @@ from api.e2b.dataplane import tunnel
 from api.e2b.dataplane.exchange import Exchange, Message
 from api.e2b.dataplane.processes import HIDDEN, Output, Started, running
 from api.e2b.dataplane.recording import Recording
-from api.e2b.dataplane.session import Target
+from api.e2b.dataplane.session import SandboxSession
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.sandboxes import RecordedAction
 
@@ -49,28 +49,28 @@ class _Context(BaseModel):
     cwd: str
 
 
-async def serve(exchange: Exchange, target: Target) -> None:
+async def serve(exchange: Exchange, session: SandboxSession) -> None:
     match exchange.method, exchange.scope["path"].split("/")[1:]:
         case "POST", ["execute"]:
-            await exchange.while_connected(_execute(exchange, target, await exchange.message(_Cell)))
+            await exchange.while_connected(_execute(exchange, session, await exchange.message(_Cell)))
         case "POST", ["contexts"]:
             request = await exchange.message(_NewContext)
-            if len(await _contexts(target)) >= _MAX_CONTEXTS:
+            if len(await _contexts(session)) >= _MAX_CONTEXTS:
                 raise InvalidRequest(f"a sandbox has at most {_MAX_CONTEXTS} contexts; remove some")
-            context = await _start(target, uuid.uuid4().hex, _language(request.language), request.cwd)
+            context = await _start(session, uuid.uuid4().hex, _language(request.language), request.cwd)
             await exchange.answer(context.model_dump())
         case "GET", ["contexts"]:
-            contexts = {context.id: context for context in (await _contexts(target)).values()}
+            contexts = {context.id: context for context in (await _contexts(session)).values()}
             contexts.setdefault(
-                "python", _Context(id="python", language="python", cwd=(await target.user()).resolve(""))
+                "python", _Context(id="python", language="python", cwd=(await session.user()).resolve(""))
             )
             await exchange.answer([context.model_dump() for context in contexts.values()])
         case "POST", ["contexts", name, "restart"]:
-            await _signal(target, name, signal.SIGHUP)
+            await _signal(session, name, signal.SIGHUP)
             await exchange.answer(None)
         case "DELETE", ["contexts", name]:
-            for pid in await _signal(target, name, signal.SIGTERM):
-                while (await target.ask(Output, "output", pid=pid)).exit_code is None:
+            for pid in await _signal(session, name, signal.SIGTERM):
+                while (await session.ask(Output, "output", pid=pid)).exit_code is None:
                     pass
             await exchange.answer(None)
         case "GET", ["health"]:
@@ -79,20 +79,20 @@ async def serve(exchange: Exchange, target: Target) -> None:
             raise NotFound("the code interpreter has no such route")
 
 
-async def _execute(exchange: Exchange, target: Target, cell: _Cell) -> None:
+async def _execute(exchange: Exchange, session: SandboxSession, cell: _Cell) -> None:
     if cell.context_id and cell.language:
         raise InvalidRequest("give a context or a language, not both")
     name = cell.context_id or _language(cell.language)
     async with AsyncExitStack() as stack:
         try:
-            kernel = await stack.enter_async_context(tunnel.connect(target, _socket(name)))
+            kernel = await stack.enter_async_context(tunnel.connect(session, _socket(name)))
         except tunnel.PortFailed:
             if name not in _LANGUAGES.values():
                 raise _missing(name) from None
-            await _start(target, name, name, None)
-            kernel = await stack.enter_async_context(tunnel.connect(target, _socket(name)))
+            await _start(session, name, name, None)
+            kernel = await stack.enter_async_context(tunnel.connect(session, _socket(name)))
         recording = Recording(
-            target.history, target.history.begin(RecordedAction(await _as_action(target, name, cell.code)))
+            session.history, session.history.begin(RecordedAction(await _as_action(session, name, cell.code)))
         )
         await kernel.send(json.dumps({"code": cell.code, "env": cell.env_vars or {}}).encode() + b"\n")
         await exchange.begin_own("application/x-ndjson")
@@ -105,47 +105,47 @@ async def _execute(exchange: Exchange, target: Target, cell: _Cell) -> None:
             await exchange.write(data, last=tail == _LAST_LINE)
 
 
-async def _as_action(target: Target, name: str, code: str) -> dict[str, str]:
+async def _as_action(session: SandboxSession, name: str, code: str) -> dict[str, str]:
     languages = (
-        {each.id: each.language for each in (await _contexts(target)).values()} if name not in _LANGUAGES else {}
+        {each.id: each.language for each in (await _contexts(session)).values()} if name not in _LANGUAGES else {}
     )
     return {"session": "shell" if languages.get(name, name) == "bash" else "python", "input": code, "name": name}
 
 
-async def _start(target: Target, name: str, language: str, cwd: str | None) -> _Context:
-    user = await target.user()
+async def _start(session: SandboxSession, name: str, language: str, cwd: str | None) -> _Context:
+    user = await session.user()
     context = _Context(id=name, language=language, cwd=user.resolve(cwd or ""))
-    await target.guest.call("write", path=_ARCHIVE, data=_kernel(), user="root")
-    options = {"user": user.user, "cwd": context.cwd, "env": target.env, "tag": _TAG + context.model_dump_json()}
+    await session.guest.call("write", path=_ARCHIVE, data=_kernel(), user="root")
+    options = {"user": user.user, "cwd": context.cwd, "env": session.env, "tag": _TAG + context.model_dump_json()}
     try:
-        pid = (await target.ask(Started, "start", argv=["python3", _ARCHIVE, _socket(name), language], **options)).pid
+        pid = (await session.ask(Started, "start", argv=["python3", _ARCHIVE, _socket(name), language], **options)).pid
     except (NotFound, Forbidden) as error:
         raise InvalidRequest(f"a context needs python3 and a folder that it can enter: {error}") from error
     said, offset = b"", 0
     while b"ready\n" not in said:
-        output = await target.ask(Output, "output", _START_PATIENCE, pid=pid, offset=offset)
+        output = await session.ask(Output, "output", _START_PATIENCE, pid=pid, offset=offset)
         said, offset = (said + b"".join(data for _, data in output.chunks))[-2000:], output.offset
         if output.exit_code is not None and b"ready\n" not in said:
             raise InvalidRequest(f"the context needs Python 3.8 or later, and failed: {said.decode(errors='replace')}")
     return context
 
 
-async def _contexts(target: Target) -> dict[int, _Context]:
+async def _contexts(session: SandboxSession) -> dict[int, _Context]:
     """By pid."""
     found = {}
-    for process in await running(target):
+    for process in await running(session):
         if process.tag and process.tag.startswith(_TAG):
             with suppress(ValidationError):
                 found[process.pid] = _Context.model_validate_json(process.tag.removeprefix(_TAG))
     return found
 
 
-async def _signal(target: Target, name: str, number: int) -> list[int]:
-    pids = [pid for pid, context in (await _contexts(target)).items() if context.id == name]
+async def _signal(session: SandboxSession, name: str, number: int) -> list[int]:
+    pids = [pid for pid, context in (await _contexts(session)).items() if context.id == name]
     if not pids and name != "python":  # That one is always listed, though it starts only when it is needed.
         raise _missing(name)
     for pid in pids:
-        await target.guest.call("signal", pid=pid, number=int(number))
+        await session.guest.call("signal", pid=pid, number=int(number))
     return pids
 
 

@@ -31,7 +31,7 @@ async def ensure_template(service: Service) -> None:
     if (present := templates.find(NAME)) and (present.version == version or not present.version.startswith(_MARK)):
         return
     if not (build := _builds.get(service)) or (build.done() and not build.exception()):
-        build = _builds[service] = service.context.chores.start(_build(service, version))
+        build = _builds[service] = service.context.background.start(_build(service, version))
     await asyncio.wait([build], timeout=_PATIENCE)
     if not build.done():
         raise Busy(f"{NAME} is being built, which takes some minutes the first time; the build goes on, so try again")

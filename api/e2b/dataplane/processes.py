@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from api.e2b.dataplane.connect_rpc import Call, method
+from api.e2b.dataplane.connect_rpc import RpcCall, method
 from api.e2b.dataplane.exchange import Json, Message, alongside, parse
 from api.e2b.dataplane.recording import Recording, command
-from api.e2b.dataplane.session import Target, is_running
+from api.e2b.dataplane.session import SandboxSession, is_running
 from treesearch.errors import Forbidden, GuestDied, InvalidRequest, NotFound
 from treesearch.sandboxes import RecordedAction
 
@@ -107,12 +107,12 @@ class Output(BaseModel):
 
 
 @method("/process.Process/Start", _Start, streaming=True)
-async def start(call: Call, request: _Start) -> None:
-    target, config = call.target, request.process
+async def start(call: RpcCall, request: _Start) -> None:
+    session, config = call.session, request.process
     options: Json = {
         "user": (await call.user()).user,
         "cwd": config.cwd,
-        "env": target.env | config.envs,
+        "env": session.env | config.envs,
         "stdin": request.stdin,
         "pty": request.pty and [request.pty.size.cols, request.pty.size.rows],
         "tag": request.tag,
@@ -120,111 +120,111 @@ async def start(call: Call, request: _Start) -> None:
     }
     try:
         try:
-            started = await target.ask(Started, "start", argv=[config.cmd, *config.args], **options)
+            started = await session.ask(Started, "start", argv=[config.cmd, *config.args], **options)
         except NotFound as error:
             if not error.message.startswith("/bin/bash: "):
                 raise
             # The SDKs ask for bash whatever the image holds.
-            started = await target.ask(Started, "start", argv=["/bin/sh", *config.args], **options)
+            started = await session.ask(Started, "start", argv=["/bin/sh", *config.args], **options)
     except (NotFound, Forbidden) as error:
         raise InvalidRequest(f"the command could not start: {error}") from error
     action = command([config.cmd, *config.args], cwd=config.cwd, env=config.envs, user=options["user"])
-    step = target.history.begin(RecordedAction(action), started.pid)
-    with (recording := Recording(target.history, step, started.pid)).until(call.deadline):
+    step = session.history.begin(RecordedAction(action), started.pid)
+    with (recording := Recording(session.history, step, started.pid)).until(call.deadline):
         await _follow(call, started.pid, 0, recording)
 
 
 @method("/process.Process/Connect", _Selected, streaming=True)
-async def connect(call: Call, request: _Selected) -> None:
-    target, pid = call.target, await _pid(call.target, request.process)
-    process = await target.ask(Running, "process", pid=pid)
-    step = target.history.follow(pid, command(process.argv, cwd=process.cwd))
-    await _follow(call, pid, _bookmarks.pop(_place(target, pid), None), Recording(target.history, step, pid))
+async def connect(call: RpcCall, request: _Selected) -> None:
+    session, pid = call.session, await _pid(call.session, request.process)
+    process = await session.ask(Running, "process", pid=pid)
+    step = session.history.follow(pid, command(process.argv, cwd=process.cwd))
+    await _follow(call, pid, _bookmarks.pop(_place(session, pid), None), Recording(session.history, step, pid))
 
 
 @method("/process.Process/List", Message)
-async def list_processes(call: Call, _: Message) -> Json:
+async def list_processes(call: RpcCall, _: Message) -> Json:
     def describe(process: Running) -> Json:
         config = {"cmd": process.argv[0], "args": process.argv[1:], "envs": process.env, "cwd": process.cwd}
         return {"pid": process.pid, "config": config} | ({"tag": process.tag} if process.tag else {})
 
-    shown = [process for process in await running(call.target) if not (process.tag or "").startswith(HIDDEN)]
+    shown = [process for process in await running(call.session) if not (process.tag or "").startswith(HIDDEN)]
     return {"processes": list(map(describe, shown))}
 
 
 @method("/process.Process/Update", _Update)
-async def update(call: Call, request: _Update) -> None:
+async def update(call: RpcCall, request: _Update) -> None:
     if request.pty:
-        await call.target.guest.call("resize", pid=await _pid(call.target, request.process), **dict(request.pty.size))
+        await call.session.guest.call("resize", pid=await _pid(call.session, request.process), **dict(request.pty.size))
 
 
 @method("/process.Process/SendSignal", _Signal)
-async def send_signal(call: Call, request: _Signal) -> None:
+async def send_signal(call: RpcCall, request: _Signal) -> None:
     number = 9 if request.signal in ("SIGNAL_SIGKILL", 9) else 15
-    await call.target.guest.call("signal", pid=await _pid(call.target, request.process), number=number)
+    await call.session.guest.call("signal", pid=await _pid(call.session, request.process), number=number)
 
 
 @method("/process.Process/SendInput", _SendInput)
-async def send_input(call: Call, request: _SendInput) -> None:
-    await _feed(call.target, await _pid(call.target, request.process), request.input)
+async def send_input(call: RpcCall, request: _SendInput) -> None:
+    await _feed(call.session, await _pid(call.session, request.process), request.input)
 
 
 @method("/process.Process/StreamInput", streaming=True)
-async def stream_input(call: Call, _: Any) -> None:
+async def stream_input(call: RpcCall, _: Any) -> None:
     pid = None
     async for frame in call.frames():
         event = parse(_InputEvent, frame)
         if event.start:
-            pid = await _pid(call.target, event.start.process)
-            await _feed(call.target, pid, _Input())
+            pid = await _pid(call.session, event.start.process)
+            await _feed(call.session, pid, _Input())
         elif event.data:
             if pid is None:
                 raise InvalidRequest("the stream must begin by naming a process")
-            await _feed(call.target, pid, event.data.input)
+            await _feed(call.session, pid, event.data.input)
     await call.emit({})
 
 
 @method("/process.Process/CloseStdin", _Selected)
-async def close_stdin(call: Call, request: _Selected) -> None:
-    await call.target.guest.call("input", pid=await _pid(call.target, request.process), close=True)
+async def close_stdin(call: RpcCall, request: _Selected) -> None:
+    await call.session.guest.call("input", pid=await _pid(call.session, request.process), close=True)
 
 
-async def running(target: Target) -> list[Running]:
-    return await target.ask(list[Running], "processes")
+async def running(session: SandboxSession) -> list[Running]:
+    return await session.ask(list[Running], "processes")
 
 
-async def _pid(target: Target, selector: _Selector) -> int:
+async def _pid(session: SandboxSession, selector: _Selector) -> int:
     if selector.pid is not None:
         return selector.pid
-    for process in await running(target):
+    for process in await running(session):
         if selector.tag and process.tag == selector.tag:
             return process.pid
     raise NotFound(f"no running process has the tag {selector.tag!r}")
 
 
-async def _feed(target: Target, pid: int, given: _Input) -> None:
+async def _feed(session: SandboxSession, pid: int, given: _Input) -> None:
     data = given.stdin or given.pty
     for offset in range(0, len(data) or 1, _INPUT_CHUNK):
-        await target.guest.call("input", None, pid=pid, data=data[offset : offset + _INPUT_CHUNK])
+        await session.guest.call("input", None, pid=pid, data=data[offset : offset + _INPUT_CHUNK])
 
 
-async def _follow(call: Call, pid: int, offset: int | None, recording: Recording) -> None:
+async def _follow(call: RpcCall, pid: int, offset: int | None, recording: Recording) -> None:
     """With no offset, begin after what any client has been sent."""
-    target, sent = call.target, 0
+    session, sent = call.session, 0
     await call.emit({"event": {"start": {"pid": pid}}})
     async with call.keeping_alive({"event": {"keepalive": {}}}), AsyncExitStack() as stack:
         while True:
             try:
-                output = await target.ask(Output, "output", None, pid=pid, offset=offset)
+                output = await session.ask(Output, "output", None, pid=pid, offset=offset)
             except GuestDied:
-                _bookmark(target, pid, offset)
+                _bookmark(session, pid, offset)
                 raise
             recording.add(output.chunks, output.offset)
             if output.exit_code is not None:
                 recording.end(output.exit_code)
             size = sum(len(data) for _, data in output.chunks)
             if sent < _MAY_BLOCK <= sent + size:
-                await stack.enter_async_context(alongside(target.wait_on("keep_output", pid=pid)))
+                await stack.enter_async_context(alongside(session.wait_on("keep_output", pid=pid)))
             offset, sent = output.offset, sent + size
             for stream, data in output.chunks:
                 await call.emit({"event": {"data": {stream: b64encode(data).decode()}}})
@@ -242,13 +242,13 @@ def _ending(output: Output) -> Json:
     )
 
 
-def _bookmark(target: Target, pid: int, offset: int | None) -> None:
+def _bookmark(session: SandboxSession, pid: int, offset: int | None) -> None:
     with suppress(NotFound):
-        if offset and not is_running(target.service, target.id):
-            _bookmarks[_place(target, pid)] = offset
+        if offset and not is_running(session.service, session.id):
+            _bookmarks[_place(session, pid)] = offset
             if len(_bookmarks) > _MAX_BOOKMARKS:
                 del _bookmarks[next(iter(_bookmarks))]
 
 
-def _place(target: Target, pid: int) -> tuple[str, str, int]:
-    return target.id, target.service.lineage.sandboxes.get(target.id).node, pid
+def _place(session: SandboxSession, pid: int) -> tuple[str, str, int]:
+    return session.id, session.service.lineage.sandboxes.get(session.id).node, pid

@@ -28,7 +28,7 @@ _NOT_ON_OUR_ORIGIN = {b"set-cookie", b"cache-control", b"service-worker-allowed"
 
 
 @dataclass(frozen=True)
-class Border:
+class HeaderFilter:
     """Decides which headers cross between a client and a guest."""
 
     keys: Keys
@@ -56,7 +56,7 @@ class Border:
         return True
 
 
-async def forward_http(exchange: Exchange, tunnel: Tunnel, border: Border) -> None:
+async def forward_http(exchange: Exchange, tunnel: Tunnel, border: HeaderFilter) -> None:
     if exchange.method == "CONNECT":  # Once a guest agreed to it, `answer` would spin without ever waiting.
         raise InvalidRequest("CONNECT is not passed on; use a WebSocket")
     connection = h11.Connection(h11.CLIENT, _MAX_HEAD)
@@ -99,7 +99,7 @@ async def forward_http(exchange: Exchange, tunnel: Tunnel, border: Border) -> No
 
 
 class WebSocketRelay:
-    def __init__(self, scope: Scope, receive: Receive, send: Send, border: Border) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, border: HeaderFilter) -> None:
         self._scope, self._receive, self._send, self._border = scope, receive, send, border
         offered = [name for name in scope["subprotocols"] if not border.is_ours(name)]
         self._protocol = ClientProtocol(

@@ -21,12 +21,12 @@ from api.e2b.dataplane import (
     tunnel,
 )
 from api.e2b.dataplane.exchange import Exchange, race
-from api.e2b.dataplane.proxy import Border, WebSocketRelay, forward_http
-from api.e2b.dataplane.session import NotRunning, is_running, visit
+from api.e2b.dataplane.proxy import HeaderFilter, WebSocketRelay, forward_http
+from api.e2b.dataplane.session import NotRunning, is_running, open_session
 from api.middleware.errors import error_response
 from api.middleware.keys import Keys
 from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unauthorized, Unreachable
-from treesearch.sandboxes import Access
+from treesearch.sandboxes import SandboxAccess
 from treesearch.service import Service
 
 ENVD_PORT, INTERPRETER_PORT = 49983, 49999
@@ -93,12 +93,12 @@ class SandboxTraffic:
             # The SDKs send the access token only with code to run.
             if exchange.scope["path"] == "/execute" or not _has_traffic_token(exchange, access):
                 _require_token(exchange, access)
-            async with visit(self._service, sandbox) as target:
-                return await interpreter.serve(exchange, target)
-        async with visit(self._service, sandbox) as target, tunnel.connect(target, port) as connection:
-            await forward_http(exchange, connection, Border(self._keys, address.own_origin))
+            async with open_session(self._service, sandbox) as session:
+                return await interpreter.serve(exchange, session)
+        async with open_session(self._service, sandbox) as session, tunnel.connect(session, port) as connection:
+            await forward_http(exchange, connection, HeaderFilter(self._keys, address.own_origin))
 
-    async def _envd(self, exchange: Exchange, sandbox: str, access: Access) -> None:
+    async def _envd(self, exchange: Exchange, sandbox: str, access: SandboxAccess) -> None:
         method, path = exchange.method, exchange.scope["path"]
         if path == "/health":  # The SDKs ask after any broken stream, so this must not undo a pause.
             if not is_running(self._service, sandbox):
@@ -112,19 +112,22 @@ class SandboxTraffic:
             return await connect_rpc.serve(exchange, self._service, sandbox)
         if path != "/files" or method not in ("GET", "HEAD", "POST", "PUT"):
             raise NotFound(f"envd has no route {method} {path[:200]}")
-        async with visit(self._service, sandbox) as target:
+        async with open_session(self._service, sandbox) as session:
             if method in ("GET", "HEAD"):
-                await exchange.while_connected(transfers.download(exchange, target))
+                await exchange.while_connected(transfers.download(exchange, session))
             else:
-                await transfers.upload(exchange, target)
+                await transfers.upload(exchange, session)
 
     async def _websocket(self, scope: Scope, receive: Receive, send: Send, address: _Address) -> None:
-        relay = WebSocketRelay(scope, receive, send, Border(self._keys, address.own_origin))
+        relay = WebSocketRelay(scope, receive, send, HeaderFilter(self._keys, address.own_origin))
         try:
             if not address.sandbox or (port := _port(address)) in (ENVD_PORT, INTERPRETER_PORT):
                 raise NotFound("there is no WebSocket here")
             _require_traffic_token(HTTPConnection(scope), self._access(address.sandbox))
-            async with visit(self._service, address.sandbox) as target, tunnel.connect(target, port) as connection:
+            async with (
+                open_session(self._service, address.sandbox) as session,
+                tunnel.connect(session, port) as connection,
+            ):
                 await relay.run(connection)
         except TreesearchError as error:
             if relay.accepted:
@@ -136,7 +139,7 @@ class SandboxTraffic:
         signed = "signature" in exchange.query_params
         return _require_signature(exchange, self._service.sandboxes.all_access() if signed else {})
 
-    def _access(self, sandbox: str) -> Access:
+    def _access(self, sandbox: str) -> SandboxAccess:
         try:
             return self._service.sandboxes.access(sandbox)
         except NotFound:
@@ -153,21 +156,21 @@ def _matches(offered: str, secret: str | None) -> bool:
     return secret is not None and secrets.compare_digest(offered.encode(), secret.encode())
 
 
-def _require_token(request: HTTPConnection, access: Access) -> None:
+def _require_token(request: HTTPConnection, access: SandboxAccess) -> None:
     if not _matches(request.headers.get("x-access-token", ""), access.token):
         raise Unauthorized("send the sandbox's access token in X-Access-Token")
 
 
-def _has_traffic_token(request: HTTPConnection, access: Access) -> bool:
+def _has_traffic_token(request: HTTPConnection, access: SandboxAccess) -> bool:
     return _matches(request.headers.get("e2b-traffic-access-token", ""), access.traffic_token)
 
 
-def _require_traffic_token(request: HTTPConnection, access: Access) -> None:
+def _require_traffic_token(request: HTTPConnection, access: SandboxAccess) -> None:
     if access.private and not _has_traffic_token(request, access):
         raise Forbidden("this sandbox is private; send its traffic token in E2B-Traffic-Access-Token")
 
 
-def _require_signature(exchange: Exchange, candidates: dict[str, Access]) -> str:
+def _require_signature(exchange: Exchange, candidates: dict[str, SandboxAccess]) -> str:
     """The sandbox whose token signed the address."""
     query, operation = exchange.query_params, "read" if exchange.method in ("GET", "HEAD") else "write"
     offered = query.get("signature", "").replace(" ", "+")

@@ -29,7 +29,7 @@ class NotRunning(TreesearchError):
         super().__init__(f"The sandbox was not found among the running ones: {sandbox[:64]}")
 
 
-class User(BaseModel):
+class GuestUser(BaseModel):
     user: str
     home: str
     folder: str | None
@@ -43,7 +43,7 @@ class User(BaseModel):
 
 
 @dataclass(frozen=True)
-class Target:
+class SandboxSession:
     """One VM for the whole request, so that nothing carries over a rollback."""
 
     service: Service
@@ -61,9 +61,9 @@ class Target:
             raise GuestDied("envd's reply is malformed") from None
         return checked
 
-    async def user(self, name: str | None = None) -> User:
+    async def user(self, name: str | None = None) -> GuestUser:
         try:
-            return await self.ask(User, "identify", user=name or None)
+            return await self.ask(GuestUser, "identify", user=name or None)
         except InvalidRequest as error:
             raise Unauthorized(str(error)) from None
 
@@ -77,13 +77,13 @@ class Target:
 
 
 @asynccontextmanager
-async def visit(service: Service, sandbox: str) -> AsyncIterator[Target]:
+async def open_session(service: Service, sandbox: str) -> AsyncIterator[SandboxSession]:
     entered = False
     try:
         async with service.sandboxes.guest(sandbox, wake=False) as guest:
             entered = True
             env = service.sandboxes.access(sandbox).env
-            yield Target(service, sandbox, guest, env, service.sandboxes.history(sandbox, guest))
+            yield SandboxSession(service, sandbox, guest, env, service.sandboxes.history(sandbox, guest))
     except (NotFound, Conflict) as error:
         if entered and not isinstance(error.__cause__, GuestDied):
             raise
@@ -92,6 +92,6 @@ async def visit(service: Service, sandbox: str) -> AsyncIterator[Target]:
 
 def is_running(service: Service, sandbox: str) -> bool:
     try:
-        return not service.lineage.sandboxes.entry(sandbox).resting
+        return not service.lineage.sandboxes.entry(sandbox).paused_by_user
     except NotFound:
         return False

@@ -16,7 +16,7 @@ from python_multipart.multipart import parse_options_header
 from api.e2b.dataplane import recording
 from api.e2b.dataplane.exchange import Exchange, Json
 from api.e2b.dataplane.filesystem import Entry
-from api.e2b.dataplane.session import Target, User
+from api.e2b.dataplane.session import GuestUser, SandboxSession
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.models.actions import Observation
 from treesearch.sandboxes import RecordedAction
@@ -36,9 +36,9 @@ class _Begun(BaseModel):
     upload: int
 
 
-async def download(exchange: Exchange, target: Target) -> None:
-    path = (await target.user(exchange.query_params.get("username"))).resolve(exchange.query_params.get("path", ""))
-    read = partial(target.ask, _Chunk, "read", path=path, user="root")
+async def download(exchange: Exchange, session: SandboxSession) -> None:
+    path = (await session.user(exchange.query_params.get("username"))).resolve(exchange.query_params.get("path", ""))
+    read = partial(session.ask, _Chunk, "read", path=path, user="root")
     headers = {"content-disposition": f"attachment; filename*=UTF-8''{quote(posixpath.basename(path), safe='')}"}
     offset, end, status = 0, 1 << 63, 200
     if wanted := re.fullmatch(r"bytes=(\d{0,18})-(\d{0,18})", exchange.headers.get("range", "")):
@@ -63,8 +63,8 @@ async def download(exchange: Exchange, target: Target) -> None:
 class _Upload:
     """Writes one file after another. Until it is committed, a file's old contents stand."""
 
-    def __init__(self, exchange: Exchange, target: Target, user: User) -> None:
-        self._target, self._user, self._attributes = target, user, _attributes(exchange)
+    def __init__(self, exchange: Exchange, session: SandboxSession, user: GuestUser) -> None:
+        self._target, self._user, self._attributes = session, user, _attributes(exchange)
         self._unsent = bytearray()
         self._number: int | None = None
         self.path = ""
@@ -97,8 +97,8 @@ class _Upload:
         return {"path": path, "data": data, "upload": self._number, "user": "root", "owner": self._user.user}
 
 
-async def upload(exchange: Exchange, target: Target) -> None:
-    files = _Upload(exchange, target, await target.user(exchange.query_params.get("username")))
+async def upload(exchange: Exchange, session: SandboxSession) -> None:
+    files = _Upload(exchange, session, await session.user(exchange.query_params.get("username")))
     kind, options = parse_options_header(exchange.headers.get("content-type"))
     files.path = exchange.query_params.get("path", "")
     try:

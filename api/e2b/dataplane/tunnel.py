@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from api.e2b.dataplane.session import Target
+from api.e2b.dataplane.session import SandboxSession
 from treesearch.errors import InvalidRequest, TreesearchError
 
 _CHUNK = 1 << 18
@@ -18,28 +18,28 @@ class PortFailed(TreesearchError):
 
 @dataclass(frozen=True)
 class Tunnel:
-    target: Target
+    session: SandboxSession
     name: str
 
     async def send(self, data: bytes) -> None:
         """Waits while the program is behind. If it has closed its end, `receive` tells that after its last words."""
         with suppress(InvalidRequest):
             for offset in range(0, len(data), _CHUNK):
-                await self.target.guest.call("send", None, name=self.name, data=data[offset : offset + _CHUNK])
+                await self.session.guest.call("send", None, name=self.name, data=data[offset : offset + _CHUNK])
 
     async def receive(self) -> bytes:
         """Empty at the end."""
         try:
-            return await self.target.ask(bytes, "receive", None, name=self.name)
+            return await self.session.ask(bytes, "receive", None, name=self.name)
         except InvalidRequest as error:
             raise PortFailed(f"the connection in the sandbox broke: {error}") from error
 
 
 @asynccontextmanager
-async def connect(target: Target, to: int | str) -> AsyncIterator[Tunnel]:
+async def connect(session: SandboxSession, to: int | str) -> AsyncIterator[Tunnel]:
     try:
-        name = await target.ask(str, "connect", to=to)
+        name = await session.ask(str, "connect", to=to)
     except InvalidRequest as error:
         raise PortFailed(f"The sandbox is running, but the port is not open: {to}: {error}") from error
-    async with target.holding(name):
-        yield Tunnel(target, name)
+    async with session.holding(name):
+        yield Tunnel(session, name)

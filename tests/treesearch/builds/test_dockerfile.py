@@ -11,7 +11,7 @@ from tests.treesearch.builds.registries import member, tar
 from treesearch import InvalidRequest
 from treesearch.builds import dockerfile, shell_expansion
 from treesearch.builds.copy import Files
-from treesearch.builds.plan import Arg, Cmd, Copy, Entrypoint, Env, MountPoints, Note, Run, User, Workdir
+from treesearch.builds.plan import Arg, Cmd, CopyStep, Entrypoint, Env, MountPoints, Note, RunStep, User, Workdir
 from treesearch.sdk.dockerignore import Ignored
 from treesearch.sdk.uploads import packed, read_text
 
@@ -28,18 +28,21 @@ def steps(text, **build_args):
         ("ENV X=1 Y=\"$A !\" Z='$A' W=a\\ b", Env({"X": "1", "Y": "one two !", "Z": "$A", "W": "a b"})),
         ("env OLD  style $A", Env({"OLD": "style one two"})),
         ('ENV J="{\\"k\\": \\"a\\nb\\"}" E=', Env({"J": '{"k": "a\\nb"}', "E": ""})),
-        ("RUN a \\\n  # note\n\n  && b # kept $A", Run("a   && b # kept $A")),
-        ('RUN ["a", "$A"]', Run(["a", "$A"])),
-        ("RUN [ -e /f ] && echo '<<NOT' $((1<<2))", Run("[ -e /f ] && echo '<<NOT' $((1<<2))")),
-        ("RUN <<-EOF\n\t# kept\n\ta\n\tEOF", Run("# kept\na\n")),
-        ("RUN cat <<'A' > /f\n$x\n\nA", Run("cat <<'A' > /f\n$x\n\nA")),
-        ("RUN cat > /f << 'A'\n$x\nA", Run("cat > /f << 'A'\n$x\nA")),
-        ('COPY --chown=1:2 --chmod=0644 ["a b", "$FILE", "c/"]', Copy(["a b", "a.tar.gz"], "c/", None, "1:2", 0o644)),
-        ("ADD --link x /y", Copy(["x"], "/y", extract=True)),
-        ("COPY <<'F' /y\n$A\nF", Copy(["F"], "/y", {"F": "$A\n"})),
-        ("RUN tee /f << NEVER", Run("tee /f << NEVER")),
-        ("RUN --mount=type=cache,dst=/$FILE --mount=type=tmpfs,target=t a", Run("a", folders=["/a.tar.gz", "t"])),
-        ("RUN --network=none --mount=type=secret,id=optional a", Run("a", offline=True)),
+        ("RUN a \\\n  # note\n\n  && b # kept $A", RunStep("a   && b # kept $A")),
+        ('RUN ["a", "$A"]', RunStep(["a", "$A"])),
+        ("RUN [ -e /f ] && echo '<<NOT' $((1<<2))", RunStep("[ -e /f ] && echo '<<NOT' $((1<<2))")),
+        ("RUN <<-EOF\n\t# kept\n\ta\n\tEOF", RunStep("# kept\na\n")),
+        ("RUN cat <<'A' > /f\n$x\n\nA", RunStep("cat <<'A' > /f\n$x\n\nA")),
+        ("RUN cat > /f << 'A'\n$x\nA", RunStep("cat > /f << 'A'\n$x\nA")),
+        (
+            'COPY --chown=1:2 --chmod=0644 ["a b", "$FILE", "c/"]',
+            CopyStep(["a b", "a.tar.gz"], "c/", None, "1:2", 0o644),
+        ),
+        ("ADD --link x /y", CopyStep(["x"], "/y", extract=True)),
+        ("COPY <<'F' /y\n$A\nF", CopyStep(["F"], "/y", {"F": "$A\n"})),
+        ("RUN tee /f << NEVER", RunStep("tee /f << NEVER")),
+        ("RUN --mount=type=cache,dst=/$FILE --mount=type=tmpfs,target=t a", RunStep("a", folders=["/a.tar.gz", "t"])),
+        ("RUN --network=none --mount=type=secret,id=optional a", RunStep("a", offline=True)),
         ("VOLUME /a /$FILE", MountPoints(["/a", "/a.tar.gz"])),
         ("CMD a b", Cmd(["/bin/sh", "-c", "a b"])),
         ("ENTRYPOINT []", Entrypoint([])),
@@ -69,9 +72,9 @@ def test_declarations_are_passed_over(text):
 
 def test_a_shell_holds_for_its_stage_and_those_built_on_it():
     text = 'FROM base AS one\nRUN a\nSHELL ["bash", "-ec"]\nRUN b\n'
-    assert steps(text)[::2] == [Run("a"), Run(["bash", "-ec", "b"])]
+    assert steps(text)[::2] == [RunStep("a"), RunStep(["bash", "-ec", "b"])]
     assert steps(f"{text}FROM One\nENTRYPOINT c") == [Entrypoint(["bash", "-ec", "c"])]
-    assert steps(f"{text}FROM base\nRUN c") == [Run("c")]
+    assert steps(f"{text}FROM base\nRUN c") == [RunStep("c")]
 
 
 def test_every_refused_line_is_reported_and_no_other():
@@ -136,7 +139,7 @@ def test_mistakes_are_refused_by_line(text, cause):
 @pytest.mark.parametrize("mark, encoding", [(codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le")])
 def test_a_file_saved_on_windows_reads_like_any_other(tmp_path, mark, encoding):
     (file := tmp_path / "Dockerfile").write_bytes(mark + "from base\r\nrun é \\ \r\n b\r\n".encode(encoding))
-    assert steps(read_text(file)) == [Run("é  b")]
+    assert steps(read_text(file)) == [RunStep("é  b")]
 
 
 def test_dockerignore(tmp_path):
@@ -152,7 +155,7 @@ def test_dockerignore(tmp_path):
 def test_add_refuses_an_archive_that_is_cut_short():
     def added(data):
         files = Files(io.BytesIO(tar(member("a.tgz", data))))
-        changes = files.copied("/a.tgz", "/to", True, Copy([], "/to", extract=True), None, io.BytesIO())
+        changes = files.copied("/a.tgz", "/to", True, CopyStep([], "/to", extract=True), None, io.BytesIO())
         return [change[1] for change in changes if change[0] == "file"]
 
     whole = gzip.compress(tar(member("inner", random.randbytes(100_000))))

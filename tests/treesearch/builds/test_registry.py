@@ -8,9 +8,9 @@ import pytest
 
 from storage.oci import errors, images, tars
 from storage.oci.references import Reference, is_loopback
-from storage.oci.registry import Blob, Origin, Registry
+from storage.oci.registry import Registry, RegistryAccess, RegistryBlob
 from storage.remote.sources import Registries
-from storage.store import Lease, Store
+from storage.store import BlobPin, Store
 from tests.treesearch.builds import registries
 from tests.treesearch.builds.registries import IDENTITY_TOKEN, PASSWORD, USER, Image, digest, index, member, tar
 from treesearch.builds.image_sources import logins_for
@@ -20,7 +20,7 @@ SHA = "sha256:" + "a" * 64
 
 
 def layers(address, name, *login, version="latest"):
-    with closing(Registry(Origin(address, name, *login))) as client:
+    with closing(Registry(RegistryAccess(address, name, *login))) as client:
         image = images.from_registry(client, images.describe(client, version, "amd64"))
         return [b"".join(layer.fetch()) for layer in image.layers]
 
@@ -61,7 +61,10 @@ def test_logins(registry, guarded):
     with guarded(registry.folder) as locked:
         assert layers(locked.address, "private", USER, PASSWORD) == [layer]
         assert (
-            Blob(Origin(locked.address, "private", USER, PASSWORD), digest(layer), len(layer)).read(0, 6) == b"secret"
+            RegistryBlob(RegistryAccess(locked.address, "private", USER, PASSWORD), digest(layer), len(layer)).read(
+                0, 6
+            )
+            == b"secret"
         )
         with pytest.raises(errors.Denied, match="refused 'ada'; check the password"):
             layers(locked.address, "private", USER, "wrong")
@@ -91,7 +94,7 @@ def test_an_index_gives_this_architecture_and_a_digest_one_image(registry):
 
 def test_a_blob_is_read_by_range_from_plain_data(registry):
     registry.push("ranges", Image(data := os.urandom(100_000), compression=""))
-    blob = Blob(Origin(registry.address, "ranges"), digest(data), len(data))
+    blob = RegistryBlob(RegistryAccess(registry.address, "ranges"), digest(data), len(data))
     assert pickle.loads(pickle.dumps(blob)).read(70_000, 5) == data[70_000:70_005]
     assert blob.read(99_999, 1) == data[-1:]
 
@@ -102,7 +105,7 @@ def test_a_shared_layer_is_still_read_when_its_latest_place_lacks_it(registry, t
     name, places = digest(layer).removeprefix("sha256:"), Registries(tmp_path / "origins")
     for repository in ("first", "gone", "gone"):
         origin = {"registry": registry.address, "repository": repository}
-        Lease(store).refer(name, places.with_place(name, origin, len(layer)))
+        BlobPin(store).refer(name, places.with_place(name, origin, len(layer)))
     assert len(places.copies(name)) == 2
     assert store.read(name) == layer
 
@@ -120,7 +123,7 @@ def test_a_broken_transfer_goes_on_where_it_stopped():
             self.end_headers()
             self.wfile.write(data[start:] if len(asked) == 3 else data[:1000])
 
-    with registries.listening(Flaky) as address, closing(Registry(Origin(address, "app"))) as client:
+    with registries.listening(Flaky) as address, closing(Registry(RegistryAccess(address, "app"))) as client:
         assert b"".join(client.chunks(digest(data), 0, len(data))) == data
     assert asked == [None, "bytes=1000-199999", "bytes=1000-199999"]
 
@@ -156,7 +159,9 @@ def test_an_identity_token_is_traded_and_follows_no_redirect(registry, locked, p
 def test_a_wait_that_the_registry_asks_for_is_kept(registry, proxy, status, headers, waits):
     registry.push("waited", image := Image(b"layer"))
     proxy.answer, paused = lambda _: None if proxy.asked[1:] else (status, headers, b""), []
-    with closing(Registry(Origin(proxy.address, "waited"), lambda seconds, _: paused.append(seconds), 60)) as client:
+    with closing(
+        Registry(RegistryAccess(proxy.address, "waited"), lambda seconds, _: paused.append(seconds), 60)
+    ) as client:
         assert client.manifest("latest") == image.manifest
     assert paused == waits
 
@@ -164,8 +169,11 @@ def test_a_wait_that_the_registry_asks_for_is_kept(registry, proxy, status, head
 @pytest.mark.parametrize("asked, waits", [("21600", []), ("25", [25, 25]), ("0", [0.2] * 8), ("", [0.2, 1, 3])])
 def test_a_rate_limit_that_lasts_is_named_with_its_fix(proxy, asked, waits):
     proxy.answer, paused = lambda _: (429, {"Retry-After": asked}, b""), []
-    client = Registry(Origin(proxy.address, "app"), lambda seconds, _: paused.append(seconds), 60)
-    with closing(client), pytest.raises(errors.Unavailable, match=r"rate limit.*docker login.*REGISTRY_MIRRORS"):
+    client = Registry(RegistryAccess(proxy.address, "app"), lambda seconds, _: paused.append(seconds), 60)
+    with (
+        closing(client),
+        pytest.raises(errors.RegistryUnavailable, match=r"rate limit.*docker login.*REGISTRY_MIRRORS"),
+    ):
         client.manifest("latest")
     assert paused == waits
 
@@ -181,10 +189,10 @@ def test_a_download_goes_on_for_as_long_as_it_gets_further(proxy, ranges):
         return 206 if start else 200, told | {"Content-Length": len(data) - start}, data[start:end]
 
     proxy.answer = breaking
-    with closing(Registry(Origin(proxy.address, "app"), lambda *_: None)) as client:
+    with closing(Registry(RegistryAccess(proxy.address, "app"), lambda *_: None)) as client:
         assert b"".join(client.chunks(digest(data), 0, len(data))) == data and len(proxy.asked) == 20
         most = 2000
-        with pytest.raises(errors.Unavailable, match="no answer"):
+        with pytest.raises(errors.RegistryUnavailable, match="no answer"):
             list(client.chunks(digest(data), 0, len(data)))
     assert len(proxy.asked) == 20 + 2 + 3
 
@@ -205,11 +213,11 @@ def test_an_expired_address_is_asked_for_again_and_gets_no_login(registry, locke
             return (status, challenge, b"") if len(offered) <= expired else (200, {}, data)
 
         front.answer, storage.answer = redirecting, signed
-        with closing(Registry(Origin(front.address, "signed", USER, PASSWORD), lambda *_: None)) as client:
+        with closing(Registry(RegistryAccess(front.address, "signed", USER, PASSWORD), lambda *_: None)) as client:
             assert list(client.chunks(digest(data), 0, 5)) == [data]
             assert storage.asked == ["/blob?signature=2", "/blob?signature=3"]
             expired = 99
-            with pytest.raises(errors.Unavailable, match=f"to 127.0.0.1, which answered {status}") as failure:
+            with pytest.raises(errors.RegistryUnavailable, match=f"to 127.0.0.1, which answered {status}") as failure:
                 list(client.chunks(digest(data), 0, 5))
     assert set(offered) == {None} and "signature" not in str(failure.value)
 
@@ -225,7 +233,7 @@ def test_a_token_that_expires_during_a_pull_is_renewed(proxy, status):
         return (403, {}, b"") if offered and status == 403 else (401, challenge, b"")
 
     proxy.answer = answer
-    with closing(Registry(Origin(proxy.address, "app"))) as client:
+    with closing(Registry(RegistryAccess(proxy.address, "app"))) as client:
         for valid in range(3):
             assert list(client.chunks(SHA, 0, 4)) == [b"data"], valid
 
@@ -251,7 +259,7 @@ def test_an_archive_may_end_with_its_last_file_but_not_within_it_or_a_header():
 
     def read(size):
         with tars.reading("it"):
-            archive = tars.Archive(fileobj=io.BytesIO(whole[:size]))
+            archive = tars.LenientTar(fileobj=io.BytesIO(whole[:size]))
             return [len(archive.extractfile(each).read()) for each in list(tars.members(archive))]
 
     assert [read(size) for size in (2236, 2300, 2560, 2600, len(whole))] == [[10, 700]] * 5

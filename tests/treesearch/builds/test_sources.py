@@ -13,8 +13,8 @@ from tests.servers import cli
 from tests.treesearch.builds import registries
 from tests.treesearch.builds.registries import LOGIN, PASSWORD, Image, digest, member, packed, tar
 from treesearch.builds import pull
-from treesearch.builds.image_sources import Sources
-from treesearch.builds.session import Site
+from treesearch.builds.image_sources import ImageSources
+from treesearch.builds.session import BuildSession
 from treesearch.errors import Forbidden, NotFound, Unreachable
 from treesearch.models.templates import Login, Options
 from treesearch.service import Service
@@ -29,8 +29,8 @@ def serving(tmp_path):
 
 async def meaning(service, image, log=lambda line: None, **options):
     """The digest of the manifest that a build would use."""
-    site = Site(service.context, service.builder._cache, Options(name="any", **options), log, ExitStack())
-    with closing(await Sources.of(site, reference := Reference.parse(image), takes_login=True)) as sources:
+    site = BuildSession(service.context, service.builder._cache, Options(name="any", **options), log, ExitStack())
+    with closing(await ImageSources.of(site, reference := Reference.parse(image), takes_login=True)) as sources:
         return (await pull._describe(site, sources, reference, site.options.pull)).digests[-1]
 
 
@@ -119,8 +119,8 @@ async def test_a_layer_that_stays_in_its_registry_keeps_only_a_login_that_works_
     async def recorded(name):
         registry.push(name, Image(b"blocks"))
         await meaning(service, image := f"{locked.address}/{name}", login=good)
-        site = Site(service.context, service.builder._cache, options, str, ExitStack())
-        with closing(await Sources.of(site, reference := Reference.parse(image), takes_login=True)) as sources:
+        site = BuildSession(service.context, service.builder._cache, options, str, ExitStack())
+        with closing(await ImageSources.of(site, reference := Reference.parse(image), takes_login=True)) as sources:
             known = site.known_images.find(reference, sources.accesses)
             await sources.first(lambda each: pull._stack_remote(site, images.from_registry(each.registry, known), each))
         [layer] = stack.await_args.args[0]

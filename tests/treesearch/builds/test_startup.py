@@ -10,7 +10,7 @@ from tests.servers import cli
 from tests.treesearch.builds.registries import Image, member, tar
 from tests.treesearch.builds.test_builds import output
 from treesearch.builds import image_overrides
-from treesearch.builds.plan import Image as Wanted
+from treesearch.builds.plan import BaseImage as Wanted
 from treesearch.models.templates import Options
 
 FOREVER = ["sh", "-c", "sleep infinity"]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treesearch.guest.file_scan import Entry
+from treesearch.guest.file_scan import ScannedFile
 from treesearch.guest.patch import BadPatch, apply, parse
 from treesearch.service import diff
 
@@ -68,7 +68,7 @@ TEXTS = st.lists(st.sampled_from(["a\n", "b\n", "a\r\n", "\n", "-- x\n", "++ y\n
 @settings(deadline=None, derandomize=True, database=None, max_examples=200)
 @given(TEXTS, TEXTS)
 def test_a_diff_applies_to_the_byte(most, before, after):
-    entry = Entry(b"/f", 0o100644, 0, 0, 0, 0, 0)
+    entry = ScannedFile(b"/f", 0o100644, 0, 0, 0, 0, 0)
     with pytest.MonkeyPatch.context() as patcher:
         patcher.setattr(diff, "_MAX_MATCHING", most)
         patch = diff._section(b"/f", entry, entry, before, after)

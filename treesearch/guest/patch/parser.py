@@ -33,7 +33,7 @@ def parse(text: str) -> list[FilePatch]:
     text = text.removeprefix(BOM)
     header = re.search(r"^(diff --git |\+\+\+ ).*\n", text, re.MULTILINE)
     resaved = bool(header and header[0].endswith("\r\n"))
-    files = _Reader(text.replace("\r\n", "\n").removesuffix("\r") if resaved else text).read()
+    files = _PatchParser(text.replace("\r\n", "\n").removesuffix("\r") if resaved else text).read()
     if not files:
         raise BadPatch(_NOT_UNIFIED)
     for file in files:
@@ -47,7 +47,7 @@ def parse(text: str) -> list[FilePatch]:
     return files
 
 
-class _Reader:
+class _PatchParser:
     def __init__(self, text: str) -> None:
         self._lines, self._at = text.removesuffix("\n").split("\n"), 0
         self._last_ending = "\n" * text.endswith("\n")

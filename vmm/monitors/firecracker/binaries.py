@@ -10,7 +10,7 @@ from pathlib import Path
 from vmm.machine import MachineError, Monitor
 from vmm.monitors.firecracker import release, versions
 from vmm.monitors.firecracker.machine import Firecracker
-from vmm.monitors.installed import Restorers
+from vmm.monitors.installed import InstalledMonitors
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +43,12 @@ def replaced_by(firecracker: Firecracker, cache: Path) -> Firecracker | None:
     return next(iter(_newest_first(each.binary(cache) for each in release.EARLIER)), None)
 
 
-def restorers_beside(monitor: Monitor, cache: Path, given: Path | None, refuse_unsafe_balloon: bool) -> Restorers:
+def restorers_beside(
+    monitor: Monitor, cache: Path, given: Path | None, refuse_unsafe_balloon: bool
+) -> InstalledMonitors:
     """`monitor`, and if it is Firecracker, every other release that is here or is pinned. Blocks."""
     if not isinstance(monitor, Firecracker):
-        return Restorers([monitor])
+        return InstalledMonitors([monitor])
     found = [*_newest_first(_named(given) if given else []), *_on_path(), *_downloaded(cache)]
     others = [
         Firecracker(each.binary, for_stored_nodes=True)
@@ -54,7 +56,7 @@ def restorers_beside(monitor: Monitor, cache: Path, given: Path | None, refuse_u
         if versions.numbers(each.version) >= versions.OLDEST
     ]
     downloads = {each.version: partial(_fetch, cache, each) for each in (release.PINNED, *release.EARLIER)}
-    return Restorers([monitor, *others], downloads, refuse_unsafe_balloon)
+    return InstalledMonitors([monitor, *others], downloads, refuse_unsafe_balloon)
 
 
 def _fetch(cache: Path, pinned: release.Release) -> Firecracker:
@@ -63,7 +65,7 @@ def _fetch(cache: Path, pinned: release.Release) -> Firecracker:
     except (MachineError, OSError) as error:
         fix = f"Fetch it yourself, and put its programs in {pinned.binary(cache).parent} as `firecracker` and `jailer`"
         raise MachineError(f"{error}. {fix}") from error
-    if monitor.signature.version != pinned.version:
+    if monitor.compatibility.version != pinned.version:
         raise MachineError(f"{monitor.binary} is release {monitor.version}. Delete it, and it is downloaded again")
     return monitor
 

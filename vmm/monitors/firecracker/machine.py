@@ -15,9 +15,19 @@ from typing import Literal
 import numpy as np
 
 from envd.protocol import VSOCK_PORT
-from storage.concurrency import finish
+from storage.concurrency import uncancellable
+from vmm.compatibility import Compatibility
 from vmm.confinement import firecracker_jail, userns
-from vmm.machine import GUEST_MAC, PAGE, BootFiles, Machine, MachineError, PageNumbers, Rig, Shape, Signature
+from vmm.machine import (
+    GUEST_MAC,
+    PAGE,
+    BootFiles,
+    LaunchConfig,
+    Machine,
+    MachineConfig,
+    MachineError,
+    PageNumbers,
+)
 from vmm.memory.pagemap import GuestMemory, Region, private_mappings, short_of_mappings
 from vmm.monitors import x86
 from vmm.monitors.firecracker import kvmclock, versions, vsock
@@ -46,8 +56,8 @@ class Firecracker:
         return version_of(self.binary)
 
     @cached_property
-    def signature(self) -> Signature:
-        return Signature.of_host("firecracker", self.version, "kvm")
+    def compatibility(self) -> Compatibility:
+        return Compatibility.of_host("firecracker", self.version, "kvm")
 
     @cached_property
     def gives_balloon(self) -> bool:
@@ -56,16 +66,16 @@ class Firecracker:
     def missing_protections(self) -> dict[str, str]:
         return {} if self._jailer else dict.fromkeys(("user", "files"), firecracker_jail.FIX)
 
-    async def boot(self, rig: Rig, files: BootFiles) -> Machine:
-        await asyncio.to_thread(self._require_bootable, rig.shape, files.kernel)
-        machine = await self.prepare(rig)
+    async def boot(self, launch: LaunchConfig, files: BootFiles) -> Machine:
+        await asyncio.to_thread(self._require_bootable, launch.machine_config, files.kernel)
+        machine = await self.prepare(launch)
         await machine.boot(files, self.gives_balloon)
         return machine
 
-    async def prepare(self, rig: Rig) -> "FirecrackerMachine":
+    async def prepare(self, launch: LaunchConfig) -> "FirecrackerMachine":
         if (defect := versions.defect(await asyncio.to_thread(lambda: self.version))) and not self._for_stored_nodes:
             raise MachineError(defect)
-        machine = FirecrackerMachine(rig, versions.numbers(self.version))
+        machine = FirecrackerMachine(launch, versions.numbers(self.version))
         try:
             await machine.start(self.binary, self._jailer)
         except MachineError as error:
@@ -74,9 +84,9 @@ class Firecracker:
             raise
         return machine
 
-    def _require_bootable(self, shape: Shape, kernel: Path) -> None:
+    def _require_bootable(self, machine_config: MachineConfig, kernel: Path) -> None:
         release = versions.numbers(self.version)
-        if release >= versions.FIRST_WITH_THREE_REGIONS and shape.memory_mib > versions.MOST_MEMORY_MIB:
+        if release >= versions.FIRST_WITH_THREE_REGIONS and machine_config.memory_mib > versions.MOST_MEMORY_MIB:
             raise MachineError(f"on Firecracker {self.version}, memory_mib is at most {versions.MOST_MEMORY_MIB}")
         if release < versions.FIRST_FOR_NEW_KERNELS and versions.of_kernel(kernel) >= versions.NEW_KERNEL:
             corrupts = f"Firecracker {self.version} corrupts what a guest kernel of 6.17 or later sends over vsock"
@@ -86,35 +96,35 @@ class Firecracker:
 class FirecrackerMachine(ProcessMachine):
     name = "Firecracker"
 
-    def __init__(self, rig: Rig, release: tuple[int, ...]) -> None:
-        super().__init__(rig)
+    def __init__(self, launch: LaunchConfig, release: tuple[int, ...]) -> None:
+        super().__init__(launch)
         self._release = release
         self._origin: Literal["kernel", "snapshot"] | None = None
 
     async def start(self, binary: Path, jailer: Path | None) -> None:
-        rig, options = self._rig, ["--api-sock", _API, "--level", "Warning"]
-        if not isinstance(disk := rig.disk, Path):
+        launch, options = self._rig, ["--api-sock", _API, "--level", "Warning"]
+        if not isinstance(disk := launch.disk, Path):
             raise TypeError("Firecracker takes its disk as a file")
         self._jailed, inherited = bool(jailer), list[int]()
 
         def jailed(held: ExitStack) -> list[str]:
             assert jailer
-            self._open_folder(firecracker_jail.build(rig, binary))
+            self._open_folder(firecracker_jail.build(launch, binary))
             self._state, self._diff = self._jail_file(_STATE), self._jail_file(_DIFF)
-            return [*firecracker_jail.command(rig, jailer, binary, held), *options]
+            return [*firecracker_jail.command(launch, jailer, binary, held), *options]
 
         def free(held: ExitStack) -> list[str]:
-            self._open_folder(rig.folder)
+            self._open_folder(launch.folder)
             self._state, self._diff = self._memory_file(_STATE), self._memory_file(_DIFF)
             inherited.extend([self._state, self._diff])
-            targets = disk.absolute(), rig.image.absolute(), *(Path(f"/proc/self/fd/{each}") for each in inherited)
+            targets = disk.absolute(), launch.image.absolute(), *(Path(f"/proc/self/fd/{each}") for each in inherited)
             for name, target in zip(
                 (firecracker_jail.DISK, firecracker_jail.IMAGE, _STATE, _DIFF), targets, strict=True
             ):
-                (rig.folder / name).symlink_to(target)
+                (launch.folder / name).symlink_to(target)
             command = tethered([str(binary), *options])
-            if rig.network is not None:
-                return [*join(rig.network, held), *command]
+            if launch.network is not None:
+                return [*join(launch.network, held), *command]
             # It makes its own tap, which leads nowhere. New credentials would undo the tether, so they come first.
             return ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), *command]
 
@@ -127,10 +137,13 @@ class FirecrackerMachine(ProcessMachine):
                 api.close()
 
     async def boot(self, files: BootFiles, balloon: bool) -> None:
-        shape = self._rig.shape
+        machine_config = self._rig.machine_config
         async with self._all_or_nothing(), self._asking("boot the guest"):
             await self._request(
-                "PUT /machine-config", vcpu_count=shape.vcpus, mem_size_mib=shape.memory_mib, track_dirty_pages=True
+                "PUT /machine-config",
+                vcpu_count=machine_config.vcpus,
+                mem_size_mib=machine_config.memory_mib,
+                track_dirty_pages=True,
             )
             await self._request(
                 "PUT /boot-source",
@@ -191,7 +204,7 @@ class FirecrackerMachine(ProcessMachine):
             try:
                 await self._move_balloon(free_mib)
             finally:
-                await finish(self._move_balloon(0))
+                await uncancellable(self._move_balloon(0))
 
     async def resume(self) -> None:
         async with self._asking("resume the guest"):
@@ -213,7 +226,7 @@ class FirecrackerMachine(ProcessMachine):
 
     def _anonymous_regions(self) -> list[Region]:
         """A first boot's memory has no name. Know it by its size, and its start by the command line left there."""
-        size = self._rig.shape.memory_mib << 20
+        size = self._rig.machine_config.memory_mib << 20
         low = min(size, x86.firecracker_low_memory(self._release))
         high = size - low
         mappings = private_mappings(self.pid, None)

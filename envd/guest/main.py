@@ -4,14 +4,27 @@ import ctypes
 import gc
 
 # Importing a module registers its operations.
-from envd.guest import (
+from envd.guest import (  # noqa: F401
+    background,
     boot,
     children,
+    commands,
+    extents,
+    files,
+    grader_paths,
+    listeners,
     loop,
     network,
+    reclaim,
+    scan,
+    sessions,
     shortcut,
     system,
     transport,
+    tunnels,
+    unpack,
+    uploads,
+    watchers,
 )
 from envd.guest.server import Dispatcher
 

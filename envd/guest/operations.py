@@ -16,7 +16,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {}
 def operation(name: str) -> Callable[[Handler], Handler]:
     """Register a function that takes the request's arguments and returns its reply, or raises OSError or Refused.
 
-    It must not block. To wait, it is a generator that yields an `Waiter`; it is closed if the host stops caring.
+    It must not block. To wait, it is a generator that yields a `Waiter`; it is closed if the host stops caring.
     """
 
     def register(handler: Handler) -> Handler:

@@ -1,6 +1,7 @@
 """The code interpreter's routes. A context is a process in the guest, so a fork or a restart of the server keeps it."""
 
 import functools
+import hashlib
 import io
 import json
 import re
@@ -22,7 +23,6 @@ from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.sandboxes import RecordedAction
 
 _LANGUAGES = {"python": "python", "python3": "python", "py": "python", "bash": "bash", "sh": "bash"}
-_ARCHIVE = "/dev/shm/.treesearch-kernel.zip"
 _TAG = f"{HIDDEN}context:"
 _MAX_CONTEXTS = 64
 _START_PATIENCE = 300
@@ -115,10 +115,12 @@ async def _as_action(session: SandboxSession, name: str, code: str) -> dict[str,
 async def _start(session: SandboxSession, name: str, language: str, cwd: str | None) -> _Context:
     user = await session.user()
     context = _Context(id=name, language=language, cwd=user.resolve(cwd or ""))
-    await session.guest.call("write", path=_ARCHIVE, data=_kernel(), user="root")
+    # A running kernel imports from its archive as it goes, so one of another release must not take that file's place.
+    archive = f"/dev/shm/.treesearch-kernel-{hashlib.sha256(_kernel()).hexdigest()[:16]}.zip"
+    await session.guest.call("write", path=archive, data=_kernel(), user="root")
     options = {"user": user.user, "cwd": context.cwd, "env": session.env, "tag": _TAG + context.model_dump_json()}
     try:
-        pid = (await session.ask(Started, "start", argv=["python3", _ARCHIVE, _socket(name), language], **options)).pid
+        pid = (await session.ask(Started, "start", argv=["python3", archive, _socket(name), language], **options)).pid
     except (NotFound, Forbidden) as error:
         raise InvalidRequest(f"a context needs python3 and a folder that it can enter: {error}") from error
     said, offset = b"", 0
@@ -167,9 +169,10 @@ def _missing(name: str) -> NotFound:
 
 @functools.cache
 def _kernel() -> bytes:
+    """A `ZipInfo` has a fixed date, so the bytes change only with the source."""
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
-        files.writestr("__main__.py", "from treesearch_kernel.supervisor import main\nmain()")
+        files.writestr(zipfile.ZipInfo("__main__.py"), "from treesearch_kernel.supervisor import main\nmain()")
         for source in resources.files("envd.payloads.kernel").iterdir():
             if source.name.endswith(".py"):
-                files.writestr(f"treesearch_kernel/{source.name}", source.read_bytes())
+                files.writestr(zipfile.ZipInfo(f"treesearch_kernel/{source.name}"), source.read_bytes())
     return archive.getvalue()

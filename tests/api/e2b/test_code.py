@@ -98,6 +98,13 @@ def test_contexts_are_separate_and_can_be_restarted_and_removed(box):
         box.create_code_context(cwd="/nowhere")
 
 
+def test_a_new_context_leaves_the_archive_of_an_older_kernel_alone(box):
+    first_release = "/dev/shm/.treesearch-kernel.zip"
+    box.files.write(first_release, "still imported from")
+    box.remove_code_context(box.create_code_context())
+    assert box.files.read(first_release) == "still imported from"
+
+
 def test_bash_keeps_its_state(box):
     def bash(code, **options):
         return box.run_code(code, language="bash", **options)

@@ -30,7 +30,7 @@ def execute(source: str, name: str, main: types.ModuleType) -> None:
         sys.displayhook(eval(compile(ast.Expression(last.value), name, "eval"), vars(main)))
 
 
-def explain(error: BaseException) -> int:
+def report_error(error: BaseException) -> int:
     """Print what Python would print on exit, and return the status that it would have."""
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
@@ -44,15 +44,15 @@ def explain(error: BaseException) -> int:
     return 1
 
 
-def save(note: str) -> None:
-    with suppress(OSError), open(os.open(note, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+def save(state_file: str) -> None:
+    with suppress(OSError), open(os.open(state_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         file.write(ascii((os.getcwd() if os.stat(".").st_nlink else "/", dict(os.environ))))
 
 
-def restore(note: str) -> None:
+def restore(state_file: str) -> None:
     """Take the folder and variables of the session that this one replaces."""
     try:
-        with open(note) as file:
+        with open(state_file) as file:
             folder, variables = ast.literal_eval(file.read())
     except (OSError, SyntaxError, TypeError, ValueError):
         return
@@ -67,13 +67,13 @@ def restore(note: str) -> None:
         )
 
 
-def serve(note: str) -> None:
+def serve(state_file: str) -> None:
     requests, script, reports, pid = os.fdopen(os.dup(0)), os.dup(5), os.dup(7), os.getpid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(6, 2)
     for descriptor in (5, 6, 7):
         os.close(descriptor)
-    restore(note)
+    restore(state_file)
     main = sys.modules["__main__"] = types.ModuleType("__main__")  # Where pickle looks for the input's classes.
     for number, request in enumerate(requests, 1):
         token, *seed = request.split()
@@ -87,10 +87,10 @@ def serve(note: str) -> None:
             finally:
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
         except BaseException as error:
-            status = explain(error)
+            status = report_error(error)
         if os.getpid() != pid:  # The input forked.
             os._exit(status)
-        save(note)
+        save(state_file)
         os.write(reports, f"{token} {status}\n".encode())
 
 

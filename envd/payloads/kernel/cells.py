@@ -1,4 +1,4 @@
-"""Running cells, in the worker."""
+"""Running cells, in the supervisor's child process."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from . import results
 DONE = b'{"type": "done"}\n'
 _IS_COROUTINE = 0x80
 
-_sending = allocate_lock()
-_line: socket.socket
+_send_lock = allocate_lock()
+_channel: socket.socket
 
 
 def encode(kind: str, **fields: Any) -> bytes:
@@ -34,7 +34,7 @@ def display(*values: Any, main: bool = False) -> None:
         _send(encode("result", is_main_result=main, **results.formats(value)))
 
 
-class _Python:
+class _PythonRunner:
     def __init__(self) -> None:
         self._main = sys.modules["__main__"] = types.ModuleType("__main__")
         self._loop: Any = None
@@ -92,15 +92,14 @@ class _Python:
             task.cancel()
 
 
-class _Bash:
+class _BashRunner:
     def __init__(self) -> None:
         import subprocess
         import tempfile
 
-        self._script = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the worker)
-        reading, self._report = os.pipe()
+        self._script = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the process)
+        self._statuses, self._report = os.pipe()
         self._shell = subprocess.Popen(["bash"], stdin=subprocess.PIPE, pass_fds=[self._script.fileno(), self._report])
-        self._statuses = reading
         os.close(self._report)
 
     def run(self, code: str, count: int, variables: dict[str, str]) -> None:
@@ -111,9 +110,9 @@ class _Bash:
         os.pwrite(self._script.fileno(), code.lstrip("\ufeff").replace("\r\n", "\n").encode(), 0)
         assignments = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
         source = f"{assignments} source /dev/fd/{self._script.fileno()} </dev/null"
-        order = f"trap 'return 130 2>/dev/null' INT; {source}; echo $? >&{self._report}\n"
+        command = f"trap 'return 130 2>/dev/null' INT; {source}; echo $? >&{self._report}\n"
         assert self._shell.stdin
-        os.write(self._shell.stdin.fileno(), order.encode())
+        os.write(self._shell.stdin.fileno(), command.encode())
         signal.signal(signal.SIGINT, _ignore)  # The shell gets it too, and then reports.
         while not select.select([self._statuses], [], [], 1)[0] and self._shell.poll() is None:
             pass
@@ -123,14 +122,14 @@ class _Bash:
             _send(encode("error", name="ExitStatus", value=str(int(status)), traceback=""))
 
 
-def serve(line: socket.socket, language: str) -> None:
-    global _line
-    _line = line
+def serve(channel: socket.socket, language: str) -> None:
+    global _channel
+    _channel = channel
     signal.signal(signal.SIGINT, _ignore)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
-    runner, worker = _Bash() if language == "bash" else _Python(), os.getpid()
-    for count, text in enumerate(line.makefile("rb"), 1):
+    runner, pid = _BashRunner() if language == "bash" else _PythonRunner(), os.getpid()
+    for count, text in enumerate(channel.makefile("rb"), 1):
         cell = json.loads(text)
         _send(encode("number_of_executions", execution_count=count))
         try:
@@ -139,7 +138,7 @@ def serve(line: socket.socket, language: str) -> None:
                 runner.run(cell["code"], count, cell["env"])
             finally:
                 signal.signal(signal.SIGINT, _ignore)
-                if os.getpid() != worker:  # The cell forked.
+                if os.getpid() != pid:  # The cell forked.
                     os._exit(0)
         except BaseException as error:
             _send(encode("error", **_describe(error)))
@@ -154,10 +153,10 @@ def _send(event: bytes) -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()
-    with _sending:
+    with _send_lock:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # An interrupt must not cut a line short.
         try:
-            _line.sendall(event)
+            _channel.sendall(event)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

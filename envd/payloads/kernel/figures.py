@@ -72,14 +72,14 @@ def _chart(axes: Any) -> dict[str, Any]:
 
 
 def _bars(axes: Any, group: Any, number: int) -> list[dict[str, Any]]:
-    lying = group.orientation == "horizontal"
-    axis = axes.yaxis if lying else axes.xaxis
-    ticks = [(place, text.get_text()) for place, text in zip(axis.get_ticklocs(), axis.get_ticklabels())]
+    horizontal = group.orientation == "horizontal"
+    axis = axes.yaxis if horizontal else axes.xaxis
+    ticks = [(position, text.get_text()) for position, text in zip(axis.get_ticklocs(), axis.get_ticklabels())]
     bars = []
     for bar, value in zip(group, group.datavalues):
-        middle = bar.get_y() + bar.get_height() / 2 if lying else bar.get_x() + bar.get_width() / 2
+        middle = bar.get_y() + bar.get_height() / 2 if horizontal else bar.get_x() + bar.get_width() / 2
         # Grouped bars stand beside their tick, and a histogram's have none.
-        near = [text for place, text in ticks if abs(place - middle) < 0.5] if len(ticks) == len(group) else []
+        near = [text for position, text in ticks if abs(position - middle) < 0.5] if len(ticks) == len(group) else []
         bars.append({"label": near[0] if near else f"{middle:g}", "group": _label(group, number), "value": value})
     return bars
 

@@ -8,7 +8,7 @@ from binascii import b2a_base64
 from contextlib import suppress
 from typing import Any
 
-_FORMS = {
+_FORMATS = {
     "text/html": "html",
     "text/markdown": "markdown",
     "image/svg+xml": "svg",
@@ -23,29 +23,29 @@ _FORMS = {
 
 def formats(value: Any) -> dict[str, Any]:
     found: dict[str, Any] = {"text": str.__str__(value) if isinstance(value, str) else repr(value)}
-    if _is(value, "matplotlib.figure", "Figure"):
+    if _is_instance(value, "matplotlib.figure", "Figure"):
         from . import figures
 
         return {**found, **figures.formats(value)}
     if isinstance(value, (dict, list)):
         with suppress(Exception):
             found["json"] = plain(value)
-    if _is(value, "pandas", "DataFrame"):
+    if _is_instance(value, "pandas", "DataFrame"):
         with suppress(Exception):
             found["data"] = plain({str(name): column.tolist() for name, column in value.items()})
-    for form in _FORMS.values():
-        if (content := _offered(value, f"_repr_{form}_")) is not None:
+    for form in _FORMATS.values():
+        if (content := _call_repr(value, f"_repr_{form}_")) is not None:
             found[form] = content
-    bundle = _offered(value, "_repr_mimebundle_", include=None, exclude=None)
+    bundle = _call_repr(value, "_repr_mimebundle_", include=None, exclude=None)
     for kind, content in bundle.items() if isinstance(bundle, dict) else ():
-        if kind == "text/plain" or kind in _FORMS:
-            found[_FORMS.get(kind, "text")] = content
+        if kind == "text/plain" or kind in _FORMATS:
+            found[_FORMATS.get(kind, "text")] = content
         else:
             found.setdefault("extra", {})[kind] = content
     return found
 
 
-def _offered(value: Any, method: str, **arguments: Any) -> Any:
+def _call_repr(value: Any, method: str, **arguments: Any) -> Any:
     if hasattr(type(value), method):
         with suppress(Exception):
             content = getattr(value, method)(**arguments)
@@ -64,5 +64,5 @@ def _simplified(value: Any) -> Any:
     return value.tolist() if hasattr(type(value), "tolist") else str(value)
 
 
-def _is(value: Any, module: str, name: str) -> bool:
+def _is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

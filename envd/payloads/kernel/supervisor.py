@@ -1,6 +1,6 @@
 """One context. Each connection brings a cell as a line of JSON, and gets the cell's events back as lines of JSON.
 
-Cells run in a worker process, so that neither a crash nor a loop in C can take the context with it.
+Cells run in a child process, so that neither a crash nor a loop in C can take the context with it.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from typing import Any
 
 from . import cells
 
-_PATIENCE = 10
-"""Seconds that an interrupted cell has to end before its worker is killed."""
+_INTERRUPT_GRACE = 10
+"""Seconds that an interrupted cell has to end before its process is killed."""
 
 
-class _Worker:
-    def __init__(self, language: str, private: list[socket.socket]) -> None:
-        self.line, theirs = socket.socketpair()
+class _CellProcess:
+    def __init__(self, language: str, to_close: list[socket.socket]) -> None:
+        self.channel, childs_end = socket.socketpair()
         pipes = {"stdout": os.pipe(), "stderr": os.pipe()}
         self.pid = os.fork()
         if not self.pid:
@@ -32,17 +32,17 @@ class _Worker:
                 os.setpgid(0, 0)
                 for handled in (signal.SIGTERM, signal.SIGHUP):
                     signal.signal(handled, signal.SIG_DFL)
-                for each in (self.line, *private):
+                for each in (self.channel, *to_close):
                     each.close()
                 for number, (reading, writing) in enumerate(pipes.values(), 1):
                     os.dup2(writing, number)
                     os.close(reading)
                     os.close(writing)
-                cells.serve(theirs, language)
+                cells.serve(childs_end, language)
             finally:
                 os._exit(1)
         os.setpgid(self.pid, self.pid)
-        theirs.close()
+        childs_end.close()
         self.status: int | None = None
         self.outputs: dict[Any, tuple[str, codecs.IncrementalDecoder]] = {}
         for name, (reading, writing) in pipes.items():
@@ -50,7 +50,7 @@ class _Worker:
             os.set_blocking(reading, False)
             self.outputs[reading] = name, codecs.getincrementaldecoder("utf-8")("replace")
 
-    def printed(self) -> bytes:
+    def output_events(self) -> bytes:
         events = b""
         for descriptor, (name, decoder) in list(self.outputs.items()):
             with suppress(BlockingIOError):
@@ -77,15 +77,15 @@ class _Worker:
 
     def close(self) -> None:
         self.kill()
-        self.line.close()
+        self.channel.close()
         for descriptor in self.outputs:
             os.close(descriptor)
 
 
-class _Context:
+class _Supervisor:
     def __init__(self, listener: socket.socket, language: str) -> None:
         self._listener, self._language = listener, language
-        self._worker = _Worker(language, [listener])
+        self._child = _CellProcess(language, [listener])
         self._restarting = False
         signal.signal(signal.SIGHUP, self._restart)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -93,19 +93,19 @@ class _Context:
     def serve(self) -> None:
         try:
             while True:
-                ready = select.select([self._listener, *self._worker.outputs], [], [])[0]
-                self._worker.printed()  # Nobody is listening between cells.
+                ready = select.select([self._listener, *self._child.outputs], [], [])[0]
+                self._child.output_events()  # Nobody is listening between cells.
                 if self._listener in ready:
                     with self._listener.accept()[0] as host, suppress(OSError):
-                        self._attend(host)
+                        self._serve_cell(host)
         finally:
-            self._worker.send_signal(signal.SIGKILL)
+            self._child.send_signal(signal.SIGKILL)
 
     def _restart(self, *_: Any) -> None:
         self._restarting = True
-        self._worker.send_signal(signal.SIGKILL)
+        self._child.send_signal(signal.SIGKILL)
 
-    def _attend(self, host: socket.socket) -> None:
+    def _serve_cell(self, host: socket.socket) -> None:
         _, uid, _ = struct.unpack("iii", host.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if uid != 0:  # Any user can reach an abstract socket, and only envd should.
             return
@@ -113,39 +113,39 @@ class _Context:
             cell = lines.readline()
         if not cell.endswith(b"\n") or select.select([host], [], [], 0)[0]:
             return  # Its sender gave up while it waited its turn.
-        if self._restarting or not self._worker.alive():
+        if self._restarting or not self._child.alive():
             self._restarting = False
-            self._worker.close()
-            self._worker = _Worker(self._language, [self._listener, host])
-        if not self._run(self._worker, cell, host):
-            self._worker.kill()
-            status = self._worker.status or 0
+            self._child.close()
+            self._child = _CellProcess(self._language, [self._listener, host])
+        if not self._run(self._child, cell, host):
+            self._child.kill()
+            status = self._child.status or 0
             cause = f"signal {os.WTERMSIG(status)}" if os.WIFSIGNALED(status) else f"status {os.WEXITSTATUS(status)}"
             cause = "was restarted" if self._restarting else f"ended with {cause}"
             value = f"the context {cause}, and its variables are lost"
             host.sendall(cells.encode("error", name="ContextRestarted", value=value, traceback=""))
         host.sendall(cells.encode("end_of_execution"))
 
-    def _run(self, worker: _Worker, cell: bytes, host: socket.socket) -> bool:
-        """Tells whether the worker saw it through. The cell is interrupted if the host leaves."""
-        worker.line.sendall(cell)
-        unfinished, give_up = b"", None
-        while give_up is None or time.monotonic() < give_up:
-            ready = select.select([worker.line, *worker.outputs, *([] if give_up else [host])], [], [], 1)[0]
-            data = worker.line.recv(1 << 18) if worker.line in ready else None
-            if data == b"" or (data is None and not worker.alive()):  # Its children may hold the line open.
+    def _run(self, child: _CellProcess, cell: bytes, host: socket.socket) -> bool:
+        """Returns whether the cell ran to its end. The cell is interrupted if the host leaves."""
+        child.channel.sendall(cell)
+        unfinished, kill_at = b"", None
+        while kill_at is None or time.monotonic() < kill_at:
+            ready = select.select([child.channel, *child.outputs, *([] if kill_at else [host])], [], [], 1)[0]
+            data = child.channel.recv(1 << 18) if child.channel in ready else None
+            if data == b"" or (data is None and not child.alive()):  # Its children may hold the channel open.
                 with suppress(OSError):
-                    host.sendall(worker.printed())
+                    host.sendall(child.output_events())
                 return False
             events, newline, unfinished = (unfinished + data).rpartition(b"\n") if data else (b"", b"", unfinished)
             events += newline
             with suppress(OSError):
-                host.sendall(worker.printed() + events.replace(cells.DONE, b""))
+                host.sendall(child.output_events() + events.replace(cells.DONE, b""))
             if events.endswith(cells.DONE):
                 return True
             if host in ready:
-                give_up = time.monotonic() + _PATIENCE
-                worker.send_signal(signal.SIGINT)
+                kill_at = time.monotonic() + _INTERRUPT_GRACE
+                child.send_signal(signal.SIGINT)
         return False
 
 
@@ -158,6 +158,6 @@ def main() -> None:
         print("ready", flush=True)
         return
     listener.listen(1024)
-    context = _Context(listener, language)
+    supervisor = _Supervisor(listener, language)
     print("ready", flush=True)
-    context.serve()
+    supervisor.serve()

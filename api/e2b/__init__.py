@@ -1,4 +1,4 @@
-"""E2B's API: its control routes here, and in `data` what its clients send to a sandbox."""
+"""E2B's API: its control routes here, and in `dataplane` what its clients send to a sandbox."""
 
 from fastapi import FastAPI
 

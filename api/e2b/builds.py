@@ -14,7 +14,7 @@ from pydantic import Field, ValidationError
 
 from api.e2b import template_names
 from api.e2b.build_steps import TemplateDefinition
-from api.e2b.common import Json, control_router, moment
+from api.e2b.common import Json, control_router, iso_time
 from api.e2b.requests import Hardware
 from api.middleware.errors import explain
 from api.rest.common import TheService
@@ -143,7 +143,7 @@ async def status(desk: TheDesk, id: str, offset: Annotated[int, Query(alias="log
         "buildID": id,
         "status": build.status,
         "logs": [line for _, line in lines],
-        "logEntries": [{"timestamp": moment(at), "level": "info", "message": line} for at, line in lines],
+        "logEntries": [{"timestamp": iso_time(at), "level": "info", "message": line} for at, line in lines],
     } | ({"reason": {"message": build.failure}} if build.failure else {})
 
 

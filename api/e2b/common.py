@@ -1,4 +1,4 @@
-"""What the control routes share."""
+"""What E2B's routes share."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
@@ -24,28 +24,28 @@ class Body(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True)
 
 
-class _Gated(APIRoute):
+class _AuthenticatedRoute(APIRoute):
     """These routes lie outside /v1, so they ask for the key and check the body themselves."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
 
-        async def gated(request: Request) -> Response:
+        async def authenticated(request: Request) -> Response:
             MutableHeaders(scope=request.scope)["content-type"] = "application/json"
             request.app.state.keys.require(request.headers.get("x-api-key") or request.headers.get("x-admin-token"))
             request._body = checked_json(await read_body(request.scope, request.receive))
             return await handle(request)
 
-        return gated
+        return authenticated
 
 
 def control_router() -> APIRouter:
-    return APIRouter(route_class=_Gated, include_in_schema=False)
+    return APIRouter(route_class=_AuthenticatedRoute, include_in_schema=False)
 
 
 @dataclass
 class Paging:
-    """Newest first by default. A token names a place in that order, so deleting as one goes skips nothing."""
+    """Newest first by default. A token names a position in that order, so deleting as one goes skips nothing."""
 
     response: Response
     limit: Annotated[int, Query(ge=1)] = 100
@@ -73,5 +73,5 @@ def unsupported(what: str) -> InvalidRequest:
     return InvalidRequest(f"treesearch does not support {what}")
 
 
-def moment(seconds: float) -> str:
+def iso_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat()

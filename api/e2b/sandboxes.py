@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, unquote
 from fastapi import Header, Query
 
 from api.e2b import template_names
-from api.e2b.common import Json, Paged, control_router, moment, unsupported, untagged
+from api.e2b.common import Json, Paged, control_router, iso_time, unsupported, untagged
 from api.e2b.dataplane import interpreter_template as interpreter_template
 from api.e2b.requests import Connect, CreateSandbox, CreateSnapshot, Egress, Fork, Retention, Timeout
 from api.rest.common import TheService
@@ -110,7 +110,7 @@ async def metrics(service: TheService, id: str, start: int = 0, end: int = _NEVE
         share = (sample.cpu_seconds - busy) / max(sample.uptime - uptime, 0.01) / vcpus
         busy, uptime = sample.cpu_seconds, sample.uptime
         point = {
-            "timestamp": moment(sample.taken),
+            "timestamp": iso_time(sample.taken),
             "timestampUnix": int(sample.taken),
             "cpuCount": vcpus,
             "cpuUsedPct": round(100 * min(max(share, 0), 1), 2),
@@ -174,11 +174,11 @@ def _info(service: Service, entry: SandboxRow) -> Json:
         info["pauseMode"] = "filesystem" if entry.reboot else "full"
     return info | {
         "state": _state(entry),
-        "startedAt": moment(entry.since),
-        "endAt": moment(
+        "startedAt": iso_time(entry.since),
+        "endAt": iso_time(
             service.lineage.nodes.get(entry.node).created if entry.paused_by_user else entry.expires or _NEVER
         ),
-        "expiresAt": moment(entry.expires) if entry.paused_by_user and entry.expires else None,
+        "expiresAt": iso_time(entry.expires) if entry.paused_by_user and entry.expires else None,
         "pausedRetentionSeconds": options.retention and int(options.retention),
         "cpuCount": machine_config.vcpus,
         "memoryMB": machine_config.memory_mib,

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from api.e2b import template_names
 from api.e2b.builds import Tags, TemplateBuild, TheDesk
-from api.e2b.common import Body, Json, Paged, control_router, moment, untagged
+from api.e2b.common import Body, Json, Paged, control_router, iso_time, untagged
 from api.e2b.sandboxes import ENVD_VERSION
 from api.rest.common import TheService
 from treesearch.errors import Conflict
@@ -56,7 +56,7 @@ async def exists(service: TheService, name: str) -> Json:
 async def get_tags(service: TheService, name: str) -> list[Json]:
     family = template_names.family(service, name)
     return [
-        {"tag": tag, "buildID": template_names.build_id(it), "createdAt": moment(it.created)}
+        {"tag": tag, "buildID": template_names.build_id(it), "createdAt": iso_time(it.created)}
         for tag, it in family.items()
     ]
 
@@ -132,7 +132,7 @@ def _described(family: dict[str, TemplateRow]) -> Json:
 
 def _build(template: TemplateRow) -> Json:
     facts = _facts(template_names.build_id(template), template.created, asdict(template.manifest.machine_config))
-    return facts | {"status": "ready", "finishedAt": moment(template.created)}
+    return facts | {"status": "ready", "finishedAt": iso_time(template.created)}
 
 
 def _unfinished(build: TemplateBuild) -> Json:
@@ -148,5 +148,5 @@ def _facts(id: str, created: float, machine_config: dict[str, int]) -> Json:
         "memoryMB": machine_config["memory_mib"],
         "diskSizeMB": machine_config["disk_mib"],
     }
-    times = {"createdAt": moment(created), "updatedAt": moment(created), "createdUnix": created}
+    times = {"createdAt": iso_time(created), "updatedAt": iso_time(created), "createdUnix": created}
     return sizes | times | {"buildID": id, "envdVersion": ENVD_VERSION}

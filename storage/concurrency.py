@@ -1,10 +1,14 @@
-"""Work that a cancelled caller must not walk away from."""
+"""What asyncio lacks: work that outlasts a cancellation, owners for tasks, locks by key, and batches.
+
+anyio's shielded scopes cannot do the first, since `Task.cancel()` and `asyncio.timeout` go straight through them.
+"""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from contextlib import nullcontext, suppress
-from typing import Any, Generic, TypeVar, TypeVarTuple
+from typing import Any, Generic, TypeVar, TypeVarTuple, cast
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,8 +35,27 @@ async def in_thread(function: Callable[[*Arguments], T], *arguments: *Arguments)
     return await uncancellable(asyncio.get_running_loop().run_in_executor(None, function, *arguments))
 
 
+async def gather_all(*work: Awaitable[T]) -> list[T]:
+    """Like `gather`, but a failure is raised only once all have ended. `TaskGroup` would cancel them and wrap it."""
+    outcomes = await asyncio.gather(*work, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return cast(list[T], outcomes)
+
+
+class KeyedLock:
+    """A lock for each key, as in `async with locks[key]`. It exists only while it is held or waited for."""
+
+    def __init__(self) -> None:
+        self._locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
+
+    def __getitem__(self, key: Hashable) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())
+
+
 class BackgroundTasks:
-    """Owns background tasks, and logs their failures."""
+    """Owns tasks that outlive the call that starts them. Unlike in a `TaskGroup`, one that fails ends no other."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -40,23 +63,44 @@ class BackgroundTasks:
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(work)
+    def start(self, work: Coroutine[Any, Any, T], awaited: bool = False) -> asyncio.Task[T]:
+        """A failure is logged with its traceback, unless the task is `awaited` by someone who reports it."""
+        task = asyncio.create_task(work, name=work.__qualname__)
         self._tasks.add(task)
-        task.add_done_callback(self._done)
+        task.add_done_callback(self._tasks.discard)
+        if not awaited:
+            task.add_done_callback(_log_failure)
         return task
 
+    def supervise(self, loop: Callable[[], Awaitable[object]], pause: float = 5) -> asyncio.Task[None]:
+        """Run `loop` until it returns or is cancelled. If it fails, that is logged, and it starts again after `pause`.
+
+        Failing the server instead would end every VM, over a fault that may well pass, such as a full disk.
+        """
+
+        async def supervise() -> None:
+            while True:
+                try:
+                    await loop()
+                    return
+                except Exception:
+                    log.exception("%s failed, and starts again in %g s", getattr(loop, "__qualname__", loop), pause)
+                await asyncio.sleep(pause)
+
+        return self.start(supervise())
+
     async def drain(self, cancel: bool = False) -> None:
+        """Wait until all have ended, including those that start meanwhile."""
         while self._tasks:
             if cancel:
                 for task in self._tasks:
                     task.cancel()
             await asyncio.wait(self._tasks)
 
-    def _done(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            log.warning("%s failed: %r", task.get_coro(), error)
+
+def _log_failure(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        log.error("%s failed", task.get_name(), exc_info=error)
 
 
 class Batcher(Generic[T, R]):

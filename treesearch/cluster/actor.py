@@ -114,7 +114,7 @@ class WorkerActor(Worker):
         """All of an API server's calls come through here, since Ray may deliver one long after its caller has gone."""
         try:
             if attachment == self._attachment:
-                return await self._working.start(getattr(self, method)(*arguments, **options))
+                return await self._working.start(getattr(self, method)(*arguments, **options), awaited=True)
         finally:
             # Whatever came of it, its VMs and leases are gone, and no guest is to blame.
             if attachment != self._attachment:

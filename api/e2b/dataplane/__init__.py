@@ -4,11 +4,11 @@ import asyncio
 
 from fastapi import FastAPI
 
-from api.e2b.dataplane.routing import SandboxTraffic
+from api.e2b.dataplane.routing import DataPlaneMiddleware
 
 
 def install(app: FastAPI) -> None:
     """Call it after any other middleware is added, so that it comes first."""
     state = app.state
     state.stopping = asyncio.Event()
-    app.add_middleware(SandboxTraffic, service=state.service, keys=state.keys, stopping=state.stopping)
+    app.add_middleware(DataPlaneMiddleware, service=state.service, keys=state.keys, stopping=state.stopping)

@@ -7,9 +7,13 @@ import time
 from base64 import b64decode
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from typing import Any
 
-from api.e2b.dataplane.exchange import Exchange, Json, M, alongside, parse, require_small
+from pydantic import BaseModel
+
+from api.e2b.common import Json
+from api.e2b.dataplane.exchange import Exchange, M, alongside, check_size, parse
 from api.e2b.dataplane.session import GuestUser, SandboxSession, open_session
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.service import Service
@@ -43,7 +47,7 @@ class RpcCall:
         self.streaming = exchange.headers.get("content-type", "").startswith(_STREAM)
         self.timeout = (_number(exchange, "connect-timeout-ms") or 0) / 1000 or None
         self.deadline = self.timeout and time.monotonic() + self.timeout
-        self._quiet = _number(exchange, "keepalive-ping-interval") or 90
+        self._ping_interval = _number(exchange, "keepalive-ping-interval") or 90
 
     async def user(self) -> GuestUser:
         """The user's name comes as HTTP's basic credentials."""
@@ -60,7 +64,7 @@ class RpcCall:
             unread += piece
             while len(unread) >= _FRAME.size:
                 flags, size = _FRAME.unpack_from(unread)
-                require_small(size)
+                check_size(size)
                 if flags:
                     raise InvalidRequest("compressed messages are not supported")
                 if len(unread) < (end := _FRAME.size + size):
@@ -70,44 +74,58 @@ class RpcCall:
         if unread:
             raise InvalidRequest("the request ends in the middle of a message")
 
-    async def message(self, shape: type[M]) -> M:
+    async def message(self, model: type[M]) -> M:
         if not self.streaming:
-            return await self.exchange.message(shape)
+            return await self.exchange.message(model)
         async for frame in self.frames():
-            return parse(shape, frame)
+            return parse(model, frame)
         raise InvalidRequest("the request holds no message")
 
     async def emit(self, message: Json, flags: int = 0) -> None:
-        if not self.exchange.begun:
-            await self.exchange.begin_own(_STREAM)
+        if not self.exchange.started:
+            await self.exchange.start(_STREAM)
         body = json.dumps(message).encode()
         await self.exchange.write(_FRAME.pack(flags, len(body)) + body, last=bool(flags))
 
     def keeping_alive(self, message: Json) -> AbstractAsyncContextManager[object]:
         async def ping() -> None:
             while True:
-                await asyncio.sleep(self._quiet)
+                await asyncio.sleep(self._ping_interval)
                 await self.emit(message)
 
         return alongside(ping())
 
 
-Method = Callable[[RpcCall, Any], Awaitable[Json | None]]
-METHODS: dict[str, tuple[Method, Any, bool]] = {}
+Handler = Callable[[RpcCall, Any], Awaitable[Json | None]]
 
 
-def method(path: str, shape: Any = None, streaming: bool = False) -> Callable[[Method], Method]:
-    """Register a function of the call and its message. One with no `shape` reads its messages itself."""
-
-    def register(function: Method) -> Method:
-        METHODS[path] = function, shape, streaming
-        return function
-
-    return register
+@dataclass(frozen=True)
+class RpcMethod:
+    handler: Handler
+    model: type[BaseModel] | None
+    """None if the handler reads a stream of messages itself."""
+    streaming: bool
 
 
-async def serve(exchange: Exchange, service: Service, sandbox: str) -> None:
-    function, shape, streaming = METHODS[exchange.scope["path"]]
+class RpcService:
+    """A service's methods, by their paths."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.methods: dict[str, RpcMethod] = {}
+
+    def method(self, name: str, streaming: bool = False) -> Callable[[Handler], Handler]:
+        """As in FastAPI, the annotation of the handler's `request` says how the message is parsed."""
+
+        def register(handler: Handler) -> Handler:
+            self.methods[f"/{self._name}/{name}"] = RpcMethod(handler, handler.__annotations__["request"], streaming)
+            return handler
+
+        return register
+
+
+async def serve(exchange: Exchange, method: RpcMethod, service: Service, sandbox: str) -> None:
+    model, streaming = method.model, method.streaming
     call, reply = RpcCall(exchange), {}
     if call.streaming != streaming or "json" not in exchange.headers.get("content-type", ""):
         raise InvalidRequest(f"this method's Content-Type is {_STREAM if streaming else 'application/json'}")
@@ -115,17 +133,17 @@ async def serve(exchange: Exchange, service: Service, sandbox: str) -> None:
     async def perform(message: Any) -> None:
         try:
             async with asyncio.timeout(call.timeout), open_session(service, sandbox) as call.session:
-                reply.update(await function(call, message) or {})
+                reply.update(await method.handler(call, message) or {})
         except TimeoutError:
             raise Expired(f"the call's {call.timeout:g} s have passed") from None
 
     try:
-        await (exchange.while_connected(perform(await call.message(shape))) if shape else perform(None))
+        await (exchange.while_connected(perform(await call.message(model))) if model else perform(None))
     except TreesearchError as error:
         failure = {"code": _CODES.get(error.code, "internal"), "message": error.message}
-        await (call.emit({"error": failure}, _END_OF_STREAM) if streaming else exchange.answer(failure, error.code))
+        await (call.emit({"error": failure}, _END_OF_STREAM) if streaming else exchange.send_json(failure, error.code))
     else:
-        await (call.emit({}, _END_OF_STREAM) if streaming else exchange.answer(reply))
+        await (call.emit({}, _END_OF_STREAM) if streaming else exchange.send_json(reply))
 
 
 def _number(exchange: Exchange, header: str) -> int | None:

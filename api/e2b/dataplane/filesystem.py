@@ -8,34 +8,35 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from api.e2b.dataplane.connect_rpc import RpcCall, method
-from api.e2b.dataplane.exchange import Json, Message
+from api.e2b.common import Body, Json
+from api.e2b.dataplane.connect_rpc import RpcCall, RpcService
 from treesearch.errors import Conflict, InvalidRequest, NotFound
 
-_SERVICE = "/filesystem.Filesystem"
+rpc = RpcService("filesystem.Filesystem")
+
 _TYPE_BITS = {"file": stat.S_IFREG, "directory": stat.S_IFDIR, "symlink": stat.S_IFLNK, "other": 0}
 _LAST_SECOND = 253402300799
 
 
-class _Path(Message):
+class _PathRequest(Body):
     path: str = ""
 
 
-class _Listing(_Path):
+class _ListDirRequest(_PathRequest):
     depth: int = Field(0, ge=0, lt=1 << 32)
 
 
-class _Move(Message):
+class _MoveRequest(Body):
     source: str
     destination: str
 
 
-class _Watch(_Path):
+class _WatchRequest(_PathRequest):
     recursive: bool = False
     include_entry: bool = False
 
 
-class _Watcher(Message):
+class _WatcherRequest(Body):
     watcher_id: str
 
 
@@ -72,20 +73,20 @@ class _Change(BaseModel):
         return event | ({"entry": self.entry.to_json()} if self.entry else {})
 
 
-@method(f"{_SERVICE}/Stat", _Path)
-async def describe(call: RpcCall, request: _Path) -> Json:
+@rpc.method("Stat")
+async def describe(call: RpcCall, request: _PathRequest) -> Json:
     return await _describe(call, (await call.user()).resolve(request.path))
 
 
-@method(f"{_SERVICE}/ListDir", _Listing)
-async def list_folder(call: RpcCall, request: _Listing) -> Json:
+@rpc.method("ListDir")
+async def list_folder(call: RpcCall, request: _ListDirRequest) -> Json:
     path = (await call.user()).resolve(request.path)
     entries = await call.session.ask(list[Entry], "list", 600, path=path, depth=request.depth or 1, user="root")
     return {"entries": [entry.to_json() for entry in entries]}
 
 
-@method(f"{_SERVICE}/MakeDir", _Path)
-async def make_folder(call: RpcCall, request: _Path) -> Json:
+@rpc.method("MakeDir")
+async def make_folder(call: RpcCall, request: _PathRequest) -> Json:
     user = await call.user()
     path = user.resolve(request.path)
     if not await call.session.ask(bool, "provide_folder", path=path, owner=user.user):
@@ -93,8 +94,8 @@ async def make_folder(call: RpcCall, request: _Path) -> Json:
     return await _describe(call, path)
 
 
-@method(f"{_SERVICE}/Move", _Move)
-async def move(call: RpcCall, request: _Move) -> Json:
+@rpc.method("Move")
+async def move(call: RpcCall, request: _MoveRequest) -> Json:
     user, session = await call.user(), call.session
     source, destination = user.resolve(request.source), user.resolve(request.destination)
     await _describe(call, source)  # Make no folders for a move that cannot happen.
@@ -102,16 +103,16 @@ async def move(call: RpcCall, request: _Move) -> Json:
     return {"entry": (await session.ask(Entry, "move", source=source, destination=destination, user="root")).to_json()}
 
 
-@method(f"{_SERVICE}/Remove", _Path)
-async def remove(call: RpcCall, request: _Path) -> None:
+@rpc.method("Remove")
+async def remove(call: RpcCall, request: _PathRequest) -> None:
     if not request.path:
         raise InvalidRequest("name the path to remove")
     with suppress(NotFound):
         await call.session.guest.call("remove", 600, path=(await call.user()).resolve(request.path), user="root")
 
 
-@method(f"{_SERVICE}/WatchDir", _Watch, streaming=True)
-async def watch(call: RpcCall, request: _Watch) -> None:
+@rpc.method("WatchDir", streaming=True)
+async def watch(call: RpcCall, request: _WatchRequest) -> None:
     name = await _watch(call, request, held=True)
     await call.emit({"start": {}})
     async with call.session.holding(name), call.keeping_alive({"keepalive": {}}):
@@ -120,19 +121,19 @@ async def watch(call: RpcCall, request: _Watch) -> None:
                 await call.emit({"filesystem": change.to_json()})
 
 
-@method(f"{_SERVICE}/CreateWatcher", _Watch)
-async def create_watcher(call: RpcCall, request: _Watch) -> Json:
+@rpc.method("CreateWatcher")
+async def create_watcher(call: RpcCall, request: _WatchRequest) -> Json:
     return {"watcherId": await _watch(call, request, held=False)}
 
 
-@method(f"{_SERVICE}/GetWatcherEvents", _Watcher)
-async def watcher_events(call: RpcCall, request: _Watcher) -> Json:
+@rpc.method("GetWatcherEvents")
+async def watcher_events(call: RpcCall, request: _WatcherRequest) -> Json:
     changes = await call.session.ask(list[_Change], "changes", name=request.watcher_id)
     return {"events": [change.to_json() for change in changes]}
 
 
-@method(f"{_SERVICE}/RemoveWatcher", _Watcher)
-async def remove_watcher(call: RpcCall, request: _Watcher) -> None:
+@rpc.method("RemoveWatcher")
+async def remove_watcher(call: RpcCall, request: _WatcherRequest) -> None:
     await call.session.guest.call("unwatch", name=request.watcher_id)
 
 
@@ -145,6 +146,6 @@ async def _describe(call: RpcCall, path: str) -> Json:
         raise
 
 
-async def _watch(call: RpcCall, request: _Watch, held: bool) -> str:
+async def _watch(call: RpcCall, request: _WatchRequest, held: bool) -> str:
     path, options = (await call.user()).resolve(request.path), {"recursive": request.recursive, "held": held}
     return await call.session.ask(str, "watch", 600, path=path, entries=request.include_entry, **options)

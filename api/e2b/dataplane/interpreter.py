@@ -14,8 +14,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
+from api.e2b.common import Body
 from api.e2b.dataplane import tunnel
-from api.e2b.dataplane.exchange import Exchange, Message
+from api.e2b.dataplane.exchange import Exchange
 from api.e2b.dataplane.processes import HIDDEN, Output, Started, running
 from api.e2b.dataplane.recording import Recording
 from api.e2b.dataplane.session import SandboxSession
@@ -25,23 +26,23 @@ from treesearch.sandboxes import RecordedAction
 _LANGUAGES = {"python": "python", "python3": "python", "py": "python", "bash": "bash", "sh": "bash"}
 _TAG = f"{HIDDEN}context:"
 _MAX_CONTEXTS = 64
-_START_PATIENCE = 300
+_START_TIMEOUT = 300
 _LAST_LINE = b'{"type": "end_of_execution"}\n'
 
 
-class _NewContext(Message):
+class _ContextRequest(Body):
     language: str | None = None
     cwd: str | None = None
 
 
-class _Cell(Message):
+class _ExecuteRequest(Body):
     code: str
     context_id: str | None = None
     language: str | None = None
     env_vars: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], str] | None = None
 
 
-class _Context(BaseModel):
+class _CodeContext(BaseModel):
     """The default context of a language has that language as its id."""
 
     id: str
@@ -52,34 +53,34 @@ class _Context(BaseModel):
 async def serve(exchange: Exchange, session: SandboxSession) -> None:
     match exchange.method, exchange.scope["path"].split("/")[1:]:
         case "POST", ["execute"]:
-            await exchange.while_connected(_execute(exchange, session, await exchange.message(_Cell)))
+            await exchange.while_connected(_execute(exchange, session, await exchange.message(_ExecuteRequest)))
         case "POST", ["contexts"]:
-            request = await exchange.message(_NewContext)
+            request = await exchange.message(_ContextRequest)
             if len(await _contexts(session)) >= _MAX_CONTEXTS:
                 raise InvalidRequest(f"a sandbox has at most {_MAX_CONTEXTS} contexts; remove some")
             context = await _start(session, uuid.uuid4().hex, _language(request.language), request.cwd)
-            await exchange.answer(context.model_dump())
+            await exchange.send_json(context.model_dump())
         case "GET", ["contexts"]:
             contexts = {context.id: context for context in (await _contexts(session)).values()}
             contexts.setdefault(
-                "python", _Context(id="python", language="python", cwd=(await session.user()).resolve(""))
+                "python", _CodeContext(id="python", language="python", cwd=(await session.user()).resolve(""))
             )
-            await exchange.answer([context.model_dump() for context in contexts.values()])
+            await exchange.send_json([context.model_dump() for context in contexts.values()])
         case "POST", ["contexts", name, "restart"]:
             await _signal(session, name, signal.SIGHUP)
-            await exchange.answer(None)
+            await exchange.send_json(None)
         case "DELETE", ["contexts", name]:
             for pid in await _signal(session, name, signal.SIGTERM):
                 while (await session.ask(Output, "output", pid=pid)).exit_code is None:
                     pass
-            await exchange.answer(None)
+            await exchange.send_json(None)
         case "GET", ["health"]:
-            await exchange.answer("OK")
+            await exchange.send_json("OK")
         case _:
             raise NotFound("the code interpreter has no such route")
 
 
-async def _execute(exchange: Exchange, session: SandboxSession, cell: _Cell) -> None:
+async def _execute(exchange: Exchange, session: SandboxSession, cell: _ExecuteRequest) -> None:
     if cell.context_id and cell.language:
         raise InvalidRequest("give a context or a language, not both")
     name = cell.context_id or _language(cell.language)
@@ -95,7 +96,7 @@ async def _execute(exchange: Exchange, session: SandboxSession, cell: _Cell) -> 
             session.history, session.history.begin(RecordedAction(await _as_action(session, name, cell.code)))
         )
         await kernel.send(json.dumps({"code": cell.code, "env": cell.env_vars or {}}).encode() + b"\n")
-        await exchange.begin_own("application/x-ndjson")
+        await exchange.start("application/x-ndjson")
         tail = b""
         while tail != _LAST_LINE:
             if not (data := await kernel.receive()):
@@ -112,9 +113,9 @@ async def _as_action(session: SandboxSession, name: str, code: str) -> dict[str,
     return {"session": "shell" if languages.get(name, name) == "bash" else "python", "input": code, "name": name}
 
 
-async def _start(session: SandboxSession, name: str, language: str, cwd: str | None) -> _Context:
+async def _start(session: SandboxSession, name: str, language: str, cwd: str | None) -> _CodeContext:
     user = await session.user()
-    context = _Context(id=name, language=language, cwd=user.resolve(cwd or ""))
+    context = _CodeContext(id=name, language=language, cwd=user.resolve(cwd or ""))
     # A running kernel imports from its archive as it goes, so one of another release must not take that file's place.
     archive = f"/dev/shm/.treesearch-kernel-{hashlib.sha256(_kernel()).hexdigest()[:16]}.zip"
     await session.guest.call("write", path=archive, data=_kernel(), user="root")
@@ -125,20 +126,20 @@ async def _start(session: SandboxSession, name: str, language: str, cwd: str | N
         raise InvalidRequest(f"a context needs python3 and a folder that it can enter: {error}") from error
     said, offset = b"", 0
     while b"ready\n" not in said:
-        output = await session.ask(Output, "output", _START_PATIENCE, pid=pid, offset=offset)
+        output = await session.ask(Output, "output", _START_TIMEOUT, pid=pid, offset=offset)
         said, offset = (said + b"".join(data for _, data in output.chunks))[-2000:], output.offset
         if output.exit_code is not None and b"ready\n" not in said:
             raise InvalidRequest(f"the context needs Python 3.8 or later, and failed: {said.decode(errors='replace')}")
     return context
 
 
-async def _contexts(session: SandboxSession) -> dict[int, _Context]:
+async def _contexts(session: SandboxSession) -> dict[int, _CodeContext]:
     """By pid."""
     found = {}
     for process in await running(session):
         if process.tag and process.tag.startswith(_TAG):
             with suppress(ValidationError):
-                found[process.pid] = _Context.model_validate_json(process.tag.removeprefix(_TAG))
+                found[process.pid] = _CodeContext.model_validate_json(process.tag.removeprefix(_TAG))
     return found
 
 

@@ -3,16 +3,19 @@
 import signal
 from base64 import b64encode
 from contextlib import AsyncExitStack, suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from api.e2b.dataplane.connect_rpc import RpcCall, method
-from api.e2b.dataplane.exchange import Json, Message, alongside, parse
+from api.e2b.common import Body, Json
+from api.e2b.dataplane.connect_rpc import RpcCall, RpcService
+from api.e2b.dataplane.exchange import alongside, parse
 from api.e2b.dataplane.recording import Recording, command
 from api.e2b.dataplane.session import SandboxSession, is_running
 from treesearch.errors import Forbidden, GuestDied, InvalidRequest, NotFound
 from treesearch.sandboxes import RecordedAction
+
+rpc = RpcService("process.Process")
 
 HIDDEN = "treesearch:"
 """A process whose tag begins with this is the server's own."""
@@ -25,71 +28,71 @@ _MAX_BOOKMARKS = 4096
 _bookmarks: dict[tuple[str, str, int], int] = {}
 """How far a stream had come when a pause cut it, by sandbox, node and pid. The guest may not have heard of the last."""
 
-_Number = Annotated[int, Field(ge=0, lt=1 << 32)]
+_Uint32 = Annotated[int, Field(ge=0, lt=1 << 32)]
 
 
-class _Size(Message):
-    cols: _Number = 0
-    rows: _Number = 0
+class _PtySize(Body):
+    cols: _Uint32 = 0
+    rows: _Uint32 = 0
 
 
-class _Terminal(Message):
-    size: _Size = _Size()
+class _Pty(Body):
+    size: _PtySize = _PtySize()
 
 
-class _Config(Message):
+class _ProcessConfig(Body):
     cmd: str
     args: list[str] = Field(default_factory=list)
     envs: dict[str, str] = Field(default_factory=dict)
     cwd: str | None = None
 
 
-class _Start(Message):
-    process: _Config
-    pty: _Terminal | None = None
+class _StartRequest(Body):
+    process: _ProcessConfig
+    pty: _Pty | None = None
     tag: str | None = None
     stdin: bool = True
 
 
-class _Selector(Message):
-    pid: _Number | None = None
+class _ProcessSelector(Body):
+    pid: _Uint32 | None = None
     tag: str | None = None
 
 
-class _Selected(Message):
-    process: _Selector
+class _ProcessRequest(Body):
+    process: _ProcessSelector
 
 
-class _Update(_Selected):
-    pty: _Terminal | None = None
+class _UpdateRequest(_ProcessRequest):
+    pty: _Pty | None = None
 
 
-class _Signal(_Selected):
+class _SignalRequest(_ProcessRequest):
     signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM", 9, 15]
 
 
-class _Input(Message):
+class _ProcessInput(Body):
     model_config = ConfigDict(val_json_bytes="base64")
 
     stdin: bytes = b""
     pty: bytes = b""
 
 
-class _Data(Message):
-    input: _Input
+class _InputData(Body):
+    input: _ProcessInput
 
 
-class _SendInput(_Selected, _Data):
+class _InputRequest(_ProcessRequest, _InputData):
     pass
 
 
-class _InputEvent(Message):
-    start: _Selected | None = None
-    data: _Data | None = None
+class _InputEvent(Body):
+    start: _ProcessRequest | None = None
+    data: _InputData | None = None
 
 
 class Started(BaseModel):
-    pid: _Number
+    pid: _Uint32
 
 
 class Running(Started):
@@ -106,8 +109,8 @@ class Output(BaseModel):
     signal: int | None = Field(ge=1, le=64)
 
 
-@method("/process.Process/Start", _Start, streaming=True)
-async def start(call: RpcCall, request: _Start) -> None:
+@rpc.method("Start", streaming=True)
+async def start(call: RpcCall, request: _StartRequest) -> None:
     session, config = call.session, request.process
     options: Json = {
         "user": (await call.user()).user,
@@ -134,16 +137,16 @@ async def start(call: RpcCall, request: _Start) -> None:
         await _follow(call, started.pid, 0, recording)
 
 
-@method("/process.Process/Connect", _Selected, streaming=True)
-async def connect(call: RpcCall, request: _Selected) -> None:
+@rpc.method("Connect", streaming=True)
+async def connect(call: RpcCall, request: _ProcessRequest) -> None:
     session, pid = call.session, await _pid(call.session, request.process)
     process = await session.ask(Running, "process", pid=pid)
     step = session.history.follow(pid, command(process.argv, cwd=process.cwd))
     await _follow(call, pid, _bookmarks.pop(_place(session, pid), None), Recording(session.history, step, pid))
 
 
-@method("/process.Process/List", Message)
-async def list_processes(call: RpcCall, _: Message) -> Json:
+@rpc.method("List")
+async def list_processes(call: RpcCall, request: Body) -> Json:
     def describe(process: Running) -> Json:
         config = {"cmd": process.argv[0], "args": process.argv[1:], "envs": process.env, "cwd": process.cwd}
         return {"pid": process.pid, "config": config} | ({"tag": process.tag} if process.tag else {})
@@ -152,31 +155,31 @@ async def list_processes(call: RpcCall, _: Message) -> Json:
     return {"processes": list(map(describe, shown))}
 
 
-@method("/process.Process/Update", _Update)
-async def update(call: RpcCall, request: _Update) -> None:
+@rpc.method("Update")
+async def update(call: RpcCall, request: _UpdateRequest) -> None:
     if request.pty:
         await call.session.guest.call("resize", pid=await _pid(call.session, request.process), **dict(request.pty.size))
 
 
-@method("/process.Process/SendSignal", _Signal)
-async def send_signal(call: RpcCall, request: _Signal) -> None:
+@rpc.method("SendSignal")
+async def send_signal(call: RpcCall, request: _SignalRequest) -> None:
     number = 9 if request.signal in ("SIGNAL_SIGKILL", 9) else 15
     await call.session.guest.call("signal", pid=await _pid(call.session, request.process), number=number)
 
 
-@method("/process.Process/SendInput", _SendInput)
-async def send_input(call: RpcCall, request: _SendInput) -> None:
+@rpc.method("SendInput")
+async def send_input(call: RpcCall, request: _InputRequest) -> None:
     await _feed(call.session, await _pid(call.session, request.process), request.input)
 
 
-@method("/process.Process/StreamInput", streaming=True)
-async def stream_input(call: RpcCall, _: Any) -> None:
+@rpc.method("StreamInput", streaming=True)
+async def stream_input(call: RpcCall, request: None) -> None:
     pid = None
     async for frame in call.frames():
         event = parse(_InputEvent, frame)
         if event.start:
             pid = await _pid(call.session, event.start.process)
-            await _feed(call.session, pid, _Input())
+            await _feed(call.session, pid, _ProcessInput())
         elif event.data:
             if pid is None:
                 raise InvalidRequest("the stream must begin by naming a process")
@@ -184,8 +187,8 @@ async def stream_input(call: RpcCall, _: Any) -> None:
     await call.emit({})
 
 
-@method("/process.Process/CloseStdin", _Selected)
-async def close_stdin(call: RpcCall, request: _Selected) -> None:
+@rpc.method("CloseStdin")
+async def close_stdin(call: RpcCall, request: _ProcessRequest) -> None:
     await call.session.guest.call("input", pid=await _pid(call.session, request.process), close=True)
 
 
@@ -193,7 +196,7 @@ async def running(session: SandboxSession) -> list[Running]:
     return await session.ask(list[Running], "processes")
 
 
-async def _pid(session: SandboxSession, selector: _Selector) -> int:
+async def _pid(session: SandboxSession, selector: _ProcessSelector) -> int:
     if selector.pid is not None:
         return selector.pid
     for process in await running(session):
@@ -202,7 +205,7 @@ async def _pid(session: SandboxSession, selector: _Selector) -> int:
     raise NotFound(f"no running process has the tag {selector.tag!r}")
 
 
-async def _feed(session: SandboxSession, pid: int, given: _Input) -> None:
+async def _feed(session: SandboxSession, pid: int, given: _ProcessInput) -> None:
     data = given.stdin or given.pty
     for offset in range(0, len(data) or 1, _INPUT_CHUNK):
         await session.guest.call("input", None, pid=pid, data=data[offset : offset + _INPUT_CHUNK])

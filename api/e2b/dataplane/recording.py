@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from api.e2b.dataplane.exchange import Json
+from api.e2b.common import Json
 from treesearch.models.actions import MAX_OUTPUT, as_files
 from treesearch.sandboxes import History, RecordedAction
 

@@ -12,14 +12,7 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from api.e2b.dataplane import (
-    connect_rpc,
-    filesystem,  # noqa: F401
-    interpreter,
-    processes,  # noqa: F401
-    transfers,
-    tunnel,
-)
+from api.e2b.dataplane import connect_rpc, filesystem, interpreter, processes, transfers, tunnel
 from api.e2b.dataplane.exchange import Exchange, race
 from api.e2b.dataplane.proxy import HeaderFilter, WebSocketRelay, forward_http
 from api.e2b.dataplane.session import NotRunning, is_running, open_session
@@ -31,7 +24,8 @@ from treesearch.service import Service
 
 ENVD_PORT, INTERPRETER_PORT = 49983, 49999
 
-_GRACE = 3
+_RPC_METHODS = filesystem.rpc.methods | processes.rpc.methods
+_SHUTDOWN_GRACE = 3
 _HOST_NAME = re.compile(rb"(\d{1,5})-([0-9a-f]{16})\.", re.IGNORECASE)
 
 
@@ -57,7 +51,7 @@ def _address(scope: Scope) -> _Address | None:
     return _Address(None, str(ENVD_PORT), own_origin=True) if scope["path"] == "/files" else None
 
 
-class SandboxTraffic:
+class DataPlaneMiddleware:
     def __init__(self, app: ASGIApp, service: Service, keys: Keys, stopping: asyncio.Event) -> None:
         self._app, self._service, self._keys, self._stopping = app, service, keys, stopping
 
@@ -70,17 +64,17 @@ class SandboxTraffic:
         else:
             exchange = Exchange(scope, receive, send)
             try:
-                await race(self._http(exchange, address), self._cut_off())
+                await race(self._http(exchange, address), self._fail_on_shutdown())
             except ClientDisconnect:
                 pass
             except TreesearchError as error:
-                if not exchange.begun:  # Otherwise the reply is left unfinished, which tells the client.
-                    await exchange.answer(error.to_json(), error.code)
+                if not exchange.started:  # Otherwise the reply is left unfinished, which tells the client.
+                    await exchange.send_json(error.to_json(), error.code)
 
-    async def _cut_off(self) -> None:
+    async def _fail_on_shutdown(self) -> None:
         """A stream may never end, and the sandboxes are saved only once every request has."""
         await self._stopping.wait()
-        await asyncio.sleep(_GRACE)
+        await asyncio.sleep(_SHUTDOWN_GRACE)
         raise Unreachable("the server is stopping")
 
     async def _http(self, exchange: Exchange, address: _Address) -> None:
@@ -103,13 +97,13 @@ class SandboxTraffic:
         if path == "/health":  # The SDKs ask after any broken stream, so this must not undo a pause.
             if not is_running(self._service, sandbox):
                 raise NotRunning(sandbox)
-            return await exchange.answer(None, 204)
+            return await exchange.send_json(None, 204)
         if path == "/files" and "signature" in exchange.query_params:
             _require_signature(exchange, {sandbox: access})
         else:
             _require_token(exchange, access)
-        if method == "POST" and path in connect_rpc.METHODS:
-            return await connect_rpc.serve(exchange, self._service, sandbox)
+        if method == "POST" and path in _RPC_METHODS:
+            return await connect_rpc.serve(exchange, _RPC_METHODS[path], self._service, sandbox)
         if path != "/files" or method not in ("GET", "HEAD", "POST", "PUT"):
             raise NotFound(f"envd has no route {method} {path[:200]}")
         async with open_session(self._service, sandbox) as session:
@@ -175,7 +169,7 @@ def _require_signature(exchange: Exchange, candidates: dict[str, SandboxAccess])
     query, operation = exchange.query_params, "read" if exchange.method in ("GET", "HEAD") else "write"
     offered = query.get("signature", "").replace(" ", "+")
     expiry = [query["signature_expiration"]] if "signature_expiration" in query else []
-    if ":" in query.get("username", "") or not all(re.fullmatch("-?[0-9]{1,18}", moment) for moment in expiry):
+    if ":" in query.get("username", "") or not all(re.fullmatch("-?[0-9]{1,18}", text) for text in expiry):
         raise InvalidRequest("the address has a malformed username or signature_expiration")
     for sandbox, access in candidates.items():
         signed = ":".join([query.get("path", ""), operation, query.get("username", ""), access.token or "", *expiry])

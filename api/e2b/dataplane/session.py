@@ -52,11 +52,11 @@ class SandboxSession:
     env: dict[str, str]
     history: History
 
-    async def ask(self, shape: type[T], operation: str, deadline: float | None = 60, /, **arguments: Any) -> T:
-        """Call envd, and check that the reply has that shape."""
+    async def ask(self, model: type[T], operation: str, deadline: float | None = 60, /, **arguments: Any) -> T:
+        """Call envd, and check that the reply has that model."""
         reply = await self.guest.call(operation, deadline, **arguments)
         try:
-            checked: T = _adapter(shape).validate_python(reply)
+            checked: T = _adapter(model).validate_python(reply)
         except ValidationError:
             raise GuestDied("envd's reply is malformed") from None
         return checked

@@ -13,8 +13,9 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
+from api.e2b.common import Json
 from api.e2b.dataplane import recording
-from api.e2b.dataplane.exchange import Exchange, Json
+from api.e2b.dataplane.exchange import Exchange
 from api.e2b.dataplane.filesystem import Entry
 from api.e2b.dataplane.session import GuestUser, SandboxSession
 from treesearch.errors import InvalidRequest, TreesearchError
@@ -46,15 +47,15 @@ async def download(exchange: Exchange, session: SandboxSession) -> None:
         offset = int(first) if first else max(size - int(last or 0), 0)
         end, status = min(int(last) + 1, size) if first and last else size, 206
         if offset >= end:
-            return await exchange.answer({"code": 416, "message": f"{path} has {size} bytes"}, 416)
+            return await exchange.send_json({"code": 416, "message": f"{path} has {size} bytes"}, 416)
         headers["content-range"] = f"bytes {offset}-{end - 1}/{size}"
     while True:
         data = (await read(offset=offset, size=min(_CHUNK, end - offset))).data
         offset += len(data)
         done = len(data) < _CHUNK or offset >= end
-        if not exchange.begun:
+        if not exchange.started:
             length = {"content-length": str(len(data))} if done else {}
-            await exchange.begin_own("application/octet-stream", status, (headers | length).items())
+            await exchange.start("application/octet-stream", status, (headers | length).items())
         await exchange.write(data, last=done)
         if done:
             return
@@ -112,7 +113,7 @@ async def upload(exchange: Exchange, session: SandboxSession) -> None:
         raise InvalidRequest(f"the upload is malformed: {error}") from None
     finally:
         await files.abandon()
-    await exchange.answer(files.written)
+    await exchange.send_json(files.written)
 
 
 async def _write_parts(files: _Upload, body: AsyncIterator[bytes], boundary: bytes) -> None:

@@ -14,8 +14,8 @@ import pytest
 import yaml
 
 from treesearch.builds.dockerfile import parse
+from treesearch.local_files import Ignored
 from treesearch.locations import DEFAULT_PORT
-from treesearch.sdk.uploads import Ignored
 from treesearch.settings import Settings
 
 CHECKOUT = Path(__file__).parents[1]

@@ -18,8 +18,8 @@ from api.cli.common import ApiKey, Url
 from api.cli.envd import Envd
 from api.cli.resolve import SandboxName, User, find_sandbox
 from treesearch import Client, InvalidRequest, Sandbox
+from treesearch.local_files import pieces
 from treesearch.sdk.downloads import replacing
-from treesearch.sdk.uploads import pieces
 
 commands = typer.Typer()
 

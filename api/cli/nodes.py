@@ -10,7 +10,7 @@ from api.cli.common import ApiKey, Url, show
 from api.cli.resolve import NodeName, SandboxName, find_node, find_sandbox
 from treesearch import Client, Node, NotFound, TreesearchError
 from treesearch.display import brief, size
-from treesearch.exports.formatting import label
+from treesearch.models.formatting import label
 
 commands = typer.Typer()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treesearch import Client, NotFound, Tree, TreeRecord
-from treesearch.exports.conversations import storable
+from treesearch.models.conversations import storable
 
 _MOST_DETAIL = 1000
 

@@ -15,7 +15,7 @@ from api.cli.task_search import SearchPlan, TaskSearch, cause_of, open_tree, pas
 from treesearch import Client, Conflict, InvalidRequest, Task, Tree, Unreachable
 from treesearch.algorithms.threads import in_background
 from treesearch.display import brief, plain
-from treesearch.exports.conversations import storable
+from treesearch.models.conversations import storable
 
 _MOST_ENDPOINT_FAULTS_IN_A_ROW = 3
 _MOST_LISTED = 8

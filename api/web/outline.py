@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 
 from treesearch.errors import NotFound, TreesearchError
-from treesearch.exports.formatting import LABEL_LENGTH, label
+from treesearch.models.formatting import LABEL_LENGTH, label
 from treesearch.models.records import TreeRecord
 from treesearch.service import Service
 

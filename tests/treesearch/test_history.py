@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from treesearch import InvalidRequest, Unreachable
-from treesearch.exports.formatting import observation_text
 from treesearch.models.actions import MAX_OUTPUT, Observation
+from treesearch.models.formatting import observation_text
 from treesearch.sandboxes import History, RecordedAction
 from treesearch.sandboxes.history import MAX_TEXT
 

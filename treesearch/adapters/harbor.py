@@ -15,7 +15,7 @@ from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFa
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
 
 from treesearch import AsyncClient, InvalidRequest, TreesearchError
-from treesearch.sdk.uploads import opened, packed, pieces
+from treesearch.local_files import opened, packed, pieces
 from treesearch.tasks.config import EnvironmentTable, variables
 from treesearch.tasks.environment import LONGEST, TaskEnvironment
 

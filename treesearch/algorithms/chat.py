@@ -8,7 +8,8 @@ from typing import Any
 from treesearch.algorithms.endpoint import Completion, Endpoint
 from treesearch.algorithms.replies import command_in, command_of, leaves_block_open, require_finish
 from treesearch.errors import InvalidRequest
-from treesearch.exports.conversations import (
+from treesearch.models.actions import Observation
+from treesearch.models.conversations import (
     MAX_OUTPUT,
     Message,
     answers_to,
@@ -18,7 +19,6 @@ from treesearch.exports.conversations import (
     reply_of,
     storable,
 )
-from treesearch.models.actions import Observation
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
 

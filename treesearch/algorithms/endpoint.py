@@ -11,7 +11,7 @@ import httpx
 
 from treesearch.algorithms.search import ContextExceeded
 from treesearch.errors import InvalidRequest, Unreachable
-from treesearch.exports.conversations import Message, storable
+from treesearch.models.conversations import Message, storable
 from treesearch.sdk.transport import as_json
 
 _PAUSES = 0, 1, 2, 5, 15

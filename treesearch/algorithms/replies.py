@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treesearch.exports.conversations import Message, arguments_of
+from treesearch.models.conversations import Message, arguments_of
 
 _SHELLS = "bash", "sh", "shell"
 _FENCE = re.compile(r"([ \t]*)(`{3,})[ \t]*([^`]*?)[ \t]*(</think\w*>.*)?$")

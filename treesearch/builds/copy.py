@@ -23,7 +23,7 @@ from treesearch.builds.unpack import Change
 from treesearch.context import Guest
 from treesearch.errors import GuestDied, InvalidRequest, NotFound
 from treesearch.guest.replies import checked
-from treesearch.sdk.uploads import packed
+from treesearch.local_files import packed
 
 _MAX_LINKS = 40
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from xml.sax.saxutils import escape, quoteattr
 
-from treesearch.exports.formatting import action_text, label
 from treesearch.exports.tree_reader import TreeCopy
+from treesearch.models.formatting import action_text, label
 
 _ATTRIBUTES = {
     **dict.fromkeys(("label", "action", "state", "terminal"), "string"),

@@ -8,18 +8,18 @@ from typing import IO, TYPE_CHECKING, Any, Self
 
 import httpx
 
+from treesearch.dockerignore import Ignored
 from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
+from treesearch.local_files import opened, packed, pieces, read_text
 from treesearch.models.lifetime import Snapshot
 from treesearch.models.records import CheckReport, HostRecord, TreeRecord
 from treesearch.models.templates import TemplateRecord
 from treesearch.sdk import logins
-from treesearch.sdk.dockerignore import Ignored
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.transport import Transport, as_json, operation, segment
 from treesearch.sdk.tree import Tree
-from treesearch.sdk.uploads import opened, packed, pieces, read_text
 
 PathLike = str | os.PathLike[str]
 

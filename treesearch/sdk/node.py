@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from treesearch.errors import InvalidRequest, TreesearchError
-from treesearch.exports.formatting import label
 from treesearch.models.actions import as_files
 from treesearch.models.diffs import Diff
+from treesearch.models.formatting import label
 from treesearch.models.grading import Grade
 from treesearch.models.records import NodeRecord, Pruned
 from treesearch.models.templates import TemplateRecord

@@ -14,11 +14,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from treesearch.dockerignore import Ignored
 from treesearch.errors import InvalidRequest
+from treesearch.local_files import opened, read_text, walk
 from treesearch.models.templates import TemplateRecord
-from treesearch.sdk.dockerignore import Ignored
 from treesearch.sdk.handle import given
-from treesearch.sdk.uploads import opened, read_text, walk
 from treesearch.tasks.config import EnvironmentTable, variables
 
 LONGEST = 86400

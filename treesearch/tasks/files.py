@@ -9,8 +9,8 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from treesearch.errors import InvalidRequest
+from treesearch.local_files import opened, read_text
 from treesearch.models.actions import MAX_FILES
-from treesearch.sdk.uploads import opened, read_text
 
 _MOST_BYTES = 8 << 20
 _SCRIPTS = "/tests/test.sh", "/solution/solve.sh"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treesearch.errors import BuildFailed, Conflict, InvalidRequest, NotFound, TreesearchError, Unreachable
+from treesearch.local_files import read_text
 from treesearch.models.actions import Observation
 from treesearch.models.fields import Record
 from treesearch.models.grading import Grade, NoReward
@@ -16,7 +17,6 @@ from treesearch.sdk.client import Client, PathLike
 from treesearch.sdk.node import Node
 from treesearch.sdk.scores import Score
 from treesearch.sdk.tree import Tree
-from treesearch.sdk.uploads import read_text
 from treesearch.tasks.config import NetworkSetting, TaskConfig, unfilled
 from treesearch.tasks.environment import TaskEnvironment
 from treesearch.tasks.files import guest_files, inside

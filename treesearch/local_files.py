@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from treesearch.dockerignore import Ignored
 from treesearch.errors import InvalidRequest, NotFound
-from treesearch.sdk.dockerignore import Ignored
 
 _PIECE = 1 << 20
 

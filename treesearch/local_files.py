@@ -1,9 +1,7 @@
-"""Sending files and folders to a server, a piece at a time."""
+"""Reading this machine's files and folders as streams, for uploads and builds."""
 
-import codecs
 import os
 import posixpath
-import re
 import stat
 import tarfile
 from collections.abc import Iterator
@@ -14,18 +12,6 @@ from treesearch.dockerignore import Ignored
 from treesearch.errors import InvalidRequest, NotFound
 
 _PIECE = 1 << 20
-
-
-def read_text(path: Path) -> str:
-    """A file as any editor may have saved it."""
-    with opened(path) as file:
-        data = file.read()
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidRequest(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def opened(path: Path) -> IO[bytes]:

@@ -1,16 +1,16 @@
 """Reading a program and its cases, as people really save them."""
 
 import ast
-import codecs
 import json
 import tokenize
 import warnings
 from dataclasses import dataclass
-from io import BytesIO, TextIOWrapper
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 from treesearch.errors import InvalidRequest
+from treesearch.text import decode
 
 MAX_PROGRAM = 64 << 10
 MAX_CASES = 4 << 20
@@ -43,7 +43,9 @@ def parse(source: str) -> ast.Module:
 def _program(path: Path) -> tuple[str, str]:
     data = _read(path, MAX_PROGRAM)
     try:
-        source = _decode(data, tokenize.detect_encoding(BytesIO(_decode(data, "latin-1").encode()).readline)[0])
+        # Python lets a source name its encoding in a comment, whose line may itself hold any bytes.
+        declared, _ = tokenize.detect_encoding(BytesIO(decode(data, "latin-1").encode()).readline)
+        source = decode(data, declared)
         body = parse(source).body
     except SyntaxError as error:
         raise InvalidRequest(f"{path} line {error.lineno or 1} is not valid Python: {error.msg}") from None
@@ -60,7 +62,7 @@ def _program(path: Path) -> tuple[str, str]:
 def _cases(path: Path) -> dict[int, Any]:
     cases = {}
     try:
-        lines = _decode(_read(path, MAX_CASES), "utf-8").split("\n")
+        lines = decode(_read(path, MAX_CASES)).split("\n")
     except UnicodeError as error:
         raise InvalidRequest(f"{path} is not UTF-8 ({error}); save it as that") from None
     for number, line in enumerate(lines, 1):
@@ -88,10 +90,3 @@ def _read(path: Path, most: int) -> bytes:
     if len(data) > most:
         raise InvalidRequest(f"{path} is larger than the demo's limit of {most >> 10} KiB")
     return data
-
-
-def _decode(data: bytes, encoding: str) -> str:
-    """A byte-order mark overrides `encoding`. Every kind of line ending becomes one."""
-    marks = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-    marked = next((name for mark, name in marks.items() if data.startswith(mark)), None)
-    return TextIOWrapper(BytesIO(data), marked or encoding).read()

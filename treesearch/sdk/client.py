@@ -10,7 +10,7 @@ import httpx
 
 from treesearch.dockerignore import Ignored
 from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
-from treesearch.local_files import opened, packed, pieces, read_text
+from treesearch.local_files import opened, packed, pieces
 from treesearch.models.lifetime import Snapshot
 from treesearch.models.records import CheckReport, HostRecord, TreeRecord
 from treesearch.models.templates import TemplateRecord
@@ -20,6 +20,7 @@ from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.transport import Transport, as_json, operation, segment
 from treesearch.sdk.tree import Tree
+from treesearch.text import read_text
 
 PathLike = str | os.PathLike[str]
 

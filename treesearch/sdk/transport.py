@@ -16,6 +16,7 @@ import httpx
 
 from treesearch.errors import InvalidRequest, TreesearchError, Unreachable
 from treesearch.locations import DEFAULT_PORT, default_data_dir, saved_login
+from treesearch.text import decode
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -137,7 +138,7 @@ def segment(name: str) -> str:
 
 def _saved_key() -> str:
     try:
-        return (default_data_dir() / "api-key").read_text(encoding="utf-8-sig")
+        return decode((default_data_dir() / "api-key").read_bytes())
     except OSError:
         return ""
 

@@ -16,10 +16,11 @@ from typing import Any
 
 from treesearch.dockerignore import Ignored
 from treesearch.errors import InvalidRequest
-from treesearch.local_files import opened, read_text, walk
+from treesearch.local_files import opened, walk
 from treesearch.models.templates import TemplateRecord
 from treesearch.sdk.handle import given
 from treesearch.tasks.config import EnvironmentTable, variables
+from treesearch.text import read_text
 
 LONGEST = 86400
 """Seconds that anything may run for."""

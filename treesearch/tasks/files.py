@@ -9,8 +9,9 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from treesearch.errors import InvalidRequest
-from treesearch.local_files import opened, read_text
+from treesearch.local_files import opened
 from treesearch.models.actions import MAX_FILES
+from treesearch.text import read_text
 
 _MOST_BYTES = 8 << 20
 _SCRIPTS = "/tests/test.sh", "/solution/solve.sh"

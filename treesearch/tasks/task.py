@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treesearch.errors import BuildFailed, Conflict, InvalidRequest, NotFound, TreesearchError, Unreachable
-from treesearch.local_files import read_text
 from treesearch.models.actions import Observation
 from treesearch.models.fields import Record
 from treesearch.models.grading import Grade, NoReward
@@ -22,6 +21,7 @@ from treesearch.tasks.environment import TaskEnvironment
 from treesearch.tasks.files import guest_files, inside
 from treesearch.tasks.missing_dependencies import REPORTING
 from treesearch.tasks.verifier import Verifier, explain, solution_settings
+from treesearch.text import read_text
 
 Log = Callable[[str], object]
 Finding = Literal["ok", "passes_unsolved", "fails_solved", "unsupported"]

@@ -13,7 +13,8 @@ from treesearch.builds import dockerfile, shell_expansion
 from treesearch.builds.copy import Files
 from treesearch.builds.plan import Arg, Cmd, CopyStep, Entrypoint, Env, MountPoints, Note, RunStep, User, Workdir
 from treesearch.dockerignore import Ignored
-from treesearch.local_files import packed, read_text
+from treesearch.local_files import packed
+from treesearch.text import read_text
 
 VARIABLES = {"A": "one two", "EMPTY": "", "FILE": "a.tar.gz"}
 

@@ -13,5 +13,5 @@ def results():
 def pytest_terminal_summary(terminalreporter, config):
     """Most figures here are not times of one call, so they travel as `extra_info`, which would go unprinted."""
     for benchmark in config._benchmarksession.benchmarks:
-        if benchmark.extra_info and "test_heat" not in benchmark.name:
+        if benchmark.extra_info and "test_scenario" not in benchmark.name:
             terminalreporter.write_line(f"{benchmark.name}: {benchmark.extra_info}")

@@ -35,7 +35,7 @@ def timed(what, transport, work, *arguments, **options):
     return result
 
 
-def wait_for_rest():
+def wait_until_idle():
     """A server replaces its spares after it has replied, and that work must not be charged to the other one."""
 
     def busy_ticks():
@@ -73,7 +73,7 @@ def take_steps(folder):
                 break
             print(f"round {done + 1}", flush=True)
             for transport in sorted(TRANSPORTS, reverse=done % 2):
-                wait_for_rest()
+                wait_until_idle()
                 for what, action in STEPS.items():
                     [child] = timed(what, transport, parents[transport].expand, [action], timeout=600)
                     assert (child.observation.exit_code, child.timings.start) == (0, "cold"), child

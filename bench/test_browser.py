@@ -39,20 +39,20 @@ PAN = """async (surface) => {
 
 
 async def fill(path, tree, root, count, reach):
-    lineage, chance = Lineage(path), random.Random(0)
+    lineage, rng = Lineage(path), random.Random(0)
     with closing(lineage.db):
         manifest, nodes = lineage.nodes.manifest(root), [(root, 0.3)]
         async with lineage.writing():
             while len(nodes) < count:
-                parent, reward = chance.choice(nodes[-reach:] if reach else nodes)
+                parent, reward = rng.choice(nodes[-reach:] if reach else nodes)
                 new = NewNode(
                     manifest,
-                    size=Size(stored=int(chance.lognormvariate(12.5, 0.6))),
-                    timings=Timings(restore_ms=chance.lognormvariate(3.5, 0.4)),
+                    size=Size(stored=int(rng.lognormvariate(12.5, 0.6))),
+                    timings=Timings(restore_ms=rng.lognormvariate(3.5, 0.4)),
                     action={"run": f"python3 step.py --number {len(nodes)}"},
-                    observation=Observation(stdout="some output\n" * 20, exit_code=chance.random() < 0.1),
+                    observation=Observation(stdout="some output\n" * 20, exit_code=rng.random() < 0.1),
                 )
-                node, reward = lineage.nodes.add(tree, lineage.nodes.header(parent), new), chance.gauss(reward, 0.05)
+                node, reward = lineage.nodes.add(tree, lineage.nodes.header(parent), new), rng.gauss(reward, 0.05)
                 lineage.db.update("nodes", "id", node, reward=reward)
                 nodes.append((node, reward))
 

@@ -16,8 +16,8 @@ from tests.servers import Server
 
 ROUNDS, GOAL = 30, 1.25
 # Spares are replaced and uploads are made after a reply, and that work must not be charged to the next contender.
-REST_SECONDS = 1
-SECONDS, IN_FLIGHT, AIM = 15, 512, 1000
+SETTLE_SECONDS = 1
+SECONDS, IN_FLIGHT, STEPS_PER_SECOND = 15, 512, 1000
 
 
 @pytest.fixture(scope="module")
@@ -43,15 +43,15 @@ def test_a_remote_step(benchmark, harness):
     with Server(harness.folder / "local") as local:
         client = harness.start()
         harness.only("a")
-        near, far = witness.started(local.start().tree().root), witness.started(client.tree().root)
-        contenders = {"local": (near, {}), "opted_out": (far, {"wait_for_upload": False}), "uploaded": (far, {})}
+        here, remote = witness.started(local.start().tree().root), witness.started(client.tree().root)
+        contenders = {"local": (here, {}), "opted_out": (remote, {"wait_for_upload": False}), "uploaded": (remote, {})}
         samples = {f"{name}_{start}": [] for start in ("cold", "hot") for name in contenders}
         uploaded = harness.host("a").status.uploaded_bytes
 
         def one_round():
             for name, (node, options) in contenders.items():
                 for start in ("cold", "hot"):
-                    time.sleep(REST_SECONDS)
+                    time.sleep(SETTLE_SECONDS)
                     took, node = step_ms(node, start, **options)
                     samples[f"{name}_{start}"].append(took)
 
@@ -63,11 +63,11 @@ def test_a_remote_step(benchmark, harness):
     moves = []
     for _ in range(ROUNDS // 3):
         harness.only("a")
-        [far] = far.expand([witness.LOOK])
+        [remote] = remote.expand([witness.LOOK])
         harness.only("b")
         fetched = harness.host("b").status.fetched_bytes
-        time.sleep(REST_SECONDS)
-        took, far = step_ms(far, "cold")
+        time.sleep(SETTLE_SECONDS)
+        took, remote = step_ms(remote, "cold")
         moves.append((took, (harness.host("b").status.fetched_bytes - fetched) / 1024))
     figures["moved_ms"], figures["moved_kib"] = map(median, zip(*moves, strict=True))
     harness.only("a", "b")
@@ -93,9 +93,9 @@ async def flood(tree, clients, width):
     await asyncio.gather(*map(descend, clients))
 
 
-def test_one_api_server_with_workers_doubled(benchmark, harness):
+def test_one_api_server_with_stub_workers(benchmark, harness):
     # Another setting, so that the real Workers are replaced.
-    client = harness.start(prefix=[sys.executable, Path(__file__).with_name("doubled.py")], max_vms=IN_FLIGHT)
+    client = harness.start(prefix=[sys.executable, Path(__file__).with_name("stub_worker.py")], max_vms=IN_FLIGHT)
     harness.only("a", "b")
 
     def measure():
@@ -110,4 +110,4 @@ def test_one_api_server_with_workers_doubled(benchmark, harness):
             )
 
     benchmark.pedantic(measure, rounds=1)
-    assert benchmark.extra_info["per_second_by_16"] >= AIM, benchmark.extra_info
+    assert benchmark.extra_info["per_second_by_16"] >= STEPS_PER_SECOND, benchmark.extra_info

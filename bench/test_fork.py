@@ -1,34 +1,34 @@
-"""The heats of `treesearch bench`, and its targets. pytest-benchmark times whole rounds; our table has the parts."""
+"""The scenarios and targets of `treesearch bench`. pytest-benchmark times whole rounds; our table has the parts."""
 
 import pytest
 from rich.console import Console
 
 from treesearch.benchmark.harness import Harness
 from treesearch.benchmark.report import BenchmarkReport
-from treesearch.benchmark.scenarios import HEATS
+from treesearch.benchmark.scenarios import SCENARIOS
 from treesearch.benchmark.targets import TARGETS
 from treesearch.settings import Settings
 
 
 @pytest.fixture(scope="module")
-def lab():
-    with Harness(Settings(), quick=False) as lab:
-        yield lab
+def harness():
+    with Harness(Settings(), quick=False) as harness:
+        yield harness
 
 
 @pytest.fixture(scope="module")
-def report(lab, results, pytestconfig):
-    yield (report := BenchmarkReport(lab))
+def report(harness, results, pytestconfig):
+    yield (report := BenchmarkReport(harness))
     report.save(results)
     with pytestconfig.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
         report.show(Console(width=120))
 
 
-@pytest.mark.parametrize("name", HEATS)
-def test_heat(benchmark, lab, report, name):
-    heat = HEATS[name](lab)
-    benchmark.pedantic(lambda: report.add(heat.round()), rounds=heat.rounds)
-    benchmark.extra_info.update({contender: report.percentiles(contender) for contender in heat.contenders})
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(benchmark, harness, report, name):
+    scenario = SCENARIOS[name](harness)
+    benchmark.pedantic(lambda: report.add(scenario.round()), rounds=scenario.rounds)
+    benchmark.extra_info.update({contender: report.percentiles(contender) for contender in scenario.contenders})
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.title)

@@ -9,7 +9,7 @@ from tests.vmm.test_network import ON, host, internet  # noqa: F401
 
 ROUNDS, FORKS_IN_A_ROW, GOAL = 20, 4, 1.15
 # A server replaces its spares after it has replied, and that work must not be charged to the other one.
-REST_SECONDS = 1
+SETTLE_SECONDS = 1
 
 
 def cold_ms(node):
@@ -32,7 +32,7 @@ def test_fork_with_network(benchmark, host, tmp_path):  # noqa: F811
 
         def one_round():
             for name in sorted(roots, reverse=len(turns["on"]) % 2):
-                time.sleep(REST_SECONDS)
+                time.sleep(SETTLE_SECONDS)
                 turns[name].append([cold_ms(roots[name]) for _ in range(FORKS_IN_A_ROW)])
 
         benchmark.pedantic(one_round, rounds=ROUNDS)

@@ -15,12 +15,12 @@ from treesearch.lineage.nodes import NewNode
 
 async def fill(path, tree, root, count):
     """Each node's parent is any earlier one, so that depth grows with size as it does in a search."""
-    lineage, chance = Lineage(path), random.Random(0)
+    lineage, rng = Lineage(path), random.Random(0)
     with closing(lineage.db):
         new, nodes = NewNode(lineage.nodes.manifest(root), action={"run": "true"}), [root]
         async with lineage.writing():
             while len(nodes) < count:
-                nodes.append(lineage.nodes.add(tree, lineage.nodes.header(chance.choice(nodes)), new))
+                nodes.append(lineage.nodes.add(tree, lineage.nodes.header(rng.choice(nodes)), new))
     return nodes
 
 
@@ -60,7 +60,7 @@ def test_cost_does_not_follow_size(benchmark, trees, call, rounds):
     def contender(client, nodes):
         return lambda: call(client.node(random.choice(nodes)))
 
-    heat, taken = Scenario({count: contender(*tree) for count, tree in trees.items()}, rounds, rest=0), []
-    benchmark.pedantic(lambda: taken.append(heat.round()), rounds=rounds)
+    scenario, taken = Scenario({count: contender(*tree) for count, tree in trees.items()}, rounds, settle_seconds=0), []
+    benchmark.pedantic(lambda: taken.append(scenario.round()), rounds=rounds)
     benchmark.extra_info.update({f"ms at {count}": median(each[count]["ms"] for each in taken) for count in trees})
     assert benchmark.extra_info["ms at 100000"] <= 2 * benchmark.extra_info["ms at 100"]

@@ -5,7 +5,7 @@ from importlib import import_module
 
 import typer
 
-from api.cli.common import complain
+from api.cli.common import print_error
 from treesearch.errors import TreesearchError
 
 app = typer.Typer(
@@ -39,5 +39,5 @@ def main() -> None:
     try:
         app()
     except TreesearchError as error:
-        complain(str(error))
+        print_error(str(error))
         sys.exit(1)

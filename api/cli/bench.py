@@ -14,7 +14,7 @@ commands = typer.Typer()
 
 @commands.command()
 def bench(
-    only: Annotated[list[str] | None, typer.Option(help="Run just this heat. May be repeated.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Run just this scenario. May be repeated.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="A tenth of the samples, and smaller trees.")] = False,
     output: Annotated[Path, typer.Option(help="A folder for the JSON and the plots.")] = Path("treesearch-bench"),
     monitor: Monitor = None,
@@ -26,21 +26,21 @@ def bench(
     from api.config import load_settings
     from treesearch.benchmark.harness import Harness
     from treesearch.benchmark.report import BenchmarkReport
-    from treesearch.benchmark.scenarios import HEATS
+    from treesearch.benchmark.scenarios import SCENARIOS
 
-    if unknown := set(only or ()) - HEATS.keys():
-        raise InvalidRequest(f"there is no heat {unknown.pop()!r}; there are: {', '.join(HEATS)}")
+    if unknown := set(only or ()) - SCENARIOS.keys():
+        raise InvalidRequest(f"there is no scenario {unknown.pop()!r}; there are: {', '.join(SCENARIOS)}")
     settings = load_settings(monitor=monitor, accelerator=accelerator, kernel=kernel, firecracker=firecracker)
     progress = Console(stderr=True)
-    with Harness(settings, quick) as lab:
-        report = BenchmarkReport(lab)
-        for name in only or HEATS:
+    with Harness(settings, quick) as harness:
+        report = BenchmarkReport(harness)
+        for name in only or SCENARIOS:
             progress.print(f"Measuring {name}")
             with progress.status("Setting up") as status:
-                heat = HEATS[name](lab)
-                for number in range(heat.rounds):
-                    status.update(f"Round {number + 1} of {heat.rounds}")
-                    report.add(heat.round())
+                scenario = SCENARIOS[name](harness)
+                for number in range(scenario.rounds):
+                    status.update(f"Round {number + 1} of {scenario.rounds}")
+                    report.add(scenario.round())
     report.save(output)
     report.show(Console(width=120))
     progress.print(f"Every sample is in {output}", markup=False)

@@ -63,7 +63,11 @@ def show(data: Any, columns: Sequence[str], rows: Iterable[Sequence[object]]) ->
     console.print(table)
 
 
-def complain(message: str) -> None:
+def say(text: str = "", style: str = "") -> None:
+    console.print(plain(text), style=style, soft_wrap=True)
+
+
+def print_error(message: str) -> None:
     Console(stderr=True, soft_wrap=True).print(Text("error: ", style="bold red") + plain(message))
 
 

@@ -14,8 +14,8 @@ from typing import Annotated
 import typer
 
 import treesearch
-from api.cli.common import Accelerator, DataDir, Firecracker, Kernel, Monitor
-from api.cli.progress import growing, say
+from api.cli.common import Accelerator, DataDir, Firecracker, Kernel, Monitor, say
+from api.cli.progress import live_tree
 from treesearch import InvalidRequest, Node, Tree
 from treesearch.algorithms import Search, mcts
 from treesearch.demo import inputs
@@ -24,7 +24,7 @@ from treesearch.display import brief, size
 
 commands = typer.Typer()
 
-_MOST_EDITS = 4
+_MAX_EDITS = 4
 
 
 @commands.command()
@@ -50,27 +50,27 @@ def demo(
     with treesearch.local(
         data_dir, monitor=monitor, accelerator=accelerator, kernel=kernel, firecracker=firecracker
     ) as client:
-        budget = {"nodes": nodes + 1, "depth": _MOST_EDITS + 1, "seconds": seconds}
+        budget = {"nodes": nodes + 1, "depth": _MAX_EDITS + 1, "seconds": seconds}
         tree = client.tree(f"demo-{problem.function[:100]}-{time.strftime('%Y%m%d-%H%M%S')}", budget=budget)
         say(f"Starting a judge in a VM. It keeps {problem.file} and its {total} cases in memory, and nowhere else.")
         repair = Repair(tree, problem, loops)
         if repair.first.passed == total:
             return say(f"All {total} cases pass already, so there is nothing to repair.", "bold green")
         say(f"{repair.first.passed} of {total} cases pass. Each step forks a VM, whose judge tries some mutations")
-        say(f"and keeps the best. The budget is {nodes} forks, {seconds:g} s in VMs and {_MOST_EDITS} edits.\n")
+        say(f"and keeps the best. The budget is {nodes} forks, {seconds:g} s in VMs and {_MAX_EDITS} edits.\n")
         began, parallel = time.monotonic(), min(max(os.cpu_count() or 1, 2), 4)
-        with growing(repair.root, lambda node: _name(tree, node, repair)) as show:
+        with live_tree(repair.root, lambda node: _store_label(tree, node, repair)) as show:
             search = Search(tree, repair.policy, repair.scorer, parallel=parallel, goal=1, on_node=show)
             outcome = mcts(search, exploration=0.1, width=4, widening=0.4, loss=repair.root.reward or 0)
         took = time.monotonic() - began
         best = (outcome.best and verdict(outcome.best)) or repair.first
         _report(problem, best if best.passed > repair.first.passed else repair.first, outcome.reason)
-        _costs(list(search.nodes.values()), repair.first.memory, took)
+        _report_costs(list(search.nodes.values()), repair.first.memory, took)
         _offer_browser(tree, data_dir)
     raise typer.Exit(0 if best.passed == total else 1)
 
 
-def _name(tree: Tree, node: Node, repair: Repair) -> str:
+def _store_label(tree: Tree, node: Node, repair: Repair) -> str:
     """The browser shows it too, since every action is the same command."""
     label = _label(tree, node, repair)
     node.update(metadata={"label": re.sub(r"^ ?\d+/\d+  (line \d+: )?", "", label)})
@@ -78,13 +78,13 @@ def _name(tree: Tree, node: Node, repair: Repair) -> str:
 
 
 def _label(tree: Tree, node: Node, repair: Repair) -> str:
-    if not (held := verdict(node)):
+    if not (result := verdict(node)):
         return "the program brought the judge down"
-    score = f"{held.passed:>2}/{len(repair.problem.cases)}"
+    score = f"{result.passed:>2}/{len(repair.problem.cases)}"
     if node == repair.root:
         return f"{score}  {repair.problem.file}"
-    before = verdict(tree.node(node.parent or "")) or held
-    for number, (old, new) in enumerate(zip(before.source.split("\n"), held.source.split("\n"), strict=False), 1):
+    before = verdict(tree.node(node.parent or "")) or result
+    for number, (old, new) in enumerate(zip(before.source.split("\n"), result.source.split("\n"), strict=False), 1):
         if old != new:
             return f"{score}  line {number}: {brief(new)}"
     return f"{score}  no mutation made a difference"
@@ -105,10 +105,10 @@ def _report(problem: inputs.BuggyProgram, best: Verdict, reason: str) -> None:
         say("  If those cases are large and not endless, raise --loops.")
 
 
-def _costs(nodes: list[Node], memory: int, took: float) -> None:
+def _report_costs(nodes: list[Node], memory: int, took: float) -> None:
     if not nodes:
         return
-    tried = sum(held.tried for node in nodes if (held := verdict(node)))
+    tried = sum(result.tried for node in nodes if (result := verdict(node)))
     say(f"Search:  {tried} mutants in {len(nodes)} forks, in {took:.0f} s")
     for title, hot in (("Fork:   ", False), ("Resume: ", True)):
         if times := [node.timings.restore_ms for node in nodes if (node.timings.start == "hot") == hot]:

@@ -65,9 +65,9 @@ def doctor(
             firecracker=firecracker,
             network=network or None,
         )
-        examination = CheckRunner(settings, _progress)
-        findings = list(examination.findings(deep))
-        report = DoctorReport.of(settings, examination.choice, findings) if deep else None
+        runner = CheckRunner(settings, _progress)
+        findings = list(runner.findings(deep))
+        report = DoctorReport.of(settings, runner.choice, findings) if deep else None
     if as_json:
         print(json.dumps(to_jsonable_python(report or findings), indent=2))
     elif report:

@@ -42,13 +42,13 @@ def upload(
             destination = posixpath.join(destination, source.name)
         if not source.is_dir():
             with source.open("rb") as file:
-                envd.write(destination, _counted(pieces(file)))
+                envd.write(destination, _with_progress(pieces(file)))
             return _run(box, user, 'chmod "$1" "$2"', f"{source.stat().st_mode & 0o777:o}", destination)
         with tempfile.TemporaryFile() as file, _scratch(box) as archive:
             with tarfile.open(fileobj=file, mode="w") as tar:
                 tar.add(source.resolve(), ".")
             file.seek(0)
-            envd.write(archive, _counted(pieces(file)))
+            envd.write(archive, _with_progress(pieces(file)))
             _run(box, user, 'mkdir -p "$2" && tar -xof "$1" -C "$2"', archive, destination)
 
 
@@ -71,10 +71,10 @@ def download(
             _run(box, user, 'tar -cf "$1" -C "$2" .', archive, source)
             if destination == Path("-"):
                 return _save(envd.read(archive), destination)
-            file.writelines(_counted(envd.read(archive)))
+            file.writelines(_with_progress(envd.read(archive)))
             file.seek(0)
             with tarfile.open(fileobj=file) as tar:
-                tar.extractall(destination, filter=_harmless)
+                tar.extractall(destination, filter=_safe_member)
 
 
 @contextmanager
@@ -109,10 +109,10 @@ def _save(chunks: Iterable[bytes], destination: Path) -> None:
         sys.stdout.buffer.writelines(chunks)
         return
     with replacing(destination) as file:
-        file.writelines(_counted(chunks))
+        file.writelines(_with_progress(chunks))
 
 
-def _harmless(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
+def _safe_member(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
     """The guest wrote the archive, so nothing in it may lead out of the folder."""
     try:
         return tarfile.data_filter(member, folder)
@@ -121,7 +121,7 @@ def _harmless(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
         return None
 
 
-def _counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _with_progress(chunks: Iterable[bytes]) -> Iterator[bytes]:
     columns = SpinnerColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         task = progress.add_task("", total=None)

@@ -23,7 +23,7 @@ commands = typer.Typer()
 def check(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
     """Hash everything that any node needs, and name the nodes that damage affects."""
     with Console(stderr=True).status("Checking"):
-        report = _upkeep(data_dir, url, api_key, Client.check, lambda service: service.pruning.check())
+        report = _maintain(data_dir, url, api_key, Client.check, lambda service: service.pruning.check())
     if report.problems:
         show(
             report,
@@ -38,11 +38,11 @@ def check(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> 
 def gc(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
     """Free every blob that nothing needs."""
     with Console(stderr=True).status("Collecting"):
-        freed = _upkeep(data_dir, url, api_key, Client.gc, lambda service: service.pruning.collect())
+        freed = _maintain(data_dir, url, api_key, Client.gc, lambda service: service.pruning.collect())
     show({"bytes_freed": freed}, ["freed"], [(size(freed),)])
 
 
-def _upkeep(
+def _maintain(
     data_dir: Path | None,
     url: str | None,
     api_key: str | None,

@@ -14,7 +14,7 @@ from treesearch.models.formatting import label
 
 commands = typer.Typer()
 
-_DEEPEST_INDENT = 12
+_MAX_INDENT = 12
 
 
 @commands.command()
@@ -107,7 +107,7 @@ def _outline(nodes: list[Node]) -> Iterator[tuple[object, ...]]:
     while waiting:
         node = waiting.pop()
         waiting += children[node.id]
-        action = "· " * min(node.depth, _DEEPEST_INDENT) + brief(label(node.action))
+        action = "· " * min(node.depth, _MAX_INDENT) + brief(label(node.action))
         code = node.observation and node.observation.exit_code
         yield node.id, node.state, code, node.reward, node.visits, size(node.size.stored), action
 

@@ -11,36 +11,36 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from api.cli.common import console
+from api.cli.common import console, say
 from treesearch import Node
 from treesearch.display import plain
 
 
 @dataclass
-class _Growth:
+class _LiveTree:
     root: Node
     labels: dict[str, Text]
     nodes: dict[str, Node] = field(default_factory=dict)
     spinner: Spinner = field(default_factory=lambda: Spinner("dots"))
 
-    def picture(self) -> Group:
-        """As much as fits the screen: the way to the best node, the newest nodes, then the better ones."""
+    def render(self) -> Group:
+        """As much as fits the screen: the path to the best node, the newest nodes, then the better ones."""
         nodes = dict(self.nodes)
         ranked = sorted(nodes.values(), key=lambda node: (-(node.reward or 0), node.depth))
         room, shown = max(console.height - 4, 4), dict[str, Node]()
 
-        def way(node: Node | None) -> Iterator[Node]:
+        def ancestry(node: Node | None) -> Iterator[Node]:
             while node:
                 yield node
                 node = nodes.get(node.parent or "")
 
         for node in (*ranked[:1], *islice(reversed(nodes.values()), 3), *ranked[:room]):
-            if len(more := shown | {each.id: each for each in way(node)}) <= room:
+            if len(more := shown | {each.id: each for each in ancestry(node)}) <= room:
                 shown = more
         children = defaultdict(list)
         for node in sorted(shown.values(), key=lambda node: node.created):
             children[node.parent].append(node)
-        best = {node.id for node in way(ranked[0] if ranked else None)}
+        best = {node.id for node in ancestry(ranked[0] if ranked else None)}
 
         def lines(parent: Node, indent: str) -> Iterator[Text]:
             for child in children[parent.id]:
@@ -56,22 +56,18 @@ class _Growth:
 
 
 @contextmanager
-def growing(root: Node, label: Callable[[Node], str]) -> Iterator[Callable[[Node], None]]:
+def live_tree(root: Node, label: Callable[[Node], str]) -> Iterator[Callable[[Node], None]]:
     """Gives a search its `on_node`."""
-    growth = _Growth(root, {root.id: plain(label(root))})
+    view = _LiveTree(root, {root.id: plain(label(root))})
 
     def add(node: Node) -> None:
-        growth.labels[node.id] = plain(label(node))
-        growth.nodes[node.id] = node
+        view.labels[node.id] = plain(label(node))
+        view.nodes[node.id] = node
         if not console.is_terminal:
-            say(f"node {len(growth.nodes):<3} depth {node.depth - root.depth}  {growth.labels[node.id]}")
+            say(f"node {len(view.nodes):<3} depth {node.depth - root.depth}  {view.labels[node.id]}")
 
     if console.is_terminal:
-        with Live(console=console, get_renderable=growth.picture, refresh_per_second=4):
+        with Live(console=console, get_renderable=view.render, refresh_per_second=4):
             yield add
     else:
         yield add
-
-
-def say(text: str = "", style: str = "") -> None:
-    console.print(plain(text), style=style, soft_wrap=True)

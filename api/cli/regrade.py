@@ -10,9 +10,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, complain, show
+from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, print_error, say, show
 from api.cli.connect import connected
-from api.cli.progress import say
 from api.cli.run_results import trees_of
 from api.cli.run_search import task_names
 from treesearch import InvalidRequest, Node, Regraded, Task, Tree, TreesearchError
@@ -68,7 +67,7 @@ def regrade(
             reports.append({"tree": each.name, "scored": len(done.scored), "pruned": done.pruned, "faults": faults})
     _show(reports)
     for failure in failures:
-        complain(failure)
+        print_error(failure)
     raise typer.Exit(int(bool(failures) or any(report["faults"] for report in reports)))
 
 

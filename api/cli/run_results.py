@@ -7,7 +7,7 @@ from typing import Any
 from treesearch import Client, NotFound, Tree, TreeRecord
 from treesearch.models.conversations import storable
 
-_MOST_DETAIL = 1000
+_MAX_DETAIL = 1000
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class RunSummary:
         return cls(run, len(results), len(results) - causes.total(), tokens, nodes, dict(causes.most_common()))
 
 
-def record_ending(tree: Tree, cause: str | None, detail: str = "") -> TaskResult:
+def record_outcome(tree: Tree, cause: str | None, detail: str = "") -> TaskResult:
     tree.update(metadata={"failure": cause and _failure(cause, detail)})
     return result_of(tree)
 
@@ -105,7 +105,7 @@ def trees_of(client: Client, run: str) -> list[Tree]:
 
 
 def _failure(cause: str, detail: str) -> dict[str, Any]:
-    return {"cause": cause, "detail": storable(detail[:_MOST_DETAIL])}
+    return {"cause": cause, "detail": storable(detail[:_MAX_DETAIL])}
 
 
 def _not_started(task: str, failure: dict[str, Any]) -> TaskResult:

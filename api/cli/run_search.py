@@ -8,22 +8,21 @@ from pathlib import Path
 
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from api.cli.common import console
-from api.cli.progress import say
-from api.cli.run_results import RunSummary, TaskResult, record_ending, record_not_started, result_of
-from api.cli.task_search import SearchPlan, TaskSearch, cause_of, open_tree, passes_untouched, why_unsolved
+from api.cli.common import console, say
+from api.cli.run_results import RunSummary, TaskResult, record_not_started, record_outcome, result_of
+from api.cli.task_search import SearchConfig, TaskSearch, cause_of, open_tree, passes_untouched, why_unsolved
 from treesearch import Client, Conflict, InvalidRequest, Task, Tree, Unreachable
 from treesearch.algorithms.threads import in_background
 from treesearch.display import brief, plain
 from treesearch.models.conversations import storable
 
-_MOST_ENDPOINT_FAULTS_IN_A_ROW = 3
-_MOST_LISTED = 8
+_MAX_ENDPOINT_FAULTS_IN_A_ROW = 3
+_MAX_LISTED = 8
 
 
 class RunSearch:
-    def __init__(self, client: Client, plan: SearchPlan, name: str) -> None:
-        self._client, self._plan, self._name = client, plan, name
+    def __init__(self, client: Client, config: SearchConfig, name: str) -> None:
+        self._client, self._config, self._name = client, config, name
         self._searches: dict[str, TaskSearch] = {}
         self._stopped = False
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), MofNCompleteColumn()
@@ -38,14 +37,14 @@ class RunSearch:
         try:
             with self._progress:
                 while len(results) < len(folders):
-                    running |= {in_background(self._one, *task) for task in islice(waiting, jobs - len(running))}
+                    running |= {in_background(self._search_one, *task) for task in islice(waiting, jobs - len(running))}
                     done, running = wait(running, return_when=FIRST_COMPLETED)
                     for job in done:
                         results.append(result := job.result())
                         self._progress.advance(total)
                         say(f"[{len(results)}/{len(folders)}] {_line(result)}", "green" if result.solved else "")
-                    last = results[-_MOST_ENDPOINT_FAULTS_IN_A_ROW:]
-                    if sum(result.cause == "endpoint" for result in last) == _MOST_ENDPOINT_FAULTS_IN_A_ROW:
+                    last = results[-_MAX_ENDPOINT_FAULTS_IN_A_ROW:]
+                    if sum(result.cause == "endpoint" for result in last) == _MAX_ENDPOINT_FAULTS_IN_A_ROW:
                         raise Unreachable(f"{last[-1].detail}. The run is kept; run the same command to go on")
         finally:
             self._stopped = True
@@ -53,11 +52,11 @@ class RunSearch:
                 search.stop()
         return results
 
-    def _one(self, name: str, folder: Path) -> TaskResult:
-        row = self._progress.add_task(name, total=self._plan.budget["nodes"])
+    def _search_one(self, name: str, folder: Path) -> TaskResult:
+        row = self._progress.add_task(name, total=self._config.budget["nodes"])
         task, tree, cause = None, None, "invalid_task"
         try:
-            task = Task(folder, **self._plan.task_options)
+            task = Task(folder, **self._config.task_options)
             if task.unsupported:
                 cause = "unsupported"
                 raise InvalidRequest("; ".join(task.unsupported))
@@ -66,30 +65,32 @@ class RunSearch:
             def on_log(line: str) -> None:
                 self._progress.update(row, description=plain(f"{name}: {brief(line)}").plain)
 
-            tree = open_tree(self._client, self._plan, task, f"{self._name}/{name}", self._name, on_log)
+            tree = open_tree(self._client, self._config, task, f"{self._name}/{name}", self._name, on_log)
             self._progress.update(row, description=name)
-            if passes_untouched(self._plan, task, tree):
-                return record_ending(tree, None)
-            self._searches[name] = TaskSearch(self._plan, task, tree, lambda node: self._progress.advance(row))
+            if passes_untouched(self._config, task, tree):
+                return record_outcome(tree, None)
+            self._searches[name] = TaskSearch(self._config, task, tree, lambda node: self._progress.advance(row))
             if self._stopped:
                 return result_of(tree)
-            record_ending(tree, None)
+            record_outcome(tree, None)
             outcome = self._searches[name].run()
             if outcome.reason in ("goal", "stopped"):
                 return result_of(tree)
-            return record_ending(tree, *why_unsolved(outcome))
+            return record_outcome(tree, *why_unsolved(outcome))
         except Exception as error:  # Whatever one task does, the others go on.
             if self._stopped:
                 raise
-            return self._failed(name, task, tree, cause, error)
+            return self._record_error(name, task, tree, cause, error)
         finally:
             self._searches.pop(name, None)
             self._progress.remove_task(row)
 
-    def _failed(self, name: str, task: Task | None, tree: Tree | None, cause: str, error: Exception) -> TaskResult:
+    def _record_error(
+        self, name: str, task: Task | None, tree: Tree | None, cause: str, error: Exception
+    ) -> TaskResult:
         """If it is the server that failed, recording this fails too, which ends the run."""
         if tree:
-            return record_ending(tree, cause_of(error), str(error))
+            return record_outcome(tree, cause_of(error), str(error))
         cause = "task_changed" if type(error) is Conflict else cause
         if type(error) is InvalidRequest and error.message.startswith("Dockerfile line "):  # Refused, and never tried.
             cause = "unsupported"
@@ -108,7 +109,7 @@ def report(name: str, results: list[TaskResult]) -> None:
     say(f"\nRun {name}: {summary.solved} of {summary.tasks} tasks solved, with {summary.tokens} tokens.", "bold")
     for cause, count in summary.failures.items():
         tasks = sorted(result.task for result in results if result.cause == cause)
-        say(f"  {count:>4}  {cause}: {', '.join(tasks[:_MOST_LISTED])}{', …' * (count > _MOST_LISTED)}")
+        say(f"  {count:>4}  {cause}: {', '.join(tasks[:_MAX_LISTED])}{', …' * (count > _MAX_LISTED)}")
     if offline := sum(result.offline and not result.solved for result in results):
         say(f"{offline} of the failures would have a network under Harbor, and had none; --network allows it.")
 

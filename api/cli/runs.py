@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli.common import ApiKey, DataDir, Url, show
+from api.cli.common import ApiKey, DataDir, Url, say, show
 from api.cli.connect import connected
-from api.cli.progress import say
 from api.cli.run_results import RunSummary, TaskResult, results_by_run, results_of
 from treesearch.display import brief
 
@@ -28,7 +27,7 @@ def runs(
         if run is not None:
             results = results_of(client, run)
             rows = [(it.task, it.cause or "solved", it.reward, it.nodes, it.tokens, brief(it.detail)) for it in results]
-            return show([*map(_plain, results)], ("task", "result", "reward", "nodes", "tokens", "detail"), rows)
+            return show([*map(_as_json, results)], ("task", "result", "reward", "nodes", "tokens", "detail"), rows)
         summaries = [RunSummary.of(name, results) for name, results in results_by_run(client.trees()).items()]
     _show_summaries(summaries)
 
@@ -51,7 +50,7 @@ def compare(
     pairs = [(task, first.get(task), second.get(task)) for task in sorted(first | second)]
     p_value = sign_test(len(only_a), len(only_b))
     comparison = {"a": totals[0], "b": totals[1], "only_a": only_a, "only_b": only_b, "p_value": p_value}
-    comparison["tasks"] = [{"task": task, "a": x and _plain(x), "b": y and _plain(y)} for task, x, y in pairs]
+    comparison["tasks"] = [{"task": task, "a": x and _as_json(x), "b": y and _as_json(y)} for task, x, y in pairs]
     rows = [(task, *_cells(x), *_cells(y)) for task, x, y in pairs]
     show(comparison, ("task", "A", "reward", "tokens", "B", "reward", "tokens"), rows)
     if sys.stdout.isatty():
@@ -74,7 +73,7 @@ def _show_summaries(summaries: list[RunSummary]) -> None:
     show(summaries, ("run", "tasks", "solved", "tokens", "failures"), rows)
 
 
-def _plain(result: TaskResult) -> dict[str, Any]:
+def _as_json(result: TaskResult) -> dict[str, Any]:
     return {"task": result.task, "solved": result.solved} | asdict(result)
 
 

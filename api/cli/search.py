@@ -6,19 +6,19 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, warn
+from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, say, warn
 from api.cli.connect import connected
-from api.cli.progress import growing, say
-from api.cli.run_results import record_ending
+from api.cli.progress import live_tree
+from api.cli.run_results import record_outcome
 from api.cli.run_search import RunSearch, report, task_names
 from api.cli.task_search import (
     Algorithm,
-    SearchPlan,
+    SearchConfig,
     TaskSearch,
     cause_of,
     open_tree,
     passes_untouched,
-    require_same_plan,
+    require_same_config,
     why_unsolved,
 )
 from treesearch import Client, InvalidRequest, Node, Task, Tree, TreesearchError
@@ -30,7 +30,7 @@ from treesearch.text import read_text
 
 commands = typer.Typer()
 
-_MOST_RUN_NAME = 80
+_MAX_RUN_NAME = 80
 
 
 @commands.command()
@@ -83,33 +83,33 @@ def search(
     single = list(folders.values()) == [folder.expanduser().resolve()]
     if name and (run or not single):
         raise InvalidRequest("--name is for one tree; a run's trees are named after --run and their tasks")
-    if run is not None and not (0 < len(run) <= _MOST_RUN_NAME and run.isprintable() and "/" not in run):
-        raise InvalidRequest(f"a run's name has 1 to {_MOST_RUN_NAME} printable characters, and no slash")
+    if run is not None and not (0 < len(run) <= _MAX_RUN_NAME and run.isprintable() and "/" not in run):
+        raise InvalidRequest(f"a run's name has 1 to {_MAX_RUN_NAME} printable characters, and no slash")
     sampling = given(system=system and _text(system), max_tokens=max_tokens, max_output=max_output, stop=stop or None)
     sampling |= given(tools=True if tools == "bash" else _json("--tools", tools, list))
     sampling |= given(extra_body=_json("--extra-body", extra_body, dict))
     sampling |= {"strict": True} if strict or (strict is None and not single) else {}
-    plan = SearchPlan(
+    config = SearchConfig(
         *(base_url, model, algorithm, width, parallel, goal),
         budget=given(nodes=nodes, depth=depth, seconds=seconds, cost=tokens),
         task_options={"network": network, "template": template, "clean": clean or [], "ports": port or []},
         sampling=sampling,
         policy_options={"api_key": model_key, "temperature": temperature, "timeout": timeout},
     )
-    plan.policy("")  # A bad option is told before a server starts.
-    task = Task(folder, **plan.task_options) if single else None
+    config.policy("")  # A bad option is told before a server starts.
+    task = Task(folder, **config.task_options) if single else None
     try:
         with connected(
             url, api_key, data_dir, monitor=monitor, accelerator=accelerator, network=network or None
         ) as client:
             for tree in client.trees(run=run) if run else ():
-                require_same_plan(tree, plan, run)
+                require_same_config(tree, config, run)
             if task:
-                solved = _search_one(client, plan, task, name, run)
+                solved = _search_one(client, config, task, name, run)
             else:
-                run = run or f"{folder.resolve().name[:50]}-{algorithm}-{plan.run_digest[:8]}"
+                run = run or f"{folder.resolve().name[:50]}-{algorithm}-{config.run_digest[:8]}"
                 say(f"Searching {len(folders)} tasks as the run {run}.")
-                report(run, results := RunSearch(client, plan, run).search(folders, jobs))
+                report(run, results := RunSearch(client, config, run).search(folders, jobs))
                 solved = all(result.solved for result in results)
     except KeyboardInterrupt:
         say("\nStopped. Every finished step is kept; run the same command to go on.")
@@ -133,23 +133,23 @@ def _json(flag: str, value: str | None, kind: type) -> Any:
     return parsed
 
 
-def _search_one(client: Client, plan: SearchPlan, task: Task, name: str | None, run: str | None) -> bool:
+def _search_one(client: Client, config: SearchConfig, task: Task, name: str | None, run: str | None) -> bool:
     for problem in task.unsupported:
         warn(f"this task is not as Harbor would run it, so its rewards may be wrong: {problem}")
-    tree = open_tree(client, plan, task, f"{run}/{task.name}" if run else name, run, lambda line: say(line, "dim"))
+    tree = open_tree(client, config, task, f"{run}/{task.name}" if run else name, run, lambda line: say(line, "dim"))
     say(f"Going on with {tree.name}, from {tree.spent.nodes} nodes." if tree.spent.nodes else f"Starting {tree.name}.")
     try:
-        if passes_untouched(plan, task, tree):
+        if passes_untouched(config, task, tree):
             say("The task's tests pass already, so there is nothing to search for.")
             return not run  # A run does not count it as solved.
-        with growing(tree.root, _label) as show:
-            outcome = TaskSearch(plan, task, tree, show).run()
+        with live_tree(tree.root, _label) as show:
+            outcome = TaskSearch(config, task, tree, show).run()
     except TreesearchError as error:
         if run:
-            record_ending(tree, cause_of(error), str(error))
+            record_outcome(tree, cause_of(error), str(error))
         raise
     if run and outcome.reason != "goal":
-        record_ending(tree, *why_unsolved(outcome))
+        record_outcome(tree, *why_unsolved(outcome))
     _report(tree, outcome, task.offline)
     return outcome.reason == "goal"
 

@@ -41,7 +41,7 @@ class EndpointFault(TreesearchError):
 
 
 @dataclass(frozen=True)
-class SearchPlan:
+class SearchConfig:
     """How each task is searched."""
 
     base_url: str
@@ -78,62 +78,62 @@ class SearchPlan:
 
 
 def open_tree(
-    client: Client, plan: SearchPlan, task: Task, name: str | None, run: str | None, on_log: Callable[[str], object]
+    client: Client, config: SearchConfig, task: Task, name: str | None, run: str | None, on_log: Callable[[str], object]
 ) -> Tree:
     """The task's tree, new or as an earlier command left it."""
-    if not run and (released := _released_tree(client, plan, task, name)):
-        return released.update(budget=plan.budget, network=task.network)
-    name = name or f"{task.name[:100]}-{plan.algorithm}-{plan.digest(task.digest())[:8]}"
+    if not run and (released := _released_tree(client, config, task, name)):
+        return released.update(budget=config.budget, network=task.network)
+    name = name or f"{task.name[:100]}-{config.algorithm}-{config.digest(task.digest())[:8]}"
     with suppress(NotFound):
-        require_same_plan(earlier := client.get_tree(name), plan, run)
+        require_same_config(earlier := client.get_tree(name), config, run)
         if run and not earlier.spent.nodes and earlier.metadata.get("task_digest") != task.digest():
             earlier.delete()  # The task was repaired, and its tree has no step to lose.
-    metadata: dict[str, Any] = {"search": plan.run_digest if run else plan.digest(), "options": plan.options}
-    metadata |= {"model": plan.model, "algorithm": plan.algorithm, "goal": plan.goal}
-    metadata |= {"task_path": str(task.folder), "task_options": plan.task_options, "offline": task.offline}
+    metadata: dict[str, Any] = {"search": config.run_digest if run else config.digest(), "options": config.options}
+    metadata |= {"model": config.model, "algorithm": config.algorithm, "goal": config.goal}
+    metadata |= {"task_path": str(task.folder), "task_options": config.task_options, "offline": task.offline}
     metadata |= {"run": run, "task": name.removeprefix(f"{run}/")} if run else {}
-    return task.tree(client, name, budget=plan.budget, metadata=metadata, on_log=on_log)
+    return task.tree(client, name, budget=config.budget, metadata=metadata, on_log=on_log)
 
 
-def require_same_plan(tree: TreeRecord, plan: SearchPlan, run: str | None) -> None:
-    if tree.metadata.get("search") == (plan.run_digest if run else plan.digest()):
+def require_same_config(tree: TreeRecord, config: SearchConfig, run: str | None) -> None:
+    if tree.metadata.get("search") == (config.run_digest if run else config.digest()):
         return
     what, flag = (f"run {run!r}", "--run") if run else (f"tree {tree.name!r}", "--name")
-    new = plan.options
+    new = config.options
     old = kept if isinstance(kept := tree.metadata.get("options"), dict) else new
     differences = [f"{key} {brief(json.dumps(old.get(key)))}" for key in old | new if old.get(key) != new.get(key)]
     found = ", ".join(differences) or "another task, model or options"
     raise InvalidRequest(f"the {what} was searched with {found}; give the same options, or choose another {flag}")
 
 
-def _released_tree(client: Client, plan: SearchPlan, task: Task, name: str | None) -> Tree | None:
+def _released_tree(client: Client, config: SearchConfig, task: Task, name: str | None) -> Tree | None:
     """Format 1 named and marked its trees by another digest."""
-    template, clean = plan.task_options["template"], plan.task_options["clean"] or None
-    settings = released_digest(task.folder), plan.model, plan.algorithm.value, template, clean
+    template, clean = config.task_options["template"], config.task_options["clean"] or None
+    settings = released_digest(task.folder), config.model, config.algorithm.value, template, clean
     identity = hashlib.sha256(repr(settings).encode()).hexdigest()
-    found = client.trees(metadata={"search": identity}) if not plan.sampling else []
-    name = name or f"{task.name[:100]}-{plan.algorithm}-{identity[:8]}"
+    found = client.trees(metadata={"search": identity}) if not config.sampling else []
+    name = name or f"{task.name[:100]}-{config.algorithm}-{identity[:8]}"
     return next((client.get_tree(tree.id) for tree in found if tree.name == name), None)
 
 
-def passes_untouched(plan: SearchPlan, task: Task, tree: Tree) -> bool:
+def passes_untouched(config: SearchConfig, task: Task, tree: Tree) -> bool:
     """A grader that is broken shows here, before any token is spent."""
     if tree.root.reward is None:
         tree.root.update(reward=task.baseline(tree).reward)
-    return (tree.root.reward or 0) >= plan.goal
+    return (tree.root.reward or 0) >= config.goal
 
 
 class TaskSearch:
-    def __init__(self, plan: SearchPlan, task: Task, tree: Tree, on_node: Callable[[Node], object]) -> None:
-        self._plan, self._policy, self._costs = plan, plan.policy(task.instruction), list[float]()
-        scorer = partial(task.scorer, goal=plan.goal)
-        self._search = Search(tree, self._sample, scorer, parallel=plan.parallel, goal=plan.goal, on_node=on_node)
+    def __init__(self, config: SearchConfig, task: Task, tree: Tree, on_node: Callable[[Node], object]) -> None:
+        self._config, self._policy, self._costs = config, config.policy(task.instruction), list[float]()
+        scorer = partial(task.scorer, goal=config.goal)
+        self._search = Search(tree, self._sample, scorer, parallel=config.parallel, goal=config.goal, on_node=on_node)
         self.stop = self._search.stop
 
     def run(self) -> Outcome:
         tree = self._search.tree
         before = tree.refresh().spent.cost
-        outcome = self._explore(self._search, self._plan.width)
+        outcome = self._explore(self._search, self._config.width)
         # A reply that made no node, as when the budget ran out meanwhile, was paid for all the same.
         if (unrecorded := sum(self._costs) - (tree.spent.cost - before)) > 0:
             tree.update(spend=unrecorded)
@@ -150,7 +150,7 @@ class TaskSearch:
         return action
 
     def _explore(self, search: Search, width: int) -> Outcome:
-        match self._plan.algorithm:
+        match self._config.algorithm:
             case Algorithm.mcts:
                 return algorithms.mcts(search, width=width, widening=0.25, exploration=0.5)
             case Algorithm.beam:
@@ -158,7 +158,7 @@ class TaskSearch:
             case Algorithm.best_first:
                 return algorithms.best_first(search, branching=width)
             case Algorithm.rollouts:
-                return algorithms.rollouts(search, width, length=int(self._plan.budget["depth"]))
+                return algorithms.rollouts(search, width, length=int(self._config.budget["depth"]))
 
 
 def cause_of(error: Exception) -> str:

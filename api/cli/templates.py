@@ -32,7 +32,7 @@ Command = Annotated[str | None, typer.Option(help="Start the image's ENTRYPOINT 
 Start = Annotated[str | None, typer.Option(help="A shell line that is left running in the template.")]
 Ready = Annotated[str | None, typer.Option(help="A shell line, tried until it succeeds. Without --start, CMD is run.")]
 ReadyTimeout = Annotated[float | None, typer.Option(help="Seconds for that; 300 unless given.")]
-Online = Annotated[bool | None, typer.Option(help="For RUN and the start command. On if the server's is.")]
+Network = Annotated[bool | None, typer.Option(help="For RUN and the start command. On if the server's is.")]
 Programs = Annotated[
     list[str] | None, typer.Option("--program", help="One that actions may name; repeat it. Any, unless given.")
 ]
@@ -63,7 +63,7 @@ def pull(
     start: Start = None,
     ready: Ready = None,
     ready_timeout: ReadyTimeout = None,
-    network: Online = None,
+    network: Network = None,
     programs: Programs = None,
     username: Username = None,
     registry: Registry = None,
@@ -74,7 +74,7 @@ def pull(
     options: dict[str, Any] = {"vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib, "programs": programs}
     options |= {"start": start, "ready": ready, "ready_timeout": ready_timeout, "network": network}
     options |= {"env": _variables("--env", env), "workdir": workdir, "command": _words(command)}
-    with Client(url, api_key) as client, _logging() as log:
+    with Client(url, api_key) as client, _build_log() as log:
         _show(client.pull(image, name, tag=tag, login=_login(username, registry), on_log=log, **options))
 
 
@@ -97,7 +97,7 @@ def build(
     start: Start = None,
     ready: Ready = None,
     ready_timeout: ReadyTimeout = None,
-    network: Online = None,
+    network: Network = None,
     programs: Programs = None,
     username: Username = None,
     registry: Registry = None,
@@ -110,7 +110,7 @@ def build(
     options |= {"env": _variables("--env", env), "workdir": workdir, "command": _words(command)}
     options |= {"build_args": _variables("--build-arg", build_arg), "no_cache": no_cache, "timeout": timeout}
     options |= {"dockerfile": file, "target": target, "pull": pull or None, "login": _login(username, registry)}
-    with Client(url, api_key) as client, _logging() as log:
+    with Client(url, api_key) as client, _build_log() as log:
         _show(client.build(context, name, on_log=log, **options))
 
 
@@ -122,13 +122,7 @@ def list_templates(url: Url = None, api_key: ApiKey = None) -> None:
 
 
 @template.command()
-def save(
-    node: NodeName,
-    name: Name,
-    programs: Programs = None,
-    url: Url = None,
-    api_key: ApiKey = None,
-) -> None:
+def save(node: NodeName, name: Name, programs: Programs = None, url: Url = None, api_key: ApiKey = None) -> None:
     """Make a template of a node as it is, running processes included."""
     with Client(url, api_key) as client:
         _show(find_node(client, node).as_template(name, programs=programs))
@@ -153,7 +147,7 @@ def prune(url: Url = None, api_key: ApiKey = None) -> None:
 
 
 @contextmanager
-def _logging() -> Iterator[Callable[[str], None]]:
+def _build_log() -> Iterator[Callable[[str], None]]:
     """A failure's message quotes the end of the log, which here has just been shown."""
     errors, shown = Console(stderr=True, soft_wrap=True), deque[str](maxlen=100)
 

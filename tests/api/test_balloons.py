@@ -13,13 +13,13 @@ def made_by(version, balloon, monitor="firecracker"):
 
 
 def found(settings, named=True):
-    [finding] = balloons.stored(settings, named)
+    [finding] = balloons.check_stored(settings, named)
     return finding
 
 
 async def test_doctor_names_what_has_an_unsafe_balloon_and_writes_nothing(tmp_path):
     settings, released = Settings(data_dir=tmp_path), made_by("1.12.1", None)
-    assert not list(balloons.stored(settings, True))
+    assert not list(balloons.check_stored(settings, True))
     async with Service.open(settings, with_vms=False) as service:
         lineage = service.lineage
 

@@ -12,7 +12,7 @@ import pytest
 from tests.servers import cli
 from treesearch import Node, Sandbox
 from treesearch.doctor import benchmark, clocks, isolation, verbs
-from treesearch.doctor.findings import Finding, attempt
+from treesearch.doctor.findings import Finding, run_check
 from treesearch.doctor.host import vm_creation
 from treesearch.doctor.report import DoctorReport
 from treesearch.settings import Settings
@@ -61,7 +61,7 @@ def test_a_report_names_nobody_and_quoted_text_stays_text(monkeypatch):
 
 
 def test_a_check_that_breaks_is_only_a_failed_check():
-    assert attempt("odd", lambda: str(1 / 0)) == Finding("odd", "failed", "ZeroDivisionError: division by zero")
+    assert run_check("odd", lambda: str(1 / 0)) == Finding("odd", "failed", "ZeroDivisionError: division by zero")
 
 
 # Faults
@@ -129,14 +129,14 @@ FAULTS = {
 def test_a_check_finds_its_fault(client, monkeypatch, name):
     check, fault, cause = FAULTS[name]
     fault(monkeypatch)
-    finding = attempt(name, lambda: check(client))
+    finding = run_check(name, lambda: check(client))
     assert finding.status == "failed" and cause in finding.detail
 
 
 @pytest.mark.slow
 def test_a_checkpoint_that_captures_nothing_is_found(client, monkeypatch):
     monkeypatch.setattr(Sandbox, "checkpoint", lambda box: client.node(box.node))
-    assert "in a fork of a checkpoint" in attempt("checkpoint", lambda: verbs.checkpoint(client)).detail
+    assert "in a fork of a checkpoint" in run_check("checkpoint", lambda: verbs.checkpoint(client)).detail
 
 
 @pytest.mark.slow
@@ -158,10 +158,10 @@ def test_a_fork_whose_clock_ran_while_its_node_was_idle_is_found(client, monkeyp
 
     monkeypatch.setattr(Node, "warm", run_on)
     monkeypatch.setattr(Node, "expand", fork)
-    monkeypatch.setattr(clocks, "_LEAST_IDLE", 10)
+    monkeypatch.setattr(clocks, "_MIN_IDLE", 10)
     node = clocks.Clocks(client)
     for check, cause in ((node.wall, "off by -3"), (node.monotonic, "had run for"), (node.timers, "had run for")):
-        finding = attempt("clock", check)
+        finding = run_check("clock", check)
         assert finding.status == "failed" and cause in finding.detail
 
 
@@ -170,8 +170,8 @@ def test_a_monitor_that_is_not_confined_is_found(client, monkeypatch):
     monkeypatch.setattr(isolation, "_SETTLING_SECONDS", 0)
     with subprocess.Popen(["sh", "-c", "read -r _", "-machine", "-netdev"], stdin=subprocess.PIPE) as free:
         monkeypatch.setattr(isolation, "family", lambda _: [free.pid])
-        finding = attempt("confinement", lambda: isolation.confinement(client, set()))
-        joined = attempt("network", lambda: isolation.network(client))
+        finding = run_check("confinement", lambda: isolation.confinement(client, set()))
+        joined = run_check("network", lambda: isolation.network(client))
     assert finding.status == "failed"
     assert all(each in finding.detail for each in ("another user", "network namespace", "memory cgroup"))
     assert (joined.status == "failed") == (len(Path("/proc/net/route").read_text().splitlines()) > 1)

@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from api.cli import app
-from api.cli.task_search import Algorithm, SearchPlan
+from api.cli.task_search import Algorithm, SearchConfig
 from tests.scripted import block, scripted_model
 from tests.servers import COMMAND, cli
 from treesearch import InvalidRequest, TreesearchError
@@ -76,7 +76,7 @@ def test_the_other_algorithms_solve_it(client, model, algorithm):
 
 def test_a_search_goes_on_when_it_is_given_the_network_but_a_run_does_not():
     def plan(network):
-        return SearchPlan("", "m", Algorithm.mcts, 1, 1, 1, {}, {"network": network}, {}, {"temperature": None})
+        return SearchConfig("", "m", Algorithm.mcts, 1, 1, 1, {}, {"network": network}, {}, {"temperature": None})
 
     off, on = (plan(network).digest(Task(TASK, network=network).digest()) for network in (False, True))
     assert off == on and plan(False).run_digest != plan(True).run_digest

@@ -1,1 +1,1 @@
-"""The fork benchmark, behind both `treesearch bench` and `make bench`: treesearch beside its floor and its peers."""
+"""The fork benchmark, behind both `treesearch bench` and `make bench`: treesearch beside a baseline and peers."""

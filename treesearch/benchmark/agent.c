@@ -1,4 +1,4 @@
-// The floor's agent, as process 1: the least that can run a shell line for the host. It reads a line, and the shell
+// The baseline's agent, as process 1: the least that can run a shell line for the host. It reads a line, and the shell
 // writes straight back, followed by a NUL. No framing, clock, entropy, timeout, users or exit status.
 #define _GNU_SOURCE
 #include <fcntl.h>

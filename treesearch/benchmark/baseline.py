@@ -36,23 +36,22 @@ class Baseline:
 
     def __init__(self, monitor: Monitor, kernel: Path | None, folder: Path) -> None:
         self._monitor, self._kernel, self._folder = monitor, kernel, folder
-        self._image, self._disk, self._shape = folder / "memory", folder / "disk", MachineConfig()
+        self._image, self._disk, self._config = folder / "memory", folder / "disk", MachineConfig()
         self._over_vsock = monitor.compatibility.monitor == "firecracker"
 
     async def make(self, *lines: str) -> None:
-        self._folder.mkdir()
         files = BootFiles(bootimage.boot_files(bootimage.cache_dir(), print, self._kernel).kernel, self._initramfs())
         subprocess.run(
             ["cp", "--sparse=always", bootimage.base_disk(bootimage.cache_dir(), print), self._disk], check=True
         )
         self._disk.chmod(0o600)
         with self._image.open("wb") as image:
-            image.truncate(self._shape.memory_mib << 20)
-            machine = await self._monitor.boot(self._rig(), files)
+            image.truncate(self._config.memory_mib << 20)
+            machine = await self._monitor.boot(self._launch_config(), files)
             try:
-                await self._ask(machine, "true")
+                await self._run(machine, "true")
                 for line in (_QUIET, START, *lines, PROVE):
-                    await self._ask(machine, line, once=True)
+                    await self._run(machine, line, once=True)
                 self._state = await machine.capture()
                 for pages in batches(machine.written_pages(), 8192):
                     contents = machine.read_pages(pages)
@@ -77,15 +76,15 @@ class Baseline:
 
     async def idle_siblings(self, few: int, many: int) -> float:
         """What each one costs, from the `few`th to the `many`th."""
-        machines, marks = list[Machine](), []
+        machines, resident = list[Machine](), []
         async with AsyncExitStack() as stack:
             for count in (few, many):
                 while len(machines) < count:
                     machines += await stack.enter_async_context(self._prepared(1))
                     await machines[-1].restore(self._state)
-                    require_proof(await self._ask(machines[-1], PROVE))
-                marks.append(resident_bytes(machine.pid for machine in machines))
-        return (marks[1] - marks[0]) / (many - few)
+                    require_proof(await self._run(machines[-1], PROVE))
+                resident.append(resident_bytes(machine.pid for machine in machines))
+        return (resident[1] - resident[0]) / (many - few)
 
     async def _step(self, machine: Machine, full: bool = False, in_thread: bool = False) -> Sample:
         sample, child = Sample(), self._folder / f"child-{machine.pid}"
@@ -93,11 +92,11 @@ class Baseline:
             with timed(sample, "restore_ms"):
                 await machine.restore(self._state)
             with timed(sample, "run_ms"):
-                require_proof(await self._ask(machine, PROVE))
+                require_proof(await self._run(machine, PROVE))
             with timed(sample, "capture_ms"):
                 state = await machine.capture()
                 if full:
-                    every = map(machine.read_pages, batches(np.arange(self._shape.memory_mib << 8), 2048))
+                    every = map(machine.read_pages, batches(np.arange(self._config.memory_mib << 8), 2048))
                     pieces = (pages[nonzero(pages)].data for pages in every)
                 else:
                     pieces = (machine.read_pages(listed()).data for listed in [machine.written_pages])
@@ -110,43 +109,43 @@ class Baseline:
         machines = list[Machine]()
         try:
             while len(machines) < count:
-                machines.append(await self._monitor.prepare(self._rig()))
+                machines.append(await self._monitor.prepare(self._launch_config()))
             yield machines
         finally:
             for machine in machines:
                 await machine.kill()
                 (self._folder / f"child-{machine.pid}").unlink(missing_ok=True)
 
-    def _rig(self) -> LaunchConfig:
+    def _launch_config(self) -> LaunchConfig:
         (folder := self._folder / uuid.uuid4().hex).mkdir()
-        return LaunchConfig(self._shape, folder, self._image, self._disk)
+        return LaunchConfig(self._config, folder, self._image, self._disk)
 
-    async def _ask(self, machine: Machine, line: str, once: bool = False) -> str:
+    async def _run(self, machine: Machine, line: str, once: bool = False) -> str:
         """A vsock connection may drop or stay silent after a restore, so a line that can be repeated is."""
-        loop, patience = asyncio.get_running_loop(), 0.1
+        loop, timeout = asyncio.get_running_loop(), 0.1
         while True:
             with await machine.connect() as stream, suppress(ConnectionError, TimeoutError):
-                async with asyncio.timeout(patience if self._over_vsock and not once else None):
+                async with asyncio.timeout(timeout if self._over_vsock and not once else None):
                     await loop.sock_sendall(stream, line.encode())
                     printed = b""
                     while chunk := await loop.sock_recv(stream, 4096):
                         printed += chunk
                         if printed.endswith(b"\0"):
                             return printed[:-1].decode()
-            patience = min(patience * 1.5, 10)
+            timeout = min(timeout * 1.5, 10)
             await asyncio.sleep(0.001)
 
     def _initramfs(self) -> Path:
         if not shutil.which("cc"):
-            raise ContenderUnavailable("the floor's agent needs a C compiler: install gcc and libc6-dev")
+            raise ContenderUnavailable("the baseline's agent needs a C compiler: install gcc and libc6-dev")
         agent, result = self._folder / "agent", self._folder / "initramfs"
         options = ["-static", "-O2", "-w", *([f"-DVSOCK_PORT={VSOCK_PORT}"] if self._over_vsock else [])]
         if subprocess.run(["cc", *options, "-o", agent, Path(__file__).with_name("agent.c")]).returncode:
             raise ContenderUnavailable(
-                "the floor's agent did not compile: it needs a static C library, as in libc6-dev"
+                "the baseline's agent did not compile: it needs a static C library, as in libc6-dev"
             )
         drivers = modules_in_load_order(bootimage.kernel_modules(bootimage.cache_dir(), print), _DRIVERS).values()
         files = {"init": agent.read_bytes(), "disk/empty": b""}
-        files |= {f"modules/{place:02}": module for place, module in enumerate(drivers)}
+        files |= {f"modules/{order:02}": module for order, module in enumerate(drivers)}
         result.write_bytes(cpio.archive(files, {"dev/console": (5, 1)}))
         return result

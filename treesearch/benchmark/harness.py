@@ -1,4 +1,4 @@
-"""One server, the floor and the peers, with the nodes and snapshots that the heats start from."""
+"""One server, the baseline and the peers, with the nodes and snapshots that the scenarios start from."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ from treesearch.settings import Settings
 from treesearch.worker.bootstrap import preview_choice
 from vmm import bootimage
 
-PATIENCE = 3600
+TIMEOUT = 3600
 
 
 class Harness(ExitStack):
@@ -47,15 +47,15 @@ class Harness(ExitStack):
     def scaled(self, full: int) -> int:
         return max(2, full // 10) if self.quick else full
 
-    def grow(self, node: Node, *lines: str) -> Node:
+    def extend(self, node: Node, *lines: str) -> Node:
         for line in lines:
-            [node] = node.expand([line], timeout=PATIENCE)
+            [node] = node.expand([line], timeout=TIMEOUT)
             if not node.observation or node.observation.exit_code:
                 raise TreesearchError(f"the benchmark's set-up failed: {node.observation}")
         return node
 
     def start(self, *lines: str, template: str = "base") -> Node:
-        return self.grow(self.client.tree(template=template).root, START, *lines, PROVE)
+        return self.extend(self.client.tree(template=template).root, START, *lines, PROVE)
 
     @cached_property
     def empty(self) -> Node:
@@ -66,34 +66,32 @@ class Harness(ExitStack):
         return self.start(LOAD)
 
     @cached_property
-    def floor(self) -> Baseline:
-        return self.new_floor("floor")
+    def baseline(self) -> Baseline:
+        return self.new_baseline()
 
-    def new_floor(self, name: str, *lines: str) -> Baseline:
-        floor = Baseline(self.monitor, self._settings.kernel, Path(tempfile.mkdtemp(dir=self.folder), name))
-        self.run(floor.make(*lines))
-        return floor
+    def new_baseline(self, *lines: str) -> Baseline:
+        baseline = Baseline(self.monitor, self._settings.kernel, Path(tempfile.mkdtemp(dir=self.folder)))
+        self.run(baseline.make(*lines))
+        return baseline
 
     @cached_property
     def gvisor(self) -> Gvisor:
         return Gvisor(self.folder / "gvisor")
 
-    def peer(self, name: str, make: Callable[[], Contender]) -> dict[str, Contender]:
-        """Nothing, with a note, if it cannot run here."""
+    def if_available(self, name: str, make: Callable[[], Contender]) -> dict[str, Contender]:
+        """The contender under its name or, if it cannot run here, nothing but a note."""
         try:
             return {name: make()}
         except ContenderUnavailable as error:
             self.notes.add(f"{name} was not measured: {error}")
             return {}
 
-    def step(
-        self, node: Node, line: str = PROVE, start: str | None = "cold", forks: int = 1, **options: Any
-    ) -> tuple[Sample, Node]:
-        """One expand through the SDK, until every child has given its proof. One that starts otherwise is redone."""
+    def step(self, node: Node, line: str = PROVE, start: str | None = "cold", forks: int = 1) -> tuple[Sample, Node]:
+        """One expand through the SDK, until every child has printed the secret. It is redone if `start` differs."""
         for _ in range(20):
             sample = Sample()
             with timed(sample, "ms"):
-                children = node.expand([line] * forks, timeout=PATIENCE, **options)
+                children = node.expand([line] * forks, timeout=TIMEOUT)
                 for child in children:
                     require_proof(child.observation.stdout if child.observation else "")
             if start is None or all(child.timings.start == start for child in children):

@@ -25,9 +25,9 @@ _PLOTS = {
 
 
 class BenchmarkReport:
-    def __init__(self, lab: Harness) -> None:
+    def __init__(self, harness: Harness) -> None:
         self.samples: Samples = {}
-        self._lab = lab
+        self._harness = harness
         cpuinfo = Path("/proc/cpuinfo").read_text()
         self.hardware = {
             "cpu": cpuinfo.partition("model name")[2].split("\n")[0].strip("\t :"),
@@ -35,7 +35,7 @@ class BenchmarkReport:
             "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, 1),
             "kernel": platform.release(),
             "python": platform.python_version(),
-            "monitor": asdict(lab.monitor.compatibility),
+            "monitor": asdict(harness.monitor.compatibility),
         }
 
     def add(self, round: dict[str, Sample]) -> None:
@@ -63,7 +63,7 @@ class BenchmarkReport:
                 targets.add_row(
                     target.title, target.goal, f"{ratio:.2f}", "met" if target.met(ratio) else "[red]missed"
                 )
-        for part in (plain(json.dumps(self.hardware)), times, "", targets, *map(plain, sorted(self._lab.notes))):
+        for part in (plain(json.dumps(self.hardware)), times, "", targets, *map(plain, sorted(self._harness.notes))):
             console.print(part)
 
     def save(self, folder: Path) -> None:
@@ -71,13 +71,13 @@ class BenchmarkReport:
         if find_spec("matplotlib"):
             self._plot(folder)
         else:
-            self._lab.notes.add("There are no plots: they need the `bench` extra, which is matplotlib.")
+            self._harness.notes.add("There are no plots: they need the `bench` extra, which is matplotlib.")
         document = {
             "date": time.strftime("%Y-%m-%d"),
             "hardware": self.hardware,
-            "quick": self._lab.quick,
+            "quick": self._harness.quick,
             "ratios": {target.title: target.ratio(self.samples) for target in TARGETS},
-            "notes": sorted(self._lab.notes),
+            "notes": sorted(self._harness.notes),
             "samples": self.samples,
         }
         (folder / "results.json").write_text(json.dumps(document, indent=1))

@@ -1,4 +1,4 @@
-"""What is measured beside what."""
+"""The scenarios. Each sets up the contenders that it compares."""
 
 import os
 import random
@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from treesearch import Node, Sandbox
-from treesearch.benchmark.harness import Harness
+from treesearch.benchmark.harness import TIMEOUT, Harness
 from treesearch.benchmark.timing import (
     Contender,
     ContenderUnavailable,
     Sample,
     Scenario,
-    family,
+    process_tree,
     resident_bytes,
     timed,
     write_durably,
@@ -22,21 +22,21 @@ from treesearch.benchmark.timing import (
 from treesearch.benchmark.workload import COMPUTE, LOAD, PROVE, dirty, require_proof
 
 
-def _floor(lab: Harness) -> Contender:
-    floor = lab.floor
-    return lambda: lab.run(floor.step())
+def _baseline(harness: Harness, at_once: int | None = None) -> Contender:
+    baseline = harness.baseline
+    return lambda: harness.run(baseline.steps_at_once(at_once) if at_once else baseline.step())
 
 
-def _gvisor(lab: Harness, *lines: str, line: str = PROVE) -> Contender:
-    return partial(lab.gvisor.step, lab.gvisor.make(*lines), line)
+def _gvisor(harness: Harness, *lines: str, line: str = PROVE) -> Contender:
+    return partial(harness.gvisor.step, harness.gvisor.make(*lines), line)
 
 
-def _hot(lab: Harness, tip: Node) -> Contender:
+def _hot(harness: Harness, leaf: Node) -> Contender:
     def step() -> Sample:
-        nonlocal tip
+        nonlocal leaf
         for _ in range(20):
-            sample, tip = lab.step(tip, start=None)
-            if tip.timings.start == "hot":
+            sample, leaf = harness.step(leaf, start=None)
+            if leaf.timings.start == "hot":
                 return sample
         raise ContenderUnavailable("each VM went stale before its next step, as Firecracker's do on a slow host")
 
@@ -44,100 +44,98 @@ def _hot(lab: Harness, tip: Node) -> Contender:
     return step
 
 
-def starts(lab: Harness) -> Scenario:
+def starts(harness: Harness) -> Scenario:
     def warmed() -> Sample:
-        lab.empty.warm()
-        return lab.step(lab.empty, start="warmed")[0]
+        harness.empty.warm()
+        return harness.step(harness.empty, start="warmed")[0]
 
-    ours = {"cold": lab.cold(lab.empty), **lab.peer("hot", lambda: _hot(lab, lab.start())), "warmed": warmed}
-    ours["cold with a cwd"] = lambda: lab.step(lab.empty, cwd="/tmp")[0]  # Which envd's shortcut leaves to Python.
-    return Scenario(lab.peer("floor", lambda: _floor(lab)) | ours, lab.scaled(30))
+    hot = harness.if_available("hot", lambda: _hot(harness, harness.start()))
+    ours = {"cold": harness.cold(harness.empty), **hot, "warmed": warmed}
+    return Scenario(harness.if_available("baseline", lambda: _baseline(harness)) | ours, harness.scaled(30))
 
 
-def sustained(lab: Harness) -> Scenario:
+def sustained(harness: Harness) -> Scenario:
     """Back to back, so that refilling the pools is paid for."""
-    return Scenario({"sustained cold": lab.cold(lab.empty)}, lab.scaled(40), rest=0)
+    return Scenario({"sustained cold": harness.cold(harness.empty)}, harness.scaled(40), settle_seconds=0)
 
 
-def fan_out(lab: Harness) -> Scenario:
-    def at_once() -> Contender:
-        floor = lab.floor
-        return lambda: lab.run(floor.steps_at_once(16))
-
-    ours = {f"fan-out {forks}": lab.cold(lab.empty, forks=forks) for forks in (1, 4, 16)}
-    peers = lab.peer("fan-out floor", lambda: _floor(lab)) | lab.peer("16 floors at once", at_once)
-    return Scenario(peers | ours, lab.scaled(5), rest=0.5)
+def fan_out(harness: Harness) -> Scenario:
+    ours = {f"fan-out {forks}": harness.cold(harness.empty, forks=forks) for forks in (1, 4, 16)}
+    peers = harness.if_available("fan-out baseline", lambda: _baseline(harness))
+    peers |= harness.if_available("16 baselines at once", lambda: _baseline(harness, at_once=16))
+    return Scenario(peers | ours, harness.scaled(5), settle_seconds=0.5)
 
 
-def loaded(lab: Harness) -> Scenario:
+def loaded(harness: Harness) -> Scenario:
     def full() -> Contender:
-        floor = lab.new_floor("full", LOAD)
-        return lambda: lab.run(floor.step(full=True))
+        baseline = harness.new_baseline(LOAD)
+        return lambda: harness.run(baseline.step(full=True))
 
     with tempfile.TemporaryDirectory() as context:
         Path(context, "Dockerfile").write_text("FROM base\n")
-        lab.client.build(context, name="large", memory_mib=4096)
+        harness.client.build(context, name="large", memory_mib=4096)
     ours = {
-        "empty": lab.cold(lab.empty),
-        "loaded": lab.cold(lab.loaded),
-        "4 GiB": lab.cold(lab.start(template="large")),
+        "empty": harness.cold(harness.empty),
+        "loaded": harness.cold(harness.loaded),
+        "4 GiB": harness.cold(harness.start(template="large")),
     }
-    peers = lab.peer("gVisor", lambda: _gvisor(lab, LOAD)) | lab.peer("full snapshots", full)
-    return Scenario(ours | peers, lab.scaled(12), rest=0.3)
+    peers = harness.if_available("gVisor", lambda: _gvisor(harness, LOAD))
+    peers |= harness.if_available("full snapshots", full)
+    return Scenario(ours | peers, harness.scaled(12), settle_seconds=0.3)
 
 
-def replay(lab: Harness) -> Scenario:
+def replay(harness: Harness) -> Scenario:
     """Reaching the loaded state with no snapshot of it: the root is forked, and its history run again."""
 
-    def again() -> Sample:
+    def run_again() -> Sample:
         sample = Sample()
-        with timed(sample, "ms"), lab.client.node(str(lab.empty.parent)).branch()[0] as box:
-            box.run(LOAD, timeout=3600)
+        with timed(sample, "ms"), harness.client.node(str(harness.empty.parent)).branch()[0] as box:
+            box.run(LOAD, timeout=TIMEOUT)
             require_proof(box.run(PROVE).stdout)
         return sample
 
-    return Scenario({"replay": again, "restore instead": lab.cold(lab.loaded)}, 1 if lab.quick else 2)
+    return Scenario({"replay": run_again, "restore instead": harness.cold(harness.loaded)}, 1 if harness.quick else 2)
 
 
-def depth(lab: Harness) -> Scenario:
-    contenders, node, reached = {}, lab.start(), 1
-    for wanted in (1, 10, 100) if lab.quick else (1, 10, 100, 1000):
-        node, reached = lab.grow(node, *[PROVE] * (wanted - reached)), wanted
-        contenders[f"depth {wanted}"] = lab.cold(node)
-    return Scenario(contenders, lab.scaled(15))
+def depth(harness: Harness) -> Scenario:
+    contenders, node, reached = {}, harness.start(), 1
+    for wanted in (1, 10, 100) if harness.quick else (1, 10, 100, 1000):
+        node, reached = harness.extend(node, *[PROVE] * (wanted - reached)), wanted
+        contenders[f"depth {wanted}"] = harness.cold(node)
+    return Scenario(contenders, harness.scaled(15))
 
 
-def jumps(lab: Harness) -> Scenario:
-    chance, nodes = random.Random(0), [lab.start()]
-    while len(nodes) < lab.scaled(500):
-        node = chance.choice(nodes)
+def jumps(harness: Harness) -> Scenario:
+    rng, nodes = random.Random(0), [harness.start()]
+    while len(nodes) < harness.scaled(500):
+        node = rng.choice(nodes)
         for _ in range(10):
-            nodes.append(node := lab.grow(node, f"echo {len(nodes)} > /file{len(nodes)}"))
-    jump = {"random node": lambda: lab.step(chance.choice(nodes))[0]}
-    return Scenario({"same node": lab.cold(nodes[len(nodes) // 2])} | jump, lab.scaled(30))
+            nodes.append(node := harness.extend(node, f"echo {len(nodes)} > /file{len(nodes)}"))
+    jump = {"random node": lambda: harness.step(rng.choice(nodes))[0]}
+    return Scenario({"same node": harness.cold(nodes[len(nodes) // 2])} | jump, harness.scaled(30))
 
 
-def dirty_sizes(lab: Harness) -> Scenario:
+def dirty_sizes(harness: Harness) -> Scenario:
     def ours(where: str, mib: int) -> Sample:
-        sample, child = lab.step(lab.empty, dirty(where, mib), start=None)
+        sample, child = harness.step(harness.empty, dirty(where, mib), start=None)
         child.prune()
         return sample
 
-    def plain(mib: int) -> Sample:
+    def plain_write(mib: int) -> Sample:
         sample, block = Sample(), os.urandom(1 << 20)
         with timed(sample, "ms"):
-            sample["bytes"] = write_durably(lab.folder / "plain", [block] * mib)
-        (lab.folder / "plain").unlink()
+            sample["bytes"] = write_durably(harness.folder / "plain", [block] * mib)
+        (harness.folder / "plain").unlink()
         return sample | {"capture_ms": sample["ms"]}
 
     contenders: dict[str, Contender] = {}
-    for mib in (4, 32) if lab.quick else (4, 32, 256):
+    for mib in (4, 32) if harness.quick else (4, 32, 256):
         contenders |= {f"{where} MiB {mib}": partial(ours, where, mib) for where in ("memory", "disk")}
-        contenders[f"plain write MiB {mib}"] = partial(plain, mib)
-    return Scenario(contenders, lab.scaled(3), rest=0.3)
+        contenders[f"plain write MiB {mib}"] = partial(plain_write, mib)
+    return Scenario(contenders, harness.scaled(3), settle_seconds=0.3)
 
 
-def checkpoints(lab: Harness) -> Scenario:
+def checkpoints(harness: Harness) -> Scenario:
     """One sandbox at its first ten checkpoints, beside another at its last ten of fifty."""
 
     def checkpoint(box: Sandbox) -> Sample:
@@ -147,43 +145,41 @@ def checkpoints(lab: Harness) -> Scenario:
             sample["bytes"] = box.checkpoint().size.stored
         return sample
 
-    young, old = map(lab.enter_context, lab.empty.branch(2))
+    early, late = map(harness.enter_context, harness.empty.branch(2))
     for _ in range(40):
-        checkpoint(old)
+        checkpoint(late)
     return Scenario(
-        {"checkpoints 1-10": partial(checkpoint, young), "checkpoints 41-50": partial(checkpoint, old)}, 10, 0
+        {"checkpoints 1-10": partial(checkpoint, early), "checkpoints 41-50": partial(checkpoint, late)}, 10, 0
     )
 
 
-def compute(lab: Harness) -> Scenario:
-    """The row that emulation loses."""
-    peer = lab.peer("CPU-heavy on gVisor", lambda: _gvisor(lab, line=COMPUTE))
-    return Scenario({"CPU-heavy": lab.cold(lab.empty, COMPUTE)} | peer, lab.scaled(3))
+def compute(harness: Harness) -> Scenario:
+    """A CPU-bound step, where an emulated guest is far slower than gVisor."""
+    peers = harness.if_available("CPU-heavy on gVisor", lambda: _gvisor(harness, line=COMPUTE))
+    return Scenario({"CPU-heavy": harness.cold(harness.empty, COMPUTE)} | peers, harness.scaled(3))
 
 
-def memory(lab: Harness) -> Scenario:
+def memory(harness: Harness) -> Scenario:
     """The host's memory for one more idle sibling that has answered. Ours counts the server and the disk server too."""
-    few, many = lab.scaled(20), lab.scaled(100)
+    few, many = harness.scaled(20), harness.scaled(100)
 
     def ours() -> Sample:
-        boxes, marks = list[Sandbox](), []
+        boxes, resident = list[Sandbox](), []
         for count in (few, many):
             while len(boxes) < count:
-                boxes += lab.empty.branch()
+                boxes += harness.empty.branch()
                 require_proof(boxes[-1].run(PROVE).stdout)
-            marks.append(resident_bytes(family(lab.client.server()["pid"])))
+            resident.append(resident_bytes(process_tree(harness.client.server()["pid"])))
         for box in boxes:
             box.close()
-        return {"resident": (marks[1] - marks[0]) / (many - few), "live": many}
+        return {"resident": (resident[1] - resident[0]) / (many - few), "live": many}
 
     def bare() -> Contender:
-        floor = lab.floor
-        return lambda: {"resident": lab.run(floor.idle_siblings(few, many))}
+        baseline = harness.baseline
+        return lambda: {"resident": harness.run(baseline.idle_siblings(few, many))}
 
-    return Scenario({"idle sibling": ours} | lab.peer("idle bare monitor", bare), 1)
+    return Scenario({"idle sibling": ours} | harness.if_available("idle bare monitor", bare), 1)
 
 
-HEATS: dict[str, Callable[[Harness], Scenario]] = {
-    heat.__name__: heat
-    for heat in (starts, sustained, fan_out, loaded, replay, depth, jumps, dirty_sizes, compute, memory, checkpoints)
-}
+_ALL = starts, sustained, fan_out, loaded, replay, depth, jumps, dirty_sizes, compute, memory, checkpoints
+SCENARIOS: dict[str, Callable[[Harness], Scenario]] = {scenario.__name__: scenario for scenario in _ALL}

@@ -1,4 +1,4 @@
-"""The ratios that treesearch aims for. Each compares medians from one heat."""
+"""The ratios that treesearch aims for. Each compares medians from one scenario."""
 
 import os
 from dataclasses import dataclass
@@ -11,19 +11,20 @@ Samples = dict[str, list[Sample]]
 
 @dataclass(frozen=True)
 class Target:
-    """`top` and `bottom` name a contender and, after a colon, the fields to add up. With none, the whole time."""
+    """Each side names a contender and, after a colon, the fields to add up. With none, it is the whole time."""
 
     title: str
-    top: str
-    bottom: str
+    numerator: str
+    denominator: str
     at_most: float = float("inf")
     at_least: float = 0
-    bottom_times: float = 1
+    scale: float = 1
+    """What the denominator is multiplied by."""
 
     def ratio(self, samples: Samples) -> float | None:
         """None if either side was not measured."""
-        top, bottom = _median(samples, self.top), _median(samples, self.bottom)
-        return top / (bottom * self.bottom_times) if top and bottom else None
+        numerator, denominator = _median(samples, self.numerator), _median(samples, self.denominator)
+        return numerator / (denominator * self.scale) if numerator and denominator else None
 
     def met(self, ratio: float) -> bool:
         return self.at_least <= ratio <= self.at_most
@@ -43,7 +44,7 @@ _SNAPSHOTS = ":restore_ms+capture_ms"
 _CORES = min(16, len(os.sched_getaffinity(0)))
 
 TARGETS = [
-    Target("Cold expand ÷ floor", "cold", "floor", at_most=1.15),
+    Target("Cold expand ÷ baseline", "cold", "baseline", at_most=1.15),
     Target("Restore + capture, loaded: gVisor ÷ ours", "gVisor" + _SNAPSHOTS, "loaded:own_ms", at_least=20),
     Target("Restore + capture, loaded: full ÷ ours", "full snapshots" + _SNAPSHOTS, "loaded:own_ms", at_least=10),
     Target("Whole step, loaded: gVisor ÷ ours", "gVisor", "loaded", at_least=2.5),
@@ -53,7 +54,7 @@ TARGETS = [
     Target("Metadata: depth 1,000 ÷ 1", "depth 1000:metadata", "depth 1:metadata", at_most=1.2),
     Target("Loaded ÷ empty", "loaded", "empty", at_most=1.3),
     Target("4 GiB guest ÷ 512 MiB", "4 GiB", "empty", at_most=1.3),
-    Target("Expand of 16 ÷ (16 floors ÷ cores)", "fan-out 16", "fan-out floor", at_most=1.2, bottom_times=16 / _CORES),
+    Target("Expand of 16 ÷ (16 baselines ÷ cores)", "fan-out 16", "fan-out baseline", at_most=1.2, scale=16 / _CORES),
     Target("Random jumps ÷ one node", "random node", "same node", at_most=1.3),
     Target("Hot ÷ cold", "hot", "cold", at_most=0.3),
     Target("Capture of 256 MiB of memory ÷ plain write", "memory MiB 256:capture_ms", "plain write MiB 256", at_most=2),

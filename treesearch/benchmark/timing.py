@@ -11,6 +11,7 @@ Sample = dict[str, float]
 """Milliseconds under names that end in `ms`, and bytes under the rest. `ms` alone is the whole."""
 
 Contender = Callable[[], Sample]
+"""One of the things that a scenario compares. Each call measures it once."""
 
 
 class ContenderUnavailable(Exception):
@@ -23,13 +24,13 @@ class Scenario:
 
     contenders: dict[str, Contender]
     rounds: int
-    rest: float = 0.15
-    """Seconds before each turn, so that one's background work is not billed to the next. `sustained` has none."""
+    settle_seconds: float = 0.15
+    """The wait before each turn, so that one's background work is not billed to the next. `sustained` has none."""
 
     def round(self) -> dict[str, Sample]:
         samples = {}
         for name, contender in self.contenders.items():
-            time.sleep(self.rest)
+            time.sleep(self.settle_seconds)
             samples[name] = contender()
         return samples
 
@@ -58,11 +59,11 @@ def resident_bytes(pids: Iterable[int]) -> int:
     return total
 
 
-def family(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     """A process and all its descendants."""
     found = [pid]
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
         with suppress(OSError):
             for child in listing.read_text().split():
-                found += family(int(child))
+                found += process_tree(int(child))
     return found

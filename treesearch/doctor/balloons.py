@@ -11,11 +11,11 @@ from treesearch.settings import Settings
 from vmm.monitors.installed import REBUILD
 
 _CHECK = "stored balloons"
-_MOST_NAMES = 20
+_MAX_NAMES = 20
 
 
-def stored(settings: Settings, named: bool) -> Iterator[Finding]:
-    """A report that is to be published has only their number."""
+def check_stored(settings: Settings, named: bool) -> Iterator[Finding]:
+    """Without `named`, as for a report that is to be published, it only counts them."""
     if not os.path.exists(database := settings.data_dir / "lineage.db"):
         return
     try:
@@ -37,5 +37,5 @@ def stored(settings: Settings, named: bool) -> Iterator[Finding]:
 
 def _counted(noun: str, names: list[str], named: bool) -> str:
     count = f"{len(names)} {noun}{'s' if len(names) > 1 else ''}"
-    more = [f"{len(names) - _MOST_NAMES} more"] if len(names) > _MOST_NAMES else []
-    return f"{count} ({', '.join(names[:_MOST_NAMES] + more)})" if named else count
+    more = [f"{len(names) - _MAX_NAMES} more"] if len(names) > _MAX_NAMES else []
+    return f"{count} ({', '.join(names[:_MAX_NAMES] + more)})" if named else count

@@ -6,14 +6,14 @@ from statistics import median
 from treesearch import Client, Node
 from treesearch.display import size
 from treesearch.doctor.findings import Inconclusive
-from treesearch.doctor.guests import add, counting, output, require_sum, steps
+from treesearch.doctor.guests import add, counter_node, output, require_sum, steps
 
 _ROUNDS = 9
 
 
 def step(client: Client, start: str) -> str:
     """Times whole `expand` calls: down one path for "hot", and from one node again and again for "cold"."""
-    node, added = counting(client), [1]
+    node, added = counter_node(client), [1]
     timed: list[tuple[float, Node]] = []
     for _ in range(_ROUNDS + 1):
         began = time.perf_counter()

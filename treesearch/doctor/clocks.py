@@ -12,9 +12,9 @@ from treesearch.doctor.findings import Inconclusive, require
 from treesearch.doctor.guests import output, run, steps
 
 _SLEEP = 86400
-_LOOK = "date +%s.%N; grep -A1 -e '^now at' -e hrtimer_wakeup /proc/timer_list"
+_READ_CLOCKS = "date +%s.%N; grep -A1 -e '^now at' -e hrtimer_wakeup /proc/timer_list"
 _SLACK = 0.5
-_LEAST_IDLE, _MOST_IDLE = 3.0, 90.0
+_MIN_IDLE, _MAX_IDLE = 3.0, 90.0
 _TICKER = "while :; do date +%s.%N >> /ticks; sleep 0.2; done > /dev/null 2>&1 & until [ -s /ticks ]; do :; done"
 _LATER_TICKS = (
     "n=$(wc -l < /ticks); for _ in $(seq 50); do [ $(wc -l < /ticks) -gt $((n + 1)) ] && break; sleep 0.2; done; "
@@ -46,13 +46,13 @@ class Clocks:
         return f"each fork had the host's date at its first command, after {idle:.0f} s idle"
 
     def monotonic(self) -> str:
-        return self._agree("monotonic time went on by", lambda reading: reading.monotonic)
+        return self._require_frozen("monotonic time went on by", lambda reading: reading.monotonic)
 
     def timers(self) -> str:
         require(self._readings[0].sleep_left, "the guest's kernel lists no timer for a background sleep")
-        return self._agree("a background sleep lost", lambda reading: -reading.sleep_left)
+        return self._require_frozen("a background sleep lost", lambda reading: -reading.sleep_left)
 
-    def _agree(self, what: str, value: Callable[[_Reading], float]) -> str:
+    def _require_frozen(self, what: str, value: Callable[[_Reading], float]) -> str:
         parent, forks, idle = self._readings
         passed = [(fork, value(fork) - value(parent), parent.ran + fork.ran + _SLACK) for fork in forks]
         figures = ", ".join(f"{seconds:.1f} s ({fork.start})" for fork, seconds, _ in passed)
@@ -65,12 +65,12 @@ class Clocks:
 
     @cached_property
     def _readings(self) -> tuple[_Reading, list[_Reading], float]:
-        [sleeping] = steps(self._client.tree().root, f"sleep {_SLEEP} > /dev/null 2>&1 & sleep 0.2; {_LOOK}")
+        [sleeping] = steps(self._client.tree().root, f"sleep {_SLEEP} > /dev/null 2>&1 & sleep 0.2; {_READ_CLOCKS}")
         node, parent = _read(sleeping)
         began = time.monotonic()
         node.warm()
         warming = time.monotonic() - began
-        time.sleep(idle := min(max(_LEAST_IDLE, 2 * (parent.ran + warming)), _MOST_IDLE))
+        time.sleep(idle := min(max(_MIN_IDLE, 2 * (parent.ran + warming)), _MAX_IDLE))
         # In turn they take the node's own VM, the warmed one and a new one, where the server still has the first two.
         forks = [_read(node)[1] for _ in range(3)]
         for fork in forks:
@@ -80,16 +80,16 @@ class Clocks:
 
 def _read(node: Node) -> tuple[Node, _Reading]:
     before = time.time()
-    [child] = steps(node, _LOOK)
+    [child] = steps(node, _READ_CLOCKS)
     after, printed = time.time(), output(child.observation)
     [now] = re.findall(r"now at (\d+)", printed)
     left = [int(each) / 1e9 for each in re.findall(r"\[in (\d+) to", printed)]
     sleep_left = max((each for each in left if _SLEEP / 2 < each <= _SLEEP), default=0)
-    error = _outside(float(printed.split()[0]), before, after)
+    error = _seconds_outside(float(printed.split()[0]), before, after)
     return child, _Reading(child.timings.start, error, int(now) / 1e9, sleep_left, after - before)
 
 
-def _outside(moment: float, before: float, after: float) -> float:
+def _seconds_outside(moment: float, before: float, after: float) -> float:
     return moment - min(max(moment, before), after)
 
 
@@ -98,13 +98,13 @@ def pause(client: Client) -> str:
     with client.tree().root.branch()[0] as box:
         began = time.monotonic()
         run(box, _TICKER)
-        idle = min(max(_LEAST_IDLE, 3 * (time.monotonic() - began)), _MOST_IDLE)
+        idle = min(max(_MIN_IDLE, 3 * (time.monotonic() - began)), _MAX_IDLE)
         box.update(idle_after=0)
         time.sleep(idle)
         box.update(idle_after=None)
         before = time.time()
         date = float(run(box, "date +%s.%N"))
-        error = _outside(date, before, time.time())
+        error = _seconds_outside(date, before, time.time())
         require(abs(error) < _SLACK, f"after a pause, the guest's date is off by {error:+.1f} s")
         ticks = [float(tick) for tick in run(box, _LATER_TICKS).split()]
     require(ticks[-1] > date, "a background process did not go on after a pause")

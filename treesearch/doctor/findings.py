@@ -23,17 +23,17 @@ class Inconclusive(Exception):
     """The check could tell nothing either way."""
 
 
-def require(holds: object, otherwise: str) -> None:
-    if not holds:
-        raise CheckFailed(otherwise)
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise CheckFailed(message)
 
 
-def attempt(name: str, check: Callable[[], str]) -> Finding:
+def run_check(name: str, check: Callable[[], str]) -> Finding:
     """A check returns what it saw. Whatever it raises is its own failure, and stops no other."""
     try:
         return Finding(name, "ok", check())
-    except Inconclusive as doubt:
-        return Finding(name, "warning", str(doubt))
+    except Inconclusive as reason:
+        return Finding(name, "warning", str(reason))
     except (CheckFailed, TreesearchError) as error:
         return Finding(name, "failed", str(error))
     except Exception as error:

@@ -3,7 +3,7 @@
 from treesearch import Client, Node, Observation, Sandbox
 from treesearch.doctor.findings import require
 
-PATIENCE = 300
+_TIMEOUT = 300
 
 # State that only a true snapshot keeps: a sum in a live process's memory, and a file that was never synced.
 _COUNTER = (
@@ -14,28 +14,28 @@ _COUNTER = (
 
 def output(seen: Observation | None) -> str:
     assert seen
-    require(not seen.timed_out, f"a command in the guest did not end within {PATIENCE} s")
+    require(not seen.timed_out, f"a command in the guest did not end within {_TIMEOUT} s")
     require(not seen.exit_code, f"a command in the guest ended with status {seen.exit_code}: {seen.stderr[-300:]}")
     return seen.stdout.strip()
 
 
 def steps(node: Node, *commands: str) -> list[Node]:
     """Siblings, one for each command."""
-    children = node.expand(commands, timeout=PATIENCE)
+    children = node.expand(commands, timeout=_TIMEOUT)
     for child in children:
         output(child.observation)
     return children
 
 
-def ask(node: Node, command: str) -> str:
+def run_in_fork(node: Node, command: str) -> str:
     return output(steps(node, command)[0].observation)
 
 
 def run(box: Sandbox, command: str) -> str:
-    return output(box.run(command, timeout=PATIENCE))
+    return output(box.run(command, timeout=_TIMEOUT))
 
 
-def counting(client: Client) -> Node:
+def counter_node(client: Client) -> Node:
     """A node of a new tree, in which a process waits for `add`."""
     return steps(client.tree().root, _COUNTER)[0]
 

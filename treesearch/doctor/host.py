@@ -16,7 +16,7 @@ from vmm.machine import MachineError
 from vmm.probe.choice import Choice
 
 _PROGRAMS = {"qemu-system-x86_64": "qemu-system-x86", "setpriv": "util-linux", "mke2fs": "e2fsprogs"}
-_LEAST_FREE = 2 << 30
+_MIN_FREE = 2 << 30
 _PROTECTIONS = {
     "user": ("each monitor runs as a user of its own", "monitors run as the server's user"),
     "network": ("monitors cannot see the host's network", "monitors can use the host's network"),
@@ -27,7 +27,7 @@ _PROTECTIONS = {
 }
 
 
-def needs(settings: Settings) -> Iterator[Finding]:
+def requirements(settings: Settings) -> Iterator[Finding]:
     for program, package in _PROGRAMS.items():
         found = shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
         yield Finding(program, "ok", found) if found else Finding(program, "failed", "not found", f"Install {package}.")
@@ -56,8 +56,8 @@ def _folder(name: str, path: Path, setting: str) -> Finding:
     if not (nearest := nearest_folder(path)):
         return Finding(name, "failed", f"{path} is not a writable folder", f"Choose another with {setting}.")
     free = shutil.disk_usage(nearest).free
-    if free < _LEAST_FREE:
-        fix = f"Free {size(_LEAST_FREE)}, or choose another with {setting}."
+    if free < _MIN_FREE:
+        fix = f"Free {size(_MIN_FREE)}, or choose another with {setting}."
         return Finding(name, "failed", f"{path} has {size(free)} free", fix)
     return Finding(name, "ok", f"{path}, {size(free)} free")
 

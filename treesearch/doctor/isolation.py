@@ -7,15 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from treesearch import Client
-from treesearch.benchmark.timing import family
+from treesearch.benchmark.timing import process_tree
 from treesearch.doctor.findings import CheckFailed, Inconclusive, require
-from treesearch.doctor.guests import add, ask, counting, output, require_sum, run, steps
+from treesearch.doctor.guests import add, counter_node, output, require_sum, run, run_in_fork, steps
 
 _RANDOM = "od -An -N16 -tx8 /dev/urandom"
 _FROM_DISK = "sync; echo 3 > /proc/sys/vm/drop_caches; cat /mark"
 _BALLOON, _HOTPLUG_MEMORY = "0x0005", "0x0018"
 _SETTLING_SECONDS = 5
-_PROOFS = {
+_EVIDENCE = {
     "seccomp": "a seccomp filter",
     "user": "another user",
     "network": "its own network namespace",
@@ -26,13 +26,13 @@ _PROOFS = {
 
 
 def memory(client: Client) -> str:
-    parent = counting(client)
+    parent = counter_node(client)
     one, two = parent.branch(2)
     with one, two:
         run(one, f"echo one > /dev/shm/mark; {add(1)}")
         require(not run(two, "ls /dev/shm"), "a file in one sibling's memory appeared in the other's")
         require_sum(run(two, add(2)), [2], "in a sibling")
-    require_sum(ask(parent, add(3)), [3], "in a later fork of their parent")
+    require_sum(run_in_fork(parent, add(3)), [3], "in a later fork of their parent")
     return "what one sibling wrote to memory reached neither the other nor their parent"
 
 
@@ -43,7 +43,7 @@ def disk(client: Client) -> str:
         # In place, so that it is the very block that the others read.
         require(run(one, f"echo first. 1<> /mark; {_FROM_DISK}") == "first.", "a guest's disk lost its write")
         require(run(two, _FROM_DISK) == "parent", "one sibling's disk write reached the other")
-    require(ask(parent, _FROM_DISK) == "parent", "a child's disk write reached its parent")
+    require(run_in_fork(parent, _FROM_DISK) == "parent", "a child's disk write reached its parent")
     return "what one sibling wrote to disk reached neither the other nor their parent"
 
 
@@ -69,7 +69,7 @@ def network(client: Client) -> str:
 
 
 def balloon(client: Client, safe: bool) -> str:
-    devices = ask(client.tree().root, "cat /sys/bus/virtio/devices/*/device").split()
+    devices = run_in_fork(client.tree().root, "cat /sys/bus/virtio/devices/*/device").split()
     if not {_BALLOON, _HOTPLUG_MEMORY} & {*devices}:
         return f"none of the guest's {len(devices)} virtio devices is a balloon"
     require(safe, "the guest has a balloon, which is not safe on this monitor (CVE-2026-122192)")
@@ -78,15 +78,15 @@ def balloon(client: Client, safe: bool) -> str:
 
 def confinement(client: Client, missing: set[str]) -> str:
     """Holds the running monitors, as the kernel describes them, to the protections that are reported as present."""
-    promised = [name for name in _PROOFS if name not in missing]
+    promised = [name for name in _EVIDENCE if name not in missing]
     with client.tree().root.branch()[0] as box:
         run(box, "true")
-        give_up = time.monotonic() + _SETTLING_SECONDS
-        while lacking := _lacking(client, promised):  # A spare that is just starting has yet to confine itself.
-            if time.monotonic() > give_up:
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while lacking := _lacking(client, promised):  # One that is just starting has yet to confine itself.
+            if time.monotonic() > deadline:
                 raise CheckFailed(f"a running monitor lacks {', '.join(sorted(lacking))}")
             time.sleep(0.1)
-    return f"every monitor runs with {', '.join(_PROOFS[name] for name in promised)}"
+    return f"every monitor runs with {', '.join(_EVIDENCE[name] for name in promised)}"
 
 
 def _lacking(client: Client, promised: list[str]) -> set[str]:
@@ -94,7 +94,7 @@ def _lacking(client: Client, promised: list[str]) -> set[str]:
     for process in _monitors(client):
         with suppress(FileNotFoundError, ProcessLookupError):  # It has ended.
             lacking |= set(promised) - _protections(process)
-    return {_PROOFS[name] for name in lacking}
+    return {_EVIDENCE[name] for name in lacking}
 
 
 def _protections(process: Path) -> set[str]:
@@ -113,7 +113,7 @@ def _protections(process: Path) -> set[str]:
 
 
 def _monitors(client: Client) -> list[Path]:
-    processes = [Path(f"/proc/{pid}") for pid in family(client.server()["pid"])]
+    processes = [Path(f"/proc/{pid}") for pid in process_tree(client.server()["pid"])]
     if not (found := [each for each in processes if {"-machine", "--api-sock"} & _arguments(each)]):
         raise Inconclusive("this host's /proc does not show the server's monitors")
     return found

@@ -30,9 +30,9 @@ class DoctorReport:
 
     @classmethod
     def of(cls, settings: Settings, choice: Choice | None, findings: list[Finding]) -> "DoctorReport":
-        system = {name: anonymous(value, settings) for name, value in _system(settings, choice).items()}
+        system = {name: redacted(value, settings) for name, value in _system(settings, choice).items()}
         checks = [
-            replace(each, detail=anonymous(each.detail, settings), fix=each.fix and anonymous(each.fix, settings))
+            replace(each, detail=redacted(each.detail, settings), fix=each.fix and redacted(each.fix, settings))
             for each in findings
         ]
         return cls(system, checks)
@@ -53,15 +53,15 @@ class DoctorReport:
         )
 
 
-def anonymous(text: str, settings: Settings) -> str:
+def redacted(text: str, settings: Settings) -> str:
     secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
     secrets += [key.get_secret_value() for key in (settings.api_key, settings.read_only_keys) if key]
     for secret in (part.strip() for each in secrets for part in each.split(",")):
         text = text.replace(secret, "<key>") if len(secret) >= 8 else text
     text = re.sub(r"e2b_[0-9a-f]{40}", "<key>", text)
     text = re.sub(r"(?<=://)(?!github\.com/)[^/\s]+", "<host>", text)
-    places = {settings.data_dir: "<data>", bootimage.cache_dir(): "<cache>", Path(os.path.expanduser("~")): "~"}
-    for path, label in sorted(places.items(), key=lambda place: -len(place[0].parts)):
+    labels = {settings.data_dir: "<data>", bootimage.cache_dir(): "<cache>", Path(os.path.expanduser("~")): "~"}
+    for path, label in sorted(labels.items(), key=lambda item: -len(item[0].parts)):
         for spelling in {str(path), str(path.resolve())} - {"/"}:
             text = re.sub(rf"(?<![\w/.>~-]){re.escape(spelling)}(?![\w-])", label, text)
     text = re.sub(r"(/var)?/home/[^/\s]+", "~", text)

@@ -10,7 +10,7 @@ from functools import partial
 import treesearch
 from treesearch import Client, TreesearchError
 from treesearch.doctor import balloons, benchmark, clocks, guests, host, isolation, verbs
-from treesearch.doctor.findings import Finding, attempt
+from treesearch.doctor.findings import Finding, run_check
 from treesearch.lineage import changes, compatibility
 from treesearch.settings import Settings
 from treesearch.worker.bootstrap import lock_folder, preview_choice, temporary_data_dir
@@ -18,7 +18,7 @@ from treesearch.worker.error_mapping import translating
 from vmm import bootimage
 from vmm.probe.choice import Choice, Stored
 
-_OF_GUESTS = {"kernel", "firecracker", "disk_transport"}
+_GUEST_SETTINGS = {"kernel", "firecracker", "disk_transport"}
 """The settings that the throw-away server takes over. Others could make it write to the user's repository."""
 
 
@@ -26,13 +26,13 @@ class CheckRunner:
     def __init__(self, settings: Settings, progress: Callable[[str], None]) -> None:
         self.settings, self._progress = settings, progress
         self.choice: Choice | None = None
-        # Beside the real data, since what may be mounted and how fast it is depend on the place.
-        self._home = host.nearest_folder(settings.data_dir)
+        # Beside the real data, since what may be mounted and how fast it is depend on the file system.
+        self._scratch_parent = host.nearest_folder(settings.data_dir)
 
     def findings(self, deep: bool) -> Iterator[Finding]:
-        yield from (needs := list(host.needs(self.settings)))
-        yield from balloons.stored(self.settings, named=not deep)
-        if not deep and any(finding.status == "failed" for finding in needs):
+        yield from (requirements := list(host.requirements(self.settings)))
+        yield from balloons.check_stored(self.settings, named=not deep)
+        if not deep and any(finding.status == "failed" for finding in requirements):
             return
         stored, check = Stored(), "monitor"
         try:
@@ -42,7 +42,7 @@ class CheckRunner:
         try:
             with translating():
                 bootimage.base_disk(bootimage.cache_dir(), self._progress)
-                choosing = preview_choice(self.settings, self._progress, stored, self._home, retry=True)
+                choosing = preview_choice(self.settings, self._progress, stored, self._scratch_parent, retry=True)
                 choice = self.choice = asyncio.run(choosing)
                 missing = host.missing_protections(choice)
             yield from host.monitor(choice)
@@ -53,7 +53,7 @@ class CheckRunner:
                 for number, (name, work) in enumerate(checks.items(), 1):
                     if deep:
                         self._progress(f"Checking {number} of {len(checks)}: {name}")
-                    yield (finding := attempt(name, work))
+                    yield (finding := run_check(name, work))
                     if deep and finding.status != "ok":  # For whoever does not wait for the report.
                         self._progress(f"  {finding.status}: {finding.detail}")
         except TreesearchError as error:
@@ -69,10 +69,10 @@ class CheckRunner:
 
     @contextmanager
     def _server(self, choice: Choice) -> Iterator[Client]:
-        chosen = self.settings.model_dump(include=_OF_GUESTS)
+        chosen = self.settings.model_dump(include=_GUEST_SETTINGS)
         chosen |= {"monitor": choice.candidate.monitor, "accelerator": choice.candidate.accelerator}
         with ExitStack() as stack:
-            stack.enter_context(lock_folder(folder := stack.enter_context(temporary_data_dir(self._home))))
+            stack.enter_context(lock_folder(folder := stack.enter_context(temporary_data_dir(self._scratch_parent))))
             variables = {f"TREESEARCH_{name.upper()}" for name in ("config", *Settings.model_fields)}
             hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.upper() in variables}
             stack.callback(os.environ.update, hidden)

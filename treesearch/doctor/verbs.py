@@ -2,19 +2,19 @@
 
 from treesearch import Client, NodePruned
 from treesearch.doctor.findings import CheckFailed, require
-from treesearch.doctor.guests import add, ask, counting, output, require_sum, run, steps
+from treesearch.doctor.guests import add, counter_node, output, require_sum, run, run_in_fork, steps
 
 
 def expand(client: Client) -> str:
-    children = steps(counting(client), add(1), add(2))
+    children = steps(counter_node(client), add(1), add(2))
     for number, child in enumerate(children, 1):
         require_sum(output(child.observation), [number], "in a child")
-    require_sum(ask(children[0], add(10)), [1, 10], "in a grandchild")
+    require_sum(run_in_fork(children[0], add(10)), [1, 10], "in a grandchild")
     return "two children and a grandchild went on from a live process"
 
 
 def branch(client: Client) -> str:
-    one, two = counting(client).branch(2)
+    one, two = counter_node(client).branch(2)
     with one, two:
         require_sum(run(one, add(1)), [1], "in a sandbox")
         require_sum(run(two, add(2)), [2], "in its sibling")
@@ -23,16 +23,16 @@ def branch(client: Client) -> str:
 
 
 def checkpoint(client: Client) -> str:
-    with counting(client).branch()[0] as box:
+    with counter_node(client).branch()[0] as box:
         run(box, add(1))
         node = box.checkpoint()
         require_sum(run(box, add(10)), [1, 10], "after a checkpoint")
-    require_sum(ask(node, add(100)), [1, 100], "in a fork of a checkpoint")
+    require_sum(run_in_fork(node, add(100)), [1, 100], "in a fork of a checkpoint")
     return "the sandbox ran on, and the node kept the moment of its capture"
 
 
 def rollback(client: Client) -> str:
-    [node] = steps(counting(client), add(1))
+    [node] = steps(counter_node(client), add(1))
     with node.branch()[0] as box:
         run(box, add(10))
         box.rollback(node)
@@ -41,7 +41,7 @@ def rollback(client: Client) -> str:
 
 
 def prune(client: Client) -> str:
-    [parent] = steps(counting(client), add(1))
+    [parent] = steps(counter_node(client), add(1))
     [kept] = steps(parent, add(10))
     require(parent.prune(subtree=False).bytes_freed, "a prune freed nothing")
     try:

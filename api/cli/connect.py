@@ -7,6 +7,7 @@ from pathlib import Path
 import treesearch
 from treesearch import Client, Conflict
 from treesearch.locations import default_data_dir
+from treesearch.text import read_text
 
 
 @contextmanager
@@ -17,8 +18,13 @@ def connected(url: str | None, api_key: str | None, data_dir: Path | None, **set
         try:
             client = stack.enter_context(Client(url, api_key) if url else treesearch.local(folder, **settings))
         except Conflict:
-            if not (folder / "url").exists():
+            if not (running := server_using(folder, api_key)):
                 raise
-            key = api_key or ((folder / "api-key").read_text("utf-8-sig") if (folder / "api-key").exists() else None)
-            client = stack.enter_context(Client((folder / "url").read_text(), key))
+            client = stack.enter_context(running)
         yield client
+
+
+def server_using(data_dir: Path, api_key: str | None) -> Client | None:
+    """A client of the server that has locked the data directory, if it is a server that has."""
+    url, saved_key = (read_text(file) if file.exists() else None for file in (data_dir / "url", data_dir / "api-key"))
+    return Client(url, api_key or saved_key) if url else None

@@ -9,6 +9,7 @@ import typer
 from rich.console import Console
 
 from api.cli.common import ApiKey, DataDir, Url, show
+from api.cli.connect import server_using
 from treesearch import Client, Conflict, NotFound
 from treesearch.display import brief, size
 
@@ -50,29 +51,25 @@ def _maintain(
     direct: Callable[["Service"], Awaitable[T]],
 ) -> T:
     """Work on the data directory itself, or through the server that is using it."""
-    if data_dir or not url:
-        from api.config import load_settings
-        from treesearch.service import Service
+    if url and not data_dir:
+        with Client(url, api_key) as client:
+            return served(client)
+    from api.config import load_settings
+    from treesearch.service import Service
 
-        settings = load_settings(data_dir=data_dir)
-        data_dir = settings.data_dir
-        if not (data_dir / "lineage.db").exists():
-            raise NotFound(f"{data_dir} is not a data directory; give --data-dir, or --url for a running server")
+    settings = load_settings(data_dir=data_dir)
+    if not (settings.data_dir / "lineage.db").exists():
+        raise NotFound(f"{settings.data_dir} is not a data directory; give --data-dir, or --url for a running server")
 
-        async def offline() -> T:
-            async with Service.open(settings, with_vms=False) as service:
-                return await direct(service)
+    async def offline() -> T:
+        async with Service.open(settings, with_vms=False) as service:
+            return await direct(service)
 
-        try:
-            return asyncio.run(offline())
-        except Conflict:
-            configured = settings.api_key and settings.api_key.get_secret_value()
-            url, api_key = _text(data_dir / "url"), api_key or configured or _text(data_dir / "api-key")
-            if not url:
-                raise
-    with Client(url, api_key) as client:
+    try:
+        return asyncio.run(offline())
+    except Conflict:
+        configured_key = settings.api_key.get_secret_value() if settings.api_key else None
+        if not (running := server_using(settings.data_dir, api_key or configured_key)):
+            raise
+    with running as client:
         return served(client)
-
-
-def _text(file: Path) -> str | None:
-    return file.read_text(encoding="utf-8-sig") if file.exists() else None

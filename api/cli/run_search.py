@@ -80,14 +80,12 @@ class RunSearch:
         except Exception as error:  # Whatever one task does, the others go on.
             if self._stopped:
                 raise
-            return self._record_error(name, task, tree, cause, error)
+            return self._failed(name, task, tree, cause, error)
         finally:
             self._searches.pop(name, None)
             self._progress.remove_task(row)
 
-    def _record_error(
-        self, name: str, task: Task | None, tree: Tree | None, cause: str, error: Exception
-    ) -> TaskResult:
+    def _failed(self, name: str, task: Task | None, tree: Tree | None, cause: str, error: Exception) -> TaskResult:
         """If it is the server that failed, recording this fails too, which ends the run."""
         if tree:
             return record_outcome(tree, cause_of(error), str(error))

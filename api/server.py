@@ -62,7 +62,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
 
         def stop() -> None:
             server.force_exit, server.should_exit = server.should_exit, True
-            service.lineage.events.wake_all()
+            service.trees.end_waits()
             app.state.stopping.set()
 
         _on_signal(stop)

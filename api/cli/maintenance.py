@@ -24,7 +24,7 @@ commands = typer.Typer()
 def check(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
     """Hash everything that any node needs, and name the nodes that damage affects."""
     with Console(stderr=True).status("Checking"):
-        report = _maintain(data_dir, url, api_key, Client.check, lambda service: service.pruning.check())
+        report = _maintain(data_dir, url, api_key, Client.check, lambda service: service.collector.check())
     if report.problems:
         show(
             report,
@@ -39,7 +39,7 @@ def check(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> 
 def gc(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
     """Free every blob that nothing needs."""
     with Console(stderr=True).status("Collecting"):
-        freed = _maintain(data_dir, url, api_key, Client.gc, lambda service: service.pruning.collect())
+        freed = _maintain(data_dir, url, api_key, Client.gc, lambda service: service.collector.collect())
     show({"bytes_freed": freed}, ["freed"], [(size(freed),)])
 
 

@@ -123,7 +123,7 @@ async def start(service: TheService, desk: TheDesk, id: str, body: TemplateDefin
         if body.from_image:
             stage = body.stage(BaseImage(body.from_image), Config(), files)
         else:
-            template = service.builder.get(template_names.resolve(service, body.from_template or "base"))
+            template = service.templates.get(template_names.resolve(service, body.from_template or "base"))
             stage = body.stage(template.name, template, files)
         chosen: dict[str, Any] = build.hardware | body.options()
         try:
@@ -150,7 +150,7 @@ async def status(desk: TheDesk, id: str, offset: Annotated[int, Query(alias="log
 async def _run(service: Service, build: TemplateBuild, stage: Stage, options: Options, resources: ExitStack) -> None:
     try:
         with resources:
-            await service.builder.build([stage], options, build.say, metadata={template_names.BUILD_LABEL: build.id})
+            await service.templates.build([stage], options, build.say, metadata={template_names.BUILD_LABEL: build.id})
         await template_names.assign(service, options.name, build.tags)
         build.status = "ready"
     except TreesearchError as error:

@@ -24,17 +24,17 @@ class StatusChange(Body):
 
 @router.get("/nodes")
 async def list_nodes(service: TheService) -> list[Json]:
-    return [_node(host) for host in await service.hosts()]
+    return [_node(host) for host in await service.hosts.all()]
 
 
 @router.get("/nodes/{id}")
 async def get_node(service: TheService, id: str) -> Json:
-    return _node(await service.host(id))
+    return _node(await service.hosts.get(id))
 
 
 @router.post("/nodes/{id}", status_code=204)
 async def change_status(service: TheService, id: str, body: StatusChange) -> None:
-    await service.drain(id, body.status != "ready")
+    await service.hosts.drain(id, body.status != "ready")
 
 
 def _node(host: HostRecord) -> Json:

@@ -27,7 +27,7 @@ router = control_router()
 async def create(
     service: TheService, body: CreateSandbox, idempotency_key: Annotated[str | None, Header()] = None
 ) -> Json:
-    plan = body.plan(service.context.settings.network, idempotency_key)
+    plan = body.plan(service.settings.network, idempotency_key)
     plan.source = template_names.resolve(service, plan.source)
     if plan.source == interpreter_template.NAME:
         await interpreter_template.ensure_template(service)
@@ -85,7 +85,7 @@ async def set_retention(service: TheService, id: str, body: Retention) -> None:
 
 @router.put("/sandboxes/{id}/network", status_code=204)
 async def update_network(service: TheService, id: str, body: Egress) -> None:
-    await service.sandboxes.set_network(id, body.network(service.context.settings.network), body.echo())
+    await service.sandboxes.set_network(id, body.network(service.settings.network), body.echo())
 
 
 @router.post("/sandboxes/{id}/pause", status_code=204)
@@ -175,9 +175,7 @@ def _info(service: Service, entry: SandboxRow) -> Json:
     return info | {
         "state": _state(entry),
         "startedAt": iso_time(entry.since),
-        "endAt": iso_time(
-            service.lineage.nodes.get(entry.node).created if entry.paused_by_user else entry.expires or _NEVER
-        ),
+        "endAt": iso_time(service.nodes.get(entry.node).created if entry.paused_by_user else entry.expires or _NEVER),
         "expiresAt": iso_time(entry.expires) if entry.paused_by_user and entry.expires else None,
         "pausedRetentionSeconds": options.retention and int(options.retention),
         "cpuCount": machine_config.vcpus,

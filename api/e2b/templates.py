@@ -47,7 +47,7 @@ async def exists(service: TheService, name: str) -> Json:
         _ = (
             template_names.family(service, stem)
             if name == stem
-            else service.builder.get(template_names.resolve(service, name))
+            else service.templates.get(template_names.resolve(service, name))
         )
     return {"templateID": stem, "public": False}
 
@@ -92,7 +92,7 @@ async def assign_tags(service: TheService, body: AssignTags) -> Json:
 async def remove_tags(service: TheService, body: RemoveTags) -> None:
     for tag, template in template_names.family(service, body.name).items():
         if tag in body.tags:
-            await service.builder.delete(template.name)
+            await service.templates.delete(template.name)
 
 
 @router.delete("/templates/{name:path}", status_code=204)
@@ -106,7 +106,7 @@ async def delete(service: TheService, name: str) -> None:
         if whole
         else [template_names.resolve(service, name)]
     ):
-        await service.builder.delete(each)
+        await service.templates.delete(each)
 
 
 def _main(family: dict[str, TemplateRow]) -> TemplateRow:

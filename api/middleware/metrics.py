@@ -87,7 +87,7 @@ class MetricsMiddleware:
 
 def install(app: FastAPI, service: Service) -> None:
     metrics = Metrics()
-    service.expanding.observers.append(metrics.step)
+    service.expander.observers.append(metrics.step)
     app.add_middleware(MetricsMiddleware, metrics=metrics)
 
     @app.get("/metrics", tags=["server"], response_class=Response)
@@ -96,4 +96,4 @@ def install(app: FastAPI, service: Service) -> None:
         bearer = request.headers.get("authorization", "").partition(" ")[2]
         if app.state.keys.identify(request.headers.get("x-api-key") or bearer).kind == "link":
             app.state.keys.require(None)
-        return Response(metrics.text(await service.context.worker.status()), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.text(await service.hosts.status()), media_type=CONTENT_TYPE_LATEST)

@@ -23,7 +23,7 @@ class BatchLine(BaseModel):
 async def batch(service: TheService, body: Batch) -> Stream:
     """Expand any nodes. JSON Lines of `{index, node or error}`, as items finish. Hanging up cancels the rest."""
     resources = AsyncExitStack()
-    results = resources.enter_context(service.expanding.batch(body))
+    results = resources.enter_context(service.expander.batch(body))
 
     async def lines() -> AsyncIterator[bytes]:
         async for index, result in results:
@@ -35,4 +35,4 @@ async def batch(service: TheService, body: Batch) -> Stream:
 @router.delete("/batches/{id}", status_code=204)
 async def cancel_batch(service: TheService, id: str) -> None:
     """Items that have not finished end with a `cancelled` error."""
-    service.expanding.cancel(id)
+    service.expander.cancel(id)

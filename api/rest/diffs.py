@@ -7,7 +7,6 @@ from fastapi import APIRouter, Query
 from api.rest.common import TheService
 from treesearch.models.actions import GuestPath
 from treesearch.models.diffs import Diff
-from treesearch.service.diff import diff as run_diff
 
 router = APIRouter(tags=["nodes"])
 
@@ -20,4 +19,4 @@ async def diff(
     path: Annotated[list[GuestPath] | None, Query(max_length=1000)] = None,
 ) -> Diff:
     """What changed from `against`, by default the parent, to the node. It makes no node."""
-    return await run_diff(service.context, id, against, path or [])
+    return await service.nodes.diff(id, against, path or [])

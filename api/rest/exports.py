@@ -46,7 +46,7 @@ async def export(service: TheService, id: str, request: Annotated[Export, Query(
     tree = service.lineage.trees.get(id)
     request.group = [*{*map(service.lineage.trees.resolve, request.group)} - {tree.id}]
     async with AsyncExitStack() as resources:
-        db = resources.enter_context(reading(service.context.settings.data_dir))
+        db = resources.enter_context(reading(service.settings.data_dir))
         if request.score not in (None, "reward"):
             tree = await in_thread(use_score, db, str(request.score), tree, request.group)
         media_type = _MEDIA_TYPES.get(request.format, JSON_LINES)

@@ -4,7 +4,6 @@ from fastapi import APIRouter
 
 from api.rest.common import TheService
 from treesearch.models.grading import Grade, Grader
-from treesearch.service.grade import grade as run_grade
 
 router = APIRouter(tags=["nodes"])
 
@@ -12,4 +11,4 @@ router = APIRouter(tags=["nodes"])
 @router.post("/nodes/{id}/grade")
 async def grade(service: TheService, id: str, body: Grader) -> Grade:
     """Run a grader in a fork of the node or, in clean mode, of a trusted ancestor. It makes no node."""
-    return await run_grade(service.context, id, body)
+    return await service.nodes.grade(id, body)

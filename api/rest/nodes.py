@@ -30,13 +30,13 @@ class Lease(BaseModel):
 @router.post("/nodes/{id}/expand")
 async def expand(service: TheService, id: str, body: Expand) -> Results:
     """Fork the node once per action, run each, and capture each result as a child."""
-    return Results(results=[*map(outcome, await service.expanding.expand(id, body.actions))])
+    return Results(results=[*map(outcome, await service.expander.expand(id, body.actions))])
 
 
 @router.get("/nodes/{id}")
 async def get_node(service: TheService, id: str) -> NodeRecord:
     """With its scores as they are now."""
-    return service.lineage.nodes.get(id)
+    return service.nodes.get(id)
 
 
 @router.post("/nodes/{id}/branch")
@@ -48,67 +48,66 @@ async def branch(service: TheService, id: str, body: Forks) -> Sandboxes:
 @router.post("/nodes/{id}/warm", status_code=204)
 async def warm(service: TheService, id: str, body: Forks) -> None:
     """Start forks ahead of the actions that they will run."""
-    await service.expanding.warm(id, body.count)
+    await service.expander.warm(id, body.count)
 
 
 @router.post("/nodes/{id}/prune")
 async def prune(service: TheService, id: str, body: PruneNode) -> Pruned:
-    """Free a subtree's snapshots. Pinned nodes, and those that a sandbox stands on, are kept."""
-    return await service.pruning.prune_node(id, body)
+    """Free a subtree's snapshots. Pinned nodes, and sandboxes' current nodes, are kept."""
+    return await service.pruner.prune_node(id, body)
 
 
 @router.get("/nodes/{id}/files")
 async def read_node_file(service: TheService, id: str, path: Annotated[str, Query(min_length=1)]) -> Stream:
     """A file's bytes. It makes no node."""
     async with AsyncExitStack() as resources:
-        guest = await resources.enter_async_context(service.context.fork(id))
+        guest = await resources.enter_async_context(service.nodes.fork(id))
         return await Stream.begin(read_file(guest, path), resources, "application/octet-stream")
 
 
 @router.get("/nodes/{id}/children")
 async def children(service: TheService, id: str) -> Nodes:
     """Oldest first, pruned ones too."""
-    return Nodes(nodes=service.lineage.nodes.children(id))
+    return Nodes(nodes=service.nodes.children(id))
 
 
 @router.get("/nodes/{id}/path")
 async def path(service: TheService, id: str) -> Nodes:
     """From the tree's origin down to the node."""
-    nodes = service.lineage.nodes
-    return Nodes(nodes=nodes.many(service.lineage.graph.path(nodes.header(id).id)))
+    return Nodes(nodes=service.nodes.path(id))
 
 
 @router.patch("/nodes/{id}")
 async def update_node(service: TheService, id: str, body: UpdateNode) -> NodeRecord:
     """Set its scores and marks. Only the fields that are sent change."""
-    return await service.scoring.update(id, body)
+    return await service.scores.update(id, body)
 
 
 @router.post("/nodes/{id}/leases")
 async def take_lease(service: TheService, id: str, body: TakeLease) -> Lease:
     """Count a pending visit on the node and all above it, for virtual loss."""
-    return Lease(id=service.scoring.lease(id, body.seconds))
+    return Lease(id=service.scores.lease(id, body.seconds))
 
 
 @router.delete("/leases/{id}", status_code=204)
 async def end_lease(service: TheService, id: str) -> None:
     """End a lease without a visit. One that has ended already is no error."""
-    service.lineage.nodes.leases.end(id)
+    service.scores.end_lease(id)
 
 
 @router.post("/nodes/{id}/backup")
 async def backup(service: TheService, id: str, body: Backup) -> NodeRecord:
     """Add a visit with a value to the node and all above it, atomically."""
-    return await service.scoring.backup(id, body)
+    return await service.scores.backup(id, body)
 
 
 @router.post("/nodes/{id}/link")
 async def link(service: TheService, id: str, body: Link) -> NodeRecord:
     """Declare the node the same state as another."""
     if body.to is not None:
-        return await service.scoring.link(id, body.to)
+        return await service.scores.link(id, body.to)
     if body.key is not None:
-        return await service.scoring.link_by_key(id, body.key)
-    async with service.context.fork(id) as guest:
+        return await service.scores.link_by_key(id, body.key)
+    async with service.nodes.fork(id) as guest:
         key = await hash_files(guest, body.paths or [])
-    return await service.scoring.link_by_key(id, key)
+    return await service.scores.link_by_key(id, key)

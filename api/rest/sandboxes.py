@@ -114,7 +114,7 @@ async def read_sandbox_file(
     entry = service.lineage.sandboxes.entry(id)
     asleep = entry.paused_by_user and caller.state.access.read_only
     async with AsyncExitStack() as resources:
-        opening = service.context.fork(entry.node) if asleep else service.sandboxes.guest(id)
+        opening = service.nodes.fork(entry.node) if asleep else service.sandboxes.guest(id)
         guest = await resources.enter_async_context(opening)
         return await Stream.begin(read_file(guest, path), resources, "application/octet-stream")
 

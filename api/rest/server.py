@@ -44,29 +44,29 @@ async def upload(service: TheService, request: Request) -> Upload:
 @router.get("/server")
 async def server(service: TheService) -> Server:
     """The server's version, monitor, limits and load."""
-    status = await service.context.worker.status()
-    return Server(**dict(status), version=VERSION, max_forks=service.context.settings.max_forks)
+    status = await service.hosts.status()
+    return Server(**dict(status), version=VERSION, max_forks=service.settings.max_forks)
 
 
 @router.get("/hosts")
 async def hosts(service: TheService) -> Hosts:
     """Each host's load, cache and health."""
-    return Hosts(hosts=await service.hosts())
+    return Hosts(hosts=await service.hosts.all())
 
 
 @router.patch("/hosts/{id}")
 async def update_host(service: TheService, id: str, body: UpdateHost) -> HostRecord:
     """Start moving all work off a cluster's host, or let it take work again."""
-    return await service.drain(id, body.draining)
+    return await service.hosts.drain(id, body.draining)
 
 
 @router.post("/check")
 async def check(service: TheService) -> CheckReport:
     """Hash everything that any node needs."""
-    return await service.pruning.check()
+    return await service.collector.check()
 
 
 @router.post("/gc")
 async def collect(service: TheService) -> Collected:
     """Free every blob that nothing needs."""
-    return Collected(bytes_freed=await service.pruning.collect())
+    return Collected(bytes_freed=await service.collector.collect())

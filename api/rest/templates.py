@@ -40,13 +40,13 @@ class BuildLine(BaseModel):
 @router.get("")
 async def list_templates(service: TheService) -> Templates:
     """By name."""
-    return Templates(templates=service.builder.all())
+    return Templates(templates=service.templates.all())
 
 
 @router.post("")
 async def template_from_node(service: TheService, body: FromNode) -> TemplateRecord:
     """The node as it is, running processes included."""
-    return await service.builder.from_node(body)
+    return await service.templates.from_node(body)
 
 
 @router.post("/pull", responses=lines_of(BuildLine))
@@ -70,13 +70,13 @@ async def build(service: TheService, body: Build) -> Stream:
 @router.post("/prune")
 async def prune_build_cache(service: TheService) -> Collected:
     """Forget cached steps and layers. Every template stays."""
-    return Collected(bytes_freed=await service.builder.prune())
+    return Collected(bytes_freed=await service.templates.prune())
 
 
 @router.delete("/{name:path}", status_code=204)
 async def delete_template(service: TheService, name: str) -> None:
     """Trees that began with it go on."""
-    await service.builder.delete(name)
+    await service.templates.delete(name)
 
 
 def _building(
@@ -90,7 +90,7 @@ def _building(
     async def work() -> None:
         last = BuildLine(error=Failure.of(Cancelled("the server is stopping; build again later")))
         try:
-            last = BuildLine(template=await service.builder.build(stages, options, tell, context))
+            last = BuildLine(template=await service.templates.build(stages, options, tell, context))
         except TreesearchError as error:
             last = BuildLine(error=Failure.of(error))
         except Exception as error:

@@ -10,7 +10,6 @@ from pydantic import Field
 from api.rest.common import Stream, TheService
 from api.rest.trees import Tree, with_root
 from storage.concurrency import in_thread
-from treesearch.errors import Conflict
 from treesearch.models.fields import Finite, Key, Name, Request
 from treesearch.models.records import NodeRecord
 
@@ -31,29 +30,26 @@ class LoadTree(Request):
 @router.post("/nodes/{id}/upload")
 async def wait_uploaded(service: TheService, id: str, body: WaitUploaded) -> NodeRecord:
     """Reply once the repository has the node, all that it needs, and its tree's records as they are now."""
-    if not service.replication:
-        service.lineage.nodes.header(id)
-        raise Conflict("this server has no repository; start it with TREESEARCH_REPOSITORY set")
-    return await service.replication.wait(id, body.wait)
+    return await service.nodes.wait_uploaded(id, body.wait)
 
 
 @router.get("/nodes/{id}/image")
 async def save_image(service: TheService, id: str) -> Stream:
     """The node's disk as an overlaybd image: an OCI layout in a tar."""
-    return await _send(service.transfer.image(id), "application/x-tar")
+    return await _send(service.archives.image(id), "application/x-tar")
 
 
 @router.get("/trees/{id}/archive")
 async def save_tree(service: TheService, id: str) -> Stream:
     """The tree as one file, with its template and every snapshot."""
-    return await _send(service.transfer.archive(await service.catalog.resolve(id)), "application/zstd")
+    return await _send(service.archives.archive(await service.trees.resolve(id)), "application/zstd")
 
 
 @router.post("/trees/load")
 async def load_tree(service: TheService, body: LoadTree) -> Tree:
     """Add the tree in an uploaded archive."""
     with service.uploads.take(body.upload) as archive:
-        tree = await service.transfer.import_tree(archive, body.name)
+        tree = await service.archives.import_tree(archive, body.name)
     return with_root(service, tree)
 
 

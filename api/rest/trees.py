@@ -10,7 +10,6 @@ from treesearch.errors import InvalidRequest
 from treesearch.models.records import Event, NodeRecord, Pruned, TreeRecord
 from treesearch.models.requests import OpenTree, PruneTree, Regrade, TrainerState, UpdateTree
 from treesearch.service import Service
-from treesearch.service.regrade import regrade
 
 router = APIRouter(prefix="/trees", tags=["trees"])
 
@@ -41,13 +40,13 @@ class Version(BaseModel):
 
 
 def with_root(service: Service, tree: TreeRecord) -> Tree:
-    return Tree(**dict(tree), root_node=service.lineage.nodes.get(tree.root))
+    return Tree(**dict(tree), root_node=service.nodes.get(tree.root))
 
 
 @router.post("")
 async def open_tree(service: TheService, body: OpenTree) -> Tree:
     """Make a tree, or open the one of that name."""
-    return with_root(service, await service.open_tree(body))
+    return with_root(service, await service.trees.open(body))
 
 
 @router.get("")
@@ -62,31 +61,31 @@ async def list_trees(
         wanted = _OBJECT.validate_json(metadata) | ({} if run is None else {"run": run})
     except ValidationError:
         raise InvalidRequest('metadata must be a JSON object, such as {"model": "small"}') from None
-    return Trees(trees=await service.catalog.trees(name, wanted))
+    return Trees(trees=await service.trees.all(name, wanted))
 
 
 @router.get("/{id}")
 async def get_tree(service: TheService, id: str) -> Tree:
     """With its root node."""
-    return with_root(service, service.lineage.trees.get(await service.catalog.resolve(id)))
+    return with_root(service, await service.trees.get(id))
 
 
 @router.patch("/{id}")
 async def update_tree(service: TheService, id: str, body: UpdateTree) -> Tree:
     """Replace its budget or its network, merge metadata, or add cost."""
-    return with_root(service, await service.update_tree(id, body))
+    return with_root(service, await service.trees.update(id, body))
 
 
 @router.delete("/{id}")
 async def delete_tree(service: TheService, id: str) -> Pruned:
     """For good: its records, and its pinned nodes too."""
-    return await service.pruning.delete_tree(await service.catalog.resolve(id))
+    return await service.collector.delete_tree(await service.trees.resolve(id))
 
 
 @router.get("/{id}/nodes")
 async def list_nodes(service: TheService, id: str, after: Cursor = 0, limit: Limit = 500) -> Page:
     """A page of them, oldest first."""
-    nodes, following = service.lineage.nodes.page(service.lineage.trees.resolve(id), after, limit)
+    nodes, following = service.trees.nodes(id, after, limit)
     return Page(nodes=nodes, next=following)
 
 
@@ -95,29 +94,28 @@ async def events(
     service: TheService, id: str, after: Cursor = 0, limit: Limit = 1000, wait: Annotated[float, Query(ge=0, le=60)] = 0
 ) -> Events:
     """Those past the cursor `after`. If there are none, waits up to `wait` seconds for one."""
-    return Events(events=await service.lineage.events.after(service.lineage.trees.resolve(id), after, limit, wait))
+    return Events(events=await service.trees.events(id, after, limit, wait))
 
 
 @router.get("/{id}/state")
 async def load_state(service: TheService, id: str) -> TrainerState:
     """The trainer's own state, and its version."""
-    trees = service.lineage.trees
-    return TrainerState(**trees.trainer_state(trees.resolve(id)))
+    return service.trees.load_state(id)
 
 
 @router.put("/{id}/state")
 async def save_state(service: TheService, id: str, body: TrainerState) -> Version:
     """Replace the trainer's own state, if it is still at that version."""
-    return Version(version=await service.scoring.save_state(id, body))
+    return Version(version=await service.trees.save_state(id, body))
 
 
 @router.post("/{id}/regrade", status_code=204)
 async def regrade_tree(service: TheService, id: str, body: Regrade) -> None:
     """Replace one score throughout. For `reward`, visits and values are worked out again from the new estimates."""
-    await regrade(service.lineage, id, body)
+    await service.scores.regrade(id, body)
 
 
 @router.post("/{id}/prune")
 async def prune_tree(service: TheService, id: str, body: PruneTree) -> Pruned:
     """By one of `keep_best`, `reroot` and `max_bytes`."""
-    return await service.pruning.prune_tree(id, body)
+    return await service.pruner.prune_tree(id, body)

@@ -24,14 +24,14 @@ async def get_outline(
 ) -> Response:
     tree = service.lineage.trees.get(id)
     full_snapshot = await full_snapshot_bytes(service, tree) if after is None else None
-    with reading(service.context.settings.data_dir) as db:
+    with reading(service.settings.data_dir) as db:
         body = await in_thread(lambda: "".join(outline(db, tree, full_snapshot, after)).encode())
     return Response(body, media_type="application/json")
 
 
 @router.get("/trees/{id}/matches")
 async def get_matches(service: TheService, id: str, text: Annotated[str, Query(max_length=1000)]) -> Response:
-    with reading(service.context.settings.data_dir) as db:
+    with reading(service.settings.data_dir) as db:
         return JSONResponse(await in_thread(matches, db, service.lineage.trees.resolve(id), text))
 
 
@@ -41,7 +41,7 @@ async def terminal(socket: WebSocket, service: TheService, id: str, window: Anno
     await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in socket.scope["subprotocols"] else None)
     with suppress(WebSocketDisconnect, RuntimeError):  # Sending to a socket that has closed raises either.
         try:
-            async with service.context.fork(id) as guest:
+            async with service.nodes.fork(id) as guest:
                 await attach(socket, guest, window)
         except TreesearchError as error:
             await socket.send_json({"error": error.to_json()})

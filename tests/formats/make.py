@@ -67,7 +67,7 @@ class Sample:
         """A node that uses so little of its pruned parent's layer that the layer is repacked."""
         inner = await self.grow(parent, Run(run="make"), disk=range(100, 400))
         heir = await self.grow(inner, Run(run=["make", "clean"]), disk=range(110, 400))
-        await self.service.pruning.prune_node(inner, PruneNode(subtree=False))
+        await self.service.pruner.prune_node(inner, PruneNode(subtree=False))
         return heir
 
     def _delta(self, sectors):
@@ -78,12 +78,12 @@ class Sample:
 
 async def search(sample):
     """A tree with every kind of action, score and event, all of it in the repository."""
-    service, scoring, grow = sample.service, sample.service.scoring, sample.grow
+    service, scores, grow = sample.service, sample.service.scores, sample.grow
     request = OpenTree(name="search", budget=Budget(nodes=100, cost=50.0), metadata={"instruction": "Fix café.py"})
-    root = (await service.open_tree(request)).root
+    root = (await service.trees.open(request)).root
     heir = await sample.past_a_pruned_node(root)
-    async with service.replication.running():
-        await service.replication.wait(heir, 60)  # What follows goes into the log as changes.
+    async with service.replicator.running():
+        await service.replicator.wait(heir, 60)  # What follows goes into the log as changes.
         greeting = Run(
             run="echo hi", key="first", prior=0.7, cost=3.0, metadata={"message": "Say hi", "logprobs": [-1]}
         )
@@ -93,24 +93,24 @@ async def search(sample):
         leaf = await grow(
             good, Sequence(sequence=[Patch(patch="--- a\n"), Run(run="true")]), Observation(exit_codes=[0, 0])
         )
-        await scoring.update(leaf, UpdateNode(reward=1.0, scores={"tests": 0.5}, terminal=True, pinned=True))
-        await scoring.update(bad, UpdateNode(reward=-0.25, estimate=0.1, terminal="errored"))
-        await scoring.backup(leaf, Backup(value=1.0, key="once", discount=0.5))
-        await scoring.link_by_key(heir, "state")
-        await scoring.link_by_key(twin, "state")
-        await scoring.save_state("search", TrainerState(data="AAH/", version=0))
-        await service.pruning.prune_node(bad, PruneNode())
-        await service.pruning.prune_node(await grow(root, Run(run="false")), PruneNode(purge=True))
-        await service.builder.from_node(FromNode(name="team/halfway:v1", node=good, programs=["git"]))
-        await service.replication.wait(leaf, 60)
+        await scores.update(leaf, UpdateNode(reward=1.0, scores={"tests": 0.5}, terminal=True, pinned=True))
+        await scores.update(bad, UpdateNode(reward=-0.25, estimate=0.1, terminal="errored"))
+        await scores.backup(leaf, Backup(value=1.0, key="once", discount=0.5))
+        await scores.link_by_key(heir, "state")
+        await scores.link_by_key(twin, "state")
+        await service.trees.save_state("search", TrainerState(data="AAH/", version=0))
+        await service.pruner.prune_node(bad, PruneNode())
+        await service.pruner.prune_node(await grow(root, Run(run="false")), PruneNode(purge=True))
+        await service.templates.from_node(FromNode(name="team/halfway:v1", node=good, programs=["git"]))
+        await service.replicator.wait(leaf, 60)
 
 
 async def sandbox(sample):
     """A paused sandbox with a snapshot, in a tree of its own that the repository has only the start of."""
     lineage, records, box = sample.lineage, sample.lineage.sandboxes, new_id()
-    tree = await sample.service.open_tree(OpenTree(name="sandbox", template="team/halfway:v1"))
-    async with sample.service.replication.running():
-        await sample.service.replication.wait(tree.root, 60)
+    tree = await sample.service.trees.open(OpenTree(name="sandbox", template="team/halfway:v1"))
+    async with sample.service.replicator.running():
+        await sample.service.replicator.wait(tree.root, 60)
     paused = await sample.grow(await sample.past_a_pruned_node(tree.root))
     options = SandboxOptions(timeout=600.0, idle_after=5.0, env={"A": "1"}, metadata={"owner": "trainer"})
     plan = SandboxSpec(
@@ -134,7 +134,7 @@ async def write(folder):
         async with service.lineage.writing():
             service.lineage.templates.add("base", "sample", base.manifest, base.blobs, derived=False)
         await search(sample)
-        async with service.transfer.archive(service.lineage.trees.resolve("search")) as archive:
+        async with service.archives.archive(service.lineage.trees.resolve("search")) as archive:
             shutil.copy(archive, folder / "search.tar.zst")
         await sandbox(sample)
         return {node: hashes(*sample.machines[each.state]) for node, each in nodes.manifests(nodes.ready()).items()}

@@ -40,7 +40,7 @@ class Case:
             self.chain.append(await grow(service, self.chain[-1], *sectors))
         self.contents = {node: disk(service, node) for node in self.chain}
         self.root = self.chain.pop(0)
-        await service.pruning.prune_node(self.chain[0], PruneNode(subtree=False))
+        await service.pruner.prune_node(self.chain[0], PruneNode(subtree=False))
 
     def standing(self, service):
         """The nodes that are ready, each of which must have its contents."""
@@ -54,14 +54,14 @@ class Case:
 
     async def outcome(self, service, folder):
         """After the operation and a collection, which is to be the same whatever went wrong before."""
-        assert (await service.pruning.check()).problems == []
+        assert (await service.collector.check()).problems == []
         assert not os.listdir(folder / "data/store/staging")
         return self.standing(service), sorted(os.listdir(folder / "data/store/blobs"))
 
 
 class Prune(Case):
     async def operate(self, service):
-        await service.pruning.prune_node(self.chain[1], PruneNode(subtree=False))
+        await service.pruner.prune_node(self.chain[1], PruneNode(subtree=False))
 
 
 class Purge(Case):
@@ -69,7 +69,7 @@ class Purge(Case):
 
     async def operate(self, service):
         if service.lineage.nodes.children(self.root):
-            await service.pruning.prune_node(self.chain[0], PruneNode(purge=True))
+            await service.pruner.prune_node(self.chain[0], PruneNode(purge=True))
 
 
 class Collection(Case):
@@ -80,7 +80,7 @@ class Collection(Case):
             service.lineage.nodes.drop_snapshots(service.lineage.nodes.header(self.root).tree, {self.chain[1]})
 
     async def operate(self, service):
-        await service.pruning.collect()
+        await service.collector.collect()
 
 
 class Upload(Case):
@@ -89,20 +89,20 @@ class Upload(Case):
     async def prepare(self, service):
         """One new node in a tree that is there already."""
         self.root = (await plant(service)).root
-        await service.replication._save_all()
+        await service.replicator._save_all()
         self.new = await grow(service, self.root)
         self.contents = {node: disk(service, node) for node in (self.root, self.new)}
 
     async def operate(self, service):
-        await service.replication._save_all()
+        await service.replicator._save_all()
 
     async def elsewhere(self, folder):
         """What a server with nothing but the repository finds."""
         shutil.rmtree(folder / "other", ignore_errors=True)
         async with self.open(folder, "other") as other:
-            if names := [tree.name for tree in await other.catalog.trees(None)]:
+            if names := [tree.name for tree in await other.trees.all(None)]:
                 assert names == ["work"]
-                await other.open_tree(OpenTree(name="work"))
+                await other.trees.open(OpenTree(name="work"))
             return self.standing(other)
 
     async def audit(self, service, folder):
@@ -128,13 +128,13 @@ class RepositoryCollection(Upload):
 
     async def prepare(self, service):
         await super().prepare(service)
-        await service.replication._save_all()
-        await service.pruning.prune_node(self.new, PruneNode(purge=True))
+        await service.replicator._save_all()
+        await service.pruner.prune_node(self.new, PruneNode(purge=True))
         del self.contents[self.new]
-        await service.replication._save_all()
+        await service.replicator._save_all()
 
     async def operate(self, service):
-        await service.pruning.collect()
+        await service.collector.collect()
 
 
 def files(folder):
@@ -160,7 +160,7 @@ async def test_an_error_or_a_crash_at_any_step_loses_nothing_and_leaks_nothing(k
     async def recovered(service, folder):
         await case.audit(service, folder)
         await case.operate(service)
-        await service.pruning.collect()
+        await service.collector.collect()
         return await case.outcome(service, folder)
 
     def crash(*step):

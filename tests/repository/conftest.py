@@ -31,7 +31,7 @@ async def new_service(tmp_path):
             settings = Settings(data_dir=tmp_path / name, **more)
             service = await stack.enter_async_context(Service.open(settings, with_vms=False))
             if settings.repository:
-                await stack.enter_async_context(service.replication.running())
+                await stack.enter_async_context(service.replicator.running())
             return service
 
         yield new_service

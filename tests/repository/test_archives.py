@@ -17,7 +17,7 @@ from treesearch.models.requests import PruneNode
 
 
 async def save(service, tree, path):
-    async with service.transfer.archive(tree.id) as archive:
+    async with service.archives.archive(tree.id) as archive:
         return shutil.copy(archive, path)
 
 
@@ -96,7 +96,7 @@ async def test_a_malformed_archive_is_refused_and_leaves_nothing(new_service, tm
 
     async def refused(cause):
         with pytest.raises(InvalidRequest, match=cause):
-            await target.transfer.import_tree(path, None)
+            await target.archives.import_tree(path, None)
         assert (target.lineage.trees.all(), await target.context.worker.digests()) == ([], set())
 
     for cause, data in (("of another kind", b"plain text"), ("cut short", b""), ("cut short", good.read_bytes()[:-99])):
@@ -109,7 +109,7 @@ async def test_a_malformed_archive_is_refused_and_leaves_nothing(new_service, tm
         edited(shutil.copy(good, path), lambda _, __, records, edit=edit: edit(records))
         await refused("archive's records")
     edited(shutil.copy(good, path), lambda _, __, records: records["tree"].update(network='{"allow": ["10.0.0.0/8"]}'))
-    assert (await target.transfer.import_tree(path, None)).network is None
+    assert (await target.archives.import_tree(path, None)).network is None
 
 
 async def test_a_copy_with_repacked_layers_survives_pruning_on_both_sides(new_service, tmp_path):
@@ -117,21 +117,21 @@ async def test_a_copy_with_repacked_layers_survives_pruning_on_both_sides(new_se
     parent = await grow(service, (tree := await plant(service)).root, 0, 1024)
     child = await grow(service, parent, 100, 1024)
     expected = disk(service, await grow(service, child, 50, 200))
-    await service.pruning.prune_node(parent, PruneNode(subtree=False))
+    await service.pruner.prune_node(parent, PruneNode(subtree=False))
     assert any(path.is_symlink() for path in (tmp_path / "data" / "store" / "blobs").iterdir())
 
     path = await save(service, tree, tmp_path / "tree")
     with pytest.raises(Conflict, match="'work' is taken"):
-        await service.transfer.import_tree(path, None)
-    copy = await service.transfer.import_tree(path, "copy")
-    await service.pruning.delete_tree("work")
+        await service.archives.import_tree(path, None)
+    copy = await service.archives.import_tree(path, "copy")
+    await service.collector.delete_tree("work")
     *above, leaf = service.lineage.nodes.page(copy.id, 0, 10)[0]
     assert [node.state for node in above] == ["ready", "pruned", "ready"]
     for node in reversed(above):
-        await service.pruning.prune_node(node.id, PruneNode(subtree=False))
-        await service.pruning.collect()
+        await service.pruner.prune_node(node.id, PruneNode(subtree=False))
+        await service.collector.collect()
     assert disk(service, leaf.id) == expected
-    assert not (await service.pruning.check()).problems
+    assert not (await service.collector.check()).problems
 
 
 @pytest.mark.slow

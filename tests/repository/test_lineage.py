@@ -13,12 +13,12 @@ from treesearch.replication import replicator
 
 
 async def saved(service, node):
-    assert (await service.replication.wait(node, 120)).uploaded
+    assert (await service.replicator.wait(node, 120)).uploaded
     return node
 
 
 async def seen_by(service):
-    tree = await service.open_tree(OpenTree(name="work"))
+    tree = await service.trees.open(OpenTree(name="work"))
     nodes, _ = service.lineage.nodes.page(tree.id, 0, 1000)
     events = await service.lineage.events.after(tree.id, 0, 1000)
     disks = [disk(service, node.id) for node in nodes if node.state == "ready"]
@@ -29,16 +29,16 @@ async def test_an_entry_holds_only_what_changed(new_service, tmp_path):
     service = await new_service("one", shared=True)
     tree = await plant(service)
     nodes = [await grow(service, tree.root) for _ in range(5)]
-    await service.scoring.update(nodes[0], UpdateNode(metadata={"large": "x" * 1000}))
+    await service.scores.update(nodes[0], UpdateNode(metadata={"large": "x" * 1000}))
     await saved(service, nodes[-1])
-    await service.scoring.backup(nodes[0], Backup(value=1.0, key="once"))
+    await service.scores.backup(nodes[0], Backup(value=1.0, key="once"))
     await saved(service, nodes[0])
-    *_, last = service.replication._remote.history(tree.id).values()
+    *_, last = service.replicator._remote.history(tree.id).values()
     assert (list(last.nodes), last.payloads, last.blobs, last.template) == ([tree.root, nodes[0]], {}, {}, None)
 
     other = await new_service("two", shared=True)
     assert await seen_by(other) == await seen_by(service)
-    assert (await other.scoring.backup(nodes[0], Backup(value=1.0, key="once"))).visits == 1
+    assert (await other.scores.backup(nodes[0], Backup(value=1.0, key="once"))).visits == 1
 
 
 async def test_a_server_catches_up_across_trims_prunes_and_purges(new_service, tmp_path, monkeypatch):
@@ -47,13 +47,13 @@ async def test_a_server_catches_up_across_trims_prunes_and_purges(new_service, t
     node = (tree := await plant(one)).root
     doomed = await saved(one, await grow(one, node))
     await seen_by(two)
-    await one.pruning.prune_node(doomed, PruneNode(purge=True))
+    await one.pruner.prune_node(doomed, PruneNode(purge=True))
     for _ in range(7):
         parent, node = node, await grow(one, node, 0, 512)
-        await one.pruning.prune_node(parent, PruneNode(subtree=False))
+        await one.pruner.prune_node(parent, PruneNode(subtree=False))
         await saved(one, node)
     assert len(list((tmp_path / "shared" / "logs" / tree.id).iterdir())) <= 3
-    assert await one.pruning.collect() > 0
+    assert await one.collector.collect() > 0
     assert await seen_by(two) == await seen_by(one) == await seen_by(await new_service("three", shared=True))
 
 
@@ -71,7 +71,7 @@ async def test_a_lost_reply_neither_doubles_an_entry_nor_parts_the_tree(new_serv
     monkeypatch.setattr(Logs, "append", once)
     await saved(service, await grow(service, root))
     other = await new_service("two", shared=True)
-    assert [tree.name for tree in await other.catalog.trees(None)] == ["work"]
+    assert [tree.name for tree in await other.trees.all(None)] == ["work"]
     assert await seen_by(other) == await seen_by(service)
 
 
@@ -83,7 +83,7 @@ async def test_a_restored_backup_neither_undoes_nor_passes_for_what_its_original
     if since == "a node":
         await grow(original, root)
     else:
-        await original.scoring.update(root, UpdateNode(reward=1))
+        await original.scores.update(root, UpdateNode(reward=1))
     await saved(original, root)
     claims = set((tmp_path / "shared" / "claims").glob("*/*"))
 
@@ -93,18 +93,18 @@ async def test_a_restored_backup_neither_undoes_nor_passes_for_what_its_original
     assert claims <= set((tmp_path / "shared" / "claims").glob("*/*"))
     assert await seen_by(await new_service("one", shared=True)) == await seen_by(original)
     other = await new_service("two", shared=True)
-    [apart] = [tree.name for tree in await other.catalog.trees(None) if tree.name != "work"]
-    await other.catalog.resolve(apart)
+    [apart] = [tree.name for tree in await other.trees.all(None) if tree.name != "work"]
+    await other.trees.resolve(apart)
     assert disk(other, own) == disk(backup, own)
 
 
 async def test_a_node_with_a_lost_layer_is_never_called_uploaded(new_service, tmp_path):
     service = await new_service("one", shared=True)
     root = await saved(service, (await plant(service)).root)
-    async with service.replication._lock:
+    async with service.replicator._lock:
         broken, sound = await grow(service, root), await grow(service, root)
         (tmp_path / "one" / "store" / "blobs" / service.lineage.nodes.manifest(broken).state).unlink()
     with pytest.raises(Damaged, match="missing or damaged"):
-        await service.replication.wait(broken, 120)
-    await service.pruning.prune_node(broken, PruneNode())
+        await service.replicator.wait(broken, 120)
+    await service.pruner.prune_node(broken, PruneNode())
     await saved(service, sound)

@@ -89,11 +89,11 @@ async def test_a_store_without_conditions_is_read_and_never_written(new_service,
     early = await new_service("early", **settings)
     assert re.search(NAMED, caplog.text)
     with pytest.raises(Unreachable, match=NAMED):
-        await early.replication.wait((await plant(early, "local")).root, 3600)
+        await early.replicator.wait((await plant(early, "local")).root, 3600)
     assert writes(proxy) == []
 
     async with Service.open(Settings(data_dir=tmp_path / "w", repository_single_writer=True, **settings), False) as one:
-        async with one.replication.running():
+        async with one.replicator.running():
             root = await saved(one, (await plant(one)).root)
         stored = await seen_by(one)
     proxy.asked.clear()
@@ -102,16 +102,16 @@ async def test_a_store_without_conditions_is_read_and_never_written(new_service,
     child = await grow(reader, root, 0, 2048)
     blobs, contents = reader.context.worker._store.unevictable(), disk(reader, child)
     with pytest.raises(Unreachable, match=NAMED):
-        await reader.replication.wait(child, 3600)
-    async with reader.replication._lock:
+        await reader.replicator.wait(child, 3600)
+    async with reader.replicator._lock:
         proxy.asked[:] = [each for each in proxy.asked if each[0] != "GET"]
-    await reader.replication._save_all()
+    await reader.replicator._save_all()
     assert "GET" not in [method for method, *_ in proxy.asked], "a tree that cannot be uploaded costs no requests"
-    assert (await reader.pruning.check()).problems == [] and await reader.pruning.collect() == 0
+    assert (await reader.collector.check()).problems == [] and await reader.collector.collect() == 0
     assert not reader.lineage.nodes.get(child).uploaded and disk(reader, child) == contents
     assert blobs and reader.context.worker._store.unevictable() == blobs, "none of them may be evicted"
-    await reader.pruning.delete_tree("work")
-    await reader.pruning.collect()
+    await reader.collector.delete_tree("work")
+    await reader.collector.collect()
     assert writes(proxy) == []
 
 
@@ -127,11 +127,11 @@ async def test_a_probe_that_fails_at_the_start_is_made_before_the_first_write(ne
     layout.identify(locate(settings["repository"], proxy.endpoint, path_style=True), None)
     proxy.alter = at_start
     service = await new_service("one", **settings)
-    async with service.replication._lock:
+    async with service.replicator._lock:
         proxy.alter = ignores_conditions
         proxy.asked.clear()
     with pytest.raises(Unreachable, match=NAMED):
-        await service.replication.wait((await plant(service)).root, 3600)
+        await service.replicator.wait((await plant(service)).root, 3600)
     assert writes(proxy) == []
 
 

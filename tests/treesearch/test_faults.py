@@ -32,14 +32,14 @@ from vmm.monitors import x86
 async def service(tmp_path, request):
     async with Service.open(Settings(data_dir=tmp_path, **getattr(request, "param", {}))) as service:
         yield service
-        assert (await service.pruning.check()).problems == []
+        assert (await service.collector.check()).problems == []
     assert not (tmp_path / "run").exists()
 
 
 @pytest.fixture
 async def parent(service):
-    tree = await service.open_tree(OpenTree())
-    [node] = await service.expanding.expand(tree.root, [Run(run=START)])
+    tree = await service.trees.open(OpenTree())
+    [node] = await service.expander.expand(tree.root, [Run(run=START)])
     return node
 
 
@@ -63,12 +63,12 @@ async def output_from(service, node, line):
 async def test_one_child_that_fails_to_start_costs_only_itself(service, parent, monkeypatch):
     fail_once(monkeypatch, Instance, "restore", MachineError("it would not start"), skip=2)
     actions = [Run(run=bump(step), key=str(step)) for step in range(8)]
-    results = await service.expanding.expand(parent.id, actions)
+    results = await service.expander.expand(parent.id, actions)
     [error] = [result for result in results if isinstance(result, treesearch.TreesearchError)]
     assert "would not start" in str(error)
     assert len(service.lineage.nodes.children(parent.id)) == 7
-    assert ((await service.context.worker.status()).running_vms, await service.pruning.collect()) == (0, 0)
-    retried = await service.expanding.expand(parent.id, actions)
+    assert ((await service.context.worker.status()).running_vms, await service.collector.collect()) == (0, 0)
+    retried = await service.expander.expand(parent.id, actions)
     assert [node.observation.stdout for node in retried] == [after(step) for step in range(8)]
     assert len(service.lineage.nodes.children(parent.id)) == 8
 
@@ -85,7 +85,7 @@ async def test_a_spare_that_failed_to_start_fails_no_later_fork(service, parent,
         spares.refill(image)
         failures = await asyncio.gather(*spares._waiting[image], return_exceptions=True)
     assert any(isinstance(failure, StorageError) for failure in failures)
-    results = await service.expanding.expand(parent.id, [Run(run=LOOK)] * 4)
+    results = await service.expander.expand(parent.id, [Run(run=LOOK)] * 4)
     assert [node.observation.stdout for node in results] == [after()] * 4
 
 
@@ -107,9 +107,9 @@ async def test_a_failure_at_any_step_of_the_write_order_loses_and_leaks_nothing(
     for failure in WRITE_ORDER.values():
         with monkeypatch.context() as patch:
             fail_once(patch, *failure)
-            [result] = await service.expanding.expand(parent.id, [Run(run=f"{bump(1)}; sync")])
+            [result] = await service.expander.expand(parent.id, [Run(run=f"{bump(1)}; sync")])
         assert isinstance(result, treesearch.NoSpace)
-        assert await service.pruning.collect() == 0
+        assert await service.collector.collect() == 0
 
         steps.append(len(steps) + 1)
         await service.sandboxes.run(box.id, Run(run=f"{bump(steps[-1])}; sync"))
@@ -117,7 +117,7 @@ async def test_a_failure_at_any_step_of_the_write_order_loses_and_leaks_nothing(
             fail_once(patch, *failure)
             await service.sandboxes.checkpoint(box.id)
         assert service.lineage.nodes.children(parent.id) == []
-    await service.pruning.collect()
+    await service.collector.collect()
     node = await service.sandboxes.checkpoint(box.id)
     assert await output_from(service, node.id, f"echo 3 > /proc/sys/vm/drop_caches; {LOOK}") == after(*steps)
 
@@ -126,7 +126,7 @@ async def test_a_node_is_synced_in_the_write_order_before_its_caller_hears_of_it
     """No test can cut the power. This is the order that makes a cut harmless."""
     steps = []
     with watching(tmp_path, lambda kind, path: path.parts[:1] != ("run",) and steps.append((kind, path.parts[:2]))):
-        [node] = await service.expanding.expand(parent.id, [Run(run=f"{bump(1)}; sync")])
+        [node] = await service.expander.expand(parent.id, [Run(run=f"{bump(1)}; sync")])
     blob = [("fsync", ("store", "staging")), ("rename", ("store", "blobs"))]
     rest = [("fsync", ("store", "blobs")), (COMMIT, ()), ("fsync", ("lineage.db-wal",))]
     assert steps == blob * len(service.lineage.blobs.of([node.id])) + rest
@@ -147,7 +147,7 @@ ROLLBACK = {
 async def test_a_failure_at_any_step_of_a_rollback_leaves_the_sandbox_as_it_was(service, parent, monkeypatch):
     [box] = await service.sandboxes.branch(parent.id, 1)
     for count, (step, (owner, name, error)) in enumerate(ROLLBACK.items(), 1):
-        [target] = await service.expanding.expand(parent.id, [Run(run=bump(99))])  # One that no image holds yet.
+        [target] = await service.expander.expand(parent.id, [Run(run=bump(99))])  # One that no image holds yet.
         await service.sandboxes.run(box.id, Run(run=bump(1)))
         with monkeypatch.context() as patch, pytest.raises(treesearch.TreesearchError):
             patch.setattr(service.context.worker.pool, "prepare_for", lambda _: None)  # Or it might take the failure.
@@ -182,7 +182,7 @@ async def test_a_boot_that_fails_or_hangs_shows_the_guests_console(service, tmp_
 
 @pytest.mark.parametrize("damage", ["missing", "flipped", "cut"])
 async def test_a_broken_layer_is_named_and_harms_no_sandbox(service, parent, tmp_path, damage):
-    [target] = await service.expanding.expand(parent.id, [Run(run=bump(1))])
+    [target] = await service.expander.expand(parent.id, [Run(run=bump(1))])
     [box] = await service.sandboxes.branch(parent.id, 1)
     await service.sandboxes.run(box.id, Run(run=bump(2)))
     blobs = [tmp_path / "store" / "blobs" / digest for digest in service.lineage.blobs.of([target.id])]
@@ -196,8 +196,8 @@ async def test_a_broken_layer_is_named_and_harms_no_sandbox(service, parent, tmp
         await service.sandboxes.rollback(box.id, target.id)
     assert (await service.sandboxes.run(box.id, Run(run=LOOK))).stdout == after(2)
     # The hot VM needs no layer. Any other fork does.
-    results = await service.expanding.expand(target.id, [Run(run=LOOK)] * 2)
+    results = await service.expander.expand(target.id, [Run(run=LOOK)] * 2)
     assert any(isinstance(result, treesearch.Damaged) and layer.name in str(result) for result in results)
-    [problem] = (await service.pruning.check()).problems
+    [problem] = (await service.collector.check()).problems
     assert layer.name in problem.message and target.id in problem.nodes and parent.id not in problem.nodes
-    assert (await service.pruning.prune_node(target.id, PruneNode())).nodes >= 1
+    assert (await service.pruner.prune_node(target.id, PruneNode())).nodes >= 1

@@ -16,23 +16,23 @@ from treesearch.builds.session import BuildSession
 from treesearch.builds.stages import Stages, StageState, enter
 from treesearch.builds.startup import Startup
 from treesearch.builds.step_cache import StepCache, digest
+from treesearch.collector import Collector
 from treesearch.context import Context
 from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.templates import HIDDEN, TemplateRow
 from treesearch.models.actions import Run
 from treesearch.models.templates import FromNode, Options, TemplateRecord
-from treesearch.service.prune import Pruner
 
 # Every fork then finds these programs in its page cache. An image may have none of them.
 _WARM_UP = Run(run="ls / | cat; bash -c true; python3 -IBc 'import json, os, re'", cwd="/")
 
 
 class Builder:
-    def __init__(self, context: Context, pruning: Pruner) -> None:
-        self._context, self._pruning = context, pruning
+    def __init__(self, context: Context, collector: Collector) -> None:
+        self._context, self._collector = context, collector
         self._lineage, self._templates = context.lineage, context.lineage.templates
         self._cache = StepCache(context)
-        self.eviction = Eviction(context, pruning)
+        self.eviction = Eviction(context, collector)
 
     def all(self) -> list[TemplateRecord]:
         return [_record(template) for template in self._templates.listed()]
@@ -90,8 +90,8 @@ class Builder:
             self._templates.retire(name)
         if steps:
             with suppress(Conflict, NotFound):  # A build is using them.
-                await self._pruning.delete_tree(steps)
-        await self._pruning.collect_here()
+                await self._collector.delete_tree(steps)
+        await self._collector.collect_here()
 
     async def prune(self) -> int:
         """Forget the cached steps and layers, but for those of running builds. Returns the bytes freed."""
@@ -99,8 +99,8 @@ class Builder:
         await in_thread(self._cache.images.clear)
         for tree in self._cache.trees():
             with suppress(Conflict, NotFound):
-                freed += (await self._pruning.delete_tree(tree)).bytes_freed
-        return freed + await self._pruning.collect_here()
+                freed += (await self._collector.delete_tree(tree)).bytes_freed
+        return freed + await self._collector.collect_here()
 
     def _require_unclaimed(self, name: str) -> None:
         _require_free(name)

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
+from treesearch.collector import Collector
 from treesearch.context import Context
 from treesearch.errors import Conflict, NotFound, TreesearchError
 from treesearch.lineage.templates import HIDDEN
-from treesearch.service.prune import Pruner
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +19,13 @@ RESERVED_SECONDS = 300
 
 
 class Eviction:
-    def __init__(self, context: Context, pruning: Pruner) -> None:
-        self._context, self._lineage, self._db, self._pruning = context, context.lineage, context.lineage.db, pruning
+    def __init__(self, context: Context, collector: Collector) -> None:
+        self._context, self._lineage, self._db, self._collector = (
+            context,
+            context.lineage,
+            context.lineage.db,
+            collector,
+        )
         self._most = context.settings.max_cached_templates
         self._building: Counter[str] = Counter()
         self._reserved: dict[str, list[float]] = {}
@@ -83,13 +88,13 @@ class Eviction:
         for row in self._db.rows(sql, f"{HIDDEN}*"):
             with suppress(Conflict, NotFound):  # A build is using the tree, or a prune has taken it.
                 if row["of_dropped"]:
-                    await self._pruning.delete_tree(row["id"])
+                    await self._collector.delete_tree(row["id"])
                 else:
-                    await self._pruning.purge(row["id"], partial(self._spare_steps, row["id"]))
+                    await self._collector.purge(row["id"], partial(self._spare_steps, row["id"]))
         # A collection reads the maps of every node, and frees nothing of a dropped template while a tree stands on it.
         if self._versions - (remaining := self._cached()):
             self._versions = remaining
-            await self._pruning.collect_here()
+            await self._collector.collect_here()
 
     def _cached(self) -> set[str]:
         return set(self._db.values("select id from templates where json_extract(metadata, '$.cached')"))

@@ -94,6 +94,9 @@ class Database:
         if shutil.disk_usage(self._reserve.parent).free < _RESERVE:
             self._reserve.unlink(missing_ok=True)
 
+    def problems(self) -> list[str]:
+        return [verdict for verdict in self.values("pragma quick_check") if verdict != "ok"]
+
     def run(self, sql: str, *parameters: object) -> int:
         return self._db.execute(sql, parameters).rowcount
 

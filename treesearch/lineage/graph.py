@@ -43,6 +43,11 @@ class Graph:
             select id from up"""
         return set(self._db.values(sql, listed(nodes), only_pruned))
 
+    def with_other_children(self, nodes: set[str]) -> set[str]:
+        """Those of the nodes that have a child which is not one of them."""
+        sql = f"select parent from nodes where parent {AMONG} and id not {AMONG}"
+        return set(self._db.values(sql, *[listed(nodes)] * 2))
+
     def nearest_ready_below(self, nodes: Iterable[str], doomed: Iterable[str]) -> set[str]:
         """The first ready node on each way down, counting the `doomed` as pruned already."""
         sql = f"""with recursive down(id, ready) as (

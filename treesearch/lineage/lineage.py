@@ -17,7 +17,8 @@ class Lineage:
 
     def __init__(self, path: Path) -> None:
         self.db = db = Database(path)
-        self.writing = db.writing
+        self.writing, self.durable, self.close = db.writing, db.durable, db.close
+        self.make_room, self.keep_room, self.problems = db.make_room, db.keep_room, db.problems
         self.events = EventLog(db)
         self.blobs = BlobTable(db)
         self.graph = Graph(db)

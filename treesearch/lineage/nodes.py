@@ -21,6 +21,7 @@ from vmm.manifest import Manifest, newer_format
 
 JOINED = "nodes join node_payloads using (seq) left join saved_trees using (tree)"
 _JSON = "action", "observation", "size", "timings", "scores", "metadata"
+_SCORE = "coalesce(reward, total / nullif(visits, 0), estimate)"
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,30 @@ class NodeTable:
 
     def ready(self) -> list[str]:
         return self._db.values("select id from nodes where state = 'ready'")
+
+    def ready_among(self, nodes: Iterable[str]) -> set[str]:
+        return set(self._db.values(f"select id from nodes where id {AMONG} and state = 'ready'", listed(nodes)))
+
+    def ids(self, tree: str, only_ready: bool = False) -> set[str]:
+        sql = "select id from nodes where tree = ? and (state = 'ready' or not ?)"
+        return set(self._db.values(sql, tree, only_ready))
+
+    def protected(self, tree: str) -> set[str]:
+        """Those that are pinned, a sandbox's current node or a named snapshot."""
+        sql = """select id from nodes where tree = ?1 and pinned
+            union select node from sandboxes where tree = ?1 union select node from snapshots where tree = ?1"""
+        return set(self._db.values(sql, tree))
+
+    def best_first(self, tree: str, best: str | None) -> list[str]:
+        """The ready nodes that have a score. Among equals, `best` comes first."""
+        sql = f"""select id from nodes where tree = ? and state = 'ready' and {_SCORE} is not null
+            order by {_SCORE} desc, id is ? desc, depth desc, seq"""
+        return self._db.values(sql, tree, best)
+
+    def sizes_worst_first(self, tree: str) -> dict[str, int]:
+        """The bytes that each ready node stored. Those without a score come first."""
+        sql = f"select id, stored from nodes where tree = ? and state = 'ready' order by {_SCORE}, visits, seq"
+        return {row["id"]: row["stored"] for row in self._db.rows(sql, tree)}
 
     def add(self, tree: str, parent: NodeHeader | None, new: NewNode, node: str | None = None) -> str:
         node, depth, edge = node or new_id(), parent.depth + 1 if parent else 0, new.edge

@@ -7,6 +7,7 @@ from contextlib import ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from treesearch.collector import Collector
 from treesearch.context import Context, Guest
 from treesearch.errors import Conflict, GuestDied, HostLost, InvalidRequest
 from treesearch.guest.allowlist import require_allowed
@@ -20,7 +21,6 @@ from treesearch.sandboxes.lifecycle import LifecycleController
 from treesearch.sandboxes.runtime import SandboxRuntime
 from treesearch.sandboxes.snapshots import SnapshotManager
 from treesearch.sandboxes.state import RunningSandbox, Sample
-from treesearch.service.prune import Pruner
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class SandboxAccess:
 
 
 class SandboxManager:
-    def __init__(self, context: Context, pruning: Pruner) -> None:
+    def __init__(self, context: Context, collector: Collector) -> None:
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
         self._records = context.lineage.sandboxes
         self._vms = SandboxRuntime(context)
-        self.snapshots = SnapshotManager(context, self._vms, pruning)
+        self.snapshots = SnapshotManager(context, self._vms, collector)
         self.starting = SandboxLauncher(context, self._vms, self.snapshots)
 
     async def start(self) -> None:

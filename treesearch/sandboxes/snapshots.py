@@ -4,20 +4,20 @@ import logging
 from contextlib import ExitStack
 
 from storage.concurrency import uncancellable
+from treesearch.collector import Collector
 from treesearch.context import Context
 from treesearch.errors import Conflict, NotFound, TreesearchError
 from treesearch.lineage.sandboxes import SandboxRow
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.lifetime import Snapshot
 from treesearch.sandboxes.runtime import SandboxRuntime
-from treesearch.service.prune import Pruner
 
 log = logging.getLogger(__name__)
 
 
 class SnapshotManager:
-    def __init__(self, context: Context, vms: SandboxRuntime, pruning: Pruner) -> None:
-        self._context, self._lineage, self._vms, self._pruning = context, context.lineage, vms, pruning
+    def __init__(self, context: Context, vms: SandboxRuntime, collector: Collector) -> None:
+        self._context, self._lineage, self._vms, self._collector = context, context.lineage, vms, collector
         self._records, self._transients = self._lineage.sandboxes.snapshots, self._lineage.sandboxes.transients
 
     async def origin(self, source: str, sandbox: str, holds: ExitStack) -> tuple[str, bool]:
@@ -67,6 +67,6 @@ class SnapshotManager:
 
         try:
             if leftovers():
-                await uncancellable(self._pruning.purge(tree, leftovers))
+                await uncancellable(self._collector.purge(tree, leftovers))
         except TreesearchError as error:
             log.warning("Tree %s keeps nodes that no sandbox needs: %s", tree, error)

@@ -1,4 +1,4 @@
-"""What a search has learned: scores, visits, links, and the trainer's own state."""
+"""What a search has learned: scores, visits and links."""
 
 from itertools import pairwise
 
@@ -7,7 +7,8 @@ from treesearch.lineage import Lineage
 from treesearch.lineage.database import AMONG, listed
 from treesearch.lineage.nodes import NodeHeader
 from treesearch.models.records import NodeRecord
-from treesearch.models.requests import Backup, TrainerState, UpdateNode
+from treesearch.models.requests import Backup, Regrade, UpdateNode
+from treesearch.service.regrade import regrade
 
 
 class Scores:
@@ -27,6 +28,9 @@ class Scores:
 
     def lease(self, node: str, seconds: float) -> str:
         return self._nodes.leases.take(self._lineage.graph.path(self._nodes.header(node).id), seconds)
+
+    def end_lease(self, lease: str) -> None:
+        self._nodes.leases.end(lease)
 
     async def backup(self, node: str, request: Backup) -> NodeRecord:
         """One visit, with its value, for the node and everything above it: all in one transaction, and once."""
@@ -62,10 +66,8 @@ class Scores:
                 self._link(place, self._nodes.header(first))
             return self._nodes.get(node)
 
-    async def save_state(self, tree: str, state: TrainerState) -> int:
-        async with self._lineage.writing():
-            trees = self._lineage.trees
-            return trees.swap_trainer_state(trees.resolve(tree), state.data, state.version)
+    async def regrade(self, tree: str, request: Regrade) -> None:
+        await regrade(self._lineage, tree, request)
 
     def _link(self, node: NodeHeader, target: NodeHeader) -> None:
         if node.tree != target.tree:

@@ -8,20 +8,21 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self, cast
 
 from treesearch.builds.builder import Builder
+from treesearch.collector import Collector
 from treesearch.context import Context
-from treesearch.errors import Conflict, InvalidRequest, NotFound
+from treesearch.errors import InvalidRequest
 from treesearch.lineage import Lineage, compatibility
-from treesearch.lineage.templates import HIDDEN
-from treesearch.models.records import HostRecord, TreeRecord
-from treesearch.models.requests import OpenTree, UpdateTree
 from treesearch.replication.archives import Archives
 from treesearch.replication.directory import TreeDirectory
 from treesearch.replication.replicator import Replicator
 from treesearch.replication.repository_client import RepositoryClient
 from treesearch.sandboxes import SandboxManager
 from treesearch.service.expand import Expander
+from treesearch.service.hosts import HostService
+from treesearch.service.nodes import NodeService
 from treesearch.service.prune import Pruner
 from treesearch.service.scores import Scores
+from treesearch.service.trees import TreeService
 from treesearch.service.uploads import Uploads
 from treesearch.settings import Settings
 from treesearch.worker import Worker
@@ -36,20 +37,25 @@ log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, context: Context, remote: RepositoryClient | None) -> None:
-        self.context, self.lineage = context, context.lineage
-        self.expanding = Expander(context)
-        upkeep = asyncio.Lock()  # Held by whatever deletes blobs, or must see that none is deleted.
-        self.replication = Replicator(context, remote, upkeep) if remote else None
-        if self.replication and context.settings.ray:
-            context.await_upload = self.replication.wait
-        self.catalog = TreeDirectory(context, remote, upkeep)
-        self.pruning = Pruner(context, upkeep, self.replication)
-        self.transfer = Archives(context, upkeep)
-        self.sandboxes = SandboxManager(context, self.pruning)
-        self.builder = Builder(context, self.pruning)
-        self.scoring = Scores(context.lineage)
+    """Routes call its parts, and leave `context` and `lineage` alone."""
+
+    def __init__(self, context: Context, repository: RepositoryClient | None) -> None:
+        self.context, self.lineage, self.settings = context, context.lineage, context.settings
+        deletion_lock = asyncio.Lock()  # Held by whatever deletes blobs, or must see that none is deleted.
+        self.replicator = Replicator(context, repository, deletion_lock) if repository else None
+        if self.replicator and context.settings.ray:
+            context.await_upload = self.replicator.wait
+        self.collector = Collector(context, deletion_lock, self.replicator)
+        self.templates = Builder(context, self.collector)
+        self.sandboxes = SandboxManager(context, self.collector)
+        self.trees = TreeService(context, TreeDirectory(context, repository, deletion_lock), self.templates)
+        self.nodes = NodeService(context, self.replicator)
+        self.expander = Expander(context)
+        self.pruner = Pruner(context, self.collector)
+        self.scores = Scores(context.lineage)
+        self.archives = Archives(context, deletion_lock)
         self.uploads = Uploads(context.settings.data_dir / "uploads")
+        self.hosts = HostService(context, self.sandboxes)
 
     @classmethod
     @asynccontextmanager
@@ -60,7 +66,7 @@ class Service:
                 stack.enter_context(lock_folder(settings.data_dir))
                 crashed = (settings.data_dir / "run").exists()
                 lineage = Lineage(settings.data_dir / "lineage.db")
-                stack.enter_context(closing(lineage.db))
+                stack.enter_context(closing(lineage))
                 place = repository(settings)
                 remote = (
                     RepositoryClient(place, lineage, settings.data_dir, settings.repository_single_writer)
@@ -74,62 +80,15 @@ class Service:
             if with_vms:
                 if settings.ray:  # Before the repository is touched: the one that it waits for may be its original.
                     await cast("ClusterWorker", worker).become_api_server()
-                if service.replication:
-                    await stack.enter_async_context(service.replication.running())
+                if service.replicator:
+                    await stack.enter_async_context(service.replicator.running())
                 elif lineage.db.value("select repository from identity"):
                     log.warning("This data directory had a repository. Without it, evicted layers are missing")
                 await service._start()
                 stack.push_async_callback(service.sandboxes.pause_all)
                 if crashed:
-                    service.context.background.start(service.pruning.collect_here())
+                    service.context.background.start(service.collector.collect_here())
             yield service
-
-    async def open_tree(self, request: OpenTree) -> TreeRecord:
-        self._check_network(request)
-        trees = self.lineage.trees
-        if (request.name or "").startswith(HIDDEN):
-            raise InvalidRequest(f"names that start with {HIDDEN} are kept for builds; choose another")
-        if request.name:
-            await self.catalog.fetch_named(request.name)
-        async with self.lineage.writing():
-            tree = trees.named(request.name) if request.name else None
-            if tree is None:
-                tree = trees.add(request.name, template := self.lineage.templates.get(request.template or "base"))
-                self.builder.eviction.used(template.name)
-            elif request.template not in (None, actual := trees.get(tree).template):
-                raise Conflict(f"tree {request.name!r} exists, on template {actual!r}; choose another name")
-            trees.update(tree, request)
-            record = trees.get(tree)
-        await self.context.ensure_uploaded(record.origin)
-        return record
-
-    async def update_tree(self, name: str, request: UpdateTree) -> TreeRecord:
-        self._check_network(request)
-        trees = self.lineage.trees
-        async with self.lineage.writing():
-            trees.update(tree := trees.resolve(name), request, request.spend)
-            return trees.get(tree)
-
-    async def hosts(self) -> list[HostRecord]:
-        return await self.context.worker.hosts(self.sandboxes.open_vms())
-
-    async def host(self, id_or_name: str) -> HostRecord:
-        hosts = await self.hosts()
-        found = [host for host in hosts if id_or_name in (host.id, host.name)]
-        found = [host for host in found if host.state != "down"] or found  # A machine that rejoins has a new id.
-        if not found:
-            raise NotFound(f"there is no host {id_or_name!r}; `treesearch hosts` lists them")
-        if len(found) > 1:
-            raise Conflict(f"{len(found)} hosts are named {id_or_name!r}; give the id of one")
-        return found[0]
-
-    async def drain(self, id_or_name: str, draining: bool) -> HostRecord:
-        await self.context.worker.drain(host := (await self.host(id_or_name)).id, draining)
-        return await self.host(host)
-
-    def _check_network(self, request: OpenTree | UpdateTree) -> None:
-        if request.network and not self.context.settings.network:
-            raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")
 
     async def _start(self) -> None:
         worker, templates = self.context.worker, self.lineage.templates

@@ -1,0 +1,67 @@
+"""Opening, changing and reading trees. Wherever `tree` is asked for, an id or a name will do."""
+
+from treesearch.builds.builder import Builder
+from treesearch.context import Context
+from treesearch.errors import Conflict, InvalidRequest
+from treesearch.lineage.templates import HIDDEN
+from treesearch.models.records import Event, NodeRecord, TreeRecord
+from treesearch.models.requests import OpenTree, TrainerState, UpdateTree
+from treesearch.replication.directory import TreeDirectory
+
+
+class TreeService:
+    def __init__(self, context: Context, directory: TreeDirectory, builder: Builder) -> None:
+        self._context, self._lineage, self._trees = context, context.lineage, context.lineage.trees
+        self._directory, self._builder = directory, builder
+        self.all, self.resolve = directory.trees, directory.resolve
+
+    async def open(self, request: OpenTree) -> TreeRecord:
+        """Make a tree, or open the one of that name."""
+        self._check_network(request)
+        if (request.name or "").startswith(HIDDEN):
+            raise InvalidRequest(f"names that start with {HIDDEN} are kept for builds; choose another")
+        if request.name:
+            await self._directory.fetch_named(request.name)
+        async with self._lineage.writing():
+            tree = self._trees.named(request.name) if request.name else None
+            if tree is None:
+                template = self._lineage.templates.get(request.template or "base")
+                tree = self._trees.add(request.name, template)
+                self._builder.eviction.used(template.name)
+            elif request.template not in (None, actual := self._trees.get(tree).template):
+                raise Conflict(f"tree {request.name!r} exists, on template {actual!r}; choose another name")
+            self._trees.update(tree, request)
+            record = self._trees.get(tree)
+        await self._context.ensure_uploaded(record.origin)
+        return record
+
+    async def get(self, tree: str) -> TreeRecord:
+        """Fetches it if only the repository has it."""
+        return self._trees.get(await self.resolve(tree))
+
+    async def update(self, tree: str, request: UpdateTree) -> TreeRecord:
+        self._check_network(request)
+        async with self._lineage.writing():
+            self._trees.update(tree := self._trees.resolve(tree), request, request.spend)
+            return self._trees.get(tree)
+
+    def nodes(self, tree: str, after: int, limit: int) -> tuple[list[NodeRecord], int | None]:
+        return self._lineage.nodes.page(self._trees.resolve(tree), after, limit)
+
+    async def events(self, tree: str, after: int, limit: int, wait: float) -> list[Event]:
+        return await self._lineage.events.after(self._trees.resolve(tree), after, limit, wait)
+
+    def end_waits(self) -> None:
+        """Have all who wait in `events` return at once."""
+        self._lineage.events.wake_all()
+
+    def load_state(self, tree: str) -> TrainerState:
+        return TrainerState(**self._trees.trainer_state(self._trees.resolve(tree)))
+
+    async def save_state(self, tree: str, state: TrainerState) -> int:
+        async with self._lineage.writing():
+            return self._trees.swap_trainer_state(self._trees.resolve(tree), state.data, state.version)
+
+    def _check_network(self, request: OpenTree | UpdateTree) -> None:
+        if request.network and not self._context.settings.network:
+            raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")

@@ -5,8 +5,8 @@ anyio's shielded scopes cannot do the first, since `Task.cancel()` and `asyncio.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
-from contextlib import nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any, Generic, TypeVar, TypeVarTuple, cast
 from weakref import WeakValueDictionary
 
@@ -42,6 +42,25 @@ async def gather_all(*work: Awaitable[T]) -> list[T]:
         if isinstance(outcome, BaseException):
             raise outcome
     return cast(list[T], outcomes)
+
+
+@asynccontextmanager
+async def alongside(work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:
+    """Run `work` until the block ends. How it ended matters only to a block that asks."""
+    task = asyncio.create_task(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    try:
+        yield task
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+async def race(one: Coroutine[Any, Any, None], other: Coroutine[Any, Any, None]) -> None:
+    """End as the first of them does."""
+    async with alongside(one) as first, alongside(other) as second:
+        await asyncio.wait([first, second], return_when=asyncio.FIRST_COMPLETED)
+        (first if first.done() else second).result()
 
 
 class KeyedLock:

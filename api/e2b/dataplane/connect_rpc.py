@@ -13,8 +13,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from api.e2b.common import Json
-from api.e2b.dataplane.exchange import Exchange, M, alongside, check_size, parse
+from api.e2b.dataplane.exchange import Exchange, M, check_size, parse
 from api.e2b.dataplane.session import GuestUser, SandboxSession, open_session
+from storage.concurrency import alongside
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.service import Service
 

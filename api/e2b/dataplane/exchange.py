@@ -1,9 +1,7 @@
 """One HTTP request and its reply, which may be streamed for as long as the client stays."""
 
-import asyncio
 import json
-from collections.abc import AsyncIterator, Coroutine, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -11,12 +9,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from api.middleware.errors import explain
+from storage.concurrency import race
 from treesearch.errors import TooLarge
 
 MAX_MESSAGE = 64 << 20
 
 RawHeaders = list[tuple[bytes, bytes]]
-T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 
 INERT_HEADERS: RawHeaders = [
@@ -77,22 +75,3 @@ def parse(model: type[M], text: bytes | bytearray) -> M:
 def check_size(size: int) -> None:
     if size > MAX_MESSAGE:
         raise TooLarge(f"a message is limited to {MAX_MESSAGE >> 20} MiB; split it into several")
-
-
-@asynccontextmanager
-async def alongside(work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:
-    """Run `work` until the block ends. How it ended matters only to a block that asks."""
-    task = asyncio.create_task(work)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
-    try:
-        yield task
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
-
-
-async def race(one: Coroutine[Any, Any, None], other: Coroutine[Any, Any, None]) -> None:
-    """End as the first of them does."""
-    async with alongside(one) as first, alongside(other) as second:
-        await asyncio.wait([first, second], return_when=asyncio.FIRST_COMPLETED)
-        (first if first.done() else second).result()

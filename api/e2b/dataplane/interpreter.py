@@ -18,7 +18,7 @@ from api.e2b.common import Body
 from api.e2b.dataplane import tunnel
 from api.e2b.dataplane.exchange import Exchange
 from api.e2b.dataplane.processes import HIDDEN, Output, Started, running
-from api.e2b.dataplane.recording import Recording
+from api.e2b.dataplane.recording import CellRecording
 from api.e2b.dataplane.session import SandboxSession
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.sandboxes import RecordedAction
@@ -92,7 +92,7 @@ async def _execute(exchange: Exchange, session: SandboxSession, cell: _ExecuteRe
                 raise _missing(name) from None
             await _start(session, name, name, None)
             kernel = await stack.enter_async_context(tunnel.connect(session, _socket(name)))
-        recording = Recording(
+        recording = CellRecording(
             session.history, session.history.begin(RecordedAction(await _as_action(session, name, cell.code)))
         )
         await kernel.send(json.dumps({"code": cell.code, "env": cell.env_vars or {}}).encode() + b"\n")

@@ -9,11 +9,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from api.e2b.common import Body, Json
 from api.e2b.dataplane.connect_rpc import RpcCall, RpcService
-from api.e2b.dataplane.exchange import alongside, parse
-from api.e2b.dataplane.recording import Recording, command
+from api.e2b.dataplane.exchange import parse
 from api.e2b.dataplane.session import SandboxSession, is_running
+from storage.concurrency import alongside
 from treesearch.errors import Forbidden, GuestDied, InvalidRequest, NotFound
 from treesearch.sandboxes import RecordedAction
+from treesearch.sandboxes.recording import Recording, command
 
 rpc = RpcService("process.Process")
 

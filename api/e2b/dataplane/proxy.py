@@ -11,9 +11,10 @@ from websockets.frames import EXTERNAL_CLOSE_CODES, Opcode
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
-from api.e2b.dataplane.exchange import INERT_HEADERS, Exchange, RawHeaders, race
+from api.e2b.dataplane.exchange import INERT_HEADERS, Exchange, RawHeaders
 from api.e2b.dataplane.tunnel import PortFailed, Tunnel
 from api.middleware.keys import Keys
+from storage.concurrency import race
 from treesearch.errors import InvalidRequest, Unauthorized
 
 _MAX_HEAD = 1 << 17

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from api.e2b.dataplane.exchange import alongside
+from storage.concurrency import alongside
 from treesearch.context import Guest
 from treesearch.errors import Conflict, GuestDied, InvalidRequest, NotFound, TreesearchError, Unauthorized
 from treesearch.sandboxes import History

@@ -14,13 +14,12 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
 from api.e2b.common import Json
-from api.e2b.dataplane import recording
 from api.e2b.dataplane.exchange import Exchange
 from api.e2b.dataplane.filesystem import Entry
 from api.e2b.dataplane.session import GuestUser, SandboxSession
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.models.actions import Observation
-from treesearch.sandboxes import RecordedAction
+from treesearch.sandboxes import RecordedAction, recording
 
 _CHUNK = 1 << 20
 _MAX_METADATA = 3500

@@ -3,6 +3,11 @@
 A request is `[id, operation, arguments, acks]`, where `acks` lists the replies that have arrived since the last one.
 A reply is `[id, status, value]`. Old envds live on in stored nodes, so `hello` and its reply never change shape, and
 any other change that an old envd would misread raises `VERSION`.
+
+On a serial port, the first release's envd answers the plainest requests from C and leaves the rest to its Python. Both
+rely on the framing, on an epoch of 16 bytes, on ids that only rise within it, and on `waiting` naming each call that
+will be sent again. The C is quicker under emulation, but takes a request only with its keys in this order: `version,
+epoch, nonce, time, seed, waiting` for `hello`, and `timeout, limit, argv`, with no others, for `run`.
 """
 
 from typing import Any
@@ -62,10 +67,6 @@ class Deframer:
     def __init__(self, limit: int = MAX_MESSAGE) -> None:
         self._limit = limit
         self._partial = bytearray()
-
-    @property
-    def within_frame(self) -> bool:
-        return bool(self._partial)
 
     def feed(self, data: bytes) -> list[bytes]:
         """The payloads that `data` completes. One over the limit is reported as empty, which no message is."""

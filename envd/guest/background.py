@@ -10,7 +10,7 @@ from functools import partial
 
 from envd.guest import defaults
 from envd.guest.children import Child, FileAction
-from envd.guest.operations import Fields, Tracked, Waiting, operation
+from envd.guest.operations import AckedReply, Fields, Waiting, operation
 from envd.guest.output_buffer import OutputBuffer
 from envd.guest.pipes import PipeWriter
 from envd.protocol import Refused
@@ -25,15 +25,15 @@ class _Streams:
     """A process's standard streams. `actions` gives a child its ends, and `cleanup` closes envd's copies of them."""
 
     def __init__(self) -> None:
-        self.transcript = OutputBuffer()
-        self.inlet: PipeWriter | None = None
+        self.output = OutputBuffer()
+        self.stdin: PipeWriter | None = None
         self.is_terminal = False
         self.actions: list[FileAction] = []
 
     def open_pipes(self, stdin: bool, cleanup: ExitStack) -> None:
         if stdin:
             theirs, ours = os.pipe()
-            self.inlet = PipeWriter(ours)
+            self.stdin = PipeWriter(ours)
         else:
             theirs = os.open("/dev/null", os.O_RDONLY)
         cleanup.callback(os.close, theirs)
@@ -41,30 +41,30 @@ class _Streams:
         for number, stream in ((1, "stdout"), (2, "stderr")):
             ours, theirs = os.pipe()
             cleanup.callback(os.close, theirs)
-            self.transcript.record(stream, ours)
+            self.output.record(stream, ours)
             self.actions.append((os.POSIX_SPAWN_DUP2, theirs, number))
 
     def open_terminal(self, cols: int, rows: int, cleanup: ExitStack) -> None:
         ours, theirs = os.openpty()
         cleanup.callback(os.close, theirs)
-        self.transcript.record("pty", ours)
-        self.inlet, self.is_terminal = PipeWriter(os.dup(ours)), True
+        self.output.record("pty", ours)
+        self.stdin, self.is_terminal = PipeWriter(os.dup(ours)), True
         self.resize(cols, rows)
         # Opening it by name, as the leader of a new session, makes it the child's controlling terminal.
         self.actions.append((os.POSIX_SPAWN_OPEN, 0, os.ttyname(theirs), os.O_RDWR, 0))
         self.actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
 
     def resize(self, cols: int, rows: int) -> None:
-        if not (self.inlet and self.is_terminal):
+        if not (self.stdin and self.is_terminal):
             raise Refused("ENOTTY", "the process has no terminal")
         if not (0 <= cols < 1 << 16 and 0 <= rows < 1 << 16):
             raise Refused("EINVAL", f"a terminal cannot be {cols} by {rows}")
-        fcntl.ioctl(self.inlet.descriptor, termios.TIOCSWINSZ, struct.pack("HHHH", rows, cols, 0, 0))
+        fcntl.ioctl(self.stdin.descriptor, termios.TIOCSWINSZ, struct.pack("HHHH", rows, cols, 0, 0))
 
     def close(self) -> None:
-        self.transcript.finish()
-        if self.inlet:
-            self.inlet.close()
+        self.output.finish()
+        if self.stdin:
+            self.stdin.close()
 
 
 class _BackgroundProcess:
@@ -76,17 +76,17 @@ class _BackgroundProcess:
         self.keep_until = 0.0
         _finished.pop(child.pid, None)
         _running[child.pid] = self
-        child.exited.waiters.append(self._retire)
+        child.exited.waiters.append(self._on_exit)
 
-    def _retire(self) -> None:
+    def _on_exit(self) -> None:
         self.streams.close()
         self.finished = True
         _finished[self.child.pid] = _running.pop(self.child.pid)
         self.keep_until = (now := time.monotonic()) + _UNCOLLECTED_FOR
         for pid, old in list(_finished.items())[:-_REMEMBERED]:
-            if old.keep_until < now and not old.streams.transcript.holders:
+            if old.keep_until < now and not old.streams.output.attached_readers:
                 del _finished[pid]
-        self.streams.transcript.changed.fire()
+        self.streams.output.changed.fire()
 
 
 _running: dict[int, _BackgroundProcess] = {}
@@ -121,39 +121,39 @@ def start(
 
 
 @operation("output")
-def output(pid: int, offset: int | None = None) -> Waiting[Tracked]:
+def output(pid: int, offset: int | None = None) -> Waiting[AckedReply]:
     """Wait for output past `offset`. The exit code comes with the last of it."""
     process = _find(pid)
-    transcript = process.streams.transcript
+    buffer = process.streams.output
     if offset is None:
-        offset = transcript.delivered
-    if not 0 <= offset <= transcript.end:
-        raise Refused("EINVAL", f"process {pid} has written {transcript.end} bytes, so there is no offset {offset}")
-    transcript.mark_delivered(offset)
-    while offset == transcript.end and not process.finished:
-        yield transcript.changed
-    chunks, offset = transcript.read(offset)
+        offset = buffer.delivered
+    if not 0 <= offset <= buffer.end:
+        raise Refused("EINVAL", f"process {pid} has written {buffer.end} bytes, so there is no offset {offset}")
+    buffer.mark_delivered(offset)
+    while offset == buffer.end and not process.finished:
+        yield buffer.changed
+    chunks, offset = buffer.read(offset)
     reply: Fields = {"chunks": chunks, "offset": offset, "exit_code": None, "signal": None}
-    if process.finished and offset == transcript.end:
+    if process.finished and offset == buffer.end:
         reply.update(exit_code=process.child.exit_code, signal=process.child.signal)
         process.keep_until = 0.0
-    return Tracked(reply, partial(transcript.mark_delivered, offset))
+    return AckedReply(reply, partial(buffer.mark_delivered, offset))
 
 
 @operation("keep_output")
 def keep_output(pid: int) -> Waiting[None]:
     """Never answers. While it waits, no unread output is dropped."""
-    return _find(pid).streams.transcript.attach()
+    return _find(pid).streams.output.attach()
 
 
 @operation("input")
 def feed(pid: int, data: bytes = b"", close: bool = False) -> Waiting[None]:
     streams = _find_running(pid).streams
-    if not streams.inlet:
+    if not streams.stdin:
         raise Refused("EPIPE", f"process {pid} was started without input")
     if close and streams.is_terminal:
         data, close = data + _END_OF_FILE, False
-    return streams.inlet.write(data, close)
+    return streams.stdin.write(data, close)
 
 
 @operation("signal")

@@ -78,9 +78,9 @@ def _free_initramfs() -> None:
 
 
 def _disk_is_formatted() -> bool:
-    give_up = time.monotonic() + 10
+    deadline = time.monotonic() + 10
     while not os.path.exists(_DISK):
-        if time.monotonic() > give_up:
+        if time.monotonic() > deadline:
             sys.exit(f"envd: there is no {_DISK}. The kernel needs ACPI, virtio-mmio and virtio-blk.")
         time.sleep(0.01)
     with open(_DISK, "rb") as disk:  # Closing it drops what the kernel has cached of it.

@@ -13,40 +13,14 @@ from envd.protocol import Refused
 
 FileAction = tuple[Any, ...]
 
-_running: dict[int, "GroupLeader"] = {}
+_running: dict[int, "Child"] = {}
 
 
 class CannotExecute(Refused):
     """The fault is the program's, not the request's: it is missing or not executable."""
 
 
-class GroupLeader:
-    """A child of envd's that leads a process group."""
-
-    def __init__(self, pid: int, timeout: float | None) -> None:
-        self.pid = pid
-        self.exit_code: int | None = None
-        self.signal: int | None = None
-        self.timed_out = False
-        self.exited = loop.Waiter()
-        _running[pid] = self
-        if timeout is not None:
-            loop.schedule(self._time_out, timeout)
-
-    def _time_out(self) -> None:
-        reap()  # On a starved guest, the exit and the deadline can be noticed together.
-        if self.exit_code is None:
-            self.timed_out = True
-            os.killpg(self.pid, signal.SIGKILL)
-
-    def _finish(self, status: int) -> None:
-        loop.unschedule(self._time_out)
-        code = os.waitstatus_to_exitcode(status)
-        self.exit_code, self.signal = (code, None) if code >= 0 else (128 - code, -code)
-        self.exited.fire()
-
-
-class Child(GroupLeader):
+class Child:
     """A program in a session and process group of its own. Make it within `with user:`."""
 
     def __init__(
@@ -66,30 +40,46 @@ class Child(GroupLeader):
         self.cwd = _enter_folder(cwd, user)
         try:
             program = _find_program(argv[0], environment["PATH"])
-            pid = os.posix_spawn(program, argv, environment, file_actions=streams, setsid=True, setsigmask=())
+            self.pid = os.posix_spawn(program, argv, environment, file_actions=streams, setsid=True, setsigmask=())
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE):
                 raise
             raise CannotExecute(errno.errorcode[error.errno or errno.EIO], f"{argv[0]}: {error.strerror}") from None
         finally:
             os.chdir("/")
-        super().__init__(pid, timeout)
+        self.exit_code: int | None = None
+        self.signal: int | None = None
+        self.timed_out = False
+        self.exited = loop.Waiter()
+        _running[self.pid] = self
+        if timeout is not None:
+            loop.schedule(self._time_out, timeout)
+
+    def _time_out(self) -> None:
+        _reap()  # On a starved guest, the exit and the deadline can be noticed together.
+        if self.exit_code is None:
+            self.timed_out = True
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def _finish(self, status: int) -> None:
+        loop.unschedule(self._time_out)
+        code = os.waitstatus_to_exitcode(status)
+        self.exit_code, self.signal = (code, None) if code >= 0 else (128 - code, -code)
+        self.exited.fire()
 
 
-def start_reaping() -> int:
-    """Returns the descriptor that tells of a child's end."""
+def start_reaping() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
     descriptor = libc.signal_descriptor(signal.SIGCHLD)
 
     def on_signal() -> None:
         os.read(descriptor, 128)
-        reap()
+        _reap()
 
     loop.watch(descriptor, on_signal)
-    return descriptor
 
 
-def reap() -> None:
+def _reap() -> None:
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if child := _running.pop(ended[0], None):

@@ -4,7 +4,7 @@ import os
 import time
 
 from envd.guest import defaults
-from envd.guest.children import CannotExecute, Child, GroupLeader
+from envd.guest.children import CannotExecute, Child
 from envd.guest.operations import Fields, Waiting, operation
 from envd.guest.pipes import PipeReader
 from envd.protocol import Refused
@@ -48,44 +48,26 @@ def run(
     started = time.monotonic()
     account = defaults.account(user)
     stdout, stderr = HeadAndTail(limit), HeadAndTail(limit)
-    outlets, childs_ends = [], []
+    pipes, child_ends = [], []
     try:
         with account:  # The pipes are made as the user, who could not otherwise open /dev/stdout.
-            childs_ends.append(_file_holding(stdin) if stdin else os.open("/dev/null", os.O_RDONLY))
+            child_ends.append(_file_holding(stdin) if stdin else os.open("/dev/null", os.O_RDONLY))
             for capture in (stdout, stderr):
                 ours, theirs = os.pipe()
-                childs_ends.append(theirs)
-                outlets.append(PipeReader(ours, capture.add))
-            streams = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate(childs_ends)]
+                child_ends.append(theirs)
+                pipes.append(PipeReader(ours, capture.add))
+            streams = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate(child_ends)]
             child = Child(argv, cwd, env, account, streams, timeout)
     except CannotExecute as error:
-        stderr.add(os.fsencode(f"{error}\n"))
-        return observation(stdout, stderr, 127 if error.code == "ENOENT" else 126, False, started)
+        return failed_start(error, limit, started)
     finally:
-        for end in childs_ends:
+        for end in child_ends:
             os.close(end)
-    return (yield from _outcome(child, outlets, stdout, stderr, started))
-
-
-def adopt(pid: int, limit: int, started: float, timeout: float, streams: list[tuple[int, bytes]]) -> Waiting[Fields]:
-    """The rest of a `run` that the shortcut began. A stream is its pipe, or -1 if that has ended, and what it gave."""
-    stdout, stderr = HeadAndTail(limit), HeadAndTail(limit)
-    outlets = []
-    for capture, (pipe, printed) in zip((stdout, stderr), streams, strict=True):
-        capture.add(printed)
-        if pipe >= 0:
-            outlets.append(PipeReader(pipe, capture.add))
-    return _outcome(GroupLeader(pid, started + timeout - time.monotonic()), outlets, stdout, stderr, started)
-
-
-def _outcome(
-    child: GroupLeader, outlets: list[PipeReader], stdout: HeadAndTail, stderr: HeadAndTail, started: float
-) -> Waiting[Fields]:
     try:
         yield child.exited
     finally:
-        for outlet in outlets:
-            outlet.finish()
+        for pipe in pipes:
+            pipe.finish()
     return observation(stdout, stderr, child.exit_code, child.timed_out, started)
 
 
@@ -110,3 +92,10 @@ def observation(stdout: HeadAndTail, stderr: HeadAndTail, code: int | None, time
         "truncated": stdout.truncated or stderr.truncated,
         "duration_ms": (time.monotonic() - start) * 1000,
     }
+
+
+def failed_start(error: CannotExecute, limit: int, started: float) -> Fields:
+    """What a shell would report of that program."""
+    stderr = HeadAndTail(limit)
+    stderr.add(os.fsencode(f"{error}\n"))
+    return observation(HeadAndTail(limit), stderr, 127 if error.code == "ENOENT" else 126, False, started)

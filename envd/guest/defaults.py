@@ -1,9 +1,5 @@
 """The user, folder and environment of a request that names none."""
 
-import ctypes
-import os
-from functools import cache
-
 from envd.guest import accounts
 from envd.guest.accounts import Account
 from envd.guest.operations import Fields, operation
@@ -22,7 +18,6 @@ def configure(env: dict[str, str] | None = None, cwd: str | None = None, user: s
     _configured.update(env=_configured["env"] | (env or {}), cwd=folder)
     if user is not None:
         _configured["user"] = user
-    for_root.cache_clear()
     return _configured
 
 
@@ -42,20 +37,6 @@ def default_or_root() -> Account:
 def environment(user: Account, extra: dict[str, str] | None) -> dict[str, str]:
     standard = {"HOME": user.home, "USER": user.name, "LOGNAME": user.name, "PATH": _PATH, "LANG": "C.UTF-8"}
     return {**standard, **_configured["env"], **(extra or {})}
-
-
-@cache
-def for_root() -> tuple[ctypes.Array[ctypes.c_char_p], bytes] | None:
-    """The environment and the folder, as C takes them. None if the user is another, or if a start would be refused."""
-    variables = environment(accounts.ROOT, None)
-    start_in = folder() or accounts.ROOT.home
-    if _configured["user"] not in (None, "root") or "\0" in start_in:
-        return None
-    for name, value in variables.items():
-        if not (isinstance(name, str) and isinstance(value, str)) or not name or "=" in name or "\0" in name + value:
-            return None
-    lines = [os.fsencode(f"{name}={value}") for name, value in variables.items()]
-    return (ctypes.c_char_p * (len(lines) + 1))(*lines), os.fsencode(start_in)
 
 
 def folder() -> str | None:

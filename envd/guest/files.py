@@ -149,11 +149,15 @@ def remove(path: str, user: str | int | None = None) -> None:
     if not path or os.path.basename(resolved) in ("", ".."):
         raise Refused("EINVAL", f"refusing to remove {path!r}")
     with account:
-        pending = [resolved]
-        while pending:
-            if not stat.S_ISDIR(os.lstat(last := pending[-1]).st_mode):
-                os.unlink(pending.pop())
-            elif names := os.listdir(last):
-                pending += [f"{last}/{name}" for name in names]
-            else:
-                os.rmdir(pending.pop())
+        remove_tree(resolved)
+
+
+def remove_tree(path: str) -> None:
+    pending = [path]
+    while pending:
+        if not stat.S_ISDIR(os.lstat(last := pending[-1]).st_mode):
+            os.unlink(pending.pop())
+        elif names := os.listdir(last):
+            pending += [f"{last}/{name}" for name in names]
+        else:
+            os.rmdir(pending.pop())

@@ -36,10 +36,10 @@ def reserve(paths: list[str], rewards: list[str], cwd: str | None, user: str | N
     wanted = {path: defaults.resolve(path, ROOT) for path in rewards}
     shared = {os.path.realpath(path) for path in (*_ALWAYS_SHARED, account.home, defaults.resolve(cwd or ".", account))}
     split = namespaces.MountNamespaceSplit(sessions.pid_of(session))
-    claims = _Claims(split, set(wanted.values()), shared, account.uid)
-    made = [path for path in rewards if claims.claim(wanted[path])]
+    reserver = _Reserver(split, set(wanted.values()), shared, account.uid)
+    made = [path for path in rewards if reserver.reserve(wanted[path])]
     for path in paths:
-        claims.claim(defaults.resolve(path, ROOT), is_reward=False)
+        reserver.reserve(defaults.resolve(path, ROOT), is_reward=False)
     # Graders in Harbor's layout often begin by clearing this folder, which would undo the cover on the folder itself.
     if _VERIFIER in map(os.path.dirname, wanted.values()) and _LOGS not in shared and _holds_only_folders(_LOGS):
         split.cover_entry(_VERIFIER)
@@ -53,19 +53,19 @@ def _holds_only_folders(folder: str) -> bool:
     )
 
 
-class _Claims:
+class _Reserver:
     def __init__(self, split: namespaces.MountNamespaceSplit, rewards: set[str], shared: set[str], grader: int) -> None:
         self._split, self._rewards, self._shared, self._grader = split, rewards, shared, grader
         self._private: set[str] = set()
 
-    def claim(self, path: str, is_reward: bool = True) -> bool:
+    def reserve(self, path: str, is_reward: bool = True) -> bool:
         """Tells whether it made a file."""
         for _ in range(_TRIES):
             with suppress(FileNotFoundError, FileExistsError, NotADirectoryError):  # A running process got in between.
-                return self._claim(path, is_reward)
-        return self._claim(path, is_reward)
+                return self._reserve(path, is_reward)
+        return self._reserve(path, is_reward)
 
-    def _claim(self, path: str, is_reward: bool) -> bool:
+    def _reserve(self, path: str, is_reward: bool) -> bool:
         *names, last = path[1:].split("/")
         folder = "/"
         _unlock(folder)

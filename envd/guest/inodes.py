@@ -23,8 +23,8 @@ _open_by_handle_at = ctypes.CDLL(None).open_by_handle_at
 def inode_runs() -> list[tuple[int, bytes]]:
     """A hash of each run of inodes, after the run's first number."""
     with open("/proc/mounts", "rb") as mounts:
-        places = [line.split()[1] for line in mounts]
-    if sum(place.split(b"/")[1] not in (b"proc", b"sys", b"dev") for place in places) > 1:
+        points = [line.split()[1] for line in mounts]
+    if sum(point.split(b"/")[1] not in (b"proc", b"sys", b"dev") for point in points) > 1:
         raise Refused("EXDEV", "there is more than one file system")
     return [(first, blake2b(run, digest_size=12).digest()) for first, run in _runs()]
 

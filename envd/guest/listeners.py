@@ -13,7 +13,7 @@ _LISTEN = "0A"
 _POLL = 0.1
 
 _listeners: dict[int, list[socket.socket]] = {}
-_called = loop.Waiter()
+_incoming = loop.Waiter()
 
 
 @operation("listening")
@@ -52,7 +52,7 @@ def accept() -> Waiting[tuple[int, str]]:
                     with suppress(OSError):
                         connection.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, _REPAIR_OFF_QUIETLY)
                     return port, tunnels.adopt(connection)
-        yield _called
+        yield _incoming
 
 
 def _listener(family: int, address: str, port: int) -> socket.socket:
@@ -61,7 +61,7 @@ def _listener(family: int, address: str, port: int) -> socket.socket:
     listener.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 1)
     listener.bind((address, port))
     listener.listen(1024)
-    loop.watch(listener.fileno(), _called.fire, loop.READABLE | loop.ON_CHANGE)
+    loop.watch(listener.fileno(), _incoming.fire, loop.READABLE | loop.ON_CHANGE)
     return listener
 
 
@@ -76,7 +76,7 @@ def _listening_sockets() -> dict[str, int]:
 
 
 def _disable_listeners(ports: set[int]) -> None:
-    """Tie them to an interface that does not exist. The programs run on, and are never called."""
+    """Tie them to an interface that does not exist. The programs run on, and get no connections."""
     if not (names := {name for name, port in _listening_sockets().items() if port in ports}):
         return
     for pid in namespaces.processes():

@@ -7,8 +7,6 @@ from collections.abc import Callable
 READABLE, WRITABLE, ON_CHANGE = select.EPOLLIN, select.EPOLLOUT, select.EPOLLET
 
 Callback = Callable[[], None]
-StandIn = Callable[[float], bool]
-"""May wait in the loop's place, until a monotonic time at most. It returns whether it did."""
 
 _poller = select.epoll()
 _watchers: dict[int, Callback] = {}
@@ -50,29 +48,23 @@ def unschedule(callback: Callback) -> None:
     _timers.pop(callback, None)
 
 
-def descriptor() -> int:
-    """Readable while a watched one is ready."""
-    return _poller.fileno()
-
-
-def run(stand_in: StandIn) -> None:
+def run() -> None:
     while True:
         try:
-            _turn(stand_in)
+            _turn()
         except Exception as error:  # If process 1 exits, the kernel panics.
             print(f"envd: {error!r}")
 
 
-def _turn(stand_in: StandIn) -> None:
-    wait, deadline = None, float("inf")
+def _turn() -> None:
+    wait = None
     if _timers:
         soonest = min(_timers, key=_timers.__getitem__)
-        deadline = _timers[soonest]
-        wait = min(deadline - time.monotonic(), 86400)
+        wait = min(_timers[soonest] - time.monotonic(), 86400)
         if wait <= 0:
             del _timers[soonest]
             soonest()
             return
-    for ready, _ in _poller.poll(0 if stand_in(deadline) else wait, 16):
+    for ready, _ in _poller.poll(wait, 16):
         if callback := _watchers.get(ready):
             callback()

@@ -1,6 +1,5 @@
 """Where the kernel starts envd."""
 
-import ctypes
 import gc
 
 # Importing a module registers its operations.
@@ -12,13 +11,13 @@ from envd.guest import (  # noqa: F401
     extents,
     files,
     grader_paths,
+    inodes,
     listeners,
     loop,
     network,
     reclaim,
     scan,
     sessions,
-    shortcut,
     system,
     transport,
     tunnels,
@@ -30,13 +29,11 @@ from envd.guest.server import Dispatcher
 
 
 def main() -> None:
-    library = ctypes.CDLL(shortcut.LIBRARY)
     boot.prepare_guest()
     network.bring_up()
-    signals = children.start_reaping()
-    serial = transport.serve(server := Dispatcher(system.Entropy()))
-    stand_in = shortcut.Shortcut(library, serial, server, signals).wait if serial else lambda _: False
+    children.start_reaping()
+    transport.serve(Dispatcher(system.Entropy()))
     # A collection writes to every object that it visits, and each page written goes into the next snapshot.
     gc.collect()
     gc.freeze()
-    loop.run(stand_in)
+    loop.run()

@@ -1,4 +1,4 @@
-"""The guest's end of its link, which is the same in every guest. The host decides where the link leads."""
+"""The guest's network interface, which is the same in every guest. The host decides what it can reach."""
 
 import fcntl
 import os
@@ -15,11 +15,11 @@ _RESOLV_CONF = "/etc/resolv.conf"
 
 _SETTINGS = {
     "ipv6/conf/eth0/disable_ipv6": "1",  # Or an idle guest asks for routers for ever.
-    # Where the link leads nowhere, a connection fails after one second.
+    # With no network, a connection fails after one second.
     "ipv4/neigh/eth0/retrans_time_ms": "200",
     "ipv4/neigh/eth0/mcast_solicit": "5",
     "ipv4/neigh/eth0/ucast_solicit": "5",
-    # And after a few more in a snapshot that was taken where it led somewhere.
+    # And after a few more in a snapshot that was taken with one.
     "ipv4/neigh/eth0/base_reachable_time_ms": "2000",
     "ipv4/neigh/eth0/delay_first_probe_time": "1",
 }
@@ -29,14 +29,14 @@ def bring_up() -> None:
     for name, value in _SETTINGS.items():
         with suppress(OSError), open(f"/proc/sys/net/{name}", "w") as setting:
             setting.write(value)
-    for step in (_configure_link, name_resolver):
+    for step in (_configure_interface, write_resolv_conf):
         try:
             step()
         except OSError as error:  # A user's kernel may have no driver, and a disk may be full.
             print(f"envd: the network is not set up: {error}")
 
 
-def _configure_link() -> None:
+def _configure_interface() -> None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
         fcntl.ioctl(control, _SIOCSIFADDR, struct.pack("16s24s", _NIC, _address(GUEST)))
         fcntl.ioctl(control, _SIOCSIFNETMASK, struct.pack("16s24s", _NIC, _address(NETMASK)))
@@ -46,7 +46,7 @@ def _configure_link() -> None:
         fcntl.ioctl(control, _SIOCADDRT, route)
 
 
-def name_resolver() -> None:
+def write_resolv_conf() -> None:
     os.makedirs("/etc", exist_ok=True)
     with suppress(FileNotFoundError):
         os.unlink(_RESOLV_CONF)  # Often a link to a service that does not run here.

@@ -27,9 +27,9 @@ def operation(name: str) -> Callable[[Handler], Handler]:
     return register
 
 
-class Tracked:
+class AckedReply:
     """A reply whose handler needs to hear that it reached the host."""
 
-    def __init__(self, value: Any, on_arrival: Callback) -> None:
+    def __init__(self, value: Any, on_ack: Callback) -> None:
         self.value = value
-        self.on_arrival = on_arrival
+        self.on_ack = on_ack

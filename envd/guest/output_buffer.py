@@ -12,9 +12,9 @@ _CAPACITY = 1 << 20
 _PIECE = 1 << 14
 _MAX_PIECES = 4096
 _MAX_READ = 1 << 18
-_READER_LEASE = 10.0
+_READER_GRACE = 10.0
 """A reader counts as attached for this many seconds after it was last answered."""
-_FIRST_LEASE = 2.0
+_FIRST_READER_GRACE = 2.0
 """The time that the first reader has to turn up."""
 
 
@@ -23,28 +23,28 @@ class OutputBuffer:
 
     def __init__(self) -> None:
         self._pieces: deque[tuple[str, bytearray]] = deque()
-        self._outlets: list[PipeReader] = []
-        self._attached_until = time.monotonic() + _FIRST_LEASE
+        self._pipes: list[PipeReader] = []
+        self._attached_until = time.monotonic() + _FIRST_READER_GRACE
         self._paused = False
-        self.holders = 0
+        self.attached_readers = 0
         self._start = 0
         self.end = 0
         self.delivered = 0
         self.changed = loop.Waiter()
 
     def record(self, stream: str, descriptor: int) -> None:
-        self._outlets.append(PipeReader(descriptor, partial(self._add, stream)))
+        self._pipes.append(PipeReader(descriptor, partial(self._add, stream)))
 
     def finish(self) -> None:
         """Take in what the pipes still hold. From here on nothing is dropped, since nothing more can come."""
-        outlets, self._outlets = self._outlets, []
+        pipes, self._pipes = self._pipes, []
         loop.unschedule(self._make_room)
-        for outlet in outlets:
-            outlet.finish()
+        for pipe in pipes:
+            pipe.finish()
 
     def read(self, offset: int) -> tuple[list[tuple[str, bytes]], int]:
         """Output from `offset`, or from the oldest that is left, and the offset that follows it."""
-        self._attached_until = time.monotonic() + _READER_LEASE
+        self._attached_until = time.monotonic() + _READER_GRACE
         offset = max(offset, self._start)
         chunks, position = [], self.end
         for stream, data in reversed(self._pieces):  # Readers are nearly always close to the end.
@@ -57,11 +57,11 @@ class OutputBuffer:
 
     def attach(self) -> Waiting[None]:
         """Count as a reader until closed, however long that reader takes over what it has."""
-        self.holders += 1
+        self.attached_readers += 1
         try:
             yield loop.Waiter()
         finally:
-            self.holders -= 1
+            self.attached_readers -= 1
             self._make_room()
 
     def mark_delivered(self, offset: int) -> None:
@@ -81,18 +81,18 @@ class OutputBuffer:
         return self.end - self._start > _CAPACITY or len(self._pieces) > _MAX_PIECES
 
     def _make_room(self) -> None:
-        if not self._outlets:
+        if not self._pipes:
             return
-        lease = _READER_LEASE if self.holders else self._attached_until - time.monotonic()
-        while self._is_full() and (lease <= 0 or self._start + len(self._pieces[0][1]) <= self.delivered):
+        grace = _READER_GRACE if self.attached_readers else self._attached_until - time.monotonic()
+        while self._is_full() and (grace <= 0 or self._start + len(self._pieces[0][1]) <= self.delivered):
             self._start += len(self._pieces.popleft()[1])
         if self._is_full():
             self._paused = True
-            loop.schedule(self._make_room, lease)
-            for outlet in self._outlets:
-                outlet.pause()
+            loop.schedule(self._make_room, grace)
+            for pipe in self._pipes:
+                pipe.pause()
         elif self._paused:
             self._paused = False
             loop.unschedule(self._make_room)
-            for outlet in self._outlets:
-                outlet.resume()
+            for pipe in self._pipes:
+                pipe.resume()

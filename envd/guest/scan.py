@@ -7,12 +7,12 @@ import stat
 from _blake2 import blake2b  # hashlib would bring OpenSSL into every guest's memory.
 from contextlib import suppress
 
-from envd.guest import defaults, inodes  # noqa: F401 - importing it registers its operations
+from envd.guest import defaults
 from envd.guest.operations import Fields, operation
 
-_KERNELS = {b"/proc", b"/sys", b"/dev"}
+_KERNEL_MOUNTS = {b"/proc", b"/sys", b"/dev"}
 _UNREACHABLE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG
-_PAGE = 2 << 20
+_MAX_REPLY = 2 << 20
 
 
 @operation("freeze")
@@ -37,14 +37,14 @@ def scan(paths: list[bytes], into: list[bytes] | None = None) -> Fields:
     With `into`, only those folders are entered. An entry is its path, mode, size, owner, group, inode and change time.
     A link's target stands for its time.
     """
-    entries, room, lstat = [], _PAGE, os.lstat
+    entries, room, lstat = [], _MAX_REPLY, os.lstat
     entered = set(into or ())
     while paths and room > 0:
         path = paths.pop()
         try:
             status = lstat(path)
             mode, changed = status.st_mode, status.st_ctime_ns
-            if mode & 0o170000 == stat.S_IFDIR and path not in _KERNELS and (into is None or path in entered):
+            if mode & 0o170000 == stat.S_IFDIR and path not in _KERNEL_MOUNTS and (into is None or path in entered):
                 folder = path.rstrip(b"/") + b"/"
                 paths += [folder + name for name in os.listdir(path)]
             target = os.readlink(path) if mode & 0o170000 == stat.S_IFLNK else None

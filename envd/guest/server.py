@@ -9,14 +9,14 @@ import msgpack
 
 from envd.guest import system
 from envd.guest.loop import Callback, Waiter
-from envd.guest.operations import HANDLERS, Fields, Tracked, Waiting
+from envd.guest.operations import HANDLERS, AckedReply, Fields, Waiting
 from envd.protocol import NOTICE, OK, OK_ACK_NOW, REFUSED, VERSION, Refused, pack
 
 
 class Dispatcher:
     def __init__(self, entropy: system.Entropy) -> None:
-        self.entropy = entropy
-        self.epoch = bytes(16)
+        self._entropy = entropy
+        self._epoch = b""
         self._calls: dict[int, _Call] = {}
         self._notices: dict[str, Callable[..., None]] = {
             "hello": self._hello,
@@ -24,16 +24,7 @@ class Dispatcher:
             "set_clock": system.set_clock,
         }
         self.send: Callable[[bytes], None] = lambda payload: None
-        """Set by the link that leads to the host at present."""
-
-    @property
-    def idle(self) -> bool:
-        """Whether forgetting every call would take no work."""
-        return all(call.reply and not call.on_arrival for call in self._calls.values())
-
-    @property
-    def newest(self) -> int:
-        return max(self._calls, default=NOTICE)
+        """Set by the transport that leads to the host at present."""
 
     def receive(self, payload: bytes) -> None:
         try:
@@ -41,8 +32,8 @@ class Dispatcher:
         except (ValueError, TypeError):
             return  # Cut short by a snapshot or a lost connection. If it still matters, the host sends it again.
         for acked in acks:
-            if (call := self._calls.pop(acked, None)) and call.on_arrival:
-                call.on_arrival()
+            if (call := self._calls.pop(acked, None)) and call.on_ack:
+                call.on_ack()
         if number == NOTICE:
             if name in self._notices:
                 self._notices[name](**arguments)
@@ -50,28 +41,17 @@ class Dispatcher:
             if call.reply:
                 self.send(call.reply)
         else:
-            self.start(number, _perform(name, arguments))
-
-    def start(self, number: int, steps: Waiting[Any]) -> None:
-        call = self._calls[number] = _Call(self, number)
-        call.start(steps)
-
-    def remember(self, number: int, reply: bytes) -> None:
-        """Keep a reply that the shortcut sent."""
-        call = self._calls[number] = _Call(self, number)
-        call.reply = reply
-
-    def begin(self, epoch: bytes, waiting: list[int]) -> None:
-        # Another epoch means that this is a restored copy, and the calls were made of its original.
-        for number in list(self._calls):
-            if epoch != self.epoch or number not in waiting:
-                self._forget(number)
-        self.epoch = epoch
+            call = self._calls[number] = _Call(self, number, _perform(name, arguments))
+            call.advance()
 
     def _hello(self, version: int, epoch: bytes, nonce: bytes, time: float, seed: bytes, waiting: list[int]) -> None:
         system.set_clock(time)
-        self.entropy.reseed(seed)
-        self.begin(epoch, waiting)
+        self._entropy.reseed(seed)
+        # Another epoch means that this is a restored copy, and the calls were made of its original.
+        for number in list(self._calls):
+            if epoch != self._epoch or number not in waiting:
+                self._forget(number)
+        self._epoch = epoch
         self.send(pack([NOTICE, OK, {"version": VERSION, "nonce": nonce}]))
 
     def _forget(self, number: int) -> None:
@@ -80,16 +60,13 @@ class Dispatcher:
 
 
 class _Call:
-    def __init__(self, server: Dispatcher, number: int) -> None:
-        self._server = server
+    def __init__(self, dispatcher: Dispatcher, number: int, steps: Waiting[Any]) -> None:
+        self._dispatcher = dispatcher
         self._number = number
+        self._steps = steps
         self._awaited: Waiter | None = None
         self.reply: bytes | None = None
-        self.on_arrival: Callback | None = None
-
-    def start(self, steps: Waiting[Any]) -> None:
-        self._steps = steps
-        self.advance()
+        self.on_ack: Callback | None = None
 
     def advance(self) -> None:
         self._awaited = None
@@ -98,8 +75,8 @@ class _Call:
                 self._awaited = next(self._steps)
             except StopIteration as finished:
                 status, value = OK, finished.value
-                if isinstance(value, Tracked):
-                    status, value, self.on_arrival = OK_ACK_NOW, value.value, value.on_arrival
+                if isinstance(value, AckedReply):
+                    status, value, self.on_ack = OK_ACK_NOW, value.value, value.on_ack
                 self.reply = pack([self._number, status, value])
             else:
                 self._awaited.waiters.append(self.advance)
@@ -107,7 +84,7 @@ class _Call:
         except Exception as error:
             code, message = _explain(error)
             self.reply = pack([self._number, REFUSED, [code, message[:4096]]])
-        self._server.send(self.reply)
+        self._dispatcher.send(self.reply)
 
     def abandon(self) -> None:
         if self._awaited:

@@ -1,4 +1,4 @@
-"""The guest as a whole: its clock, its randomness, its everyday user and its load."""
+"""The guest as a whole: its clock, its randomness, its default user and its load."""
 
 import fcntl
 import os
@@ -17,11 +17,11 @@ class Entropy:
     """Holds the device open, so that a fork can be reseeded whatever has become of /dev."""
 
     def __init__(self) -> None:
-        self.device = os.open("/dev/urandom", os.O_WRONLY)
+        self._device = os.open("/dev/urandom", os.O_WRONLY)
 
     def reseed(self, seed: bytes) -> None:
-        fcntl.ioctl(self.device, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
-        fcntl.ioctl(self.device, _RNDRESEEDCRNG)  # Or siblings repeat each other for up to a minute.
+        fcntl.ioctl(self._device, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
+        fcntl.ioctl(self._device, _RNDRESEEDCRNG)  # Or siblings repeat each other for up to a minute.
 
 
 def set_clock(time: float) -> None:

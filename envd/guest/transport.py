@@ -15,25 +15,14 @@ _VIRTIO_CONSOLE = "0x0003"
 
 
 class SerialTransport:
-    def __init__(self, descriptor: int, server: Dispatcher) -> None:
-        self.descriptor = descriptor
-        self._server = server
+    def __init__(self, descriptor: int, dispatcher: Dispatcher) -> None:
+        self._descriptor = descriptor
+        self._dispatcher = dispatcher
         self._deframer = Deframer()
         self._unsent = bytearray()
         self._events = 0
-        self._host_is_there = True
-        server.send = self._send
-        self._watch()
-
-    @property
-    def quiet(self) -> bool:
-        """Whether both directions are between frames."""
-        return self._host_is_there and not self._unsent and not self._deframer.within_frame
-
-    def take_over(self, unsent: bytes, unread: bytes) -> None:
-        """Go on from where the shortcut stopped."""
-        self._unsent += unsent
-        self._receive(unread)
+        self._connected = True
+        dispatcher.send = self._send
         self._watch()
 
     def _send(self, payload: bytes) -> None:
@@ -44,7 +33,7 @@ class SerialTransport:
     def _flush(self) -> None:
         try:
             while self._unsent:
-                del self._unsent[: os.write(self.descriptor, self._unsent[:_CHUNK])]
+                del self._unsent[: os.write(self._descriptor, self._unsent[:_CHUNK])]
         except BlockingIOError:
             pass
         except OSError:
@@ -53,61 +42,57 @@ class SerialTransport:
     def _on_ready(self) -> None:
         self._flush()
         try:
-            data = os.read(self.descriptor, _CHUNK)
+            data = os.read(self._descriptor, _CHUNK)
         except BlockingIOError:
-            self._host_is_there = True
+            self._connected = True
         except OSError:
-            self._host_is_there = False
+            self._connected = False
         else:
-            self._host_is_there = bool(data)
-            self._receive(data)
+            self._connected = bool(data)
+            for payload in self._deframer.feed(data):
+                self._dispatcher.receive(payload)
         self._watch()
-
-    def _receive(self, data: bytes) -> None:
-        for payload in self._deframer.feed(data):
-            self._server.receive(payload)
 
     def _watch(self) -> None:
         # With no host, a stream is always "ready". A serial port's host comes back, so wait for a change.
-        events = loop.READABLE | (loop.WRITABLE if self._unsent else 0) | (0 if self._host_is_there else loop.ON_CHANGE)
+        events = loop.READABLE | (loop.WRITABLE if self._unsent else 0) | (0 if self._connected else loop.ON_CHANGE)
         if events != self._events:
             self._events = events
-            loop.watch(self.descriptor, self._on_ready, events)
+            loop.watch(self._descriptor, self._on_ready, events)
 
 
 class VsockTransport(SerialTransport):
     """One connection. When it ends, the host makes another."""
 
-    def __init__(self, stream: socket.socket, server: Dispatcher) -> None:
+    def __init__(self, stream: socket.socket, dispatcher: Dispatcher) -> None:
         self._stream = stream
-        super().__init__(stream.fileno(), server)
+        super().__init__(stream.fileno(), dispatcher)
 
     def close(self) -> None:
         if self._stream.fileno() >= 0:
-            self._server.send = lambda payload: None
-            loop.unwatch(self.descriptor)
+            self._dispatcher.send = lambda payload: None
+            loop.unwatch(self._descriptor)
             # A snapshot's reset can hit a new connection, and ends only the guest's half. This tells the host.
             with self._stream, suppress(OSError):
                 self._stream.shutdown(socket.SHUT_RDWR)
 
     def _watch(self) -> None:
-        if self._host_is_there:
+        if self._connected:
             super()._watch()
         else:
             self.close()
 
 
-def serve(server: Dispatcher) -> SerialTransport | None:
-    """Returns the link if it is a serial port's, which lasts for good."""
+def serve(dispatcher: Dispatcher) -> None:
     if _VIRTIO_CONSOLE in _attributes("/sys/bus/virtio/devices", "device"):
-        return SerialTransport(_open_serial_port(), server)
-    _listen_on_vsock(server)
-    return None
+        SerialTransport(_open_serial_port(), dispatcher)
+    else:
+        _listen_on_vsock(dispatcher)
 
 
 def _open_serial_port() -> int:
-    give_up = time.monotonic() + 30
-    while time.monotonic() < give_up:  # Ports, and then their names, arrive some time after the driver loads.
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:  # Ports, and then their names, arrive some time after the driver loads.
         if port := _attributes("/sys/class/virtio-ports", "name").get(PORT_NAME):
             return os.open(f"/dev/{port}", os.O_RDWR | os.O_NONBLOCK)
         time.sleep(0.01)
@@ -123,7 +108,7 @@ def _attributes(folder: str, attribute: str) -> dict[str, str]:
     return devices
 
 
-def _listen_on_vsock(server: Dispatcher) -> None:
+def _listen_on_vsock(dispatcher: Dispatcher) -> None:
     listener = socket.socket(socket.AF_VSOCK, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     listener.bind((socket.VMADDR_CID_ANY, VSOCK_PORT))
     listener.listen()
@@ -138,6 +123,6 @@ def _listen_on_vsock(server: Dispatcher) -> None:
         stream.setblocking(False)
         if current:
             current.close()
-        current = VsockTransport(stream, server)
+        current = VsockTransport(stream, dispatcher)
 
     loop.watch(listener.fileno(), accept)

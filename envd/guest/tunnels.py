@@ -94,7 +94,7 @@ def adopt(connection: socket.socket) -> str:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     tunnel = _Tunnel(connection)
     tunnel.watch()
-    keepalive.offer(tunnel.name, tunnel.close)
+    keepalive.register(tunnel.name, tunnel.close)
     return tunnel.name
 
 
@@ -105,7 +105,7 @@ def _open(family: int, address: tuple[str, int] | str) -> Waiting[str]:
     except BaseException:
         tunnel.close()
         raise
-    keepalive.offer(tunnel.name, tunnel.close)
+    keepalive.register(tunnel.name, tunnel.close)
     return tunnel.name
 
 

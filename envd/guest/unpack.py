@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from envd.guest import accounts, boot, libc, loop, network
+from envd.guest import accounts, boot, files, libc, loop, network
 from envd.guest.operations import Fields, Waiting, operation
 from envd.protocol import Refused
 
@@ -32,11 +32,11 @@ def attach(only_disk: bool = False, grow_to: int = 0) -> None:
         os.close(root)
     if not only_disk:
         boot.mount_kernel_file_systems()
-        network.name_resolver()
-        _name_hosts()
+        network.write_resolv_conf()
+        _fill_hosts_file()
 
 
-def _name_hosts() -> None:
+def _fill_hosts_file() -> None:
     """Images count on their runtime for this file."""
     with suppress(OSError), open("/etc/hosts", "a+b") as hosts:
         known = os.pread(hosts.fileno(), 1 << 20, 0).split()
@@ -77,8 +77,8 @@ def unpack(changes: list[list[Any]]) -> None:
             raise OSError(error.errno, error.strerror, path) from None
 
 
-def _file(path: str, data: bytes, offset: int, traits: list[Any] | None) -> None:
-    """A large file comes in pieces, and its traits with the last."""
+def _file(path: str, data: bytes, offset: int, metadata: list[Any] | None) -> None:
+    """A large file comes in pieces, and its metadata with the last."""
     if offset:
         descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW)
     else:
@@ -87,22 +87,22 @@ def _file(path: str, data: bytes, offset: int, traits: list[Any] | None) -> None
         while data:
             written = os.pwrite(descriptor, data, offset)
             data, offset = data[written:], offset + written
-        if traits:
-            _apply(descriptor, *traits)
+        if metadata:
+            _apply(descriptor, *metadata)
     finally:
         os.close(descriptor)
 
 
-def _folder(path: str, traits: list[Any]) -> None:
+def _folder(path: str, metadata: list[Any]) -> None:
     if os.path.islink(path) or not os.path.isdir(path):
         _create(path, lambda: os.mkdir(path))
-    _apply(path, *traits)
+    _apply(path, *metadata)
 
 
-def _merge(path: str, traits: list[Any]) -> None:
+def _merge(path: str, metadata: list[Any]) -> None:
     """Like `_folder`, but a link to a folder stays, as COPY has it."""
     if not (os.path.islink(path) and os.path.isdir(path)):
-        _folder(path, traits)
+        _folder(path, metadata)
 
 
 def _parents(path: str, uid: int, gid: int) -> None:
@@ -112,10 +112,10 @@ def _parents(path: str, uid: int, gid: int) -> None:
         os.chown(path, uid, gid)
 
 
-def _symlink(path: str, target: str, traits: list[Any]) -> None:
+def _symlink(path: str, target: str, metadata: list[Any]) -> None:
     _create(path, lambda: os.symlink(target, path))
-    os.lchown(path, traits[1], traits[2])
-    _touch(path, traits[3])
+    os.lchown(path, metadata[1], metadata[2])
+    _touch(path, metadata[3])
 
 
 def _link(path: str, target: str) -> None:
@@ -123,9 +123,9 @@ def _link(path: str, target: str) -> None:
         _create(path, lambda: os.link(target, path, follow_symlinks=False))
 
 
-def _device(path: str, kind: int, major: int, minor: int, traits: list[Any]) -> None:
+def _device(path: str, kind: int, major: int, minor: int, metadata: list[Any]) -> None:
     _create(path, lambda: os.mknod(path, kind, os.makedev(major, minor)))
-    _apply(path, *traits)
+    _apply(path, *metadata)
 
 
 def _touch(path: str, mtime: float) -> None:
@@ -138,7 +138,7 @@ def _hide(folder: str, name: str | None) -> None:
     if os.path.isdir(folder) and os.path.realpath(folder) == folder:
         for each in os.listdir(folder) if name is None else [name]:
             if os.path.lexists(path := os.path.join(folder, each)):
-                _remove(path)
+                files.remove_tree(path)
 
 
 def _create(path: str, make: Any) -> Any:
@@ -146,7 +146,7 @@ def _create(path: str, make: Any) -> Any:
     try:
         return make()
     except FileExistsError:
-        _remove(path)
+        files.remove_tree(path)
     except FileNotFoundError:
         os.makedirs(os.path.realpath(os.path.dirname(path)), exist_ok=True)
     return make()
@@ -158,17 +158,6 @@ def _apply(file: str | int, mode: int, uid: int, gid: int, mtime: float, xattrs:
     for name, value in xattrs.items():
         os.setxattr(file, name, value)
     os.utime(file, (mtime, mtime))
-
-
-def _remove(path: str) -> None:
-    pending = [path]
-    while pending:
-        if not stat.S_ISDIR(os.lstat(last := pending[-1]).st_mode):
-            os.unlink(pending.pop())
-        elif names := os.listdir(last):
-            pending += [f"{last}/{name}" for name in names]
-        else:
-            os.rmdir(pending.pop())
 
 
 _CHANGES: dict[str, Any] = {

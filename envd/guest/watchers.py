@@ -118,7 +118,7 @@ class _Watcher:
 
 @operation("watch")
 def watch(path: str, recursive: bool = False, entries: bool = False, held: bool = False) -> str:
-    """One that is `held` ends when the host lets go. Others last until `unwatch`, in forks too."""
+    """One that is `held` ends with the host's `hold` call. Others last until `unwatch`, in forks too."""
     watcher = _Watcher(path, recursive, entries)
     try:
         watcher.add("", is_new=False)
@@ -126,7 +126,7 @@ def watch(path: str, recursive: bool = False, entries: bool = False, held: bool 
         watcher.close()
         raise
     if held:
-        keepalive.offer(watcher.name, watcher.close)
+        keepalive.register(watcher.name, watcher.close)
     return watcher.name
 
 

@@ -15,10 +15,30 @@ async def test_a_command_reports_its_streams_and_status(envd):
 
 
 @pytest.mark.parametrize(
+    ("line", "stdout", "code"),
+    [
+        (r"printf '\301\365\001\000'", b"\xc1\xf5\x01\x00", 0),
+        ("kill -TERM $$", b"", 143),
+        ("exec dd if=/dev/zero bs=16 count=40 oflag=direct status=none", bytes(640), 0),  # A pipe in packet mode.
+        ("umask; ulimit -n; cat", b"0022\n8192\n", 0),
+        ("read pid _ _ _ group session _ < /proc/$$/stat; echo $((pid - group)) $((pid - session))", b"0 0\n", 0),
+        ("exec >&- 2>&-; sleep 0.1; exit 5", b"", 5),
+        ("(sleep 0.1 &) ; sleep 0.3; echo after an orphan", b"after an orphan\n", 0),
+        (f"echo {'x' * 100_000}", b"x" * 100_000 + b"\n", 0),
+    ],
+    ids=["framing bytes", "signal", "packets", "limits", "own session", "closed streams", "orphan", "long line"],
+)
+async def test_unusual_commands(envd, line, stdout, code):
+    result = await envd.call("run", argv=["sh", "-c", line])
+    assert (result["stdout"], result["stderr"], result["exit_code"]) == (stdout, b"", code)
+
+
+@pytest.mark.parametrize(
     ("argv", "env", "code"),
     [
         (["no-such-program"], {}, 127),
         (["true"], {"PATH": "/nowhere"}, 127),
+        (["/missing"], {}, 127),
         (["/etc/passwd"], {}, 126),
         (["passwd"], {"PATH": "/etc"}, 126),
     ],
@@ -79,8 +99,17 @@ async def test_a_timeout_kills_the_group(envd, sh):
 
 
 async def test_a_lingering_child_neither_holds_the_reply_nor_suffers(sh):
+    count = "ls /proc/1/fd | wc -l"
+    before = int(await sh(count))
     assert await sh("cd /tmp; mkfifo go end; (cat go; head -c 500000 /dev/zero; echo $? > end) & echo hi") == "hi\n"
     assert await sh("cd /tmp; : > go; cat end") == "0\n"
+    await sh(f"until [ $({count}) -le {before} ]; do :; done")
+
+
+async def test_background_work_goes_on_during_a_command(envd, sh):
+    flood = "head -c 500000 /dev/zero; touch /tmp/flooded; sleep 1000"
+    started = await envd.call("start", argv=["sh", "-c", flood], timeout=3)
+    await sh(f"until [ -e /tmp/flooded ] && [ ! -e /proc/{started['pid']} ]; do sleep 0.1; done")
 
 
 async def test_long_output_keeps_its_head_and_tail(envd):
@@ -126,7 +155,29 @@ async def test_calls_run_once_across_captures(machine, envd, sh):
     assert await sh("cat /tmp/once") == "ran\n"
 
 
-async def test_a_new_epoch_gets_no_old_reply_but_keeps_the_processes(machine, envd):
+async def test_a_command_whose_reply_was_lost_does_not_run_again(machine, envd, sh):
+    await sh("true")  # It is connected.
+    call = asyncio.create_task(sh("echo ran >> /tmp/one; cat /tmp/one"))
+    await asyncio.sleep(0)  # It is sent.
+    envd.suspend()
+    with await machine.connect() as stream:
+        lost = b""
+        while b"duration_ms" not in lost:
+            lost += await asyncio.get_running_loop().sock_recv(stream, 4096)
+    envd.handshake()
+    assert await call == "ran\n"
+
+
+async def test_a_restored_copy_gets_no_old_reply(machine, envd):
+    envd.close()
+    for word in ("old", "new"):  # Both calls have the first id.
+        client = EnvdClient(machine.connect)
+        client.handshake()
+        assert (await client.call("run", argv=["echo", "-n", word]))["stdout"] == word.encode()
+        client.close()
+
+
+async def test_a_new_epoch_drops_the_calls_but_keeps_the_processes(machine, envd):
     old = asyncio.create_task(envd.call("run", argv=["sh", "-c", "mkfifo /tmp/epoch; echo alive > /tmp/epoch"]))
     await asyncio.create_task(envd.call("run", argv=["sh", "-c", "until [ -p /tmp/epoch ]; do :; done"]))
     envd.close()

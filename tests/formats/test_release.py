@@ -92,6 +92,19 @@ def test_the_released_sdk_finds_all_as_it_was(folder, stored, old):
     as_released(folder, "resume", json.dumps(stored), **address)
 
 
+def test_an_old_envd_answers_both_from_c_and_from_python(old):
+    """Its C waits in poll, which is system call 7, and its Python in epoll_wait. Only a serial port has the C."""
+    line = "until grep -oE '^(7|232) ' /proc/1/syscall; do :; done; echo oh >&2; exit 3"
+    # Python keeps a request that comes while it is still awake, so the C may take a few tries.
+    node, waits = old.node, []
+    while "7 \n" not in waits and len(waits) < 10:
+        [node] = node.expand([line])
+        assert (node.observation.stderr, node.observation.exit_code) == ("oh\n", 3)
+        waits.append(node.observation.stdout)
+    assert waits[-1] == ("7 \n" if old.client.hosts()[0].status.monitor == "qemu" else "232 \n")
+    assert node.expand([{"run": line, "cwd": "/"}])[0].observation.stdout == "232 \n"
+
+
 def test_new_options_work_on_old_nodes(old):
     line, options = "echo $CHOSEN >&2; echo $PWD $b", {"bashrc": True, "merge_stderr": True}
     command, session = old.node.expand([{"run": line, **options}, {"session": "shell", "input": line, **options}])

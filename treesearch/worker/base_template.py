@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 
 # Run before the snapshot, so that every fork finds these programs in its page cache.
 _WARM_UP = "ls / | cat; touch /f; rm /f; bash -lc true; python3 -c 'import json, os, re, subprocess'; sync"
-_THROUGH_PYTHON = Run(run="true", env={})  # envd's shortcut takes no command that names an environment.
 _SETTLING_ROUNDS = 20
 _BOOTS = 3
 _TIMER = "/sys/devices/system/clockevents/clockevent0/current_device"
@@ -76,13 +75,11 @@ async def settle(instance: Instance) -> None:
     """Python rewrites its bytecode as it first runs it. Have envd get that done once, and not in every fork."""
     for _ in range(_SETTLING_ROUNDS):
         instance.envd.handshake()
-        await execute(instance.envd, _THROUGH_PYTHON)
+        await exercise(instance)
 
 
 async def exercise(instance: Instance) -> None:
-    """Take a command through envd's shortcut, and another through its Python."""
-    for command in (Run(run="true"), _THROUGH_PYTHON):
-        await execute(instance.envd, command)
+    await execute(instance.envd, Run(run="true"))
 
 
 async def _boot(pool: Pool, lease: BlobPin, files: BootFiles, disk: Path | MachineConfig, warm_up: str) -> Manifest:

@@ -27,19 +27,19 @@ def cached(cache: Path, kind: str, recipe: object, build: Callable[[Path], None]
     The result is found again by `repr(recipe)`. One recipe gives other bytes once Debian's archive has moved on, so
     each build also gets a name of its own.
     """
-    shelf = cache.absolute() / "guest"
+    folder = cache.absolute() / "guest"
     stem = f"{kind}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}"
     try:
-        if found := _find(shelf, stem):
+        if found := _find(folder, stem):
             return found
-        shelf.mkdir(parents=True, exist_ok=True)
-        with (shelf / f"{kind}.lock").open("w") as lock:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / f"{kind}.lock").open("w") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 progress(f"Waiting for another process to build the guest's {kind}")
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            return _find(shelf, stem) or _publish(shelf / f"{stem}-{secrets.token_hex(6)}", kind, build)
+            return _find(folder, stem) or _publish(folder / f"{stem}-{secrets.token_hex(6)}", kind, build)
     except OSError as error:
         raise BuildError(
             f"Could not build the guest's {kind}: {error}. "
@@ -47,8 +47,8 @@ def cached(cache: Path, kind: str, recipe: object, build: Callable[[Path], None]
         ) from error
 
 
-def _find(shelf: Path, stem: str) -> Path | None:
-    return min(shelf.glob(f"{stem}-*"), default=None)
+def _find(folder: Path, stem: str) -> Path | None:
+    return min(folder.glob(f"{stem}-*"), default=None)
 
 
 def _publish(result: Path, kind: str, build: Callable[[Path], None]) -> Path:

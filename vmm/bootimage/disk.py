@@ -30,10 +30,11 @@ _BOOTSTRAP = (
 
 # No journal: a snapshot holds the memory too, so the file system never sees a crash, and a journal would only add to
 # every delta. Discarding tells mke2fs that the inode tables are zeros, so neither it nor the guest writes them.
-_FORMAT = """
+_MKE2FS_OPTIONS = "-q -F -t ext4 -b 4096 -m 0 -O ^has_journal -E discard,root_owner=0:0"
+_FORMAT = f"""
 set -e
 tar -xpf "$1" -C "$2" --numeric-owner --exclude='./dev/*'
-"$3" -q -F -t ext4 -b 4096 -m 0 -O ^has_journal -E discard,root_owner=0:0 -d "$2" "$4"
+"$3" {_MKE2FS_OPTIONS} -d "$2" "$4"
 """
 
 
@@ -60,5 +61,5 @@ def blank_disk(disk: Path, size: int) -> None:
     """An empty file system like the base disk's, in a new sparse file."""
     with disk.open("wb") as file:
         file.truncate(size)
-    options = "-q", "-F", "-t", "ext4", "-b", "4096", "-m", "0", "-O", "^has_journal", "-E", "discard,root_owner=0:0"
+    options = _MKE2FS_OPTIONS.split()
     tools.run([tools.find("mke2fs", "e2fsprogs"), *options, disk], "Check that the temporary folder has room.")

@@ -1,7 +1,6 @@
 """The initramfs: envd, just as much of Python as it imports, and the drivers that it loads."""
 
 import re
-import struct
 import subprocess
 from pathlib import Path
 
@@ -26,10 +25,8 @@ _PYTHON = "usr/bin/python3"
 _INIT = f"#!/{_PYTHON} -ISBXutf8\nfrom envd.guest.main import main\nmain()\n"
 _DEVICES = {"dev/console": (5, 1), "dev/urandom": (1, 9)}  # Python needs both before anything is mounted.
 _PAGE = 4096
-_PLAIN_STACK = struct.pack("<II48x", 0x6474E551, 6)  # PT_GNU_STACK, readable and writable
 
 _ENVD = Path(envd.__file__).parent
-_SHORTCUT = _ENVD / "guest/shortcut.c"
 _FREEZE = Path(__file__).with_name("freeze.py")
 
 
@@ -39,16 +36,14 @@ def initramfs(cache: Path, progress: Progress) -> Path:
     def build(result: Path) -> None:
         progress("Packing envd")
         files = _python_with_envd(root, result.parent)
-        _run_from(root, "usr/bin/tcc", "-shared", "-nostdlib", "-Werror", "-o", result, _SHORTCUT)
-        files["usr/lib/shortcut.so"] = _with_plain_stack(result.read_bytes())
         drivers = modules_in_load_order(kernel_modules(cache, progress), _DRIVERS)
-        files |= {f"modules/{place:02}-{name}": module for place, (name, module) in enumerate(drivers.items())}
+        files |= {f"modules/{index:02}-{name}": module for index, (name, module) in enumerate(drivers.items())}
         archive = cpio.archive(files | {"init": _INIT.encode()}, _DEVICES)
         # QEMU loads it as high as it fits, over the last page of memory, where QEMU 10's firmware keeps ACPI's tables.
         # Only a file of whole pages ends below that one.
         result.write_bytes(archive + bytes(-len(archive) % _PAGE))
 
-    sources = [Path(__file__), _FREEZE, _SHORTCUT, _ENVD / "protocol.py", *sorted(_ENVD.glob("guest/**/*.py"))]
+    sources = [Path(__file__), _FREEZE, _ENVD / "protocol.py", *sorted(_ENVD.glob("guest/**/*.py"))]
     return cached(cache, "initramfs", (root.name, [path.read_bytes() for path in sources]), build, progress)
 
 
@@ -65,15 +60,6 @@ def _python_with_envd(root: Path, scratch: Path) -> dict[str, bytes]:
     return files
 
 
-def _with_plain_stack(library: bytes) -> bytes:
-    """tcc omits the ELF segment that says that the stack need not be executable, and glibc loads nothing without it."""
-    (table_at,), (entry_size, entries) = struct.unpack_from("<Q", library, 32), struct.unpack_from("<HH", library, 54)
-    patched = bytearray(library)
-    struct.pack_into("<Q", patched, 32, len(library))
-    struct.pack_into("<H", patched, 56, entries + 1)
-    return bytes(patched) + library[table_at : table_at + entries * entry_size] + _PLAIN_STACK
-
-
 def _loader(root: Path) -> Path:
     architecture = tools.architecture()
     return root / architecture.library_folder / Path(architecture.loader).name
@@ -85,7 +71,7 @@ def _run_from(root: Path, *argv: str | Path) -> bytes:
     done = subprocess.run([*loader, *argv], cwd=root, env={}, capture_output=True)
     if done.returncode:
         raise BuildError(
-            f"The guest's tools could not build envd:\n{done.stderr.decode(errors='replace')}"
+            f"The guest's Python could not load envd:\n{done.stderr.decode(errors='replace')}"
             f"If envd is unchanged, delete {root} to have it fetched again."
         )
     return done.stdout

@@ -1,11 +1,11 @@
-"""Debian's kernel, Python and smallest C compiler, unpacked but never installed: the raw material of the boot files."""
+"""Debian's kernel and Python, unpacked but never installed: the raw material of the boot files."""
 
 from pathlib import Path
 
 from vmm.bootimage import debian, tools
 from vmm.bootimage.cache import Progress, cached
 
-_FOR_ENVD = ("python3-minimal", "libpython3-stdlib", "python3-msgpack", "tcc")
+_FOR_ENVD = ("python3-minimal", "libpython3-stdlib", "python3-msgpack")
 
 
 def unpacked_packages(cache: Path, progress: Progress) -> Path:
@@ -15,7 +15,6 @@ def unpacked_packages(cache: Path, progress: Progress) -> Path:
         "./boot",
         "./usr/lib/modules",
         "./usr/bin/python3*",
-        "./usr/bin/tcc",
         "./usr/lib/python3*",
         f"./{architecture.library_folder}",
     )

@@ -18,13 +18,13 @@ async def main(folder):
         worker, sandboxes = service.context.worker, service.sandboxes
         [box] = await sandboxes.branch((await service.trees.open(OpenTree())).root, 1)
         # This guest is ours, so any release will do. It gets its balloon by a reboot, and is then restored as usual.
-        worker.pool.host.monitor.gives_balloon = True
+        worker.vms.pool.host.monitor.gives_balloon = True
         for reboot in (True, False):
             await sandboxes.pause(box.id)
             await sandboxes.resume(box.id, reboot=reboot)
 
         async def resident_mib():
-            return await worker.resident_bytes(*sandboxes.open_vms()) >> 20
+            return await worker.vms.resident_bytes(*sandboxes.open_vms()) >> 20
 
         async def run(line):
             assert (await sandboxes.run(box.id, Run(run=line, timeout=900))).exit_code == 0

@@ -10,27 +10,27 @@ from pathlib import Path
 
 from treesearch.models.actions import Run
 from treesearch.settings import Settings
-from treesearch.worker import Worker
+from treesearch.worker.local import HostVms
 
 STEPS = int(sys.argv[1])
 
 
-async def take_steps(worker, waits):
+async def take_steps(vms, waits):
     """In every five, three follow a restore, one a bare pause and one a capture."""
-    manifest = (await worker.base()).manifest
+    manifest = (await vms.base()).manifest
     waits.buffer.clear()  # A guest that is still booting turns every connection down.
     for done in range(0, STEPS, 5):
         print(f"{done} steps, {len(waits.buffer)} waits", flush=True)
         for _ in range(2):
-            manifest = (await worker.step(manifest, Run(run=["true"]))).manifest
-        vm = await worker.open(manifest)
-        await worker.run(vm, Run(run=["true"]))
-        await worker.pause(vm)
-        await worker.resume(vm)
-        await worker.run(vm, Run(run=["true"]))
-        manifest = (await worker.capture(vm)).manifest
-        await worker.run(vm, Run(run=["true"]))
-        await worker.close(vm)
+            manifest = (await vms.step(manifest, Run(run=["true"]))).manifest
+        vm = await vms.open(manifest)
+        await vms.run(vm, Run(run=["true"]))
+        await vms.pause(vm)
+        await vms.resume(vm)
+        await vms.run(vm, Run(run=["true"]))
+        manifest = (await vms.capture(vm)).manifest
+        await vms.run(vm, Run(run=["true"]))
+        await vms.close(vm)
 
 
 async def main(folder):
@@ -38,12 +38,12 @@ async def main(folder):
     for name in ("envd.client", "vmm.monitors.firecracker.vsock"):  # Each logs a line for a wait, and nothing else.
         logging.getLogger(name).setLevel(logging.DEBUG)
         logging.getLogger(name).addHandler(waits)
-    worker = Worker(Settings(data_dir=folder, monitor="firecracker", hot_memory_mib=0))
+    vms = HostVms(Settings(data_dir=folder, monitor="firecracker", hot_memory_mib=0))
     try:
-        await worker.start()
-        await take_steps(worker, waits)
+        await vms.start()
+        await take_steps(vms, waits)
     finally:
-        await worker.stop()
+        await vms.stop()
     print("figures", json.dumps({"steps": STEPS, "waits": [record.getMessage() for record in waits.buffer]}))
 
 

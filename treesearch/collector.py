@@ -37,7 +37,7 @@ class Collector:
             counted = self._nodes.drop_snapshots(tree, doomed) if doomed else 0
             if purge:
                 self._nodes.purge(tree, self._purgeable(tree, chosen))
-        await self._worker.forget({manifest.state for manifest in manifests.values()})
+        await self._worker.vms.forget({manifest.state for manifest in manifests.values()})
         freed = await self._free(owners, doomed)
         if freed != counted and not self._replicator:  # With a repository, what this host frees says little.
             async with self._lineage.writing():
@@ -63,10 +63,10 @@ class Collector:
     async def collect_here(self) -> int:
         """Look at every blob, for what a crash or a removed template left behind."""
         async with self.lock:
-            candidates = self._lineage.blobs.unowned(await self._worker.digests() | self._lineage.blobs.all())
+            candidates = self._lineage.blobs.unowned(await self._worker.blobs.digests() | self._lineage.blobs.all())
             nodes = self._nodes.manifests(self._nodes.ready() if candidates else [])
             roots = [*nodes.values(), *self._lineage.templates.manifests().values()]
-            freed, gone = await uncancellable(self._worker.collect(roots, candidates))
+            freed, gone = await uncancellable(self._worker.blobs.collect(roots, candidates))
             async with self._lineage.writing():
                 self._lineage.blobs.remove(gone)
             return freed
@@ -75,7 +75,7 @@ class Collector:
         async with self.lock:
             nodes = self._nodes.manifests(self._nodes.ready())
             templates = {f"template {each.name}": each.manifest for each in self._lineage.templates.current()}
-            blobs, size, hit = await self._worker.check(nodes | templates)
+            blobs, size, hit = await self._worker.blobs.check(nodes | templates)
         if self._replicator:
             await self._replicator.replenish()
         problems = [Problem(message=message, nodes=owners) for message, owners in hit.items()]
@@ -92,7 +92,7 @@ class Collector:
         async with self._lineage.writing():
             self._lineage.trees.delete(tree)
             self._lineage.templates.drop_unused()
-        await self._worker.forget({manifest.state for manifest in manifests.values()})
+        await self._worker.vms.forget({manifest.state for manifest in manifests.values()})
         return Pruned(nodes=len(doomed), bytes_freed=await self._free(nodes, doomed))
 
     async def _free(self, owners: set[str], doomed: set[str], dry_run: bool = False) -> int:
@@ -106,7 +106,7 @@ class Collector:
         survivors = self._graph.nearest_ready_below(blobs.owners(candidates), doomed)
         roots = self._nodes.manifests(survivors) | self._lineage.templates.manifests(only_derived=True)
         try:
-            freed, gone = await self._worker.collect(list(roots.values()), candidates, dry_run)
+            freed, gone = await self._worker.blobs.collect(list(roots.values()), candidates, dry_run)
         except (Damaged, Unreachable) as error:
             log.warning("Nothing was freed, since what a surviving node needs cannot be told: %s", error)
             return 0

@@ -28,10 +28,10 @@ class Guest:
     vm: str
 
     async def run(self, action: Action) -> Observation:
-        return await self.worker.run(self.vm, action)
+        return await self.worker.vms.run(self.vm, action)
 
     async def call(self, operation: str, deadline: float | None = 60, /, **arguments: Any) -> Any:
-        return await self.worker.call(self.vm, operation, deadline, **arguments)
+        return await self.worker.vms.call(self.vm, operation, deadline, **arguments)
 
 
 @dataclass
@@ -44,17 +44,7 @@ class Context:
     """Nodes that a sandbox is about to stand on. No prune touches them."""
     in_flight: Counter[str] = field(default_factory=Counter)
     """Nodes that work in flight started from. A byte budget passes them over, but a prune that names them does not."""
-    await_upload: Callable[[str, float], Awaitable[object]] | None = None
-    """Set in a cluster, where a node is acknowledged only once the repository has it."""
     _reserved: Counter[str] = field(default_factory=Counter)
-
-    async def ensure_uploaded(self, node: str) -> None:
-        """Wait until the node can no longer be lost with a host. Raises `NodeLost` if it has been."""
-        if self.await_upload:
-            if not self.lineage.nodes.is_uploaded(node):
-                await self.await_upload(node, self.settings.queue_seconds)
-            if (place := self.lineage.nodes.header(node)).state == "lost":
-                place.require_ready()
 
     def require_forks(self, count: int) -> None:
         most = self.settings.max_forks
@@ -65,7 +55,7 @@ class Context:
         self.require_queue(count)
 
     def require_queue(self, count: int) -> None:
-        if self.in_flight.total() + count > self.worker.max_vms + self.settings.max_queue:
+        if self.in_flight.total() + count > self.worker.vms.max_vms + self.settings.max_queue:
             raise Busy(f"over {self.settings.max_queue} forks would be waiting; send fewer at once, or raise max_queue")
 
     @contextmanager
@@ -95,11 +85,11 @@ class Context:
             tree = self.lineage.nodes.header(node).tree
             manifest = self.lineage.templates.under(tree).manifest if template else manifest
             network = None if offline else self.lineage.trees.network(tree)
-            vm = await self.worker.open(manifest, network, beside.vm if beside else None)
+            vm = await self.worker.vms.open(manifest, network, beside.vm if beside else None)
             try:
                 yield Guest(self.worker, vm)
             finally:
-                await uncancellable(self.worker.close(vm))
+                await uncancellable(self.worker.vms.close(vm))
 
     @contextmanager
     def budgeting(self, parent: NodeHeader) -> Iterator[None]:

@@ -34,7 +34,9 @@ _CHANGED = """with recursive recent as (select * from events where tree = :tree 
 async def full_snapshot_bytes(service: Service, tree: TreeRecord) -> int | None:
     """The least that a snapshot without deltas takes: the memory that the root has in use, and no disk."""
     try:
-        return await service.context.worker.memory_in_use(service.lineage.nodes.manifests([tree.origin])[tree.origin])
+        return await service.context.worker.blobs.memory_in_use(
+            service.lineage.nodes.manifests([tree.origin])[tree.origin]
+        )
     except TreesearchError:  # A damaged tree can still be looked at.
         return None
 

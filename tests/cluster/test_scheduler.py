@@ -21,7 +21,7 @@ from treesearch.cluster.handle import WorkerHandle
 from treesearch.cluster.membership import Member, Membership
 from treesearch.cluster.scheduler import Scheduler
 from treesearch.settings import Settings
-from treesearch.worker import Worker
+from treesearch.worker.local import HostVms
 from vmm.compatibility import Compatibility
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
@@ -146,9 +146,9 @@ async def test_a_api_server_that_stood_still_does_not_take_that_for_the_silence_
 
 
 def test_the_api_server_forwards_all_that_a_worker_does_with_vms():
-    own = [name for name, value in vars(Worker).items() if inspect.isfunction(value) and not name.startswith("_")]
+    own = [name for name, value in vars(HostVms).items() if inspect.isfunction(value) and not name.startswith("_")]
     assert len(own) > 20
-    assert [name for name in own if getattr(ClusterWorker, name) is getattr(Worker, name)] == []
+    assert [name for name in own if getattr(ClusterWorker, name) is getattr(HostVms, name)] == []
 
 
 def test_a_host_gets_the_api_servers_settings_under_its_own_and_no_key(monkeypatch, tmp_path):

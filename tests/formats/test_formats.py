@@ -140,12 +140,12 @@ def test_a_newer_repository_is_refused(expected, tmp_path):
 async def test_a_manifest_that_cannot_be_read_stops_whatever_would_delete(expected, tmp_path, change, error, cause):
     query(tmp_path / "data/lineage.db", f"update node_payloads set manifest = json_set(manifest, {change})")
     async with Service.open(Settings(data_dir=tmp_path / "data"), with_vms=False) as service:
-        before, collector = await service.context.worker.digests(), service.collector
+        before, collector = await service.context.worker.blobs.digests(), service.collector
         root = service.lineage.trees.get("search").root
         for work in (collector.check, collector.collect, lambda: service.pruner.prune_node(root, PruneNode())):
             with pytest.raises(error, match=cause):
                 await work()
-        assert await service.context.worker.digests() == before
+        assert await service.context.worker.blobs.digests() == before
 
 
 async def test_a_newer_archive_or_a_newer_manifest_in_one_is_refused(expected, tmp_path):
@@ -157,4 +157,4 @@ async def test_a_newer_archive_or_a_newer_manifest_in_one_is_refused(expected, t
         for path, cause in ((tmp_path / "newer", f"archive has format {newer}"), (saved, "snapshot.* has format 99")):
             with pytest.raises(treesearch.Incompatible, match=f"{cause}.*upgrade treesearch"):
                 await service.archives.import_tree(path, None)
-        assert (service.lineage.trees.all(), await service.context.worker.digests()) == ([], set())
+        assert (service.lineage.trees.all(), await service.context.worker.blobs.digests()) == ([], set())

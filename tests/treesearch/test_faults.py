@@ -21,7 +21,7 @@ from treesearch.models.actions import Run
 from treesearch.models.requests import OpenTree, PruneNode
 from treesearch.service import Service
 from treesearch.settings import Settings
-from treesearch.worker import Worker
+from treesearch.worker.local import HostVms
 from vmm.bootimage import boot_files, cache_dir
 from vmm.instance import Instance
 from vmm.machine import MachineConfig, MachineError
@@ -77,7 +77,7 @@ async def test_a_spare_that_failed_to_start_fails_no_later_fork(service, parent,
     def stopped(*_):
         raise StorageError("the disk server has stopped")
 
-    spares = service.context.worker.pool._spares
+    spares = service.context.worker.vms.pool._spares
     image = spares.acquire(service.lineage.nodes.manifest(parent.id))
     with monkeypatch.context() as patch:
         patch.setattr(DiskServer, "open", stopped)
@@ -138,7 +138,7 @@ ROLLBACK = {
     "starting a monitor": (Instance, "prepare", MachineError("it would not start")),
     "attaching the disk": (Disk, "attach", FULL),
     "loading the device state": (Instance, "restore", MachineError("it would not load")),
-    "envd's first answer": (Worker, "call", treesearch.GuestDied("it is silent")),
+    "envd's first answer": (HostVms, "call", treesearch.GuestDied("it is silent")),
     "row": (SandboxTable, "update", database_full()),
 }
 
@@ -150,7 +150,8 @@ async def test_a_failure_at_any_step_of_a_rollback_leaves_the_sandbox_as_it_was(
         [target] = await service.expander.expand(parent.id, [Run(run=bump(99))])  # One that no image holds yet.
         await service.sandboxes.run(box.id, Run(run=bump(1)))
         with monkeypatch.context() as patch, pytest.raises(treesearch.TreesearchError):
-            patch.setattr(service.context.worker.pool, "prepare_for", lambda _: None)  # Or it might take the failure.
+            # Or it might take the failure.
+            patch.setattr(service.context.worker.vms.pool, "prepare_for", lambda _: None)
             fail_once(patch, owner, name, error)
             await service.sandboxes.rollback(box.id, target.id)
         assert (await service.sandboxes.run(box.id, Run(run=LOOK))).stdout == after(*[1] * count), step
@@ -165,13 +166,13 @@ async def test_a_boot_that_fails_or_hangs_shows_the_guests_console(service, tmp_
     (junk := tmp_path / "junk").write_bytes(b"not an initramfs")
     files, machine_config = replace(boot_files(cache_dir(), print), initramfs=junk), MachineConfig()
     worker, blank = service.context.worker, Volume(machine_config.disk_mib << 20)
-    monkeypatch.setattr(worker, "_files", files)
+    monkeypatch.setattr(worker.vms, "_files", files)
     with pytest.raises(treesearch.GuestDied, match=r"(?s)has ended.*Its console ends:.*mount_"):
-        await worker.call(await worker.boot(machine_config, blank), "health", None)
+        await worker.vms.call(await worker.vms.boot(machine_config, blank), "health", None)
 
     arguments = x86.kernel_arguments
     monkeypatch.setattr(x86, "kernel_arguments", lambda *host: f"{arguments(*host)} panic=0")
-    hung = await worker.pool.boot(machine_config, files, blank)
+    hung = await worker.vms.pool.boot(machine_config, files, blank)
     while "end Kernel panic" not in hung.machine.console():
         assert hung.alive
         await asyncio.sleep(0.05)

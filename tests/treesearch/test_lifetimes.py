@@ -184,7 +184,7 @@ def test_idle_sandboxes_give_up_memory_when_the_host_is_short(server):
 async def test_a_long_lived_sandbox_is_asked_for_its_memory_between_requests(tmp_path, monkeypatch):
     async with Service.open(Settings(data_dir=tmp_path)) as service:
         asked = asyncio.Queue()
-        monkeypatch.setattr(service.context.worker, "reclaim", asked.put)
+        monkeypatch.setattr(service.context.worker.vms, "reclaim", asked.put)
         [box] = await service.sandboxes.branch((await service.trees.open(OpenTree())).root, 1)
         async with service.sandboxes.guest(box.id) as guest:
             monkeypatch.setattr(state, "RECLAIM_EVERY", 0)

@@ -22,13 +22,15 @@ from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.templates import HIDDEN, TemplateRow
 from treesearch.models.actions import Run
 from treesearch.models.templates import FromNode, Options, TemplateRecord
+from treesearch.replication.barrier import UploadBarrier
 
 # Every fork then finds these programs in its page cache. An image may have none of them.
 _WARM_UP = Run(run="ls / | cat; bash -c true; python3 -IBc 'import json, os, re'", cwd="/")
 
 
 class Builder:
-    def __init__(self, context: Context, collector: Collector) -> None:
+    def __init__(self, context: Context, collector: Collector, barrier: UploadBarrier) -> None:
+        self._barrier = barrier
         self._context, self._collector = context, collector
         self._lineage, self._templates = context.lineage, context.lineage.templates
         self._cache = StepCache(context)
@@ -67,7 +69,7 @@ class Builder:
 
     async def from_node(self, request: FromNode, metadata: dict[str, Any] | None = None) -> TemplateRecord:
         """The node as it is, running processes included. It shares the node's layers, and outlives its tree."""
-        await self._context.ensure_uploaded(request.node)
+        await self._barrier.wait(request.node)
         self._require_unclaimed(request.name)
         async with self._lineage.writing():
             manifest = self._lineage.nodes.manifest(request.node)
@@ -135,12 +137,12 @@ class Builder:
                     await guest.call("configure", env=config.env, cwd=config.workdir, user=options.user)
                 session.log(f"Saving {options.name}")
                 await guest.run(_WARM_UP)
-                await self._context.worker.settle(guest.vm)
+                await self._context.worker.vms.settle(guest.vm)
                 await uncancellable(self._save(guest.vm, options.name, version, known | {"steps": session.steps}))
             return self.get(options.name)
 
     async def _save(self, vm: str, name: str, version: str, known: dict[str, Any]) -> None:
-        capture = await self._context.worker.capture(vm, resume=False)
+        capture = await self._context.worker.vms.capture(vm, resume=False)
         await self._cache.commit(
             capture, lambda: self._templates.add(name, version, capture.manifest, capture.blobs, True, known)
         )

@@ -168,7 +168,7 @@ async def _stack_remote(
     session.log("This is an overlaybd image, so its blocks are fetched as they are read")
     blobs = [layer.descriptor for layer in image.layers if layer.descriptor]
     origin = await in_thread(source.origin_of, blobs[-1])
-    return await session.context.worker.stack_foreign(
+    return await session.context.worker.blobs.stack_layers(
         [asdict(RegistryBlob(origin, blob.digest, blob.size)) for blob in blobs]
     )
 
@@ -179,7 +179,7 @@ async def _stack_stored(session: BuildSession, image: images.OciImage) -> tuple[
         chunks = images.verified(layer.fetch(), layer.diff_id)
         await _write(chunks, file := session.scratch(), _progress(session.log, "copied", layer.size))
         files.append({"digest": layer.diff_id, "file": file.name})
-    return await session.context.worker.stack_foreign(files)
+    return await session.context.worker.blobs.stack_layers(files)
 
 
 async def _plain(session: BuildSession, file: IO[bytes]) -> IO[bytes]:

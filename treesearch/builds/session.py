@@ -65,7 +65,7 @@ class BuildSession:
 
     async def blank(self, machine_config: MachineConfig) -> str:
         async def make() -> Capture:
-            return await self.context.worker.blank_disk(await self.bare(machine_config))
+            return await self.context.worker.vms.new_disk(await self.bare(machine_config))
 
         return (await self.child(await self.images(machine_config), ("blank", machine_config.disk_mib), make))[0]
 
@@ -77,7 +77,7 @@ class BuildSession:
             try:
                 bare = await self.bare(replace(self.machine_config(MachineConfig()), disk_mib=disk.size >> 20))
             except BaseException:
-                await self.context.worker.release(lease, abandon=True)
+                await self.context.worker.blobs.release(lease, abandon=True)
                 raise
             return Capture(bare.model_copy(update={"disk": disk}), lease, blobs, Size(), Timings())
 
@@ -100,7 +100,7 @@ class BuildSession:
         if size == disk.size:
             return node
         bare = await self.bare(machine_config)
-        wider, _ = await self.child(node, ("wider", size), lambda: self.context.worker.grow_disk(bare, disk))
+        wider, _ = await self.child(node, ("wider", size), lambda: self.context.worker.vms.new_disk(bare, disk))
 
         async def resize() -> Capture:
             async with self.guest(wider, machine_config, only_disk=True, grow_to=size) as guest:
@@ -156,13 +156,13 @@ class BuildSession:
 
     async def _seal(self, bare: Manifest, guest: Guest) -> Capture:
         await guest.call("seal", _SLOW)
-        return await guest.worker.save_disk(bare, guest.vm)
+        return await guest.worker.vms.capture_disk(guest.vm, bare)
 
     @asynccontextmanager
     async def _open(self, manifest: Manifest, network: Network | None = None) -> AsyncIterator[Guest]:
         worker = self.context.worker
-        vm = await worker.open(manifest, network)
+        vm = await worker.vms.open(manifest, network)
         try:
             yield Guest(worker, vm)
         finally:
-            await uncancellable(worker.close(vm))
+            await uncancellable(worker.vms.close(vm))

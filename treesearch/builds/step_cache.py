@@ -69,7 +69,7 @@ class StepCache:
         )
         async with self.turn(name):
             if not (found := templates.find(name)) or found.version != version:
-                capture = await self._context.worker.bare(machine_config)
+                capture = await self._context.worker.vms.bare(machine_config)
                 await self.commit(capture, lambda: templates.add(name, version, capture.manifest, capture.blobs, False))
         return templates.get(name)
 
@@ -132,4 +132,4 @@ class StepCache:
             yield
             recorded = True
         finally:
-            await self._context.worker.release(capture.lease, abandon=not recorded)
+            await self._context.worker.blobs.release(capture.pin, abandon=not recorded)

@@ -20,9 +20,9 @@ from treesearch.cluster.handover import hand_over
 from treesearch.cluster.peers import PeerClient
 from treesearch.errors import HostLost, Incompatible
 from treesearch.settings import Settings
-from treesearch.worker import Worker
 from treesearch.worker.bootstrap import lock_folder, prepare_process, widen_loop
 from treesearch.worker.error_mapping import translated
+from treesearch.worker.local import HostVms
 from vmm.compatibility import Compatibility
 from vmm.probe.choice import Stored
 
@@ -78,7 +78,7 @@ class HostInfo:
         return [self.compatibility, *self.other_releases]
 
 
-class WorkerActor(Worker):
+class WorkerActor(HostVms):
     def __init__(self, host: str, terms: ActorConfig) -> None:
         prepare_process()
         logging.basicConfig(format="%(message)s")

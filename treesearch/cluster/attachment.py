@@ -71,7 +71,7 @@ class Attachment:
         """A cancellation may have come too late."""
         with suppress(ray.exceptions.RayError, HostLost):
             if isinstance(result := await reply, Capture):
-                await self.call("release", result.lease, True)
+                await self.call("release", result.pin, True)
 
 
 async def outcome(reply: "ray.ObjectRef[Any]") -> Any:

@@ -68,7 +68,7 @@ class WorkerHandle:
 
     async def secure(self, capture: Capture) -> set[str]:
         """Have it uploaded and released, and return the blobs that were lost. A large one holds up no other."""
-        item, small = (capture.lease, blobs := set(capture.blobs)), capture.size.stored < _SMALL_BYTES
+        item, small = (capture.pin, blobs := set(capture.blobs)), capture.size.stored < _SMALL_BYTES
         return blobs.intersection(await (self._securing.join(item) if small else self.call("secure", [item])))
 
     async def call(self, method: str, /, *arguments: Any, **options: Any) -> Any:

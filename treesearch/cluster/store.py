@@ -21,8 +21,9 @@ from treesearch.cluster.membership import Membership
 from treesearch.cluster.peers import PeerClient
 from treesearch.errors import Damaged, HostLost, Unreachable
 from treesearch.settings import Settings
-from treesearch.worker import Capture, Worker
-from treesearch.worker.archives import Snapshots
+from treesearch.worker import Capture
+from treesearch.worker.archives import ArchiveContents
+from treesearch.worker.local import HostVms
 from vmm.manifest import Manifest
 
 Upload = Callable[[], Awaitable[set[str]]]
@@ -41,7 +42,7 @@ class Remote(Protocol):
     async def send(self, digests: set[str], upload: Upload) -> set[str]: ...
 
 
-class ClusterStore(Worker):
+class ClusterStore(HostVms):
     def __init__(self, settings: Settings, remote: Remote, members: Membership) -> None:
         super().__init__(settings, last=[Peers(PeerClient(), everyone=True)])
         self._repository, self._members = remote, members
@@ -91,12 +92,12 @@ class ClusterStore(Worker):
             raise Unreachable(f"no host has layer sha256:{min(older)}, but the one that made it may yet rejoin")
         return lost
 
-    async def stack_foreign(self, layers: list[dict[str, Any]]) -> tuple[Volume, str, list[str]]:
-        volume, lease, blobs = await super().stack_foreign(layers)
+    async def stack_layers(self, layers: list[dict[str, Any]]) -> tuple[Volume, str, list[str]]:
+        volume, lease, blobs = await super().stack_layers(layers)
         await self._secure_or_abandon(lease)
         return volume, lease, blobs
 
-    async def read_archive(self, path: Path) -> tuple[tuple[Snapshots, dict[str, list[str]], bytes], str]:
+    async def read_archive(self, path: Path) -> tuple[ArchiveContents, str]:
         contents, lease = await super().read_archive(path)
         await self._secure_or_abandon(lease)
         return contents, lease
@@ -113,9 +114,9 @@ class ClusterStore(Worker):
     def _adopt(self, host: WorkerHandle, capture: Capture) -> Capture:
         """The same capture, under a lease of the API server's."""
         (lease := BlobPin(self._store)).keep(capture.blobs)
-        self._leases[name := f"{host.id}/{capture.lease}"] = lease, capture.manifest.state
+        self._leases[name := f"{host.id}/{capture.pin}"] = lease, capture.manifest.state
         self._away[name] = host, capture
-        return replace(capture, lease=name)
+        return replace(capture, pin=name)
 
     async def _secure(self, lease: str) -> None:
         """See that the repository has a lease's blobs."""
@@ -138,7 +139,7 @@ class ClusterStore(Worker):
         async with self._sweeping:
             pass
         with suppress(HostLost):
-            await host.call("release", capture.lease, abandon)
+            await host.call("release", capture.pin, abandon)
 
     async def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
         """The answers of the hosts that live to give one."""

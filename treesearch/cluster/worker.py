@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
@@ -22,7 +22,8 @@ from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
 from treesearch.models.records import HostRecord, HostStatus
 from treesearch.settings import Settings
-from treesearch.worker import Capture, Worker
+from treesearch.worker import Capture
+from treesearch.worker.local import HostVms
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
 from vmm.probe.choice import Stored
@@ -83,7 +84,7 @@ class ClusterWorker(ClusterStore):
         if own := await in_thread(self._store.unevictable):
             log.info("Uploading the %d blobs that only this data directory has", len(own))
             # No host made these, so a damaged one is no reason to wait for one to rejoin.
-            await self._repository.send(own, lambda: Worker.upload(self, own))
+            await self._repository.send(own, lambda: HostVms.upload(self, own))
         versions = [host.welcome.base_version for host in self._members.attached()]
         self._base_version = present if present in versions else max(versions, key=versions.count, default=present)
         return self._base_version or ""
@@ -119,7 +120,7 @@ class ClusterWorker(ClusterStore):
             total[name] = ", ".join(sorted(set(values))) if field.annotation is str else sum(values)
         return HostStatus(**total | {"pid": os.getpid()})
 
-    async def hosts(self, sandboxes: list[str]) -> list[HostRecord]:
+    async def hosts(self, sandboxes: Collection[str] = ()) -> list[HostRecord]:
         async def record(member: Member, counted: set[str]) -> HostRecord:
             status, host = None, member.host
             with suppress(TreesearchError, TimeoutError):
@@ -156,10 +157,9 @@ class ClusterWorker(ClusterStore):
 
     # Work that any host may do
 
-    base = _on_a_builder(Worker.base)
-    bare = _on_a_builder(Worker.bare)
-    blank_disk = _on_a_builder(Worker.blank_disk)
-    grow_disk = _on_a_builder(Worker.grow_disk)
+    base = _on_a_builder(HostVms.base)
+    bare = _on_a_builder(HostVms.bare)
+    new_disk = _on_a_builder(HostVms.new_disk)
 
     async def step(self, manifest: Manifest, action: Action, network: Network | None = None) -> Capture:
         return await self._routing.run(
@@ -185,20 +185,20 @@ class ClusterWorker(ClusterStore):
 
     # Work on an open VM
 
-    call = _on_its_host(Worker.call)
-    settle = _on_its_host(Worker.settle)
-    set_network = _on_its_host(Worker.set_network)
-    pause = _on_its_host(Worker.pause)
-    resume = _on_its_host(Worker.resume)
-    reclaim = _on_its_host(Worker.reclaim)
-    resident_bytes = _on_its_host(Worker.resident_bytes)
+    call = _on_its_host(HostVms.call)
+    settle = _on_its_host(HostVms.settle)
+    set_network = _on_its_host(HostVms.set_network)
+    pause = _on_its_host(HostVms.pause)
+    resume = _on_its_host(HostVms.resume)
+    reclaim = _on_its_host(HostVms.reclaim)
+    resident_bytes = _on_its_host(HostVms.resident_bytes)
 
     async def run(self, vm: str, action: Action) -> Observation:
         with (host := self._host_of(vm)).at_work():
             return cast(Observation, await host.call("run", vm, action))
 
-    async def save_disk(self, bare: Manifest, vm: str) -> Capture:
-        return await self._make(self._host_of(vm), "save_disk", bare, vm)
+    async def capture_disk(self, vm: str, bare: Manifest) -> Capture:
+        return await self._make(self._host_of(vm), "capture_disk", vm, bare)
 
     async def capture(self, vm: str, resume: bool = True) -> Capture:
         """If the upload fails the VM stands on that capture all the same, so its next one takes the blobs over."""
@@ -206,12 +206,12 @@ class ClusterWorker(ClusterStore):
         owed = host.vms[vm]
         owed.append(last := self._adopt(host, await host.call("capture", vm, resume)))
         for capture in owed:
-            await self._secure(capture.lease)
+            await self._secure(capture.pin)
         self._routing.note(last.manifest.state, host)
         whole = Capture.merged(owed)
-        self._leases[whole.lease][0].keep(whole.blobs)
+        self._leases[whole.pin][0].keep(whole.blobs)
         for capture in owed[:-1]:
-            await self.release(capture.lease)
+            await self.release(capture.pin)
         owed.clear()
         return whole
 
@@ -227,7 +227,7 @@ class ClusterWorker(ClusterStore):
                     await uncancellable(host.call("close", vm))
             finally:
                 for capture in host.vms.pop(vm):
-                    await self.release(capture.lease, abandon=True)
+                    await self.release(capture.pin, abandon=True)
 
     def _host_of(self, vm: str) -> WorkerHandle:
         if vm not in self._vms:
@@ -237,7 +237,7 @@ class ClusterWorker(ClusterStore):
     async def _make(self, host: WorkerHandle, method: str, *arguments: Any, secure: bool = True) -> Capture:
         capture = self._adopt(host, await host.call(method, *arguments))
         if secure:
-            await self._secure_or_abandon(capture.lease)
+            await self._secure_or_abandon(capture.pin)
         else:
             self._leave_unsent(host, capture)
         self._routing.note(capture.manifest.state, host)

@@ -16,6 +16,7 @@ from treesearch.lineage.database import new_id
 from treesearch.lineage.nodes import read_manifest
 from treesearch.models.actions import Run
 from treesearch.models.records import TreeRecord
+from treesearch.replication.barrier import UploadBarrier
 from treesearch.worker.archives import Snapshots
 
 
@@ -28,7 +29,8 @@ class _ImageDefaults(BaseModel):
 class Archives:
     """An export is a file that lasts as long as its block. A prune meanwhile does it no harm."""
 
-    def __init__(self, context: Context, upkeep: asyncio.Lock) -> None:
+    def __init__(self, context: Context, upkeep: asyncio.Lock, barrier: UploadBarrier) -> None:
+        self._barrier = barrier
         self._context, self._lineage, self._worker, self._upkeep = context, context.lineage, context.worker, upkeep
 
     @asynccontextmanager
@@ -46,24 +48,24 @@ class Archives:
             async with AsyncExitStack() as stack:
                 async with self._upkeep:
                     snapshots, records = await in_thread(read)
-                    needed = await self._worker.needed([manifest for manifest, _ in snapshots.values()])
-                    stack.push_async_callback(self._worker.release, await self._worker.keep(needed))
-                await self._worker.write_archive(path, snapshots, records)
+                    needed = await self._worker.blobs.needed([manifest for manifest, _ in snapshots.values()])
+                    stack.push_async_callback(self._worker.blobs.release, await self._worker.blobs.pin(needed))
+                await self._worker.blobs.write_archive(path, snapshots, records)
             yield path
 
     async def import_tree(self, archive: Path, name: str | None) -> TreeRecord:
-        (snapshots, owned, records), lease = await self._worker.read_archive(archive)
+        (snapshots, owned, records), lease = await self._worker.blobs.read_archive(archive)
         tree = None
         try:
             rows = await in_thread(Changes.model_validate_json, records)
             async with self._lineage.writing():
                 tree = importing.adopt(self._lineage, rows, name, snapshots, owned)
-            await self._context.ensure_uploaded((record := self._lineage.trees.get(tree)).origin)
+            await self._barrier.wait((record := self._lineage.trees.get(tree)).origin)
             return record
         except ValidationError:
             raise InvalidRequest("the archive's records are malformed; save the tree again") from None
         finally:
-            await self._worker.release(lease, abandon=tree is None)
+            await self._worker.blobs.release(lease, abandon=tree is None)
 
     @asynccontextmanager
     async def image(self, node: str) -> AsyncIterator[Path]:
@@ -74,11 +76,11 @@ class Archives:
                     config = await _image_config(guest)
                     if (await guest.run(Run(run=["sync"], user="root", timeout=600))).exit_code != 0:
                         raise Conflict(f"`sync` failed in node {node}, so its disk may lack its latest writes")
-                    capture = await uncancellable(self._worker.capture(guest.vm))
+                    capture = await uncancellable(self._worker.vms.capture(guest.vm))
                 try:
-                    await self._worker.write_image(path, capture.manifest, config)
+                    await self._worker.blobs.write_image(path, capture.manifest, config)
                 finally:
-                    await self._worker.release(capture.lease, abandon=True)
+                    await self._worker.blobs.release(capture.pin, abandon=True)
             yield path
 
     @asynccontextmanager

@@ -176,7 +176,7 @@ class Replicator:
         assert entry.tree
         entry.tree |= {"id": saved.log, "name": saved.log_name}
         if entry.template:
-            needed = await self._context.worker.needed([read_manifest(entry.template["manifest"])])
+            needed = await self._context.worker.blobs.needed([read_manifest(entry.template["manifest"])])
             entry.blobs[entry.template["id"]] = sorted(needed)
         # An earlier entry names the blobs of the older nodes, so the repository has them.
         newer = self._db.values("select id from nodes where tree = ? and seq > ?", saved.tree, saved.saved_seq)
@@ -200,7 +200,7 @@ class Replicator:
         if not digests:
             return set()
         await self._remote.claim(digests)
-        return await self._context.worker.upload(digests)
+        return await self._context.worker.blobs.upload(digests)
 
     async def _mark_lost(self, tree: str, lost: set[str]) -> bool:
         """In a cluster, blobs that no one has went down with their host. Say so on the nodes that need them."""
@@ -225,7 +225,9 @@ class Replicator:
 
     async def _needed_by(self, nodes: list[str]) -> set[str]:
         async with self._upkeep:
-            return await self._context.worker.needed(list(self._lineage.nodes.manifests(self._ready(nodes)).values()))
+            return await self._context.worker.blobs.needed(
+                list(self._lineage.nodes.manifests(self._ready(nodes)).values())
+            )
 
     async def _append(self, saved: ReplicationRow, entry: Changes) -> bool:
         logs = self._remote.logs
@@ -265,7 +267,7 @@ class Replicator:
     async def _renew(self) -> None:
         async with self._remote.opening, self._remote.claiming:
             # Leases first: a blob leaves those only for the lineage.
-            digests = await self._context.worker.leased() | self._lineage.blobs.all()
+            digests = await self._context.worker.blobs.pinned() | self._lineage.blobs.all()
             self._remote.sent &= digests
             await self._remote.call(self._remote.claims.replace, digests)
         self._remote.claims_made, self._renew_at = 0, time.monotonic() + _RENEW_SECONDS

@@ -43,7 +43,7 @@ class SandboxLauncher:
 
     async def fork(self, sandbox: str, count: int, timeout: float | None = None) -> list[SandboxRow | TreesearchError]:
         """Copies of it as it is now, from one capture. They have its options, and its timeout unless given one."""
-        most = self._context.worker.max_vms
+        most = self._context.worker.vms.max_vms
         if not 1 <= count <= most:
             raise InvalidRequest(f"a sandbox forks 1 to {most} ways, not {count}; ask for fewer or raise max_vms")
 

@@ -66,13 +66,13 @@ class LifecycleController:
     def _is_leaving(self, sandbox: str) -> bool:
         """A move would cut off a command or a stream, so it waits for them."""
         live = self._vms.live.get(sandbox)
-        return bool(live and not live.users and self._context.worker.is_leaving(live.vm))
+        return bool(live and not live.users and self._context.worker.vms.is_leaving(live.vm))
 
     async def _evacuate(self, entry: SandboxRow) -> None:
         if self._is_leaving(entry.id):
             awake = not self._vms.live[entry.id].idle
             await self._vms.retire(entry.id, dormant=True)
-            elsewhere = any(host.state == "ready" for host in await self._context.worker.hosts([]))
+            elsewhere = any(host.state == "ready" for host in await self._context.worker.vms.hosts())
             if awake and elsewhere and self._records.entry(entry.id).dormant:
                 await self._vms.running(entry.id)
 

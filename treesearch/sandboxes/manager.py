@@ -15,6 +15,7 @@ from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, after
 from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
+from treesearch.replication.barrier import UploadBarrier
 from treesearch.sandboxes.history import History
 from treesearch.sandboxes.launcher import SandboxLauncher
 from treesearch.sandboxes.lifecycle import LifecycleController
@@ -34,10 +35,10 @@ class SandboxAccess:
 
 
 class SandboxManager:
-    def __init__(self, context: Context, collector: Collector) -> None:
+    def __init__(self, context: Context, collector: Collector, barrier: UploadBarrier) -> None:
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
         self._records = context.lineage.sandboxes
-        self._vms = SandboxRuntime(context)
+        self._vms = SandboxRuntime(context, barrier)
         self.snapshots = SnapshotManager(context, self._vms, collector)
         self.starting = SandboxLauncher(context, self._vms, self.snapshots)
 
@@ -124,7 +125,7 @@ class SandboxManager:
                 raise InvalidRequest(f"node {node} is in another tree than sandbox {sandbox}; branch it instead")
             with self._context.holding(node) as target:
                 present = self._lineage.nodes.manifest(entry.node)
-                await self._worker.require(present, target, list(self._lineage.blobs.of([node])))
+                await self._worker.blobs.verify(present, target, list(self._lineage.blobs.of([node])))
                 await self._vms.move(entry, node, recovered=False, reboot=False)
             return self._records.get(sandbox)
 
@@ -194,7 +195,7 @@ class SandboxManager:
     async def set_network(self, sandbox: str, network: Network | None, echo: dict[str, Any]) -> None:
         async def set_network(entry: SandboxRow) -> None:
             if not entry.paused_by_user:
-                await self._worker.set_network((await self._vms.running(sandbox)).vm, network)
+                await self._worker.vms.set_network((await self._vms.running(sandbox)).vm, network)
             await self._update(sandbox, network=network or False, echo=entry.echo | echo)
 
         await self._vms.locked(sandbox, set_network)
@@ -204,7 +205,7 @@ class SandboxManager:
 
         async def samples(_: SandboxRow) -> list[Sample]:
             if (live := self._vms.live.get(sandbox)) and not live.frozen:
-                live.samples.append(Sample.of(await self._worker.call(live.vm, "health")))
+                live.samples.append(Sample.of(await self._worker.vms.call(live.vm, "health")))
             return list(live.samples) if live else []
 
         return await self._vms.locked(sandbox, samples)

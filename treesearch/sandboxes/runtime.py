@@ -13,6 +13,7 @@ from treesearch.context import Context
 from treesearch.errors import Busy, GuestDied, InvalidRequest, TreesearchError
 from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, after
 from treesearch.models.network import Network
+from treesearch.replication.barrier import UploadBarrier
 from treesearch.sandboxes.state import Defaults, RunningSandbox
 
 T = TypeVar("T")
@@ -27,7 +28,8 @@ class SandboxRuntime:
     Whoever calls a method that names a sandbox holds its `lock`, and is not cancelled meanwhile.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, barrier: UploadBarrier) -> None:
+        self._barrier = barrier
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
         self._records = context.lineage.sandboxes
         self.live: dict[str, RunningSandbox] = {}
@@ -52,17 +54,17 @@ class SandboxRuntime:
 
     async def spawn(self, sandbox: str, node: str, plan: SandboxSpec) -> None:
         with self._context.holding(node) as manifest:
-            await self._context.ensure_uploaded(node)
+            await self._barrier.wait(node)
             place = self._lineage.nodes.header(node)
             async with self._room(1):
-                vm = await self._worker.open(manifest, self.network(place.tree, plan))
+                vm = await self._worker.vms.open(manifest, self.network(place.tree, plan))
                 try:
                     if plan.options.env:
-                        await self._worker.call(vm, "configure", env=plan.options.env)
+                        await self._worker.vms.call(vm, "configure", env=plan.options.env)
                     async with self._lineage.writing():
                         self._records.add(sandbox, place, plan)
                 except BaseException:
-                    await self._worker.close(vm)
+                    await self._worker.vms.close(vm)
                     raise
                 self.live[sandbox] = RunningSandbox(vm, plan.options.idle_after)
 
@@ -74,24 +76,24 @@ class SandboxRuntime:
                 await self.reboot(sandbox)
         live = self.live[sandbox]
         if live.frozen:
-            await self._worker.resume(live.vm)
+            await self._worker.vms.resume(live.vm)
         live.frozen, live.used = False, time.monotonic()
         return live
 
     async def freeze(self, sandbox: str) -> None:
         if (live := self.live.get(sandbox)) and live.idle and not live.frozen:
-            await self._worker.reclaim(live.vm)
-            await self._worker.pause(live.vm)
+            await self._worker.vms.reclaim(live.vm)
+            await self._worker.vms.pause(live.vm)
             live.frozen = True
 
     async def reclaim(self, sandbox: str) -> None:
         if (live := self.live.get(sandbox)) and live.due_for_reclaim:
             live.reclaimed = time.monotonic()
-            await self._worker.reclaim(live.vm)
+            await self._worker.vms.reclaim(live.vm)
 
     async def relieve(self) -> None:
         """Evict one sandbox from a host that is short of room, if there is such a host."""
-        if crowded := set(await self._worker.crowded([live.vm for live in self.live.values() if live.idle])):
+        if crowded := set(await self._worker.vms.crowded([live.vm for live in self.live.values() if live.idle])):
             async with self._making_room:  # Or whoever needs room meanwhile would find none idle, and be refused.
                 await self._evict({sandbox: live for sandbox, live in self.live.items() if live.vm in crowded})
 
@@ -108,22 +110,24 @@ class SandboxRuntime:
         """Give the sandbox a new VM, at `node`."""
         old = self.live.get(entry.id)
         with self._context.holding(node) as manifest:
-            await self._context.ensure_uploaded(node)
+            await self._barrier.wait(node)
             async with self._room(0 if old else 1):
-                vm = await self._worker.open(manifest, self.network(entry.tree, entry), beside=old.vm if old else None)
+                vm = await self._worker.vms.open(
+                    manifest, self.network(entry.tree, entry), beside=old.vm if old else None
+                )
                 await self._stand(entry, vm, {"env": entry.options.env}, node=node, **changes)
 
     async def reboot(self, sandbox: str, **hardware: int) -> None:
         """Start it afresh on its own disk. If that fails, it is dormant as it was."""
         live = await self.running(sandbox, may_reboot=False)
-        defaults = Defaults.of(await self._worker.call(live.vm, "configure")).model_dump()
-        await self._worker.call(live.vm, "run", argv=["sync"], user="root")
+        defaults = Defaults.of(await self._worker.vms.call(live.vm, "configure")).model_dump()
+        await self._worker.vms.call(live.vm, "run", argv=["sync"], user="root")
         await self.suspend(sandbox, dormant=True)
         entry = self._records.entry(sandbox)
         manifest = self._lineage.nodes.manifest(entry.node)
         machine_config = replace(manifest.machine_config, **hardware)
         async with self._room(1):
-            vm = await self._worker.boot(machine_config, manifest.disk, self.network(entry.tree, entry))
+            vm = await self._worker.vms.boot(machine_config, manifest.disk, self.network(entry.tree, entry))
             await self._stand(entry, vm, defaults, reboot=False)
         await self.record(sandbox, transient=True)
 
@@ -132,8 +136,8 @@ class SandboxRuntime:
         live = await self.running(sandbox)
         with self._context.budgeting(self._lineage.nodes.header(self._records.entry(sandbox).node)):
             live.history.seal()  # First, since an action that ends during the capture may not be in it.
-            live.captures.append(await self._worker.capture(live.vm))
-        await self._context.ensure_uploaded(node := await self._commit(sandbox, live, transient))
+            live.captures.append(await self._worker.vms.capture(live.vm))
+        await self._barrier.wait(node := await self._commit(sandbox, live, transient))
         return node
 
     async def present(self, entry: SandboxRow) -> str:
@@ -147,16 +151,16 @@ class SandboxRuntime:
                 return self._records.update(sandbox, state="paused", **changes)
         try:
             # Were it to run on, it could tell a caller of work that the node does not hold.
-            live.captures.append(await self._worker.capture(live.vm, resume=False))
+            live.captures.append(await self._worker.vms.capture(live.vm, resume=False))
             live.history.seal()
             node = await self._commit(sandbox, live, transient=True, state="paused", **changes)
         except BaseException:
             with suppress(GuestDied):
-                await self._worker.resume(live.vm)
+                await self._worker.vms.resume(live.vm)
             live.frozen = False
             raise
         await self.end(sandbox)
-        await self._context.ensure_uploaded(node)
+        await self._barrier.wait(node)
 
     async def retire(self, sandbox: str, **changes: object) -> None:
         """Like `suspend`, for when no caller is there to hear that the guest, or its disk, has died."""
@@ -164,7 +168,7 @@ class SandboxRuntime:
             await self.suspend(sandbox, **changes)
         except TreesearchError as error:
             live = self.live.get(sandbox)
-            if not isinstance(error, GuestDied) and (not live or await self._worker.is_sound(live.vm)):
+            if not isinstance(error, GuestDied) and (not live or await self._worker.vms.is_sound(live.vm)):
                 raise
             await self.end(sandbox)
             expires = after(self._records.entry(sandbox).options.retention)
@@ -180,9 +184,9 @@ class SandboxRuntime:
         if successor:
             self.live[sandbox] = successor
         if live:
-            await self._worker.close(live.vm)
+            await self._worker.vms.close(live.vm)
             for capture in live.captures:
-                await self._worker.release(capture.lease)
+                await self._worker.blobs.release(capture.pin)
 
     async def _commit(self, sandbox: str, live: RunningSandbox, transient: bool, **changes: object) -> str:
         async with self._lineage.writing():
@@ -193,7 +197,7 @@ class SandboxRuntime:
                 self._records.transients.add(node, parent.tree, sandbox)
         live.history.forget_sealed()
         while live.captures:
-            await self._worker.release(live.captures.pop().lease)
+            await self._worker.blobs.release(live.captures.pop().pin)
         return node
 
     async def _stand(self, entry: SandboxRow, vm: str, defaults: dict[str, Any], **changes: object) -> None:
@@ -201,13 +205,13 @@ class SandboxRuntime:
         try:
             # The first release's envd refuses even to change nothing, once the default user is gone.
             with nullcontext() if any(defaults.values()) else suppress(InvalidRequest):
-                await self._worker.call(vm, "configure", _PATIENCE, **defaults)
+                await self._worker.vms.call(vm, "configure", _PATIENCE, **defaults)
             if entry.paused_by_user:
                 changes |= {"expires": after(entry.options.timeout), "since": time.time()}
             async with self._lineage.writing():
                 self._records.update(entry.id, state="running", dormant=False, **changes)
         except BaseException:
-            await self._worker.close(vm)
+            await self._worker.vms.close(vm)
             raise
         await self.end(entry.id, successor=RunningSandbox(vm, entry.options.idle_after))
 
@@ -215,7 +219,7 @@ class SandboxRuntime:
     async def _room(self, count: int) -> AsyncIterator[None]:
         """Other work frees its VMs by itself, so it is worth waiting for. Sandboxes do not."""
         async with self._making_room if count else nullcontext():
-            while count and len(self.live) + self._opening + count > (most := self._worker.max_vms):
+            while count and len(self.live) + self._opening + count > (most := self._worker.vms.max_vms):
                 if not await self._evict(self.live):
                     raise Busy(f"sandboxes would hold more than {most} VMs; pause or delete some, or raise max_vms")
             self._opening += count

@@ -14,6 +14,7 @@ from treesearch.lineage.nodes import NewNode, NodeHeader
 from treesearch.models.actions import Action, Noop, Observation
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Batch
+from treesearch.replication.barrier import UploadBarrier
 from treesearch.service.start_errors import require_started
 from vmm.manifest import Manifest
 
@@ -23,7 +24,8 @@ Result = NodeRecord | TreesearchError
 
 
 class Expander:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, barrier: UploadBarrier) -> None:
+        self._barrier = barrier
         self._context, self._nodes, self._worker = context, context.lineage.nodes, context.worker
         self._key_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self.observers: list[Callable[[Result], None]] = []
@@ -79,7 +81,7 @@ class Expander:
         self._context.require_forks(count)
         with self._context.using(node) as manifest:
             for outcome in await asyncio.gather(
-                *(self._worker.warm(manifest) for _ in range(count)), return_exceptions=True
+                *(self._worker.vms.warm(manifest) for _ in range(count)), return_exceptions=True
             ):
                 if outcome:
                     raise outcome
@@ -127,12 +129,12 @@ class Expander:
         if isinstance(action, Noop):
             return NewNode(manifest, action=action.payload(), observation=Observation(), edge=action), None
         try:
-            made = await self._worker.step(manifest, action, self._context.lineage.trees.network(parent.tree))
+            made = await self._worker.vms.step(manifest, action, self._context.lineage.trees.network(parent.tree))
         except Damaged:
-            await self._context.ensure_uploaded(parent.id)  # It may be lost, and not yet known to be.
+            await self._barrier.wait(parent.id)  # It may be lost, and not yet known to be.
             raise
         new = NewNode(made.manifest, made.blobs, made.size, made.timings, action.payload(), made.observation, action)
-        return new, made.lease
+        return new, made.pin
 
     async def _commit(
         self, parent: NodeHeader, action: Action, new: NewNode, lease: str | None, reservation: ExitStack
@@ -148,13 +150,13 @@ class Expander:
                 reservation.close()
         finally:
             if lease:
-                await self._worker.release(lease, abandon=child is None)
+                await self._worker.blobs.release(lease, abandon=child is None)
         return await self._acknowledged(child, action)
 
     async def _acknowledged(self, child: NodeRecord, action: Action) -> NodeRecord:
-        if not (self._context.await_upload and action.wait_for_upload):
+        if not (self._barrier.enabled and action.wait_for_upload):
             return child
-        await self._context.ensure_uploaded(child.id)
+        await self._barrier.wait(child.id)
         return child.model_copy(update={"uploaded": True})
 
 

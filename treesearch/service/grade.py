@@ -141,7 +141,7 @@ async def _refusals_stop(*guests: Guest) -> AsyncIterator[None]:
         yield
     except (Blocked, *REFUSALS) as error:
         # A full disk may be the server's, which is no doing of the node's.
-        if isinstance(error, Incompatible) or not all([await each.worker.is_sound(each.vm) for each in guests]):
+        if isinstance(error, Incompatible) or not all([await each.worker.vms.is_sound(each.vm) for each in guests]):
             raise
         raise _Stopped(error) from error
 

@@ -1,9 +1,12 @@
 """The machines that run VMs: this one, or a cluster's."""
 
+from typing import cast
+
 from treesearch.context import Context
 from treesearch.errors import Conflict, NotFound
 from treesearch.models.records import HostRecord, HostStatus
 from treesearch.sandboxes import SandboxManager
+from treesearch.worker.local import HostVms
 
 
 class HostService:
@@ -15,7 +18,7 @@ class HostService:
         return await self._worker.status()
 
     async def all(self) -> list[HostRecord]:
-        return await self._worker.hosts(self._sandboxes.open_vms())
+        return await self._worker.vms.hosts(self._sandboxes.open_vms())
 
     async def get(self, id_or_name: str) -> HostRecord:
         found = [host for host in await self.all() if id_or_name in (host.id, host.name)]
@@ -27,5 +30,5 @@ class HostService:
         return found[0]
 
     async def drain(self, id_or_name: str, draining: bool) -> HostRecord:
-        await self._worker.drain(host := (await self.get(id_or_name)).id, draining)
+        await cast(HostVms, self._worker.vms).drain(host := (await self.get(id_or_name)).id, draining)
         return await self.get(host)

@@ -13,6 +13,7 @@ from treesearch.context import Context
 from treesearch.errors import InvalidRequest
 from treesearch.lineage import Lineage, compatibility
 from treesearch.replication.archives import Archives
+from treesearch.replication.barrier import UploadBarrier
 from treesearch.replication.directory import TreeDirectory
 from treesearch.replication.replicator import Replicator
 from treesearch.replication.repository_client import RepositoryClient
@@ -29,6 +30,7 @@ from treesearch.worker import Worker
 from treesearch.worker.bootstrap import lock_folder
 from treesearch.worker.error_mapping import translating
 from treesearch.worker.host_store import repository
+from treesearch.worker.local import HostVms
 
 if TYPE_CHECKING:
     from treesearch.cluster import ClusterWorker
@@ -43,17 +45,16 @@ class Service:
         self.context, self.lineage, self.settings = context, context.lineage, context.settings
         deletion_lock = asyncio.Lock()  # Held by whatever deletes blobs, or must see that none is deleted.
         self.replicator = Replicator(context, repository, deletion_lock) if repository else None
-        if self.replicator and context.settings.ray:
-            context.await_upload = self.replicator.wait
+        barrier = UploadBarrier(context, self.replicator)
         self.collector = Collector(context, deletion_lock, self.replicator)
-        self.templates = Builder(context, self.collector)
-        self.sandboxes = SandboxManager(context, self.collector)
-        self.trees = TreeService(context, TreeDirectory(context, repository, deletion_lock), self.templates)
+        self.templates = Builder(context, self.collector, barrier)
+        self.sandboxes = SandboxManager(context, self.collector, barrier)
+        self.trees = TreeService(context, TreeDirectory(context, repository, deletion_lock), self.templates, barrier)
         self.nodes = NodeService(context, self.replicator)
-        self.expander = Expander(context)
+        self.expander = Expander(context, barrier)
         self.pruner = Pruner(context, self.collector)
         self.scores = Scores(context.lineage)
-        self.archives = Archives(context, deletion_lock)
+        self.archives = Archives(context, deletion_lock, barrier)
         self.uploads = Uploads(context.settings.data_dir / "uploads")
         self.hosts = HostService(context, self.sandboxes)
 
@@ -73,13 +74,14 @@ class Service:
                     if place
                     else None
                 )
-                worker = _cluster(settings, remote) if settings.ray and with_vms else Worker(settings)
-            stack.push_async_callback(worker.stop)
+                both = _cluster(settings, remote) if settings.ray and with_vms else HostVms(settings)
+                worker = Worker(both, both)
+            stack.push_async_callback(worker.vms.stop)
             service = cls(Context(settings, lineage, worker), remote)
             stack.push_async_callback(service.context.background.drain, cancel=True)
             if with_vms:
                 if settings.ray:  # Before the repository is touched: the one that it waits for may be its original.
-                    await cast("ClusterWorker", worker).become_api_server()
+                    await cast("ClusterWorker", worker.vms).become_api_server()
                 if service.replicator:
                     await stack.enter_async_context(service.replicator.running())
                 elif lineage.db.value("select repository from identity"):
@@ -93,17 +95,17 @@ class Service:
     async def _start(self) -> None:
         worker, templates = self.context.worker, self.lineage.templates
         base = templates.find("base")
-        version = await worker.start(base.version if base else None, lambda: compatibility.stored(self.lineage.db))
+        version = await worker.vms.start(base.version if base else None, lambda: compatibility.stored(self.lineage.db))
         if base is None or base.version != version:
-            capture = await worker.base()
+            capture = await worker.vms.base()
             async with self.lineage.writing():
                 templates.add("base", version, capture.manifest, capture.blobs, derived=False)
-            await worker.release(capture.lease)
+            await worker.blobs.release(capture.pin)
         await self.sandboxes.start()
-        await worker.expect(templates.get("base").manifest)
+        await worker.vms.expect(templates.get("base").manifest)
 
 
-def _cluster(settings: Settings, remote: RepositoryClient | None) -> Worker:
+def _cluster(settings: Settings, remote: RepositoryClient | None) -> HostVms:
     if not remote:
         raise InvalidRequest("a cluster needs a repository that every host can reach; set TREESEARCH_REPOSITORY")
     if not find_spec("ray"):

@@ -6,11 +6,13 @@ from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.records import Event, NodeRecord, TreeRecord
 from treesearch.models.requests import OpenTree, TrainerState, UpdateTree
+from treesearch.replication.barrier import UploadBarrier
 from treesearch.replication.directory import TreeDirectory
 
 
 class TreeService:
-    def __init__(self, context: Context, directory: TreeDirectory, builder: Builder) -> None:
+    def __init__(self, context: Context, directory: TreeDirectory, builder: Builder, barrier: UploadBarrier) -> None:
+        self._barrier = barrier
         self._context, self._lineage, self._trees = context, context.lineage, context.lineage.trees
         self._directory, self._builder = directory, builder
         self.all, self.resolve = directory.trees, directory.resolve
@@ -32,7 +34,7 @@ class TreeService:
                 raise Conflict(f"tree {request.name!r} exists, on template {actual!r}; choose another name")
             self._trees.update(tree, request)
             record = self._trees.get(tree)
-        await self._context.ensure_uploaded(record.origin)
+        await self._barrier.wait(record.origin)
         return record
 
     async def get(self, tree: str) -> TreeRecord:

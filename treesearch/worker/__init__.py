@@ -1,5 +1,5 @@
-"""The Worker owns one host's VMs and layers. It deals in plain values, and knows nothing of trees."""
+"""A worker owns VMs and the blobs of their snapshots. `protocol.py` has the contract, and the rest is one host's."""
 
-from treesearch.worker.local import Capture, Worker
+from treesearch.worker.protocol import BlobStore, Capture, VmManager, Worker
 
-__all__ = ["Capture", "Worker"]
+__all__ = ["BlobStore", "Capture", "VmManager", "Worker"]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -13,6 +14,14 @@ from vmm.manifest import Manifest, newer_format
 
 Snapshots = dict[str, tuple[Manifest, str | None]]
 """By owner: its manifest, and the earlier owner that it descends from. The first is the template's."""
+
+
+class ArchiveContents(NamedTuple):
+    snapshots: Snapshots
+    owned: dict[str, list[str]]
+    """By owner, the blobs that it adds to the one that it descends from."""
+    records: bytes
+
 
 _SNAPSHOTS = TypeAdapter(Snapshots)
 _MOST_STATE_BYTES = 64 << 20
@@ -35,7 +44,7 @@ def pack(path: Path, volumes: Volumes, snapshots: Snapshots, records: bytes) -> 
         writer.add_note(records)
 
 
-def unpack(path: Path, volumes: Volumes, lease: BlobPin) -> tuple[Snapshots, dict[str, list[str]], bytes]:
+def unpack(path: Path, volumes: Volumes, lease: BlobPin) -> ArchiveContents:
     """The snapshots, the blobs that each owns, and the records.
 
     Pruning counts on a snapshot needing only what it owns and what the one above it needs. So ownership is worked
@@ -63,7 +72,7 @@ def unpack(path: Path, volumes: Volumes, lease: BlobPin) -> tuple[Snapshots, dic
         owned[owner] = sorted(blobs)
     if stored != {digest for blobs in owned.values() for digest in blobs}:
         raise BadFormat("has blobs that no snapshot uses")
-    return snapshots, owned, notes[1]
+    return ArchiveContents(snapshots, owned, notes[1])
 
 
 def _parsed(note: bytes) -> Snapshots:

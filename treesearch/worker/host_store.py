@@ -25,7 +25,7 @@ from storage.volumes import Volumes
 from treesearch.errors import InvalidRequest
 from treesearch.settings import Settings
 from treesearch.worker import archives, gc
-from treesearch.worker.archives import Snapshots
+from treesearch.worker.archives import ArchiveContents, Snapshots
 from treesearch.worker.error_mapping import translated
 from vmm.manifest import Manifest
 
@@ -64,16 +64,16 @@ class HostStore:
         """The bytes of a snapshot's memory that the store holds data for."""
         return await in_thread(gc.occupied, self._volumes, manifest.memory)
 
-    async def leased(self) -> set[str]:
+    async def pinned(self) -> set[str]:
         return self._store.leased()
 
-    async def keep(self, digests: set[str]) -> str:
+    async def pin(self, digests: set[str]) -> str:
         """Lease blobs that exist already."""
         return (await self._leasing(lambda lease: lease.keep(digests)))[1]
 
-    async def release(self, lease: str, abandon: bool = False) -> None:
+    async def release(self, pin: str, abandon: bool = False) -> None:
         """Say that a capture is now recorded or, with `abandon`, that it never will be."""
-        held, state = self._leases.pop(lease)
+        held, state = self._leases.pop(pin)
         held.release(abandon)
         if abandon:
             await self.forget({state})
@@ -92,7 +92,7 @@ class HostStore:
         return await in_thread(self._store.digests)
 
     @translated
-    async def require(self, present: Manifest, target: Manifest, own: list[str]) -> None:
+    async def verify(self, present: Manifest, target: Manifest, own: list[str]) -> None:
         await in_thread(gc.require, self._volumes, present, target, own)
 
     @translated
@@ -123,7 +123,7 @@ class HostStore:
         return lost
 
     @translated
-    async def stack_foreign(self, layers: list[dict[str, Any]]) -> tuple[Volume, str, list[str]]:
+    async def stack_layers(self, layers: list[dict[str, Any]]) -> tuple[Volume, str, list[str]]:
         """A disk of overlaybd layers, bottom first, with its lease and its blobs.
 
         A layer is `{digest, size, origin}`, which stays in its registry, or `{digest, file}`, which is copied in.
@@ -140,7 +140,7 @@ class HostStore:
         await in_thread(archives.pack, path, self._volumes, snapshots, records)
 
     @translated
-    async def read_archive(self, path: Path) -> tuple[tuple[Snapshots, dict[str, list[str]], bytes], str]:
+    async def read_archive(self, path: Path) -> tuple[ArchiveContents, str]:
         """What `archives.unpack` returns, and a lease."""
         try:
             # With a map cache of its own, which a malformed map is not left behind in.

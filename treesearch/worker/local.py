@@ -6,9 +6,8 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, nullcontext, suppress
-from dataclasses import dataclass, replace
 from typing import Any
 
 from storage.concurrency import in_thread, uncancellable
@@ -26,6 +25,7 @@ from treesearch.worker import admission, base_template, disks, gc
 from treesearch.worker.bootstrap import choose_monitor, open_network, open_pool, policy
 from treesearch.worker.error_mapping import translated
 from treesearch.worker.host_store import HostStore
+from treesearch.worker.protocol import Capture
 from vmm import bootimage
 from vmm.instance import CapturedState, Instance
 from vmm.machine import MachineConfig, MachineError
@@ -39,25 +39,7 @@ _RESULTS = "output", "receive"
 """The operations that bring back what a program did: from a process, and from a code cell or a port."""
 
 
-@dataclass
-class Capture:
-    """A stored snapshot. Its blobs are safe from collection until `Worker.release` is given its `lease`."""
-
-    manifest: Manifest
-    lease: str
-    blobs: list[str]
-    size: Size
-    timings: Timings
-    observation: Observation | None = None
-
-    @staticmethod
-    def merged(captures: list["Capture"]) -> "Capture":
-        """Successive captures of one VM as a single one, under the last one's lease."""
-        size = Size(**{name: sum(getattr(each.size, name) for each in captures) for name in Size.model_fields})
-        return replace(captures[-1], blobs=[digest for each in captures for digest in each.blobs], size=size)
-
-
-class Worker(HostStore):
+class HostVms(HostStore):
     pool: Pool
 
     def __init__(self, settings: Settings, first: Sequence[BlobSource] = (), last: Sequence[BlobSource] = ()) -> None:
@@ -126,7 +108,7 @@ class Worker(HostStore):
             **await in_thread(measure),
         )
 
-    async def hosts(self, sandboxes: list[str]) -> list[HostRecord]:
+    async def hosts(self, sandboxes: Collection[str] = ()) -> list[HostRecord]:
         """`sandboxes` are the open VMs to count as such."""
         status, name = await self.status(), socket.gethostname()
         return [HostRecord(id="local", name=name, state="ready", sandboxes=len(sandboxes), status=status)]
@@ -166,15 +148,13 @@ class Worker(HostStore):
     # Disks without their memory, for builds. Each is given as a snapshot of the `bare` guest over it.
 
     @translated
-    async def blank_disk(self, bare: Manifest) -> Capture:
-        return await self._storing(lambda lease: in_thread(disks.blank, self._volumes, lease, bare))
+    async def new_disk(self, bare: Manifest, contents: Volume | None = None) -> Capture:
+        if contents is None:
+            return await self._storing(lambda lease: in_thread(disks.blank, self._volumes, lease, bare))
+        return await self._storing(lambda lease: in_thread(disks.grown, self._volumes, lease, bare, contents))
 
     @translated
-    async def grow_disk(self, bare: Manifest, disk: Volume) -> Capture:
-        return await self._storing(lambda lease: in_thread(disks.grown, self._volumes, lease, bare, disk))
-
-    @translated
-    async def save_disk(self, bare: Manifest, vm: str) -> Capture:
+    async def capture_disk(self, vm: str, bare: Manifest) -> Capture:
         """Leaves the VM stopped, to be closed."""
         return await self._storing(lambda lease: disks.saved(self._volumes, lease, bare, self._instance(vm)))
 

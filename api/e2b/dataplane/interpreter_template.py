@@ -42,9 +42,9 @@ async def ensure_template(service: Service) -> None:
 
 async def _build(service: Service, version: str) -> None:
     worker = service.context.worker
-    capture = await worker.base(_PACKAGES, _WARM_UP)
+    capture = await worker.vms.base(_PACKAGES, _WARM_UP)
     try:
         async with service.lineage.writing():
             service.lineage.templates.add(NAME, version, capture.manifest, capture.blobs, derived=False)
     finally:
-        await worker.release(capture.lease)
+        await worker.blobs.release(capture.pin)

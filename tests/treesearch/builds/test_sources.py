@@ -128,7 +128,7 @@ async def test_a_layer_that_stays_in_its_registry_keeps_only_a_login_that_works_
 
     proxy.answer = lambda _: (404, {}, b"")
     async with serving(registry_mirrors=f"{locked.address}={proxy.address}") as service:
-        service.context.worker.stack_foreign = stack = AsyncMock()
+        service.context.worker.blobs.stack_layers = stack = AsyncMock()
         assert await recorded("public/native") == (locked.address, None)
         assert await recorded("native") == (locked.address, PASSWORD)
 

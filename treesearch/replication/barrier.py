@@ -1,0 +1,24 @@
+"""Holding back the reply that names a node until the node can no longer be lost with a host."""
+
+from treesearch.context import Context
+from treesearch.replication.replicator import Replicator
+
+
+class UploadBarrier:
+    """Only a cluster needs one. A single server keeps its nodes' blobs beside their rows, so there nothing waits."""
+
+    def __init__(self, context: Context, replicator: Replicator | None) -> None:
+        self._nodes, self._seconds = context.lineage.nodes, context.settings.queue_seconds
+        self._replicator = replicator if context.settings.ray else None
+
+    @property
+    def enabled(self) -> bool:
+        return self._replicator is not None
+
+    async def wait(self, node: str) -> None:
+        """Until the tree's log in the repository has the node. Raises `NodeLost` if it is too late."""
+        if self._replicator:
+            if not self._nodes.is_uploaded(node):
+                await self._replicator.wait(node, self._seconds)
+            if (header := self._nodes.header(node)).state == "lost":
+                header.require_ready()

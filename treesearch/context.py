@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from storage.concurrency import BackgroundTasks, uncancellable
 from treesearch.errors import BudgetSpent, Busy, HostLost, InvalidRequest, TreesearchError
+from treesearch.guest.client import GuestClient
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import NodeHeader
-from treesearch.models.actions import Action, Observation
 from treesearch.settings import Settings
 from treesearch.worker import Worker
 from vmm.manifest import Manifest
@@ -20,18 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Guest:
-    """An open VM."""
-
-    worker: Worker
-    vm: str
-
-    async def run(self, action: Action) -> Observation:
-        return await self.worker.vms.run(self.vm, action)
-
-    async def call(self, operation: str, deadline: float | None = 60, /, **arguments: Any) -> Any:
-        return await self.worker.vms.call(self.vm, operation, deadline, **arguments)
+Guest = GuestClient
 
 
 @dataclass
@@ -75,8 +64,8 @@ class Context:
 
     @asynccontextmanager
     async def fork(
-        self, node: str, template: bool = False, beside: Guest | None = None, offline: bool = False
-    ) -> AsyncIterator[Guest]:
+        self, node: str, template: bool = False, beside: GuestClient | None = None, offline: bool = False
+    ) -> AsyncIterator[GuestClient]:
         """A throw-away VM in the node's state or, with `template`, in the one that its tree began with.
 
         One `beside` another shares its seat, or pairs could wait on each other for ever.
@@ -87,7 +76,7 @@ class Context:
             network = None if offline else self.lineage.trees.network(tree)
             vm = await self.worker.vms.open(manifest, network, beside.vm if beside else None)
             try:
-                yield Guest(self.worker, vm)
+                yield GuestClient(self.worker.vms, vm)
             finally:
                 await uncancellable(self.worker.vms.close(vm))
 

@@ -46,7 +46,7 @@ def releases(tmp_path, monkeypatch):
 async def inside(service, node, command):
     """What the command prints, and the program that the guest ran on."""
     async with service.context.fork(node) as guest:
-        program = Path(f"/proc/{guest.worker.vms._instance(guest.vm).machine.pid}/exe").read_bytes()
+        program = Path(f"/proc/{service.context.worker.vms._instance(guest.vm).machine.pid}/exe").read_bytes()
         return (await guest.run(Run(run=command))).stdout.split(), program
 
 

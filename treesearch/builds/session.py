@@ -156,13 +156,13 @@ class BuildSession:
 
     async def _seal(self, bare: Manifest, guest: Guest) -> Capture:
         await guest.call("seal", _SLOW)
-        return await guest.worker.vms.capture_disk(guest.vm, bare)
+        return await self.context.worker.vms.capture_disk(guest.vm, bare)
 
     @asynccontextmanager
     async def _open(self, manifest: Manifest, network: Network | None = None) -> AsyncIterator[Guest]:
         worker = self.context.worker
         vm = await worker.vms.open(manifest, network)
         try:
-            yield Guest(worker, vm)
+            yield Guest(worker.vms, vm)
         finally:
             await uncancellable(worker.vms.close(vm))

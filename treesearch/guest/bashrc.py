@@ -4,11 +4,8 @@ import shlex
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
-from pydantic import BaseModel
-
-from treesearch.context import Guest
 from treesearch.errors import InvalidRequest
-from treesearch.guest.replies import checked
+from treesearch.guest.client import GuestClient, GuestDefaults
 from treesearch.models.actions import Run
 from treesearch.models.grading import Grader, NoReward
 from vmm.manifest import Manifest
@@ -20,12 +17,8 @@ _MAX_CACHED = 256
 _cache: dict[tuple[str, str | None, bool], dict[str, str]] = {}
 
 
-class _Defaults(BaseModel):
-    env: dict[str, str]
-
-
 async def environment(
-    guest: Guest, grader: Grader, trusted: Manifest, fork: Callable[[], AbstractAsyncContextManager[Guest]]
+    guest: GuestClient, grader: Grader, trusted: Manifest, fork: Callable[[], AbstractAsyncContextManager[GuestClient]]
 ) -> dict[str, str] | None:
     """The `env` to run the grader with in `guest`. `fork` gives a VM in the `trusted` state."""
     # Every bash script reads the file that BASH_ENV names, which is often ~/.bashrc.
@@ -41,15 +34,15 @@ async def environment(
     return found | (grader.env or {})
 
 
-async def _defaults(guest: Guest) -> _Defaults:
+async def _defaults(guest: GuestClient) -> GuestDefaults:
     try:
-        return checked(_Defaults, await guest.call("configure"))
+        return await guest.configure()
     except InvalidRequest:
         # The first release's envd refuses this, and `resolve`, once the default user is gone. Root would run anyway.
-        return checked(_Defaults, await guest.call("configure", user="root"))
+        return await guest.configure(user="root")
 
 
-async def _read(guest: Guest, grader: Grader) -> dict[str, str]:
+async def _read(guest: GuestClient, grader: Grader) -> dict[str, str]:
     line = _PRINT if grader.bashrc else f"command -v bash >/dev/null && exec bash -c {shlex.quote(_PRINT)}; {_PRINT}"
     seen = await guest.run(Run(run=line, bashrc=grader.bashrc, user=grader.user, timeout=300))
     if seen.exit_code or seen.truncated:

@@ -7,28 +7,15 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 
-from pydantic import BaseModel
-
 from storage.concurrency import in_thread
-from treesearch.context import Guest
 from treesearch.errors import Incompatible, NoSpace
+from treesearch.guest.client import GuestClient
 from treesearch.guest.file_compare import Comparison, compare
-from treesearch.guest.file_scan import ask, parents, resolve
-from treesearch.guest.files import read_file, write_file
-from treesearch.guest.transfers import CHUNK
+from treesearch.guest.file_scan import parents
 
 _LONGEST_PATH = 4000
 """Linux takes 4,095 bytes, and a file is first written under a temporary name."""
 _LARGE = 16 << 20
-
-
-class _Disk(BaseModel):
-    disk_total: int
-    disk_used: int
-
-
-class _Part(BaseModel):
-    data: bytes
 
 
 class _Rules:
@@ -58,18 +45,20 @@ def _any_of(globs: Iterable[str]) -> re.Pattern[bytes]:
     return re.compile("|".join(map(fnmatch.translate, globs)).encode() or b"(?!)")
 
 
-async def transplant(source: Guest, clean: Guest, paths: list[str], exclude: list[str], reserved: list[str]) -> bool:
+async def transplant(
+    source: GuestClient, clean: GuestClient, paths: list[str], exclude: list[str], reserved: list[str]
+) -> bool:
     """Make `paths` in `clean` as they are in `source`, but for what is excluded or `reserved` for the grader.
 
     Returns whether `source` has lost any of them: removed it, or put something of another kind in its place.
     """
-    resolved = [path for path, _ in await resolve(clean, [path.encode() for path in paths + reserved])]
+    resolved = [path for path, _ in await clean.scanner.resolve([path.encode() for path in paths + reserved])]
     roots = set(resolved[: len(paths)])
     rules = _Rules(roots, exclude, set(resolved[len(paths) :]))
     found = await compare(clean, source, roots, wanted=rules.allow)
     removals, copies = await in_thread(_plan, found, rules)
     for path in removals:
-        await clean.call("remove", path=os.fsdecode(path), user="root")
+        await clean.files.remove(os.fsdecode(path), user="root")
     links = []
     for path in copies:
         entry = found.new[path]
@@ -79,33 +68,33 @@ async def transplant(source: Guest, clean: Guest, paths: list[str], exclude: lis
             links.append(path)
         elif not entry.is_folder:
             continue
-        await clean.call("place", path=path, mode=entry.mode, owner=entry.owner, group=entry.group, target=entry.target)
+        await clean.files.place(path, entry.mode, entry.owner, entry.group, entry.target)
     # A link out of the roots, to something yet to come or to the grader's folder could pass its files off as answers.
-    for link, (destination, exists) in zip(links, await resolve(clean, links), strict=True):
+    for link, (destination, exists) in zip(links, await clean.scanner.resolve(links), strict=True):
         if not (exists and rules.allow(destination)) or destination in rules.reserved_folders:
-            await clean.call("remove", path=os.fsdecode(link), user="root")
+            await clean.files.remove(os.fsdecode(link), user="root")
     kinds = ((found.old.get(path), found.new.get(path)) for path in found.differing)
     return any(old and not (new and stat.S_IFMT(new.mode) == stat.S_IFMT(old.mode)) for old, new in kinds)
 
 
-async def _copy(source: Guest, clean: Guest, path: str, size: int) -> None:
+async def _copy(source: GuestClient, clean: GuestClient, path: str, size: int) -> None:
     """An agent makes a terabyte of holes in a moment, so those of a large file are not read."""
     extents = None
     if size > _LARGE:
         with suppress(Incompatible):
-            extents = await ask(source, "extents", list[tuple[int, int]], path=path)
+            extents = await source.files.extents(path)
         needed = size if extents is None else sum(end - start for start, end in extents)
-        if needed > (disk := await ask(clean, "health", _Disk)).disk_total - disk.disk_used:
+        if needed > (disk := await clean.health()).disk_total - disk.disk_used:
             raise NoSpace(f"{path!r} is too large for the disk of the grader's VM")
     if extents is None:
-        await write_file(clean, path, read_file(source, path, "root"), user="root")
+        await clean.files.write(path, source.files.read(path, "root"), user="root")
         return
-    await write_file(clean, path, b"", user="root")
+    await clean.files.write(path, b"", user="root")
     for start, end in extents:
-        for at in range(start, end, CHUNK):
-            part = await ask(source, "read", _Part, path=path, offset=at, size=min(CHUNK, end - at), user="root")
-            await clean.call("fill", path=path, offset=at, data=part.data)
-    await clean.call("fill", path=path, offset=size, data=b"")
+        async for chunk in source.files.read(path, "root", start, end):
+            await clean.files.write_in_place(path, start, chunk)
+            start += len(chunk)
+    await clean.files.write_in_place(path, size, b"")
 
 
 def _plan(found: Comparison, rules: _Rules) -> tuple[list[bytes], list[bytes]]:

@@ -7,40 +7,22 @@ is missing is replaced, with a note on stderr, since otherwise nothing could rep
 import re
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
-
-from envd.client import EnvdClient
 from envd.features import Outdated
-from envd.protocol import Disconnected, Refused
+from envd.protocol import Refused
 from treesearch import shells
 from treesearch.errors import InvalidRequest
 from treesearch.guest import sessions
-from treesearch.models.actions import MAX_OUTPUT, NOT_STARTED, Observation, Run, Session
-from treesearch.models.fields import Finite
+from treesearch.guest.processes import GRACE, CommandResult, GuestProcesses
+from treesearch.models.actions import NOT_STARTED, Observation, Run, Session
 from treesearch.shells import Shell
-
-GRACE = 30
-"""Seconds past an action's timeout after which the guest counts as hung."""
 
 _FOLDER_ERRORS = "ENOENT", "ENOTDIR", "EACCES", "ELOOP", "EUCLEAN"
 _RESTARTED = re.compile(rb"\[\w+ session .{1,300} restarted; its earlier state is gone\]\n")
 _ENDED = re.compile(rb"(\[\w+ session .{1,300} ended; the next input starts a new one\]\n)")
 
 
-class _Outcome(BaseModel, strict=True):
-    """A guest can say anything, so its reply is checked like a request."""
-
-    stdout: bytes = Field(max_length=2 * MAX_OUTPUT)
-    stderr: bytes = Field(max_length=2 * MAX_OUTPUT)
-    exit_code: int = Field(ge=-1, le=255)
-    timed_out: bool
-    truncated: bool
-    duration_ms: Finite
-    restarted: bool = False
-
-
-async def observe(envd: EnvdClient, action: Run | Session) -> Observation:
-    start = _Start(envd, action)
+async def observe(processes: GuestProcesses, action: Run | Session) -> Observation:
+    start = _Start(processes, action)
     outcome = await start.outcome()
     notes = "".join(f"[{note}]\n" for note in start.notes).encode(errors="replace")
     outcome.stderr = notes + (sessions.corrected(outcome.stderr) if isinstance(action, Session) else outcome.stderr)
@@ -53,8 +35,8 @@ async def observe(envd: EnvdClient, action: Run | Session) -> Observation:
 class _Start:
     """Tries again only after an attempt that ran nothing, and each time with one more thing replaced."""
 
-    def __init__(self, envd: EnvdClient, action: Run | Session) -> None:
-        self._envd, self._action = envd, action
+    def __init__(self, processes: GuestProcesses, action: Run | Session) -> None:
+        self._processes, self._action = processes, action
         self.notes: list[str] = []
         self._options: dict[str, Any] = {}
         self._command: str | list[str] | None = None
@@ -67,7 +49,7 @@ class _Start:
                 self._options["stdin"] = action.stdin.encode()
             self._use_command(action.run)
 
-    async def outcome(self) -> _Outcome:
+    async def outcome(self) -> CommandResult:
         while True:
             try:
                 outcome = await self._attempt()
@@ -77,26 +59,20 @@ class _Start:
                 if not self._fall_back(error):
                     missing = error.code == "ENOENT" or error.message.startswith("there is no ")
                     stderr, code = f"{NOT_STARTED}{error}\n".encode(errors="replace"), 127 if missing else 126
-                    return _Outcome(
+                    return CommandResult(
                         stdout=b"", stderr=stderr, exit_code=code, timed_out=False, truncated=False, duration_ms=0
                     )
 
-    async def _attempt(self) -> _Outcome:
+    async def _attempt(self) -> CommandResult:
         action, command = self._action, self._command
         if command is None:
             assert isinstance(action, Session)
-            return await self._call("session", action.timeout, **sessions.arguments(action, self._shell))
+            arguments = sessions.arguments(action, self._shell)
+            return await self._processes.run_in_session(action.timeout, **arguments, **self._options)
         if self._shell:
             command = shells.command_line(self._shell, command, action.bashrc, action.merge_stderr)
-        return await self._call("run", action.timeout, argv=command)
-
-    async def _call(self, operation: str, timeout: float, **arguments: Any) -> _Outcome:
-        arguments |= self._options
-        reply = await self._envd.call(operation, timeout + GRACE, timeout=timeout, limit=MAX_OUTPUT, **arguments)
-        try:
-            return _Outcome.model_validate(reply)
-        except ValidationError as error:
-            raise Disconnected("envd's reply is malformed") from error
+        assert isinstance(command, list)
+        return await self._processes.run(command, action.timeout, **self._options)
 
     def _use_command(self, command: str | list[str]) -> None:
         self._command = command
@@ -128,7 +104,7 @@ class _Start:
             return False
         return True
 
-    def _looks_like_no_shell(self, outcome: _Outcome) -> bool:
+    def _looks_like_no_shell(self, outcome: CommandResult) -> bool:
         """Whether it looks as if the shell never started. A command could print the same, so this needs confirming."""
         if not (self._shells and outcome.exit_code in (126, 127)) or outcome.stdout:
             return False
@@ -137,11 +113,12 @@ class _Start:
         reason = rb": (error while loading shared libraries: .*|[^:\n]*)\n"
         return bool(re.fullmatch(re.escape(self._shell[0].encode()) + reason, outcome.stderr))
 
-    async def _change_shell(self, failure: _Outcome) -> bool:
+    async def _change_shell(self, failure: CommandResult) -> bool:
         """To the first that works. If that is the present one, the failure was the command's own."""
         candidates, self._shells = self._shells, []
         for shell in candidates:
-            if (await self._call("run", GRACE, argv=[*shell, "-c", "exit 7"], stdin=b"\n")).exit_code == 7:
+            trial = await self._processes.run([*shell, "-c", "exit 7"], GRACE, **{"stdin": b"\n"} | self._options)
+            if trial.exit_code == 7:
                 if shell == self._shell:
                     return False
                 if self._shell == shells.SH[0]:  # Where bash was wanted, `sh` is no surprise.

@@ -1,22 +1,21 @@
 """The actions that change files. They run no program of the guest's, and return a report of what they did."""
 
 from storage.concurrency import in_thread
-from treesearch.guest import transfers
+from treesearch.guest.files import GuestFiles
 from treesearch.guest.patch import GuestFolder, parse, plan
 from treesearch.guest.patch.folder import within
-from treesearch.guest.transfers import Call
 from treesearch.models.actions import Content, Patch, Write
 
 
-async def write(call: Call, action: Write) -> str:
+async def write(files: GuestFiles, action: Write) -> str:
     for path, file in action.write.items():
         content = Content(text=file) if isinstance(file, str) else file
-        await transfers.write(call, within(action.cwd, path), content.data(), content.mode, action.user)
+        await files.write(within(action.cwd, path), content.data(), content.mode, action.user)
     return ""
 
 
-async def patch(call: Call, action: Patch) -> str:
-    folder = GuestFolder(call, action.cwd, action.user)
+async def patch(files: GuestFiles, action: Patch) -> str:
+    folder = GuestFolder(files, action.cwd, action.user)
     draft = await plan(folder, await in_thread(parse, action.patch))
     await folder.save(draft.files)
     return draft.report

@@ -9,8 +9,11 @@ from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
 from treesearch.errors import Unreachable
 from treesearch.guest import edit
-from treesearch.guest.commands import GRACE, observe
+from treesearch.guest.client import EnvdOperations
+from treesearch.guest.commands import observe
 from treesearch.guest.patch import BadPatch
+from treesearch.guest.processes import GRACE
+from treesearch.guest.rpc import with_deadline
 from treesearch.models.actions import MAX_OUTPUT, Action, Noop, Observation, Patch, Run, Sequence, Session, Write
 
 Waited = Callable[[], Awaitable[float]]
@@ -24,7 +27,10 @@ async def execute(envd: EnvdClient, action: Action, waited: Waited | None = None
         return await _sequence(envd, action, waited)
     before = await waited() if waited else 0
     try:
-        seen = await (observe(envd, action) if isinstance(action, Run | Session) else _edit(envd, action))
+        if isinstance(action, Run | Session):
+            seen = await observe(EnvdOperations(envd.call).processes, action)
+        else:
+            seen = await _edit(envd, action)
     except Disconnected:  # A guest whose read stalls for long enough looks hung.
         if waited:
             _blame_fetches(await waited() - before, action.timeout)
@@ -44,12 +50,10 @@ def _blame_fetches(lost: float, timeout: float) -> None:
 
 
 async def _edit(envd: EnvdClient, action: Write | Patch) -> Observation:
-    async def call(operation: str, **arguments: Any) -> Any:
-        return await envd.call(operation, action.timeout + GRACE, **arguments)
-
+    files = EnvdOperations(with_deadline(envd.call, action.timeout + GRACE)).files
     began = time.perf_counter()
     try:
-        report = await (edit.write(call, action) if isinstance(action, Write) else edit.patch(call, action))
+        report = await (edit.write(files, action) if isinstance(action, Write) else edit.patch(files, action))
         observation = Observation(stdout=report[:MAX_OUTPUT], truncated=len(report) > MAX_OUTPUT)
     except Outdated:
         raise

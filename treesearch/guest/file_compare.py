@@ -2,17 +2,17 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from storage.concurrency import in_thread
-from treesearch.context import Guest
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
-from treesearch.guest.file_scan import ScannedFile, ask, ask_about_each, parents, scan
+from treesearch.guest.client import GuestClient
+from treesearch.guest.file_scan import GuestScanner, ScannedFile, parents
 
 T = TypeVar("T")
-Pair = tuple[Guest, Guest]
+_Pair = tuple[GuestScanner, GuestScanner]
 
 _HASHED_AT_ONCE = 500
 _MOST_RUNS = 4000
@@ -28,18 +28,18 @@ class Comparison:
 
 
 async def compare(
-    old_guest: Guest,
-    new_guest: Guest,
+    old_guest: GuestClient,
+    new_guest: GuestClient,
     roots: Collection[bytes],
     related: bool = True,
     wanted: Callable[[bytes], bool] = lambda path: True,
 ) -> Comparison:
     """Between guests that are `related` by one boot, a file with the same inode and change time is the same."""
     tops = {root for root in roots if not any(folder in roots for folder in parents(root))}
-    guests, differing, doubtful = (old_guest, new_guest), list[bytes](), list[bytes]()
-    mapped = {inode for inodes in await _ask_both(guests, "mapped", list[int]) for inode in inodes}
+    guests, differing, doubtful = (old_guest.scanner, new_guest.scanner), list[bytes](), list[bytes]()
+    mapped = {inode for inodes in await _both(guests, GuestScanner.mapped_inodes) for inode in inodes}
     scans = await _scan_changes(guests, mapped) if related and tops == {b"/"} else None
-    old, new = scans or await asyncio.gather(*(scan(guest, tops) for guest in guests))
+    old, new = scans or await _both(guests, GuestScanner.scan, tops)
 
     def sort_out() -> None:
         for path in old.keys() | new.keys():
@@ -54,9 +54,7 @@ async def compare(
     await in_thread(sort_out)
     for at in range(0, len(doubtful), _HASHED_AT_ONCE):
         paths = doubtful[at : at + _HASHED_AT_ONCE]
-        digests = await asyncio.gather(
-            *(ask_about_each(guest, "digest", paths, list[bytes | None]) for guest in guests)
-        )
+        digests = await _both(guests, GuestScanner.digests, paths)
         differing += [path for path, before, after in zip(paths, *digests, strict=True) if before != after]
     return Comparison(old, new, sorted(differing))
 
@@ -65,31 +63,31 @@ def _outline(entry: ScannedFile) -> tuple[object, ...]:
     return entry.mode, entry.owner, entry.group, entry.size if entry.is_file else entry.target
 
 
-async def _scan_changes(guests: Pair, mapped: set[int]) -> list[dict[bytes, ScannedFile]] | None:
+async def _scan_changes(guests: _Pair, mapped: set[int]) -> list[dict[bytes, ScannedFile]] | None:
     """Scan only the folders that lead to a changed inode. None unless that finds every name of every one."""
     try:
-        old_runs, new_runs = await _ask_both(guests, "inode_runs", set[tuple[int, bytes]])
+        old_runs, new_runs = await _both(guests, GuestScanner.inode_runs)
     except (InvalidRequest, NotFound, Forbidden):
         return None
     runs = {first for first, _ in old_runs ^ new_runs} | {inode - (inode - 1) % 16 for inode in mapped}
     if len(runs) > _MOST_RUNS:
         return None
-    tables = await _ask_both(guests, "inodes", set[tuple[int, int, bytes]], runs=list(runs))
+    tables = await _both(guests, GuestScanner.inodes, list(runs))
     changed = {number for number, _, _ in tables[0] ^ tables[1]} | mapped
-    hints = await _ask_both(guests, "locate", list[bytes], numbers=list(changed))
+    hints = await _both(guests, GuestScanner.locate, list(changed))
     into = list({b"/"} | {folder for paths in hints for path in paths for folder in (path, *parents(path))})
-    scans = await asyncio.gather(*(scan(guest, [b"/"], into) for guest in guests))
+    scans = await _both(guests, GuestScanner.scan, [b"/"], into)
     # All that a folder holds is new, or gone, if it was made, removed or moved.
     folders = [{(path, entry.inode) for path, entry in entries.items() if entry.is_folder} for entries in scans]
     moved = {path for path, _ in folders[0] ^ folders[1]}
     tops = {path for path in moved if moved.isdisjoint(parents(path))}
     for guest, entries, table in zip(guests, scans, tables, strict=True):
-        entries |= await scan(guest, tops)
+        entries |= await guest.scan(tops)
         seen = Counter(entry.inode for entry in entries.values())
         if any(seen[number] < names for number, names, _ in table if number in changed):
             return None
     return scans
 
 
-async def _ask_both(guests: Pair, operation: str, shape: type[T], **arguments: Any) -> list[T]:
-    return await asyncio.gather(*(ask(guest, operation, shape, **arguments) for guest in guests))
+async def _both(guests: _Pair, ask: Callable[..., Awaitable[T]], *arguments: object) -> list[T]:
+    return await asyncio.gather(*(ask(guest, *arguments) for guest in guests))

@@ -1,23 +1,21 @@
-"""What envd says of a guest's files, checked. No program on the guest's disk is asked."""
+"""Listing and hashing a guest's files in bulk. envd does it all, so no program on the guest's disk is trusted."""
 
 import posixpath
 import stat
-from collections.abc import AsyncIterator, Collection, Iterator
-from contextlib import asynccontextmanager
-from typing import Annotated, Any, NamedTuple, TypeVar
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
 from storage.concurrency import in_thread
-from treesearch.context import Context, Guest
 from treesearch.errors import TooLarge
-from treesearch.guest.replies import checked, malformed
+from treesearch.guest.rpc import Rpc, malformed
 
 T = TypeVar("T")
 
 MAX_ENTRIES = 2_000_000
 _MAX_PAGES = 200
-_DEADLINE = 600
 
 _Word = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -50,37 +48,60 @@ class _Page(BaseModel):
     pending: list[bytes]
 
 
-@asynccontextmanager
-async def frozen_fork(
-    context: Context, node: str, beside: Guest | None = None, template: bool = False
-) -> AsyncIterator[Guest]:
-    """A fork to read files from."""
-    async with context.fork(node, template, beside, offline=True) as guest:
-        await guest.call("freeze")
-        yield guest
+@dataclass(frozen=True)
+class GuestScanner:
+    _rpc: Rpc
 
+    async def freeze(self) -> None:
+        """Stop every process but envd, so that the files hold still."""
+        await self._rpc.tell("freeze")
 
-async def resolve(guest: Guest, paths: list[bytes]) -> list[tuple[bytes, bool]]:
-    """Where each path really leads, and whether anything is there."""
-    return await ask_about_each(guest, "resolve", paths, list[tuple[bytes, bool]])
+    async def scan(self, roots: Collection[bytes], into: list[bytes] | None = None) -> dict[bytes, ScannedFile]:
+        """The roots and all below them or, with `into`, only what those folders hold."""
+        entries, pending = dict[bytes, ScannedFile](), list(roots)
+        for _ in range(_MAX_PAGES):
+            page = await self._rpc.ask_bulk(_Page, "scan", paths=pending, into=into)
+            await in_thread(_add, entries, page.entries, set(roots))
+            if len(entries) > MAX_ENTRIES:
+                break
+            if not (pending := page.pending):
+                return entries
+        raise TooLarge(f"these paths hold more than {MAX_ENTRIES:,} files; name fewer")
+
+    async def resolve(self, paths: list[bytes]) -> list[tuple[bytes, bool]]:
+        """Where each path really leads, and whether anything is there."""
+        return await self._ask_about_each(list[tuple[bytes, bool]], "resolve", paths)
+
+    async def digests(self, paths: list[bytes]) -> list[bytes | None]:
+        """A hash of each that is a regular file."""
+        return await self._ask_about_each(list[bytes | None], "digest", paths)
+
+    async def mapped_inodes(self) -> list[int]:
+        """A write through a shared mapping need not move a file's change time."""
+        return await self._rpc.ask_bulk(list[int], "mapped")
+
+    async def inode_runs(self) -> set[tuple[int, bytes]]:
+        """The first number and the hash of each run of 16 inodes."""
+        return await self._rpc.ask_bulk(set[tuple[int, bytes]], "inode_runs")
+
+    async def inodes(self, runs: list[int]) -> set[tuple[int, int, bytes]]:
+        """The number, count of names and hash of each inode in these runs that is in use."""
+        return await self._rpc.ask_bulk(set[tuple[int, int, bytes]], "inodes", runs=runs)
+
+    async def locate(self, inodes: list[int]) -> list[bytes]:
+        """The paths of as many as the guest's kernel remembers."""
+        return await self._rpc.ask_bulk(list[bytes], "locate", numbers=inodes)
+
+    async def _ask_about_each(self, shape: type[list[T]], operation: str, paths: list[bytes]) -> list[T]:
+        answers = await self._rpc.ask_bulk(shape, operation, paths=paths)
+        if len(answers) != len(paths):
+            raise malformed()
+        return answers
 
 
 def parents(path: bytes) -> Iterator[bytes]:
     while path != (path := posixpath.dirname(path)):
         yield path
-
-
-async def scan(guest: Guest, roots: Collection[bytes], into: list[bytes] | None = None) -> dict[bytes, ScannedFile]:
-    """The roots and all below them or, with `into`, only what those folders hold."""
-    entries, pending = dict[bytes, ScannedFile](), list(roots)
-    for _ in range(_MAX_PAGES):
-        page = await ask(guest, "scan", _Page, paths=pending, into=into)
-        await in_thread(_add, entries, page.entries, set(roots))
-        if len(entries) > MAX_ENTRIES:
-            break
-        if not (pending := page.pending):
-            return entries
-    raise TooLarge(f"these paths hold more than {MAX_ENTRIES:,} files; name fewer")
 
 
 def _add(entries: dict[bytes, ScannedFile], more: list[ScannedFile], roots: set[bytes]) -> None:
@@ -92,14 +113,3 @@ def _add(entries: dict[bytes, ScannedFile], more: list[ScannedFile], roots: set[
         if entry.path in entries or not (inside or entry.path in roots):
             raise malformed()
         entries[entry.path] = entry
-
-
-async def ask(guest: Guest, operation: str, shape: type[T], **arguments: Any) -> T:
-    return await in_thread(checked, shape, await guest.call(operation, _DEADLINE, **arguments))
-
-
-async def ask_about_each(guest: Guest, operation: str, paths: list[bytes], shape: type[list[T]]) -> list[T]:
-    answers = await ask(guest, operation, shape, paths=paths)
-    if len(answers) != len(paths):
-        raise malformed()
-    return answers

@@ -3,13 +3,12 @@
 import errno
 import os
 import posixpath
+import stat
 from contextlib import suppress
 
-from treesearch.context import Guest
 from treesearch.errors import Conflict, Forbidden, Incompatible, InvalidRequest, NoSpace, NotFound
 from treesearch.guest import sessions
-from treesearch.guest.file_scan import ask, resolve
-from treesearch.guest.transfers import CHUNK
+from treesearch.guest.client import GuestClient
 from treesearch.models.actions import Content, Session, Write
 from treesearch.models.grading import Grader, NoReward
 
@@ -25,7 +24,7 @@ def located(grader: Grader, path: str) -> str:
     return path if path.startswith("~/") else posixpath.join(grader.cwd or "", path)
 
 
-async def prepare(guest: Guest, grader: Grader) -> list[str]:
+async def prepare(guest: GuestClient, grader: Grader) -> list[str]:
     """Returns the reward files that it had to make, empty. The processes of a clean guest are trusted."""
     if grader.mode == "fork" and (grader.files or grader.reward_files):
         try:
@@ -40,29 +39,25 @@ async def prepare(guest: Guest, grader: Grader) -> list[str]:
     return []
 
 
-async def _write_hidden(guest: Guest, grader: Grader) -> list[str]:
+async def _write_hidden(guest: GuestClient, grader: Grader) -> list[str]:
     files = {located(grader, path): file for path, file in grader.files.items()}
     rewards = [located(grader, path) for path in grader.reward_files]
     session = sessions.name_of(action) if isinstance(action := grader.action, Session) else None
-    made = await ask(
-        guest, "reserve", list[str], paths=[*files], rewards=rewards, cwd=grader.cwd, user=grader.user, session=session
-    )
+    made = await guest.files.reserve([*files], rewards, grader.cwd, grader.user, session)
     for path, file in files.items():
         content = Content(text=file) if isinstance(file, str) else file
-        data = content.data()
-        for at in range(0, len(data) or 1, CHUNK):
-            await guest.call("fill", path=path, offset=at, data=data[at : at + CHUNK], mode=content.mode)
+        await guest.files.write_in_place(path, 0, content.data(), content.mode)
     return made
 
 
-async def _write_visible(guest: Guest, grader: Grader) -> None:
+async def _write_visible(guest: GuestClient, grader: Grader) -> None:
     for path in (located(grader, path) for path in grader.reward_files):
         with suppress(NotFound):
-            await guest.call("remove", path=path, user="root")
-        with suppress(Conflict):
-            [(folder, _)] = await resolve(guest, [posixpath.dirname(path).encode()])
-            await guest.call("mkdir", path=os.fsdecode(folder), user="root")
-            await guest.call("place", path=folder, mode=0o1777, owner=0, group=0)  # The grader may not be root.
+            await guest.files.remove(path, user="root")
+        [(folder, exists)] = await guest.scanner.resolve([posixpath.dirname(path).encode()])
+        if not exists:  # The grader may not be root.
+            with suppress(Conflict):
+                await guest.files.place(folder, stat.S_IFDIR | 0o1777, owner=0, group=0)
     if grader.files:
         written = await guest.run(Write(write=grader.files, cwd=grader.cwd, user="root"))
         if written.exit_code:

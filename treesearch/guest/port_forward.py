@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from treesearch.context import Guest
 from treesearch.errors import Forbidden, InvalidRequest
-from treesearch.guest.replies import checked, malformed
+from treesearch.guest.client import GuestClient
+from treesearch.guest.rpc import malformed
+from treesearch.guest.sockets import GuestSocket
 
 _MAX_CONNECTIONS = 256
 """Any more wait to be accepted."""
@@ -15,7 +16,7 @@ _BROKEN = InvalidRequest, Forbidden
 
 
 @asynccontextmanager
-async def forwarding(client: Guest, server: Guest, ports: list[int]) -> AsyncIterator[list[int]]:
+async def forwarding(client: GuestClient, server: GuestClient, ports: list[int]) -> AsyncIterator[list[int]]:
     """Within the block, `client` has a listener on each port exactly while `server` has. A fault ends the block.
 
     Gives the ports that are open at its start.
@@ -35,44 +36,37 @@ async def forwarding(client: Guest, server: Guest, ports: list[int]) -> AsyncIte
         raise first from first.__cause__
 
 
-async def _mirror(client: Guest, server: Guest, ports: list[int], known: list[int] | None) -> list[int]:
-    deadline = 60 if known is None else None
-    found = set(checked(list[int], await server.call("listening", deadline, ports=ports, known=known))) & set(ports)
-    await client.call("listen", ports=list(found), refuse=list(set(ports) - found))
-    return sorted(found)
+async def _mirror(client: GuestClient, server: GuestClient, ports: list[int], known: list[int] | None) -> list[int]:
+    found = await server.sockets.listening(ports, known)
+    await client.sockets.listen(found, refuse=list(set(ports) - set(found)))
+    return found
 
 
-async def _follow(client: Guest, server: Guest, ports: list[int], listening: list[int]) -> None:
+async def _follow(client: GuestClient, server: GuestClient, ports: list[int], listening: list[int]) -> None:
     while True:
         listening = await _mirror(client, server, ports, listening)
 
 
-async def _serve(client: Guest, server: Guest, ports: list[int]) -> None:
+async def _serve(client: GuestClient, server: GuestClient, ports: list[int]) -> None:
     room = asyncio.Semaphore(_MAX_CONNECTIONS)
     async with asyncio.TaskGroup() as group:
         while await room.acquire():
-            port, name = checked(tuple[int, str], await client.call("accept", None))
+            port, near = await client.sockets.accept()
             if port not in ports:
                 raise malformed()
-            group.create_task(_join(client, name, server, port)).add_done_callback(lambda _: room.release())
+            group.create_task(_join(near, server, port)).add_done_callback(lambda _: room.release())
 
 
-async def _join(client: Guest, near: str, server: Guest, port: int) -> None:
-    """Each end closes when its `hold` is cancelled."""
-    async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(client.call("hold", None, name=near))]
-        with suppress(*_BROKEN):
-            far = checked(str, await server.call("connect", None, to=port))
-            tasks.append(group.create_task(server.call("hold", None, name=far)))
-            pumps = _pump(client, near, server, far), _pump(server, far, client, near)
-            await asyncio.wait([group.create_task(each) for each in pumps])
-        for task in tasks:
-            task.cancel()
-
-
-async def _pump(source: Guest, reading: str, sink: Guest, writing: str) -> None:
+async def _join(near: GuestSocket, server: GuestClient, port: int) -> None:
     with suppress(*_BROKEN):
-        while data := checked(bytes, await source.call("receive", None, name=reading)):
-            await sink.call("send", None, name=writing, data=data)
+        async with near, await server.sockets.connect(port, deadline=None) as far, asyncio.TaskGroup() as group:
+            group.create_task(_pump(near, far))
+            group.create_task(_pump(far, near))
+
+
+async def _pump(source: GuestSocket, sink: GuestSocket) -> None:
     with suppress(*_BROKEN):
-        await sink.call("shutdown", name=writing)
+        while data := await source.receive():
+            await sink.send(data)
+    with suppress(*_BROKEN):
+        await sink.shutdown()

@@ -88,7 +88,7 @@ class SandboxManager:
         with ExitStack() as use:
             live = await self._vms.locked(sandbox, enter)
             try:
-                yield Guest(self._worker, live.vm)
+                yield Guest(self._worker.vms, live.vm)
             except HostLost as error:
                 raise HostLost(f"{error}; resume sandbox {sandbox} at its last node") from error
             except GuestDied as error:

@@ -6,16 +6,16 @@ import operator
 import os
 import re
 import stat
-from collections.abc import Iterator
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager
 from itertools import takewhile
 
 from storage.concurrency import in_thread
-from treesearch.context import Context, Guest, tried_twice
+from treesearch.context import Context, tried_twice
 from treesearch.errors import InvalidRequest
+from treesearch.guest.client import GuestClient
 from treesearch.guest.file_compare import compare
-from treesearch.guest.file_scan import ScannedFile, frozen_fork, resolve
-from treesearch.guest.files import read_file
+from treesearch.guest.file_scan import ScannedFile
 from treesearch.models.diffs import ChangedFile, Diff
 
 MAX_LISTED = 50_000
@@ -36,7 +36,7 @@ async def diff(context: Context, node: str, against: str | None, paths: list[str
         raise InvalidRequest(f"node {node} has no parent; name another node in `against`")
     related = nodes.manifest(node).boot == nodes.manifest(against).boot
     async with frozen_fork(context, against) as before, frozen_fork(context, node, beside=before) as after:
-        roots = {path for path, _ in await resolve(before, [path.encode() for path in paths or ["/"]])}
+        roots = {path for path, _ in await before.scanner.resolve([path.encode() for path in paths or ["/"]])}
         found = await compare(before, after, roots, related)
         pairs = ((_unless_folder(found.old.get(path)), _unless_folder(found.new.get(path))) for path in found.differing)
         result, room = Diff(files=[], patch="", truncated=False), MAX_PATCH
@@ -64,6 +64,16 @@ async def diff(context: Context, node: str, against: str | None, paths: list[str
         return result
 
 
+@asynccontextmanager
+async def frozen_fork(
+    context: Context, node: str, beside: GuestClient | None = None, template: bool = False
+) -> AsyncIterator[GuestClient]:
+    """A fork to read files from."""
+    async with context.fork(node, template, beside, offline=True) as guest:
+        await guest.scanner.freeze()
+        yield guest
+
+
 def _unless_folder(entry: ScannedFile | None) -> ScannedFile | None:
     return None if entry and entry.is_folder else entry
 
@@ -79,11 +89,11 @@ def _describe(entry: ScannedFile, old: ScannedFile | None, new: ScannedFile | No
     )
 
 
-async def _text(guest: Guest, entry: ScannedFile | None) -> str | None:
+async def _text(guest: GuestClient, entry: ScannedFile | None) -> str | None:
     """Its first chunk, or None if that is not text."""
     if not (entry and entry.is_file and entry.size):
         return ""
-    async with aclosing(read_file(guest, os.fsdecode(entry.path), "root")) as chunks:
+    async with aclosing(guest.files.read(os.fsdecode(entry.path), "root")) as chunks:
         data = await anext(chunks)
     try:
         return None if b"\0" in data else codecs.getincrementaldecoder("utf-8")().decode(data, entry.size <= MAX_TEXT)

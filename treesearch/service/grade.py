@@ -10,18 +10,18 @@ from pathlib import PurePosixPath
 
 from pydantic import TypeAdapter
 
-from treesearch.context import Context, Guest, tried_twice
+from treesearch.context import Context, tried_twice
 from treesearch.errors import Incompatible, InvalidRequest, NotFound, TreesearchError
 from treesearch.guest import bashrc
 from treesearch.guest.clean_copy import transplant
-from treesearch.guest.file_scan import frozen_fork
-from treesearch.guest.files import read_small_file
+from treesearch.guest.client import GuestClient
 from treesearch.guest.grader_paths import REFUSALS, Blocked, located, prepare
 from treesearch.guest.port_forward import forwarding
 from treesearch.models.actions import NOT_STARTED, Observation
 from treesearch.models.fields import Name, Score
 from treesearch.models.grading import LEFT_OUT, Grade, Grader, NoReward
 from treesearch.models.requests import UpdateNode
+from treesearch.service.diff import frozen_fork
 from treesearch.service.scores import Scores
 from vmm.manifest import Manifest
 
@@ -46,7 +46,7 @@ class _State:
         nodes, templates = self.context.lineage.nodes, self.context.lineage.templates
         return templates.under(nodes.header(self.node).tree).manifest if self.template else nodes.manifest(self.node)
 
-    def fork(self, beside: Guest | None = None) -> AbstractAsyncContextManager[Guest]:
+    def fork(self, beside: GuestClient | None = None) -> AbstractAsyncContextManager[GuestClient]:
         return self.context.fork(self.node, self.template, beside)
 
 
@@ -136,17 +136,17 @@ def _is_declared(grader: Grader, folder: str | None) -> bool:
 
 
 @asynccontextmanager
-async def _refusals_stop(*guests: Guest) -> AsyncIterator[None]:
+async def _refusals_stop(*guests: GuestClient) -> AsyncIterator[None]:
     try:
         yield
     except (Blocked, *REFUSALS) as error:
         # A full disk may be the server's, which is no doing of the node's.
-        if isinstance(error, Incompatible) or not all([await each.worker.vms.is_sound(each.vm) for each in guests]):
+        if isinstance(error, Incompatible) or not all([await each.is_sound() for each in guests]):
             raise
         raise _Stopped(error) from error
 
 
-async def _read_scores(guest: Guest, grader: Grader, seen: Observation, made: list[str]) -> dict[str, float]:
+async def _read_scores(guest: GuestClient, grader: Grader, seen: Observation, made: list[str]) -> dict[str, float]:
     """The reward files that were `made` for the grader count as missing while they are empty."""
     if not grader.reward_files:
         return {grader.name: float(seen.exit_code == 0)}
@@ -154,7 +154,7 @@ async def _read_scores(guest: Guest, grader: Grader, seen: Observation, made: li
     story = f"It {ending}, and its output ends: {(seen.stdout[-500:] + seen.stderr[-500:])!r}"
     for path in grader.reward_files:
         try:
-            data = await read_small_file(guest, located(grader, path), _MAX_REWARD_FILE, "root")
+            data = await guest.files.read_all(located(grader, path), _MAX_REWARD_FILE, "root")
             if data != b"" or located(grader, path) not in made:
                 return _parse(data, grader.name, grader.combine)
         except NotFound:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from envd.protocol import Refused
 from treesearch.guest import edit
+from treesearch.guest.client import EnvdOperations
 from treesearch.models.actions import Patch
 
 
@@ -49,10 +50,10 @@ def read(folder, modes=True):
 
 
 def patch(folder, text):
-    return asyncio.run(edit.patch(partial(_call, folder), Patch(patch=text)))
+    return asyncio.run(edit.patch(EnvdOperations(partial(_call, folder)).files, Patch(patch=text)))
 
 
-async def _call(folder, operation, path, user, data=None, mode=None, offset=0, size=0, upload=None):
+async def _call(folder, operation, _deadline, path, data=None, mode=None, offset=0, size=0, **_):
     path = folder / path
     try:
         match operation:
@@ -61,7 +62,7 @@ async def _call(folder, operation, path, user, data=None, mode=None, offset=0, s
             case "list":
                 return [_entry(each) for each in path.iterdir()]
             case "read":
-                return {"data": path.read_bytes()[offset : offset + size]}
+                return {"data": path.read_bytes()[offset : offset + size], "size": path.stat().st_size}
             case "remove":
                 shutil.rmtree(path) if _entry(path)["type"] == "directory" else path.unlink()
             case "write":
@@ -69,6 +70,7 @@ async def _call(folder, operation, path, user, data=None, mode=None, offset=0, s
                 path.write_bytes(data)
                 if mode is not None:
                     path.chmod(mode)
+                return _entry(path)
     except OSError as error:
         raise Refused(errno.errorcode[error.errno], str(error)) from None
 
@@ -77,4 +79,5 @@ def _entry(path: Path):
     mode = path.lstat().st_mode
     kind = {stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}.get(stat.S_IFMT(mode), "file")
     target = str(path.readlink()) if kind == "symlink" else None
-    return {"name": path.name, "path": str(path), "type": kind, "mode": stat.S_IMODE(mode), "target": target}
+    unused = {"size": 0, "owner": "root", "group": "root", "mtime": 0}
+    return unused | {"name": path.name, "path": str(path), "type": kind, "mode": stat.S_IMODE(mode), "target": target}

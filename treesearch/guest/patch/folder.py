@@ -4,12 +4,10 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from envd.protocol import Refused
-from treesearch.guest import transfers
+from treesearch.guest.files import FileInfo, GuestFiles
 from treesearch.guest.patch.changes import BadPatch
-from treesearch.guest.transfers import Call
 
 MAX_PATCHED = 64 << 20
 """Bytes of all the files that one patch reads or copies."""
@@ -24,9 +22,9 @@ class GuestFile:
 
 
 class GuestFolder:
-    def __init__(self, call: Call, cwd: str | None, user: str | None) -> None:
-        self._call, self._cwd, self._user = call, cwd, user
-        self._entries: dict[str, Any] = {}
+    def __init__(self, files: GuestFiles, cwd: str | None, user: str | None) -> None:
+        self._files, self._cwd, self._user = files, cwd, user
+        self._entries: dict[str, FileInfo | None] = {}
         self._before: dict[str, GuestFile | None] = {}
         self._room = MAX_PATCHED
 
@@ -40,11 +38,11 @@ class GuestFolder:
         """As it was before the patch. A folder is no file."""
         if path not in self._before:
             self._before[path] = None
-            if (kind := await self._type(path)) not in (None, "directory"):
-                data = await transfers.read_small(self._call, self._whole(path), self._room, self._user)
+            if (entry := await self._stat(self._whole(path))) and entry.type != "directory":
+                data = await self._files.read_all(self._whole(path), self._room, self._user)
                 self.count(path, self._room + 1 if data is None else len(data))
-                mode = None if kind == "symlink" else transfers.field(await self._stat(self._whole(path)), "mode", int)
-                self._before[path] = GuestFile(data or b"", mode, kind == "symlink")
+                is_link = entry.type == "symlink"
+                self._before[path] = GuestFile(data or b"", None if is_link else entry.mode, is_link)
         return self._before[path]
 
     def count(self, path: str, size: int) -> None:
@@ -94,8 +92,8 @@ class GuestFolder:
 
     async def _require_emptied(self, folder: str, deleted: set[str]) -> None:
         for entry in await self._list(folder):
-            path = f"{folder}/{transfers.field(entry, 'name', str)}"
-            if transfers.field(entry, "type", str) == "directory":
+            path = f"{folder}/{entry.name}"
+            if entry.type == "directory":
                 await self._require_emptied(path, deleted)
             elif path not in deleted:
                 raise BadPatch(f"{folder}: the patch makes this file, but it is a folder that holds {path}")
@@ -116,13 +114,12 @@ class GuestFolder:
         if not path.startswith("/"):
             start, rest = ("~", path[1:]) if path.partition("/")[0] == "~" else (".", path)
             entry = await self._stat(start)
-            path = f"{transfers.field(entry, 'path', str) if entry else start}/{rest}"
+            path = f"{entry.path if entry else start}/{rest}"
         real, parts, links = "/", path.split("/"), 0
         while parts:
             step = posixpath.normpath(posixpath.join(real, parts.pop(0)))
             entry = await self._stat(step)
-            if entry and transfers.field(entry, "type", str) == "symlink" and (links := links + 1) <= _MAX_LINKS:
-                target = transfers.field(entry, "target", str)
+            if entry and (target := entry.target) and (links := links + 1) <= _MAX_LINKS:
                 real, parts = "/" if target.startswith("/") else real, target.split("/") + parts
             else:
                 real = step
@@ -133,15 +130,15 @@ class GuestFolder:
 
     async def _type(self, path: str) -> str | None:
         entry = await self._stat(self._whole(path))
-        return str(transfers.field(entry, "type", str)) if entry else None
+        return entry.type if entry else None
 
-    async def _list(self, folder: str) -> Any:
-        return await self._call("list", path=self._whole(folder), user=self._user)
+    async def _list(self, folder: str) -> list[FileInfo]:
+        return await self._files.list_folder(self._whole(folder), self._user)
 
-    async def _stat(self, path: str) -> Any:
+    async def _stat(self, path: str) -> FileInfo | None:
         if path not in self._entries:
             try:
-                self._entries[path] = await self._call("stat", path=path, user=self._user)
+                self._entries[path] = await self._files.stat(path, self._user)
             except Refused as error:
                 if error.code not in ("ENOENT", "ENOTDIR"):
                     raise
@@ -150,10 +147,10 @@ class GuestFolder:
 
     async def _store(self, path: str, file: GuestFile | None, replaced: GuestFile | None = None) -> None:
         if not file:
-            await self._call("remove", path=self._whole(path), user=self._user)
+            await self._files.remove(self._whole(path), self._user)
         else:  # Only its owner may give a file a mode, even the one that it has.
             mode = None if replaced and replaced.mode == file.mode else file.mode
-            await transfers.write(self._call, self._whole(path), file.data, mode, self._user)
+            await self._files.write(self._whole(path), file.data, mode, self._user)
 
 
 def _folders(path: str) -> Iterator[str]:

@@ -61,7 +61,7 @@ class ImageSources:
     @classmethod
     async def of(cls, session: BuildSession, reference: Reference, takes_login: bool) -> "ImageSources":
         """For use by the calling task. Nothing is contacted yet."""
-        settings, salt = session.context.settings, session.context.lineage.db.value("select server from identity")
+        settings, salt = session.context.settings, session.context.lineage.replication.server
         places = [
             (mirror.address, mirror.prefix + reference.repository, True)
             for mirror in mirrors.parse(settings.registry_mirrors)

@@ -7,6 +7,7 @@ from treesearch.lineage.database import Database
 from treesearch.lineage.events import EventLog
 from treesearch.lineage.graph import Graph
 from treesearch.lineage.nodes import NodeTable
+from treesearch.lineage.replication import ReplicationState
 from treesearch.lineage.sandboxes import SandboxTable
 from treesearch.lineage.templates import TemplateTable
 from treesearch.lineage.trees import TreeTable
@@ -21,6 +22,7 @@ class Lineage:
         self.make_room, self.keep_room, self.problems = db.make_room, db.keep_room, db.problems
         self.events = EventLog(db)
         self.blobs = BlobTable(db)
+        self.replication = ReplicationState(db, path)
         self.graph = Graph(db)
         self.nodes = NodeTable(db, self.events, self.blobs)
         self.templates = TemplateTable(db, self.blobs)

@@ -1,8 +1,11 @@
-"""How much of each tree the repository has."""
+"""Who this server is to the repository, and how much of each tree the repository has."""
 
+import secrets
 from dataclasses import dataclass
+from pathlib import Path
 
-from treesearch.lineage.changes import Position
+from treesearch.lineage import changes
+from treesearch.lineage.changes import Changes, Position
 from treesearch.lineage.database import Database, new_id
 from treesearch.lineage.templates import HIDDEN
 
@@ -20,8 +23,46 @@ class ReplicationRow:
 
 
 class ReplicationState:
-    def __init__(self, db: Database) -> None:
-        self._db = db
+    def __init__(self, db: Database, path: Path) -> None:
+        self._db, self._path = db, path
+
+    @property
+    def server(self) -> str:
+        """The random name that this data directory goes by."""
+        return str(self._db.value("select server from identity"))
+
+    def rename_server(self) -> None:
+        self._db.run("update identity set server = ?", secrets.token_hex(8))
+
+    @property
+    def repository(self) -> str | None:
+        """The id of the one that this data directory is bound to."""
+        return self._db.value("select repository from identity") or None
+
+    def bind(self, repository: str) -> None:
+        self._db.run("update identity set repository = ?", repository)
+
+    def read(self, tree: str, after_cursor: int | None = None) -> Changes:
+        """`changes.read`, as of one moment. It blocks, and may run in a thread."""
+        with changes.frozen(self._path) as db:
+            return changes.read(db, tree, after_cursor)
+
+    def apply(self, tree: str, name: str, number: int, entry: Changes) -> None:
+        """Follow an entry of the tree's log."""
+        changes.apply(self._db, tree, name, entry)
+        self.advance(tree, number, bool(entry.template), changes.position(self._db, tree))
+
+    def name_and_size(self, tree: str) -> tuple[str | None, int]:
+        """A deleted tree has no name. The size is in nodes."""
+        row = self._db.row("select name, nodes from trees where id = ?", tree)
+        return (row["name"], row["nodes"]) if row else (None, 0)
+
+    def nodes(self) -> list[str]:
+        """Of every tree that has a log."""
+        return self._db.values("select id from nodes join saved_trees using (tree)")
+
+    def newer_nodes(self, saved: ReplicationRow) -> list[str]:
+        return self._db.values("select id from nodes where tree = ? and seq > ?", saved.tree, saved.saved_seq)
 
     def find(self, tree: str) -> ReplicationRow | None:
         row = self._db.row("select * from saved_trees where tree = ?", tree)

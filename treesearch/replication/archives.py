@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from storage.concurrency import in_thread, uncancellable
 from treesearch.context import Context, Guest
 from treesearch.errors import Conflict, GuestDied, InvalidRequest
-from treesearch.lineage import changes, importing
+from treesearch.lineage import importing
 from treesearch.lineage.changes import Changes
 from treesearch.lineage.database import new_id
 from treesearch.lineage.nodes import read_manifest
@@ -36,8 +36,7 @@ class Archives:
     @asynccontextmanager
     async def archive(self, tree: str) -> AsyncIterator[Path]:
         def read() -> tuple[Snapshots, bytes]:
-            with changes.frozen(self._context.settings.data_dir / "lineage.db") as db:
-                rows = changes.read(db, tree)
+            rows = self._lineage.replication.read(tree)
             assert rows.template
             owners = rows.payloads | {rows.template["id"]: rows.template}
             above = importing.standing_on(rows)

@@ -8,9 +8,7 @@ from typing import Any
 
 from treesearch.context import Context
 from treesearch.errors import Damaged, NotFound, Unreachable
-from treesearch.lineage import changes
 from treesearch.lineage.changes import Changes
-from treesearch.lineage.replication import ReplicationState
 from treesearch.models.records import TreeRecord
 from treesearch.replication.repository_client import RepositoryClient
 from treesearch.worker.error_mapping import RepositoryReadOnly
@@ -21,7 +19,7 @@ log = logging.getLogger(__name__)
 class TreeDirectory:
     def __init__(self, context: Context, remote: RepositoryClient | None, upkeep: asyncio.Lock) -> None:
         self._context, self._lineage, self._trees = context, context.lineage, context.lineage.trees
-        self._remote, self._upkeep, self._saving = remote, upkeep, ReplicationState(context.lineage.db)
+        self._remote, self._upkeep, self._saving = remote, upkeep, context.lineage.replication
 
     async def trees(self, name: str | None, metadata: Mapping[str, Any] | None = None) -> list[TreeRecord]:
         """Most recently active first: all of them, or those with that name and those entries in their metadata."""
@@ -101,7 +99,7 @@ class TreeDirectory:
         """Not if this copy has changes of its own, or if a node that is in use here was pruned there."""
         used = {sandbox.node for sandbox in self._lineage.sandboxes.all(tree)}
         used |= {*self._context.prune_protected, *self._context.in_flight}
-        used &= set(self._lineage.db.values("select id from nodes where tree = ?", tree))
+        used &= self._lineage.nodes.ids(tree)
         for entry in history.values():
             gone = used if entry.template else {*entry.purged, *entry.nodes}
             if used & gone - entry.ready():
@@ -109,8 +107,6 @@ class TreeDirectory:
         return self._saving.is_current(tree)
 
     def _apply(self, tree: str, name: str, history: dict[int, Changes]) -> None:
-        db = self._lineage.db
         for number, entry in history.items():
-            changes.apply(db, tree, name, entry)
-            self._saving.advance(tree, number, bool(entry.template), changes.position(db, tree))
+            self._saving.apply(tree, name, number, entry)
         self._lineage.events.wake_all()

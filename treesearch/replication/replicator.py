@@ -9,11 +9,9 @@ from contextlib import asynccontextmanager, suppress
 from storage.concurrency import in_thread
 from treesearch.context import Context
 from treesearch.errors import Busy, Damaged, NotFound, TreesearchError, Unreachable
-from treesearch.lineage import changes
 from treesearch.lineage.changes import Changes, Position
-from treesearch.lineage.database import AMONG, listed
 from treesearch.lineage.nodes import read_manifest
-from treesearch.lineage.replication import ReplicationRow, ReplicationState
+from treesearch.lineage.replication import ReplicationRow
 from treesearch.models.records import NodeRecord
 from treesearch.replication.repository_client import RepositoryClient
 from treesearch.worker.error_mapping import RepositoryReadOnly, RepositoryRefused
@@ -34,8 +32,8 @@ _WHOLE_EVERY = 200
 
 class Replicator:
     def __init__(self, context: Context, remote: RepositoryClient, upkeep: asyncio.Lock) -> None:
-        self._context, self._lineage, self._db = context, context.lineage, context.lineage.db
-        self._remote, self._upkeep, self._saving = remote, upkeep, ReplicationState(context.lineage.db)
+        self._context, self._lineage = context, context.lineage
+        self._remote, self._upkeep, self._saving = remote, upkeep, context.lineage.replication
         self._lock, self._hurry, self._progress = asyncio.Lock(), asyncio.Event(), asyncio.Condition()
         self._failures: dict[str, TreesearchError] = {}
         self._rounds_begun = self._rounds_done = 0
@@ -110,8 +108,7 @@ class Replicator:
         """Upload again whatever the repository has lost and this host still has."""
         with suppress(RepositoryReadOnly, Damaged):  # A map that cannot be read is reported by the check itself.
             await self._remote.connect()
-            nodes = self._db.values("select id from nodes join saved_trees using (tree)")
-            await self._upload(await self._needed_by(nodes))
+            await self._upload(await self._needed_by(self._saving.nodes()))
 
     async def _run(self) -> None:
         while True:
@@ -149,7 +146,7 @@ class Replicator:
         return None
 
     async def _save(self, tree: str) -> None:
-        name = self._db.value("select name from trees where id = ?", tree)
+        name, _ = self._saving.name_and_size(tree)
         if name and not self._saving.find(tree):
             async with self._lineage.writing():
                 self._saving.begin(tree, tree, name)
@@ -158,28 +155,23 @@ class Replicator:
                 await self._delete(saved)
                 continue
             entry = await self._prepare(saved)
-            await self._db.durable()  # Or a power cut could leave the log ahead of the database.
+            await self._lineage.durable()  # Or a power cut could leave the log ahead of the database.
             if await self._append(saved, entry):
                 return await self._finish(saved, entry)
             await self._recover(saved)
 
     async def _prepare(self, saved: ReplicationRow) -> Changes:
         """The next entry, with all its blobs in the repository."""
-        nodes = self._db.value("select nodes from trees where id = ?", saved.tree) or 0
+        _, nodes = self._saving.name_and_size(saved.tree)
         whole = not saved.entries or saved.entries - saved.whole_entry >= max(_WHOLE_EVERY, nodes // 10)
-
-        def read() -> Changes:
-            with changes.frozen(self._context.settings.data_dir / "lineage.db") as db:
-                return changes.read(db, saved.tree, None if whole else saved.saved_cursor)
-
-        entry = await in_thread(read)
+        entry = await in_thread(self._saving.read, saved.tree, None if whole else saved.saved_cursor)
         assert entry.tree
         entry.tree |= {"id": saved.log, "name": saved.log_name}
         if entry.template:
             needed = await self._context.worker.blobs.needed([read_manifest(entry.template["manifest"])])
             entry.blobs[entry.template["id"]] = sorted(needed)
         # An earlier entry names the blobs of the older nodes, so the repository has them.
-        newer = self._db.values("select id from nodes where tree = ? and seq > ?", saved.tree, saved.saved_seq)
+        newer = self._saving.newer_nodes(saved)
         digests = {each for node in newer for each in entry.blobs.get(node, ())} if saved.entries else entry.digests()
         unsent, self._remote.sent = digests - self._remote.sent, self._remote.sent - digests
         if not digests:  # Every entry follows a claim, by which a copy of this data directory sees that it is behind.
@@ -189,10 +181,10 @@ class Replicator:
             return await self._prepare(saved)
         # Mostly a blob is gone because its node was pruned meanwhile. Otherwise see whether it matters.
         if lost and self._lineage.blobs.owners(lost):
-            everything = self._db.values("select id from nodes where tree = ?", saved.tree)
+            everything = self._lineage.nodes.ids(saved.tree)
             if lost := lost & await self._needed_by(everything):
                 raise Damaged(f"layer sha256:{min(lost)} is missing or damaged; prune what `treesearch check` lists")
-        for node in entry.ready() - self._ready(entry.nodes):
+        for node in entry.ready() - self._lineage.nodes.ready_among(entry.nodes):
             entry.nodes[node]["state"] = "pruned"
         return entry
 
@@ -209,24 +201,21 @@ class Replicator:
             return set[str]().union(*map(self._lineage.graph.subtree, nodes))
 
         below, hit = subtrees(self._lineage.blobs.owners(lost)), set()
-        for node in self._ready(below):
+        for node in self._lineage.nodes.ready_among(below):
             with suppress(Damaged):  # Its maps may be among them.
                 if self._lineage.nodes.header(node).tree != tree or not lost & await self._needed_by([node]):
                     continue
             hit.add(node)
         async with self._lineage.writing():
-            if hit := self._ready(hit | subtrees(hit) - below):  # Children may have come meanwhile.
+            if hit := self._lineage.nodes.ready_among(hit | subtrees(hit) - below):  # Children may have come meanwhile.
                 self._lineage.nodes.drop_snapshots(tree, hit, lost=True)
                 log.warning("%d nodes of tree %s were lost with their host before they were uploaded", len(hit), tree)
         return bool(hit)
 
-    def _ready(self, nodes: Iterable[str]) -> set[str]:
-        return set(self._db.values(f"select id from nodes where id {AMONG} and state = 'ready'", listed(nodes)))
-
-    async def _needed_by(self, nodes: list[str]) -> set[str]:
+    async def _needed_by(self, nodes: Iterable[str]) -> set[str]:
         async with self._upkeep:
             return await self._context.worker.blobs.needed(
-                list(self._lineage.nodes.manifests(self._ready(nodes)).values())
+                list(self._lineage.nodes.manifests(self._lineage.nodes.ready_among(nodes)).values())
             )
 
     async def _append(self, saved: ReplicationRow, entry: Changes) -> bool:
@@ -250,7 +239,7 @@ class Replicator:
         if found and found.position.server == self._remote.server and alive:
             return await self._finish(saved, found)
         async with self._lineage.writing():
-            if not self._db.value("select 1 from trees where id = ?", saved.tree):
+            if not self._saving.name_and_size(saved.tree)[0]:
                 self._saving.end(saved.tree)
             else:
                 self._saving.part(saved, rename=alive)

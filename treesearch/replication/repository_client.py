@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -36,7 +35,7 @@ class RepositoryClient:
         self._repository, self._lineage = Guarded(repository, single_writer), lineage
         """Every upload of a blob follows a claim, so guarding these writes guards those of the Workers too."""
         self.logs = Logs(self._repository)
-        self.server: str = lineage.db.value("select server from identity")
+        self.server = lineage.replication.server
         self.opening = asyncio.Lock()
         """Held from the claim on a stored tree's blobs until the lineage lists them, and while claims are given up."""
         self.claiming, self.claims_made = asyncio.Lock(), 0
@@ -55,11 +54,11 @@ class RepositoryClient:
 
     async def connect(self) -> str:
         """Its id, if it is still the same repository: a share that is not mounted looks like an empty one."""
-        expected = self._lineage.db.value("select repository from identity")
+        expected = self._lineage.replication.repository
         found = await self.call(layout.identify, self._repository, expected)
         if not expected:
             async with self._lineage.writing():
-                self._lineage.db.run("update identity set repository = ?", found)
+                self._lineage.replication.bind(found)
         async with self._naming:
             if not hasattr(self, "claims"):
                 numbers = await self._claim_numbers()
@@ -79,8 +78,8 @@ class RepositoryClient:
             return numbers
         log.warning("Another copy of this data directory has used the repository since. This one is now a server apart")
         async with self._lineage.writing():
-            self._lineage.db.run("update identity set server = ?", server := secrets.token_hex(8))
-        self.server = server
+            self._lineage.replication.rename_server()
+        self.server = self._lineage.replication.server
         return await self._claim_numbers()
 
     async def claim(self, digests: set[str]) -> None:

@@ -84,7 +84,7 @@ class Service:
                     await cast("ClusterWorker", worker.vms).become_api_server()
                 if service.replicator:
                     await stack.enter_async_context(service.replicator.running())
-                elif lineage.db.value("select repository from identity"):
+                elif lineage.replication.repository:
                     log.warning("This data directory had a repository. Without it, evicted layers are missing")
                 await service._start()
                 stack.push_async_callback(service.sandboxes.pause_all)

@@ -42,6 +42,7 @@ from treesearch.models.records import (
     TreeRecord,
 )
 from treesearch.models.templates import TemplateRecord
+from treesearch.sdk.async_types import AsyncNode, AsyncSandbox, AsyncTree
 from treesearch.sdk.client import AsyncClient, Client
 from treesearch.sdk.local import local
 from treesearch.sdk.node import Node
@@ -52,6 +53,9 @@ from treesearch.tasks import Task, TaskCheck
 
 __all__ = [
     "AsyncClient",
+    "AsyncNode",
+    "AsyncSandbox",
+    "AsyncTree",
     "BudgetSpent",
     "BuildFailed",
     "Busy",

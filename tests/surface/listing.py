@@ -81,7 +81,9 @@ def _alternatives(types):
 
 def _sdk():
     for name, thing in public.EXPORTS.items():
-        if inspect.isfunction(thing):
+        if name.removeprefix("treesearch.") in public.ASYNC_ALIASES:
+            yield f"type {name}", [f"is -> {thing.__name__}"]
+        elif inspect.isfunction(thing):
             yield f"function {name}", _call(thing)
         elif not inspect.isclass(thing):
             yield f"type {name}", [f"is -> {spelled(thing)}"]
@@ -106,8 +108,7 @@ def _class(name, kind):
         yield f"constructor {name}", _call(made_by)[:-1]
     for member, value in members.items():
         if not (isinstance(value, property) or member.endswith("enter__")):
-            # The two clients share one set of operations, which `Client` lists.
-            yield f"method {name}.{member}", [] if kind.__name__ == "AsyncClient" else _call(value)
+            yield f"method {name}.{member}", _call(value)
 
 
 def _call(function):

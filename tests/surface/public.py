@@ -34,6 +34,8 @@ EXPORTS = {
     **{f"treesearch.algorithms.{name}": getattr(algorithms, name) for name in algorithms.__all__},
     "treesearch.algorithms.chat.ChatPolicy": ChatPolicy,
 }
+ASYNC_ALIASES = "AsyncNode", "AsyncSandbox", "AsyncTree"
+"""At run time, these are `Node`, `Sandbox` and `Tree`."""
 INTERNAL = {
     "Observation": {"clipped", "of"},
     "Search": {"claim", "ended", "is_open", "recover", "solved"},

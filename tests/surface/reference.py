@@ -51,7 +51,7 @@ def _code(names):
 
 def _sdk():
     first = "local", "Client", "AsyncClient", "Tree", "Node", "Sandbox"
-    exported = [getattr(treesearch, name) for name in dict.fromkeys([*first, *treesearch.__all__])]
+    exported = dict.fromkeys(getattr(treesearch, name) for name in [*first, *treesearch.__all__])
     yield "## Functions"
     yield _calls({each.__name__: each for each in exported if inspect.isfunction(each)})
     for kind in exported:

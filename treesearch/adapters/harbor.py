@@ -14,7 +14,7 @@ from harbor.environments import definition
 from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError, transfer_tar_filter
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
 
-from treesearch import AsyncClient, InvalidRequest, TreesearchError
+from treesearch import AsyncClient, AsyncTree, InvalidRequest, TreesearchError
 from treesearch.local_files import opened, packed, pieces
 from treesearch.tasks.config import EnvironmentTable, variables
 from treesearch.tasks.environment import LONGEST, TaskEnvironment
@@ -33,7 +33,7 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
         self._offline = offline
         super().__init__(*arguments, **options)
         self._client: AsyncClient | None = None
-        self._tree: Any = None
+        self._tree: AsyncTree | None = None
 
     @staticmethod
     def type() -> str:
@@ -123,7 +123,7 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
     async def _build(self, client: AsyncClient, afresh: bool) -> str:
         try:
             with self._reading(afresh).build_arguments(await client.templates()) as arguments:
-                return str((await client.build(**arguments, no_cache=afresh, on_log=self.logger.debug)).name)
+                return (await client.build(**arguments, no_cache=afresh, on_log=self.logger.debug)).name
         except InvalidRequest as error:
             raise SandboxBuildFailedError(str(error)) from error
 

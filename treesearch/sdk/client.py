@@ -252,19 +252,12 @@ class Client(_Operations):
 
 
 if TYPE_CHECKING:
-
-    class _Awaited:
-        """The operations' signatures describe `Client`, so a type checker is told nothing about these."""
-
-        _transport: Transport
-
-        def __getattr__(self, name: str) -> Any: ...
-
+    from treesearch.sdk.async_types import AsyncOperations
 else:
-    _Awaited = _Operations
+    AsyncOperations = _Operations
 
 
-class AsyncClient(_Awaited):
+class AsyncClient(AsyncOperations):
     """Like `Client`, but every operation, on it and on its trees, nodes and sandboxes, is awaited."""
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:

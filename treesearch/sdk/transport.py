@@ -2,6 +2,7 @@
 
 Operations are coroutines. Under `AsyncClient` the caller awaits them. Under `Client` nothing in them ever suspends,
 so `operation` and `streaming` run them to their end on the spot, with no event loop and no thread.
+The decorators give the types of `Client`. `make surface` writes those of `AsyncClient` into async_types.pyi.
 """
 
 import functools
@@ -152,7 +153,7 @@ Owner = TypeVar("Owner", bound=_Connected)
 
 
 def operation(method: Callable[Concatenate[Owner, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Owner, P], T]:
-    """Typed as `Client` has it. Under `AsyncClient`, await the result."""
+    """Gives its result under `Client`, and a coroutine under `AsyncClient`."""
 
     @functools.wraps(method)
     def wrapper(self: Owner, /, *arguments: P.args, **options: P.kwargs) -> Any:
@@ -165,7 +166,7 @@ def operation(method: Callable[Concatenate[Owner, P], Coroutine[Any, Any, T]]) -
 def streaming(
     method: Callable[Concatenate[Owner, P], AsyncGenerator[T]],
 ) -> Callable[Concatenate[Owner, P], Generator[T, None, None]]:
-    """Typed as `Client` has it. Under `AsyncClient`, use `async for`."""
+    """Read with `for` under `Client`, and with `async for` under `AsyncClient`."""
 
     @functools.wraps(method)
     def wrapper(self: Owner, /, *arguments: P.args, **options: P.kwargs) -> Any:

@@ -11,12 +11,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from api.rest.common import JSON_LINES, Stream, TheService
 from api.web import offline
-from api.web.outline import full_snapshot_bytes
 from storage.concurrency import in_thread
 from treesearch.errors import InvalidRequest
 from treesearch.exports import Format, atif, graphs, training
-from treesearch.exports.scores import use_score
-from treesearch.exports.tree_reader import TreeCopy, outcome_rewards, reading
+from treesearch.lineage.named_score import use_score
+from treesearch.lineage.outline import full_snapshot_bytes
+from treesearch.lineage.tree_reader import TreeCopy, outcome_rewards, reading
 from treesearch.models.fields import Finite, Name
 from treesearch.models.records import TreeRecord
 

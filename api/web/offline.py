@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from api.web.files import STATIC, STRICT
-from api.web.outline import outline
-from treesearch.exports.tree_reader import ScoredNode, TreeCopy
+from treesearch.lineage.outline import outline
+from treesearch.lineage.tree_reader import ScoredNode, TreeCopy
 from treesearch.models.records import TreeRecord
 
 MAX_TEXT = 1 << 16

@@ -7,11 +7,11 @@ from fastapi import APIRouter, Query, Response, WebSocket, WebSocketDisconnect
 from fastapi.responses import JSONResponse
 
 from api.rest.common import TheService
-from api.web.outline import full_snapshot_bytes, matches, outline
 from api.web.terminal import Window, attach
 from storage.concurrency import in_thread
 from treesearch.errors import TreesearchError
-from treesearch.exports.tree_reader import reading
+from treesearch.lineage.outline import full_snapshot_bytes, matches, outline
+from treesearch.lineage.tree_reader import reading
 
 router = APIRouter(prefix="/v1/browser", include_in_schema=False)
 

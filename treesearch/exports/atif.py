@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-from treesearch.exports.tree_reader import ScoredNode, TreeCopy
+from treesearch.lineage.tree_reader import ScoredNode, TreeCopy
 from treesearch.models.actions import KINDS
 from treesearch.models.conversations import Message, answers_to, arguments_of, delta_of, last_prompt, reply_of
 from treesearch.models.formatting import instruction, observation_text

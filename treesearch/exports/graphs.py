@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from xml.sax.saxutils import escape, quoteattr
 
-from treesearch.exports.tree_reader import TreeCopy
+from treesearch.lineage.tree_reader import TreeCopy
 from treesearch.models.formatting import action_text, label
 
 _ATTRIBUTES = {

@@ -7,7 +7,7 @@ from math import isclose
 from statistics import fmean, pstdev
 from typing import Any
 
-from treesearch.exports.tree_reader import ScoredNode, TreeCopy
+from treesearch.lineage.tree_reader import ScoredNode, TreeCopy
 from treesearch.models.conversations import delta_of, last_prompt, reply_of
 from treesearch.models.formatting import action_text, instruction, observation_text
 

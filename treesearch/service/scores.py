@@ -6,9 +6,9 @@ from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage import Lineage
 from treesearch.lineage.database import AMONG, listed
 from treesearch.lineage.nodes import NodeHeader
+from treesearch.lineage.regrade import regrade
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Backup, Regrade, UpdateNode
-from treesearch.service.regrade import regrade
 
 
 class Scores:

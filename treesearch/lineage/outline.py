@@ -3,11 +3,11 @@
 import json
 import sqlite3
 from collections.abc import Iterator
+from typing import Any
 
 from treesearch.errors import NotFound, TreesearchError
 from treesearch.models.formatting import LABEL_LENGTH, label
 from treesearch.models.records import TreeRecord
-from treesearch.service import Service
 
 _COLUMNS = {
     **{name: name for name in ("id", "parent", "depth", "created", "state", "terminal", "pinned", "link")},
@@ -31,7 +31,7 @@ _CHANGED = """with recursive recent as (select * from events where tree = :tree 
     union select value from recent, json_each(data, '$.path')"""
 
 
-async def full_snapshot_bytes(service: Service, tree: TreeRecord) -> int | None:
+async def full_snapshot_bytes(service: Any, tree: TreeRecord) -> int | None:
     """The least that a snapshot without deltas takes: the memory that the root has in use, and no disk."""
     try:
         return await service.context.worker.blobs.memory_in_use(

@@ -4,10 +4,10 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from api import e2b, rest, web
+from api.dependencies import VERSION
 from api.middleware import errors, metrics
 from api.middleware.auth import AuthMiddleware
 from api.middleware.keys import Keys
-from api.rest.server import VERSION
 from treesearch.service import Service
 
 

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from api.middleware.errors import explain
 from treesearch.errors import InvalidRequest
 from treesearch.settings import Settings
+from treesearch.text import decode
 
 _MAX_FILE = 1 << 20
 _PATHS = "data_dir", "kernel", "firecracker", "tls_cert", "tls_key", "docker_config"
@@ -21,10 +22,10 @@ def load_settings(config: Path | str | None = None, **chosen: Any) -> Settings:
     config = config or os.environ.get("TREESEARCH_CONFIG")
     chosen = {name: value for name, value in chosen.items() if value is not None}
     _require_known(chosen, "the settings")
-    filed = _read(Path(config).expanduser()) if config else {}
-    filed = {name: value for name, value in filed.items() if not os.environ.get(f"TREESEARCH_{name.upper()}")}
+    from_file = _read(Path(config).expanduser()) if config else {}
+    from_file = {name: value for name, value in from_file.items() if not os.environ.get(f"TREESEARCH_{name.upper()}")}
     try:
-        return Settings(**filed | chosen)
+        return Settings(**from_file | chosen)
     except ValidationError as error:
         raise InvalidRequest(f"a setting is wrong: {explain(error.errors())}") from None
 
@@ -33,7 +34,7 @@ def _read(file: Path) -> dict[str, Any]:
     try:
         with file.open("rb") as opened:
             data = opened.read(_MAX_FILE)
-        written = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        written = tomllib.loads(decode(data))
     except OSError as error:
         raise InvalidRequest(f"cannot read {file}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

@@ -17,6 +17,7 @@ from api.middleware.keys import Keys
 from treesearch.errors import InvalidRequest
 from treesearch.service import Service
 from treesearch.settings import Settings
+from treesearch.text import read_text
 from treesearch.worker.bootstrap import prepare_process, widen_loop
 
 _DRAIN_SECONDS = 30
@@ -111,6 +112,6 @@ def _key(settings: Settings) -> str:
     if settings.api_key and (key := settings.api_key.get_secret_value().strip()):
         return key
     file = settings.data_dir / "api-key"
-    if not (file.exists() and file.read_text(encoding="utf-8-sig").strip()):
+    if not (file.exists() and read_text(file).strip()):
         file.write_text(f"e2b_{secrets.token_hex(20)}\n")  # Some E2B SDKs accept no other form.
-    return file.read_text(encoding="utf-8-sig").strip()
+    return read_text(file).strip()

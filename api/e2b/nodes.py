@@ -2,9 +2,9 @@
 
 from typing import Literal
 
+from api.dependencies import VERSION
 from api.e2b.common import Body, Json, control_router
 from api.rest.common import TheService
-from api.rest.server import VERSION
 from treesearch.models.records import HostRecord, HostState, HostStatus
 
 router = control_router()

@@ -3,28 +3,18 @@
 import json
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import Depends
-from fastapi.requests import HTTPConnection
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
+from api.dependencies import TheService as TheService
 from storage.concurrency import uncancellable
 from treesearch.errors import TreesearchError
 from treesearch.models.records import NodeRecord
-from treesearch.service import Service
 
 JSON_LINES = "application/x-ndjson"
-
-
-async def _service(connection: HTTPConnection) -> Service:
-    service: Service = connection.app.state.service
-    return service
-
-
-TheService = Annotated[Service, Depends(_service)]
 
 
 class Failure(BaseModel):

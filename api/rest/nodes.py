@@ -9,6 +9,9 @@ from pydantic import BaseModel
 from api.rest.common import Failed, Made, Stream, TheService, outcome
 from api.rest.sandboxes import Sandboxes
 from treesearch.guest.files import hash_files, read_file
+from treesearch.models.actions import GuestPath
+from treesearch.models.diffs import Diff
+from treesearch.models.grading import Grade, Grader
 from treesearch.models.records import NodeRecord, Pruned
 from treesearch.models.requests import Backup, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode
 
@@ -111,3 +114,20 @@ async def link(service: TheService, id: str, body: Link) -> NodeRecord:
     async with service.nodes.fork(id) as guest:
         key = await hash_files(guest, body.paths or [])
     return await service.scores.link_by_key(id, key)
+
+
+@router.post("/nodes/{id}/grade")
+async def grade(service: TheService, id: str, body: Grader) -> Grade:
+    """Run a grader in a fork of the node or, in clean mode, of a trusted ancestor. It makes no node."""
+    return await service.nodes.grade(id, body)
+
+
+@router.get("/nodes/{id}/diff")
+async def diff(
+    service: TheService,
+    id: str,
+    against: str | None = None,
+    path: Annotated[list[GuestPath] | None, Query(max_length=1000)] = None,
+) -> Diff:
+    """What changed from `against`, by default the parent, to the node. It makes no node."""
+    return await service.nodes.diff(id, against, path or [])

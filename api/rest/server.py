@@ -1,17 +1,13 @@
 """Routes on the server as a whole."""
 
-from importlib.metadata import version
-
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
-from api.rest.common import TheService
+from api.dependencies import VERSION, TheService
 from treesearch.models.fields import Request as Body
 from treesearch.models.records import CheckReport, HostRecord, HostStatus
 
 router = APIRouter(tags=["server"])
-
-VERSION = version("treesearch")
 
 
 class Server(HostStatus):

@@ -6,12 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response, WebSocket, WebSocketDisconnect
 from fastapi.responses import JSONResponse
 
-from api.rest.common import TheService
+from api.dependencies import TheService
 from api.web.terminal import Window, attach
-from storage.concurrency import in_thread
 from treesearch.errors import TreesearchError
-from treesearch.lineage.outline import full_snapshot_bytes, matches, outline
-from treesearch.lineage.tree_reader import reading
 
 router = APIRouter(prefix="/v1/browser", include_in_schema=False)
 
@@ -22,17 +19,12 @@ _SUBPROTOCOL = "terminal"
 async def get_outline(
     service: TheService, id: str, after: Annotated[int | None, Query(ge=0, lt=2**63)] = None
 ) -> Response:
-    tree = service.lineage.trees.get(id)
-    full_snapshot = await full_snapshot_bytes(service, tree) if after is None else None
-    with reading(service.settings.data_dir) as db:
-        body = await in_thread(lambda: "".join(outline(db, tree, full_snapshot, after)).encode())
-    return Response(body, media_type="application/json")
+    return Response(await service.exports.outline(id, after), media_type="application/json")
 
 
 @router.get("/trees/{id}/matches")
 async def get_matches(service: TheService, id: str, text: Annotated[str, Query(max_length=1000)]) -> Response:
-    with reading(service.settings.data_dir) as db:
-        return JSONResponse(await in_thread(matches, db, service.lineage.trees.resolve(id), text))
+    return JSONResponse(await service.exports.matches(id, text))
 
 
 @router.websocket("/nodes/{id}/terminal")

@@ -111,7 +111,7 @@ class StepCache:
             def add() -> None:
                 self._lineage.db.run("update nodes set key = null where tree = ? and key = ?", place.tree, key)
                 edge = ActionOptions(key=key, metadata={"cached": True} if options.cached else None)
-                new = NewNode(capture.manifest, capture.blobs, capture.size, edge=edge)
+                new = NewNode(capture.manifest, capture.blobs, capture.size, options=edge)
                 made.append(nodes.add(place.tree, place, new))
                 held.enter_context(self._context.holding(made[0]))
 

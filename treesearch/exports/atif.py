@@ -20,8 +20,7 @@ _TOKEN_LISTS = {"prompt_token_ids": (int,), "completion_token_ids": (int,), "log
 def trajectories(copy: TreeCopy, only: str | None = None) -> Iterator[dict[str, Any]]:
     """One for each leaf, or for `only` that node. A step is copied context in all but the first that holds it."""
     agent, told = {"name": "treesearch", "version": version("treesearch")}, set[str]()
-    leaves = "select id from copied where id not in (select parent from copied where parent is not null) order by seq"
-    for (end,) in [(only,)] if only else copy.db.execute(leaves):
+    for end in [only] if only else copy.leaves():
         path = copy.path(end)
         steps = [
             {"step_id": number} | step | ({"is_copied_context": True} if node.id in told else {})

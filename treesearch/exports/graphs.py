@@ -33,7 +33,7 @@ def graphml(copy: TreeCopy) -> Iterator[str]:
         }
         data = "".join(_data(name, values[name]) for name in _ATTRIBUTES if values[name] not in (None, ""))
         yield f"<node id={_xml_id(node.id)}>{data}</node>\n"
-    for source, target, kind in _edges(copy):
+    for source, target, kind in copy.edges():
         yield f"<edge source={_xml_id(source)} target={_xml_id(target)}>{_data('kind', kind)}</edge>\n"
     yield "</graph>\n</graphml>\n"
 
@@ -50,14 +50,9 @@ def dot(copy: TreeCopy) -> Iterator[str]:
             "penwidth=3": node.id == copy.tree.best,
         }
         yield f"{_quoted(node.id)} [{', '.join([f'label={_quoted(text)}', *filter(looks.get, looks)])}]\n"
-    for source, target, kind in _edges(copy):
+    for source, target, kind in copy.edges():
         yield f"{_quoted(source)} -> {_quoted(target)}{' [style=dashed, constraint=false]' * (kind == 'link')}\n"
     yield "}\n"
-
-
-def _edges(copy: TreeCopy) -> Iterator[tuple[str, str, str]]:
-    yield from copy.db.execute("select parent, id, 'child' from copied where parent is not null order by seq")
-    yield from copy.db.execute("select id, link, 'link' from copied where link is not null order by seq")
 
 
 def _printable(text: str) -> str:

@@ -44,10 +44,7 @@ def advantages(copy: TreeCopy, own: list[float], others: list[float]) -> Iterato
 
 def preferences(copy: TreeCopy, min_gap: float) -> Iterator[Row]:
     """In TRL's conversational form."""
-    scored = "from copied join totals using (id) where mean_reward is not null and action != 'null'"
-    scored += " and json_extract(metadata, '$.ending') is not 'truncated'"  # Half a reply is neither good nor bad.
-    for (parent,) in copy.db.execute(f"select parent {scored} group by parent having count(*) > 1 order by min(seq)"):
-        ranked = copy.db.execute(f"select id, mean_reward {scored} and parent = ? order by 2 desc, seq", [parent])
+    for parent, ranked in copy.ranked_siblings():
         sample = _samples(copy, parent)
         for (chosen, high), (rejected, low) in combinations(ranked, 2):
             if _apart(high, low, min_gap):

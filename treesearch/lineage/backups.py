@@ -1,11 +1,42 @@
-"""What a tree's visits and values would be, had its backups carried other values."""
+"""Backups, which add a visit and a value along a path: making one, and replaying them all with other values."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from treesearch.errors import Conflict
+from treesearch.lineage.database import Database
+from treesearch.lineage.events import EventLog
+from treesearch.lineage.nodes import NodeHeader
+from treesearch.models.requests import Backup
+
 HISTORY = "select type, node, data from events where tree = ? and type in ('backup', 'regrade') order by cursor"
+
+
+class BackupTable:
+    def __init__(self, db: Database, events: EventLog) -> None:
+        self._db, self._events = db, events
+
+    def add(self, node: NodeHeader, path: list[str], backup: Backup) -> None:
+        """One that has a key or a lease counts once."""
+        value, key = backup.value, backup.key or backup.lease
+        if key is None or self._is_first(node, key, value):
+            for visited in reversed(path):
+                self._db.run("update nodes set visits = visits + 1, total = total + ? where id = ?", value, visited)
+                value *= backup.discount
+            details = backup.model_dump(include={"value", "discount", "path"}, exclude_none=True)
+            self._events.add(node.tree, "backup", node.id, **details)
+
+    def _is_first(self, node: NodeHeader, key: str, value: float) -> bool:
+        earlier = self._db.row("select node, value from backups where tree = ? and key = ?", node.tree, key)
+        visited = self._db.value("select visits from nodes where id = ?", node.id)
+        if earlier is None or (earlier["node"] == node.id and not visited):  # A regrade may have taken the visit away.
+            self._db.run("insert or replace into backups values (?, ?, ?, ?)", node.tree, key, node.id, value)
+            return True
+        if earlier != {"node": node.id, "value": value}:
+            raise Conflict(f"key {key!r} already backed up {earlier['value']} from node {earlier['node']}")
+        return False
 
 
 def replay(

@@ -23,12 +23,14 @@ select manifest, count(*) as count from (
 
 
 def stored(db: Database) -> Stored:
-    counted = [(_signature(row["manifest"]), row["count"]) for row in db.rows(_NEEDED, HIDDEN)]
+    counted = [(_compatibility(row["manifest"]), row["count"]) for row in db.rows(_NEEDED, HIDDEN)]
     base = db.value("select manifest from templates where current and name = 'base'")
-    return Stored([(compatibility, count) for compatibility, count in counted if compatibility], _signature(base or ""))
+    return Stored(
+        [(compatibility, count) for compatibility, count in counted if compatibility], _compatibility(base or "")
+    )
 
 
-def _signature(manifest: str) -> Compatibility | None:
+def _compatibility(manifest: str) -> Compatibility | None:
     with suppress(TreesearchError):  # A damaged one is for `treesearch check` to report, and must not stop a start.
         return read_manifest(manifest).compatibility
     return None

@@ -1,8 +1,7 @@
 """Questions about the shape of a tree."""
 
 from collections.abc import Iterable
-
-import networkx as nx
+from itertools import pairwise
 
 from treesearch.lineage.database import AMONG, Database, listed
 
@@ -20,6 +19,12 @@ class Graph:
             select id from up""",
             node,
         )[::-1]
+
+    def is_path(self, nodes: list[str]) -> bool:
+        """Whether each step goes to a child or along a link."""
+        rows = self._db.rows(f"select id, parent, link from nodes where id {AMONG}", listed(nodes))
+        edges = {(row["parent"], row["id"]) for row in rows} | {(row["id"], row["link"]) for row in rows}
+        return len(rows) == len(nodes) and edges.issuperset(pairwise(nodes))
 
     def subtree(self, node: str) -> set[str]:
         sql = """with recursive down(id) as (
@@ -56,22 +61,3 @@ class Graph:
                 from nodes join down on nodes.parent = down.id where not down.ready)
             select id from down where ready"""
         return set(self._db.values(sql, listed(nodes), listed(doomed)))
-
-    def leading_to(self, nodes: Iterable[str]) -> "nx.DiGraph[str]":
-        """The part of the DAG, links included, from which these nodes can be reached."""
-        sql = f"""with recursive up(source, target) as (
-                select id, null from nodes where id {AMONG}
-                union select nodes.parent, nodes.id from nodes join up on nodes.id = up.source where parent is not null
-                union select nodes.id, nodes.link from nodes join up on nodes.link = up.source)
-            select source, target from up"""
-        graph: nx.DiGraph[str] = nx.DiGraph()
-        for row in self._db.rows(sql, listed(nodes)):
-            graph.add_node(row["source"])
-            if row["target"]:
-                graph.add_edge(row["source"], row["target"])
-        return graph
-
-    def connected(self, one: str, other: str) -> bool:
-        """Whether either node can be reached from the other."""
-        graph = self.leading_to([one, other])
-        return bool(nx.has_path(graph, one, other) or nx.has_path(graph, other, one))

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from treesearch.lineage.backups import BackupTable
 from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.database import Database
 from treesearch.lineage.events import EventLog
 from treesearch.lineage.graph import Graph
+from treesearch.lineage.links import LinkTable
 from treesearch.lineage.nodes import NodeTable
 from treesearch.lineage.replication import ReplicationState
 from treesearch.lineage.sandboxes import SandboxTable
@@ -17,6 +19,7 @@ class Lineage:
     """Reads are plain calls. Calls that change anything belong inside `async with lineage.writing()`."""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         self.db = db = Database(path)
         self.writing, self.durable, self.close = db.writing, db.durable, db.close
         self.make_room, self.keep_room, self.problems = db.make_room, db.keep_room, db.problems
@@ -27,4 +30,6 @@ class Lineage:
         self.nodes = NodeTable(db, self.events, self.blobs)
         self.templates = TemplateTable(db, self.blobs)
         self.trees = TreeTable(db, self.nodes)
+        self.backups = BackupTable(db, self.events)
+        self.links = LinkTable(db, self.events)
         self.sandboxes = SandboxTable(db)

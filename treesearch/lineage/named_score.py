@@ -5,11 +5,12 @@ import sqlite3
 from treesearch.errors import NotFound
 from treesearch.lineage.backups import HISTORY, replay
 from treesearch.lineage.database import AMONG, listed
-from treesearch.models.records import TreeRecord
+from treesearch.lineage.tree_reader import TreeReader
 
 
-def use_score(db: sqlite3.Connection, name: str, tree: TreeRecord, group: list[str]) -> TreeRecord:
+def use_score(reader: TreeReader, name: str, group: list[str]) -> None:
     """Hide the lineage's `nodes` and `events` behind copies in which that score is the reward, for every format."""
+    db, tree = reader.db, reader.tree
     db.execute(
         f"create table main.nodes as select * from lineage.nodes where tree {AMONG}", [listed([tree.id, *group])]
     )
@@ -32,7 +33,7 @@ def use_score(db: sqlite3.Connection, name: str, tree: TreeRecord, group: list[s
     )
     sql = "select id, reward from nodes where tree = ? order by reward desc nulls last, seq limit 1"
     best, reward = db.execute(sql, [tree.id]).fetchone()
-    return tree.model_copy(update={"best": best, "best_reward": reward})
+    reader.tree = tree.model_copy(update={"best": best, "best_reward": reward})
 
 
 def _require_score(db: sqlite3.Connection, name: str, tree: str) -> None:

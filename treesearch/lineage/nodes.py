@@ -26,7 +26,7 @@ _SCORE = "coalesce(reward, total / nullif(visits, 0), estimate)"
 
 @dataclass(frozen=True)
 class NodeHeader:
-    """Where a node stands: all that the verbs need, without the large parts of its record."""
+    """All that the verbs need to know of a node, without the large parts of its record."""
 
     id: str
     tree: str
@@ -49,7 +49,7 @@ class NewNode:
     timings: Timings = field(default_factory=Timings)
     action: dict[str, Any] | None = None
     observation: Observation | None = None
-    edge: ActionOptions = field(default_factory=ActionOptions)
+    options: ActionOptions = field(default_factory=ActionOptions)
 
 
 class NodeTable:
@@ -119,16 +119,16 @@ class NodeTable:
         return {row["id"]: row["stored"] for row in self._db.rows(sql, tree)}
 
     def add(self, tree: str, parent: NodeHeader | None, new: NewNode, node: str | None = None) -> str:
-        node, depth, edge = node or new_id(), parent.depth + 1 if parent else 0, new.edge
+        node, depth, options = node or new_id(), parent.depth + 1 if parent else 0, new.options
         seq = self._db.insert(
             "nodes",
             id=node,
             tree=tree,
             parent=parent and parent.id,
             depth=depth,
-            key=edge.key,
+            key=options.key,
             stored=new.size.stored,
-            prior=edge.prior,
+            prior=options.prior,
             created=time.time(),
         )
         self._db.insert(
@@ -139,14 +139,14 @@ class NodeTable:
             timings=new.timings.model_dump_json(),
             action=json.dumps(new.action),
             observation=new.observation.model_dump_json() if new.observation else "null",
-            metadata=json.dumps(edge.metadata or {}),
+            metadata=json.dumps(options.metadata or {}),
         )
         self._blobs.add(node, new.blobs)
         seconds = (new.timings.restore_ms + new.timings.run_ms + new.timings.capture_ms) / 1000
         self._db.run(
             """update trees set nodes = nodes + ?, depth = max(depth, ?), seconds = seconds + ?, bytes = bytes + ?,
             cost = cost + ? where id = ?""",
-            *(parent is not None, depth, seconds, new.size.stored, edge.cost or 0, tree),
+            *(parent is not None, depth, seconds, new.size.stored, options.cost or 0, tree),
         )
         self._events.add(tree, "node", node, parent=parent and parent.id)
         return node

@@ -1,13 +1,10 @@
 """A tree as columns, without its outputs: small enough for a page to hold all of it."""
 
 import json
-import sqlite3
-from collections.abc import Iterator
-from typing import Any
 
-from treesearch.errors import NotFound, TreesearchError
+from treesearch.errors import NotFound
+from treesearch.lineage.tree_reader import TreeReader
 from treesearch.models.formatting import LABEL_LENGTH, label
-from treesearch.models.records import TreeRecord
 
 _COLUMNS = {
     **{name: name for name in ("id", "parent", "depth", "created", "state", "terminal", "pinned", "link")},
@@ -31,20 +28,9 @@ _CHANGED = """with recursive recent as (select * from events where tree = :tree 
     union select value from recent, json_each(data, '$.path')"""
 
 
-async def full_snapshot_bytes(service: Any, tree: TreeRecord) -> int | None:
-    """The least that a snapshot without deltas takes: the memory that the root has in use, and no disk."""
-    try:
-        return await service.context.worker.blobs.memory_in_use(
-            service.lineage.nodes.manifests([tree.origin])[tree.origin]
-        )
-    except TreesearchError:  # A damaged tree can still be looked at.
-        return None
-
-
-def outline(
-    db: sqlite3.Connection, tree: TreeRecord, full_snapshot: int | None, after: int | None = None
-) -> Iterator[str]:
-    """Pieces of one JSON object. It has the nodes that changed past the event cursor `after`, unless it is `whole`."""
+def outline(reader: TreeReader, full_snapshot: int | None, after: int | None = None) -> str:
+    """One JSON object. It has the nodes that changed past the event cursor `after`, unless it is `whole`."""
+    db, tree = reader.db, reader.tree
     db.create_function("label", 1, lambda action: label(json.loads(action or "null")))
     given = {"tree": tree.id, "after": after}
     if not db.execute("select 1 from trees where id = :tree", given).fetchone():
@@ -59,18 +45,16 @@ def outline(
         given,
     ).fetchone()
     head = {"tree": tree.model_dump(), "cursor": cursor, "whole": whole, "full_snapshot": full_snapshot}
-    yield f'{json.dumps(head)[:-1]}, "columns": '
-    for at, name in enumerate(_COLUMNS):
-        yield f'{"," if at else "{"}"{name}":{arrays[at]}'
-    yield "}}"
+    columns = ",".join(f'"{name}":{array}' for name, array in zip(_COLUMNS, arrays, strict=True))
+    return f'{json.dumps(head)[:-1]}, "columns": {{{columns}}}}}'
 
 
-def matches(db: sqlite3.Connection, tree: str, text: str) -> list[str]:
+def matches(reader: TreeReader, text: str) -> list[str]:
     """The nodes whose id, action, label or output holds the text, in any case of ASCII letters."""
-    places = ["id", "json_extract(metadata, '$.label')"]
-    places += [f"json_extract(observation, '$.{stream}')" for stream in ("stdout", "stderr")]
+    fields = ["id", "json_extract(metadata, '$.label')"]
+    fields += [f"json_extract(observation, '$.{stream}')" for stream in ("stdout", "stderr")]
     sql = f"""select id from nodes join node_payloads using (seq) where tree = ?1 and (
-        {" or ".join(f"instr(lower({place}), lower(?2))" for place in places)}
+        {" or ".join(f"instr(lower({field}), lower(?2))" for field in fields)}
         or exists (select 1 from json_tree(action) where instr(lower(atom), lower(?2))
             or path like '%.write' and instr(lower(json_tree.key), lower(?2))))"""
-    return [node for (node,) in db.execute(sql, [tree, text])]
+    return [node for (node,) in reader.db.execute(sql, [reader.tree.id, text])]

@@ -1,29 +1,28 @@
-"""Replacing one score throughout a tree, along with all that was worked out from it, in one transaction."""
+"""Replacing one score throughout a tree, along with all that was worked out from it."""
 
 import json
 
 from treesearch.errors import InvalidRequest
-from treesearch.lineage import Lineage
 from treesearch.lineage.backups import HISTORY, replay
 from treesearch.lineage.database import Row
+from treesearch.lineage.lineage import Lineage
 from treesearch.models.requests import NewScore, Regrade
 
 
-async def regrade(lineage: Lineage, name: str, request: Regrade) -> None:
-    async with lineage.writing():
-        tree = lineage.trees.resolve(name)
-        sql = "select nodes.*, scores from nodes join node_payloads using (seq) where tree = ?"
-        rows = {row["id"]: row for row in lineage.db.rows(sql, tree)}
-        if strangers := request.nodes.keys() - rows.keys():
-            raise InvalidRequest(f"node {min(strangers)[:64]!r} is not in this tree, or was purged; regrade again")
-        statistics = _statistics(lineage, tree, rows, request) if request.name == "reward" else {}
-        for node, row in rows.items():
-            changes = {key: value for key, value in statistics.get(node, {}).items() if row[key] != value}
-            if (scores := _scores(row, request.name, request.nodes.get(node))) != json.loads(row["scores"]):
-                lineage.db.update("node_payloads", "seq", row["seq"], scores=json.dumps(scores))
-                changes["scores"] = {}
-            if changes:
-                lineage.nodes.update(lineage.nodes.header(node), changes)
+def regrade(lineage: Lineage, name: str, request: Regrade) -> None:
+    tree = lineage.trees.resolve(name)
+    sql = "select nodes.*, scores from nodes join node_payloads using (seq) where tree = ?"
+    rows = {row["id"]: row for row in lineage.db.rows(sql, tree)}
+    if unknown := request.nodes.keys() - rows.keys():
+        raise InvalidRequest(f"node {min(unknown)[:64]!r} is not in this tree, or was purged; regrade again")
+    statistics = _statistics(lineage, tree, rows, request) if request.name == "reward" else {}
+    for node, row in rows.items():
+        changes = {key: value for key, value in statistics.get(node, {}).items() if row[key] != value}
+        if (scores := _scores(row, request.name, request.nodes.get(node))) != json.loads(row["scores"]):
+            lineage.db.update("node_payloads", "seq", row["seq"], scores=json.dumps(scores))
+            changes["scores"] = {}
+        if changes:
+            lineage.nodes.update(lineage.nodes.header(node), changes)
 
 
 def _scores(row: Row, name: str, new: NewScore | None) -> dict[str, float]:

@@ -1,13 +1,16 @@
 """Long reads of the lineage, on connections of their own so that a thread can make them."""
 
+import json
 import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from treesearch.errors import NotFound
+from treesearch.lineage.database import Row
 from treesearch.lineage.nodes import JOINED, record_fields
 from treesearch.models.records import NodeRecord, TreeRecord
 
@@ -23,24 +26,51 @@ class ScoredNode(NodeRecord):
     """Of those outcomes."""
 
 
-@contextmanager
-def reading(data_dir: Path) -> Iterator[sqlite3.Connection]:
+@dataclass
+class TreeReader:
     """Sees the lineage as it was at its first query. What it writes goes to a file that vanishes with it."""
-    with closing(sqlite3.connect("", uri=True, isolation_level=None, check_same_thread=False)) as db:
-        db.row_factory = sqlite3.Row
-        db.execute("attach ? as lineage", [f"{data_dir.as_uri()}/lineage.db?mode=ro"])
-        db.execute("begin")
-        yield db
+
+    db: sqlite3.Connection
+    tree: TreeRecord
+
+    @classmethod
+    @contextmanager
+    def open(cls, database: Path, tree: TreeRecord) -> Iterator[Self]:
+        with closing(sqlite3.connect("", uri=True, isolation_level=None, check_same_thread=False)) as db:
+            db.row_factory = sqlite3.Row
+            db.execute("attach ? as lineage", [f"{database.as_uri()}?mode=ro"])
+            db.execute("begin")
+            yield cls(db, tree)
+
+    def outcome_rewards(self, tree: str) -> list[float]:
+        sql = """with recursive above(id) as (
+                select parent from nodes where tree = ?1 and reward is not null
+                union select parent from nodes join above using (id))
+            select reward from nodes where tree = ?1 and reward is not null
+            and id not in (select id from above where id is not null)"""
+        return [reward for (reward,) in self.db.execute(sql, [tree])]
+
+    def copy_events(self) -> Iterator[Row]:
+        """They are copied at once, and may be read after a `TreeCopy` is made."""
+        sql = "create table history as select time, type, node, data from events where tree = ? order by cursor"
+        self.db.execute(sql, [self.tree.id])
+
+        def events() -> Iterator[Row]:
+            for event in self.db.execute("select * from history"):
+                yield {**event, "data": json.loads(event["data"])}
+
+        return events()
 
 
 class TreeCopy:
     """A tree's records at one moment.
 
     They are copied, since a slow download that held its read open would make the lineage's log grow without end.
+    Making the copy ends that read, so it is the last use of the reader.
     """
 
-    def __init__(self, db: sqlite3.Connection, tree: TreeRecord) -> None:
-        self.db, self.tree = db, tree
+    def __init__(self, reader: TreeReader) -> None:
+        self._db, self.tree = db, tree = reader.db, reader.tree
         db.execute(f"create table copied as select * from {JOINED} where tree = ?", [tree.id])
         db.execute("commit")
         db.execute("begin")
@@ -52,13 +82,13 @@ class TreeCopy:
         self.origin = self.node(tree.origin)
 
     def node(self, node: str) -> ScoredNode:
-        if row := self.db.execute(f"{_SELECT} where id = ?", [node]).fetchone():
+        if row := self._db.execute(f"{_SELECT} where id = ?", [node]).fetchone():
             return _record(row)
         raise NotFound(f"tree {self.tree.name!r} has no node {node!r}")
 
     def nodes(self) -> Iterator[ScoredNode]:
         """Oldest first."""
-        return map(_record, self.db.execute(f"{_SELECT} order by seq"))
+        return map(_record, self._db.execute(f"{_SELECT} order by seq"))
 
     def path(self, node: str) -> list[ScoredNode]:
         """From the origin down to the node."""
@@ -67,23 +97,31 @@ class TreeCopy:
             path.append(self.node(parent))
         return path[::-1]
 
+    def leaves(self) -> Iterator[str]:
+        sql = "select id from copied where id not in (select parent from copied where parent is not null) order by seq"
+        return (leaf for (leaf,) in self._db.execute(sql))
+
+    def edges(self) -> Iterator[tuple[str, str, str]]:
+        """The source, the target and the kind of each."""
+        yield from self._db.execute("select parent, id, 'child' from copied where parent is not null order by seq")
+        yield from self._db.execute("select id, link, 'link' from copied where link is not null order by seq")
+
+    def ranked_siblings(self) -> Iterator[tuple[str, Iterator[tuple[str, float]]]]:
+        """Each parent of several scored actions, with those children and their mean rewards, best first."""
+        scored = "from copied join totals using (id) where mean_reward is not null and action != 'null'"
+        scored += " and json_extract(metadata, '$.ending') is not 'truncated'"  # Half a reply is neither good nor bad.
+        children = f"select id, mean_reward {scored} and parent = ? order by 2 desc, seq"
+        parents = f"select parent {scored} group by parent having count(*) > 1 order by min(seq)"
+        return ((parent, self._db.execute(children, [parent])) for (parent,) in self._db.execute(parents))
+
     def _totals(self) -> Iterator[tuple[str, int, int, float | None]]:
         below: defaultdict[str, list[Any]] = defaultdict(lambda: [0, 0, 0.0])
-        for node, parent, reward in self.db.execute("select id, parent, reward from copied order by depth desc"):
+        for node, parent, reward in self._db.execute("select id, parent, reward from copied order by depth desc"):
             leaves, outcomes, total = below.pop(node, (1, 0, 0.0))
             if reward is not None and not outcomes:
                 outcomes, total = 1, reward
             below[parent] = [a + b for a, b in zip(below[parent], (leaves, outcomes, total), strict=True)]
             yield node, leaves, outcomes, total / outcomes if outcomes else None
-
-
-def outcome_rewards(db: sqlite3.Connection, tree: str) -> list[float]:
-    sql = """with recursive above(id) as (
-            select parent from nodes where tree = ?1 and reward is not null
-            union select parent from nodes join above using (id))
-        select reward from nodes where tree = ?1 and reward is not null
-        and id not in (select id from above where id is not null)"""
-    return [reward for (reward,) in db.execute(sql, [tree])]
 
 
 def _record(row: sqlite3.Row) -> ScoredNode:

@@ -4,9 +4,8 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from weakref import WeakValueDictionary
 
-from storage.concurrency import uncancellable
+from storage.concurrency import KeyedLock, gather_all, uncancellable
 from treesearch.context import Context
 from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError, unexpected
 from treesearch.guest.allowlist import require_allowed
@@ -27,7 +26,7 @@ class Expander:
     def __init__(self, context: Context, barrier: UploadBarrier) -> None:
         self._barrier = barrier
         self._context, self._nodes, self._worker = context, context.lineage.nodes, context.worker
-        self._key_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        self._key_locks = KeyedLock()
         self.observers: list[Callable[[Result], None]] = []
         self._batches: dict[str, list[asyncio.Task[Result]]] = {}
 
@@ -80,36 +79,31 @@ class Expander:
     async def warm(self, node: str, count: int) -> None:
         self._context.require_forks(count)
         with self._context.using(node) as manifest:
-            for outcome in await asyncio.gather(
-                *(self._worker.vms.warm(manifest) for _ in range(count)), return_exceptions=True
-            ):
-                if outcome:
-                    raise outcome
+            await gather_all(*(self._worker.vms.warm(manifest) for _ in range(count)))
 
     async def _attempt(self, node: str, action: Action) -> Result:
-        result = await self._outcome(node, action)
+        result: Result
+        try:
+            parent = self._nodes.header(node)
+            if action.key is None:
+                result = await self._step(parent, action)
+            else:
+                async with self._key_locks[parent.tree, action.key]:
+                    result = await self._find_by_key(parent, action.key, action) or await self._step(parent, action)
+        except TreesearchError as error:
+            result = error
+        except Exception as error:  # Its siblings' nodes must still be reported.
+            log.exception("expanding %s failed", node)
+            result = unexpected(error)
         for observe in self.observers:
             observe(result)
         return result
 
-    async def _outcome(self, node: str, action: Action) -> Result:
-        try:
-            parent = self._nodes.header(node)
-            if action.key is None:
-                return await self._step(parent, action)
-            async with self._key_locks.setdefault((parent.tree, action.key), asyncio.Lock()):
-                return await self._earlier(parent, action.key, action) or await self._step(parent, action)
-        except TreesearchError as error:
-            return error
-        except Exception as error:  # Its siblings' nodes must still be reported.
-            log.exception("expanding %s failed", node)
-            return unexpected(error)
-
-    async def _earlier(self, parent: NodeHeader, key: str, action: Action) -> NodeRecord | None:
+    async def _find_by_key(self, parent: NodeHeader, key: str, action: Action) -> NodeRecord | None:
         child = self._nodes.by_key(parent.tree, key)
         if child and (child.parent, child.action) != (parent.id, action.payload()):
             raise Conflict(f"key {key!r} already names another action, which made node {child.id}; use a new key")
-        await self._context.lineage.db.durable()
+        await self._context.lineage.durable()
         return await self._acknowledged(child, action) if child else None
 
     async def _step(self, parent: NodeHeader, action: Action) -> NodeRecord:
@@ -117,17 +111,17 @@ class Expander:
             _require_open(parent)
             require_allowed(action, self._context.lineage.templates.programs(parent.tree))
             reservation.enter_context(self._context.budgeting(parent))
-            new, lease = await self._perform(parent, manifest, action)
-            committing = asyncio.ensure_future(self._commit(parent, action, new, lease, reservation))
+            new, pin = await self._perform(parent, manifest, action)
+            committing = asyncio.ensure_future(self._commit(parent, action, new, pin, reservation))
             try:
                 return await uncancellable(committing)
             except asyncio.CancelledError:  # Too late to cancel: the node exists, so its caller hears of it.
                 return committing.result()
 
     async def _perform(self, parent: NodeHeader, manifest: Manifest, action: Action) -> tuple[NewNode, str | None]:
-        """The child, and the lease on the layers that it added."""
+        """The child, and the pin on the layers that it added."""
         if isinstance(action, Noop):
-            return NewNode(manifest, action=action.payload(), observation=Observation(), edge=action), None
+            return NewNode(manifest, action=action.payload(), observation=Observation(), options=action), None
         try:
             made = await self._worker.vms.step(manifest, action, self._context.lineage.trees.network(parent.tree))
         except Damaged:
@@ -137,7 +131,7 @@ class Expander:
         return new, made.pin
 
     async def _commit(
-        self, parent: NodeHeader, action: Action, new: NewNode, lease: str | None, reservation: ExitStack
+        self, parent: NodeHeader, action: Action, new: NewNode, pin: str | None, reservation: ExitStack
     ) -> NodeRecord:
         """The one commit point. The child's layers are durable already."""
         child = None
@@ -149,8 +143,8 @@ class Expander:
                 child = self._nodes.get(self._nodes.add(parent.tree, parent, new))
                 reservation.close()
         finally:
-            if lease:
-                await self._worker.blobs.release(lease, abandon=child is None)
+            if pin:
+                await self._worker.blobs.release(pin, abandon=child is None)
         return await self._acknowledged(child, action)
 
     async def _acknowledged(self, child: NodeRecord, action: Action) -> NodeRecord:

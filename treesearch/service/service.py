@@ -11,6 +11,7 @@ from treesearch.builds.builder import Builder
 from treesearch.collector import Collector
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest
+from treesearch.exports.exporter import Exporter
 from treesearch.lineage import Lineage, compatibility
 from treesearch.replication.archives import Archives
 from treesearch.replication.barrier import UploadBarrier
@@ -54,6 +55,7 @@ class Service:
         self.expander = Expander(context, barrier)
         self.pruner = Pruner(context, self.collector)
         self.scores = Scores(context.lineage)
+        self.exports = Exporter(context)
         self.archives = Archives(context, deletion_lock, barrier)
         self.uploads = Uploads(context.settings.data_dir / "uploads")
         self.hosts = HostService(context, self.sandboxes)

@@ -1,0 +1,88 @@
+"""Reading a whole tree, for an export or for the browser. The work is done in threads."""
+
+import json
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from storage.concurrency import in_thread
+from treesearch.context import Context
+from treesearch.errors import InvalidRequest, TreesearchError
+from treesearch.exports import Format, atif, graphs, page_data, training
+from treesearch.lineage.named_score import use_score
+from treesearch.lineage.outline import matches, outline
+from treesearch.lineage.tree_reader import TreeCopy, TreeReader
+from treesearch.models.fields import Finite, Name
+from treesearch.models.records import TreeRecord
+
+_OPTION_OF = {"atif": "node", "preferences": "min_gap", "advantages": "group"}
+
+
+class Export(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: Annotated[Format, BeforeValidator(str.lower)] = Format.jsonl
+    node: str | None = Field(None, description="For atif: only the path to this node.")
+    min_gap: Finite = Field(0, ge=0, description="For preferences: the least difference in mean reward.")
+    group: list[str] = Field([], max_length=1000, description="For advantages: the other trees of the same task.")
+    score: Name | None = Field(None, description="One of the nodes' `scores`, to use in place of the reward.")
+
+
+class Exporter:
+    def __init__(self, context: Context) -> None:
+        self._lineage, self._blobs = context.lineage, context.worker.blobs
+
+    @asynccontextmanager
+    async def open(self, name: str, request: Export) -> AsyncIterator[Iterator[str]]:
+        """Pieces of text, to be drawn in a thread. For html they are the tree's data, without the page around it."""
+        for format, option in _OPTION_OF.items():
+            if getattr(request, option) and request.format != format:
+                raise InvalidRequest(f"{option} is an option of {format}, not of {request.format}")
+        tree = self._lineage.trees.get(name)
+        group = [*{*map(self._lineage.trees.resolve, request.group)} - {tree.id}]
+        with TreeReader.open(self._lineage.path, tree) as reader:
+            if request.score not in (None, "reward"):
+                await in_thread(use_score, reader, str(request.score), group)
+            if request.format == "html":
+                yield await in_thread(page_data.elements, reader, await self._full_snapshot_bytes(tree))
+            else:
+                yield await in_thread(_text, reader, request, group)
+
+    async def outline(self, name: str, after: int | None) -> bytes:
+        tree = self._lineage.trees.get(name)
+        full_snapshot = await self._full_snapshot_bytes(tree) if after is None else None
+        with TreeReader.open(self._lineage.path, tree) as reader:
+            return await in_thread(lambda: outline(reader, full_snapshot, after).encode())
+
+    async def matches(self, name: str, text: str) -> list[str]:
+        with TreeReader.open(self._lineage.path, self._lineage.trees.get(name)) as reader:
+            return await in_thread(matches, reader, text)
+
+    async def _full_snapshot_bytes(self, tree: TreeRecord) -> int | None:
+        """The least that a snapshot without deltas takes: the memory that the root has in use, and no disk."""
+        try:
+            return await self._blobs.memory_in_use(self._lineage.nodes.manifests([tree.origin])[tree.origin])
+        except TreesearchError:  # A damaged tree can still be looked at.
+            return None
+
+
+def _text(reader: TreeReader, request: Export, group: list[str]) -> Iterator[str]:
+    match request.format:
+        case "graphml":
+            return graphs.graphml(TreeCopy(reader))
+        case "dot":
+            return graphs.dot(TreeCopy(reader))
+        case "atif":
+            rows = atif.trajectories(TreeCopy(reader), request.node)
+        case "preferences":
+            rows = training.preferences(TreeCopy(reader), request.min_gap)
+        case "advantages":
+            own = reader.outcome_rewards(reader.tree.id)
+            others = [reward for other in group for reward in reader.outcome_rewards(other)]
+            rows = training.advantages(TreeCopy(reader), own, others)
+        case _:
+            rows = training.nodes(TreeCopy(reader))
+    # In ASCII, since some readers break lines at Unicode's separators too.
+    return (f"{json.dumps(row, separators=(',', ':'))}\n" for row in rows)

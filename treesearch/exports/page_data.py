@@ -1,0 +1,42 @@
+"""A tree as the elements that the browser's page reads when it has no server."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+from treesearch.lineage.outline import outline
+from treesearch.lineage.tree_reader import ScoredNode, TreeCopy, TreeReader
+
+MAX_TEXT = 1 << 16
+"""Characters kept of each output, and the most JSON that a node's metadata may take."""
+
+
+def elements(reader: TreeReader, full_snapshot: int | None) -> Iterator[str]:
+    columns, events = outline(reader, full_snapshot), reader.copy_events()
+    nodes = map(_clipped, TreeCopy(reader).nodes())
+    return chain(element("outline", [columns]), element("nodes", _array(nodes)), element("events", _array(events)))
+
+
+def element(name: str, pieces: Iterable[str]) -> Iterator[str]:
+    """JSON with no `<` in it, so that nothing in it can end its element."""
+    yield f'<script type="application/json" id="saved-{name}">'
+    yield from (piece.replace("<", "\\u003c") for piece in pieces)
+    yield "</script>\n"
+
+
+def _array(items: Iterable[Any]) -> Iterator[str]:
+    yield "["
+    yield from (f"{',' if at else ''}{json.dumps(item)}" for at, item in enumerate(items))
+    yield "]"
+
+
+def _clipped(node: ScoredNode) -> dict[str, Any]:
+    record = node.model_dump(exclude={"observation": {"stdout_base64", "stderr_base64"}})
+    for stream in ("stdout", "stderr") if node.observation else ():
+        if len(text := record["observation"][stream]) > MAX_TEXT:
+            kept = f"{text[: MAX_TEXT // 2]}\n[…]\n{text[-MAX_TEXT // 2 :]}"
+            record["observation"] |= {stream: kept, "truncated": True}
+    if len(json.dumps(node.metadata)) > MAX_TEXT:
+        record["metadata"] = dict.fromkeys(node.metadata, "[left out of this file]")
+    return record

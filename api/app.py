@@ -1,5 +1,7 @@
 """The web application."""
 
+import asyncio
+
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
@@ -15,6 +17,7 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     # Its /docs page shares an origin with the browser's sign-in, so it must load no script from elsewhere.
     app: FastAPI = FastAPIOffline(title="treesearch", version=VERSION, redoc_url=None)
     app.state.service, app.state.keys = service, keys
+    app.state.stopping = asyncio.Event()  # Tells streams that would never end to let the server stop.
     app.add_middleware(AuthMiddleware, keys=keys)
     metrics.install(app, service)
     errors.install(app)

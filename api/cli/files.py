@@ -6,20 +6,20 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import IO, Annotated
 
 import typer
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, SpinnerColumn, TransferSpeedColumn
 
 from api.cli.common import ApiKey, Url
-from api.cli.envd import Envd
 from api.cli.resolve import SandboxName, User, find_sandbox
 from treesearch import Client, InvalidRequest, Sandbox
 from treesearch.local_files import pieces
 from treesearch.sdk.downloads import replacing
+from treesearch.sdk.transport import complete, iterate
 
 commands = typer.Typer()
 
@@ -37,18 +37,18 @@ def upload(
     api_key: ApiKey = None,
 ) -> None:
     """Copy a file or a folder into a sandbox, as cp -r would."""
-    with _opened(sandbox, user, url, api_key) as (box, envd):
+    with _opened(sandbox, user, url, api_key) as box:
         if destination.endswith("/") or _is_folder(box, destination, user):
             destination = posixpath.join(destination, source.name)
         if not source.is_dir():
             with source.open("rb") as file:
-                envd.write(destination, _with_progress(pieces(file)))
+                _write(box, user, destination, file)
             return _run(box, user, 'chmod "$1" "$2"', f"{source.stat().st_mode & 0o777:o}", destination)
         with tempfile.TemporaryFile() as file, _scratch(box) as archive:
             with tarfile.open(fileobj=file, mode="w") as tar:
                 tar.add(source.resolve(), ".")
             file.seek(0)
-            envd.write(archive, _with_progress(pieces(file)))
+            _write(box, user, archive, file)
             _run(box, user, 'mkdir -p "$2" && tar -xof "$1" -C "$2"', archive, destination)
 
 
@@ -62,26 +62,26 @@ def download(
     api_key: ApiKey = None,
 ) -> None:
     """Copy a file or a folder out of a sandbox, as cp -r would."""
-    with _opened(sandbox, user, url, api_key) as (box, envd):
+    with _opened(sandbox, user, url, api_key) as box:
         if destination.is_dir() and (name := posixpath.basename(source.rstrip("/"))) != "..":
             destination /= name
         if not _is_folder(box, source, user):
-            return _save(envd.read(source), destination)
+            return _save(_read(box, user, source), destination)
         with tempfile.TemporaryFile() as file, _scratch(box) as archive:
             _run(box, user, 'tar -cf "$1" -C "$2" .', archive, source)
             if destination == Path("-"):
-                return _save(envd.read(archive), destination)
-            file.writelines(_with_progress(envd.read(archive)))
+                return _save(_read(box, user, archive), destination)
+            file.writelines(_with_progress(_read(box, user, archive)))
             file.seek(0)
             with tarfile.open(fileobj=file) as tar:
                 tar.extractall(destination, filter=_safe_member)
 
 
 @contextmanager
-def _opened(sandbox: str, user: str, url: str | None, api_key: str | None) -> Iterator[tuple[Sandbox, Envd]]:
-    with Client(url, api_key) as client, closing(Envd(client, box := find_sandbox(client, sandbox), user)) as envd:
+def _opened(sandbox: str, user: str, url: str | None, api_key: str | None) -> Iterator[Sandbox]:
+    with Client(url, api_key) as client:
         try:
-            yield box, envd
+            yield find_sandbox(client, sandbox)
         except (OSError, tarfile.TarError) as error:
             raise InvalidRequest(f"the copy failed: {error}") from None
 
@@ -93,6 +93,15 @@ def _scratch(box: Sandbox) -> Iterator[str]:
         yield path
     finally:
         box.run(["rm", "-f", path], user="root")
+
+
+def _write(box: Sandbox, user: str, path: str, file: IO[bytes]) -> None:
+    body = _with_progress(pieces(file))
+    complete(box._transport.call("PUT", f"/v1/sandboxes/{box.id}/files", body, path=path, user=user))
+
+
+def _read(box: Sandbox, user: str, path: str) -> Iterator[bytes]:
+    return iterate(box._transport.chunks("GET", f"/v1/sandboxes/{box.id}/files", path=path, user=user))
 
 
 def _is_folder(box: Sandbox, path: str, user: str) -> bool:

@@ -4,16 +4,15 @@ import os
 import re
 import sys
 import time
-from contextlib import closing
 from datetime import timedelta
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from api.cli import files, terminal
+from api.cli import files
 from api.cli.common import ApiKey, Url, show
-from api.cli.envd import Envd
 from api.cli.resolve import SandboxName, SandboxNames, User, find_sandbox
+from api.cli.terminal import RemoteProcess
 from treesearch import Client, InvalidRequest, Sandbox, shells
 
 commands = typer.Typer()
@@ -25,7 +24,6 @@ _Variables = Annotated[
 _Snapshots = Annotated[bool, typer.Option("--snapshots", help="Snapshots, in place of sandboxes.")]
 _DURATION = "Seconds, or like 90s, 15m, 2h or 1d"
 _SHELL = ["/bin/sh", "-c", 'exec "$(command -v bash || echo sh)" -l']
-_SHELL_TAG = "shell"
 
 
 @commands.command()
@@ -46,14 +44,14 @@ def start(
         box = client.start(source, network=network, env=_variables(env), **lifetime)
         if detach:
             return print(box.id)
-        _shell(client, box, user)
+        _shell(box, user)
 
 
 @commands.command()
 def attach(sandbox: SandboxName, user: User = "root", url: Url = None, api_key: ApiKey = None) -> None:
     """Return to a sandbox's shell, or open one. Ctrl-] leaves it running."""
     with Client(url, api_key) as client:
-        _shell(client, find_sandbox(client, sandbox), user)
+        _shell(find_sandbox(client, sandbox), user)
 
 
 @commands.command("exec", context_settings={"allow_interspersed_args": False})
@@ -75,9 +73,9 @@ def execute(
         raise InvalidRequest("--tty needs a terminal as standard input")
     shell = ("bash",) if bashrc else ("/bin/sh",)
     argv = shells.command_line(shell, command[0] if len(command) == 1 else command, bashrc)
-    with Client(url, api_key) as client, closing(Envd(client, find_sandbox(client, sandbox), user)) as envd:
-        events = envd.events("Start", **_process(argv, tty, _variables(env), cwd))
-        raise typer.Exit(terminal.follow(envd, events, tty) or 0)
+    with Client(url, api_key) as client:
+        process = RemoteProcess(find_sandbox(client, sandbox), tty, _variables(env), run=argv, cwd=cwd, user=user)
+        raise typer.Exit(process.follow())
 
 
 @commands.command()
@@ -153,26 +151,15 @@ def rm(names: SandboxNames, snapshots: _Snapshots = False, url: Url = None, api_
             box.close()
 
 
-def _shell(client: Client, box: Sandbox, user: str) -> None:
-    on_terminal, tag = os.isatty(0), f"{_SHELL_TAG} of {user}"
-    with closing(Envd(client, box, user)) as envd:
-        if on_terminal:
-            print(f"In sandbox {box.id}. Ctrl-] detaches.", file=sys.stderr)
-        if on_terminal and tag in (process.get("tag") for process in envd.call("List")["processes"]):
-            print("Back in its shell. Press Enter for a prompt.", file=sys.stderr)
-            events = envd.events("Connect", process={"tag": tag})
-        else:
-            events = envd.events("Start", **_process(_SHELL, on_terminal, {}, None), tag=tag if on_terminal else None)
-        status = terminal.follow(envd, events, on_terminal)
+def _shell(box: Sandbox, user: str) -> None:
+    if on_terminal := os.isatty(0):
+        print(f"In sandbox {box.id}. Ctrl-] detaches.", file=sys.stderr)
+    shell = RemoteProcess(box, on_terminal, {}, run=_SHELL, user=user, name=f"shell of {user}" if on_terminal else None)
+    if shell.attached:
+        print("Back in its shell. Press Enter for a prompt.", file=sys.stderr)
+    status = shell.follow()
     print(f"\nSandbox {box.id} runs on; `treesearch attach`, `pause` and `rm` take its id.", file=sys.stderr)
-    raise typer.Exit(status or 0)
-
-
-def _process(argv: list[str], on_terminal: bool, env: dict[str, str], cwd: str | None) -> dict[str, Any]:
-    # The guest may not know this terminal's own type, but every image knows xterm.
-    env = {"TERM": "xterm-256color"} | env if on_terminal else env
-    process = {"cmd": argv[0], "args": argv[1:], "envs": env, "cwd": cwd}
-    return {"process": process, "pty": terminal.window() if on_terminal else None}
+    raise typer.Exit(status)
 
 
 def _find_all(client: Client, names: list[str]) -> list[Sandbox]:

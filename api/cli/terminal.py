@@ -1,4 +1,4 @@
-"""Joins a process in a sandbox to this program's own input and output."""
+"""Runs a process in a sandbox, joined to this program's own input and output."""
 
 import os
 import signal
@@ -10,53 +10,73 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from queue import SimpleQueue
+from typing import Any
 
-from api.cli.envd import Envd, Json
-from treesearch import TreesearchError, Unreachable
+from treesearch import NotFound, Sandbox, TreesearchError, Unreachable
+from treesearch.sdk.transport import complete, iterate
 
-DETACH_KEY = b"\x1d"
+_DETACH_KEY = b"\x1d"
 """Ctrl-]."""
 
 
-def window() -> Json:
-    columns, lines = os.get_terminal_size(0)
-    return {"size": {"cols": columns or 80, "rows": lines or 24}}
+class RemoteProcess:
+    def __init__(self, box: Sandbox, on_terminal: bool, env: dict[str, str], **fields: Any) -> None:
+        """Starts it, or attaches to it. `fields` are those of `StartProcess`."""
+        self._transport, self._on_terminal = box._transport, on_terminal
+        if on_terminal:  # The guest may not know this terminal's own type, but every image knows xterm.
+            env, fields["terminal"] = {"TERM": "xterm-256color"} | env, _terminal_size()
+        route = f"/v1/sandboxes/{box.id}/processes"
+        self._lines = iterate(self._transport.lines("POST", route, fields | {"env": env, "stdin": True}))
+        first = next(self._lines)
+        self._route = f"{route}/{first['pid']}"
+        self.attached: bool = first["attached"]
 
+    def follow(self) -> int:
+        """Its exit status, as a shell would give it, or 0 if the user detached from it."""
+        with ExitStack() as stack:
+            try:
+                if self._on_terminal:
+                    stack.enter_context(_raw(lambda: self._control(terminal=_terminal_size())))
+                _in_background(self._send_input)
+                return self._show_output()
+            except (KeyboardInterrupt, BrokenPipeError) as error:
+                if self._on_terminal:
+                    return 0
+                self._control(signal=signal.SIGTERM)
+                if isinstance(error, BrokenPipeError):
+                    raise
+                return 128 + signal.SIGINT
 
-def follow(envd: Envd, events: Iterator[Json], on_terminal: bool) -> int | None:
-    """The process's exit status, as a shell would give it, or None if the user detached from it."""
-    process = next(events)["start"]
-    with ExitStack() as stack:
-        try:
-            if on_terminal:
-                stack.enter_context(_raw(lambda: envd.call("Update", process=process, pty=window())))
-            _in_background(lambda: _send_input(envd, process, on_terminal))
-            for event in events:
-                for name, data in event.get("data", {}).items():
-                    stream = sys.stderr if name == "stderr" else sys.stdout
-                    stream.buffer.write(b64decode(data))
+    def _show_output(self) -> int:
+        for line in self._lines:
+            for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
+                if name in line:
+                    stream.buffer.write(b64decode(line[name]))
                     stream.buffer.flush()
-                if "end" in event:
-                    return _status(event["end"])
-        except (KeyboardInterrupt, BrokenPipeError) as error:
-            if on_terminal:
-                return None
-            envd.call("SendSignal", process=process, signal="SIGNAL_SIGTERM")
-            if isinstance(error, BrokenPipeError):
-                raise
-            return 128 + signal.SIGINT
-    raise Unreachable("the server ended the stream before the command had ended")
+            if "exit_code" in line:
+                return int(line["exit_code"])
+            if "error" in line:
+                raise TreesearchError.from_json(line["error"])
+        raise Unreachable("the server ended the stream before the command had ended")
+
+    def _send_input(self) -> None:
+        while (self._on_terminal or not os.isatty(0)) and (data := os.read(0, 1 << 18)):
+            data, detach, _ = data.partition(_DETACH_KEY) if self._on_terminal else (data, b"", b"")
+            if data:
+                self._control(stdin=b64encode(data).decode())
+            if detach:
+                return signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+        if not self._on_terminal:
+            self._control(close_stdin=True)
+
+    def _control(self, **fields: Any) -> None:
+        with suppress(NotFound):  # It has ended, which its output tells.
+            complete(self._transport.call("POST", self._route, fields))
 
 
-def _send_input(envd: Envd, process: Json, on_terminal: bool) -> None:
-    while (on_terminal or not os.isatty(0)) and (data := os.read(0, 1 << 18)):
-        data, detach, _ = data.partition(DETACH_KEY) if on_terminal else (data, b"", b"")
-        if data:
-            envd.call("SendInput", process=process, input={"pty" if on_terminal else "stdin": b64encode(data).decode()})
-        if detach:
-            return signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-    if not on_terminal:
-        envd.call("CloseStdin", process=process)
+def _terminal_size() -> dict[str, int]:
+    columns, lines = os.get_terminal_size(0)
+    return {"cols": columns or 80, "rows": lines or 24}
 
 
 @contextmanager
@@ -84,15 +104,7 @@ def _raw(resize: Callable[[], object]) -> Iterator[None]:
 
 def _in_background(work: Callable[[], None]) -> None:
     def run() -> None:
-        with suppress(TreesearchError, OSError, RuntimeError):  # The process has ended, which its events tell.
+        with suppress(TreesearchError, OSError, RuntimeError):  # Whatever is wrong ends the output too.
             work()
 
     threading.Thread(target=run, daemon=True).start()
-
-
-def _status(end: Json) -> int:
-    if (code := end.get("exitCode", 0)) >= 0:
-        return int(code)
-    # The protocol names the signal only in words.
-    words = {(signal.strsignal(number) or "").lower().partition(":")[0]: number for number in signal.Signals}
-    return 128 + words.get(end["status"].removeprefix("signal: "), signal.SIGKILL)

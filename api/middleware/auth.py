@@ -35,7 +35,7 @@ class AuthMiddleware:
             dry_run_only = _authorize(access, scope)
             if "\0" in scope["path"] or b"\0" in unquote_to_bytes(scope["query_string"]):
                 raise InvalidRequest("the address holds a NUL character")
-            streamed = scope["type"] == "websocket" or scope["path"] == "/v1/uploads"
+            streamed = scope["type"] == "websocket" or _has_raw_body(scope)
             body = None if streamed else checked_json(await read_body(scope, receive))
             if dry_run_only and not _is_dry_run(body):
                 raise Forbidden(_READ_ONLY)
@@ -70,6 +70,10 @@ def _authorize(access: Access, scope: Scope) -> bool:
     if not _PRUNE.fullmatch(scope["path"]):
         raise Forbidden(_READ_ONLY)
     return True
+
+
+def _has_raw_body(scope: Scope) -> bool:
+    return scope["path"] == "/v1/uploads" or (scope["method"] == "PUT" and scope["path"].endswith("/files"))
 
 
 def _is_dry_run(body: bytes | None) -> bool:

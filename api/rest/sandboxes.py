@@ -5,10 +5,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
-from starlette.requests import HTTPConnection
+from starlette.requests import ClientDisconnect, HTTPConnection
+from starlette.requests import Request as HttpRequest
 
 from api.rest.common import Stream, TheService
-from treesearch.guest.files import read_file
+from treesearch.errors import Forbidden, InvalidRequest
 from treesearch.lineage.sandboxes import SandboxSpec
 from treesearch.models.actions import Action, Observation
 from treesearch.models.fields import Name, Request
@@ -16,8 +17,12 @@ from treesearch.models.lifetime import Lifetime, SandboxOptions, Snapshot
 from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
 from treesearch.models.requests import Forks, Rollback
+from treesearch.sandboxes import files
 
 router = APIRouter(tags=["sandboxes"])
+
+_FilePath = Annotated[str, Query(min_length=1)]
+_User = Annotated[str | None, Query(description="Root does the work for this user, whose home `~` is.")]
 
 
 class Sandboxes(BaseModel):
@@ -108,15 +113,28 @@ async def delete_snapshot(service: TheService, name: str) -> None:
 
 @router.get("/sandboxes/{id}/files")
 async def read_sandbox_file(
-    caller: HTTPConnection, service: TheService, id: str, path: Annotated[str, Query(min_length=1)]
+    caller: HTTPConnection, service: TheService, id: str, path: _FilePath, user: _User = None
 ) -> Stream:
     """A file's bytes. A read-only key leaves a paused sandbox paused, and reads its node."""
+    if user and caller.state.access.read_only:
+        raise Forbidden("a read-only key reads as the template's user; leave `user` out")
     entry = service.lineage.sandboxes.entry(id)
     asleep = entry.paused_by_user and caller.state.access.read_only
     async with AsyncExitStack() as resources:
         opening = service.nodes.fork(entry.node) if asleep else service.sandboxes.guest(id)
         guest = await resources.enter_async_context(opening)
-        return await Stream.begin(read_file(guest, path), resources, "application/octet-stream")
+        return await Stream.begin(files.read(guest, path, user), resources, "application/octet-stream")
+
+
+@router.put("/sandboxes/{id}/files", status_code=204)
+async def write_sandbox_file(
+    request: HttpRequest, service: TheService, id: str, path: _FilePath, user: _User = None
+) -> None:
+    """Write the body as a file, along with its folders. The file is replaced only once all has arrived."""
+    try:
+        await files.write(service.sandboxes, id, path, request.stream(), user)
+    except ClientDisconnect:
+        raise InvalidRequest("the request was cut short") from None
 
 
 @router.get("/sandboxes")

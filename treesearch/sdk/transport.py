@@ -171,7 +171,7 @@ def streaming(
     @functools.wraps(method)
     def wrapper(self: Owner, /, *arguments: P.args, **options: P.kwargs) -> Any:
         items = method(self, *arguments, **options)
-        return _drain(items) if self._transport.blocking else items
+        return iterate(items) if self._transport.blocking else items
 
     return wrapper
 
@@ -186,7 +186,7 @@ def complete(work: Awaitable[T]) -> T:
     raise RuntimeError("a blocking operation tried to suspend")
 
 
-def _drain(items: AsyncGenerator[T]) -> Generator[T, None, None]:
+def iterate(items: AsyncGenerator[T]) -> Generator[T, None, None]:
     try:
         while True:
             try:

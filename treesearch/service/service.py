@@ -19,6 +19,7 @@ from treesearch.replication.directory import TreeDirectory
 from treesearch.replication.replicator import Replicator
 from treesearch.replication.repository_client import RepositoryClient
 from treesearch.sandboxes import SandboxManager
+from treesearch.sandboxes.processes import SandboxProcesses
 from treesearch.service.expand import Expander
 from treesearch.service.hosts import HostService
 from treesearch.service.nodes import NodeService
@@ -50,6 +51,7 @@ class Service:
         self.collector = Collector(context, deletion_lock, self.replicator)
         self.templates = Builder(context, self.collector, barrier)
         self.sandboxes = SandboxManager(context, self.collector, barrier)
+        self.processes = SandboxProcesses(context.lineage, self.sandboxes)
         self.trees = TreeService(context, TreeDirectory(context, repository, deletion_lock), self.templates, barrier)
         self.nodes = NodeService(context, self.replicator)
         self.expander = Expander(context, barrier)

@@ -10,5 +10,4 @@ from api.e2b.dataplane.routing import DataPlaneMiddleware
 def install(app: FastAPI) -> None:
     """Call it after any other middleware is added, so that it comes first."""
     state = app.state
-    state.stopping = asyncio.Event()
     app.add_middleware(DataPlaneMiddleware, service=state.service, keys=state.keys, stopping=state.stopping)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from treesearch.models.actions import Run
 from treesearch.settings import Settings
-from treesearch.worker.local import HostVms
+from treesearch.worker.host_vms import HostVms
 
 STEPS = int(sys.argv[1])
 

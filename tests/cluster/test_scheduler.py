@@ -21,7 +21,7 @@ from treesearch.cluster.handle import WorkerHandle
 from treesearch.cluster.membership import Member, Membership
 from treesearch.cluster.scheduler import Scheduler
 from treesearch.settings import Settings
-from treesearch.worker.local import HostVms
+from treesearch.worker.host_vms import HostVms
 from vmm.compatibility import Compatibility
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest

@@ -21,7 +21,7 @@ from treesearch.models.actions import Run
 from treesearch.models.requests import OpenTree, PruneNode
 from treesearch.service import Service
 from treesearch.settings import Settings
-from treesearch.worker.local import HostVms
+from treesearch.worker.host_vms import HostVms
 from vmm.bootimage import boot_files, cache_dir
 from vmm.instance import Instance
 from vmm.machine import MachineConfig, MachineError

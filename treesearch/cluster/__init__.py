@@ -1,5 +1,5 @@
 """Many hosts behind one Worker, on Ray. Nothing imports this unless the server has the `ray` setting."""
 
-from treesearch.cluster.worker import ClusterWorker
+from treesearch.cluster.vms import ClusterWorker
 
 __all__ = ["ClusterWorker"]

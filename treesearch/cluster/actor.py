@@ -22,7 +22,7 @@ from treesearch.errors import HostLost, Incompatible
 from treesearch.settings import Settings
 from treesearch.worker.bootstrap import lock_folder, prepare_process, widen_loop
 from treesearch.worker.error_mapping import translated
-from treesearch.worker.local import HostVms
+from treesearch.worker.host_vms import HostVms
 from vmm.compatibility import Compatibility
 from vmm.probe.choice import Stored
 

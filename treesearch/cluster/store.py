@@ -23,7 +23,7 @@ from treesearch.errors import Damaged, HostLost, Unreachable
 from treesearch.settings import Settings
 from treesearch.worker import Capture
 from treesearch.worker.archives import ArchiveContents
-from treesearch.worker.local import HostVms
+from treesearch.worker.host_vms import HostVms
 from vmm.manifest import Manifest
 
 Upload = Callable[[], Awaitable[set[str]]]

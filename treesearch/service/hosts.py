@@ -6,7 +6,7 @@ from treesearch.context import Context
 from treesearch.errors import Conflict, NotFound
 from treesearch.models.records import HostRecord, HostStatus
 from treesearch.sandboxes import SandboxManager
-from treesearch.worker.local import HostVms
+from treesearch.worker.host_vms import HostVms
 
 
 class HostService:

@@ -32,7 +32,7 @@ from treesearch.worker import Worker
 from treesearch.worker.bootstrap import lock_folder
 from treesearch.worker.error_mapping import translating
 from treesearch.worker.host_store import repository
-from treesearch.worker.local import HostVms
+from treesearch.worker.host_vms import HostVms
 
 if TYPE_CHECKING:
     from treesearch.cluster import ClusterWorker

@@ -23,7 +23,7 @@ from treesearch.models.network import Network
 from treesearch.models.records import HostRecord, HostStatus
 from treesearch.settings import Settings
 from treesearch.worker import Capture
-from treesearch.worker.local import HostVms
+from treesearch.worker.host_vms import HostVms
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
 from vmm.probe.choice import Stored

@@ -73,7 +73,8 @@ def _authorize(access: Access, scope: Scope) -> bool:
 
 
 def _has_raw_body(scope: Scope) -> bool:
-    return scope["path"] == "/v1/uploads" or (scope["method"] == "PUT" and scope["path"].endswith("/files"))
+    path: str = scope["path"]
+    return path == "/v1/uploads" or (path.endswith("/files") and scope["method"] == "PUT")
 
 
 def _is_dry_run(body: bytes | None) -> bool:

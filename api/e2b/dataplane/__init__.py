@@ -1,7 +1,5 @@
 """What E2B's clients send to a sandbox: envd's protocol, the code interpreter's, and traffic to any other port."""
 
-import asyncio
-
 from fastapi import FastAPI
 
 from api.e2b.dataplane.routing import DataPlaneMiddleware

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from treesearch.builds.dockerfile import parse
-from treesearch.local_files import Ignored
+from treesearch.dockerignore import DockerIgnore
 from treesearch.locations import DEFAULT_PORT
 from treesearch.settings import Settings
 
@@ -125,7 +125,7 @@ def test_systemd_accepts_the_units(tmp_path):
 def test_the_image_has_all_that_it_copies():
     dockerfile = (DEPLOY / "Dockerfile").read_text()
     assert [stage.name for stage in parse(dockerfile, {}, "amd64")] == ["packages", None]
-    ignored = Ignored((DEPLOY / "Dockerfile.dockerignore").read_text())
+    ignored = DockerIgnore((DEPLOY / "Dockerfile.dockerignore").read_text())
     packages = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     needed = [*re.findall(r"^COPY (\w\S+)", dockerfile, re.MULTILINE), "pyproject.toml", "uv.lock", "README.md"]
     needed += [f"{package}/__init__.py" for package in packages]

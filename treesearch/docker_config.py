@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treesearch.models.templates import Login
+from treesearch.text import decode
 
 HUB = "docker.io"
 _HUB_KEY = "https://index.docker.io/v1/"
@@ -20,7 +21,7 @@ _HELPER_SECONDS = 30
 _MAX_FILE = 4 << 20
 
 
-def own_file() -> Path:
+def default_file() -> Path:
     return Path(os.path.expanduser(os.environ.get("DOCKER_CONFIG") or "~/.docker"), "config.json")
 
 
@@ -45,23 +46,23 @@ class _Unusable(Exception):
 def _read(file: Path) -> dict[str, Any]:
     try:
         with (file / "config.json" if file.is_dir() else file).open("rb") as opened:
-            data = opened.read(_MAX_FILE)
+            text = decode(opened.read(_MAX_FILE))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
         raise _Unusable(f"it cannot be read ({error.strerror})") from None
     try:
-        return _fields(json.loads(data)) if data.strip() else {}
+        return _lowercase_keys(json.loads(text)) if text.strip() else {}
     except json.JSONDecodeError as error:
         raise _Unusable(f"line {error.lineno} is not JSON ({error.msg})") from None
 
 
 def _saved(config: dict[str, Any], registry: str) -> tuple[str, str] | None:
     key = _HUB_KEY if registry == HUB else registry
-    helpers, entries = (_about(config.get(table) or {}, key) for table in ("credhelpers", "auths"))
+    helpers, entries = (_entries_for(config.get(table) or {}, key) for table in ("credhelpers", "auths"))
     helper, in_file = next(iter(helpers.values()), config.get("credsstore")), None
     for entry in entries.values():
-        in_file = in_file or _in_entry(_fields(entry or {}))
+        in_file = in_file or _in_entry(_lowercase_keys(entry or {}))
     try:
         return (_from_helper(helper, key) if helper else None) or in_file
     except _Unusable:
@@ -70,7 +71,7 @@ def _saved(config: dict[str, Any], registry: str) -> tuple[str, str] | None:
         raise
 
 
-def _about(table: dict[str, Any], key: str) -> dict[str, Any]:
+def _entries_for(table: dict[str, Any], key: str) -> dict[str, Any]:
     """The entries for a registry, however it is spelt. Docker's own spelling comes first."""
     names = sorted((name for name in table if _host(name) == _host(key)), key=lambda name: name != key)
     return {name: table[name] for name in names}
@@ -79,8 +80,8 @@ def _about(table: dict[str, Any], key: str) -> dict[str, Any]:
 def _in_entry(entry: dict[str, Any]) -> tuple[str, str] | None:
     if token := entry.get("identitytoken"):
         return _IDENTITY, token
-    if packed := entry.get("auth"):
-        username, password = base64.b64decode(packed + "==").decode().split(":", 1)
+    if encoded := entry.get("auth"):
+        username, password = base64.b64decode(encoded + "==").decode().split(":", 1)
         return username, password.strip("\0\r\n")  # `echo USER:PASSWORD | base64` leaves a newline.
     return (entry["username"], entry.get("password", "")) if entry.get("username") else None
 
@@ -100,13 +101,13 @@ def _from_helper(name: str, key: str) -> tuple[str, str] | None:
             return None
         raise _Unusable(f"{program} failed with status {done.returncode}; `echo {key} | {program} get` shows why")
     try:
-        answer = _fields(json.loads(done.stdout))
+        answer = _lowercase_keys(json.loads(done.stdout))
     except (ValueError, AttributeError):
         raise _Unusable(f"{program} did not answer in JSON") from None
     return (answer.get("username") or _IDENTITY, answer["secret"]) if answer.get("secret") else None
 
 
-def _fields(record: dict[str, Any]) -> dict[str, Any]:
+def _lowercase_keys(record: dict[str, Any]) -> dict[str, Any]:
     """Docker reads the names of fields in any letter case."""
     return {name.lower(): value for name, value in record.items()}
 

@@ -8,7 +8,7 @@ from treesearch.errors import InvalidRequest
 _WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
-class Ignored:
+class DockerIgnore:
     """The patterns of a .dockerignore. The last one to match a path, or a folder above it, decides."""
 
     def __init__(self, text: str = "") -> None:

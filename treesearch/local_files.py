@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from treesearch.dockerignore import Ignored
+from treesearch.dockerignore import DockerIgnore
 from treesearch.errors import InvalidRequest, NotFound
 
-_PIECE = 1 << 20
+_CHUNK = 1 << 20
 
 
-def opened(path: Path) -> IO[bytes]:
+def open_file(path: Path) -> IO[bytes]:
     try:
         return path.open("rb")
     except OSError as error:
@@ -22,14 +22,14 @@ def opened(path: Path) -> IO[bytes]:
         raise kind(f"cannot read {path}: {error.strerror}") from error
 
 
-def pieces(file: IO[bytes]) -> Iterator[bytes]:
-    while piece := file.read(_PIECE):
-        yield piece
+def read_chunks(file: IO[bytes]) -> Iterator[bytes]:
+    while chunk := file.read(_CHUNK):
+        yield chunk
 
 
-def packed(folder: Path, ignored: Ignored | None = None) -> Iterator[bytes]:
+def tar_chunks(folder: Path, ignored: DockerIgnore | None = None) -> Iterator[bytes]:
     """A tar of a folder's files, folders and links. No link is followed."""
-    for name, status in walk(folder, "", ignored or Ignored()):
+    for name, status in walk(folder, "", ignored or DockerIgnore()):
         member = tarfile.TarInfo(name)
         member.mode, member.mtime = stat.S_IMODE(status.st_mode), int(status.st_mtime)
         if stat.S_ISDIR(status.st_mode):
@@ -40,16 +40,17 @@ def packed(folder: Path, ignored: Ignored | None = None) -> Iterator[bytes]:
             yield member.tobuf()
         elif stat.S_ISREG(status.st_mode):
             member.size = status.st_size
-            with opened(folder / name) as file:
+            with open_file(folder / name) as file:
                 yield member.tobuf()
-                yield from pieces(file)
+                yield from read_chunks(file)
                 if file.tell() != member.size:
                     raise InvalidRequest(f"{folder / name} changed while it was being read; try again")
             yield bytes(-member.size % tarfile.BLOCKSIZE)
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def walk(root: Path, below: str, ignored: Ignored) -> Iterator[tuple[str, os.stat_result]]:
+def walk(root: Path, below: str, ignored: DockerIgnore) -> Iterator[tuple[str, os.stat_result]]:
+    """What is not ignored, sorted, by its path from `root`."""
     try:
         entries = sorted(os.scandir(root / below), key=lambda entry: entry.name)
     except OSError as error:

@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+from treesearch.text import decode
+
 DEFAULT_PORT = 8642
 
 
@@ -22,7 +24,7 @@ def save_login(url: str, api_key: str) -> Path:
 def saved_login() -> tuple[str, str]:
     """The address and the key that `treesearch login` saved, or two empty texts."""
     try:
-        saved = json.loads(_login_file().read_bytes())
+        saved = json.loads(decode(_login_file().read_bytes()))
         return str(saved["url"]).rstrip("/"), str(saved["api_key"])
     except (OSError, ValueError, KeyError, TypeError):
         return "", ""

@@ -7,7 +7,7 @@ from pathlib import Path
 import webencodings
 
 from treesearch.errors import InvalidRequest
-from treesearch.local_files import opened
+from treesearch.local_files import open_file
 
 
 def decode(data: bytes, encoding: str = "utf-8") -> str:
@@ -22,7 +22,7 @@ def decode(data: bytes, encoding: str = "utf-8") -> str:
 
 def read_text(path: Path) -> str:
     """Raises `NotFound` or `InvalidRequest`, with the file's name and the cause."""
-    with opened(path) as file:
+    with open_file(path) as file:
         data = file.read()
     try:
         return decode(data)

@@ -17,7 +17,7 @@ from api.cli.connect import connected
 from api.cli.run_results import trees_of
 from treesearch import Client, InvalidRequest, Tree
 from treesearch.exports import Format
-from treesearch.sdk.downloads import replacing
+from treesearch.sdk.downloads import atomic_write
 
 commands = typer.Typer()
 
@@ -55,7 +55,7 @@ def export(
     task = progress.add_task("", total=None)
 
     def write(trees: list[Tree], to: Path | None) -> int:
-        with replacing(to) if to else nullcontext(sys.stdout.buffer) as file:
+        with atomic_write(to) if to else nullcontext(sys.stdout.buffer) as file:
             counted: Any = SimpleNamespace(write=lambda chunk: progress.advance(task, file.write(chunk)))
             options: dict[str, Any] = {"node": node, "min_gap": min_gap, "group": group or (), "score": score}
             return sum(each.export(format.value, counted, **options) for each in trees)

@@ -17,9 +17,9 @@ from rich.progress import DownloadColumn, Progress, SpinnerColumn, TransferSpeed
 from api.cli.common import ApiKey, Url
 from api.cli.resolve import SandboxName, User, find_sandbox
 from treesearch import Client, InvalidRequest, Sandbox
-from treesearch.local_files import pieces
-from treesearch.sdk.downloads import replacing
-from treesearch.sdk.transport import complete, iterate
+from treesearch.local_files import read_chunks
+from treesearch.sdk.downloads import atomic_write
+from treesearch.sdk.transport import iterate_blocking, run_blocking
 
 commands = typer.Typer()
 
@@ -96,12 +96,12 @@ def _scratch(box: Sandbox) -> Iterator[str]:
 
 
 def _write(box: Sandbox, user: str, path: str, file: IO[bytes]) -> None:
-    body = _with_progress(pieces(file))
-    complete(box._transport.call("PUT", f"/v1/sandboxes/{box.id}/files", body, path=path, user=user))
+    body = _with_progress(read_chunks(file))
+    run_blocking(box._transport.call("PUT", f"/v1/sandboxes/{box.id}/files", body, path=path, user=user))
 
 
 def _read(box: Sandbox, user: str, path: str) -> Iterator[bytes]:
-    return iterate(box._transport.chunks("GET", f"/v1/sandboxes/{box.id}/files", path=path, user=user))
+    return iterate_blocking(box._transport.chunks("GET", f"/v1/sandboxes/{box.id}/files", path=path, user=user))
 
 
 def _is_folder(box: Sandbox, path: str, user: str) -> bool:
@@ -117,7 +117,7 @@ def _save(chunks: Iterable[bytes], destination: Path) -> None:
     if destination == Path("-"):
         sys.stdout.buffer.writelines(chunks)
         return
-    with replacing(destination) as file:
+    with atomic_write(destination) as file:
         file.writelines(_with_progress(chunks))
 
 

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from treesearch import NotFound, Sandbox, TreesearchError, Unreachable
-from treesearch.sdk.transport import complete, iterate
+from treesearch.sdk.transport import iterate_blocking, run_blocking
 
 _DETACH_KEY = b"\x1d"
 """Ctrl-]."""
@@ -26,7 +26,7 @@ class RemoteProcess:
         if on_terminal:  # The guest may not know this terminal's own type, but every image knows xterm.
             env, fields["terminal"] = {"TERM": "xterm-256color"} | env, _terminal_size()
         route = f"/v1/sandboxes/{box.id}/processes"
-        self._lines = iterate(self._transport.lines("POST", route, fields | {"env": env, "stdin": True}))
+        self._lines = iterate_blocking(self._transport.lines("POST", route, fields | {"env": env, "stdin": True}))
         first = next(self._lines)
         self._route = f"{route}/{first['pid']}"
         self.attached: bool = first["attached"]
@@ -71,7 +71,7 @@ class RemoteProcess:
 
     def _control(self, **fields: Any) -> None:
         with suppress(NotFound):  # It has ended, which its output tells.
-            complete(self._transport.call("POST", self._route, fields))
+            run_blocking(self._transport.call("POST", self._route, fields))
 
 
 def _terminal_size() -> dict[str, int]:

@@ -15,11 +15,11 @@ from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFa
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
 
 from treesearch import AsyncClient, AsyncTree, InvalidRequest, TreesearchError
-from treesearch.local_files import opened, packed, pieces
+from treesearch.local_files import open_file, read_chunks, tar_chunks
 from treesearch.tasks.config import EnvironmentTable, variables
-from treesearch.tasks.environment import LONGEST, TaskEnvironment
+from treesearch.tasks.environment import MAX_TIMEOUT, TaskEnvironment
 
-_PIECE = 4 << 20
+_CHUNK = 4 << 20
 _BASH_IF_ANY = 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"'
 
 
@@ -50,7 +50,7 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
         return EnvironmentResourceCapabilities(cpu_limit=True, memory_limit=True)
 
     def _validate_definition(self) -> None:
-        if problems := self._reading().unsupported:
+        if problems := self._task_environment().unsupported:
             raise ValueError(f"{self.environment_dir} is not supported: {'; '.join(problems)}")
         image = self.task_env_config.docker_image
         definition.require_agent_environment_definition(self.environment_dir, docker_image=image)
@@ -92,20 +92,20 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
             cwd=cwd or self.task_env_config.workdir,
             env=self._merge_env(env),
             user=None if user is None else str(user),
-            timeout=min(timeout_sec or LONGEST, LONGEST),
+            timeout=min(timeout_sec or MAX_TIMEOUT, MAX_TIMEOUT),
         )
         if seen.timed_out:
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds")  # As Harbor's Docker back end does.
         return ExecResult(stdout=seen.stdout, stderr=seen.stderr, return_code=seen.exit_code)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
-        with opened(source := Path(source_path)) as file:
-            staged = await self._stage(pieces(file))
+        with open_file(source := Path(source_path)) as file:
+            staged = await self._stage(read_chunks(file))
         mode, folder = f"{source.stat().st_mode & 0o7777:o}", str(PurePosixPath(target_path).parent)
         await self._as_root("mkdir -p {0} && chmod {1} {2} && mv {2} {3}", folder, mode, staged, target_path)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        staged = await self._stage(packed(Path(source_dir)))
+        staged = await self._stage(tar_chunks(Path(source_dir)))
         await self._as_root("mkdir -p {0} && tar -xf {1} -C {0} && rm {1}", target_dir, staged)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
@@ -122,12 +122,12 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
 
     async def _build(self, client: AsyncClient, afresh: bool) -> str:
         try:
-            with self._reading(afresh).build_arguments(await client.templates()) as arguments:
+            with self._task_environment(afresh).build_arguments(await client.templates()) as arguments:
                 return (await client.build(**arguments, no_cache=afresh, on_log=self.logger.debug)).name
         except InvalidRequest as error:
             raise SandboxBuildFailedError(str(error)) from error
 
-    def _reading(self, afresh: bool = False) -> TaskEnvironment:
+    def _task_environment(self, afresh: bool = False) -> TaskEnvironment:
         """As `Task` reads it, but with the sizes that Harbor's options chose. Harbor names each command's user."""
         sizes = {"cpus": self._effective_cpus, "memory_mb": self._effective_memory_mb}
         table = EnvironmentTable.model_validate(self.task_env_config.model_dump(mode="json") | sizes)
@@ -147,7 +147,7 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
 
         def take() -> bytes:
             data = bytearray()
-            while len(data) < _PIECE and (chunk := next(remaining, None)) is not None:
+            while len(data) < _CHUNK and (chunk := next(remaining, None)) is not None:
                 data += chunk
             return bytes(data)
 
@@ -155,7 +155,7 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
             content = {"base64": base64.b64encode(data := await asyncio.to_thread(take)).decode()}
             await self._require({"write": {f"{path}.part": content}})
             await self._as_root("cat {0}.part >> {0} && rm {0}.part", path)
-            if len(data) < _PIECE:
+            if len(data) < _CHUNK:
                 return path
 
     async def _output_of(self, line: str, argument: str) -> bytes:
@@ -171,7 +171,7 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
         await self._require({"run": line.format(*map(shlex.quote, arguments))})
 
     async def _require(self, action: dict[str, Any]) -> None:
-        seen = await self.sandbox.run(action, user="root", timeout=LONGEST)
+        seen = await self.sandbox.run(action, user="root", timeout=MAX_TIMEOUT)
         if seen.exit_code:
             raise TreesearchError(f"a file transfer failed in the sandbox: {seen.stderr.strip()}")
 

@@ -16,15 +16,15 @@ def beam(search: Search, width: int = 4, *, branching: int = 4, prune: bool = Tr
     def grow(level: list[Node]) -> list[Node]:
         children: dict[int, Node] = {}
 
-        def attempt(place: int, parent: Node, index: int) -> None:
+        def attempt(position: int, parent: Node, index: int) -> None:
             if child := search.step(parent, index):
                 search.visit(child)
-                children[place] = child
+                children[position] = child
 
-        for place, (parent, index) in enumerate(product(level, range(branching))):
-            search.jobs.start(attempt, place, parent, index)
+        for position, (parent, index) in enumerate(product(level, range(branching))):
+            search.jobs.start(attempt, position, parent, index)
         search.jobs.join()
-        return [children[place] for place in sorted(children)]  # So that ties fall the same way in every run.
+        return [children[position] for position in sorted(children)]  # So that ties fall the same way in every run.
 
     def descend() -> str:
         search.recover()
@@ -33,9 +33,9 @@ def beam(search: Search, width: int = 4, *, branching: int = 4, prune: bool = Tr
             children = [child for child in grow(level) if child.state == "ready"]
             alive = [child for child in children if not (child.terminal or child.link)]
             level = sorted(alive, key=lambda child: -(child.estimate or 0))[:width]
-            spared = {*level, *(search.best.path() if search.best else [])}
+            kept = {*level, *(search.best.path() if search.best else [])}
             for child in children:
-                if prune and child not in spared:
+                if prune and child not in kept:
                     child.prune()
                     child.refresh()
         return "exhausted"

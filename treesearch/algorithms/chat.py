@@ -22,7 +22,7 @@ from treesearch.models.conversations import (
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
 
-_SETTING = "You solve a task on a Linux machine, through a shell that keeps its state between your turns."
+_PREAMBLE = "You solve a task on a Linux machine, through a shell that keeps its state between your turns."
 _BASH_TOOL = {
     "type": "function",
     "function": {
@@ -76,18 +76,18 @@ class ChatPolicy:
         finish = "with the line DONE" if strict else "without a call" if with_tools else "without a block"
         self._reminder = "" if parser else f" To run a command, {act}. When the task is solved, reply {finish}."
         if system is None:
-            system = f"""{_SETTING}
+            system = f"""{_PREAMBLE}
 In each turn, think briefly and then {act}. You are shown its output. Use no interactive programs.
 When the task is solved, reply {finish}."""
-        self._opening = [{"role": "system", "content": storable(system)}] * bool(system)
-        self._opening.append({"role": "user", "content": storable(instruction)})
+        self._first_messages = [{"role": "system", "content": storable(system)}] * bool(system)
+        self._first_messages.append({"role": "user", "content": storable(instruction)})
 
     def __call__(self, node: Node, index: int) -> dict[str, Any]:
         path = node.path()
         prompt = self._prompt(path)
         completion = self._endpoint.complete(self._options | {"messages": prompt})
         reply = self._reply(completion, node)
-        action, verdict = self._decide(reply, completion)
+        action, verdict = self._action_of(reply, completion)
         metadata = {"message": reply["content"], "finished": False, **verdict}
         metadata |= given(tool_calls=reply.get("tool_calls"), reasoning=completion.reasoning or None)
         metadata |= given(finish_reason=completion.finish_reason)
@@ -99,7 +99,7 @@ When the task is solved, reply {finish}."""
         return self._prompt(node.path())
 
     def _prompt(self, path: list[Node]) -> list[Message]:
-        messages = [*map(dict[str, Any], self._opening)]
+        messages = [*map(dict[str, Any], self._first_messages)]
         for step in path:
             if step.observation and (reply := reply_of(step)):
                 if calls := reply.get("tool_calls"):
@@ -118,7 +118,7 @@ When the task is solved, reply {finish}."""
         ]
         return given(role="assistant", content=text, tool_calls=calls or None)
 
-    def _decide(self, reply: Message, completion: Completion) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _action_of(self, reply: Message, completion: Completion) -> tuple[dict[str, Any], dict[str, Any]]:
         """The action, and what the node's metadata says of it."""
         if completion.cut_off:
             return _NOOP, {"ending": "truncated"}

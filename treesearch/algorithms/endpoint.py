@@ -5,14 +5,13 @@ import re
 import time
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx
 
 from treesearch.algorithms.search import ContextExceeded
 from treesearch.errors import InvalidRequest, Unreachable
 from treesearch.models.conversations import Message, storable
-from treesearch.sdk.transport import as_json
+from treesearch.sdk.transport import as_json, is_loopback
 
 _PAUSES = 0, 1, 2, 5, 15
 _CUT_OFF = "length", "max_tokens", "model_length", "content_filter"
@@ -71,11 +70,8 @@ class Endpoint:
         raise Unreachable(f"after {len(_PAUSES)} tries, the model at {self._url} {problem}")
 
     def _post(self, body: dict[str, Any]) -> httpx.Response:
-        nearby = urlsplit(self._url).hostname in ("127.0.0.1", "localhost", "::1")
-        timeout = httpx.Timeout(900, connect=10)
-        return httpx.post(
-            self._url, content=as_json(body), headers=self._headers, timeout=timeout, trust_env=not nearby
-        )
+        timeout, proxied = httpx.Timeout(900, connect=10), not is_loopback(self._url)
+        return httpx.post(self._url, content=as_json(body), headers=self._headers, timeout=timeout, trust_env=proxied)
 
     def _read(self, response: httpx.Response) -> Completion:
         try:

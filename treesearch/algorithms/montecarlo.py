@@ -34,7 +34,7 @@ def mcts(
     finished: set[str] = set()
     in_flight: dict[str, list[Node]] = {}  # Paths by lease, since a slow step outlasts its `pending`.
 
-    def urgency(parent: Node, siblings: int, child: Node) -> float:
+    def upper_bound(parent: Node, siblings: int, child: Node) -> float:
         total, visits = parent.visits + parent.pending, child.visits + child.pending
         value = ((child.value or 0) * child.visits + loss * child.pending) / visits
         if rule == "uct":
@@ -44,20 +44,20 @@ def mcts(
     def select() -> tuple[list[Node], int | None] | None:
         """The path to a node, and the action to try from it or None to count it again."""
         path, busy = [search.start], set[str]()
-        awaited = {node.id for taken in in_flight.copy().values() for node in taken}
+        pending = {node.id for taken in in_flight.copy().values() for node in taken}
         while path:
             node = path[-1]
             children = [child for child in node.children() if child.visits and child.id in search.nodes]
             choices = [child for child in children if child.id not in finished and child.id not in busy]
-            room = width * max(1, node.visits + node.pending) ** widening if choices or not widening else inf
-            if (index := search.claim(node, room)) is not None:
+            max_children = width * max(1, node.visits + node.pending) ** widening if choices or not widening else inf
+            if (index := search.claim(node, max_children)) is not None:
                 return path, index
             if choices:
-                path.append(max(choices, key=partial(urgency, node, len(children))))
-            elif revisit and node != search.start and not (node.id in awaited and search.is_open(node)):
+                path.append(max(choices, key=partial(upper_bound, node, len(children))))
+            elif revisit and node != search.start and not (node.id in pending and search.is_open(node)):
                 return path, None
             else:
-                (busy if node.id in awaited else finished).add(path.pop().id)
+                (busy if node.id in pending else finished).add(path.pop().id)
         return None
 
     def simulate(node: Node, index: int | None, lease: str) -> None:

@@ -1,4 +1,4 @@
-"""What every algorithm stands on: steps that happen once, however often a search is killed and started again."""
+"""What every algorithm builds on: steps that happen once, however often a search is killed and started again."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -111,14 +111,14 @@ class Search:
         return self.goal is not None and self.best is not None and (self.best.reward or 0) >= self.goal
 
     def is_open(self, node: Node) -> bool:
-        """Whether it can have children. A linked node leaves that to its twin."""
+        """Whether it can have children. A linked node leaves that to the node that it is linked to."""
         return node.state == "ready" and not (node.terminal or node.link or self._too_deep(node))
 
     def claim(self, node: Node, width: float = float("inf")) -> int | None:
         """The number of an action that no one has tried from this node, if it has had fewer than `width`."""
         claimed = self._claimed[node.id]
         index = next(index for index in count() if index not in claimed)
-        if not self.is_open(node) or index >= min(width, self._actions.get(node.id, width)):
+        if not self.is_open(node) or index >= min(width, self._action_counts.get(node.id, width)):
             return None
         claimed.add(index)
         return index
@@ -147,14 +147,14 @@ class Search:
         self.best: Node | None = None
         self._by_key: dict[str | None, Node] = {}
         self._claimed: defaultdict[str, set[int]] = defaultdict(set)
-        self._actions: dict[str, int] = {}  # How many a node has, once the policy has run out.
+        self._action_counts: dict[str, int] = {}  # How many a node has, once the policy has run out.
         self.tree.refresh()
         self.start.refresh()
         for node in self.tree.nodes():
             parent, _, index = (node.key or "").partition("/")
             if parent == node.parent and index.isdecimal() and (parent == self.start.id or parent in self.nodes):
                 self._claimed[parent].add(int(index))
-                self._note(node)
+                self._register(node)
 
     def _end(self, reason: str) -> None:
         with suppress(InvalidStateError):  # The first reason stands.
@@ -163,18 +163,18 @@ class Search:
     def _make(self, parent: Node, index: int) -> Node | None:
         if not self.is_open(parent):
             return None
-        self._require_room()
+        self._require_budget()
         try:
             action = self._sample(parent, index)
         except ContextExceeded as error:
             self._truncate(parent, error)
             return None
         if action is None:
-            self._run_out(parent, index)
+            self._limit_actions(parent, index)
             return None
         return self._expand(parent, action, f"{parent.id}/{index}")
 
-    def _require_room(self) -> None:
+    def _require_budget(self) -> None:
         """Before the policy is asked, since its answer may cost money."""
         if reason := self.ended:
             raise _Stop(reason)
@@ -189,12 +189,12 @@ class Search:
             raise _Stop(ended.result())
         return sample.result()
 
-    def _run_out(self, parent: Node, actions: int) -> None:
+    def _limit_actions(self, parent: Node, actions: int) -> None:
         with self._lock:
-            self._actions[parent.id] = min(actions, self._actions.get(parent.id, actions))
+            self._action_counts[parent.id] = min(actions, self._action_counts.get(parent.id, actions))
 
     def _truncate(self, node: Node, error: ContextExceeded) -> None:
-        self._run_out(node, 0)
+        self._limit_actions(node, 0)
         if node == self.start:  # There is no path to cut, and a model with more room may yet start here.
             self.jobs.faults.append(error)
             return
@@ -208,7 +208,7 @@ class Search:
             self.jobs.tolerate(error)
             raise
         except BudgetSpent:
-            self._require_room()
+            self._require_budget()
             raise _Stop("nodes") from None  # The last of them are still being made.
         except NodeTerminal:  # It was truncated meanwhile.
             parent.refresh()
@@ -223,14 +223,14 @@ class Search:
             try:
                 record_score(node, self._scorer)
             except FAULTS:
-                self._note(node.update(terminal="errored"))
+                self._register(node.update(terminal="errored"))
                 raise
-            self._note(node)
+            self._register(node)
         elif node.id not in self.nodes:
-            self._note(node)
+            self._register(node)
         return node
 
-    def _note(self, node: Node) -> None:
+    def _register(self, node: Node) -> None:
         with self._lock:
             self.nodes[node.id] = self._by_key[node.key] = node
             if node.estimate is None:

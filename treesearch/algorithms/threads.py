@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 FAULTS = GuestDied, NoReward
 """One action that panics a kernel or wrecks the grader should not end a long search."""
-_MOST_FAULTS_IN_A_ROW = 10
+_MAX_FAULTS_IN_A_ROW = 10
 
 
 class SearchThreads:
@@ -45,7 +45,7 @@ class SearchThreads:
         self.running -= 1
         is_fault = isinstance(error, FAULTS) or error in self._tolerated
         self._in_a_row = self._in_a_row + is_fault if error else 0  # A job that was stopped does not count.
-        if is_fault and isinstance(error, TreesearchError) and self._in_a_row < _MOST_FAULTS_IN_A_ROW:
+        if is_fault and isinstance(error, TreesearchError) and self._in_a_row < _MAX_FAULTS_IN_A_ROW:
             self.faults.append(error)
         elif error:
             raise error

@@ -23,7 +23,7 @@ from treesearch.builds.unpack import Change
 from treesearch.context import Guest
 from treesearch.errors import GuestDied, InvalidRequest, NotFound
 from treesearch.guest.replies import checked
-from treesearch.local_files import packed
+from treesearch.local_files import tar_chunks
 
 _MAX_LINKS = 40
 
@@ -48,7 +48,7 @@ class Files:
                     (member := tarfile.TarInfo(name)).size = len(data := text.encode())
                     archive.addfile(member, io.BytesIO(data))
         elif origin.is_dir():
-            scratch.writelines(packed(origin))
+            scratch.writelines(tar_chunks(origin))
         else:
             with origin.open("rb") as file:
                 scratch.writelines(tars.decompressed(file))

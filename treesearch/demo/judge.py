@@ -19,7 +19,7 @@ from typing import Any
 REQUESTS, REPLIES = "/run/judge.in", "/run/judge.out"
 _SECONDS = 15
 """For a version that is stuck where no loop is counted, as in `9 ** 9 ** 9`."""
-_MOST_LOOPS = 3_000_000
+_MAX_LOOPS = 3_000_000
 
 Verdict = dict[str, Any]
 monitoring: Any = vars(sys).get("monitoring")
@@ -143,7 +143,7 @@ class Judge:
         failures, outputs, credit, most, endless = [], [], 0.0, 0, 0
         for line, arguments, expected in self.cases:
             # Passing a case earns time for the larger ones.
-            loops_left = allowed = min(max(loops, 50 * most), max(loops, _MOST_LOOPS))
+            loops_left = allowed = min(max(loops, 50 * most), max(loops, _MAX_LOOPS))
             signal.alarm(_SECONDS + allowed // 20_000)
             like, output = 0.0, "is not tried, after two that ran too long"
             try:

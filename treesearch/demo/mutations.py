@@ -21,7 +21,15 @@ _OPERATORS: list[tuple[type[ast.AST], ...]] = [
     (ast.In, ast.NotIn),
     (ast.Is, ast.IsNot),
 ]
-_TWINS = ["min max", "any all", "lower upper", "append extend", "startswith endswith", "floor ceil", "keys values"]
+_PAIRS = [
+    "min max",
+    "any all",
+    "lower upper",
+    "append extend",
+    "startswith endswith",
+    "floor ceil",
+    "keys values",
+]
 _ONE = ast.Constant(1)
 
 
@@ -34,7 +42,7 @@ def mutations(source: str, function: str, omissions: bool = False) -> list[Edit]
         names = {node.arg for node in ast.walk(scope) if isinstance(node, ast.arg)}
         names |= {node.id for node in ast.walk(scope) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
         missing = statements(scope, sorted(names)) if omissions else []
-        for parent, node in _sites(scope):
+        for parent, node in _mutable_nodes(scope):
             begin = starts[node.lineno - 1] + node.col_offset
             end = starts[node.end_lineno - 1] + node.end_col_offset
             for variant in (completions if omissions else _variants)(parent, node, sorted(names)):
@@ -54,13 +62,13 @@ def _used(module: ast.Module, function: str) -> list[ast.AST]:
     return [defined[name] for name in used]
 
 
-def _sites(parent: ast.AST) -> Iterator[tuple[ast.AST, Any]]:
+def _mutable_nodes(parent: ast.AST) -> Iterator[tuple[ast.AST, Any]]:
     for node in ast.iter_child_nodes(parent):
         hints = getattr(parent, "annotation", None), getattr(parent, "returns", None)
         if node not in hints and not isinstance(node, ast.JoinedStr | ast.pattern):
             if isinstance(node, ast.expr | ast.stmt):
                 yield parent, node
-            yield from _sites(node)
+            yield from _mutable_nodes(node)
 
 
 def _variants(parent: ast.AST, node: Any, names: list[str]) -> Iterator[ast.AST]:
@@ -81,9 +89,9 @@ def _variants(parent: ast.AST, node: Any, names: list[str]) -> Iterator[ast.AST]
         case ast.Constant(value=int(value) | float(value)):
             yield from (parse(repr(other)).body[0].value for other in (value + 1, value - 1, 0, 1))  # type: ignore
         case ast.Name(id=name):
-            yield from (ast.Name(other) for other in (names if name in names else _twins(name)))
+            yield from (ast.Name(other) for other in (names if name in names else _paired_with(name)))
         case ast.Attribute(attr=name):
-            yield from (_with(node, attr=other) for other in _twins(name))
+            yield from (_with(node, attr=other) for other in _paired_with(name))
         case ast.Call(args=arguments):
             yield from (_with(node, args=swapped) for swapped in _swaps(arguments))
             yield from (argument for argument in arguments if not isinstance(parent, ast.Expr))
@@ -133,8 +141,8 @@ def _alternatives(operator: ast.AST) -> list[ast.AST]:
     return [other() for family in _OPERATORS if type(operator) in family for other in family]
 
 
-def _twins(name: str) -> list[str]:
-    return [other for twins in _TWINS if name in twins.split() for other in twins.split()]
+def _paired_with(name: str) -> list[str]:
+    return [other for pair in _PAIRS if name in pair.split() for other in pair.split()]
 
 
 def _swaps(items: list[ast.expr]) -> Iterator[list[ast.expr]]:

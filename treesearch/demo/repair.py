@@ -18,8 +18,8 @@ from treesearch.sdk.node import Node
 from treesearch.sdk.tree import Tree
 
 _ASK_THE_JUDGE = "cat > /run/judge.in && cat /run/judge.out"
-_STEPS_PER_SWEEP, _MOST_EDITS_PER_STEP = 10, 100
-_MOST_STEPS_FOR_OMISSIONS = 15
+_STEPS_PER_SWEEP, _MAX_EDITS_PER_STEP = 10, 100
+_MAX_OMISSION_STEPS = 15
 _TIMEOUT = 1800
 
 
@@ -49,8 +49,8 @@ class Repair:
         """Starts the judge, and makes the node that holds it the tree's root."""
         self.problem = problem
         judge = Path(__file__).with_name("judge.py").read_text()
-        handed = {"function": problem.function, "source": problem.source, "cases": problem.cases, "loops": loops}
-        start = {"run": ["python3", "-c", judge], "stdin": json.dumps(handed)}
+        settings = {"function": problem.function, "source": problem.source, "cases": problem.cases, "loops": loops}
+        start = {"run": ["python3", "-c", judge], "stdin": json.dumps(settings)}
         [root] = tree.root.expand([start], timeout=_TIMEOUT)
         if not (first := verdict(root)):
             raise InvalidRequest(f"{problem.file} or its cases ended the judge; try smaller cases")
@@ -59,27 +59,27 @@ class Repair:
         self.first, self.root = first, root.update(reward=first.passed / len(problem.cases))
         tree.root.update(pinned=True)
         tree.prune(reroot=root)
-        self._twin(root, first)
+        self._is_duplicate(root, first)
 
     def policy(self, node: Node, index: int) -> dict[str, Any] | None:
-        held = verdict(node)
-        batches = _batches(held.source, self.problem.function) if held else []
+        current = verdict(node)
+        batches = _batches(current.source, self.problem.function) if current else []
         if index >= len(batches):
             return None
         return {"run": _ASK_THE_JUDGE, "stdin": json.dumps(batches[index]), "timeout": _TIMEOUT}
 
     def scorer(self, node: Node) -> Score:
-        if not (held := verdict(node)):
+        if not (current := verdict(node)):
             return Score(terminal="errored")
-        reward = held.passed / len(self.problem.cases)
-        ended = reward == 1 or not held.changed or not held.credit or self._twin(node, held)
-        return Score(reward, ended, estimate=(reward + held.credit) / 2, scores={"passed": held.passed})
+        reward = current.passed / len(self.problem.cases)
+        ended = reward == 1 or not current.changed or not current.credit or self._is_duplicate(node, current)
+        return Score(reward, ended, estimate=(reward + current.credit) / 2, scores={"passed": current.passed})
 
-    def _twin(self, node: Node, held: Verdict) -> bool:
+    def _is_duplicate(self, node: Node, current: Verdict) -> bool:
         """The same edits in another order give the same program, which needs searching only once."""
         try:
-            return bool(node.link_to(key=hashlib.sha256(held.source.encode()).hexdigest()).link)
-        except Conflict:  # Its twin leads to it.
+            return bool(node.link_to(key=hashlib.sha256(current.source.encode()).hexdigest()).link)
+        except Conflict:  # An earlier step on its own path had this program.
             return True
 
 
@@ -91,15 +91,15 @@ def _batches(source: str, function: str) -> list[list[Edit]]:
     Omissions get one sweep, the second.
     """
     edits = mutations(source, function)
-    size, sweeps, random = min(ceil(len(edits) / _STEPS_PER_SWEEP), _MOST_EDITS_PER_STEP), [], Random(0)
+    size, sweeps, random = min(ceil(len(edits) / _STEPS_PER_SWEEP), _MAX_EDITS_PER_STEP), [], Random(0)
     while size:
-        sweeps.append(_dealt(edits, size, random))
+        sweeps.append(_shuffled_batches(edits, size, random))
         size = 0 if size == 1 else ceil(size / 3)
-    omissions = _dealt(mutations(source, function, omissions=True), _MOST_EDITS_PER_STEP, random)
-    sweeps.insert(1, omissions[:_MOST_STEPS_FOR_OMISSIONS])
+    omissions = _shuffled_batches(mutations(source, function, omissions=True), _MAX_EDITS_PER_STEP, random)
+    sweeps.insert(1, omissions[:_MAX_OMISSION_STEPS])
     return [batch for sweep in sweeps for batch in sweep]
 
 
-def _dealt(edits: list[Edit], size: int, random: Random) -> list[list[Edit]]:
+def _shuffled_batches(edits: list[Edit], size: int, random: Random) -> list[list[Edit]]:
     random.shuffle(edits)
     return [edits[at : at + size] for at in range(0, len(edits), size)]

@@ -150,11 +150,10 @@ class Sequence(ActionOptions):
     seed: Seed | None = Field(None, description="For each step that takes one and has none.")
 
     @model_validator(mode="after")
-    def _one_edge(self) -> Self:
-        if any(
-            step.model_dump(include=set(ActionOptions.model_fields), exclude_defaults=True) for step in self.sequence
-        ):
-            raise ValueError(f"put {', '.join(ActionOptions.model_fields)} on the sequence, not on its steps")
+    def _options_only_on_the_sequence(self) -> Self:
+        options = ActionOptions.model_fields
+        if any(step.model_dump(include=set(options), exclude_defaults=True) for step in self.sequence):
+            raise ValueError(f"put {', '.join(options)} on the sequence, not on its steps")
         return self
 
 

@@ -18,7 +18,7 @@ class Record(BaseModel):
     """Something the server tells. Unknown fields are ignored, so that an old client can use a new server."""
 
 
-def _small(metadata: dict[str, Any]) -> dict[str, Any]:
+def _within_limit(metadata: dict[str, Any]) -> dict[str, Any]:
     if len(json.dumps(metadata)) > MAX_METADATA:
         raise ValueError(f"metadata is limited to {MAX_METADATA >> 20} MiB of JSON")
     return metadata
@@ -30,4 +30,4 @@ Score = Annotated[Finite, Field(ge=-1e100, le=1e100)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Key = Annotated[str, Field(min_length=1, max_length=256)]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]
-Metadata = Annotated[dict[str, Any], AfterValidator(_small)]
+Metadata = Annotated[dict[str, Any], AfterValidator(_within_limit)]

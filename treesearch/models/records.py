@@ -76,7 +76,7 @@ class TreeRecord(Record):
 
     id: str
     name: str
-    root: str = Field(description="Where the search stands: `origin`, until the tree is re-rooted.")
+    root: str = Field(description="Where searches start: `origin`, until the tree is re-rooted.")
     origin: str = Field(description="Its first node.")
     template: str
     created: float

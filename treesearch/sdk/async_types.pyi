@@ -12,7 +12,7 @@ from treesearch.models.grading import Grade
 from treesearch.models.lifetime import Snapshot
 from treesearch.models.records import CheckReport, Event, HostRecord, Pruned, TreeRecord
 from treesearch.models.templates import TemplateRecord
-from treesearch.sdk.client import PathLike, _Operations
+from treesearch.sdk.client import Log, PathLike, _Operations
 from treesearch.sdk.downloads import Destination
 from treesearch.sdk.handle import ActionLike
 from treesearch.sdk.node import Node
@@ -42,14 +42,7 @@ class AsyncOperations(_Operations):
     async def load_tree(self, file: PathLike | IO[bytes], name: str | None = None) -> AsyncTree: ...
     async def templates(self) -> list[TemplateRecord]: ...
     async def pull(
-        self,
-        /,
-        image: PathLike,
-        name: str,
-        *,
-        tag: str | None = None,
-        on_log: Callable[[str], object] | None = None,
-        **options: Any,
+        self, /, image: PathLike, name: str, *, tag: str | None = None, on_log: Log | None = None, **options: Any
     ) -> TemplateRecord: ...
     async def build(
         self,
@@ -60,7 +53,7 @@ class AsyncOperations(_Operations):
         dockerfile: PathLike | None = None,
         build_args: dict[str, str] | None = None,
         target: str | None = None,
-        on_log: Callable[[str], object] | None = None,
+        on_log: Log | None = None,
         **options: Any,
     ) -> TemplateRecord: ...
     async def delete_template(self, name: str) -> None: ...

@@ -8,9 +8,9 @@ from typing import IO, TYPE_CHECKING, Any, Self
 
 import httpx
 
-from treesearch.dockerignore import Ignored
+from treesearch.dockerignore import DockerIgnore
 from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
-from treesearch.local_files import opened, packed, pieces
+from treesearch.local_files import open_file, read_chunks, tar_chunks
 from treesearch.models.lifetime import Snapshot
 from treesearch.models.records import CheckReport, HostRecord, TreeRecord
 from treesearch.models.templates import TemplateRecord
@@ -23,6 +23,7 @@ from treesearch.sdk.tree import Tree
 from treesearch.text import read_text
 
 PathLike = str | os.PathLike[str]
+Log = Callable[[str], object]
 
 
 class _Operations:
@@ -55,17 +56,15 @@ class _Operations:
     @operation
     async def get_tree(self, id_or_name: str) -> Tree:
         """Like `tree`, but raises `NotFound` in place of making one."""
-        found = (await self._transport.call("GET", "/v1/trees", name=id_or_name))["trees"]
+        found = await self._list("trees", name=id_or_name)
         path = f"/v1/trees/{found[0]['id'] if found else segment(id_or_name)}"
         return Tree._bind(self._transport, await self._transport.call("GET", path))
 
     @operation
     async def trees(self, *, run: str | None = None, metadata: dict[str, Any] | None = None) -> list[TreeRecord]:
         """Their records, most recently active first. The server keeps those of that run, and with that metadata."""
-        reply = await self._transport.call(
-            "GET", "/v1/trees", run=run, metadata=as_json(metadata) if metadata else None
-        )
-        return [TreeRecord(**record) for record in reply["trees"]]
+        records = await self._list("trees", run=run, metadata=as_json(metadata) if metadata else None)
+        return [TreeRecord(**record) for record in records]
 
     @operation
     async def node(self, id: str) -> Node:
@@ -81,7 +80,7 @@ class _Operations:
     @operation
     async def snapshots(self) -> list[Snapshot]:
         """Oldest first."""
-        return [Snapshot(**record) for record in (await self._transport.call("GET", "/v1/snapshots"))["snapshots"]]
+        return [Snapshot(**record) for record in await self._list("snapshots")]
 
     @operation
     async def delete_snapshot(self, name: str) -> None:
@@ -96,8 +95,7 @@ class _Operations:
     @operation
     async def sandboxes(self) -> list[Sandbox]:
         """Running and paused, oldest first."""
-        records = (await self._transport.call("GET", "/v1/sandboxes"))["sandboxes"]
-        return [Sandbox._bind(self._transport, record) for record in records]
+        return [Sandbox._bind(self._transport, record) for record in await self._list("sandboxes")]
 
     @operation
     async def load_tree(self, file: PathLike | IO[bytes], name: str | None = None) -> Tree:
@@ -109,18 +107,11 @@ class _Operations:
     @operation
     async def templates(self) -> list[TemplateRecord]:
         """By name."""
-        return [TemplateRecord(**each) for each in (await self._transport.call("GET", "/v1/templates"))["templates"]]
+        return [TemplateRecord(**each) for each in await self._list("templates")]
 
     @operation
     async def pull(
-        self,
-        /,
-        image: PathLike,
-        name: str,
-        *,
-        tag: str | None = None,
-        on_log: Callable[[str], object] | None = None,
-        **options: Any,
+        self, /, image: PathLike, name: str, *, tag: str | None = None, on_log: Log | None = None, **options: Any
     ) -> TemplateRecord:
         """Make a template of an image: a reference, or the path of an OCI layout or a `docker save` archive.
 
@@ -137,11 +128,11 @@ class _Operations:
                 raise InvalidRequest(
                     f"{path} has no index.json, so it is not an OCI layout; `build` takes a Dockerfile"
                 )
-            upload = await (self._transport.upload(packed(path)) if path.is_dir() else self._upload(path))
-            return await self._make("pull", on_log, name=name, upload=upload, image=tag, **options)
+            upload = await (self._transport.upload(tar_chunks(path)) if path.is_dir() else self._upload(path))
+            return await self._make_template("pull", on_log, name=name, upload=upload, image=tag, **options)
         if tag:
             raise InvalidRequest("`tag` is for archives; write a registry's tag in the reference, as NAME:TAG")
-        return await self._make("pull", on_log, name=name, image=image, **options)
+        return await self._make_template("pull", on_log, name=name, image=image, **options)
 
     @operation
     async def build(
@@ -153,18 +144,18 @@ class _Operations:
         dockerfile: PathLike | None = None,
         build_args: dict[str, str] | None = None,
         target: str | None = None,
-        on_log: Callable[[str], object] | None = None,
+        on_log: Log | None = None,
         **options: Any,
     ) -> TemplateRecord:
         """Make a template from a folder and a Dockerfile, which is the one in that folder unless given."""
         if not (folder := Path(context).expanduser()).is_dir():
             raise NotFound(f"there is no folder {folder}; a build's context is the folder that COPY reads from")
         usual = [folder / each for each in ("Dockerfile", "dockerfile", "Containerfile")]
-        recipe = Path(dockerfile) if dockerfile else next(filter(Path.exists, usual), usual[0])
-        options |= {"dockerfile": read_text(recipe), "build_args": build_args, "target": target}
-        lists = filter(Path.is_file, (Path(f"{recipe}.dockerignore"), folder / ".dockerignore"))
-        upload = await self._transport.upload(packed(folder, Ignored(next(map(read_text, lists), ""))))
-        return await self._make("build", on_log, name=name, context=upload, **options)
+        path = Path(dockerfile) if dockerfile else next(filter(Path.exists, usual), usual[0])
+        options |= {"dockerfile": read_text(path), "build_args": build_args, "target": target}
+        ignore_files = filter(Path.is_file, (Path(f"{path}.dockerignore"), folder / ".dockerignore"))
+        upload = await self._transport.upload(tar_chunks(folder, DockerIgnore(next(map(read_text, ignore_files), ""))))
+        return await self._make_template("build", on_log, name=name, context=upload, **options)
 
     @operation
     async def delete_template(self, name: str) -> None:
@@ -184,7 +175,7 @@ class _Operations:
     @operation
     async def hosts(self) -> list[HostRecord]:
         """Each host's load, cache and health. A server that is no cluster lists itself."""
-        return [HostRecord(**record) for record in (await self._transport.call("GET", "/v1/hosts"))["hosts"]]
+        return [HostRecord(**record) for record in await self._list("hosts")]
 
     @operation
     async def drain(self, host: str) -> HostRecord:
@@ -211,13 +202,16 @@ class _Operations:
         """Close its connections, as the end of a `with` block does. Sandboxes live on."""
         await self._transport.close()
 
+    async def _list(self, kind: str, **query: Any) -> Any:
+        return (await self._transport.call("GET", f"/v1/{kind}", **query))[kind]
+
     async def _upload(self, file: PathLike | IO[bytes]) -> str:
         if not isinstance(file, str | os.PathLike):
-            return await self._transport.upload(pieces(file))
-        with opened(Path(file).expanduser()) as source:
-            return await self._transport.upload(pieces(source))
+            return await self._transport.upload(read_chunks(file))
+        with open_file(Path(file).expanduser()) as source:
+            return await self._transport.upload(read_chunks(source))
 
-    async def _make(self, verb: str, on_log: Callable[[str], object] | None, /, **body: Any) -> TemplateRecord:
+    async def _make_template(self, verb: str, on_log: Log | None, /, **body: Any) -> TemplateRecord:
         warnings: list[str] = []
         if body.get("saved_logins") is None:
             body["saved_logins"], warnings = await logins.to_send(self._transport, body)

@@ -11,7 +11,7 @@ Destination = str | os.PathLike[str] | IO[bytes]
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole."""
     target = Path(path).expanduser()
     if target.exists() and not target.is_file():  # A pipe or a device must not be replaced.
@@ -39,7 +39,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 async def save(chunks: AsyncGenerator[bytes], to: Destination) -> int:
     """Returns the number of bytes written."""
     if isinstance(to, str | os.PathLike):
-        with replacing(to) as file:
+        with atomic_write(to) as file:
             return await save(chunks, file)
     written = 0
     async with aclosing(chunks):

@@ -18,6 +18,7 @@ class Handle(BaseModel):
 
     id: str
     _transport: Transport = PrivateAttr()
+    _route: str
 
     @classmethod
     def _bind(cls, transport: Transport, record: dict[str, Any]) -> Self:
@@ -25,9 +26,12 @@ class Handle(BaseModel):
         handle._transport = transport
         return handle
 
-    def _become(self, record: dict[str, Any]) -> Self:
+    def _load(self, record: dict[str, Any]) -> Self:
         self.__dict__.update(self._bind(self._transport, record).__dict__)
         return self
+
+    async def _call(self, method: str, route: str = "", body: Any = None, /, **query: Any) -> Any:
+        return await self._transport.call(method, f"{self._route}/{self.id}{route}", body, **query)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other.id == self.id
@@ -53,4 +57,5 @@ def id_of(thing: Handle | str) -> str:
 
 
 def given(**fields: Any) -> dict[str, Any]:
+    """Those that are not None."""
     return {name: value for name, value in fields.items() if value is not None}

@@ -21,7 +21,7 @@ async def to_send(transport: Transport, body: Mapping[str, Any]) -> tuple[list[d
     if not images:
         return [], []
     warnings: list[str] = []
-    arguments = docker_config.own_file(), map(_registry, images), warnings.append
+    arguments = docker_config.default_file(), map(_registry, images), warnings.append
     if transport.blocking:
         found = docker_config.logins(*arguments)
     else:

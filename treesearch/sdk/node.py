@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class Node(Handle, NodeRecord):
     """An immutable machine state. Its statistics are those of the last fetch: see `refresh`."""
 
+    _route = "/v1/nodes"
     _regrading: bool = False
     """Its scorer's grades then leave the reward alone, since the regrade decides where the result goes."""
 
@@ -41,14 +42,14 @@ class Node(Handle, NodeRecord):
         if isinstance(actions, str | dict):
             raise InvalidRequest("expand takes a list of actions; put this one in a list")
         bodies, results = [as_action(action, **options) for action in actions], list[Any]()
-        for wave in await self._waves(len(bodies)):
+        for part in await self._slices(len(bodies)):
             try:
-                reply = await self._call("POST", "/expand", {"actions": bodies[wave]})
+                reply = await self._call("POST", "/expand", {"actions": bodies[part]})
                 results += [result_of(self._transport, result) for result in reply["results"]]
             except TreesearchError as error:
                 if not results:
                     raise
-                results += [error] * len(bodies[wave])  # The earlier waves' nodes must not be lost.
+                results += [error] * len(bodies[part])  # The earlier requests' nodes must not be lost.
         failure = next((result for result in results if isinstance(result, TreesearchError)), None)
         if failure and not return_errors:
             failure.results = results
@@ -62,12 +63,12 @@ class Node(Handle, NodeRecord):
 
         made: list[Sandbox] = []
         try:
-            for wave in await self._waves(count):
-                reply = await self._call("POST", "/branch", {"count": wave.stop - wave.start})
+            for part in await self._slices(count):
+                reply = await self._call("POST", "/branch", {"count": part.stop - part.start})
                 made += [Sandbox._bind(self._transport, record) for record in reply["sandboxes"]]
         except TreesearchError:
             for sandbox in made:
-                await sandbox._call("DELETE", "")
+                await sandbox._call("DELETE")
             raise
         return made
 
@@ -141,7 +142,7 @@ class Node(Handle, NodeRecord):
     @operation
     async def wait_uploaded(self, timeout: float = 300) -> Self:
         """Wait until the server's remote repository holds this node."""
-        return self._become(await self._call("POST", "/upload", {"wait": timeout}))
+        return self._load(await self._call("POST", "/upload", {"wait": timeout}))
 
     @operation
     async def save_image(self, to: Destination) -> int:
@@ -151,7 +152,7 @@ class Node(Handle, NodeRecord):
     @operation
     async def refresh(self) -> Self:
         """Fetch its record again."""
-        return self._become(await self._call("GET", ""))
+        return self._load(await self._call("GET"))
 
     @operation
     async def children(self) -> list["Node"]:
@@ -166,7 +167,7 @@ class Node(Handle, NodeRecord):
     @operation
     async def update(self, /, **changes: Any) -> Self:
         """Set its scores and marks. `scores` and `metadata` are merged, and None clears a field."""
-        return self._become(await self._call("PATCH", "", changes))
+        return self._load(await self._call("PATCH", "", changes))
 
     @operation
     async def lease(self, seconds: float = 300) -> str:
@@ -190,23 +191,20 @@ class Node(Handle, NodeRecord):
     ) -> Self:
         """Add a visit with `value` to this node and all above it. Under a key or a lease it counts once."""
         body = given(value=value, key=key, lease=lease, discount=discount, path=path and [*map(id_of, path)])
-        return self._become(await self._call("POST", "/backup", body))
+        return self._load(await self._call("POST", "/backup", body))
 
     @operation
     async def link_to(
         self, node: "Node | str | None" = None, *, key: str | None = None, paths: Sequence[str] | None = None
     ) -> Self:
         """Declare this the same state as `node`, or as the first node that declared this key or these files."""
-        return self._become(await self._call("POST", "/link", given(to=node and id_of(node), key=key, paths=paths)))
-
-    async def _call(self, method: str, route: str, body: Any = None, /, **query: Any) -> Any:
-        return await self._transport.call(method, f"/v1/nodes/{self.id}{route}", body, **query)
+        return self._load(await self._call("POST", "/link", given(to=node and id_of(node), key=key, paths=paths)))
 
     def _nodes(self, reply: dict[str, Any]) -> list["Node"]:
         return [Node._bind(self._transport, record) for record in reply["nodes"]]
 
-    async def _waves(self, count: int) -> list[slice]:
-        """Always at least one, so that the server refuses a count that makes no sense."""
+    async def _slices(self, count: int) -> list[slice]:
+        """One for each request. Always at least one, so that the server refuses a count that makes no sense."""
         if count <= 1:
             return [slice(0, count)]
         if (most := self._transport.max_forks) is None:

@@ -13,7 +13,7 @@ from treesearch.models.records import Ending
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 from treesearch.sdk.scores import Score, Scorer, as_score, ending_of
-from treesearch.sdk.transport import Transport, complete
+from treesearch.sdk.transport import Transport, run_blocking
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ async def regrade(
     # A search never shows its scorer the first node, so that is scored only if it has been before.
     wanted = [node for node in nodes if node.parent or node.reward is not None or name in node.scores]
 
-    async def judge(node: Node) -> Score | TreesearchError:
+    async def score_node(node: Node) -> Score | TreesearchError:
         node._regrading = True
         try:
             if node.state != "ready":
@@ -56,7 +56,7 @@ async def regrade(
             if on_node:
                 on_node(node)
 
-    results = dict(zip(wanted, await _map(judge, wanted, parallel, transport.blocking), strict=True))
+    results = dict(zip(wanted, await _map(score_node, wanted, parallel, transport.blocking), strict=True))
     scores = {node: result for node, result in results.items() if isinstance(result, Score)}
     errors = {node.id: result for node, result in results.items() if not isinstance(result, Score)}
     faults = {node: error for node, error in errors.items() if not isinstance(error, NodePruned)}
@@ -85,14 +85,14 @@ def _ending(node: Node, score: Score, has_opinion: bool) -> Ending | None:
 async def _map(work: Callable[[Node], Any], nodes: list[Node], parallel: int, blocking: bool) -> list[Any]:
     if blocking:
         with ThreadPoolExecutor(parallel) as threads:  # An error cancels those that have not begun.
-            return list(threads.map(lambda node: complete(work(node)), nodes))
-    turns = asyncio.Semaphore(parallel)
+            return list(threads.map(lambda node: run_blocking(work(node)), nodes))
+    slots = asyncio.Semaphore(parallel)
 
-    async def in_turn(node: Node) -> Any:
-        async with turns:
+    async def limited(node: Node) -> Any:
+        async with slots:
             return await work(node)
 
-    tasks = [asyncio.create_task(in_turn(node)) for node in nodes]
+    tasks = [asyncio.create_task(limited(node)) for node in nodes]
     try:
         return await asyncio.gather(*tasks)
     finally:

@@ -11,7 +11,9 @@ from treesearch.sdk.transport import operation
 
 
 class Sandbox(Handle, SandboxRecord):
-    """A live VM that stands on a node. As a context manager, it closes on exit."""
+    """A live VM, with a current node in its tree. As a context manager, it closes on exit."""
+
+    _route = "/v1/sandboxes"
 
     @operation
     async def run(self, /, action: ActionLike, **options: Any) -> Observation:
@@ -25,7 +27,7 @@ class Sandbox(Handle, SandboxRecord):
 
     @operation
     async def checkpoint(self) -> Node:
-        """Capture it as a child of its node, and stand on that child. It keeps running."""
+        """Capture it as a child of its current node, and make that child current. It keeps running."""
         node = Node._bind(self._transport, await self._call("POST", "/checkpoint"))
         self.node = node.id
         return node
@@ -33,28 +35,28 @@ class Sandbox(Handle, SandboxRecord):
     @operation
     async def rollback(self, node: Node | str) -> Self:
         """Put it on any node of its tree. If that fails, it is as it was."""
-        return self._become(await self._call("POST", "/rollback", {"node": id_of(node)}))
+        return self._load(await self._call("POST", "/rollback", {"node": id_of(node)}))
 
     @operation
     async def pause(self) -> Self:
         """Capture it as a node and end its VM. Its next use resumes it."""
-        return self._become(await self._call("POST", "/pause"))
+        return self._load(await self._call("POST", "/pause"))
 
     @operation
     async def resume(self) -> Self:
         """Let it run again after a pause."""
-        return self._become(await self._call("POST", "/resume"))
+        return self._load(await self._call("POST", "/resume"))
 
     @operation
     async def update(self, /, **lifetime: Any) -> Self:
         """Change its lifetime. A timeout counts from now."""
-        return self._become(await self._call("PATCH", "", lifetime))
+        return self._load(await self._call("PATCH", "", lifetime))
 
     @operation
     async def fork(self, count: int = 1) -> "list[Sandbox]":
         """Copies of it as it is now: all of them, or none."""
         records = (await self._call("POST", "/fork", {"count": count}))["sandboxes"]
-        self._become(await self._call("GET", ""))
+        self._load(await self._call("GET"))
         return [Sandbox._bind(self._transport, record) for record in records]
 
     @operation
@@ -67,12 +69,12 @@ class Sandbox(Handle, SandboxRecord):
     @operation
     async def refresh(self) -> Self:
         """Fetch its record again."""
-        return self._become(await self._call("GET", ""))
+        return self._load(await self._call("GET"))
 
     @operation
     async def close(self) -> None:
         """End it. Whatever it did since its last checkpoint is gone."""
-        await self._call("DELETE", "")
+        await self._call("DELETE")
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +86,4 @@ class Sandbox(Handle, SandboxRecord):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._call("DELETE", "")
-
-    async def _call(self, method: str, route: str, body: Any = None) -> Any:
-        return await self._transport.call(method, f"/v1/sandboxes/{self.id}{route}", body)
+        await self._call("DELETE")

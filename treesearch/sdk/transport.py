@@ -22,18 +22,16 @@ from treesearch.text import decode
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LOOPBACK = "127.0.0.1", "localhost", "::1"
-
 
 class Transport:
     def __init__(self, url: str | None, api_key: str | None, kind: type[httpx.Client | httpx.AsyncClient]) -> None:
         login_url, login_key = saved_login()
         url = url or os.environ.get("TREESEARCH_URL") or login_url or f"http://127.0.0.1:{DEFAULT_PORT}"
         self.url = url.rstrip("/")
-        nearby = urlsplit(self.url).hostname in _LOOPBACK
+        loopback = is_loopback(self.url)
         api_key = api_key or os.environ.get("TREESEARCH_API_KEY") or (login_key if self.url == login_url else "")
-        self.api_key = (api_key or (_saved_key() if nearby else "")).strip()
-        self.is_private = nearby or self.url.lower().startswith("https://")
+        self.api_key = (api_key or (_saved_key() if loopback else "")).strip()
+        self.is_private = loopback or self.url.lower().startswith("https://")
         """Whether what is sent is hidden from the network."""
         self.max_forks: int | None = None
         self.http = kind(
@@ -42,7 +40,7 @@ class Transport:
             # An action has a timeout of its own, and the server enforces it.
             timeout=httpx.Timeout(None, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=30),
-            trust_env=not nearby or self.url.startswith("https"),  # For proxies, and for SSL_CERT_FILE.
+            trust_env=not loopback or self.url.startswith("https"),  # For proxies, and for SSL_CERT_FILE.
         )
 
     @property
@@ -51,12 +49,12 @@ class Transport:
 
     async def call(self, method: str, path: str, body: Any = None, /, **query: Any) -> Any:
         """The reply, parsed. Query values that are None are left out."""
-        with self._reaching():
+        with self._translating_errors():
             response = await self._send(method, path, body, query, stream=False)
         return response.json() if response.content else None
 
     async def chunks(self, method: str, path: str, body: Any = None, /, **query: Any) -> AsyncGenerator[bytes]:
-        with self._reaching():
+        with self._translating_errors():
             response = await self._send(method, path, body, query, stream=True)
             try:
                 if self.blocking:
@@ -80,14 +78,14 @@ class Transport:
                 for line in lines:
                     yield json.loads(line)
 
-    async def upload(self, pieces: Iterable[bytes]) -> str:
+    async def upload(self, chunks: Iterable[bytes]) -> str:
         """Stream bytes to the server, and return the id that a later request names them by."""
 
         async def awaited() -> AsyncGenerator[bytes]:
-            for piece in pieces:
-                yield piece
+            for chunk in chunks:
+                yield chunk
 
-        return str((await self.call("POST", "/v1/uploads", iter(pieces) if self.blocking else awaited()))["id"])
+        return str((await self.call("POST", "/v1/uploads", iter(chunks) if self.blocking else awaited()))["id"])
 
     async def close(self) -> None:
         self.http.close() if isinstance(self.http, httpx.Client) else await self.http.aclose()
@@ -113,7 +111,7 @@ class Transport:
         raise failure
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except httpx.TransportError as error:
@@ -130,6 +128,10 @@ def as_json(value: object) -> str:
         return other.tolist()
 
     return json.dumps(value, default=native)
+
+
+def is_loopback(url: str) -> bool:
+    return urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
 
 
 def segment(name: str) -> str:
@@ -158,7 +160,7 @@ def operation(method: Callable[Concatenate[Owner, P], Coroutine[Any, Any, T]]) -
     @functools.wraps(method)
     def wrapper(self: Owner, /, *arguments: P.args, **options: P.kwargs) -> Any:
         work = method(self, *arguments, **options)
-        return complete(work) if self._transport.blocking else work
+        return run_blocking(work) if self._transport.blocking else work
 
     return wrapper
 
@@ -171,12 +173,12 @@ def streaming(
     @functools.wraps(method)
     def wrapper(self: Owner, /, *arguments: P.args, **options: P.kwargs) -> Any:
         items = method(self, *arguments, **options)
-        return iterate(items) if self._transport.blocking else items
+        return iterate_blocking(items) if self._transport.blocking else items
 
     return wrapper
 
 
-def complete(work: Awaitable[T]) -> T:
+def run_blocking(work: Awaitable[T]) -> T:
     """Run a coroutine that never suspends."""
     try:
         work.__await__().send(None)
@@ -186,12 +188,12 @@ def complete(work: Awaitable[T]) -> T:
     raise RuntimeError("a blocking operation tried to suspend")
 
 
-def iterate(items: AsyncGenerator[T]) -> Generator[T, None, None]:
+def iterate_blocking(items: AsyncGenerator[T]) -> Generator[T, None, None]:
     try:
         while True:
             try:
-                yield complete(anext(items))
+                yield run_blocking(anext(items))
             except StopAsyncIteration:
                 return
     finally:
-        complete(items.aclose())
+        run_blocking(items.aclose())

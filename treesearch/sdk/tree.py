@@ -21,7 +21,8 @@ from treesearch.sdk.transport import Transport, operation, segment, streaming
 class Tree(Handle, TreeRecord):
     """One named search."""
 
-    root: Node = Field(description="Where the search stands: the node `origin`, until a re-rooting.")  # type: ignore[assignment]
+    _route = "/v1/trees"
+    root: Node = Field(description="Where searches start: the node `origin`, until a re-rooting.")  # type: ignore[assignment]
 
     @classmethod
     def _bind(cls, transport: Transport, record: dict[str, Any]) -> Self:
@@ -31,7 +32,7 @@ class Tree(Handle, TreeRecord):
     @operation
     async def refresh(self) -> Self:
         """Fetch its record and its root again."""
-        return self._become(await self._call("GET", ""))
+        return self._load(await self._call("GET"))
 
     @operation
     async def update(
@@ -43,9 +44,8 @@ class Tree(Handle, TreeRecord):
         spend: float = 0,
     ) -> Self:
         """Replace the budget or the network, merge metadata, or report cost that no action carried."""
-        return self._become(
-            await self._call("PATCH", "", given(budget=budget, network=network, metadata=metadata, spend=spend))
-        )
+        changes = given(budget=budget, network=network, metadata=metadata, spend=spend)
+        return self._load(await self._call("PATCH", "", changes))
 
     @operation
     async def node(self, id: str) -> Node:
@@ -84,10 +84,8 @@ class Tree(Handle, TreeRecord):
     @operation
     async def events(self, after: int = 0, *, limit: int = 1000, wait: float = 0) -> list[Event]:
         """Those past the cursor `after`. If there are none, waits up to `wait` seconds for one."""
-        return [
-            Event(**event)
-            for event in (await self._call("GET", "/events", after=after, limit=limit, wait=wait))["events"]
-        ]
+        reply = await self._call("GET", "/events", after=after, limit=limit, wait=wait)
+        return [Event(**event) for event in reply["events"]]
 
     @operation
     async def load_state(self) -> tuple[bytes, int]:
@@ -114,7 +112,7 @@ class Tree(Handle, TreeRecord):
         """By one policy: keep the paths to the best nodes, keep one node's subtree, or fit a number of bytes."""
         policy = given(keep_best=keep_best, reroot=reroot and id_of(reroot), max_bytes=max_bytes)
         pruned = Pruned(**await self._call("POST", "/prune", policy | {"purge": purge, "dry_run": dry_run}))
-        self._become(await self._call("GET", ""))
+        self._load(await self._call("GET"))
         return pruned
 
     @operation
@@ -132,7 +130,7 @@ class Tree(Handle, TreeRecord):
         """
         nodes = [node async for node in self._nodes()]
         regraded = await regrade(self._transport, nodes, scorer, name, parallel, on_node)
-        self._become(await self._call("GET", ""))
+        self._load(await self._call("GET"))
         return regraded
 
     @operation
@@ -151,7 +149,7 @@ class Tree(Handle, TreeRecord):
         For atif, `node` picks one path. For preferences, `min_gap` is the least difference in a pair.
         For advantages, `group` names the other trees of the same task. `score` stands in for the reward.
         """
-        query = _export_query(format, node, min_gap, group) | {"score": score}
+        query = _export_query(format, node, min_gap, group, score)
         return await save(self._transport.chunks("GET", f"/v1/trees/{self.id}/export", **query), to)
 
     @streaming
@@ -167,7 +165,7 @@ class Tree(Handle, TreeRecord):
         """What `export` would write, a line at a time and parsed."""
         if format.lower() in ("graphml", "dot", "html"):
             raise InvalidRequest(f"{format} has no rows; write it to a file with `export`")
-        query = _export_query(format, node, min_gap, group) | {"score": score}
+        query = _export_query(format, node, min_gap, group, score)
         async with aclosing(self._transport.lines("GET", f"/v1/trees/{self.id}/export", **query)) as rows:
             async for row in rows:
                 yield row
@@ -186,7 +184,7 @@ class Tree(Handle, TreeRecord):
     @operation
     async def delete(self) -> Pruned:
         """Remove the tree for good: its records, and its pinned nodes too."""
-        return Pruned(**await self._call("DELETE", ""))
+        return Pruned(**await self._call("DELETE"))
 
     async def _nodes(self) -> AsyncGenerator[Node]:
         after = 0
@@ -196,12 +194,9 @@ class Tree(Handle, TreeRecord):
                 yield Node._bind(self._transport, record)
             after = page["next"]
 
-    async def _call(self, method: str, route: str, body: Any = None, **query: Any) -> Any:
-        return await self._transport.call(method, f"/v1/trees/{self.id}{route}", body, **query)
-
 
 def _export_query(
-    format: str, node: Node | str | None, min_gap: float | None, group: Iterable[Tree | str]
+    format: str, node: Node | str | None, min_gap: float | None, group: Iterable[Tree | str], score: str | None
 ) -> dict[str, Any]:
-    trees = [group] if isinstance(group, Tree | str) else group
-    return {"format": format, "node": node and id_of(node), "min_gap": min_gap, "group": [*map(id_of, trees)]}
+    trees = [*map(id_of, [group] if isinstance(group, Tree | str) else group)]
+    return {"format": format, "node": node and id_of(node), "min_gap": min_gap, "group": trees, "score": score}

@@ -17,18 +17,18 @@ NetworkSetting = dict[str, list[str]] | bool
 _FROM_HOST = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 _MIB = {"G": 1024, "M": 1, "K": 1 / 1024}
 
-Word = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-Account = Annotated[str | None, BeforeValidator(lambda value: str(value) if type(value) is int else value or None)]
+Lowercase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+User = Annotated[str | None, BeforeValidator(lambda value: str(value) if type(value) is int else value or None)]
 Seconds = Annotated[float, Field(gt=0)]
 Count = Annotated[int | None, Field(ge=0)]
 
 
-class Table(BaseModel):
+class TomlTable(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class NetworkTable(Table):
-    network_mode: Annotated[Literal["public", "no-network", "allowlist"] | None, Word] = None
+class NetworkTable(TomlTable):
+    network_mode: Annotated[Literal["public", "no-network", "allowlist"] | None, Lowercase] = None
     allowed_hosts: list[Destination] | None = None
 
     @model_validator(mode="after")
@@ -45,7 +45,7 @@ class NetworkTable(Table):
         return self.network_mode == "public"
 
 
-class HealthcheckTable(Table):
+class HealthcheckTable(TomlTable):
     command: str = Field(min_length=1)
     interval_sec: float = Field(5, ge=0)
     timeout_sec: float = Field(30, ge=0)
@@ -56,7 +56,7 @@ class HealthcheckTable(Table):
 class EnvironmentTable(NetworkTable):
     docker_image: str | None = Field(None, pattern=r"^([A-Za-z0-9][A-Za-z0-9_.:@/+-]*)?$")
     build_timeout_sec: Seconds = 600
-    os: Annotated[Literal["linux", "windows"], Word] = "linux"
+    os: Annotated[Literal["linux", "windows"], Lowercase] = "linux"
     cpus: float | None = Field(None, ge=0)
     memory_mb: Count = None
     storage_mb: Count = None
@@ -84,28 +84,28 @@ class EnvironmentTable(NetworkTable):
 
 class AgentTable(NetworkTable):
     timeout_sec: Seconds | None = None
-    user: Account = None
+    user: User = None
 
 
 class VerifierTable(NetworkTable):
     timeout_sec: Seconds = 600
     env: Environment = Field(default_factory=dict)
-    user: Account = None
-    environment_mode: Annotated[Literal["shared", "separate"] | None, Word] = None
+    user: User = None
+    environment_mode: Annotated[Literal["shared", "separate"] | None, Lowercase] = None
     environment: dict[str, Any] | None = None
     collect: list[Any] = Field(default_factory=list)
 
 
-class SolutionTable(Table):
+class SolutionTable(TomlTable):
     env: Environment = Field(default_factory=dict)
 
 
-class ArtifactTable(Table):
+class ArtifactTable(TomlTable):
     source: GuestPath
     exclude: list[GuestPath] = Field(default_factory=list)
 
 
-class TaskConfig(Table):
+class TaskConfig(TomlTable):
     environment: EnvironmentTable = Field(default_factory=EnvironmentTable)
     agent: AgentTable = Field(default_factory=AgentTable)
     verifier: VerifierTable = Field(default_factory=VerifierTable)
@@ -146,7 +146,7 @@ def variables(table: dict[str, str]) -> dict[str, str]:
     return {name: value for name, value in filled.items() if value is not None}
 
 
-def unfilled(title: str, table: dict[str, str]) -> list[str]:
+def host_variable_problems(title: str, table: dict[str, str]) -> list[str]:
     """A problem for each variable that only the host could fill in."""
     return [
         f"[{title}] takes {name} from the host's variables, which are never read; write its value or a default there"

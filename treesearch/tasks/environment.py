@@ -14,23 +14,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from treesearch.dockerignore import Ignored
+from treesearch.dockerignore import DockerIgnore
 from treesearch.errors import InvalidRequest
-from treesearch.local_files import opened, walk
+from treesearch.local_files import open_file, walk
 from treesearch.models.templates import TemplateRecord
 from treesearch.sdk.handle import given
 from treesearch.tasks.config import EnvironmentTable, variables
 from treesearch.text import read_text
 
-LONGEST = 86400
+MAX_TIMEOUT = 86400
 """Seconds that anything may run for."""
 _MEMORY_MIB = 2048
 """A container with no limit has its host's memory, but a VM needs a number."""
 _DISK_MIB = 8192
-_LEAST_MEMORY_MIB = 256
+_MIN_MEMORY_MIB = 256
 """A container's limit does not count the kernel."""
 _LOGS = ["/logs/agent", "/logs/artifacts", "/logs/verifier"]
-_MOST = {"cpus": 32, "memory_mb": 1 << 20, "storage_mb": 1 << 20}
+_MAX_SIZES = {"cpus": 32, "memory_mb": 1 << 20, "storage_mb": 1 << 20}
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class TaskEnvironment:
             f"gpus = {table.gpus}, and guests have no GPU": table.gpus,
             "it asks for a tpu, and guests have none": table.tpu,
         }
-        for name, most in _MOST.items():
+        for name, most in _MAX_SIZES.items():
             problems[f"{name} is over {most}, the most that a guest has"] = (getattr(table, name) or 0) > most
         return [problem for problem, found in problems.items() if found]
 
@@ -66,7 +66,7 @@ class TaskEnvironment:
             if stat.S_ISLNK(status.st_mode):
                 content = os.fsencode(os.readlink(self.folder / name))
             elif stat.S_ISREG(status.st_mode):
-                with opened(self.folder / name) as file:
+                with open_file(self.folder / name) as file:
                     content = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
             # Of the permissions, git keeps only whether the owner may run it.
             digest.update(repr((name, stat.S_IFMT(status.st_mode), status.st_mode & 0o100, content)).encode())
@@ -88,12 +88,12 @@ class TaskEnvironment:
             # The template that it begins with keeps its service.
             options = {"ready": base.ready} | options | {"start": base.start, "command": None}
         with TemporaryDirectory() as scratch:
-            recipe = self.folder / "Dockerfile"
+            dockerfile = self.folder / "Dockerfile"
             if not self._builds:
-                (recipe := Path(scratch, "Dockerfile")).write_text(text)
-                Path(f"{recipe}.dockerignore").touch()
+                (dockerfile := Path(scratch, "Dockerfile")).write_text(text)
+                Path(f"{dockerfile}.dockerignore").touch()
             context = self.folder if self._has_context else scratch
-            yield options | {"context": context, "dockerfile": recipe, "name": self.name}
+            yield options | {"context": context, "dockerfile": dockerfile, "name": self.name}
 
     @property
     def _has_compose(self) -> bool:
@@ -115,9 +115,9 @@ class TaskEnvironment:
         return self._builds or self._uploads
 
     @property
-    def _ignored(self) -> Ignored:
-        lists = [self.folder / "Dockerfile.dockerignore", self.folder / ".dockerignore"] if self._builds else []
-        return Ignored(next((read_text(path) for path in lists if path.is_file()), ""))
+    def _ignored(self) -> DockerIgnore:
+        ignore_files = [self.folder / "Dockerfile.dockerignore", self.folder / ".dockerignore"] if self._builds else []
+        return DockerIgnore(next((read_text(path) for path in ignore_files if path.is_file()), ""))
 
     def _dockerfile(self) -> str:
         if self._builds:
@@ -131,15 +131,15 @@ class TaskEnvironment:
 
     def _options(self, base: TemplateRecord | None) -> dict[str, Any]:
         table, check = self.table, self.table.healthcheck
-        cpus, memory, disk = (min(getattr(table, name) or 0, most) for name, most in _MOST.items())
+        cpus, memory, disk = (min(getattr(table, name) or 0, most) for name, most in _MAX_SIZES.items())
         memory = memory or max(_MEMORY_MIB, base.memory_mib if base else 0)
         # Disks are sparse and cannot shrink, so storage_mb is a least size.
         disk = disk if disk > (base.disk_mib if base else _DISK_MIB) else None
-        options = given(vcpus=math.ceil(cpus) or None, memory_mib=max(memory, _LEAST_MEMORY_MIB), disk_mib=disk)
+        options = given(vcpus=math.ceil(cpus) or None, memory_mib=max(memory, _MIN_MEMORY_MIB), disk_mib=disk)
         options |= given(env=dict(sorted(variables(table.env).items())), workdir=table.workdir, network=self.network)
-        options |= given(user=self.user, folders=_LOGS, timeout=min(max(table.build_timeout_sec, 3600), LONGEST))
+        options |= given(user=self.user, folders=_LOGS, timeout=min(max(table.build_timeout_sec, 3600), MAX_TIMEOUT))
         if check:
-            patience = check.start_period_sec + max(check.retries, 1) * (check.interval_sec + check.timeout_sec)
+            seconds = check.start_period_sec + max(check.retries, 1) * (check.interval_sec + check.timeout_sec)
             options["ready"] = shlex.join(["bash", "-c", check.command])
-            options["ready_timeout"] = min(max(patience, 1), LONGEST)
+            options["ready_timeout"] = min(max(seconds, 1), MAX_TIMEOUT)
         return options | {"command": ["sh", "-c", "sleep infinity"], "cached": True}

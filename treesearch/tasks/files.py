@@ -9,11 +9,11 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from treesearch.errors import InvalidRequest
-from treesearch.local_files import opened
+from treesearch.local_files import open_file
 from treesearch.models.actions import MAX_FILES
 from treesearch.text import read_text
 
-_MOST_BYTES = 8 << 20
+_MAX_BYTES = 8 << 20
 _SCRIPTS = "/tests/test.sh", "/solution/solve.sh"
 
 GuestFiles = dict[str, dict[str, Any]]
@@ -30,8 +30,8 @@ def guest_files(task: Path, name: str) -> GuestFiles:
     """The folder of that name, at the top of a guest's disk."""
     files, size = GuestFiles(), 0
     for path in _selected(task, inside(task, task / name), []) if (task / name).is_dir() else ():
-        if (size := size + path.stat().st_size) > _MOST_BYTES or len(files) >= MAX_FILES - 1:
-            limit = f"{_MOST_BYTES >> 20} MiB or {MAX_FILES - 1} files"
+        if (size := size + path.stat().st_size) > _MAX_BYTES or len(files) >= MAX_FILES - 1:
+            limit = f"{_MAX_BYTES >> 20} MiB or {MAX_FILES - 1} files"
             raise InvalidRequest(f"{task / name} is over {limit}; put large data in the environment")
         target = f"/{path.relative_to(task).as_posix()}"
         mode = 0o755 if target in _SCRIPTS or path.stat().st_mode & 0o100 else 0o644
@@ -46,7 +46,7 @@ def _content(path: Path, target: str) -> bytes:
         except InvalidRequest:
             if target in _SCRIPTS:
                 raise
-    with opened(path) as file:
+    with open_file(path) as file:
         return file.read()
 
 

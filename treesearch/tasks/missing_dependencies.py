@@ -16,7 +16,7 @@ _NO_NETWORK = re.compile(
 )
 _TESTS_RAN = re.compile(r"^=* ?\d+ (failed|passed)\b.* in [\d.]+s", re.M)
 
-REPORTING = """
+RUN_AND_REPORT_MISSING = """
 command_not_found_handle() {
     echo "$1: command not found" >> /logs/verifier/.not-found
     echo "$1: command not found" >&2

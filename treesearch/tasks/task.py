@@ -3,32 +3,33 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
+
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from treesearch.errors import BuildFailed, Conflict, InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.models.actions import Observation
 from treesearch.models.fields import Record
 from treesearch.models.grading import Grade, NoReward
-from treesearch.sdk.client import Client, PathLike
+from treesearch.sdk.client import Client, Log, PathLike
 from treesearch.sdk.node import Node
 from treesearch.sdk.scores import Score
 from treesearch.sdk.tree import Tree
-from treesearch.tasks.config import NetworkSetting, TaskConfig, unfilled
+from treesearch.tasks.config import NetworkSetting, TaskConfig, host_variable_problems
 from treesearch.tasks.environment import TaskEnvironment
 from treesearch.tasks.files import guest_files, inside
-from treesearch.tasks.missing_dependencies import REPORTING
+from treesearch.tasks.missing_dependencies import RUN_AND_REPORT_MISSING
 from treesearch.tasks.verifier import Verifier, explain, solution_settings
 from treesearch.text import read_text
 
-Log = Callable[[str], object]
-Finding = Literal["ok", "passes_unsolved", "fails_solved", "unsupported"]
+Verdict = Literal["ok", "passes_unsolved", "fails_solved", "unsupported"]
 
 _CANARY = re.compile(r"\A(?:[^\S\n]*(?:<!--.*canary.*-->|#.*canary.*)[^\S\n]*(?:\n|\Z))+", re.I)
-_MARKS = "task.toml", "instruction.md", "tests/test.sh"
-_MOST_KEPT = 4000
+_TASK_FILES = "task.toml", "instruction.md", "tests/test.sh"
+_MAX_KEPT_OUTPUT = 4000
 """Characters of the tests' output that a node keeps."""
 _OFFLINE = "The task would have a network under Harbor, and was tried without one; --network allows it."
 
@@ -37,7 +38,7 @@ class TaskCheck(Record):
     """What `Task.check` found. `reason` is empty if the verdict is `ok`."""
 
     task: str
-    verdict: Finding
+    verdict: Verdict
     reason: str = ""
 
 
@@ -76,15 +77,15 @@ class Task:
         self.network = config.networks[0] if network else False
         self.offline = any(config.networks) and not network
         self.unsupported = list(self._problems(network))
-        self._absent = [name for name in _MARKS[1:] if not inside(folder, folder / name).is_file()]
-        if self._absent and not self.unsupported:  # A task of several steps, for one, keeps them elsewhere.
-            raise InvalidRequest(f"{path} has no {self._absent[0]}, so it is not a task in Harbor's layout")
-        text = "" if "instruction.md" in self._absent else read_text(folder / "instruction.md")
+        self._missing_files = [name for name in _TASK_FILES[1:] if not inside(folder, folder / name).is_file()]
+        if self._missing_files and not self.unsupported:  # A task of several steps, for one, keeps them elsewhere.
+            raise InvalidRequest(f"{path} has no {self._missing_files[0]}, so it is not a task in Harbor's layout")
+        text = "" if "instruction.md" in self._missing_files else read_text(folder / "instruction.md")
         self.instruction = _CANARY.sub("", text.replace("\0", "")).strip()
-        if not (self.instruction or self._absent):
+        if not (self.instruction or self._missing_files):
             raise InvalidRequest(f"{folder}/instruction.md is empty; say there what the model should do")
         self._verifier = Verifier(folder, config, self.instruction, [clean] if isinstance(clean, str) else clean, ports)
-        if not (self._absent or "/tests/test.sh" in self._verifier.files):
+        if not (self._missing_files or "/tests/test.sh" in self._verifier.files):
             raise InvalidRequest(f"{folder}/tests/.harborignore leaves out test.sh; remove that rule")
 
     def __repr__(self) -> str:
@@ -98,7 +99,7 @@ class Task:
             below[:] = sorted(name for name in below if not name.startswith("."))
             if (real := os.path.realpath(folder)) in seen:
                 below.clear()
-            elif any(os.path.isfile(os.path.join(folder, mark)) for mark in _MARKS):
+            elif any(os.path.isfile(os.path.join(folder, name)) for name in _TASK_FILES):
                 found.append(Path(folder))
                 below.clear()
             seen.add(real)
@@ -114,7 +115,7 @@ class Task:
 
     def template(self, client: Client, on_log: Log | None = None) -> str:
         """The name of its template, which is made on first use. Tasks with the same environment share it."""
-        if self._absent:
+        if self._missing_files:
             raise InvalidRequest(f"{self.name} cannot be run: {'; '.join(self.unsupported)}")
         if self._template:
             return self._template
@@ -138,14 +139,13 @@ class Task:
                     raise Conflict(f"the tree {name!r} is of another task, or of this one before a change; rename it")
                 return tree.update(budget=budget, network=self.network, metadata=metadata)
 
+        # Other tasks may push the new template out of the cache before the tree is made.
+        @retry(retry=retry_if_exception_type(NotFound), stop=stop_after_attempt(2), reraise=True)
         def make() -> Tree:
             template = self.template(client, on_log)
             return client.tree(name, template, budget=budget, network=self.network, metadata=ours | (metadata or {}))
 
-        try:
-            return make()
-        except NotFound:  # Other tasks may have pushed the new template out of the cache.
-            return make()
+        return make()
 
     def baseline(self, tree: Tree) -> Grade:
         """Grade the untouched task. Raises `NoReward` if its tests cannot run, even though they write a 0."""
@@ -161,12 +161,12 @@ class Task:
         """For a `Search`. A path ends at the goal, or where the policy has finished."""
         grade = self.grade(node)
         ended = grade.reward >= goal or bool(node.metadata.get("finished"))
-        said = (grade.observation.stdout + grade.observation.stderr)[-_MOST_KEPT:].replace("\0", "")
-        return Score(grade.reward, ended, scores=grade.scores, metadata={"tests": said} if said else {})
+        output = (grade.observation.stdout + grade.observation.stderr)[-_MAX_KEPT_OUTPUT:].replace("\0", "")
+        return Score(grade.reward, ended, scores=grade.scores, metadata={"tests": output} if output else {})
 
     def check(self, client: Client, on_log: Log | None = None) -> TaskCheck:
         """Whether its tests fail on the untouched task and pass after solution/solve.sh. It leaves no tree."""
-        problems = self.unsupported + unfilled("solution.env", self._config.solution.env)
+        problems = self.unsupported + host_variable_problems("solution.env", self._config.solution.env)
         if not (problems or (self.folder / "solution" / "solve.sh").is_file()):
             problems.append("it has no solution/solve.sh, so nothing shows that its tests can pass")
         if problems:
@@ -180,11 +180,11 @@ class Task:
             reason = f"{reason.rstrip('.')}. {_OFFLINE}"
         return TaskCheck(task=self.name, verdict=verdict, reason=reason)
 
-    def _check(self, client: Client, log: Log) -> tuple[Finding, str]:
+    def _check(self, client: Client, log: Log) -> tuple[Verdict, str]:
         files, tree = guest_files(self.folder, "solution"), self.tree(client, on_log=log)
         try:
             log("Grading it untouched")
-            if (before := self._verifier.run(tree.root, REPORTING)).reward >= 1:
+            if (before := self._verifier.run(tree.root, RUN_AND_REPORT_MISSING)).reward >= 1:
                 return "passes_unsolved", f"the untouched task has reward {before.reward:g}"
             log("Running its solution")
             env, seconds = solution_settings(self._config)
@@ -193,19 +193,19 @@ class Task:
             [solved] = written.expand([solve], env=env, timeout=seconds, bashrc=True, merge_stderr=True)
             seen = solved.observation or Observation()
             ending = f"timed out after {seconds:g} s" if seen.timed_out else f"exited with {seen.exit_code}"
-            story = f"solve.sh {ending}{_ending(seen.stdout)}"
+            summary = f"solve.sh {ending}{_output_tail(seen.stdout)}"
             log("Grading it solved")
             try:
-                after = self._verifier.run(solved, REPORTING)
+                after = self._verifier.run(solved, RUN_AND_REPORT_MISSING)
             except NoReward as error:
-                return "fails_solved", f"{story}. Then {error}"
+                return "fails_solved", f"{summary}. Then {error}"
             if after.reward >= 1:
                 return "ok", ""
             first, still = self._verifier.lacking(before), self._verifier.lacking(after)
             if reason := explain({name: line for name, line in first.items() if name in still}):
                 return "unsupported", reason
-            said = _ending(after.observation.stdout or after.observation.stderr)
-            return "fails_solved", f"{story}. Then the tests gave {after.reward:g}{said}"
+            output = _output_tail(after.observation.stdout or after.observation.stderr)
+            return "fails_solved", f"{summary}. Then the tests gave {after.reward:g}{output}"
         finally:
             with suppress(Unreachable):
                 tree.delete()
@@ -219,8 +219,8 @@ class Task:
         config, verifier = self._config, self._config.verifier
         yield from self._environment.unsupported
         if not self._template:
-            yield from unfilled("environment.env", config.environment.env)
-        yield from unfilled("verifier.env", verifier.env)
+            yield from host_variable_problems("environment.env", config.environment.env)
+        yield from host_variable_problems("verifier.env", verifier.env)
         bundled = any((self.folder / "tests" / name).exists() for name in ("Dockerfile", "docker-compose.yaml"))
         own_image = verifier.environment is not None or (verifier.environment_mode == "separate" and bundled)
         for_agent, for_tests = config.networks
@@ -251,5 +251,5 @@ def _folder(path: PathLike) -> Path:
     return folder
 
 
-def _ending(output: str) -> str:
+def _output_tail(output: str) -> str:
     return f", with output that ends {output.strip()[-400:]!r}" if output.strip() else ""

@@ -15,9 +15,9 @@ from treesearch.models.grading import Grade, NoReward
 from treesearch.sdk.node import Node
 from treesearch.sdk.tree import Tree
 from treesearch.tasks.config import TaskConfig, variables
-from treesearch.tasks.environment import LONGEST
+from treesearch.tasks.environment import MAX_TIMEOUT
 from treesearch.tasks.files import GuestFiles, guest_files
-from treesearch.tasks.missing_dependencies import REPORTING, missing, not_asked_for
+from treesearch.tasks.missing_dependencies import RUN_AND_REPORT_MISSING, missing, not_asked_for
 
 _TESTS = "/tests/test.sh 2>&1"  # One stream, so that it ends with their verdict.
 _REWARD_FILES = "/logs/verifier/reward.json", "/logs/verifier/reward.txt"  # In the order that Harbor tries.
@@ -40,7 +40,7 @@ class Verifier:
             "paths": list(clean) or None,
             "exclude": exclude or None,
             "ports": list(ports),
-            "timeout": min(table.timeout_sec, LONGEST),
+            "timeout": min(table.timeout_sec, MAX_TIMEOUT),
             "env": dict(sorted(variables(table.env).items())) or None,
             # The template's own user is then the agent's, who should not run the tests.
             "user": table.user or ("root" if config.agent.user else None),
@@ -61,7 +61,7 @@ class Verifier:
         return grade
 
     def baseline(self, root: Node) -> Grade:
-        grade = self.run(root, REPORTING)
+        grade = self.run(root, RUN_AND_REPORT_MISSING)
         if (lacking := self.lacking(grade)) and (solved := self._solved(root)):
             # What the solution supplies, or does without, is no fault of the tests'.
             still = missing(_output(solved)) if solved.reward <= grade.reward else {}
@@ -101,8 +101,8 @@ class Verifier:
             if "/solution/solve.sh" in (files := guest_files(self._folder, "solution")):
                 env, seconds = solution_settings(self._config)
                 solve = shlex.join(["env", *(f"{name}={value}" for name, value in env.items()), "/solution/solve.sh"])
-                timeout = min(seconds + self.options["timeout"], LONGEST)
-                line = f"{solve} &> /dev/null\n{REPORTING}"
+                timeout = min(seconds + self.options["timeout"], MAX_TIMEOUT)
+                line = f"{solve} &> /dev/null\n{RUN_AND_REPORT_MISSING}"
                 return self.run(root, line, files, timeout=timeout, paths=None, ports=(), exclude=None)
         return None
 
@@ -110,14 +110,14 @@ class Verifier:
 def solution_settings(config: TaskConfig) -> tuple[dict[str, str], float]:
     """The variables and the seconds that the reference solution has."""
     env = {"DEBIAN_FRONTEND": "noninteractive"} | variables(config.solution.env)
-    return env, min(config.agent.timeout_sec or 3600, LONGEST)
+    return env, min(config.agent.timeout_sec or 3600, MAX_TIMEOUT)
 
 
 def explain(lacking: dict[str, str]) -> str | None:
     if not lacking:
         return None
-    said = ", ".join(map(repr, list(lacking.values())[-3:]))
-    return f"the tests cannot run, so their 0 says nothing: {said}. Put what they need in the task's environment"
+    lines = ", ".join(map(repr, list(lacking.values())[-3:]))
+    return f"the tests cannot run, so their 0 says nothing: {lines}. Put what they need in the task's environment"
 
 
 def _output(grade: Grade) -> str:

@@ -10,7 +10,7 @@ from storage.oci.references import Reference, registry_name
 from tests.treesearch.builds.registries import packed
 from treesearch import docker_config
 from treesearch.sdk import logins
-from treesearch.sdk.transport import Transport, complete
+from treesearch.sdk.transport import Transport, run_blocking
 
 ENTRY = {"auth": packed("ada", "pass:wörd")}
 
@@ -138,7 +138,7 @@ def test_only_the_named_registries_logins_are_sent_and_never_in_the_clear(read, 
     def sent(url, **body):
         transport = Transport(url, "key", httpx.Client)  # Nothing is contacted.
         with transport.http:
-            found, warnings = complete(logins.to_send(transport, body))
+            found, warnings = run_blocking(logins.to_send(transport, body))
         return [each["registry"] for each in found] + warnings
 
     assert sent("https://server.example", image="a.example/app") == ["a.example"]

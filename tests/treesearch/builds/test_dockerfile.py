@@ -12,8 +12,8 @@ from treesearch import InvalidRequest
 from treesearch.builds import dockerfile, shell_expansion
 from treesearch.builds.copy import Files
 from treesearch.builds.plan import Arg, Cmd, CopyStep, Entrypoint, Env, MountPoints, Note, RunStep, User, Workdir
-from treesearch.dockerignore import Ignored
-from treesearch.local_files import packed
+from treesearch.dockerignore import DockerIgnore
+from treesearch.local_files import tar_chunks
 from treesearch.text import read_text
 
 VARIABLES = {"A": "one two", "EMPTY": "", "FILE": "a.tar.gz"}
@@ -148,8 +148,10 @@ def test_dockerignore(tmp_path):
     for name in kept | {"a.md", "src/deep/a.pyc", "b.pyc", "docs/other", ".git/HEAD", "temp1", "cache/x"}:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    ignored = Ignored("# keep.md\n*.md\n!keep.md\n**/*.py[co]\n/docs\n! docs/wanted\n  .git/  \ntemp?\n./cache/**\n")
-    with tarfile.open(fileobj=io.BytesIO(b"".join(packed(tmp_path, ignored)))) as archive:
+    ignored = DockerIgnore(
+        "# keep.md\n*.md\n!keep.md\n**/*.py[co]\n/docs\n! docs/wanted\n  .git/  \ntemp?\n./cache/**\n"
+    )
+    with tarfile.open(fileobj=io.BytesIO(b"".join(tar_chunks(tmp_path, ignored)))) as archive:
         assert {member.name for member in archive if member.isfile()} == kept
 
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
+from storage.fetch_timer import fetching
 from storage.formats.byte_source import ByteSource, File, require_range
-from storage.remote.waits import fetching
 from storage.sectors import spans
 
 _PIECE = 256 << 10

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vmm.bootimage.cache import cache_dir
-from vmm.monitors.process import tethered
+from vmm.process import tethered
 
 CONVERT = Path(__file__).parents[1] / "examples" / "smollm2" / "convert.py"
 LLAMA_CPP = 9222

@@ -17,10 +17,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from vmm import x86
 from vmm.bootimage import boot_files, kernel_modules
 from vmm.bootimage.kernel import modules_in_load_order
-from vmm.monitors import x86
-from vmm.monitors.process import tethered
+from vmm.process import tethered
 
 MEMORY = "5G"
 MODULES = ["overlay", "kvm_amd", "tun", "veth", "crc32c_generic", "ublk_drv"]

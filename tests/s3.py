@@ -23,7 +23,7 @@ from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 
 from vmm.bootimage.cache import BuildError, cache_dir, cached
-from vmm.monitors.process import tethered
+from vmm.process import tethered
 
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "test",

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import treesearch
 from vmm import linux
-from vmm.monitors.process import tethered
+from vmm.process import tethered
 
 COMMAND = str(Path(sys.executable).with_name("treesearch"))
 

@@ -7,8 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from vmm.monitors import cpuid, x86
-from vmm.monitors.firecracker import versions
+from vmm import cpuid, versions, x86
 
 _ADD_A_RELEASE = (
     "Put Firecracker {} and its jailer in a folder with the release that is to boot new guests, "

@@ -21,8 +21,8 @@ from vmm.manifest import Manifest
 from vmm.memory.delta import PrivatePages
 from vmm.memory.image import MemoryImage
 from vmm.memory.reclaim import Reclaimer
-from vmm.monitors.process import with_console
 from vmm.network import NetworkOff, Policy
+from vmm.process import with_console
 
 if TYPE_CHECKING:
     from vmm.network.gateway import Gateway

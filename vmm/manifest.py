@@ -6,9 +6,9 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer
 
 from storage.maps import Volume
+from vmm import versions
 from vmm.compatibility import Compatibility
 from vmm.machine import MachineConfig
-from vmm.monitors.firecracker import versions
 
 
 class Manifest(BaseModel):

@@ -11,8 +11,8 @@ import numpy as np
 
 from storage.disk.readahead import ReadAhead
 from storage.errors import StorageError
+from storage.fetch_timer import Waits
 from storage.maps import Volume
-from storage.remote.waits import Waits
 from storage.sectors import SECTOR, Numbers, read_rows, write_all
 from storage.volumes import Volumes
 

@@ -14,10 +14,10 @@ from typing import TypeVar
 
 from storage.cache import BlobCache, CachedFile, Counted, Pieces
 from storage.errors import BadFormat, BrokenBlob, StorageError, Unavailable
+from storage.fetch_timer import fetching
 from storage.formats.byte_source import File, InMemory, pieces
 from storage.formats.lsmt import Layer
 from storage.remote.sources import BlobSource, Registries, Replica
-from storage.remote.waits import fetching
 
 T = TypeVar("T")
 

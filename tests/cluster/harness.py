@@ -19,8 +19,8 @@ import pytest
 
 from tests import s3
 from tests.servers import Server, wait_for_exit
-from vmm.monitors.process import tethered
-from vmm.network import namespace
+from vmm.confinement import netns
+from vmm.process import tethered
 
 RAY = str(Path(sys.executable).with_name("ray"))
 HEAD = "203.0.113.1:6379"
@@ -61,7 +61,7 @@ class ClusterHarness(ExitStack):
         with ExitStack() as stack:
             # Beside the cache for its hard links, and short for Ray's sockets.
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ts", dir="/var/tmp")))
-            stack.enter_context(namespace.inside(None))
+            stack.enter_context(netns.inside(None))
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
             assert not subprocess.check_output(["ip", "route"])
             patch = stack.enter_context(pytest.MonkeyPatch.context())

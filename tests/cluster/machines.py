@@ -14,7 +14,7 @@ from itertools import product
 from tests import s3
 from tests.cluster.harness import HEAD, ClusterHarness, descendants
 from tests.servers import Server
-from vmm.network import namespace
+from vmm.confinement import netns
 
 BRIDGE = "203.0.113.254"
 TIMEOUT = 24
@@ -121,8 +121,8 @@ class Machines(ClusterHarness):
 
     def _machine(self, name):
         self.addresses[name] = f"203.0.113.{len(self.addresses) + 1}"
-        with namespace.inside(None):
-            held = self._namespaces[name] = namespace.current()
+        with netns.inside(None):
+            held = self._namespaces[name] = netns.current()
         self.callback(os.close, held)
         path = f"/proc/{os.getpid()}/fd/{held}"
         _ip(f"link add to-{name} type veth peer name eth0 netns {path}", f"link set to-{name} master bridge0 up")
@@ -130,7 +130,7 @@ class Machines(ClusterHarness):
         return ["nsenter", f"--net={path}", *(_OWN_PROCESSES if name == "head" else ())]
 
     def _ip(self, name, *commands):
-        with namespace.inside(self._namespaces[name]):
+        with netns.inside(self._namespaces[name]):
             _ip(*commands)
 
     def _line(self, name):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import treesearch
-from storage.formats import archive
+from storage import archive
 from storage.repository import layout
 from tests.formats.observing import server_as_seen, snapshots_as_read, tree_as_seen
 from tests.repository.test_archives import edited, last, members, pack

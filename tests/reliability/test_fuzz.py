@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from envd.connection import _parse
 from envd.protocol import Deframer, Disconnected, frame, pack
+from storage import archive
 from storage.errors import BadFormat
-from storage.formats import archive, zfile
+from storage.formats import zfile
 from storage.formats.byte_source import File
 from storage.formats.lsmt import Layer, encode
 from storage.oci import tars

@@ -22,10 +22,10 @@ from treesearch.models.requests import OpenTree, PruneNode
 from treesearch.service import Service
 from treesearch.settings import Settings
 from treesearch.worker.host_vms import HostVms
+from vmm import x86
 from vmm.bootimage import boot_files, cache_dir
 from vmm.instance import Instance
 from vmm.machine import MachineConfig, MachineError
-from vmm.monitors import x86
 
 
 @pytest.fixture

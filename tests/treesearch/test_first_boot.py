@@ -6,8 +6,8 @@ from storage.store import BlobPin
 from treesearch.service import Service
 from treesearch.settings import Settings
 from treesearch.worker import base_template
+from vmm import x86
 from vmm.machine import MachineConfig
-from vmm.monitors import x86
 
 
 @pytest.mark.slow

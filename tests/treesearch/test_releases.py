@@ -14,9 +14,8 @@ from treesearch.models.requests import OpenTree
 from treesearch.models.templates import Options
 from treesearch.service import Service
 from treesearch.settings import Settings
+from vmm import cpuid, versions
 from vmm.confinement.firecracker_jail import jailer_for
-from vmm.monitors import cpuid
-from vmm.monitors.firecracker import versions
 from vmm.monitors.firecracker.machine import Firecracker
 
 pytestmark = [

@@ -17,8 +17,8 @@ import dns.message
 import dns.rcode
 import dns.rrset
 
-from vmm.monitors.process import tethered
-from vmm.network import namespace
+from vmm.confinement import netns
+from vmm.process import tethered
 
 HOST, WEB, OTHER, RESOLVER = "203.0.113.1", "203.0.113.10", "203.0.113.11", "203.0.113.53"
 HOST_PRIVATE, PRIVATE = "10.9.0.1", "10.9.0.10"
@@ -55,7 +55,7 @@ class Internet(ExitStack):
     @contextmanager
     def on_host(self):
         """Put this thread, and so the servers that it starts, in the host's namespace."""
-        with open(f"/proc/{self.host}/ns/net") as host, namespace.inside(host.fileno()):
+        with open(f"/proc/{self.host}/ns/net") as host, netns.inside(host.fileno()):
             yield
 
     def leftovers(self):

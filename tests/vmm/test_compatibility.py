@@ -8,10 +8,10 @@ from pydantic import ValidationError
 
 from storage.maps import Volume
 from treesearch.worker import base_template
+from vmm import cpuid, x86
 from vmm.compatibility import Compatibility
 from vmm.machine import BootFiles, MachineConfig
 from vmm.manifest import Manifest
-from vmm.monitors import cpuid, x86
 
 RELEASED = {"monitor": "firecracker", "version": "1.12.1", "accelerator": "kvm", "architecture": "x86_64"}
 RELEASED |= {"cpu": "EPYC (family 25, model 1)", "tsc_khz": 2_450_000}

@@ -21,12 +21,11 @@ from envd.protocol import Disconnected
 from storage.disk import DiskServer
 from storage.store import Store
 from tests.vmm.internet import CHECKOUT, Internet
-from vmm import linux
+from vmm import linux, process
 from vmm.bootimage import base_disk, boot_files, cache_dir
 from vmm.confinement.cgroups import open_cgroup
 from vmm.machine import PAGE, BootFiles, LaunchConfig, MachineConfig, MachineError, MachineGone
 from vmm.memory import reclaim
-from vmm.monitors import process
 from vmm.monitors.firecracker.machine import Firecracker
 from vmm.monitors.qemu import Qemu
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from vmm import x86
 from vmm.machine import PAGE, LaunchConfig, MachineConfig
 from vmm.memory import pagemap
-from vmm.monitors import x86
 from vmm.monitors.firecracker.machine import FirecrackerMachine
 
 NO_RESERVE = 0x4000

@@ -17,11 +17,10 @@ from storage.store import Store
 from storage.volumes import Volumes
 from treesearch.settings import Settings
 from treesearch.worker.bootstrap import open_pool
-from vmm import linux
+from vmm import cpuid, linux, x86
 from vmm.bootimage import boot_files, cache_dir
 from vmm.instance import Instance
 from vmm.machine import MachineError
-from vmm.monitors import cpuid, x86
 from vmm.monitors.firecracker import release
 from vmm.monitors.qemu import Qemu
 from vmm.probe import candidates, trial, trial_cache

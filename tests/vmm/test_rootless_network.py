@@ -36,13 +36,14 @@ print(socket.inet_ntoa(udp.recv(999)[-4:]))
 # Runs each of its arguments where Firecracker would run, and prints how it ended.
 AS_FIRECRACKER = f"""
 import asyncio, contextlib, subprocess, sys
-from vmm.network import gateway, namespace
+from vmm.confinement import netns
+from vmm.network import gateway
 async def main():
     async with gateway.open_gateway("{RESOLVER}") as opened:
         await (slot := opened.slot()).build()
         with contextlib.ExitStack() as held:
             for line in sys.argv[1:]:
-                print(subprocess.run([*namespace.join(slot.namespace, held), "sh", "-c", line]).returncode)
+                print(subprocess.run([*netns.join(slot.namespace, held), "sh", "-c", line]).returncode)
         await slot.close()
 asyncio.run(main())
 """
@@ -109,7 +110,7 @@ def same_user_namespace(one, other):
 @pytest.mark.slow
 def test_a_monitor_can_open_its_tap_but_can_neither_change_rules_nor_send(host, home):
     python = f"{sys.executable} -c"
-    attach = f"{python} 'from vmm.network.namespace import *; attach(os.open(TUN, os.O_RDWR))'"
+    attach = f"{python} 'from vmm.confinement.netns import *; attach(os.open(TUN, os.O_RDWR))'"
     send = f"""{python} 'import socket; socket.socket(type=socket.SOCK_DGRAM).sendto(b"", ("{WEB}", {PORT}))'"""
     command = [*as_nobody(home), sys.executable, "-c", AS_FIRECRACKER, attach, "nft flush ruleset", send]
     done = subprocess.run(command, capture_output=True, text=True)

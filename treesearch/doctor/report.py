@@ -14,8 +14,7 @@ from pathlib import Path
 from treesearch.display import plain, size
 from treesearch.doctor.findings import Finding
 from treesearch.settings import Settings
-from vmm import bootimage
-from vmm.monitors import x86
+from vmm import bootimage, x86
 from vmm.probe.choice import Choice
 
 _ORDINARY_WORDS = {"root", "user", "guest", "host", "server", "node", "sandbox", "localhost", "treesearch", "kvm"}

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from storage import archive
 from storage.errors import BadFormat, NewerFormat
-from storage.formats import archive
 from storage.store import BlobPin
 from storage.volumes import Volumes
 from vmm.manifest import Manifest, newer_format

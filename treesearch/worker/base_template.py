@@ -21,11 +21,11 @@ from storage.sectors import file_deltas
 from storage.store import BlobPin, Store
 from treesearch.guest.execute import execute
 from treesearch.models.actions import Run
+from vmm import x86
 from vmm.compatibility import Compatibility
 from vmm.instance import Instance
 from vmm.machine import BootFiles, MachineConfig, MachineError
 from vmm.manifest import Manifest
-from vmm.monitors import x86
 from vmm.pool import Pool
 
 log = logging.getLogger(__name__)

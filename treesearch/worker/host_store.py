@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from storage import overlaybd_image
 from storage.concurrency import in_thread
 from storage.errors import BadFormat, BrokenBlob, Misconfigured
-from storage.formats import image
 from storage.formats.byte_source import File
 from storage.formats.lsmt import Layer
 from storage.formats.zfile import ZFile
@@ -133,7 +133,9 @@ class HostStore:
 
     @translated
     async def write_image(self, path: Path, manifest: Manifest, config: dict[str, Any]) -> None:
-        await in_thread(image.write, path, self._volumes, manifest.disk, manifest.compatibility.architecture, config)
+        await in_thread(
+            overlaybd_image.write, path, self._volumes, manifest.disk, manifest.compatibility.architecture, config
+        )
 
     @translated
     async def write_archive(self, path: Path, snapshots: Snapshots, records: bytes) -> None:

@@ -8,9 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from vmm import linux
-from vmm.confinement import users
+from vmm.confinement import netns, users
 from vmm.machine import LaunchConfig
-from vmm.network import namespace
 
 DISK, IMAGE = "disk", "image"
 FIX = "Run the server as root, with the release's jailer in the same folder as Firecracker."
@@ -33,7 +32,7 @@ def build(launch: LaunchConfig, firecracker: Path) -> Path:
         linux.call("unshare", linux.NEW_NETWORK)
     else:
         linux.call("setns", launch.network, linux.NEW_NETWORK)
-    os.close(namespace.open_tap(users.GROUP))
+    os.close(netns.open_tap(users.GROUP))
     linux.own_mounts()
     linux.mount("tmpfs", launch.folder, "tmpfs", options="mode=700,size=100%")
     root = launch.folder / firecracker.resolve().name / _ID / "root"

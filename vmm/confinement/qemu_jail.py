@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vmm import linux
 from vmm.confinement import landlock, users
-from vmm.monitors.process import PATIENCE, tethered
+from vmm.process import PATIENCE, tethered
 
 FIXES = {
     "user": "Run the server as root (in a container, with SYS_PTRACE), and install QEMU where any user can run it.",

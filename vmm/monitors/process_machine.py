@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from storage.concurrency import in_thread
-from vmm import linux
+from vmm import linux, process
 from vmm.machine import LaunchConfig, MachineError, MachineGone, PageNumbers
 from vmm.memory.pagemap import GuestMemory, Region, private_mappings
-from vmm.monitors import process
-from vmm.monitors.process import Launch, MonitorProcess
+from vmm.process import Launch, MonitorProcess
 
 _EXIT_GRACE = 1.0  # a dying process loses its sockets and its memory a moment before it is reported dead
 _LARGEST_STATE = 16 << 20

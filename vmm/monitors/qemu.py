@@ -13,14 +13,13 @@ from typing import Literal
 
 from qemu.qmp import ExecuteError, QMPClient, QMPError
 
-from vmm import linux
+from vmm import linux, x86
 from vmm.compatibility import Compatibility
+from vmm.confinement import netns
 from vmm.confinement.qemu_jail import FIXES, QemuJail, strongest
 from vmm.machine import GUEST_MAC, BootFiles, LaunchConfig, Machine, MachineError
-from vmm.monitors import x86
-from vmm.monitors.process import version_of
 from vmm.monitors.process_machine import ProcessMachine
-from vmm.network import namespace
+from vmm.process import version_of
 
 
 class Qemu:
@@ -86,7 +85,7 @@ class QemuMachine(ProcessMachine):
                 command = [str(cell.program), *_options(self._rig, accelerator, control_end, envd_end, by_descriptor)]
                 nic = f"virtio-net-device,mac={GUEST_MAC}"
                 if (tap := self._rig.tun) is not None:
-                    namespace.attach(tap)
+                    netns.attach(tap)
                     inherited.append(tap)
                     command += ["-netdev", f"tap,id=net,fd={tap}"]
                     nic += ",netdev=net"

@@ -7,8 +7,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from storage.concurrency import in_thread
+from vmm.confinement import netns
 from vmm.machine import MachineError
-from vmm.network import dns_proxy, namespace, rules
+from vmm.network import dns_proxy, rules
 from vmm.network.guest_network import GuestNetwork
 from vmm.network.links import DirectLinks, Links
 from vmm.network.policy import Policy
@@ -67,7 +68,7 @@ async def _through_host(links: Links) -> AsyncIterator[None]:
     # Turning it on would make the host a router, and would outlast this server.
     if Path("/proc/sys/net/ipv4/ip_forward").read_text().strip() == "0":
         raise MachineError("the host does not forward packets; run `sysctl -w net.ipv4.ip_forward=1`")
-    with open(namespace.current(), "rb") as host:
+    with open(netns.current(), "rb") as host:
         try:
             await in_thread(links.load, host.fileno(), rules.for_host(f"treesearch_{secrets.token_hex(4)}"))
             yield

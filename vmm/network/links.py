@@ -12,8 +12,9 @@ from typing import NamedTuple, Protocol
 from pyroute2 import IPRoute, NetlinkError
 
 from envd.guest.network import GATEWAY
+from vmm.confinement import netns
 from vmm.machine import MachineError
-from vmm.network import namespace, rules
+from vmm.network import rules
 from vmm.network.nftables import Nftables
 from vmm.network.policy import Policy
 
@@ -53,15 +54,15 @@ class DirectLinks:
     def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.VethPair, Descriptors]:
         try:
             with ExitStack() as stack:
-                with namespace.inside(None):
-                    stack.callback(os.close, space := namespace.current())
+                with netns.inside(None):
+                    stack.callback(os.close, space := netns.current())
                     _make_tap()
                 link = _join_to_host(space)
-                with ExitStack() as on_failure, namespace.inside(space):
+                with ExitStack() as on_failure, netns.inside(space):
                     on_failure.callback(self.forget, space)
                     self.load(space, rules.for_guest(link, policy, learned))
                     _configure(link)
-                    tun = stack.enter_context(open(namespace.TUN, "r+b", buffering=0))
+                    tun = stack.enter_context(open(netns.TUN, "r+b", buffering=0))
                     datagrams, streams = (stack.enter_context(socket.socket(type=kind)) for kind in _DNS)
                     datagrams.bind((GATEWAY, 53))
                     streams.bind((GATEWAY, 53))
@@ -74,7 +75,7 @@ class DirectLinks:
 
     def load(self, space: int, script: str) -> None:
         if (key := os.fstat(space).st_ino) not in self._nftables:
-            with namespace.inside(space):
+            with netns.inside(space):
                 self._nftables[key] = Nftables()
         self._nftables[key].run(script)
 
@@ -88,7 +89,7 @@ def make_router() -> None:
     try:
         _make_tap()
         with IPRoute() as router:
-            tap = socket.if_nametoindex(namespace.TAP)
+            tap = socket.if_nametoindex(netns.TAP)
             router.link("set", index=tap, state="up")
             router.addr("add", index=tap, address=str(rules.ROUTER.ip), prefixlen=rules.ROUTER.network.prefixlen)
             router.route("add", gateway=str(rules.PASTA))
@@ -99,7 +100,7 @@ def make_router() -> None:
 def _make_tap() -> None:
     for name, value in _SETTINGS.items():
         _set(name, value)
-    os.close(namespace.open_tap(os.getegid()))  # Firecracker opens it with no privileges.
+    os.close(netns.open_tap(os.getegid()))  # Firecracker opens it with no privileges.
 
 
 def _join_to_host(space: int) -> rules.VethPair:
@@ -128,7 +129,7 @@ def _claim_link(host: IPRoute, space: int) -> rules.VethPair:
 
 def _configure(link: rules.VethPair) -> None:
     with IPRoute() as inner:
-        tap, uplink = socket.if_nametoindex(namespace.TAP), socket.if_nametoindex(rules.UPLINK)
+        tap, uplink = socket.if_nametoindex(netns.TAP), socket.if_nametoindex(rules.UPLINK)
         inner.link("set", index=tap, address=_GATEWAY_MAC, state="up")
         inner.link("set", index=uplink, state="up")
         inner.addr("add", index=tap, address=GATEWAY, prefixlen=30)

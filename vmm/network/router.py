@@ -15,11 +15,11 @@ from ipaddress import IPv4Network, collapse_addresses
 from pyroute2 import IPRoute
 
 from storage.concurrency import BackgroundTasks, in_thread, uncancellable
-from vmm.confinement import userns
+from vmm.confinement import netns, userns
 from vmm.machine import MachineError
-from vmm.monitors.process import PATIENCE
-from vmm.network import namespace, rules
+from vmm.network import rules
 from vmm.network.helper import HelperLinks
+from vmm.process import PATIENCE
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _IPV4_ROUTE_CHANGES, _LOCAL_TABLE = 0x40, 255
 _PASTA_OPTIONS = (
     *("--foreground", "--quiet", "--pid", "/proc/self/fd/1", "--ipv4-only", "--no-dhcp", "--dns", "none"),
     # Its AppArmor profile may forbid opening another process's namespaces, and it closes all other descriptors.
-    *("--netns-only", "--netns", "/proc/self/fd/0", "--no-netns-quit", "--ns-ifname", namespace.TAP),
+    *("--netns-only", "--netns", "/proc/self/fd/0", "--no-netns-quit", "--ns-ifname", netns.TAP),
     # By default it forwards every listening port, both ways, and leads the gateway's address to the host's loopback.
     *("--tcp-ports", "none", "--udp-ports", "none", "--tcp-ns", "none", "--udp-ns", "none", "--no-map-gw"),
     # Told all this, it copies nothing from the host, which need have no default route.
@@ -43,7 +43,7 @@ _UNTIL_INPUT_ENDS = 'exec 3<&0 <"$0"; (read -r _ <&3; kill -KILL 0) >/dev/null 2
 
 _OR_ROOT = "or run the server as root"
 _NO_PASTA = f"pasta is missing; install the package passt (Ubuntu has it from 24.04), {_OR_ROOT}"
-_NO_TUN = f"have root run `modprobe tun && chmod 666 {namespace.TUN}` (a container needs that device), {_OR_ROOT}"
+_NO_TUN = f"have root run `modprobe tun && chmod 666 {netns.TUN}` (a container needs that device), {_OR_ROOT}"
 _PASTA_REFUSED = f"if the kernel's log shows that AppArmor or SELinux refused it, install a newer passt, {_OR_ROOT}"
 
 
@@ -59,7 +59,7 @@ class Router:
 
     def __init__(self, pasta: str, space: int, owner: int, route_changes: socket.socket) -> None:
         self._space, self._route_changes = space, route_changes
-        self._path, enter = namespace.path(space), namespace.as_owner(owner)
+        self._path, enter = netns.path(space), netns.as_owner(owner)
         self._command = [*enter, pasta, *_PASTA_OPTIONS]
         self.links = HelperLinks([*enter, f"--net={self._path}"])
         self.outages = Outages()
@@ -150,12 +150,12 @@ async def open_router() -> AsyncIterator[Router]:
     if not (pasta := shutil.which("pasta")):
         raise MachineError(_NO_PASTA)
     try:
-        os.close(os.open(namespace.TUN, os.O_RDWR))
+        os.close(os.open(netns.TUN, os.O_RDWR))
     except OSError as error:
-        raise MachineError(f"{namespace.TUN} cannot be opened ({error.strerror}); {_NO_TUN}") from error
+        raise MachineError(f"{netns.TUN} cannot be opened ({error.strerror}); {_NO_TUN}") from error
     async with AsyncExitStack() as stack:
         stack.callback(os.close, space := await in_thread(_new_namespace))
-        stack.callback(os.close, owner := namespace.owner(space))
+        stack.callback(os.close, owner := netns.owner(space))
         changes = stack.enter_context(socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK))
         changes.bind((0, _IPV4_ROUTE_CHANGES))
         router = Router(pasta, space, owner, changes)

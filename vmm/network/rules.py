@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network
 
 from envd.guest.network import GATEWAY, GUEST
-from vmm.network.namespace import TAP
+from vmm.confinement.netns import TAP
 from vmm.network.policy import CLOSED, Policy
 
 LINKS = IPv4Network("246.83.0.0/16")

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
+from vmm import x86
 from vmm.compatibility import Compatibility
 from vmm.machine import BootFiles, MachineError, Monitor
-from vmm.monitors import x86
 from vmm.monitors.firecracker.binaries import NoFirecracker, find_firecracker, replaced_by
 from vmm.monitors.firecracker.machine import Firecracker
 from vmm.monitors.firecracker.release import EARLIER, PINNED, fetch_firecracker

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from vmm import x86
 from vmm.compatibility import Compatibility, incompatibility
 from vmm.machine import MachineError, Monitor
-from vmm.monitors import x86
 from vmm.monitors.firecracker.binaries import restorers_beside
 from vmm.monitors.qemu import Qemu
 from vmm.probe.candidates import Candidate, Obstacle, Trials

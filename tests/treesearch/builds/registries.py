@@ -21,7 +21,7 @@ import httpx
 import zstandard
 
 from vmm.bootimage.cache import cache_dir, cached
-from vmm.monitors.process import tethered
+from vmm.process import tethered
 
 USER, PASSWORD = "ada", "correct horse"
 IDENTITY_TOKEN = "a refresh token"

@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+from vmm import versions
 from vmm.machine import MachineError, Monitor
-from vmm.monitors.firecracker import release, versions
+from vmm.monitors.firecracker import release
 from vmm.monitors.firecracker.machine import Firecracker
 from vmm.monitors.installed import InstalledMonitors
 

@@ -16,8 +16,10 @@ import numpy as np
 
 from envd.protocol import VSOCK_PORT
 from storage.concurrency import uncancellable
+from vmm import versions, x86
 from vmm.compatibility import Compatibility
 from vmm.confinement import firecracker_jail, userns
+from vmm.confinement.netns import TAP, join
 from vmm.machine import (
     GUEST_MAC,
     PAGE,
@@ -29,11 +31,9 @@ from vmm.machine import (
     PageNumbers,
 )
 from vmm.memory.pagemap import GuestMemory, Region, private_mappings, short_of_mappings
-from vmm.monitors import x86
-from vmm.monitors.firecracker import kvmclock, versions, vsock
-from vmm.monitors.process import tethered, version_of
+from vmm.monitors.firecracker import kvmclock, vsock
 from vmm.monitors.process_machine import ProcessMachine
-from vmm.network.namespace import TAP, join
+from vmm.process import tethered, version_of
 
 # Snapshots record names, so these are the same for all machines, each in its own folder and network namespace.
 _API, _VSOCK, _STATE, _DIFF = "api", "vsock", "state", "diff"

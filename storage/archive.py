@@ -63,15 +63,15 @@ class ArchiveWriter:
         return names
 
     def _add_layer(self, digest: str) -> str:
-        def add(copy: Replica) -> str:
-            if copy.content != digest:
-                layer = Layer(copy.plain())
+        def add(replica: Replica) -> str:
+            if replica.content != digest:
+                layer = Layer(replica.plain())
                 sectors = from_runs(layer.starts, layer.ends)
                 # Without the note that marks it as a part, it cannot be taken for the target of a link.
                 return self._add("blobs", b"".join(encode(layer.size, Delta(sectors, layer.read(sectors)))))
             # Nothing goes into the stream until the copy has proved good.
             with tempfile.SpooledTemporaryFile(_AT_ONCE, dir=str(self._store.staging)) as file:
-                for piece in verified(copy):
+                for piece in verified(replica):
                     file.write(piece)
                 size = file.tell()
                 file.seek(0)
@@ -100,7 +100,7 @@ def writing(path: Path, volumes: Volumes) -> Iterator[ArchiveWriter]:
         stream.write(bytes(2 * tarfile.BLOCKSIZE))
 
 
-def read(path: Path, lease: BlobPin) -> list[bytes]:
+def read(path: Path, pin: BlobPin) -> list[bytes]:
     """Store the blobs of a file that anyone may have made, and return its notes."""
     notes: list[bytes] = []
     try:
@@ -119,10 +119,10 @@ def read(path: Path, lease: BlobPin) -> list[bytes]:
                         raise BadFormat(f"has more than {_MOST_NOTE_BYTES >> 30} GiB of records")
                     notes.append(b"".join(_exactly(stream, header.size)))
                     digest = hashlib.sha256(notes[-1]).hexdigest()
-                elif header.size + _KEPT_FREE > shutil.disk_usage(lease.store.root).free:
+                elif header.size + _KEPT_FREE > shutil.disk_usage(pin.store.root).free:
                     raise OSError(errno.ENOSPC, "the archive does not fit")
                 else:
-                    digest = lease.put(_exactly(stream, header.size))
+                    digest = pin.put(_exactly(stream, header.size))
                 if digest != named[2]:
                     raise BadFormat(f"is damaged: {header.name} does not match its name")
                 stream.read(-header.size % tarfile.BLOCKSIZE)

@@ -116,7 +116,7 @@ class CachedFile(File):
         return super().read(offset, length)
 
 
-class Counted:
+class MeteredSource:
     """A far source, whose traffic goes into the totals."""
 
     def __init__(self, cache: BlobCache, source: ByteSource) -> None:
@@ -130,7 +130,7 @@ class Counted:
         return data
 
 
-class Pieces:
+class CachedRanges:
     """A far source, read in aligned pieces that are kept. Missing neighbours come in one request."""
 
     def __init__(self, cache: BlobCache, digest: str, content: str, source: ByteSource) -> None:

@@ -26,16 +26,16 @@ def collect(
     needed, ranges = volumes.maps.mark(roots, candidates)
     freed = 0
     for digest in candidates - needed:
-        if not store.is_spared(digest):
+        if not store.is_protected(digest):
             freed += store.size(digest) if dry_run else store.delete(digest)
-            if gone is not None and not store.is_spared(digest):
+            if gone is not None and not store.is_protected(digest):
                 gone.add(digest)
     for digest, used in ranges.items():
         if not store.path(digest).exists():  # An origin has it, so the cache is free to evict it.
             continue
         # A damaged layer stays as it is, for `check` to report. So does any, if there is no room to repack it.
         with suppress(BrokenBlob, OSError):
-            if not store.is_spared(digest) and (parts := _repacked(volumes, digest, np.concatenate(used, axis=1))):
+            if not store.is_protected(digest) and (parts := _repacked(volumes, digest, np.concatenate(used, axis=1))):
                 freed += store.size(digest) - sum(map(len, parts)) if dry_run else store.repack(digest, parts)
     return freed
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_reader: ContextVar["Waits | None"] = ContextVar("reader", default=None)
+_reader: ContextVar["FetchTimer | None"] = ContextVar("reader", default=None)
 
 
-class Waits:
+class FetchTimer:
     """One disk's. One thread at a time reads for it, and any may ask for `seconds`."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Waits:
 @contextmanager
 def fetching() -> Iterator[None]:
     """Around a request to a peer, a repository or a registry."""
-    waits = _reader.get() or Waits()
+    waits = _reader.get() or FetchTimer()
     waits._state = waits.seconds, time.monotonic()
     try:
         yield

@@ -55,7 +55,7 @@ class Maps:
         self._packs: dict[int, Numbers] = {}
         self.cached_bytes = 0
 
-    def update(self, lease: BlobPin, volume: Volume, changes: Extents) -> Volume:
+    def update(self, pin: BlobPin, volume: Volume, changes: Extents) -> Volume:
         """A volume like this one but for `changes`."""
         if not len(changes.starts):
             return volume
@@ -72,7 +72,7 @@ class Maps:
             rows[touched] = np.where(whole, values[extent], pages + np.cumsum(~whole))
             levels.append(rows)
             pages += len(slots)
-        return Volume(volume.size, self._save(lease, np.concatenate(levels)))
+        return Volume(volume.size, self._save(pin, np.concatenate(levels)))
 
     def diff(self, old: Volume, new: Volume, start: int = 0, end: int | None = None) -> Extents:
         """Where `new` differs from `old` between two sectors, and who holds those ranges in `new`."""
@@ -168,7 +168,7 @@ class Maps:
             self._remember(number, numbers[rows >> 32] << 32 | rows & _PAGE_BITS)
         return self._packs[number]
 
-    def _save(self, lease: BlobPin, rows: Numbers) -> str:
+    def _save(self, pin: BlobPin, rows: Numbers) -> str:
         # Listed in order of digest, so that the bytes do not depend on what this process happened to read first.
         used = np.unique(rows >> 32)
         names = [self._digests[number] or "" for number in used.tolist()]
@@ -176,7 +176,7 @@ class Maps:
         position = {"": 0} | {name: at for at, name in enumerate(listed, 1)}
         blobs = np.array([position[name] for name in names], np.int64)[np.searchsorted(used, rows >> 32)]
         pages = (blobs << 32 | rows & _PAGE_BITS).astype("<i8").tobytes()
-        digest = lease.put([_HEAD.pack(_MAGIC, len(listed)) + bytes.fromhex("".join(listed)) + pages])
+        digest = pin.put([_HEAD.pack(_MAGIC, len(listed)) + bytes.fromhex("".join(listed)) + pages])
         self._remember(int(self._number([digest])[0]), rows)
         return digest
 

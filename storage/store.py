@@ -20,14 +20,14 @@ from storage.remote.sources import BlobSource, Replica
 class Store(BlobReader):
     """One process writes, and its threads may share this object."""
 
-    def __init__(self, root: Path, origins: Sequence[BlobSource] = (), cache_limit: int | None = None) -> None:
-        super().__init__(root, origins, cache_limit)
+    def __init__(self, root: Path, sources: Sequence[BlobSource] = (), cache_limit: int | None = None) -> None:
+        super().__init__(root, sources, cache_limit)
         self._lock = threading.Lock()
-        self._leased: Counter[str] = Counter()
-        self._spared: set[str] | None = None
-        self._sole_maker: dict[str, BlobPin] = {}
+        self._pinned: Counter[str] = Counter()
+        self._protected: set[str] | None = None
+        self._only_writer: dict[str, BlobPin] = {}
 
-    def claim(self) -> None:
+    def open_for_writing(self) -> None:
         """Become the writer: make the folders, and drop what a crash left half written."""
         shutil.rmtree(self.staging, ignore_errors=True)
         for folder in (self._blobs, self.staging, self._registries.folder):
@@ -44,9 +44,9 @@ class Store(BlobReader):
         entries = list(os.scandir(self._blobs))
         return {entry.name for entry in entries} - {os.readlink(entry) for entry in entries if entry.is_symlink()}
 
-    def leased(self) -> set[str]:
+    def pinned(self) -> set[str]:
         with self._lock:
-            return set(self._leased)
+            return set(self._pinned)
 
     def mark_evictable(self, digest: str, elsewhere: set[str]) -> None:
         """Let a blob be evicted from now on, if the contents that an origin has of it cover what is here."""
@@ -61,15 +61,15 @@ class Store(BlobReader):
     def repair(self, digest: str) -> None:
         """Replace a damaged copy from an origin. If there is no copy here, see that an origin has one."""
 
-        def restore(copy: Replica) -> None:
-            if copy.content != digest:
-                self.repack(digest, [b"".join(verified(copy))])
+        def restore(replica: Replica) -> None:
+            if replica.content != digest:
+                self.repack(digest, [b"".join(verified(replica))])
                 return
-            with BlobPin(self) as lease:
-                lease.put(verified(copy))
+            with BlobPin(self) as pin:
+                pin.put(verified(replica))
 
         if not self.size(digest):
-            return self.use(digest, lambda copy: None)
+            return self.use(digest, lambda replica: None)
         try:
             self.verify(digest)
         except BrokenBlob:
@@ -78,21 +78,21 @@ class Store(BlobReader):
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Spares whatever is leased at any time in the block: a snapshot committed meanwhile is not among the roots."""
+        """Spares whatever is pinned at any time in the block: a snapshot committed meanwhile is not among the roots."""
         with self._lock:
-            self._spared = set(self._leased)
+            self._protected = set(self._pinned)
         try:
             yield
         finally:
-            self._spared = None
+            self._protected = None
 
-    def is_spared(self, digest: str) -> bool:
-        return digest in (self._leased if self._spared is None else self._spared)
+    def is_protected(self, digest: str) -> bool:
+        return digest in (self._pinned if self._protected is None else self._protected)
 
     def delete(self, digest: str) -> int:
         """Remove a blob unless it is spared, and return the bytes freed."""
         with self._lock:
-            if self.is_spared(digest):
+            if self.is_protected(digest):
                 return 0
             size = self.size(digest)
             self._replace(digest, None)
@@ -102,17 +102,17 @@ class Store(BlobReader):
 
     def repack(self, digest: str, parts: Parts) -> int:
         """Let a smaller layer answer for `digest`, through a link, so that no map has to change."""
-        with BlobPin(self) as lease, lease._staged() as link:
-            smaller = lease.put(parts)
-            lease.sync()
+        with BlobPin(self) as pin, pin._staged() as link:
+            smaller = pin.put(parts)
+            pin.sync()
             link.symlink_to(smaller)
             with self._lock:
-                if self.is_spared(digest) or not self.path(digest).exists():
+                if self.is_protected(digest) or not self.path(digest).exists():
                     if self.path(digest).resolve() != self.path(smaller).resolve():
                         self.path(smaller).unlink()
                     return 0
                 self._forget(digest)
-                self._sole_maker.pop(smaller, None)  # Once the link may be in place, no failure may remove its target.
+                self._only_writer.pop(smaller, None)  # Once the link may be in place, no failure may remove its target.
                 return self._replace(digest, link) - self.size(smaller)
 
     def _replace(self, digest: str, new: Path | None) -> int:
@@ -160,16 +160,16 @@ class BlobPin:
         """Hold blobs that are stored already, here or at an origin."""
         with self.store._lock:
             for digest in digests:
-                self._hold(digest)
-                self.store._sole_maker.pop(digest, None)
+                self._pin(digest)
+                self.store._only_writer.pop(digest, None)
 
-    def refer(self, digest: str, described: object) -> None:
+    def add_registry_layer(self, digest: str, locations: object) -> None:
         """Add a foreign layer that stays in its registry."""
         self.keep([digest])
         folder = self.store._registries.folder
         with self._staged() as staged:
             staged.touch(0o600)  # It may hold the registry's password.
-            staged.write_text(json.dumps(described))
+            staged.write_text(json.dumps(locations))
             sync(staged)
             staged.rename(folder / digest)
         sync(folder)
@@ -184,11 +184,11 @@ class BlobPin:
         store = self.store
         with store._lock:
             for digest in self.digests:
-                if store._sole_maker.pop(digest, None) is self and abandon:
+                if store._only_writer.pop(digest, None) is self and abandon:
                     store._replace(digest, None)
-                store._leased[digest] -= 1
-                if not store._leased[digest]:
-                    del store._leased[digest]
+                store._pinned[digest] -= 1
+                if not store._pinned[digest]:
+                    del store._pinned[digest]
         self.digests = []
 
     def __enter__(self) -> "BlobPin":
@@ -211,19 +211,19 @@ class BlobPin:
         sync(staged)
         store, size = self.store, staged.stat().st_size
         with store._lock:
-            self._hold(digest)
+            self._pin(digest)
             if replaced := store._replace(digest, staged):
-                store._sole_maker.pop(digest, None)
+                store._only_writer.pop(digest, None)
             else:
-                store._sole_maker[digest] = self
+                store._only_writer[digest] = self
             self.new_bytes += max(0, size - replaced)
         return digest
 
-    def _hold(self, digest: str) -> None:
+    def _pin(self, digest: str) -> None:
         self.digests.append(digest)
-        self.store._leased[digest] += 1
-        if self.store._spared is not None:
-            self.store._spared.add(digest)
+        self.store._pinned[digest] += 1
+        if self.store._protected is not None:
+            self.store._protected.add(digest)
 
 
 def sync(path: Path) -> None:

@@ -40,14 +40,14 @@ class Volumes:
         self.store = store
         self.maps = MapCache(store)
 
-    def write(self, lease: BlobPin, volume: Volume, deltas: Iterable[Delta]) -> tuple[Volume, int]:
+    def write(self, pin: BlobPin, volume: Volume, deltas: Iterable[Delta]) -> tuple[Volume, int]:
         """Store ascending deltas, a layer each, over a volume. Returns the new volume and the bytes that changed."""
         runs: list[tuple[Numbers, Numbers]] = []
         layers: list[str | None] = []
         writing: deque[Future[str]] = deque()
 
         def put(delta: Delta) -> str:
-            return lease.put(encode(volume.size, delta))
+            return pin.put(encode(volume.size, delta))
 
         # Hashing and writing one large delta overlap with reading the next.
         with ThreadPoolExecutor(_LAYERS_AT_ONCE) as pool:
@@ -66,13 +66,13 @@ class Volumes:
             return volume, 0
         starts, ends = np.concatenate(runs, axis=1)
         owners = np.repeat(np.arange(len(runs)), [len(run[0]) for run in runs])
-        changed = self.maps.get().update(lease, volume, Extents(starts, ends, owners, layers))
+        changed = self.maps.get().update(pin, volume, Extents(starts, ends, owners, layers))
         return changed, int((ends - starts).sum()) * SECTOR
 
-    def stack(self, lease: BlobPin, volume: Volume, digest: str) -> Volume:
+    def stack(self, pin: BlobPin, volume: Volume, digest: str) -> Volume:
         """Put a layer that is already in the store, such as a foreign one, on top of a volume."""
         starts, ends = self.store.use_layer(digest, lambda layer: (layer.starts, layer.ends))
-        return self.maps.get().update(lease, volume, Extents(starts, ends, np.zeros_like(starts), [digest]))
+        return self.maps.get().update(pin, volume, Extents(starts, ends, np.zeros_like(starts), [digest]))
 
     def read(self, volume: Volume, start: int, end: int, ahead: int = 0) -> Rows:
         """The sectors from `start` up to `end`, and up to `ahead` more for as long as they need no other layer."""

@@ -69,7 +69,7 @@ class Instance:
         self._host = host
         self._unloaded_state: bytes | None = None
         self._private = PrivatePages()
-        self._slot: GuestNetwork | None = None
+        self._network: GuestNetwork | None = None
         self._resources = AsyncExitStack()
 
     @property
@@ -83,10 +83,10 @@ class Instance:
 
     async def prepare(self) -> None:
         """Start a monitor that waits for `restore`."""
-        self._adopt(await self.monitor.prepare(await self._rig()))
+        self._attach(await self.monitor.prepare(await self._launch_config()))
 
     async def boot(self, files: BootFiles, disk: Volume, network: Policy | None = None) -> None:
-        launch, monitor = await self._rig(), self.monitor
+        launch, monitor = await self._launch_config(), self.monitor
         await self.set_network(network)
         await in_thread(self.disk.attach, disk)
         memory = Volume(launch.machine_config.memory_mib << 20)
@@ -99,10 +99,10 @@ class Instance:
             boot=uuid.uuid4().hex,
             balloon=monitor.gives_balloon,
         )
-        self._adopt(await monitor.boot(launch, files))
+        self._attach(await monitor.boot(launch, files))
         self.envd.handshake(_BOOT_PATIENCE)
 
-    async def stage(self, manifest: Manifest) -> None:
+    async def preload(self, manifest: Manifest) -> None:
         """Do all of a restore but its last step, which starts the guest's clock. That is left to `resume`."""
 
         def read() -> bytes:
@@ -114,7 +114,7 @@ class Instance:
         self.manifest = manifest
 
     async def restore(self, manifest: Manifest) -> None:
-        await self.stage(manifest)
+        await self.preload(manifest)
         await self.resume()
 
     async def stop(self) -> bytes:
@@ -123,12 +123,12 @@ class Instance:
             self.stale_at = time.monotonic() + _CLOCK_TOLERANCE
         return await self.machine.capture()
 
-    async def capture(self, lease: BlobPin, last_above: float = math.inf) -> CapturedState:
+    async def capture(self, pin: BlobPin, last_above: float = math.inf) -> CapturedState:
         """Stop the guest and store it durably. If that fails, the next capture still holds every change.
 
         With more than `last_above` private bytes, it is spared the copy of them that another capture would need.
         """
-        return await in_thread(self._store, lease, await self.stop(), last_above)
+        return await in_thread(self._store, pin, await self.stop(), last_above)
 
     async def pause(self) -> None:
         """Stop the guest until `resume`, and store nothing."""
@@ -150,25 +150,25 @@ class Instance:
 
     async def set_network(self, policy: Policy | None) -> None:
         """In force on return. None closes everything."""
-        if self._slot:
-            await self._slot.enforce(policy)
+        if self._network:
+            await self._network.enforce(policy)
         elif policy:
             raise NetworkOff
 
     async def set_fork_network(self, policy: Policy | None) -> None:
         """For a fork that is about to start, which lost nothing if the network failed while it waited."""
         await self.set_network(policy)
-        if self._slot:
-            self._slot.forget_outages()
+        if self._network:
+            self._network.forget_outages()
 
     def relying_on_network(self) -> AbstractContextManager[None]:
         """For a command, whose failure is not its own if the server's side of its network failed."""
-        return self._slot.relied_on() if self._slot else nullcontext()
+        return self._network.relied_on() if self._network else nullcontext()
 
     async def close(self) -> None:
         await uncancellable(self._resources.aclose())
 
-    async def _rig(self) -> LaunchConfig:
+    async def _launch_config(self) -> LaunchConfig:
         folder, machine_config = self._host.folder / uuid.uuid4().hex, self.image.machine_config
         cgroup = self._host.cgroup.child()
 
@@ -184,34 +184,34 @@ class Instance:
 
         await in_thread(make)
         if self._host.gateway:
-            self._slot = self._host.gateway.slot()
-            self._resources.push_async_callback(self._slot.close)
-            await self._slot.build()
-        network, tun = (self._slot.namespace, self._slot.tun) if self._slot else (None, None)
+            self._network = self._host.gateway.new_network()
+            self._resources.push_async_callback(self._network.close)
+            await self._network.build()
+        network, tun = (self._network.namespace, self._network.tun) if self._network else (None, None)
         return LaunchConfig(machine_config, folder, self.image.path, self.disk.endpoint, network, cgroup.admit, tun)
 
-    def _adopt(self, machine: Machine) -> None:
+    def _attach(self, machine: Machine) -> None:
         self.machine, self.envd = (
             machine,
-            EnvdClient(machine.connect, lambda news: with_console(news, machine.console())),
+            EnvdClient(machine.connect, lambda message: with_console(message, machine.console())),
         )
         self._reclaimer = Reclaimer(machine, self.envd, self.image.machine_config.memory_mib)
         self._resources.push_async_callback(machine.kill)
         self._resources.callback(self.envd.close)
 
-    def _store(self, lease: BlobPin, state: bytes, last_above: float) -> CapturedState:
+    def _store(self, pin: BlobPin, state: bytes, last_above: float) -> CapturedState:
         volumes, parent = self._host.volumes, self.manifest
-        disk, disk_bytes = volumes.write(lease, parent.disk, self.disk.changes())
+        disk, disk_bytes = volumes.write(pin, parent.disk, self.disk.changes())
         private = self._private.successor(self.machine, last_above)
         deltas = private.read(self.machine, self._private, self.image.descriptor)
-        memory, memory_bytes = volumes.write(lease, parent.memory, deltas)
+        memory, memory_bytes = volumes.write(pin, parent.memory, deltas)
         changed = {
-            "state": lease.put([state]),
+            "state": pin.put([state]),
             "memory": memory,
             "disk": disk,
             "cumulative_dirty_bytes": parent.cumulative_dirty_bytes + memory_bytes,
         }
-        lease.sync()
+        pin.sync()
         if disk_bytes:
             self.disk.attach(disk)
         compatibility = self.monitor.compatibility.after(parent.compatibility)

@@ -20,7 +20,7 @@ class PrewarmPool:
     def __init__(
         self,
         host: HostResources,
-        restorers: InstalledMonitors,
+        monitors: InstalledMonitors,
         max_images: int,
         per_image: int,
         background: BackgroundTasks,
@@ -28,7 +28,7 @@ class PrewarmPool:
         self.images: list[MemoryImage] = []
         """Least recently used first. Images in use may outnumber `max_images`; idle ones are dropped to meet it."""
         self._host, self._max_images, self._per_image, self._background = host, max_images, per_image, background
-        self._restorers = restorers
+        self._monitors = monitors
         self._waiting: dict[MemoryImage, list[asyncio.Task[Instance]]] = defaultdict(list)
 
     @property
@@ -95,7 +95,7 @@ class PrewarmPool:
 
     def refill(self, image: MemoryImage) -> None:
         """With the release that restores what the image holds."""
-        monitor = self._restorers.installed(image.manifest) if image.manifest else self._host.monitor
+        monitor = self._monitors.installed(image.manifest) if image.manifest else self._host.monitor
         while monitor and len(self._waiting[image]) < self._per_image:
             self._waiting[image].append(self._background.start(self._start(image, monitor)))
 

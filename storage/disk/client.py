@@ -32,7 +32,7 @@ class _ServerProcess:
             # -P keeps the caller's folder off sys.path: it may have a `storage` of its own.
             command = [sys.executable, "-P", "-m", "storage.disk", str(store.root), str(mountpoint)]
             self.popen = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
-        self._control.send((store.origins, store.cache.limit))
+        self._control.send((store.sources, store.cache.limit))
 
     def ask(self, *order: object, passing: socket.socket | None = None) -> Any:
         with self._lock:

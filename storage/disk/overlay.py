@@ -11,7 +11,7 @@ import numpy as np
 
 from storage.disk.readahead import ReadAhead
 from storage.errors import StorageError
-from storage.fetch_timer import Waits
+from storage.fetch_timer import FetchTimer
 from storage.maps import Volume
 from storage.sectors import SECTOR, Numbers, read_rows, write_all
 from storage.volumes import Volumes
@@ -25,7 +25,7 @@ class Overlay:
         self.size = size
         self.fault: Exception | None = None
         """Why the guest was given an I/O error. From then on its state is not to be trusted."""
-        self.waits = Waits()
+        self.waits = FetchTimer()
         self._volumes, self._base = volumes, ReadAhead(volumes, Volume(size))
         self._upper = upper.open("w+b", buffering=0)
         self._written: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(_ZONE, bool))

@@ -38,33 +38,33 @@ class RegistryAccess:
 class RegistryBlob:
     """A `Source` that reads by range request. It can be pickled, and threads may share it."""
 
-    origin: RegistryAccess
+    access: RegistryAccess
     digest: str
     size: int
 
     def read(self, offset: int, length: int) -> bytes:
         require_range(self, offset, length)
-        return b"".join(_connected(self.origin).chunks(self.digest, offset, offset + length, whole=False))
+        return b"".join(_connected(self.access).chunks(self.digest, offset, offset + length, whole=False))
 
 
 class Registry:
     def __init__(
-        self, origin: RegistryAccess, pause: Pause = lambda seconds, _: time.sleep(seconds), patience: float = 10
+        self, access: RegistryAccess, pause: Pause = lambda seconds, _: time.sleep(seconds), patience: float = 10
     ) -> None:
         """`patience` is the seconds of Retry-After that one download may wait."""
-        scheme, _, self._host = origin.registry.rpartition("://")
-        self.origin, self._name = origin, f"{self._host}/{origin.repository}"
+        scheme, _, self._host = access.registry.rpartition("://")
+        self.access, self._name = access, f"{self._host}/{access.repository}"
         self._retries = functools.partial(Retries, self._name, pause, patience)
-        self._nearby = is_loopback(f"//{self._host}")
-        self._scheme = scheme or ("http" if self._nearby else "https")
-        self._login = None if origin.username is None else httpx.BasicAuth(origin.username, origin.password or "")
+        self._loopback = is_loopback(f"//{self._host}")
+        self._scheme = scheme or ("http" if self._loopback else "https")
+        self._login = None if access.username is None else httpx.BasicAuth(access.username, access.password or "")
         self._challenge = ""
         self._authorization: dict[str, str] = {}
 
     @functools.cached_property
     def _http(self) -> httpx.Client:
         # httpx drops the Authorization header when a redirect leads to another host, as those to object stores do.
-        return httpx.Client(follow_redirects=True, timeout=httpx.Timeout(60, connect=20), trust_env=not self._nearby)
+        return httpx.Client(follow_redirects=True, timeout=httpx.Timeout(60, connect=20), trust_env=not self._loopback)
 
     def manifest(self, version: str) -> bytes:
         retries = self._retries()
@@ -100,7 +100,7 @@ class Registry:
 
     def _get(self, path: str, **headers: str) -> httpx.Response:
         def send() -> httpx.Response:
-            url = f"{self._scheme}://{self._host}/v2/{self.origin.repository}/{path}"
+            url = f"{self._scheme}://{self._host}/v2/{self.access.repository}/{path}"
             sent = headers | self._authorization | {"Accept-Encoding": "identity"}
             reply = self._http.send(self._http.build_request("GET", url, headers=sent), stream=True)
             if reply.is_client_error and reply.status_code not in (404, 429) and _is_from_storage(reply):
@@ -112,7 +112,7 @@ class Registry:
             return reply
 
         reply = send()
-        if reply.status_code == 400 and self._nearby and self._scheme == "http":  # How it says that it wants TLS.
+        if reply.status_code == 400 and self._loopback and self._scheme == "http":  # How it says that it wants TLS.
             reply.close()
             self._scheme = "https"
             reply = send()
@@ -125,7 +125,7 @@ class Registry:
         return self._accepted(reply, path.partition("/")[2])
 
     def _authenticate(self, challenge: str) -> None:
-        if self._login and self._scheme == "http" and not self._nearby:
+        if self._login and self._scheme == "http" and not self._loopback:
             raise Denied(f"{self._name} wants a login, and does not use HTTPS")
         if challenge.lower().startswith("bearer"):
             self._authorization = {"Authorization": f"Bearer {self._token(challenge)}"}
@@ -137,12 +137,12 @@ class Registry:
         fields = {name.lower(): value for name, value in re.findall(r'(\w+)="([^"]*)"', challenge)}
         realm = fields.get("realm", "")
         if not (
-            realm.startswith(("https://", f"{self._scheme}://{self._host}/")) or (self._nearby and is_loopback(realm))
+            realm.startswith(("https://", f"{self._scheme}://{self._host}/")) or (self._loopback and is_loopback(realm))
         ):
             raise Denied(f"{self._name} wants a login at {realm!r}, which does not use HTTPS")
-        query = {"service": fields.get("service", ""), "scope": f"repository:{self.origin.repository}:pull"}
-        if self.origin.username == _IDENTITY:
-            form = {"grant_type": "refresh_token", "refresh_token": self.origin.password, "client_id": "treesearch"}
+        query = {"service": fields.get("service", ""), "scope": f"repository:{self.access.repository}:pull"}
+        if self.access.username == _IDENTITY:
+            form = {"grant_type": "refresh_token", "refresh_token": self.access.password, "client_id": "treesearch"}
             request = self._http.build_request("POST", realm, data=query | form)
             reply = self._http.send(request, stream=True, follow_redirects=False)  # The form would follow to any host.
             if reply.status_code < 500 and reply.status_code not in (200, 429):
@@ -163,7 +163,7 @@ class Registry:
         reply.close()
         if reply.status_code in (401, 403) or (reply.status_code == 400 and self._login and what == "token"):
             if self._login:
-                raise Denied(f"{self._name} refused {self.origin.username!r}; check the password and the image's name")
+                raise Denied(f"{self._name} refused {self.access.username!r}; check the password and the image's name")
             raise Denied(
                 f"{self._name} is private or does not exist; "
                 "check its name, run `docker login`, or give a username and password"
@@ -176,8 +176,8 @@ class Registry:
 
 
 @functools.lru_cache(64)
-def _connected(origin: RegistryAccess) -> Registry:
-    return Registry(origin)
+def _connected(access: RegistryAccess) -> Registry:
+    return Registry(access)
 
 
 def _is_from_storage(reply: httpx.Response) -> bool:

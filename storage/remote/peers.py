@@ -12,7 +12,7 @@ from typing import Any
 from storage.errors import Unavailable
 from storage.remote.sources import Replica
 
-Ask = Callable[..., Any]
+PeerCall = Callable[..., Any]
 """`ask("find", digest, everyone)` lists each host that has a blob, with its copy's hash and size.
 
 `ask("read", host, digest, offset, length, everyone)` gives a range, or raises `FileNotFoundError` to have another copy
@@ -24,10 +24,10 @@ tried. With `everyone` there may be no other, so a host that does not answer mak
 class Peers:
     """An `Origin`: the few hosts that are likely to have a blob or, with `everyone`, all of them."""
 
-    ask: Ask
+    ask: PeerCall
     everyone: bool = False
 
-    def copies(self, digest: str) -> list[Replica]:
+    def replicas(self, digest: str) -> list[Replica]:
         found = self.ask("find", digest, self.everyone)
         return [Replica(content, _OnPeer(self, host, digest, size)) for host, content, size in found]
 
@@ -45,7 +45,7 @@ class _OnPeer:
 
 @dataclass(frozen=True)
 class Relay:
-    """An `Ask` that survives pickling, for the disk server. It leads to the process that called `serve`."""
+    """An `PeerCall` that survives pickling, for the disk server. It leads to the process that called `serve`."""
 
     address: str = field(default_factory=lambda: f"\0treesearch-{secrets.token_hex(8)}")
     secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
@@ -60,7 +60,7 @@ class Relay:
             raise error
         return answer
 
-    def serve(self, ask: Ask) -> None:
+    def serve(self, ask: PeerCall) -> None:
         """For the rest of this process's life."""
 
         def answer(line: Connection) -> None:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from storage.cache import BlobCache, CachedFile, Counted, Pieces
+from storage.cache import BlobCache, CachedFile, CachedRanges, MeteredSource
 from storage.errors import BadFormat, BrokenBlob, StorageError, Unavailable
 from storage.fetch_timer import fetching
 from storage.formats.byte_source import File, InMemory, pieces
@@ -29,8 +29,8 @@ _ONE_REQUEST_UP_TO = 40 << 20
 class BlobReader:
     """Any process may have one, and its threads may share it."""
 
-    def __init__(self, root: Path, origins: Sequence[BlobSource] = (), cache_limit: int | None = None) -> None:
-        self.root, self.origins, self.cache = root, origins, BlobCache(root, cache_limit)
+    def __init__(self, root: Path, sources: Sequence[BlobSource] = (), cache_limit: int | None = None) -> None:
+        self.root, self.sources, self.cache = root, sources, BlobCache(root, cache_limit)
         self.staging = root / "staging"
         self._blobs, self._registries = root / "blobs", Registries(root / "origins")
         self._layers: OrderedDict[str, Layer] = OrderedDict()
@@ -42,18 +42,18 @@ class BlobReader:
 
     def size(self, digest: str) -> int:
         """Of its whole copy on this host, or 0."""
-        return next((copy.stored.size for copy in self._local(digest)), 0)
+        return next((replica.stored.size for replica in self._local(digest)), 0)
 
-    def copy_here(self, digest: str) -> Replica | None:
+    def local_replica(self, digest: str) -> Replica | None:
         """Its whole copy on this host, unchecked."""
         return next(self._local(digest), None)
 
     def read(self, digest: str) -> bytes:
         """The whole of a small blob."""
 
-        def read(copy: Replica) -> bytes:
-            data = b"".join(verified(copy))
-            if not isinstance(copy.stored, File):
+        def read(replica: Replica) -> bytes:
+            data = b"".join(verified(replica))
+            if not isinstance(replica.stored, File):
                 with suppress(OSError):
                     self.cache.add(self.cache.whole(digest), [data])
             return data
@@ -73,27 +73,27 @@ class BlobReader:
                 self._forget(digest)  # The next read looks in every place again.
                 raise
 
-        def opening(copy: Replica) -> T:
-            result = use(layer := Layer(copy.plain()))
+        def open_and_use(replica: Replica) -> T:
+            result = use(layer := Layer(replica.plain()))
             with self._layers_lock:
                 self._layers[digest] = layer
                 if len(self._layers) > _OPEN_LAYERS:
                     self._layers.popitem(last=False)
             return result
 
-        return self.use(digest, opening, by_range=True)
+        return self.use(digest, open_and_use, by_range=True)
 
     def use(self, digest: str, use: Callable[[Replica], T], by_range: bool = False) -> T:
         """Try `use` on each copy until one raises no `BadFormat`. With `by_range`, far ones come through the cache."""
         failures: list[StorageError] = []
-        for copy in self._copies(digest, by_range, failures):
+        for replica in self._replicas(digest, by_range, failures):
             try:
-                return use(copy)
+                return use(replica)
             except FileNotFoundError:
                 continue
             except BadFormat as error:
                 failures.append(BrokenBlob(digest, str(error)))
-                if isinstance(copy.stored, CachedFile):
+                if isinstance(replica.stored, CachedFile):
                     self.cache.drop(digest)
             except Unavailable as error:
                 failures.append(error)
@@ -102,16 +102,16 @@ class BlobReader:
     def prefetch(self, digests: Iterable[str]) -> None:
         """Bring whole blobs into the cache, side by side. Damage is left for the reads that follow to report."""
 
-        def keep(digest: str, copy: Replica) -> None:
-            if copy.content == digest and not isinstance(copy.stored, File):
-                self.cache.add(self.cache.whole(digest), verified(copy))
+        def keep(digest: str, replica: Replica) -> None:
+            if replica.content == digest and not isinstance(replica.stored, File):
+                self.cache.add(self.cache.whole(digest), verified(replica))
                 self._forget(digest)
 
         def fetch(digest: str) -> None:
             with suppress(BrokenBlob, OSError):
-                self.use(digest, lambda copy: keep(digest, copy))
+                self.use(digest, lambda replica: keep(digest, replica))
 
-        if self.origins and (missing := [digest for digest in digests if not self.size(digest)]):
+        if self.sources and (missing := [digest for digest in digests if not self.size(digest)]):
             with fetching(), ThreadPoolExecutor(_FETCHES_AT_ONCE) as pool:
                 list(pool.map(fetch, missing))
 
@@ -134,23 +134,23 @@ class BlobReader:
         with suppress(FileNotFoundError):
             yield Replica(digest, CachedFile(self.cache.whole(digest)))
 
-    def _copies(self, digest: str, by_range: bool, failures: list[StorageError]) -> Iterator[Replica]:
+    def _replicas(self, digest: str, by_range: bool, failures: list[StorageError]) -> Iterator[Replica]:
         for _ in range(2):  # A repack may take a file away between the look at its link and the read.
             yield from self._local(digest)
-        for origin in (*self.origins, self._registries):
+        for source in (*self.sources, self._registries):
             try:
                 with fetching():
-                    copies = origin.copies(digest)
+                    replicas = source.replicas(digest)
             except Unavailable as error:
                 failures.append(error)
                 continue
-            for copy in copies:
-                far = Counted(self.cache, copy.stored)
+            for replica in replicas:
+                remote = MeteredSource(self.cache, replica.stored)
                 if not by_range:
-                    yield replace(copy, stored=InMemory(far) if far.size <= _ONE_REQUEST_UP_TO else far)
+                    yield replace(replica, stored=InMemory(remote) if remote.size <= _ONE_REQUEST_UP_TO else remote)
                     continue
                 known = len(failures)
-                yield (cached := replace(copy, stored=Pieces(self.cache, digest, copy.content, far)))
+                yield (cached := replace(replica, stored=CachedRanges(self.cache, digest, replica.content, remote)))
                 if any(isinstance(failure, BrokenBlob) for failure in failures[known:]):  # The cache may be at fault.
                     shutil.rmtree(self.cache.pieces(digest), ignore_errors=True)
                     yield cached
@@ -160,11 +160,11 @@ class BlobReader:
             self._layers.pop(digest, None)
 
 
-def verified(copy: Replica) -> Iterator[bytes]:
+def verified(replica: Replica) -> Iterator[bytes]:
     """Its plain form, in pieces. Trust none of them until the last has come without an error."""
     hasher = hashlib.sha256()
-    yield from pieces(copy.plain(), hasher)
-    copy.require(hasher.hexdigest())
+    yield from pieces(replica.plain(), hasher)
+    replica.require(hasher.hexdigest())
 
 
 def _worst(digest: str, failures: list[StorageError]) -> StorageError:

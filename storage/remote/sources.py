@@ -31,7 +31,7 @@ class Replica:
 class BlobSource(Protocol):
     """It must survive pickling, since the disk server reads from it too."""
 
-    def copies(self, digest: str) -> list[Replica]:
+    def replicas(self, digest: str) -> list[Replica]:
         """Empty if it lacks the blob. Raises `Unavailable` if it cannot tell."""
 
 
@@ -41,24 +41,24 @@ class Registries:
 
     folder: Path
 
-    def copies(self, digest: str) -> list[Replica]:
-        if not (places := self._places(digest)):
+    def replicas(self, digest: str) -> list[Replica]:
+        if not (locations := self._locations(digest)):
             return []
         from storage.oci import registry  # Its HTTP client would slow every start of the disk server.
 
         blobs = [
             registry.RegistryBlob(registry.RegistryAccess(**each["origin"]), f"sha256:{digest}", each["size"])
-            for each in places
+            for each in locations
         ]
         return [Replica(digest, _InRegistry(blob, blob.size)) for blob in blobs]
 
-    def with_place(self, digest: str, origin: dict[str, Any], size: int) -> list[dict[str, Any]]:
+    def with_location(self, digest: str, origin: dict[str, Any], size: int) -> list[dict[str, Any]]:
         """Images share layers, so a new place comes first but the others stay: older templates may outlive it."""
         same = itemgetter("registry", "repository")
-        others = [each for each in self._places(digest) if same(each["origin"]) != same(origin)]
+        others = [each for each in self._locations(digest) if same(each["origin"]) != same(origin)]
         return [{"origin": origin, "size": size}, *others]
 
-    def _places(self, digest: str) -> list[dict[str, Any]]:
+    def _locations(self, digest: str) -> list[dict[str, Any]]:
         try:
             return list(json.loads((self.folder / digest).read_bytes()))
         except FileNotFoundError:

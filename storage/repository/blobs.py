@@ -35,22 +35,22 @@ class RepositoryBlobs:
 
     repository: Repository
 
-    def copies(self, digest: str) -> list[Replica]:
+    def replicas(self, digest: str) -> list[Replica]:
         whole = self.repository.stat(_key(digest, digest))
         return [
             Replica(entry.key.rpartition("/")[2], _Object(self.repository, entry.key, entry.size), wrapped=True)
             for entry in ([whole] if whole else self.repository.entries(f"parts/{digest}"))
         ]
 
-    def put(self, digest: str, copy: Replica, scratch: Path) -> int:
+    def put(self, digest: str, replica: Replica, scratch: Path) -> int:
         """Returns the bytes sent. A copy that does not match its hash is not."""
-        plain: ByteSource = copy.plain()
+        plain: ByteSource = replica.plain()
         with tempfile.TemporaryFile(dir=scratch) as file:
             hasher = hashlib.sha256()
             size = zfile.write(file, pieces(plain, hasher))
-            copy.require(hasher.hexdigest())
+            replica.require(hasher.hexdigest())
             file.seek(0)
-            self.repository.put(_key(digest, copy.content), file)
+            self.repository.put(_key(digest, replica.content), file)
         return size
 
     def stored(self) -> list[tuple[str, ObjectInfo]]:

@@ -15,7 +15,7 @@ from storage.repository.contract import ObjectInfo, Repository
 from storage.repository.folder import STAGING
 
 
-class Guarded:
+class GuardedRepository:
     """A `Repository` that probes another before the first write. It belongs to one process."""
 
     def __init__(self, repository: Repository, single_writer: bool) -> None:

@@ -106,7 +106,7 @@ TREE = b"".join(
 def test_tree_archives(tmp_path, data):
     (tmp_path / "archive").write_bytes(data)
     store = Store(tmp_path / "store")
-    store.claim()
+    store.open_for_writing()
     with within(64), suppress(BadFormat), BlobPin(store) as lease:
         assert archive.read(tmp_path / "archive", lease) in ([], [b"{}"])
 

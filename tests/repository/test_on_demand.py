@@ -34,7 +34,7 @@ def remote(tmp_path):
 def host(tmp_path, remote):
     def host(name, limit=None):
         store = Store(tmp_path / name, [remote], limit)
-        store.claim()
+        store.open_for_writing()
         return Volumes(store)
 
     return host

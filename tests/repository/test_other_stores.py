@@ -12,7 +12,7 @@ import pytest
 
 from storage.errors import Misconfigured, Unconditional
 from storage.repository import S3, Folder, layout, locate
-from storage.repository.guard import Guarded
+from storage.repository.guard import GuardedRepository
 from storage.repository.logs import Logs
 from tests.repository.small import disk, grow, plant
 from tests.repository.test_contract import keys, put
@@ -59,7 +59,7 @@ def writes(proxy):
 
 
 def test_the_probe_is_made_once_and_leaves_nothing(store, proxy):
-    guarded = Guarded(store, single_writer=False)
+    guarded = GuardedRepository(store, single_writer=False)
     guarded.require_writes()
     guarded.require_writes()
     assert [method for method, *_ in proxy.asked] == ["PUT", "PUT", "GET", "DELETE"]
@@ -77,9 +77,9 @@ def test_a_log_entry_is_never_overwritten(store, proxy, fault, tmp_path, monkeyp
         store = Folder(tmp_path)
         monkeypatch.setattr(os, "link", link)
     with pytest.raises(Unconditional, match=NAMED):
-        Logs(Guarded(store, single_writer=False)).append("log", 0, b"refused")
+        Logs(GuardedRepository(store, single_writer=False)).append("log", 0, b"refused")
     assert keys(store, "logs") == keys(store, "staging") == []
-    logs = Logs(Guarded(store, single_writer=True))
+    logs = Logs(GuardedRepository(store, single_writer=True))
     assert [logs.append("log", 0, data) for data in (b"first", b"second")] == [True, False]
     assert logs.read("log") == {0: b"first"}
 

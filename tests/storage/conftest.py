@@ -7,5 +7,5 @@ from storage.volumes import Volumes
 @pytest.fixture
 def volumes(tmp_path):
     store = Store(tmp_path / "store")
-    store.claim()
+    store.open_for_writing()
     return Volumes(store)

@@ -87,11 +87,11 @@ def test_upstream_layers(volumes, name, digest, blocks, plain, index_at, entries
     if name.endswith(".gz"):
         with tarfile.open(VECTORS / name) as archive:
             data = archive.extractfile(next(member for member in archive if member.isfile())).read()
-    lease = BlobPin(volumes.store)
-    stored = lease.put([data])
+    pin = BlobPin(volumes.store)
+    stored = pin.put([data])
     layer = volumes.store.use_layer(stored, lambda layer: layer)
     assert stored.startswith(digest)
     assert (layer.plain.blocks, layer.plain.size, layer.index_at, layer.size) == (blocks, plain, index_at, 64 << 30)
     assert (len(layer.starts), layer.entries - len(layer.starts), layer.zeroed.sum()) == (entries, padding, zeroed)
-    volume = volumes.stack(lease, Volume(layer.size), stored)
+    volume = volumes.stack(pin, Volume(layer.size), stored)
     assert hashlib.sha256(volumes.read(volume, 0, 2048)).hexdigest().startswith(first_mib)

@@ -45,7 +45,7 @@ def no_device_is_left():
 
 @pytest.fixture(scope="module")
 def volumes(tmp_path_factory):
-    (store := Store(tmp_path_factory.mktemp("store"))).claim()
+    (store := Store(tmp_path_factory.mktemp("store"))).open_for_writing()
     return Volumes(store)
 
 

@@ -13,8 +13,8 @@ from tests.storage.helpers import applied, contents, disk_usage, random_delta
 
 
 def write(volumes, volume, *deltas):
-    with BlobPin(volumes.store) as lease:
-        return volumes.write(lease, volume, deltas)[0]
+    with BlobPin(volumes.store) as pin:
+        return volumes.write(pin, volume, deltas)[0]
 
 
 def grow(volumes, rng, models, count):

@@ -77,7 +77,7 @@ async def test_a_spare_that_failed_to_start_fails_no_later_fork(service, parent,
     def stopped(*_):
         raise StorageError("the disk server has stopped")
 
-    spares = service.context.worker.vms.pool._spares
+    spares = service.context.worker.vms.pool._prewarm
     image = spares.acquire(service.lineage.nodes.manifest(parent.id))
     with monkeypatch.context() as patch:
         patch.setattr(DiskServer, "open", stopped)

@@ -20,7 +20,7 @@ from treesearch.worker.bootstrap import preview_choice
 from vmm.monitors.qemu import Qemu
 from vmm.probe import candidates
 from vmm.probe.candidates import Candidate
-from vmm.probe.choice import Stored
+from vmm.probe.choice import StoredSnapshots
 
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it mounts, in a namespace of its own")
 IN_OPEN = 0x20
@@ -145,4 +145,4 @@ async def test_auto_falls_back_where_fuse_is_refused_though_firecracker_has_pass
 
     assert (await chosen("three")).candidate is Candidate.FIRECRACKER and not said, "no trial, and no grudge"
     emulated = Qemu("tcg").compatibility
-    assert (await chosen("four", Stored([(emulated, 1)], emulated))).candidate is Candidate.EMULATED
+    assert (await chosen("four", StoredSnapshots([(emulated, 1)], emulated))).candidate is Candidate.EMULATED

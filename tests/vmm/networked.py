@@ -32,7 +32,7 @@ async def main(root):
     assert {name for _, name in socket.if_nameindex()} == {"lo", "wan"}
     lab = Lab()
     async with open_gateway(RESOLVER) as gateway, lab.cleanup:
-        slot = gateway.slot()
+        slot = gateway.new_network()
         lab.cleanup.push_async_callback(slot.close)
         await slot.build()
         guest = await lab.restore(root, network=slot.namespace, tun=slot.tun)

@@ -1,4 +1,4 @@
-"""Hostile guests, the walls around QEMU, and a server with no privileges. test_machine.py checks live monitors."""
+"""Hostile guests, QEMU's confinement, and a server with no privileges. test_machine.py checks live monitors."""
 
 import json
 import os
@@ -98,8 +98,8 @@ def test_a_full_disk_is_the_commands_error(tree):
 
 
 def test_qemu_can_open_only_the_files_that_it_is_given():
-    cell = Qemu("tcg").cell
-    if "files" not in cell.walls:
+    jail = Qemu("tcg").jail
+    if "files" not in jail.protections:
         pytest.skip("this kernel has no Landlock")
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o777)
@@ -107,7 +107,7 @@ def test_qemu_can_open_only_the_files_that_it_is_given():
         for file in (own, other):
             file.write_text(file.name)
             file.chmod(0o666)
-        done = cell.run(["sh", "-c", f"cat {own} {other}; echo more >> {own}; ls {folder}; touch {folder}/new"], [own])
+        done = jail.run(["sh", "-c", f"cat {own} {other}; echo more >> {own}; ls {folder}; touch {folder}/new"], [own])
         assert (done.stdout, done.stderr.count(b"Permission denied")) == (b"own", 3)
         assert own.read_text() == "ownmore\n"
 
@@ -162,4 +162,4 @@ def test_an_ordinary_user_without_kvm_or_fuse_runs_the_demo_and_is_told_what_is_
     for name in ("user", "cpu", "memory", "pids"):
         assert findings[f"protection: {name}"]["status"] == "warning"
         assert "as root" in findings[f"protection: {name}"]["fix"]
-    assert (findings["protection: files"]["status"] == "ok") == ("files" in Qemu("tcg").cell.walls)
+    assert (findings["protection: files"]["status"] == "ok") == ("files" in Qemu("tcg").jail.protections)

@@ -12,7 +12,7 @@ from vmm.compatibility import Compatibility
 from vmm.machine import BootFiles, LaunchConfig, MachineConfig, MachineError
 from vmm.manifest import Manifest
 from vmm.monitors.firecracker import release
-from vmm.monitors.firecracker.binaries import NoFirecracker, find_firecracker, restorers_beside
+from vmm.monitors.firecracker.binaries import NoFirecracker, find_firecracker, installed_monitors
 from vmm.monitors.firecracker.machine import Firecracker
 from vmm.monitors.installed import CannotRestore
 
@@ -44,13 +44,13 @@ async def offline():
 def cache(tmp_path, monkeypatch):
     """PATH is `bin`, and no download leaves this host."""
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    monkeypatch.setattr(release, "PINNED", replace(release.PINNED, site="nowhere"))
-    monkeypatch.setattr(release, "EARLIER", [replace(each, site="nowhere") for each in release.EARLIER])
+    monkeypatch.setattr(release, "PINNED", replace(release.PINNED, base_url="nowhere"))
+    monkeypatch.setattr(release, "EARLIER", [replace(each, base_url="nowhere") for each in release.EARLIER])
     return tmp_path / "cache"
 
 
 async def server(cache, given=None, refuse=False):
-    return restorers_beside(await find_firecracker(cache, given, offline), cache, given, refuse)
+    return installed_monitors(await find_firecracker(cache, given, offline), cache, given, refuse)
 
 
 async def test_an_upgrade_boots_the_new_pin_and_restores_with_the_old(cache, caplog):
@@ -62,9 +62,9 @@ async def test_an_upgrade_boots_the_new_pin_and_restores_with_the_old(cache, cap
 
     new = await find_firecracker(cache, None, download)
     assert new.version == release.PINNED.version and new.gives_balloon
-    restorers = restorers_beside(new, cache, None, False)
-    assert (await restorers.choose(node("1.12.0"))).binary == old
-    assert await restorers.choose(node(new.version)) is new
+    monitors = installed_monitors(new, cache, None, False)
+    assert (await monitors.choose(node("1.12.0"))).binary == old
+    assert await monitors.choose(node(new.version)) is new
     assert "1.12.1 runs its nodes without these protections: user, files" in caplog.messages[-1]
 
 
@@ -81,13 +81,13 @@ async def test_the_newest_of_a_folder_boots_and_each_series_restores_its_own(cac
     (own / "firecracker_spec.yaml").touch()
     install(own / "firecracker-broken", "unknown")
     install(tmp_path / "bin/firecracker", "1.13.2")
-    restorers = await server(cache, own)
-    assert restorers.compatibilities[0].version == "1.15.1"
+    monitors = await server(cache, own)
+    assert monitors.compatibilities[0].version == "1.15.1"
     for made_by, name in {"1.14.2": "firecracker-v1.14.10-x86_64", "1.13.0": "firecracker"}.items():
-        assert (await restorers.choose(node(made_by))).binary.name == name
+        assert (await monitors.choose(node(made_by))).binary.name == name
     for missing in ("1.9.0", "1.16.2", "1.40.1"):
         with pytest.raises(CannotRestore, match=rf"this host has 1\.15, .*Put Firecracker {missing} .*TREESEARCH_FIRE"):
-            await restorers.choose(node(missing))
+            await monitors.choose(node(missing))
     with pytest.raises(NoFirecracker, match="nor a folder with a Firecracker"):
         await server(cache, tmp_path / "cache")
 
@@ -97,22 +97,22 @@ async def test_a_release_that_hangs_boots_nothing_but_keeps_its_nodes(cache, tmp
     with pytest.raises(NoFirecracker, match="never reaches a guest again after a pause"):
         await server(cache, hanging)
     install(release.PINNED.binary(cache), release.PINNED.version)
-    restorers = await server(cache)
-    assert restorers.compatibilities[0].version == release.PINNED.version
-    assert (await restorers.choose(node("1.16.0"))).binary == hanging
+    monitors = await server(cache)
+    assert monitors.compatibilities[0].version == release.PINNED.version
+    assert (await monitors.choose(node("1.16.0"))).binary == hanging
 
 
 async def test_a_pinned_series_is_downloaded_when_a_node_needs_it(cache, tmp_path, monkeypatch):
     programs = {f"{name}-v1.12.1-x86_64": script("1.12.1") for name in ("firecracker", "jailer")}
     with serving("1.12.1", programs, monkeypatch) as (earlier, site):
         monkeypatch.setattr(release, "EARLIER", [earlier])
-        restorers = await server(cache, install(tmp_path / "firecracker", "1.17.0"))
-        assert [each.series for each in restorers.compatibilities] == ["1.17", "1.12"] and not site.asked
+        monitors = await server(cache, install(tmp_path / "firecracker", "1.17.0"))
+        assert [each.series for each in monitors.compatibilities] == ["1.17", "1.12"] and not site.asked
         site.down = True
         with pytest.raises(CannotRestore, match=r"release 1\.12 .*answered 503\. Fetch it yourself.*v1\.12\.1-x86_64"):
-            await restorers.choose(node("1.12.1"))
+            await monitors.choose(node("1.12.1"))
         site.down = False
-        [monitor] = set(await asyncio.gather(*(restorers.choose(node("1.12.1")) for _ in range(5))))
+        [monitor] = set(await asyncio.gather(*(monitors.choose(node("1.12.1")) for _ in range(5))))
         assert monitor.binary == earlier.binary(cache) and os.access(monitor.binary.with_name("jailer"), os.X_OK)
         assert site.asked.count("/asset") == 1
 
@@ -126,8 +126,8 @@ async def test_an_image_can_be_given_every_pinned_release_ahead(cache, monkeypat
         monkeypatch.setattr(release, "PINNED", pinned)
         monkeypatch.setattr(release, "EARLIER", [earlier])
         release.fetch_all(cache, print)
-    restorers = await server(cache)
-    assert [(await restorers.choose(node(each))).version for each in ("1.17.0", "1.12.1")] == ["1.17.0", "1.12.1"]
+    monitors = await server(cache)
+    assert [(await monitors.choose(node(each))).version for each in ("1.17.0", "1.12.1")] == ["1.17.0", "1.12.1"]
 
 
 async def test_an_unsafe_balloon_is_logged_once_for_each_boot_or_refused(cache, tmp_path, caplog):

@@ -24,18 +24,18 @@ from vmm.machine import MachineError
 from vmm.monitors.firecracker import release
 from vmm.monitors.qemu import Qemu
 from vmm.probe import candidates, trial, trial_cache
-from vmm.probe.candidates import Candidate, Obstacle, Trials
-from vmm.probe.choice import Stored, choose
+from vmm.probe.candidates import Candidate, Obstacle, Prober
+from vmm.probe.choice import StoredSnapshots, choose
 
 FIRECRACKER, QEMU_ON_KVM, EMULATED = Candidate
-NOTHING = Stored()
+NOTHING = StoredSnapshots()
 
 
 @pytest.fixture
 def trials(tmp_path):
-    (store := Store(tmp_path / "data" / "store")).claim()
+    (store := Store(tmp_path / "data" / "store")).open_for_writing()
     pool = partial(open_pool, Settings(data_dir=tmp_path / "data", spare_monitors=0), volumes=Volumes(store))
-    return Trials(boot_files(cache_dir(), print), tmp_path / "cache", None, pool, print)
+    return Prober(boot_files(cache_dir(), print), tmp_path / "cache", None, pool, print)
 
 
 @pytest.fixture
@@ -185,7 +185,7 @@ async def test_a_bad_firecracker_binary_is_named(trials, kvm, tried, tmp_path):
 @pytest.mark.skipif(shutil.which("firecracker") is not None, reason="nothing is downloaded when one is installed")
 async def test_a_failed_download_falls_back_to_qemu(trials, kvm, monkeypatch):
     monkeypatch.setattr(trial, "run_guest", passes)
-    monkeypatch.setattr(candidates, "PINNED", replace(release.PINNED, site="nowhere"))
+    monkeypatch.setattr(candidates, "PINNED", replace(release.PINNED, base_url="nowhere"))
     choice = await start(trials, "auto")
     assert choice.candidate is QEMU_ON_KVM and "could not be downloaded" in choice.reason
 
@@ -237,7 +237,9 @@ class Host:
 
 
 def stored(last, **counts):
-    return Stored([(Stand(Candidate[name]).compatibility, n) for name, n in counts.items()], Stand(last).compatibility)
+    return StoredSnapshots(
+        [(Stand(Candidate[name]).compatibility, n) for name, n in counts.items()], Stand(last).compatibility
+    )
 
 
 @pytest.mark.parametrize(
@@ -277,7 +279,7 @@ async def test_a_data_directory_does_not_fall_back_to_a_monitor_that_restores_no
 async def test_snapshots_from_an_unlike_host_do_not_change_the_monitor():
     foreign = replace(Stand(EMULATED).compatibility, tsc_khz=x86.tsc_khz() * 2)
     choice = await choose(
-        "auto", "auto", Stored([(foreign, 5)], Stand(FIRECRACKER).compatibility), Host(list(Candidate))
+        "auto", "auto", StoredSnapshots([(foreign, 5)], Stand(FIRECRACKER).compatibility), Host(list(Candidate))
     )
     assert choice.candidate is FIRECRACKER and "5 of the 5" in choice.warning
 

@@ -40,7 +40,7 @@ from vmm.confinement import netns
 from vmm.network import gateway
 async def main():
     async with gateway.open_gateway("{RESOLVER}") as opened:
-        await (slot := opened.slot()).build()
+        await (slot := opened.new_network()).build()
         with contextlib.ExitStack() as held:
             for line in sys.argv[1:]:
                 print(subprocess.run([*netns.join(slot.namespace, held), "sh", "-c", line]).returncode)

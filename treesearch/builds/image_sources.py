@@ -47,7 +47,7 @@ class ImageSource:
             RegistryBlob(origin, layer.digest, layer.size).read(0, min(layer.size, 1))
             return origin
 
-        if (origin := self.registry.origin).username is not None:
+        if (origin := self.registry.access).username is not None:
             with suppress(oci.ImageError):
                 return tried(replace(origin, username=None, password=None))
         return tried(origin)

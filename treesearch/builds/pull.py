@@ -142,7 +142,7 @@ async def _disk(
     await _require_cpu(session, image, machine_config)
     if image.is_overlaybd:
         stack = partial(_stack_remote, session, image, source) if source else partial(_stack_stored, session, image)
-        place = source and (source.registry.origin.registry, source.registry.origin.repository, source.access)
+        place = source and (source.registry.access.registry, source.registry.access.repository, source.access)
         return await session.stacked(([layer.descriptor for layer in image.layers], place), stack)
     node = await session.blank(machine_config)
     for number, layer in enumerate(image.layers, 1):

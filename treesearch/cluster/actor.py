@@ -24,7 +24,7 @@ from treesearch.worker.bootstrap import lock_folder, prepare_process, widen_loop
 from treesearch.worker.error_mapping import translated
 from treesearch.worker.host_vms import HostVms
 from vmm.compatibility import Compatibility
-from vmm.probe.choice import Stored
+from vmm.probe.choice import StoredSnapshots
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class WorkerActor(HostVms):
         self._heard.set()
 
     @translated
-    async def welcome(self, server: str, stored: Stored) -> HostInfo:
+    async def welcome(self, server: str, stored: StoredSnapshots) -> HostInfo:
         async with self._starting:
             if not self._base_version:
                 assert self._remote
@@ -132,7 +132,7 @@ class WorkerActor(HostVms):
                 await in_thread(layout.identify, self._remote.repository, self._terms.repository)
                 self._base_version = await self.start(stored=lambda: stored)
         (compatibility, *others), hot = (
-            self.pool.restorers.compatibilities,
+            self.pool.monitors.compatibilities,
             [each.manifest.state for each in self.pool.hot_vms],
         )
         unsent = await in_thread(self._store.unevictable)
@@ -189,11 +189,11 @@ class WorkerActor(HostVms):
 
     async def stat_blob(self, digest: str) -> tuple[str, int] | None:
         """The hash and the size of this host's copy, if it has a whole one."""
-        copy = self._store.copy_here(digest)
+        copy = self._store.local_replica(digest)
         return (copy.content, copy.stored.size) if copy else None
 
     async def read_blob(self, digest: str, offset: int, length: int) -> bytes:
-        if not (copy := self._store.copy_here(digest)):
+        if not (copy := self._store.local_replica(digest)):
             raise FileNotFoundError(digest)
         data = await asyncio.wrap_future(self._lending.submit(copy.stored.read, offset, length))
         self._served_bytes += length

@@ -19,7 +19,7 @@ from treesearch.cluster.handle import WorkerHandle
 from treesearch.errors import TreesearchError, Unreachable
 from treesearch.models.records import HostState
 from vmm.compatibility import Compatibility
-from vmm.probe.choice import Stored
+from vmm.probe.choice import StoredSnapshots
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,9 @@ class Membership:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def start(self, terms: ActorConfig, server: str, stored: Callable[[], Stored]) -> asyncio.Task[Unreachable]:
+    def start(
+        self, terms: ActorConfig, server: str, stored: Callable[[], StoredSnapshots]
+    ) -> asyncio.Task[Unreachable]:
         """The task ends if this process loses its place in the Ray cluster, and says why."""
         self._server, self._stored, self._timeout = server, stored, terms.settings["host_timeout_seconds"]
         return self._background.start(self._follow(terms))

@@ -69,7 +69,7 @@ class ClusterStore(HostVms):
     async def collect(self, roots: list[Manifest], candidates: set[str], dry_run: bool = False) -> tuple[int, set[str]]:
         async with self._sweeping:
             freed, gone = await super().collect(roots, candidates, dry_run)
-            unwanted = set() if dry_run else gone - self._store.leased()
+            unwanted = set() if dry_run else gone - self._store.pinned()
             for host in self._members.attached():
                 host.unsent -= unwanted
             if gone:

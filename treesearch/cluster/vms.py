@@ -26,7 +26,7 @@ from treesearch.worker import Capture
 from treesearch.worker.host_vms import HostVms
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
-from vmm.probe.choice import Stored
+from vmm.probe.choice import StoredSnapshots
 
 log = logging.getLogger(__name__)
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -68,7 +68,7 @@ class ClusterWorker(ClusterStore):
         """Waits until the Ray cluster has no other."""
         self._title = await become_api_server()
 
-    async def start(self, present: str | None = None, stored: Callable[[], Stored] = Stored) -> str:
+    async def start(self, present: str | None = None, stored: Callable[[], StoredSnapshots] = StoredSnapshots) -> str:
         """Returns once a host is ready, and the others have had a moment to be."""
         (self._settings.data_dir / "run").mkdir(exist_ok=True)  # Left by a crash, as on one host.
         terms = ActorConfig.of(self._settings, await self._repository.connect())

@@ -16,7 +16,7 @@ from treesearch.settings import Settings
 from treesearch.worker.bootstrap import lock_folder, preview_choice, temporary_data_dir
 from treesearch.worker.error_mapping import translating
 from vmm import bootimage
-from vmm.probe.choice import Choice, Stored
+from vmm.probe.choice import Choice, StoredSnapshots
 
 _GUEST_SETTINGS = {"kernel", "firecracker", "disk_transport"}
 """The settings that the throw-away server takes over. Others could make it write to the user's repository."""
@@ -34,7 +34,7 @@ class CheckRunner:
         yield from balloons.check_stored(self.settings, named=not deep)
         if not deep and any(finding.status == "failed" for finding in requirements):
             return
-        stored, check = Stored(), "monitor"
+        stored, check = StoredSnapshots(), "monitor"
         try:
             stored = self._stored()
         except (TreesearchError, sqlite3.Error, OSError) as error:
@@ -61,9 +61,9 @@ class CheckRunner:
                 check, "failed", str(error), "Follow the advice in the detail, or try --accelerator emulated."
             )
 
-    def _stored(self) -> Stored:
+    def _stored(self) -> StoredSnapshots:
         if not os.path.exists(file := self.settings.data_dir / "lineage.db"):
-            return Stored()
+            return StoredSnapshots()
         with changes.frozen(file) as db:
             return compatibility.stored(db)
 

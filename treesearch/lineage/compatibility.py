@@ -7,7 +7,7 @@ from treesearch.lineage.database import Database
 from treesearch.lineage.nodes import read_manifest
 from treesearch.lineage.templates import HIDDEN
 from vmm.compatibility import Compatibility
-from vmm.probe.choice import Stored
+from vmm.probe.choice import StoredSnapshots
 
 # A tree's newest snapshot stands for it, which keeps this quick however many nodes there are. The server makes
 # `base` and the build cache again by itself, so they bind it to nothing.
@@ -22,10 +22,10 @@ select manifest, count(*) as count from (
 """
 
 
-def stored(db: Database) -> Stored:
+def stored(db: Database) -> StoredSnapshots:
     counted = [(_compatibility(row["manifest"]), row["count"]) for row in db.rows(_NEEDED, HIDDEN)]
     base = db.value("select manifest from templates where current and name = 'base'")
-    return Stored(
+    return StoredSnapshots(
         [(compatibility, count) for compatibility, count in counted if compatibility], _compatibility(base or "")
     )
 

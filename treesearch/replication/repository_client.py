@@ -13,7 +13,7 @@ from storage.concurrency import Batcher, in_thread
 from storage.errors import BadFormat
 from storage.repository import Repository, layout
 from storage.repository.claims import Claims, first_free
-from storage.repository.guard import Guarded
+from storage.repository.guard import GuardedRepository
 from storage.repository.logs import Logs
 from treesearch.errors import Damaged
 from treesearch.lineage import Lineage
@@ -32,7 +32,7 @@ class RepositoryClient:
     """There once `connect` has returned."""
 
     def __init__(self, repository: Repository, lineage: Lineage, data_dir: Path, single_writer: bool = False) -> None:
-        self._repository, self._lineage = Guarded(repository, single_writer), lineage
+        self._repository, self._lineage = GuardedRepository(repository, single_writer), lineage
         """Every upload of a blob follows a claim, so guarding these writes guards those of the Workers too."""
         self.logs = Logs(self._repository)
         self.server = lineage.replication.server

@@ -96,7 +96,7 @@ async def _boot(pool: Pool, lease: BlobPin, files: BootFiles, disk: Path | Machi
                 await settle(instance)
                 return (await instance.capture(lease)).manifest
         finally:
-            await pool.retire(instance)
+            await pool.terminate(instance)
     raise MachineError(f"{_BOOTS} guests in a row booted without a timer; try again when the host is less busy")
 
 
@@ -124,7 +124,7 @@ def _save(folder: Path, cached: _Cached, source: Store) -> None:
             shutil.rmtree(other.parent, ignore_errors=True)
     shutil.rmtree(folder, ignore_errors=True)
     store = Store(folder)
-    store.claim()
+    store.open_for_writing()
     with BlobPin(store) as lease:
         for digest in cached.blobs:
             lease.link(source.path(digest), digest)

@@ -33,11 +33,11 @@ from vmm import bootimage
 from vmm.confinement.cgroups import open_cgroup
 from vmm.instance import HostResources
 from vmm.machine import MachineError, Monitor
-from vmm.monitors.firecracker.binaries import restorers_beside
+from vmm.monitors.firecracker.binaries import installed_monitors
 from vmm.network import Policy
 from vmm.pool import Limits, Pool
-from vmm.probe.candidates import Trials
-from vmm.probe.choice import Choice, Stored, choose
+from vmm.probe.candidates import Prober
+from vmm.probe.choice import Choice, StoredSnapshots, choose
 
 if TYPE_CHECKING:
     from vmm.network.gateway import Gateway
@@ -110,16 +110,16 @@ async def open_pool(
             spares_per_image=settings.spare_monitors,
         )
         cgroup = stack.enter_context(open_cgroup())
-        restorers = await in_thread(
-            restorers_beside, monitor, bootimage.cache_dir(), settings.firecracker, settings.refuse_unsafe_balloon
+        monitors = await in_thread(
+            installed_monitors, monitor, bootimage.cache_dir(), settings.firecracker, settings.refuse_unsafe_balloon
         )
-        pool = Pool(HostResources(monitor, volumes, disks, folder, gateway, cgroup), limits, restorers)
+        pool = Pool(HostResources(monitor, volumes, disks, folder, gateway, cgroup), limits, monitors)
         stack.push_async_callback(pool.close)
         yield pool
 
 
 async def choose_monitor(
-    settings: Settings, volumes: Volumes, stored: Stored, progress: Callable[[str], None], retry: bool = False
+    settings: Settings, volumes: Volumes, stored: StoredSnapshots, progress: Callable[[str], None], retry: bool = False
 ) -> Choice:
     """Its trials run in the data directory, which the caller has locked. `retry` disregards remembered failures."""
     cache, offline = bootimage.cache_dir(), settings.model_copy(update={"spare_monitors": 0})
@@ -127,8 +127,8 @@ async def choose_monitor(
         await in_thread(_require_ublk)
     files = await in_thread(bootimage.boot_files, cache, progress, settings.kernel)
     opening = partial(open_pool, offline, volumes=volumes)
-    trials = Trials(files, cache, settings.firecracker, opening, progress, retry, ublk)
-    choice = await choose(settings.monitor, settings.accelerator, stored, trials)
+    prober = Prober(files, cache, settings.firecracker, opening, progress, retry, ublk)
+    choice = await choose(settings.monitor, settings.accelerator, stored, prober)
     if (wanted := settings.disk_transport) not in ("auto", choice.monitor.disk_transport):
         fix = "Set disk_transport to auto" + ", or monitor to qemu" * (wanted == "nbd")
         raise MachineError(f"This host's monitor cannot take its disks through {wanted}. {fix}. {choice.reason}")
@@ -145,15 +145,15 @@ def _require_ublk() -> None:
 async def preview_choice(
     settings: Settings,
     progress: Callable[[str], None],
-    stored: Stored | None = None,
+    stored: StoredSnapshots | None = None,
     home: Path | None = None,
     retry: bool = False,
 ) -> Choice:
     """What a server would choose, found in a temporary data directory under `home`."""
     with temporary_data_dir(home) as folder, lock_folder(folder):
-        (store := Store(folder / "store")).claim()
+        (store := Store(folder / "store")).open_for_writing()
         there = settings.model_copy(update={"data_dir": folder})
-        return await choose_monitor(there, Volumes(store), stored or Stored(), progress, retry)
+        return await choose_monitor(there, Volumes(store), stored or StoredSnapshots(), progress, retry)
 
 
 def policy(network: Network | None) -> Policy | None:

@@ -50,7 +50,7 @@ class HostStore:
         self._remote = RepositoryBlobs(place) if (place := repository(settings)) else None
         limit = settings.layer_cache_mib and settings.layer_cache_mib * _MIB
         self._store = Store(settings.data_dir / "store", [*first, *filter(None, [self._remote]), *last], limit)
-        self._store.claim()
+        self._store.open_for_writing()
         self._volumes = Volumes(self._store)
         self._leases: dict[str, tuple[BlobPin, str]] = {}
         self._uploaded_bytes = self._served_bytes = 0
@@ -65,7 +65,7 @@ class HostStore:
         return await in_thread(gc.occupied, self._volumes, manifest.memory)
 
     async def pinned(self) -> set[str]:
-        return self._store.leased()
+        return self._store.pinned()
 
     async def pin(self, digests: set[str]) -> str:
         """Lease blobs that exist already."""
@@ -161,10 +161,10 @@ class HostStore:
     def _upload(self, digest: str) -> int:
         if not (remote := self._remote):
             raise Misconfigured("this host has no repository; set TREESEARCH_REPOSITORY")
-        here, sent = self._store.copy_here(digest), 0
+        here, sent = self._store.local_replica(digest), 0
         # A small blob that has never been seen there is almost surely new, and sending costs less than asking.
         is_new = here and here.stored.size < _MIB and self._store.path(digest).exists()
-        there = set() if is_new else {copy.content for copy in remote.copies(digest)}
+        there = set() if is_new else {copy.content for copy in remote.replicas(digest)}
         if not (there & {digest, here.content} if here else there):
             sent, content = self._store.use(
                 digest, lambda copy: (remote.put(digest, copy, self._store.staging), copy.content)
@@ -185,7 +185,7 @@ class HostStore:
             if "file" in layer:
                 lease.put(verified(Replica(digest, File(Path(layer["file"])))))
             else:
-                lease.refer(digest, registries.with_place(digest, layer["origin"], layer["size"]))
+                lease.add_registry_layer(digest, registries.with_location(digest, layer["origin"], layer["size"]))
                 if not self._store.use_layer(digest, checks_itself):  # Only its digest can vouch for it: take it all.
                     self._store.use(digest, lambda copy: lease.put(verified(copy)))
             size = self._store.use_layer(digest, lambda opened: opened.size) or size

@@ -31,7 +31,7 @@ from vmm.instance import CapturedState, Instance
 from vmm.machine import MachineConfig, MachineError
 from vmm.manifest import Manifest
 from vmm.pool import MOST_PRIVATE_BYTES, Pool
-from vmm.probe.choice import Stored
+from vmm.probe.choice import StoredSnapshots
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class HostVms(HostStore):
         self._resources = AsyncExitStack()
 
     @translated
-    async def start(self, present: str | None = None, stored: Callable[[], Stored] = Stored) -> str:
+    async def start(self, present: str | None = None, stored: Callable[[], StoredSnapshots] = StoredSnapshots) -> str:
         """Build what is missing and choose a monitor. Returns the version of the `base` template that it would make.
 
         Of several hosts, one that would make the `present` version is preferred.
@@ -183,9 +183,9 @@ class HostVms(HostStore):
             ran = time.perf_counter()
             capture = await self._capture(instance, MOST_PRIVATE_BYTES)
         except BaseException:
-            await uncancellable(self.pool.retire(instance))
+            await uncancellable(self.pool.terminate(instance))
             raise
-        self.pool.park(instance)
+        self.pool.keep_hot(instance)
         capture.observation = observation
         capture.timings.restore_ms, capture.timings.run_ms = (restored - began) * 1000, (ran - restored) * 1000
         capture.timings.start = start
@@ -195,15 +195,15 @@ class HostVms(HostStore):
     async def warm(self, manifest: Manifest) -> None:
         """Get a fork ready for the next step, past the first command, which is the slow one."""
         if not self.pool.host.monitor.pause_stops_clock:
-            return await self.pool.stage(manifest)
+            return await self.pool.preload(manifest)
         instance, _ = await self.pool.fork(manifest, reuse=False)
         try:
             await base_template.exercise(instance)
             await instance.stop()
         except BaseException:
-            await uncancellable(self.pool.retire(instance))
+            await uncancellable(self.pool.terminate(instance))
             raise
-        self.pool.park(instance, "warmed")
+        self.pool.keep_hot(instance, "warmed")
 
     async def expect(self, manifest: Manifest) -> None:
         """A hint that a fork near this snapshot is likely."""
@@ -288,11 +288,11 @@ class HostVms(HostStore):
 
     async def close(self, vm: str) -> None:
         if instance := self._open.pop(vm, None):
-            await uncancellable(self.pool.retire(instance))
+            await uncancellable(self.pool.terminate(instance))
 
     async def forget(self, states: set[str]) -> None:
         if hasattr(self, "pool"):
-            await self.pool.forget(states)
+            await self.pool.evict_hot(states)
 
     def _instance(self, vm: str) -> Instance:
         if vm not in self._open:

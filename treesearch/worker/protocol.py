@@ -21,7 +21,7 @@ from treesearch.models.records import HostRecord, HostStatus, Size, Timings
 from treesearch.worker.archives import ArchiveContents, Snapshots
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
-from vmm.probe.choice import Stored
+from vmm.probe.choice import StoredSnapshots
 
 
 @dataclass
@@ -50,7 +50,7 @@ class VmManager(Protocol):
     unless the action of a `step` has turned `wait_for_upload` off.
     """
 
-    async def start(self, present: str | None = None, stored: Callable[[], Stored] = Stored) -> str:
+    async def start(self, present: str | None = None, stored: Callable[[], StoredSnapshots] = StoredSnapshots) -> str:
         """Get ready to restore what is `stored`. Returns the version of `base`: the `present` one, if it can be."""
 
     async def stop(self) -> None:

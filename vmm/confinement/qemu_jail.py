@@ -31,23 +31,23 @@ _KVM, _NULL = Path("/dev/kvm"), Path("/dev/null")
 class QemuJail:
     program: Path
     kvm: bool
-    walls: frozenset[str]
+    protections: frozenset[str]
     """Those of `FIXES` that it has."""
 
     def enter(self, command: Sequence[str], files: Sequence[Path] = ()) -> list[str]:
         """Confine this thread for good, and return what it must spawn to run `command` with only `files` to write."""
         prefix, credentials = [], []
-        if "network" in self.walls and os.geteuid():
+        if "network" in self.protections and os.geteuid():
             prefix = ["unshare", "--user", "--net", "--ipc"]
-        elif "network" in self.walls:
+        elif "network" in self.protections:
             linux.call("unshare", linux.NEW_NETWORK | linux.NEW_IPC)
-        if "user" in self.walls:
+        if "user" in self.protections:
             credentials = [f"--reuid={users.user()}", f"--regid={users.GROUP}", "--clear-groups"]
             for file in files:
                 users.grant(file, 0o666)
             if self.kvm and not _KVM.stat().st_mode & stat.S_IWOTH:
                 _own_devices()
-        if "files" in self.walls:
+        if "files" in self.protections:
             readable = [*map(Path, _SYSTEM), *(self.program.parents[1] / name for name in _BESIDE_PROGRAM)]
             landlock.restrict(readable, [*files, _NULL, *[_KVM] * self.kvm])
         return [*prefix, *tethered(command, ["--no-new-privs", *credentials])]
@@ -64,20 +64,20 @@ class QemuJail:
 
 @cache
 def strongest(program: Path, kvm: bool) -> QemuJail:
-    """With every wall that `program` really starts behind. Blocks."""
-    possible = [wall for wall in FIXES if wall != "user" or users.can_drop()]
-    if _works(cell := QemuJail(program, kvm, frozenset(possible))):
-        return cell
-    cell = replace(cell, walls=frozenset())
-    for wall in possible:
-        if _works(stronger := replace(cell, walls=cell.walls | {wall})):
-            cell = stronger
-    return cell
+    """With every protection that `program` really starts behind. Blocks."""
+    possible = [protection for protection in FIXES if protection != "user" or users.can_drop()]
+    if _works(jail := QemuJail(program, kvm, frozenset(possible))):
+        return jail
+    jail = replace(jail, protections=frozenset())
+    for protection in possible:
+        if _works(stronger := replace(jail, protections=jail.protections | {protection})):
+            jail = stronger
+    return jail
 
 
-def _works(cell: QemuJail) -> bool:
+def _works(jail: QemuJail) -> bool:
     try:
-        return cell.run([str(cell.program), "--version"]).returncode == 0
+        return jail.run([str(jail.program), "--version"]).returncode == 0
     except OSError:
         return False
 

@@ -28,7 +28,7 @@ class ProcessMachine:
     _process: MonitorProcess
 
     def __init__(self, launch: LaunchConfig) -> None:
-        self._rig = launch
+        self._launch = launch
         self._resources = AsyncExitStack()
 
     @property
@@ -59,11 +59,11 @@ class ProcessMachine:
             await self._process.kill()
 
     def _regions(self) -> list[Region]:
-        return private_mappings(self.pid, self._rig.image)
+        return private_mappings(self.pid, self._launch.image)
 
     @cached_property
     def _memory(self) -> GuestMemory:
-        return GuestMemory(self.pid, self._regions(), self._rig.machine_config.memory_mib << 20)
+        return GuestMemory(self.pid, self._regions(), self._launch.machine_config.memory_mib << 20)
 
     def _memory_file(self, name: str) -> int:
         """A file that never touches a disk and that no crash can leave behind."""
@@ -84,9 +84,9 @@ class ProcessMachine:
 
     async def _spawn(self, launch: Launch, descriptors: Sequence[int], huge_pages: bool = False) -> None:
         """Without huge pages a monitor is smaller, and a byte written to anonymous memory dirties 4 KiB, not 2 MiB."""
-        self._process = await MonitorProcess.start(launch, self._rig.folder, descriptors, huge_pages)
-        if self._rig.admit:  # The kernel takes its time over this, so it overlaps with the monitor's own start.
-            await in_thread(self._rig.admit, self.pid)
+        self._process = await MonitorProcess.start(launch, self._launch.folder, descriptors, huge_pages)
+        if self._launch.admit:  # The kernel takes its time over this, so it overlaps with the monitor's own start.
+            await in_thread(self._launch.admit, self.pid)
 
     @asynccontextmanager
     async def _all_or_nothing(self) -> AsyncIterator[None]:

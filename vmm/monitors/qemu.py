@@ -35,14 +35,14 @@ class Qemu:
         return Compatibility.of_host("qemu", version_of(x86.QEMU), self.accelerator)
 
     @cached_property
-    def cell(self) -> QemuJail:
+    def jail(self) -> QemuJail:
         """Blocks, the first time."""
         if not (program := shutil.which(x86.QEMU)):
             raise MachineError(f"{x86.QEMU} is not installed, or is not executable")
         return strongest(Path(program).resolve(), self.accelerator == "kvm")
 
     def missing_protections(self) -> dict[str, str]:
-        return {wall: fix for wall, fix in FIXES.items() if wall not in self.cell.walls}
+        return {protection: fix for protection, fix in FIXES.items() if protection not in self.jail.protections}
 
     async def boot(self, launch: LaunchConfig, files: BootFiles) -> Machine:
         return await self._start(launch, files)
@@ -52,14 +52,14 @@ class Qemu:
 
     async def _start(self, launch: LaunchConfig, files: BootFiles | None) -> Machine:
         machine = QemuMachine(launch)
-        await machine.start(self.accelerator, await asyncio.to_thread(lambda: self.cell), files)
+        await machine.start(self.accelerator, await asyncio.to_thread(lambda: self.jail), files)
         return machine
 
 
 class QemuMachine(ProcessMachine):
     name = "QEMU"
 
-    async def start(self, accelerator: x86.Accelerator, cell: QemuJail, files: BootFiles | None) -> None:
+    async def start(self, accelerator: x86.Accelerator, jail: QemuJail, files: BootFiles | None) -> None:
         """Boot `files`, or without them wait for `restore`."""
         async with self._all_or_nothing():
             with ExitStack() as far_ends:
@@ -82,9 +82,12 @@ class QemuMachine(ProcessMachine):
 
                 control, control_end = channel()
                 self._envd, envd_end = channel()
-                command = [str(cell.program), *_options(self._rig, accelerator, control_end, envd_end, by_descriptor)]
+                command = [
+                    str(jail.program),
+                    *_options(self._launch, accelerator, control_end, envd_end, by_descriptor),
+                ]
                 nic = f"virtio-net-device,mac={GUEST_MAC}"
-                if (tap := self._rig.tun) is not None:
+                if (tap := self._launch.tun) is not None:
                     netns.attach(tap)
                     inherited.append(tap)
                     command += ["-netdev", f"tap,id=net,fd={tap}"]
@@ -100,10 +103,10 @@ class QemuMachine(ProcessMachine):
                 else:
                     self._incoming, incoming_end = channel()
                     command += ["-incoming", f"fd:{incoming_end}"]
-                if isinstance(self._rig.disk, socket.socket):
-                    inherited.append(self._rig.disk.fileno())
+                if isinstance(self._launch.disk, socket.socket):
+                    inherited.append(self._launch.disk.fileno())
                 # The emulator fills megabytes with translated code in every fork, which huge pages make cheaper.
-                await self._spawn(lambda _: cell.enter(command, writable), inherited, huge_pages=accelerator == "tcg")
+                await self._spawn(lambda _: jail.enter(command, writable), inherited, huge_pages=accelerator == "tcg")
 
             await self._open_control(control)
             # A private page would hide what is written to the image from now until `restore`.

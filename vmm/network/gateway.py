@@ -24,7 +24,7 @@ class Gateway:
         self.latest: Policy | None = None
         self._learned: dict[Policy | None, tuple[str, ...]] = {}
 
-    def slot(self) -> GuestNetwork:
+    def new_network(self) -> GuestNetwork:
         return GuestNetwork(self)
 
     def learned(self, policy: Policy | None) -> tuple[str, ...]:
@@ -51,20 +51,20 @@ async def open_gateway(resolvers: str | None) -> AsyncIterator[Gateway]:
                 gateway = Gateway(upstream, router.links, router.outages)
             else:
                 gateway = Gateway(upstream, DirectLinks(), Outages())
-            trial = gateway.slot()
+            trial = gateway.new_network()
             try:
                 await trial.build()
             finally:
                 await trial.close()
             if not os.geteuid():
-                await stack.enter_async_context(_through_host(gateway.links))
+                await stack.enter_async_context(_host_forwarding(gateway.links))
         except MachineError as error:
             raise MachineError(f"networking cannot start: {error}") from error
         yield gateway
 
 
 @asynccontextmanager
-async def _through_host(links: Links) -> AsyncIterator[None]:
+async def _host_forwarding(links: Links) -> AsyncIterator[None]:
     # Turning it on would make the host a router, and would outlast this server.
     if Path("/proc/sys/net/ipv4/ip_forward").read_text().strip() == "0":
         raise MachineError("the host does not forward packets; run `sysctl -w net.ipv4.ip_forward=1`")

@@ -61,7 +61,7 @@ class Obstacle(Exception):
 
 
 @dataclass
-class Trials:
+class Prober:
     files: BootFiles
     cache: Path
     firecracker: Path | None
@@ -145,18 +145,18 @@ class Trials:
                 # Never remembered, since what may be mounted depends on the folder, and policies change.
                 await trial.start_monitor(pool.host)
                 quick, slow = ((patience, monitor.disk_transport, *built_from) for patience in (QUICK_BOOT, SLOW_BOOT))
-                verdict = self._recall(quick, insist) or (self._recall(slow, insist) if insist else None)
-                if not verdict:
-                    self._remember(slow if insist else quick, verdict := await self._try(pool, insist))
+                result = self._recall(quick, insist) or (self._recall(slow, insist) if insist else None)
+                if not result:
+                    self._remember(slow if insist else quick, result := await self._try(pool, insist))
         except trial.TrialFailed as failure:
             raise Obstacle(str(failure)) from failure
         except OSError as error:
             if not trial.is_disk_full(error):
                 raise
             return monitor  # No other would do better, and the server must start for its user to prune.
-        if verdict.failure:
+        if result.failure:
             fix = "Check that this host's KVM runs Linux guests" if insist else _TRY_AGAIN
-            raise Obstacle(f"{KVM} opens, but {verdict.failure}", fix)
+            raise Obstacle(f"{KVM} opens, but {result.failure}", fix)
         return monitor
 
     async def _try(self, pool: Pool, insist: bool) -> TrialResult:
@@ -172,14 +172,14 @@ class Trials:
         return TrialResult()
 
     def _recall(self, question: object, insist: bool) -> TrialResult | None:
-        verdict = trial_cache.recall(self.cache, question)
-        if verdict and verdict.failure and (insist or self.retry):
-            verdict = None
-        return verdict if insist else self._fresh.get(repr(question), verdict)
+        result = trial_cache.recall(self.cache, question)
+        if result and result.failure and (insist or self.retry):
+            result = None
+        return result if insist else self._fresh.get(repr(question), result)
 
-    def _remember(self, question: object, verdict: TrialResult) -> None:
-        self._fresh[repr(question)] = verdict
-        trial_cache.remember(self.cache, question, verdict)
+    def _remember(self, question: object, result: TrialResult) -> None:
+        self._fresh[repr(question)] = result
+        trial_cache.remember(self.cache, question, result)
 
 
 def _require_kvm() -> None:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from vmm import x86
 from vmm.compatibility import Compatibility, incompatibility
 from vmm.machine import MachineError, Monitor
-from vmm.monitors.firecracker.binaries import restorers_beside
+from vmm.monitors.firecracker.binaries import installed_monitors
 from vmm.monitors.qemu import Qemu
-from vmm.probe.candidates import Candidate, Obstacle, Trials
+from vmm.probe.candidates import Candidate, Obstacle, Prober
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredSnapshots:
     """What a data directory's manifests say about the monitors that it has had."""
 
     compatibilities: Sequence[tuple[Compatibility, int]] = ()
@@ -34,7 +34,7 @@ class Choice:
     """What is stored and will not restore."""
 
 
-async def choose(monitor: str, accelerator: str, stored: Stored, trials: Trials) -> Choice:
+async def choose(monitor: str, accelerator: str, stored: StoredSnapshots, prober: Prober) -> Choice:
     """Either setting may be "auto". Raises MachineError, with the cause and its fix, if nothing suitable can run."""
     allowed = [each for each in Candidate if monitor in ("auto", each.monitor)]
     allowed = [each for each in allowed if accelerator in ("auto", each.accelerator)]
@@ -45,7 +45,7 @@ async def choose(monitor: str, accelerator: str, stored: Stored, trials: Trials)
     obstacles: dict[Candidate, str] = {}
     for candidate in order:
         try:
-            found = await trials.working(
+            found = await prober.working(
                 candidate, candidate is own or monitor == "firecracker" or accelerator == "kvm"
             )
         except Obstacle as obstacle:
@@ -56,7 +56,7 @@ async def choose(monitor: str, accelerator: str, stored: Stored, trials: Trials)
         if not (why or obstacles or monitor == accelerator == "auto"):
             why = ", as asked"
         reason = " ".join([f"{using}{why}.", *_explain(obstacles)])
-        return Choice(found, candidate, reason, await asyncio.to_thread(_stranded, found, candidate, stored, trials))
+        return Choice(found, candidate, reason, await asyncio.to_thread(_stranded, found, candidate, stored, prober))
     sentences = _explain(obstacles)
     if bound and own:
         sentences.insert(0, f"This data directory's snapshots were made with {own.title}, and restore with no other.")
@@ -66,7 +66,7 @@ async def choose(monitor: str, accelerator: str, stored: Stored, trials: Trials)
     raise MachineError(" ".join(sentences))
 
 
-def _needs(stored: Stored, allowed: list[Candidate]) -> tuple[Candidate | None, Counter[Candidate]]:
+def _needs(stored: StoredSnapshots, allowed: list[Candidate]) -> tuple[Candidate | None, Counter[Candidate]]:
     """The directory's own, which it last ran on and has snapshots of, and how many need each. Blocks."""
     last, needed = stored.last and Candidate.of(stored.last), Counter[Candidate]()
     for compatibility, count in stored.compatibilities:
@@ -103,9 +103,9 @@ def _explain(obstacles: dict[Candidate, str]) -> list[str]:
     return [f"Cannot run {' or '.join(each)} here: {obstacle}" for obstacle, each in titles.items()]
 
 
-def _stranded(monitor: Monitor, chosen: Candidate, stored: Stored, trials: Trials) -> str | None:
+def _stranded(monitor: Monitor, chosen: Candidate, stored: StoredSnapshots, prober: Prober) -> str | None:
     """Blocks."""
-    held = restorers_beside(monitor, trials.cache, trials.firecracker, False).compatibilities
+    held = installed_monitors(monitor, prober.cache, prober.firecracker, False).compatibilities
     if not (
         refused := [
             (compatibility, count)

@@ -47,10 +47,10 @@ async def run_guest(pool: Pool, files: BootFiles, patience: float) -> None:
     """Boot within `patience` seconds, write to the disk, capture, restore and read back. It leaves no blob behind."""
     if shutil.disk_usage(pool.host.folder).free < 3 * _SHAPE.disk_mib << 20:  # mke2fs and the guest would hide why.
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    host, lease = pool.host, BlobPin(pool.host.volumes.store)
+    host, pin = pool.host, BlobPin(pool.host.volumes.store)
     unread, written = os.urandom(SECTOR), os.urandom(SECTOR)
     try:
-        disk = await in_thread(_disk_with, host, lease, unread)
+        disk = await in_thread(_disk_with, host, pin, unread)
         try:
             async with _step("a trial boot"), asyncio.timeout(patience):
                 first = await pool.boot(_SHAPE, files, disk)
@@ -60,11 +60,11 @@ async def run_guest(pool: Pool, files: BootFiles, patience: float) -> None:
         async with _step("a trial guest's disk write"):
             await first.envd.call("write", path="/written", data=written)
         async with _step("a trial capture"):
-            manifest = (await first.capture(lease)).manifest
+            manifest = (await first.capture(pin)).manifest
             stored = await in_thread(host.volumes.read, manifest.disk, 0, manifest.disk.size // SECTOR)
         if written not in stored.tobytes():
             raise TrialFailed("a trial capture lacks what the guest wrote to its disk")
-        await uncancellable(pool.retire(first))
+        await uncancellable(pool.terminate(first))
         async with _step("a trial restore"):
             second, _ = await pool.fork(manifest)
             # One comes out of the restored memory. The other was never read, so it must come from the disk.
@@ -72,8 +72,8 @@ async def run_guest(pool: Pool, files: BootFiles, patience: float) -> None:
         if found != [written, unread]:
             raise TrialFailed("a restored trial guest reads back other data than was written")
     finally:
-        await uncancellable(asyncio.gather(*map(pool.retire, list(pool.running))))
-        lease.release(abandon=True)
+        await uncancellable(asyncio.gather(*map(pool.terminate, list(pool.running))))
+        pin.release(abandon=True)
 
 
 @asynccontextmanager
@@ -92,7 +92,7 @@ def is_disk_full(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def _disk_with(host: HostResources, lease: BlobPin, unread: bytes) -> Volume:
+def _disk_with(host: HostResources, pin: BlobPin, unread: bytes) -> Volume:
     file, contents = host.folder / "trial-disk", host.folder / "trial-files"
     contents.mkdir()
     (contents / "unread").write_bytes(unread)
@@ -100,4 +100,4 @@ def _disk_with(host: HostResources, lease: BlobPin, unread: bytes) -> Volume:
     # The guest has no program to sync with, so its files inherit the flag that makes every write wait for the disk.
     flag = f"set_inode_field / flags {_EXTENTS | _SYNCHRONOUS}"
     tools.run([tools.find("debugfs", "e2fsprogs"), "-w", "-R", flag, file])
-    return host.volumes.write(lease, Volume(file.stat().st_size), file_deltas(file))[0]
+    return host.volumes.write(pin, Volume(file.stat().st_size), file_deltas(file))[0]

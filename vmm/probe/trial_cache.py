@@ -22,17 +22,17 @@ def load() -> float:
 
 def recall(cache: Path, question: object) -> TrialResult | None:
     with suppress(OSError, ValidationError):
-        verdict = TrialResult.model_validate_json(_record(cache, question).read_bytes())
-        return None if verdict.busy and load() <= 1 else verdict
+        result = TrialResult.model_validate_json(_record(cache, question).read_bytes())
+        return None if result.busy and load() <= 1 else result
     return None
 
 
-def remember(cache: Path, question: object, verdict: TrialResult) -> None:
+def remember(cache: Path, question: object, result: TrialResult) -> None:
     record = _record(cache, question)
     with suppress(OSError):  # With a full or read-only cache, the next start only has to ask again.
         record.parent.mkdir(parents=True, exist_ok=True)
         with NamedTemporaryFile("w", dir=record.parent, delete=False) as draft:
-            draft.write(verdict.model_dump_json())
+            draft.write(result.model_dump_json())
         os.replace(draft.name, record)
 
 

@@ -101,12 +101,12 @@ def test_a_blob_is_read_by_range_from_plain_data(registry):
 
 def test_a_shared_layer_is_still_read_when_its_latest_place_lacks_it(registry, tmp_path):
     registry.push("first", Image(layer := b"shared", compression=""))
-    (store := Store(tmp_path)).claim()
+    (store := Store(tmp_path)).open_for_writing()
     name, places = digest(layer).removeprefix("sha256:"), Registries(tmp_path / "origins")
     for repository in ("first", "gone", "gone"):
         origin = {"registry": registry.address, "repository": repository}
-        BlobPin(store).refer(name, places.with_place(name, origin, len(layer)))
-    assert len(places.copies(name)) == 2
+        BlobPin(store).add_registry_layer(name, places.with_location(name, origin, len(layer)))
+    assert len(places.replicas(name)) == 2
     assert store.read(name) == layer
 
 

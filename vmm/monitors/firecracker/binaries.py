@@ -44,7 +44,7 @@ def replaced_by(firecracker: Firecracker, cache: Path) -> Firecracker | None:
     return next(iter(_newest_first(each.binary(cache) for each in release.EARLIER)), None)
 
 
-def restorers_beside(
+def installed_monitors(
     monitor: Monitor, cache: Path, given: Path | None, refuse_unsafe_balloon: bool
 ) -> InstalledMonitors:
     """`monitor`, and if it is Firecracker, every other release that is here or is pinned. Blocks."""

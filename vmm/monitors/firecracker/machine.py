@@ -102,7 +102,7 @@ class FirecrackerMachine(ProcessMachine):
         self._origin: Literal["kernel", "snapshot"] | None = None
 
     async def start(self, binary: Path, jailer: Path | None) -> None:
-        launch, options = self._rig, ["--api-sock", _API, "--level", "Warning"]
+        launch, options = self._launch, ["--api-sock", _API, "--level", "Warning"]
         if not isinstance(disk := launch.disk, Path):
             raise TypeError("Firecracker takes its disk as a file")
         self._jailed, inherited = bool(jailer), list[int]()
@@ -137,7 +137,7 @@ class FirecrackerMachine(ProcessMachine):
                 api.close()
 
     async def boot(self, files: BootFiles, balloon: bool) -> None:
-        machine_config = self._rig.machine_config
+        machine_config = self._launch.machine_config
         async with self._all_or_nothing(), self._asking("boot the guest"):
             await self._request(
                 "PUT /machine-config",
@@ -226,7 +226,7 @@ class FirecrackerMachine(ProcessMachine):
 
     def _anonymous_regions(self) -> list[Region]:
         """A first boot's memory has no name. Know it by its size, and its start by the command line left there."""
-        size = self._rig.machine_config.memory_mib << 20
+        size = self._launch.machine_config.memory_mib << 20
         low = min(size, x86.firecracker_low_memory(self._release))
         high = size - low
         mappings = private_mappings(self.pid, None)

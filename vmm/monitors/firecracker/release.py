@@ -21,7 +21,7 @@ class Release:
     version: str
     architecture: str
     sha256: str
-    site: str = "https://github.com/firecracker-microvm/firecracker/releases/download"
+    base_url: str = "https://github.com/firecracker-microvm/firecracker/releases/download"
 
     @property
     def tag(self) -> str:
@@ -29,7 +29,7 @@ class Release:
 
     @property
     def url(self) -> str:
-        return f"{self.site}/v{self.version}/firecracker-{self.tag}.tgz"
+        return f"{self.base_url}/v{self.version}/firecracker-{self.tag}.tgz"
 
     def binary(self, cache: Path) -> Path:
         """Where `fetch_firecracker` puts it."""

@@ -40,7 +40,7 @@ PAN = """async (surface) => {
 
 async def fill(path, tree, root, count, reach):
     lineage, rng = Lineage(path), random.Random(0)
-    with closing(lineage.db):
+    with closing(lineage):
         manifest, nodes = lineage.nodes.manifest(root), [(root, 0.3)]
         async with lineage.writing():
             while len(nodes) < count:
@@ -53,7 +53,7 @@ async def fill(path, tree, root, count, reach):
                     observation=Observation(stdout="some output\n" * 20, exit_code=rng.random() < 0.1),
                 )
                 node, reward = lineage.nodes.add(tree, lineage.nodes.header(parent), new), rng.gauss(reward, 0.05)
-                lineage.db.update("nodes", "id", node, reward=reward)
+                lineage.nodes.update(lineage.nodes.header(node), {"reward": reward})
                 nodes.append((node, reward))
 
 

@@ -16,7 +16,7 @@ from treesearch.lineage.nodes import NewNode
 async def fill(path, tree, root, count):
     """Each node's parent is any earlier one, so that depth grows with size as it does in a search."""
     lineage, rng = Lineage(path), random.Random(0)
-    with closing(lineage.db):
+    with closing(lineage):
         new, nodes = NewNode(lineage.nodes.manifest(root), action={"run": "true"}), [root]
         async with lineage.writing():
             while len(nodes) < count:

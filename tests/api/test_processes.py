@@ -17,10 +17,14 @@ def box(client):
         yield box
 
 
+def connected(client, box):
+    address, key = f"{client.url}/v1/sandboxes/{box.id}", {"X-API-Key": client.api_key}
+    return httpx.Client(base_url=address, headers=key, timeout=None, trust_env=False)
+
+
 @pytest.fixture
 def http(client, box):
-    address, key = f"{client.url}/v1/sandboxes/{box.id}", {"X-API-Key": client.api_key}
-    with httpx.Client(base_url=address, headers=key, timeout=None, trust_env=False) as http:
+    with connected(client, box) as http:
         yield http
 
 
@@ -143,3 +147,28 @@ def test_files_stream_in_and_out_for_a_user(http, box):
     assert http.get("/files", params={"path": "new/file", "user": "al"}).content == data
     assert http.put("/files", params={"path": "/etc"}, content=b"x").status_code == 400
     assert http.put("/files", params={"path": "/f", "user": "missing"}, content=b"x").status_code == 400
+
+
+def test_a_write_that_is_cut_short_leaves_the_file_as_it_was(http, box):
+    def cut_short():
+        yield bytes(3 << 20)
+        box.run("until ls /cut/.envd-*; do sleep 0.1; done")
+        raise ConnectionAbortedError
+
+    box.run({"write": {"/cut/file": "old"}})
+    with pytest.raises(ConnectionAbortedError):
+        http.put("/files?path=/cut/file", content=cut_short())
+    assert box.run("while ls /cut/.envd-* >&2; do sleep 0.1; done; cat /cut/file").stdout == "old"
+
+
+@pytest.mark.slow
+def test_a_stopping_server_ends_the_stream_and_saves_the_process(server):
+    options = {"run": "read line; echo $line", "stdin": True, "name": "reader"}
+    box = server.start().start()
+    with connected(server.client, box) as http, started(http, **options) as process:
+        server.stop()
+        assert process.read()["error"]["message"] == "the server is stopping"
+    with connected(server.start(), box) as http, started(http, **options) as process:
+        process.control(b"still here\n")
+        assert (process.first["attached"], process.read()) == (True, {"exit_code": 0})
+    assert process.output["stdout"] == b"still here\n"

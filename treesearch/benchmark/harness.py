@@ -1,14 +1,11 @@
 """One server, the baseline and the peers, with the nodes and snapshots that the scenarios start from."""
 
 import asyncio
-import json
-import sqlite3
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import treesearch
 from treesearch import Node, TreesearchError
@@ -16,6 +13,7 @@ from treesearch.benchmark.baseline import Baseline
 from treesearch.benchmark.gvisor import Gvisor
 from treesearch.benchmark.timing import Contender, ContenderUnavailable, Sample, timed
 from treesearch.benchmark.workload import LOAD, PROVE, START, require_proof
+from treesearch.lineage import Lineage
 from treesearch.settings import Settings
 from treesearch.worker.bootstrap import preview_choice
 from vmm import bootimage
@@ -107,12 +105,8 @@ class Harness(ExitStack):
 
     def _metadata_bytes(self, node: Node) -> int:
         """Its manifest, and the maps that it did not inherit."""
-        with closing(sqlite3.connect(f"file:{self.folder}/data/lineage.db?mode=ro", uri=True)) as database:
-            sql = "select manifest from nodes join node_payloads using (seq) where id = ?"
-            texts = [database.execute(sql, [each]).fetchone()[0] for each in (node.id, node.parent)]
-        own, parents = ({_root(text, name) for name in ("memory", "disk")} for text in texts)
-        return len(texts[0]) + sum((self.folder / "data/store/blobs" / root).stat().st_size for root in own - parents)
-
-
-def _root(manifest: str, volume: str) -> Any:
-    return json.loads(manifest)[volume]["root"]
+        with closing(Lineage(self.folder / "data/lineage.db")) as lineage:
+            own, parent = (lineage.nodes.manifest(str(each)) for each in (node.id, node.parent))
+        new_maps = {own.memory.root, own.disk.root} - {parent.memory.root, parent.disk.root}
+        blobs = self.folder / "data/store/blobs"
+        return len(own.model_dump_json()) + sum((blobs / root).stat().st_size for root in new_maps if root)

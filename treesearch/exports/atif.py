@@ -19,11 +19,11 @@ _TOKEN_LISTS = {"prompt_token_ids": (int,), "completion_token_ids": (int,), "log
 
 def trajectories(copy: TreeCopy, only: str | None = None) -> Iterator[dict[str, Any]]:
     """One for each leaf, or for `only` that node. A step is copied context in all but the first that holds it."""
-    agent, told = {"name": "treesearch", "version": version("treesearch")}, set[str]()
+    agent, exported = {"name": "treesearch", "version": version("treesearch")}, set[str]()
     for end in [only] if only else copy.leaves():
         path = copy.path(end)
         steps = [
-            {"step_id": number} | step | ({"is_copied_context": True} if node.id in told else {})
+            {"step_id": number} | step | ({"is_copied_context": True} if node.id in exported else {})
             for number, (node, step) in enumerate(_steps(copy, path), 1)
         ]
         tools = next((delta.tools for delta in map(delta_of, reversed(path)) if delta), None)
@@ -36,7 +36,7 @@ def trajectories(copy: TreeCopy, only: str | None = None) -> Iterator[dict[str, 
             "final_metrics": {"total_steps": len(steps)},
             "extra": {"tree": copy.tree.name, "node": end, "reward": path[-1].reward, "terminal": path[-1].terminal},
         }
-        told.update(node.id for node in path)
+        exported.update(node.id for node in path)
 
 
 def _steps(copy: TreeCopy, path: list[ScoredNode]) -> Iterator[tuple[ScoredNode, Step]]:
@@ -56,8 +56,8 @@ def _as_sampled(path: list[ScoredNode]) -> tuple[list[Message], dict[str, list[M
     last = max((at for at, node in enumerate(path) if delta_of(node)), default=0)
     prompt, answers = last_prompt(path), {}
     starts = [at for at, message in enumerate(prompt) if message.get("role") == "assistant"]
-    speakers = [node for node in path[:last] if node.observation and reply_of(node)]
-    for node, start in zip(reversed(speakers), reversed(starts), strict=False):
+    replied = [node for node in path[:last] if node.observation and reply_of(node)]
+    for node, start in zip(reversed(replied), reversed(starts), strict=False):
         prompt, answers[node.id] = prompt[:start], prompt[start + 1 :]
     return prompt, answers
 

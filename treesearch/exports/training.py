@@ -68,13 +68,13 @@ def _apart(high: float, low: float, min_gap: float) -> bool:
 def _samples(copy: TreeCopy, parent: str) -> Callable[[str], tuple[Row, Row]]:
     """Gives a child's prompt, with any tools, and its reply."""
     path = cache(lambda: copy.path(parent))
-    made_up = cache(lambda: {"prompt": _conversation(copy, path())})
+    fallback = cache(lambda: {"prompt": _conversation(copy, path())})
 
     @lru_cache(64)
     def sample(child: str) -> tuple[Row, Row]:
         node = copy.node(child)
         if not (delta := delta_of(node)):
-            return made_up(), _reply(node)
+            return fallback(), _reply(node)
         return {"prompt": last_prompt([*path(), node])} | ({"tools": delta.tools} if delta.tools else {}), _reply(node)
 
     return sample

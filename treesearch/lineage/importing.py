@@ -24,7 +24,7 @@ _NAME = TypeAdapter[str](Name)
 _LARGEST = 1e200
 
 
-def standing_on(rows: Changes) -> dict[str, str | None]:
+def nearest_ready_above(rows: Changes) -> dict[str, str | None]:
     """For the template and then each ready node, the nearest of those above it."""
     assert rows.template
     above: dict[str, str | None] = {rows.template["id"]: None}
@@ -36,7 +36,7 @@ def standing_on(rows: Changes) -> dict[str, str | None]:
     return above
 
 
-def adopt(
+def add_tree(
     lineage: Lineage,
     rows: Changes,
     name: str | None,
@@ -48,11 +48,11 @@ def adopt(
         _require(rows.tree and rows.template and rows.tree_payload)
         _require_typed(lineage, rows)
         _require_tree(rows)
-        _require(standing_on(rows) == {owner: above for owner, (_, above) in snapshots.items()})
+        _require(nearest_ready_above(rows) == {owner: above for owner, (_, above) in snapshots.items()})
         name = _NAME.validate_python(name or (rows.tree or {})["name"])
         if name.startswith(HIDDEN) or lineage.trees.named(name):
             raise Conflict(f"the name {name!r} is taken; give the imported tree another")
-        changes.apply(lineage.db, tree := new_id(), name, _made_ours(lineage, rows, snapshots, owned))
+        changes.apply(lineage.db, tree := new_id(), name, _with_local_ids(lineage, rows, snapshots, owned))
         _read_back(lineage, tree)
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError, sqlite3.IntegrityError):
         raise InvalidRequest("the archive's records do not describe a tree; save the tree again") from None
@@ -96,7 +96,7 @@ def _require_tree(rows: Changes) -> None:
     _require((rows.template or {})["id"] not in rows.nodes and nx.is_directed_acyclic_graph(graph))
 
 
-def _made_ours(
+def _with_local_ids(
     lineage: Lineage, rows: Changes, snapshots: dict[str, tuple[Manifest, str | None]], owned: dict[str, list[str]]
 ) -> Changes:
     """Nodes keep their ids, unless one is taken here. A network is for the importer to grant, not the file."""

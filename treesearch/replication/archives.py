@@ -39,7 +39,7 @@ class Archives:
             rows = self._lineage.replication.read(tree)
             assert rows.template
             owners = rows.payloads | {rows.template["id"]: rows.template}
-            above = importing.standing_on(rows)
+            above = importing.nearest_ready_above(rows)
             snapshots = {owner: (read_manifest(owners[owner]["manifest"]), above[owner]) for owner in above}
             return snapshots, rows.model_dump_json(exclude={"position", "blobs"}).encode()
 
@@ -58,7 +58,7 @@ class Archives:
         try:
             rows = await in_thread(Changes.model_validate_json, records)
             async with self._lineage.writing():
-                tree = importing.adopt(self._lineage, rows, name, snapshots, owned)
+                tree = importing.add_tree(self._lineage, rows, name, snapshots, owned)
             await self._barrier.wait((record := self._lineage.trees.get(tree)).origin)
             return record
         except ValidationError:

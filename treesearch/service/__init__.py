@@ -1,4 +1,4 @@
-"""The verbs. Each one joins the lineage, which knows what exists, to the Worker, which makes it happen."""
+"""What routes call. It joins the lineage, which records what exists, to the Worker, which runs VMs and holds blobs."""
 
 from treesearch.service.service import Service
 

@@ -28,7 +28,7 @@ def main() -> None:
             raise Incompatible("a server needs Linux; start one there and use treesearch.Client(url, api_key)")
         from api import server
         from api.config import load_settings
-        from treesearch.worker.bootstrap import temporary_data_dir
+        from treesearch.server_process import temporary_data_dir
 
         with nullcontext(chosen["data_dir"]) if chosen["data_dir"] else temporary_data_dir() as data_dir:
             settings = load_settings(**chosen | {"data_dir": data_dir})

@@ -19,8 +19,8 @@ from storage.store import BlobPin
 from treesearch.cluster.handover import hand_over
 from treesearch.cluster.peers import PeerClient
 from treesearch.errors import HostLost, Incompatible
+from treesearch.server_process import lock_folder, prepare_process, widen_loop
 from treesearch.settings import Settings
-from treesearch.worker.bootstrap import lock_folder, prepare_process, widen_loop
 from treesearch.worker.error_mapping import translated
 from treesearch.worker.host_vms import HostVms
 from vmm.compatibility import Compatibility

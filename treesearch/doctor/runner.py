@@ -12,8 +12,9 @@ from treesearch import Client, TreesearchError
 from treesearch.doctor import balloons, benchmark, clocks, guests, host, isolation, verbs
 from treesearch.doctor.findings import Finding, run_check
 from treesearch.lineage import changes, compatibility
+from treesearch.server_process import lock_folder, temporary_data_dir
 from treesearch.settings import Settings
-from treesearch.worker.bootstrap import lock_folder, preview_choice, temporary_data_dir
+from treesearch.worker.bootstrap import preview_choice
 from treesearch.worker.error_mapping import translating
 from vmm import bootimage
 from vmm.probe.choice import Choice, StoredSnapshots

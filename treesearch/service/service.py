@@ -20,6 +20,7 @@ from treesearch.replication.replicator import Replicator
 from treesearch.replication.repository_client import RepositoryClient
 from treesearch.sandboxes import SandboxManager
 from treesearch.sandboxes.processes import SandboxProcesses
+from treesearch.server_process import lock_folder
 from treesearch.service.expand import Expander
 from treesearch.service.hosts import HostService
 from treesearch.service.nodes import NodeService
@@ -29,7 +30,6 @@ from treesearch.service.trees import TreeService
 from treesearch.service.uploads import Uploads
 from treesearch.settings import Settings
 from treesearch.worker import Worker
-from treesearch.worker.bootstrap import lock_folder
 from treesearch.worker.error_mapping import translating
 from treesearch.worker.host_store import repository
 from treesearch.worker.host_vms import HostVms

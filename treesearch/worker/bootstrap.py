@@ -1,33 +1,24 @@
-"""What a process needs in order to run VMs, and turning settings into a pool of them."""
+"""Turning settings into a monitor, a network and a pool of VMs."""
 
-import asyncio
-import fcntl
-import os
-import resource
 import shutil
-import tempfile
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
     asynccontextmanager,
-    contextmanager,
     nullcontext,
-    suppress,
 )
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING
 
 from storage.concurrency import in_thread
 from storage.disk import DiskServer
 from storage.disk.ublk.control import UblkUnusable, require_ublk
 from storage.store import Store
 from storage.volumes import Volumes
-from treesearch.errors import Conflict
 from treesearch.models.network import Network
+from treesearch.server_process import lock_folder, temporary_data_dir
 from treesearch.settings import Settings
 from vmm import bootimage
 from vmm.confinement.cgroups import open_cgroup
@@ -41,45 +32,6 @@ from vmm.probe.choice import Choice, StoredSnapshots, choose
 
 if TYPE_CHECKING:
     from vmm.network.gateway import Gateway
-
-_TEMPORARY, _ABANDONED_AFTER = ".treesearch-temporary-", 60
-
-
-def prepare_process() -> None:
-    os.umask(0o077)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def widen_loop() -> None:
-    """Threads here mostly wait on the disk, so a few slow captures must not hold up the rest."""
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
-
-
-def lock_folder(data_dir: Path) -> TextIO:
-    data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    file = (data_dir / "lock").open("w")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise Conflict(f"another server is using {data_dir}; stop it, or choose another --data-dir") from None
-    return file
-
-
-@contextmanager
-def temporary_data_dir(home: Path | None = None) -> Iterator[Path]:
-    """For the caller to lock. By default it is beside the cache, so that base's layers can be hard links."""
-    prefix = _TEMPORARY if home else ""
-    home = home or bootimage.cache_dir() / "temporary"
-    home.mkdir(parents=True, exist_ok=True)
-    for left in home.glob(f"{prefix}*"):  # By processes that were killed. A live one holds its lock.
-        with suppress(OSError), (left / "lock").open() as lock:
-            if time.time() - os.fstat(lock.fileno()).st_mtime > _ABANDONED_AFTER:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(left)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=home) as folder:
-        yield Path(folder)
 
 
 def open_network(settings: Settings) -> AbstractAsyncContextManager["Gateway | None"]:

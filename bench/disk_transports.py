@@ -36,7 +36,7 @@ def timed(what, transport, work, *arguments, **options):
 
 
 def wait_until_idle():
-    """A server replaces its spares after it has replied, and that work must not be charged to the other one."""
+    """A server refills its prewarm pool after it has replied, and that must not be charged to the other one."""
 
     def busy_ticks():
         user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])

@@ -15,7 +15,7 @@ from tests.cluster.harness import ClusterHarness
 from tests.servers import Server
 
 ROUNDS, GOAL = 30, 1.25
-# Spares are replaced and uploads are made after a reply, and that work must not be charged to the next contender.
+# Prewarming and uploads follow a reply, and that work must not be charged to the next contender.
 SETTLE_SECONDS = 1
 SECONDS, IN_FLIGHT, STEPS_PER_SECOND = 15, 512, 1000
 

@@ -27,7 +27,7 @@ def mib(*paths):
 
 
 def gauges(server):
-    """Once the server has finished ending VMs and starting spares."""
+    """Once the server has finished ending VMs and prewarming others."""
     process, settled = Path(f"/proc/{server.process.pid}"), None
     while settled != (settled := (server.processes().keys(), sorted(os.listdir(process / "fd")))):
         time.sleep(1)

@@ -8,7 +8,7 @@ from tests.vmm.internet import HOST, WEB, reaches
 from tests.vmm.test_network import ON, host, internet  # noqa: F401
 
 ROUNDS, FORKS_IN_A_ROW, GOAL = 20, 4, 1.15
-# A server replaces its spares after it has replied, and that work must not be charged to the other one.
+# A server refills its prewarm pool after it has replied, and that must not be charged to the other one.
 SETTLE_SECONDS = 1
 
 

@@ -75,11 +75,11 @@ def test_the_other_algorithms_solve_it(client, model, algorithm):
 
 
 def test_a_search_goes_on_when_it_is_given_the_network_but_a_run_does_not():
-    def plan(network):
+    def config(network):
         return SearchConfig("", "m", Algorithm.mcts, 1, 1, 1, {}, {"network": network}, {}, {"temperature": None})
 
-    off, on = (plan(network).digest(Task(TASK, network=network).digest()) for network in (False, True))
-    assert off == on and plan(False).run_digest != plan(True).run_digest
+    off, on = (config(network).digest(Task(TASK, network=network).digest()) for network in (False, True))
+    assert off == on and config(False).run_digest != config(True).run_digest
 
 
 @pytest.mark.parametrize(

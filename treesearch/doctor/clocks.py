@@ -57,9 +57,9 @@ class Clocks:
         passed = [(fork, value(fork) - value(parent), parent.ran + fork.ran + _SLACK) for fork in forks]
         figures = ", ".join(f"{seconds:.1f} s ({fork.start})" for fork, seconds, _ in passed)
         seen = f"after {idle:.0f} s idle, {what} {figures}"
-        for _, seconds, most in passed:
-            require(-_SLACK < seconds < most, f"{seen}; the fork with {seconds:.1f} s had run for under {most:.1f} s")
-        if max(most for *_, most in passed) > 2 * idle:
+        for _, seconds, limit in passed:
+            require(-_SLACK < seconds < limit, f"{seen}; the fork with {seconds:.1f} s had run for under {limit:.1f} s")
+        if max(limit for *_, limit in passed) > 2 * idle:
             raise Inconclusive(f"{seen}, but the steps took too long to tell idle time from their own")
         return seen
 

@@ -2,7 +2,7 @@ import pytest
 
 from treesearch import InvalidRequest
 from treesearch.errors import GuestDied
-from treesearch.guest.file_scan import ScannedFile, _add
+from treesearch.guest.scanner import ScannedFile, _add
 from treesearch.models.grading import NoReward
 from treesearch.service.grade import _parse
 

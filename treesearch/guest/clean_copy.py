@@ -11,7 +11,7 @@ from storage.concurrency import in_thread
 from treesearch.errors import Incompatible, NoSpace
 from treesearch.guest.client import GuestClient
 from treesearch.guest.file_compare import Comparison, compare
-from treesearch.guest.file_scan import parents
+from treesearch.guest.scanner import parents
 
 _LONGEST_PATH = 4000
 """Linux takes 4,095 bytes, and a file is first written under a temporary name."""

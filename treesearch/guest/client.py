@@ -10,10 +10,10 @@ from typing import Any, Protocol
 from pydantic import BaseModel
 
 from treesearch.guest.disk import GuestDisk
-from treesearch.guest.file_scan import GuestScanner
 from treesearch.guest.files import GuestFiles
 from treesearch.guest.processes import GuestProcesses
 from treesearch.guest.rpc import Call, Rpc
+from treesearch.guest.scanner import GuestScanner
 from treesearch.guest.sockets import GuestSockets
 from treesearch.models.actions import Action, Observation
 from treesearch.models.fields import Count, Finite

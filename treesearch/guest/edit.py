@@ -3,7 +3,7 @@
 from storage.concurrency import in_thread
 from treesearch.guest.files import GuestFiles
 from treesearch.guest.patch import GuestFolder, parse, plan
-from treesearch.guest.patch.folder import within
+from treesearch.guest.patch.work_tree import within
 from treesearch.models.actions import Content, Patch, Write
 
 

@@ -10,10 +10,10 @@ from envd.protocol import Disconnected, Refused
 from treesearch.errors import Unreachable
 from treesearch.guest import edit
 from treesearch.guest.client import EnvdOperations
-from treesearch.guest.commands import observe
 from treesearch.guest.patch import BadPatch
 from treesearch.guest.processes import GRACE
 from treesearch.guest.rpc import with_deadline
+from treesearch.guest.start_fallbacks import observe
 from treesearch.models.actions import MAX_OUTPUT, Action, Noop, Observation, Patch, Run, Sequence, Session, Write
 
 Waited = Callable[[], Awaitable[float]]

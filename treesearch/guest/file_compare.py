@@ -9,7 +9,7 @@ from typing import TypeVar
 from storage.concurrency import in_thread
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.guest.client import GuestClient
-from treesearch.guest.file_scan import GuestScanner, ScannedFile, parents
+from treesearch.guest.scanner import GuestScanner, ScannedFile, parents
 
 T = TypeVar("T")
 _Pair = tuple[GuestScanner, GuestScanner]

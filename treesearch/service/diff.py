@@ -15,7 +15,7 @@ from treesearch.context import Context, tried_twice
 from treesearch.errors import InvalidRequest
 from treesearch.guest.client import GuestClient
 from treesearch.guest.file_compare import compare
-from treesearch.guest.file_scan import ScannedFile
+from treesearch.guest.scanner import ScannedFile
 from treesearch.models.diffs import ChangedFile, Diff
 
 MAX_LISTED = 50_000

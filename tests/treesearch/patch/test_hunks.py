@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treesearch.guest.file_scan import ScannedFile
 from treesearch.guest.patch import BadPatch, apply, parse
+from treesearch.guest.scanner import ScannedFile
 from treesearch.service import diff
 
 HEAD = "--- a/f\n+++ b/f\n"

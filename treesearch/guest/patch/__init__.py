@@ -2,8 +2,8 @@
 
 from treesearch.guest.patch.changes import BadPatch
 from treesearch.guest.patch.draft import plan
-from treesearch.guest.patch.folder import GuestFolder
 from treesearch.guest.patch.hunks import apply
 from treesearch.guest.patch.parser import parse
+from treesearch.guest.patch.work_tree import GuestFolder
 
 __all__ = ["BadPatch", "GuestFolder", "apply", "parse", "plan"]

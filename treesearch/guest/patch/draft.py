@@ -5,8 +5,8 @@ from itertools import groupby
 
 from storage.concurrency import in_thread
 from treesearch.guest.patch.changes import CUT_OFF, BadPatch, FilePatch
-from treesearch.guest.patch.folder import GuestFile, GuestFolder
 from treesearch.guest.patch.hunks import apply
+from treesearch.guest.patch.work_tree import GuestFile, GuestFolder
 
 
 async def plan(folder: GuestFolder, changes: list[FilePatch]) -> "Draft":

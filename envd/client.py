@@ -65,25 +65,25 @@ class EnvdClient:
         self._calls: dict[int, _PendingCall] = {}
         self._acks: list[int] = []
         self._connection: Connection | None = None
-        self._keeper: asyncio.Task[None] | None = None
+        self._connector: asyncio.Task[None] | None = None
         self._failure: str | None = None
         self._closed = False
 
-    def handshake(self, patience: float = 60) -> None:
-        """Start connecting, after a boot, restore or resume. Calls fail if envd is silent for `patience` seconds."""
+    def handshake(self, timeout: float = 60) -> None:
+        """Start connecting, after a boot, restore or resume. Calls fail if envd is silent for `timeout` seconds."""
         if self._closed:
             return
         self.suspend()
         self._failure = None
-        self._keeper = asyncio.create_task(self._stay_connected(patience))
+        self._connector = asyncio.create_task(self._stay_connected(timeout))
         for call in self._calls.values():
             call.start_clock()
 
     def suspend(self) -> None:
         """Drop the connection before a capture. Calls wait, with their deadlines stopped, for the next handshake."""
-        if self._keeper:
-            self._keeper.cancel()
-            self._keeper = None
+        if self._connector:
+            self._connector.cancel()
+            self._connector = None
         if self._connection:
             self._connection.close()
             self._connection = None
@@ -96,7 +96,7 @@ class EnvdClient:
             raise Disconnected(self._failure)
         number = next(self._numbers)
         call = self._calls[number] = _PendingCall(op, self._request(number, op, args), deadline)
-        if self._keeper:
+        if self._connector:
             call.start_clock()
         if self._connection:
             self._connection.send(call.request)
@@ -139,20 +139,20 @@ class EnvdClient:
         for call in self._calls.values():
             call.fail(Disconnected(reason))
 
-    async def _stay_connected(self, patience: float) -> None:
+    async def _stay_connected(self, timeout: float) -> None:
         try:
             while True:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(timeout):
                     connection = await self._greet()
                 await asyncio.wait([connection.ended])
-                if offence := connection.ended.result():
-                    raise Disconnected(offence)
+                if violation := connection.ended.result():
+                    raise Disconnected(violation)
                 await asyncio.sleep(_LONGEST_PAUSE / 10)
         except TimeoutError:
-            reason = self._explain(f"envd did not answer within {patience:g} s")
+            reason = self._explain(f"envd did not answer within {timeout:g} s")
         except Exception as error:  # Whatever `connect` raises, the machine is gone.
             reason = str(error) or repr(error)
-        if self._keeper is asyncio.current_task():
+        if self._connector is asyncio.current_task():
             self._fail(reason)
 
     async def _greet(self) -> Connection:

@@ -39,9 +39,9 @@ class Connection:
         if was_idle:
             self._flush()
 
-    def close(self, offence: str | None = None) -> None:
+    def close(self, violation: str | None = None) -> None:
         if not self.ended.done():
-            self.ended.set_result(offence)
+            self.ended.set_result(violation)
             self._loop.remove_reader(self._stream.fileno())
             self._loop.remove_writer(self._stream.fileno())
             self._stream.close()
@@ -73,8 +73,8 @@ class Connection:
                     self._on_reply(*_parse(payload))
                 elif self.nonce in payload:
                     self._accept_greeting(payload)
-        except Disconnected as offence:
-            self.close(str(offence))
+        except Disconnected as violation:
+            self.close(str(violation))
 
     def _accept_greeting(self, payload: bytes) -> None:
         match _parse(payload):

@@ -95,7 +95,7 @@ async def test_a_dropped_connection_repeats_only_what_is_unanswered(wire):
 
 
 async def test_a_silent_guest_is_given_up_when_patience_ends(wire):
-    wire.client.handshake(patience=0.3)
+    wire.client.handshake(timeout=0.3)
     with pytest.raises(Disconnected, match=r"did not answer within 0\.3 s"):
         await wire.client.call("work")
 

@@ -176,7 +176,7 @@ async def test_a_boot_that_fails_or_hangs_shows_the_guests_console(service, tmp_
     while "end Kernel panic" not in hung.machine.console():
         assert hung.alive
         await asyncio.sleep(0.05)
-    hung.envd.handshake(patience=0.01)
+    hung.envd.handshake(timeout=0.01)
     with pytest.raises(Disconnected, match=r"(?s)did not answer.*Its console ends:.*Unable to mount root"):
         await hung.envd.call("health", None)
 

@@ -70,6 +70,12 @@ def test_a_reward_as_people_write_it(data):
     assert _parse(data, "reward")["reward"] == 0.5
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_reward_in_any_unicode_encoding(encoding):
+    for text in (".5\r\n", "\ufeff.5", '{"r\u00e9ussi": 0.5}', '\ufeff{"reward": 0.5}'):
+        assert _parse(text.encode(encoding), "reward")["reward"] == 0.5
+
+
 def test_several_named_numbers_are_combined_only_when_none_is_the_reward():
     assert _parse(b'{"a": 1, "b": 0}', "reward", "mean") == {"a": 1, "b": 0, "reward": 0.5}
     assert _parse(b'{"a": 1, "b": 0}', "all", "min") == {"a": 1, "b": 0, "all": 0}

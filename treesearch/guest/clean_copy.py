@@ -18,7 +18,7 @@ _LONGEST_PATH = 4000
 _LARGE = 16 << 20
 
 
-class _Rules:
+class _CopyRules:
     def __init__(self, roots: set[bytes], exclude: Iterable[str], reserved: set[bytes]) -> None:
         self._roots, self._reserved = roots, reserved
         globs = [glob.rstrip("/").removeprefix("./").removeprefix("**/") for glob in exclude]
@@ -45,7 +45,7 @@ def _any_of(globs: Iterable[str]) -> re.Pattern[bytes]:
     return re.compile("|".join(map(fnmatch.translate, globs)).encode() or b"(?!)")
 
 
-async def transplant(
+async def copy_paths(
     source: GuestClient, clean: GuestClient, paths: list[str], exclude: list[str], reserved: list[str]
 ) -> bool:
     """Make `paths` in `clean` as they are in `source`, but for what is excluded or `reserved` for the grader.
@@ -54,7 +54,7 @@ async def transplant(
     """
     resolved = [path for path, _ in await clean.scanner.resolve([path.encode() for path in paths + reserved])]
     roots = set(resolved[: len(paths)])
-    rules = _Rules(roots, exclude, set(resolved[len(paths) :]))
+    rules = _CopyRules(roots, exclude, set(resolved[len(paths) :]))
     found = await compare(clean, source, roots, wanted=rules.allow)
     removals, copies = await in_thread(_plan, found, rules)
     for path in removals:
@@ -97,7 +97,7 @@ async def _copy(source: GuestClient, clean: GuestClient, path: str, size: int) -
     await clean.files.write_in_place(path, size, b"")
 
 
-def _plan(found: Comparison, rules: _Rules) -> tuple[list[bytes], list[bytes]]:
+def _plan(found: Comparison, rules: _CopyRules) -> tuple[list[bytes], list[bytes]]:
     """What to remove, innermost first, and then what to copy."""
     kept = (path for path in found.old if b"/__pycache__" not in path and not rules.allow(path))
     staying = rules.reserved_folders | {folder for path in kept for folder in parents(path)}

@@ -1,4 +1,4 @@
-"""Carrying out an action through envd."""
+"""Carrying out an action. This runs inside the Worker, next to the VM."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -8,13 +8,24 @@ from envd.client import EnvdClient
 from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
 from treesearch.errors import Unreachable
-from treesearch.guest import edit
 from treesearch.guest.client import EnvdOperations
-from treesearch.guest.patch import BadPatch
+from treesearch.guest.files import GuestFiles
+from treesearch.guest.patch import BadPatch, apply_patch, within
 from treesearch.guest.processes import GRACE
 from treesearch.guest.rpc import with_deadline
-from treesearch.guest.start_fallbacks import observe
-from treesearch.models.actions import MAX_OUTPUT, Action, Noop, Observation, Patch, Run, Sequence, Session, Write
+from treesearch.guest.start_fallbacks import run_command
+from treesearch.models.actions import (
+    MAX_OUTPUT,
+    Action,
+    Content,
+    Noop,
+    Observation,
+    Patch,
+    Run,
+    Sequence,
+    Session,
+    Write,
+)
 
 Waited = Callable[[], Awaitable[float]]
 """The seconds that the guest's disk has so far waited for other machines."""
@@ -28,7 +39,7 @@ async def execute(envd: EnvdClient, action: Action, waited: Waited | None = None
     before = await waited() if waited else 0
     try:
         if isinstance(action, Run | Session):
-            seen = await observe(EnvdOperations(envd.call).processes, action)
+            seen = await run_command(EnvdOperations(envd.call).processes, action)
         else:
             seen = await _edit(envd, action)
     except Disconnected:  # A guest whose read stalls for long enough looks hung.
@@ -50,10 +61,11 @@ def _blame_fetches(lost: float, timeout: float) -> None:
 
 
 async def _edit(envd: EnvdClient, action: Write | Patch) -> Observation:
+    """These actions run no program of the guest's."""
     files = EnvdOperations(with_deadline(envd.call, action.timeout + GRACE)).files
     began = time.perf_counter()
     try:
-        report = await (edit.write(files, action) if isinstance(action, Write) else edit.patch(files, action))
+        report = await (_write(files, action) if isinstance(action, Write) else apply_patch(files, action))
         observation = Observation(stdout=report[:MAX_OUTPUT], truncated=len(report) > MAX_OUTPUT)
     except Outdated:
         raise
@@ -61,6 +73,13 @@ async def _edit(envd: EnvdClient, action: Write | Patch) -> Observation:
         observation = Observation.of(stderr=f"{error}\n".encode(errors="replace")[:MAX_OUTPUT], exit_code=1)
     observation.duration_ms = (time.perf_counter() - began) * 1000
     return observation
+
+
+async def _write(files: GuestFiles, action: Write) -> str:
+    for path, file in action.write.items():
+        content = Content(text=file) if isinstance(file, str) else file
+        await files.write(within(action.cwd, path), content.data(), content.mode, action.user)
+    return ""
 
 
 async def _sequence(envd: EnvdClient, action: Sequence, waited: Waited | None) -> Observation:

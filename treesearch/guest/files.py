@@ -85,10 +85,6 @@ class FileWriter:
 class FolderWatcher(Held):
     """One that was made `held` lasts within `async with`. Any other lasts until `remove`, in forks too."""
 
-    def __init__(self, rpc: Rpc, name: str) -> None:
-        super().__init__(rpc, "hold", name=name)
-        self.name = name
-
     async def events(self, wait: bool = False) -> list[FileEvent]:
         """Those since the last call. With `wait`, at least one."""
         return await self._rpc.ask(list[FileEvent], "changes", None if wait else 60, name=self.name, wait=wait)

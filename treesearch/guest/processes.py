@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from treesearch.guest.rpc import Held, Rpc
+from storage.concurrency import alongside
+from treesearch.guest.rpc import Rpc
 from treesearch.models.actions import MAX_OUTPUT
 from treesearch.models.fields import Finite
 
@@ -78,7 +79,7 @@ class GuestProcess:
                     output = await self._rpc.ask(ProcessOutput, "output", deadline, pid=self.pid, offset=offset)
                     before, received, offset = received, received + len(output.data), output.offset
                     if before < _MAY_BLOCK <= received:
-                        await stack.enter_async_context(Held(self._rpc, "keep_output", pid=self.pid))
+                        await stack.enter_async_context(alongside(self._rpc.tell("keep_output", None, pid=self.pid)))
                     yield output
                     if output.exit_code is not None:
                         return

@@ -1,15 +1,13 @@
 """Calling envd's operations. Whatever runs in a guest can forge a reply, so each is checked against its type."""
 
-import asyncio
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol, Self, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from storage.concurrency import in_thread
-from treesearch.errors import GuestDied, TreesearchError
+from storage.concurrency import alongside, in_thread
+from treesearch.errors import GuestDied
 
 T = TypeVar("T")
 
@@ -48,23 +46,20 @@ class Rpc:
         return await in_thread(_checked, shape, await self._call(operation, SLOW, **arguments))
 
 
+@dataclass
 class Held:
-    """Something that envd keeps for as long as a call waits on it, which is within `async with`."""
+    """A socket or a watcher. envd keeps it while a `hold` call waits on it, which is within `async with`."""
 
-    def __init__(self, rpc: Rpc, operation: str, **arguments: Any) -> None:
-        self._rpc, self._operation, self._arguments = rpc, operation, arguments
+    _rpc: Rpc
+    name: str
 
     async def __aenter__(self) -> Self:
-        self._waiting = asyncio.create_task(self._wait())
+        self._holding = alongside(self._rpc.tell("hold", None, name=self.name))
+        await self._holding.__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._waiting.cancel()
-        await asyncio.wait([self._waiting])
-
-    async def _wait(self) -> None:
-        with suppress(TreesearchError):  # If the VM has ended, the block's own calls say so.
-            await self._rpc.tell(self._operation, None, **self._arguments)
+        await self._holding.__aexit__(None, None, None)
 
 
 def malformed() -> GuestDied:

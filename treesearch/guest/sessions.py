@@ -2,7 +2,7 @@
 
 A session notes its folder and exported variables after each input, for the one that may replace it. The note is a file
 in the guest's memory, so it forks with the node and no diff shows it. A stored node may hold a shell that an earlier
-release started, so every order brings all the code that it needs.
+release started, so every control line brings all the code that it needs.
 """
 
 import hashlib
@@ -111,7 +111,7 @@ def _execution(action: Session) -> str:
     seed, stderr = action.seed, 1 if action.merge_stderr else 6
     streams = f'>&"${{_ts_stdout-1}}" 2>&{stderr} 8<&5 5<&- 6>&- 7>&-'
     seeding = "" if seed is None else f"RANDOM={seed}; export TREESEARCH_SEED={seed} PYTHONHASHSEED={seed}; "
-    # Without /proc or /dev the input's file cannot be opened. A short input, such as the repair, is in the order too.
+    # Without /proc or /dev the input's file cannot be opened. So a short one, such as the repair, is inline too.
     refusal = f"echo 'without /dev/null and /proc, an input is up to {_MAX_INLINE} characters' >&2; (exit 126)"
     inline = shlex.quote(action.input if len(action.input) <= _MAX_INLINE else refusal)
     return (

@@ -10,22 +10,18 @@ _CHUNK = 1 << 18
 class GuestSocket(Held):
     """Use it within `async with`, whose end closes it."""
 
-    def __init__(self, rpc: Rpc, name: str) -> None:
-        super().__init__(rpc, "hold", name=name)
-        self._name = name
-
     async def send(self, data: bytes) -> None:
         """Waits while the program is behind."""
         for at in range(0, len(data), _CHUNK):
-            await self._rpc.tell("send", None, name=self._name, data=data[at : at + _CHUNK])
+            await self._rpc.tell("send", None, name=self.name, data=data[at : at + _CHUNK])
 
     async def receive(self) -> bytes:
         """Empty at the end."""
-        return await self._rpc.ask(bytes, "receive", None, name=self._name)
+        return await self._rpc.ask(bytes, "receive", None, name=self.name)
 
     async def shutdown(self) -> None:
         """Say that no more will be sent. The program can still answer."""
-        await self._rpc.tell("shutdown", name=self._name)
+        await self._rpc.tell("shutdown", name=self.name)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ _RESTARTED = re.compile(rb"\[\w+ session .{1,300} restarted; its earlier state i
 _ENDED = re.compile(rb"(\[\w+ session .{1,300} ended; the next input starts a new one\]\n)")
 
 
-async def observe(processes: GuestProcesses, action: Run | Session) -> Observation:
-    start = _Start(processes, action)
+async def run_command(processes: GuestProcesses, action: Run | Session) -> Observation:
+    start = _CommandStarter(processes, action)
     outcome = await start.outcome()
     notes = "".join(f"[{note}]\n" for note in start.notes).encode(errors="replace")
     outcome.stderr = notes + (sessions.corrected(outcome.stderr) if isinstance(action, Session) else outcome.stderr)
@@ -32,7 +32,7 @@ async def observe(processes: GuestProcesses, action: Run | Session) -> Observati
     return Observation.of(**dict(outcome))
 
 
-class _Start:
+class _CommandStarter:
     """Tries again only after an attempt that ran nothing, and each time with one more thing replaced."""
 
     def __init__(self, processes: GuestProcesses, action: Run | Session) -> None:

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from treesearch.context import Context, tried_twice
 from treesearch.errors import Incompatible, InvalidRequest, NotFound, TreesearchError
 from treesearch.guest import grader_env
-from treesearch.guest.clean_copy import transplant
+from treesearch.guest.clean_copy import copy_paths
 from treesearch.guest.client import GuestClient
 from treesearch.guest.grader_files import REFUSALS, Blocked, located, prepare
 from treesearch.guest.port_forward import forwarding
@@ -23,6 +23,7 @@ from treesearch.models.grading import LEFT_OUT, Grade, Grader, NoReward
 from treesearch.models.requests import UpdateNode
 from treesearch.service.diff import frozen_fork
 from treesearch.service.scores import Scores
+from treesearch.text import decode_json
 from vmm.manifest import Manifest
 
 _MAX_REWARD_FILE = 64 << 10
@@ -34,7 +35,7 @@ _COMBINE: dict[str, Callable[[Iterable[float]], float]] = {"mean": statistics.me
 
 
 @dataclass(frozen=True)
-class _State:
+class _NodeState:
     """A node or, with `template`, the state that its tree began with, which outlasts a re-root."""
 
     context: Context
@@ -50,7 +51,7 @@ class _State:
         return self.context.fork(self.node, self.template, beside)
 
 
-class _Stopped(Exception):
+class _NoScore(Exception):
     """The grader came to no score. Unless it is `certain` that the node is to blame, the grader may be."""
 
     def __init__(self, error: TreesearchError, seen: Observation | None = None, certain: bool = False) -> None:
@@ -62,15 +63,15 @@ async def grade(context: Context, node: str, grader: Grader) -> Grade:
     context.lineage.nodes.header(node).require_ready()
     if grader.base is not None and grader.base not in context.lineage.graph.path(node):
         raise InvalidRequest(f"`base` must be an ancestor of node {node}, and {grader.base!r} is not")
-    graded, base = _State(context, node), _State(context, grader.base or node, template=grader.base is None)
+    graded, base = _NodeState(context, node), _NodeState(context, grader.base or node, template=grader.base is None)
     try:
         result = await _attempt(graded, base, grader)
-    except _Stopped as stopped:
-        if not (stopped.certain or await _worked_before(graded, base, grader)):
-            raise stopped.error from None
-        remark = f"[scored 0, because the node's state kept the grader from working: {stopped.error}]\n"
-        stdout, stderr = stopped.seen.stdout_bytes, stopped.seen.stderr_bytes + remark.encode(errors="replace")
-        seen = Observation.of(**dict(stopped.seen) | {"stdout": stdout, "stderr": stderr})
+    except _NoScore as failure:
+        if not (failure.certain or await _worked_before(graded, base, grader)):
+            raise failure.error from None
+        remark = f"[scored 0, because the node's state kept the grader from working: {failure.error}]\n"
+        stdout, stderr = failure.seen.stdout_bytes, failure.seen.stderr_bytes + remark.encode(errors="replace")
+        seen = Observation.of(**dict(failure.seen) | {"stdout": stdout, "stderr": stderr})
         result = Grade(reward=0, scores={grader.name: 0}, observation=seen)
     if grader.record:
         reward = {"reward": result.reward} if grader.name == "reward" else {}
@@ -78,49 +79,49 @@ async def grade(context: Context, node: str, grader: Grader) -> Grade:
     return result
 
 
-async def _worked_before(graded: _State, base: _State, grader: Grader) -> bool:
+async def _worked_before(graded: _NodeState, base: _NodeState, grader: Grader) -> bool:
     """Whether the grader gives a score for `base` or, in fork mode, for the first step, which often sets a task up."""
     lineage, earlier = graded.context.lineage, [base]
     if grader.mode == "fork":
         first = lineage.graph.path(graded.node)[1:2]
-        earlier += [_State(graded.context, node) for node in first if lineage.nodes.header(node).state == "ready"]
+        earlier += [_NodeState(graded.context, node) for node in first if lineage.nodes.header(node).state == "ready"]
     for state in earlier:
         if state.manifest != graded.manifest:
-            with suppress(_Stopped, NoReward):
+            with suppress(_NoScore, NoReward):
                 await _attempt(state, base, grader)
                 return True
     return False
 
 
-async def _attempt(graded: _State, base: _State, grader: Grader) -> Grade:
+async def _attempt(graded: _NodeState, base: _NodeState, grader: Grader) -> Grade:
     """Any second VM is opened `beside` the grader's, and only one at a time."""
-    async with (base if grader.mode == "clean" else graded).fork() as guest, AsyncExitStack() as links:
+    async with (base if grader.mode == "clean" else graded).fork() as guest, AsyncExitStack() as stack:
         env = await grader_env.environment(guest, grader, base.manifest, lambda: base.fork(guest))
         has_lost = False
         if grader.paths:
             frozen = frozen_fork(graded.context, graded.node, guest, graded.template)
-            async with frozen as source, _refusals_stop(guest, source):
+            async with frozen as source, _refusal_is_no_score(guest, source):
                 reserved = [located(grader, path) for path in (*grader.files, *grader.reward_files)]
                 paths = [located(grader, path) for path in grader.paths]
-                has_lost = await transplant(source, guest, paths, [*LEFT_OUT, *grader.exclude], reserved)
+                has_lost = await copy_paths(source, guest, paths, [*LEFT_OUT, *grader.exclude], reserved)
         if grader.ports:
-            server = await links.enter_async_context(graded.fork(guest))
-            listening = await links.enter_async_context(forwarding(guest, server, grader.ports))
+            server = await stack.enter_async_context(graded.fork(guest))
+            listening = await stack.enter_async_context(forwarding(guest, server, grader.ports))
             has_lost |= set(listening) != set(grader.ports)
-        async with _refusals_stop(guest):
+        async with _refusal_is_no_score(guest):
             made = await prepare(guest, grader)
             seen = await guest.run(grader.model_copy(update={"env": env}).action)
         if seen.exit_code in (126, 127) and (reason := _NOT_STARTED.search(seen.stderr)):
             lacks_folder = _is_declared(grader, grader.cwd) and reason[1].startswith("/")
             # In a state that no agent has touched, what the grader names and cannot find is a mistake in the request.
             kind = InvalidRequest if grader.mode == "clean" or graded.manifest == base.manifest else NoReward
-            raise _Stopped(kind(f"the grader could not start: {reason[1]}"), seen, certain=lacks_folder)
+            raise _NoScore(kind(f"the grader could not start: {reason[1]}"), seen, certain=lacks_folder)
         try:
             scores = await _read_scores(guest, grader, seen, made)
         except NoReward as error:
             # With no sign of damage, the grader may have a bug that only a good answer reaches.
             if seen.exit_code and not seen.timed_out and (has_lost or _shows_damage(grader, seen)):
-                raise _Stopped(error, seen) from error
+                raise _NoScore(error, seen) from error
             raise
     return Grade(reward=scores[grader.name], scores=scores, observation=seen)
 
@@ -136,14 +137,14 @@ def _is_declared(grader: Grader, folder: str | None) -> bool:
 
 
 @asynccontextmanager
-async def _refusals_stop(*guests: GuestClient) -> AsyncIterator[None]:
+async def _refusal_is_no_score(*guests: GuestClient) -> AsyncIterator[None]:
     try:
         yield
     except (Blocked, *REFUSALS) as error:
         # A full disk may be the server's, which is no doing of the node's.
         if isinstance(error, Incompatible) or not all([await each.is_sound() for each in guests]):
             raise
-        raise _Stopped(error) from error
+        raise _NoScore(error) from error
 
 
 async def _read_scores(guest: GuestClient, grader: Grader, seen: Observation, made: list[str]) -> dict[str, float]:
@@ -151,7 +152,7 @@ async def _read_scores(guest: GuestClient, grader: Grader, seen: Observation, ma
     if not grader.reward_files:
         return {grader.name: float(seen.exit_code == 0)}
     ending = "timed out" if seen.timed_out else f"exited with {seen.exit_code}"
-    story = f"It {ending}, and its output ends: {(seen.stdout[-500:] + seen.stderr[-500:])!r}"
+    details = f"It {ending}, and its output ends: {(seen.stdout[-500:] + seen.stderr[-500:])!r}"
     for path in grader.reward_files:
         try:
             data = await guest.files.read_all(located(grader, path), _MAX_REWARD_FILE, "root")
@@ -160,15 +161,15 @@ async def _read_scores(guest: GuestClient, grader: Grader, seen: Observation, ma
         except NotFound:
             continue
         except (ValueError, InvalidRequest) as error:
-            raise NoReward(f"the grader's {path} is unusable: {error}. {story}") from error
-    raise NoReward(f"the grader did not write {' or '.join(grader.reward_files)}. {story}")
+            raise NoReward(f"the grader's {path} is unusable: {error}. {details}") from error
+    raise NoReward(f"the grader did not write {' or '.join(grader.reward_files)}. {details}")
 
 
 def _parse(data: bytes | None, name: str, combine: str | None = None) -> dict[str, float]:
     if data is None:
         raise ValueError(f"it is over {_MAX_REWARD_FILE >> 10} KiB")
     try:
-        text = data.decode(json.detect_encoding(data)).strip()
+        text = decode_json(data).strip()
         # `bc` prints .5, which is no JSON.
         found = json.loads(text) if text.startswith("{") else {"reward": float(text)}
         scores = _SCORES.validate_python(found, strict=True)

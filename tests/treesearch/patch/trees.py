@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from envd.protocol import Refused
-from treesearch.guest import edit
 from treesearch.guest.client import EnvdOperations
+from treesearch.guest.patch import apply_patch
 from treesearch.models.actions import Patch
 
 
@@ -50,7 +50,7 @@ def read(folder, modes=True):
 
 
 def patch(folder, text):
-    return asyncio.run(edit.patch(EnvdOperations(partial(_call, folder)).files, Patch(patch=text)))
+    return asyncio.run(apply_patch(EnvdOperations(partial(_call, folder)).files, Patch(patch=text)))
 
 
 async def _call(folder, operation, _deadline, path, data=None, mode=None, offset=0, size=0, **_):

@@ -4,17 +4,28 @@ from dataclasses import replace
 from itertools import groupby
 
 from storage.concurrency import in_thread
+from treesearch.guest.files import GuestFiles
 from treesearch.guest.patch.changes import CUT_OFF, BadPatch, FilePatch
 from treesearch.guest.patch.hunks import apply
-from treesearch.guest.patch.work_tree import GuestFile, GuestFolder
+from treesearch.guest.patch.parser import parse
+from treesearch.guest.patch.work_tree import FileVersion, WorkTree
+from treesearch.models.actions import Patch
 
 
-async def plan(folder: GuestFolder, changes: list[FilePatch]) -> "Draft":
+async def apply_patch(files: GuestFiles, action: Patch) -> str:
+    """Returns a line for each file that it changed."""
+    folder = WorkTree(files, action.cwd, action.user)
+    draft = await _best_draft(folder, await in_thread(parse, action.patch))
+    await folder.save(draft.files)
+    return draft.report
+
+
+async def _best_draft(folder: WorkTree, changes: list[FilePatch]) -> "_PatchedFiles":
     commits = [list(group) for _, group in groupby(await _rooted(folder, changes), lambda change: change.commit)]
     orders = [commits, commits[::-1]] if len(commits) > 1 and all(change.logged for change in changes) else [commits]
     drafts, failures = [], []
     for order in orders:
-        draft = Draft(folder)
+        draft = _PatchedFiles(folder)
         try:
             for commit in order:
                 await draft.add(commit)
@@ -29,7 +40,7 @@ async def plan(folder: GuestFolder, changes: list[FilePatch]) -> "Draft":
     return first
 
 
-async def _rooted(folder: GuestFolder, changes: list[FilePatch]) -> list[FilePatch]:
+async def _rooted(folder: WorkTree, changes: list[FilePatch]) -> list[FilePatch]:
     """A diff of two folders is for whichever of them is here, or else for the working folder itself."""
     pairs = {change.roots for change in changes if change.roots}
     if len(pairs) != 1:
@@ -53,10 +64,10 @@ async def _rooted(folder: GuestFolder, changes: list[FilePatch]) -> list[FilePat
     raise BadPatch(f"{old}{needed}: no such file in {folder}, nor is there {new}{needed}; check the paths and `cwd`")
 
 
-class Draft:
-    def __init__(self, folder: GuestFolder) -> None:
+class _PatchedFiles:
+    def __init__(self, folder: WorkTree) -> None:
         self._folder = folder
-        self.files: dict[str, GuestFile | None] = {}
+        self.files: dict[str, FileVersion | None] = {}
         self.report = ""
         self.mismatches = 0
         """How many changes met another file than git made them from."""
@@ -84,13 +95,13 @@ class Draft:
                 replaced.discard(source)
                 originals[source] = None
             if target:
-                self.files[target] = GuestFile(data, change.mode or (old.mode if old else None))
+                self.files[target] = FileVersion(data, change.mode or (old.mode if old else None))
                 replaced |= {target} & leaving if target != source else set()
             if change.copies:
                 self._folder.count(change.name, len(data))
             self.report += f"{'deleted' if not target else 'patched' if old else 'created'} {target or source}\n"
 
-    async def _load(self, path: str) -> GuestFile | None:
+    async def _load(self, path: str) -> FileVersion | None:
         return self.files[path] if path in self.files else await self._folder.read(path)
 
     async def _names(self, change: FilePatch) -> tuple[str | None, str | None]:
@@ -112,7 +123,7 @@ class Draft:
                 raise BadPatch(f"{target} is already {source} with this patch; name the one to change on both lines")
         return target, target
 
-    async def _patched(self, change: FilePatch, source: str | None, old: GuestFile | None) -> bytes:
+    async def _patched(self, change: FilePatch, source: str | None, old: FileVersion | None) -> bytes:
         if source and not old:
             existed = change.dated or (change.blobs and change.blobs[0].strip("0")) or _moves(change)
             if existed or not (change.new and change.hunks) or any(hunk.old for hunk in change.hunks):

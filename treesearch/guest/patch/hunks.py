@@ -23,7 +23,7 @@ def apply(patch: FilePatch, data: bytes) -> bytes:
     newline = "\r\n" if "\n" in text and text.count("\n") == text.count("\r\n") else "\n"
     result: list[str] = []
     done, unterminated = 0, False
-    for at, hunk in _Placer(patch, lines).places():
+    for at, hunk in _HunkLocator(patch, lines).places():
         found, (before, after) = lines[at : at + len(hunk.old)], hunk.context
         literal = verbatim or (bool(found) and found == hunk.old and not patch.resaved)
         new = _replacement(found, hunk, None if literal else newline)
@@ -59,7 +59,7 @@ def _prefer(places: list[int], test: Callable[[int], bool]) -> list[int]:
     return list(filter(test, places)) or places
 
 
-class _Placer:
+class _HunkLocator:
     def __init__(self, patch: FilePatch, lines: list[str]) -> None:
         self._patch, self._lines = patch, lines
         self._number = 0

@@ -15,17 +15,17 @@ _MAX_LINKS = 40
 
 
 @dataclass(frozen=True)
-class GuestFile:
+class FileVersion:
     data: bytes
     mode: int | None
     is_link: bool = field(default=False, compare=False)
 
 
-class GuestFolder:
+class WorkTree:
     def __init__(self, files: GuestFiles, cwd: str | None, user: str | None) -> None:
         self._files, self._cwd, self._user = files, cwd, user
         self._entries: dict[str, FileInfo | None] = {}
-        self._before: dict[str, GuestFile | None] = {}
+        self._before: dict[str, FileVersion | None] = {}
         self._room = MAX_PATCHED
 
     def __str__(self) -> str:
@@ -34,7 +34,7 @@ class GuestFolder:
     async def holds(self, path: str) -> bool:
         return await self._type(path) is not None
 
-    async def read(self, path: str) -> GuestFile | None:
+    async def read(self, path: str) -> FileVersion | None:
         """As it was before the patch. A folder is no file."""
         if path not in self._before:
             self._before[path] = None
@@ -42,7 +42,7 @@ class GuestFolder:
                 data = await self._files.read_all(self._whole(path), self._room, self._user)
                 self.count(path, self._room + 1 if data is None else len(data))
                 is_link = entry.type == "symlink"
-                self._before[path] = GuestFile(data or b"", None if is_link else entry.mode, is_link)
+                self._before[path] = FileVersion(data or b"", None if is_link else entry.mode, is_link)
         return self._before[path]
 
     def count(self, path: str, size: int) -> None:
@@ -50,7 +50,7 @@ class GuestFolder:
         if self._room < 0:
             raise BadPatch(f"{path}: the files of one patch are limited to {MAX_PATCHED >> 20} MiB in all")
 
-    async def save(self, files: dict[str, GuestFile | None]) -> None:
+    async def save(self, files: dict[str, FileVersion | None]) -> None:
         """All of them, or none."""
         changed = {path: file for path, file in files.items() if file != await self.read(path)}
         await self._require_distinct(changed)
@@ -82,7 +82,7 @@ class GuestFolder:
         with suppress(Refused):
             await self._remove_emptied({folder for path in deleted for folder in _folders(path)} - needed)
 
-    async def _require_distinct(self, changed: dict[str, GuestFile | None]) -> None:
+    async def _require_distinct(self, changed: dict[str, FileVersion | None]) -> None:
         """Or the change under one name would undo that under the other."""
         seen: dict[str, str] = {}
         for path, file in changed.items() if len(changed) > 1 else ():
@@ -145,7 +145,7 @@ class GuestFolder:
                 self._entries[path] = None
         return self._entries[path]
 
-    async def _store(self, path: str, file: GuestFile | None, replaced: GuestFile | None = None) -> None:
+    async def _store(self, path: str, file: FileVersion | None, replaced: FileVersion | None = None) -> None:
         if not file:
             await self._files.remove(self._whole(path), self._user)
         else:  # Only its owner may give a file a mode, even the one that it has.

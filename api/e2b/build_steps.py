@@ -14,7 +14,7 @@ from api.e2b.common import Body, unsupported
 from treesearch.builds import plan
 from treesearch.builds.copy import is_pattern
 from treesearch.errors import InvalidRequest
-from treesearch.models.templates import Config, Login
+from treesearch.models.templates import ImageSettings, Login
 
 # E2B gives every image this account, and its SDKs count on it.
 _ADD_USER = """mkdir -p /etc /home && : >> /etc/passwd && : >> /etc/group
@@ -49,7 +49,7 @@ class TemplateDefinition(Body):
             "login": self._login(),
         }
 
-    def stage(self, base: str | plan.BaseImage, inherited: Config, files: Callable[[str], Path]) -> plan.Stage:
+    def stage(self, base: str | plan.BaseImage, inherited: ImageSettings, files: Callable[[str], Path]) -> plan.Stage:
         """As on E2B, steps run as `user`, at home, until they say otherwise."""
         user = inherited.user or "user"
         steps: list[plan.Step | plan.DeferredStep] = []

@@ -20,7 +20,7 @@ from api.middleware.errors import explain
 from api.rest.common import TheService
 from treesearch.builds.plan import BaseImage, Stage
 from treesearch.errors import Conflict, InvalidRequest, NotFound, TreesearchError, Unauthorized, unexpected
-from treesearch.models.templates import Config, Options, TemplateName
+from treesearch.models.templates import ImageSettings, Options, TemplateName
 from treesearch.service import Service
 
 T = TypeVar("T")
@@ -121,7 +121,7 @@ async def start(service: TheService, desk: TheDesk, id: str, body: TemplateDefin
 
     with ExitStack() as resources:
         if body.from_image:
-            stage = body.stage(BaseImage(body.from_image), Config(), files)
+            stage = body.stage(BaseImage(body.from_image), ImageSettings(), files)
         else:
             template = service.templates.get(template_names.resolve(service, body.from_template or "base"))
             stage = body.stage(template.name, template, files)

@@ -36,6 +36,7 @@ def current():
         members = [extra, *(_awaited(each) for each in kind.body if _decorators(each) & {"operation", "streaming"})]
         classes += [f"class Async{name.lstrip('_')}({name}):", *(f"    {member}" for member in members)]
     text = _HEADER + "\n".join(imports + classes)
+    # The first pass merges repeated imports, so that the second can drop those that are unused.
     for tidy in (["check", "--select", "I", "--fix"], ["check", "--select", "F401,I", "--fix"], ["format"]):
         command = [sys.executable, "-m", "ruff", *tidy, "--quiet", "--stdin-filename", FILE]
         text = subprocess.check_output(command, input=text, text=True, cwd=CHECKOUT)

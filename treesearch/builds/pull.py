@@ -23,7 +23,7 @@ from treesearch.builds.plan import BaseImage, Log
 from treesearch.builds.session import BuildSession
 from treesearch.context import Guest
 from treesearch.guest.replies import checked
-from treesearch.models.templates import Config
+from treesearch.models.templates import ImageSettings
 from treesearch.worker import error_mapping
 from vmm.bootimage.tools import architecture
 from vmm.machine import MachineConfig
@@ -51,13 +51,15 @@ def translating() -> Iterator[None]:
             raise _ERRORS.get(type(error), errors.InvalidRequest)(str(error)) from error
 
 
-async def pull(session: BuildSession, wanted: BaseImage, takes_login: bool) -> tuple[str, MachineConfig, Config, str]:
+async def pull(
+    session: BuildSession, wanted: BaseImage, takes_login: bool
+) -> tuple[str, MachineConfig, ImageSettings, str]:
     """The node that holds its disk, its shape and configuration, and a name for it."""
     machine_config = session.machine_config(MachineConfig())
     # Layers are written to a disk of the usual size, which is then grown, so that larger sizes share them.
     usual = min(machine_config.disk_mib, MachineConfig().disk_mib)
 
-    async def on_disk(disk_mib: int) -> tuple[str, Config]:
+    async def on_disk(disk_mib: int) -> tuple[str, ImageSettings]:
         small = replace(machine_config, disk_mib=disk_mib)
         if wanted.archive:
             return await _from_archive(session, wanted.archive, wanted.reference, small)
@@ -79,7 +81,7 @@ async def pull(session: BuildSession, wanted: BaseImage, takes_login: bool) -> t
 
 async def _from_archive(
     session: BuildSession, archive: Path, tag: str | None, machine_config: MachineConfig
-) -> tuple[str, Config]:
+) -> tuple[str, ImageSettings]:
     with archive.open("rb") as file:
         image = await in_thread(images.from_archive, await _plain(session, file), tag, _architecture())
         return await _disk(session, image, None, machine_config), _config(image.process)
@@ -87,8 +89,8 @@ async def _from_archive(
 
 async def _from_registry(
     session: BuildSession, sources: ImageSources, reference: Reference, machine_config: MachineConfig
-) -> tuple[str, Config]:
-    async def fetch(description: images.Description) -> tuple[str, Config]:
+) -> tuple[str, ImageSettings]:
+    async def fetch(description: images.Description) -> tuple[str, ImageSettings]:
         node = await sources.first(
             lambda each: _disk(session, images.from_registry(each.registry, description), each, machine_config)
         )
@@ -224,8 +226,8 @@ def _architecture() -> str:
     return architecture().debian  # OCI has Debian's names for these.
 
 
-def _config(process: images.ProcessConfig) -> Config:
-    return Config(
+def _config(process: images.ProcessConfig) -> ImageSettings:
+    return ImageSettings(
         env={name: value for name, _, value in (pair.partition("=") for pair in process.Env or []) if name},
         workdir=tars.rooted(process.WorkingDir or "/"),
         user=process.User or None,

@@ -30,7 +30,7 @@ from treesearch.builds.session import BuildSession
 from treesearch.builds.startup import Startup
 from treesearch.context import Guest
 from treesearch.errors import BuildFailed, InvalidRequest, NotFound, TreesearchError
-from treesearch.models.templates import Config
+from treesearch.models.templates import ImageSettings
 from vmm.machine import MachineConfig
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -46,7 +46,7 @@ class StageState:
 
     node: str
     machine_config: MachineConfig
-    config: Config
+    config: ImageSettings
     source: str
     startup: Startup = field(default_factory=Startup)
     """That of the template that it began with."""
@@ -92,7 +92,7 @@ class Stages:
                 return StageState(
                     await session.blank(machine_config := session.machine_config(MachineConfig())),
                     machine_config,
-                    Config(),
+                    ImageSettings(),
                     base,
                 )
         image = BaseImage(base) if isinstance(base, str) else base
@@ -104,7 +104,7 @@ class Stages:
             return StageState(
                 await session.of_template(template, machine_config),
                 machine_config,
-                Config(**known),
+                ImageSettings(**known),
                 template.name,
                 startup,
             )
@@ -203,7 +203,7 @@ class Stages:
         )
 
 
-async def enter(guest: Guest, config: Config) -> None:
+async def enter(guest: Guest, config: ImageSettings) -> None:
     """Make the working folder, for the user, if the image lacks it."""
     await _make_folders(guest, "/", [config.workdir] if config.workdir else [], config.user)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from treesearch.builds import commands
 from treesearch.builds.plan import Log
 from treesearch.context import Guest
-from treesearch.models.templates import Config
+from treesearch.models.templates import ImageSettings
 
 
 @dataclass(frozen=True)
@@ -17,11 +17,11 @@ class Startup:
     ready: str | None = None
     command: list[str] | None = None
 
-    def line(self, config: Config) -> str | None:
+    def line(self, config: ImageSettings) -> str | None:
         """What is started, as a shell line."""
         return shlex.join(argv) if (argv := self._argv(config)) else self.start
 
-    async def run(self, guest: Guest, config: Config, patience: float, log: Log) -> None:
+    async def run(self, guest: Guest, config: ImageSettings, patience: float, log: Log) -> None:
         if line := self.line(config):
             log(f"Starting {line}")
         elif self.ready:
@@ -31,7 +31,7 @@ class Startup:
         elif line or self.ready:
             await commands.warm(guest, self._argv(config) or self.start, self.ready, patience, log)
 
-    def _argv(self, config: Config) -> list[str]:
+    def _argv(self, config: ImageSettings) -> list[str]:
         if self.command or (self.ready and not self.start):
             return config.entrypoint + (self.command or config.cmd)
         return []

@@ -16,7 +16,7 @@ Line = Annotated[str, Field(min_length=1, max_length=100_000)]
 Programs = Annotated[list[Line] | None, Field(max_length=1000, description="The only ones that actions may name.")]
 
 
-class Config(Record):
+class ImageSettings(Record):
     """What an image says about the programs that run in it."""
 
     env: dict[str, str] = Field(default_factory=dict)
@@ -26,7 +26,7 @@ class Config(Record):
     cmd: list[str] = Field(default_factory=list)
 
 
-class TemplateRecord(Config):
+class TemplateRecord(ImageSettings):
     """A template, with the settings of its image and of its build."""
 
     id: str = Field(description="Of this version.")

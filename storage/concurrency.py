@@ -84,7 +84,7 @@ class BackgroundTasks:
 
     def start(self, work: Coroutine[Any, Any, T], awaited: bool = False) -> asyncio.Task[T]:
         """A failure is logged with its traceback, unless the task is `awaited` by someone who reports it."""
-        task = asyncio.create_task(work, name=work.__qualname__)
+        task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         if not awaited:

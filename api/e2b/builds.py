@@ -85,7 +85,7 @@ async def ask(service: TheService, desk: TheDesk, body: CreateTemplate) -> Json:
     stem, tag = template_names.split(body.name)
     tags = list(dict.fromkeys([tag, *(body.tags or [])] if body.name != stem else body.tags or [tag]))
     for name in (template_names.join(stem, tag) for tag in tags):
-        if name == "base" or service.lineage.sandboxes.snapshots.find(name):
+        if name == "base" or service.sandboxes.snapshots.find(name):
             raise Conflict(f"{name!r} is built in, or the name of a snapshot; choose another")
     build = TemplateBuild(stem, tags, body.hardware())
     _remember(desk.builds, build.id, build)

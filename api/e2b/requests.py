@@ -8,10 +8,10 @@ from pydantic import Field, TypeAdapter, ValidationError
 from api.e2b.common import Body, Json, unsupported, untagged
 from api.middleware.errors import explain
 from treesearch.errors import InvalidRequest
-from treesearch.lineage.sandboxes import SandboxSpec
 from treesearch.models.fields import Name
 from treesearch.models.lifetime import Labels, SandboxOptions, Seconds, Variables
 from treesearch.models.network import Network
+from treesearch.sandboxes import SandboxSpec
 
 DEFAULT_TIMEOUT = 300
 _IDLE_LABEL = "treesearch.idle_after"
@@ -62,7 +62,7 @@ class Egress(Body):
             raise explain(error.errors()) from None
         return network if available and (allow or _EVERYWHERE not in network.deny) else None
 
-    def echo(self) -> Json:
+    def e2b_fields(self) -> Json:
         rules = self.model_dump(include={"allow_out", "deny_out"}, by_alias=True, exclude_none=True)
         return {"network": rules, "allowInternetAccess": self.allow_internet_access}
 
@@ -86,7 +86,7 @@ class CreateSandbox(Hardware):
     iam: Any = None
     volume_mounts: Any = None
 
-    def plan(self, networking: bool, key: str | None) -> SandboxSpec:
+    def spec(self, networking: bool, key: str | None) -> SandboxSpec:
         for value, what in (
             (self.mcp, "MCP gateways"),
             (self.iam, "workload identity"),
@@ -111,7 +111,7 @@ class CreateSandbox(Hardware):
             first_timeout=self.timeout,
             network=egress.network(networking) or False,
             private=egress.allow_public_traffic is False,
-            echo=egress.echo(),
+            e2b_fields=egress.e2b_fields(),
             key=key,
         )
 

@@ -8,11 +8,11 @@ from fastapi import Header, Query
 
 from api.e2b import template_names
 from api.e2b.common import Json, Paged, control_router, iso_time, unsupported, untagged
-from api.e2b.dataplane import interpreter_template as interpreter_template
+from api.e2b.dataplane import interpreter_template
 from api.e2b.requests import Connect, CreateSandbox, CreateSnapshot, Egress, Fork, Retention, Timeout
 from api.rest.common import TheService
-from treesearch.lineage.sandboxes import SandboxRow
 from treesearch.models.lifetime import Snapshot
+from treesearch.sandboxes import SandboxRow
 from treesearch.service import Service
 
 ENVD_VERSION = "0.6.4"
@@ -27,18 +27,18 @@ router = control_router()
 async def create(
     service: TheService, body: CreateSandbox, idempotency_key: Annotated[str | None, Header()] = None
 ) -> Json:
-    plan = body.plan(service.settings.network, idempotency_key)
-    plan.source = template_names.resolve(service, plan.source)
-    if plan.source == interpreter_template.NAME:
+    spec = body.spec(service.settings.network, idempotency_key)
+    spec.source = template_names.resolve(service, spec.source)
+    if spec.source == interpreter_template.NAME:
         await interpreter_template.ensure_template(service)
-    return _handle(await service.sandboxes.starting.create(plan, **body.hardware()))
+    return _with_tokens(await service.sandboxes.create(spec, **body.hardware()))
 
 
 @router.post("/sandboxes/{id}/connect")
 @router.post("/v2/sandboxes/{id}/connect")
 @router.post("/sandboxes/{id}/resume", status_code=201)
 async def connect(service: TheService, id: str, body: Connect) -> Json:
-    return _handle(await service.sandboxes.resume(id, body.timeout, not body.memory, **body.hardware()))
+    return _with_tokens(await service.sandboxes.resume(id, body.timeout, not body.memory, **body.hardware()))
 
 
 @router.get("/v2/sandboxes")
@@ -52,20 +52,20 @@ async def list_sandboxes(
 ) -> list[Json]:
     labels = {(unquote(name), unquote(value)) for name, value in parse_qsl(metadata, keep_blank_values=True)}
     found = [
-        entry
-        for entry in service.lineage.sandboxes.entries()
-        if labels <= entry.options.metadata.items()
-        and (not state or _state(entry) in ",".join(state).split(","))
-        and (not template or untagged(template) == entry.source)
-        and (not started_after or entry.since >= started_after.timestamp())
+        row
+        for row in service.sandboxes.all()
+        if labels <= row.options.metadata.items()
+        and (not state or _state(row) in ",".join(state).split(","))
+        and (not template or untagged(template) == row.source)
+        and (not started_after or row.since >= started_after.timestamp())
     ]
-    return [_info(service, entry) for entry in paging.page(found, lambda entry: entry.created)]
+    return [_info(service, row) for row in paging.page(found, lambda row: row.created)]
 
 
 @router.get("/sandboxes/{id}")
 async def get_info(service: TheService, id: str) -> Json:
-    entry = service.lineage.sandboxes.entry(id)
-    return _handle(entry) | _info(service, entry)
+    row = service.sandboxes.get(id)
+    return _with_tokens(row) | _info(service, row)
 
 
 @router.delete("/sandboxes/{id}", status_code=204)
@@ -85,7 +85,7 @@ async def set_retention(service: TheService, id: str, body: Retention) -> None:
 
 @router.put("/sandboxes/{id}/network", status_code=204)
 async def update_network(service: TheService, id: str, body: Egress) -> None:
-    await service.sandboxes.set_network(id, body.network(service.settings.network), body.echo())
+    await service.sandboxes.set_network(id, body.network(service.settings.network), body.e2b_fields())
 
 
 @router.post("/sandboxes/{id}/pause", status_code=204)
@@ -95,23 +95,24 @@ async def pause(service: TheService, id: str, body: CreateSnapshot) -> None:
 
 @router.post("/sandboxes/{id}/fork", status_code=201)
 async def fork(service: TheService, id: str, body: Fork) -> list[Json]:
-    results = await service.sandboxes.starting.fork(id, body.count, body.timeout)
+    results = await service.sandboxes.fork_each(id, body.count, body.timeout)
     return [
-        {"sandbox": _handle(each)} if isinstance(each, SandboxRow) else {"error": each.to_json()} for each in results
+        {"sandbox": _with_tokens(each)} if isinstance(each, SandboxRow) else {"error": each.to_json()}
+        for each in results
     ]
 
 
 @router.get("/sandboxes/{id}/metrics")
 async def metrics(service: TheService, id: str, start: int = 0, end: int = _NEVER) -> list[Json]:
     samples = await service.sandboxes.samples(id)
-    vcpus = service.lineage.nodes.manifest(service.lineage.sandboxes.entry(id).node).machine_config.vcpus
+    vcpus = service.sandboxes.machine_config(service.sandboxes.get(id)).vcpus
     points, busy, uptime = [], 0.0, 0.0
-    for sample in samples:
+    for taken, sample in samples:
         share = (sample.cpu_seconds - busy) / max(sample.uptime - uptime, 0.01) / vcpus
         busy, uptime = sample.cpu_seconds, sample.uptime
         point = {
-            "timestamp": iso_time(sample.taken),
-            "timestampUnix": int(sample.taken),
+            "timestamp": iso_time(taken),
+            "timestampUnix": int(taken),
             "cpuCount": vcpus,
             "cpuUsedPct": round(100 * min(max(share, 0), 1), 2),
             "memUsed": sample.memory_used,
@@ -120,7 +121,7 @@ async def metrics(service: TheService, id: str, start: int = 0, end: int = _NEVE
             "diskUsed": sample.disk_used,
             "diskTotal": sample.disk_total,
         }
-        if start <= int(sample.taken) <= end:
+        if start <= int(taken) <= end:
             points.append(point)
     return points
 
@@ -136,7 +137,7 @@ async def list_snapshots(
 ) -> list[Json]:
     found = [
         each
-        for each in service.lineage.sandboxes.snapshots.all()
+        for each in service.sandboxes.snapshots.all()
         if sandbox in ("", each.sandbox) and untagged(name) in ("", each.name, each.name.partition(":")[0])
     ]
     return [*map(_snapshot, paging.page(found, lambda each: each.created))]
@@ -152,31 +153,31 @@ async def secrets() -> None:
     raise unsupported("secrets; pass them in `envs`")
 
 
-def _handle(entry: SandboxRow) -> Json:
-    return _identity(entry) | {"envdAccessToken": entry.token, "trafficAccessToken": entry.issued_traffic_token}
+def _with_tokens(row: SandboxRow) -> Json:
+    return _identity(row) | {"envdAccessToken": row.token, "trafficAccessToken": row.issued_traffic_token}
 
 
-def _identity(entry: SandboxRow) -> Json:
-    known = {"sandboxID": entry.id, "templateID": entry.source, "alias": entry.source}
+def _identity(row: SandboxRow) -> Json:
+    known = {"sandboxID": row.id, "templateID": row.source, "alias": row.source}
     return known | {"clientID": "treesearch", "envdVersion": ENVD_VERSION}
 
 
-def _state(entry: SandboxRow) -> str:
-    return "paused" if entry.paused_by_user else "running"
+def _state(row: SandboxRow) -> str:
+    return "paused" if row.paused_by_user else "running"
 
 
-def _info(service: Service, entry: SandboxRow) -> Json:
-    options, machine_config = entry.options, service.lineage.nodes.manifest(entry.node).machine_config
+def _info(service: Service, row: SandboxRow) -> Json:
+    options, machine_config = row.options, service.sandboxes.machine_config(row)
     on_timeout = "pause" if options.on_timeout == "pause" else "kill"
-    info = _identity(entry) | entry.echo
-    info["network"] = info.get("network", {}) | {"allowPublicTraffic": entry.traffic_token is None}
-    if entry.paused_by_user:
-        info["pauseMode"] = "filesystem" if entry.reboot else "full"
+    info = _identity(row) | row.e2b_fields
+    info["network"] = info.get("network", {}) | {"allowPublicTraffic": row.traffic_token is None}
+    if row.paused_by_user:
+        info["pauseMode"] = "filesystem" if row.reboot else "full"
     return info | {
-        "state": _state(entry),
-        "startedAt": iso_time(entry.since),
-        "endAt": iso_time(service.nodes.get(entry.node).created if entry.paused_by_user else entry.expires or _NEVER),
-        "expiresAt": iso_time(entry.expires) if entry.paused_by_user and entry.expires else None,
+        "state": _state(row),
+        "startedAt": iso_time(row.since),
+        "endAt": iso_time(service.nodes.get(row.node).created if row.paused_by_user else row.expires or _NEVER),
+        "expiresAt": iso_time(row.expires) if row.paused_by_user and row.expires else None,
         "pausedRetentionSeconds": options.retention and int(options.retention),
         "cpuCount": machine_config.vcpus,
         "memoryMB": machine_config.memory_mib,

@@ -43,7 +43,7 @@ async def get_template(service: TheService, name: str) -> Json:
 @router.get("/templates/aliases/{name:path}")
 async def exists(service: TheService, name: str) -> Json:
     stem, _ = template_names.split(name)
-    if not service.lineage.sandboxes.snapshots.find(untagged(name)):
+    if not service.sandboxes.snapshots.find(untagged(name)):
         _ = (
             template_names.family(service, stem)
             if name == stem
@@ -98,7 +98,7 @@ async def remove_tags(service: TheService, body: RemoveTags) -> None:
 @router.delete("/templates/{name:path}", status_code=204)
 async def delete(service: TheService, name: str) -> None:
     """A snapshot, one tag of a template, or a template with all its tags."""
-    if service.lineage.sandboxes.snapshots.find(untagged(name)):
+    if service.sandboxes.snapshots.find(untagged(name)):
         return await service.sandboxes.snapshots.delete(untagged(name))
     whole = template_names.split(name)[0] == name
     for each in (

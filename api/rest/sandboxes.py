@@ -10,14 +10,13 @@ from starlette.requests import Request as HttpRequest
 
 from api.rest.common import Stream, TheService
 from treesearch.errors import Forbidden, InvalidRequest
-from treesearch.lineage.sandboxes import SandboxSpec
 from treesearch.models.actions import Action, Observation
 from treesearch.models.fields import Name, Request
 from treesearch.models.lifetime import Lifetime, SandboxOptions, Snapshot
 from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
 from treesearch.models.requests import Forks, Rollback
-from treesearch.sandboxes import files
+from treesearch.sandboxes import SandboxSpec, files
 
 router = APIRouter(tags=["sandboxes"])
 
@@ -46,8 +45,8 @@ class TakeSnapshot(Request):
 async def start(service: TheService, body: Start) -> SandboxRecord:
     """Start a sandbox. One from a template gets a new tree, which goes when nothing needs it any more."""
     options = SandboxOptions(**body.model_dump(exclude={"source", "network"}))
-    plan = SandboxSpec(source=body.source, options=options, network=Network() if body.network is True else body.network)
-    return (await service.sandboxes.starting.create(plan)).record()
+    spec = SandboxSpec(source=body.source, options=options, network=Network() if body.network is True else body.network)
+    return (await service.sandboxes.create(spec)).record()
 
 
 @router.post("/sandboxes/{id}/run")
@@ -58,7 +57,7 @@ async def run(service: TheService, id: str, body: Action) -> Observation:
 
 @router.post("/sandboxes/{id}/checkpoint")
 async def checkpoint(service: TheService, id: str) -> NodeRecord:
-    """Capture the sandbox as a child of the node that it stands on. It keeps running."""
+    """Capture the sandbox as a child of its current node. It keeps running."""
     return await service.sandboxes.checkpoint(id)
 
 
@@ -89,8 +88,7 @@ async def update_sandbox(service: TheService, id: str, body: Lifetime) -> Sandbo
 @router.post("/sandboxes/{id}/fork")
 async def fork(service: TheService, id: str, body: Forks) -> Sandboxes:
     """Capture the sandbox once and start copies of it: all of them, or none."""
-    starting = service.sandboxes.starting
-    return Sandboxes(sandboxes=await starting.all_or_none(await starting.fork(id, body.count)))
+    return Sandboxes(sandboxes=await service.sandboxes.fork(id, body.count))
 
 
 @router.post("/sandboxes/{id}/snapshots")
@@ -102,7 +100,7 @@ async def take_snapshot(service: TheService, id: str, body: TakeSnapshot) -> Sna
 @router.get("/snapshots")
 async def list_snapshots(service: TheService) -> Snapshots:
     """Oldest first."""
-    return Snapshots(snapshots=service.lineage.sandboxes.snapshots.all())
+    return Snapshots(snapshots=service.sandboxes.snapshots.all())
 
 
 @router.delete("/snapshots/{name:path}", status_code=204)
@@ -118,11 +116,9 @@ async def read_sandbox_file(
     """A file's bytes. A read-only key leaves a paused sandbox paused, and reads its node."""
     if user and caller.state.access.read_only:
         raise Forbidden("a read-only key reads as the template's user; leave `user` out")
-    entry = service.lineage.sandboxes.entry(id)
-    asleep = entry.paused_by_user and caller.state.access.read_only
+    open_guest = service.sandboxes.guest_or_fork if caller.state.access.read_only else service.sandboxes.guest
     async with AsyncExitStack() as resources:
-        opening = service.nodes.fork(entry.node) if asleep else service.sandboxes.guest(id)
-        guest = await resources.enter_async_context(opening)
+        guest = await resources.enter_async_context(open_guest(id))
         return await Stream.begin(files.read(guest, path, user), resources, "application/octet-stream")
 
 
@@ -140,13 +136,13 @@ async def write_sandbox_file(
 @router.get("/sandboxes")
 async def list_sandboxes(service: TheService) -> Sandboxes:
     """Running and paused, oldest first."""
-    return Sandboxes(sandboxes=service.lineage.sandboxes.all())
+    return Sandboxes(sandboxes=[row.record() for row in service.sandboxes.all()])
 
 
 @router.get("/sandboxes/{id}")
 async def get_sandbox(service: TheService, id: str) -> SandboxRecord:
     """It leaves a paused one paused."""
-    return service.lineage.sandboxes.get(id)
+    return service.sandboxes.get(id).record()
 
 
 @router.delete("/sandboxes/{id}", status_code=204)

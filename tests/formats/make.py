@@ -113,15 +113,15 @@ async def sandbox(sample):
         await sample.service.replicator.wait(tree.root, 60)
     paused = await sample.grow(await sample.past_a_pruned_node(tree.root))
     options = SandboxOptions(timeout=600.0, idle_after=5.0, env={"A": "1"}, metadata={"owner": "trainer"})
-    plan = SandboxSpec(
+    spec = SandboxSpec(
         source=tree.template, options=options, network=Network(deny=["192.0.2.0/24"]), private=True, key="box"
     )
     async with lineage.writing():
         lineage.trees.update(tree.id, TreeSettings(network=Network(allow=["example.com"], deny=["0.0.0.0/0"])))
-        records.add(box, lineage.nodes.header(paused), plan)
+        records.add(box, lineage.nodes.header(paused), spec)
         records.update(box, state="paused", expires=None)
-        records.transients.add_root(tree.root, tree.id, box)
-        records.transients.add(paused, tree.id, box)
+        records.ephemeral.add_root(tree.root, tree.id, box)
+        records.ephemeral.add(paused, tree.id, box)
         records.snapshots.put("named", tree.id, paused, box, reboot=False)
 
 

@@ -20,15 +20,14 @@ class EphemeralNodes:
     def trees(self) -> list[str]:
         return self._db.values("select distinct tree from transients")
 
-    def leftovers(self, tree: str, busy: set[str]) -> dict[str, str | None]:
-        """Those of deleted sandboxes that lead to nothing anyone wants, each with its parent."""
-        sql = """select nodes.id, parent from transients join nodes on nodes.id = node
+    def unneeded(self, tree: str, in_use: set[str]) -> set[str]:
+        """Those of deleted sandboxes that lead to nothing anyone wants."""
+        sql = """select nodes.id from transients join nodes on nodes.id = node
             where transients.tree = ?1 and sandbox not in (select id from sandboxes where tree = ?1)
             and not pinned and reward is null and node not in (select node from sandboxes where tree = ?1)
             and node not in (select node from snapshots where tree = ?1)"""
-        free = {row["id"]: row["parent"] for row in self._db.rows(sql, tree) if row["id"] not in busy}
+        free = set(self._db.values(sql, tree)) - in_use
         forks = self._db.values(
             f"select parent from nodes where parent {AMONG} and id not {AMONG}", *[listed(free)] * 2
         )
-        wanted = self._graph.with_ancestors(forks)
-        return {node: parent for node, parent in free.items() if node not in wanted}
+        return free - self._graph.with_ancestors(forks)

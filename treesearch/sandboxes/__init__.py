@@ -1,6 +1,7 @@
-"""Live VMs as cursors on a tree."""
+"""Live VMs as cursors on a tree. `state.py` has the state machine and the lock order, and `manager.py` the verbs."""
 
+from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec
 from treesearch.sandboxes.history import History, RecordedAction
 from treesearch.sandboxes.manager import SandboxAccess, SandboxManager
 
-__all__ = ["History", "RecordedAction", "SandboxAccess", "SandboxManager"]
+__all__ = ["History", "RecordedAction", "SandboxAccess", "SandboxManager", "SandboxRow", "SandboxSpec"]

@@ -1,17 +1,20 @@
 """The verbs on sandboxes."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from storage.concurrency import KeyedLock
 from treesearch.collector import Collector
-from treesearch.context import Context, Guest
+from treesearch.context import Context
 from treesearch.errors import Conflict, GuestDied, HostLost, InvalidRequest
 from treesearch.guest.allowlist import require_allowed
-from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, after
+from treesearch.guest.client import GuestClient, GuestHealth
+from treesearch.lineage.sandboxes import SandboxRow, deadline
 from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
@@ -19,9 +22,13 @@ from treesearch.replication.barrier import UploadBarrier
 from treesearch.sandboxes.history import History
 from treesearch.sandboxes.launcher import SandboxLauncher
 from treesearch.sandboxes.lifecycle import LifecycleController
-from treesearch.sandboxes.runtime import SandboxRuntime
+from treesearch.sandboxes.runtime import SandboxRuntime, locked
 from treesearch.sandboxes.snapshots import SnapshotManager
-from treesearch.sandboxes.state import RunningSandbox, Sample
+from treesearch.sandboxes.state import Sandbox, State
+from treesearch.sandboxes.vm import SandboxVm
+from vmm.machine import MachineConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,190 +44,167 @@ class SandboxAccess:
 class SandboxManager:
     def __init__(self, context: Context, collector: Collector, barrier: UploadBarrier) -> None:
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
-        self._records = context.lineage.sandboxes
-        self._vms = SandboxRuntime(context, barrier)
-        self.snapshots = SnapshotManager(context, self._vms, collector)
-        self.starting = SandboxLauncher(context, self._vms, self.snapshots)
+        self._table, self._key_locks = context.lineage.sandboxes, KeyedLock()
+        self._runtime = SandboxRuntime(context, barrier)
+        self.snapshots = SnapshotManager(context, self._runtime, collector)
+        launcher = SandboxLauncher(context, self._runtime, self.snapshots)
+        self.create, self.branch = launcher.create, launcher.branch
+        self.fork, self.fork_each = launcher.fork, launcher.fork_each
+        self.get, self.all = self._table.get, self._table.all
 
     async def start(self) -> None:
         async with self._lineage.writing():
-            self._records.recover()
-        self._keeper = self._context.background.start(
-            LifecycleController(self._context, self._vms, self.snapshots).run()
-        )
+            self._table.recover()
+        controller = LifecycleController(self._context, self._runtime, self.snapshots)
+        self._controller = self._context.background.supervise(controller.run)
 
     async def pause_all(self) -> None:
-        """For a shutdown. Their owners will find them as they were."""
-        self._keeper.cancel()
-
-        async def doze(entry: SandboxRow) -> None:
-            if entry.state == "running":
-                await self._vms.suspend(entry.id, dormant=True)
-
-        await asyncio.gather(*(self._vms.locked(each, doze) for each in self._vms.live), return_exceptions=True)
-
-    async def branch(self, node: str, count: int) -> list[SandboxRecord]:
-        """All of them, or none."""
-        self._context.require_forks(count)
-        return await self.starting.all_or_none(await self.starting.waves(node, SandboxSpec(source=node), count))
+        """For a shutdown. They are evicted, so their owners will find them as they were."""
+        self._controller.cancel()
+        await asyncio.gather(*(self._evict(each.id) for each in self._runtime.slots.holders), return_exceptions=True)
 
     def open_vms(self) -> list[str]:
-        return [live.vm for live in self._vms.live.values()]
+        return [sandbox.vm.id for sandbox in self._runtime.slots.holders if sandbox.vm]
 
-    def access(self, sandbox: str) -> SandboxAccess:
-        return _access(self._records.entry(sandbox))
+    def machine_config(self, row: SandboxRow) -> MachineConfig:
+        return self._lineage.nodes.manifest(row.node).machine_config
+
+    def access(self, id: str) -> SandboxAccess:
+        return _access(self.get(id))
 
     def all_access(self) -> dict[str, SandboxAccess]:
-        return {entry.id: _access(entry) for entry in self._records.entries()}
+        return {row.id: _access(row) for row in self.all()}
 
     @asynccontextmanager
-    async def guest(self, sandbox: str, wake: bool = True) -> AsyncIterator[Guest]:
+    async def guest(self, id: str, wake: bool = True) -> AsyncIterator[GuestClient]:
         """The sandbox's VM. Work in it carries on through a checkpoint, but not through a rollback or a pause.
 
         Without `wake`, a paused sandbox resumes only if it allows that. It is not idle while the block is open.
         """
-
-        async def enter(entry: SandboxRow) -> RunningSandbox:
-            if entry.paused_by_user and not wake and (entry.reboot or not entry.options.auto_resume):
-                raise Conflict(f"sandbox {sandbox} is paused; connect to it to resume it")
-            return use.enter_context((await self._vms.running(sandbox)).using())
-
-        with ExitStack() as use:
-            live = await self._vms.locked(sandbox, enter)
+        with ExitStack() as request:
+            sandbox, vm = await self._begin_request(id, wake, request)
             try:
-                yield Guest(self._worker.vms, live.vm)
+                yield vm.guest
             except HostLost as error:
-                raise HostLost(f"{error}; resume sandbox {sandbox} at its last node") from error
+                raise HostLost(f"{error}; resume sandbox {id} at its last node") from error
             except GuestDied as error:
-                async with self._vms.lock(sandbox):
-                    if self._vms.live.get(sandbox) is not live:
-                        raise Conflict(f"sandbox {sandbox} was rolled back, paused or deleted meanwhile") from error
+                async with sandbox.lock:
+                    if sandbox.vm is not vm:
+                        raise Conflict(f"sandbox {id} was rolled back, paused or deleted meanwhile") from error
                 raise GuestDied(f"{error}; roll the sandbox back or delete it") from error
 
-    async def run(self, sandbox: str, action: Action) -> Observation:
-        require_allowed(action, self._lineage.templates.programs(self._records.entry(sandbox).tree))
-        async with self._vms.lock(f"{sandbox} key {action.key}") if action.key else nullcontext():
-            if (live := self._vms.live.get(sandbox)) and (earlier := live.earlier(action)):
+    def guest_or_fork(self, id: str) -> AbstractAsyncContextManager[GuestClient]:
+        """For a reader who may not resume it: if it is paused, a throw-away fork of its node."""
+        return self._context.fork(row.node) if (row := self.get(id)).paused_by_user else self.guest(id)
+
+    async def run(self, id: str, action: Action) -> Observation:
+        require_allowed(action, self._lineage.templates.programs(self.get(id).tree))
+        async with self._key_locks[id, action.key] if action.key else nullcontext():
+            if (vm := self._runtime.vm_of(id)) and (earlier := vm.earlier_result(action)):
                 return earlier
-            async with self.guest(sandbox) as guest:
-                observation = await self.history(sandbox, guest).record(action.payload(), guest.run(action))
-            if action.key and (live := self._vms.live.get(sandbox)) and live.vm == guest.vm:
-                live.keyed.append((action, observation))
+            async with self.guest(id) as guest:
+                observation = await self.history(id, guest).record(action.payload(), guest.run(action))
+            if action.key and (vm := self._runtime.vm_of(id)) and vm.id == guest.vm:
+                vm.keyed.append((action, observation))
             return observation
 
-    def history(self, sandbox: str, guest: Guest) -> History:
+    def history(self, id: str, guest: GuestClient) -> History:
         """Where to note the work that is done in `guest`. If that VM has ended, nothing reads it."""
-        live = self._vms.live.get(sandbox)
-        return live.history if live and live.vm == guest.vm else History()
+        vm = self._runtime.vm_of(id)
+        return vm.history if vm and vm.id == guest.vm else History()
 
-    async def checkpoint(self, sandbox: str) -> NodeRecord:
-        async def checkpoint(_: SandboxRow) -> NodeRecord:
-            return self._lineage.nodes.get(await self._vms.record(sandbox, transient=False))
+    @locked
+    async def checkpoint(self, sandbox: Sandbox) -> NodeRecord:
+        return self._lineage.nodes.get(await self._runtime.checkpoint(sandbox, ephemeral=False))
 
-        return await self._vms.locked(sandbox, checkpoint)
+    @locked
+    async def rollback(self, sandbox: Sandbox, node: str) -> SandboxRecord:
+        if self._lineage.nodes.header(node).tree != (row := sandbox.row).tree:
+            raise InvalidRequest(f"node {node} is in another tree than sandbox {sandbox.id}; branch it instead")
+        with self._context.holding(node) as target:
+            present = self._lineage.nodes.manifest(row.node)
+            await self._worker.blobs.verify(present, target, list(self._lineage.blobs.of([node])))
+            await self._runtime.restore(sandbox, node, recovered=False, reboot=False)
+        return sandbox.row.record()
 
-    async def rollback(self, sandbox: str, node: str) -> SandboxRecord:
-        async def rollback(entry: SandboxRow) -> SandboxRecord:
-            if self._lineage.nodes.header(node).tree != entry.tree:
-                raise InvalidRequest(f"node {node} is in another tree than sandbox {sandbox}; branch it instead")
-            with self._context.holding(node) as target:
-                present = self._lineage.nodes.manifest(entry.node)
-                await self._worker.blobs.verify(present, target, list(self._lineage.blobs.of([node])))
-                await self._vms.move(entry, node, recovered=False, reboot=False)
-            return self._records.get(sandbox)
-
-        return await self._vms.locked(sandbox, rollback)
-
-    async def pause(self, sandbox: str, reboot: bool = False, strict: bool = False) -> SandboxRecord:
+    @locked
+    async def pause(self, sandbox: Sandbox, reboot: bool = False, strict: bool = False) -> SandboxRecord:
         """Capture it as a node and end its VM. With `strict`, one that is paused already is a conflict."""
+        if sandbox.state is not State.PAUSED:
+            expires = deadline(sandbox.row.options.retention)
+            await self._runtime.suspend(sandbox, State.PAUSED, reboot=reboot, expires=expires)
+        elif strict:
+            raise Conflict(f"sandbox {sandbox.id} is paused already")
+        return sandbox.row.record()
 
-        async def pause(entry: SandboxRow) -> SandboxRecord:
-            if not entry.paused_by_user:
-                expires = after(entry.options.retention)
-                await self._vms.suspend(sandbox, dormant=False, reboot=reboot, expires=expires)
-            elif strict:
-                raise Conflict(f"sandbox {sandbox} is paused already")
-            return self._records.get(sandbox)
-
-        return await self._vms.locked(sandbox, pause)
-
+    @locked
     async def resume(
-        self, sandbox: str, timeout: float | None = None, reboot: bool = False, **hardware: int
+        self, sandbox: Sandbox, /, timeout: float | None = None, reboot: bool = False, **hardware: int
     ) -> SandboxRow:
         """If it has a time to live, that is then at least `timeout`. Only one that was paused reboots."""
+        was_paused = sandbox.state is State.PAUSED
+        if was_paused and (reboot or hardware):
+            await self._runtime.reboot(sandbox, **hardware)
+        await self._runtime.wake(sandbox)
+        expires = sandbox.row.expires
+        if timeout is not None and expires is not None and (was_paused or time.time() + timeout > expires):
+            await self._runtime.update(sandbox, expires=deadline(timeout))
+        return sandbox.row
 
-        async def resume(entry: SandboxRow) -> SandboxRow:
-            if entry.paused_by_user and (reboot or hardware):
-                await self._vms.reboot(sandbox, **hardware)
-            await self._vms.running(sandbox)
-            expires = self._records.entry(sandbox).expires
-            if (
-                timeout is not None
-                and expires is not None
-                and (entry.paused_by_user or time.time() + timeout > expires)
-            ):
-                await self._update(sandbox, expires=after(timeout))
-            return self._records.entry(sandbox)
-
-        return await self._vms.locked(sandbox, resume)
-
-    async def expire_in(self, sandbox: str, seconds: float) -> None:
+    @locked
+    async def expire_in(self, sandbox: Sandbox, seconds: float) -> None:
         """Move the end of this run only."""
+        if sandbox.state is State.PAUSED:
+            raise Conflict(f"sandbox {sandbox.id} is paused; give the timeout when you connect to it")
+        await self._runtime.update(sandbox, expires=deadline(seconds))
 
-        async def expire_in(entry: SandboxRow) -> None:
-            if entry.paused_by_user:
-                raise Conflict(f"sandbox {sandbox} is paused; give the timeout when you connect to it")
-            await self._update(sandbox, expires=after(seconds))
-
-        await self._vms.locked(sandbox, expire_in)
-
-    async def update(self, sandbox: str, **lifetime: Any) -> SandboxRecord:
+    @locked
+    async def update(self, sandbox: Sandbox, /, **lifetime: Any) -> SandboxRecord:
         """Change fields of its `Lifetime`. A new timeout or retention counts from now."""
+        row, clock = sandbox.row, "retention" if sandbox.state is State.PAUSED else "timeout"
+        options = row.options.model_copy(update=lifetime)
+        expires = deadline(lifetime[clock]) if clock in lifetime else row.expires
+        await self._runtime.update(sandbox, options=options, expires=expires)
+        if sandbox.vm:
+            sandbox.vm.idle_after = options.idle_after
+        if sandbox.state is State.FROZEN:
+            await self._runtime.wake(sandbox)
+        return sandbox.row.record()
 
-        async def update(entry: SandboxRow) -> SandboxRecord:
-            options, clock = (
-                entry.options.model_copy(update=lifetime),
-                "retention" if entry.paused_by_user else "timeout",
-            )
-            expires = after(lifetime[clock]) if clock in lifetime else entry.expires
-            await self._update(sandbox, options=options, expires=expires)
-            if live := self._vms.live.get(sandbox):
-                live.idle_after = options.idle_after
-                if live.frozen:
-                    await self._vms.running(sandbox)
-            return self._records.get(sandbox)
+    @locked
+    async def set_network(self, sandbox: Sandbox, network: Network | None, e2b_fields: dict[str, Any]) -> None:
+        if sandbox.state is not State.PAUSED:
+            await self._worker.vms.set_network((await self._runtime.wake(sandbox)).id, network)
+        await self._runtime.update(sandbox, network=network or False, e2b_fields=sandbox.row.e2b_fields | e2b_fields)
 
-        return await self._vms.locked(sandbox, update)
+    @locked
+    async def samples(self, sandbox: Sandbox) -> list[tuple[float, GuestHealth]]:
+        """Its load by time: now, and whenever it was asked before. Asking wakes nothing, and is not activity."""
+        if (vm := sandbox.vm) and sandbox.state is State.RUNNING:
+            health = await vm.guest.health()
+            vm.samples.append((time.time(), health))
+        return list(vm.samples) if vm else []
 
-    async def set_network(self, sandbox: str, network: Network | None, echo: dict[str, Any]) -> None:
-        async def set_network(entry: SandboxRow) -> None:
-            if not entry.paused_by_user:
-                await self._worker.vms.set_network((await self._vms.running(sandbox)).vm, network)
-            await self._update(sandbox, network=network or False, echo=entry.echo | echo)
+    @locked
+    async def delete(self, sandbox: Sandbox) -> None:
+        tree = sandbox.row.tree
+        await self._runtime.delete(sandbox)
+        await self.snapshots.purge_ephemeral(tree)
 
-        await self._vms.locked(sandbox, set_network)
+    @locked
+    async def _begin_request(self, sandbox: Sandbox, wake: bool, request: ExitStack) -> tuple[Sandbox, SandboxVm]:
+        if sandbox.state is State.PAUSED and not wake and ((row := sandbox.row).reboot or not row.options.auto_resume):
+            raise Conflict(f"sandbox {sandbox.id} is paused; connect to it to resume it")
+        return sandbox, request.enter_context((await self._runtime.wake(sandbox)).serving())
 
-    async def samples(self, sandbox: str) -> list[Sample]:
-        """Its load now, and whenever it was asked before. Asking wakes nothing, and does not count as activity."""
-
-        async def samples(_: SandboxRow) -> list[Sample]:
-            if (live := self._vms.live.get(sandbox)) and not live.frozen:
-                live.samples.append(Sample.of(await self._worker.vms.call(live.vm, "health")))
-            return list(live.samples) if live else []
-
-        return await self._vms.locked(sandbox, samples)
-
-    async def delete(self, sandbox: str) -> None:
-        async def delete(entry: SandboxRow) -> None:
-            await self._vms.delete(sandbox)
-            await self.snapshots.tidy(entry.tree)
-
-        await self._vms.locked(sandbox, delete)
-
-    async def _update(self, sandbox: str, **changes: object) -> None:
-        async with self._lineage.writing():
-            self._records.update(sandbox, **changes)
+    @locked
+    async def _evict(self, sandbox: Sandbox) -> None:
+        try:
+            if sandbox.vm:
+                await self._runtime.suspend(sandbox, State.EVICTED)
+        except Exception as error:
+            log.warning("Could not save sandbox %s before stopping: %s", sandbox.id, error)
 
 
-def _access(entry: SandboxRow) -> SandboxAccess:
-    return SandboxAccess(entry.token, entry.issued_traffic_token, entry.traffic_token is not None, entry.options.env)
+def _access(row: SandboxRow) -> SandboxAccess:
+    return SandboxAccess(row.token, row.issued_traffic_token, row.traffic_token is not None, row.options.env)

@@ -1,229 +1,251 @@
-"""The VMs that sandboxes hold, and the steps that every verb on a sandbox is made of."""
+"""The steps that move a sandbox between states, of which every verb is made."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from storage.concurrency import uncancellable
 from treesearch.context import Context
-from treesearch.errors import Busy, GuestDied, InvalidRequest, TreesearchError
-from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, after
+from treesearch.errors import GuestDied, InvalidRequest, NotFound, TreesearchError
+from treesearch.guest.client import GuestClient, GuestDefaults
+from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, deadline
 from treesearch.models.network import Network
 from treesearch.replication.barrier import UploadBarrier
-from treesearch.sandboxes.state import Defaults, RunningSandbox
+from treesearch.sandboxes.admission import VmSlots
+from treesearch.sandboxes.state import Sandbox, State
+from treesearch.sandboxes.vm import SandboxVm
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
-_PATIENCE = 300
-"""Seconds for a new VM's first answer, which may have to wait for its boot."""
+_FIRST_REPLY_SECONDS = 300
+"""A new VM's first answer may have to wait for its boot."""
 
 
 class SandboxRuntime:
-    """A sandbox is running, with a VM, or paused at its node, without one.
-
-    Whoever calls a method that names a sandbox holds its `lock`, and is not cancelled meanwhile.
-    """
+    """Whoever passes a `Sandbox` to a method holds its lock, and is not cancelled meanwhile. `locked` sees to both."""
 
     def __init__(self, context: Context, barrier: UploadBarrier) -> None:
-        self._barrier = barrier
-        self._context, self._lineage, self._worker = context, context.lineage, context.worker
-        self._records = context.lineage.sandboxes
-        self.live: dict[str, RunningSandbox] = {}
-        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._opening = 0
-        self._making_room = asyncio.Lock()
+        self._context, self._lineage, self._vms, self._barrier = context, context.lineage, context.worker.vms, barrier
+        self._table = context.lineage.sandboxes
+        self._sandboxes: dict[str, Sandbox] = {}
+        self.slots = VmSlots(self._vms, partial(self.suspend_or_recover, state=State.EVICTED))
 
-    def lock(self, sandbox: str) -> asyncio.Lock:
-        return self._locks.setdefault(sandbox, asyncio.Lock())
+    def get(self, id: str) -> Sandbox:
+        """No VM survives the server, so a sandbox that it meets for the first time has none."""
+        if id not in self._sandboxes:
+            state = State.PAUSED if self._table.get(id).paused_by_user else State.EVICTED
+            self._sandboxes[id] = Sandbox(id, state, self._table)
+        return self._sandboxes[id]
 
-    async def locked(self, sandbox: str, work: Callable[[SandboxRow], Awaitable[T]]) -> T:
+    def vm_of(self, id: str) -> SandboxVm | None:
+        return self._sandboxes[id].vm if id in self._sandboxes else None
+
+    async def locked(self, id: str, work: Callable[[Sandbox], Awaitable[T]]) -> T:
         """Do `work` under the sandbox's lock, and to its end even if the caller goes away."""
 
         async def locked() -> T:
-            async with self.lock(sandbox):
-                return await work(self._records.entry(sandbox))
+            async with (sandbox := self.get(id)).lock:
+                if sandbox.state is State.DELETED:
+                    raise NotFound(f"there is no sandbox {id!r}")
+                return await work(sandbox)
 
         return await uncancellable(locked())
 
-    def network(self, tree: str, of: SandboxRow | SandboxSpec) -> Network | None:
-        return self._lineage.trees.network(tree) if of.network is None else of.network or None
+    async def start(
+        self, id: str, node: str, spec: SandboxSpec, reboot_with: dict[str, int] | None = None
+    ) -> SandboxRow:
+        """A new sandbox at `node`, or nothing at all. With `reboot_with`, it reboots and changes that hardware."""
+        sandbox = self._sandboxes[id] = Sandbox(id, State.STARTING, self._table)
+        async with sandbox.lock:
+            try:
+                await self._first_run(sandbox, node, spec)
+                if reboot_with is not None:
+                    await self.reboot(sandbox, **reboot_with)
+            except BaseException:
+                await self.delete(sandbox)
+                raise
+            return sandbox.row
 
-    async def spawn(self, sandbox: str, node: str, plan: SandboxSpec) -> None:
-        with self._context.holding(node) as manifest:
-            await self._barrier.wait(node)
-            place = self._lineage.nodes.header(node)
-            async with self._room(1):
-                vm = await self._worker.vms.open(manifest, self.network(place.tree, plan))
-                try:
-                    if plan.options.env:
-                        await self._worker.vms.call(vm, "configure", env=plan.options.env)
-                    async with self._lineage.writing():
-                        self._records.add(sandbox, place, plan)
-                except BaseException:
-                    await self._worker.vms.close(vm)
-                    raise
-                self.live[sandbox] = RunningSandbox(vm, plan.options.idle_after)
-
-    async def running(self, sandbox: str, may_reboot: bool = True) -> RunningSandbox:
-        if sandbox not in self.live:
-            entry = self._records.entry(sandbox)
-            await self.move(entry, entry.node)
-            if entry.reboot and may_reboot:
+    async def wake(self, sandbox: Sandbox, may_reboot: bool = True) -> SandboxVm:
+        """Have it running, whatever its state."""
+        if not sandbox.vm:
+            await self.restore(sandbox, (row := sandbox.row).node)
+            if row.reboot and may_reboot:
                 await self.reboot(sandbox)
-        live = self.live[sandbox]
-        if live.frozen:
-            await self._worker.vms.resume(live.vm)
-        live.frozen, live.used = False, time.monotonic()
-        return live
+        vm = sandbox.vm
+        assert vm
+        if sandbox.state is State.FROZEN:
+            with sandbox.entering(State.RUNNING, vm):
+                await self._vms.resume(vm.id)
+        vm.used = time.monotonic()
+        return vm
 
-    async def freeze(self, sandbox: str) -> None:
-        if (live := self.live.get(sandbox)) and live.idle and not live.frozen:
-            await self._worker.vms.reclaim(live.vm)
-            await self._worker.vms.pause(live.vm)
-            live.frozen = True
+    async def freeze(self, sandbox: Sandbox) -> None:
+        if (vm := sandbox.vm) and sandbox.due_for_freeze:
+            with sandbox.entering(State.FROZEN, vm):
+                await self._vms.reclaim(vm.id)
+                await self._vms.pause(vm.id)
 
-    async def reclaim(self, sandbox: str) -> None:
-        if (live := self.live.get(sandbox)) and live.due_for_reclaim:
-            live.reclaimed = time.monotonic()
-            await self._worker.vms.reclaim(live.vm)
-
-    async def relieve(self) -> None:
-        """Evict one sandbox from a host that is short of room, if there is such a host."""
-        if crowded := set(await self._worker.vms.crowded([live.vm for live in self.live.values() if live.idle])):
-            async with self._making_room:  # Or whoever needs room meanwhile would find none idle, and be refused.
-                await self._evict({sandbox: live for sandbox, live in self.live.items() if live.vm in crowded})
-
-    async def _evict(self, among: dict[str, RunningSandbox]) -> bool:
-        """Take the VM of the sandbox that has been idle longest, if any is. It takes that sandbox's lock itself."""
-        # Only one that no one is waiting for, since whoever is may be waiting for room too.
-        idle = [sandbox for sandbox, live in among.items() if live.idle and sandbox not in self._locks]
-        if idle:
-            async with self.lock(sandbox := min(idle, key=lambda sandbox: self.live[sandbox].used)):
-                await self.retire(sandbox, dormant=True)
-        return bool(idle)
-
-    async def move(self, entry: SandboxRow, node: str, **changes: object) -> None:
-        """Give the sandbox a new VM, at `node`."""
-        old = self.live.get(entry.id)
+    async def restore(self, sandbox: Sandbox, node: str, **changes: object) -> None:
+        """Give it a new VM, at `node`."""
+        row, beside = sandbox.row, sandbox.vm.id if sandbox.vm else None
         with self._context.holding(node) as manifest:
             await self._barrier.wait(node)
-            async with self._room(0 if old else 1):
-                vm = await self._worker.vms.open(
-                    manifest, self.network(entry.tree, entry), beside=old.vm if old else None
-                )
-                await self._stand(entry, vm, {"env": entry.options.env}, node=node, **changes)
+            async with self.slots.admitting(sandbox):
+                vm = await self._vms.open(manifest, self._network(row.tree, row), beside)
+                defaults = GuestDefaults(env=row.options.env, cwd=None, user=None)
+                await self._switch_to(sandbox, vm, defaults, node=node, **changes)
 
-    async def reboot(self, sandbox: str, **hardware: int) -> None:
-        """Start it afresh on its own disk. If that fails, it is dormant as it was."""
-        live = await self.running(sandbox, may_reboot=False)
-        defaults = Defaults.of(await self._worker.vms.call(live.vm, "configure")).model_dump()
-        await self._worker.vms.call(live.vm, "run", argv=["sync"], user="root")
-        await self.suspend(sandbox, dormant=True)
-        entry = self._records.entry(sandbox)
-        manifest = self._lineage.nodes.manifest(entry.node)
+    async def reboot(self, sandbox: Sandbox, **hardware: int) -> None:
+        """Start it afresh on its own disk. If the boot fails, it is left evicted, with all that it had."""
+        old = await self.wake(sandbox, may_reboot=False)
+        defaults = await old.guest.configure()
+        if (await old.guest.processes.run(["sync"], user="root")).timed_out:
+            raise GuestDied("the guest did not flush its files in time, so a reboot would lose some")
+        await self.suspend(sandbox, State.EVICTED)
+        manifest = self._lineage.nodes.manifest((row := sandbox.row).node)
         machine_config = replace(manifest.machine_config, **hardware)
-        async with self._room(1):
-            vm = await self._worker.vms.boot(machine_config, manifest.disk, self.network(entry.tree, entry))
-            await self._stand(entry, vm, defaults, reboot=False)
-        await self.record(sandbox, transient=True)
+        async with self.slots.admitting(sandbox):
+            vm = await self._vms.boot(machine_config, manifest.disk, self._network(row.tree, row))
+            await self._switch_to(sandbox, vm, defaults, reboot=False)
+        await self.checkpoint(sandbox, ephemeral=True)
 
-    async def record(self, sandbox: str, transient: bool) -> str:
+    async def checkpoint(self, sandbox: Sandbox, ephemeral: bool) -> str:
         """Capture it as a child of its node, and let it run on."""
-        live = await self.running(sandbox)
-        with self._context.budgeting(self._lineage.nodes.header(self._records.entry(sandbox).node)):
-            live.history.seal()  # First, since an action that ends during the capture may not be in it.
-            live.captures.append(await self._worker.vms.capture(live.vm))
-        await self._barrier.wait(node := await self._commit(sandbox, live, transient))
+        vm = await self.wake(sandbox)
+        with self._context.budgeting(self._lineage.nodes.header(sandbox.row.node)):
+            vm.history.seal()  # First, since an action that ends during the capture may not be in it.
+            vm.captures.append(await self._vms.capture(vm.id))
+        await self._barrier.wait(node := await self._commit(sandbox, vm, ephemeral))
         return node
 
-    async def present(self, entry: SandboxRow) -> str:
+    async def as_node(self, sandbox: Sandbox) -> str:
         """A node that is the sandbox as it is now."""
-        return await self.record(entry.id, transient=True) if entry.id in self.live else entry.node
+        return await self.checkpoint(sandbox, ephemeral=True) if sandbox.vm else sandbox.row.node
 
-    async def suspend(self, sandbox: str, **changes: object) -> None:
-        """Leave it at a node that holds all it has done, without a VM. No budget stands in the way of that."""
-        if not (live := self.live.get(sandbox)):
-            async with self._lineage.writing():
-                return self._records.update(sandbox, state="paused", **changes)
+    async def suspend(self, sandbox: Sandbox, state: State, **changes: object) -> None:
+        """Leave it paused or evicted, at a node that holds all it has done. No budget stands in the way of that."""
+        if not (vm := sandbox.vm):
+            with sandbox.entering(state):
+                return await self.update(sandbox, **state.columns, **changes)
         try:
-            # Were it to run on, it could tell a caller of work that the node does not hold.
-            live.captures.append(await self._worker.vms.capture(live.vm, resume=False))
-            live.history.seal()
-            node = await self._commit(sandbox, live, transient=True, state="paused", **changes)
+            with sandbox.entering(state):
+                # Were it to run on, it could tell a caller of work that the node does not hold.
+                vm.captures.append(await self._vms.capture(vm.id, resume=False))
+                vm.history.seal()
+                node = await self._commit(sandbox, vm, ephemeral=True, **state.columns, **changes)
         except BaseException:
-            with suppress(GuestDied):
-                await self._worker.vms.resume(live.vm)
-            live.frozen = False
+            with sandbox.entering(State.RUNNING, vm), suppress(GuestDied):
+                await self._vms.resume(vm.id)
             raise
-        await self.end(sandbox)
+        self.slots.release(sandbox)
+        await self._close(vm)
         await self._barrier.wait(node)
 
-    async def retire(self, sandbox: str, **changes: object) -> None:
-        """Like `suspend`, for when no caller is there to hear that the guest, or its disk, has died."""
+    async def suspend_or_recover(self, sandbox: Sandbox, state: State, **changes: object) -> None:
+        """For when no caller can hear that the guest, or its disk, has died. It then pauses at its last node."""
         try:
-            await self.suspend(sandbox, **changes)
+            await self.suspend(sandbox, state, **changes)
         except TreesearchError as error:
-            live = self.live.get(sandbox)
-            if not isinstance(error, GuestDied) and (not live or await self._worker.vms.is_sound(live.vm)):
+            if not (vm := sandbox.vm) or (not isinstance(error, GuestDied) and await self._vms.is_sound(vm.id)):
                 raise
-            await self.end(sandbox)
-            expires = after(self._records.entry(sandbox).options.retention)
-            await self.suspend(sandbox, dormant=False, recovered=True, expires=expires)
+            expires = deadline(sandbox.row.options.retention)
+            with sandbox.entering(State.PAUSED):
+                await self._close(vm)  # First, since on a full disk that makes room for the row.
+                await self.update(sandbox, **State.PAUSED.columns, recovered=True, expires=expires)
+            self.slots.release(sandbox)
 
-    async def delete(self, sandbox: str) -> None:
+    async def delete(self, sandbox: Sandbox) -> None:
+        vm = sandbox.vm
+        with sandbox.entering(State.DELETED):
+            if sandbox.state is not State.STARTING:
+                async with self._lineage.writing():
+                    self._table.delete(sandbox.id)
+        del self._sandboxes[sandbox.id]
+        self.slots.release(sandbox)
+        await self._close(vm)
+
+    async def update(self, sandbox: Sandbox, **changes: object) -> None:
         async with self._lineage.writing():
-            self._records.delete(sandbox)
-        await self.end(sandbox)
+            self._table.update(sandbox.id, **changes)
 
-    async def end(self, sandbox: str, successor: RunningSandbox | None = None) -> None:
-        live = self.live.pop(sandbox, None)
-        if successor:
-            self.live[sandbox] = successor
-        if live:
-            await self._worker.vms.close(live.vm)
-            for capture in live.captures:
-                await self._worker.blobs.release(capture.pin)
+    async def _first_run(self, sandbox: Sandbox, node: str, spec: SandboxSpec) -> None:
+        with self._context.holding(node) as manifest:
+            await self._barrier.wait(node)
+            header = self._lineage.nodes.header(node)
+            async with self.slots.admitting(sandbox):
+                vm = await self._vms.open(manifest, self._network(header.tree, spec))
+                async with self._adopting(sandbox, vm, spec.options.idle_after) as guest:
+                    if spec.options.env:
+                        await guest.configure(spec.options.env)
+                    async with self._lineage.writing():
+                        self._table.add(sandbox.id, header, spec)
 
-    async def _commit(self, sandbox: str, live: RunningSandbox, transient: bool, **changes: object) -> str:
-        async with self._lineage.writing():
-            parent = self._lineage.nodes.header(self._records.entry(sandbox).node)
-            node = self._lineage.nodes.add(parent.tree, parent, live.as_node())
-            self._records.update(sandbox, node=node, recovered=False, **changes)
-            if transient:
-                self._records.transients.add(node, parent.tree, sandbox)
-        live.history.forget_sealed()
-        while live.captures:
-            await self._worker.blobs.release(live.captures.pop().pin)
-        return node
-
-    async def _stand(self, entry: SandboxRow, vm: str, defaults: dict[str, Any], **changes: object) -> None:
-        """Make `vm` the sandbox's. The old one ends only when nothing more can fail."""
-        try:
+    async def _switch_to(self, sandbox: Sandbox, vm: str, defaults: GuestDefaults, **changes: object) -> None:
+        options = sandbox.row.options
+        async with self._adopting(sandbox, vm, options.idle_after) as guest:
             # The first release's envd refuses even to change nothing, once the default user is gone.
-            with nullcontext() if any(defaults.values()) else suppress(InvalidRequest):
-                await self._worker.vms.call(vm, "configure", _PATIENCE, **defaults)
-            if entry.paused_by_user:
-                changes |= {"expires": after(entry.options.timeout), "since": time.time()}
-            async with self._lineage.writing():
-                self._records.update(entry.id, state="running", dormant=False, **changes)
-        except BaseException:
-            await self._worker.vms.close(vm)
-            raise
-        await self.end(entry.id, successor=RunningSandbox(vm, entry.options.idle_after))
+            with nullcontext() if defaults.env or defaults.cwd or defaults.user else suppress(InvalidRequest):
+                await guest.configure(defaults.env, defaults.cwd, defaults.user, _FIRST_REPLY_SECONDS)
+            if sandbox.state is State.PAUSED:
+                changes |= {"expires": deadline(options.timeout), "since": time.time()}
+            await self.update(sandbox, **State.RUNNING.columns, **changes)
 
     @asynccontextmanager
-    async def _room(self, count: int) -> AsyncIterator[None]:
-        """Other work frees its VMs by itself, so it is worth waiting for. Sandboxes do not."""
-        async with self._making_room if count else nullcontext():
-            while count and len(self.live) + self._opening + count > (most := self._worker.vms.max_vms):
-                if not await self._evict(self.live):
-                    raise Busy(f"sandboxes would hold more than {most} VMs; pause or delete some, or raise max_vms")
-            self._opening += count
+    async def _adopting(self, sandbox: Sandbox, vm: str, idle_after: float | None) -> AsyncIterator[GuestClient]:
+        """If the block succeeds the sandbox runs in `vm`, and only then does its old VM end. Otherwise `vm` ends."""
+        old, new = sandbox.vm, SandboxVm(GuestClient(self._vms, vm), idle_after)
         try:
-            yield
-        finally:
-            self._opening -= count
+            with sandbox.entering(State.RUNNING, new):
+                yield new.guest
+        except BaseException:
+            await self._close(new)
+            raise
+        new.used = time.monotonic()
+        await self._close(old)
+
+    async def _commit(self, sandbox: Sandbox, vm: SandboxVm, ephemeral: bool, **changes: object) -> str:
+        async with self._lineage.writing():
+            parent = self._lineage.nodes.header(sandbox.row.node)
+            node = self._lineage.nodes.add(parent.tree, parent, vm.as_node())
+            self._table.update(sandbox.id, node=node, recovered=False, **changes)
+            if ephemeral:
+                self._table.ephemeral.add(node, parent.tree, sandbox.id)
+        vm.history.forget_sealed()
+        await self._release_captures(vm)
+        return node
+
+    async def _close(self, vm: SandboxVm | None) -> None:
+        if vm:
+            await self._vms.close(vm.id)
+            await self._release_captures(vm)
+
+    async def _release_captures(self, vm: SandboxVm) -> None:
+        while vm.captures:
+            await self._context.worker.blobs.release(vm.captures.pop().pin)
+
+    def _network(self, tree: str, of: SandboxRow | SandboxSpec) -> Network | None:
+        return self._lineage.trees.network(tree) if of.network is None else of.network or None
+
+
+class _HasRuntime(Protocol):
+    _runtime: SandboxRuntime
+
+
+Owner = TypeVar("Owner", bound=_HasRuntime)
+
+
+def locked(
+    method: Callable[Concatenate[Owner, Sandbox, P], Awaitable[T]],
+) -> Callable[Concatenate[Owner, str, P], Coroutine[Any, Any, T]]:
+    """Callers give a sandbox's id. The method gets the `Sandbox`, as `SandboxRuntime.locked` provides it."""
+
+    @wraps(method)
+    async def by_id(self: Owner, id: str, /, *arguments: P.args, **options: P.kwargs) -> T:
+        return await self._runtime.locked(id, lambda sandbox: method(self, sandbox, *arguments, **options))
+
+    return by_id

@@ -1,72 +1,55 @@
-"""Where sandboxes start from, and what is left when they go."""
+"""Snapshots, and the ephemeral nodes that go once no sandbox or snapshot needs them."""
 
 import logging
-from contextlib import ExitStack
 
 from storage.concurrency import uncancellable
 from treesearch.collector import Collector
 from treesearch.context import Context
 from treesearch.errors import Conflict, NotFound, TreesearchError
-from treesearch.lineage.sandboxes import SandboxRow
-from treesearch.lineage.templates import HIDDEN
 from treesearch.models.lifetime import Snapshot
-from treesearch.sandboxes.runtime import SandboxRuntime
+from treesearch.sandboxes.runtime import SandboxRuntime, locked
+from treesearch.sandboxes.state import Sandbox
 
 log = logging.getLogger(__name__)
 
 
 class SnapshotManager:
-    def __init__(self, context: Context, vms: SandboxRuntime, collector: Collector) -> None:
-        self._context, self._lineage, self._vms, self._collector = context, context.lineage, vms, collector
-        self._records, self._transients = self._lineage.sandboxes.snapshots, self._lineage.sandboxes.transients
+    def __init__(self, context: Context, runtime: SandboxRuntime, collector: Collector) -> None:
+        self._context, self._lineage, self._runtime, self._collector = context, context.lineage, runtime, collector
+        self._table, self._ephemeral = self._lineage.sandboxes.snapshots, self._lineage.sandboxes.ephemeral
+        self.find, self.all = self._table.find, self._table.all
 
-    async def origin(self, source: str, sandbox: str, holds: ExitStack) -> tuple[str, bool]:
-        """The node that `source` means, held, and whether only its disk counts. A template means a new tree."""
-        if not source.startswith(HIDDEN) and (template := self._lineage.templates.find(source)):
-            async with self._lineage.writing():
-                tree = self._lineage.trees.get(self._lineage.trees.add(None, template))
-                self._transients.add_root(tree.root, tree.id, sandbox)
-                holds.enter_context(self._context.holding(tree.root))
-            return tree.root, False
-        node, reboot = (found.node, found.reboot) if (found := self._records.find(source)) else (source, False)
-        try:
-            holds.enter_context(self._context.holding(node))
-        except NotFound:
-            known = ", ".join(template.name for template in self._lineage.templates.listed()[:20])
-            raise NotFound(f"there is no template, snapshot or node {source!r}; the templates are: {known}") from None
-        return node, reboot
-
-    async def take(self, sandbox: str, name: str | None = None, reboot: bool = False) -> Snapshot:
+    async def take(self, id: str, name: str | None = None, reboot: bool = False) -> Snapshot:
         """Name its present state, and keep that from any prune. A name in use moves; the default is the node's id."""
         if name and self._lineage.templates.find(name):
             raise Conflict(f"{name!r} is the name of a template; choose another")
-        former = self._records.find(name or "")
-
-        async def take(entry: SandboxRow) -> Snapshot:
-            node = await self._vms.present(entry)
-            async with self._lineage.writing():
-                return self._records.put(name or node, entry.tree, node, sandbox, reboot or entry.reboot)
-
-        snapshot = await self._vms.locked(sandbox, take)
+        former = self.find(name or "")
+        snapshot = await self._take(id, name, reboot)
         if former:
-            await self.tidy(former.tree)
+            await self.purge_ephemeral(former.tree)
         return snapshot
 
     async def delete(self, name: str) -> None:
-        if not (snapshot := self._records.find(name)):
+        if not (snapshot := self.find(name)):
             raise NotFound(f"there is no snapshot {name!r}")
         async with self._lineage.writing():
-            self._records.delete(name)
-        await self.tidy(snapshot.tree)
+            self._table.delete(name)
+        await self.purge_ephemeral(snapshot.tree)
 
-    async def tidy(self, tree: str) -> None:
+    async def purge_ephemeral(self, tree: str) -> None:
         """Remove what only deleted sandboxes needed. If that fails, the server's next start tries again."""
 
-        def leftovers() -> set[str]:
-            return set(self._transients.leftovers(tree, {*self._context.prune_protected, *self._context.in_flight}))
+        def unneeded() -> set[str]:
+            return self._ephemeral.unneeded(tree, {*self._context.prune_protected, *self._context.in_flight})
 
         try:
-            if leftovers():
-                await uncancellable(self._collector.purge(tree, leftovers))
+            if unneeded():
+                await uncancellable(self._collector.purge(tree, unneeded))
         except TreesearchError as error:
             log.warning("Tree %s keeps nodes that no sandbox needs: %s", tree, error)
+
+    @locked
+    async def _take(self, sandbox: Sandbox, name: str | None, reboot: bool) -> Snapshot:
+        node, row = await self._runtime.as_node(sandbox), sandbox.row
+        async with self._lineage.writing():
+            return self._table.put(name or node, row.tree, node, row.id, reboot or row.reboot)

@@ -1,99 +1,89 @@
-"""What is known of a sandbox only while it has a VM."""
+"""A sandbox's states, the changes that are allowed between them, and its lock.
+
+Locks are taken in this order, and no one waits for a lock while holding a later one or another of the same rank:
+
+1. the lock of a request's idempotency key;
+2. the lock of one sandbox;
+3. the admission lock, in `VmSlots`;
+4. the locks of the layers below, such as the collector's. Those layers cannot reach a sandbox's lock.
+
+Evicting is the one thing that needs a second sandbox. It takes that lock only if it is free, so it never waits for it.
+"""
 
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Self
+from enum import Enum, auto
 
-from pydantic import BaseModel, Field, ValidationError
+import anyio
 
-from treesearch.errors import Conflict, GuestDied
-from treesearch.lineage.nodes import NewNode
-from treesearch.models.actions import Action, ActionOptions, Observation
-from treesearch.models.fields import Count, Finite
-from treesearch.sandboxes.history import History
-from treesearch.worker import Capture
+from treesearch.lineage.sandboxes import SandboxRow, SandboxTable
+from treesearch.sandboxes.vm import SandboxVm
 
-_SAMPLES_REMEMBERED = 100
-_KEYS_REMEMBERED = 16
 RECLAIM_EVERY = 60.0
 """Seconds. A sandbox with a shorter life is never asked for its memory, unless it is frozen."""
 
 
-class _Told(BaseModel):
-    """A guest can say anything, so its reply is checked like a request."""
+class State(Enum):
+    STARTING = auto()
+    """It has no row and no VM yet."""
+    RUNNING = auto()
+    FROZEN = auto()
+    """It is idle, so its VM is stopped and uses no CPU. The row says `running`."""
+    EVICTED = auto()
+    """The server saved it as a node and ended its VM. Its owner need never notice, and its time to live runs on."""
+    PAUSED = auto()
+    """Its owner, its timeout or the loss of its VM left it at a node. Its retention runs."""
+    DELETED = auto()
 
-    @classmethod
-    def of(cls, reply: Any) -> Self:
-        try:
-            return cls.model_validate(reply)
-        except ValidationError as error:
-            raise GuestDied("envd's reply is malformed") from error
-
-
-class Defaults(_Told):
-    env: dict[str, str]
-    cwd: str | None
-    user: str | int | None
-
-
-class Sample(_Told):
-    taken: Finite = Field(default_factory=time.time)
-    uptime: Finite
-    cpu_seconds: Finite
-    memory_total: Count
-    memory_used: Count
-    memory_cached: Count
-    disk_total: Count
-    disk_used: Count
+    @property
+    def columns(self) -> dict[str, object]:
+        """How a row stores it."""
+        return {"state": "running" if self in _WITH_VM else "paused", "evicted": self is State.EVICTED}
 
 
-@dataclass
-class RunningSandbox:
-    """A running sandbox, and what it has done since the node that it stands on."""
+_WITH_VM = State.RUNNING, State.FROZEN
+TRANSITIONS = {
+    State.STARTING: {State.RUNNING, State.DELETED},
+    State.RUNNING: {State.RUNNING, State.FROZEN, State.EVICTED, State.PAUSED, State.DELETED},  # A rollback swaps VMs.
+    State.FROZEN: {State.RUNNING, State.EVICTED, State.PAUSED, State.DELETED},
+    State.EVICTED: {State.RUNNING, State.PAUSED, State.DELETED},
+    State.PAUSED: {State.RUNNING, State.DELETED},
+    State.DELETED: set(),
+}
 
-    vm: str
-    idle_after: float | None
-    history: History = field(default_factory=History)
-    keyed: deque[tuple[Action, Observation]] = field(default_factory=lambda: deque(maxlen=_KEYS_REMEMBERED))
-    captures: list[Capture] = field(default_factory=list)
-    """Stored but not recorded, because a commit failed. The VM stands on them, so its next node takes them over."""
-    users: int = 0
-    used: float = field(default_factory=time.monotonic)
-    reclaimed: float = field(default_factory=time.monotonic)
-    frozen: bool = False
-    """Stopped where it is, so that it uses no CPU."""
-    samples: deque[Sample] = field(default_factory=lambda: deque(maxlen=_SAMPLES_REMEMBERED))
+
+class Sandbox:
+    """The server's one object for a sandbox. It has a `vm` exactly while it is running or frozen."""
+
+    def __init__(self, id: str, state: State, table: SandboxTable) -> None:
+        self.id, self.state, self._table = id, state, table
+        self.vm: SandboxVm | None = None
+        self.lock = anyio.Lock(fast_acquire=True)  # asyncio's cannot be tried without waiting.
+
+    @property
+    def row(self) -> SandboxRow:
+        return self._table.get(self.id)
 
     @property
     def idle(self) -> bool:
-        return self.idle_after is not None and not self.users and time.monotonic() - self.used >= self.idle_after
+        return self.vm is not None and self.vm.idle
+
+    @property
+    def due_for_freeze(self) -> bool:
+        return self.state is State.RUNNING and self.idle
 
     @property
     def due_for_reclaim(self) -> bool:
         """Never during a request, which the balloon would slow. An idle one is asked as it is frozen."""
-        return not (self.users or self.idle or self.frozen) and time.monotonic() - self.reclaimed >= RECLAIM_EVERY
+        if self.state is not State.RUNNING or not self.vm or self.vm.requests or self.idle:
+            return False
+        return time.monotonic() - self.vm.reclaimed >= RECLAIM_EVERY
 
     @contextmanager
-    def using(self) -> Iterator[Self]:
-        self.users += 1
-        try:
-            yield self
-        finally:
-            self.users, self.used = self.users - 1, time.monotonic()
-
-    def earlier(self, retry: Action) -> Observation | None:
-        """What this VM answered when it ran the action of that key."""
-        for action, observation in self.keyed:
-            if action.key == retry.key:
-                if action.payload() != retry.payload():
-                    raise Conflict(f"key {retry.key!r} already names another action in this sandbox; use a new key")
-                return observation
-        return None
-
-    def as_node(self) -> NewNode:
-        whole = Capture.merged(self.captures)
-        action, observation = self.history.sealed()
-        return NewNode(whole.manifest, whole.blobs, whole.size, whole.timings, action, observation, ActionOptions())
+    def entering(self, state: State, vm: SandboxVm | None = None) -> Iterator[None]:
+        """The only way to change `state` and `vm`. The block does the work, and if it fails both stay as they were."""
+        if state not in TRANSITIONS[self.state] or (state in _WITH_VM) != (vm is not None) or not self.lock.locked():
+            raise RuntimeError(f"sandbox {self.id} may not go from {self.state.name} to {state.name} in this way")
+        yield
+        self.state, self.vm = state, vm

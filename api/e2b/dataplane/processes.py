@@ -255,4 +255,4 @@ def _bookmark(session: SandboxSession, pid: int, offset: int | None) -> None:
 
 
 def _place(session: SandboxSession, pid: int) -> tuple[str, str, int]:
-    return session.id, session.service.lineage.sandboxes.get(session.id).node, pid
+    return session.id, session.service.sandboxes.get(session.id).node, pid

@@ -92,6 +92,6 @@ async def open_session(service: Service, sandbox: str) -> AsyncIterator[SandboxS
 
 def is_running(service: Service, sandbox: str) -> bool:
     try:
-        return not service.lineage.sandboxes.entry(sandbox).paused_by_user
+        return not service.sandboxes.get(sandbox).paused_by_user
     except NotFound:
         return False

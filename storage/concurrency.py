@@ -7,7 +7,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable
 from contextlib import asynccontextmanager, nullcontext, suppress
-from typing import Any, Generic, TypeVar, TypeVarTuple, cast
+from typing import Any, Generic, TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
@@ -37,11 +37,9 @@ async def in_thread(function: Callable[[*Arguments], T], *arguments: *Arguments)
 
 async def gather_all(*work: Awaitable[T]) -> list[T]:
     """Like `gather`, but a failure is raised only once all have ended. `TaskGroup` would cancel them and wrap it."""
-    outcomes = await asyncio.gather(*work, return_exceptions=True)
-    for outcome in outcomes:
-        if isinstance(outcome, BaseException):
-            raise outcome
-    return cast(list[T], outcomes)
+    futures = [asyncio.ensure_future(each) for each in work]
+    await asyncio.gather(*futures, return_exceptions=True)
+    return [future.result() for future in futures]
 
 
 @asynccontextmanager

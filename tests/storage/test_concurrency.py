@@ -68,7 +68,7 @@ async def test_gather_all_raises_the_bare_error_once_nothing_runs():
     with pytest.raises(KeyError):
         await gather_all(fail(), sibling)
     assert sibling.result() == 1
-    assert await gather_all(slow(), asyncio.sleep(0, 2)) == [1, 2]
+    assert await gather_all(slow(), asyncio.sleep(0, returned := KeyError())) == [1, returned]
 
 
 async def test_a_keyed_lock_excludes_only_its_own_key():

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self, cast
 
-from treesearch.builds.builder import Builder
+from treesearch.builds.manager import Builder
 from treesearch.collector import Collector
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest

@@ -1,6 +1,6 @@
 """Opening, changing and reading trees. Wherever `tree` is asked for, an id or a name will do."""
 
-from treesearch.builds.builder import Builder
+from treesearch.builds.manager import Builder
 from treesearch.context import Context
 from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage.templates import HIDDEN

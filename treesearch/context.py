@@ -72,7 +72,7 @@ class Context:
         """
         with self.using(node) as manifest:
             tree = self.lineage.nodes.header(node).tree
-            manifest = self.lineage.templates.under(tree).manifest if template else manifest
+            manifest = self.lineage.templates.of_tree(tree).manifest if template else manifest
             network = None if offline else self.lineage.trees.network(tree)
             vm = await self.worker.vms.open(manifest, network, beside.vm if beside else None)
             try:

@@ -1,6 +1,6 @@
 """E2B's routes that build a template: ask, upload the files, start, and poll."""
 
-import logging
+import asyncio
 import secrets
 import time
 import uuid
@@ -19,12 +19,11 @@ from api.e2b.requests import Hardware
 from api.middleware.errors import explain
 from api.rest.common import TheService
 from treesearch.builds.plan import BaseImage, Stage
-from treesearch.errors import Conflict, InvalidRequest, NotFound, TreesearchError, Unauthorized, unexpected
-from treesearch.models.templates import ImageSettings, Options, TemplateName
+from treesearch.errors import InvalidRequest, NotFound, TreesearchError, Unauthorized
+from treesearch.models.templates import ImageSettings, Options, TemplateName, TemplateRecord
 from treesearch.service import Service
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 _REMEMBERED = 10_000
 _LOG_LINES = 20_000
@@ -42,12 +41,19 @@ class TemplateBuild:
     tags: list[str]
     hardware: dict[str, int]
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
-    status: Literal["waiting", "building", "ready", "error"] = "waiting"
-    failure: str | None = None
+    task: asyncio.Task[TemplateRecord | TreesearchError] | None = None
     created: float = field(default_factory=time.time)
     lines: list[tuple[float, str]] = field(default_factory=list)
 
-    def say(self, line: str) -> None:
+    @property
+    def status(self) -> Literal["waiting", "building", "ready", "error"]:
+        if not self.task:
+            return "waiting"
+        if not self.task.done() or self.task.cancelled():
+            return "building"
+        return "error" if isinstance(self.task.result(), TreesearchError) else "ready"
+
+    def log(self, line: str) -> None:
         if len(self.lines) <= _LOG_LINES:
             self.lines.append((time.time(), line if len(self.lines) < _LOG_LINES else "The rest is left out."))
 
@@ -67,12 +73,12 @@ class BuildRegistry:
         return self.builds[id]
 
 
-async def _desk(request: Request) -> BuildRegistry:
-    desk: BuildRegistry = request.app.state.e2b_builds
-    return desk
+async def _registry(request: Request) -> BuildRegistry:
+    registry: BuildRegistry = request.app.state.e2b_builds
+    return registry
 
 
-TheDesk = Annotated[BuildRegistry, Depends(_desk)]
+TheBuilds = Annotated[BuildRegistry, Depends(_registry)]
 
 
 class CreateTemplate(Hardware):
@@ -81,43 +87,43 @@ class CreateTemplate(Hardware):
 
 
 @router.post("/v3/templates", status_code=202)
-async def ask(service: TheService, desk: TheDesk, body: CreateTemplate) -> Json:
+async def create(service: TheService, registry: TheBuilds, body: CreateTemplate) -> Json:
     stem, tag = template_names.split(body.name)
     tags = list(dict.fromkeys([tag, *(body.tags or [])] if body.name != stem else body.tags or [tag]))
     for name in (template_names.join(stem, tag) for tag in tags):
         if name == "base" or service.sandboxes.snapshots.find(name):
             raise Conflict(f"{name!r} is built in, or the name of a snapshot; choose another")
     build = TemplateBuild(stem, tags, body.hardware())
-    _remember(desk.builds, build.id, build)
-    for old in [each for each in desk.builds.values() if each.status in ("ready", "error")][:-_KEPT_LOGS]:
+    _remember(registry.builds, build.id, build)
+    for old in [each for each in registry.builds.values() if each.status in ("ready", "error")][:-_KEPT_LOGS]:
         old.lines.clear()
     return {"templateID": stem, "buildID": build.id, "public": False, "names": [stem], "aliases": [stem], "tags": tags}
 
 
 @router.get("/templates/{_:path}/files/{digest}", status_code=201)
-async def upload_address(request: Request, desk: TheDesk, digest: str) -> Json:
-    _remember(desk.tickets, ticket := secrets.token_hex(32), digest)
+async def upload_address(request: Request, registry: TheBuilds, digest: str) -> Json:
+    _remember(registry.tickets, ticket := secrets.token_hex(32), digest)
     return {"present": False, "url": str(request.url_for("receive_files", ticket=ticket))}
 
 
 @keyless.put("/template-files/{ticket}")
-async def receive_files(request: Request, service: TheService, desk: TheDesk, ticket: str) -> None:
+async def receive_files(request: Request, service: TheService, registry: TheBuilds, ticket: str) -> None:
     """The SDKs send no key here, so the address is the secret. It serves once."""
-    if (digest := desk.tickets.pop(ticket, None)) is None:
+    if (digest := registry.tickets.pop(ticket, None)) is None:
         raise Unauthorized("this upload address is unknown or has been used; ask for another")
     upload = await service.uploads.receive(request.stream())
-    _remember(desk.uploads, digest, [*desk.uploads.get(digest, []), upload])
+    _remember(registry.uploads, digest, [*registry.uploads.get(digest, []), upload])
 
 
 @router.post("/v2/templates/{_:path}/builds/{id}", status_code=202)
-async def start(service: TheService, desk: TheDesk, id: str, body: TemplateDefinition) -> None:
-    if (build := desk.build(id)).status != "waiting":
+async def start(service: TheService, registry: TheBuilds, id: str, body: TemplateDefinition) -> None:
+    if (build := registry.build(id)).status != "waiting":
         return
 
     def files(digest: str) -> Path:
-        if not desk.uploads.get(digest):
+        if not registry.uploads.get(digest):
             raise InvalidRequest("the files of a COPY step were not uploaded")
-        return resources.enter_context(service.uploads.take(desk.uploads[digest].pop()))
+        return resources.enter_context(service.uploads.take(registry.uploads[digest].pop()))
 
     with ExitStack() as resources:
         if body.from_image:
@@ -130,13 +136,12 @@ async def start(service: TheService, desk: TheDesk, id: str, body: TemplateDefin
             options = Options(name=template_names.join(build.stem, build.tags[0]), **chosen)
         except ValidationError as error:
             raise explain(error.errors()) from None
-        build.status = "building"
-        service.context.background.start(_run(service, build, stage, options, resources.pop_all()))
+        build.task = service.templates.in_background(_run(service, build, stage, options, resources.pop_all()))
 
 
 @router.get("/templates/{_:path}/builds/{id}/status")
-async def status(desk: TheDesk, id: str, offset: Annotated[int, Query(alias="logsOffset", ge=0)] = 0) -> Json:
-    build = desk.build(id)
+async def status(registry: TheBuilds, id: str, offset: Annotated[int, Query(alias="logsOffset", ge=0)] = 0) -> Json:
+    build = registry.build(id)
     lines = build.lines[offset : offset + 1000]
     return {
         "templateID": build.stem,
@@ -144,20 +149,18 @@ async def status(desk: TheDesk, id: str, offset: Annotated[int, Query(alias="log
         "status": build.status,
         "logs": [line for _, line in lines],
         "logEntries": [{"timestamp": iso_time(at), "level": "info", "message": line} for at, line in lines],
-    } | ({"reason": {"message": build.failure}} if build.failure else {})
+    } | ({"reason": {"message": str(build.task.result())}} if build.task and build.status == "error" else {})
 
 
-async def _run(service: Service, build: TemplateBuild, stage: Stage, options: Options, resources: ExitStack) -> None:
-    try:
-        with resources:
-            await service.templates.build([stage], options, build.say, metadata={template_names.BUILD_LABEL: build.id})
-        await template_names.assign(service, options.name, build.tags)
-        build.status = "ready"
-    except TreesearchError as error:
-        build.status, build.failure = "error", error.message
-    except Exception as error:
-        log.exception("building %s failed", options.name)
-        build.status, build.failure = "error", str(unexpected(error))
+async def _run(
+    service: Service, build: TemplateBuild, stage: Stage, options: Options, resources: ExitStack
+) -> TemplateRecord:
+    with resources:
+        made = await service.templates.build(
+            [stage], options, build.log, metadata={template_names.BUILD_LABEL: build.id}
+        )
+    await template_names.assign(service, options.name, build.tags)
+    return made
 
 
 def _remember(table: dict[str, T], key: str, value: T) -> None:

@@ -8,9 +8,9 @@ from fastapi import Header, Query
 
 from api.e2b import template_names
 from api.e2b.common import Json, Paged, control_router, iso_time, unsupported, untagged
-from api.e2b.dataplane import interpreter_template
 from api.e2b.requests import Connect, CreateSandbox, CreateSnapshot, Egress, Fork, Retention, Timeout
 from api.rest.common import TheService
+from treesearch.builds.builtin import CODE_INTERPRETER
 from treesearch.models.lifetime import Snapshot
 from treesearch.sandboxes import SandboxRow
 from treesearch.service import Service
@@ -29,8 +29,8 @@ async def create(
 ) -> Json:
     spec = body.spec(service.settings.network, idempotency_key)
     spec.source = template_names.resolve(service, spec.source)
-    if spec.source == interpreter_template.NAME:
-        await interpreter_template.ensure_template(service)
+    if spec.source == CODE_INTERPRETER:
+        await service.templates.builtin.ensure_code_interpreter()
     return _with_tokens(await service.sandboxes.create(spec, **body.hardware()))
 
 

@@ -7,7 +7,7 @@ import uuid
 
 from api.e2b.common import untagged
 from treesearch.errors import NotFound
-from treesearch.lineage.templates import TemplateRow
+from treesearch.models.templates import TemplateRecord
 from treesearch.service import Service
 
 BUILD_LABEL = "e2b_build"
@@ -22,15 +22,15 @@ def join(stem: str, tag: str) -> str:
     return untagged(f"{stem}:{tag}")
 
 
-def build_id(template: TemplateRow) -> str:
-    return str(template.metadata.get("metadata", {}).get(BUILD_LABEL) or uuid.UUID(template.id * 2))
+def build_id(template: TemplateRecord) -> str:
+    return str(template.metadata.get(BUILD_LABEL) or uuid.UUID(template.id * 2))
 
 
-def tagged(service: Service, stem: str) -> dict[str, TemplateRow]:
-    return {split(each.name)[1]: each for each in service.lineage.templates.listed() if split(each.name)[0] == stem}
+def tagged(service: Service, stem: str) -> dict[str, TemplateRecord]:
+    return {split(each.name)[1]: each for each in service.templates.all() if split(each.name)[0] == stem}
 
 
-def family(service: Service, stem: str) -> dict[str, TemplateRow]:
+def family(service: Service, stem: str) -> dict[str, TemplateRecord]:
     if found := tagged(service, stem):
         return found
     raise NotFound(f"there is no template {stem!r}")
@@ -44,12 +44,15 @@ def resolve(service: Service, name: str) -> str:
     return next((each.name for each in tagged(service, stem).values() if build_id(each) == tag), name)
 
 
+def covered(service: Service, name: str) -> list[str]:
+    """The templates that a name means: the one with its tag or, if it has no tag, all of them."""
+    return (
+        [each.name for each in family(service, name).values()] if split(name)[0] == name else [resolve(service, name)]
+    )
+
+
 async def assign(service: Service, name: str, tags: list[str]) -> str:
     """Give a template more tags. Returns its build's id."""
-    templates = service.lineage.templates
-    async with service.lineage.writing():
-        source = templates.get(name)
-        labels = source.metadata.get("metadata", {}) | {BUILD_LABEL: build_id(source)}
-        for alias in {join(split(name)[0], tag) for tag in tags} - {name}:
-            templates.add(alias, source.version, source.manifest, [], metadata=source.metadata | {"metadata": labels})
-    return build_id(source)
+    id = build_id(service.templates.get(name))
+    await service.templates.alias(name, {join(split(name)[0], tag) for tag in tags}, {BUILD_LABEL: id})
+    return id

@@ -3,13 +3,12 @@
 from dataclasses import asdict
 
 from api.e2b import template_names
-from api.e2b.builds import Tags, TemplateBuild, TheDesk
+from api.e2b.builds import Tags, TemplateBuild, TheBuilds
 from api.e2b.common import Body, Json, Paged, control_router, iso_time, untagged
 from api.e2b.sandboxes import ENVD_VERSION
 from api.rest.common import TheService
 from treesearch.errors import Conflict
-from treesearch.lineage.templates import TemplateRow
-from treesearch.models.templates import TemplateName
+from treesearch.models.templates import TemplateName, TemplateRecord
 from vmm.machine import MachineConfig
 
 router = control_router()
@@ -27,8 +26,8 @@ class RemoveTags(Body):
 
 @router.get("/v2/templates")
 async def list_templates(service: TheService, paging: Paged) -> list[Json]:
-    families: dict[str, dict[str, TemplateRow]] = {}
-    for template in service.lineage.templates.listed():
+    families: dict[str, dict[str, TemplateRecord]] = {}
+    for template in service.templates.all():
         stem, tag = template_names.split(template.name)
         families.setdefault(stem, {})[tag] = template
     return [*map(_described, paging.page(families.values(), lambda family: _main(family).created))]
@@ -63,10 +62,10 @@ async def get_tags(service: TheService, name: str) -> list[Json]:
 
 @router.get("/templates/{name:path}/builds")
 async def list_builds(
-    service: TheService, desk: TheDesk, paging: Paged, name: str, statuses: str = "", tags: str = ""
+    service: TheService, registry: TheBuilds, paging: Paged, name: str, statuses: str = "", tags: str = ""
 ) -> list[Json]:
     """Those that have a tag, and those of this run of the server that are unfinished or failed."""
-    builds = {it.id: _unfinished(it) for it in desk.builds.values() if it.stem == name and it.status != "ready"}
+    builds = {it.id: _unfinished(it) for it in registry.builds.values() if it.stem == name and it.status != "ready"}
     for tag, template in (template_names.tagged if builds else template_names.family)(service, name).items():
         builds.setdefault(template_names.build_id(template), _build(template) | {"tags": []})["tags"].append(tag)
     found = [
@@ -82,10 +81,8 @@ async def list_builds(
 async def assign_tags(service: TheService, body: AssignTags) -> Json:
     if "base" in (template_names.join(template_names.split(body.target)[0], tag) for tag in body.tags):
         raise Conflict("`base` is built in, so its default tag cannot move")
-    return {
-        "tags": body.tags,
-        "buildID": await template_names.assign(service, template_names.resolve(service, body.target), body.tags),
-    }
+    target = template_names.resolve(service, body.target)
+    return {"tags": body.tags, "buildID": await template_names.assign(service, target, body.tags)}
 
 
 @router.delete("/templates/tags", status_code=204)
@@ -100,20 +97,15 @@ async def delete(service: TheService, name: str) -> None:
     """A snapshot, one tag of a template, or a template with all its tags."""
     if service.sandboxes.snapshots.find(untagged(name)):
         return await service.sandboxes.snapshots.delete(untagged(name))
-    whole = template_names.split(name)[0] == name
-    for each in (
-        [it.name for it in template_names.family(service, name).values()]
-        if whole
-        else [template_names.resolve(service, name)]
-    ):
+    for each in template_names.covered(service, name):
         await service.templates.delete(each)
 
 
-def _main(family: dict[str, TemplateRow]) -> TemplateRow:
+def _main(family: dict[str, TemplateRecord]) -> TemplateRecord:
     return family.get("default") or max(family.values(), key=lambda template: template.created)
 
 
-def _described(family: dict[str, TemplateRow]) -> Json:
+def _described(family: dict[str, TemplateRecord]) -> Json:
     stem, _ = template_names.split(_main(family).name)
     return _build(_main(family)) | {
         "templateID": stem,
@@ -130,23 +122,17 @@ def _described(family: dict[str, TemplateRow]) -> Json:
     }
 
 
-def _build(template: TemplateRow) -> Json:
-    facts = _facts(template_names.build_id(template), template.created, asdict(template.manifest.machine_config))
+def _build(template: TemplateRecord) -> Json:
+    facts = _facts(template_names.build_id(template), template.created, template.model_dump())
     return facts | {"status": "ready", "finishedAt": iso_time(template.created)}
 
 
 def _unfinished(build: TemplateBuild) -> Json:
-    return _facts(build.id, build.created, asdict(MachineConfig()) | build.hardware) | {
-        "status": build.status,
-        "tags": [],
-    }
+    facts = _facts(build.id, build.created, asdict(MachineConfig()) | build.hardware)
+    return facts | {"status": build.status, "tags": []}
 
 
-def _facts(id: str, created: float, machine_config: dict[str, int]) -> Json:
-    sizes = {
-        "cpuCount": machine_config["vcpus"],
-        "memoryMB": machine_config["memory_mib"],
-        "diskSizeMB": machine_config["disk_mib"],
-    }
+def _facts(id: str, created: float, machine: Json) -> Json:
+    sizes = {"cpuCount": machine["vcpus"], "memoryMB": machine["memory_mib"], "diskSizeMB": machine["disk_mib"]}
     times = {"createdAt": iso_time(created), "updatedAt": iso_time(created), "createdUnix": created}
     return sizes | times | {"buildID": id, "envdVersion": ENVD_VERSION}

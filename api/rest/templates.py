@@ -1,7 +1,6 @@
 """Routes on templates."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -14,13 +13,12 @@ from api.rest.server import Collected
 from storage.concurrency import in_thread
 from treesearch.builds import dockerfile
 from treesearch.builds.plan import BaseImage, Stage
-from treesearch.errors import Cancelled, TreesearchError, unexpected
+from treesearch.errors import Cancelled, TreesearchError
 from treesearch.models.templates import Build, FromNode, Options, Pull, TemplateRecord
 from treesearch.service import Service
 from vmm.bootimage.tools import architecture
 
 router = APIRouter(prefix="/templates", tags=["templates"])
-log = logging.getLogger(__name__)
 
 _HEARTBEAT = 15
 
@@ -82,33 +80,20 @@ async def delete_template(service: TheService, name: str) -> None:
 def _building(
     service: Service, stages: Sequence[Stage], options: Options, context: Path | None, resources: AsyncExitStack
 ) -> Stream:
-    said: asyncio.Queue[BuildLine] = asyncio.Queue()
-
-    def tell(line: str) -> None:
-        said.put_nowait(BuildLine(log=line))
-
-    async def work() -> None:
-        last = BuildLine(error=Failure.of(Cancelled("the server is stopping; build again later")))
-        try:
-            last = BuildLine(template=await service.templates.build(stages, options, tell, context))
-        except TreesearchError as error:
-            last = BuildLine(error=Failure.of(error))
-        except Exception as error:
-            log.exception("building %s failed", options.name)
-            last = BuildLine(error=Failure.of(unexpected(error)))
-        finally:
-            said.put_nowait(last)
+    logged: asyncio.Queue[str | None] = asyncio.Queue()
+    task = service.templates.in_background(service.templates.build(stages, options, logged.put_nowait, context))
+    task.add_done_callback(lambda _: logged.put_nowait(None))
 
     async def lines() -> AsyncIterator[bytes]:
-        line = BuildLine()
-        while not (line.template or line.error):
+        while not (task.done() and logged.empty()):
             try:
-                line = await asyncio.wait_for(said.get(), _HEARTBEAT)
+                if (line := await asyncio.wait_for(logged.get(), _HEARTBEAT)) is not None:
+                    yield as_line(BuildLine(log=line))
             except TimeoutError:
-                line = BuildLine()
-            yield as_line(line)
+                yield as_line(BuildLine())
+        end = Cancelled("the server is stopping; build again later") if task.cancelled() else task.result()
+        yield as_line(BuildLine(error=Failure.of(end)) if isinstance(end, TreesearchError) else BuildLine(template=end))
 
-    task = service.context.background.start(work())
     resources.push_async_callback(asyncio.wait, [task])
     resources.callback(task.cancel)
     return Stream(lines(), resources.pop_all(), JSON_LINES)

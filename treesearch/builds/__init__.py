@@ -1,1 +1,1 @@
-"""Making templates: from images, from steps and from nodes. `plan` has the input, and `builder` the way in."""
+"""Making templates: from images, from steps and from nodes. `manager` is the way in, and `plan` has a build's input."""

@@ -12,23 +12,21 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
 
-from pydantic import BaseModel, Field
-
 from storage.concurrency import in_thread
 from storage.oci import tars
 from storage.oci.tars import rooted
 from treesearch.builds import unpack
 from treesearch.builds.plan import CopyStep
 from treesearch.builds.unpack import Change
-from treesearch.context import Guest
 from treesearch.errors import GuestDied, InvalidRequest, NotFound
-from treesearch.guest.replies import checked
+from treesearch.guest.client import GuestClient
+from treesearch.guest.disk import Packed, PackedStatus
 from treesearch.local_files import tar_chunks
 
 _MAX_LINKS = 40
 
 
-class Files:
+class TarFiles:
     """The members of a plain tar, by absolute path. Its methods block."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -41,7 +39,7 @@ class Files:
                 folder.type, folder.mode = tarfile.DIRTYPE, 0o755
 
     @classmethod
-    def of(cls, origin: Path | dict[str, str], scratch: IO[bytes]) -> "Files":
+    def of(cls, origin: Path | dict[str, str], scratch: IO[bytes]) -> "TarFiles":
         if isinstance(origin, dict):
             with tarfile.open(fileobj=scratch, mode="w") as archive:
                 for name, text in origin.items():
@@ -114,7 +112,7 @@ class Files:
                 parts = member.linkname.split("/") + parts
         return path
 
-    def _nested(self, member: tarfile.TarInfo, scratch: IO[bytes]) -> "Files | None":
+    def _nested(self, member: tarfile.TarInfo, scratch: IO[bytes]) -> "TarFiles | None":
         file = self._archive.extractfile(member)
         assert file
         if not tars.begins_as_tar(file):
@@ -123,7 +121,7 @@ class Files:
             file.seek(0)
             scratch.truncate(scratch.seek(0))
             scratch.writelines(tars.decompressed(file))
-            return Files(scratch)
+            return TarFiles(scratch)
 
 
 def is_pattern(path: str) -> bool:
@@ -135,17 +133,17 @@ def _matches(path: str, pattern: str) -> bool:
     return path != "/" and len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
 
 
-async def owner_of(guest: Guest, user: str) -> list[int]:
+async def owner_of(guest: GuestClient, user: str) -> list[int]:
     """The ids of a file that is made for a user. Unlike in a process, a lone number is the group too, as in Docker."""
     owner = f"{user}:{user}" if user.isdecimal() else user
-    return list(checked(tuple[int, int], await guest.call("account", user=owner)))
+    return list(await guest.account(owner))
 
 
 async def copy_in(
-    guest: Guest, files: Files, sources: list[str], step: CopyStep, workdir: str, scratch: IO[bytes]
+    guest: GuestClient, files: TarFiles, sources: list[str], step: CopyStep, workdir: str, scratch: IO[bytes]
 ) -> None:
     target = rooted(posixpath.join(workdir, step.destination))
-    into = posixpath.basename(step.destination) in ("", ".", "..") or await guest.call("is_folder", path=target) is True
+    into = posixpath.basename(step.destination) in ("", ".", "..") or await guest.files.is_folder(target)
     if len(sources) > 1 and not into:
         raise InvalidRequest(f"with several sources the destination must be a folder: write {step.destination}/")
     owner = None if isinstance(step.origin, str) else [0, 0]
@@ -155,42 +153,26 @@ async def copy_in(
         await unpack.send(guest, files.copied(source, target, into, step, owner, scratch))
 
 
-class _Status(BaseModel):
-    mode: int = Field(ge=0, lt=1 << 16)
-    uid: int = Field(ge=0, lt=1 << 32)
-    gid: int = Field(ge=0, lt=1 << 32)
-    mtime: float = Field(gt=-(2**62), lt=2**62)
-    size: int = Field(ge=0)
-    inode: int
-    xattrs: dict[str, bytes]
-
-
-class _Listed(BaseModel):
-    name: str
-
-
-async def copy_out(guest: Guest, patterns: list[str], scratch: IO[bytes]) -> tuple[Files, list[str]]:
+async def copy_out(guest: GuestClient, patterns: list[str], scratch: IO[bytes]) -> tuple[TarFiles, list[str]]:
     """The files of another stage that the patterns name."""
     sources = [path for pattern in patterns for path in await _glob(guest, rooted(pattern))]
     if not sources:
         raise NotFound(f"nothing matches {' '.join(patterns)}")
     writer = _TarWriter(scratch)
     for source in sources:
-        reply = await guest.call("pack", path=source)
-        while items := checked(list[tuple[str, _Status | None, bytes]], reply):
-            await in_thread(writer.write, items)
-            reply = await guest.call("pack")
+        async for batch in guest.disk.pack(source):
+            await in_thread(writer.write, batch)
     await in_thread(scratch.write, bytes(3 * tarfile.BLOCKSIZE))
-    return await in_thread(Files, scratch), sources
+    return await in_thread(TarFiles, scratch), sources
 
 
-async def _glob(guest: Guest, pattern: str) -> list[str]:
+async def _glob(guest: GuestClient, pattern: str) -> list[str]:
     if not is_pattern(pattern):
         return [pattern]
     found = []
     for folder in await _glob(guest, posixpath.dirname(pattern)):
         with suppress(NotFound, InvalidRequest):
-            listed = checked(list[_Listed], await guest.call("list", path=folder, user="root"))
+            listed = await guest.files.list_folder(folder, "root")
             found += [path for each in listed if _matches(path := posixpath.join(folder, each.name), pattern)]
     return found
 
@@ -201,7 +183,7 @@ class _TarWriter:
         self._inodes: dict[int, str] = {}
         self._linked = False
 
-    def write(self, items: list[tuple[str, _Status | None, bytes]]) -> None:
+    def write(self, items: list[Packed]) -> None:
         for path, status, data in items:
             if status:
                 member = self._member(path, status, data)
@@ -212,7 +194,7 @@ class _TarWriter:
         if self._file.tell() > tars.MAX_UNPACKED:
             raise GuestDied("the guest sent more than its disk can hold")
 
-    def _member(self, path: str, status: _Status, data: bytes) -> tarfile.TarInfo:
+    def _member(self, path: str, status: PackedStatus, data: bytes) -> tarfile.TarInfo:
         member = tarfile.TarInfo(path)
         member.mode, member.uid, member.gid, member.mtime = status.mode, status.uid, status.gid, status.mtime
         xattrs = status.xattrs.items()

@@ -7,11 +7,8 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pydantic import BaseModel
-
-from treesearch.context import Guest
 from treesearch.errors import InvalidRequest, NotFound
-from treesearch.guest.replies import checked
+from treesearch.guest.client import GuestClient
 
 _IDLE_SECONDS = 5
 _LOOP_SECONDS = 20
@@ -19,14 +16,6 @@ _BUSY_TICKS = 5
 """Hundredths of a second on a CPU. An idle server uses fewer in `_IDLE_SECONDS`."""
 _SHORT_SLEEP = re.compile(r"(\d{1,2}(\.\d*)?|\.\d+)s?")
 _USES_ARGUMENTS = re.compile(rb"\$\{?[@*]")
-
-
-class _Named(BaseModel):
-    name: str
-
-
-class _FileContent(BaseModel):
-    data: bytes
 
 
 @dataclass(frozen=True)
@@ -41,7 +30,7 @@ class _ProcStat:
 
 
 class EntrypointWatch:
-    def __init__(self, guest: Guest, pid: int, command: list[str]) -> None:
+    def __init__(self, guest: GuestClient, pid: int, command: list[str]) -> None:
         self._guest, self._pid, self._command = guest, pid, command
         self._forms = [_plain(command)]
         if len(command) == 3 and command[1] == "-c":
@@ -77,7 +66,7 @@ class EntrypointWatch:
     async def _processes(self) -> list[_ProcStat]:
         """The guest is new, so whatever has a later pid is the entrypoint's, or a kernel thread, which has no argv."""
         found = []
-        for entry in checked(list[_Named], await self._guest.call("list", path="/proc", user="root")):
+        for entry in await self._guest.files.list_folder("/proc", "root"):
             if entry.name.isdecimal() and int(entry.name) >= self._pid and (argv := await self._argv(entry.name)):
                 fields = (await self._read(f"/proc/{entry.name}/stat")).rpartition(b")")[2].split()
                 ticks = sum(int(each) for each in fields[11:15] if each.isdigit())
@@ -90,7 +79,7 @@ class EntrypointWatch:
 
     async def _read(self, path: str) -> bytes:
         with suppress(NotFound, InvalidRequest):
-            return checked(_FileContent, await self._guest.call("read", path=path, user="root")).data
+            return await self._guest.files.read_all(path, user="root") or b""
         return b""
 
 

@@ -10,7 +10,6 @@ from functools import partial
 from treesearch.collector import Collector
 from treesearch.context import Context
 from treesearch.errors import Conflict, NotFound, TreesearchError
-from treesearch.lineage.templates import HIDDEN
 
 log = logging.getLogger(__name__)
 
@@ -18,14 +17,10 @@ RESERVED_SECONDS = 300
 """How long a template is kept for a caller who has yet to make a tree of it."""
 
 
-class Eviction:
+class CacheEviction:
     def __init__(self, context: Context, collector: Collector) -> None:
-        self._context, self._lineage, self._db, self._collector = (
-            context,
-            context.lineage,
-            context.lineage.db,
-            collector,
-        )
+        self._context, self._lineage, self._collector = context, context.lineage, collector
+        self._table = context.lineage.build_cache
         self._most = context.settings.max_cached_templates
         self._building: Counter[str] = Counter()
         self._reserved: dict[str, list[float]] = {}
@@ -36,11 +31,11 @@ class Eviction:
         """The ids of the cached templates that there have been since storage was last freed."""
 
     @asynccontextmanager
-    async def admitting(self, name: str) -> AsyncIterator[None]:
+    async def building(self, name: str) -> AsyncIterator[None]:
         """Around a cached build. It makes room afterwards, also if the build fails, since that leaves steps too."""
         self._building[name] += 1
         self._builds += 1
-        self._versions |= self._cached()
+        self._versions |= self._table.versions()
         try:
             yield
         except TreesearchError:
@@ -53,7 +48,7 @@ class Eviction:
         finally:
             self._building -= Counter([name])
 
-    def used(self, name: str) -> None:
+    def mark_used(self, name: str) -> None:
         """A tree was made of the template, which ends one caller's wait."""
         self._used[name] = time.time()
         del self._reserved.get(name, [])[:1]
@@ -61,7 +56,7 @@ class Eviction:
     async def _make_room(self) -> None:
         try:
             async with self._lineage.writing():
-                self._versions |= self._cached()
+                self._versions |= self._table.versions()
                 for name in self._excess():
                     self._lineage.templates.retire(name)
             # Freeing reads the maps of all that stays, so it is done for several builds at a time.
@@ -72,9 +67,7 @@ class Eviction:
             log.warning("The cache of templates could not be trimmed: %s", error)
 
     def _excess(self) -> list[str]:
-        sql = """select name, max(created, coalesce((select max(updated) from trees where template = templates.id), 0))
-            as used from templates where current and json_extract(metadata, '$.cached')"""
-        self._used = {row["name"]: max(row["used"], self._used.get(row["name"], 0)) for row in self._db.rows(sql)}
+        self._used = {name: max(used, self._used.get(name, 0)) for name, used in self._table.last_used().items()}
         since = time.monotonic() - RESERVED_SECONDS
         self._reserved = {
             name: recent for name, times in self._reserved.items() if (recent := [at for at in times if at > since])
@@ -83,30 +76,22 @@ class Eviction:
         return free[: max(len(self._used) - self._most, 0)]
 
     async def _free(self) -> None:
-        sql = """select trees.id, not current and json_extract(metadata, '$.cached') as of_dropped
-            from trees join templates on templates.id = trees.template where trees.name glob ?"""
-        for row in self._db.rows(sql, f"{HIDDEN}*"):
+        for tree, orphaned in self._table.trees().items():
             with suppress(Conflict, NotFound):  # A build is using the tree, or a prune has taken it.
-                if row["of_dropped"]:
-                    await self._collector.delete_tree(row["id"])
+                if orphaned:
+                    await self._collector.delete_tree(tree)
                 else:
-                    await self._collector.purge(row["id"], partial(self._spare_steps, row["id"]))
-        # A collection reads the maps of every node, and frees nothing of a dropped template while a tree stands on it.
-        if self._versions - (remaining := self._cached()):
+                    await self._collector.purge(tree, partial(self._unneeded_steps, tree))
+        # A collection reads the maps of every node, and frees nothing of a dropped template while a tree uses it.
+        if self._versions - (remaining := self._table.versions()):
             self._versions = remaining
             await self._collector.collect_here()
 
-    def _cached(self) -> set[str]:
-        return set(self._db.values("select id from templates where json_extract(metadata, '$.cached')"))
-
-    def _spare_steps(self, tree: str) -> set[str]:
+    def _unneeded_steps(self, tree: str) -> set[str]:
         """Those of cached builds that no template was made through, but for the newest, which a retry may want."""
-        sql = """select id, tree, json_extract(metadata, '$.cached') as cached from nodes join node_payloads using (seq)
-            where tree in (select id from trees where name glob ?) order by seq desc"""
-        steps = self._db.rows(sql, f"{HIDDEN}*")
-        wanted = self._db.values("select value from templates, json_each(metadata, '$.steps') where current")
+        steps, wanted = self._table.steps(), self._table.steps_of_templates()
         wanted += [*self._context.prune_protected, *(step["id"] for step in steps if not step["cached"])]
         needed = self._lineage.graph.with_ancestors(wanted)
-        spare = [step for step in steps if step["id"] not in needed]
-        newest = self._lineage.graph.with_ancestors(step["id"] for step in spare[: self._most])
-        return {step["id"] for step in spare if step["tree"] == tree} - newest
+        unneeded = [step for step in steps if step["id"] not in needed]
+        newest = self._lineage.graph.with_ancestors(step["id"] for step in unneeded[: self._most])
+        return {step["id"] for step in unneeded if step["tree"] == tree} - newest

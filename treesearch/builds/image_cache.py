@@ -18,7 +18,7 @@ from storage.oci.references import Reference
 _MOST_ACCESSES = 64
 
 
-class _Entry(BaseModel):
+class _KnownImage(BaseModel):
     description: Description
     accesses: list[str]
     """The logins that a registry has given this very image to, oldest first. No other caller gets it from here."""
@@ -43,7 +43,7 @@ class ImageCache:
             earlier = self._read(each)
             same = earlier and earlier.description.digests[-1] == description.digests[-1]
             others = [other for other in earlier.accesses if other != access] if earlier and same else []
-            entry = _Entry(description=description, accesses=[*others, access][-_MOST_ACCESSES:])
+            entry = _KnownImage(description=description, accesses=[*others, access][-_MOST_ACCESSES:])
             with tempfile.NamedTemporaryFile("wb", dir=self._folder, delete=False) as file:
                 file.write(entry.model_dump_json().encode())
             os.rename(file.name, self._path(each))
@@ -55,9 +55,9 @@ class ImageCache:
             with suppress(FileNotFoundError):
                 path.unlink()
 
-    def _read(self, reference: Reference) -> _Entry | None:
+    def _read(self, reference: Reference) -> _KnownImage | None:
         with suppress(FileNotFoundError, ValidationError):
-            return _Entry.model_validate_json(self._path(reference).read_bytes())
+            return _KnownImage.model_validate_json(self._path(reference).read_bytes())
         return None
 
     def _path(self, reference: Reference) -> Path:

@@ -24,8 +24,8 @@ T = TypeVar("T")
 
 ANYONE = ""
 """The `access` of a caller with no login."""
-_PATIENCE = 180
-_MIRROR_PATIENCE = 10
+_RETRY_SECONDS = 180
+_MIRROR_RETRY_SECONDS = 10
 _TELL_EVERY = 10
 
 
@@ -81,7 +81,7 @@ class ImageSources:
                 shared = docker_config.logins(settings.docker_config, [address], tell) if settings.docker_config else []
                 for login in logins_for(address, session.options, shared, takes_login and not is_mirror):
                     origin = RegistryAccess(address, repository, *(login.username, login.password) if login else ())
-                    registry = Registry(origin, pause, _MIRROR_PATIENCE if is_mirror else _PATIENCE)
+                    registry = Registry(origin, pause, _MIRROR_RETRY_SECONDS if is_mirror else _RETRY_SECONDS)
                     access = _access(salt, address, login.username, login.password) if login else ANYONE
                     yield ImageSource(registry, is_mirror, access)
 

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from pydantic import BaseModel
-
 from storage.concurrency import in_thread
 from storage.maps import Volume
 from storage.oci import errors as oci
@@ -21,8 +19,7 @@ from treesearch.builds import unpack
 from treesearch.builds.image_sources import ImageSource, ImageSources
 from treesearch.builds.plan import BaseImage, Log
 from treesearch.builds.session import BuildSession
-from treesearch.context import Guest
-from treesearch.guest.replies import checked
+from treesearch.guest.client import GuestClient
 from treesearch.models.templates import ImageSettings
 from treesearch.worker import error_mapping
 from vmm.bootimage.tools import architecture
@@ -38,10 +35,6 @@ _ERRORS: dict[type[oci.ImageError], type[errors.TreesearchError]] = {
 }
 
 
-class _ParsedLayer(BaseModel):
-    data: bytes
-
-
 @contextmanager
 def translating() -> Iterator[None]:
     with error_mapping.translating():
@@ -54,13 +47,13 @@ def translating() -> Iterator[None]:
 async def pull(
     session: BuildSession, wanted: BaseImage, takes_login: bool
 ) -> tuple[str, MachineConfig, ImageSettings, str]:
-    """The node that holds its disk, its shape and configuration, and a name for it."""
-    machine_config = session.machine_config(MachineConfig())
+    """The node that holds its disk, its machine, its configuration, and a name for it."""
+    machine = session.with_options(MachineConfig())
     # Layers are written to a disk of the usual size, which is then grown, so that larger sizes share them.
-    usual = min(machine_config.disk_mib, MachineConfig().disk_mib)
+    usual = min(machine.disk_mib, MachineConfig().disk_mib)
 
     async def on_disk(disk_mib: int) -> tuple[str, ImageSettings]:
-        small = replace(machine_config, disk_mib=disk_mib)
+        small = replace(machine, disk_mib=disk_mib)
         if wanted.archive:
             return await _from_archive(session, wanted.archive, wanted.reference, small)
         reference = Reference.parse(wanted.reference or "")
@@ -71,28 +64,28 @@ async def pull(
         try:
             node, config = await on_disk(usual)
         except errors.NoSpace:
-            if usual == machine_config.disk_mib:
+            if usual == machine.disk_mib:
                 raise
             session.log(f"The image does not fit in {usual} MiB, so it is written to a disk of its own")
-            node, config = await on_disk(machine_config.disk_mib)
-    machine_config = replace(machine_config, disk_mib=max(session.disk(node).size >> 20, session.options.disk_mib or 0))
-    return await session.grown(node, machine_config), machine_config, config, wanted.reference or "archive"
+            node, config = await on_disk(machine.disk_mib)
+    machine = replace(machine, disk_mib=max(session.disk(node).size >> 20, session.options.disk_mib or 0))
+    return await session.grown(node, machine), machine, config, wanted.reference or "archive"
 
 
 async def _from_archive(
-    session: BuildSession, archive: Path, tag: str | None, machine_config: MachineConfig
+    session: BuildSession, archive: Path, tag: str | None, machine: MachineConfig
 ) -> tuple[str, ImageSettings]:
     with archive.open("rb") as file:
         image = await in_thread(images.from_archive, await _plain(session, file), tag, _architecture())
-        return await _disk(session, image, None, machine_config), _config(image.process)
+        return await _disk(session, image, None, machine), _config(image.process)
 
 
 async def _from_registry(
-    session: BuildSession, sources: ImageSources, reference: Reference, machine_config: MachineConfig
+    session: BuildSession, sources: ImageSources, reference: Reference, machine: MachineConfig
 ) -> tuple[str, ImageSettings]:
     async def fetch(description: images.Description) -> tuple[str, ImageSettings]:
         node = await sources.first(
-            lambda each: _disk(session, images.from_registry(each.registry, description), each, machine_config)
+            lambda each: _disk(session, images.from_registry(each.registry, description), each, machine)
         )
         return node, _config(description.process)
 
@@ -107,7 +100,7 @@ async def _describe(
     session: BuildSession, sources: ImageSources, reference: Reference, afresh: bool
 ) -> images.Description:
     """With `afresh`, only an answer that was asked for since this build began will do. A digest never moves."""
-    known, since = session.known_images, session.began if afresh and ":" not in reference.version else None
+    known, since = session.image_cache, session.began if afresh and ":" not in reference.version else None
 
     def by_digest(digest: str) -> images.Description | None:
         return known.find(replace(reference, version=digest), sources.accesses)
@@ -121,17 +114,17 @@ async def _describe(
     if description := await in_thread(known.find, reference, sources.accesses, since):
         session.log(f"Using {description.digests[0][:19]}, which is known already")
         return description
-    async with session.asking(reference, sources.accesses):
+    async with session.exclusive_lookup(reference, sources.accesses):
         with translating():  # So that those who wait share a failure, and do not each ask in turn.
             return await in_thread(known.find, reference, sources.accesses, since) or await sources.first(ask)
 
 
-async def _require_cpu(session: BuildSession, image: images.OciImage, machine_config: MachineConfig) -> None:
+async def _require_cpu(session: BuildSession, image: images.OciImage, machine: MachineConfig) -> None:
     """A guest is asked, since under emulation it has far less than its host."""
     if needed := image.platform.cpu_flags:
-        async with session.guest(await session.blank(machine_config), machine_config) as guest:
-            reply = await guest.call("read", path="/proc/cpuinfo", size=1 << 16)
-        if lacking := needed - set(checked(_ParsedLayer, reply).data.decode(errors="replace").split()):
+        async with session.guest(await session.blank(machine), machine) as guest:
+            cpuinfo = await guest.files.read_all("/proc/cpuinfo") or b""
+        if lacking := needed - set(cpuinfo.decode(errors="replace").split()):
             raise errors.Incompatible(
                 f"the image is for {image.platform}/{image.platform.variant}, and this server's guests lack "
                 f"{', '.join(sorted(lacking))}; build it for plain {image.platform}"
@@ -139,22 +132,22 @@ async def _require_cpu(session: BuildSession, image: images.OciImage, machine_co
 
 
 async def _disk(
-    session: BuildSession, image: images.OciImage, source: ImageSource | None, machine_config: MachineConfig
+    session: BuildSession, image: images.OciImage, source: ImageSource | None, machine: MachineConfig
 ) -> str:
-    await _require_cpu(session, image, machine_config)
+    await _require_cpu(session, image, machine)
     if image.is_overlaybd:
         stack = partial(_stack_remote, session, image, source) if source else partial(_stack_stored, session, image)
         place = source and (source.registry.access.registry, source.registry.access.repository, source.access)
         return await session.stacked(([layer.descriptor for layer in image.layers], place), stack)
-    node = await session.blank(machine_config)
+    node = await session.blank(machine)
     for number, layer in enumerate(image.layers, 1):
         session.log(f"Layer {number} of {len(image.layers)}: {layer.diff_id[:19]}, {layer.size / 2**20:.1f} MiB")
         # A key covers its parent's, so this is the layer's chain id in all but spelling.
-        node = await session.step(node, machine_config, layer.diff_id, partial(_unpack, session, layer), only_disk=True)
+        node = await session.step(node, machine, layer.diff_id, partial(_unpack, session, layer), only_disk=True)
     return node
 
 
-async def _unpack(session: BuildSession, layer: images.ImageLayer, guest: Guest) -> None:
+async def _unpack(session: BuildSession, layer: images.ImageLayer, guest: GuestClient) -> None:
     with session.scratch() as stored, session.scratch() as plain:
         await _write(layer.fetch(), stored, _progress(session.log, "fetched", layer.size))
         size = await _write(images.verified(tars.decompressed(stored), layer.diff_id), plain, _progress(session.log))

@@ -9,7 +9,7 @@ from typing import IO
 from storage.concurrency import in_thread
 from storage.oci.tars import reading, rooted
 from treesearch.builds import commands, image_overrides, pull
-from treesearch.builds.copy import Files, copy_in, copy_out, owner_of
+from treesearch.builds.copy import TarFiles, copy_in, copy_out, owner_of
 from treesearch.builds.plan import (
     Arg,
     BaseImage,
@@ -28,8 +28,8 @@ from treesearch.builds.plan import (
 )
 from treesearch.builds.session import BuildSession
 from treesearch.builds.startup import Startup
-from treesearch.context import Guest
 from treesearch.errors import BuildFailed, InvalidRequest, NotFound, TreesearchError
+from treesearch.guest.client import GuestClient
 from treesearch.models.templates import ImageSettings
 from vmm.machine import MachineConfig
 
@@ -45,7 +45,7 @@ class StageState:
     """A stage, as far as it has come."""
 
     node: str
-    machine_config: MachineConfig
+    machine: MachineConfig
     config: ImageSettings
     source: str
     startup: Startup = field(default_factory=Startup)
@@ -58,7 +58,7 @@ class Stages:
     def __init__(self, session: BuildSession, stages: Sequence[Stage], context: Path | None) -> None:
         self._session, self._stages, self._context = session, stages, context
         self._done: dict[int, StageState] = {}
-        self._files: dict[Path, Files] = {}
+        self._files: dict[Path, TarFiles] = {}
 
     async def build(self, index: int) -> StageState:
         if index not in self._done:
@@ -90,8 +90,8 @@ class Stages:
                     return replace(earlier, config=earlier.config.model_copy(deep=True), has_cmd=False)
             if base == "scratch":
                 return StageState(
-                    await session.blank(machine_config := session.machine_config(MachineConfig())),
-                    machine_config,
+                    await session.blank(machine := session.with_options(MachineConfig())),
+                    machine,
                     ImageSettings(),
                     base,
                 )
@@ -99,14 +99,10 @@ class Stages:
         if template := image_overrides.find(session.context.lineage.templates, base, session.options):
             if template.name != base:
                 session.log(f"The template {template.name} stands in for this image")
-            machine_config, known = session.machine_config(template.manifest.machine_config), template.metadata
+            machine, known = session.with_options(template.manifest.machine_config), template.metadata
             startup = Startup(known.get("start"), known.get("ready"), known.get("command"))
             return StageState(
-                await session.of_template(template, machine_config),
-                machine_config,
-                ImageSettings(**known),
-                template.name,
-                startup,
+                await session.of_template(template, machine), machine, ImageSettings(**known), template.name, startup
             )
         return StageState(*await pull.pull(session, image, takes_login))
 
@@ -136,7 +132,9 @@ class Stages:
                 config.entrypoint, config.cmd = argv, config.cmd if state.has_cmd else []
             case Workdir(path):
                 config.workdir = rooted(posixpath.join(config.workdir or "/", path))
-                await self._step(state, ("workdir", config.workdir, config.user), lambda guest: enter(guest, config))
+                await self._step(
+                    state, ("workdir", config.workdir, config.user), lambda guest: make_workdir(guest, config)
+                )
             case Note(text):
                 self._session.log(text)
             case MountPoints(paths):
@@ -157,8 +155,8 @@ class Stages:
                 f"--mount is passed over, so what is written to {', '.join(step.folders)} stays in the template"
             )
 
-        async def work(guest: Guest) -> None:
-            await enter(guest, config)
+        async def work(guest: GuestClient) -> None:
+            await make_workdir(guest, config)
             await _make_folders(guest, config.workdir or "/", step.folders, step.user or config.user)
             hint = "" if network or step.offline else _OFFLINE
             await commands.run(guest, step.command, session.options.timeout, hint, session.log, **where)
@@ -177,7 +175,7 @@ class Stages:
                 if not session.options.no_cache and (cached := session.find(state.node, what)):
                     state.node = cached
                     return session.log("cached")
-                async with session.guest(other.node, other.machine_config, only_disk=True) as guest:
+                async with session.guest(other.node, other.machine, only_disk=True) as guest:
                     files, sources = await copy_out(guest, step.sources, source_file)
             else:
                 files = await self._open(step.origin or self._context, source_file)
@@ -185,34 +183,34 @@ class Stages:
                 what = "copy", await in_thread(files.fingerprint, sources), sources, placing
             await self._step(state, what, lambda guest: copy_in(guest, files, sources, step, workdir, nested_file))
 
-    async def _open(self, origin: Path | dict[str, str] | None, scratch: IO[bytes]) -> Files:
+    async def _open(self, origin: Path | dict[str, str] | None, scratch: IO[bytes]) -> TarFiles:
         if origin is None:
             raise InvalidRequest("the build has no context to copy from")
         if isinstance(origin, dict):
-            return Files.of(origin, scratch)
+            return TarFiles.of(origin, scratch)
         if origin not in self._files:
             with reading("the context"):
-                self._files[origin] = await in_thread(Files.of, origin, self._session.scratch())
+                self._files[origin] = await in_thread(TarFiles.of, origin, self._session.scratch())
         return self._files[origin]
 
     async def _step(
-        self, state: StageState, what: object, work: Callable[[Guest], Awaitable[None]], online: bool = False
+        self, state: StageState, what: object, work: Callable[[GuestClient], Awaitable[None]], online: bool = False
     ) -> None:
         state.node = await self._session.step(
-            state.node, state.machine_config, what, work, self._session.options.no_cache, online
+            state.node, state.machine, what, work, self._session.options.no_cache, online
         )
 
 
-async def enter(guest: Guest, config: ImageSettings) -> None:
+async def make_workdir(guest: GuestClient, config: ImageSettings) -> None:
     """Make the working folder, for the user, if the image lacks it."""
     await _make_folders(guest, "/", [config.workdir] if config.workdir else [], config.user)
 
 
-async def _make_folders(guest: Guest, workdir: str, paths: list[str], user: str | None) -> None:
+async def _make_folders(guest: GuestClient, workdir: str, paths: list[str], user: str | None) -> None:
     for path in (rooted(posixpath.join(workdir, each)) for each in paths):
-        if await guest.call("is_folder", path=path) is not True:
+        if not await guest.files.is_folder(path):
             owner = await owner_of(guest, user or "root")
-            await guest.call("unpack", changes=[["parents", path, *owner]])
+            await guest.disk.unpack([["parents", path, *owner]])
 
 
 def _title(step: Step | DeferredStep) -> str:

@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from storage.concurrency import uncancellable
@@ -21,8 +22,10 @@ from treesearch.models.templates import Options
 from treesearch.worker import Capture
 from vmm.machine import MachineConfig
 
+T = TypeVar("T")
 
-def terms_of(options: Options) -> object:
+
+def conditions_of(options: Options) -> object:
     """All that may decide whether the same work succeeds."""
     return options.model_dump(include=set(Options.model_fields))
 
@@ -32,46 +35,48 @@ def digest(*parts: object) -> str:
 
 
 @dataclass
-class _Queue:
+class _StepLock:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     failure: TreesearchError | None = None
-    terms: object = None
+    conditions: object = None
 
 
 class StepCache:
     def __init__(self, context: Context) -> None:
         self._context, self._lineage = context, context.lineage
-        self._queues: WeakValueDictionary[str, _Queue] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, _StepLock] = WeakValueDictionary()
         self.images = ImageCache(context.settings.data_dir / "images")
 
     @asynccontextmanager
-    async def turn(self, key: str, terms: object = None) -> AsyncIterator[None]:
+    async def exclusive(self, key: str, conditions: object = None) -> AsyncIterator[None]:
         """Builds that need the same thing take turns, so the first makes it and the others find it.
 
-        If it fails, so do those that were waiting on equal `terms`. If it is cancelled, the next one takes over.
+        If it fails, so do those that were waiting on equal `conditions`. If it is cancelled, the next one takes over.
         """
-        queue = self._queues.setdefault(key, _Queue())
-        earlier = queue.failure
-        async with queue.lock:
-            if queue.failure and queue.failure is not earlier and queue.terms == terms:
-                raise TreesearchError.from_json(queue.failure.to_json())
+        entry = self._locks.setdefault(key, _StepLock())
+        earlier = entry.failure
+        async with entry.lock:
+            if entry.failure and entry.failure is not earlier and entry.conditions == conditions:
+                raise TreesearchError.from_json(entry.failure.to_json())
             try:
                 yield
             except TreesearchError as error:
-                queue.failure, queue.terms = TreesearchError.from_json(error.to_json()), terms
+                entry.failure, entry.conditions = TreesearchError.from_json(error.to_json()), conditions
                 raise
 
-    async def bare(self, machine_config: MachineConfig) -> TemplateRow:
+    async def ensure_template(self, name: str, version: str, make: Callable[[], Awaitable[Capture]]) -> TemplateRow:
+        """For a template that is booted, and not built from steps."""
         templates = self._lineage.templates
-        name, version = (
-            f"{HIDDEN}{machine_config.vcpus}-{machine_config.memory_mib}-{machine_config.disk_mib}",
-            templates.get("base").version,
-        )
-        async with self.turn(name):
+        async with self.exclusive(name):
             if not (found := templates.find(name)) or found.version != version:
-                capture = await self._context.worker.vms.bare(machine_config)
+                capture = await make()
                 await self.commit(capture, lambda: templates.add(name, version, capture.manifest, capture.blobs, False))
         return templates.get(name)
+
+    async def bare(self, machine: MachineConfig) -> TemplateRow:
+        name = f"{HIDDEN}{machine.vcpus}-{machine.memory_mib}-{machine.disk_mib}"
+        version = self._lineage.templates.get("base").version
+        return await self.ensure_template(name, version, lambda: self._context.worker.vms.bare(machine))
 
     async def root(self, template: TemplateRow) -> str:
         """Each template that is built on has a tree, which keeps its blobs. All images share one."""
@@ -79,9 +84,6 @@ class StepCache:
         name = f"{HIDDEN}{'images' if template.name.startswith(HIDDEN) else template.id}"
         async with self._lineage.writing():
             return trees.get(trees.named(name) or trees.add(name, template)).root
-
-    def trees(self) -> list[str]:
-        return self._lineage.db.values("select id from trees where name glob ?", f"{HIDDEN}*")
 
     def find(self, parent: str, what: object, held: ExitStack) -> str | None:
         nodes = self._lineage.nodes
@@ -102,34 +104,34 @@ class StepCache:
     ) -> tuple[str, bool]:
         """The node that `what` leads to, kept from prunes by `held`, and whether it was there already."""
         nodes, key = self._lineage.nodes, digest(parent, what)
-        place = nodes.header(parent)
-        async with self.turn(key, terms_of(options)):
+        header = nodes.header(parent)
+        async with self.exclusive(key, conditions_of(options)):
             if not afresh and (earlier := self.find(parent, what, held)):
                 return earlier, True
-            capture, made = await make(), []
+            capture = await make()
 
-            def add() -> None:
-                self._lineage.db.run("update nodes set key = null where tree = ? and key = ?", place.tree, key)
-                edge = ActionOptions(key=key, metadata={"cached": True} if options.cached else None)
-                new = NewNode(capture.manifest, capture.blobs, capture.size, options=edge)
-                made.append(nodes.add(place.tree, place, new))
-                held.enter_context(self._context.holding(made[0]))
+            def add() -> str:
+                self._lineage.build_cache.free_key(header.tree, key)
+                marks = ActionOptions(key=key, metadata={"cached": True} if options.cached else None)
+                node = nodes.add(
+                    header.tree, header, NewNode(capture.manifest, capture.blobs, capture.size, options=marks)
+                )
+                held.enter_context(self._context.holding(node))
+                return node
 
-            await self.commit(capture, add)
-            return made[0], False
+            return await self.commit(capture, add), False
 
-    async def commit(self, capture: Capture, record: Callable[[], None]) -> None:
-        async def write() -> None:
-            async with self._releasing(capture), self._lineage.writing():
-                record()
+    async def commit(self, capture: Capture, record: Callable[[], T]) -> T:
+        """Record the capture in a transaction, or else abandon it."""
 
-        await uncancellable(write())
+        async def write() -> T:
+            committed = False
+            try:
+                async with self._lineage.writing():
+                    result = record()
+                committed = True
+                return result
+            finally:
+                await self._context.worker.blobs.release(capture.pin, abandon=not committed)
 
-    @asynccontextmanager
-    async def _releasing(self, capture: Capture) -> AsyncIterator[None]:
-        recorded = False
-        try:
-            yield
-            recorded = True
-        finally:
-            await self._context.worker.blobs.release(capture.pin, abandon=not recorded)
+        return await uncancellable(write())

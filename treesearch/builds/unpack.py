@@ -8,8 +8,8 @@ from typing import Any
 
 from storage.concurrency import in_thread
 from storage.oci.tars import CHUNK, members, rooted
-from treesearch.context import Guest
 from treesearch.errors import InvalidRequest, NoSpace
+from treesearch.guest.client import GuestClient
 
 Change = list[Any]
 
@@ -20,7 +20,6 @@ _DEVICES = {tarfile.CHRTYPE: stat.S_IFCHR, tarfile.BLKTYPE: stat.S_IFBLK, tarfil
 _WHITEOUT, _OPAQUE = ".wh.", ".wh..wh..opq"
 _BATCH_BYTES = 2 << 20
 _CHANGE_BYTES = 4096
-_DEADLINE = 600
 
 
 def layer(archive: tarfile.TarFile) -> Iterator[Change]:
@@ -47,19 +46,19 @@ def placed(
 ) -> Iterator[Change]:
     """A hard link for which `link_target` has no path becomes a copy."""
     for member, path in places:
-        traits = _traits(member)
+        attributes = _attributes(member)
         if member.isdir():
-            yield [folders, path, traits]
+            yield [folders, path, attributes]
         elif path == "/":
             raise InvalidRequest(f"{member.name!r} would replace the root folder")
         elif member.issym():
-            yield ["symlink", path, member.linkname, traits]
+            yield ["symlink", path, member.linkname, attributes]
         elif member.islnk() and (target := link_target(member)):
             yield ["link", path, target]
         elif member.type in _DEVICES:
-            yield ["device", path, _DEVICES[member.type], member.devmajor, member.devminor, traits]
+            yield ["device", path, _DEVICES[member.type], member.devmajor, member.devminor, attributes]
         else:
-            yield from _pieces(archive, member, path, traits)
+            yield from _pieces(archive, member, path, attributes)
     yield from (["touch", path, member.mtime] for member, path in places if member.isdir())
 
 
@@ -72,7 +71,7 @@ def contents(archive: tarfile.TarFile, member: tarfile.TarInfo) -> Iterator[byte
         yield data
 
 
-async def send(guest: Guest, changes: Iterable[Change], progress: Callable[[int], None] = lambda _: None) -> None:
+async def send(guest: GuestClient, changes: Iterable[Change], progress: Callable[[int], None] = lambda _: None) -> None:
     remaining = iter(changes)
 
     def take() -> tuple[list[Change], int]:
@@ -86,23 +85,23 @@ async def send(guest: Guest, changes: Iterable[Change], progress: Callable[[int]
 
     while (taken := await in_thread(take))[0]:
         try:
-            await guest.call("unpack", _DEADLINE, changes=taken[0])
+            await guest.disk.unpack(taken[0])
         except NoSpace as error:
             raise NoSpace(f"{error}; the guest's disk is full, so raise `disk_mib`") from error
         progress(taken[1])
 
 
-def _pieces(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str, traits: list[Any]) -> Iterator[Change]:
+def _pieces(archive: tarfile.TarFile, member: tarfile.TarInfo, path: str, attributes: list[Any]) -> Iterator[Change]:
     pieces = contents(archive, member)
     data, offset = next(pieces, b""), 0
     for following in pieces:
         if not offset or data.strip(b"\0"):  # Zeros become a hole.
             yield ["file", path, data, offset, None]
         data, offset = following, offset + len(data)
-    yield ["file", path, data, offset, traits]
+    yield ["file", path, data, offset, attributes]
 
 
-def _traits(member: tarfile.TarInfo) -> list[Any]:
+def _attributes(member: tarfile.TarInfo) -> list[Any]:
     if not (0 <= min(member.uid, member.gid) <= max(member.uid, member.gid) < 2**32 and abs(member.mtime) < 2**62):
         raise InvalidRequest(f"{member.name!r} has an owner or a time that is out of range")
     xattrs = {

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from treesearch.lineage.backups import BackupTable
 from treesearch.lineage.blobs import BlobTable
+from treesearch.lineage.build_cache import BuildCacheTable
 from treesearch.lineage.database import Database
 from treesearch.lineage.events import EventLog
 from treesearch.lineage.graph import Graph
@@ -31,5 +32,6 @@ class Lineage:
         self.templates = TemplateTable(db, self.blobs)
         self.trees = TreeTable(db, self.nodes)
         self.backups = BackupTable(db, self.events)
+        self.build_cache = BuildCacheTable(db)
         self.links = LinkTable(db, self.events)
         self.sandboxes = SandboxTable(db)

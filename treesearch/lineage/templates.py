@@ -48,7 +48,7 @@ class TemplateTable:
     def listed(self) -> list[TemplateRow]:
         return [template for template in self.current() if not template.name.startswith(HIDDEN)]
 
-    def under(self, tree: str) -> TemplateRow:
+    def of_tree(self, tree: str) -> TemplateRow:
         """The version that a tree began with."""
         sql = "select * from templates where id = (select template from trees where id = ?)"
         return _template(self._db.rows(sql, tree)[0])
@@ -88,7 +88,7 @@ class TemplateTable:
         self._blobs.add(template, blobs)
 
     def retire(self, name: str) -> None:
-        """Free the name. The version goes once no tree stands on it, and its blobs at the next full collection."""
+        """Free the name. The version goes once no tree uses it, and its blobs at the next full collection."""
         self._db.run("update templates set current = false where name = ?", name)
         self.drop_unused()
 

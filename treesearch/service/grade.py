@@ -45,7 +45,7 @@ class _NodeState:
     @property
     def manifest(self) -> Manifest:
         nodes, templates = self.context.lineage.nodes, self.context.lineage.templates
-        return templates.under(nodes.header(self.node).tree).manifest if self.template else nodes.manifest(self.node)
+        return templates.of_tree(nodes.header(self.node).tree).manifest if self.template else nodes.manifest(self.node)
 
     def fork(self, beside: GuestClient | None = None) -> AbstractAsyncContextManager[GuestClient]:
         return self.context.fork(self.node, self.template, beside)

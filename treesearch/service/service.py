@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self, cast
 
-from treesearch.builds.manager import Builder
+from treesearch.builds.manager import TemplateManager
 from treesearch.collector import Collector
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest
@@ -49,7 +49,7 @@ class Service:
         self.replicator = Replicator(context, repository, deletion_lock) if repository else None
         barrier = UploadBarrier(context, self.replicator)
         self.collector = Collector(context, deletion_lock, self.replicator)
-        self.templates = Builder(context, self.collector, barrier)
+        self.templates = TemplateManager(context, self.collector, barrier)
         self.sandboxes = SandboxManager(context, self.collector, barrier)
         self.processes = SandboxProcesses(context.lineage, self.sandboxes)
         self.trees = TreeService(context, TreeDirectory(context, repository, deletion_lock), self.templates, barrier)
@@ -100,11 +100,7 @@ class Service:
         worker, templates = self.context.worker, self.lineage.templates
         base = templates.find("base")
         version = await worker.vms.start(base.version if base else None, lambda: compatibility.stored(self.lineage.db))
-        if base is None or base.version != version:
-            capture = await worker.vms.base()
-            async with self.lineage.writing():
-                templates.add("base", version, capture.manifest, capture.blobs, derived=False)
-            await worker.blobs.release(capture.pin)
+        await self.templates.builtin.renew_base(version)
         await self.sandboxes.start()
         await worker.vms.expect(templates.get("base").manifest)
 

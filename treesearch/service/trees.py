@@ -1,6 +1,6 @@
 """Opening, changing and reading trees. Wherever `tree` is asked for, an id or a name will do."""
 
-from treesearch.builds.manager import Builder
+from treesearch.builds.manager import TemplateManager
 from treesearch.context import Context
 from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage.templates import HIDDEN
@@ -11,10 +11,12 @@ from treesearch.replication.directory import TreeDirectory
 
 
 class TreeService:
-    def __init__(self, context: Context, directory: TreeDirectory, builder: Builder, barrier: UploadBarrier) -> None:
+    def __init__(
+        self, context: Context, directory: TreeDirectory, templates: TemplateManager, barrier: UploadBarrier
+    ) -> None:
         self._barrier = barrier
         self._context, self._lineage, self._trees = context, context.lineage, context.lineage.trees
-        self._directory, self._builder = directory, builder
+        self._directory, self._templates = directory, templates
         self.all, self.resolve = directory.trees, directory.resolve
 
     async def open(self, request: OpenTree) -> TreeRecord:
@@ -29,7 +31,7 @@ class TreeService:
             if tree is None:
                 template = self._lineage.templates.get(request.template or "base")
                 tree = self._trees.add(request.name, template)
-                self._builder.eviction.used(template.name)
+                self._templates.eviction.mark_used(template.name)
             elif request.template not in (None, actual := self._trees.get(tree).template):
                 raise Conflict(f"tree {request.name!r} exists, on template {actual!r}; choose another name")
             self._trees.update(tree, request)

@@ -10,7 +10,7 @@ from storage.oci.errors import ImageError
 from tests.treesearch.builds.registries import member, tar
 from treesearch import InvalidRequest
 from treesearch.builds import dockerfile, shell_expansion
-from treesearch.builds.copy import Files
+from treesearch.builds.copy import TarFiles
 from treesearch.builds.plan import Arg, Cmd, CopyStep, Entrypoint, Env, MountPoints, Note, RunStep, User, Workdir
 from treesearch.dockerignore import DockerIgnore
 from treesearch.local_files import tar_chunks
@@ -157,7 +157,7 @@ def test_dockerignore(tmp_path):
 
 def test_add_refuses_an_archive_that_is_cut_short():
     def added(data):
-        files = Files(io.BytesIO(tar(member("a.tgz", data))))
+        files = TarFiles(io.BytesIO(tar(member("a.tgz", data))))
         changes = files.copied("/a.tgz", "/to", True, CopyStep([], "/to", extract=True), None, io.BytesIO())
         return [change[1] for change in changes if change[0] == "file"]
 

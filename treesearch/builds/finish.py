@@ -1,0 +1,53 @@
+"""The end of a build: mount the last stage's disk, start what the template runs, and capture the whole guest."""
+
+import posixpath
+from typing import Any
+
+from storage.concurrency import uncancellable
+from storage.oci.tars import rooted
+from treesearch.builds.session import BuildSession
+from treesearch.builds.stages import StageState, make_workdir
+from treesearch.builds.startup import Startup
+from treesearch.builds.step_cache import digest
+from treesearch.models.actions import Run
+
+# Every fork then finds these programs in its page cache. An image may have none of them.
+_WARM_UP = Run(run="ls / | cat; bash -c true; python3 -IBc 'import json, os, re'", cwd="/")
+
+
+async def save_template(session: BuildSession, state: StageState, metadata: dict[str, Any]) -> None:
+    options, config, templates = session.options, state.config, session.context.lineage.templates
+    config.env = config.env | options.env
+    if options.workdir:
+        config.workdir = rooted(posixpath.join(config.workdir or "/", options.workdir))
+    chosen = Startup(options.start, options.ready, options.command)
+    startup = chosen if chosen != Startup() else state.startup
+    known = config.model_dump() | {"source": state.source, "start": startup.line(config), "ready": startup.ready}
+    known |= {"metadata": metadata, "programs": options.programs}
+    known |= {name: value for name, value in (("command", startup.command), ("cached", options.cached)) if value}
+    known |= options.model_dump(include={"user", "folders"}, exclude_defaults=True)
+    version = digest(state.node, (await session.bare(state.machine)).state, known)
+
+    async def save(vm: str) -> None:
+        capture, stored = await session.context.worker.vms.capture(vm, resume=False), known | {"steps": session.steps}
+        await session.commit(
+            capture, lambda: templates.add(options.name, version, capture.manifest, capture.blobs, metadata=stored)
+        )
+
+    async with session.exclusive(options.name, version):
+        if not options.no_cache and (found := templates.find(options.name)) and found.version == version:
+            return session.log(f"{options.name} is up to date")
+        async with session.guest(state.node, state.machine, online=startup != Startup()) as guest:
+            await make_workdir(guest, config)
+            await guest.configure(config.env, config.workdir, config.user)
+            for folder in map(rooted, options.folders):
+                await guest.disk.unpack([["parents", folder, 0, 0]])
+                await guest.files.place(folder.encode(), mode=0o777, owner=0, group=0)
+            await startup.run(guest, config, options.ready_timeout, session.log)
+            if options.user:
+                await guest.account(options.user)  # An unknown one fails the build.
+                await guest.configure(config.env, config.workdir, options.user)
+            session.log(f"Saving {options.name}")
+            await guest.run(_WARM_UP)
+            await session.context.worker.vms.settle(guest.vm)
+            await uncancellable(save(guest.vm))

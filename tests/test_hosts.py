@@ -188,7 +188,7 @@ def test_a_user_with_no_range_of_ids_is_given_a_free_one(home):
     (ranges := home / "ranges").write_text("ada:100000:65536\nbob:231072:65536\n")
     ranges.chmod(0o644)
     host = f"mount --bind {ranges} /etc/subuid; mount --bind {ranges} /etc/subgid"
-    build = python("from pathlib import Path; from vmm import guest; guest.base_disk(Path('cache'), print)")
+    build = python("from pathlib import Path; from vmm import bootimage; bootimage.base_disk(Path('cache'), print)")
     env = os.environ | {"TREESEARCH_DEBIAN_MIRROR": "http://127.0.0.1:1"}
     # The base disk asks for fakeroot before it gets this far.
     env["PATH"] += f":{program(home / 'bin/fakeroot', 'exit 1').parent}"

@@ -156,7 +156,7 @@ async def test_a_failure_at_any_step_of_a_rollback_leaves_the_sandbox_as_it_was(
             await service.sandboxes.rollback(box.id, target.id)
         assert (await service.sandboxes.run(box.id, Run(run=LOOK))).stdout == after(*[1] * count), step
         assert service.lineage.sandboxes.get(box.id).node == parent.id
-        assert (await service.context.worker.status()).running_vms == 1 and not service.context.held
+        assert (await service.context.worker.status()).running_vms == 1 and not service.context.prune_protected
     await service.sandboxes.rollback(box.id, target.id)
     assert (await service.sandboxes.run(box.id, Run(run=LOOK))).stdout == after(99)
 

@@ -40,7 +40,7 @@ def test_exactly_the_written_pages_are_found_and_read_across_regions(image):
     low, high = map_privately(image, 0, LOW), map_privately(image, LOW, PAGES - LOW)
     memory = GuestMemory(os.getpid(), private_mappings(os.getpid(), image), PAGES * PAGE)
     assert low[:16].sum() == 7 * 8 * PAGE  # reading is not writing
-    assert memory.read_pages(memory.written_pages()).machine_config == (0, PAGE)
+    assert memory.read_pages(memory.written_pages()).shape == (0, PAGE)
 
     # More runs than one scan or one read takes, then a long run over the regions' border, then the last page.
     written = np.r_[1:20_000:2, LOW - 700 : LOW + 700, PAGES - 1]

@@ -1,6 +1,6 @@
 """The nodes that go when their sandbox does."""
 
-from treesearch.lineage.database import AMONG, Database, listed
+from treesearch.lineage.database import Database
 from treesearch.lineage.graph import Graph
 
 
@@ -27,7 +27,4 @@ class EphemeralNodes:
             and not pinned and reward is null and node not in (select node from sandboxes where tree = ?1)
             and node not in (select node from snapshots where tree = ?1)"""
         free = set(self._db.values(sql, tree)) - in_use
-        forks = self._db.values(
-            f"select parent from nodes where parent {AMONG} and id not {AMONG}", *[listed(free)] * 2
-        )
-        return free - self._graph.with_ancestors(forks)
+        return free - self._graph.with_ancestors(self._graph.with_other_children(free))

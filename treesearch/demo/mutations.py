@@ -21,15 +21,7 @@ _OPERATORS: list[tuple[type[ast.AST], ...]] = [
     (ast.In, ast.NotIn),
     (ast.Is, ast.IsNot),
 ]
-_PAIRS = [
-    "min max",
-    "any all",
-    "lower upper",
-    "append extend",
-    "startswith endswith",
-    "floor ceil",
-    "keys values",
-]
+_PAIRS = ["min max", "any all", "lower upper", "append extend", "startswith endswith", "floor ceil", "keys values"]
 _ONE = ast.Constant(1)
 
 

@@ -1,6 +1,6 @@
 """The bodies of the API's requests, other than a bare action."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -14,9 +14,12 @@ MAX_TRAINER_STATE = 16 << 20
 
 
 class _OneOf(Request):
-    def _exactly_one(self, *names: str) -> Self:
-        if sum(getattr(self, name) is not None for name in names) != 1:
-            raise ValueError(f"give exactly one of {', '.join(names)}")
+    choices: ClassVar[tuple[str, ...]]
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        if sum(getattr(self, name) is not None for name in self.choices) != 1:
+            raise ValueError(f"give exactly one of {', '.join(self.choices)}")
         return self
 
 
@@ -98,10 +101,7 @@ class Link(_OneOf):
     to: str | None = None
     key: Key | None = Field(None, description="Link to the first node of the tree that declared this key.")
     paths: list[str] | None = Field(None, min_length=1, max_length=100, description="Use these files' hash as the key.")
-
-    @model_validator(mode="after")
-    def _one(self) -> Self:
-        return self._exactly_one("to", "key", "paths")
+    choices = "to", "key", "paths"
 
 
 class Prune(Request):
@@ -117,10 +117,7 @@ class PruneTree(Prune, _OneOf):
     keep_best: Count | None = Field(None, ge=1, description="Keep the paths to this many of the best nodes.")
     reroot: str | None = Field(None, description="Keep this node's subtree, and make it the root.")
     max_bytes: Count | None = Field(None, description="Drop the least valuable snapshots until the tree fits.")
-
-    @model_validator(mode="after")
-    def _one(self) -> Self:
-        return self._exactly_one("keep_best", "reroot", "max_bytes")
+    choices = "keep_best", "reroot", "max_bytes"
 
 
 class TrainerState(Request):

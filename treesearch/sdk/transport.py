@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import aclosing, contextmanager
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import quote, urlsplit
 
 import httpx
@@ -21,6 +21,7 @@ from treesearch.text import decode
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Owner = TypeVar("Owner")
 
 
 class Transport:
@@ -146,34 +147,23 @@ def _saved_key() -> str:
         return ""
 
 
-class _Connected(Protocol):
-    @property
-    def _transport(self) -> Transport: ...
-
-
-Owner = TypeVar("Owner", bound=_Connected)
-
-
 def operation(method: Callable[Concatenate[Owner, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Owner, P], T]:
     """Gives its result under `Client`, and a coroutine under `AsyncClient`."""
-
-    @functools.wraps(method)
-    def wrapper(self: Owner, /, *arguments: P.args, **options: P.kwargs) -> Any:
-        work = method(self, *arguments, **options)
-        return run_blocking(work) if self._transport.blocking else work
-
-    return wrapper
+    return _for_both_clients(method, run_blocking)
 
 
 def streaming(
     method: Callable[Concatenate[Owner, P], AsyncGenerator[T]],
 ) -> Callable[Concatenate[Owner, P], Generator[T, None, None]]:
     """Read with `for` under `Client`, and with `async for` under `AsyncClient`."""
+    return _for_both_clients(method, iterate_blocking)
 
+
+def _for_both_clients(method: Callable[..., T], if_blocking: Callable[[T], object]) -> Callable[..., Any]:
     @functools.wraps(method)
-    def wrapper(self: Owner, /, *arguments: P.args, **options: P.kwargs) -> Any:
-        items = method(self, *arguments, **options)
-        return iterate_blocking(items) if self._transport.blocking else items
+    def wrapper(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        work = method(self, *arguments, **options)
+        return if_blocking(work) if self._transport.blocking else work
 
     return wrapper
 

@@ -13,7 +13,7 @@ from typing import Any
 from treesearch.errors import InvalidRequest, NodePruned
 from treesearch.models.grading import Grade, NoReward
 from treesearch.sdk.node import Node
-from treesearch.sdk.tree import Tree
+from treesearch.sdk.transport import run_blocking
 from treesearch.tasks.config import TaskConfig, variables
 from treesearch.tasks.environment import MAX_TIMEOUT
 from treesearch.tasks.files import GuestFiles, guest_files
@@ -77,8 +77,8 @@ class Verifier:
     def run(self, node: Node, line: str = _TESTS, files: GuestFiles | None = None, **changes: Any) -> Grade:
         options, sent = self.options | changes, dict[str, Any](self.files | (files or {}))
         if self._wants_trajectory:
-            [trajectory] = _tree_of(node).export_rows("atif", node=node)
-            sent["/logs/agent/trajectory.json"] = json.dumps(trajectory)
+            export = node._transport.call("GET", f"/v1/trees/{node.tree}/export", format="atif", node=node.id)
+            sent["/logs/agent/trajectory.json"] = json.dumps(run_blocking(export))
         options |= {"mode": "clean" if options["paths"] or options["ports"] else "fork", "reward_file": _REWARD_FILES}
         options |= {"bashrc": True, "record": False}
         grade = node.grade(["bash", "-c", line], sent, combine="mean", **options)
@@ -122,10 +122,3 @@ def explain(lacking: dict[str, str]) -> str | None:
 
 def _output(grade: Grade) -> str:
     return f"{grade.observation.stdout}\n{grade.observation.stderr}"
-
-
-def _tree_of(node: Node) -> Tree:
-    """Only a handle: none of the tree's record is fetched."""
-    tree = Tree.model_construct(id=node.tree)  # type: ignore[call-arg]
-    tree._transport = node._transport
-    return tree

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treesearch.models.templates import Login
-from treesearch.text import decode
+from treesearch.text import decode_json
 
 HUB = "docker.io"
 _HUB_KEY = "https://index.docker.io/v1/"
@@ -46,7 +46,7 @@ class _Unusable(Exception):
 def _read(file: Path) -> dict[str, Any]:
     try:
         with (file / "config.json" if file.is_dir() else file).open("rb") as opened:
-            text = decode(opened.read(_MAX_FILE))
+            text = decode_json(opened.read(_MAX_FILE))
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:

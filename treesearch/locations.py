@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from treesearch.text import decode
+from treesearch.text import decode_json
 
 DEFAULT_PORT = 8642
 
@@ -24,7 +24,7 @@ def save_login(url: str, api_key: str) -> Path:
 def saved_login() -> tuple[str, str]:
     """The address and the key that `treesearch login` saved, or two empty texts."""
     try:
-        saved = json.loads(decode(_login_file().read_bytes()))
+        saved = json.loads(decode_json(_login_file().read_bytes()))
         return str(saved["url"]).rstrip("/"), str(saved["api_key"])
     except (OSError, ValueError, KeyError, TypeError):
         return "", ""

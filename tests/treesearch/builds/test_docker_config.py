@@ -52,7 +52,7 @@ def test_a_login_for_the_hubs_other_host_is_one_that_the_server_applies(read, tm
     assert registry_name(login.registry) == Reference.parse(f"{host}/team/app").registry
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_every_kind_of_entry(read, encoding):
     auths = {
         "https://a.example/v2/": {"Auth": packed("ada", "echoed\n").rstrip("=")},

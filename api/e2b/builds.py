@@ -90,9 +90,8 @@ class CreateTemplate(Hardware):
 async def create(service: TheService, registry: TheBuilds, body: CreateTemplate) -> Json:
     stem, tag = template_names.split(body.name)
     tags = list(dict.fromkeys([tag, *(body.tags or [])] if body.name != stem else body.tags or [tag]))
-    for name in (template_names.join(stem, tag) for tag in tags):
-        if name == "base" or service.sandboxes.snapshots.find(name):
-            raise Conflict(f"{name!r} is built in, or the name of a snapshot; choose another")
+    for tag in tags:
+        service.templates.require_free(template_names.join(stem, tag))
     build = TemplateBuild(stem, tags, body.hardware())
     _remember(registry.builds, build.id, build)
     for old in [each for each in registry.builds.values() if each.status in ("ready", "error")][:-_KEPT_LOGS]:

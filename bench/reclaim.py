@@ -24,7 +24,8 @@ async def main(folder):
             await sandboxes.resume(box.id, reboot=reboot)
 
         async def resident_mib():
-            return await worker.vms.resident_bytes(*sandboxes.open_vms()) >> 20
+            [instance] = worker.vms.instances.values()
+            return await instance.resident_bytes() >> 20
 
         async def run(line):
             assert (await sandboxes.run(box.id, Run(run=line, timeout=900))).exit_code == 0

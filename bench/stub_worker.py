@@ -2,10 +2,9 @@
 
 import secrets
 import sys
-from functools import partial
 
-import treesearch.cluster
 from api.cli import main
+from treesearch.cluster import membership
 from treesearch.cluster.actor import WorkerActor
 from treesearch.models.actions import Observation
 from treesearch.models.records import Size, Timings
@@ -13,21 +12,24 @@ from treesearch.worker import Capture
 
 BLOBS = 3
 """As many as a small step stores: device state, a memory layer and its map."""
+MARK = "0" * 16
+
+
+async def step(manifest, action, network=None):
+    blobs = [MARK + secrets.token_hex(24) for _ in range(BLOBS)]
+    seen = Observation(stdout="", stderr="", exit_code=0, timed_out=False, truncated=False, duration_ms=0)
+    return Capture(manifest.model_copy(update={"state": blobs[0]}), blobs[0], blobs, Size(), Timings(), seen)
 
 
 class StubWorkerActor(WorkerActor):
-    async def step(self, manifest, action, network=None):
-        blobs = [secrets.token_hex(32) for _ in range(BLOBS)]
-        seen = Observation(stdout="", stderr="", exit_code=0, timed_out=False, truncated=False, duration_ms=0)
-        return Capture(
-            manifest.model_copy(update={"state": blobs[0]}), f"stub {blobs[0]}", blobs, Size(), Timings(), seen
-        )
+    def __init__(self, host, config):
+        super().__init__(host, config)
+        self.vms.step = step
 
-    async def secure(self, captures):
-        real = [(lease, digests) for lease, digests in captures if not lease.startswith("stub")]
-        return await super().secure(real) if real else set()
+    async def send(self, digests, pins):
+        return await super().send({digest for digest in digests if not digest.startswith(MARK)}, pins)
 
 
-treesearch.cluster.Cluster = partial(treesearch.cluster.Cluster, actor=StubWorkerActor)
+membership.WorkerActor = StubWorkerActor
 del sys.argv[1]  # The command that this stands in for.
 main()

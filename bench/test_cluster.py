@@ -71,7 +71,7 @@ def test_a_remote_step(benchmark, harness):
         moves.append((took, (harness.host("b").status.fetched_bytes - fetched) / 1024))
     figures["moved_ms"], figures["moved_kib"] = map(median, zip(*moves, strict=True))
     harness.only("a", "b")
-    harness.front.stop()
+    harness.server.stop()
     benchmark.extra_info.update({name: round(value, 2) for name, value in figures.items()})
     assert figures["uploaded_ratio"] <= GOAL, figures
 
@@ -101,12 +101,12 @@ def test_one_api_server_with_stub_workers(benchmark, harness):
     def measure():
         for width, callers in ((16, IN_FLIGHT // 16), (1, 64)):
             tree, clients = client.tree(), [treesearch.AsyncClient(client.url, client.api_key) for _ in range(callers)]
-            began, cpu = time.monotonic(), cpu_seconds(harness.front.process.pid)
+            began, cpu = time.monotonic(), cpu_seconds(harness.server.process.pid)
             asyncio.run(flood(tree, clients, width))
             nodes = tree.refresh().spent.nodes
             benchmark.extra_info[f"per_second_by_{width}"] = round(nodes / (time.monotonic() - began))
             benchmark.extra_info[f"cpu_ms_by_{width}"] = round(
-                (cpu_seconds(harness.front.process.pid) - cpu) / nodes * 1000, 2
+                (cpu_seconds(harness.server.process.pid) - cpu) / nodes * 1000, 2
             )
 
     benchmark.pedantic(measure, rounds=1)

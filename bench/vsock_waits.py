@@ -10,6 +10,7 @@ from pathlib import Path
 
 from treesearch.models.actions import Run
 from treesearch.settings import Settings
+from treesearch.worker.host_store import HostStore
 from treesearch.worker.host_vms import HostVms
 
 STEPS = int(sys.argv[1])
@@ -38,7 +39,8 @@ async def main(folder):
     for name in ("envd.client", "vmm.monitors.firecracker.vsock"):  # Each logs a line for a wait, and nothing else.
         logging.getLogger(name).setLevel(logging.DEBUG)
         logging.getLogger(name).addHandler(waits)
-    vms = HostVms(Settings(data_dir=folder, monitor="firecracker", hot_memory_mib=0))
+    settings = Settings(data_dir=folder, monitor="firecracker", hot_memory_mib=0)
+    vms = HostVms(settings, HostStore(settings))
     try:
         await vms.start()
         await take_steps(vms, waits)

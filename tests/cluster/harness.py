@@ -78,16 +78,16 @@ class ClusterHarness(ExitStack):
             self.s3 = stack.enter_context(s3.S3Server(self.folder / "s3"))
             self.line = stack.enter_context(s3.line_to(self.s3.port))
             self.settings = self.s3.settings() | {"ray": HEAD}
-            self.front = stack.enter_context(Server(self.folder / "front"))
+            self.server = stack.enter_context(Server(self.folder / "server"))
             self.push(stack.pop_all())
         return self
 
     @property
     def client(self):
-        return self.front.client
+        return self.server.client
 
     def start(self, **settings):
-        return self.front.start(**self.settings | settings)
+        return self.server.start(**self.settings | settings)
 
     def add(self, name, cpus=1, **settings):
         """A host with a data folder of its own. Its Worker starts in the background."""

@@ -39,7 +39,7 @@ class BridgedLine(s3.Line):
         return f"http://{BRIDGE}:{self.server_address[1]}"
 
 
-class FrontDoor(Server):
+class ApiServer(Server):
     """As in `deploy/`: a container that starts a Ray node of its own, and then becomes the server."""
 
     def __init__(self, data_dir, prefix, settings):
@@ -87,7 +87,7 @@ class Machines(ClusterHarness):
         log = self.folder / f"{name}.log"
         script = ["sh", "-c", f'exec 2>>{log}; ({node} || {node}) >&2 && exec "$@"', "sh"]
         settings = self.settings | {"host": self.addresses[name]}
-        return self.enter_context(FrontDoor(self.folder / name, [*there, *_OWN_PROCESSES, *script], settings))
+        return self.enter_context(ApiServer(self.folder / name, [*there, *_OWN_PROCESSES, *script], settings))
 
     @contextmanager
     def partition(self, name, *others):

@@ -206,8 +206,8 @@ def test_a_restarted_api_server_finds_its_workers_and_ray_restarts_a_dead_one(ha
     [box] = tree.root.branch()
     pids = [traffic(harness, name).pid for name in "ab"]
 
-    harness.front.kill()
-    (damaged := harness.front.data_dir / "store" / "blobs" / ("0" * 64)).write_text("It must not stop the start.")
+    harness.server.kill()
+    (damaged := harness.server.data_dir / "store" / "blobs" / ("0" * 64)).write_text("It must not stop the start.")
     client = harness.start()
     damaged.unlink(missing_ok=True)
 
@@ -250,6 +250,18 @@ def test_builds_archives_and_prunes_span_the_hosts(harness, client, tmp_path):
     harness.only("a")
     [loaded] = client.load_tree(tmp_path / "tree").root.children()
     assert loaded.read("/noise") == noise
+
+
+def test_the_cluster_keeps_the_workers_contract(harness, client):
+    settings = harness.settings | {"data_dir": str(harness.server.data_dir)}
+    suite = Path(__file__).parents[1] / "treesearch" / "test_worker_contract.py"
+    harness.server.stop()
+    try:
+        env = os.environ | {"CONTRACT_CLUSTER": json.dumps(settings)}
+        ran = subprocess.run([sys.executable, "-m", "pytest", "-v", suite], env=env, capture_output=True, text=True)
+    finally:
+        harness.start()
+    assert ran.returncode == 0 and "[cluster] PASSED" in ran.stdout, ran.stdout + ran.stderr
 
 
 def test_a_host_that_cannot_start_says_why_and_gets_no_work(harness, client, tree):

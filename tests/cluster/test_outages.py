@@ -24,8 +24,8 @@ def harness():
     with Machines() as harness:
         harness.add("a")
         harness.add("b")
-        harness.front = harness.api_server("front")
-        harness.front.start()
+        harness.server = harness.api_server("server")
+        harness.server.start()
         yield harness
 
 
@@ -41,7 +41,7 @@ def pool():
 def client(harness):
     harness.only("a", "b")
     yield harness.client
-    print(harness.front.log.read_text())
+    print(harness.server.log.read_text())
 
 
 def busy_sandbox(node):
@@ -120,7 +120,7 @@ def test_a_host_cut_off_from_the_api_server_ends_its_vms_and_its_work_goes_on_el
     client.undrain("b")
     worker = harness.host("a").status.pid
     before = monitors(harness, "a")
-    with harness.partition("a", "front"):
+    with harness.partition("a", "server"):
         with pytest.raises(treesearch.HostLost, match="has not answered"):
             box.run(witness.bump(9))
         assert step.result().observation.stdout == witness.after(1)
@@ -179,7 +179,7 @@ def test_without_the_head_all_stop_and_started_again_have_every_node(harness, po
         harness.kill("head")
         if back_at_once:
             harness.start_node("head")
-        assert harness.front.ended(), "it fails, so whatever runs it starts it again"
+        assert harness.server.ended(), "it fails, so whatever runs it starts it again"
         assert isinstance(step.exception(), treesearch.TreesearchError | None)
         for name in "ab":
             assert_ends_and_leaves_nothing(harness, name, pids[name])
@@ -187,7 +187,7 @@ def test_without_the_head_all_stop_and_started_again_have_every_node(harness, po
     if not back_at_once:
         harness.start_node("head")
     harness.start_node("a")
-    client = harness.front.start()
+    client = harness.server.start()
     with pytest.raises(treesearch.Unreachable, match="may yet rejoin"):
         client.node(unsent.id).wait_uploaded(3)
     harness.start_node("b")
@@ -219,16 +219,16 @@ def test_a_second_api_server_waits_and_never_collects_what_the_first_has_yet_to_
     with unsent_node(harness, "a") as unsent:
         started = waiting(pool, other)
         assert witness.seen_from(witness.started(client.tree().root)) == witness.after()
-        harness.front.kill()
+        harness.server.kill()
         started.result().gc()
         assert other.stop() == 0
-    client = harness.front.start()
+    client = harness.server.start()
     assert witness.seen_from(client.node(unsent.id).wait_uploaded()) == witness.after(5)
 
 
-def test_a_copy_takes_over_from_a_api_server_that_is_cut_off_and_loses_none_of_its_work(harness, pool, client, tree):
+def test_a_copy_takes_over_from_an_api_server_that_is_cut_off_and_loses_none_of_its_work(harness, pool, client, tree):
     start = witness.started(tree.root)
-    first, copy = harness.front, harness.api_server("copy")
+    first, copy = harness.server, harness.api_server("copy")
     shutil.copytree(first.data_dir, copy.data_dir, symlinks=True)
     [later] = start.expand([witness.bump(1)])
 
@@ -241,9 +241,9 @@ def test_a_copy_takes_over_from_a_api_server_that_is_cut_off_and_loses_none_of_i
 
     before, started = claims(), waiting(pool, copy)
     assert claims() == before
-    with harness.unplugged("front"):
+    with harness.unplugged("server"):
         assert first.ended(), "it has stopped by itself"
-        harness.front, client = copy, started.result()
+        harness.server, client = copy, started.result()
 
     [own] = client.node(start.id).expand([witness.bump(2)])
     client.gc()

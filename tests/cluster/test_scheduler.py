@@ -1,7 +1,6 @@
-"""The choice of a host, among many that are doubled. Ray is not started."""
+"""The choice of a host, among many stubs. Ray is not started."""
 
 import asyncio
-import inspect
 import threading
 import time
 from collections import Counter
@@ -14,14 +13,12 @@ import ray
 from storage.maps import Volume
 from tests.servers import cli
 from treesearch import Busy, HostLost, Incompatible, NoSpace
-from treesearch.cluster import ClusterWorker
 from treesearch.cluster.actor import ActorConfig, HostInfo
 from treesearch.cluster.attachment import Attachment
 from treesearch.cluster.handle import WorkerHandle
 from treesearch.cluster.membership import Member, Membership
 from treesearch.cluster.scheduler import Scheduler
 from treesearch.settings import Settings
-from treesearch.worker.host_vms import HostVms
 from vmm.compatibility import Compatibility
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
@@ -32,14 +29,14 @@ NODE = Manifest(
 )
 
 
-class Doubled(WorkerHandle):
+class StubHandle(WorkerHandle):
     async def call(self, method, peers):
         self.peers = peers
 
 
 def join(members, name, compatibility=QEMU, others=()):
-    host = Doubled(
-        name, name, 2, Attachment(None, name, name), HostInfo(compatibility, "base", 128, False, [], set(), others)
+    host = StubHandle(
+        name, name, 2, Attachment(None, name, name), HostInfo([compatibility, *others], "base", 128, False, [], set())
     )
     members.all[name] = Member(name, name, host)
     members.announce()
@@ -57,27 +54,27 @@ def members():
 
 
 @pytest.fixture
-def routing(members):
+def scheduler(members):
     return Scheduler(members, wait_seconds=60)
 
 
-async def test_a_maker_is_filled_first_and_the_rest_spills_evenly(members, routing):
+async def test_a_maker_is_filled_first_and_the_rest_spills_evenly(members, scheduler):
     hosts = [join(members, f"host {number}") for number in range(100)]
-    routing.note(NODE.state, hosts[40])
-    assert await asyncio.gather(*(routing.run(NODE, name_of) for _ in range(2))) == ["host 40"] * 2
-    assert set(Counter(await asyncio.gather(*(routing.run(NODE, name_of) for _ in range(200)))).values()) == {2}
+    scheduler.note(NODE.state, hosts[40])
+    assert await asyncio.gather(*(scheduler.run(NODE, name_of) for _ in range(2))) == ["host 40"] * 2
+    assert set(Counter(await asyncio.gather(*(scheduler.run(NODE, name_of) for _ in range(200)))).values()) == {2}
     assert all(host.peers[0] == "host 40" for host in hosts if host is not hosts[40])
 
 
-async def test_only_a_host_that_can_restore_the_snapshot_is_chosen(members, routing):
+async def test_only_a_host_that_can_restore_the_snapshot_is_chosen(members, scheduler):
     join(members, "newer", replace(QEMU, version="10.0.0"))
     with pytest.raises(Incompatible, match=r"qemu release 7\.2, and this host has 10\.0"):
-        await routing.run(NODE, name_of)
+        await scheduler.run(NODE, name_of)
     join(members, "fitting").working = 100
-    assert await routing.run(NODE, name_of) == "fitting"
+    assert await scheduler.run(NODE, name_of) == "fitting"
 
 
-async def test_a_node_goes_to_any_host_that_holds_its_release_and_on_from_one_that_cannot_fetch_it(members, routing):
+async def test_a_node_goes_to_any_host_that_holds_its_release_and_on_from_one_that_cannot_fetch_it(members, scheduler):
     newer = replace(QEMU, version="10.0.0")
     join(members, "without", newer)
     join(members, "offline", newer, [QEMU])
@@ -88,34 +85,34 @@ async def test_a_node_goes_to_any_host_that_holds_its_release_and_on_from_one_th
         return host.name
 
     with pytest.raises(Incompatible, match="could not be downloaded"):
-        await routing.run(NODE, restore)
+        await scheduler.run(NODE, restore)
     join(members, "holding", newer, [QEMU]).working = 100
-    assert await routing.run(NODE, restore) == "holding"
+    assert await scheduler.run(NODE, restore) == "holding"
 
 
-async def test_work_waits_for_a_host_but_not_for_ever(members, routing):
+async def test_work_waits_for_a_host_but_not_for_ever(members, scheduler):
     with pytest.raises(Busy, match="treesearch hosts"):
         await Scheduler(members, wait_seconds=0.01).run(NODE, name_of)
-    waiting = asyncio.create_task(routing.run(NODE, name_of))
+    waiting = asyncio.create_task(scheduler.run(NODE, name_of))
     await asyncio.sleep(0)
     join(members, "late")
     assert await waiting == "late"
 
 
-async def test_a_host_with_no_room_is_passed_over(members, routing):
+async def test_a_host_with_no_room_is_passed_over(members, scheduler):
     async def work(host):
         if host.name != "roomy":
             raise NoSpace(host.name)
         return host.name
 
-    routing.note(NODE.state, join(members, "full"))
+    scheduler.note(NODE.state, join(members, "full"))
     with pytest.raises(NoSpace):
-        await routing.run(NODE, work)
+        await scheduler.run(NODE, work)
     join(members, "roomy")
-    assert await routing.run(NODE, work) == "roomy"
+    assert await scheduler.run(NODE, work) == "roomy"
 
 
-async def test_work_that_kills_its_hosts_does_not_get_them_all(members, routing):
+async def test_work_that_kills_its_hosts_does_not_get_them_all(members, scheduler):
     async def deadly(host):
         host.gone.set()
         raise HostLost(host.name)
@@ -123,11 +120,11 @@ async def test_work_that_kills_its_hosts_does_not_get_them_all(members, routing)
     for number in range(10):
         join(members, str(number))
     with pytest.raises(HostLost):
-        await routing.run(NODE, deadly)
+        await scheduler.run(NODE, deadly)
     assert len(members.ready()) == 7
 
 
-async def test_a_api_server_that_stood_still_does_not_take_that_for_the_silence_of_the_head(monkeypatch):
+async def test_an_api_server_that_stood_still_does_not_take_that_for_the_silence_of_the_head(monkeypatch):
     looks, over = [], threading.Event()
 
     def nodes():
@@ -145,21 +142,15 @@ async def test_a_api_server_that_stood_still_does_not_take_that_for_the_silence_
         over.set()
 
 
-def test_the_api_server_forwards_all_that_a_worker_does_with_vms():
-    own = [name for name, value in vars(HostVms).items() if inspect.isfunction(value) and not name.startswith("_")]
-    assert len(own) > 20
-    assert [name for name in own if getattr(ClusterWorker, name) is getattr(HostVms, name)] == []
-
-
 def test_a_host_gets_the_api_servers_settings_under_its_own_and_no_key(monkeypatch, tmp_path):
-    terms = ActorConfig.of(Settings(api_key="secret", max_vms=5, max_images=3, repository="/shared"), "id")
+    config = ActorConfig.of(Settings(api_key="secret", max_vms=5, max_images=3, repository="/shared"), "id")
     for name, value in {"DATA_DIR": tmp_path, "MAX_VMS": 9, "REPOSITORY": "/other"}.items():
         monkeypatch.setenv(f"TREESEARCH_{name}", str(value))
-    here = terms.here()
+    here = config.here()
     assert (here.data_dir, here.max_vms, here.max_images, here.repository) == (tmp_path / "host", 9, 3, "/shared")
     assert here.api_key is None
     with pytest.raises(Incompatible, match="install the same"):
-        replace(terms, release="0.0.0").here()
+        replace(config, release="0.0.0").here()
 
 
 @pytest.mark.parametrize(
@@ -170,7 +161,7 @@ def test_a_host_gets_the_api_servers_settings_under_its_own_and_no_key(monkeypat
         ("127.0.0.1:1", "r", "head"),
     ],
 )
-def test_a_api_server_that_cannot_work_says_why_before_it_calls_on_ray(tmp_path, address, repository, said):
+def test_an_api_server_that_cannot_work_says_why_before_it_calls_on_ray(tmp_path, address, repository, said):
     env = {"TREESEARCH_REPOSITORY": repository}
     ran = cli("serve", "--ray", address, "--port", 0, "--data-dir", tmp_path, env=env, cwd=tmp_path)
     assert (ran.returncode, said in ran.stderr, "Traceback" in ran.stderr) == (1, True, False)

@@ -45,7 +45,7 @@ class Sample:
 
     def snapshot(self, manifest, memory, disk):
         """Rewrites those ranges of sectors."""
-        volumes, deltas = self.service.context.worker.blobs._volumes, [self._delta(memory), self._delta(disk)]
+        volumes, deltas = self.service.context.worker.blobs.volumes, [self._delta(memory), self._delta(disk)]
         state = self.random.randbytes(200)
         with BlobPin(volumes.store) as lease:
             new_memory, memory_bytes = volumes.write(lease, manifest.memory, deltas[:1])

@@ -36,7 +36,7 @@ def server_as_seen(client):
 async def snapshots_as_read(data_dir, repository):
     """The hashes of each ready node's bytes. These machines cannot run, so no guest can be asked."""
     async with Service.open(Settings(data_dir=data_dir, repository=repository), with_vms=False) as service:
-        nodes, volumes = service.lineage.nodes, service.context.worker.blobs._volumes
+        nodes, volumes = service.lineage.nodes, service.context.worker.blobs.volumes
         return {
             node: hashes(contents(volumes, each.memory), contents(volumes, each.disk), volumes.store.read(each.state))
             for node, each in nodes.manifests(nodes.ready()).items()

@@ -25,7 +25,7 @@ BLANK = Manifest(
 
 
 def _written(service, manifest, start, end):
-    volumes = service.context.worker.blobs._volumes
+    volumes = service.context.worker.blobs.volumes
     data = np.frombuffer(os.urandom((end - start) * SECTOR), np.uint8).reshape(-1, SECTOR)
     with BlobPin(volumes.store) as lease:
         disk, _ = volumes.write(lease, manifest.disk, [Delta(np.arange(start, end), data)])
@@ -47,4 +47,4 @@ async def grow(service, parent, start=0, end=8):
 
 
 def disk(service, node):
-    return contents(service.context.worker.blobs._volumes, service.lineage.nodes.manifest(node).disk)
+    return contents(service.context.worker.blobs.volumes, service.lineage.nodes.manifest(node).disk)

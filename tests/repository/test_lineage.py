@@ -33,7 +33,7 @@ async def test_an_entry_holds_only_what_changed(new_service, tmp_path):
     await saved(service, nodes[-1])
     await service.scores.backup(nodes[0], Backup(value=1.0, key="once"))
     await saved(service, nodes[0])
-    *_, last = service.replicator._remote.history(tree.id).values()
+    *_, last = service.replicator._repository.history(tree.id).values()
     assert (list(last.nodes), last.payloads, last.blobs, last.template) == ([tree.root, nodes[0]], {}, {}, None)
 
     other = await new_service("two", shared=True)

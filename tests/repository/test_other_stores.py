@@ -100,7 +100,7 @@ async def test_a_store_without_conditions_is_read_and_never_written(new_service,
     reader = await new_service("reader", layer_cache_mib=1, **settings)
     assert await seen_by(reader) == stored
     child = await grow(reader, root, 0, 2048)
-    blobs, contents = reader.context.worker.blobs._store.unevictable(), disk(reader, child)
+    blobs, contents = reader.context.worker.blobs.store.unevictable(), disk(reader, child)
     with pytest.raises(Unreachable, match=NAMED):
         await reader.replicator.wait(child, 3600)
     async with reader.replicator._lock:
@@ -109,7 +109,7 @@ async def test_a_store_without_conditions_is_read_and_never_written(new_service,
     assert "GET" not in [method for method, *_ in proxy.asked], "a tree that cannot be uploaded costs no requests"
     assert (await reader.collector.check()).problems == [] and await reader.collector.collect() == 0
     assert not reader.lineage.nodes.get(child).uploaded and disk(reader, child) == contents
-    assert blobs and reader.context.worker.blobs._store.unevictable() == blobs, "none of them may be evicted"
+    assert blobs and reader.context.worker.blobs.store.unevictable() == blobs, "none of them may be evicted"
     await reader.collector.delete_tree("work")
     await reader.collector.collect()
     assert writes(proxy) == []

@@ -15,7 +15,7 @@ async def test_a_guest_that_boots_without_its_timer_is_booted_again(tmp_path, mo
     async with Service.open(Settings(data_dir=tmp_path, monitor="qemu")) as service:
         worker, usual, extras = service.context.worker, x86.kernel_arguments, ["", " noapictimer"]
         monkeypatch.setattr(x86, "kernel_arguments", lambda *host: usual(*host) + extras.pop())
-        with BlobPin(worker.blobs._store) as lease:
+        with BlobPin(worker.blobs.store) as lease:
             vm = await worker.vms.open(
                 await base_template._boot(worker.vms.pool, lease, worker.vms._files, MachineConfig(), "")
             )

@@ -1,5 +1,1 @@
 """Many hosts behind one Worker, on Ray. Nothing imports this unless the server has the `ray` setting."""
-
-from treesearch.cluster.vms import ClusterWorker
-
-__all__ = ["ClusterWorker"]

@@ -16,7 +16,7 @@ _HEARTBEATS = 6
 
 
 class Attachment:
-    """The line to one actor, from `attach` until either side gives the other up."""
+    """The connection to one actor, from `attach` until either side gives the other up."""
 
     def __init__(self, actor: Any, id: str, host: str) -> None:
         self._actor, self._id, self._host = actor, id, host
@@ -32,9 +32,9 @@ class Attachment:
             for wait in self._waits:
                 wait.reschedule(0)
 
-    async def keep(self, lifeline: "ray.ObjectRef[None]", timeout: float) -> None:
-        """Send heartbeats until it ends. The host's own timeout begins earlier, so its VMs have ended by then."""
-        died = asyncio.ensure_future(lifeline)
+    async def send_heartbeats(self, live_call: "ray.ObjectRef[None]", timeout: float) -> None:
+        """Until it ends. The host's own timeout begins earlier, so its VMs have ended by then."""
+        died = asyncio.ensure_future(live_call)
         try:
             while not died.done():
                 await asyncio.wait_for(self.call("heartbeat"), timeout)
@@ -65,13 +65,17 @@ class Attachment:
                 self.end("it has not heard from this API server for too long")
             except (ray.exceptions.RayError, TimeoutError):
                 self.end(_DIED)
-        raise HostLost(f"host {self._host} has gone down: {self.problem}")
+        self.require_alive()
+
+    def require_alive(self) -> None:
+        if self.gone.is_set():
+            raise HostLost(f"host {self._host} has gone down: {self.problem}")
 
     async def _abandon(self, reply: "ray.ObjectRef[Any]") -> None:
         """A cancellation may have come too late."""
         with suppress(ray.exceptions.RayError, HostLost):
             if isinstance(result := await reply, Capture):
-                await self.call("release", result.pin, True)
+                await self.call("blobs.release", result.pin, True)
 
 
 async def outcome(reply: "ray.ObjectRef[Any]") -> Any:

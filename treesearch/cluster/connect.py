@@ -36,15 +36,16 @@ def join(address: str, data_dir: Path) -> None:
 
 
 async def become_api_server() -> object:
-    """Waits for any other to go. The title is an idle actor's name, and lasts as long as the result does."""
+    """Waits for any other to go. The role is held by an idle actor's name, and lasts as long as the result does."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    title: Any = ray.remote(type("FrontDoor", (), {})).options(
+    # An API server of any release must ask for this same name.
+    holder: Any = ray.remote(type("ApiServer", (), {})).options(
         name="front door", namespace=f"{_NAMESPACE}-title", num_cpus=0, max_restarts=-1, scheduling_strategy=here
     )
     seconds = 0
     while True:
         with suppress(ValueError):  # The name is taken.
-            return await asyncio.to_thread(title.remote)
+            return await asyncio.to_thread(holder.remote)
         if (seconds := seconds + 1) == 5:
             log.warning(
                 "This Ray cluster has an API server already. Waiting for it to stop, and changing nothing meanwhile"

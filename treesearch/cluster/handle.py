@@ -3,14 +3,14 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from storage.concurrency import Batcher
 from treesearch.cluster.actor import HostInfo
 from treesearch.cluster.attachment import Attachment
+from treesearch.errors import HostLost
 from treesearch.worker import Capture
 
 _REMEMBERS_SECONDS = 10
@@ -21,22 +21,24 @@ _SPREAD = 4
 
 @dataclass(eq=False)
 class WorkerHandle:
-    """It stands for one unbroken attachment. After any failure the host comes back as a new object, without VMs."""
+    """It lasts for one unbroken attachment. After any failure the host comes back as a new object, without VMs."""
 
     id: str
     name: str
     cpus: float
     attachment: Attachment
-    welcome: HostInfo
+    info: HostInfo
     vms: dict[str, list[Capture]] = field(default_factory=dict)
-    """Its open VMs, each with the captures that it stands on and that have yet to reach the repository."""
+    """Its open VMs, each with the captures of it that have yet to reach the repository."""
     unsent: set[str] = field(default_factory=set)
-    """Blobs of recorded nodes that have yet to reach the repository."""
+    """Blobs that it made, and that have yet to reach the repository."""
+    pinned: dict[str, Capture] = field(default_factory=dict)
+    """The captures that it still has pinned, by their pin there."""
     working: int = 0
-    _introduced: tuple[list[str], float] = ([], 0)
+    _peers_told: tuple[list[str], float] = ([], 0)
 
     def __post_init__(self) -> None:
-        self._securing: Batcher[tuple[str, set[str]], set[str]] = Batcher(partial(self.call, "secure"))
+        self._small_sends = Batcher(self._send)
 
     @property
     def gone(self) -> asyncio.Event:
@@ -44,12 +46,12 @@ class WorkerHandle:
 
     @property
     def full(self) -> bool:
-        return len(self.vms) + self.working >= self.welcome.max_vms
+        return len(self.vms) + self.working >= self.info.max_vms
 
     @property
     def load(self) -> float:
         """From 1 on, it is busy."""
-        return max(self.working / self.cpus, _SPREAD * len(self.vms) / self.welcome.max_vms)
+        return max(self.working / self.cpus, _SPREAD * len(self.vms) / self.info.max_vms)
 
     @contextmanager
     def at_work(self) -> Iterator[None]:
@@ -62,14 +64,29 @@ class WorkerHandle:
     # A call costs the API server more than all else that a step does, so these two are spared where they can be.
 
     async def set_peers(self, peers: list[str]) -> None:
-        if peers != self._introduced[0] or time.monotonic() > self._introduced[1]:
+        if peers != self._peers_told[0] or time.monotonic() > self._peers_told[1]:
             await self.call("set_peers", peers)
-            self._introduced = peers, time.monotonic() + _REMEMBERS_SECONDS
+            self._peers_told = peers, time.monotonic() + _REMEMBERS_SECONDS
 
-    async def secure(self, capture: Capture) -> set[str]:
-        """Have it uploaded and released, and return the blobs that were lost. A large one holds up no other."""
-        item, small = (capture.pin, blobs := set(capture.blobs)), capture.size.stored < _SMALL_BYTES
-        return blobs.intersection(await (self._securing.join(item) if small else self.call("secure", [item])))
+    async def send(self, digests: set[str]) -> set[str]:
+        """Have it send claimed blobs to the repository. Returns those that arrived, or none if it goes down.
+
+        The same call releases its pins on them. Small captures share a call, and a large one holds up no other.
+        """
+        whole = [capture for capture in self.pinned.values() if digests.issuperset(capture.blobs)]
+        small = whole and sum(capture.size.stored for capture in whole) < _SMALL_BYTES
+        item = digests, [capture.pin for capture in whole]
+        with suppress(HostLost):
+            return digests - await (self._small_sends.join(item) if small else self._send([item]))
+        return set()
+
+    async def _send(self, batch: list[tuple[set[str], list[str]]]) -> set[str]:
+        digests, pins = {each for blobs, _ in batch for each in blobs}, [pin for _, pins in batch for pin in pins]
+        lost: set[str] = await self.call("send", digests, pins)
+        self.unsent -= digests
+        for pin in [] if lost else pins:
+            self.pinned.pop(pin, None)
+        return lost
 
     async def call(self, method: str, /, *arguments: Any, **options: Any) -> Any:
         return await self.attachment.call(method, *arguments, **options)

@@ -6,17 +6,18 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from storage.concurrency import BackgroundTasks
+from storage.concurrency import BackgroundTasks, gather_all
 from treesearch.cluster.actor import ActorConfig, WorkerActor
 from treesearch.cluster.attachment import Attachment, outcome
 from treesearch.cluster.handle import WorkerHandle
-from treesearch.errors import TreesearchError, Unreachable
+from treesearch.errors import HostLost, TreesearchError, Unreachable
 from treesearch.models.records import HostState
 from vmm.compatibility import Compatibility
 from vmm.probe.choice import StoredSnapshots
@@ -52,11 +53,11 @@ class Member:
 
 
 class Membership:
-    def __init__(self, actor: type[WorkerActor] = WorkerActor) -> None:
+    def __init__(self) -> None:
         self.all: dict[str, Member] = {}
-        self._actor: Any = ray.remote(actor)
+        self._actor: Any = ray.remote(WorkerActor)
         self._changed = asyncio.Event()
-        self._tending: dict[str, asyncio.Task[None]] = {}
+        self._attaching: dict[str, asyncio.Task[None]] = {}
         self._background = BackgroundTasks()
         self._looking = ThreadPoolExecutor(1)  # In an outage of the repository, the loop's threads may all be waiting.
 
@@ -74,6 +75,17 @@ class Membership:
         down = (each for each in self.all.values() if each.state == "down" and not each.left)
         return [each.compatibilities for each in down if each.compatibilities]
 
+    async def broadcast(self, method: str, *arguments: Any) -> list[Any]:
+        """Call every host, and return the answers of those that live to give one."""
+        answers = []
+
+        async def ask(host: WorkerHandle) -> None:
+            with suppress(HostLost):
+                answers.append(await host.call(method, *arguments))
+
+        await gather_all(*map(ask, self.attached()))
+        return answers
+
     async def change(self) -> None:
         await self._changed.wait()
 
@@ -82,17 +94,17 @@ class Membership:
         self._changed = asyncio.Event()
 
     def start(
-        self, terms: ActorConfig, server: str, stored: Callable[[], StoredSnapshots]
+        self, config: ActorConfig, server: str, stored: Callable[[], StoredSnapshots]
     ) -> asyncio.Task[Unreachable]:
         """The task ends if this process loses its place in the Ray cluster, and says why."""
-        self._server, self._stored, self._timeout = server, stored, terms.settings["host_timeout_seconds"]
-        return self._background.start(self._follow(terms))
+        self._server, self._stored, self._timeout = server, stored, config.settings["host_timeout_seconds"]
+        return self._background.start(self._follow(config), awaited=True)
 
     async def stop(self) -> None:
         """The actors stay, with their caches and hot VMs, for the next API server."""
         await self._background.drain(cancel=True)
 
-    async def _follow(self, terms: ActorConfig) -> Unreachable:
+    async def _follow(self, config: ActorConfig) -> Unreachable:
         own = ray.get_runtime_context().get_node_id()
         # Hosts live on for a minute without a head. What is left of that is the time to pause their sandboxes in.
         patience = self._timeout / 3
@@ -101,7 +113,7 @@ class Membership:
                 return Unreachable(f"Ray's head has not answered for {patience:g} s")
             if not any(node["Alive"] for node in nodes if node["NodeID"] == own):
                 return Unreachable("this machine has left the Ray cluster")
-            self._update({node["NodeID"][:12]: node for node in nodes if _is_host(node)}, terms)
+            self._update({node["NodeID"][:12]: node for node in nodes if _is_host(node)}, config)
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def _nodes(self, patience: float) -> list[dict[str, Any]] | None:
@@ -118,21 +130,21 @@ class Membership:
                     await asyncio.sleep(_LOOK_SECONDS)
         return None
 
-    def _update(self, nodes: dict[str, dict[str, Any]], terms: ActorConfig) -> None:
-        for id in nodes.keys() - self._tending.keys():
+    def _update(self, nodes: dict[str, dict[str, Any]], config: ActorConfig) -> None:
+        for id in nodes.keys() - self._attaching.keys():
             node = nodes[id]
             named = node["NodeName"] != node["NodeManagerAddress"]
             self.all[id] = Member(id, node["NodeName" if named else "NodeManagerHostname"])
-            self._tending[id] = self._background.start(self._tend(self.all[id], node, terms))
+            self._attaching[id] = self._background.start(self._keep_attached(self.all[id], node, config))
         for id, member in list(self.all.items()):
             if id not in nodes and not member.left:
-                self._tending.pop(id).cancel()
+                self._attaching.pop(id).cancel()
                 member.left = time.monotonic()
                 self._fail(member, "it has left the Ray cluster")
             elif member.left and time.monotonic() - member.left > _REMEMBER_SECONDS:
                 del self.all[id]
 
-    async def _tend(self, member: Member, node: dict[str, Any], terms: ActorConfig) -> None:
+    async def _keep_attached(self, member: Member, node: dict[str, Any], config: ActorConfig) -> None:
         options = {
             "name": member.id,
             "get_if_exists": True,
@@ -146,35 +158,35 @@ class Membership:
         }
         while True:
             try:
-                actor = await asyncio.to_thread(self._actor.options(**options).remote, member.id, terms)
-                await self._serve(member, actor, terms, node["Resources"].get("CPU") or 1)
+                actor = await asyncio.to_thread(self._actor.options(**options).remote, member.id, config)
+                await self._serve(member, actor, config, node["Resources"].get("CPU") or 1)
             except Exception as error:
                 self._fail(member, _cause(error))
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _serve(self, member: Member, actor: Any, terms: ActorConfig, cpus: float) -> None:
-        lifeline = actor.live.remote()
-        attachment = Attachment(actor, lifeline.hex(), member.name)
+    async def _serve(self, member: Member, actor: Any, config: ActorConfig, cpus: float) -> None:
+        live_call = actor.live.remote()
+        attachment = Attachment(actor, live_call.hex(), member.name)
         try:
             member.problem = member.problem or "its Worker is starting, or still serves another API server"
-            if await outcome(actor.attach.remote([lifeline])) != terms:
+            if await _attach(actor, live_call) != config:
                 log.info("Restarting the Worker of host %s, whose settings or release differ", member.name)
                 await asyncio.to_thread(ray.kill, actor)
                 return
-            self._background.start(attachment.keep(lifeline, self._timeout))
-            welcome = await attachment.call("welcome", self._server, self._stored())
+            self._background.start(attachment.send_heartbeats(live_call, self._timeout))
+            info = await attachment.call("start", self._server, self._stored())
             if member.draining:
                 await attachment.call("mark_draining", True)
-            member.compatibilities = welcome.compatibilities
-            member.host = WorkerHandle(member.id, member.name, cpus, attachment, welcome, unsent=welcome.unsent)
-            member.draining, member.problem, member.down = member.draining or welcome.draining, None, False
-            log.info("Host %s has joined, with %s", member.name, welcome.compatibility.monitor)
+            member.compatibilities = info.compatibilities
+            member.host = WorkerHandle(member.id, member.name, cpus, attachment, info, unsent=info.unsent)
+            member.draining, member.problem, member.down = member.draining or info.draining, None, False
+            log.info("Host %s has joined, with %s", member.name, info.compatibilities[0].monitor)
             self.announce()
             await attachment.gone.wait()
             self._fail(member, attachment.problem)
         finally:
             attachment.end("this API server has let it go")
-            ray.cancel(lifeline)
+            ray.cancel(live_call)
 
     def _fail(self, member: Member, problem: str) -> None:
         if not member.down:
@@ -183,6 +195,12 @@ class Membership:
             member.host.attachment.end(problem)
         member.host, member.problem, member.down = None, problem, True
         self.announce()
+
+
+async def _attach(actor: Any, live_call: "ray.ObjectRef[None]") -> object:
+    with suppress(ray.exceptions.RaySystemError):  # Another release's configuration may not even unpickle.
+        return await outcome(actor.attach.remote([live_call]))
+    return None
 
 
 def _is_host(node: dict[str, Any]) -> bool:

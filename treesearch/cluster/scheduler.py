@@ -16,7 +16,7 @@ T = TypeVar("T")
 _MOST_SNAPSHOTS, _MOST_HOLDERS = 200_000, 8
 _MOST_DEATHS = 3
 """Work that takes this many hosts down with it may well be the cause."""
-_MAKER, _HOLDER, _STRANGER = 0, 0.75, 1
+_MAKER, _HOLDER, _OTHER = 0, 0.75, 1
 """How much more load on another host is worth it, to find the parent hot, or at least cached."""
 
 
@@ -39,17 +39,17 @@ class Scheduler:
         self,
         manifest: Manifest | None,
         work: Callable[[WorkerHandle], Awaitable[T]],
-        liked: Callable[[WorkerHandle], bool] = lambda host: True,
+        preferred: Callable[[WorkerHandle], bool] = lambda host: True,
     ) -> T:
         """Do `work` on a host that can restore the manifest, and again on another if that one dies or has no room."""
         refusals: dict[WorkerHandle, TreesearchError] = {}
         deaths = 0
         while True:
-            host = await self._choose(manifest, liked, refusals)
+            host = await self._choose(manifest, preferred, refusals)
             try:
                 with host.at_work():
                     if manifest:
-                        await self._introduce(host, manifest.state)
+                        await self._tell_peers(host, manifest.state)
                     return await work(host)
             except HostLost:
                 if (deaths := deaths + 1) == _MOST_DEATHS:
@@ -57,7 +57,7 @@ class Scheduler:
             except NoSpace as error:
                 refusals[host] = error
             except Incompatible as error:
-                if not manifest or manifest.compatibility.series == host.welcome.compatibility.series:
+                if not manifest or manifest.compatibility.series == host.info.compatibilities[0].series:
                     raise
                 refusals[host] = error  # It may have failed to download a release that another host has.
             except Busy as error:
@@ -68,19 +68,19 @@ class Scheduler:
     async def _choose(
         self,
         manifest: Manifest | None,
-        liked: Callable[[WorkerHandle], bool],
+        preferred: Callable[[WorkerHandle], bool],
         refusals: dict[WorkerHandle, TreesearchError],
     ) -> WorkerHandle:
         deadline = asyncio.get_running_loop().time() + self._wait_seconds
         while True:
             ready = self._members.ready()
-            if able := [host for host in ready if host not in refusals and not _objection(host, manifest)]:
+            if able := [host for host in ready if host not in refusals and not _incompatibility(host, manifest)]:
                 holders = self._holders.get(manifest.state) or _hot_on(able, manifest.state) if manifest else []
-                return min([*filter(liked, able)] or able, key=lambda host: _cost(host, holders))
+                return min([*filter(preferred, able)] or able, key=lambda host: _cost(host, holders))
             if refusals:
                 raise next(iter(refusals.values()))
             if ready and manifest and not self._one_may_come(manifest):
-                raise Incompatible(f"no host can restore the snapshot: {_objection(ready[0], manifest)}")
+                raise Incompatible(f"no host can restore the snapshot: {_incompatibility(ready[0], manifest)}")
             try:
                 async with asyncio.timeout_at(deadline):
                     await self._members.change()
@@ -92,7 +92,7 @@ class Scheduler:
         incompatibilities = [incompatibility(each, manifest.compatibility) for each in self._members.restarting()]
         return self._members.are_starting() or None in incompatibilities
 
-    async def _introduce(self, host: WorkerHandle, state: str) -> None:
+    async def _tell_peers(self, host: WorkerHandle, state: str) -> None:
         """Tell a host that lacks a snapshot whom to ask for it."""
         if host.id not in (holders := self._holders.get(state, [])):
             attached = [each.id for each in self._members.attached() if each is not host]
@@ -100,15 +100,15 @@ class Scheduler:
         self.note(state, host)
 
 
-def _objection(host: WorkerHandle, manifest: Manifest | None) -> str | None:
-    return incompatibility(host.welcome.compatibilities, manifest.compatibility) if manifest else None
+def _incompatibility(host: WorkerHandle, manifest: Manifest | None) -> str | None:
+    return incompatibility(host.info.compatibilities, manifest.compatibility) if manifest else None
 
 
 def _hot_on(hosts: list[WorkerHandle], state: str) -> list[str]:
     """From before this API server started."""
-    return [host.id for host in hosts if state in host.welcome.hot]
+    return [host.id for host in hosts if state in host.info.hot]
 
 
 def _cost(host: WorkerHandle, holders: list[str]) -> tuple[bool, bool, float]:
-    distance = _STRANGER if host.id not in holders else _MAKER if host.id == holders[0] else _HOLDER
+    distance = _OTHER if host.id not in holders else _MAKER if host.id == holders[0] else _HOLDER
     return host.full, host.load >= 1, host.load + distance

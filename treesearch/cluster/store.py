@@ -1,21 +1,20 @@
-"""The half of a cluster that needs no VM: seeing that blobs outlive the host that made them, and freeing them.
+"""The `BlobStore` of a cluster: seeing that blobs outlive the host that made them, and freeing them everywhere.
 
-Whatever is made anywhere reaches the repository before it is returned, unless a step's caller has opted out. The front
-door's own store is a cache, for marking, checks and archives. Its leases stand for the whole cluster's.
+The API server's own store is a cache, for marking, checks and archives. Its pins stand for the whole cluster's.
 """
 
 import asyncio
+import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from storage.concurrency import BackgroundTasks
+from storage.concurrency import BackgroundTasks, gather_all, in_thread
 from storage.maps import Volume
 from storage.remote.peers import Peers
-from storage.store import BlobPin
 from treesearch.cluster.handle import WorkerHandle
 from treesearch.cluster.membership import Membership
 from treesearch.cluster.peers import PeerClient
@@ -23,139 +22,123 @@ from treesearch.errors import Damaged, HostLost, Unreachable
 from treesearch.settings import Settings
 from treesearch.worker import Capture
 from treesearch.worker.archives import ArchiveContents
-from treesearch.worker.host_vms import HostVms
+from treesearch.worker.claims import ClaimWriter
+from treesearch.worker.host_store import HostStore
 from vmm.manifest import Manifest
 
-Upload = Callable[[], Awaitable[set[str]]]
-"""Returns the blobs that it found no good copy of."""
+log = logging.getLogger(__name__)
+
 _REJOIN_SECONDS = 300
 """After the loss of Ray's head the hosts come back one by one, and some later than the API server."""
 
 
-class Remote(Protocol):
-    """What a cluster needs of the service's dealings with the repository."""
-
-    server: str
-
-    async def connect(self) -> str: ...
-
-    async def send(self, digests: set[str], upload: Upload) -> set[str]: ...
-
-
-class ClusterStore(HostVms):
-    def __init__(self, settings: Settings, remote: Remote, members: Membership) -> None:
-        super().__init__(settings, last=[Peers(PeerClient(), everyone=True)])
-        self._repository, self._members = remote, members
-        self._away: dict[str, tuple[WorkerHandle, Capture]] = {}
-        """By lease here, the host that has the only copy, and the capture as it knows it."""
-        self._assembled, self._sweeping, self._background = asyncio.Event(), asyncio.Lock(), BackgroundTasks()
+class ClusterStore:
+    def __init__(self, settings: Settings, claims: ClaimWriter, members: Membership, tasks: BackgroundTasks) -> None:
+        self._claims, self._members, self._background = claims, members, tasks
+        self._cache = cache = HostStore(settings, claims, last=[Peers(PeerClient(), everyone=True)])
+        # The cache fetches what it lacks, so it answers these for the cluster.
+        self.pin, self.pinned, self.needed, self.memory_in_use = (
+            cache.pin,
+            cache.pinned,
+            cache.needed,
+            cache.memory_in_use,
+        )
+        self.verify, self.check = cache.verify, cache.check
+        self.write_image, self.write_archive = cache.write_image, cache.write_archive
+        self._adopted: dict[str, tuple[WorkerHandle, Capture]] = {}
+        """By pin here, the host that made a capture, and the capture under its pin there."""
+        self._started, self._collecting = asyncio.Event(), asyncio.Lock()
         self._rejoin_by = 0.0
         self._made_since_start: set[str] = set()
         """Unsent blobs whose host is known. Noted only while others may yet rejoin."""
 
-    async def release(self, lease: str, abandon: bool = False) -> None:
-        if away := self._away.pop(lease, None):
-            if abandon:
-                away[0].unsent -= set(away[1].blobs)
-            self._background.start(self._release_away(*away, abandon))
-        await super().release(lease, abandon)
+    async def start(self) -> None:
+        """Once the hosts that are up have been found."""
+        self._rejoin_by = time.monotonic() + _REJOIN_SECONDS
+        self._started.set()
+        if own := await in_thread(self._cache.store.unevictable):
+            log.info("Uploading the %d blobs that only this data directory has", len(own))
+            await self._cache.upload(own)  # No host made these, so a damaged one is no reason to wait for one.
 
-    async def forget(self, states: set[str]) -> None:
-        await self._everywhere("forget", states)
+    # From a host to the repository
 
-    async def digests(self) -> set[str]:
-        return (await super().digests()).union(*await self._everywhere("digests"))
+    def adopt(self, host: WorkerHandle, capture: Capture) -> Capture:
+        """The same capture, under a pin of the API server's."""
+        with self._cache.writing() as pin:
+            pin.keep(capture.blobs)
+        name = self._cache.hold(pin, partial(self._members.broadcast, "vms.forget", {capture.manifest.state}))
+        self._adopted[name], host.pinned[capture.pin] = (host, capture), capture
+        host.unsent.update(capture.blobs)
+        if time.monotonic() < self._rejoin_by:
+            self._made_since_start.update(capture.blobs)
+        return replace(capture, pin=name)
 
-    async def collect(self, roots: list[Manifest], candidates: set[str], dry_run: bool = False) -> tuple[int, set[str]]:
-        async with self._sweeping:
-            freed, gone = await super().collect(roots, candidates, dry_run)
-            unwanted = set() if dry_run else gone - self._store.pinned()
-            for host in self._members.attached():
-                host.unsent -= unwanted
-            if gone:
-                freed += sum(await self._everywhere("discard", gone, dry_run))
-            return freed, gone
+    async def upload_ahead(self, pin: str, keep: bool = False) -> None:
+        """Upload a pin's blobs before a row names them. If that fails it is abandoned, unless it is to be kept."""
+        digests = set(self._cache.pins[pin].blobs.digests)
+        try:
+            if lost := await self.upload(digests):
+                raise Damaged(f"layer sha256:{min(lost)} was damaged before it could be uploaded; try again")
+        except BaseException as error:
+            adopted = self._adopted.get(pin)
+            if not keep:
+                await self.release(pin, abandon=True)
+            if adopted and isinstance(error, Damaged | Unreachable):
+                adopted[0].attachment.require_alive()  # If it died that is the cause, and a step can run again.
+            raise
+        self._claims.uploaded_ahead |= digests
+        self._made_since_start -= digests
 
     async def upload(self, digests: set[str]) -> set[str]:
-        await self._assembled.wait()  # Or a blob would count as lost because its host has yet to be found.
-
-        async def from_maker(host: WorkerHandle) -> set[str]:
-            with suppress(HostLost):
-                if own := digests & host.unsent:
-                    lost: set[str] = await host.call("upload", own)
-                    host.unsent -= own
-                    return own - lost
-            return set()
-
-        lost = await super().upload(digests.difference(*await _all(map(from_maker, self._members.attached()))))
+        """Each blob is sent by the host that made it or, failing that, from here."""
+        await self._claims.add(digests)
+        await self._started.wait()  # Or a blob would count as lost because its host has yet to be found.
+        makers = [host for host in self._members.attached() if not digests.isdisjoint(host.unsent)]
+        sent = await gather_all(*(host.send(digests & host.unsent) for host in makers))
+        lost = await self._cache.send(digests.difference(*sent))
         if time.monotonic() < self._rejoin_by and (older := lost - self._made_since_start):
             raise Unreachable(f"no host has layer sha256:{min(older)}, but the one that made it may yet rejoin")
         return lost
 
+    # Hosts read the repository and each other, but not this cache, so what is made here goes up at once.
+
     async def stack_layers(self, layers: list[dict[str, Any]]) -> tuple[Volume, str, list[str]]:
-        volume, lease, blobs = await super().stack_layers(layers)
-        await self._secure_or_abandon(lease)
-        return volume, lease, blobs
+        volume, pin, blobs = await self._cache.stack_layers(layers)
+        await self.upload_ahead(pin)
+        return volume, pin, blobs
 
     async def read_archive(self, path: Path) -> tuple[ArchiveContents, str]:
-        contents, lease = await super().read_archive(path)
-        await self._secure_or_abandon(lease)
-        return contents, lease
+        contents, pin = await self._cache.read_archive(path)
+        await self.upload_ahead(pin)
+        return contents, pin
 
-    def _assemble(self) -> None:
-        self._rejoin_by = time.monotonic() + _REJOIN_SECONDS
-        self._assembled.set()
+    # Freeing
 
-    def _leave_unsent(self, host: WorkerHandle, capture: Capture) -> None:
-        host.unsent.update(capture.blobs)
-        if time.monotonic() < self._rejoin_by:
-            self._made_since_start.update(capture.blobs)
+    async def release(self, pin: str, abandon: bool = False) -> None:
+        if pin in self._adopted:
+            host, capture = self._adopted.pop(pin)
+            if abandon:
+                host.unsent.difference_update(capture.blobs)
+            if host.pinned.pop(capture.pin, None):
+                self._background.start(self._release_on(host, capture.pin, abandon))
+        await self._cache.release(pin, abandon)
 
-    def _adopt(self, host: WorkerHandle, capture: Capture) -> Capture:
-        """The same capture, under a lease of the API server's."""
-        (lease := BlobPin(self._store)).keep(capture.blobs)
-        self._leases[name := f"{host.id}/{capture.pin}"] = lease, capture.manifest.state
-        self._away[name] = host, capture
-        return replace(capture, pin=name)
-
-    async def _secure(self, lease: str) -> None:
-        """See that the repository has a lease's blobs."""
-        digests, away = set(self._leases[lease][0].digests), self._away.get(lease)
-        if lost := await self._repository.send(
-            digests, lambda: away[0].secure(away[1]) if away else self.upload(digests)
-        ):
-            raise Damaged(f"layer sha256:{min(lost)} was damaged before it could be uploaded; try again")
-        self._away.pop(lease, None)
-
-    async def _secure_or_abandon(self, lease: str) -> None:
-        try:
-            await self._secure(lease)
-        except BaseException:
-            await self.release(lease, abandon=True)
-            raise
-
-    async def _release_away(self, host: WorkerHandle, capture: Capture, abandon: bool) -> None:
-        # A sweep under way may have doomed the same digest before this capture came back. The lease outlasts that.
-        async with self._sweeping:
+    async def _release_on(self, host: WorkerHandle, pin: str, abandon: bool) -> None:
+        # A collection under way may have doomed the same digest before this capture came back. The pin outlasts that.
+        async with self._collecting:
             pass
         with suppress(HostLost):
-            await host.call("release", capture.pin, abandon)
+            await host.call("blobs.release", pin, abandon)
 
-    async def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
-        """The answers of the hosts that live to give one."""
+    async def digests(self) -> set[str]:
+        return (await self._cache.digests()).union(*await self._members.broadcast("blobs.digests"))
 
-        async def ask(host: WorkerHandle) -> list[Any]:
-            with suppress(HostLost):
-                return [await host.call(method, *arguments)]
-            return []
-
-        return [answer for answers in await _all(map(ask, self._members.attached())) for answer in answers]
-
-
-async def _all(work: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Like `gather`, but nothing is still running when a failure is raised."""
-    outcomes = await asyncio.gather(*work, return_exceptions=True)
-    for each in outcomes:
-        if isinstance(each, BaseException):
-            raise each
-    return outcomes
+    async def collect(self, roots: list[Manifest], candidates: set[str], dry_run: bool = False) -> tuple[int, set[str]]:
+        async with self._collecting:
+            freed, gone = await self._cache.collect(roots, candidates, dry_run)
+            unwanted = set() if dry_run else gone - await self._cache.pinned()
+            for host in self._members.attached():
+                host.unsent -= unwanted
+            if gone:
+                freed += sum(await self._members.broadcast("discard", gone, dry_run))
+            return freed, gone

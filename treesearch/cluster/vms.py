@@ -1,78 +1,56 @@
-"""All the hosts as one Worker: each call goes to the host that has its VM, or to one that is chosen for it."""
+"""The `VmManager` of a cluster: each call goes to the host that has its VM, or to one chosen for it."""
 
 import asyncio
 import logging
-import os
 import shutil
 import signal
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-from storage.concurrency import in_thread, uncancellable
+from storage.concurrency import BackgroundTasks, uncancellable
 from storage.maps import Volume
-from treesearch.cluster.actor import ActorConfig, WorkerActor
+from treesearch.cluster.actor import ActorConfig
 from treesearch.cluster.connect import become_api_server, join
 from treesearch.cluster.handle import WorkerHandle
 from treesearch.cluster.membership import RESOURCE, Member, Membership
 from treesearch.cluster.scheduler import Scheduler
-from treesearch.cluster.store import ClusterStore, Remote
+from treesearch.cluster.store import ClusterStore
 from treesearch.errors import GuestDied, HostLost, TreesearchError, Unreachable
 from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
-from treesearch.models.records import HostRecord, HostStatus
+from treesearch.models.records import HostRecord
 from treesearch.settings import Settings
 from treesearch.worker import Capture
-from treesearch.worker.host_vms import HostVms
+from treesearch.worker.claims import ClaimWriter
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
 from vmm.probe.choice import StoredSnapshots
 
 log = logging.getLogger(__name__)
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 _STRAGGLER_SECONDS, _STATUS_SECONDS = 30, 10
 
 
-def _on_its_host(method: Method) -> Method:
-    """For a method whose first argument is an open VM."""
-
-    async def forward(self: "ClusterWorker", vm: str, /, *arguments: Any, **options: Any) -> Any:
-        return await self._host_of(vm).call(method.__name__, vm, *arguments, **options)
-
-    return cast(Method, forward)
-
-
-def _on_a_builder(method: Method) -> Method:
-    """For a method that makes a capture out of no snapshot. Its guest must be like that of `base`."""
-
-    async def forward(self: "ClusterWorker", *arguments: Any) -> Capture:
-        return await self._routing.run(
-            None,
-            lambda host: self._make(host, method.__name__, *arguments),
-            lambda host: host.welcome.base_version == self._base_version,
-        )
-
-    return cast(Method, forward)
-
-
-class ClusterWorker(ClusterStore):
-    def __init__(self, settings: Settings, remote: Remote, actor: type[WorkerActor] = WorkerActor) -> None:
+class ClusterVms:
+    def __init__(self, settings: Settings, claims: ClaimWriter) -> None:
         join(settings.ray or "auto", settings.data_dir)
-        super().__init__(settings, remote, Membership(actor))
-        self._routing = Scheduler(self._members, settings.queue_seconds)
+        self._settings, self._claims = settings, claims
+        self._members, self._background = Membership(), BackgroundTasks()
+        self.blobs = ClusterStore(settings, claims, self._members, self._background)
+        self._scheduler = Scheduler(self._members, settings.queue_seconds)
         self._vms: dict[str, WorkerHandle] = {}
         self._cut_off: Unreachable | None = None
 
     async def become_api_server(self) -> None:
         """Waits until the Ray cluster has no other."""
-        self._title = await become_api_server()
+        self._role = await become_api_server()
 
     async def start(self, present: str | None = None, stored: Callable[[], StoredSnapshots] = StoredSnapshots) -> str:
         """Returns once a host is ready, and the others have had a moment to be."""
         (self._settings.data_dir / "run").mkdir(exist_ok=True)  # Left by a crash, as on one host.
-        terms = ActorConfig.of(self._settings, await self._repository.connect())
-        self._background.start(self._stop_after(self._members.start(terms, self._repository.server, stored)))
+        config = ActorConfig.of(self._settings, self._claims.repository)
+        self._background.start(self._stop_after(self._members.start(config, self._claims.server, stored)))
         log.info("Waiting for a host: a Ray node with the resource %r", RESOURCE)
         while not self._members.attached():
             await self._members.change()
@@ -80,12 +58,8 @@ class ClusterWorker(ClusterStore):
             async with asyncio.timeout(_STRAGGLER_SECONDS):
                 while self._members.are_starting():
                     await self._members.change()
-        self._assemble()
-        if own := await in_thread(self._store.unevictable):
-            log.info("Uploading the %d blobs that only this data directory has", len(own))
-            # No host made these, so a damaged one is no reason to wait for one to rejoin.
-            await self._repository.send(own, lambda: HostVms.upload(self, own))
-        versions = [host.welcome.base_version for host in self._members.attached()]
+        await self.blobs.start()
+        versions = [host.info.base_version for host in self._members.attached()]
         self._base_version = present if present in versions else max(versions, key=versions.count, default=present)
         return self._base_version or ""
 
@@ -109,22 +83,13 @@ class ClusterWorker(ClusterStore):
 
     @property
     def max_vms(self) -> int:
-        return sum(host.welcome.max_vms for host in self._members.ready()) or self._settings.max_vms
-
-    async def status(self) -> HostStatus:
-        """The sum over the hosts."""
-        each = [host.status for host in await self.hosts([]) if host.status]
-        total: dict[str, Any] = {}
-        for name, field in HostStatus.model_fields.items():
-            values = [getattr(status, name) for status in each]
-            total[name] = ", ".join(sorted(set(values))) if field.annotation is str else sum(values)
-        return HostStatus(**total | {"pid": os.getpid()})
+        return sum(host.info.max_vms for host in self._members.ready()) or self._settings.max_vms
 
     async def hosts(self, sandboxes: Collection[str] = ()) -> list[HostRecord]:
         async def record(member: Member, counted: set[str]) -> HostRecord:
             status, host = None, member.host
             with suppress(TreesearchError, TimeoutError):
-                status = await asyncio.wait_for(host.call("status"), _STATUS_SECONDS) if host else None
+                status = await asyncio.wait_for(host.call("vms.status"), _STATUS_SECONDS) if host else None
             known = {"id": member.id, "name": member.name, "state": member.state, "problem": member.problem}
             return HostRecord(**known, sandboxes=len(counted & host.vms.keys()) if host else 0, status=status)
 
@@ -139,7 +104,7 @@ class ClusterWorker(ClusterStore):
         if attached := member.host:
             await attached.call("mark_draining", draining)
             if draining and (unsent := set(attached.unsent)):
-                await self._repository.send(unsent, lambda: self.upload(unsent))
+                await self.blobs.upload(unsent)
 
     def is_leaving(self, vm: str) -> bool:
         host = self._vms.get(vm)
@@ -148,7 +113,7 @@ class ClusterWorker(ClusterStore):
     async def crowded(self, vms: list[str]) -> list[str]:
         async def on(host: WorkerHandle) -> list[str]:
             with suppress(HostLost):
-                return list(await host.call("crowded", [vm for vm in host.vms if vm in asked]))
+                return list(await host.call("vms.crowded", [vm for vm in host.vms if vm in asked]))
             return []
 
         asked = set(vms)
@@ -157,90 +122,116 @@ class ClusterWorker(ClusterStore):
 
     # Work that any host may do
 
-    base = _on_a_builder(HostVms.base)
-    bare = _on_a_builder(HostVms.bare)
-    new_disk = _on_a_builder(HostVms.new_disk)
-
     async def step(self, manifest: Manifest, action: Action, network: Network | None = None) -> Capture:
-        return await self._routing.run(
-            manifest, lambda host: self._make(host, "step", manifest, action, network, secure=action.wait_for_upload)
-        )
+        def step(host: WorkerHandle) -> Awaitable[Capture]:
+            return self._capture_on(host, "vms.step", manifest, action, network, upload=action.wait_for_upload)
+
+        return await self._scheduler.run(manifest, step)
+
+    async def base(self, packages: tuple[str, ...] = (), warm_up: str = "") -> Capture:
+        return await self._build("vms.base", packages, warm_up)
+
+    async def bare(self, machine_config: MachineConfig) -> Capture:
+        return await self._build("vms.bare", machine_config)
+
+    async def new_disk(self, bare: Manifest, contents: Volume | None = None) -> Capture:
+        return await self._build("vms.new_disk", bare, contents)
 
     async def warm(self, manifest: Manifest) -> None:
-        await self._routing.run(manifest, lambda host: host.call("warm", manifest))
+        await self._scheduler.run(manifest, lambda host: host.call("vms.warm", manifest))
 
     async def expect(self, manifest: Manifest) -> None:
-        await self._everywhere("expect", manifest)
+        await self._members.broadcast("vms.expect", manifest)
+
+    async def forget(self, states: set[str]) -> None:
+        await self._members.broadcast("vms.forget", states)
 
     async def open(self, manifest: Manifest, network: Network | None = None, beside: str | None = None) -> str:
         near = self._vms.get(beside or "")
 
         def open(host: WorkerHandle) -> Awaitable[str]:
-            return self._open_on(host, "open", manifest, network, beside if host is near else None)
+            return self._open_on(host, "vms.open", manifest, network, beside if host is near else None)
 
-        return await self._routing.run(manifest, open, lambda host: host is near)
+        return await self._scheduler.run(manifest, open, lambda host: host is near)
 
     async def boot(self, machine_config: MachineConfig, disk: Volume, network: Network | None = None) -> str:
-        return await self._routing.run(None, lambda host: self._open_on(host, "boot", machine_config, disk, network))
+        return await self._scheduler.run(
+            None, lambda host: self._open_on(host, "vms.boot", machine_config, disk, network)
+        )
 
     # Work on an open VM
 
-    call = _on_its_host(HostVms.call)
-    settle = _on_its_host(HostVms.settle)
-    set_network = _on_its_host(HostVms.set_network)
-    pause = _on_its_host(HostVms.pause)
-    resume = _on_its_host(HostVms.resume)
-    reclaim = _on_its_host(HostVms.reclaim)
-    resident_bytes = _on_its_host(HostVms.resident_bytes)
+    async def call(self, vm: str, operation: str, deadline: float | None = 60, /, **arguments: Any) -> Any:
+        return await self._host_of(vm).call("vms.call", vm, operation, deadline, **arguments)
+
+    async def settle(self, vm: str) -> None:
+        await self._host_of(vm).call("vms.settle", vm)
+
+    async def set_network(self, vm: str, network: Network | None) -> None:
+        await self._host_of(vm).call("vms.set_network", vm, network)
+
+    async def pause(self, vm: str) -> None:
+        await self._host_of(vm).call("vms.pause", vm)
+
+    async def resume(self, vm: str) -> None:
+        await self._host_of(vm).call("vms.resume", vm)
+
+    async def reclaim(self, vm: str) -> None:
+        await self._host_of(vm).call("vms.reclaim", vm)
 
     async def run(self, vm: str, action: Action) -> Observation:
         with (host := self._host_of(vm)).at_work():
-            return cast(Observation, await host.call("run", vm, action))
+            return cast(Observation, await host.call("vms.run", vm, action))
 
     async def capture_disk(self, vm: str, bare: Manifest) -> Capture:
-        return await self._make(self._host_of(vm), "capture_disk", vm, bare)
+        return await self._capture_on(self._host_of(vm), "vms.capture_disk", vm, bare)
 
     async def capture(self, vm: str, resume: bool = True) -> Capture:
-        """If the upload fails the VM stands on that capture all the same, so its next one takes the blobs over."""
+        """If the upload fails the VM builds on that capture all the same, so its next one takes the blobs over."""
         host = self._host_of(vm)
-        owed = host.vms[vm]
-        owed.append(last := self._adopt(host, await host.call("capture", vm, resume)))
-        for capture in owed:
-            await self._secure(capture.pin)
-        self._routing.note(last.manifest.state, host)
-        whole = Capture.merged(owed)
-        self._leases[whole.pin][0].keep(whole.blobs)
-        for capture in owed[:-1]:
-            await self.release(capture.pin)
-        owed.clear()
+        pending = host.vms[vm]
+        pending.append(self.blobs.adopt(host, await host.call("vms.capture", vm, resume)))
+        for capture in pending:
+            await self.blobs.upload_ahead(capture.pin, keep=True)
+        whole = Capture.merged(pending)
+        whole.pin = await self.blobs.pin(set(whole.blobs))
+        while pending:
+            await self.blobs.release(pending.pop().pin)
+        self._scheduler.note(whole.manifest.state, host)
         return whole
 
     async def is_sound(self, vm: str) -> bool:
         with suppress(GuestDied):
-            return bool(await self._host_of(vm).call("is_sound", vm))
+            return bool(await self._host_of(vm).call("vms.is_sound", vm))
         return False
 
     async def close(self, vm: str) -> None:
         if host := self._vms.pop(vm, None):
             try:
                 with suppress(HostLost):
-                    await uncancellable(host.call("close", vm))
+                    await uncancellable(host.call("vms.close", vm))
             finally:
                 for capture in host.vms.pop(vm):
-                    await self.release(capture.pin, abandon=True)
+                    await self.blobs.release(capture.pin, abandon=True)
 
     def _host_of(self, vm: str) -> WorkerHandle:
         if vm not in self._vms:
             raise GuestDied("the VM has been closed")
         return self._vms[vm]
 
-    async def _make(self, host: WorkerHandle, method: str, *arguments: Any, secure: bool = True) -> Capture:
-        capture = self._adopt(host, await host.call(method, *arguments))
-        if secure:
-            await self._secure_or_abandon(capture.pin)
-        else:
-            self._leave_unsent(host, capture)
-        self._routing.note(capture.manifest.state, host)
+    async def _build(self, method: str, *arguments: Any) -> Capture:
+        """A capture that starts from no snapshot. Its guest must be like that of `base`."""
+        return await self._scheduler.run(
+            None,
+            lambda host: self._capture_on(host, method, *arguments),
+            lambda host: host.info.base_version == self._base_version,
+        )
+
+    async def _capture_on(self, host: WorkerHandle, method: str, *arguments: Any, upload: bool = True) -> Capture:
+        capture = self.blobs.adopt(host, await host.call(method, *arguments))
+        if upload:
+            await self.blobs.upload_ahead(capture.pin)
+        self._scheduler.note(capture.manifest.state, host)
         return capture
 
     async def _open_on(self, host: WorkerHandle, method: str, *arguments: Any) -> str:
@@ -253,7 +244,7 @@ class ClusterWorker(ClusterStore):
             with suppress(TreesearchError):
                 await self.close(await opening)
 
-        opening = asyncio.create_task(open())
+        opening = self._background.start(open(), awaited=True)
         try:
             return await asyncio.shield(opening)
         except asyncio.CancelledError:  # Cancelled in Ray, it might succeed unheard, and the VM would have no owner.

@@ -29,9 +29,14 @@ class _ImageDefaults(BaseModel):
 class Archives:
     """An export is a file that lasts as long as its block. A prune meanwhile does it no harm."""
 
-    def __init__(self, context: Context, upkeep: asyncio.Lock, barrier: UploadBarrier) -> None:
+    def __init__(self, context: Context, deletion_lock: asyncio.Lock, barrier: UploadBarrier) -> None:
         self._barrier = barrier
-        self._context, self._lineage, self._worker, self._upkeep = context, context.lineage, context.worker, upkeep
+        self._context, self._lineage, self._worker, self._deletion_lock = (
+            context,
+            context.lineage,
+            context.worker,
+            deletion_lock,
+        )
 
     @asynccontextmanager
     async def archive(self, tree: str) -> AsyncIterator[Path]:
@@ -45,7 +50,7 @@ class Archives:
 
         async with self._scratch() as path:
             async with AsyncExitStack() as stack:
-                async with self._upkeep:
+                async with self._deletion_lock:
                     snapshots, records = await in_thread(read)
                     needed = await self._worker.blobs.needed([manifest for manifest, _ in snapshots.values()])
                     stack.push_async_callback(self._worker.blobs.release, await self._worker.blobs.pin(needed))
@@ -53,7 +58,7 @@ class Archives:
             yield path
 
     async def import_tree(self, archive: Path, name: str | None) -> TreeRecord:
-        (snapshots, owned, records), lease = await self._worker.blobs.read_archive(archive)
+        (snapshots, owned, records), pin = await self._worker.blobs.read_archive(archive)
         tree = None
         try:
             rows = await in_thread(Changes.model_validate_json, records)
@@ -64,7 +69,7 @@ class Archives:
         except ValidationError:
             raise InvalidRequest("the archive's records are malformed; save the tree again") from None
         finally:
-            await self._worker.blobs.release(lease, abandon=tree is None)
+            await self._worker.blobs.release(pin, abandon=tree is None)
 
     @asynccontextmanager
     async def image(self, node: str) -> AsyncIterator[Path]:

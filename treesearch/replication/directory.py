@@ -17,9 +17,9 @@ log = logging.getLogger(__name__)
 
 
 class TreeDirectory:
-    def __init__(self, context: Context, remote: RepositoryClient | None, upkeep: asyncio.Lock) -> None:
+    def __init__(self, context: Context, repository: RepositoryClient | None, deletion_lock: asyncio.Lock) -> None:
         self._context, self._lineage, self._trees = context, context.lineage, context.lineage.trees
-        self._remote, self._upkeep, self._saving = remote, upkeep, context.lineage.replication
+        self._repository, self._deletion_lock, self._state = repository, deletion_lock, context.lineage.replication
 
     async def trees(self, name: str | None, metadata: Mapping[str, Any] | None = None) -> list[TreeRecord]:
         """Most recently active first: all of them, or those with that name and those entries in their metadata."""
@@ -50,7 +50,7 @@ class TreeDirectory:
     async def fetch_named(self, name: str) -> None:
         """Bring the tree of that name here, or bring this server's copy up to date."""
         if tree := self._trees.named(name):
-            if saved := self._saving.find(tree):
+            if saved := self._state.find(tree):
                 with suppress(Unreachable, Damaged):  # The copy here is good, if perhaps not the latest.
                     await self._fetch(tree, saved.log, saved.log_name)
             return
@@ -60,39 +60,39 @@ class TreeDirectory:
                 await self._fetch(record.id, record.id, name)
 
     async def _elsewhere(self, name: str | None) -> list[TreeRecord]:
-        if not self._remote:
+        if not self._repository:
             return []
         try:
-            await self._remote.connect()
-        except RepositoryReadOnly:  # The place is empty, and may not be made a repository.
+            await self._repository.connect()
+        except RepositoryReadOnly:  # The location is empty, and may not be made a repository.
             return []
-        records, known = await self._remote.call(self._remote.summaries, name), self._saving.known()
+        records, known = await self._repository.call(self._repository.summaries, name), self._state.known()
         return [record for record in records if record.id not in known]
 
     async def _fetch(self, tree: str, log: str, name: str) -> None:
-        if not (remote := self._remote):
+        if not (repository := self._repository):
             return
-        await remote.connect()
-        async with remote.opening:
-            saved = self._saving.find(tree)
+        await repository.connect()
+        async with repository.opening:
+            saved = self._state.find(tree)
             since = saved.entries if saved else 0
-            if saved and not self._saving.is_current(tree):
+            if saved and not self._state.is_current(tree):
                 return
 
             def read() -> dict[int, Changes]:
-                if not remote.logs.reaches(log, since):
+                if not repository.logs.reaches(log, since):
                     return {}
-                with remote.claims.reading() as digests:
-                    history = remote.history(log, since)
+                with repository.claims.reading() as digests:
+                    history = repository.history(log, since)
                     digests.update(*(entry.digests() for entry in history.values()))
                 return history
 
-            if history := await remote.call(read):
-                async with self._upkeep, self._lineage.writing():
+            if history := await repository.call(read):
+                async with self._deletion_lock, self._lineage.writing():
                     if not saved:
-                        self._saving.begin(tree, log, name)
+                        self._state.begin(tree, log, name)
                         self._apply(tree, f"{name[:190]}~{log[:6]}" if self._trees.named(name) else name, history)
-                    elif self._saving.find(tree) == saved and self._can_follow(tree, history):
+                    elif self._state.find(tree) == saved and self._can_follow(tree, history):
                         self._apply(tree, self._trees.get(tree).name, history)
 
     def _can_follow(self, tree: str, history: dict[int, Changes]) -> bool:
@@ -104,9 +104,9 @@ class TreeDirectory:
             gone = used if entry.template else {*entry.purged, *entry.nodes}
             if used & gone - entry.ready():
                 return False
-        return self._saving.is_current(tree)
+        return self._state.is_current(tree)
 
     def _apply(self, tree: str, name: str, history: dict[int, Changes]) -> None:
         for number, entry in history.items():
-            self._saving.apply(tree, name, number, entry)
+            self._state.apply(tree, name, number, entry)
         self._lineage.events.wake_all()

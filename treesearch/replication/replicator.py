@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
-from storage.concurrency import in_thread
+from storage.concurrency import BackgroundTasks, in_thread
 from treesearch.context import Context
 from treesearch.errors import Busy, Damaged, NotFound, TreesearchError, Unreachable
 from treesearch.lineage.changes import Changes, Position
@@ -18,9 +18,9 @@ from treesearch.worker.error_mapping import RepositoryReadOnly, RepositoryRefuse
 
 log = logging.getLogger(__name__)
 
-_GATHER_SECONDS = 0.5
+_BATCH_SECONDS = 0.5
 _RETRY_SECONDS = 5
-_FAREWELL_SECONDS = 30
+_SHUTDOWN_SECONDS = 30
 _RENEW_SECONDS = 86400
 _RENEW_RETRY_SECONDS = 600
 _MOST_CLAIMS = 1000
@@ -31,9 +31,10 @@ _WHOLE_EVERY = 200
 
 
 class Replicator:
-    def __init__(self, context: Context, remote: RepositoryClient, upkeep: asyncio.Lock) -> None:
+    def __init__(self, context: Context, repository: RepositoryClient, deletion_lock: asyncio.Lock) -> None:
         self._context, self._lineage = context, context.lineage
-        self._remote, self._upkeep, self._saving = remote, upkeep, context.lineage.replication
+        self._repository, self._deletion_lock, self._state = repository, deletion_lock, context.lineage.replication
+        self._blobs, self._claims = context.worker.blobs, repository.claim_writer
         self._lock, self._hurry, self._progress = asyncio.Lock(), asyncio.Event(), asyncio.Condition()
         self._failures: dict[str, TreesearchError] = {}
         self._rounds_begun = self._rounds_done = 0
@@ -44,28 +45,28 @@ class Replicator:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """A wrong setting stops the start, but an outage does not. What is unsaved at the end waits for the next."""
+        """A wrong setting stops the start, and an outage only a cluster's. The next start uploads what is left."""
         connected = False
         try:
-            await self._remote.connect()
+            await self._repository.connect()
             connected = True
-            await self._remote.require_writes()
+            await self._repository.require_writes()
         except RepositoryReadOnly as error:
             if self._context.settings.ray:
                 raise RepositoryReadOnly(f"a cluster must upload every step, and {error}") from error
             log.warning("Trees stay on this server alone: %s", error)
         except Unreachable as error:
-            if isinstance(error, RepositoryRefused) and not connected:  # Credentials that can only read may start.
+            # Credentials that can only read may start. A cluster must tell its hosts which repository it has.
+            if not connected and (isinstance(error, RepositoryRefused) or self._context.settings.ray):
                 raise
             log.warning("Uploads will wait: %s", error)
-        task = asyncio.create_task(self._run())
+        (background := BackgroundTasks()).supervise(self._run)
         try:
             yield
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._save_all(), 0 if self._failures else _FAREWELL_SECONDS)
+                await asyncio.wait_for(self._save_all(), 0 if self._failures else _SHUTDOWN_SECONDS)
         finally:
-            task.cancel()
-            await asyncio.wait([task])
+            await background.drain(cancel=True)
             self._stopped = True
             async with self._progress:
                 self._progress.notify_all()
@@ -73,7 +74,7 @@ class Replicator:
     async def wait(self, node: str, seconds: float) -> NodeRecord:
         """Until the repository has the node, and its tree as it is now."""
         tree = self._lineage.nodes.header(node).tree
-        if not self._saving.is_current(tree):
+        if not self._state.is_current(tree):
             # The round under way may have read the tree before its latest change, so only the next one counts.
             wanted = self._rounds_begun + 1
             self._hurry.set()
@@ -97,36 +98,37 @@ class Replicator:
         await self._save_all()
         async with self._collecting:
             try:
-                await self._remote.require_writes()
+                await self._repository.require_writes()
             except RepositoryReadOnly:
                 return 0
             async with self._lock:
                 await self._renew()
-            return await self._remote.call(self._remote.claims.collect, self._remote.in_trees)
+            return await self._repository.call(self._repository.claims.collect, self._repository.in_trees)
 
     async def replenish(self) -> None:
         """Upload again whatever the repository has lost and this host still has."""
         with suppress(RepositoryReadOnly, Damaged):  # A map that cannot be read is reported by the check itself.
-            await self._remote.connect()
-            await self._upload(await self._needed_by(self._saving.nodes()))
+            await self._repository.connect()
+            if needed := await self._needed_by(self._state.nodes()):
+                await self._blobs.upload(needed)
 
     async def _run(self) -> None:
         while True:
             self._hurry.clear()
             await self._save_all()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._hurry.wait(), _RETRY_SECONDS if self._failures else _GATHER_SECONDS)
+                await asyncio.wait_for(self._hurry.wait(), _RETRY_SECONDS if self._failures else _BATCH_SECONDS)
 
     async def _save_all(self) -> None:
         async with self._lock:
-            due = self._remote.claims_made > self._most_claims or time.monotonic() > self._renew_at
+            due = self._claims.written > self._most_claims or time.monotonic() > self._renew_at
             if due and not self._collecting.locked():
-                self._remote.claims_made, self._renew_at = 0, time.monotonic() + _RENEW_RETRY_SECONDS
+                self._claims.written, self._renew_at = 0, time.monotonic() + _RENEW_RETRY_SECONDS
                 with suppress(TreesearchError):
-                    await self._remote.connect()
+                    await self._repository.connect()
                     await self._renew()
             self._rounds_begun += 1
-            trees, turns = self._saving.behind(), asyncio.Semaphore(_TREES_AT_ONCE)
+            trees, turns = self._state.behind(), asyncio.Semaphore(_TREES_AT_ONCE)
             outcomes = await asyncio.gather(*(self._try(tree, turns) for tree in trees))
             self._failures = {tree: failure for tree, failure in zip(trees, outcomes, strict=True) if failure}
             self._rounds_done = self._rounds_begun
@@ -136,7 +138,7 @@ class Replicator:
     async def _try(self, tree: str, turns: asyncio.Semaphore) -> TreesearchError | None:
         try:
             async with turns:
-                await self._remote.require_writes()
+                await self._repository.require_writes()
                 await self._save(tree)
         except Exception as error:
             if str(self._failures.get(tree)) != str(error):
@@ -146,11 +148,11 @@ class Replicator:
         return None
 
     async def _save(self, tree: str) -> None:
-        name, _ = self._saving.name_and_size(tree)
-        if name and not self._saving.find(tree):
+        name, _ = self._state.name_and_size(tree)
+        if name and not self._state.find(tree):
             async with self._lineage.writing():
-                self._saving.begin(tree, tree, name)
-        while saved := self._saving.find(tree):
+                self._state.begin(tree, tree, name)
+        while saved := self._state.find(tree):
             if not name:
                 await self._delete(saved)
                 continue
@@ -162,21 +164,22 @@ class Replicator:
 
     async def _prepare(self, saved: ReplicationRow) -> Changes:
         """The next entry, with all its blobs in the repository."""
-        _, nodes = self._saving.name_and_size(saved.tree)
+        _, nodes = self._state.name_and_size(saved.tree)
         whole = not saved.entries or saved.entries - saved.whole_entry >= max(_WHOLE_EVERY, nodes // 10)
-        entry = await in_thread(self._saving.read, saved.tree, None if whole else saved.saved_cursor)
+        entry = await in_thread(self._state.read, saved.tree, None if whole else saved.saved_cursor)
         assert entry.tree
         entry.tree |= {"id": saved.log, "name": saved.log_name}
         if entry.template:
-            needed = await self._context.worker.blobs.needed([read_manifest(entry.template["manifest"])])
+            needed = await self._blobs.needed([read_manifest(entry.template["manifest"])])
             entry.blobs[entry.template["id"]] = sorted(needed)
         # An earlier entry names the blobs of the older nodes, so the repository has them.
-        newer = self._saving.newer_nodes(saved)
+        newer = self._state.newer_nodes(saved)
         digests = {each for node in newer for each in entry.blobs.get(node, ())} if saved.entries else entry.digests()
-        unsent, self._remote.sent = digests - self._remote.sent, self._remote.sent - digests
+        unsent = digests - self._claims.uploaded_ahead
+        self._claims.uploaded_ahead -= digests
         if not digests:  # Every entry follows a claim, by which a copy of this data directory sees that it is behind.
-            await self._remote.claim(set())
-        lost = await self._upload(unsent)
+            await self._claims.add(set())
+        lost = await self._blobs.upload(unsent) if unsent else set()
         if lost and self._context.settings.ray and await self._mark_lost(saved.tree, lost):
             return await self._prepare(saved)
         # Mostly a blob is gone because its node was pruned meanwhile. Otherwise see whether it matters.
@@ -187,12 +190,6 @@ class Replicator:
         for node in entry.ready() - self._lineage.nodes.ready_among(entry.nodes):
             entry.nodes[node]["state"] = "pruned"
         return entry
-
-    async def _upload(self, digests: set[str]) -> set[str]:
-        if not digests:
-            return set()
-        await self._remote.claim(digests)
-        return await self._context.worker.blobs.upload(digests)
 
     async def _mark_lost(self, tree: str, lost: set[str]) -> bool:
         """In a cluster, blobs that no one has went down with their host. Say so on the nodes that need them."""
@@ -213,51 +210,52 @@ class Replicator:
         return bool(hit)
 
     async def _needed_by(self, nodes: Iterable[str]) -> set[str]:
-        async with self._upkeep:
-            return await self._context.worker.blobs.needed(
+        async with self._deletion_lock:
+            return await self._blobs.needed(
                 list(self._lineage.nodes.manifests(self._lineage.nodes.ready_among(nodes)).values())
             )
 
     async def _append(self, saved: ReplicationRow, entry: Changes) -> bool:
-        logs = self._remote.logs
-        return await self._remote.call(lambda: logs.append(saved.log, saved.entries, entry.model_dump_json().encode()))
+        logs = self._repository.logs
+        return await self._repository.call(
+            lambda: logs.append(saved.log, saved.entries, entry.model_dump_json().encode())
+        )
 
     async def _finish(self, saved: ReplicationRow, entry: Changes) -> None:
         with suppress(NotFound):  # It was deleted meanwhile.
             record = self._lineage.trees.get(saved.tree).model_copy(update={"id": saved.log, "name": saved.log_name})
             summary = record.model_dump_json().encode()
-            await self._remote.call(self._remote.logs.summarize, saved.log, saved.log_name, summary)
+            await self._repository.call(self._repository.logs.summarize, saved.log, saved.log_name, summary)
         async with self._lineage.writing():
-            self._saving.advance(saved.tree, saved.entries, bool(entry.template), entry.position)
+            self._state.advance(saved.tree, saved.entries, bool(entry.template), entry.position)
         if entry.template and saved.entries:
-            await self._remote.call(self._remote.logs.trim, saved.log, saved.entries)
+            await self._repository.call(self._repository.logs.trim, saved.log, saved.entries)
 
     async def _recover(self, saved: ReplicationRow) -> None:
         """The entry's number was taken: by an attempt of ours whose reply was lost, or by another server."""
-        found = await self._remote.call(self._remote.entry, saved.log, saved.entries)
-        alive = bool(await self._remote.call(self._remote.history, saved.log))
-        if found and found.position.server == self._remote.server and alive:
+        found = await self._repository.call(self._repository.entry, saved.log, saved.entries)
+        alive = bool(await self._repository.call(self._repository.history, saved.log))
+        if found and found.position.server == self._repository.server and alive:
             return await self._finish(saved, found)
         async with self._lineage.writing():
-            if not self._saving.name_and_size(saved.tree)[0]:
-                self._saving.end(saved.tree)
+            if not self._state.name_and_size(saved.tree)[0]:
+                self._state.end(saved.tree)
             else:
-                self._saving.part(saved, rename=alive)
+                self._state.part(saved, rename=alive)
                 log.warning("Another server changed tree %r. This copy goes on as a tree apart", saved.log_name)
 
     async def _delete(self, saved: ReplicationRow) -> None:
         """Unless another server has written to the log: its work stays."""
-        ended = await self._append(saved, Changes(tree=None, position=Position(server=self._remote.server)))
-        if ended or not await self._remote.call(self._remote.history, saved.log):
-            await self._remote.call(self._remote.logs.summarize, saved.log, saved.log_name, None)
-            await self._remote.call(self._remote.logs.trim, saved.log, saved.entries + 1)
+        ended = await self._append(saved, Changes(tree=None, position=Position(server=self._repository.server)))
+        if ended or not await self._repository.call(self._repository.history, saved.log):
+            await self._repository.call(self._repository.logs.summarize, saved.log, saved.log_name, None)
+            await self._repository.call(self._repository.logs.trim, saved.log, saved.entries + 1)
         await self._recover(saved)
 
     async def _renew(self) -> None:
-        async with self._remote.opening, self._remote.claiming:
-            # Leases first: a blob leaves those only for the lineage.
-            digests = await self._context.worker.blobs.pinned() | self._lineage.blobs.all()
-            self._remote.sent &= digests
-            await self._remote.call(self._remote.claims.replace, digests)
-        self._remote.claims_made, self._renew_at = 0, time.monotonic() + _RENEW_SECONDS
+        async with self._repository.opening, self._claims.lock:
+            # Pins first: a blob leaves those only for the lineage.
+            digests = await self._blobs.pinned() | self._lineage.blobs.all()
+            await self._claims.replace(digests)
+        self._renew_at = time.monotonic() + _RENEW_SECONDS
         self._most_claims = max(_MOST_CLAIMS, len(digests) // 100)

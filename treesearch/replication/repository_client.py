@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 from pydantic import ValidationError
 
-from storage.concurrency import Batcher, in_thread
+from storage.concurrency import in_thread
 from storage.errors import BadFormat
 from storage.repository import Repository, layout
 from storage.repository.claims import Claims, first_free
@@ -20,6 +19,8 @@ from treesearch.lineage import Lineage
 from treesearch.lineage.changes import Changes
 from treesearch.models.records import TreeRecord
 from treesearch.replication.identity import ClaimNumbers
+from treesearch.settings import Settings
+from treesearch.worker.claims import ClaimWriter
 from treesearch.worker.error_mapping import translating
 
 log = logging.getLogger(__name__)
@@ -31,18 +32,15 @@ class RepositoryClient:
     claims: Claims
     """There once `connect` has returned."""
 
-    def __init__(self, repository: Repository, lineage: Lineage, data_dir: Path, single_writer: bool = False) -> None:
-        self._repository, self._lineage = GuardedRepository(repository, single_writer), lineage
+    def __init__(self, repository: Repository, lineage: Lineage, settings: Settings) -> None:
+        self._repository, self._lineage = GuardedRepository(repository, settings.repository_single_writer), lineage
         """Every upload of a blob follows a claim, so guarding these writes guards those of the Workers too."""
         self.logs = Logs(self._repository)
         self.server = lineage.replication.server
         self.opening = asyncio.Lock()
         """Held from the claim on a stored tree's blobs until the lineage lists them, and while claims are given up."""
-        self.claiming, self.claims_made = asyncio.Lock(), 0
-        self.sent: set[str] = set()
-        """Claimed and uploaded ahead of their node, since the claims were last replaced."""
-        self._data_dir, self._naming = data_dir, asyncio.Lock()
-        self._claims = Batcher(self._write_claim, self.claiming)
+        self.claim_writer = ClaimWriter()
+        self._data_dir, self._naming = settings.data_dir, asyncio.Lock()
 
     async def call(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         with translating():
@@ -52,8 +50,8 @@ class RepositoryClient:
                 cause = error if isinstance(error, BadFormat) else f"a tree's log in {self._repository} is malformed"
                 raise Damaged(str(cause)) from error
 
-    async def connect(self) -> str:
-        """Its id, if it is still the same repository: a share that is not mounted looks like an empty one."""
+    async def connect(self) -> None:
+        """Make sure that it is still the same repository: a share that is not mounted looks like an empty one."""
         expected = self._lineage.replication.repository
         found = await self.call(layout.identify, self._repository, expected)
         if not expected:
@@ -63,7 +61,7 @@ class RepositoryClient:
             if not hasattr(self, "claims"):
                 numbers = await self._claim_numbers()
                 self.claims = Claims(self._repository, self.server, numbers)
-        return found
+                self.claim_writer.open(self.claims, found, self.server)
 
     async def require_writes(self) -> None:
         """Connect first, so that nothing is written to a place that is not the repository."""
@@ -81,20 +79,6 @@ class RepositoryClient:
             self._lineage.replication.rename_server()
         self.server = self._lineage.replication.server
         return await self._claim_numbers()
-
-    async def claim(self, digests: set[str]) -> None:
-        await self._claims.join(digests)
-
-    async def _write_claim(self, wanted: list[set[str]]) -> None:
-        self.claims_made += 1
-        await self.call(self.claims.add, set[str]().union(*wanted))
-
-    async def send(self, digests: set[str], upload: Callable[[], Awaitable[set[str]]]) -> set[str]:
-        """Claim leased blobs and have them uploaded, ahead of their node. Returns what `upload` does: those lost."""
-        await self.claim(digests)
-        lost = await upload()
-        self.sent |= digests - lost
-        return lost
 
     def entry(self, log: str, number: int) -> Changes | None:
         with suppress(FileNotFoundError):

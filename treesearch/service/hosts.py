@@ -1,17 +1,19 @@
 """The machines that run VMs: this one, or a cluster's."""
 
-from typing import cast
+from typing import TYPE_CHECKING
 
 from treesearch.context import Context
-from treesearch.errors import Conflict, NotFound
+from treesearch.errors import Conflict, InvalidRequest, NotFound
 from treesearch.models.records import HostRecord, HostStatus
 from treesearch.sandboxes import SandboxManager
-from treesearch.worker.host_vms import HostVms
+
+if TYPE_CHECKING:
+    from treesearch.cluster.vms import ClusterVms
 
 
 class HostService:
-    def __init__(self, context: Context, sandboxes: SandboxManager) -> None:
-        self._worker, self._sandboxes = context.worker, sandboxes
+    def __init__(self, context: Context, sandboxes: SandboxManager, cluster: "ClusterVms | None") -> None:
+        self._worker, self._sandboxes, self._cluster = context.worker, sandboxes, cluster
 
     async def status(self) -> HostStatus:
         """Of all hosts together."""
@@ -30,5 +32,8 @@ class HostService:
         return found[0]
 
     async def drain(self, id_or_name: str, draining: bool) -> HostRecord:
-        await cast(HostVms, self._worker.vms).drain(host := (await self.get(id_or_name)).id, draining)
+        host = (await self.get(id_or_name)).id
+        if not self._cluster:
+            raise InvalidRequest("only a cluster's hosts can be drained; this server was started without --ray")
+        await self._cluster.drain(host, draining)
         return await self.get(host)

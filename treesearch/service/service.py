@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Self
 
 from treesearch.builds.manager import TemplateManager
 from treesearch.collector import Collector
@@ -31,11 +31,11 @@ from treesearch.service.uploads import Uploads
 from treesearch.settings import Settings
 from treesearch.worker import Worker
 from treesearch.worker.error_mapping import translating
-from treesearch.worker.host_store import repository
+from treesearch.worker.host_store import HostStore, repository_of
 from treesearch.worker.host_vms import HostVms
 
 if TYPE_CHECKING:
-    from treesearch.cluster import ClusterWorker
+    from treesearch.cluster.vms import ClusterVms
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 class Service:
     """Routes call its parts, and leave `context` and `lineage` alone."""
 
-    def __init__(self, context: Context, repository: RepositoryClient | None) -> None:
+    def __init__(self, context: Context, repository: RepositoryClient | None, cluster: "ClusterVms | None") -> None:
         self.context, self.lineage, self.settings = context, context.lineage, context.settings
         deletion_lock = asyncio.Lock()  # Held by whatever deletes blobs, or must see that none is deleted.
         self.replicator = Replicator(context, repository, deletion_lock) if repository else None
@@ -60,7 +60,7 @@ class Service:
         self.exports = Exporter(context)
         self.archives = Archives(context, deletion_lock, barrier)
         self.uploads = Uploads(context.settings.data_dir / "uploads")
-        self.hosts = HostService(context, self.sandboxes)
+        self.hosts = HostService(context, self.sandboxes, cluster)
 
     @classmethod
     @asynccontextmanager
@@ -72,20 +72,15 @@ class Service:
                 crashed = (settings.data_dir / "run").exists()
                 lineage = Lineage(settings.data_dir / "lineage.db")
                 stack.enter_context(closing(lineage))
-                place = repository(settings)
-                remote = (
-                    RepositoryClient(place, lineage, settings.data_dir, settings.repository_single_writer)
-                    if place
-                    else None
-                )
-                both = _cluster(settings, remote) if settings.ray and with_vms else HostVms(settings)
-                worker = Worker(both, both)
-            stack.push_async_callback(worker.vms.stop)
-            service = cls(Context(settings, lineage, worker), remote)
+                repository = RepositoryClient(found, lineage, settings) if (found := repository_of(settings)) else None
+                cluster = _cluster(settings, repository) if settings.ray and with_vms else None
+                vms = cluster or HostVms(settings, HostStore(settings, repository.claim_writer if repository else None))
+            stack.push_async_callback(vms.stop)
+            service = cls(Context(settings, lineage, Worker(vms, vms.blobs)), repository, cluster)
             stack.push_async_callback(service.context.background.drain, cancel=True)
             if with_vms:
-                if settings.ray:  # Before the repository is touched: the one that it waits for may be its original.
-                    await cast("ClusterWorker", worker.vms).become_api_server()
+                if cluster:  # Before the repository is touched: the one that it waits for may be its original.
+                    await cluster.become_api_server()
                 if service.replicator:
                     await stack.enter_async_context(service.replicator.running())
                 elif lineage.replication.repository:
@@ -105,11 +100,11 @@ class Service:
         await worker.vms.expect(templates.get("base").manifest)
 
 
-def _cluster(settings: Settings, remote: RepositoryClient | None) -> HostVms:
-    if not remote:
+def _cluster(settings: Settings, repository: RepositoryClient | None) -> "ClusterVms":
+    if not repository:
         raise InvalidRequest("a cluster needs a repository that every host can reach; set TREESEARCH_REPOSITORY")
     if not find_spec("ray"):
         raise InvalidRequest("a cluster needs Ray; install treesearch with its `ray` extra")
-    from treesearch.cluster import ClusterWorker
+    from treesearch.cluster.vms import ClusterVms
 
-    return ClusterWorker(settings, remote)
+    return ClusterVms(settings, repository.claim_writer)

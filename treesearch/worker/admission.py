@@ -3,10 +3,13 @@
 import os
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from treesearch.errors import Busy, NoSpace
 from treesearch.settings import Settings
+from vmm.instance import Instance
+from vmm.machine import MachineError
 
 _TRUSTED_SECONDS = 0.25
 
@@ -16,9 +19,13 @@ def available_memory() -> int:
     return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) << 10
 
 
-def gauges(data_dir: Path) -> dict[str, float]:
-    disk = shutil.disk_usage(data_dir)
+def gauges(data_dir: Path, vms: list[Instance]) -> dict[str, float]:
+    disk, resident = shutil.disk_usage(data_dir), 0
+    for vm in vms:
+        with suppress(MachineError):  # It may have ended meanwhile.
+            resident += vm.machine.resident_bytes()
     return {
+        "memory_bytes": resident,
         "cpus": len(os.sched_getaffinity(0)),
         "load": os.getloadavg()[0],
         "memory_total_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),

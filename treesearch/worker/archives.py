@@ -44,17 +44,17 @@ def pack(path: Path, volumes: Volumes, snapshots: Snapshots, records: bytes) -> 
         writer.add_note(records)
 
 
-def unpack(path: Path, volumes: Volumes, lease: BlobPin) -> ArchiveContents:
+def unpack(path: Path, volumes: Volumes, pin: BlobPin) -> ArchiveContents:
     """The snapshots, the blobs that each owns, and the records.
 
     Pruning counts on a snapshot needing only what it owns and what the one above it needs. So ownership is worked
     out from the maps, and not taken from the archive.
     """
-    notes = archive.read(path, lease)
-    lease.sync()
+    notes = archive.read(path, pin)
+    pin.sync()
     if len(notes) != 2:
         raise BadFormat("does not hold one tree")
-    snapshots, stored, owned = _parsed(notes[0]), set(lease.digests), dict[str, list[str]]()
+    snapshots, stored, owned = _parsed(notes[0]), set(pin.digests), dict[str, list[str]]()
     for owner, (manifest, above) in snapshots.items():
         if (above not in owned) if owned else (above is not None):
             raise BadFormat("has snapshots out of order")

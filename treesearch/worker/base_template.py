@@ -19,9 +19,11 @@ from storage.errors import BrokenBlob
 from storage.maps import Volume
 from storage.sectors import file_deltas
 from storage.store import BlobPin, Store
+from treesearch.guest.client import EnvdOperations
 from treesearch.guest.execute import execute
+from treesearch.guest.rpc import with_deadline
 from treesearch.models.actions import Run
-from vmm import x86
+from vmm import bootimage, x86
 from vmm.compatibility import Compatibility
 from vmm.instance import Instance
 from vmm.machine import BootFiles, MachineConfig, MachineError
@@ -54,20 +56,20 @@ def version(files: BootFiles, disk: Path | MachineConfig, compatibility: Compati
 
 
 async def snapshot(
-    pool: Pool, lease: BlobPin, files: BootFiles, disk: Path | MachineConfig, cache: Path, warm_up: str = ""
+    pool: Pool, pin: BlobPin, files: BootFiles, disk: Path | MachineConfig, warm_up: str = ""
 ) -> Manifest:
-    """`disk` is a base disk, or the shape of a bare guest. `warm_up` is shell lines to run before the usual ones."""
-    folder = cache / "snapshots" / version(files, disk, pool.host.monitor.compatibility, warm_up)
+    """`disk` is a base disk, or the hardware of a bare guest. `warm_up` is shell lines to run before the usual ones."""
+    folder = bootimage.cache_dir() / "snapshots" / version(files, disk, pool.host.monitor.compatibility, warm_up)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
         await in_thread(fcntl.flock, lock, fcntl.LOCK_EX)
         with suppress(FileNotFoundError, ValidationError, BrokenBlob):
-            return await in_thread(_load, folder, lease)
+            return await in_thread(_load, folder, pin)
         log.info(
             "Booting %s, once", f"a bare guest of {disk}" if isinstance(disk, MachineConfig) else "the base template"
         )
-        manifest = await _boot(pool, lease, files, disk, warm_up)
-        await in_thread(_save, folder, _Cached(manifest=manifest, blobs=lease.digests), lease.store)
+        manifest = await _boot(pool, pin, files, disk, warm_up)
+        await in_thread(_save, folder, _Cached(manifest=manifest, blobs=pin.digests), pin.store)
         return manifest
 
 
@@ -82,38 +84,39 @@ async def exercise(instance: Instance) -> None:
     await execute(instance.envd, Run(run="true"))
 
 
-async def _boot(pool: Pool, lease: BlobPin, files: BootFiles, disk: Path | MachineConfig, warm_up: str) -> Manifest:
+async def _boot(pool: Pool, pin: BlobPin, files: BootFiles, disk: Path | MachineConfig, warm_up: str) -> Manifest:
     if isinstance(disk, MachineConfig):
         machine_config, volume = disk, Volume(disk.disk_mib << 20)
     else:
         machine_config = MachineConfig()
-        volume, _ = await in_thread(pool.host.volumes.write, lease, Volume(disk.stat().st_size), file_deltas(disk))
+        volume, _ = await in_thread(pool.host.volumes.write, pin, Volume(disk.stat().st_size), file_deltas(disk))
     for _ in range(_BOOTS):
         instance = await pool.boot(machine_config, files, volume)
         try:
-            if await _has_timer(instance):
-                await instance.envd.call("run", None, argv=["/bin/sh", "-c", warm_up + _WARM_UP])
+            guest = EnvdOperations(with_deadline(instance.envd.call, None))
+            if await _has_timer(guest):
+                await guest.processes.run(["/bin/sh", "-c", warm_up + _WARM_UP])
                 await settle(instance)
-                return (await instance.capture(lease)).manifest
+                return (await instance.capture(pin)).manifest
         finally:
             await pool.terminate(instance)
     raise MachineError(f"{_BOOTS} guests in a row booted without a timer; try again when the host is less busy")
 
 
-async def _has_timer(instance: Instance) -> bool:
+async def _has_timer(guest: EnvdOperations) -> bool:
     """On a busy host the kernel may mismeasure its timer and turn it off. Then no sleep or timeout would ever end."""
     with suppress(Refused):  # A user's kernel may not say.
-        return bool((await instance.envd.call("read", None, path=_TIMER))["data"])
+        return bool(await guest.files.read_all(_TIMER))
     return True
 
 
-def _load(folder: Path, lease: BlobPin) -> Manifest:
+def _load(folder: Path, pin: BlobPin) -> Manifest:
     cached, store = _Cached.model_validate_json((folder / "manifest.json").read_bytes()), Store(folder)
     for digest in cached.blobs:
         store.verify(digest)
     for digest in cached.blobs:
-        lease.link(store.path(digest), digest)
-    lease.sync()
+        pin.link(store.path(digest), digest)
+    pin.sync()
     (folder / "manifest.json").touch()
     return cached.manifest
 
@@ -125,7 +128,7 @@ def _save(folder: Path, cached: _Cached, source: Store) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     store = Store(folder)
     store.open_for_writing()
-    with BlobPin(store) as lease:
+    with BlobPin(store) as pin:
         for digest in cached.blobs:
-            lease.link(source.path(digest), digest)
+            pin.link(source.path(digest), digest)
     (folder / "manifest.json").write_text(cached.model_dump_json())

@@ -2,9 +2,10 @@
 
 import errno
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
@@ -16,7 +17,6 @@ from vmm.machine import MachineError, MachineGone
 from vmm.monitors import installed
 from vmm.network import NetworkOff
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 _REFUSALS: dict[str, type[errors.TreesearchError]] = {
@@ -73,10 +73,18 @@ def translating() -> Iterator[None]:
         raise errors.TreesearchError(str(error)) from error
 
 
-def translated(method: Callable[P, Awaitable[T]]) -> Callable[P, Coroutine[Any, Any, T]]:
-    @functools.wraps(method)
-    async def wrapper(*arguments: P.args, **options: P.kwargs) -> T:
-        with translating():
-            return await method(*arguments, **options)
+def translated(cls: type[T]) -> type[T]:
+    """Runs each public coroutine of a class under `translating`."""
 
-    return wrapper
+    def wrap(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+        @functools.wraps(method)
+        async def wrapper(*arguments: Any, **options: Any) -> Any:
+            with translating():
+                return await method(*arguments, **options)
+
+        return wrapper
+
+    for name, method in inspect.getmembers(cls, inspect.iscoroutinefunction):
+        if not name.startswith("_"):
+            setattr(cls, name, wrap(method))
+    return cls

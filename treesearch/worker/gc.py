@@ -1,14 +1,10 @@
 """Collecting and checking one host's store. Everything here blocks."""
 
-from contextlib import suppress
-
 from storage.collect import collect
 from storage.errors import BrokenBlob
 from storage.maps import Volume
 from storage.sectors import SECTOR
 from storage.volumes import Volumes
-from vmm.instance import Instance
-from vmm.machine import MachineError
 from vmm.manifest import Manifest
 
 _VERIFY_UP_TO = 4 << 20
@@ -27,7 +23,7 @@ def needed(volumes: Volumes, manifests: list[Manifest]) -> set[str]:
     return blobs | {each.state for each in manifests}
 
 
-def require(volumes: Volumes, present: Manifest, target: Manifest, own: list[str]) -> None:
+def verify(volumes: Volumes, present: Manifest, target: Manifest, own: list[str]) -> None:
     """Look at what a sandbox is about to give its state up for.
 
     A restore reads memory and so checks it, unless a hot VM or an image spares it that. The disk is read only later.
@@ -71,11 +67,3 @@ def check(volumes: Volumes, manifests: dict[str, Manifest]) -> tuple[int, int, d
 def occupied(volumes: Volumes, volume: Volume) -> int:
     extents = volumes.maps.get().diff(Volume(volume.size), volume)
     return int((extents.ends - extents.starts).sum()) * SECTOR
-
-
-def resident(instances: list[Instance]) -> int:
-    total = 0
-    for instance in instances:
-        with suppress(MachineError):  # It may have ended meanwhile.
-            total += instance.machine.resident_bytes()
-    return total

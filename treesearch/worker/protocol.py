@@ -1,7 +1,7 @@
 """What the service may ask of the hosts: one protocol for their VMs, and one for their blobs.
 
 A single server implements them with `HostVms` and `HostStore`, and a cluster with `ClusterVms` and `ClusterStore`.
-`tests/worker/contract.py` holds both to what is written here.
+`tests/treesearch/test_worker_contract.py` holds both to what is written here.
 
 Arguments and results are plain values, so a call may cross a network. Every failure is a `TreesearchError`. A worker
 knows nothing of trees, and its callers know nothing of how a guest is run: a `Manifest` names the blobs of a snapshot,
@@ -141,7 +141,7 @@ class BlobStore(Protocol):
     """Keeps the blobs that snapshots are made of, by digest. It works without `VmManager.start`.
 
     A pin keeps blobs from collection between their making and the commit of the row that names them. Whoever is given
-    one, here or in a `Capture`, releases it exactly once. Pins do not outlive the process.
+    one, here or in a `Capture`, must release it. Pins do not outlive the process.
     """
 
     async def pin(self, digests: set[str]) -> str:

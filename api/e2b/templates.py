@@ -43,11 +43,8 @@ async def get_template(service: TheService, name: str) -> Json:
 async def exists(service: TheService, name: str) -> Json:
     stem, _ = template_names.split(name)
     if not service.sandboxes.snapshots.find(untagged(name)):
-        _ = (
-            template_names.family(service, stem)
-            if name == stem
-            else service.templates.get(template_names.resolve(service, name))
-        )
+        for each in template_names.covered(service, name):
+            service.templates.get(each)
     return {"templateID": stem, "public": False}
 
 

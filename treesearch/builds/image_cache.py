@@ -15,13 +15,13 @@ from pydantic import BaseModel, ValidationError
 from storage.oci.images import Description
 from storage.oci.references import Reference
 
-_MOST_ACCESSES = 64
+_MAX_LOGINS = 64
 
 
 class _KnownImage(BaseModel):
     description: Description
     accesses: list[str]
-    """The logins that a registry has given this very image to, oldest first. No other caller gets it from here."""
+    """Hashes of the logins that a registry gave this very image to, oldest first. No other caller gets it from here."""
 
 
 class ImageCache:
@@ -29,21 +29,21 @@ class ImageCache:
         self._folder = folder
         self._asked: dict[Reference, float] = {}
 
-    def find(self, reference: Reference, accesses: set[str], since: float | None = None) -> Description | None:
+    def find(self, reference: Reference, login_hashes: set[str], since: float | None = None) -> Description | None:
         """With `since`, only if the registry was asked after that monotonic time."""
         if since is not None and self._asked.get(reference, float("-inf")) < since:
             return None
         entry = self._read(reference)
-        return entry.description if entry and accesses.intersection(entry.accesses) else None
+        return entry.description if entry and login_hashes.intersection(entry.accesses) else None
 
-    def add(self, reference: Reference, description: Description, access: str, asked: float) -> None:
+    def add(self, reference: Reference, description: Description, login_hash: str, asked: float) -> None:
         """It is known by its digests too."""
         self._folder.mkdir(exist_ok=True)
         for each in {reference, *(replace(reference, version=digest) for digest in description.digests)}:
             earlier = self._read(each)
             same = earlier and earlier.description.digests[-1] == description.digests[-1]
-            others = [other for other in earlier.accesses if other != access] if earlier and same else []
-            entry = _KnownImage(description=description, accesses=[*others, access][-_MOST_ACCESSES:])
+            others = [other for other in earlier.accesses if other != login_hash] if earlier and same else []
+            entry = _KnownImage(description=description, accesses=[*others, login_hash][-_MAX_LOGINS:])
             with tempfile.NamedTemporaryFile("wb", dir=self._folder, delete=False) as file:
                 file.write(entry.model_dump_json().encode())
             os.rename(file.name, self._path(each))

@@ -23,7 +23,7 @@ from treesearch.models.templates import Login, Options
 T = TypeVar("T")
 
 ANYONE = ""
-"""The `access` of a caller with no login."""
+"""The `login_hash` of a caller with no login."""
 _RETRY_SECONDS = 180
 _MIRROR_RETRY_SECONDS = 10
 _TELL_EVERY = 10
@@ -33,36 +33,36 @@ _TELL_EVERY = 10
 class ImageSource:
     registry: Registry
     is_mirror: bool
-    access: str
+    login_hash: str
     """Stands for its login wherever that has to be recognized later."""
 
-    def origin_of(self, layer: Descriptor) -> RegistryAccess:
+    def access_for(self, layer: Descriptor) -> RegistryAccess:
         """For a layer that stays in the registry. It blocks.
 
         It is tried first, since older templates will read the layer by it too. A login may expire, so it is left out
         if the layer can be read without it.
         """
 
-        def tried(origin: RegistryAccess) -> RegistryAccess:
-            RegistryBlob(origin, layer.digest, layer.size).read(0, min(layer.size, 1))
-            return origin
+        def tried(access: RegistryAccess) -> RegistryAccess:
+            RegistryBlob(access, layer.digest, layer.size).read(0, min(layer.size, 1))
+            return access
 
-        if (origin := self.registry.access).username is not None:
+        if (access := self.registry.access).username is not None:
             with suppress(oci.ImageError):
-                return tried(replace(origin, username=None, password=None))
-        return tried(origin)
+                return tried(replace(access, username=None, password=None))
+        return tried(access)
 
 
 class ImageSources:
     def __init__(self, sources: list[ImageSource], log: Log) -> None:
         self._sources, self._log = sources, log
-        self.accesses = {ANYONE, *(source.access for source in sources)}
+        self.login_hashes = {ANYONE, *(source.login_hash for source in sources)}
 
     @classmethod
     async def of(cls, session: BuildSession, reference: Reference, takes_login: bool) -> "ImageSources":
         """For use by the calling task. Nothing is contacted yet."""
         settings, salt = session.context.settings, session.context.lineage.replication.server
-        places = [
+        mirrored = [
             (mirror.address, mirror.prefix + reference.repository, True)
             for mirror in mirrors.parse(settings.registry_mirrors)
             if mirror.of == reference.registry
@@ -77,13 +77,13 @@ class ImageSources:
         def listed() -> Iterator[ImageSource]:
             if settings.docker_config and not settings.docker_config.exists():
                 tell(f"There is no {settings.docker_config}, which the server's docker_config setting names")
-            for address, repository, is_mirror in [*places, (reference.registry, reference.repository, False)]:
+            for address, repository, is_mirror in [*mirrored, (reference.registry, reference.repository, False)]:
                 shared = docker_config.logins(settings.docker_config, [address], tell) if settings.docker_config else []
                 for login in logins_for(address, session.options, shared, takes_login and not is_mirror):
-                    origin = RegistryAccess(address, repository, *(login.username, login.password) if login else ())
-                    registry = Registry(origin, pause, _MIRROR_RETRY_SECONDS if is_mirror else _RETRY_SECONDS)
-                    access = _access(salt, address, login.username, login.password) if login else ANYONE
-                    yield ImageSource(registry, is_mirror, access)
+                    access = RegistryAccess(address, repository, *(login.username, login.password) if login else ())
+                    registry = Registry(access, pause, _MIRROR_RETRY_SECONDS if is_mirror else _RETRY_SECONDS)
+                    login_hash = _hash(salt, address, login.username, login.password) if login else ANYONE
+                    yield ImageSource(registry, is_mirror, login_hash)
 
         return cls(await in_thread(lambda: list(listed())), session.log)
 
@@ -122,7 +122,7 @@ def logins_for(address: str, options: Options, shared: list[Login], takes_login:
 
 
 @functools.lru_cache(64)
-def _access(salt: str, *login: str) -> str:
+def _hash(salt: str, *login: str) -> str:
     """It is stored, so it is made as the hash of a password is."""
     return hashlib.scrypt(ascii(login).encode(), salt=salt.encode(), n=1 << 14, r=8, p=1, dklen=32).hex()
 

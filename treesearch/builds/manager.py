@@ -43,13 +43,9 @@ class TemplateManager:
             raise NotFound(f"there is no template {name!r}")
         return _record(self._templates.get(name))
 
-    def is_snapshot(self, name: str) -> bool:
-        """Templates and snapshots share their names."""
-        return self._lineage.sandboxes.snapshots.find(name) is not None
-
     def require_free(self, name: str) -> None:
         _refuse_builtin(name)
-        if self.is_snapshot(name):
+        if self._lineage.sandboxes.snapshots.find(name):
             raise Conflict(f"{name!r} is the name of a snapshot; choose another")
 
     async def build(

@@ -13,7 +13,6 @@ from storage.maps import Volume
 from storage.oci import errors as oci
 from storage.oci import images, tars
 from storage.oci.references import Reference
-from storage.oci.registry import RegistryBlob
 from treesearch import errors
 from treesearch.builds import unpack
 from treesearch.builds.image_sources import ImageSource, ImageSources
@@ -103,20 +102,20 @@ async def _describe(
     known, since = session.image_cache, session.began if afresh and ":" not in reference.version else None
 
     def by_digest(digest: str) -> images.Description | None:
-        return known.find(replace(reference, version=digest), sources.accesses)
+        return known.find(replace(reference, version=digest), sources.login_hashes)
 
     async def ask(source: ImageSource) -> images.Description:
         asked = time.monotonic()
         description = await in_thread(images.describe, source.registry, reference.version, _architecture(), by_digest)
-        await in_thread(known.add, reference, description, source.access, asked)
+        await in_thread(known.add, reference, description, source.login_hash, asked)
         return description
 
-    if description := await in_thread(known.find, reference, sources.accesses, since):
+    if description := await in_thread(known.find, reference, sources.login_hashes, since):
         session.log(f"Using {description.digests[0][:19]}, which is known already")
         return description
-    async with session.exclusive_lookup(reference, sources.accesses):
+    async with session.exclusive_lookup(reference, sources.login_hashes):
         with translating():  # So that those who wait share a failure, and do not each ask in turn.
-            return await in_thread(known.find, reference, sources.accesses, since) or await sources.first(ask)
+            return await in_thread(known.find, reference, sources.login_hashes, since) or await sources.first(ask)
 
 
 async def _require_cpu(session: BuildSession, image: images.OciImage, machine: MachineConfig) -> None:
@@ -137,8 +136,8 @@ async def _disk(
     await _require_cpu(session, image, machine)
     if image.is_overlaybd:
         stack = partial(_stack_remote, session, image, source) if source else partial(_stack_stored, session, image)
-        place = source and (source.registry.access.registry, source.registry.access.repository, source.access)
-        return await session.stacked(([layer.descriptor for layer in image.layers], place), stack)
+        location = source and (source.registry.access.registry, source.registry.access.repository, source.login_hash)
+        return await session.stacked(([layer.descriptor for layer in image.layers], location), stack)
     node = await session.blank(machine)
     for number, layer in enumerate(image.layers, 1):
         session.log(f"Layer {number} of {len(image.layers)}: {layer.diff_id[:19]}, {layer.size / 2**20:.1f} MiB")
@@ -162,10 +161,9 @@ async def _stack_remote(
 ) -> tuple[Volume, str, list[str]]:
     session.log("This is an overlaybd image, so its blocks are fetched as they are read")
     blobs = [layer.descriptor for layer in image.layers if layer.descriptor]
-    origin = await in_thread(source.origin_of, blobs[-1])
-    return await session.context.worker.blobs.stack_layers(
-        [asdict(RegistryBlob(origin, blob.digest, blob.size)) for blob in blobs]
-    )
+    access = asdict(await in_thread(source.access_for, blobs[-1]))
+    layers = [{"digest": blob.digest, "size": blob.size, "origin": access} for blob in blobs]
+    return await session.context.worker.blobs.stack_layers(layers)
 
 
 async def _stack_stored(session: BuildSession, image: images.OciImage) -> tuple[Volume, str, list[str]]:

@@ -40,9 +40,9 @@ class BuildSession:
     def exclusive(self, *what: object) -> AbstractAsyncContextManager[None]:
         return self._cache.exclusive(digest(*what), conditions_of(self.options))
 
-    def exclusive_lookup(self, image: object, accesses: set[str]) -> AbstractAsyncContextManager[None]:
+    def exclusive_lookup(self, image: object, login_hashes: set[str]) -> AbstractAsyncContextManager[None]:
         """One build at a time asks a registry about an image, whatever their other options are."""
-        return self._cache.exclusive(digest("image", image), accesses)
+        return self._cache.exclusive(digest("image", image), login_hashes)
 
     def scratch(self) -> IO[bytes]:
         """Gone once it is closed, the build ends or the server starts again."""

@@ -121,7 +121,7 @@ async def test_a_layer_that_stays_in_its_registry_keeps_only_a_login_that_works_
         await meaning(service, image := f"{locked.address}/{name}", login=good)
         session = BuildSession(service.context, service.templates._cache, options, str, ExitStack())
         with closing(await ImageSources.of(session, reference := Reference.parse(image), takes_login=True)) as sources:
-            known = session.image_cache.find(reference, sources.accesses)
+            known = session.image_cache.find(reference, sources.login_hashes)
             await sources.first(
                 lambda each: pull._stack_remote(session, images.from_registry(each.registry, known), each)
             )

@@ -2,7 +2,7 @@
 
 A session notes its folder and exported variables after each input, for the one that may replace it. The note is a file
 in the guest's memory, so it forks with the node and no diff shows it. A stored node may hold a shell that an earlier
-release started, so every control line brings all the code that it needs.
+release started, so every command brings all the code that it needs.
 """
 
 import hashlib

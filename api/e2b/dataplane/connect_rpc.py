@@ -14,9 +14,10 @@ from pydantic import BaseModel
 
 from api.e2b.common import Json
 from api.e2b.dataplane.exchange import Exchange, M, check_size, parse
-from api.e2b.dataplane.session import GuestUser, SandboxSession, open_session
+from api.e2b.dataplane.session import SandboxSession, open_session
 from storage.concurrency import alongside
 from treesearch.errors import InvalidRequest, TreesearchError
+from treesearch.guest.client import GuestClient, GuestIdentity
 from treesearch.service import Service
 
 _STREAM = "application/connect+json"
@@ -50,7 +51,11 @@ class RpcCall:
         self.deadline = self.timeout and time.monotonic() + self.timeout
         self._ping_interval = _number(exchange, "keepalive-ping-interval") or 90
 
-    async def user(self) -> GuestUser:
+    @property
+    def guest(self) -> GuestClient:
+        return self.session.guest
+
+    async def user(self) -> GuestIdentity:
         """The user's name comes as HTTP's basic credentials."""
         scheme, _, encoded = self.exchange.headers.get("authorization", "").partition(" ")
         try:

@@ -15,16 +15,15 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from api.e2b.common import Body
-from api.e2b.dataplane import tunnel
 from api.e2b.dataplane.exchange import Exchange
-from api.e2b.dataplane.processes import HIDDEN, Output, Started, running
+from api.e2b.dataplane.processes import HIDDEN_TAG
 from api.e2b.dataplane.recording import CellRecording
-from api.e2b.dataplane.session import SandboxSession
+from api.e2b.dataplane.session import PortFailed, SandboxSession
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
-from treesearch.sandboxes import RecordedAction
+from treesearch.guest.processes import GuestProcess
 
 _LANGUAGES = {"python": "python", "python3": "python", "py": "python", "bash": "bash", "sh": "bash"}
-_TAG = f"{HIDDEN}context:"
+_TAG = f"{HIDDEN_TAG}context:"
 _MAX_CONTEXTS = 64
 _START_TIMEOUT = 300
 _LAST_LINE = b'{"type": "end_of_execution"}\n'
@@ -70,9 +69,10 @@ async def serve(exchange: Exchange, session: SandboxSession) -> None:
             await _signal(session, name, signal.SIGHUP)
             await exchange.send_json(None)
         case "DELETE", ["contexts", name]:
-            for pid in await _signal(session, name, signal.SIGTERM):
-                while (await session.ask(Output, "output", pid=pid)).exit_code is None:
-                    pass
+            for process in await _signal(session, name, signal.SIGTERM):
+                async with process.follow(None, deadline=60) as outputs:
+                    async for _ in outputs:  # They end when it has exited.
+                        pass
             await exchange.send_json(None)
         case "GET", ["health"]:
             await exchange.send_json("OK")
@@ -86,31 +86,28 @@ async def _execute(exchange: Exchange, session: SandboxSession, cell: _ExecuteRe
     name = cell.context_id or _language(cell.language)
     async with AsyncExitStack() as stack:
         try:
-            kernel = await stack.enter_async_context(tunnel.connect(session, _socket(name)))
-        except tunnel.PortFailed:
+            kernel = await stack.enter_async_context(session.connect(_socket(name)))
+        except PortFailed:
             if name not in _LANGUAGES.values():
                 raise _missing(name) from None
             await _start(session, name, name, None)
-            kernel = await stack.enter_async_context(tunnel.connect(session, _socket(name)))
-        recording = CellRecording(
-            session.history, session.history.begin(RecordedAction(await _as_action(session, name, cell.code)))
-        )
+            kernel = await stack.enter_async_context(session.connect(_socket(name)))
+        recording = CellRecording(session.history, await _as_action(session, name, cell.code))
         await kernel.send(json.dumps({"code": cell.code, "env": cell.env_vars or {}}).encode() + b"\n")
         await exchange.start("application/x-ndjson")
         tail = b""
         while tail != _LAST_LINE:
             if not (data := await kernel.receive()):
-                raise tunnel.PortFailed("the context ended while it ran the code")
+                raise PortFailed("the context ended while it ran the code")
             recording.add_events(data)
             tail = (tail + data)[-len(_LAST_LINE) :]
             await exchange.write(data, last=tail == _LAST_LINE)
 
 
 async def _as_action(session: SandboxSession, name: str, code: str) -> dict[str, str]:
-    languages = (
-        {each.id: each.language for each in (await _contexts(session)).values()} if name not in _LANGUAGES else {}
-    )
-    return {"session": "shell" if languages.get(name, name) == "bash" else "python", "input": code, "name": name}
+    contexts = {} if name in _LANGUAGES else await _contexts(session)
+    language = next((context.language for context in contexts.values() if context.id == name), name)
+    return {"session": "shell" if language == "bash" else "python", "input": code, "name": name}
 
 
 async def _start(session: SandboxSession, name: str, language: str, cwd: str | None) -> _CodeContext:
@@ -118,38 +115,38 @@ async def _start(session: SandboxSession, name: str, language: str, cwd: str | N
     context = _CodeContext(id=name, language=language, cwd=user.resolve(cwd or ""))
     # A running kernel imports from its archive as it goes, so one of another release must not take that file's place.
     archive = f"/dev/shm/.treesearch-kernel-{hashlib.sha256(_kernel()).hexdigest()[:16]}.zip"
-    await session.guest.call("write", path=archive, data=_kernel(), user="root")
-    options = {"user": user.user, "cwd": context.cwd, "env": session.env, "tag": _TAG + context.model_dump_json()}
+    await session.guest.files.write(archive, _kernel(), user="root")
+    argv, tag = ["python3", archive, _socket(name), language], _TAG + context.model_dump_json()
     try:
-        pid = (await session.ask(Started, "start", argv=["python3", archive, _socket(name), language], **options)).pid
+        process = await session.guest.processes.start(argv, user=user.user, cwd=context.cwd, env=session.env, tag=tag)
     except (NotFound, Forbidden) as error:
         raise InvalidRequest(f"a context needs python3 and a folder that it can enter: {error}") from error
-    said, offset = b"", 0
-    while b"ready\n" not in said:
-        output = await session.ask(Output, "output", _START_TIMEOUT, pid=pid, offset=offset)
-        said, offset = (said + b"".join(data for _, data in output.chunks))[-2000:], output.offset
-        if output.exit_code is not None and b"ready\n" not in said:
-            raise InvalidRequest(f"the context needs Python 3.8 or later, and failed: {said.decode(errors='replace')}")
-    return context
+    printed = b""
+    async with process.follow(deadline=_START_TIMEOUT) as outputs:
+        async for output in outputs:
+            if b"ready\n" in (printed := (printed + output.data)[-2000:]):
+                return context
+    raise InvalidRequest(f"the context needs Python 3.8 or later, and failed: {printed.decode(errors='replace')}")
 
 
 async def _contexts(session: SandboxSession) -> dict[int, _CodeContext]:
     """By pid."""
     found = {}
-    for process in await running(session):
+    for process in await session.guest.processes.running():
         if process.tag and process.tag.startswith(_TAG):
             with suppress(ValidationError):
                 found[process.pid] = _CodeContext.model_validate_json(process.tag.removeprefix(_TAG))
     return found
 
 
-async def _signal(session: SandboxSession, name: str, number: int) -> list[int]:
+async def _signal(session: SandboxSession, name: str, number: int) -> list[GuestProcess]:
     pids = [pid for pid, context in (await _contexts(session)).items() if context.id == name]
     if not pids and name != "python":  # That one is always listed, though it starts only when it is needed.
         raise _missing(name)
-    for pid in pids:
-        await session.guest.call("signal", pid=pid, number=int(number))
-    return pids
+    processes = list(map(session.guest.processes.get, pids))
+    for process in processes:
+        await process.signal(number)
+    return processes
 
 
 def _language(given: str | None) -> str:

@@ -12,7 +12,7 @@ from websockets.protocol import State
 from websockets.uri import parse_uri
 
 from api.e2b.dataplane.exchange import INERT_HEADERS, Exchange, RawHeaders
-from api.e2b.dataplane.tunnel import PortFailed, Tunnel
+from api.e2b.dataplane.session import PortConnection, PortFailed
 from api.middleware.keys import Keys
 from storage.concurrency import race
 from treesearch.errors import InvalidRequest, Unauthorized
@@ -57,7 +57,7 @@ class HeaderFilter:
         return True
 
 
-async def forward_http(exchange: Exchange, tunnel: Tunnel, header_filter: HeaderFilter) -> None:
+async def forward_http(exchange: Exchange, port: PortConnection, header_filter: HeaderFilter) -> None:
     if exchange.method == "CONNECT":  # Once a guest agreed to it, `relay_response` would spin without ever waiting.
         raise InvalidRequest("CONNECT is not passed on; use a WebSocket")
     connection = h11.Connection(h11.CLIENT, _MAX_HEAD)
@@ -72,16 +72,16 @@ async def forward_http(exchange: Exchange, tunnel: Tunnel, header_filter: Header
         raise InvalidRequest(f"the request cannot be passed on: {error}") from None
 
     async def send_request() -> None:
-        await tunnel.send(head)
+        await port.send(head)
         async for piece in exchange.stream():
-            await tunnel.send(connection.send(h11.Data(data=piece)) if piece else b"")
-        await tunnel.send(connection.send(h11.EndOfMessage()))
+            await port.send(connection.send(h11.Data(data=piece)) if piece else b"")
+        await port.send(connection.send(h11.EndOfMessage()))
         await exchange.raise_on_disconnect()
 
     async def relay_response() -> None:
         while not isinstance(event := connection.next_event(), h11.EndOfMessage):
             if event is h11.NEED_DATA:
-                connection.receive_data(await tunnel.receive())
+                connection.receive_data(await port.receive())
             elif isinstance(event, h11.Response):
                 if event.status_code > 599:
                     raise PortFailed(f"the program in the sandbox answered with status {event.status_code}")
@@ -109,7 +109,7 @@ class WebSocketRelay:
         self._writing = asyncio.Lock()
         self.accepted = False
 
-    async def run(self, tunnel: Tunnel) -> None:
+    async def run(self, port: PortConnection) -> None:
         await self._receive()
         ours, headers = self._protocol.connect().headers, Headers()
         for name, value in self._filter.to_guest(self._scope["headers"]):
@@ -117,25 +117,25 @@ class WebSocketRelay:
                 headers[name.decode("latin-1")] = value.decode("latin-1")
         headers.update([(name, value) for name, value in ours.raw_items() if name not in headers])
         self._protocol.send_request(Request(_target(self._scope).decode("latin-1"), headers))
-        await self._flush(tunnel)
-        await race(self._from_guest(tunnel), self._from_client(tunnel))
+        await self._flush(port)
+        await race(self._from_guest(port), self._from_client(port))
 
-    async def _from_client(self, tunnel: Tunnel) -> None:
+    async def _from_client(self, port: PortConnection) -> None:
         while (message := await self._receive())["type"] == "websocket.receive":
             if self._protocol.state is State.OPEN:
                 if message.get("text") is None:
                     self._protocol.send_binary(message["bytes"])
                 else:
                     self._protocol.send_text(message["text"].encode())
-                await self._flush(tunnel)
+                await self._flush(port)
         if self._protocol.state is State.OPEN:
             self._protocol.send_close(_close_code(message["code"], 1001), message.get("reason") or "")
-            await self._flush(tunnel)
+            await self._flush(port)
 
-    async def _from_guest(self, tunnel: Tunnel) -> None:
+    async def _from_guest(self, port: PortConnection) -> None:
         protocol, pieces, is_text = self._protocol, bytearray(), False
         while not (protocol.close_rcvd or protocol.parser_exc):
-            if data := await tunnel.receive():
+            if data := await port.receive():
                 protocol.receive_data(data)
             else:
                 protocol.receive_eof()
@@ -151,7 +151,7 @@ class WebSocketRelay:
                         whole, pieces = bytes(pieces), bytearray()
                         content = {"text": whole.decode(errors="replace")} if is_text else {"bytes": whole}
                         await self._send({"type": "websocket.send", **content})
-            await self._flush(tunnel)
+            await self._flush(port)
         if not (close := protocol.close_rcvd):
             raise PortFailed("the program in the sandbox broke off")
         await self._send({"type": "websocket.close", "code": _close_code(close.code, 1000), "reason": close.reason})
@@ -164,10 +164,10 @@ class WebSocketRelay:
         self.accepted = True
         await self._send({"type": "websocket.accept", **accept})
 
-    async def _flush(self, tunnel: Tunnel) -> None:
+    async def _flush(self, port: PortConnection) -> None:
         if data := b"".join(self._protocol.data_to_send()):
             async with self._writing:  # Or a pong could land in the middle of a large message.
-                await tunnel.send(data)
+                await port.send(data)
 
 
 def _target(scope: Scope) -> bytes:

@@ -8,8 +8,8 @@ from treesearch.sandboxes.recording import Recording
 
 
 class CellRecording(Recording):
-    def __init__(self, history: History, step: RecordedAction) -> None:
-        super().__init__(history, step)
+    def __init__(self, history: History, action: dict[str, str]) -> None:
+        super().__init__(history, history.begin(RecordedAction(action)))
         self._line = bytearray()
         self._exit_code = 0
 
@@ -30,16 +30,16 @@ class CellRecording(Recording):
         except (ValueError, RecursionError):
             self._step.truncated = True
             return
-        stream, said = "stdout", ""
+        stream, output = "stdout", ""
         match event:
-            case {"type": "stdout" | "stderr" as stream, "text": str(said)}:
+            case {"type": "stdout" | "stderr" as stream, "text": str(output)}:
                 pass
             case {"type": "result", "text": str(text)}:
-                said = f"{text}\n"
+                output = f"{text}\n"
             case {"type": "error", "name": "ExitStatus", "value": str(code)} if code in map(str, range(1, 256)):
                 self._exit_code = int(code)
             case {"type": "error", "name": name, "value": value, "traceback": trace}:
-                stream, said = "stderr", str(trace or f"{name}: {value}\n")
+                stream, output = "stderr", str(trace or f"{name}: {value}\n")
             case {"type": "end_of_execution"}:
                 self.end(self._exit_code)
-        self._step.add(stream, said.encode(errors="replace"))
+        self._step.add(stream, output.encode(errors="replace"))

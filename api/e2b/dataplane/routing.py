@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from api.e2b.dataplane import connect_rpc, filesystem, interpreter, processes, transfers, tunnel
+from api.e2b.dataplane import connect_rpc, filesystem, interpreter, processes, transfers
 from api.e2b.dataplane.exchange import Exchange
 from api.e2b.dataplane.proxy import HeaderFilter, WebSocketRelay, forward_http
 from api.e2b.dataplane.session import NotRunning, is_running, open_session
@@ -90,7 +90,7 @@ class DataPlaneMiddleware:
                 _require_token(exchange, access)
             async with open_session(self._service, sandbox) as session:
                 return await interpreter.serve(exchange, session)
-        async with open_session(self._service, sandbox) as session, tunnel.connect(session, port) as connection:
+        async with open_session(self._service, sandbox) as session, session.connect(port) as connection:
             await forward_http(exchange, connection, HeaderFilter(self._keys, address.own_origin))
 
     async def _envd(self, exchange: Exchange, sandbox: str, access: SandboxAccess) -> None:
@@ -121,7 +121,7 @@ class DataPlaneMiddleware:
             _require_traffic_token(HTTPConnection(scope), self._access(address.sandbox))
             async with (
                 open_session(self._service, address.sandbox) as session,
-                tunnel.connect(session, port) as connection,
+                session.connect(port) as connection,
             ):
                 await relay.run(connection)
         except TreesearchError as error:

@@ -1,23 +1,14 @@
-"""The sandbox that a request is for."""
+"""The sandbox that a request is for, and the errors by which E2B's clients know what is wrong with it."""
 
-import asyncio
-import functools
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
-
-from storage.concurrency import alongside
-from treesearch.context import Guest
 from treesearch.errors import Conflict, GuestDied, InvalidRequest, NotFound, TreesearchError, Unauthorized
+from treesearch.guest.client import GuestClient, GuestIdentity
+from treesearch.guest.sockets import GuestSocket
 from treesearch.sandboxes import History
 from treesearch.service import Service
-
-T = TypeVar("T")
-
-_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 class NotRunning(TreesearchError):
@@ -29,17 +20,27 @@ class NotRunning(TreesearchError):
         super().__init__(f"The sandbox was not found among the running ones: {sandbox[:64]}")
 
 
-class GuestUser(BaseModel):
-    user: str
-    home: str
-    folder: str | None
+class PortFailed(TreesearchError):
+    """The sandbox runs, but the program in it does not answer as it should."""
 
-    def resolve(self, path: str) -> str:
-        if path == "~" or path.startswith("~/"):
-            path = self.home + path[1:]
-        elif not path.startswith("/"):
-            path = f"{self.folder or self.home}/{path}"
-        return "/" + "/".join(part for part in path.split("/") if part not in ("", "."))
+    code, type = 502, "port_failed"
+
+
+@dataclass(frozen=True)
+class PortConnection:
+    """A socket whose failure is the program's, and not the request's."""
+
+    socket: GuestSocket
+
+    async def send(self, data: bytes) -> None:
+        with suppress(InvalidRequest):  # The program has closed its end, which `receive` tells after its last bytes.
+            await self.socket.send(data)
+
+    async def receive(self) -> bytes:
+        try:
+            return await self.socket.receive()
+        except InvalidRequest as error:
+            raise PortFailed(f"the connection in the sandbox broke: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -48,32 +49,24 @@ class SandboxSession:
 
     service: Service
     id: str
-    guest: Guest
+    guest: GuestClient
     env: dict[str, str]
     history: History
 
-    async def ask(self, model: type[T], operation: str, deadline: float | None = 60, /, **arguments: Any) -> T:
-        """Call envd, and check that the reply has that model."""
-        reply = await self.guest.call(operation, deadline, **arguments)
+    async def user(self, name: str | None = None) -> GuestIdentity:
         try:
-            checked: T = _adapter(model).validate_python(reply)
-        except ValidationError:
-            raise GuestDied("envd's reply is malformed") from None
-        return checked
-
-    async def user(self, name: str | None = None) -> GuestUser:
-        try:
-            return await self.ask(GuestUser, "identify", user=name or None)
+            return await self.guest.identify(name or None)
         except InvalidRequest as error:
             raise Unauthorized(str(error)) from None
 
-    def holding(self, name: str) -> AbstractAsyncContextManager["asyncio.Task[None]"]:
-        """Keep a tunnel or a watcher open within the block. The task ends early only if the VM does."""
-        return alongside(self.wait_on("hold", name=name))
-
-    async def wait_on(self, operation: str, **arguments: Any) -> None:
-        with suppress(TreesearchError):
-            await self.guest.call(operation, None, **arguments)
+    @asynccontextmanager
+    async def connect(self, to: int | str) -> AsyncIterator[PortConnection]:
+        try:
+            socket = await self.guest.sockets.connect(to)
+        except InvalidRequest as error:
+            raise PortFailed(f"The sandbox is running, but the port is not open: {to}: {error}") from error
+        async with socket:
+            yield PortConnection(socket)
 
 
 @asynccontextmanager

@@ -4,119 +4,87 @@ import posixpath
 import re
 import zlib
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from functools import partial
 from urllib.parse import quote, unquote
 
-from pydantic import BaseModel, Field
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
 from api.e2b.common import Json
 from api.e2b.dataplane.exchange import Exchange
-from api.e2b.dataplane.filesystem import Entry
-from api.e2b.dataplane.session import GuestUser, SandboxSession
-from treesearch.errors import InvalidRequest, TreesearchError
+from api.e2b.dataplane.session import SandboxSession
+from treesearch.errors import InvalidRequest
+from treesearch.guest.client import GuestIdentity
+from treesearch.guest.files import CHUNK
 from treesearch.models.actions import Observation
 from treesearch.sandboxes import RecordedAction, recording
 
-_CHUNK = 1 << 20
 _MAX_METADATA = 3500
 """With their names, ext4 keeps all of a file's extended attributes in one block."""
 _MAX_PART_HEADERS = 1 << 16
+_INCOMPLETE_FORM = "the upload was cut short, or has no part named `file`"
 
-
-class _Chunk(BaseModel):
-    data: bytes = Field(max_length=_CHUNK)
-    size: int = Field(ge=0)
-
-
-class _Begun(BaseModel):
-    upload: int
+_Content = AsyncIterator[bytes]
 
 
 async def download(exchange: Exchange, session: SandboxSession) -> None:
     path = (await session.user(exchange.query_params.get("username"))).resolve(exchange.query_params.get("path", ""))
-    read = partial(session.ask, _Chunk, "read", path=path, user="root")
     headers = {"content-disposition": f"attachment; filename*=UTF-8''{quote(posixpath.basename(path), safe='')}"}
-    offset, end, status = 0, 1 << 63, 200
+    start, end, status = 0, 1 << 63, 200
     if wanted := re.fullmatch(r"bytes=(\d{0,18})-(\d{0,18})", exchange.headers.get("range", "")):
-        size, first, last = (await read(size=0)).size, wanted[1], wanted[2]
-        offset = int(first) if first else max(size - int(last or 0), 0)
+        size, first, last = await session.guest.files.size(path, "root"), wanted[1], wanted[2]
+        start = int(first) if first else max(size - int(last or 0), 0)
         end, status = min(int(last) + 1, size) if first and last else size, 206
-        if offset >= end:
+        if start >= end:
             return await exchange.send_json({"code": 416, "message": f"{path} has {size} bytes"}, 416)
-        headers["content-range"] = f"bytes {offset}-{end - 1}/{size}"
-    while True:
-        data = (await read(offset=offset, size=min(_CHUNK, end - offset))).data
-        offset += len(data)
-        done = len(data) < _CHUNK or offset >= end
+        headers["content-range"] = f"bytes {start}-{end - 1}/{size}"
+    async for data in session.guest.files.read(path, "root", start, end):
         if not exchange.started:
-            length = {"content-length": str(len(data))} if done else {}
-            await exchange.start("application/octet-stream", status, (headers | length).items())
-        await exchange.write(data, last=done)
-        if done:
-            return
-
-
-class _Upload:
-    """Writes one file after another. Until it is committed, a file's old contents stand."""
-
-    def __init__(self, exchange: Exchange, session: SandboxSession, user: GuestUser) -> None:
-        self._target, self._user, self._attributes = session, user, _attributes(exchange)
-        self._unsent = bytearray()
-        self._number: int | None = None
-        self.path = ""
-        self.written: list[Json] = []
-
-    async def add(self, data: bytes) -> None:
-        self._unsent += data
-        if len(self._unsent) >= _CHUNK:
-            self._number = (await self._target.ask(_Begun, "write", **self._take(), last=False)).upload
-
-    async def commit(self) -> None:
-        last = self._take()
-        entry = await self._target.ask(Entry, "write", **last, attributes=self._attributes)
-        whole = bytes(last["data"]) if self._number is None else None
-        action = recording.upload(last["path"], whole, entry.size, self._user.user)
-        self._target.history.begin(RecordedAction(action, Observation()))
-        self._number = None
-        self.written.append({"name": entry.name, "type": "file", "path": entry.path, "metadata": entry.metadata})
-
-    async def abandon(self) -> None:
-        if self._number is not None:
-            with suppress(TreesearchError):
-                await self._target.guest.call("abandon", upload=self._number)
-
-    def _take(self) -> Json:
-        if not self.path:
-            raise InvalidRequest("name the file, in the query's `path` or as the part's filename")
-        data, self._unsent = self._unsent, bytearray()
-        path = self._user.resolve(self.path)
-        return {"path": path, "data": data, "upload": self._number, "user": "root", "owner": self._user.user}
+            if len(data) < CHUNK or len(data) == end - start:  # The first chunk is the only one.
+                headers["content-length"] = str(len(data))
+            await exchange.start("application/octet-stream", status, headers.items())
+        await exchange.write(data)
+    await exchange.write(b"", last=True)
 
 
 async def upload(exchange: Exchange, session: SandboxSession) -> None:
-    files = _Upload(exchange, session, await session.user(exchange.query_params.get("username")))
+    """A path in the query takes the place of a part's filename, so that a signed address writes nothing else."""
+    write = partial(_write, session, await session.user(exchange.query_params.get("username")), _attributes(exchange))
     kind, options = parse_options_header(exchange.headers.get("content-type"))
-    files.path = exchange.query_params.get("path", "")
+    path, written = exchange.query_params.get("path", ""), list[Json]()
     try:
         if kind.lower() == b"multipart/form-data":
-            await _write_parts(files, _decoded(exchange), options.get(b"boundary", b""))
+            async for filename, content in _form_files(_form_events(_decoded(exchange), options.get(b"boundary", b""))):
+                if path and written:
+                    raise InvalidRequest("with `path` in the query, send one file")
+                written.append(await write(path or filename, content))
         else:
-            async for piece in _decoded(exchange):
-                await files.add(piece)
-            await files.commit()
+            written.append(await write(path, _decoded(exchange)))
     except (FormParserError, zlib.error) as error:
         raise InvalidRequest(f"the upload is malformed: {error}") from None
-    finally:
-        await files.abandon()
-    await exchange.send_json(files.written)
+    if not written:
+        raise InvalidRequest(_INCOMPLETE_FORM)
+    await exchange.send_json(written)
 
 
-async def _write_parts(files: _Upload, body: AsyncIterator[bytes], boundary: bytes) -> None:
-    """A path in the query stands for the filename, so that a signed address writes nothing else."""
+async def _write(
+    session: SandboxSession, user: GuestIdentity, attributes: dict[str, bytes], path: str, content: _Content
+) -> Json:
+    if not path:
+        raise InvalidRequest("name the file, in the query's `path` or as the part's filename")
+    path, head = user.resolve(path), b""
+    async with session.guest.files.writer(path, "root", owner=user.user) as writer:
+        async for data in content:
+            head += data[: recording.MAX_FILE + 1 - len(head)]
+            await writer.write(data)
+        info = await writer.commit(attributes=attributes)
+    session.history.begin(RecordedAction(recording.upload(path, head, info.size, user.user), Observation()))
+    return {"name": info.name, "type": "file", "path": info.path, "metadata": info.metadata}
+
+
+async def _form_events(body: _Content, boundary: bytes) -> AsyncIterator[tuple[str, bytes]]:
+    """The multipart parser's callbacks, as a stream that can be read at the guest's pace."""
     events: list[tuple[str, bytes]] = []
 
     def note(kind: str, data: bytes = b"", start: int = 0, end: int = 0) -> None:
@@ -124,26 +92,34 @@ async def _write_parts(files: _Upload, body: AsyncIterator[bytes], boundary: byt
 
     kinds = "header_field", "header_value", "header_end", "headers_finished", "part_data", "part_end", "end"
     parser = MultipartParser(boundary, {f"on_{kind}": partial(note, kind) for kind in kinds})  # type: ignore[arg-type]
-    fixed_path, headers, is_file, ended = files.path, b"", False, False
+    ended = False
     async for piece in body:
         parser.write(piece)
         for kind, data in events:
-            if kind == "headers_finished":
-                filename, headers = _filename(headers), b""
-                is_file, files.path = filename is not None, fixed_path or filename or ""
-                if is_file and fixed_path and files.written:
-                    raise InvalidRequest("with `path` in the query, send one file")
-            elif kind.startswith("header"):
-                headers += b"\n" if kind == "header_end" else data
-                if len(headers) > _MAX_PART_HEADERS:
-                    raise InvalidRequest(f"a part's headers are limited to {_MAX_PART_HEADERS >> 10} KiB")
-            elif kind == "end":
-                ended = True
-            elif is_file:
-                await (files.add(data) if kind == "part_data" else files.commit())
+            ended |= kind == "end"
+            yield kind, data
         events.clear()
-    if not (ended and files.written):
-        raise InvalidRequest("the upload was cut short, or has no part named `file`")
+    if not ended:
+        raise InvalidRequest(_INCOMPLETE_FORM)
+
+
+async def _form_files(events: AsyncIterator[tuple[str, bytes]]) -> AsyncIterator[tuple[str, _Content]]:
+    """The filename and content of each part named `file`. Read one to its end before taking the next."""
+
+    async def content() -> _Content:
+        while (event := await anext(events))[0] == "part_data":
+            yield event[1]
+
+    headers = b""
+    async for kind, data in events:
+        if kind == "headers_finished":
+            filename, headers = _filename(headers), b""
+            if filename is not None:
+                yield filename, content()
+        elif kind.startswith("header"):
+            headers += b"\n" if kind == "header_end" else data
+            if len(headers) > _MAX_PART_HEADERS:
+                raise InvalidRequest(f"a part's headers are limited to {_MAX_PART_HEADERS >> 10} KiB")
 
 
 def _filename(headers: bytes) -> str | None:
@@ -156,7 +132,7 @@ def _filename(headers: bytes) -> str | None:
     return re.sub("%(22|0A|0D)", lambda escape: unquote(escape[0]), name)  # As forms escape them.
 
 
-async def _decoded(exchange: Exchange) -> AsyncIterator[bytes]:
+async def _decoded(exchange: Exchange) -> _Content:
     encoding = exchange.headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip"):
         raise InvalidRequest("the Content-Encoding must be gzip or identity")
@@ -168,7 +144,7 @@ async def _decoded(exchange: Exchange) -> AsyncIterator[bytes]:
         while piece:
             if inflater.eof:
                 inflater = zlib.decompressobj(31)
-            yield inflater.decompress(piece, _CHUNK)
+            yield inflater.decompress(piece, CHUNK)
             piece = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
     if encoding == "gzip" and not inflater.eof:
         raise InvalidRequest("the upload's gzip stream was cut short")

@@ -31,6 +31,10 @@ from vmm.machine import MachineConfig
 log = logging.getLogger(__name__)
 
 
+class VmEnded(Conflict):
+    """A rollback, a pause or a deletion ended the VM that a request was using."""
+
+
 @dataclass(frozen=True)
 class SandboxAccess:
     """What traffic to a sandbox must show, and the variables that its commands get."""
@@ -90,7 +94,7 @@ class SandboxManager:
             except GuestDied as error:
                 async with sandbox.lock:
                     if sandbox.vm is not vm:
-                        raise Conflict(f"sandbox {id} was rolled back, paused or deleted meanwhile") from error
+                        raise VmEnded(f"sandbox {id} was rolled back, paused or deleted meanwhile") from error
                 raise GuestDied(f"{error}; roll the sandbox back or delete it") from error
 
     def guest_or_fork(self, id: str) -> AbstractAsyncContextManager[GuestClient]:

@@ -2,7 +2,6 @@
 
 import signal
 from base64 import b64encode
-from contextlib import suppress
 from functools import partial
 from typing import Annotated, Literal
 
@@ -11,8 +10,7 @@ from pydantic import ConfigDict, Field
 from api.e2b.common import Body, Json
 from api.e2b.dataplane.connect_rpc import RpcCall, RpcService
 from api.e2b.dataplane.exchange import parse
-from api.e2b.dataplane.session import SandboxSession, is_running
-from treesearch.errors import Forbidden, GuestDied, InvalidRequest, NotFound
+from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.guest.processes import GuestProcess, ProcessInfo, ProcessOutput
 from treesearch.sandboxes import RecordedAction
 from treesearch.sandboxes.recording import Recording, command
@@ -21,11 +19,6 @@ rpc = RpcService("process.Process")
 
 HIDDEN_TAG = "treesearch:"
 """A process whose tag begins with this is the server's own."""
-
-_MAX_BOOKMARKS = 4096
-
-_bookmarks: dict[tuple[str, str, int], int] = {}
-"""How far a stream had come when a pause cut it, by sandbox, node and pid. The guest may not have heard of the last."""
 
 _Uint32 = Annotated[int, Field(ge=0, lt=1 << 32)]
 
@@ -115,15 +108,14 @@ async def start(call: RpcCall, request: _StartRequest) -> None:
     action = command([config.cmd, *config.args], cwd=config.cwd, env=config.envs, user=user)
     step = session.history.begin(RecordedAction(action), process.pid)
     with (recording := Recording(session.history, step, process.pid)).until(call.deadline):
-        await _follow(call, process, 0, recording)
+        await _stream_events(call, process, recording, attached=False)
 
 
 @rpc.method("Connect", streaming=True)
 async def connect(call: RpcCall, request: _ProcessRequest) -> None:
     session, process = call.session, await _select(call, request)
-    info, pid = await process.describe(), process.pid
-    step = session.history.follow(pid, command(info.argv, cwd=info.cwd))
-    await _follow(call, process, _bookmarks.pop(_place(session, pid), None), Recording(session.history, step, pid))
+    recording = await session.service.processes.attach(session.id, session.guest, process)
+    await _stream_events(call, process, recording, attached=True)
 
 
 @rpc.method("List")
@@ -182,20 +174,15 @@ async def _select(call: RpcCall, request: _ProcessRequest) -> GuestProcess:
     raise NotFound(f"no running process has the tag {selector.tag!r}")
 
 
-async def _follow(call: RpcCall, process: GuestProcess, offset: int | None, recording: Recording) -> None:
-    """With no offset, begin after what any client has been sent."""
+async def _stream_events(call: RpcCall, process: GuestProcess, recording: Recording, attached: bool) -> None:
     await call.emit({"event": {"start": {"pid": process.pid}}})
-    try:
-        async with call.keeping_alive({"event": {"keepalive": {}}}), process.follow(offset) as outputs:
-            async for output in outputs:
-                recording.add(output.chunks, offset := output.offset)
-                if output.exit_code is not None:
-                    recording.end(output.exit_code)
-                for stream, data in output.chunks:
-                    await call.emit({"event": {"data": {stream: b64encode(data).decode()}}})
-    except GuestDied:
-        _bookmark(call.session, process.pid, offset)
-        raise
+    async with (
+        call.keeping_alive({"event": {"keepalive": {}}}),
+        call.session.service.processes.follow(call.session.id, process, recording, attached) as outputs,
+    ):
+        async for output in outputs:
+            for stream, data in output.chunks:
+                await call.emit({"event": {"data": {stream: b64encode(data).decode()}}})
     await call.emit({"event": {"end": _end_event(output)}})
 
 
@@ -204,18 +191,5 @@ def _end_event(output: ProcessOutput) -> Json:
         status = f"signal: {(signal.strsignal(output.signal) or str(output.signal)).lower()}"
         return {"exitCode": -1, "exited": False, "status": status, "error": status}
     status = f"exit status {output.exit_code}"
-    return {"exitCode": output.exit_code, "exited": True, "status": status} | (
-        {"error": status} if output.exit_code else {}
-    )
-
-
-def _bookmark(session: SandboxSession, pid: int, offset: int | None) -> None:
-    with suppress(NotFound):
-        if offset and not is_running(session.service, session.id):
-            _bookmarks[_place(session, pid)] = offset
-            if len(_bookmarks) > _MAX_BOOKMARKS:
-                del _bookmarks[next(iter(_bookmarks))]
-
-
-def _place(session: SandboxSession, pid: int) -> tuple[str, str, int]:
-    return session.id, session.service.sandboxes.get(session.id).node, pid
+    error = {"error": status} if output.exit_code else {}
+    return {"exitCode": output.exit_code, "exited": True, "status": status, **error}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from treesearch.errors import Conflict, GuestDied, InvalidRequest, NotFound, TreesearchError, Unauthorized
 from treesearch.guest.client import GuestClient, GuestIdentity
 from treesearch.guest.sockets import GuestSocket
-from treesearch.sandboxes import History
+from treesearch.sandboxes import History, VmEnded
 from treesearch.service import Service
 
 
@@ -71,6 +71,7 @@ class SandboxSession:
 
 @asynccontextmanager
 async def open_session(service: Service, sandbox: str) -> AsyncIterator[SandboxSession]:
+    """To E2B's clients, a sandbox that is missing or paused is a bad gateway: a 404 or a 409 would be about a file."""
     entered = False
     try:
         async with service.sandboxes.guest(sandbox, wake=False) as guest:
@@ -78,7 +79,7 @@ async def open_session(service: Service, sandbox: str) -> AsyncIterator[SandboxS
             env = service.sandboxes.access(sandbox).env
             yield SandboxSession(service, sandbox, guest, env, service.sandboxes.history(sandbox, guest))
     except (NotFound, Conflict) as error:
-        if entered and not isinstance(error.__cause__, GuestDied):
+        if entered and not isinstance(error, VmEnded):
             raise
         raise (GuestDied(str(error)) if is_running(service, sandbox) else NotRunning(sandbox)) from error
 

@@ -3,9 +3,10 @@
 from collections.abc import AsyncGenerator, AsyncIterable
 
 from treesearch.guest.client import GuestClient
+from treesearch.guest.files import FileInfo
 from treesearch.models.actions import Observation
 from treesearch.sandboxes import recording
-from treesearch.sandboxes.history import RecordedAction
+from treesearch.sandboxes.history import History, RecordedAction
 from treesearch.sandboxes.manager import SandboxManager
 
 
@@ -18,14 +19,25 @@ async def write(
     sandboxes: SandboxManager, sandbox: str, path: str, chunks: AsyncIterable[bytes], user: str | None
 ) -> None:
     async with sandboxes.guest(sandbox) as guest:
-        path, head = await _resolve(guest, path, user), bytearray()
-        async with guest.files.writer(path, "root" if user else None, owner=user) as writer:
-            async for chunk in chunks:
-                head += chunk[: recording.MAX_FILE + 1 - len(head)]
-                await writer.write(chunk)
-            size = (await writer.commit()).size
-        action = recording.upload(path, bytes(head), size, user)
-        sandboxes.history(sandbox, guest).begin(RecordedAction(action, Observation()))
+        await write_recorded(guest, sandboxes.history(sandbox, guest), await _resolve(guest, path, user), chunks, user)
+
+
+async def write_recorded(
+    guest: GuestClient,
+    history: History,
+    path: str,
+    chunks: AsyncIterable[bytes],
+    user: str | None,
+    attributes: dict[str, bytes] | None = None,
+) -> FileInfo:
+    head = b""
+    async with guest.files.writer(path, "root" if user else None, owner=user) as writer:
+        async for chunk in chunks:
+            head += chunk[: recording.MAX_FILE + 1 - len(head)]
+            await writer.write(chunk)
+        info = await writer.commit(attributes=attributes)
+    history.begin(RecordedAction(recording.upload(path, head, info.size, user), Observation()))
+    return info
 
 
 async def _resolve(guest: GuestClient, path: str, user: str | None) -> str:

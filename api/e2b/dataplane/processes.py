@@ -12,6 +12,7 @@ from api.e2b.dataplane.connect_rpc import RpcCall, RpcService
 from api.e2b.dataplane.exchange import parse
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.guest.processes import GuestProcess, ProcessInfo, ProcessOutput
+from treesearch.models.actions import NOT_STARTED
 from treesearch.sandboxes import RecordedAction
 from treesearch.sandboxes.recording import Recording, command
 
@@ -104,7 +105,7 @@ async def start(call: RpcCall, request: _StartRequest) -> None:
                 raise
             process = await spawn(["/bin/sh", *config.args])  # The SDKs ask for bash whatever the image holds.
     except (NotFound, Forbidden) as error:
-        raise InvalidRequest(f"the command could not start: {error}") from error
+        raise InvalidRequest(f"{NOT_STARTED}{error}") from error
     action = command([config.cmd, *config.args], cwd=config.cwd, env=config.envs, user=user)
     step = session.history.begin(RecordedAction(action), process.pid)
     with (recording := Recording(session.history, step, process.pid)).until(call.deadline):

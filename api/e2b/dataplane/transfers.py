@@ -15,10 +15,8 @@ from api.e2b.common import Json
 from api.e2b.dataplane.exchange import Exchange
 from api.e2b.dataplane.session import SandboxSession
 from treesearch.errors import InvalidRequest
-from treesearch.guest.client import GuestIdentity
 from treesearch.guest.files import CHUNK
-from treesearch.models.actions import Observation
-from treesearch.sandboxes import RecordedAction, recording
+from treesearch.sandboxes.files import write_recorded
 
 _MAX_METADATA = 3500
 """With their names, ext4 keeps all of a file's extended attributes in one block."""
@@ -50,7 +48,14 @@ async def download(exchange: Exchange, session: SandboxSession) -> None:
 
 async def upload(exchange: Exchange, session: SandboxSession) -> None:
     """A path in the query takes the place of a part's filename, so that a signed address writes nothing else."""
-    write = partial(_write, session, await session.user(exchange.query_params.get("username")), _attributes(exchange))
+    user, attributes = await session.user(exchange.query_params.get("username")), _attributes(exchange)
+
+    async def write(path: str, content: _Content) -> Json:
+        if not path:
+            raise InvalidRequest("name the file, in the query's `path` or as the part's filename")
+        info = await write_recorded(session.guest, session.history, user.resolve(path), content, user.user, attributes)
+        return {"name": info.name, "type": "file", "path": info.path, "metadata": info.metadata}
+
     kind, options = parse_options_header(exchange.headers.get("content-type"))
     path, written = exchange.query_params.get("path", ""), list[Json]()
     try:
@@ -66,21 +71,6 @@ async def upload(exchange: Exchange, session: SandboxSession) -> None:
     if not written:
         raise InvalidRequest(_INCOMPLETE_FORM)
     await exchange.send_json(written)
-
-
-async def _write(
-    session: SandboxSession, user: GuestIdentity, attributes: dict[str, bytes], path: str, content: _Content
-) -> Json:
-    if not path:
-        raise InvalidRequest("name the file, in the query's `path` or as the part's filename")
-    path, head = user.resolve(path), b""
-    async with session.guest.files.writer(path, "root", owner=user.user) as writer:
-        async for data in content:
-            head += data[: recording.MAX_FILE + 1 - len(head)]
-            await writer.write(data)
-        info = await writer.commit(attributes=attributes)
-    session.history.begin(RecordedAction(recording.upload(path, head, info.size, user.user), Observation()))
-    return {"name": info.name, "type": "file", "path": info.path, "metadata": info.metadata}
 
 
 async def _form_events(body: _Content, boundary: bytes) -> AsyncIterator[tuple[str, bytes]]:

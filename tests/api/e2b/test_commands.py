@@ -194,6 +194,14 @@ def test_a_killed_sandbox_is_not_running(sandbox):
         sandbox.files.read("/etc/hostname")
 
 
+def test_a_rollback_ends_a_stream_as_unavailable(client, sandbox):
+    ours = client.sandbox(sandbox.sandbox_id)
+    node = ours.checkpoint()
+    with start(client, sandbox, {"process": {"cmd": "sleep", "args": ["1000"]}}) as reply:
+        ours.rollback(node)
+        assert re.search(rb'"code": "unavailable", "message": "[^"]*rolled back', reply.read())
+
+
 COUNT = "n=0; until [ -e /tmp/stop ]; do echo $((n += 1)); sleep 0.01; done"
 
 

@@ -129,6 +129,17 @@ def test_a_damaged_upload_changes_nothing(shared_sandbox, files):
     assert [(entry.name, entry.size) for entry in files.list("/tmp/kept")] == [("f", 3)]
 
 
+def test_only_the_parts_named_file_are_written_and_a_path_takes_one(shared_sandbox, files):
+    def post(url, *parts):
+        return httpx.post(url, data={"note": "not a file"}, files=list(parts), timeout=120)
+
+    a, b, other = ("file", ("/tmp/form/a", "1")), ("file", ("/tmp/form/b", "")), ("other", ("/tmp/form/c", "3"))
+    assert post(shared_sandbox.upload_url(""), other).status_code == 400
+    assert [info["name"] for info in post(shared_sandbox.upload_url(""), a, other, b).json()] == ["a", "b"]
+    assert "send one file" in post(shared_sandbox.upload_url("/tmp/form/b"), a, b).text
+    assert [(entry.name, entry.size) for entry in files.list("/tmp/form")] == [("a", 1), ("b", 1)]
+
+
 def test_a_signed_address_allows_one_thing(shared_sandbox, sandbox):
     for box in (shared_sandbox, sandbox):
         reply = httpx.post(box.upload_url("a é.html"), files={"file": ("/elsewhere", box.sandbox_id)}, timeout=120)

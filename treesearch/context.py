@@ -1,26 +1,18 @@
-"""What every verb works with."""
+"""What every part of the service shares: the settings, the lineage, the Worker, and the count of work in flight."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from functools import wraps
-from typing import ParamSpec, TypeVar
 
 from storage.concurrency import BackgroundTasks, uncancellable
-from treesearch.errors import BudgetSpent, Busy, HostLost, InvalidRequest, TreesearchError
+from treesearch.errors import BudgetSpent, Busy, InvalidRequest, TreesearchError
 from treesearch.guest.client import GuestClient
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import NodeHeader
 from treesearch.settings import Settings
 from treesearch.worker import Worker
 from vmm.manifest import Manifest
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-
-Guest = GuestClient
 
 
 @dataclass
@@ -30,10 +22,11 @@ class Context:
     worker: Worker
     background: BackgroundTasks = field(default_factory=BackgroundTasks)
     prune_protected: Counter[str] = field(default_factory=Counter)
-    """Nodes that a sandbox is about to stand on. No prune touches them."""
+    """The nodes inside `protect`, such as one that a sandbox is about to start from. No prune touches them."""
     in_flight: Counter[str] = field(default_factory=Counter)
-    """Nodes that work in flight started from. A byte budget passes them over, but a prune that names them does not."""
+    """The nodes inside `use`. A byte budget passes them over, but a prune that names them does not."""
     _reserved: Counter[str] = field(default_factory=Counter)
+    """For each tree, the children that are being made."""
 
     def require_forks(self, count: int) -> None:
         most = self.settings.max_forks
@@ -48,12 +41,12 @@ class Context:
             raise Busy(f"over {self.settings.max_queue} forks would be waiting; send fewer at once, or raise max_queue")
 
     @contextmanager
-    def holding(self, node: str) -> Iterator[Manifest]:
+    def protect(self, node: str) -> Iterator[Manifest]:
         with _counting(self.prune_protected, node):
             yield self.lineage.nodes.manifest(node)
 
     @contextmanager
-    def using(self, node: str) -> Iterator[Manifest]:
+    def use(self, node: str) -> Iterator[Manifest]:
         """A prune may take the node's layers away meanwhile. Whatever fails then is reported as that."""
         with _counting(self.in_flight, node):
             try:
@@ -68,9 +61,9 @@ class Context:
     ) -> AsyncIterator[GuestClient]:
         """A throw-away VM in the node's state or, with `template`, in the one that its tree began with.
 
-        One `beside` another shares its seat, or pairs could wait on each other for ever.
+        One `beside` another shares its slot in the pool, or pairs could wait on each other for ever.
         """
-        with self.using(node) as manifest:
+        with self.use(node) as manifest:
             tree = self.lineage.nodes.header(node).tree
             manifest = self.lineage.templates.of_tree(tree).manifest if template else manifest
             network = None if offline else self.lineage.trees.network(tree)
@@ -81,7 +74,7 @@ class Context:
                 await uncancellable(self.worker.vms.close(vm))
 
     @contextmanager
-    def budgeting(self, parent: NodeHeader) -> Iterator[None]:
+    def reserve_child(self, parent: NodeHeader) -> Iterator[None]:
         """Make sure that the tree can afford a child of `parent`, and count it while it is being made."""
         budget, spent = self.lineage.trees.allowance(parent.tree)
         spent |= {"nodes": spent["nodes"] + self._reserved[parent.tree], "depth": parent.depth}
@@ -90,18 +83,6 @@ class Context:
                 raise BudgetSpent(f"the tree's {name} budget of {limit:g} is spent; raise it to go on")
         with _counting(self._reserved, parent.tree):
             yield
-
-
-def tried_twice(work: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
-    """For work that changes nothing before its end, so that another host can start over if the first dies."""
-
-    @wraps(work)
-    async def tried(*arguments: P.args, **options: P.kwargs) -> T:
-        with suppress(HostLost):
-            return await work(*arguments, **options)
-        return await work(*arguments, **options)
-
-    return tried
 
 
 @contextmanager

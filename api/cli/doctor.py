@@ -1,6 +1,5 @@
 """treesearch setup, treesearch doctor"""
 
-import asyncio
 import json
 import platform
 import sys
@@ -23,14 +22,10 @@ def setup(
 ) -> None:
     """Build the guest and choose a monitor now, which the first server would otherwise do."""
     from api.config import load_settings
-    from treesearch.worker.bootstrap import preview_choice
-    from treesearch.worker.error_mapping import translating
-    from vmm import bootimage
+    from treesearch.doctor.runner import set_up
 
     settings = load_settings(monitor=monitor, accelerator=accelerator, kernel=kernel, firecracker=firecracker)
-    with translating():
-        bootimage.base_disk(bootimage.cache_dir(), _progress)
-        asyncio.run(preview_choice(settings, _progress))
+    set_up(settings, _progress)
 
 
 @commands.command()

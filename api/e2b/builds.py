@@ -12,12 +12,12 @@ from typing import Annotated, Any, Literal, TypeVar
 from fastapi import APIRouter, Depends, Query, Request
 from pydantic import Field, ValidationError
 
+from api.dependencies import TheService
 from api.e2b import template_names
 from api.e2b.build_steps import TemplateDefinition
 from api.e2b.common import Json, control_router, iso_time
 from api.e2b.requests import Hardware
 from api.middleware.errors import explain
-from api.rest.common import TheService
 from treesearch.builds.plan import BaseImage, Stage
 from treesearch.errors import InvalidRequest, NotFound, TreesearchError, Unauthorized
 from treesearch.models.templates import ImageSettings, Options, TemplateName, TemplateRecord

@@ -2,9 +2,8 @@
 
 from typing import Literal
 
-from api.dependencies import VERSION
+from api.dependencies import VERSION, TheService
 from api.e2b.common import Body, Json, control_router
-from api.rest.common import TheService
 from treesearch.models.records import HostRecord, HostState, HostStatus
 
 router = control_router()

@@ -6,10 +6,10 @@ from urllib.parse import parse_qsl, unquote
 
 from fastapi import Header, Query
 
+from api.dependencies import TheService
 from api.e2b import template_names
 from api.e2b.common import Json, Paged, control_router, iso_time, unsupported, untagged
 from api.e2b.requests import Connect, CreateSandbox, CreateSnapshot, Egress, Fork, Retention, Timeout
-from api.rest.common import TheService
 from treesearch.builds.builtin import CODE_INTERPRETER
 from treesearch.models.lifetime import Snapshot
 from treesearch.sandboxes import SandboxRow

@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 
+from api.dependencies import TheService
 from api.e2b import template_names
 from api.e2b.builds import Tags, TemplateBuild, TheBuilds
 from api.e2b.common import Body, Json, Paged, control_router, iso_time, untagged
 from api.e2b.sandboxes import ENVD_VERSION
-from api.rest.common import TheService
 from treesearch.errors import Conflict
 from treesearch.models.templates import TemplateName, TemplateRecord
 from vmm.machine import MachineConfig

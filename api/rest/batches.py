@@ -6,7 +6,8 @@ from contextlib import AsyncExitStack
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from api.rest.common import JSON_LINES, Failure, Stream, TheService, as_line, lines_of, outcome
+from api.dependencies import TheService
+from api.rest.common import JSON_LINES, Failure, Stream, as_line, lines_of, outcome
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Batch
 

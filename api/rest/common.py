@@ -9,7 +9,6 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 from starlette.types import Receive, Scope, Send
 
-from api.dependencies import TheService as TheService
 from storage.concurrency import uncancellable
 from treesearch.errors import TreesearchError
 from treesearch.models.records import NodeRecord

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from api.rest.common import JSON_LINES, Stream, TheService
+from api.dependencies import TheService
+from api.rest.common import JSON_LINES, Stream
 from api.web import offline
 from storage.concurrency import in_thread
 from treesearch.exports.exporter import Export

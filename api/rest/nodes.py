@@ -6,9 +6,10 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import BaseModel
 
-from api.rest.common import Failed, Made, Stream, TheService, outcome
+from api.dependencies import TheService
+from api.rest.common import Failed, Made, Stream, outcome
 from api.rest.sandboxes import Sandboxes
-from treesearch.guest.files import hash_files, read_file
+from treesearch.guest.files import read_file
 from treesearch.models.actions import GuestPath
 from treesearch.models.diffs import Diff
 from treesearch.models.grading import Grade, Grader
@@ -109,10 +110,7 @@ async def link(service: TheService, id: str, body: Link) -> NodeRecord:
     """Declare the node the same state as another."""
     if body.to is not None:
         return await service.scores.link(id, body.to)
-    if body.key is not None:
-        return await service.scores.link_by_key(id, body.key)
-    async with service.nodes.fork(id) as guest:
-        key = await hash_files(guest, body.paths or [])
+    key = await service.nodes.hash_files(id, body.paths or []) if body.key is None else body.key
     return await service.scores.link_by_key(id, key)
 
 

@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.requests import Request as HttpRequest
 
-from api.rest.common import Stream, TheService
+from api.dependencies import TheService
+from api.rest.common import Stream
 from treesearch.errors import Forbidden, InvalidRequest
 from treesearch.models.actions import Action, Observation
 from treesearch.models.fields import Name, Request

@@ -8,7 +8,8 @@ from pathlib import Path
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from api.rest.common import JSON_LINES, Failure, Stream, TheService, as_line, lines_of
+from api.dependencies import TheService
+from api.rest.common import JSON_LINES, Failure, Stream, as_line, lines_of
 from api.rest.server import Collected
 from storage.concurrency import in_thread
 from treesearch.builds import dockerfile

@@ -7,7 +7,8 @@ from pathlib import Path
 from fastapi import APIRouter
 from pydantic import Field
 
-from api.rest.common import Stream, TheService
+from api.dependencies import TheService
+from api.rest.common import Stream
 from api.rest.trees import Tree, with_root
 from storage.concurrency import in_thread
 from treesearch.models.fields import Finite, Key, Name, Request

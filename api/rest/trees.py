@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from api.rest.common import TheService
+from api.dependencies import TheService
 from treesearch.errors import InvalidRequest
 from treesearch.models.records import Event, NodeRecord, Pruned, TreeRecord
 from treesearch.models.requests import OpenTree, PruneTree, Regrade, TrainerState, UpdateTree

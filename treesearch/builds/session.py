@@ -150,7 +150,7 @@ class BuildSession:
             yield guest
 
     async def _root(self, template: TemplateRow) -> str:
-        self._resources.enter_context(self.context.holding(root := await self._cache.root(template)))
+        self._resources.enter_context(self.context.protect(root := await self._cache.root(template)))
         return root
 
     async def _seal(self, bare: Manifest, guest: GuestClient) -> Capture:

@@ -90,7 +90,7 @@ class StepCache:
         found = nodes.by_key(nodes.header(parent).tree, digest(parent, what))
         if not found or found.state != "ready":
             return None
-        held.enter_context(self._context.holding(found.id))
+        held.enter_context(self._context.protect(found.id))
         return found.id
 
     async def child(
@@ -116,7 +116,7 @@ class StepCache:
                 node = nodes.add(
                     header.tree, header, NewNode(capture.manifest, capture.blobs, capture.size, options=marks)
                 )
-                held.enter_context(self._context.holding(node))
+                held.enter_context(self._context.protect(node))
                 return node
 
             return await self.commit(capture, add), False

@@ -1,11 +1,11 @@
 """Whether the data directory holds guests that are open to CVE-2026-122192."""
 
 import os
-import sqlite3
 from collections.abc import Iterator
 
 from treesearch import TreesearchError
 from treesearch.doctor.findings import Finding
+from treesearch.lineage import DatabaseError
 from treesearch.lineage.balloons import with_unsafe_balloons
 from treesearch.settings import Settings
 from vmm.monitors.installed import REBUILD
@@ -20,7 +20,7 @@ def check_stored(settings: Settings, named: bool) -> Iterator[Finding]:
         return
     try:
         templates, trees = with_unsafe_balloons(database)
-    except (TreesearchError, sqlite3.Error, OSError) as error:
+    except (TreesearchError, DatabaseError, OSError) as error:
         yield Finding(_CHECK, "warning", f"they could not be looked for: {error}")
         return
     if not (templates or trees):

@@ -2,16 +2,15 @@
 
 import asyncio
 import os
-import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 import treesearch
 from treesearch import Client, TreesearchError
 from treesearch.doctor import balloons, benchmark, clocks, guests, host, isolation, verbs
 from treesearch.doctor.findings import Finding, run_check
-from treesearch.lineage import changes, compatibility
+from treesearch.lineage import DatabaseError, Lineage
 from treesearch.server_process import lock_folder, temporary_data_dir
 from treesearch.settings import Settings
 from treesearch.worker.bootstrap import preview_choice
@@ -21,6 +20,13 @@ from vmm.probe.choice import Choice, StoredSnapshots
 
 _GUEST_SETTINGS = {"kernel", "firecracker", "disk_transport"}
 """The settings that the throw-away server takes over. Others could make it write to the user's repository."""
+
+
+def set_up(settings: Settings, progress: Callable[[str], None]) -> None:
+    """Build the guest and choose a monitor, so that the first server need not."""
+    with translating():
+        bootimage.base_disk(bootimage.cache_dir(), progress)
+        asyncio.run(preview_choice(settings, progress))
 
 
 class CheckRunner:
@@ -38,7 +44,7 @@ class CheckRunner:
         stored, check = StoredSnapshots(), "monitor"
         try:
             stored = self._stored()
-        except (TreesearchError, sqlite3.Error, OSError) as error:
+        except (TreesearchError, DatabaseError, OSError) as error:
             yield Finding("stored snapshots", "failed", f"lineage.db cannot be read: {error}")
         try:
             with translating():
@@ -65,8 +71,8 @@ class CheckRunner:
     def _stored(self) -> StoredSnapshots:
         if not os.path.exists(file := self.settings.data_dir / "lineage.db"):
             return StoredSnapshots()
-        with changes.frozen(file) as db:
-            return compatibility.stored(db)
+        with closing(Lineage(file)) as lineage:
+            return lineage.stored_snapshots()
 
     @contextmanager
     def _server(self, choice: Choice) -> Iterator[Client]:

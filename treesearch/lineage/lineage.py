@@ -1,7 +1,9 @@
 """The database's parts, put together."""
 
+from functools import partial
 from pathlib import Path
 
+from treesearch.lineage import compatibility
 from treesearch.lineage.backups import BackupTable
 from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.build_cache import BuildCacheTable
@@ -24,6 +26,7 @@ class Lineage:
         self.db = db = Database(path)
         self.writing, self.durable, self.close = db.writing, db.durable, db.close
         self.make_room, self.keep_room, self.problems = db.make_room, db.keep_room, db.problems
+        self.stored_snapshots = partial(compatibility.stored, db)
         self.events = EventLog(db)
         self.blobs = BlobTable(db)
         self.replication = ReplicationState(db, path)

@@ -8,11 +8,11 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from storage.concurrency import in_thread, uncancellable
-from treesearch.context import Context, Guest
+from treesearch.context import Context
 from treesearch.errors import Conflict, GuestDied, InvalidRequest
-from treesearch.lineage import importing
+from treesearch.guest.client import GuestClient
+from treesearch.lineage import importing, new_id
 from treesearch.lineage.changes import Changes
-from treesearch.lineage.database import new_id
 from treesearch.lineage.nodes import read_manifest
 from treesearch.models.actions import Run
 from treesearch.models.records import TreeRecord
@@ -75,7 +75,7 @@ class Archives:
     async def image(self, node: str) -> AsyncIterator[Path]:
         async with self._scratch() as path:
             # A node's latest writes may be only in its memory, so it is a synced fork's disk that goes out.
-            with self._context.holding(node):
+            with self._context.protect(node):
                 async with self._context.fork(node) as guest:
                     config = await _image_config(guest)
                     if (await guest.run(Run(run=["sync"], user="root", timeout=600))).exit_code != 0:
@@ -96,7 +96,7 @@ class Archives:
             await in_thread(lambda: path.unlink(missing_ok=True))
 
 
-async def _image_config(guest: Guest) -> dict[str, object]:
+async def _image_config(guest: GuestClient) -> dict[str, object]:
     try:
         found = _ImageDefaults.model_validate(await guest.call("configure"))
     except ValidationError:

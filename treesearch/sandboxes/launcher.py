@@ -7,7 +7,7 @@ from dataclasses import replace
 from storage.concurrency import KeyedLock, gather_all, uncancellable
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest, NotFound, TreesearchError
-from treesearch.lineage.database import new_id
+from treesearch.lineage import new_id
 from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.records import SandboxRecord
@@ -71,11 +71,11 @@ class SandboxLauncher:
             async with lineage.writing():
                 tree = lineage.trees.get(lineage.trees.add(None, template))
                 lineage.sandboxes.ephemeral.add_root(tree.root, tree.id, id)
-                holds.enter_context(self._context.holding(tree.root))
+                holds.enter_context(self._context.protect(tree.root))
             return tree.root, False
         node, reboot = (found.node, found.reboot) if (found := self._snapshots.find(source)) else (source, False)
         try:
-            holds.enter_context(self._context.holding(node))
+            holds.enter_context(self._context.protect(node))
         except NotFound:
             known = ", ".join(template.name for template in lineage.templates.listed()[:20])
             raise NotFound(f"there is no template, snapshot or node {source!r}; the templates are: {known}") from None
@@ -83,7 +83,7 @@ class SandboxLauncher:
 
     @locked
     async def _capture(self, sandbox: Sandbox, holds: ExitStack) -> tuple[str, SandboxSpec]:
-        holds.enter_context(self._context.holding(node := await self._runtime.as_node(sandbox)))
+        holds.enter_context(self._context.protect(node := await self._runtime.as_node(sandbox)))
         return node, sandbox.row.spec()
 
     async def _start_many(self, node: str, spec: SandboxSpec, count: int) -> list[Outcome]:
@@ -96,7 +96,7 @@ class SandboxLauncher:
             except TreesearchError as error:
                 return error
 
-        with self._context.holding(node):
+        with self._context.protect(node):
             return await uncancellable(gather_all(*(start() for _ in range(count))))
 
     async def _all_or_none(self, outcomes: list[Outcome]) -> list[SandboxRecord]:

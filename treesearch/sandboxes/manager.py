@@ -125,7 +125,7 @@ class SandboxManager:
     async def rollback(self, sandbox: Sandbox, node: str) -> SandboxRecord:
         if self._lineage.nodes.header(node).tree != (row := sandbox.row).tree:
             raise InvalidRequest(f"node {node} is in another tree than sandbox {sandbox.id}; branch it instead")
-        with self._context.holding(node) as target:
+        with self._context.protect(node) as target:
             present = self._lineage.nodes.manifest(row.node)
             await self._worker.blobs.verify(present, target, list(self._lineage.blobs.of([node])))
             await self._runtime.restore(sandbox, node, recovered=False, reboot=False)

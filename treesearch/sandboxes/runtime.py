@@ -93,7 +93,7 @@ class SandboxRuntime:
     async def restore(self, sandbox: Sandbox, node: str, **changes: object) -> None:
         """Give it a new VM, at `node`."""
         row, beside = sandbox.row, sandbox.vm.id if sandbox.vm else None
-        with self._context.holding(node) as manifest:
+        with self._context.protect(node) as manifest:
             await self._barrier.wait(node)
             async with self.slots.admitting(sandbox):
                 vm = await self._vms.open(manifest, self._network(row.tree, row), beside)
@@ -117,7 +117,7 @@ class SandboxRuntime:
     async def checkpoint(self, sandbox: Sandbox, ephemeral: bool) -> str:
         """Capture it as a child of its node, and let it run on."""
         vm = await self.wake(sandbox)
-        with self._context.budgeting(self._lineage.nodes.header(sandbox.row.node)):
+        with self._context.reserve_child(self._lineage.nodes.header(sandbox.row.node)):
             vm.history.seal()  # First, since an action that ends during the capture may not be in it.
             vm.captures.append(await self._vms.capture(vm.id))
         await self._barrier.wait(node := await self._commit(sandbox, vm, ephemeral))
@@ -174,7 +174,7 @@ class SandboxRuntime:
             self._table.update(sandbox.id, **changes)
 
     async def _first_run(self, sandbox: Sandbox, node: str, spec: SandboxSpec) -> None:
-        with self._context.holding(node) as manifest:
+        with self._context.protect(node) as manifest:
             await self._barrier.wait(node)
             header = self._lineage.nodes.header(node)
             async with self.slots.admitting(sandbox):

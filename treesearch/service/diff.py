@@ -11,7 +11,7 @@ from contextlib import aclosing, asynccontextmanager
 from itertools import takewhile
 
 from storage.concurrency import in_thread
-from treesearch.context import Context, tried_twice
+from treesearch.context import Context
 from treesearch.errors import InvalidRequest
 from treesearch.guest.client import GuestClient
 from treesearch.guest.file_compare import compare
@@ -28,7 +28,6 @@ _MAX_MATCHING = 25_000_000
 _CONTEXT = 3
 
 
-@tried_twice
 async def diff(context: Context, node: str, against: str | None, paths: list[str]) -> Diff:
     nodes = context.lineage.nodes
     against = against or nodes.get(node).parent

@@ -78,7 +78,7 @@ class Expander:
 
     async def warm(self, node: str, count: int) -> None:
         self._context.require_forks(count)
-        with self._context.using(node) as manifest:
+        with self._context.use(node) as manifest:
             await gather_all(*(self._worker.vms.warm(manifest) for _ in range(count)))
 
     async def _attempt(self, node: str, action: Action) -> Result:
@@ -107,10 +107,10 @@ class Expander:
         return await self._acknowledged(child, action) if child else None
 
     async def _step(self, parent: NodeHeader, action: Action) -> NodeRecord:
-        with ExitStack() as reservation, self._context.using(parent.id) as manifest:
+        with ExitStack() as reservation, self._context.use(parent.id) as manifest:
             _require_open(parent)
             require_allowed(action, self._context.lineage.templates.programs(parent.tree))
-            reservation.enter_context(self._context.budgeting(parent))
+            reservation.enter_context(self._context.reserve_child(parent))
             new, pin = await self._perform(parent, manifest, action)
             committing = asyncio.ensure_future(self._commit(parent, action, new, pin, reservation))
             try:

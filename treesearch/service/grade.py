@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from pydantic import TypeAdapter
 
-from treesearch.context import Context, tried_twice
+from treesearch.context import Context
 from treesearch.errors import Incompatible, InvalidRequest, NotFound, TreesearchError
 from treesearch.guest import grader_env
 from treesearch.guest.clean_copy import copy_paths
@@ -58,7 +58,6 @@ class _NoScore(Exception):
         self.error, self.seen, self.certain = error, seen or Observation(exit_code=126), certain
 
 
-@tried_twice
 async def grade(context: Context, node: str, grader: Grader) -> Grade:
     context.lineage.nodes.header(node).require_ready()
     if grader.base is not None and grader.base not in context.lineage.graph.path(node):

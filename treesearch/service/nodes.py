@@ -2,23 +2,34 @@
 
 from functools import partial
 
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
 from treesearch.context import Context
-from treesearch.errors import Conflict
+from treesearch.errors import Conflict, HostLost
+from treesearch.guest.files import hash_files
 from treesearch.models.records import NodeRecord
 from treesearch.replication.replicator import Replicator
 from treesearch.service.diff import diff
 from treesearch.service.grade import grade
 
+# For work that changes nothing before its end, so that another host can start over if the first dies.
+_retry_on_host_loss = retry(retry=retry_if_exception_type(HostLost), stop=stop_after_attempt(2), reraise=True)
+
 
 class NodeService:
     def __init__(self, context: Context, replicator: Replicator | None) -> None:
         self._nodes, self._graph, self._replicator = context.lineage.nodes, context.lineage.graph, replicator
-        self.get, self.children = self._nodes.get, self._nodes.children
-        self.fork, self.diff, self.grade = context.fork, partial(diff, context), partial(grade, context)
+        self.get, self.children, self.fork = self._nodes.get, self._nodes.children, context.fork
+        self.diff = partial(_retry_on_host_loss(diff), context)
+        self.grade = partial(_retry_on_host_loss(grade), context)
 
     def path(self, node: str) -> list[NodeRecord]:
         """From the tree's origin down to the node."""
         return self._nodes.many(self._graph.path(self._nodes.header(node).id))
+
+    async def hash_files(self, node: str, paths: list[str]) -> str:
+        async with self.fork(node) as guest:
+            return await hash_files(guest, paths)
 
     async def wait_uploaded(self, node: str, seconds: float) -> NodeRecord:
         if not self._replicator:

@@ -12,7 +12,7 @@ from treesearch.collector import Collector
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest
 from treesearch.exports.exporter import Exporter
-from treesearch.lineage import Lineage, compatibility
+from treesearch.lineage import Lineage
 from treesearch.replication.archives import Archives
 from treesearch.replication.barrier import UploadBarrier
 from treesearch.replication.directory import TreeDirectory
@@ -94,7 +94,7 @@ class Service:
     async def _start(self) -> None:
         worker, templates = self.context.worker, self.lineage.templates
         base = templates.find("base")
-        version = await worker.vms.start(base.version if base else None, lambda: compatibility.stored(self.lineage.db))
+        version = await worker.vms.start(base.version if base else None, self.lineage.stored_snapshots)
         await self.templates.builtin.renew_base(version)
         await self.sandboxes.start()
         await worker.vms.expect(templates.get("base").manifest)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from storage.concurrency import in_thread
 from treesearch.errors import NotFound, TooLarge
-from treesearch.lineage.database import new_id
+from treesearch.lineage import new_id
 from treesearch.worker.error_mapping import translating
 
 MAX_UPLOAD = 256 << 30

@@ -37,7 +37,7 @@ _CODES = {
 }
 
 
-class Expired(TreesearchError):
+class DeadlineExceeded(TreesearchError):
     code, type = 504, "expired"
 
 
@@ -47,9 +47,9 @@ class RpcCall:
     def __init__(self, exchange: Exchange) -> None:
         self.exchange = exchange
         self.streaming = exchange.headers.get("content-type", "").startswith(_STREAM)
-        self.timeout = (_number(exchange, "connect-timeout-ms") or 0) / 1000 or None
+        self.timeout = (_integer_header(exchange, "connect-timeout-ms") or 0) / 1000 or None
         self.deadline = self.timeout and time.monotonic() + self.timeout
-        self._ping_interval = _number(exchange, "keepalive-ping-interval") or 90
+        self._ping_interval = _integer_header(exchange, "keepalive-ping-interval") or 90
 
     @property
     def guest(self) -> GuestClient:
@@ -136,15 +136,15 @@ async def serve(exchange: Exchange, method: RpcMethod, service: Service, sandbox
     if call.streaming != streaming or "json" not in exchange.headers.get("content-type", ""):
         raise InvalidRequest(f"this method's Content-Type is {_STREAM if streaming else 'application/json'}")
 
-    async def perform(message: Any) -> None:
+    async def run(message: Any) -> None:
         try:
             async with asyncio.timeout(call.timeout), open_session(service, sandbox) as call.session:
                 reply.update(await method.handler(call, message) or {})
         except TimeoutError:
-            raise Expired(f"the call's {call.timeout:g} s have passed") from None
+            raise DeadlineExceeded(f"the call's {call.timeout:g} s have passed") from None
 
     try:
-        await (exchange.while_connected(perform(await call.message(model))) if model else perform(None))
+        await (exchange.while_connected(run(await call.message(model))) if model else run(None))
     except TreesearchError as error:
         failure = {"code": _CODES.get(error.code, "internal"), "message": error.message}
         await (call.emit({"error": failure}, _END_OF_STREAM) if streaming else exchange.send_json(failure, error.code))
@@ -152,7 +152,7 @@ async def serve(exchange: Exchange, method: RpcMethod, service: Service, sandbox
         await (call.emit({}, _END_OF_STREAM) if streaming else exchange.send_json(reply))
 
 
-def _number(exchange: Exchange, header: str) -> int | None:
+def _integer_header(exchange: Exchange, header: str) -> int | None:
     text = exchange.headers.get(header)
     if text is not None and not (text.isascii() and text.isdecimal() and len(text) <= 15):
         raise InvalidRequest(f"{header} must be a whole number")

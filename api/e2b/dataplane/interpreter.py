@@ -86,12 +86,12 @@ async def _execute(exchange: Exchange, session: SandboxSession, cell: _ExecuteRe
     name = cell.context_id or _language(cell.language)
     async with AsyncExitStack() as stack:
         try:
-            kernel = await stack.enter_async_context(session.connect(_socket(name)))
+            kernel = await stack.enter_async_context(session.connect(_socket_name(name)))
         except PortFailed:
             if name not in _LANGUAGES.values():
                 raise _missing(name) from None
             await _start(session, name, name, None)
-            kernel = await stack.enter_async_context(session.connect(_socket(name)))
+            kernel = await stack.enter_async_context(session.connect(_socket_name(name)))
         recording = CellRecording(session.history, await _as_action(session, name, cell.code))
         await kernel.send(json.dumps({"code": cell.code, "env": cell.env_vars or {}}).encode() + b"\n")
         await exchange.start("application/x-ndjson")
@@ -114,9 +114,9 @@ async def _start(session: SandboxSession, name: str, language: str, cwd: str | N
     user = await session.user()
     context = _CodeContext(id=name, language=language, cwd=user.resolve(cwd or ""))
     # A running kernel imports from its archive as it goes, so one of another release must not take that file's place.
-    archive = f"/dev/shm/.treesearch-kernel-{hashlib.sha256(_kernel()).hexdigest()[:16]}.zip"
-    await session.guest.files.write(archive, _kernel(), user="root")
-    argv, tag = ["python3", archive, _socket(name), language], _TAG + context.model_dump_json()
+    archive = f"/dev/shm/.treesearch-kernel-{hashlib.sha256(_kernel_zip()).hexdigest()[:16]}.zip"
+    await session.guest.files.write(archive, _kernel_zip(), user="root")
+    argv, tag = ["python3", archive, _socket_name(name), language], _TAG + context.model_dump_json()
     try:
         process = await session.guest.processes.start(argv, user=user.user, cwd=context.cwd, env=session.env, tag=tag)
     except (NotFound, Forbidden) as error:
@@ -155,7 +155,7 @@ def _language(given: str | None) -> str:
     raise InvalidRequest(f"this server runs python and bash, not {(given or '')[:40]!r}; use a command for that")
 
 
-def _socket(name: str) -> str:
+def _socket_name(name: str) -> str:
     if not re.fullmatch("[a-z0-9]{1,32}", name):
         raise _missing(name)
     return f"treesearch-context-{name}"
@@ -166,7 +166,7 @@ def _missing(name: str) -> NotFound:
 
 
 @functools.cache
-def _kernel() -> bytes:
+def _kernel_zip() -> bytes:
     """A `ZipInfo` has a fixed date, so the bytes change only with the source."""
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
         files.writestr(zipfile.ZipInfo("__main__.py"), "from treesearch_kernel.supervisor import main\nmain()")

@@ -119,10 +119,7 @@ class DataPlaneMiddleware:
             if not address.sandbox or (port := _port(address)) in (ENVD_PORT, INTERPRETER_PORT):
                 raise NotFound("there is no WebSocket here")
             _require_traffic_token(HTTPConnection(scope), self._access(address.sandbox))
-            async with (
-                open_session(self._service, address.sandbox) as session,
-                session.connect(port) as connection,
-            ):
+            async with open_session(self._service, address.sandbox) as session, session.connect(port) as connection:
                 await relay.run(connection)
         except TreesearchError as error:
             if relay.accepted:

@@ -36,7 +36,7 @@ class Descriptor(BaseModel):
         return (self.annotations or {}).get("vnd.docker.reference.type") == "attestation-manifest"
 
 
-class _Manifest(BaseModel):
+class _OciManifest(BaseModel):
     """An image's, or an index of several."""
 
     manifests: list[Descriptor] | None = None
@@ -166,7 +166,7 @@ def from_archive(file: IO[bytes], tag: str | None, architecture: str) -> OciImag
         return read(f"blobs/{descriptor.digest.replace(':', '/')}")
 
     if f"{folder}/index.json" in members:
-        listed = _parsed(_Manifest, _whole(read("index.json"))).manifests or []
+        listed = _parsed(_OciManifest, _whole(read("index.json"))).manifests or []
         listed = [each for each in listed if not each.is_attestation]
         named = [([(each.annotations or {}).get(key, "") for key in _NAMES], each) for each in listed]
         index = {"manifests": [each.model_dump() for each in _tagged(named, tag)]}
@@ -197,11 +197,11 @@ def _resolve(
     blob_of: Callable[[Descriptor], Iterable[bytes]],
     architecture: str,
 ) -> Description:
-    manifest, digests, listed_as = _parsed(_Manifest, document), [_digest(document)], None
+    manifest, digests, listed_as = _parsed(_OciManifest, document), [_digest(document)], None
     for _ in range(_MAX_NESTING):
         if manifest.manifests is not None:
             chosen = _choose(manifest.manifests, architecture)
-            manifest = _parsed(_Manifest, _whole(verified(manifest_of(chosen), chosen.digest)))
+            manifest = _parsed(_OciManifest, _whole(verified(manifest_of(chosen), chosen.digest)))
             digests, listed_as = [*digests, chosen.digest], chosen.platform or listed_as
     if not manifest.config:
         raise ImageError("this is not a container image, or it has Docker's first manifest format; push it again")

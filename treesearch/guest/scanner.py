@@ -43,7 +43,7 @@ class ScannedFile(NamedTuple):
         return self.stamp if stat.S_ISLNK(self.mode) and isinstance(self.stamp, bytes) else None
 
 
-class _Page(BaseModel):
+class _ScanPage(BaseModel):
     entries: list[ScannedFile]
     pending: list[bytes]
 
@@ -60,7 +60,7 @@ class GuestScanner:
         """The roots and all below them or, with `into`, only what those folders hold."""
         entries, pending = dict[bytes, ScannedFile](), list(roots)
         for _ in range(_MAX_PAGES):
-            page = await self._rpc.ask_bulk(_Page, "scan", paths=pending, into=into)
+            page = await self._rpc.ask_bulk(_ScanPage, "scan", paths=pending, into=into)
             await in_thread(_add, entries, page.entries, set(roots))
             if len(entries) > MAX_ENTRIES:
                 break

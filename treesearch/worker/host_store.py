@@ -41,7 +41,7 @@ def repository_of(settings: Settings) -> Repository | None:
     return locate(settings.repository, settings.s3_endpoint, settings.s3_region, settings.s3_path_style)
 
 
-class _Held(NamedTuple):
+class _OpenPin(NamedTuple):
     blobs: BlobPin
     on_abandon: Callable[[], Awaitable[object]] | None
 
@@ -62,7 +62,7 @@ class HostStore:
         self.store = Store(settings.data_dir / "store", [*first, *filter(None, [self._remote]), *last], limit)
         self.store.open_for_writing()
         self.volumes = Volumes(self.store)
-        self.pins: dict[str, _Held] = {}
+        self.pins: dict[str, _OpenPin] = {}
         self.uploaded_bytes = self.served_bytes = 0
 
     @contextmanager
@@ -77,7 +77,7 @@ class HostStore:
 
     def hold(self, pin: BlobPin, on_abandon: Callable[[], Awaitable[object]] | None = None) -> str:
         """Keep a pin until `release` is given the name that this returns."""
-        self.pins[name := uuid.uuid4().hex] = _Held(pin, on_abandon)
+        self.pins[name := uuid.uuid4().hex] = _OpenPin(pin, on_abandon)
         return name
 
     async def pin(self, digests: set[str]) -> str:

@@ -33,7 +33,7 @@ class _Pty(Body):
     size: _PtySize = _PtySize()
 
 
-class _ProcessConfig(Body):
+class _ProcessSpec(Body):
     cmd: str
     args: list[str] = Field(default_factory=list)
     envs: dict[str, str] = Field(default_factory=dict)
@@ -41,7 +41,7 @@ class _ProcessConfig(Body):
 
 
 class _StartRequest(Body):
-    process: _ProcessConfig
+    process: _ProcessSpec
     pty: _Pty | None = None
     tag: str | None = None
     stdin: bool = True

@@ -64,9 +64,8 @@ class CheckRunner:
                     if deep and finding.status != "ok":  # For whoever does not wait for the report.
                         self._progress(f"  {finding.status}: {finding.detail}")
         except TreesearchError as error:
-            yield Finding(
-                check, "failed", str(error), "Follow the advice in the detail, or try --accelerator emulated."
-            )
+            fix = "Follow the advice in the detail, or try --accelerator emulated."
+            yield Finding(check, "failed", str(error), fix)
 
     def _stored(self) -> StoredSnapshots:
         if not os.path.exists(file := self.settings.data_dir / "lineage.db"):

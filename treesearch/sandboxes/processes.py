@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from treesearch.errors import Forbidden, GuestDied, InvalidRequest, NotFound
 from treesearch.guest.client import GuestClient
 from treesearch.guest.processes import GuestProcess, ProcessOutput
-from treesearch.lineage import Lineage
 from treesearch.models.actions import NOT_STARTED
 from treesearch.models.processes import ControlProcess, StartProcess
 from treesearch.sandboxes.history import RecordedAction
@@ -26,8 +25,8 @@ class StreamedProcess:
 
 
 class SandboxProcesses:
-    def __init__(self, lineage: Lineage, sandboxes: SandboxManager) -> None:
-        self._lineage, self._sandboxes = lineage, sandboxes
+    def __init__(self, sandboxes: SandboxManager) -> None:
+        self._sandboxes = sandboxes
         self._bookmarks: dict[tuple[str, str, int], int] = {}
         """The offset at which a pause cut a stream, by sandbox, node and pid. The guest's own count may differ."""
 
@@ -66,9 +65,7 @@ class SandboxProcesses:
         self, sandbox: str, process: GuestProcess, recording: Recording, attached: bool
     ) -> AsyncIterator[AsyncIterator[ProcessOutput]]:
         """Its output, which is recorded on the way. If `attached`, it begins after what any reader has had."""
-        offset: int | None = 0
-        if attached:
-            offset = self._bookmarks.pop((sandbox, self._lineage.sandboxes.get(sandbox).node, process.pid), None)
+        offset = self._bookmarks.pop((sandbox, self._sandboxes.get(sandbox).node, process.pid), None) if attached else 0
 
         async def recorded(outputs: AsyncIterator[ProcessOutput]) -> AsyncGenerator[ProcessOutput]:
             nonlocal offset
@@ -101,7 +98,7 @@ class SandboxProcesses:
 
     def _bookmark(self, sandbox: str, pid: int, offset: int) -> None:
         with suppress(NotFound):
-            if (record := self._lineage.sandboxes.get(sandbox)).state == "paused":
-                self._bookmarks[sandbox, record.node, pid] = offset
+            if (row := self._sandboxes.get(sandbox)).paused_by_user:
+                self._bookmarks[sandbox, row.node, pid] = offset
         if len(self._bookmarks) > _MAX_BOOKMARKS:
             del self._bookmarks[next(iter(self._bookmarks))]

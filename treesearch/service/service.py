@@ -51,7 +51,7 @@ class Service:
         self.collector = Collector(context, deletion_lock, self.replicator)
         self.templates = TemplateManager(context, self.collector, barrier)
         self.sandboxes = SandboxManager(context, self.collector, barrier)
-        self.processes = SandboxProcesses(context.lineage, self.sandboxes)
+        self.processes = SandboxProcesses(self.sandboxes)
         self.trees = TreeService(context, TreeDirectory(context, repository, deletion_lock), self.templates, barrier)
         self.nodes = NodeService(context, self.replicator)
         self.expander = Expander(context, barrier)

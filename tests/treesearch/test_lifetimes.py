@@ -11,7 +11,6 @@ import pytest
 
 import treesearch
 from treesearch.models.requests import OpenTree
-from treesearch.sandboxes import state
 from treesearch.service import Service
 from treesearch.settings import Settings
 
@@ -187,7 +186,7 @@ async def test_a_long_lived_sandbox_is_asked_for_its_memory_between_requests(tmp
         monkeypatch.setattr(service.context.worker.vms, "reclaim", asked.put)
         [box] = await service.sandboxes.branch((await service.trees.open(OpenTree())).root, 1)
         async with service.sandboxes.guest(box.id) as guest:
-            monkeypatch.setattr(state, "RECLAIM_EVERY", 0)
+            monkeypatch.setattr("treesearch.sandboxes.lifecycle.RECLAIM_EVERY", 0)
             await guest.call("run", argv=["sleep", "1"])
             assert asked.empty()
         assert await asked.get() == await asked.get() == guest.vm

@@ -58,7 +58,7 @@ class SandboxLauncher:
                 machine_config = self._lineage.nodes.manifest(node).machine_config
                 try:
                     reboot |= replace(machine_config, **hardware) != machine_config
-                    return await self._runtime.start(id, node, spec, hardware if reboot else None)
+                    return await self._runtime.start(id, node, spec, reboot, **hardware)
                 except BaseException:
                     holds.close()
                     await self._snapshots.purge_ephemeral(tree)
@@ -86,6 +86,10 @@ class SandboxLauncher:
         holds.enter_context(self._context.protect(node := await self._runtime.as_node(sandbox)))
         return node, sandbox.row.spec()
 
+    @locked
+    async def _discard(self, sandbox: Sandbox) -> None:
+        await self._runtime.delete(sandbox)
+
     async def _start_many(self, node: str, spec: SandboxSpec, count: int) -> list[Outcome]:
         at_once = asyncio.Semaphore(self._context.settings.max_forks)
 
@@ -103,6 +107,6 @@ class SandboxLauncher:
         started = [each for each in outcomes if isinstance(each, SandboxRow)]
         for failure in outcomes:
             if isinstance(failure, TreesearchError):
-                await gather_all(*(self._runtime.locked(each.id, self._runtime.delete) for each in started))
+                await gather_all(*(self._discard(each.id) for each in started))
                 raise failure
         return [row.record() for row in started]

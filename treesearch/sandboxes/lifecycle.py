@@ -5,17 +5,19 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 
 from treesearch.context import Context
 from treesearch.errors import NotFound, TreesearchError
 from treesearch.lineage.sandboxes import deadline
-from treesearch.sandboxes.runtime import SandboxRuntime
+from treesearch.sandboxes.runtime import SandboxRuntime, locked
 from treesearch.sandboxes.snapshots import SnapshotManager
 from treesearch.sandboxes.state import Sandbox, State
+from treesearch.sandboxes.vm import SandboxVm
 
 log = logging.getLogger(__name__)
 
+RECLAIM_EVERY = 60.0
+"""Seconds. A sandbox with a shorter life is never asked for its memory, unless it is frozen."""
 _TICK_SECONDS = 0.25
 _RETRY_SECONDS = 10
 
@@ -28,34 +30,29 @@ class LifecycleController:
 
     def __init__(self, context: Context, runtime: SandboxRuntime, snapshots: SnapshotManager) -> None:
         self._context, self._runtime, self._snapshots = context, runtime, snapshots
-        self._table = context.lineage.sandboxes
+        self._table, self._vms = context.lineage.sandboxes, context.worker.vms
         self._under_way: set[str] = set()
 
     async def run(self) -> None:
-        runtime = self._runtime
+        slots = self._runtime.slots
         for tree in self._table.ephemeral.trees():
-            self._start(tree, partial(self._snapshots.purge_ephemeral, tree))
+            self._start(tree, self._snapshots.purge_ephemeral)
         while True:
             for id in self._table.expired():
-                self._start(id, partial(runtime.locked, id, self._expire))
-            for sandbox in runtime.slots.holders:
-                if self._must_move(sandbox):
-                    self._start(sandbox.id, partial(runtime.locked, sandbox.id, self._evacuate))
-                elif sandbox.due_for_reclaim:
-                    self._start(sandbox.id, partial(runtime.locked, sandbox.id, self._reclaim))
-                elif sandbox.due_for_freeze:
-                    self._start(sandbox.id, partial(runtime.locked, sandbox.id, runtime.freeze))
-            if any(sandbox.idle for sandbox in runtime.slots.holders):
-                self._start("the hosts", runtime.slots.relieve)
+                self._start(id, self._expire)
+            for sandbox in filter(self._due, slots.holders):
+                self._start(sandbox.id, self._do_what_is_due)
+            if any(sandbox.idle for sandbox in slots.holders):
+                self._start("the hosts", lambda _: slots.relieve())
             await asyncio.sleep(_TICK_SECONDS)
 
-    def _start(self, subject: str, work: Callable[[], Awaitable[None]]) -> None:
+    def _start(self, subject: str, work: Callable[[str], Awaitable[None]]) -> None:
         """In a task of its own, so that one slow guest delays no other. A subject has one such task at a time."""
 
         async def attempt() -> None:
             try:
                 with suppress(NotFound):
-                    await work()
+                    await work(subject)
             except Exception as error:
                 is_bug = not isinstance(error, TreesearchError)
                 log.warning("Could not look after %s, and will try again: %s", subject, error, exc_info=is_bug)
@@ -67,23 +64,40 @@ class LifecycleController:
             self._under_way.add(subject)
             self._context.background.start(attempt())
 
-    def _must_move(self, sandbox: Sandbox) -> bool:
-        """Its host is leaving. A move would cut off a command or a stream, so it waits for them."""
-        return bool((vm := sandbox.vm) and not vm.requests and self._context.worker.vms.is_leaving(vm.id))
+    def _due(self, sandbox: Sandbox) -> Callable[[Sandbox, SandboxVm], Awaitable[None]] | None:
+        """The step that its VM needs. Never during a request, which a move would cut off and the balloon would slow."""
+        if not (vm := sandbox.vm) or vm.requests:
+            return None
+        if self._vms.is_leaving(vm.id):
+            return self._evacuate
+        if sandbox.state is State.FROZEN:
+            return None
+        if vm.idle:
+            return self._freeze
+        return self._reclaim if time.monotonic() - vm.reclaimed >= RECLAIM_EVERY else None
 
-    async def _evacuate(self, sandbox: Sandbox) -> None:
-        if self._must_move(sandbox):
-            was_idle = sandbox.idle
-            await self._runtime.suspend_or_recover(sandbox, State.EVICTED)
-            elsewhere = any(host.state == "ready" for host in await self._context.worker.vms.hosts())
-            if elsewhere and not was_idle and sandbox.state is State.EVICTED:
-                await self._runtime.wake(sandbox)
+    @locked
+    async def _do_what_is_due(self, sandbox: Sandbox) -> None:
+        if (step := self._due(sandbox)) and sandbox.vm:
+            await step(sandbox, sandbox.vm)
 
-    async def _reclaim(self, sandbox: Sandbox) -> None:
-        if (vm := sandbox.vm) and sandbox.due_for_reclaim:
-            vm.reclaimed = time.monotonic()
-            await self._context.worker.vms.reclaim(vm.id)
+    async def _evacuate(self, sandbox: Sandbox, vm: SandboxVm) -> None:
+        was_idle = vm.idle
+        await self._runtime.suspend_or_recover(sandbox, State.EVICTED)
+        elsewhere = any(host.state == "ready" for host in await self._vms.hosts())
+        if elsewhere and not was_idle and sandbox.state is State.EVICTED:
+            await self._runtime.wake(sandbox)
 
+    async def _freeze(self, sandbox: Sandbox, vm: SandboxVm) -> None:
+        with sandbox.entering(State.FROZEN, vm):
+            await self._vms.reclaim(vm.id)
+            await self._vms.pause(vm.id)
+
+    async def _reclaim(self, _: Sandbox, vm: SandboxVm) -> None:
+        vm.reclaimed = time.monotonic()
+        await self._vms.reclaim(vm.id)
+
+    @locked
     async def _expire(self, sandbox: Sandbox) -> None:
         row = sandbox.row
         if row.expires is None or row.expires > time.time():

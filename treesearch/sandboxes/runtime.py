@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from storage.concurrency import uncancellable
@@ -26,7 +26,7 @@ _FIRST_REPLY_SECONDS = 300
 
 
 class SandboxRuntime:
-    """Whoever passes a `Sandbox` to a method holds its lock, and is not cancelled meanwhile. `locked` sees to both."""
+    """Whoever passes a `Sandbox` to a method holds its lock, and is not cancelled meanwhile. `@locked` sees to both."""
 
     def __init__(self, context: Context, barrier: UploadBarrier) -> None:
         self._context, self._lineage, self._vms, self._barrier = context, context.lineage, context.worker.vms, barrier
@@ -44,27 +44,14 @@ class SandboxRuntime:
     def vm_of(self, id: str) -> SandboxVm | None:
         return self._sandboxes[id].vm if id in self._sandboxes else None
 
-    async def locked(self, id: str, work: Callable[[Sandbox], Awaitable[T]]) -> T:
-        """Do `work` under the sandbox's lock, and to its end even if the caller goes away."""
-
-        async def locked() -> T:
-            async with (sandbox := self.get(id)).lock:
-                if sandbox.state is State.DELETED:
-                    raise NotFound(f"there is no sandbox {id!r}")
-                return await work(sandbox)
-
-        return await uncancellable(locked())
-
-    async def start(
-        self, id: str, node: str, spec: SandboxSpec, reboot_with: dict[str, int] | None = None
-    ) -> SandboxRow:
-        """A new sandbox at `node`, or nothing at all. With `reboot_with`, it reboots and changes that hardware."""
+    async def start(self, id: str, node: str, spec: SandboxSpec, reboot: bool = False, **hardware: int) -> SandboxRow:
+        """A new sandbox at `node`, or nothing at all."""
         sandbox = self._sandboxes[id] = Sandbox(id, State.STARTING, self._table)
         async with sandbox.lock:
             try:
                 await self._first_run(sandbox, node, spec)
-                if reboot_with is not None:
-                    await self.reboot(sandbox, **reboot_with)
+                if reboot:
+                    await self.reboot(sandbox, **hardware)
             except BaseException:
                 await self.delete(sandbox)
                 raise
@@ -83,12 +70,6 @@ class SandboxRuntime:
                 await self._vms.resume(vm.id)
         vm.used = time.monotonic()
         return vm
-
-    async def freeze(self, sandbox: Sandbox) -> None:
-        if (vm := sandbox.vm) and sandbox.due_for_freeze:
-            with sandbox.entering(State.FROZEN, vm):
-                await self._vms.reclaim(vm.id)
-                await self._vms.pause(vm.id)
 
     async def restore(self, sandbox: Sandbox, node: str, **changes: object) -> None:
         """Give it a new VM, at `node`."""
@@ -167,7 +148,8 @@ class SandboxRuntime:
                     self._table.delete(sandbox.id)
         del self._sandboxes[sandbox.id]
         self.slots.release(sandbox)
-        await self._close(vm)
+        if vm:
+            await self._close(vm)
 
     async def update(self, sandbox: Sandbox, **changes: object) -> None:
         async with self._lineage.writing():
@@ -206,7 +188,8 @@ class SandboxRuntime:
             await self._close(new)
             raise
         new.used = time.monotonic()
-        await self._close(old)
+        if old:
+            await self._close(old)
 
     async def _commit(self, sandbox: Sandbox, vm: SandboxVm, ephemeral: bool, **changes: object) -> str:
         async with self._lineage.writing():
@@ -219,10 +202,9 @@ class SandboxRuntime:
         await self._release_captures(vm)
         return node
 
-    async def _close(self, vm: SandboxVm | None) -> None:
-        if vm:
-            await self._vms.close(vm.id)
-            await self._release_captures(vm)
+    async def _close(self, vm: SandboxVm) -> None:
+        await self._vms.close(vm.id)
+        await self._release_captures(vm)
 
     async def _release_captures(self, vm: SandboxVm) -> None:
         while vm.captures:
@@ -242,10 +224,12 @@ Owner = TypeVar("Owner", bound=_HasRuntime)
 def locked(
     method: Callable[Concatenate[Owner, Sandbox, P], Awaitable[T]],
 ) -> Callable[Concatenate[Owner, str, P], Coroutine[Any, Any, T]]:
-    """Callers give a sandbox's id. The method gets the `Sandbox`, as `SandboxRuntime.locked` provides it."""
+    """Callers give an id. The method gets the `Sandbox`, locked, and runs to its end even if the caller goes away."""
 
-    @wraps(method)
-    async def by_id(self: Owner, id: str, /, *arguments: P.args, **options: P.kwargs) -> T:
-        return await self._runtime.locked(id, lambda sandbox: method(self, sandbox, *arguments, **options))
+    async def under_lock(self: Owner, id: str, /, *arguments: P.args, **options: P.kwargs) -> T:
+        async with (sandbox := self._runtime.get(id)).lock:
+            if sandbox.state is State.DELETED:
+                raise NotFound(f"there is no sandbox {id!r}")
+            return await method(self, sandbox, *arguments, **options)
 
-    return by_id
+    return lambda *arguments, **options: uncancellable(under_lock(*arguments, **options))

@@ -10,7 +10,6 @@ Locks are taken in this order, and no one waits for a lock while holding a later
 Evicting is the one thing that needs a second sandbox. It takes that lock only if it is free, so it never waits for it.
 """
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -19,9 +18,6 @@ import anyio
 
 from treesearch.lineage.sandboxes import SandboxRow, SandboxTable
 from treesearch.sandboxes.vm import SandboxVm
-
-RECLAIM_EVERY = 60.0
-"""Seconds. A sandbox with a shorter life is never asked for its memory, unless it is frozen."""
 
 
 class State(Enum):
@@ -68,17 +64,6 @@ class Sandbox:
     @property
     def idle(self) -> bool:
         return self.vm is not None and self.vm.idle
-
-    @property
-    def due_for_freeze(self) -> bool:
-        return self.state is State.RUNNING and self.idle
-
-    @property
-    def due_for_reclaim(self) -> bool:
-        """Never during a request, which the balloon would slow. An idle one is asked as it is frozen."""
-        if self.state is not State.RUNNING or not self.vm or self.vm.requests or self.idle:
-            return False
-        return time.monotonic() - self.vm.reclaimed >= RECLAIM_EVERY
 
     @contextmanager
     def entering(self, state: State, vm: SandboxVm | None = None) -> Iterator[None]:

@@ -170,7 +170,7 @@ def _info(service: Service, row: SandboxRow) -> Json:
     options, machine_config = row.options, service.sandboxes.machine_config(row)
     on_timeout = "pause" if options.on_timeout == "pause" else "kill"
     info = _identity(row) | row.e2b_fields
-    info["network"] = info.get("network", {}) | {"allowPublicTraffic": row.traffic_token is None}
+    info["network"] = info.get("network", {}) | {"allowPublicTraffic": not row.private}
     if row.paused_by_user:
         info["pauseMode"] = "filesystem" if row.reboot else "full"
     return info | {

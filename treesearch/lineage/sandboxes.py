@@ -59,6 +59,10 @@ class SandboxRow(BaseModel):
         return self.state == "paused" and not self.evicted
 
     @property
+    def private(self) -> bool:
+        return self.traffic_token is not None
+
+    @property
     def issued_traffic_token(self) -> str:
         """A public sandbox has one too, because E2B's clients send nothing else with their calls on code contexts."""
         return self.traffic_token or hashlib.sha256(f"traffic {self.token}".encode()).hexdigest()
@@ -69,7 +73,7 @@ class SandboxRow(BaseModel):
 
     def spec(self) -> SandboxSpec:
         """For another sandbox like it."""
-        return SandboxSpec(**dict(self), private=self.traffic_token is not None)
+        return SandboxSpec(**dict(self), private=self.private)
 
 
 class SandboxTable:

@@ -2,6 +2,6 @@
 
 from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec
 from treesearch.sandboxes.history import History, RecordedAction
-from treesearch.sandboxes.manager import SandboxAccess, SandboxManager, VmEnded
+from treesearch.sandboxes.manager import SandboxManager, VmEnded
 
-__all__ = ["History", "RecordedAction", "SandboxAccess", "SandboxManager", "SandboxRow", "SandboxSpec", "VmEnded"]
+__all__ = ["History", "RecordedAction", "SandboxManager", "SandboxRow", "SandboxSpec", "VmEnded"]

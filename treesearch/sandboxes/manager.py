@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 from storage.concurrency import KeyedLock
@@ -35,16 +34,6 @@ class VmEnded(Conflict):
     """A rollback, a pause or a deletion ended the VM that a request was using."""
 
 
-@dataclass(frozen=True)
-class SandboxAccess:
-    """What traffic to a sandbox must show, and the variables that its commands get."""
-
-    token: str | None
-    traffic_token: str
-    private: bool
-    env: dict[str, str]
-
-
 class SandboxManager:
     def __init__(self, context: Context, collector: Collector, barrier: UploadBarrier) -> None:
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
@@ -72,12 +61,6 @@ class SandboxManager:
 
     def machine_config(self, row: SandboxRow) -> MachineConfig:
         return self._lineage.nodes.manifest(row.node).machine_config
-
-    def access(self, id: str) -> SandboxAccess:
-        return _access(self.get(id))
-
-    def all_access(self) -> dict[str, SandboxAccess]:
-        return {row.id: _access(row) for row in self.all()}
 
     @asynccontextmanager
     async def guest(self, id: str, wake: bool = True) -> AsyncIterator[GuestClient]:
@@ -208,7 +191,3 @@ class SandboxManager:
                 await self._runtime.suspend(sandbox, State.EVICTED)
         except Exception as error:
             log.warning("Could not save sandbox %s before stopping: %s", sandbox.id, error)
-
-
-def _access(row: SandboxRow) -> SandboxAccess:
-    return SandboxAccess(row.token, row.issued_traffic_token, row.traffic_token is not None, row.options.env)

@@ -20,7 +20,7 @@ from api.middleware.errors import error_response
 from api.middleware.keys import Keys
 from storage.concurrency import race
 from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unauthorized, Unreachable
-from treesearch.sandboxes import SandboxAccess
+from treesearch.sandboxes import SandboxRow
 from treesearch.service import Service
 
 ENVD_PORT, INTERPRETER_PORT = 49983, 49999
@@ -80,29 +80,29 @@ class DataPlaneMiddleware:
 
     async def _http(self, exchange: Exchange, address: _Address) -> None:
         sandbox, port = address.sandbox or self._signer(exchange), _port(address)
-        access = self._access(sandbox)
+        row = self._row(sandbox)
         if port == ENVD_PORT:
-            return await self._envd(exchange, sandbox, access)
-        _require_traffic_token(exchange, access)
+            return await self._envd(exchange, sandbox, row)
+        _require_traffic_token(exchange, row)
         if port == INTERPRETER_PORT:
             # The SDKs send the access token only with code to run.
-            if exchange.scope["path"] == "/execute" or not _has_traffic_token(exchange, access):
-                _require_token(exchange, access)
+            if exchange.scope["path"] == "/execute" or not _has_traffic_token(exchange, row):
+                _require_token(exchange, row)
             async with open_session(self._service, sandbox) as session:
                 return await interpreter.serve(exchange, session)
         async with open_session(self._service, sandbox) as session, session.connect(port) as connection:
             await forward_http(exchange, connection, HeaderFilter(self._keys, address.own_origin))
 
-    async def _envd(self, exchange: Exchange, sandbox: str, access: SandboxAccess) -> None:
+    async def _envd(self, exchange: Exchange, sandbox: str, row: SandboxRow) -> None:
         method, path = exchange.method, exchange.scope["path"]
         if path == "/health":  # The SDKs ask after any broken stream, so this must not undo a pause.
             if not is_running(self._service, sandbox):
                 raise NotRunning(sandbox)
             return await exchange.send_json(None, 204)
         if path == "/files" and "signature" in exchange.query_params:
-            _require_signature(exchange, {sandbox: access})
+            _require_signature(exchange, [row])
         else:
-            _require_token(exchange, access)
+            _require_token(exchange, row)
         if method == "POST" and path in _RPC_METHODS:
             return await connect_rpc.serve(exchange, _RPC_METHODS[path], self._service, sandbox)
         if path != "/files" or method not in ("GET", "HEAD", "POST", "PUT"):
@@ -118,7 +118,7 @@ class DataPlaneMiddleware:
         try:
             if not address.sandbox or (port := _port(address)) in (ENVD_PORT, INTERPRETER_PORT):
                 raise NotFound("there is no WebSocket here")
-            _require_traffic_token(HTTPConnection(scope), self._access(address.sandbox))
+            _require_traffic_token(HTTPConnection(scope), self._row(address.sandbox))
             async with open_session(self._service, address.sandbox) as session, session.connect(port) as connection:
                 await relay.run(connection)
         except TreesearchError as error:
@@ -129,11 +129,11 @@ class DataPlaneMiddleware:
 
     def _signer(self, exchange: Exchange) -> str:
         signed = "signature" in exchange.query_params
-        return _require_signature(exchange, self._service.sandboxes.all_access() if signed else {})
+        return _require_signature(exchange, self._service.sandboxes.all() if signed else [])
 
-    def _access(self, sandbox: str) -> SandboxAccess:
+    def _row(self, sandbox: str) -> SandboxRow:
         try:
-            return self._service.sandboxes.access(sandbox)
+            return self._service.sandboxes.get(sandbox)
         except NotFound:
             raise NotRunning(sandbox) from None
 
@@ -144,36 +144,36 @@ def _port(address: _Address) -> int:
     return int(address.port)
 
 
-def _matches(offered: str, secret: str | None) -> bool:
-    return secret is not None and secrets.compare_digest(offered.encode(), secret.encode())
+def _matches(offered: str, secret: str) -> bool:
+    return secrets.compare_digest(offered.encode(), secret.encode())
 
 
-def _require_token(request: HTTPConnection, access: SandboxAccess) -> None:
-    if not _matches(request.headers.get("x-access-token", ""), access.token):
+def _require_token(request: HTTPConnection, row: SandboxRow) -> None:
+    if not _matches(request.headers.get("x-access-token", ""), row.token):
         raise Unauthorized("send the sandbox's access token in X-Access-Token")
 
 
-def _has_traffic_token(request: HTTPConnection, access: SandboxAccess) -> bool:
-    return _matches(request.headers.get("e2b-traffic-access-token", ""), access.traffic_token)
+def _has_traffic_token(request: HTTPConnection, row: SandboxRow) -> bool:
+    return _matches(request.headers.get("e2b-traffic-access-token", ""), row.issued_traffic_token)
 
 
-def _require_traffic_token(request: HTTPConnection, access: SandboxAccess) -> None:
-    if access.private and not _has_traffic_token(request, access):
+def _require_traffic_token(request: HTTPConnection, row: SandboxRow) -> None:
+    if row.private and not _has_traffic_token(request, row):
         raise Forbidden("this sandbox is private; send its traffic token in E2B-Traffic-Access-Token")
 
 
-def _require_signature(exchange: Exchange, candidates: dict[str, SandboxAccess]) -> str:
+def _require_signature(exchange: Exchange, candidates: list[SandboxRow]) -> str:
     """The sandbox whose token signed the address."""
     query, operation = exchange.query_params, "read" if exchange.method in ("GET", "HEAD") else "write"
     offered = query.get("signature", "").replace(" ", "+")
     expiry = [query["signature_expiration"]] if "signature_expiration" in query else []
     if ":" in query.get("username", "") or not all(re.fullmatch("-?[0-9]{1,18}", text) for text in expiry):
         raise InvalidRequest("the address has a malformed username or signature_expiration")
-    for sandbox, access in candidates.items():
-        signed = ":".join([query.get("path", ""), operation, query.get("username", ""), access.token or "", *expiry])
+    for row in candidates:
+        signed = ":".join([query.get("path", ""), operation, query.get("username", ""), row.token, *expiry])
         digest = b64encode(hashlib.sha256(signed.encode()).digest()).decode().rstrip("=")
-        if access.token and _matches(offered, f"v1_{digest}"):
+        if _matches(offered, f"v1_{digest}"):
             if expiry and int(expiry[0]) < time.time():
                 raise Unauthorized("the signature has expired")
-            return sandbox
+            return row.id
     raise Unauthorized("the signature is missing or wrong, or its sandbox is gone")

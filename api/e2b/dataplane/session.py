@@ -76,7 +76,7 @@ async def open_session(service: Service, sandbox: str) -> AsyncIterator[SandboxS
     try:
         async with service.sandboxes.guest(sandbox, wake=False) as guest:
             entered = True
-            env = service.sandboxes.access(sandbox).env
+            env = service.sandboxes.get(sandbox).options.env
             yield SandboxSession(service, sandbox, guest, env, service.sandboxes.history(sandbox, guest))
     except (NotFound, Conflict) as error:
         if entered and not isinstance(error, VmEnded):

@@ -5,9 +5,9 @@ Used memory is the proportional set size of the server, its disk server and its 
 """
 
 import os
-from pathlib import Path
 
 from tests.servers import Server
+from treesearch.benchmark.timing import resident_bytes
 
 SANDBOXES = int(os.environ.get("BENCH_SANDBOXES", "32"))
 ALLOCATED_MIB = 512
@@ -19,8 +19,7 @@ STEPS = (
 
 
 def used_mib(server):
-    rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in {server.process.pid, *server.processes()}]
-    return sum(int(rollup.partition("\nPss:")[2].split()[0]) for rollup in rollups) / 1024
+    return resident_bytes({server.process.pid, *server.processes()}) / (1 << 20)
 
 
 def test_allocated_against_used(benchmark, tmp_path):

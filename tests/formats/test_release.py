@@ -12,6 +12,7 @@ import pytest
 
 import treesearch
 from envd import features
+from tests.servers import cli
 from treesearch.service import Service
 from treesearch.settings import Settings
 
@@ -130,6 +131,15 @@ def test_an_old_guest_without_its_default_user_is_graded_and_resumed(old):
     box.pause()
     assert box.run("id -u").stdout == "0\n"
     box.close()
+
+
+def test_an_old_guest_streams_processes_and_files(old, tmp_path):
+    (tmp_path / "up").write_text("uploaded\n")
+    with old.node.branch()[0] as box:
+        cli("upload", box.id, tmp_path / "up", "/up", client=old.client, check=True)
+        ran = cli("exec", box.id, "cat /up - | tee /down; exit 3", client=old.client, input="typed\n")
+        assert (ran.stdout, ran.returncode) == ("uploaded\ntyped\n", 3)
+        assert cli("download", box.id, "/down", "-", client=old.client).stdout == ran.stdout
 
 
 def shell(text, name):

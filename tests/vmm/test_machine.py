@@ -224,7 +224,7 @@ async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(lab, root
 
 
 @pytest.mark.slow
-async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab):
+async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab, monkeypatch):
     lab.monitor.gives_balloon = isinstance(lab.monitor, Firecracker)  # This guest is ours, so any release will do.
     first = await lab.boot(MachineConfig(memory_mib=256))
     await first.sh("echo root > /dev/shm/memory")
@@ -237,8 +237,11 @@ async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab):
     await guest.sh("dd if=/dev/zero of=/dev/null bs=48M count=1")
     grown = machine.resident_bytes()
     assert grown > before + (40 << 20)
-    await machine.reclaim(48)
-    assert (machine.resident_bytes() < grown - (4 << 20)) == isinstance(lab.monitor, Firecracker)
+    # The emulated host inflates a balloon by a few MiB a second, so the usual time limits would cut it short.
+    monkeypatch.setattr("vmm.monitors.firecracker.machine._BALLOON_SECONDS", PATIENCE / 2)
+    monkeypatch.setattr(process, "PATIENCE", PATIENCE)
+    await machine.reclaim(128)  # It takes any of the 150 MiB that are free, and most of those were never touched.
+    assert (machine.resident_bytes() < grown - (24 << 20)) == isinstance(lab.monitor, Firecracker)
 
     guest.envd.suspend()
     await machine.pause()

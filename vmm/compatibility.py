@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
 from pydantic import Field
@@ -17,7 +17,10 @@ _ADD_A_RELEASE = (
 
 @dataclass(frozen=True)
 class Compatibility:
-    """What a snapshot needs of the host that restores it. Its repr is part of the versions of stored templates."""
+    """What a snapshot needs of the host that restores it.
+
+    Its repr goes into the version of the base template, so a change to it makes each server boot a new one.
+    """
 
     monitor: str
     version: str
@@ -25,9 +28,9 @@ class Compatibility:
     architecture: str
     cpu: str
     tsc_khz: int
-    features: Annotated[str | None, Field(pattern="^[0-9a-f]{1,256}$")] = field(default=None, repr=False)
+    features: Annotated[str | None, Field(pattern="^[0-9a-f]{1,256}$")] = None
     """The CPU's, as a mask of `cpuid`. Like `kernel`, None when emulated and in the first release's manifests."""
-    kernel: Annotated[str | None, Field(pattern=r"^[0-9]{1,9}\.[0-9]{1,9}$")] = field(default=None, repr=False)
+    kernel: Annotated[str | None, Field(pattern=r"^[0-9]{1,9}\.[0-9]{1,9}$")] = None
     """The series of the host's kernel, such as 6.1."""
 
     @classmethod
@@ -45,19 +48,19 @@ class Compatibility:
         return f"{minor}.0 or {minor}.1" if hangs else minor  # The cure changed that state within a series.
 
     def after(self, parent: "Compatibility") -> "Compatibility":
-        """The signature of what this host captures, of a guest that was `parent`.
+        """What a snapshot needs that this host captures, of a guest restored from one that needed `parent`.
 
         Firecracker keeps the boot's CPUID in the snapshot. QEMU shows the guest that of each host that it runs on.
         """
         return replace(self, features=parent.features) if self.monitor == "firecracker" else self
 
     def incompatibility(self, made_by: "Compatibility") -> str | None:
-        """Why a host with this signature cannot restore what `made_by` captured, or None if it can."""
+        """Why this host cannot restore what `made_by` captured, or None if it can."""
         return incompatibility([self], made_by)
 
 
 def incompatibility(host: Sequence[Compatibility], made_by: Compatibility) -> str | None:
-    """The same for a host that has one signature for each release of its monitor."""
+    """The same for a host with several releases of its monitor, and a `Compatibility` for each."""
     ours = host[0]
     for what, needed, present in (
         ("monitor", made_by.monitor, ours.monitor),

@@ -74,6 +74,6 @@ def test_base_is_renewed_for_a_kernel_series_but_not_for_a_patch(monkeypatch):
 
     assert on("6.8.0-45-generic", "kvm") == on("6.8.12+deb13-amd64", "kvm") != on("6.1.0", "kvm")
     assert on("6.8.0", "tcg") == on("6.1.0", "tcg")
-    # Both are what the first release computed.
-    assert version(Compatibility(**RELEASED | {"monitor": "qemu", "accelerator": "tcg"})) == "b5b598eb879fe9a0"
-    assert version(HOST) != "bc6a941aa96ecb6f"
+    assert version(HOST) != version(replace(HOST, features=PLAIN))
+    # The first release's guests on KVM, which may have an unsafe balloon, are all replaced.
+    assert version(HOST) not in (version(Compatibility(**RELEASED)), "bc6a941aa96ecb6f")

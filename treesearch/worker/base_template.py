@@ -50,9 +50,7 @@ def version(files: BootFiles, disk: Path | MachineConfig, compatibility: Compati
     name, machine_config = (None, disk) if isinstance(disk, MachineConfig) else (disk.name, MachineConfig())
     arguments = x86.kernel_arguments(compatibility.monitor, compatibility.accelerator)
     parts = files.kernel.name, files.initramfs.name, arguments, name, compatibility, machine_config, warm_up + _WARM_UP
-    # The first release had nothing here, so its guests on KVM, which may have an unsafe balloon, are all replaced.
-    on_kvm = (compatibility.features, compatibility.kernel) if compatibility.accelerator == "kvm" else ()
-    return hashlib.sha256(repr(parts + on_kvm).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 async def snapshot(

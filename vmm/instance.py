@@ -191,12 +191,11 @@ class Instance:
         return LaunchConfig(machine_config, folder, self.image.path, self.disk.endpoint, network, cgroup.admit, tun)
 
     def _attach(self, machine: Machine) -> None:
-        self.machine, self.envd = (
-            machine,
-            EnvdClient(machine.connect, lambda message: with_console(message, machine.console())),
-        )
+        self.machine = machine
+        self.envd = EnvdClient(machine.connect, lambda message: with_console(message, machine.console()))
         self._reclaimer = Reclaimer(machine, self.envd, self.image.machine_config.memory_mib)
         self._resources.push_async_callback(machine.kill)
+        self._resources.push_async_callback(self._reclaimer.close)
         self._resources.callback(self.envd.close)
 
     def _store(self, pin: BlobPin, state: bytes, last_above: float) -> CapturedState:

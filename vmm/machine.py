@@ -27,6 +27,14 @@ class MachineGone(MachineError):
     """The monitor's process has ended: the guest panicked, powered off or was killed."""
 
 
+class MonitorUnusable(MachineError):
+    """This host cannot run that monitor."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        """Without a `fix`, the cause names its own."""
+        super().__init__(f"{cause}. {fix}." if fix else f"{cause}.")
+
+
 @dataclass(frozen=True)
 class MachineConfig:
     """The hardware that a guest boots with and keeps in every descendant."""

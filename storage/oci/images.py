@@ -14,7 +14,7 @@ from storage.oci import tars
 from storage.oci.errors import Corrupt, ImageError, Missing, WrongPlatform
 from storage.oci.platforms import Platform
 from storage.oci.references import DIGEST, Reference
-from storage.oci.registry import MAX_DOCUMENT, Registry
+from storage.oci.registry import Registry, read_document
 
 T = TypeVar("T")
 Digest = Annotated[str, Field(pattern=f"^({DIGEST})$")]
@@ -166,14 +166,14 @@ def from_archive(file: IO[bytes], tag: str | None, architecture: str) -> OciImag
         return read(f"blobs/{descriptor.digest.replace(':', '/')}")
 
     if f"{folder}/index.json" in members:
-        listed = _parsed(_OciManifest, _whole(read("index.json"))).manifests or []
+        listed = _parsed(_OciManifest, read_document(read("index.json"))).manifests or []
         listed = [each for each in listed if not each.is_attestation]
         named = [([(each.annotations or {}).get(key, "") for key in _NAMES], each) for each in listed]
         index = {"manifests": [each.model_dump() for each in _tagged(named, tag)]}
         return _resolve(json.dumps(index).encode(), blob, blob, architecture).image(blob)
-    entries = _parsed(list[_Saved], _whole(read("manifest.json")))
+    entries = _parsed(list[_Saved], read_document(read("manifest.json")))
     saved = _tagged([(each.RepoTags or [], each) for each in entries], tag)[0]
-    config = _config(_whole(read(saved.Config)), len(saved.Layers), architecture)
+    config = _config(read_document(read(saved.Config)), len(saved.Layers), architecture)
     layers = [
         ImageLayer(diff_id, getattr(members.get(tars.rooted(f"{folder}/{name}")), "size", 0), partial(read, name))
         for diff_id, name in zip(config.rootfs.diff_ids or [], saved.Layers, strict=True)
@@ -201,12 +201,14 @@ def _resolve(
     for _ in range(_MAX_NESTING):
         if manifest.manifests is not None:
             chosen = _choose(manifest.manifests, architecture)
-            manifest = _parsed(_OciManifest, _whole(verified(manifest_of(chosen), chosen.digest)))
+            manifest = _parsed(_OciManifest, read_document(verified(manifest_of(chosen), chosen.digest)))
             digests, listed_as = [*digests, chosen.digest], chosen.platform or listed_as
     if not manifest.config:
         raise ImageError("this is not a container image, or it has Docker's first manifest format; push it again")
     listed = manifest.layers or []
-    config = _config(_whole(verified(blob_of(manifest.config), manifest.config.digest)), len(listed), architecture)
+    config = _config(
+        read_document(verified(blob_of(manifest.config), manifest.config.digest)), len(listed), architecture
+    )
     layers = list(zip(config.rootfs.diff_ids or [], listed, strict=True))
     platform = listed_as or config.platform
     return Description(digests=digests, platform=platform, process=config.config or ProcessConfig(), layers=layers)
@@ -246,14 +248,6 @@ def _tagged(named: list[tuple[list[str], T]], tag: str | None) -> list[T]:
     if found := [each for names, each in named if tag is None or any(spellings(tag) & spellings(n) for n in names)]:
         return found
     raise Missing(f"the archive has no image {tag or 'at all'}; it has: {', '.join(known[:20])}")
-
-
-def _whole(chunks: Iterable[bytes]) -> bytes:
-    document = b""
-    for chunk in chunks:
-        if len(document := document + chunk) > MAX_DOCUMENT:
-            raise ImageError(f"an image's manifest and configuration are limited to {MAX_DOCUMENT >> 20} MiB each")
-    return document
 
 
 def _parsed(kind: type[T], document: bytes) -> T:

@@ -3,7 +3,7 @@
 import functools
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ from storage.oci.errors import Denied, ImageError, Missing, RegistryUnavailable
 from storage.oci.references import is_loopback
 from storage.oci.retries import Pause, Retries, TransientFailure
 
-MAX_DOCUMENT = 16 << 20
+_MAX_DOCUMENT = 16 << 20
 _MANIFESTS = (
     "application/vnd.oci.image.index.v1+json, application/vnd.docker.distribution.manifest.list.v2+json, "
     "application/vnd.oci.image.manifest.v1+json, application/vnd.docker.distribution.manifest.v2+json"
@@ -36,7 +36,7 @@ class RegistryAccess:
 
 @dataclass(frozen=True)
 class RegistryBlob:
-    """A `Source` that reads by range request. It can be pickled, and threads may share it."""
+    """A `ByteSource` that reads by range request. It can be pickled, and threads may share it."""
 
     access: RegistryAccess
     digest: str
@@ -70,7 +70,7 @@ class Registry:
         retries = self._retries()
         while True:
             with retries.attempt(), closing(self._get(f"manifests/{version}", Accept=_MANIFESTS)) as reply:
-                return _document(reply)
+                return read_document(reply.iter_bytes())
 
     def chunks(self, digest: str, start: int, end: int, whole: bool = True) -> Iterator[bytes]:
         """Part of a blob. A transfer that breaks goes on where it stopped, for as long as it gets further."""
@@ -152,7 +152,7 @@ class Registry:
             request = self._http.build_request("GET", httpx.URL(realm).copy_merge_params(query))
             reply = self._http.send(request, auth=self._login, stream=True)
         with closing(self._accepted(reply, "token")):
-            token = re.search(rb'"(?:access_)?token"\s*:\s*"([!#-~]+)"', _document(reply))
+            token = re.search(rb'"(?:access_)?token"\s*:\s*"([!#-~]+)"', read_document(reply.iter_bytes()))
         if not token:
             raise RegistryUnavailable(f"{realm} gave no token for {self._name}")
         return token[1].decode().replace("\\/", "/")
@@ -184,16 +184,13 @@ def _is_from_storage(reply: httpx.Response) -> bool:
     """Whether a redirect led away from the registry. Only the registry itself may ask for a login."""
     if not reply.history:
         return False
-    asked = reply.history[0].url
-    return (reply.url.scheme, reply.url.netloc) != (
-        asked.scheme,
-        asked.netloc,
-    ) or "www-authenticate" not in reply.headers
+    asked, answered = ((url.scheme, url.netloc) for url in (reply.history[0].url, reply.url))
+    return asked != answered or "www-authenticate" not in reply.headers
 
 
-def _document(reply: httpx.Response) -> bytes:
-    body = bytearray()
-    for chunk in reply.iter_bytes():
-        if len(body := body + chunk) > MAX_DOCUMENT:
-            raise ImageError(f"a manifest is limited to {MAX_DOCUMENT >> 20} MiB")
-    return bytes(body)
+def read_document(chunks: Iterable[bytes]) -> bytes:
+    document = b""
+    for chunk in chunks:
+        if len(document := document + chunk) > _MAX_DOCUMENT:
+            raise ImageError(f"an image's manifest and configuration are limited to {_MAX_DOCUMENT >> 20} MiB each")
+    return document

@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+from tenacity import retry, retry_if_exception_type
+
 from storage.errors import Unavailable, Unconditional
 from storage.repository.blobs import RepositoryBlobs
 from storage.repository.contract import ObjectInfo, Repository
@@ -18,7 +20,7 @@ from storage.repository.folder import STAGING
 
 LAPSE_SECONDS = 30 * 86400
 """A server that has been silent this long is taken to be gone."""
-_PASSING_SECONDS = 3600
+_STALE_SECONDS = 3600
 """After this, a sweep or a claim on everything is that of a server that crashed."""
 _SWEEP_SECONDS = 1200
 _DELETES_AT_ONCE = 1000
@@ -43,7 +45,7 @@ class Claims:
         key = self._write(digests)
         for sweep in self._repository.entries("sweeps"):
             with suppress(FileNotFoundError):
-                if self._now(key) - sweep.modified < _PASSING_SECONDS and digests & self._read(sweep.key):
+                if self._now(key) - sweep.modified < _STALE_SECONDS and digests & self._read(sweep.key):
                     raise Unavailable(f"a collection of {self._repository} is deleting blobs that are needed again")
 
     def replace(self, digests: set[str]) -> None:
@@ -72,12 +74,12 @@ class Claims:
         now = self._now(self._write([]))
         # Claims come first: a server gives one up only after a tree has come to name the blob.
         stored, kept = RepositoryBlobs(self._repository).stored(), self._claimed(now) | in_trees()
-        doomed = [(digest, entry) for digest, entry in stored if digest not in kept]
+        garbage = [(digest, entry) for digest, entry in stored if digest not in kept]
         freed, deadline = 0, time.monotonic() + _SWEEP_SECONDS
         try:
-            self._put(self._sweep, {digest for digest, _ in doomed})
-            kept = self._claimed(now) | in_trees() if doomed else kept
-            entries = [entry for digest, entry in doomed if digest not in kept]
+            self._put(self._sweep, {digest for digest, _ in garbage})
+            kept = self._claimed(now) | in_trees() if garbage else kept
+            entries = [entry for digest, entry in garbage if digest not in kept]
             entries += [entry for entry in self._repository.entries(STAGING) if now - entry.modified > 86400]
             while entries and time.monotonic() < deadline:
                 batch, entries = entries[:_DELETES_AT_ONCE], entries[_DELETES_AT_ONCE:]
@@ -87,16 +89,15 @@ class Claims:
             self._repository.delete([self._sweep])
         return freed
 
+    @retry(retry=retry_if_exception_type(FileNotFoundError))  # A claim was replaced meanwhile.
     def _claimed(self, now: float) -> set[str]:
-        while True:
-            with suppress(FileNotFoundError):  # A claim was replaced meanwhile, so list them again.
-                servers: dict[str, list[ObjectInfo]] = defaultdict(list)
-                for entry in self._repository.entries("claims"):
-                    if entry.key.endswith(_EVERYTHING) and now - entry.modified < _PASSING_SECONDS:
-                        raise Unavailable(f"a server is opening a tree from {self._repository}; collect again shortly")
-                    servers[entry.key.split("/")[1]].append(entry)
-                live = [claims for claims in servers.values() if now - claims[-1].modified < LAPSE_SECONDS]
-                return {digest for claims in live for entry in claims for digest in self._read(entry.key)}
+        servers: dict[str, list[ObjectInfo]] = defaultdict(list)
+        for entry in self._repository.entries("claims"):
+            if entry.key.endswith(_EVERYTHING) and now - entry.modified < _STALE_SECONDS:
+                raise Unavailable(f"a server is opening a tree from {self._repository}; collect again shortly")
+            servers[entry.key.split("/")[1]].append(entry)
+        live = [claims for claims in servers.values() if now - claims[-1].modified < LAPSE_SECONDS]
+        return {digest for claims in live for entry in claims for digest in self._read(entry.key)}
 
     def _write(self, digests: Iterable[str], suffix: str = "") -> str:
         self._put(key := f"{self._folder}/{self._number():012}{suffix}", digests)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import zstandard
+from tenacity import retry, retry_if_exception_type
 
 from storage.errors import BadFormat
 from storage.repository.contract import ObjectInfo, Repository
@@ -39,12 +40,12 @@ class Logs:
     def reaches(self, log: str, number: int) -> bool:
         return any(found >= number for found in self._numbers(log))
 
+    @retry(retry=retry_if_exception_type(FileNotFoundError))  # It was trimmed meanwhile.
     def read(self, log: str, since: int = 0) -> dict[int, bytes]:
         """In order."""
-        while True:
-            numbers = [number for number in self._numbers(log) if number >= since]
-            with suppress(FileNotFoundError), ThreadPoolExecutor(_READS_AT_ONCE) as pool:  # Trimmed meanwhile.
-                return dict(zip(numbers, pool.map(lambda number: self.entry(log, number), numbers), strict=True))
+        numbers = [number for number in self._numbers(log) if number >= since]
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            return dict(zip(numbers, pool.map(lambda number: self.entry(log, number), numbers), strict=True))
 
     def trim(self, log: str, before: int) -> None:
         for number in self._numbers(log):
@@ -53,9 +54,9 @@ class Logs:
 
     def summarize(self, log: str, name: str, summary: bytes | None) -> None:
         if summary is None:
-            self._repository.delete([f"{_shelf(name)}/{log}"])
+            self._repository.delete([f"{_summaries_folder(name)}/{log}"])
         else:
-            self._repository.put(f"{_shelf(name)}/{log}", io.BytesIO(summary))
+            self._repository.put(f"{_summaries_folder(name)}/{log}", io.BytesIO(summary))
 
     def summaries(self, name: str | None = None) -> list[bytes]:
         """Of the trees that have this name, or of all."""
@@ -65,7 +66,7 @@ class Logs:
                 return self._summaries.get(entry) or self._repository.read(entry.key)
             return b""
 
-        entries = self._repository.entries("trees" if name is None else _shelf(name))
+        entries = self._repository.entries("trees" if name is None else _summaries_folder(name))
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             found = dict(zip(entries, pool.map(read, entries), strict=True))
         if name is None:
@@ -87,5 +88,5 @@ def _key(log: str, number: int) -> str:
     return f"logs/{log}/{number:012}"
 
 
-def _shelf(name: str) -> str:
+def _summaries_folder(name: str) -> str:
     return f"trees/{hashlib.sha256(name.encode()).hexdigest()[:32]}"

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any, BinaryIO
 
 from botocore import exceptions
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from storage.errors import Misconfigured, Unavailable, Unconditional
 from storage.repository.contract import ObjectInfo
@@ -23,6 +24,8 @@ _NO_SUCH_CALL = 400, 404, 405, 501
 """How stores answer a call that they lack."""
 _NO_SUCH_HEADER = "NotImplemented", "InvalidArgument", "UnsupportedHeader"
 _CUT_OFF = exceptions.ResponseStreamingError, exceptions.IncompleteReadError
+_RETRY_BROKEN_BODY = Retrying(retry=retry_if_exception_type(_CUT_OFF), stop=stop_after_attempt(_ATTEMPTS), reraise=True)
+"""boto3 retries a request, but not a body that breaks off."""
 _connecting = threading.Lock()
 
 
@@ -59,10 +62,7 @@ class S3:
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
         part = {"Range": f"bytes={offset}-{offset + length - 1 if length else ''}"} if offset or length else {}
         with suppress(EOFError), self._reaching() as client:
-            for _ in range(_ATTEMPTS - 1):  # boto3 retries a request, but not a body that breaks off.
-                with suppress(*_CUT_OFF):
-                    return bytes(client.get_object(**self._at(key), **part)["Body"].read()[:length])
-            return bytes(client.get_object(**self._at(key), **part)["Body"].read()[:length])
+            return _RETRY_BROKEN_BODY(lambda: bytes(client.get_object(**self._at(key), **part)["Body"].read()[:length]))
         return b""
 
     def stat(self, key: str) -> ObjectInfo | None:

@@ -9,10 +9,10 @@ import pytest
 from storage.maps import Volume
 from tests.vmm.releases import serving
 from vmm.compatibility import Compatibility
-from vmm.machine import BootFiles, LaunchConfig, MachineConfig, MachineError
+from vmm.machine import BootFiles, LaunchConfig, MachineConfig, MachineError, MonitorUnusable
 from vmm.manifest import Manifest
 from vmm.monitors.firecracker import release
-from vmm.monitors.firecracker.binaries import NoFirecracker, find_firecracker, installed_monitors
+from vmm.monitors.firecracker.binaries import find_firecracker, installed_monitors
 from vmm.monitors.firecracker.machine import Firecracker
 from vmm.monitors.installed import CannotRestore
 
@@ -69,7 +69,7 @@ async def test_an_upgrade_boots_the_new_pin_and_restores_with_the_old(cache, cap
 
 
 async def test_with_no_binary_and_no_network_the_cause_is_named(cache):
-    with pytest.raises(NoFirecracker, match=r"there is no network\. Download it yourself"):
+    with pytest.raises(MonitorUnusable, match=r"there is no network\. Download it yourself"):
         await find_firecracker(cache, None, offline)
 
 
@@ -88,13 +88,13 @@ async def test_the_newest_of_a_folder_boots_and_each_series_restores_its_own(cac
     for missing in ("1.9.0", "1.16.2", "1.40.1"):
         with pytest.raises(CannotRestore, match=rf"this host has 1\.15, .*Put Firecracker {missing} .*TREESEARCH_FIRE"):
             await monitors.choose(node(missing))
-    with pytest.raises(NoFirecracker, match="nor a folder with a Firecracker"):
+    with pytest.raises(MonitorUnusable, match="nor a folder with a Firecracker"):
         await server(cache, tmp_path / "cache")
 
 
 async def test_a_release_that_hangs_boots_nothing_but_keeps_its_nodes(cache, tmp_path):
     hanging = install(tmp_path / "bin/firecracker", "1.16.1")
-    with pytest.raises(NoFirecracker, match="never reaches a guest again after a pause"):
+    with pytest.raises(MonitorUnusable, match="never reaches a guest again after a pause"):
         await server(cache, hanging)
     install(release.PINNED.binary(cache), release.PINNED.version)
     monitors = await server(cache)

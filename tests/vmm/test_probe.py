@@ -20,11 +20,11 @@ from treesearch.worker.bootstrap import open_pool
 from vmm import cpuid, linux, x86
 from vmm.bootimage import boot_files, cache_dir
 from vmm.instance import Instance
-from vmm.machine import MachineError
+from vmm.machine import MachineError, MonitorUnusable
 from vmm.monitors.firecracker import release
 from vmm.monitors.qemu import Qemu
 from vmm.probe import candidates, trial, trial_cache
-from vmm.probe.candidates import Candidate, Obstacle, Prober
+from vmm.probe.candidates import Candidate, Prober
 from vmm.probe.choice import StoredSnapshots, choose
 
 FIRECRACKER, QEMU_ON_KVM, EMULATED = Candidate
@@ -230,9 +230,9 @@ class Host:
     def __init__(self, works):
         self.works = works
 
-    async def working(self, candidate, insist):
+    async def working(self, candidate, required):
         if candidate not in self.works:
-            raise Obstacle(f"{candidate.title} is broken", "Mend it")
+            raise MonitorUnusable(f"{candidate.title} is broken", "Mend it")
         return Stand(candidate)
 
 

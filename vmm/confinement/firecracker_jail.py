@@ -28,10 +28,7 @@ def jailer_for(firecracker: Path) -> Path | None:
 def build(launch: LaunchConfig, firecracker: Path) -> Path:
     """Move this thread into namespaces of its own for good, and return a root, in memory, that only it can see."""
     assert isinstance(launch.disk, Path)
-    if launch.network is None:
-        linux.call("unshare", linux.NEW_NETWORK)
-    else:
-        linux.call("setns", launch.network, linux.NEW_NETWORK)
+    netns.enter(launch.network)
     os.close(netns.open_tap(users.GROUP))
     linux.own_mounts()
     linux.mount("tmpfs", launch.folder, "tmpfs", options="mode=700,size=100%")
@@ -53,18 +50,11 @@ def command(launch: LaunchConfig, jailer: Path, firecracker: Path, held: ExitSta
     # The jailer changes user, which undoes a parent-death signal. So it runs in a PID namespace, whose processes
     # the kernel kills when the first one ends, and the first one ends when the server's end of its pipe closes.
     linux.call("unshare", linux.NEW_PIDS | linux.NEW_IPC)
-    quiet = subprocess.DEVNULL
-    held.enter_context(
-        subprocess.Popen(
-            ["cat"],
-            stdin=subprocess.PIPE,
-            stdout=quiet,
-            stderr=quiet,
-            cwd=launch.folder,
-            env={},
-            start_new_session=True,
-        )
+    pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+    first = subprocess.Popen(
+        ["cat"], stdin=pipe, stdout=quiet, stderr=quiet, cwd=launch.folder, env={}, start_new_session=True
     )
+    held.enter_context(first)
     options = {
         "--id": _ID,
         "--exec-file": firecracker,

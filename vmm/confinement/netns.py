@@ -19,18 +19,23 @@ def current() -> int:
     return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
 
+def enter(namespace: int | None) -> None:
+    """Put this thread in a namespace, or with None in a new one."""
+    if namespace is None:
+        linux.call("unshare", linux.NEW_NETWORK)
+    else:
+        linux.call("setns", namespace, linux.NEW_NETWORK)
+
+
 @contextmanager
 def inside(namespace: int | None) -> Iterator[None]:
-    """Put this thread in a namespace, or with None in a new one. Sockets that it opens meanwhile stay there."""
-    with open(current(), "rb") as home:
-        if namespace is None:
-            linux.call("unshare", linux.NEW_NETWORK)
-        else:
-            linux.call("setns", namespace, linux.NEW_NETWORK)
+    """`enter` it for the block. Sockets that are opened meanwhile stay there."""
+    with open(current(), "rb") as original:
+        enter(namespace)
         try:
             yield
         finally:
-            linux.call("setns", home.fileno(), linux.NEW_NETWORK)
+            enter(original.fileno())
 
 
 def open_tap(group: int | None = None) -> int:
@@ -51,7 +56,7 @@ def attach(tun: int) -> None:
 def join(namespace: int, held: ExitStack) -> list[str]:
     """What must precede the command that this thread spawns next, for that to run in a namespace."""
     if not os.geteuid():
-        linux.call("setns", namespace, linux.NEW_NETWORK)
+        enter(namespace)
         return []
     held.callback(os.close, user_namespace := owner(namespace))
     # In a further user namespace, it can use the tap but can change no rule and enter no other guest's namespace.

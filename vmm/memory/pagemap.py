@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from storage.sectors import from_runs
 from vmm.machine import PAGE, MachineError, PageNumbers
 
 _PAGEMAP_SCAN = 0xC0606610
@@ -109,9 +110,7 @@ def _written(pagemap: int, region: Region) -> PageNumbers:
         if error.errno not in (errno.ENOTTY, errno.EINVAL):
             raise
         return _read_entries(pagemap, region)
-    starts, lengths = runs[:, 0], runs[:, 1] - runs[:, 0]
-    pages: PageNumbers = np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
-    return pages
+    return from_runs(runs[:, 0], runs[:, 1])
 
 
 def _scan(pagemap: int, region: Region) -> Iterator[NDArray[np.int64]]:

@@ -13,6 +13,7 @@ from typing import Literal
 
 from qemu.qmp import ExecuteError, QMPClient, QMPError
 
+from storage.concurrency import gather_all
 from vmm import linux, x86
 from vmm.compatibility import Compatibility
 from vmm.confinement import netns
@@ -62,7 +63,7 @@ class QemuMachine(ProcessMachine):
     async def start(self, accelerator: x86.Accelerator, jail: QemuJail, files: BootFiles | None) -> None:
         """Boot `files`, or without them wait for `restore`."""
         async with self._all_or_nothing():
-            with ExitStack() as far_ends:
+            with ExitStack() as child_ends:
                 self._state = self._memory_file("state")
                 inherited = [self._state]
                 writable: list[Path] = []
@@ -70,13 +71,13 @@ class QemuMachine(ProcessMachine):
                 def channel() -> tuple[socket.socket, int]:
                     ours, theirs = socket.socketpair()
                     self._resources.enter_context(ours).setblocking(False)
-                    inherited.append(far_ends.enter_context(theirs).fileno())
+                    inherited.append(child_ends.enter_context(theirs).fileno())
                     return ours, theirs.fileno()
 
                 def by_descriptor(file: Path) -> str:
                     """QEMU cannot reach the folders that its files are in."""
                     inherited.append(descriptor := os.open(file, os.O_PATH))
-                    far_ends.callback(os.close, descriptor)
+                    child_ends.callback(os.close, descriptor)
                     writable.append(file)
                     return f"/proc/self/fd/{descriptor}"
 
@@ -96,7 +97,7 @@ class QemuMachine(ProcessMachine):
                 if files:
                     for name, file in (("kernel", files.kernel), ("initrd", files.initramfs)):
                         inherited.append(copy := linux.memory_file(name))
-                        far_ends.callback(os.close, copy)
+                        child_ends.callback(os.close, copy)
                         await self._copy(name, file, copy)
                         command += [f"-{name}", f"/proc/self/fd/{copy}"]
                     command += ["-append", x86.kernel_arguments("qemu", accelerator)]
@@ -124,14 +125,10 @@ class QemuMachine(ProcessMachine):
     async def capture(self) -> bytes:
         async with self._asking("capture the guest"):
             # Sent together, run in order. Despite its name the second needs no Xen: it saves everything but memory.
-            outcomes = await asyncio.gather(
+            await gather_all(
                 self._execute("stop"),
                 self._execute("xen-save-devices-state", filename=f"/proc/self/fd/{self._state}", live=False),
-                return_exceptions=True,
             )
-            for outcome in outcomes:
-                if outcome:
-                    raise outcome
             return self._read_memory_file(self._state)
 
     async def pause(self) -> None:
@@ -177,18 +174,15 @@ def _options(
     launch: LaunchConfig, accelerator: x86.Accelerator, control: int, envd: int, name: Callable[[Path], str]
 ) -> list[str]:
     """The same devices in the same order for every process, or one's state would not load in the next."""
-    image = name(launch.image)
+    image, memory = name(launch.image), f"{launch.machine_config.memory_mib}M"
     options = [
         ("-machine", f"{x86.QEMU_BOARD},memory-backend=ram,suppress-vmdesc=on"),
         ("-accel", accelerator),
         ("-cpu", "host" if accelerator == "kvm" else x86.EMULATED_CPU),
         ("-smp", str(launch.machine_config.vcpus)),
-        ("-m", f"{launch.machine_config.memory_mib}M"),
+        ("-m", memory),
         # Never add a balloon: it punches holes in the image even under share=off, and so corrupts every sibling.
-        (
-            "-object",
-            f"memory-backend-file,id=ram,size={launch.machine_config.memory_mib}M,mem-path={image},share=off,dump=off",
-        ),
+        ("-object", f"memory-backend-file,id=ram,size={memory},mem-path={image},share=off,dump=off"),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
         ("-display", "none"),
         ("-serial", "stdio"),

@@ -14,7 +14,7 @@ from ipaddress import IPv4Network, collapse_addresses
 
 from pyroute2 import IPRoute
 
-from storage.concurrency import BackgroundTasks, in_thread, uncancellable
+from storage.concurrency import BackgroundTasks, in_thread, race, uncancellable
 from vmm.confinement import netns, userns
 from vmm.machine import MachineError
 from vmm.network import rules
@@ -128,12 +128,7 @@ class Router:
                 await self._close_host()
 
         assert pasta.stdout
-        try:
-            async with asyncio.TaskGroup() as group:
-                group.create_task(notice_end(pasta.stdout))
-                group.create_task(follow_host())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        await race(notice_end(pasta.stdout), follow_host())
 
     async def _close_host(self) -> None:
         """pasta would connect to the host's addresses like any others, and the router does not know them as its own."""

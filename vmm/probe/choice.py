@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from vmm import x86
 from vmm.compatibility import Compatibility, incompatibility
-from vmm.machine import MachineError, Monitor
+from vmm.machine import MachineError, Monitor, MonitorUnusable
 from vmm.monitors.firecracker.binaries import installed_monitors
 from vmm.monitors.qemu import Qemu
-from vmm.probe.candidates import Candidate, Obstacle, Prober
+from vmm.probe.candidates import Candidate, Prober
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,14 @@ async def choose(monitor: str, accelerator: str, stored: StoredSnapshots, prober
     allowed = [each for each in allowed if accelerator in ("auto", each.accelerator)]
     own, needed = await asyncio.to_thread(_needs, stored, allowed)
     order = sorted(allowed, key=lambda each: (each is not own, -needed[each]))
-    if bound := monitor == "auto" and own is not None:
+    if keeps_own := monitor == "auto" and own is not None:
         order = [each for each in order if needed[each]]
     obstacles: dict[Candidate, str] = {}
     for candidate in order:
+        required = candidate is own or monitor == "firecracker" or accelerator == "kvm"
         try:
-            found = await prober.working(
-                candidate, candidate is own or monitor == "firecracker" or accelerator == "kvm"
-            )
-        except Obstacle as obstacle:
+            found = await prober.working(candidate, required)
+        except MonitorUnusable as obstacle:
             obstacles[candidate] = str(obstacle)
             continue
         using = await asyncio.to_thread(_using, found)
@@ -56,9 +55,11 @@ async def choose(monitor: str, accelerator: str, stored: StoredSnapshots, prober
         if not (why or obstacles or monitor == accelerator == "auto"):
             why = ", as asked"
         reason = " ".join([f"{using}{why}.", *_explain(obstacles)])
-        return Choice(found, candidate, reason, await asyncio.to_thread(_stranded, found, candidate, stored, prober))
+        return Choice(
+            found, candidate, reason, await asyncio.to_thread(_unrestorable, found, candidate, stored, prober)
+        )
     sentences = _explain(obstacles)
-    if bound and own:
+    if keeps_own and own:
         sentences.insert(0, f"This data directory's snapshots were made with {own.title}, and restore with no other.")
         sentences.append("To start without them, give --monitor qemu. They stay stored.")
     elif Candidate.EMULATED not in order:
@@ -71,9 +72,8 @@ def _needs(stored: StoredSnapshots, allowed: list[Candidate]) -> tuple[Candidate
     last, needed = stored.last and Candidate.of(stored.last), Counter[Candidate]()
     for compatibility, count in stored.compatibilities:
         # Only those that are allowed, since it takes /dev/kvm to tell whether a snapshot on KVM fits.
-        if (candidate := Candidate.of(compatibility)) in allowed and (
-            candidate is last or _fits_this_host(compatibility)
-        ):
+        candidate = Candidate.of(compatibility)
+        if candidate in allowed and (candidate is last or _fits_this_host(compatibility)):
             needed[candidate] += count
     return last if last and needed[last] else None, needed
 
@@ -83,9 +83,8 @@ def _fits_this_host(compatibility: Compatibility) -> bool:
     if compatibility.monitor != "qemu":
         return compatibility.cpu == x86.host_cpu()
     with suppress(MachineError):
-        return not Qemu("kvm" if compatibility.accelerator == "kvm" else "tcg").compatibility.incompatibility(
-            compatibility
-        )
+        ours = Qemu("kvm" if compatibility.accelerator == "kvm" else "tcg").compatibility
+        return not ours.incompatibility(compatibility)
     return False
 
 
@@ -103,20 +102,16 @@ def _explain(obstacles: dict[Candidate, str]) -> list[str]:
     return [f"Cannot run {' or '.join(each)} here: {obstacle}" for obstacle, each in titles.items()]
 
 
-def _stranded(monitor: Monitor, chosen: Candidate, stored: StoredSnapshots, prober: Prober) -> str | None:
-    """Blocks."""
-    held = installed_monitors(monitor, prober.cache, prober.firecracker, False).compatibilities
-    if not (
-        refused := [
-            (compatibility, count)
-            for compatibility, count in stored.compatibilities
-            if incompatibility(held, compatibility)
-        ]
-    ):
+def _unrestorable(monitor: Monitor, chosen: Candidate, stored: StoredSnapshots, prober: Prober) -> str | None:
+    """A warning, if some of what is stored will not restore with `monitor`. Blocks."""
+    installed = installed_monitors(monitor, prober.cache, prober.firecracker, False).compatibilities
+    refused = [(needed, count) for needed, count in stored.compatibilities if incompatibility(installed, needed)]
+    if not refused:
         return None
     commonest, _ = max(refused, key=lambda each: each[1])
     some, total = (sum(count for _, count in each) for each in (refused, stored.compatibilities))
-    warning = f"{some} of the {total} stored trees and templates will not restore: {incompatibility(held, commonest)}."
+    why = incompatibility(installed, commonest)
+    warning = f"{some} of the {total} stored trees and templates will not restore: {why}."
     if (maker := Candidate.of(commonest)) and maker is not chosen:
         warning += f" They stay stored, and need a server that is started with {maker.flags}."
     return warning

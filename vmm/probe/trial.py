@@ -19,7 +19,7 @@ from vmm.machine import BootFiles, MachineConfig, MachineError
 from vmm.memory.image import MemoryImage
 from vmm.pool import Pool
 
-_SHAPE = MachineConfig(memory_mib=256, disk_mib=8)
+_GUEST = MachineConfig(memory_mib=256, disk_mib=8)
 _EXTENTS, _SYNCHRONOUS = 0x80000, 0x8
 
 
@@ -33,7 +33,7 @@ class SlowBoot(TrialFailed):
 
 async def start_monitor(host: HostResources) -> None:
     """Serve a disk and start a confined monitor on it, with no guest. Quick enough to do at every start."""
-    image = MemoryImage(host.folder, _SHAPE, host.volumes)
+    image = MemoryImage(host.folder, _GUEST, host.volumes)
     instance = Instance(host, image)
     try:
         async with _step("starting it on a disk"):
@@ -43,20 +43,20 @@ async def start_monitor(host: HostResources) -> None:
         await image.remove()
 
 
-async def run_guest(pool: Pool, files: BootFiles, patience: float) -> None:
-    """Boot within `patience` seconds, write to the disk, capture, restore and read back. It leaves no blob behind."""
-    if shutil.disk_usage(pool.host.folder).free < 3 * _SHAPE.disk_mib << 20:  # mke2fs and the guest would hide why.
+async def run_guest(pool: Pool, files: BootFiles, timeout: float) -> None:
+    """Boot within `timeout` seconds, write to the disk, capture, restore and read back. It leaves no blob behind."""
+    if shutil.disk_usage(pool.host.folder).free < 3 * _GUEST.disk_mib << 20:  # mke2fs and the guest would hide why.
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     host, pin = pool.host, BlobPin(pool.host.volumes.store)
     unread, written = os.urandom(SECTOR), os.urandom(SECTOR)
     try:
         disk = await in_thread(_disk_with, host, pin, unread)
         try:
-            async with _step("a trial boot"), asyncio.timeout(patience):
-                first = await pool.boot(_SHAPE, files, disk)
+            async with _step("a trial boot"), asyncio.timeout(timeout):
+                first = await pool.boot(_GUEST, files, disk)
                 await first.envd.call("health", None)
         except TimeoutError:
-            raise SlowBoot(f"no guest boots within {patience:g} s") from None
+            raise SlowBoot(f"no guest boots within {timeout:g} s") from None
         async with _step("a trial guest's disk write"):
             await first.envd.call("write", path="/written", data=written)
         async with _step("a trial capture"):
@@ -96,7 +96,7 @@ def _disk_with(host: HostResources, pin: BlobPin, unread: bytes) -> Volume:
     file, contents = host.folder / "trial-disk", host.folder / "trial-files"
     contents.mkdir()
     (contents / "unread").write_bytes(unread)
-    tools.run([tools.find("mke2fs", "e2fsprogs"), "-q", "-t", "ext4", "-d", contents, file, f"{_SHAPE.disk_mib}M"])
+    tools.run([tools.find("mke2fs", "e2fsprogs"), "-q", "-t", "ext4", "-d", contents, file, f"{_GUEST.disk_mib}M"])
     # The guest has no program to sync with, so its files inherit the flag that makes every write wait for the disk.
     flag = f"set_inode_field / flags {_EXTENTS | _SYNCHRONOUS}"
     tools.run([tools.find("debugfs", "e2fsprogs"), "-w", "-R", flag, file])

@@ -20,22 +20,22 @@ def load() -> float:
     return os.getloadavg()[0] / (os.cpu_count() or 1)
 
 
-def recall(cache: Path, question: object) -> TrialResult | None:
+def recall(cache: Path, key: object) -> TrialResult | None:
     with suppress(OSError, ValidationError):
-        result = TrialResult.model_validate_json(_record(cache, question).read_bytes())
+        result = TrialResult.model_validate_json(_path(cache, key).read_bytes())
         return None if result.busy and load() <= 1 else result
     return None
 
 
-def remember(cache: Path, question: object, result: TrialResult) -> None:
-    record = _record(cache, question)
+def remember(cache: Path, key: object, result: TrialResult) -> None:
+    path = _path(cache, key)
     with suppress(OSError):  # With a full or read-only cache, the next start only has to ask again.
-        record.parent.mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile("w", dir=record.parent, delete=False) as draft:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
             draft.write(result.model_dump_json())
-        os.replace(draft.name, record)
+        os.replace(draft.name, path)
 
 
-def _record(cache: Path, question: object) -> Path:
+def _path(cache: Path, key: object) -> Path:
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return cache / "verdicts" / hashlib.sha256(f"{boot} {os.geteuid()} {question!r}".encode()).hexdigest()[:32]
+    return cache / "verdicts" / hashlib.sha256(f"{boot} {os.geteuid()} {key!r}".encode()).hexdigest()[:32]

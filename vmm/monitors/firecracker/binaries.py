@@ -8,18 +8,12 @@ from functools import partial
 from pathlib import Path
 
 from vmm import versions
-from vmm.machine import MachineError, Monitor
+from vmm.machine import MachineError, Monitor, MonitorUnusable
 from vmm.monitors.firecracker import release
 from vmm.monitors.firecracker.machine import Firecracker
 from vmm.monitors.installed import InstalledMonitors
 
 log = logging.getLogger(__name__)
-
-
-class NoFirecracker(MachineError):
-    def __init__(self, cause: str, fix: str) -> None:
-        super().__init__(f"{cause}. {fix}.")
-        self.cause, self.fix = cause, fix
 
 
 async def find_firecracker(
@@ -31,7 +25,7 @@ async def find_firecracker(
     cause = await download()
     if not (found := next(iter(await asyncio.to_thread(_downloaded, cache)), None)):
         fix = "Download it yourself and name the binary in TREESEARCH_FIRECRACKER"
-        raise NoFirecracker(cause or f"the downloaded {release.PINNED.binary(cache)} does not run", fix)
+        raise MonitorUnusable(cause or f"the downloaded {release.PINNED.binary(cache)} does not run", fix)
     if cause:  # A host that ran before an upgrade must still run, though it is offline now.
         log.warning("Firecracker %s is no longer supported, but stays in use: %s", found.version, cause)
     return found
@@ -75,12 +69,12 @@ def _preferred(cache: Path, given: Path | None) -> Firecracker | None:
     if given:
         fix = "Correct TREESEARCH_FIRECRACKER, or unset it"
         if not (paths := _named(given)):
-            raise NoFirecracker(f"{given} is not an executable file, nor a folder with a Firecracker in it", fix)
+            raise MonitorUnusable(f"{given} is not an executable file, nor a folder with a Firecracker in it", fix)
         if not (found := _newest_first(paths)):
-            raise NoFirecracker(f"{paths[0]} --version prints no version", fix)
+            raise MonitorUnusable(f"{paths[0]} --version prints no version", fix)
         if sound := [each for each in found if not versions.defect(each.version)]:
             return sound[0]
-        raise NoFirecracker(str(versions.defect(found[0].version)), fix)
+        raise MonitorUnusable(str(versions.defect(found[0].version)), fix)
     for each in _on_path():
         if not (defect := versions.defect(each.version)):
             return each

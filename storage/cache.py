@@ -1,4 +1,4 @@
-"""Local copies of what an origin has. The only copy of a blob is never here, so any file may go at any time.
+"""Local copies of what a `BlobSource` has. The only copy of a blob is never here, so any file may go at any time.
 
 The worker and the disk server both add to it. They share its totals through one locked file.
 """
@@ -54,22 +54,22 @@ class BlobCache:
     def digests(self) -> set[str]:
         return {name.partition(".")[0] for name in os.listdir(self._folder)}
 
-    def adopt(self, file: Path, place: Path) -> None:
+    def adopt(self, file: Path, target: Path) -> None:
         with self.totals() as totals:
             size = _room(file.stat().st_size)
-            place.parent.mkdir(exist_ok=True)
-            file.rename(place)
+            target.parent.mkdir(exist_ok=True)
+            file.rename(target)
             totals.used += size
             if self.limit and totals.used > self.limit:
                 totals.used = self._evict()
 
-    def add(self, place: Path, parts: Iterable[bytes]) -> None:
+    def add(self, target: Path, parts: Iterable[bytes]) -> None:
         """Not synced: a file that a power cut spoils fails its checksums, and is fetched again."""
         staged = self._staging / uuid.uuid4().hex
         try:
             with staged.open("wb") as file:
                 file.writelines(parts)
-            self.adopt(staged, place)
+            self.adopt(staged, target)
         finally:
             staged.unlink(missing_ok=True)
 
@@ -117,7 +117,7 @@ class CachedFile(File):
 
 
 class MeteredSource:
-    """A far source, whose traffic goes into the totals."""
+    """A remote source, whose traffic goes into the totals."""
 
     def __init__(self, cache: BlobCache, source: ByteSource) -> None:
         self._cache, self._source, self.size = cache, source, source.size
@@ -131,7 +131,7 @@ class MeteredSource:
 
 
 class CachedRanges:
-    """A far source, read in aligned pieces that are kept. Missing neighbours come in one request."""
+    """A remote source, read in aligned pieces that are kept. Missing neighbours come in one request."""
 
     def __init__(self, cache: BlobCache, digest: str, content: str, source: ByteSource) -> None:
         self._cache, self._source, self.size = cache, source, source.size

@@ -31,7 +31,7 @@ def collect(
             if gone is not None and not store.is_protected(digest):
                 gone.add(digest)
     for digest, used in ranges.items():
-        if not store.path(digest).exists():  # An origin has it, so the cache is free to evict it.
+        if not store.path(digest).exists():  # A remote source has it, so the cache is free to evict it.
             continue
         # A damaged layer stays as it is, for `check` to report. So does any, if there is no room to repack it.
         with suppress(BrokenBlob, OSError):
@@ -42,7 +42,7 @@ def collect(
 
 def _repacked(volumes: Volumes, digest: str, used: Numbers) -> Parts | None:
     def repack(layer: Layer) -> Parts | None:
-        if not layer.hashed:  # A foreign layer keeps the digest that its registry knows.
+        if not layer.hashed:  # A third-party layer keeps the digest that its registry knows.
             return None
         sectors = np.unique(from_runs(*np.unique(used, axis=1)))
         live = len(sectors) * SECTOR

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_reader: ContextVar["FetchTimer | None"] = ContextVar("reader", default=None)
+_current: ContextVar["FetchTimer | None"] = ContextVar("fetch_timer", default=None)
 
 
 class FetchTimer:
@@ -13,7 +13,7 @@ class FetchTimer:
 
     def __init__(self) -> None:
         self._state: tuple[float, float | None] = 0, None
-        """The seconds of the waits that have ended, and when the present one began."""
+        """The seconds of the fetches that have ended, and when the present one began."""
 
     @property
     def seconds(self) -> float:
@@ -23,19 +23,19 @@ class FetchTimer:
     @contextmanager
     def counting(self) -> Iterator[None]:
         """Count what this thread fetches in the block."""
-        token = _reader.set(self)
+        token = _current.set(self)
         try:
             yield
         finally:
-            _reader.reset(token)
+            _current.reset(token)
 
 
 @contextmanager
 def fetching() -> Iterator[None]:
     """Around a request to a peer, a repository or a registry."""
-    waits = _reader.get() or FetchTimer()
-    waits._state = waits.seconds, time.monotonic()
+    timer = _current.get() or FetchTimer()
+    timer._state = timer.seconds, time.monotonic()
     try:
         yield
     finally:
-        waits._state = waits.seconds, None
+        timer._state = timer.seconds, None

@@ -49,7 +49,7 @@ class Store(BlobReader):
             return set(self._pinned)
 
     def mark_evictable(self, digest: str, elsewhere: set[str]) -> None:
-        """Let a blob be evicted from now on, if the contents that an origin has of it cover what is here."""
+        """Let a blob be evicted from now on, if the contents that a source has of it cover what is here."""
         with self._lock, suppress(FileNotFoundError):
             path = self.path(digest)
             if not path.is_symlink():
@@ -59,7 +59,7 @@ class Store(BlobReader):
                 self._replace(digest, None)
 
     def repair(self, digest: str) -> None:
-        """Replace a damaged copy from an origin. If there is no copy here, see that an origin has one."""
+        """Replace a damaged copy from a source. If there is no copy here, see that a source has one."""
 
         def restore(replica: Replica) -> None:
             if replica.content != digest:
@@ -78,7 +78,7 @@ class Store(BlobReader):
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Spares whatever is pinned at any time in the block: a snapshot committed meanwhile is not among the roots."""
+        """Protects whatever is pinned at any time in the block: a snapshot committed meanwhile is no root."""
         with self._lock:
             self._protected = set(self._pinned)
         try:
@@ -90,7 +90,7 @@ class Store(BlobReader):
         return digest in (self._pinned if self._protected is None else self._protected)
 
     def delete(self, digest: str) -> int:
-        """Remove a blob unless it is spared, and return the bytes freed."""
+        """Remove a blob unless it is protected, and return the bytes freed."""
         with self._lock:
             if self.is_protected(digest):
                 return 0
@@ -157,14 +157,14 @@ class BlobPin:
             self._publish(staged, digest)
 
     def keep(self, digests: Iterable[str]) -> None:
-        """Hold blobs that are stored already, here or at an origin."""
+        """Pin blobs that are stored already, here or at a source."""
         with self.store._lock:
             for digest in digests:
                 self._pin(digest)
                 self.store._only_writer.pop(digest, None)
 
     def add_registry_layer(self, digest: str, locations: object) -> None:
-        """Add a foreign layer that stays in its registry."""
+        """Add a third-party layer that stays in its registry."""
         self.keep([digest])
         folder = self.store._registries.folder
         with self._staged() as staged:

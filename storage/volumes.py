@@ -70,7 +70,7 @@ class Volumes:
         return changed, int((ends - starts).sum()) * SECTOR
 
     def stack(self, pin: BlobPin, volume: Volume, digest: str) -> Volume:
-        """Put a layer that is already in the store, such as a foreign one, on top of a volume."""
+        """Put a layer that is already in the store, such as a third-party one, on top of a volume."""
         starts, ends = self.store.use_layer(digest, lambda layer: (layer.starts, layer.ends))
         return self.maps.get().update(pin, volume, Extents(starts, ends, np.zeros_like(starts), [digest]))
 

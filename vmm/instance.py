@@ -1,4 +1,4 @@
-"""One guest with all that it needs: a monitor, an image, a disk and a line to envd."""
+"""One guest with all that it needs: a monitor, an image, a disk and a connection to envd."""
 
 import math
 import shutil
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from vmm.network.gateway import Gateway
     from vmm.network.guest_network import GuestNetwork
 
-_BOOT_PATIENCE = 300
+_BOOT_TIMEOUT = 300
 _CLOCK_TOLERANCE = 0.25
 """Seconds by which a stopped guest's clock may be ahead of its snapshot's, if it is to stand in for that."""
 
@@ -100,7 +100,7 @@ class Instance:
             balloon=monitor.gives_balloon,
         )
         self._attach(await monitor.boot(launch, files))
-        self.envd.handshake(_BOOT_PATIENCE)
+        self.envd.handshake(_BOOT_TIMEOUT)
 
     async def preload(self, manifest: Manifest) -> None:
         """Do all of a restore but its last step, which starts the guest's clock. That is left to `resume`."""
@@ -126,7 +126,7 @@ class Instance:
     async def capture(self, pin: BlobPin, last_above: float = math.inf) -> CapturedState:
         """Stop the guest and store it durably. If that fails, the next capture still holds every change.
 
-        With more than `last_above` private bytes, it is spared the copy of them that another capture would need.
+        With more than `last_above` private bytes, it keeps no copy of them, and so cannot be captured again.
         """
         return await in_thread(self._store, pin, await self.stop(), last_above)
 

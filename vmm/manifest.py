@@ -12,7 +12,7 @@ from vmm.machine import MachineConfig
 
 
 class Manifest(BaseModel):
-    """Names all that a snapshot stands on. The kernel and envd need no blobs: both are in its memory."""
+    """Names all that a snapshot needs. The kernel and envd need no blobs: both are in its memory."""
 
     model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)  # Aliases are stored.
 

@@ -1,4 +1,4 @@
-"""A monitor as a child process: tied to this one's life, watched from the event loop, its console kept."""
+"""Monitors as child processes: tied to this one's life, watched from the event loop, their consoles kept."""
 
 import asyncio
 import os
@@ -13,14 +13,14 @@ from storage.concurrency import uncancellable
 from vmm import linux
 from vmm.machine import MachineError
 
-PATIENCE = 60.0
+TIMEOUT = 60.0
 """Seconds after which a monitor that has not answered counts as hung."""
 
 CONSOLE_BYTES = 8192
 _PR_SET_THP_DISABLE = 41
 _spawning = threading.Lock()  # The switch for huge pages is the whole server's.
 
-Launch = Callable[[ExitStack], Sequence[str]]
+CommandBuilder = Callable[[ExitStack], Sequence[str]]
 """Runs on the thread that then spawns the command that it returns. The stack unwinds once that has ended."""
 
 
@@ -38,7 +38,7 @@ def with_console(message: str, console: str) -> str:
 def version_of(program: str | Path) -> str:
     """The x.y.z in what `program --version` prints. Blocks."""
     try:
-        printed = subprocess.run([program, "--version"], capture_output=True, timeout=PATIENCE).stdout
+        printed = subprocess.run([program, "--version"], capture_output=True, timeout=TIMEOUT).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
         raise MachineError(f"{program} does not run: {error}") from error
     if not (version := re.search(rb"\d+\.\d+\.\d+", printed)):
@@ -86,10 +86,12 @@ class MonitorProcess:
 
     @classmethod
     async def start(
-        cls, launch: Launch, folder: Path, descriptors: Sequence[int], huge_pages: bool
+        cls, build_command: CommandBuilder, folder: Path, descriptors: Sequence[int], huge_pages: bool
     ) -> "MonitorProcess":
         process = cls()
-        threading.Thread(target=process._parent, args=(launch, folder, descriptors, huge_pages), daemon=True).start()
+        threading.Thread(
+            target=process._parent, args=(build_command, folder, descriptors, huge_pages), daemon=True
+        ).start()
         try:
             await uncancellable(process._started)
         except asyncio.CancelledError:
@@ -120,10 +122,12 @@ class MonitorProcess:
         self._child.kill()
         await self.ended.wait()
 
-    def _parent(self, launch: Launch, folder: Path, descriptors: Sequence[int], huge_pages: bool) -> None:
+    def _parent(
+        self, build_command: CommandBuilder, folder: Path, descriptors: Sequence[int], huge_pages: bool
+    ) -> None:
         try:
             with ExitStack() as held:
-                self._child = _spawn(launch(held), folder, descriptors, huge_pages)
+                self._child = _spawn(build_command(held), folder, descriptors, huge_pages)
                 self._tell_loop(self._watch)
                 self._child.wait()
         except Exception as error:

@@ -1,4 +1,4 @@
-"""What is known of Firecracker's releases. docs/monitors.md lists them."""
+"""Version numbers, and what is known of Firecracker's releases. docs/monitors.md lists those."""
 
 import mmap
 import re

@@ -1,4 +1,4 @@
-"""What the monitors need to know that is particular to x86-64."""
+"""What monitors and snapshots depend on that is particular to x86-64."""
 
 from functools import cache
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The disk server's process. It takes orders on its standard input and ends when that closes."""
+"""The disk server's process. It takes commands on its standard input and ends when that closes."""
 
 import os
 import socket
@@ -56,7 +56,7 @@ class DiskCommands:
         return self._disks[name].fault
 
     def waited(self, name: str) -> float:
-        return self._disks[name].waits.seconds
+        return self._disks[name].fetch_timer.seconds
 
     def fail(self, name: str, cause: Exception) -> None:
         self._disks[name].fault = self._disks[name].fault or cause
@@ -64,7 +64,7 @@ class DiskCommands:
     def close(self, name: str) -> None:
         self._devices.pop(name, None)
         if disk := self._disks.pop(name, None):
-            # It waits for a read that may be stalled on another machine, and the other disks' orders must not.
+            # It waits for a read that may be stalled on another machine, and the other disks' commands must not.
             threading.Thread(target=disk.close, daemon=True).start()
 
     def remove_devices(self) -> None:
@@ -76,13 +76,13 @@ class DiskCommands:
 def main() -> None:
     control = Connection(0)
     with suppress(EOFError, ConnectionError), ExitStack() as cleanup:
-        orders = DiskCommands(control, Store(Path(sys.argv[1]), *control.recv()), Path(sys.argv[2]))
-        cleanup.callback(orders.remove_devices)
+        commands = DiskCommands(control, Store(Path(sys.argv[1]), *control.recv()), Path(sys.argv[2]))
+        cleanup.callback(commands.remove_devices)
         while True:
-            order, *arguments = control.recv()
+            command, *arguments = control.recv()
             reply: tuple[Any, Exception | None]
             try:
-                reply = getattr(orders, order)(*arguments), None
+                reply = getattr(commands, command)(*arguments), None
             except (StorageError, OSError) as error:
                 reply = None, error
             control.send(reply)

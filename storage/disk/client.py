@@ -34,10 +34,10 @@ class _ServerProcess:
             self.popen = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
         self._control.send((store.sources, store.cache.limit))
 
-    def ask(self, *order: object, passing: socket.socket | None = None) -> Any:
+    def call(self, *command: object, passing: socket.socket | None = None) -> Any:
         with self._lock:
             try:
-                self._control.send(order)
+                self._control.send(command)
                 if passing:
                     send_handle(self._control, passing.fileno(), self.popen.pid)
                 result, error = self._control.recv()
@@ -65,40 +65,40 @@ class Disk:
 
     def attach(self, volume: Volume) -> None:
         """Show `volume`, and forget what was written. The guest must be stopped."""
-        self._process.ask("attach", self._name, volume)
+        self._process.call("attach", self._name, volume)
 
     def changes(self) -> Iterator[Delta]:
         """What the guest has written since `attach`. It must be stopped."""
-        written = self._process.ask("written", self._name)
+        written = self._process.call("written", self._name)
         with self._upper.open("rb") as upper:
             for sectors in batches(written):
                 yield Delta(sectors, read_rows(upper.fileno(), sectors))
 
     def check(self) -> None:
         """Raise the cause if the guest was ever given an I/O error."""
-        if fault := self._process.ask("fault", self._name):
+        if fault := self._process.call("fault", self._name):
             raise fault
 
     def waited(self) -> float:
         """The seconds that its reads have spent on fetches from other machines, with any that is under way."""
-        return float(self._process.ask("waited", self._name))
+        return float(self._process.call("waited", self._name))
 
     def close(self) -> None:
         if isinstance(self.endpoint, socket.socket):
             self.endpoint.close()
         with suppress(StorageError):
-            self._process.ask("close", self._name)
+            self._process.call("close", self._name)
 
 
 class _UblkDisk(Disk):
     """The monitor's reads and writes go through the host's page cache."""
 
     def __init__(self, process: _ServerProcess, name: str, upper: Path, size: int) -> None:
-        serve = partial(process.ask, "open_ublk", name, size, upper)
+        serve = partial(process.call, "open_ublk", name, size, upper)
         try:
             self._device = BlockDevice(size, process.popen.pid, serve)
         except (StorageError, OSError):
-            process.ask("close", name)
+            process.call("close", name)
             raise
         super().__init__(process, name, upper, self._device.path)
 
@@ -120,7 +120,7 @@ class _UblkDisk(Disk):
             self._device.flush()
         except OSError as error:
             # The kernel reports a lost write only once, and without its cause.
-            self._process.ask("fail", self._name, StorageError(f"a write to {self.endpoint} was lost: {error}"))
+            self._process.call("fail", self._name, StorageError(f"a write to {self.endpoint} was lost: {error}"))
             self.check()
 
 
@@ -143,11 +143,11 @@ class DiskServer:
         if transport == "ublk":
             return _UblkDisk(process, name, upper, size)
         if transport == "fuse":
-            process.ask("open_fuse", name, size, upper)
+            process.call("open_fuse", name, size, upper)
             return Disk(process, name, upper, self._mountpoint / name)
         ours, theirs = socket.socketpair()
         with theirs:
-            process.ask("open_nbd", name, size, upper, passing=theirs)
+            process.call("open_nbd", name, size, upper, passing=theirs)
         return Disk(process, name, upper, ours)
 
     def close(self) -> None:

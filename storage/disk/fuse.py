@@ -21,7 +21,7 @@ class _Files(mfusepy.Operations):  # type: ignore[misc]
     def __init__(self, disks: dict[str, Overlay]) -> None:
         self._disks = disks
         self.mounted: Future[bool] = Future()
-        self.janitor: object = None
+        self.unmounter: object = None
 
     def init(self, path: str) -> None:
         self.mounted.set_result(True)
@@ -47,7 +47,7 @@ class _Files(mfusepy.Operations):  # type: ignore[misc]
 def mount(folder: Path, disks: dict[str, Overlay]) -> None:
     """Show `disks` in `folder` until it is unmounted, or this process ends."""
     folder.mkdir(exist_ok=True)
-    if _serve(folder, disks) or (os.geteuid() and _serve(mounts.stand_in(folder), disks)):
+    if _serve(folder, disks) or (os.geteuid() and _serve(mounts.fallback_folder(folder), disks)):
         return
     mounts.unmount(folder)
     raise StorageError(f"cannot mount FUSE: {mounts.why_refused(folder)}")
@@ -68,5 +68,5 @@ def _serve(folder: Path, disks: dict[str, Overlay]) -> bool:
 
     threading.Thread(target=serve, daemon=True).start()
     if (mounted := files.mounted.result()) and root:
-        files.janitor = mounts.unmount_at_exit(folder)
+        files.unmounter = mounts.unmount_at_exit(folder)
     return mounted

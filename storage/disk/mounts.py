@@ -16,7 +16,7 @@ _ALLOWED = Path("/tmp")  # Not $TMPDIR, which may be anywhere.
 _UMOUNT = ["umount", "--lazy", "--no-canonicalize"]
 
 
-def stand_in(mountpoint: Path) -> Path:
+def fallback_folder(mountpoint: Path) -> Path:
     """A new folder to mount on instead, to which `mountpoint` then leads."""
     folder = Path(tempfile.mkdtemp(prefix=_prefix(mountpoint), dir=_ALLOWED))
     mountpoint.rmdir()
@@ -25,13 +25,13 @@ def stand_in(mountpoint: Path) -> Path:
 
 
 def unmount(mountpoint: Path) -> None:
-    """Also removes its stand-ins, which are found by name because a crash may have cost the link."""
+    """Also removes its fallback folders, which are found by name because a crash may have cost the link."""
     mounts = Path("/proc/self/mounts").read_bytes().replace(b"\\040", b" ")
-    stand_ins = list(_ALLOWED.glob(f"{_prefix(mountpoint)}*")) if os.geteuid() else []
-    for folder in (_real(mountpoint), *stand_ins):
+    fallbacks = list(_ALLOWED.glob(f"{_prefix(mountpoint)}*")) if os.geteuid() else []
+    for folder in (_real(mountpoint), *fallbacks):
         if b" %b " % os.fsencode(folder) in mounts:
             subprocess.run([*(["fusermount3", "-uzq"] if os.geteuid() else _UMOUNT), folder], check=False)
-    for folder in stand_ins:
+    for folder in fallbacks:
         with suppress(OSError):
             folder.rmdir()
     if os.path.islink(mountpoint):

@@ -25,14 +25,14 @@ class Overlay:
         self.size = size
         self.fault: Exception | None = None
         """Why the guest was given an I/O error. From then on its state is not to be trusted."""
-        self.waits = FetchTimer()
+        self.fetch_timer = FetchTimer()
         self._volumes, self._base = volumes, ReadAhead(volumes, Volume(size))
         self._upper = upper.open("w+b", buffering=0)
         self._written: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(_ZONE, bool))
         self._lock = threading.Lock()
 
     def attach(self, volume: Volume) -> None:
-        """Stand on `volume`, with nothing written."""
+        """Show `volume`, with nothing written."""
         with self._lock:
             self._base = ReadAhead(self._volumes, volume)
             if self._written:
@@ -60,7 +60,7 @@ class Overlay:
                 self._written[zone][part] = True
 
     def _sectors(self, start: int, end: int) -> bytes:
-        with self.waits.counting():
+        with self.fetch_timer.counting():
             data = self._base.read(start, end)
         for zone, part in _zones(start, end):
             if zone in self._written:

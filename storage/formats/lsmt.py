@@ -47,17 +47,17 @@ def encode(size: int, delta: Delta, note: str = "") -> Parts:
 def squashed(size: int, deltas: Iterator[Delta]) -> Iterator[bytes]:
     """One layer for other readers, in pieces. It takes ascending deltas until they end or its index is full."""
     yield _head(_HEADER, 0, 0, size, b"")
-    index, place = bytearray(), _FIRST_DATA
+    index, position = bytearray(), _FIRST_DATA
     for sectors, data in deltas:
-        index += _index(sectors, np.ones(len(sectors), bool), place)
-        place += len(sectors)
+        index += _index(sectors, np.ones(len(sectors), bool), position)
+        position += len(sectors)
         yield data.tobytes()
         if len(index) // _ENTRY_SIZE + BATCH > _MOST_ENTRIES:
             break
-    yield bytes(index) + _head(0, place * SECTOR, len(index) // _ENTRY_SIZE, size, b"")
+    yield bytes(index) + _head(0, position * SECTOR, len(index) // _ENTRY_SIZE, size, b"")
 
 
-def _index(sectors: Numbers, stored: np.ndarray, place: int = _FIRST_DATA) -> bytes:
+def _index(sectors: Numbers, stored: np.ndarray, position: int = _FIRST_DATA) -> bytes:
     opens = np.ones(len(sectors), bool)
     opens[1:] = (sectors[1:] != sectors[:-1] + 1) | (stored[1:] != stored[:-1]) | (sectors[1:] % _LONGEST == 0)
     first = np.flatnonzero(opens)
@@ -65,7 +65,7 @@ def _index(sectors: Numbers, stored: np.ndarray, place: int = _FIRST_DATA) -> by
     used = lengths * stored[first]
     entries = np.empty((len(first), 2), "<u8")
     entries[:, 0] = sectors[first].astype(np.uint64) | lengths.astype(np.uint64) << 50
-    entries[:, 1] = place + np.cumsum(used) - used | (~stored[first]).astype(np.int64) << 55
+    entries[:, 1] = position + np.cumsum(used) - used | (~stored[first]).astype(np.int64) << 55
     return entries.tobytes()
 
 
@@ -81,7 +81,7 @@ def _trailer(header: bytes, tables: bytes, index_at: int, entries: int, size: in
 
 
 class Layer:
-    """A sealed layer, ours or foreign, in any of its wrappers."""
+    """A sealed layer, ours or third-party, in any of its wrappers."""
 
     def __init__(self, source: ByteSource) -> None:
         self.plain = plain = decompressed(untar(source))
@@ -110,8 +110,10 @@ class Layer:
         self.starts: Numbers = (words[:, 0] & _PADDING).astype(np.int64)
         self.ends: Numbers = self.starts + (words[:, 0] >> 50).astype(np.int64)
         self.zeroed = (words[:, 1] >> 55 & 1).astype(bool)
-        self._places = (words[:, 1] & (1 << 55) - 1).astype(np.int64)
-        outside = (self._places < _FIRST_DATA) | (self._places + self.ends - self.starts > self.index_at // SECTOR)
+        self._positions = (words[:, 1] & (1 << 55) - 1).astype(np.int64)
+        outside = (self._positions < _FIRST_DATA) | (
+            self._positions + self.ends - self.starts > self.index_at // SECTOR
+        )
         if (self.starts[1:] < self.ends[:-1]).any() or (outside & ~self.zeroed).any():
             raise BadFormat("has index entries that overlap or point outside it")
 
@@ -128,8 +130,8 @@ class Layer:
             raise BadFormat("lacks sectors that a map expects in it")
         entry = np.searchsorted(self.ends, sectors, "right")
         stored = ~self.zeroed[entry]
-        places = (self._places[entry] + sectors - self.starts[entry] - _FIRST_DATA)[stored]
-        chunk, within = np.divmod(places, _CHUNK // SECTOR)
+        positions = (self._positions[entry] + sectors - self.starts[entry] - _FIRST_DATA)[stored]
+        chunk, within = np.divmod(positions, _CHUNK // SECTOR)
         chunks, rank = np.unique(chunk, return_inverse=True)
         found = np.frombuffer(
             b"".join(self._chunks(start, at.stop - at.start) for start, at in spans(chunks)), np.uint8

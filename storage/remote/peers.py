@@ -22,7 +22,7 @@ tried. With `everyone` there may be no other, so a host that does not answer mak
 
 @dataclass(frozen=True)
 class Peers:
-    """An `Origin`: the few hosts that are likely to have a blob or, with `everyone`, all of them."""
+    """A `BlobSource`: the few hosts that are likely to have a blob or, with `everyone`, all of them."""
 
     ask: PeerCall
     everyone: bool = False
@@ -45,17 +45,17 @@ class _OnPeer:
 
 @dataclass(frozen=True)
 class Relay:
-    """An `PeerCall` that survives pickling, for the disk server. It leads to the process that called `serve`."""
+    """A `PeerCall` that survives pickling, for the disk server. It leads to the process that called `serve`."""
 
     address: str = field(default_factory=lambda: f"\0treesearch-{secrets.token_hex(8)}")
     secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
     """Any local process can connect, so nothing is unpickled before this has been shown."""
 
-    def __call__(self, *question: Any) -> Any:
-        with Client(self.address) as line:
-            line.send_bytes(self.secret)
-            line.send(question)
-            answer, error = line.recv()
+    def __call__(self, *request: Any) -> Any:
+        with Client(self.address) as connection:
+            connection.send_bytes(self.secret)
+            connection.send(request)
+            answer, error = connection.recv()
         if error:
             raise error
         return answer
@@ -63,14 +63,14 @@ class Relay:
     def serve(self, ask: PeerCall) -> None:
         """For the rest of this process's life."""
 
-        def answer(line: Connection) -> None:
-            with line, suppress(EOFError, OSError):
-                if hmac.compare_digest(line.recv_bytes(len(self.secret)), self.secret):
-                    question = line.recv()
+        def answer(connection: Connection) -> None:
+            with connection, suppress(EOFError, OSError):
+                if hmac.compare_digest(connection.recv_bytes(len(self.secret)), self.secret):
+                    request = connection.recv()
                     try:
-                        line.send((ask(*question), None))
+                        connection.send((ask(*request), None))
                     except (Unavailable, FileNotFoundError) as error:
-                        line.send((None, error))
+                        connection.send((None, error))
 
         def accept(listener: Listener) -> None:
             while True:

@@ -1,4 +1,4 @@
-"""Reading a blob from the first place that has a good copy: the store, the cache, then each origin in turn."""
+"""Reading a blob from the first place that has a good copy: the store, the cache, then each source in turn."""
 
 import hashlib
 import os
@@ -84,7 +84,7 @@ class BlobReader:
         return self.use(digest, open_and_use, by_range=True)
 
     def use(self, digest: str, use: Callable[[Replica], T], by_range: bool = False) -> T:
-        """Try `use` on each copy until one raises no `BadFormat`. With `by_range`, far ones come through the cache."""
+        """Try `use` on each copy until one raises no `BadFormat`. With `by_range`, remote reads are cached."""
         failures: list[StorageError] = []
         for replica in self._replicas(digest, by_range, failures):
             try:

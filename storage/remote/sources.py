@@ -37,7 +37,7 @@ class BlobSource(Protocol):
 
 @dataclass(frozen=True)
 class Registries:
-    """Foreign layers, each in the registries that a file in `folder` lists."""
+    """Third-party layers, each in the registries that a file in `folder` lists."""
 
     folder: Path
 
@@ -52,11 +52,11 @@ class Registries:
         ]
         return [Replica(digest, _InRegistry(blob, blob.size)) for blob in blobs]
 
-    def with_location(self, digest: str, origin: dict[str, Any], size: int) -> list[dict[str, Any]]:
-        """Images share layers, so a new place comes first but the others stay: older templates may outlive it."""
+    def with_location(self, digest: str, access: dict[str, Any], size: int) -> list[dict[str, Any]]:
+        """Images share layers, so a new location comes first but the others stay: older templates may outlive it."""
         same = itemgetter("registry", "repository")
-        others = [each for each in self._locations(digest) if same(each["origin"]) != same(origin)]
-        return [{"origin": origin, "size": size}, *others]
+        others = [each for each in self._locations(digest) if same(each["origin"]) != same(access)]
+        return [{"origin": access, "size": size}, *others]
 
     def _locations(self, digest: str) -> list[dict[str, Any]]:
         try:

@@ -31,7 +31,7 @@ class _Object:
 
 @dataclass(frozen=True)
 class RepositoryBlobs:
-    """The repository as an `Origin`, and the way into it."""
+    """The repository as a `BlobSource`, and the way into it."""
 
     repository: Repository
 

@@ -23,7 +23,7 @@ class Repository(Protocol):
     def create(self, key: str, content: bytes) -> bool:
         """Store it only if the key is free, and say whether it was. Of any who race, one wins.
 
-        Some stores cannot do this, and raise `Unconditional` or silently overwrite. `Guarded` finds them out.
+        Some stores cannot do this, and raise `Unconditional` or silently overwrite. `GuardedRepository` detects them.
         """
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:

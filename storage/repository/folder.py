@@ -26,23 +26,23 @@ class Folder:
         return str(self.root)
 
     def put(self, key: str, content: BinaryIO) -> None:
-        with self._reaching():
+        with self._translating_errors():
             self._write(key, content, os.rename)
 
     def create(self, key: str, content: bytes) -> bool:
-        with self._reaching(), suppress(FileExistsError):
+        with self._translating_errors(), suppress(FileExistsError):
             self._write(key, io.BytesIO(content), self._link)
             return True
         return False
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
-        with self._reaching(), suppress(FileNotFoundError), (self.root / key).open("rb") as file:
+        with self._translating_errors(), suppress(FileNotFoundError), (self.root / key).open("rb") as file:
             file.seek(offset)
             return file.read(length)
         raise FileNotFoundError(key)
 
     def stat(self, key: str) -> ObjectInfo | None:
-        with self._reaching(), suppress(FileNotFoundError):
+        with self._translating_errors(), suppress(FileNotFoundError):
             found = (self.root / key).stat()
             return ObjectInfo(key, found.st_size, found.st_mtime)
         return None
@@ -50,14 +50,14 @@ class Folder:
     def entries(self, folder: str) -> list[ObjectInfo]:
         found: list[ObjectInfo | None] = []
         # Not `os.walk`, which passes over a folder that it cannot read: collection would take that for an empty one.
-        with self._reaching(), suppress(FileNotFoundError):
+        with self._translating_errors(), suppress(FileNotFoundError):
             for child in list(os.scandir(self.root / folder)):
                 key = f"{folder}/{child.name}"
                 found += self.entries(key) if child.is_dir() else [self.stat(key)]
         return sorted(filter(None, found))
 
     def delete(self, keys: Iterable[str]) -> None:
-        with self._reaching():
+        with self._translating_errors():
             for key in keys:
                 (self.root / key).unlink(missing_ok=True)
 
@@ -91,7 +91,7 @@ class Folder:
             staged.unlink(missing_ok=True)
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

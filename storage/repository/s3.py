@@ -41,7 +41,7 @@ class S3:
         return f"s3://{self.bucket}/{self.prefix}"
 
     def put(self, key: str, content: BinaryIO) -> None:
-        with self._reaching() as client:
+        with self._connected() as client:
             if len(head := content.read(_ONE_REQUEST)) < _ONE_REQUEST:  # A managed upload starts threads of its own.
                 client.put_object(Body=head, **self._at(key))
             else:
@@ -49,7 +49,7 @@ class S3:
                 client.upload_fileobj(content, **self._at(key))
 
     def create(self, key: str, content: bytes) -> bool:
-        with suppress(FileExistsError), self._reaching() as client:
+        with suppress(FileExistsError), self._connected() as client:
             try:
                 client.put_object(Body=content, IfNoneMatch="*", **self._at(key))
             except exceptions.ClientError as error:
@@ -61,19 +61,19 @@ class S3:
 
     def read(self, key: str, offset: int = 0, length: int | None = None) -> bytes:
         part = {"Range": f"bytes={offset}-{offset + length - 1 if length else ''}"} if offset or length else {}
-        with suppress(EOFError), self._reaching() as client:
+        with suppress(EOFError), self._connected() as client:
             return _RETRY_BROKEN_BODY(lambda: bytes(client.get_object(**self._at(key), **part)["Body"].read()[:length]))
         return b""
 
     def stat(self, key: str) -> ObjectInfo | None:
-        with suppress(FileNotFoundError), self._reaching() as client:
+        with suppress(FileNotFoundError), self._connected() as client:
             head = client.head_object(**self._at(key))
             return ObjectInfo(key, head["ContentLength"], head["LastModified"].timestamp())
         return None
 
     def entries(self, folder: str) -> list[ObjectInfo]:
         skip = len(self._key(""))
-        with self._reaching() as client:
+        with self._connected() as client:
             pages = client.get_paginator("list_objects_v2").paginate(
                 Bucket=self.bucket, Prefix=self._key(f"{folder}/"), PaginationConfig={"PageSize": _PAGE}
             )
@@ -89,7 +89,7 @@ class S3:
 
     def _delete_many(self, names: list[str]) -> list[str]:
         """Returns those that are left. Sent alone, each is retried by boto3 or fails with its own cause."""
-        with self._reaching() as client:
+        with self._connected() as client:
             try:
                 reply = client.delete_objects(Bucket=self.bucket, Delete={"Objects": [{"Key": key} for key in names]})
             except exceptions.ClientError as error:
@@ -100,7 +100,7 @@ class S3:
         return [name for name in names if name in failed] if failed <= set(names) else names
 
     def _delete_one(self, name: str) -> None:
-        with suppress(FileNotFoundError), self._reaching() as client:  # AWS says 204 if it is gone, and others 404.
+        with suppress(FileNotFoundError), self._connected() as client:  # AWS says 204 if it is gone, and others 404.
             client.delete_object(Bucket=self.bucket, Key=name)
 
     def _key(self, key: str) -> str:
@@ -110,13 +110,13 @@ class S3:
         return {"Bucket": self.bucket, "Key": self._key(key)}
 
     @contextmanager
-    def _reaching(self) -> Iterator[Any]:
+    def _connected(self) -> Iterator[Any]:
         try:
             with _connecting:
                 client = _client(self.endpoint, self.region, self.path_style)
             yield client
         except exceptions.ClientError as error:
-            raise self._meaning(error) from error
+            raise self._translate(error) from error
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
             raise Misconfigured(f"{self} needs credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY") from error
         except (exceptions.ParamValidationError, exceptions.ProfileNotFound, ValueError) as error:
@@ -124,7 +124,7 @@ class S3:
         except exceptions.BotoCoreError as error:
             raise Unavailable(f"the repository {self} does not answer: {error}") from error
 
-    def _meaning(self, error: exceptions.ClientError) -> Exception:
+    def _translate(self, error: exceptions.ClientError) -> Exception:
         status, code = _status(error), error.response["Error"].get("Code")
         if code == "NoSuchBucket":
             return Misconfigured(f"there is no bucket {self.bucket!r}; create it, or check s3_endpoint")

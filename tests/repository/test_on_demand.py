@@ -100,9 +100,9 @@ def test_a_disk_counts_each_request_for_its_maps_and_layers_as_a_wait_while_it_l
 
     def watched(method):
         def request(*arguments):
-            before = disk.waits.seconds
+            before = disk.fetch_timer.seconds
             result = method(*arguments)
-            counted.append(disk.waits.seconds > before)
+            counted.append(disk.fetch_timer.seconds > before)
             return result
 
         return request
@@ -111,9 +111,9 @@ def test_a_disk_counts_each_request_for_its_maps_and_layers_as_a_wait_while_it_l
         monkeypatch.setattr(Folder, name, watched(getattr(Folder, name)))
     disk.read(1 << 20, 4096)
     assert counted and all(counted)
-    waited = disk.waits.seconds
+    waited = disk.fetch_timer.seconds
     disk.read((1 << 20) + 4096, 4096)
-    assert (disk.waits.seconds, idle.waits.seconds) == (waited, 0)
+    assert (disk.fetch_timer.seconds, idle.fetch_timer.seconds) == (waited, 0)
     disk.close()
     idle.close()
 

@@ -6,7 +6,7 @@ import socket
 import sys
 
 from tests.vmm.internet import HOST, OTHER, PORT, RESOLVER, WEB, reaches
-from tests.vmm.test_machine import Lab, Snapshot
+from tests.vmm.test_machine import Machines, Snapshot
 from vmm.network import Policy
 from vmm.network.gateway import open_gateway
 
@@ -30,25 +30,25 @@ ASK = "echo > /tmp/ask; cat /tmp/told"
 
 async def main(root):
     assert {name for _, name in socket.if_nameindex()} == {"lo", "wan"}
-    lab = Lab()
-    async with open_gateway(RESOLVER) as gateway, lab.cleanup:
-        slot = gateway.new_network()
-        lab.cleanup.push_async_callback(slot.close)
-        await slot.build()
-        guest = await lab.restore(root, network=slot.namespace, tun=slot.tun)
+    machines = Machines()
+    async with open_gateway(RESOLVER) as gateway, machines.cleanup:
+        network = gateway.new_network()
+        machines.cleanup.push_async_callback(network.close)
+        await network.build()
+        guest = await machines.restore(root, network=network.namespace, tun=network.tun)
         sent = await guest.sh("cat /sys/class/net/eth0/statistics/tx_packets")
         assert sent == "0", f"an idle guest sent {sent} packets"
         assert await guest.sh(reaches(WEB)) == "closed"
-        await slot.enforce(Policy(allow=(HOST,), deny=()))
+        await network.enforce(Policy(allow=(HOST,), deny=()))
         assert await guest.sh(reaches("web.test")) == HOST
         await guest.sh(f"mkfifo /tmp/ask /tmp/told; python3 -IS -c '{HOLDER}' &")
         assert await guest.sh(ASK) == "True True True"
-        await slot.enforce(Policy(allow=(), deny=(OTHER,)))
+        await network.enforce(Policy(allow=(), deny=(OTHER,)))
         assert await guest.sh(ASK) == "True False False"
-        await slot.enforce(None)
+        await network.enforce(None)
         assert await guest.sh(ASK) == "False False False"
 
-        unplugged = await lab.restore(root, await guest.capture())
+        unplugged = await machines.restore(root, await guest.capture())
         assert await unplugged.sh(reaches(WEB)) == "closed"
 
 

@@ -31,7 +31,7 @@ from vmm.monitors.qemu import Qemu
 
 pytestmark = pytest.mark.conformance
 
-PATIENCE = 600
+TIMEOUT = 600
 
 
 def monitor_under_test():
@@ -59,10 +59,10 @@ class Guest:
     def __init__(self, machine, launch):
         self.machine, self.launch = machine, launch
         self.envd = EnvdClient(machine.connect)
-        self.envd.handshake(PATIENCE)
+        self.envd.handshake(TIMEOUT)
 
     async def sh(self, line):
-        reply = await self.envd.call("run", PATIENCE, argv=["/bin/sh", "-c", line], timeout=PATIENCE)
+        reply = await self.envd.call("run", TIMEOUT, argv=["/bin/sh", "-c", line], timeout=TIMEOUT)
         assert reply["exit_code"] == 0, reply
         return reply["stdout"].decode().strip()
 
@@ -77,10 +77,10 @@ class Guest:
 
     async def resume(self):
         await self.machine.resume()
-        self.envd.handshake(PATIENCE)
+        self.envd.handshake(TIMEOUT)
 
 
-class Lab:
+class Machines:
     """Makes machines, and ends them all."""
 
     def __init__(self):
@@ -130,18 +130,18 @@ class Lab:
 
 
 @pytest.fixture
-async def lab():
-    lab = Lab()
-    async with lab.cleanup:
-        yield lab
+async def machines():
+    machines = Machines()
+    async with machines.cleanup:
+        yield machines
 
 
 @pytest.fixture(scope="module")
 async def root():
     """A first boot, large enough to have memory on both sides of the gap below 4 GiB."""
-    lab = Lab()
-    async with lab.cleanup:
-        guest = await lab.boot(MachineConfig(memory_mib=4096))
+    machines = Machines()
+    async with machines.cleanup:
+        guest = await machines.boot(MachineConfig(memory_mib=4096))
         await guest.sh("echo root > /dev/shm/memory && echo root > /disk && sync")
         snapshot = await guest.capture()
         await guest.machine.kill()
@@ -157,13 +157,13 @@ def children():
     return {pid for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()}
 
 
-async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(lab, root):
+async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(machines, root):
     assert root.pages[0] < 1 << 18 < 7 << 17 < root.pages[-1]
     assert len(root.pages) < 1 << 17
-    first = await lab.restore(root)
+    first = await machines.restore(root)
     written_at = first.launch.image.stat().st_mtime_ns
-    second = await lab.restore(root, image=first.launch.image)
-    assert await second.has_balloon() == lab.monitor.gives_balloon
+    second = await machines.restore(root, image=first.launch.image)
+    assert await second.has_balloon() == machines.monitor.gives_balloon
     for name, guest in {"first": first, "second": second}.items():
         await guest.sh(f"echo {name} >> /dev/shm/memory && echo {name} >> /disk")
     assert (await second.sh("cat /dev/shm/memory /disk; ls /sys/class/net")).split() == [
@@ -182,7 +182,7 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(lab, 
     assert len(late.pages) < len(root.pages) / 4
     assert len(late.state) < 64 << 10
 
-    grandchild = await lab.restore(root, late)
+    grandchild = await machines.restore(root, late)
     seen = await grandchild.sh("cat /dev/shm/memory; dd if=/disk iflag=direct status=none")
     assert seen.split() == ["root", "first", "again", "root", "first"]
     assert first.launch.image.stat().st_mtime_ns == written_at
@@ -190,24 +190,24 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(lab, 
 
 @pytest.mark.skipif(os.geteuid(), reason="an ordinary user gets fewer protections")
 @pytest.mark.slow
-async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(lab, root, tmp_path):
+async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(machines, root, tmp_path):
     with open_cgroup() as parent, closing(DiskServer(Store(tmp_path / "store"), tmp_path / "disks")) as disks:
         (cgroup := parent.child()).make(root.machine_config, emulated=True)
-        disk = disks.open(root.machine_config.disk_mib << 20, tmp_path / "upper", lab.monitor.disk_transport)
-        guest = await lab.restore(root, disk=disk.endpoint, admit=cgroup.admit)
+        disk = disks.open(root.machine_config.disk_mib << 20, tmp_path / "upper", machines.monitor.disk_transport)
+        guest = await machines.restore(root, disk=disk.endpoint, admit=cgroup.admit)
         try:
             await guest.sh("echo marker >> /disk && sync")
             await guest.capture()
             assert any(b"marker" in delta.data.tobytes() for delta in disk.changes())
 
-            sibling = await lab.prepare(lab.launch(MachineConfig()))
+            sibling = await machines.prepare(machines.launch(MachineConfig()))
             monitor, other = Path(f"/proc/{guest.machine.pid}"), Path(f"/proc/{sibling.pid}")
             status = dict(line.split(":\t") for line in (monitor / "status").read_text().splitlines())
-            assert lab.monitor.missing_protections() == {}
+            assert machines.monitor.missing_protections() == {}
             assert (status["Seccomp"], int(status["CapEff"], 16)) == ("2", 0)
             assert len({0, monitor.stat().st_uid, other.stat().st_uid}) == 3
             assert len({os.readlink(each / "ns/net") for each in (monitor, other, Path("/proc/self"))}) == 3
-            if isinstance(lab.monitor, Firecracker):
+            if isinstance(machines.monitor, Firecracker):
                 assert not (monitor / "root/etc").exists() and (monitor / "root/image").exists()
 
             assert parent.missing == []
@@ -224,42 +224,43 @@ async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(lab, root
 
 
 @pytest.mark.slow
-async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(lab, monkeypatch):
-    lab.monitor.gives_balloon = isinstance(lab.monitor, Firecracker)  # This guest is ours, so any release will do.
-    first = await lab.boot(MachineConfig(memory_mib=256))
+async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(machines, monkeypatch):
+    # This guest is ours, so any release will do.
+    machines.monitor.gives_balloon = isinstance(machines.monitor, Firecracker)
+    first = await machines.boot(MachineConfig(memory_mib=256))
     await first.sh("echo root > /dev/shm/memory")
-    assert await first.has_balloon() == lab.monitor.gives_balloon
+    assert await first.has_balloon() == machines.monitor.gives_balloon
     root = await first.capture()
     await first.machine.kill()
-    guest = await lab.restore(root)
+    guest = await machines.restore(root)
     machine = guest.machine
     before = machine.resident_bytes()
     await guest.sh("dd if=/dev/zero of=/dev/null bs=48M count=1")
     grown = machine.resident_bytes()
     assert grown > before + (40 << 20)
     # The emulated host inflates a balloon by a few MiB a second, so the usual time limits would cut it short.
-    monkeypatch.setattr("vmm.monitors.firecracker.machine._BALLOON_SECONDS", PATIENCE / 2)
-    monkeypatch.setattr(process, "PATIENCE", PATIENCE)
+    monkeypatch.setattr("vmm.monitors.firecracker.machine._BALLOON_SECONDS", TIMEOUT / 2)
+    monkeypatch.setattr(process, "TIMEOUT", TIMEOUT)
     await machine.reclaim(128)  # It takes any of the 150 MiB that are free, and most of those were never touched.
-    assert (machine.resident_bytes() < grown - (24 << 20)) == isinstance(lab.monitor, Firecracker)
+    assert (machine.resident_bytes() < grown - (24 << 20)) == isinstance(machines.monitor, Firecracker)
 
     guest.envd.suspend()
     await machine.pause()
     pages = machine.written_pages()
     contents = machine.read_pages(pages)
-    await (await lab.restore(root)).sh("true")
+    await (await machines.restore(root)).sh("true")
     assert np.array_equal(machine.read_pages(pages), contents)
-    child = await lab.restore(root, await guest.capture())
+    child = await machines.restore(root, await guest.capture())
     await guest.resume()
     assert await guest.sh("cat /dev/shm/memory") == await child.sh("cat /dev/shm/memory") == "root"
 
 
-async def test_a_guest_answers_after_a_bare_pause_and_never_makes_the_host_wait(lab, root, caplog):
+async def test_a_guest_answers_after_a_bare_pause_and_never_makes_the_host_wait(machines, root, caplog):
     """With no capture between pause and resume, which would hide a vsock that a resume alone leaves blocked."""
     caplog.set_level(logging.DEBUG, "vmm.monitors.firecracker.vsock")
     chain = [root]
     for _ in range(2):  # The second guest still holds a connection with the number that its new monitor starts from.
-        guest = await lab.restore(*chain)
+        guest = await machines.restore(*chain)
         waiting = asyncio.create_task(guest.sh("until [ -e /dev/shm/go ]; do sleep 1; done; rm /dev/shm/go; echo done"))
         await guest.sh("true")
         guest.envd.suspend()
@@ -274,14 +275,14 @@ async def test_a_guest_answers_after_a_bare_pause_and_never_makes_the_host_wait(
 
 
 @pytest.mark.slow
-async def test_cold_file_cache_goes_back_through_the_balloon(lab, monkeypatch):
+async def test_cold_file_cache_goes_back_through_the_balloon(machines, monkeypatch):
     monkeypatch.setattr(reclaim, "COLD_AFTER", 4)
-    balloon = lab.monitor.gives_balloon = isinstance(lab.monitor, Firecracker)
-    first = await lab.boot(MachineConfig(memory_mib=256))
+    balloon = machines.monitor.gives_balloon = isinstance(machines.monitor, Firecracker)
+    first = await machines.boot(MachineConfig(memory_mib=256))
     await first.sh("echo root > /dev/shm/memory")
     root = await first.capture()
     await first.machine.kill()
-    guest = await lab.restore(root)
+    guest = await machines.restore(root)
     reclaimer = reclaim.Reclaimer(guest.machine, guest.envd, 256)
     enabled = "cat /sys/module/damon_reclaim/parameters/enabled /proc/sys/vm/dirty_writeback_centisecs"
 
@@ -296,16 +297,16 @@ async def test_cold_file_cache_goes_back_through_the_balloon(lab, monkeypatch):
     await reclaimer.reclaim()
     assert ((before - len(guest.machine.written_pages())) * PAGE > 32 << 20) == balloon
 
-    child = await lab.restore(root, await guest.capture())
+    child = await machines.restore(root, await guest.capture())
     await guest.resume()
     assert (await guest.sh(enabled)).split() == ["Y", "500"]
     assert (await child.sh(enabled)).split() == ["N", "0"]
     assert await child.sh("yes | head -c 64M | cmp - /cold; cat /dev/shm/memory") == "root"
 
 
-async def test_a_guest_that_floods_its_console_and_panics_is_gone(lab, root, monkeypatch):
+async def test_a_guest_that_floods_its_console_and_panics_is_gone(machines, root, monkeypatch):
     monkeypatch.setattr(process, "CONSOLE_BYTES", 4096)
-    guest = await lab.restore(root)
+    guest = await machines.restore(root)
     await guest.sh("seq 700 > /dev/ttyS0")
     with pytest.raises(Disconnected, match="it has ended"):
         await guest.sh("echo c > /proc/sysrq-trigger")
@@ -322,18 +323,20 @@ async def test_a_guest_that_floods_its_console_and_panics_is_gone(lab, root, mon
     await machine.kill()
 
 
-async def test_failed_and_cancelled_calls_leave_nothing_behind(lab, root, tmp_path):
+async def test_failed_and_cancelled_calls_leave_nothing_behind(machines, root, tmp_path):
     before = open_descriptors(), children()
     with pytest.raises(MachineError, match=r"(?i)kernel"):
-        await lab.monitor.boot(lab.launch(MachineConfig()), BootFiles(tmp_path / "missing", lab.files.initramfs))
+        await machines.monitor.boot(
+            machines.launch(MachineConfig()), BootFiles(tmp_path / "missing", machines.files.initramfs)
+        )
 
-    machine = await lab.prepare(lab.launch(root.machine_config))
+    machine = await machines.prepare(machines.launch(root.machine_config))
     with pytest.raises(MachineError):
         await machine.restore(root.state[: len(root.state) // 2])
     assert not machine.alive
 
     for delay in (0, 0.0005, 0.002, 0.01, 0.03):
-        starting = asyncio.ensure_future(lab.monitor.prepare(lab.launch(MachineConfig())))
+        starting = asyncio.ensure_future(machines.monitor.prepare(machines.launch(MachineConfig())))
         await asyncio.wait([starting], timeout=delay)
         if not starting.cancel():
             await starting.result().kill()
@@ -341,15 +344,15 @@ async def test_failed_and_cancelled_calls_leave_nothing_behind(lab, root, tmp_pa
     assert (open_descriptors(), children()) == before
 
 
-async def test_a_monitor_that_hangs_or_dies_in_a_call_is_an_error(lab, root, monkeypatch):
-    guest = await lab.restore(root)
+async def test_a_monitor_that_hangs_or_dies_in_a_call_is_an_error(machines, root, monkeypatch):
+    guest = await machines.restore(root)
     await guest.envd.call("health")
     guest.envd.suspend()
     machine = guest.machine
     os.kill(machine.pid, signal.SIGSTOP)
     os.waitid(os.P_PID, machine.pid, os.WSTOPPED)
     with monkeypatch.context() as patch, pytest.raises(MachineError, match="no answer"):
-        patch.setattr(process, "PATIENCE", 0.1)
+        patch.setattr(process, "TIMEOUT", 0.1)
         await machine.capture()
     os.kill(machine.pid, signal.SIGCONT)
     await guest.resume()
@@ -373,23 +376,23 @@ def test_a_snapshot_made_with_no_network_gets_one_that_can_change_while_it_runs(
 SERVER = """
 import asyncio, pickle, sys
 
-monitor, rig = pickle.load(sys.stdin.buffer)
-print(asyncio.run(monitor.prepare(rig)).pid, flush=True)
+monitor, launch = pickle.load(sys.stdin.buffer)
+print(asyncio.run(monitor.prepare(launch)).pid, flush=True)
 sys.stdin.read()
 """
 
 
 @pytest.mark.slow
-async def test_a_monitor_has_its_own_session_and_dies_with_its_server(lab):
+async def test_a_monitor_has_its_own_session_and_dies_with_its_server(machines):
     with subprocess.Popen([sys.executable, "-c", SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        pickle.dump((lab.monitor, lab.launch(MachineConfig())), server.stdin)
+        pickle.dump((machines.monitor, machines.launch(MachineConfig())), server.stdin)
         server.stdin.flush()
         pid = int(server.stdout.readline())
         with open(linux.open_process(pid), "rb") as ended:
             assert os.getsid(pid) == pid
             assert not select.select([ended], [], [], 0)[0]
             server.kill()
-            assert select.select([ended], [], [], PATIENCE)[0]
+            assert select.select([ended], [], [], TIMEOUT)[0]
 
 
 def test_a_snapshot_from_another_kind_of_host_is_refused_by_name():

@@ -19,19 +19,19 @@ async def test_siblings_share_one_image_and_leave_the_idle_one(tmp_path):
     node = Manifest(
         machine_config=machine_config, compatibility=monitor.compatibility, state="", memory=memory, disk=disk, boot=""
     )
-    spares = PrewarmPool(
+    prewarm = PrewarmPool(
         HostResources(monitor, Volumes(Store(tmp_path)), None, tmp_path),
         InstalledMonitors([monitor]),
         8,
         0,
         BackgroundTasks(),
     )
-    shared = spares.acquire(node)
-    (idle := spares.add(machine_config)).move(node)
+    shared = prewarm.acquire(node)
+    (idle := prewarm.add(machine_config)).move(node)
     await idle.ready()
-    assert [spares.acquire(node) for _ in range(3)] == [shared] * 3
-    assert spares.idle_images(machine_config) == [idle]
-    await spares.close()
+    assert [prewarm.acquire(node) for _ in range(3)] == [shared] * 3
+    assert prewarm.idle_images(machine_config) == [idle]
+    await prewarm.close()
 
 
 async def test_a_spare_of_one_release_is_not_taken_for_another(tmp_path):
@@ -42,19 +42,19 @@ async def test_a_spare_of_one_release_is_not_taken_for_another(tmp_path):
         machine_config=machine_config, compatibility=old.compatibility, state="", memory=memory, disk=disk, boot=""
     )
     disks, background = DiskServer(store := Store(tmp_path), tmp_path / "disks"), BackgroundTasks()
-    spares = PrewarmPool(
+    prewarm = PrewarmPool(
         HostResources(new, Volumes(store), disks, tmp_path), InstalledMonitors([new, old]), 8, 1, background
     )
     try:
-        image = spares.acquire(node)
+        image = prewarm.acquire(node)
         for wanted in (old, new):
-            spares.refill(image)
-            spare = await spares._waiting[image][0]
-            taken = await spares.take(image, wanted)
+            prewarm.refill(image)
+            spare = await prewarm._waiting[image][0]
+            taken = await prewarm.take(image, wanted)
             await taken.close()
             assert (spare.monitor, taken.monitor, taken is spare) == (old, wanted, wanted is old)
         await background.drain()
         assert not spare.machine.alive
     finally:
-        await spares.close()
+        await prewarm.close()
         disks.close()

@@ -215,7 +215,7 @@ async def test_an_upgrade_keeps_the_earlier_release_where_the_pinned_one_fails(t
 # The order of the candidates
 
 
-class Stand:
+class StubMonitor:
     """Stands for a monitor that only has to be named."""
 
     def __init__(self, candidate):
@@ -232,13 +232,13 @@ class Host:
 
     async def working(self, candidate, required):
         if candidate not in self.works:
-            raise MonitorUnusable(f"{candidate.title} is broken", "Mend it")
-        return Stand(candidate)
+            raise MonitorUnusable(f"{candidate.title} is broken", "Repair it")
+        return StubMonitor(candidate)
 
 
 def stored(last, **counts):
     return StoredSnapshots(
-        [(Stand(Candidate[name]).compatibility, n) for name, n in counts.items()], Stand(last).compatibility
+        [(StubMonitor(Candidate[name]).compatibility, n) for name, n in counts.items()], StubMonitor(last).compatibility
     )
 
 
@@ -272,14 +272,14 @@ async def test_a_data_directory_keeps_its_monitor(asked, last, counts, works, ch
 
 @pytest.mark.parametrize("own", [FIRECRACKER, QEMU_ON_KVM])
 async def test_a_data_directory_does_not_fall_back_to_a_monitor_that_restores_none_of_it(own):
-    with pytest.raises(MachineError, match=f"made with {own.title}.* is broken. Mend it.*--monitor qemu"):
+    with pytest.raises(MachineError, match=f"made with {own.title}.* is broken. Repair it.*--monitor qemu"):
         await choose("auto", "auto", stored(own, **{own.name: 1}), Host({*Candidate} - {own}))
 
 
 async def test_snapshots_from_an_unlike_host_do_not_change_the_monitor():
-    foreign = replace(Stand(EMULATED).compatibility, tsc_khz=x86.tsc_khz() * 2)
+    imported = replace(StubMonitor(EMULATED).compatibility, tsc_khz=x86.tsc_khz() * 2)
     choice = await choose(
-        "auto", "auto", StoredSnapshots([(foreign, 5)], Stand(FIRECRACKER).compatibility), Host(list(Candidate))
+        "auto", "auto", StoredSnapshots([(imported, 5)], StubMonitor(FIRECRACKER).compatibility), Host(list(Candidate))
     )
     assert choice.candidate is FIRECRACKER and "5 of the 5" in choice.warning
 

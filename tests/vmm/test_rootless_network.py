@@ -40,11 +40,11 @@ from vmm.confinement import netns
 from vmm.network import gateway
 async def main():
     async with gateway.open_gateway("{RESOLVER}") as opened:
-        await (slot := opened.new_network()).build()
+        await (network := opened.new_network()).build()
         with contextlib.ExitStack() as held:
             for line in sys.argv[1:]:
-                print(subprocess.run([*netns.join(slot.namespace, held), "sh", "-c", line]).returncode)
-        await slot.close()
+                print(subprocess.run([*netns.join(network.namespace, held), "sh", "-c", line]).returncode)
+        await network.close()
 asyncio.run(main())
 """
 # Runs out of descriptors in the middle of the helper's reply, and then meets an error that nobody foresaw.

@@ -19,7 +19,7 @@ _MONITOR_MIB, _TRANSLATIONS_MIB = 256, 1024
 _MONITOR_THREADS = 128
 
 # A cgroup outlives its processes. This waits for the server's end, however it comes, and then for the monitors'.
-_JANITOR = """
+_CLEANUP_SCRIPT = """
 read -r _
 for home; do
     tries=600
@@ -62,7 +62,7 @@ class Cgroup:
 
     def remove(self) -> None:
         for folder in set(self.folders.values()):
-            with suppress(OSError):  # The janitor gets whatever is left.
+            with suppress(OSError):  # The clean-up script gets whatever is left.
                 folder.rmdir()
 
     def _set(self, controller: str, values: dict[str, object]) -> None:
@@ -76,8 +76,8 @@ class Cgroup:
 def open_cgroup() -> Iterator[Cgroup]:
     """The parent of one server's monitors, with the controllers that the host lets it have. Blocks."""
     name = f"treesearch-{os.getpid()}-{uuid.uuid4().hex[:8]}"
-    wanted = {controller: home / name for controller, home in _homes().items()}
-    command, quiet = ["sh", "-c", _JANITOR, "sh", *map(str, wanted.values())], subprocess.DEVNULL
+    wanted = {controller: parent / name for controller, parent in _parents().items()}
+    command, quiet = ["sh", "-c", _CLEANUP_SCRIPT, "sh", *map(str, wanted.values())], subprocess.DEVNULL
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={}, start_new_session=True):
         made = {}
         for controller, folder in wanted.items():
@@ -92,9 +92,9 @@ def open_cgroup() -> Iterator[Cgroup]:
         yield parent
 
 
-def _homes() -> dict[str, Path]:
+def _parents() -> dict[str, Path]:
     """Where each controller allows new cgroups, within whatever limits the server itself is under."""
-    homes: dict[str, Path] = {}
+    parents: dict[str, Path] = {}
     mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()]
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, listed, path = line.split(":", 2)
@@ -103,13 +103,13 @@ def _homes() -> dict[str, Path]:
                 continue
             own = Path(mountpoint, Path(path).relative_to(root))
             if kind == "cgroup":
-                homes |= dict.fromkeys({*CONTROLLERS} & {*listed.split(",")} & {*options.split(",")}, own)
+                parents |= dict.fromkeys({*CONTROLLERS} & {*listed.split(",")} & {*options.split(",")}, own)
             elif not listed:
-                homes |= _unified_homes(own, Path(mountpoint))
-    return homes
+                parents |= _v2_parents(own, Path(mountpoint))
+    return parents
 
 
-def _unified_homes(folder: Path, top: Path) -> dict[str, Path]:
+def _v2_parents(folder: Path, top: Path) -> dict[str, Path]:
     """v2 limits children only of a cgroup with no processes, so use the parent, unless that escapes a limit."""
     if folder != top and not _limited(folder):
         folder = folder.parent

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vmm import linux
 from vmm.confinement import landlock, users
-from vmm.process import PATIENCE, tethered
+from vmm.process import TIMEOUT, tethered
 
 FIXES = {
     "user": "Run the server as root (in a container, with SYS_PTRACE), and install QEMU where any user can run it.",
@@ -56,7 +56,7 @@ class QemuJail:
         """Blocks."""
 
         def confined() -> subprocess.CompletedProcess[bytes]:
-            return subprocess.run(self.enter(command, files), capture_output=True, timeout=PATIENCE)
+            return subprocess.run(self.enter(command, files), capture_output=True, timeout=TIMEOUT)
 
         with ThreadPoolExecutor(1) as throwaway:
             return throwaway.submit(confined).result()
@@ -64,7 +64,7 @@ class QemuJail:
 
 @cache
 def strongest(program: Path, kvm: bool) -> QemuJail:
-    """With every protection that `program` really starts behind. Blocks."""
+    """With every protection that `program` really starts under. Blocks."""
     possible = [protection for protection in FIXES if protection != "user" or users.can_drop()]
     if _works(jail := QemuJail(program, kvm, frozenset(possible))):
         return jail

@@ -1,4 +1,4 @@
-"""What a stopped guest's memory has changed since the node that it stands on."""
+"""What a stopped guest's memory has changed since its last snapshot."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

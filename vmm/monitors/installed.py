@@ -47,7 +47,7 @@ class InstalledMonitors:
         if refusal := incompatibility(self.compatibilities, manifest.compatibility):
             raise CannotRestore(refusal)
         if manifest.has_unsafe_balloon:
-            self._weigh_balloon(manifest)
+            self._check_balloon(manifest)
         monitor = self.installed(manifest) or await self._download(manifest.compatibility.series)
         if monitor not in self._inspected:
             self._inspected.add(monitor)
@@ -57,7 +57,7 @@ class InstalledMonitors:
                 )
         return monitor
 
-    def _weigh_balloon(self, manifest: Manifest) -> None:
+    def _check_balloon(self, manifest: Manifest) -> None:
         danger = f"has a balloon, through which it could take over Firecracker {manifest.compatibility.version}"
         danger += " (CVE-2026-122192)"
         if self._refuse_unsafe_balloon:

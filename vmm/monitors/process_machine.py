@@ -15,7 +15,7 @@ from storage.concurrency import in_thread
 from vmm import linux, process
 from vmm.machine import LaunchConfig, MachineError, MachineGone, PageNumbers
 from vmm.memory.pagemap import GuestMemory, Region, private_mappings
-from vmm.process import Launch, MonitorProcess
+from vmm.process import CommandBuilder, MonitorProcess
 
 _EXIT_GRACE = 1.0  # a dying process loses its sockets and its memory a moment before it is reported dead
 _LARGEST_STATE = 16 << 20
@@ -82,14 +82,14 @@ class ProcessMachine:
         except OSError as error:
             raise MachineError(f"the guest's {what} cannot be read: {error}") from error
 
-    async def _spawn(self, launch: Launch, descriptors: Sequence[int], huge_pages: bool = False) -> None:
+    async def _spawn(self, command: CommandBuilder, descriptors: Sequence[int], huge_pages: bool = False) -> None:
         """Without huge pages a monitor is smaller, and a byte written to anonymous memory dirties 4 KiB, not 2 MiB."""
-        self._process = await MonitorProcess.start(launch, self._launch.folder, descriptors, huge_pages)
+        self._process = await MonitorProcess.start(command, self._launch.folder, descriptors, huge_pages)
         if self._launch.admit:  # The kernel takes its time over this, so it overlaps with the monitor's own start.
             await in_thread(self._launch.admit, self.pid)
 
     @asynccontextmanager
-    async def _all_or_nothing(self) -> AsyncIterator[None]:
+    async def _killing_on_error(self) -> AsyncIterator[None]:
         """For steps after whose failure the machine is of no use."""
         try:
             yield
@@ -102,11 +102,11 @@ class ProcessMachine:
             raise
 
     @asynccontextmanager
-    async def _asking(self, task: str) -> AsyncIterator[None]:
+    async def _talking(self, task: str) -> AsyncIterator[None]:
         """Bound a conversation with the monitor, and turn its death, silence or hanging up into a `MachineError`."""
         if not self.alive:
             raise self._gone(task)
-        deadline = asyncio.timeout(process.PATIENCE)
+        deadline = asyncio.timeout(process.TIMEOUT)
         try:
             async with deadline:
                 self._process.deadlines.add(deadline)
@@ -119,9 +119,7 @@ class ProcessMachine:
                 await asyncio.wait_for(self._process.ended.wait(), _EXIT_GRACE)
             if not self.alive:
                 raise self._gone(task) from error
-            raise self._failure(
-                task, f"no answer in {process.PATIENCE:g} s" if deadline.expired() else error
-            ) from error
+            raise self._failure(task, f"no answer in {process.TIMEOUT:g} s" if deadline.expired() else error) from error
 
     @contextmanager
     def _inspecting(self) -> Iterator[None]:

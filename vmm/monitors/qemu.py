@@ -62,7 +62,7 @@ class QemuMachine(ProcessMachine):
 
     async def start(self, accelerator: x86.Accelerator, jail: QemuJail, files: BootFiles | None) -> None:
         """Boot `files`, or without them wait for `restore`."""
-        async with self._all_or_nothing():
+        async with self._killing_on_error():
             with ExitStack() as child_ends:
                 self._state = self._memory_file("state")
                 inherited = [self._state]
@@ -116,14 +116,14 @@ class QemuMachine(ProcessMachine):
 
     async def restore(self, state: bytes) -> None:
         # QEMU already listens on `_incoming`, and runs the guest once it has read the state: no command is needed.
-        async with self._all_or_nothing(), self._asking("restore the guest"):
+        async with self._killing_on_error(), self._talking("restore the guest"):
             with self._incoming, self._qmp.listener("RESUME") as resumed:
                 await asyncio.get_running_loop().sock_sendall(self._incoming, state)
                 self._incoming.shutdown(socket.SHUT_WR)
                 await resumed.get()
 
     async def capture(self) -> bytes:
-        async with self._asking("capture the guest"):
+        async with self._talking("capture the guest"):
             # Sent together, run in order. Despite its name the second needs no Xen: it saves everything but memory.
             await gather_all(
                 self._execute("stop"),
@@ -132,14 +132,14 @@ class QemuMachine(ProcessMachine):
             return self._read_memory_file(self._state)
 
     async def pause(self) -> None:
-        async with self._asking("pause the guest"):
+        async with self._talking("pause the guest"):
             await self._execute("stop")
 
     async def reclaim(self, free_mib: int) -> None:
         """It has no balloon."""
 
     async def resume(self) -> None:
-        async with self._asking("resume the guest"):
+        async with self._talking("resume the guest"):
             await self._execute("cont")
 
     async def connect(self) -> socket.socket:
@@ -151,7 +151,7 @@ class QemuMachine(ProcessMachine):
         self._qmp = QMPClient()
         self._qmp.events.event_filter = lambda _: False  # or it keeps every event, and a guest can cause them at will
         self._resources.push_async_callback(self._close_control)
-        async with self._asking("start"):
+        async with self._talking("start"):
             try:
                 await self._qmp.connect(control)
             except QMPError as error:

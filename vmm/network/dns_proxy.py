@@ -20,7 +20,7 @@ Upstream = dns.asyncresolver.Resolver
 
 _LONGEST_QUERY = 1232
 _MOST_PENDING = 64
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 
 
 def upstream(listed: str | None) -> Upstream:
@@ -76,7 +76,7 @@ class DnsProxy:
     async def _converse(self, stream: socket.socket) -> None:
         reader, writer = await asyncio.open_connection(sock=stream)
         with closing(writer), suppress(OSError, EOFError, dns.exception.DNSException):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 for _ in range(4):  # One packet could hold hundreds of queries, past the limit on their rate.
                     if (length := int.from_bytes(await reader.readexactly(2))) > _LONGEST_QUERY:
                         return

@@ -28,16 +28,16 @@ class GuestNetwork:
         self._policy: Policy | None = None
         self._learned: tuple[str, ...] = ()
         self._closed = False
-        self._outages_told = gateway.outages.count
+        self._outages_reported = gateway.outages.count
         self._changing = asyncio.Lock()
-        self._names = DnsProxy(gateway.upstream, self._resolves, self._found)
+        self._dns = DnsProxy(gateway.upstream, self._resolves, self._on_resolved)
         self._resources = ExitStack()
 
     async def build(self) -> None:
         """It starts with the policy that was last asked for, so that a fork seldom has to change it."""
         self._policy = self._gateway.latest
         self._learned = self._gateway.learned(self._policy)
-        self._names.serve(*await in_thread(self._build))
+        self._dns.serve(*await in_thread(self._build))
 
     async def enforce(self, policy: Policy | None) -> None:
         self._gateway.latest = policy
@@ -46,20 +46,20 @@ class GuestNetwork:
 
     def forget_outages(self) -> None:
         """For a guest that was not running during them."""
-        self._outages_told = self._gateway.outages.count
+        self._outages_reported = self._gateway.outages.count
 
     @contextmanager
     def relied_on(self) -> Iterator[None]:
         """Fails at its end if the guest has lost its network, meanwhile or, unnoticed, before."""
         outages = self._gateway.outages
-        told, began_without = self._outages_told, outages.ongoing
+        reported, began_without = self._outages_reported, outages.ongoing
         yield
-        self._outages_told = outages.count
-        if self._policy and (began_without or outages.count != told):
+        self._outages_reported = outages.count
+        if self._policy and (began_without or outages.count != reported):
             raise MachineError(f"the guest lost its network, by a fault of the server: {outages.cause}; try again")
 
     async def close(self) -> None:
-        await self._names.close()
+        await self._dns.close()
         async with self._changing:
             self._closed = True
             await in_thread(self._resources.close)
@@ -80,7 +80,7 @@ class GuestNetwork:
     def _resolves(self, name: str) -> bool:
         return bool(self._policy and self._policy.resolves(name))
 
-    async def _found(self, name: str, addresses: list[str]) -> None:
+    async def _on_resolved(self, name: str, addresses: list[str]) -> None:
         async with self._changing:
             if self._policy and self._policy.denied and self._policy.allows_name(name):
                 self._gateway.learn(self._policy, addresses)

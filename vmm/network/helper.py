@@ -29,17 +29,17 @@ class HelperLinks:
         self._start()
 
     def make_router(self) -> None:
-        self._ask("make_router")
+        self._call("make_router")
 
     def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.VethPair, Descriptors]:
-        link, descriptors = self._ask("add", policy, learned)
+        link, descriptors = self._call("add", policy, learned)
         return link, Descriptors(*descriptors)
 
-    def load(self, space: int, script: str) -> None:
-        self._ask("load", script, space=space)
+    def load(self, namespace: int, script: str) -> None:
+        self._call("load", script, namespace=namespace)
 
-    def forget(self, space: int) -> None:
-        self._ask("forget", space=space)
+    def forget(self, namespace: int) -> None:
+        self._call("forget", namespace=namespace)
 
     def close(self) -> None:
         self._control.close()
@@ -52,24 +52,24 @@ class HelperLinks:
             command = [*self._enter, sys.executable, "-P", "-m", __name__]
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
 
-    def _ask(self, *order: object, space: int | None = None) -> tuple[Any, list[int]]:
+    def _call(self, *request: object, namespace: int | None = None) -> tuple[Any, list[int]]:
         with self._lock:
             with suppress(*_BROKEN):
-                return self._exchange(order, space)
+                return self._exchange(request, namespace)
             self.close()
             try:
                 self._start()
-                return self._exchange(order, space)
+                return self._exchange(request, namespace)
             except _BROKEN as error:
                 self.close()
                 if status := self._process.returncode:
                     raise MachineError(f"the network's helper ended with status {status}") from error
                 raise MachineError(f"the network's helper failed ({error}); `ulimit -Hn` may be too low") from error
 
-    def _exchange(self, order: tuple[object, ...], space: int | None) -> tuple[Any, list[int]]:
-        self._control.send((order, space is not None))
-        if space is not None:
-            send_handle(self._control, space, self._process.pid)
+    def _exchange(self, request: tuple[object, ...], namespace: int | None) -> tuple[Any, list[int]]:
+        self._control.send((request, namespace is not None))
+        if namespace is not None:
+            send_handle(self._control, namespace, self._process.pid)
         result, count = self._control.recv()
         if isinstance(result, MachineError):
             raise result
@@ -87,8 +87,8 @@ def _serve(server: Connection) -> None:
     links = DirectLinks()
     operations: dict[str, Any] = {each.__name__: each for each in (make_router, links.add, links.load, links.forget)}
     while True:
-        (name, *arguments), with_space = server.recv()
-        given = [recv_handle(server)] if with_space else []
+        (name, *arguments), with_namespace = server.recv()
+        given = [recv_handle(server)] if with_namespace else []
         try:
             result, made = operations[name](*given, *arguments) or (None, ())
         except MachineError as error:

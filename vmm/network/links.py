@@ -38,10 +38,10 @@ class Links(Protocol):
     def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.VethPair, Descriptors]:
         """A namespace with a tap, a link to the outside, rules, and the sockets of a name server."""
 
-    def load(self, space: int, script: str) -> None:
+    def load(self, namespace: int, script: str) -> None:
         """Run an nftables script in a namespace."""
 
-    def forget(self, space: int) -> None:
+    def forget(self, namespace: int) -> None:
         """Let go of a namespace that was added or loaded."""
 
 
@@ -55,32 +55,32 @@ class DirectLinks:
         try:
             with ExitStack() as stack:
                 with netns.inside(None):
-                    stack.callback(os.close, space := netns.current())
+                    stack.callback(os.close, namespace := netns.current())
                     _make_tap()
-                link = _join_to_host(space)
-                with ExitStack() as on_failure, netns.inside(space):
-                    on_failure.callback(self.forget, space)
-                    self.load(space, rules.for_guest(link, policy, learned))
+                link = _join_to_host(namespace)
+                with ExitStack() as on_failure, netns.inside(namespace):
+                    on_failure.callback(self.forget, namespace)
+                    self.load(namespace, rules.for_guest(link, policy, learned))
                     _configure(link)
                     tun = stack.enter_context(open(netns.TUN, "r+b", buffering=0))
                     datagrams, streams = (stack.enter_context(socket.socket(type=kind)) for kind in _DNS)
                     datagrams.bind((GATEWAY, 53))
                     streams.bind((GATEWAY, 53))
                     streams.listen()
-                    kept = Descriptors(*map(os.dup, (space, tun.fileno(), datagrams.fileno(), streams.fileno())))
+                    kept = Descriptors(*map(os.dup, (namespace, tun.fileno(), datagrams.fileno(), streams.fileno())))
                     on_failure.pop_all()
                     return link, kept
         except (OSError, NetlinkError) as error:
             raise MachineError(f"a guest's network could not be made: {error}") from error
 
-    def load(self, space: int, script: str) -> None:
-        if (key := os.fstat(space).st_ino) not in self._nftables:
-            with netns.inside(space):
+    def load(self, namespace: int, script: str) -> None:
+        if (key := os.fstat(namespace).st_ino) not in self._nftables:
+            with netns.inside(namespace):
                 self._nftables[key] = Nftables()
         self._nftables[key].run(script)
 
-    def forget(self, space: int) -> None:
-        if nftables := self._nftables.pop(os.fstat(space).st_ino, None):
+    def forget(self, namespace: int) -> None:
+        if nftables := self._nftables.pop(os.fstat(namespace).st_ino, None):
             nftables.close()
 
 
@@ -103,9 +103,9 @@ def _make_tap() -> None:
     os.close(netns.open_tap(os.getegid()))  # Firecracker opens it with no privileges.
 
 
-def _join_to_host(space: int) -> rules.VethPair:
+def _join_to_host(namespace: int) -> rules.VethPair:
     with IPRoute() as host:
-        link = _claim_link(host, space)
+        link = _claim_link(host, namespace)
         index = socket.if_nametoindex(link.name)
         _set(f"ipv6/conf/{link.name}/disable_ipv6", "1")
         host.addr("add", index=index, address=str(link.host), prefixlen=rules.LINK_PREFIX)
@@ -113,13 +113,13 @@ def _join_to_host(space: int) -> rules.VethPair:
     return link
 
 
-def _claim_link(host: IPRoute, space: int) -> rules.VethPair:
+def _claim_link(host: IPRoute, namespace: int) -> rules.VethPair:
     """A link's name stands for its addresses, and the kernel gives a name to only one of the host's servers."""
     first = random.randrange(rules.MOST_LINKS)
     for number in range(first, first + rules.MOST_LINKS):
         link = rules.VethPair(number % rules.MOST_LINKS)
         try:
-            host.link("add", ifname=link.name, kind="veth", peer={"ifname": rules.UPLINK, "net_ns_fd": space})
+            host.link("add", ifname=link.name, kind="veth", peer={"ifname": rules.UPLINK, "net_ns_fd": namespace})
             return link
         except NetlinkError as error:
             if error.code != errno.EEXIST:

@@ -19,12 +19,12 @@ from vmm.confinement import netns, userns
 from vmm.machine import MachineError
 from vmm.network import rules
 from vmm.network.helper import HelperLinks
-from vmm.process import PATIENCE
+from vmm.process import TIMEOUT
 
 log = logging.getLogger(__name__)
 
 _LEAST_BETWEEN_STARTS = 1
-_MOST_SAID = 500
+_OUTPUT_BYTES = 500
 _IPV4_ROUTE_CHANGES, _LOCAL_TABLE = 0x40, 255
 
 # All of these mean the same in every release since Debian 12's.
@@ -57,19 +57,19 @@ class Outages:
 class Router:
     """Keeps pasta running, and only while the rules know the host's present addresses."""
 
-    def __init__(self, pasta: str, space: int, owner: int, route_changes: socket.socket) -> None:
-        self._space, self._route_changes = space, route_changes
-        self._path, enter = netns.path(space), netns.as_owner(owner)
+    def __init__(self, pasta: str, namespace: int, owner: int, route_changes: socket.socket) -> None:
+        self._namespace, self._route_changes = namespace, route_changes
+        self._path, enter = netns.path(namespace), netns.as_owner(owner)
         self._command = [*enter, pasta, *_PASTA_OPTIONS]
         self.links = HelperLinks([*enter, f"--net={self._path}"])
         self.outages = Outages()
 
-    async def keep_up(self, ready: asyncio.Future[None]) -> None:
+    async def supervise(self, ready: asyncio.Future[None]) -> None:
         """Until cancelled. Only a failure of the first start goes to `ready`."""
         while True:
             began = time.monotonic()
             try:
-                await self._close_host()
+                await self._block_host_addresses()
                 async with self._pasta() as pasta:
                     if ready.done():
                         self.outages.ongoing = False
@@ -100,14 +100,14 @@ class Router:
         assert pasta.stdin and pasta.stdout
         try:
             said = b""
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT):
                 while not (line := await pasta.stdout.readline()).strip().isdigit():  # Its process id, once ready.
                     if not line:
                         raise MachineError(f"pasta did not start ({_text(said)}); {_PASTA_REFUSED}")
                     said += line
             yield pasta
         except TimeoutError:
-            raise MachineError(f"pasta did not start within {PATIENCE:g} s") from None
+            raise MachineError(f"pasta did not start within {TIMEOUT:g} s") from None
         finally:
             pasta.stdin.close()
             await uncancellable(pasta.wait())
@@ -117,26 +117,26 @@ class Router:
 
         async def notice_end(output: asyncio.StreamReader) -> None:
             said = b""
-            while more := await output.read(_MOST_SAID):
-                said = (said + more)[-_MOST_SAID:]
+            while more := await output.read(_OUTPUT_BYTES):
+                said = (said + more)[-_OUTPUT_BYTES:]
             raise MachineError(f"pasta ended ({_text(said)})")
 
         async def follow_host() -> None:
             while True:
                 with suppress(OSError):  # Too many changes to list are still a change.
                     await asyncio.get_running_loop().sock_recv(self._route_changes, 1)
-                await self._close_host()
+                await self._block_host_addresses()
 
         assert pasta.stdout
         await race(notice_end(pasta.stdout), follow_host())
 
-    async def _close_host(self) -> None:
+    async def _block_host_addresses(self) -> None:
         """pasta would connect to the host's addresses like any others, and the router does not know them as its own."""
         with suppress(OSError):
             while self._route_changes.recv(1):
                 pass
         script = rules.for_router(await in_thread(_host_addresses), self.outages.count)
-        await in_thread(self.links.load, self._space, script)
+        await in_thread(self.links.load, self._namespace, script)
 
 
 @asynccontextmanager
@@ -149,16 +149,16 @@ async def open_router() -> AsyncIterator[Router]:
     except OSError as error:
         raise MachineError(f"{netns.TUN} cannot be opened ({error.strerror}); {_NO_TUN}") from error
     async with AsyncExitStack() as stack:
-        stack.callback(os.close, space := await in_thread(_new_namespace))
-        stack.callback(os.close, owner := netns.owner(space))
+        stack.callback(os.close, namespace := await in_thread(_new_namespace))
+        stack.callback(os.close, owner := netns.owner(namespace))
         changes = stack.enter_context(socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK))
         changes.bind((0, _IPV4_ROUTE_CHANGES))
-        router = Router(pasta, space, owner, changes)
+        router = Router(pasta, namespace, owner, changes)
         stack.push_async_callback(in_thread, router.links.close)
         await in_thread(router.links.make_router)
         background, ready = BackgroundTasks(), asyncio.get_running_loop().create_future()
         stack.push_async_callback(background.drain, cancel=True)
-        background.start(router.keep_up(ready))
+        background.start(router.supervise(ready))
         await ready
         yield router
 

@@ -73,7 +73,7 @@ class Prober:
         self._fresh: dict[str, TrialResult] = {}
 
     async def working(self, candidate: Candidate, required: bool) -> Monitor:
-        """Raises `MonitorUnusable`. One that is `required` gets long timeouts, and remembered failures are disregarded."""
+        """Raises `MonitorUnusable`. If it is `required`, wait long, and disregard remembered failures."""
         if candidate is Candidate.FIRECRACKER and self.firecracker:
             await self._find_firecracker(required)  # A wrong setting is worth naming on any host.
         if candidate.accelerator == "kvm":

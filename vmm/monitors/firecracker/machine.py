@@ -99,7 +99,7 @@ class FirecrackerMachine(ProcessMachine):
     def __init__(self, launch: LaunchConfig, release: tuple[int, ...]) -> None:
         super().__init__(launch)
         self._release = release
-        self._origin: Literal["kernel", "snapshot"] | None = None
+        self._started_from: Literal["kernel", "snapshot"] | None = None
 
     async def start(self, binary: Path, jailer: Path | None) -> None:
         launch, options = self._launch, ["--api-sock", _API, "--level", "Warning"]
@@ -113,7 +113,7 @@ class FirecrackerMachine(ProcessMachine):
             self._state, self._diff = self._jail_file(_STATE), self._jail_file(_DIFF)
             return [*firecracker_jail.command(launch, jailer, binary, held), *options]
 
-        def free(held: ExitStack) -> list[str]:
+        def unjailed(held: ExitStack) -> list[str]:
             self._open_folder(launch.folder)
             self._state, self._diff = self._memory_file(_STATE), self._memory_file(_DIFF)
             inherited.extend([self._state, self._diff])
@@ -128,9 +128,9 @@ class FirecrackerMachine(ProcessMachine):
             # It makes its own tap, which leads nowhere. New credentials would undo the tether, so they come first.
             return ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else []), *command]
 
-        async with self._all_or_nothing():
-            await self._spawn(jailed if jailer else free, inherited)
-            async with self._asking("start"):
+        async with self._killing_on_error():
+            await self._spawn(jailed if jailer else unjailed, inherited)
+            async with self._talking("start"):
                 # It neither takes a listening socket nor says when it has made one.
                 while (api := self._dial(_API)) is None:
                     await asyncio.sleep(0.002)
@@ -138,7 +138,7 @@ class FirecrackerMachine(ProcessMachine):
 
     async def boot(self, files: BootFiles, balloon: bool) -> None:
         machine_config = self._launch.machine_config
-        async with self._all_or_nothing(), self._asking("boot the guest"):
+        async with self._killing_on_error(), self._talking("boot the guest"):
             await self._request(
                 "PUT /machine-config",
                 vcpu_count=machine_config.vcpus,
@@ -147,8 +147,8 @@ class FirecrackerMachine(ProcessMachine):
             )
             await self._request(
                 "PUT /boot-source",
-                kernel_image_path=await self._show("kernel", files.kernel),
-                initrd_path=await self._show("initramfs", files.initramfs),
+                kernel_image_path=await self._readable_path("kernel", files.kernel),
+                initrd_path=await self._readable_path("initramfs", files.initramfs),
                 boot_args=_KERNEL_ARGUMENTS,
             )
             await self._request(
@@ -163,11 +163,11 @@ class FirecrackerMachine(ProcessMachine):
             if balloon:  # Its size can be read only with statistics on. The longest interval keeps an idle guest idle.
                 await self._request("PUT /balloon", amount_mib=0, deflate_on_oom=True, stats_polling_interval_s=65535)
             await self._request("PUT /actions", action_type="InstanceStart")
-            self._origin = "kernel"
+            self._started_from = "kernel"
 
     async def restore(self, state: bytes) -> None:
         tracking = "track_dirty_pages" if self._release >= (1, 13) else "enable_diff_snapshots"
-        async with self._all_or_nothing(), self._asking("restore the guest"):
+        async with self._killing_on_error(), self._talking("restore the guest"):
             os.pwrite(self._state, state if self._release >= (1, 14, 4) else kvmclock.without_realtime(state), 0)
             await self._request(
                 "PUT /snapshot/load",
@@ -176,10 +176,10 @@ class FirecrackerMachine(ProcessMachine):
                 resume_vm=True,
                 **{tracking: True},
             )
-            self._origin = "snapshot"
+            self._started_from = "snapshot"
 
     async def capture(self) -> bytes:
-        async with self._asking("capture the guest"):
+        async with self._talking("capture the guest"):
             await self._request("PATCH /vm", state="Paused")
             # Device state comes only with a dump of memory. A diff is the smallest, and is thrown away.
             await self._request(
@@ -195,32 +195,32 @@ class FirecrackerMachine(ProcessMachine):
     async def pause(self) -> None:
         if self._release in versions.HANGING:  # They run only the nodes that they once captured.
             await self.capture()
-        async with self._asking("pause the guest"):
+        async with self._talking("pause the guest"):
             await self._request("PATCH /vm", state="Paused")
 
     async def reclaim(self, free_mib: int) -> None:
         await asyncio.to_thread(self.written_pages)  # Finds the guest's memory before the balloon splits its mapping.
-        async with self._asking("reclaim memory"):
+        async with self._talking("reclaim memory"):
             try:
                 await self._move_balloon(free_mib)
             finally:
                 await uncancellable(self._move_balloon(0))
 
     async def resume(self) -> None:
-        async with self._asking("resume the guest"):
+        async with self._talking("resume the guest"):
             await self._request("PATCH /vm", state="Resumed")
 
     async def connect(self) -> socket.socket:
-        async with self._asking("reach envd"):
+        async with self._talking("reach envd"):
             return await vsock.connect(lambda: self._dial(_VSOCK), VSOCK_PORT)
 
     def written_pages(self) -> PageNumbers:
-        if self.alive and not self._origin:  # nothing is mapped yet
+        if self.alive and not self._started_from:  # nothing is mapped yet
             return np.empty(0, np.int64)
         return super().written_pages()
 
     def _regions(self) -> list[Region]:
-        if self._origin == "kernel":
+        if self._started_from == "kernel":
             return self._anonymous_regions()
         return private_mappings(self.pid, Path("/", firecracker_jail.IMAGE)) if self._jailed else super()._regions()
 
@@ -256,10 +256,10 @@ class FirecrackerMachine(ProcessMachine):
         if await must_not_grow():
             return
         await self._request("PATCH /balloon", amount_mib=mib)
-        give_up = time.monotonic() + _BALLOON_SECONDS
+        deadline = time.monotonic() + _BALLOON_SECONDS
         sizes: deque[int] = deque(maxlen=_BALLOON_STALL)
         while mib not in sizes and (len(sizes) < _BALLOON_STALL or len(set(sizes)) > 1):
-            if time.monotonic() > give_up or await must_not_grow():
+            if time.monotonic() > deadline or await must_not_grow():
                 return
             await asyncio.sleep(0.02)
             sizes.append(json.loads(await self._request("GET /balloon/statistics"))["actual_mib"])
@@ -283,7 +283,7 @@ class FirecrackerMachine(ProcessMachine):
         self._resources.callback(os.close, descriptor)
         return descriptor
 
-    async def _show(self, name: str, file: Path) -> str:
+    async def _readable_path(self, name: str, file: Path) -> str:
         """A path by which Firecracker can read `file`."""
         if not self._jailed:
             return str(file.absolute())

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 log = logging.getLogger(__name__)
 
 _UNUSED_PORT = 1
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 """For a guest that answers nothing at all, as before it has loaded its driver."""
 
 
@@ -30,10 +30,10 @@ async def connect(dial: Callable[[], socket.socket | None], port: int) -> socket
 
         wanted, probe = request(port), request(_UNUSED_PORT)
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 await asyncio.get_running_loop().sock_recv(probe, 1)
         except TimeoutError:
-            log.debug("The guest answered no request for a connection within %g s", _PATIENCE)
+            log.debug("The guest answered no request for a connection within %g s", _TIMEOUT)
         # "OK <number>". What follows it is the guest's.
         if length := wanted.recv(64, socket.MSG_PEEK).find(b"\n") + 1:
             wanted.recv(length)

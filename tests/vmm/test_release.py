@@ -32,7 +32,7 @@ def test_both_programs_are_installed_and_fetched_only_once(release, tmp_path):
     [
         ({"sha256": "0" * 64}, "pinned checksum"),
         ({"version": "9.9.9"}, "404"),
-        ({"site": "nowhere"}, "not be download"),
+        ({"base_url": "nowhere"}, "not be download"),
     ],
 )
 def test_a_bad_download_says_why_and_leaves_nothing(release, tmp_path, change, cause):

@@ -142,4 +142,5 @@ class GuestProcesses:
 
     async def _wait_for(self, operation: str, timeout: float, **arguments: Any) -> CommandResult:
         deadline = timeout + GRACE
+        # The first release's envd is quickest with the keys in this order: see envd/protocol.py.
         return await self._rpc.ask(CommandResult, operation, deadline, timeout=timeout, limit=MAX_OUTPUT, **arguments)

@@ -30,7 +30,7 @@ NODE = Manifest(
 
 
 class StubHandle(WorkerHandle):
-    async def call(self, method, peers):
+    async def set_peers(self, peers):
         self.peers = peers
 
 

@@ -32,7 +32,8 @@ NOWHERE = "0" * 64
 async def service(tmp_path_factory):
     """It is what calls `start` and `stop`."""
     folder = tmp_path_factory.mktemp("contract")
-    async with Service.open(Settings(**CLUSTER or {"data_dir": folder / "data", "repository": str(folder)})) as service:
+    settings = CLUSTER or {"data_dir": folder / "data", "repository": str(folder / "repository")}
+    async with Service.open(Settings(**settings)) as service:
         yield service
 
 

@@ -90,8 +90,7 @@ class WorkerActor:
         self._attachment: str | None = None
         """The id of the served API server's call of `live`."""
         self._heard, self._kept_for_others = asyncio.Event(), BlobPin(self.blobs.store)
-        self._background = BackgroundTasks()
-        self._calls = BackgroundTasks()
+        self._background, self._calls = BackgroundTasks(), BackgroundTasks()
         # Threads of their own, or two hosts whose threads all wait for each other's layers would wait for ever.
         self._peer_reads = ThreadPoolExecutor(8)
 
@@ -135,11 +134,9 @@ class WorkerActor:
         of_others = await in_thread(hand_over, self._settings.data_dir, server, unsent)
         self._kept_for_others.release()
         self._kept_for_others.keep(of_others)
-        pool = self.vms.pool
-        hot, unsent = [each.manifest.state for each in pool.hot_vms], unsent - of_others
-        return HostInfo(
-            pool.monitors.compatibilities, self._base_version, self.vms.max_vms, self._draining, hot, unsent
-        )
+        hot = [each.manifest.state for each in self.vms.pool.hot_vms]
+        restores = self.vms.pool.monitors.compatibilities
+        return HostInfo(restores, self._base_version, self.vms.max_vms, self._draining, hot, unsent - of_others)
 
     async def mark_draining(self, draining: bool) -> None:
         """Kept here for the next API server."""
@@ -172,9 +169,8 @@ class WorkerActor:
                 ending.cancel()
             await asyncio.gather(*endings, return_exceptions=True)
             await self._calls.drain(cancel=True)
-            await asyncio.gather(
-                *map(self.vms.close, [*self.vms.instances]), *map(self.blobs.release, [*self.blobs.pins])
-            )
+            vms, pins = list(self.vms.instances), list(self.blobs.pins)
+            await asyncio.gather(*map(self.vms.close, vms), *map(self.blobs.release, pins))
         finally:
             self._api_server.release()
 

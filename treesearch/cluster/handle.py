@@ -1,11 +1,9 @@
 """One actor, as the API server sees it."""
 
-import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from storage.concurrency import Batcher
 from treesearch.cluster.actor import HostInfo
@@ -13,7 +11,7 @@ from treesearch.cluster.attachment import Attachment
 from treesearch.errors import HostLost
 from treesearch.worker import Capture
 
-_REMEMBERS_SECONDS = 10
+_PEERS_FRESH_SECONDS = 10
 _SMALL_BYTES = 4 << 20
 _SPREAD = 4
 """A host that holds this part of its `max_vms` counts as busy, even if they are all idle."""
@@ -38,11 +36,8 @@ class WorkerHandle:
     _peers_told: tuple[list[str], float] = ([], 0)
 
     def __post_init__(self) -> None:
+        self.call, self.gone = self.attachment.call, self.attachment.gone
         self._small_sends = Batcher(self._send)
-
-    @property
-    def gone(self) -> asyncio.Event:
-        return self.attachment.gone
 
     @property
     def full(self) -> bool:
@@ -66,7 +61,7 @@ class WorkerHandle:
     async def set_peers(self, peers: list[str]) -> None:
         if peers != self._peers_told[0] or time.monotonic() > self._peers_told[1]:
             await self.call("set_peers", peers)
-            self._peers_told = peers, time.monotonic() + _REMEMBERS_SECONDS
+            self._peers_told = peers, time.monotonic() + _PEERS_FRESH_SECONDS
 
     async def send(self, digests: set[str]) -> set[str]:
         """Have it send claimed blobs to the repository. Returns those that arrived, or none if it goes down.
@@ -87,6 +82,3 @@ class WorkerHandle:
         for pin in [] if lost else pins:
             self.pinned.pop(pin, None)
         return lost
-
-    async def call(self, method: str, /, *arguments: Any, **options: Any) -> Any:
-        return await self.attachment.call(method, *arguments, **options)

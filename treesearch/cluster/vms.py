@@ -6,6 +6,7 @@ import shutil
 import signal
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
+from functools import partialmethod
 from typing import Any, cast
 
 from storage.concurrency import BackgroundTasks, uncancellable
@@ -161,23 +162,15 @@ class ClusterVms:
 
     # Work on an open VM
 
-    async def call(self, vm: str, operation: str, deadline: float | None = 60, /, **arguments: Any) -> Any:
-        return await self._host_of(vm).call("vms.call", vm, operation, deadline, **arguments)
+    async def _forward(self, method: str, vm: str, /, *arguments: Any, **options: Any) -> Any:
+        return await self._host_of(vm).call(method, vm, *arguments, **options)
 
-    async def settle(self, vm: str) -> None:
-        await self._host_of(vm).call("vms.settle", vm)
-
-    async def set_network(self, vm: str, network: Network | None) -> None:
-        await self._host_of(vm).call("vms.set_network", vm, network)
-
-    async def pause(self, vm: str) -> None:
-        await self._host_of(vm).call("vms.pause", vm)
-
-    async def resume(self, vm: str) -> None:
-        await self._host_of(vm).call("vms.resume", vm)
-
-    async def reclaim(self, vm: str) -> None:
-        await self._host_of(vm).call("vms.reclaim", vm)
+    call = partialmethod(_forward, "vms.call")
+    settle = partialmethod(_forward, "vms.settle")
+    set_network = partialmethod(_forward, "vms.set_network")
+    pause = partialmethod(_forward, "vms.pause")
+    resume = partialmethod(_forward, "vms.resume")
+    reclaim = partialmethod(_forward, "vms.reclaim")
 
     async def run(self, vm: str, action: Action) -> Observation:
         with (host := self._host_of(vm)).at_work():

@@ -5,12 +5,11 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from storage.concurrency import in_thread, uncancellable
 from treesearch.context import Context
-from treesearch.errors import Conflict, GuestDied, InvalidRequest
-from treesearch.guest.client import GuestClient
+from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage import importing, new_id
 from treesearch.lineage.changes import Changes
 from treesearch.lineage.nodes import read_manifest
@@ -20,23 +19,12 @@ from treesearch.replication.barrier import UploadBarrier
 from treesearch.worker.archives import Snapshots
 
 
-class _ImageDefaults(BaseModel):
-    env: dict[str, str]
-    cwd: str | None
-    user: str | int | None
-
-
 class Archives:
     """An export is a file that lasts as long as its block. A prune meanwhile does it no harm."""
 
     def __init__(self, context: Context, deletion_lock: asyncio.Lock, barrier: UploadBarrier) -> None:
-        self._barrier = barrier
-        self._context, self._lineage, self._worker, self._deletion_lock = (
-            context,
-            context.lineage,
-            context.worker,
-            deletion_lock,
-        )
+        self._context, self._lineage, self._blobs = context, context.lineage, context.worker.blobs
+        self._deletion_lock, self._barrier = deletion_lock, barrier
 
     @asynccontextmanager
     async def archive(self, tree: str) -> AsyncIterator[Path]:
@@ -52,13 +40,13 @@ class Archives:
             async with AsyncExitStack() as stack:
                 async with self._deletion_lock:
                     snapshots, records = await in_thread(read)
-                    needed = await self._worker.blobs.needed([manifest for manifest, _ in snapshots.values()])
-                    stack.push_async_callback(self._worker.blobs.release, await self._worker.blobs.pin(needed))
-                await self._worker.blobs.write_archive(path, snapshots, records)
+                    needed = await self._blobs.needed([manifest for manifest, _ in snapshots.values()])
+                    stack.push_async_callback(self._blobs.release, await self._blobs.pin(needed))
+                await self._blobs.write_archive(path, snapshots, records)
             yield path
 
     async def import_tree(self, archive: Path, name: str | None) -> TreeRecord:
-        (snapshots, owned, records), pin = await self._worker.blobs.read_archive(archive)
+        (snapshots, owned, records), pin = await self._blobs.read_archive(archive)
         tree = None
         try:
             rows = await in_thread(Changes.model_validate_json, records)
@@ -69,7 +57,7 @@ class Archives:
         except ValidationError:
             raise InvalidRequest("the archive's records are malformed; save the tree again") from None
         finally:
-            await self._worker.blobs.release(pin, abandon=tree is None)
+            await self._blobs.release(pin, abandon=tree is None)
 
     @asynccontextmanager
     async def image(self, node: str) -> AsyncIterator[Path]:
@@ -77,14 +65,16 @@ class Archives:
             # A node's latest writes may be only in its memory, so it is a synced fork's disk that goes out.
             with self._context.protect(node):
                 async with self._context.fork(node) as guest:
-                    config = await _image_config(guest)
+                    defaults = await guest.configure()
                     if (await guest.run(Run(run=["sync"], user="root", timeout=600))).exit_code != 0:
                         raise Conflict(f"`sync` failed in node {node}, so its disk may lack its latest writes")
-                    capture = await uncancellable(self._worker.vms.capture(guest.vm))
+                    capture = await uncancellable(self._context.worker.vms.capture(guest.vm))
+                env = [f"{name}={value}" for name, value in defaults.env.items()]
+                config = {"Env": env, "WorkingDir": defaults.cwd or "", "User": str(defaults.user or "")}
                 try:
-                    await self._worker.blobs.write_image(path, capture.manifest, config)
+                    await self._blobs.write_image(path, capture.manifest, config)
                 finally:
-                    await self._worker.blobs.release(capture.pin, abandon=True)
+                    await self._blobs.release(capture.pin, abandon=True)
             yield path
 
     @asynccontextmanager
@@ -94,12 +84,3 @@ class Archives:
             yield path
         finally:
             await in_thread(lambda: path.unlink(missing_ok=True))
-
-
-async def _image_config(guest: GuestClient) -> dict[str, object]:
-    try:
-        found = _ImageDefaults.model_validate(await guest.call("configure"))
-    except ValidationError:
-        raise GuestDied("the guest gave a malformed account of its environment") from None
-    env = [f"{name}={value}" for name, value in found.env.items()]
-    return {"Env": env, "WorkingDir": found.cwd or "", "User": str(found.user or "")}

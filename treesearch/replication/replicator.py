@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from storage.concurrency import BackgroundTasks, in_thread
 from treesearch.context import Context
@@ -184,8 +185,8 @@ class Replicator:
             return await self._prepare(saved)
         # Mostly a blob is gone because its node was pruned meanwhile. Otherwise see whether it matters.
         if lost and self._lineage.blobs.owners(lost):
-            everything = self._lineage.nodes.ids(saved.tree)
-            if lost := lost & await self._needed_by(everything):
+            needed = await self._needed_by(self._lineage.nodes.ids(saved.tree))
+            if lost := lost & needed:
                 raise Damaged(f"layer sha256:{min(lost)} is missing or damaged; prune what `treesearch check` lists")
         for node in entry.ready() - self._lineage.nodes.ready_among(entry.nodes):
             entry.nodes[node]["state"] = "pruned"
@@ -211,15 +212,12 @@ class Replicator:
 
     async def _needed_by(self, nodes: Iterable[str]) -> set[str]:
         async with self._deletion_lock:
-            return await self._blobs.needed(
-                list(self._lineage.nodes.manifests(self._lineage.nodes.ready_among(nodes)).values())
-            )
+            manifests = self._lineage.nodes.manifests(self._lineage.nodes.ready_among(nodes))
+            return await self._blobs.needed(list(manifests.values()))
 
     async def _append(self, saved: ReplicationRow, entry: Changes) -> bool:
-        logs = self._repository.logs
-        return await self._repository.call(
-            lambda: logs.append(saved.log, saved.entries, entry.model_dump_json().encode())
-        )
+        append = partial(self._repository.logs.append, saved.log, saved.entries)
+        return await self._repository.call(lambda: append(entry.model_dump_json().encode()))
 
     async def _finish(self, saved: ReplicationRow, entry: Changes) -> None:
         with suppress(NotFound):  # It was deleted meanwhile.

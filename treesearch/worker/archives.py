@@ -85,16 +85,9 @@ def _parsed(note: bytes) -> Snapshots:
 
 
 def _require_sound(manifest: Manifest, stored: set[str]) -> None:
-    machine_config = manifest.machine_config
-    bounds = (
-        (machine_config.vcpus, _MOST_VCPUS),
-        (machine_config.memory_mib, _MOST_MEMORY_MIB),
-        (machine_config.disk_mib, _MOST_DISK_MIB),
-    )
-    sizes = (manifest.memory.size, manifest.disk.size) == (
-        machine_config.memory_mib << 20,
-        machine_config.disk_mib << 20,
-    )
+    config = manifest.machine_config
+    bounds = (config.vcpus, _MOST_VCPUS), (config.memory_mib, _MOST_MEMORY_MIB), (config.disk_mib, _MOST_DISK_MIB)
+    sizes = (manifest.memory.size, manifest.disk.size) == (config.memory_mib << 20, config.disk_mib << 20)
     if not sizes or not all(0 < value <= most for value, most in bounds):
         raise BadFormat("describes a machine of impossible size")
     if not {manifest.state, manifest.memory.root, manifest.disk.root} - {None} <= stored:

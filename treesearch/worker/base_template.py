@@ -63,9 +63,7 @@ async def snapshot(
         await in_thread(fcntl.flock, lock, fcntl.LOCK_EX)
         with suppress(FileNotFoundError, ValidationError, BrokenBlob):
             return await in_thread(_load, folder, pin)
-        log.info(
-            "Booting %s, once", f"a bare guest of {disk}" if isinstance(disk, MachineConfig) else "the base template"
-        )
+        log.info("Booting %s, once", "the base template" if isinstance(disk, Path) else f"a bare guest of {disk}")
         manifest = await _boot(pool, pin, files, disk, warm_up)
         await in_thread(_save, folder, _Cached(manifest=manifest, blobs=pin.digests), pin.store)
         return manifest

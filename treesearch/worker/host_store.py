@@ -142,9 +142,8 @@ class HostStore:
             return await in_thread(self._stack, pin, layers), self.hold(pin), list(pin.digests)
 
     async def write_image(self, path: Path, manifest: Manifest, config: dict[str, Any]) -> None:
-        await in_thread(
-            overlaybd_image.write, path, self.volumes, manifest.disk, manifest.compatibility.architecture, config
-        )
+        architecture = manifest.compatibility.architecture
+        await in_thread(overlaybd_image.write, path, self.volumes, manifest.disk, architecture, config)
 
     async def write_archive(self, path: Path, snapshots: Snapshots, records: bytes) -> None:
         await in_thread(archives.pack, path, self.volumes, snapshots, records)

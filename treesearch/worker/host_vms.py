@@ -6,8 +6,8 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Callable, Collection
-from contextlib import AsyncExitStack, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -51,23 +51,21 @@ class HostVms:
         self._resources = AsyncExitStack()
 
     async def start(self, present: str | None = None, stored: Callable[[], StoredSnapshots] = StoredSnapshots) -> str:
-        settings, cache = self._settings, bootimage.cache_dir()
+        settings, cache, volumes = self._settings, bootimage.cache_dir(), self.blobs.volumes
         async with AsyncExitStack() as stack:
             gateway = await stack.enter_async_context(open_network(settings))  # First, since it fails quickly.
             self._files = await in_thread(bootimage.boot_files, cache, log.info, settings.kernel)
             self._base_disk = await in_thread(bootimage.base_disk, cache, log.info)
             crashed = (run := settings.data_dir / "run").exists()
             try:
-                choice = await choose_monitor(settings, self.blobs.volumes, stored(), log.info)
+                choice = await choose_monitor(settings, volumes, stored(), log.info)
             finally:
                 if crashed:  # A trial clears it away, but if this start fails the next must still see that.
                     run.mkdir(0o700, exist_ok=True)
             log.info("%s", choice.reason)
             if choice.warning:
                 log.warning("%s", choice.warning)
-            self.pool = await stack.enter_async_context(
-                open_pool(settings, choice.monitor, self.blobs.volumes, gateway)
-            )
+            self.pool = await stack.enter_async_context(open_pool(settings, choice.monitor, volumes, gateway))
             self._resources.push_async_exit(stack.pop_all())
         if missing := [*await in_thread(choice.monitor.missing_protections), *self.pool.host.cgroup.missing]:
             log.info("Monitors run without these protections: %s. `treesearch doctor` says why.", ", ".join(missing))
@@ -188,13 +186,8 @@ class HostVms:
         return observation
 
     async def call(self, vm: str, operation: str, deadline: float | None = 60, /, **arguments: Any) -> Any:
-        instance = self._instance(vm)
-        try:
-            with instance.relying_on_network() if operation in _RESULTS else nullcontext():
-                return await instance.envd.call(operation, deadline, **arguments)
-        except Exception:
-            await self._blame_disk(instance)
-            raise
+        async with self._talking_to(instance := self._instance(vm), for_result=operation in _RESULTS):
+            return await instance.envd.call(operation, deadline, **arguments)
 
     async def capture(self, vm: str, resume: bool = True) -> Capture:
         instance = self._instance(vm)
@@ -237,17 +230,20 @@ class HostVms:
             raise GuestDied("the VM has been closed")
         return self.instances[vm]
 
-    async def _perform(self, instance: Instance, action: Action) -> Observation:
+    @asynccontextmanager
+    async def _talking_to(self, instance: Instance, for_result: bool = True) -> AsyncIterator[None]:
+        """If the host's network or disk failed the guest, that is the real cause of what the guest reports."""
         try:
-            with instance.relying_on_network():
-                return await execute(instance.envd, action, lambda: in_thread(instance.disk.waited))
+            with instance.relying_on_network() if for_result else nullcontext():
+                yield
         except Exception:
-            await self._blame_disk(instance)
+            if instance in self.pool.running:
+                await in_thread(instance.disk.check)
             raise
 
-    async def _blame_disk(self, instance: Instance) -> None:
-        if instance in self.pool.running:
-            await in_thread(instance.disk.check)
+    async def _perform(self, instance: Instance, action: Action) -> Observation:
+        async with self._talking_to(instance):
+            return await execute(instance.envd, action, lambda: in_thread(instance.disk.waited))
 
     async def _capture(self, instance: Instance, last_above: float = math.inf) -> Capture:
         began = time.perf_counter()

@@ -15,7 +15,7 @@ class _Served(BaseModel):
 
 def hand_over(data_dir: Path, server: str, unsent: set[str]) -> set[str]:
     """Note that `server` is the API server now, and return those of the unsent blobs that are another's. Blocks."""
-    file = data_dir / "front-doors.json"
+    file = data_dir / "front-doors.json"  # Hosts of every release keep it under this name.
     served = _Served.model_validate_json(file.read_bytes()) if file.exists() else _Served(last=server)
     owners = served.unsent | {served.last: unsent.difference(*served.unsent.values())}
     others = {owner: kept for owner, digests in owners.items() if owner != server and (kept := digests & unsent)}

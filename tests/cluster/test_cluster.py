@@ -184,6 +184,23 @@ def test_a_node_that_did_not_wait_for_its_upload_can_be_lost_and_says_so(harness
     assert not client.check().problems
 
 
+def test_a_step_whose_host_dies_during_its_upload_runs_again(harness, client, tree):
+    parent = witness.started(tree.root)
+    harness.add("sender")
+    harness.only("sender")
+    parent.expand(["true"])
+    harness.line.cut.clear()
+    harness.line.allowance = 1_000_000  # Enough for the claim, and not for the layers.
+    with ThreadPoolExecutor() as pool:
+        step = pool.submit(parent.expand, [f"head -c 3000000 /dev/urandom > /big; {witness.bump(1)}"])
+        assert harness.line.cut.wait(300)
+        harness.kill("sender")
+        harness.line.allowance = float("inf")
+        harness.only("a", "b")
+    [child] = step.result()
+    assert (child.uploaded, witness.seen_from(child), len(parent.children())) == (True, witness.after(1), 2)
+
+
 def test_a_checkpoint_that_an_outage_refuses_is_part_of_the_next(harness, client, tree):
     harness.only("a")
     [box] = witness.started(tree.root).branch()

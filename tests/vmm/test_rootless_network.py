@@ -127,7 +127,7 @@ def test_a_lack_of_descriptors_or_an_unforeseen_error_is_named_and_hangs_nothing
 
 
 @pytest.mark.slow
-def test_the_loss_of_pasta_is_a_fault_and_is_mended(host, server, home):
+def test_the_loss_of_pasta_is_a_fault_and_is_repaired(host, server, home):
     client = start_as_nobody(server, home)
     tree, late, own = client.tree(network=True), "203.0.113.12", "203.0.113.2"
     [sandbox], [unplugged] = client.tree(network={"allow": [HOST]}).root.branch(), client.tree().root.branch()

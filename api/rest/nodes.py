@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from api.dependencies import TheService
 from api.rest.common import Failed, Made, Stream, outcome
 from api.rest.sandboxes import Sandboxes
-from treesearch.guest.files import read_file
 from treesearch.models.actions import GuestPath
 from treesearch.models.diffs import Diff
 from treesearch.models.grading import Grade, Grader
@@ -66,7 +65,7 @@ async def read_node_file(service: TheService, id: str, path: Annotated[str, Quer
     """A file's bytes. It makes no node."""
     async with AsyncExitStack() as resources:
         guest = await resources.enter_async_context(service.nodes.fork(id))
-        return await Stream.begin(read_file(guest, path), resources, "application/octet-stream")
+        return await Stream.begin(guest.files.read(path), resources, "application/octet-stream")
 
 
 @router.get("/nodes/{id}/children")

@@ -77,9 +77,9 @@ async def test_what_an_old_envd_lacks_is_refused_by_name(folder, stored, added):
         for name in [*added, "levitate", "run.height"]:
             operation, _, argument = name.partition(".")
             with pytest.raises(treesearch.Incompatible, match=r"needs a newer envd.*treesearch build") as refused:
-                await guest.call(operation, **({argument: None} if argument else {}))
+                await service.context.worker.vms.call(guest.vm, operation, **({argument: None} if argument else {}))
             assert features.ADDED.get(name, name) in refused.value.message
-        assert (await guest.call("run", argv=["cat", "answer"]))["stdout"] == b"1\n"
+        assert (await guest.processes.run(["cat", "answer"])).stdout == b"1\n"
 
 
 @pytest.fixture

@@ -187,6 +187,6 @@ async def test_a_long_lived_sandbox_is_asked_for_its_memory_between_requests(tmp
         [box] = await service.sandboxes.branch((await service.trees.open(OpenTree())).root, 1)
         async with service.sandboxes.guest(box.id) as guest:
             monkeypatch.setattr("treesearch.sandboxes.lifecycle.RECLAIM_EVERY", 0)
-            await guest.call("run", argv=["sleep", "1"])
+            await guest.processes.run(["sleep", "1"])
             assert asked.empty()
         assert await asked.get() == await asked.get() == guest.vm

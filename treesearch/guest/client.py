@@ -106,6 +106,3 @@ class GuestClient(EnvdOperations):
     async def is_sound(self) -> bool:
         """Whether the VM runs, and the host has never failed its disk."""
         return await self._vms.is_sound(self.vm)
-
-    async def call(self, operation: str, deadline: float | None = 60, /, **arguments: Any) -> Any:
-        return await self._vms.call(self.vm, operation, deadline, **arguments)

@@ -197,12 +197,3 @@ class GuestFiles:
         return await self._rpc.ask_bulk(
             list[str], "reserve", paths=paths, rewards=rewards, cwd=cwd, user=user, session=session
         )
-
-
-async def read_file(guest: Any, path: str, user: str | None = None) -> AsyncGenerator[bytes]:
-    async for chunk in guest.files.read(path, user):
-        yield chunk
-
-
-async def hash_files(guest: Any, paths: list[str]) -> str:
-    return str(await guest.files.hash(paths))

@@ -6,7 +6,6 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from treesearch.context import Context
 from treesearch.errors import Conflict, HostLost
-from treesearch.guest.files import hash_files
 from treesearch.models.records import NodeRecord
 from treesearch.replication.replicator import Replicator
 from treesearch.service.diff import diff
@@ -29,7 +28,7 @@ class NodeService:
 
     async def hash_files(self, node: str, paths: list[str]) -> str:
         async with self.fork(node) as guest:
-            return await hash_files(guest, paths)
+            return await guest.files.hash(paths)
 
     async def wait_uploaded(self, node: str, seconds: float) -> NodeRecord:
         if not self._replicator:

@@ -9,7 +9,8 @@ from functools import partial
 
 from storage.oci.errors import ImageError
 from storage.oci.references import Reference
-from treesearch.builds import plan, shell_expansion
+from treesearch import dockerfile_syntax
+from treesearch.builds import plan
 from treesearch.builds.plan import (
     Arg,
     Cmd,
@@ -68,7 +69,7 @@ class _Instruction:
 
     @property
     def words(self) -> list[str]:
-        return shell_expansion.split(self.text, self.escape)
+        return dockerfile_syntax.split(self.text, self.escape)
 
     @property
     def argv(self) -> list[str] | None:
@@ -145,7 +146,7 @@ def _instructions(text: str, refusals: list[str]) -> Iterator[_Instruction]:
             if verb in ("RUN", "COPY", "ADD", "ONBUILD") and instruction.argv is None:
                 # A shell allows a space before the name. Docker has not always, so such a one may never be closed.
                 joined = _SPACED.sub(lambda found: found[1] if found[2] in closers else found[0], rest)
-                markers = filter(None, map(_HEREDOC.fullmatch, shell_expansion.split(joined, escape)))
+                markers = filter(None, map(_HEREDOC.fullmatch, dockerfile_syntax.split(joined, escape)))
                 instruction.heredocs = [_heredoc(marker, lines) for marker in markers]
             yield instruction
 
@@ -160,7 +161,7 @@ def _heredoc(marker: re.Match[str], lines: Iterator[tuple[int, str]]) -> _Heredo
 
 
 def _expand(instruction: _Instruction, variables: Variables, word: str) -> str:
-    return shell_expansion.expand(word, variables, instruction.escape)
+    return dockerfile_syntax.expand(word, variables, instruction.escape)
 
 
 def _stage(
@@ -295,9 +296,9 @@ def _copy(instruction: _Instruction, variables: Variables, expand: Expand) -> Co
     if instruction.argv is None:
         paths = [expand(word) for word in instruction.words if not _HEREDOC.fullmatch(word)]
     else:
-        paths = [shell_expansion.expand(word, variables, quotes=False) for word in instruction.argv]
+        paths = [dockerfile_syntax.expand(word, variables, quotes=False) for word in instruction.argv]
     texts = {
-        each.name: each.body if each.literal else shell_expansion.expand(each.body, variables, quotes=False)
+        each.name: each.body if each.literal else dockerfile_syntax.expand(each.body, variables, quotes=False)
         for each in instruction.heredocs
     }
     if len(paths) != 1 if texts else len(paths) < 2:

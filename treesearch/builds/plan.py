@@ -86,7 +86,7 @@ Step = RunStep | CopyStep | Env | Arg | User | Workdir | Cmd | Entrypoint | Moun
 
 @dataclass(frozen=True)
 class DeferredStep:
-    """A step that depends on the ENV and ARG values in force when it is reached. `shell_expansion` fills them in."""
+    """A step that depends on the ENV and ARG values in force when it is reached. `dockerfile_syntax` fills them in."""
 
     title: str
     step: Callable[[Mapping[str, str]], Step]

@@ -8,8 +8,8 @@ import pytest
 
 from storage.oci.errors import ImageError
 from tests.treesearch.builds.registries import member, tar
-from treesearch import InvalidRequest
-from treesearch.builds import dockerfile, shell_expansion
+from treesearch import InvalidRequest, dockerfile_syntax
+from treesearch.builds import dockerfile
 from treesearch.builds.copy import TarFiles
 from treesearch.builds.plan import Arg, Cmd, CopyStep, Entrypoint, Env, MountPoints, Note, RunStep, User, Workdir
 from treesearch.dockerignore import DockerIgnore
@@ -104,7 +104,7 @@ def test_the_escape_directive():
 
 def test_modifiers():
     text = "${EMPTY:-d}|${EMPTY-d}|${A:+${FILE%%.*}}|${NO+x}|${FILE%.*}|${FILE#*.}|${FILE##*.}|\\$A|$"
-    assert shell_expansion.expand(text, VARIABLES) == "d||a||a.tar|tar.gz|gz|$A|$"
+    assert dockerfile_syntax.expand(text, VARIABLES) == "d||a||a.tar|tar.gz|gz|$A|$"
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,7 @@
 """From a Dockerfile to stages. All that can be refused without running anything is refused here, all at once."""
 
-import json
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 
 from storage.oci.errors import ImageError
@@ -24,18 +21,11 @@ from treesearch.builds.plan import (
     User,
     Workdir,
 )
+from treesearch.dockerfile_syntax import HEREDOC, PASSED_OVER, Instruction, Variables, blaming, instructions
 from treesearch.errors import InvalidRequest
 from treesearch.models.templates import TEMPLATE_NAME
 
-MAX_INSTRUCTIONS = 2000
 _KNOWN = "FROM", "RUN", "COPY", "ADD", "ENV", "ARG", "WORKDIR", "USER", "CMD", "ENTRYPOINT", "SHELL", "VOLUME"
-_PASSED_OVER = {
-    **dict.fromkeys(("LABEL", "MAINTAINER"), "a template keeps no labels"),
-    "EXPOSE": "a guest's ports need no declaring",
-    "STOPSIGNAL": "a guest is captured and never shut down",
-    "HEALTHCHECK": "a build waits only for its `ready` option",
-    "ONBUILD": "builds that start from this one will not run it",
-}
 _FLAGS = {
     "FROM": {"platform"},
     "RUN": {"mount", "network", "security"},
@@ -43,41 +33,9 @@ _FLAGS = {
     "ADD": {"chown", "chmod", "link"},
 }
 _SHELL = ["/bin/sh", "-c"]
-_HEREDOC = re.compile(r"""\d*<<(-?)(["']?)([A-Za-z_][\w.-]*)\2""")
-_SPACED = re.compile(r"""(?<=\s)(<<-?)[ \t]+(?=["']?([\w.-]+))""")
 _PROXIES = {f"{kind}_proxy" for kind in ("http", "https", "ftp", "no", "all")}
 
-Variables = Mapping[str, str]
 Expand = Callable[[str], str]
-
-
-@dataclass
-class _Heredoc:
-    name: str
-    body: str
-    literal: bool
-
-
-@dataclass
-class _Instruction:
-    line: int
-    verb: str
-    flags: list[tuple[str, str]]
-    text: str
-    heredocs: list[_Heredoc]
-    escape: str
-
-    @property
-    def words(self) -> list[str]:
-        return dockerfile_syntax.split(self.text, self.escape)
-
-    @property
-    def argv(self) -> list[str] | None:
-        """Its arguments, if they are written as JSON."""
-        with suppress(ValueError, RecursionError):
-            if isinstance(found := json.loads(self.text), list) and all(isinstance(each, str) for each in found):
-                return found
-        return None
 
 
 def parse(text: str, build_args: Variables, architecture: str, target: str | None = None) -> list[Stage]:
@@ -89,8 +47,8 @@ def parse(text: str, build_args: Variables, architecture: str, target: str | Non
     steps: list[Step | DeferredStep] | None = None
     shells: dict[str | None, list[str]] = {}
     stage_name, refusals = None, list[str]()
-    for each in _instructions(text, refusals):
-        with _blaming(each.line, refusals):
+    for each in instructions(text, refusals):
+        with blaming(each.line, refusals):
             if each.verb == "FROM":
                 steps = [Arg(proxies)] if proxies else []
                 stages.append(stage := _stage(each, outer, steps, stages))
@@ -103,7 +61,7 @@ def parse(text: str, build_args: Variables, architecture: str, target: str | Non
                 step = partial(_step, each, build_args, outer, shells.get(stage_name, _SHELL))
                 steps.append(DeferredStep(f"line {each.line}: {each.verb} {each.text}", step))
             elif each.verb == "ARG":
-                outer = outer | _arguments(each, build_args, outer, partial(_expand, each, outer))
+                outer = outer | each.arguments(build_args, outer, outer)
             else:
                 steps = []  # Once is enough to say so.
                 raise InvalidRequest(f"{each.verb} comes before the first FROM")
@@ -115,60 +73,9 @@ def parse(text: str, build_args: Variables, architecture: str, target: str | Non
     return stages[: names.index(target.lower()) + 1] if target else stages
 
 
-@contextmanager
-def _blaming(line: int, refusals: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except InvalidRequest as error:
-        refusals.append(f"Dockerfile line {line}: {str(error)[:500]}")
-
-
-def _instructions(text: str, refusals: list[str]) -> Iterator[_Instruction]:
-    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
-    directive = re.match(r"(?:#[ \t]*\w+[ \t]*=.*\n)*?#[ \t]*escape[ \t]*=[ \t]*([`\\])", text, re.IGNORECASE)
-    escape, lines = directive[1] if directive else "\\", enumerate(text.split("\n"), 1)
-    closers = {line.strip() for line in text.split("\n")}
-    meant = ((number, line) for number, line in lines if line.strip() and not line.lstrip().startswith("#"))
-    for count, (number, line) in enumerate(meant):
-        if count == MAX_INSTRUCTIONS:
-            refusals.append(f"Dockerfile line {number}: a Dockerfile is limited to {MAX_INSTRUCTIONS} instructions")
-            return
-        parts = [line]
-        while parts[-1].rstrip().endswith(escape):
-            parts[-1:] = parts[-1].rstrip()[:-1], next(meant, (0, ""))[1]
-        verb, rest = (*"".join(parts).split(None, 1), "", "")[:2]
-        verb, flags = verb.upper(), []
-        while verb not in _PASSED_OVER and (flag := re.match(r"--([\w-]+)(?:=(\S*))?\s*", rest)):
-            flags.append((flag[1], flag[2] or ""))
-            rest = rest[flag.end() :]
-        instruction = _Instruction(number, verb, flags, rest.strip(), [], escape)
-        with _blaming(number, refusals):
-            if verb in ("RUN", "COPY", "ADD", "ONBUILD") and instruction.argv is None:
-                # A shell allows a space before the name. Docker has not always, so such a one may never be closed.
-                joined = _SPACED.sub(lambda found: found[1] if found[2] in closers else found[0], rest)
-                markers = filter(None, map(_HEREDOC.fullmatch, dockerfile_syntax.split(joined, escape)))
-                instruction.heredocs = [_heredoc(marker, lines) for marker in markers]
-            yield instruction
-
-
-def _heredoc(marker: re.Match[str], lines: Iterator[tuple[int, str]]) -> _Heredoc:
-    body: list[str] = []
-    for _, line in lines:
-        if (line := line.lstrip("\t") if marker[1] else line) == marker[3]:
-            return _Heredoc(marker[3], "".join(body), bool(marker[2]))
-        body.append(f"{line}\n")
-    raise InvalidRequest(f"the here-document has no closing {marker[3]}, alone on a line with no spaces around it")
-
-
-def _expand(instruction: _Instruction, variables: Variables, word: str) -> str:
-    return dockerfile_syntax.expand(word, variables, instruction.escape)
-
-
-def _stage(
-    instruction: _Instruction, outer: Variables, steps: list[Step | DeferredStep], earlier: list[Stage]
-) -> Stage:
+def _stage(instruction: Instruction, outer: Variables, steps: list[Step | DeferredStep], earlier: list[Stage]) -> Stage:
     _check_form(instruction)
-    base, *rest = (_expand(instruction, outer, word) for word in instruction.words)
+    base, *rest = (instruction.expand(outer, word) for word in instruction.words)
     if not base or (rest and (len(rest) != 2 or rest[0].upper() != "AS")):
         raise InvalidRequest("write FROM IMAGE, or FROM IMAGE AS NAME, and give any ARG in it a value")
     if not re.match(TEMPLATE_NAME, base):
@@ -176,7 +83,7 @@ def _stage(
             Reference.parse(base)
         except ImageError as error:
             raise InvalidRequest(str(error)) from None
-    platform = _expand(instruction, outer, dict(instruction.flags).get("platform", "$BUILDPLATFORM"))
+    platform = instruction.expand(outer, dict(instruction.flags).get("platform", "$BUILDPLATFORM"))
     if not f"{platform}/".replace("x86_64", "amd64").startswith(f"{outer['BUILDPLATFORM']}/"):
         raise InvalidRequest(f"this server builds for {outer['BUILDPLATFORM']}, not {platform}")
     name = rest[1].lower() if rest else None
@@ -185,8 +92,8 @@ def _stage(
     return Stage(base, steps, name)
 
 
-def _check_form(instruction: _Instruction) -> None:
-    if (verb := instruction.verb) not in (*_KNOWN, *_PASSED_OVER):
+def _check_form(instruction: Instruction) -> None:
+    if (verb := instruction.verb) not in (*_KNOWN, *PASSED_OVER):
         advice = f"use {', '.join(_KNOWN)}, and end a line that goes on with {instruction.escape}"
         raise InvalidRequest(f"{verb[:50]} is not supported; {advice}")
     if unknown := [f"--{name}" for name, _ in instruction.flags if name not in _FLAGS.get(verb, ())]:
@@ -195,7 +102,7 @@ def _check_form(instruction: _Instruction) -> None:
         raise InvalidRequest(f"{verb} needs an argument")
 
 
-def _check(instruction: _Instruction) -> None:
+def _check(instruction: Instruction) -> None:
     """Mistakes show with any values, so try a step with one that suits every place."""
 
     class Anything(dict[str, str]):
@@ -210,12 +117,12 @@ def _check(instruction: _Instruction) -> None:
 
 
 def _step(
-    instruction: _Instruction, build_args: Variables, outer: Variables, shell: list[str], variables: Variables
+    instruction: Instruction, build_args: Variables, outer: Variables, shell: list[str], variables: Variables
 ) -> Step:
-    expand, argv = partial(_expand, instruction, variables), instruction.argv
+    expand, argv = partial(instruction.expand, variables), instruction.argv
     match instruction.verb:
-        case verb if verb in _PASSED_OVER:
-            return plan.Note(f"passed over, since {_PASSED_OVER[verb]}")
+        case verb if verb in PASSED_OVER:
+            return plan.Note(f"passed over, since {PASSED_OVER[verb]}")
         case "VOLUME":
             return plan.MountPoints([expand(word) for word in argv or instruction.words])
         case "SHELL":
@@ -230,7 +137,7 @@ def _step(
         case "ENV":
             return Env(_assignments(instruction, expand))
         case "ARG":
-            return Arg(_arguments(instruction, build_args, outer, expand))
+            return Arg(instruction.arguments(build_args, outer, variables))
         case "USER":
             return User(expand(instruction.text))
         case "WORKDIR":
@@ -238,7 +145,7 @@ def _step(
     return _copy(instruction, variables, expand)
 
 
-def _run(instruction: _Instruction, shell: list[str], expand: Expand) -> RunStep:
+def _run(instruction: Instruction, shell: list[str], expand: Expand) -> RunStep:
     if instruction.argv == []:
         raise InvalidRequest("RUN needs an argument")
     if (network := dict(instruction.flags).get("network", "default")) not in ("default", "host", "none"):
@@ -262,8 +169,8 @@ def _mounted(mount: str) -> str | None:
     return target
 
 
-def _script(instruction: _Instruction, shell: list[str]) -> str | list[str]:
-    if not _HEREDOC.fullmatch(instruction.text):
+def _script(instruction: Instruction, shell: list[str]) -> str | list[str]:
+    if not HEREDOC.fullmatch(instruction.text):
         text = "\n".join([instruction.text, *(each.body + each.name for each in instruction.heredocs)])
     elif (text := (whole := instruction.heredocs[0]).body).startswith("#!"):
         file = "/dev/shm/script"  # In memory, so it does not stay in the image.
@@ -271,7 +178,7 @@ def _script(instruction: _Instruction, shell: list[str]) -> str | list[str]:
     return text if shell == _SHELL else [*shell, text]
 
 
-def _assignments(instruction: _Instruction, expand: Expand) -> dict[str, str]:
+def _assignments(instruction: Instruction, expand: Expand) -> dict[str, str]:
     first, *rest = instruction.words
     if "=" not in first and rest:
         return {expand(first): expand(instruction.text.removeprefix(first).strip())}
@@ -281,20 +188,10 @@ def _assignments(instruction: _Instruction, expand: Expand) -> dict[str, str]:
     return {expand(name): expand(value) for name, _, value in pairs}
 
 
-def _arguments(instruction: _Instruction, build_args: Variables, outer: Variables, expand: Expand) -> dict[str, str]:
-    values = {}
-    for name, equals, default in (word.partition("=") for word in instruction.words):
-        if not name:
-            raise InvalidRequest("write ARG NAME, or ARG NAME=DEFAULT")
-        if (value := build_args.get(name, expand(default) if equals else outer.get(name))) is not None:
-            values[name] = value
-    return values
-
-
-def _copy(instruction: _Instruction, variables: Variables, expand: Expand) -> CopyStep:
+def _copy(instruction: Instruction, variables: Variables, expand: Expand) -> CopyStep:
     flags = {name: expand(value) for name, value in instruction.flags}
     if instruction.argv is None:
-        paths = [expand(word) for word in instruction.words if not _HEREDOC.fullmatch(word)]
+        paths = [expand(word) for word in instruction.words if not HEREDOC.fullmatch(word)]
     else:
         paths = [dockerfile_syntax.expand(word, variables, quotes=False) for word in instruction.argv]
     texts = {

@@ -123,6 +123,7 @@ def test_a_dockerfile_names_its_images():
     [
         "FROM base\nRUN echo `date`\n\nFROM a.example/app",
         "# escape=`\nFROM base\nWORKDIR C:\\\nFROM `\n a.example/app",
+        "FROM base\nRUN python3 <<END\nfrom b\nEND\nENV A=${\nARG B=${\nFROM a.example/app",
         "ARG HOST=a.example\nFROM base\nARG HOST=0.0.0.0\nFROM $HOST/app",
         "ARG HOST=a.example\nFROM base\nARG HOST\nARG APP=app\nCOPY --from=$HOST/$APP a b",
     ],

@@ -15,10 +15,10 @@ from api.app import create_app
 from api.middleware import logs
 from api.middleware.keys import Keys
 from treesearch.errors import InvalidRequest
+from treesearch.local_files import read_text
 from treesearch.server_process import prepare_process, widen_loop
 from treesearch.service import Service
 from treesearch.settings import Settings
-from treesearch.text import read_text
 
 _DRAIN_SECONDS = 30
 

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from treesearch.builds.dockerfile import parse
-from treesearch.dockerignore import DockerIgnore
+from treesearch.local_files import DockerIgnore
 from treesearch.locations import DEFAULT_PORT
 from treesearch.settings import Settings
 

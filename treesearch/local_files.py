@@ -1,17 +1,24 @@
-"""Reading this machine's files and folders as streams, for uploads and builds."""
+"""This machine's files and folders: read for uploads and builds, and written from downloads."""
 
 import os
 import posixpath
+import re
+import secrets
 import stat
 import tarfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
-from treesearch.dockerignore import DockerIgnore
 from treesearch.errors import InvalidRequest, NotFound
+from treesearch.text import decode
+
+PathLike = str | os.PathLike[str]
+Destination = PathLike | IO[bytes]
 
 _CHUNK = 1 << 20
+_WILDCARDS = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 def open_file(path: Path) -> IO[bytes]:
@@ -22,9 +29,77 @@ def open_file(path: Path) -> IO[bytes]:
         raise kind(f"cannot read {path}: {error.strerror}") from error
 
 
+def read_text(path: Path) -> str:
+    """Raises `NotFound` or `InvalidRequest`, with the file's name and the cause."""
+    with open_file(path) as file:
+        data = file.read()
+    try:
+        return decode(data)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InvalidRequest(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+
+
 def read_chunks(file: IO[bytes]) -> Iterator[bytes]:
     while chunk := file.read(_CHUNK):
         yield chunk
+
+
+@contextmanager
+def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole."""
+    target = Path(path).expanduser()
+    if target.exists() and not target.is_file():  # A pipe or a device must not be replaced.
+        with target.open("wb") as file:
+            yield file
+        return
+    target = target.resolve()
+    partial = target.with_name(f".{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            if target.exists():
+                partial.chmod(target.stat().st_mode)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        if error.filename == str(partial):
+            error.filename = os.fspath(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class DockerIgnore:
+    """The patterns of a .dockerignore. The last one to match a path, or a folder above it, decides."""
+
+    def __init__(self, text: str = "") -> None:
+        self._rules: list[tuple[re.Pattern[str], bool]] = []
+        for number, line in enumerate(text.split("\n"), 1):
+            if not line.startswith("#") and (pattern := line.strip().removeprefix("!").strip()):
+                try:
+                    self._rules.append((_compiled(pattern), not line.strip().startswith("!")))
+                except re.error:
+                    raise InvalidRequest(f".dockerignore, line {number}: {pattern!r} is not a pattern") from None
+        self.has_exceptions = not all(ignores for _, ignores in self._rules)
+
+    @classmethod
+    def of_build(cls, context: Path, dockerfile: Path) -> Self:
+        """A Dockerfile's own list is taken in place of the context's."""
+        files = Path(f"{dockerfile}.dockerignore"), context / ".dockerignore"
+        return cls(next((read_text(file) for file in files if file.is_file()), ""))
+
+    def __contains__(self, path: str) -> bool:
+        return next((ignores for rule, ignores in reversed(self._rules) if rule.fullmatch(path)), False)
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    def translate(token: str) -> str:
+        return token if token[0] == "[" and len(token) > 1 else _WILDCARDS.get(token) or re.escape(token[-1])
+
+    tokens = re.findall(r"\*\*/?|\[[^]]+\]|\\?.", posixpath.normpath(pattern).lstrip("/"))
+    return re.compile("".join(map(translate, tokens)) + "(/.*)?", re.DOTALL)
 
 
 def tar_chunks(folder: Path, ignored: DockerIgnore | None = None) -> Iterator[bytes]:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import treesearch
 from treesearch import Client, Conflict
+from treesearch.local_files import read_text
 from treesearch.locations import default_data_dir
-from treesearch.text import read_text
 
 
 @contextmanager

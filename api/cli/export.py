@@ -17,7 +17,7 @@ from api.cli.connect import connected
 from api.cli.run_results import trees_of
 from treesearch import Client, InvalidRequest, Tree
 from treesearch.exports import Format
-from treesearch.sdk.downloads import atomic_write
+from treesearch.local_files import atomic_write
 
 commands = typer.Typer()
 

@@ -17,8 +17,7 @@ from rich.progress import DownloadColumn, Progress, SpinnerColumn, TransferSpeed
 from api.cli.common import ApiKey, Url
 from api.cli.resolve import SandboxName, User, find_sandbox
 from treesearch import Client, InvalidRequest, Sandbox
-from treesearch.local_files import read_chunks
-from treesearch.sdk.downloads import atomic_write
+from treesearch.local_files import atomic_write, read_chunks
 from treesearch.sdk.transport import iterate_blocking, run_blocking
 
 commands = typer.Typer()

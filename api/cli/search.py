@@ -24,9 +24,9 @@ from api.cli.task_search import (
 from treesearch import Client, InvalidRequest, Node, Task, Tree, TreesearchError
 from treesearch.algorithms import Outcome
 from treesearch.display import brief
+from treesearch.local_files import read_text
 from treesearch.models.formatting import label
 from treesearch.sdk.handle import given
-from treesearch.text import read_text
 
 commands = typer.Typer()
 

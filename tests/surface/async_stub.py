@@ -14,7 +14,7 @@ _HEADER = """\
 # mypy: disable-error-code="override, assignment"
 
 from collections.abc import Awaitable
-from treesearch.sdk.client import Log, PathLike, _Operations
+from treesearch.sdk.client import Log, _Operations
 from treesearch.sdk.scores import Score
 from treesearch.sdk.tree import Tree
 """

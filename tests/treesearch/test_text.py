@@ -3,7 +3,8 @@ import codecs
 import pytest
 
 from treesearch import InvalidRequest, NotFound
-from treesearch.text import decode, read_text
+from treesearch.local_files import read_text
+from treesearch.text import decode
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,8 @@ from typing import IO, TYPE_CHECKING, Any, Self
 
 import httpx
 
-from treesearch.dockerignore import DockerIgnore
 from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
-from treesearch.local_files import open_file, read_chunks, tar_chunks
+from treesearch.local_files import DockerIgnore, PathLike, open_file, read_chunks, read_text, tar_chunks
 from treesearch.models.lifetime import Snapshot
 from treesearch.models.records import CheckReport, HostRecord, TreeRecord
 from treesearch.models.templates import TemplateRecord
@@ -20,9 +19,7 @@ from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
 from treesearch.sdk.transport import Transport, as_json, operation, segment
 from treesearch.sdk.tree import Tree
-from treesearch.text import read_text
 
-PathLike = str | os.PathLike[str]
 Log = Callable[[str], object]
 
 
@@ -153,8 +150,7 @@ class _Operations:
         usual = [folder / each for each in ("Dockerfile", "dockerfile", "Containerfile")]
         path = Path(dockerfile) if dockerfile else next(filter(Path.exists, usual), usual[0])
         options |= {"dockerfile": read_text(path), "build_args": build_args, "target": target}
-        ignore_files = filter(Path.is_file, (Path(f"{path}.dockerignore"), folder / ".dockerignore"))
-        upload = await self._transport.upload(tar_chunks(folder, DockerIgnore(next(map(read_text, ignore_files), ""))))
+        upload = await self._transport.upload(tar_chunks(folder, DockerIgnore.of_build(folder, path)))
         return await self._make_template("build", on_log, name=name, context=upload, **options)
 
     @operation

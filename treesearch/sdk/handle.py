@@ -1,7 +1,7 @@
 """What trees, nodes and sandboxes have in common."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, PrivateAttr
 
@@ -18,7 +18,7 @@ class Handle(BaseModel):
 
     id: str
     _transport: Transport = PrivateAttr()
-    _route: str
+    _route: ClassVar[str]
 
     @classmethod
     def _bind(cls, transport: Transport, record: dict[str, Any]) -> Self:

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from treesearch.errors import TreesearchError
+from treesearch.local_files import PathLike
 from treesearch.sdk.client import Client
 
 
 @contextmanager
-def local(data_dir: str | os.PathLike[str] | None = None, **settings: Any) -> Iterator[Client]:
+def local(data_dir: PathLike | None = None, **settings: Any) -> Iterator[Client]:
     """A client of a new server, which ends with the block or with this process.
 
     Its data is temporary unless `data_dir` is given. Any other setting, such as `monitor` or `accelerator`, can be

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from treesearch.errors import InvalidRequest, TreesearchError
+from treesearch.local_files import Destination
 from treesearch.models.actions import as_files
 from treesearch.models.diffs import Diff
 from treesearch.models.formatting import label
 from treesearch.models.grading import Grade
 from treesearch.models.records import NodeRecord, Pruned
 from treesearch.models.templates import TemplateRecord
-from treesearch.sdk.downloads import Destination, save
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.transport import Transport, operation, segment
 
@@ -85,7 +85,7 @@ class Node(Handle, NodeRecord):
     @operation
     async def read(self, path: str) -> bytes:
         """A file's bytes. It makes no node."""
-        return await self._transport.read("GET", f"/v1/nodes/{self.id}/files", path=path)
+        return await self._transport.read(f"/v1/nodes/{self.id}/files", path=path)
 
     @operation
     async def grade(
@@ -147,7 +147,7 @@ class Node(Handle, NodeRecord):
     @operation
     async def save_image(self, to: Destination) -> int:
         """Write its disk as an overlaybd image: an OCI layout in a tar. Returns the bytes written."""
-        return await save(self._transport.chunks("GET", f"/v1/nodes/{self.id}/image"), to)
+        return await self._transport.download(f"/v1/nodes/{self.id}/image", to)
 
     @operation
     async def refresh(self) -> Self:

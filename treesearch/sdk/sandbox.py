@@ -23,7 +23,7 @@ class Sandbox(Handle, SandboxRecord):
     @operation
     async def read(self, path: str) -> bytes:
         """A file's bytes."""
-        return await self._transport.read("GET", f"/v1/sandboxes/{self.id}/files", path=path)
+        return await self._transport.read(f"/v1/sandboxes/{self.id}/files", path=path)
 
     @operation
     async def checkpoint(self) -> Node:

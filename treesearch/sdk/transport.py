@@ -9,13 +9,14 @@ import functools
 import json
 import os
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, nullcontext
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import quote, urlsplit
 
 import httpx
 
 from treesearch.errors import InvalidRequest, TreesearchError, Unreachable
+from treesearch.local_files import Destination, atomic_write
 from treesearch.locations import DEFAULT_PORT, default_data_dir, saved_login
 from treesearch.text import decode
 
@@ -67,8 +68,18 @@ class Transport:
             finally:
                 response.close() if self.blocking else await response.aclose()
 
-    async def read(self, method: str, path: str, body: Any = None, /, **query: Any) -> bytes:
-        return b"".join([chunk async for chunk in self.chunks(method, path, body, **query)])
+    async def read(self, path: str, /, **query: Any) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks("GET", path, **query)])
+
+    async def download(self, path: str, to: Destination, /, **query: Any) -> int:
+        """Returns the number of bytes written."""
+        written = 0
+        with atomic_write(to) if isinstance(to, str | os.PathLike) else nullcontext(to) as file:
+            async with aclosing(self.chunks("GET", path, **query)) as chunks:
+                async for chunk in chunks:
+                    file.write(chunk)
+                    written += len(chunk)
+        return written
 
     async def lines(self, method: str, path: str, body: Any = None, /, **query: Any) -> AsyncGenerator[Any]:
         """A reply in JSON Lines, parsed as it arrives."""

@@ -8,9 +8,9 @@ from typing import Any, Self
 from pydantic import Field
 
 from treesearch.errors import InvalidRequest, TreesearchError
+from treesearch.local_files import Destination
 from treesearch.models.records import Event, Pruned, TreeRecord
 from treesearch.models.requests import MAX_BATCH
-from treesearch.sdk.downloads import Destination, save
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.node import Node, result_of
 from treesearch.sdk.regrade import Regraded, regrade
@@ -150,7 +150,7 @@ class Tree(Handle, TreeRecord):
         For advantages, `group` names the other trees of the same task. `score` stands in for the reward.
         """
         query = _export_query(format, node, min_gap, group, score)
-        return await save(self._transport.chunks("GET", f"/v1/trees/{self.id}/export", **query), to)
+        return await self._transport.download(f"/v1/trees/{self.id}/export", to, **query)
 
     @streaming
     async def export_rows(
@@ -173,7 +173,7 @@ class Tree(Handle, TreeRecord):
     @operation
     async def save(self, to: Destination) -> int:
         """Write the tree and its snapshots as one archive, for any server to load. Returns the bytes written."""
-        return await save(self._transport.chunks("GET", f"/v1/trees/{self.id}/archive"), to)
+        return await self._transport.download(f"/v1/trees/{self.id}/archive", to)
 
     @operation
     async def browser_url(self, *, read_only: bool = False) -> str:

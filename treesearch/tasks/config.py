@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from treesearch.errors import InvalidRequest
+from treesearch.local_files import read_text
 from treesearch.models.actions import Environment, GuestPath
 from treesearch.models.network import Destination
-from treesearch.text import read_text
 
 NetworkSetting = dict[str, list[str]] | bool
 

@@ -14,13 +14,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from treesearch.dockerignore import DockerIgnore
 from treesearch.errors import InvalidRequest
-from treesearch.local_files import open_file, walk
+from treesearch.local_files import DockerIgnore, open_file, read_text, walk
 from treesearch.models.templates import TemplateRecord
 from treesearch.sdk.handle import given
 from treesearch.tasks.config import EnvironmentTable, variables
-from treesearch.text import read_text
 
 MAX_TIMEOUT = 86400
 """Seconds that anything may run for."""
@@ -116,8 +114,7 @@ class TaskEnvironment:
 
     @property
     def _ignored(self) -> DockerIgnore:
-        ignore_files = [self.folder / "Dockerfile.dockerignore", self.folder / ".dockerignore"] if self._builds else []
-        return DockerIgnore(next((read_text(path) for path in ignore_files if path.is_file()), ""))
+        return DockerIgnore.of_build(self.folder, self.folder / "Dockerfile") if self._builds else DockerIgnore()
 
     def _dockerfile(self) -> str:
         if self._builds:

@@ -9,9 +9,8 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from treesearch.errors import InvalidRequest
-from treesearch.local_files import open_file
+from treesearch.local_files import open_file, read_text
 from treesearch.models.actions import MAX_FILES
-from treesearch.text import read_text
 
 _MAX_BYTES = 8 << 20
 _SCRIPTS = "/tests/test.sh", "/solution/solve.sh"

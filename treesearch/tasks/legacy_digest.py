@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from treesearch.errors import TreesearchError
-from treesearch.text import read_text
+from treesearch.local_files import read_text
 
 
 class _Verifier(BaseModel):

@@ -11,10 +11,11 @@ from typing import Any, Literal
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from treesearch.errors import BuildFailed, Conflict, InvalidRequest, NotFound, TreesearchError, Unreachable
+from treesearch.local_files import PathLike, read_text
 from treesearch.models.actions import Observation
 from treesearch.models.fields import Record
 from treesearch.models.grading import Grade, NoReward
-from treesearch.sdk.client import Client, Log, PathLike
+from treesearch.sdk.client import Client, Log
 from treesearch.sdk.node import Node
 from treesearch.sdk.scores import Score
 from treesearch.sdk.tree import Tree
@@ -23,7 +24,6 @@ from treesearch.tasks.environment import TaskEnvironment
 from treesearch.tasks.files import guest_files, inside
 from treesearch.tasks.missing_dependencies import RUN_AND_REPORT_MISSING
 from treesearch.tasks.verifier import Verifier, explain, solution_settings
-from treesearch.text import read_text
 
 Verdict = Literal["ok", "passes_unsolved", "fails_solved", "unsupported"]
 

@@ -12,9 +12,7 @@ from treesearch import InvalidRequest, dockerfile_syntax
 from treesearch.builds import dockerfile
 from treesearch.builds.copy import TarFiles
 from treesearch.builds.plan import Arg, Cmd, CopyStep, Entrypoint, Env, MountPoints, Note, RunStep, User, Workdir
-from treesearch.dockerignore import DockerIgnore
-from treesearch.local_files import tar_chunks
-from treesearch.text import read_text
+from treesearch.local_files import DockerIgnore, read_text, tar_chunks
 
 VARIABLES = {"A": "one two", "EMPTY": "", "FILE": "a.tar.gz"}
 

@@ -1,11 +1,10 @@
 """Harbor's trials in sandboxes: `harbor run --env treesearch.adapters.harbor:TreesearchEnvironment`."""
 
 import asyncio
-import base64
 import shlex
 import tarfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterator
 from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -19,7 +18,6 @@ from treesearch.local_files import open_file, read_chunks, tar_chunks
 from treesearch.tasks.config import EnvironmentTable, variables
 from treesearch.tasks.environment import MAX_TIMEOUT, TaskEnvironment
 
-_CHUNK = 4 << 20
 _BASH_IF_ANY = 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c "$0"'
 
 
@@ -141,22 +139,11 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
             return False
         return self._network_is_public or {"allow": self.network_policy.allowed_hosts, "deny": ["0.0.0.0/0"]}
 
-    async def _stage(self, chunks: Iterable[bytes]) -> str:
-        """Put bytes in a new file, in requests of a bounded size."""
-        path, remaining = _temporary(), iter(chunks)
-
-        def take() -> bytes:
-            data = bytearray()
-            while len(data) < _CHUNK and (chunk := next(remaining, None)) is not None:
-                data += chunk
-            return bytes(data)
-
-        while True:
-            content = {"base64": base64.b64encode(data := await asyncio.to_thread(take)).decode()}
-            await self._require({"write": {f"{path}.part": content}})
-            await self._as_root("cat {0}.part >> {0} && rm {0}.part", path)
-            if len(data) < _CHUNK:
-                return path
+    async def _stage(self, chunks: Iterator[bytes]) -> str:
+        """Put bytes in a new file."""
+        path = _temporary()
+        await self.sandbox._call("PUT", "/files", chunks, path=path, user="root")
+        return path
 
     async def _output_of(self, line: str, argument: str) -> bytes:
         """All that a command of root's prints, however long."""
@@ -168,10 +155,7 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
             await self._as_root("rm -f {}", path)
 
     async def _as_root(self, line: str, *arguments: str) -> None:
-        await self._require({"run": line.format(*map(shlex.quote, arguments))})
-
-    async def _require(self, action: dict[str, Any]) -> None:
-        seen = await self.sandbox.run(action, user="root", timeout=MAX_TIMEOUT)
+        seen = await self.sandbox.run(line.format(*map(shlex.quote, arguments)), user="root", timeout=MAX_TIMEOUT)
         if seen.exit_code:
             raise TreesearchError(f"a file transfer failed in the sandbox: {seen.stderr.strip()}")
 

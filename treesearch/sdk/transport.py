@@ -8,12 +8,13 @@ The decorators give the types of `Client`. `make surface` writes those of `Async
 import functools
 import json
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
 from contextlib import aclosing, contextmanager, nullcontext
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import quote, urlsplit
 
 import httpx
+from anyio import to_thread
 
 from treesearch.errors import InvalidRequest, TreesearchError, Unreachable
 from treesearch.local_files import Destination, atomic_write
@@ -90,23 +91,17 @@ class Transport:
                 for line in lines:
                     yield json.loads(line)
 
-    async def upload(self, chunks: Iterable[bytes]) -> str:
+    async def upload(self, chunks: Iterator[bytes]) -> str:
         """Stream bytes to the server, and return the id that a later request names them by."""
-
-        async def awaited() -> AsyncGenerator[bytes]:
-            for chunk in chunks:
-                yield chunk
-
-        return str((await self.call("POST", "/v1/uploads", iter(chunks) if self.blocking else awaited()))["id"])
+        return str((await self.call("POST", "/v1/uploads", chunks))["id"])
 
     async def close(self) -> None:
         self.http.close() if isinstance(self.http, httpx.Client) else await self.http.aclose()
 
     async def _send(self, method: str, path: str, body: Any, query: dict[str, Any], stream: bool) -> httpx.Response:
         try:
-            content = body if body is None or isinstance(body, Iterator | AsyncGenerator) else as_json(body).encode()
             params = {name: value for name, value in query.items() if value is not None}
-            request = self.http.build_request(method, path, content=content, params=params)
+            request = self.http.build_request(method, path, content=self._content(body), params=params)
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"this cannot be sent as JSON text: {error}") from error
         if isinstance(self.http, httpx.Client):
@@ -122,6 +117,12 @@ class Transport:
             failure = Unreachable(f"{self.url} answered {response.status_code}, but not as a treesearch server does")
         raise failure
 
+    def _content(self, body: Any) -> Any:
+        """An iterator of bytes is streamed. Any other body is sent as JSON."""
+        if isinstance(body, Iterator):
+            return body if self.blocking else _read_in_threads(body)
+        return None if body is None else as_json(body).encode()
+
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
         try:
@@ -129,6 +130,11 @@ class Transport:
         except httpx.TransportError as error:
             advice = "start one with `treesearch serve`, or set TREESEARCH_URL"
             raise Unreachable(f"no answer from a server at {self.url} ({error!r}); {advice}") from error
+
+
+async def _read_in_threads(chunks: Iterator[bytes]) -> AsyncGenerator[bytes]:
+    while (chunk := await to_thread.run_sync(next, chunks, None)) is not None:
+        yield chunk
 
 
 def as_json(value: object) -> str:

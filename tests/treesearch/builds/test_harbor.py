@@ -26,8 +26,8 @@ TASK = {
 @pytest.fixture(scope="module")
 def harbor():
     home = cache_dir() / f"test-{HARBOR}"
+    uv = shutil.which("uv", path=f"{CHECKOUT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
     if not (home / "done").exists():
-        uv = shutil.which("uv", path=f"{CHECKOUT / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
         shutil.rmtree(home, ignore_errors=True)
         python = sys.executable if sys.version_info >= (3, 12) else "3.12"
         if python == "3.12" and shutil.which("micromamba"):
@@ -36,8 +36,11 @@ def harbor():
             )
             python = home / "python/bin/python"
         subprocess.run([uv, "venv", "-q", "--no-project", "--python", python, home / "venv"], check=True)
-        subprocess.run([uv, "pip", "install", "-q", "--python", home / "venv/bin/python", HARBOR], check=True)
         (home / "done").touch()
+    # Harbor brings the rest of what the SDK imports.
+    subprocess.run(
+        [uv, "pip", "install", "-q", "--python", home / "venv/bin/python", HARBOR, "webencodings"], check=True
+    )
     return home / "venv/bin/harbor"
 
 

@@ -2,18 +2,18 @@
 
 import json
 import re
-import time
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_chain, wait_fixed
 
 from treesearch.algorithms.search import ContextExceeded
 from treesearch.errors import InvalidRequest, Unreachable
 from treesearch.models.conversations import Message, storable
 from treesearch.sdk.transport import as_json, is_loopback
 
-_PAUSES = 0, 1, 2, 5, 15
+_TRIES, _PAUSES = 5, wait_chain(*map(wait_fixed, (1, 2, 5, 15)))
 _CUT_OFF = "length", "max_tokens", "model_length", "content_filter"
 _ABORTED = "abort", "error", "insufficient_system_resource"
 # Servers share no code for this, so their wordings are listed.
@@ -39,6 +39,10 @@ class Completion:
         return self.finish_reason in _CUT_OFF
 
 
+class _Transient(Exception):
+    """A failure that another try may get past."""
+
+
 class Endpoint:
     def __init__(self, base_url: str, api_key: str | None) -> None:
         if not re.match(r"https?://[^/\s]+", base_url):
@@ -49,29 +53,30 @@ class Endpoint:
         self._has_answered = False
 
     def complete(self, body: dict[str, Any]) -> Completion:
-        for pause in _PAUSES:
-            time.sleep(pause)
-            try:
-                response = self._post(body)
-            except httpx.TransportError as error:
-                if isinstance(error, httpx.ConnectError) and not self._has_answered:  # Otherwise it may be restarting.
-                    raise Unreachable(f"no model answers at {self._url} ({error}); check the address") from None
-                problem = f"failed ({error!r})"
-                continue
-            self._has_answered = True
-            problem = f"answered {response.status_code}: {response.text[:500]}"
-            if response.is_success:
-                if (completion := self._read(response)).finish_reason not in _ABORTED:
-                    return completion
-            elif response.status_code in (400, 413, 422) and _TOO_LONG.search(response.text[:2000]):
-                raise ContextExceeded(f"the conversation is too long for the model at {self._url}, which {problem}")
-            elif response.status_code not in (408, 429) and not response.is_server_error:
-                raise InvalidRequest(f"the model at {self._url} {problem}")
-        raise Unreachable(f"after {len(_PAUSES)} tries, the model at {self._url} {problem}")
+        try:
+            return self._ask(as_json(body))
+        except _Transient as problem:
+            raise Unreachable(f"after {_TRIES} tries, the model at {self._url} {problem}") from None
 
-    def _post(self, body: dict[str, Any]) -> httpx.Response:
+    @retry(retry=retry_if_exception_type(_Transient), wait=_PAUSES, stop=stop_after_attempt(_TRIES), reraise=True)
+    def _ask(self, body: str) -> Completion:
         timeout, proxied = httpx.Timeout(900, connect=10), not is_loopback(self._url)
-        return httpx.post(self._url, content=as_json(body), headers=self._headers, timeout=timeout, trust_env=proxied)
+        try:
+            response = httpx.post(self._url, content=body, headers=self._headers, timeout=timeout, trust_env=proxied)
+        except httpx.TransportError as error:
+            if isinstance(error, httpx.ConnectError) and not self._has_answered:  # Otherwise it may be restarting.
+                raise Unreachable(f"no model answers at {self._url} ({error}); check the address") from None
+            raise _Transient(f"failed ({error!r})") from None
+        self._has_answered = True
+        problem = f"answered {response.status_code}: {response.text[:500]}"
+        if response.is_success:
+            if (completion := self._read(response)).finish_reason not in _ABORTED:
+                return completion
+        elif response.status_code in (400, 413, 422) and _TOO_LONG.search(response.text[:2000]):
+            raise ContextExceeded(f"the conversation is too long for the model at {self._url}, which {problem}")
+        elif response.status_code not in (408, 429) and not response.is_server_error:
+            raise InvalidRequest(f"the model at {self._url} {problem}")
+        raise _Transient(problem)
 
     def _read(self, response: httpx.Response) -> Completion:
         try:

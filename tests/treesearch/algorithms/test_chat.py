@@ -7,6 +7,7 @@ from tests.scripted import block, call, completion, scripted_model
 from treesearch import InvalidRequest, Unreachable
 from treesearch.algorithms import ContextExceeded, Score, Search, beam, best_first, mcts, rollouts
 from treesearch.algorithms.chat import ChatPolicy
+from treesearch.algorithms.endpoint import Endpoint
 
 TOO_LONG = 400, {"error": {"message": "request (831 tokens) exceeds the available context size (512 tokens)"}}
 
@@ -158,3 +159,11 @@ def test_an_endpoint_that_is_busy_is_asked_again_and_other_faults_are_told(tree,
         policy(tree.root, 0)
     with pytest.raises(Unreachable, match="chat completion"):
         policy(tree.root, 0)
+
+
+def test_an_endpoint_that_stays_busy_is_given_up(tree, model, monkeypatch):
+    monkeypatch.setattr(Endpoint._ask.retry, "sleep", (pauses := []).append)
+    model.answer = lambda body: (503, {"error": "overloaded"})
+    with pytest.raises(Unreachable, match=r"after 5 tries.*503.*overloaded"):
+        ChatPolicy(model.url, "m", "Do it.")(tree.root, 0)
+    assert (len(model.requests), pauses) == (5, [1, 2, 5, 15])

@@ -60,9 +60,8 @@ def _read(file: Path) -> dict[str, Any]:
 def _saved(config: dict[str, Any], registry: str) -> tuple[str, str] | None:
     key = _HUB_KEY if registry == HUB else registry
     helpers, entries = (_entries_for(config.get(table) or {}, key) for table in ("credhelpers", "auths"))
-    helper, in_file = next(iter(helpers.values()), config.get("credsstore")), None
-    for entry in entries.values():
-        in_file = in_file or _in_entry(_lowercase_keys(entry or {}))
+    helper = helpers[0] if helpers else config.get("credsstore")
+    in_file = next(filter(None, (_in_entry(_lowercase_keys(entry or {})) for entry in entries)), None)
     try:
         return (_from_helper(helper, key) if helper else None) or in_file
     except _Unusable:
@@ -71,10 +70,10 @@ def _saved(config: dict[str, Any], registry: str) -> tuple[str, str] | None:
         raise
 
 
-def _entries_for(table: dict[str, Any], key: str) -> dict[str, Any]:
+def _entries_for(table: dict[str, Any], key: str) -> list[Any]:
     """The entries for a registry, however it is spelt. Docker's own spelling comes first."""
     names = sorted((name for name in table if _host(name) == _host(key)), key=lambda name: name != key)
-    return {name: table[name] for name in names}
+    return [table[name] for name in names]
 
 
 def _in_entry(entry: dict[str, Any]) -> tuple[str, str] | None:

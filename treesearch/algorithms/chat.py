@@ -8,17 +8,9 @@ from typing import Any
 from treesearch.algorithms.endpoint import Completion, Endpoint
 from treesearch.algorithms.replies import command_in, command_of, leaves_block_open, require_finish
 from treesearch.errors import InvalidRequest
+from treesearch.models import conversations
 from treesearch.models.actions import Observation
-from treesearch.models.conversations import (
-    MAX_OUTPUT,
-    Message,
-    answers_to,
-    arguments_of,
-    delta_to,
-    render,
-    reply_of,
-    storable,
-)
+from treesearch.models.conversations import MAX_OUTPUT, Message, storable
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
 
@@ -69,7 +61,8 @@ class ChatPolicy:
         self._options |= given(stop=([stop] if isinstance(stop, str) else list(stop)) or None)
         self._options |= given(tools=[_BASH_TOOL] if tools is True else [*map(dict, tools or ())] or None) | extra
         self._timeout, self._strict = timeout, strict
-        self._parser, self._renderer = parser or self._parse, renderer or partial(render, limit=max_output)
+        self._parser = parser or self._parse
+        self._renderer = renderer or partial(conversations.render, limit=max_output)
 
         with_tools = bool(self._options.get("tools"))
         act = "call the tool" if with_tools else "give one ```bash block"
@@ -91,7 +84,7 @@ When the task is solved, reply {finish}."""
         metadata = {"message": reply["content"], "finished": False, **verdict}
         metadata |= given(tool_calls=reply.get("tool_calls"), reasoning=completion.reasoning or None)
         metadata |= given(finish_reason=completion.finish_reason)
-        metadata["prompt_delta"] = delta_to(prompt, path, self._options.get("tools"))
+        metadata["prompt_delta"] = conversations.delta_to(prompt, path, self._options.get("tools"))
         return {**action, "cost": completion.tokens, "metadata": {**(action.get("metadata") or {}), **metadata}}
 
     def messages(self, node: Node) -> list[dict[str, Any]]:
@@ -101,10 +94,10 @@ When the task is solved, reply {finish}."""
     def _prompt(self, path: list[Node]) -> list[Message]:
         messages = [*map(dict[str, Any], self._first_messages)]
         for step in path:
-            if step.observation and (reply := reply_of(step)):
+            if step.observation and (reply := conversations.reply_of(step)):
                 if calls := reply.get("tool_calls"):
                     reply["tool_calls"] = [*map(_sendable, calls)]
-                messages += [reply, *answers_to(step, self._renderer)]
+                messages += [reply, *conversations.answers_to(step, self._renderer)]
         return messages
 
     def _reply(self, completion: Completion, parent: Node) -> Message:
@@ -150,4 +143,6 @@ When the task is solved, reply {finish}."""
 
 def _sendable(call: Message) -> Message:
     """Servers refuse a conversation whose earlier calls are not JSON. The format error quotes what was written."""
-    return call | {"function": call["function"] | {"arguments": "{}"}} if arguments_of(call) is None else call
+    if conversations.arguments_of(call) is None:
+        return call | {"function": call["function"] | {"arguments": "{}"}}
+    return call

@@ -71,9 +71,8 @@ def _cases(path: Path) -> dict[int, Any]:
         try:
             cases[number] = case = json.loads(line)
         except (ValueError, RecursionError) as error:
-            raise InvalidRequest(
-                f"{path} line {number} is not JSON ({getattr(error, 'msg', error)}); {_FORM}"
-            ) from None
+            cause = getattr(error, "msg", error)
+            raise InvalidRequest(f"{path} line {number} is not JSON ({cause}); {_FORM}") from None
         if not (isinstance(case, list) and len(case) == 2 and isinstance(case[0], list)):
             raise InvalidRequest(f"{path} line {number} is not a case; {_FORM}")
     if not cases:

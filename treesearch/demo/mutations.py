@@ -7,7 +7,6 @@ from itertools import accumulate, combinations
 from typing import Any
 
 from treesearch.demo.inputs import parse
-from treesearch.demo.omissions import completions, statements
 
 Edit = tuple[int, int, str]
 """Replaces a span of the source's UTF-8 bytes, which leaves comments and layout as they were."""
@@ -26,18 +25,21 @@ _ONE = ast.Constant(1)
 
 
 def mutations(source: str, function: str, omissions: bool = False) -> list[Edit]:
-    """Every edit to the function and to the functions and classes that it uses: for slips, or else `omissions`."""
+    """Every edit to the function and to the functions and classes that it uses: for slips, or else `omissions`.
+
+    Those put in something that was left out. They are many and seldom right, so they are tried second.
+    """
     data = source.encode()
     starts = [0, *accumulate(map(len, data.splitlines(keepends=True)))]
     edits: dict[Edit, None] = {}
     for scope in _used(parse(source), function):
         names = {node.arg for node in ast.walk(scope) if isinstance(node, ast.arg)}
         names |= {node.id for node in ast.walk(scope) if isinstance(node, ast.Name) and type(node.ctx) is ast.Store}
-        missing = statements(scope, sorted(names)) if omissions else []
+        missing = _missing_statements(scope, sorted(names)) if omissions else []
         for parent, node in _mutable_nodes(scope):
             begin = starts[node.lineno - 1] + node.col_offset
             end = starts[node.end_lineno - 1] + node.end_col_offset
-            for variant in (completions if omissions else _variants)(parent, node, sorted(names)):
+            for variant in (_completions if omissions else _variants)(parent, node, sorted(names)):
                 if (text := ast.unparse(variant)) != ast.unparse(node):
                     edits[begin, end, f"({text})" if _needs_brackets(parent, node, variant) else text] = None
             indent = data[starts[node.lineno - 1] : begin].decode()
@@ -99,6 +101,57 @@ def _variants(parent: ast.AST, node: Any, names: list[str]) -> Iterator[ast.AST]
         yield from (ast.UnaryOp(ast.Not(), node), ast.Constant(True))
     elif _may_be_number(parent, node):
         yield from (ast.BinOp(node, ast.Add(), _ONE), ast.BinOp(node, ast.Sub(), _ONE))
+
+
+def _completions(parent: ast.AST, node: Any, names: list[str]) -> Iterator[ast.expr]:
+    """Longer expressions to put in the place of `node`."""
+    if not isinstance(node, ast.expr) or isinstance(node, ast.Starred | ast.Slice | ast.Yield | ast.YieldFrom):
+        return
+    if isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
+        for form in _forms(parent, node):
+            for name in names if "{name}" in form else [""]:
+                yield ast.parse(form.format(it=f"({ast.unparse(node)})", name=name), mode="eval").body
+
+
+def _missing_statements(scope: ast.AST, names: list[str]) -> list[str]:
+    """Lines that may be missing: one more item for a collection that the code fills, or a step of a counter."""
+    lines = []
+    for node in ast.walk(scope):
+        match node:
+            case ast.Attribute(value=ast.Name(id=owner), attr="append" | "add" | "pop" as method):
+                lines += [f"{owner}.{method.replace('pop', 'append')}({name})" for name in names if name != owner]
+            case ast.Assign(targets=[ast.Name(id=owner)], value=ast.Constant(value=int())):
+                lines += [f"{owner} += 1", f"{owner} -= 1"]
+    return sorted(set(lines))
+
+
+def _forms(parent: ast.AST, node: ast.expr) -> Iterator[str]:
+    match parent, node:
+        case _, ast.List(elts=[]):
+            yield from ("[{name}]", "[[]]", "[0]", "[1]")
+        case ast.Return(), ast.Constant(value=bool()):
+            yield from ("{name} == 0", "{name} != 0", "not {name}")
+        case ast.Return(), _:
+            yield from ("{name}", "{name} + {it}", "{it} + {name}", "{name} * {it}", "not {it}", "-{it}")
+        case ast.If(test=test) | ast.While(test=test), _ if node is test:
+            yield from ("not {name} or {it}", "{name} and {it}")
+        case ast.Assign(targets=[ast.Name(id=target)]), _:
+            yield from (f"{pick}({other}, {{it}})" for pick in ("max", "min") for other in (target, 0))
+            yield from (f"{target} + {{it}}", "abs({it})")
+        case ast.For() | ast.comprehension(), _:
+            yield from ("{it}[1:]", "{it}[:-1]", "{it}[{name}:]", "{it}[:{name}]", "sorted({it})", "reversed({it})")
+        case ast.Call(func=called), ast.Name() if node is not called:
+            yield from ("{it} - {name}", "{it} + {name}", "{it}[1:]", "{it}[:-1]", "{it}[:]")
+        case ast.BinOp() | ast.Compare(), ast.Name() | ast.BinOp():
+            yield from ("{it} ** 2", "{it} * 2", "{it} // 2", "abs({it})")
+        case ast.Subscript(slice=index), ast.Name() if node is index:
+            yield from ("{it} - {name}", "{it} + {name}")
+    match node:
+        case ast.Constant(value=int() | float()):
+            yield from ("{name}", "-{it}")
+        case ast.Compare(left=left, ops=[_], comparators=[ast.Constant(value=int(bound))]):
+            text = ast.unparse(left).replace("{", "{{").replace("}", "}}")
+            yield from (f"({text}) {sign} {bound + step}" for sign in ("<=", ">=") for step in (-1, 1))
 
 
 def _may_be_number(parent: ast.AST, node: Any) -> bool:

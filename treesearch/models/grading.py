@@ -5,17 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from treesearch.errors import TreesearchError
-from treesearch.models.actions import (
-    MAX_FILES,
-    Command,
-    Environment,
-    Files,
-    GuestPath,
-    Observation,
-    Run,
-    Session,
-    Timeout,
-)
+from treesearch.models import actions
+from treesearch.models.actions import MAX_FILES, GuestPath, Observation, Run, Session
 from treesearch.models.fields import Name, Record, Request
 
 LEFT_OUT = (
@@ -33,9 +24,9 @@ class NoReward(TreesearchError):
 
 
 class Grader(Request):
-    run: Command
+    run: actions.Command
     session: Literal["shell", "python"] | None = Field(None, description="Give `run` to this session, as its input.")
-    files: Files = Field(default_factory=dict, max_length=MAX_FILES, description="Written before `run`.")
+    files: actions.Files = Field(default_factory=dict, max_length=MAX_FILES, description="Written before `run`.")
     mode: Literal["fork", "clean"] = "fork"
     paths: list[GuestPath] = Field(default_factory=list, max_length=1000, description="Copied from the node.")
     base: str | None = Field(None, description="The ancestor to copy them into: the tree's origin unless given.")
@@ -46,9 +37,9 @@ class Grader(Request):
     reward_file: GuestPath | list[GuestPath] | None = Field(None, description="The first that exists is read.")
     name: Name = Field("reward", description="The score's name. Only `reward` sets the node's reward.")
     combine: Literal["mean", "min"] | None = Field(None, description="Makes the score of several, if none is `name`.")
-    timeout: Timeout = 600
+    timeout: actions.Timeout = 600
     cwd: str | None = None
-    env: Environment | None = None
+    env: actions.Environment | None = None
     user: str | None = None
     bashrc: bool = Field(False, description="Run in the environment that the template's, or `base`'s, ~/.bashrc gives.")
     record: bool = Field(True, description="Store the scores on the node.")

@@ -5,7 +5,7 @@ from importlib import import_module
 
 import typer
 
-from api.cli.common import print_error
+from api.cli.output import print_error
 from treesearch.errors import TreesearchError
 
 app = typer.Typer(

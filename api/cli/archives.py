@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 from rich.progress import open as open_with_progress
 
-from api.cli.common import ApiKey, Url, show
+from api.cli.output import ApiKey, Url, show
 from api.cli.resolve import NodeName, find_node
 from treesearch import Client
 from treesearch.display import size

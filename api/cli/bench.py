@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from api.cli.common import Accelerator, Firecracker, Kernel, Monitor
+from api.cli.output import Accelerator, Firecracker, Kernel, Monitor
 from treesearch import InvalidRequest
 
 commands = typer.Typer()

@@ -14,7 +14,7 @@ from typing import Annotated
 import typer
 
 import treesearch
-from api.cli.common import Accelerator, DataDir, Firecracker, Kernel, Monitor, say
+from api.cli.output import Accelerator, DataDir, Firecracker, Kernel, Monitor, say
 from api.cli.progress import live_tree
 from treesearch import InvalidRequest, Node, Tree
 from treesearch.algorithms import Search, mcts

@@ -9,7 +9,7 @@ import typer
 from pydantic_core import to_jsonable_python
 from rich.console import Console
 
-from api.cli.common import Accelerator, DataDir, Firecracker, Kernel, Monitor, show
+from api.cli.output import Accelerator, DataDir, Firecracker, Kernel, Monitor, show
 from treesearch.display import plain
 from treesearch.doctor.findings import Finding
 

@@ -12,8 +12,8 @@ import typer
 from rich.console import Console
 from rich.progress import FileSizeColumn, Progress, SpinnerColumn
 
-from api.cli.common import ApiKey, Url
 from api.cli.connect import connected
+from api.cli.output import ApiKey, Url
 from api.cli.run_results import trees_of
 from treesearch import Client, InvalidRequest, Tree
 from treesearch.exports import Format

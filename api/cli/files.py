@@ -14,7 +14,7 @@ import typer
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, SpinnerColumn, TransferSpeedColumn
 
-from api.cli.common import ApiKey, Url
+from api.cli.output import ApiKey, Url
 from api.cli.resolve import SandboxName, User, find_sandbox
 from treesearch import Client, InvalidRequest, Sandbox
 from treesearch.local_files import atomic_write, read_chunks

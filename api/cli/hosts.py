@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from api.cli.common import ApiKey, Url, console, show
+from api.cli.output import ApiKey, Url, console, show
 from treesearch import Client, Conflict, Unreachable
 from treesearch.display import plain, size
 from treesearch.models.records import HostRecord

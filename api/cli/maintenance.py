@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 import typer
 from rich.console import Console
 
-from api.cli.common import ApiKey, DataDir, Url, show
 from api.cli.connect import server_using
+from api.cli.output import ApiKey, DataDir, Url, show
 from treesearch import Client, Conflict, NotFound
 from treesearch.display import brief, size
 

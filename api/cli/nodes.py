@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from api.cli.common import ApiKey, Url, show
+from api.cli.output import ApiKey, Url, show
 from api.cli.resolve import NodeName, SandboxName, find_node, find_sandbox
 from treesearch import Client, Node, NotFound, TreesearchError
 from treesearch.display import brief, size

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from api.cli.common import console, say
+from api.cli.output import console, say
 from treesearch import Node
 from treesearch.display import plain
 

@@ -10,8 +10,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, print_error, say, show
 from api.cli.connect import connected
+from api.cli.output import Accelerator, ApiKey, DataDir, Monitor, Url, print_error, say, show
 from api.cli.run_results import trees_of
 from api.cli.run_search import task_names
 from treesearch import InvalidRequest, Node, Regraded, Task, Tree, TreesearchError

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from api.cli.common import console, say
+from api.cli.output import console, say
 from api.cli.run_results import RunSummary, TaskResult, record_not_started, record_outcome, result_of
 from api.cli.task_search import SearchConfig, TaskSearch, cause_of, open_tree, passes_untouched, why_unsolved
 from treesearch import Client, Conflict, InvalidRequest, Task, Tree, Unreachable

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli.common import ApiKey, DataDir, Url, say, show
 from api.cli.connect import connected
+from api.cli.output import ApiKey, DataDir, Url, say, show
 from api.cli.run_results import RunSummary, TaskResult, results_by_run, results_of
 from treesearch.display import brief
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from api.cli import files
-from api.cli.common import ApiKey, Url, show
+from api.cli.output import ApiKey, Url, show
 from api.cli.resolve import SandboxName, SandboxNames, User, find_sandbox
 from api.cli.terminal import RemoteProcess
 from treesearch import Client, InvalidRequest, Sandbox, shells

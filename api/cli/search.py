@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, say, warn
 from api.cli.connect import connected
+from api.cli.output import Accelerator, ApiKey, DataDir, Monitor, Url, say, warn
 from api.cli.progress import live_tree
 from api.cli.run_results import record_outcome
 from api.cli.run_search import RunSearch, report, task_names

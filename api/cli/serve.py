@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from api.cli.common import Accelerator, DataDir, Firecracker, Kernel, Monitor
+from api.cli.output import Accelerator, DataDir, Firecracker, Kernel, Monitor
 from treesearch.locations import DEFAULT_PORT
 
 commands = typer.Typer()

@@ -12,8 +12,8 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from api.cli.common import Accelerator, ApiKey, DataDir, Monitor, Url, show
 from api.cli.connect import connected
+from api.cli.output import Accelerator, ApiKey, DataDir, Monitor, Url, show
 from api.cli.run_search import task_names
 from treesearch import Cancelled, InvalidRequest, NotFound, Task, TaskCheck
 from treesearch.display import brief, plain

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from api.cli.common import ApiKey, Url, show
+from api.cli.output import ApiKey, Url, show
 from api.cli.resolve import NodeName, find_node
 from treesearch import BuildFailed, Client, InvalidRequest
 from treesearch.display import plain, size

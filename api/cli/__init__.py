@@ -14,24 +14,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name in (
-    "serve",
-    "demo",
-    "doctor",
-    "bench",
-    "maintenance",
-    "hosts",
-    "nodes",
-    "search",
-    "runs",
-    "regrade",
-    "tasks",
-    "export",
-    "login",
-    "sandboxes",
-    "templates",
-    "archives",
-):
+# The modules that have commands, in the order of the help.
+_ON_HOSTS = "serve", "demo", "doctor", "bench", "maintenance", "hosts"
+_ON_TREES = "nodes", "search", "runs", "regrade", "tasks", "export"
+_OTHERS = "login", "sandboxes", "templates", "archives"
+for name in _ON_HOSTS + _ON_TREES + _OTHERS:
     app.add_typer(import_module(f"api.cli.{name}").commands)
 
 

@@ -2,26 +2,35 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import treesearch
+from api.cli.options import ApiKey, DataDir, Url
 from treesearch import Client, Conflict
 from treesearch.local_files import read_text
 from treesearch.locations import default_data_dir
 
 
-@contextmanager
-def connected(url: str | None, api_key: str | None, data_dir: Path | None, **settings: object) -> Iterator[Client]:
-    """The one named, or else the data directory's: the one that is running, or a new one with those settings."""
-    folder = (data_dir or default_data_dir()).expanduser()
-    with ExitStack() as stack:
-        try:
-            client = stack.enter_context(Client(url, api_key) if url else treesearch.local(folder, **settings))
-        except Conflict:
-            if not (running := server_using(folder, api_key)):
-                raise
-            client = stack.enter_context(running)
-        yield client
+@dataclass
+class ServerOptions:
+    url: Url = None
+    api_key: ApiKey = None
+    data_dir: DataDir = None
+
+    @contextmanager
+    def connect(self, **settings: object) -> Iterator[Client]:
+        """The one named, or else the data directory's: the one that is running, or a new one with those settings."""
+        folder = (self.data_dir or default_data_dir()).expanduser()
+        with ExitStack() as stack:
+            try:
+                opening = Client(self.url, self.api_key) if self.url else treesearch.local(folder, **settings)
+                client = stack.enter_context(opening)
+            except Conflict:
+                if not (running := server_using(folder, self.api_key)):
+                    raise
+                client = stack.enter_context(running)
+            yield client
 
 
 def server_using(data_dir: Path, api_key: str | None) -> Client | None:

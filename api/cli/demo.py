@@ -8,13 +8,15 @@ import statistics
 import sys
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import treesearch
-from api.cli.output import Accelerator, DataDir, Firecracker, Kernel, Monitor, say
+from api.cli.options import Commands, DataDir, VmOptions
+from api.cli.output import say
 from api.cli.progress import live_tree
 from treesearch import InvalidRequest, Node, Tree
 from treesearch.algorithms import Search, mcts
@@ -22,13 +24,14 @@ from treesearch.demo import inputs
 from treesearch.demo.repair import Repair, Verdict, verdict
 from treesearch.display import brief, size
 
-commands = typer.Typer()
+commands = Commands()
 
 _MAX_EDITS = 4
 
 
 @commands.command()
 def demo(
+    vm: VmOptions,
     program: Annotated[Path | None, typer.Option(help="A Python file with a function of the same name.")] = None,
     cases: Annotated[
         Path | None, typer.Option(help="JSON Lines: a list of the arguments' list and the result.")
@@ -37,19 +40,13 @@ def demo(
     seconds: Annotated[float, typer.Option(min=1, help="Or after this much time in VMs, added up.")] = 900,
     loops: Annotated[int, typer.Option(min=1, max=10**8, help="Calls and loop turns that any case may take.")] = 10_000,
     data_dir: DataDir = None,
-    monitor: Monitor = None,
-    accelerator: Accelerator = None,
-    kernel: Kernel = None,
-    firecracker: Firecracker = None,
 ) -> None:
     """Watch MCTS repair a Python program in forked VMs. Exits 0 only if every case passes."""
     if bool(program) != bool(cases):
         raise InvalidRequest("give both --program and --cases, or neither")
     problem = inputs.load(program, cases) if program and cases else inputs.sample()
     total = len(problem.cases)
-    with treesearch.local(
-        data_dir, monitor=monitor, accelerator=accelerator, kernel=kernel, firecracker=firecracker
-    ) as client:
+    with treesearch.local(data_dir, **asdict(vm)) as client:
         budget = {"nodes": nodes + 1, "depth": _MAX_EDITS + 1, "seconds": seconds}
         tree = client.tree(f"demo-{problem.function[:100]}-{time.strftime('%Y%m%d-%H%M%S')}", budget=budget)
         say(f"Starting a judge in a VM. It keeps {problem.file} and its {total} cases in memory, and nowhere else.")

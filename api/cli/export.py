@@ -9,11 +9,11 @@ from typing import Annotated, Any
 from urllib.parse import quote
 
 import typer
-from rich.console import Console
-from rich.progress import FileSizeColumn, Progress, SpinnerColumn
+from rich.progress import FileSizeColumn
 
-from api.cli.connect import connected
-from api.cli.output import ApiKey, Url
+from api.cli.connect import ServerOptions
+from api.cli.options import ApiKey, Url
+from api.cli.output import note, progress_bar
 from api.cli.run_results import trees_of
 from treesearch import Client, InvalidRequest, Tree
 from treesearch.exports import Format
@@ -49,9 +49,7 @@ def export(
         raise InvalidRequest(f"a run has one {format} file for each task; name a folder with --output")
     if format == Format.html and output is None and sys.stdout.isatty():
         raise InvalidRequest("a page is of no use on a terminal; name a file with --output")
-    notes = Console(stderr=True)
-    columns = SpinnerColumn(), "Exporting", FileSizeColumn()
-    progress = Progress(*columns, console=notes, transient=True, disable=not (output and notes.is_terminal))
+    progress = progress_bar("Exporting", FileSizeColumn(), visible=output is not None)
     task = progress.add_task("", total=None)
 
     def write(trees: list[Tree], to: Path | None) -> int:
@@ -62,7 +60,8 @@ def export(
 
     try:
         # A run is where `treesearch search` left it.
-        with connected(url, api_key, data_dir) if run or data_dir else Client(url, api_key) as client, progress:
+        opening = ServerOptions(url, api_key, data_dir).connect() if run or data_dir else Client(url, api_key)
+        with opening as client, progress:
             trees = [client.get_tree(tree)] if tree is not None else trees_of(client, str(run))
             if run and (score or format == Format.atif):  # A task in which no step was taken is no episode.
                 trees = [each for each in trees if each.spent.nodes]
@@ -72,7 +71,7 @@ def export(
     except OSError as error:
         raise InvalidRequest(f"cannot write {output or 'the output'}: {error.strerror}") from None
     if not written:
-        notes.print(f"The export is empty: {format} come from nodes whose rewards tell them apart.")
+        note(f"The export is empty: {format} come from nodes whose rewards tell them apart.")
 
 
 def _into_folder(trees: list[Tree], folder: Path, format: Format, write: Callable[[list[Tree], Path], int]) -> int:

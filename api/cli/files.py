@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import IO, Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress, SpinnerColumn, TransferSpeedColumn
+from rich.progress import DownloadColumn, TransferSpeedColumn
 
-from api.cli.output import ApiKey, Url
+from api.cli.options import Commands
+from api.cli.output import progress_bar
 from api.cli.resolve import SandboxName, User, find_sandbox
 from treesearch import Client, InvalidRequest, Sandbox
 from treesearch.local_files import atomic_write, read_chunks
 from treesearch.sdk.transport import iterate_blocking, run_blocking
 
-commands = typer.Typer()
+commands = Commands()
 
 _Remote = Annotated[str, typer.Argument(help="A path in the sandbox.")]
 _TIMEOUT = 86400
@@ -28,15 +28,15 @@ _TIMEOUT = 86400
 
 @commands.command()
 def upload(
+    client: Client,
     sandbox: SandboxName,
     source: Annotated[Path, typer.Argument(exists=True, help="A file or a folder.")],
     destination: _Remote = ".",
     user: User = "root",
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Copy a file or a folder into a sandbox, as cp -r would."""
-    with _opened(sandbox, user, url, api_key) as box:
+    box = find_sandbox(client, sandbox)
+    with _copying():
         if destination.endswith("/") or _is_folder(box, destination, user):
             destination = posixpath.join(destination, source.name)
         if not source.is_dir():
@@ -53,15 +53,15 @@ def upload(
 
 @commands.command()
 def download(
+    client: Client,
     sandbox: SandboxName,
     source: _Remote,
     destination: Annotated[Path, typer.Argument(help="- is standard output; a folder goes there as a tar.")] = Path(),
     user: User = "root",
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Copy a file or a folder out of a sandbox, as cp -r would."""
-    with _opened(sandbox, user, url, api_key) as box:
+    box = find_sandbox(client, sandbox)
+    with _copying():
         if destination.is_dir() and (name := posixpath.basename(source.rstrip("/"))) != "..":
             destination /= name
         if not _is_folder(box, source, user):
@@ -77,12 +77,11 @@ def download(
 
 
 @contextmanager
-def _opened(sandbox: str, user: str, url: str | None, api_key: str | None) -> Iterator[Sandbox]:
-    with Client(url, api_key) as client:
-        try:
-            yield find_sandbox(client, sandbox)
-        except (OSError, tarfile.TarError) as error:
-            raise InvalidRequest(f"the copy failed: {error}") from None
+def _copying() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, tarfile.TarError) as error:
+        raise InvalidRequest(f"the copy failed: {error}") from None
 
 
 @contextmanager
@@ -130,8 +129,7 @@ def _safe_member(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None
 
 
 def _with_progress(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    columns = SpinnerColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
+    with progress_bar(DownloadColumn(binary_units=True), TransferSpeedColumn()) as progress:
         task = progress.add_task("", total=None)
         for chunk in chunks:
             yield chunk

@@ -6,14 +6,14 @@ from collections import Counter
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
-from api.cli.output import ApiKey, Url, console, show
+from api.cli.options import Commands
+from api.cli.output import console, note, show, stderr
 from treesearch import Client, Conflict, Unreachable
 from treesearch.display import plain, size
 from treesearch.models.records import HostRecord
 
-commands = typer.Typer()
+commands = Commands()
 
 _Host = Annotated[str, typer.Argument(help="A host's name or id.")]
 _COLUMNS = "host", "state", "load", "VMs", "sandboxes", "memory", "cache", "traffic"
@@ -21,46 +21,42 @@ _POLL_SECONDS = 0.5
 
 
 @commands.command()
-def hosts(url: Url = None, api_key: ApiKey = None) -> None:
+def hosts(client: Client) -> None:
     """List the hosts that run VMs, with the load, cache and health of each."""
-    with Client(url, api_key) as client:
-        found = client.hosts()
+    found = client.hosts()
     _show({"hosts": found}, found)
 
 
 @commands.command()
 def drain(
+    client: Client,
     host: _Host,
     wait: Annotated[bool, typer.Option(help="Return only once it can be switched off.")] = True,
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Move all work off a cluster's host. Ctrl-C ends only the wait; `undrain` ends the drain."""
-    with Client(url, api_key) as client:
-        record = client.drain(host)
-        if wait:
-            record = _drained(client, record)
+    record = client.drain(host)
+    if wait:
+        record = _drained(client, record)
     _show(record, [record])
 
 
 @commands.command()
-def undrain(host: _Host, url: Url = None, api_key: ApiKey = None) -> None:
+def undrain(client: Client, host: _Host) -> None:
     """Let a host take work again."""
-    with Client(url, api_key) as client:
-        record = client.undrain(host)
+    record = client.undrain(host)
     _show(record, [record])
 
 
 def _drained(client: Client, host: HostRecord) -> HostRecord:
-    errors, said = Console(stderr=True, soft_wrap=True), ""
-    with errors.status("Draining"):
+    said = ""
+    with stderr.status("Draining"):
         while host.state != "drained":
             if host.state == "down":
                 raise Unreachable(f"{host.name} is down, and was not drained: {host.problem or 'it does not answer'}")
             if host.state == "ready":
                 raise Conflict(f"{host.name} was put back to work before it was drained; drain it again")
             if (progress := _progress(host)) != said:
-                errors.print(plain(said := progress))
+                note(said := progress)
             time.sleep(_POLL_SECONDS)
             if not (latest := next((each for each in client.hosts() if each.id == host.id), None)):
                 raise Unreachable(f"{host.name} left the cluster before it was drained")

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import typer
-from rich.console import Console
 
 from api.cli.connect import server_using
-from api.cli.output import ApiKey, DataDir, Url, show
+from api.cli.options import ApiKey, DataDir, Url
+from api.cli.output import show, stderr
 from treesearch import Client, Conflict, NotFound
 from treesearch.display import brief, size
 
@@ -23,14 +23,11 @@ commands = typer.Typer()
 @commands.command()
 def check(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
     """Hash everything that any node needs, and name the nodes that damage affects."""
-    with Console(stderr=True).status("Checking"):
+    with stderr.status("Checking"):
         report = _maintain(data_dir, url, api_key, Client.check, lambda service: service.collector.check())
     if report.problems:
-        show(
-            report,
-            ["problem", "affects"],
-            [(each.message, brief(" ".join(each.nodes), 200)) for each in report.problems],
-        )
+        rows = [(each.message, brief(" ".join(each.nodes), 200)) for each in report.problems]
+        show(report, ["problem", "affects"], rows)
         raise typer.Exit(1)
     show(report, ["nodes", "blobs", "size", "problems"], [(report.nodes, report.blobs, size(report.bytes), "none")])
 
@@ -38,7 +35,7 @@ def check(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> 
 @commands.command()
 def gc(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
     """Free every blob that nothing needs."""
-    with Console(stderr=True).status("Collecting"):
+    with stderr.status("Collecting"):
         freed = _maintain(data_dir, url, api_key, Client.gc, lambda service: service.collector.collect())
     show({"bytes_freed": freed}, ["freed"], [(size(freed),)])
 

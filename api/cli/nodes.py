@@ -6,54 +6,51 @@ from typing import Annotated
 
 import typer
 
-from api.cli.output import ApiKey, Url, show
+from api.cli.options import Commands
+from api.cli.output import show
 from api.cli.resolve import NodeName, SandboxName, find_node, find_sandbox
 from treesearch import Client, Node, NotFound, TreesearchError
 from treesearch.display import brief, size
 from treesearch.models.formatting import label
 
-commands = typer.Typer()
+commands = Commands()
 
 _MAX_INDENT = 12
 
 
 @commands.command()
 def tree(
+    client: Client,
     name: Annotated[str | None, typer.Argument(help="Made if it does not exist.")] = None,
     template: Annotated[str | None, typer.Option(help="For a new tree; base unless given.")] = None,
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Show a tree's nodes or, with no name, list the trees."""
-    with Client(url, api_key) as client:
-        if name is None:
-            trees = client.trees()
-            rows = [(t.name, t.root, t.template, t.spent.nodes + 1, size(t.spent.bytes), t.best_reward) for t in trees]
-            return show({"trees": trees}, ["name", "root", "template", "nodes", "stored", "best reward"], rows)
-        try:
-            opened = client.tree(name, template) if template else client.get_tree(name)
-        except NotFound:
-            opened = client.tree(name, template)
-        nodes = list(opened.nodes())
+    if name is None:
+        trees = client.trees()
+        rows = [(t.name, t.root, t.template, t.spent.nodes + 1, size(t.spent.bytes), t.best_reward) for t in trees]
+        return show({"trees": trees}, ["name", "root", "template", "nodes", "stored", "best reward"], rows)
+    try:
+        opened = client.tree(name, template) if template else client.get_tree(name)
+    except NotFound:
+        opened = client.tree(name, template)
+    nodes = list(opened.nodes())
     data = opened.model_dump() | {"root": opened.root.id, "nodes": nodes}
     show(data, ["node", "state", "exit", "reward", "visits", "stored", "action"], _outline(nodes))
 
 
 @commands.command()
 def expand(
+    client: Client,
     node: NodeName,
     lines: Annotated[
         list[str], typer.Argument(metavar="COMMAND...", help="Shell lines, each run in a fork of its own.")
     ],
     timeout: Annotated[float, typer.Option(help="Seconds for each command.")] = 60,
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Run each command in a fork of a node, and keep each result as a child."""
-    with Client(url, api_key) as client:
-        results: list[Node | TreesearchError] = [
-            *find_node(client, node).expand(lines, return_errors=True, timeout=timeout)
-        ]
+    results: list[Node | TreesearchError] = [
+        *find_node(client, node).expand(lines, return_errors=True, timeout=timeout)
+    ]
     data = [{"node": result} if isinstance(result, Node) else {"error": result.to_json()} for result in results]
     show({"results": data}, ["node", "exit", "stored", "ms", "output"], map(_result_row, results))
     if any(isinstance(result, TreesearchError) for result in results):
@@ -62,40 +59,33 @@ def expand(
 
 @commands.command()
 def branch(
-    node: NodeName,
-    count: Annotated[int, typer.Option("--count", "-n", help="How many sandboxes.")] = 1,
-    url: Url = None,
-    api_key: ApiKey = None,
+    client: Client, node: NodeName, count: Annotated[int, typer.Option("--count", "-n", help="How many sandboxes.")] = 1
 ) -> None:
     """Fork a node into live sandboxes."""
-    with Client(url, api_key) as client:
-        sandboxes = find_node(client, node).branch(count)
+    sandboxes = find_node(client, node).branch(count)
     show({"sandboxes": sandboxes}, ["sandbox", "node"], [(sandbox.id, sandbox.node) for sandbox in sandboxes])
 
 
 @commands.command()
-def rollback(sandbox: SandboxName, node: NodeName, url: Url = None, api_key: ApiKey = None) -> None:
+def rollback(client: Client, sandbox: SandboxName, node: NodeName) -> None:
     """Put a sandbox on any node of its tree."""
-    with Client(url, api_key) as client:
-        moved = find_sandbox(client, sandbox).rollback(find_node(client, node))
+    moved = find_sandbox(client, sandbox).rollback(find_node(client, node))
     show(moved, ["sandbox", "node"], [(moved.id, moved.node)])
 
 
 @commands.command()
 def prune(
+    client: Client,
     node: NodeName,
     purge: Annotated[bool, typer.Option("--purge", help="Delete the records too.")] = False,
     keep_best: Annotated[int | None, typer.Option(help="Of a whole tree, keep the paths to this many nodes.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only tell what it would free.")] = False,
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Free the snapshots of a node and all below it."""
-    with Client(url, api_key) as client:
-        if keep_best is None:
-            pruned = find_node(client, node).prune(purge=purge, dry_run=dry_run)
-        else:
-            pruned = client.get_tree(node).prune(keep_best=keep_best, purge=purge, dry_run=dry_run)
+    if keep_best is None:
+        pruned = find_node(client, node).prune(purge=purge, dry_run=dry_run)
+    else:
+        pruned = client.get_tree(node).prune(keep_best=keep_best, purge=purge, dry_run=dry_run)
     show(pruned, ["nodes", "would free" if dry_run else "freed"], [(pruned.nodes, size(pruned.bytes_freed))])
 
 

@@ -2,29 +2,32 @@
 
 import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import TextColumn, TimeElapsedColumn
 
-from api.cli.connect import connected
-from api.cli.output import Accelerator, ApiKey, DataDir, Monitor, Url, print_error, say, show
+from api.cli.connect import ServerOptions
+from api.cli.options import Clean, Commands, MonitorOptions
+from api.cli.output import print_error, progress_bar, say, show
 from api.cli.run_results import trees_of
 from api.cli.run_search import task_names
 from treesearch import InvalidRequest, Node, Regraded, Task, Tree, TreesearchError
 from treesearch.display import brief
 from treesearch.sdk.handle import given
 
-commands = typer.Typer()
+commands = Commands()
 
 _TASK_OPTIONS = {"network", "template", "clean", "ports"}
 
 
 @commands.command()
 def regrade(
+    server: ServerOptions,
+    vm: MonitorOptions,
     tree: Annotated[str | None, typer.Argument(help="A tree's name or id.")] = None,
     task: Annotated[
         Path | None, typer.Argument(metavar="TASK", help="Whose tests to run; the one that was searched unless given.")
@@ -32,29 +35,18 @@ def regrade(
     run: Annotated[str | None, typer.Option(help="Regrade every tree of this run.")] = None,
     tasks: Annotated[Path | None, typer.Option(help="With --run: the folder of tasks, if it has moved.")] = None,
     name: Annotated[str, typer.Option(help="Store the result as this score, and keep the reward.")] = "reward",
-    clean: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Grade in a fresh machine that gets only these paths.")
-    ] = None,
+    clean: Clean = None,
     port: Annotated[list[int] | None, typer.Option(help="Grade in a fresh machine that reaches this port.")] = None,
     parallel: Annotated[int, typer.Option(min=1, max=256, help="Nodes to grade at once.")] = 4,
     network: Annotated[bool, typer.Option("--network", help="For trees that were searched with it.")] = False,
-    url: Url = None,
-    api_key: ApiKey = None,
-    data_dir: DataDir = None,
-    monitor: Monitor = None,
-    accelerator: Accelerator = None,
 ) -> None:
     """Score a tree or a run anew with a task's tests, and say which nodes could not be scored."""
     if (tree is None) == (run is None) or (tasks and not run):
         raise InvalidRequest("give a tree and perhaps its task, or else --run and perhaps --tasks")
     folders, options = task_names(tasks, Task.find(tasks)) if tasks else {}, given(clean=clean, ports=port)
-    reports, failures, notes = list[dict[str, Any]](), list[str](), Console(stderr=True)
-    columns = SpinnerColumn(), TextColumn("{task.completed:.0f} nodes graded"), TimeElapsedColumn()
-    progress = Progress(*columns, console=notes, transient=True, disable=not notes.is_terminal)
-    with (
-        connected(url, api_key, data_dir, monitor=monitor, accelerator=accelerator, network=network or None) as client,
-        progress,
-    ):
+    reports, failures = list[dict[str, Any]](), list[str]()
+    progress = progress_bar(TextColumn("{task.completed:.0f} nodes graded"), TimeElapsedColumn())
+    with server.connect(network=network or None, **asdict(vm)) as client, progress:
         row = progress.add_task("", total=None)
         for each in trees_of(client, run) if run else [client.get_tree(str(tree))]:
             try:

@@ -7,23 +7,21 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli.connect import connected
-from api.cli.output import ApiKey, DataDir, Url, say, show
+from api.cli.connect import ServerOptions
+from api.cli.options import Commands
+from api.cli.output import say, show
 from api.cli.run_results import RunSummary, TaskResult, results_by_run, results_of
 from treesearch.display import brief
 
-commands = typer.Typer()
+commands = Commands()
 
 
 @commands.command()
 def runs(
-    run: Annotated[str | None, typer.Argument(help="List this run's tasks.")] = None,
-    url: Url = None,
-    api_key: ApiKey = None,
-    data_dir: DataDir = None,
+    server: ServerOptions, run: Annotated[str | None, typer.Argument(help="List this run's tasks.")] = None
 ) -> None:
     """List the runs, with their solved tasks, tokens and failures by cause."""
-    with connected(url, api_key, data_dir) as client:
+    with server.connect() as client:
         if run is not None:
             results = results_of(client, run)
             rows = [(it.task, it.cause or "solved", it.reward, it.nodes, it.tokens, brief(it.detail)) for it in results]
@@ -34,14 +32,12 @@ def runs(
 
 @commands.command()
 def compare(
+    server: ServerOptions,
     a: Annotated[str, typer.Argument(metavar="A", help="A run's name.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Another run's name.")],
-    url: Url = None,
-    api_key: ApiKey = None,
-    data_dir: DataDir = None,
 ) -> None:
     """Compare two runs task by task. The totals cover only the tasks that both have."""
-    with connected(url, api_key, data_dir) as client:
+    with server.connect() as client:
         first, second = ({result.task: result for result in results_of(client, run)} for run in (a, b))
     shared = sorted(first.keys() & second.keys())
     only_a = [task for task in shared if first[task].solved and not second[task].solved]

@@ -10,12 +10,13 @@ from typing import Annotated
 import typer
 
 from api.cli import files
-from api.cli.output import ApiKey, Url, show
+from api.cli.options import Commands
+from api.cli.output import show
 from api.cli.resolve import SandboxName, SandboxNames, User, find_sandbox
 from api.cli.terminal import RemoteProcess
 from treesearch import Client, InvalidRequest, Sandbox, shells
 
-commands = typer.Typer()
+commands = Commands()
 commands.add_typer(files.commands)
 
 _Variables = Annotated[
@@ -28,6 +29,7 @@ _SHELL = ["/bin/sh", "-c", 'exec "$(command -v bash || echo sh)" -l']
 
 @commands.command()
 def start(
+    client: Client,
     source: Annotated[str, typer.Argument(help="A template, a snapshot or a node's id.")] = "base",
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print its id, and open no shell.")] = False,
     timeout: Annotated[str, typer.Option(help=f"When it pauses. {_DURATION}.")] = "never",
@@ -35,27 +37,24 @@ def start(
     network: Annotated[bool | None, typer.Option(help="The internet; as its tree has it unless given.")] = None,
     env: _Variables = None,
     user: User = "root",
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Start a sandbox and open a shell in it. It outlives the shell."""
-    with Client(url, api_key) as client:
-        lifetime = {"timeout": _seconds(timeout), "idle_after": _seconds(idle_after)}
-        box = client.start(source, network=network, env=_variables(env), **lifetime)
-        if detach:
-            return print(box.id)
-        _shell(box, user)
+    lifetime = {"timeout": _seconds(timeout), "idle_after": _seconds(idle_after)}
+    box = client.start(source, network=network, env=_variables(env), **lifetime)
+    if detach:
+        return print(box.id)
+    _shell(box, user)
 
 
 @commands.command()
-def attach(sandbox: SandboxName, user: User = "root", url: Url = None, api_key: ApiKey = None) -> None:
+def attach(client: Client, sandbox: SandboxName, user: User = "root") -> None:
     """Return to a sandbox's shell, or open one. Ctrl-] leaves it running."""
-    with Client(url, api_key) as client:
-        _shell(find_sandbox(client, sandbox), user)
+    _shell(find_sandbox(client, sandbox), user)
 
 
 @commands.command("exec", context_settings={"allow_interspersed_args": False})
 def execute(
+    client: Client,
     sandbox: SandboxName,
     command: Annotated[list[str], typer.Argument(help="One shell line, or a program and its arguments.")],
     tty: Annotated[bool, typer.Option("--tty", "-t", help="Give it this terminal.")] = False,
@@ -63,8 +62,6 @@ def execute(
     env: _Variables = None,
     user: User = "root",
     bashrc: Annotated[bool, typer.Option("--bashrc", help="Run it under a bash that has read ~/.bashrc.")] = False,
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Run a command in a sandbox, and exit as it does. Options go before the sandbox."""
     if not (command := command[command[0] == "--" :]):
@@ -73,82 +70,71 @@ def execute(
         raise InvalidRequest("--tty needs a terminal as standard input")
     shell = ("bash",) if bashrc else ("/bin/sh",)
     argv = shells.command_line(shell, command[0] if len(command) == 1 else command, bashrc)
-    with Client(url, api_key) as client:
-        process = RemoteProcess(find_sandbox(client, sandbox), tty, _variables(env), run=argv, cwd=cwd, user=user)
-        raise typer.Exit(process.follow())
+    process = RemoteProcess(find_sandbox(client, sandbox), tty, _variables(env), run=argv, cwd=cwd, user=user)
+    raise typer.Exit(process.follow())
 
 
 @commands.command()
-def ls(snapshots: _Snapshots = False, url: Url = None, api_key: ApiKey = None) -> None:
+def ls(client: Client, snapshots: _Snapshots = False) -> None:
     """List the sandboxes."""
-    with Client(url, api_key) as client:
-        if not snapshots:
-            return _show(client.sandboxes())
-        found = client.snapshots()
+    if not snapshots:
+        return _show(client.sandboxes())
+    found = client.snapshots()
     show({"snapshots": found}, ["snapshot", "node", "sandbox"], [(it.name, it.node, it.sandbox) for it in found])
 
 
 @commands.command()
-def pause(sandboxes: SandboxNames, url: Url = None, api_key: ApiKey = None) -> None:
+def pause(client: Client, sandboxes: SandboxNames) -> None:
     """Capture sandboxes as nodes and end their VMs."""
-    with Client(url, api_key) as client:
-        _show([box.pause() for box in _find_all(client, sandboxes)])
+    _show([box.pause() for box in _find_all(client, sandboxes)])
 
 
 @commands.command()
-def resume(sandboxes: SandboxNames, url: Url = None, api_key: ApiKey = None) -> None:
+def resume(client: Client, sandboxes: SandboxNames) -> None:
     """Let paused sandboxes run again."""
-    with Client(url, api_key) as client:
-        _show([box.resume() for box in _find_all(client, sandboxes)])
+    _show([box.resume() for box in _find_all(client, sandboxes)])
 
 
 @commands.command()
 def timeout(
+    client: Client,
     sandbox: SandboxName,
     duration: Annotated[str, typer.Argument(help=f"{_DURATION}; or never.")],
     delete: Annotated[bool | None, typer.Option("--delete/--pause", help="What happens then.")] = None,
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Set a sandbox's time to live, counted from now."""
     then = {} if delete is None else {"on_timeout": "delete" if delete else "pause"}
-    with Client(url, api_key) as client:
-        _show([find_sandbox(client, sandbox).update(timeout=_seconds(duration), **then)])
+    _show([find_sandbox(client, sandbox).update(timeout=_seconds(duration), **then)])
 
 
 @commands.command()
 def fork(
+    client: Client,
     sandbox: SandboxName,
     count: Annotated[int, typer.Option("--count", "-n", help="How many copies.")] = 1,
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Start copies of a sandbox as it is now, running processes included."""
-    with Client(url, api_key) as client:
-        _show(find_sandbox(client, sandbox).fork(count))
+    _show(find_sandbox(client, sandbox).fork(count))
 
 
 @commands.command()
 def snapshot(
+    client: Client,
     sandbox: SandboxName,
     name: Annotated[str | None, typer.Argument(help="The id of its node unless given.")] = None,
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Capture a sandbox under a name that `start` takes."""
-    with Client(url, api_key) as client:
-        taken = find_sandbox(client, sandbox).snapshot(name)
+    taken = find_sandbox(client, sandbox).snapshot(name)
     show(taken, ["snapshot", "node"], [(taken.name, taken.node)])
 
 
 @commands.command()
-def rm(names: SandboxNames, snapshots: _Snapshots = False, url: Url = None, api_key: ApiKey = None) -> None:
+def rm(client: Client, names: SandboxNames, snapshots: _Snapshots = False) -> None:
     """Delete sandboxes."""
-    with Client(url, api_key) as client:
-        for name in names if snapshots else ():
-            client.delete_snapshot(name)
-        for box in () if snapshots else _find_all(client, names):
-            box.close()
+    for name in names if snapshots else ():
+        client.delete_snapshot(name)
+    for box in () if snapshots else _find_all(client, names):
+        box.close()
 
 
 def _shell(box: Sandbox, user: str) -> None:

@@ -1,13 +1,15 @@
 """treesearch search"""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from api.cli.connect import connected
-from api.cli.output import Accelerator, ApiKey, DataDir, Monitor, Url, say, warn
+from api.cli.connect import ServerOptions
+from api.cli.options import Clean, Commands, MonitorOptions
+from api.cli.output import say, warn
 from api.cli.progress import live_tree
 from api.cli.run_results import record_outcome
 from api.cli.run_search import RunSearch, report, task_names
@@ -28,13 +30,15 @@ from treesearch.local_files import read_text
 from treesearch.models.formatting import label
 from treesearch.sdk.handle import given
 
-commands = typer.Typer()
+commands = Commands()
 
 _MAX_RUN_NAME = 80
 
 
 @commands.command()
 def search(
+    server: ServerOptions,
+    vm: MonitorOptions,
     folder: Annotated[Path, typer.Argument(metavar="PATH", help="A task in Harbor's layout, or a folder of them.")],
     base_url: Annotated[
         str, typer.Option(envvar="OPENAI_BASE_URL", help="An OpenAI-compatible endpoint: http://HOST:PORT/v1.")
@@ -51,9 +55,7 @@ def search(
     tokens: Annotated[int | None, typer.Option(min=1, help="Budget: tokens, as the endpoint counts them.")] = None,
     goal: Annotated[float, typer.Option(help="The reward that solves the task.")] = 1,
     timeout: Annotated[float, typer.Option(min=1, max=86400, help="Seconds for each command.")] = 120,
-    clean: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Grade in a fresh machine that gets only these paths.")
-    ] = None,
+    clean: Clean = None,
     template: Annotated[str | None, typer.Option(help="Use this in place of the task's environment.")] = None,
     network: Annotated[bool, typer.Option("--network", help="Let the build and the guests use the network.")] = False,
     name: Annotated[str | None, typer.Option(help="The tree's; made from the task and model unless given.")] = None,
@@ -72,11 +74,6 @@ def search(
         bool | None,
         typer.Option("--strict/--no-strict", help="Only the line DONE finishes. On for a folder of tasks."),
     ] = None,
-    url: Url = None,
-    api_key: ApiKey = None,
-    data_dir: DataDir = None,
-    monitor: Monitor = None,
-    accelerator: Accelerator = None,
 ) -> None:
     """Search a task or a folder of tasks, with a model as the policy. Run it again to go on. Exits 0 if solved."""
     folders = task_names(folder, Task.find(folder))
@@ -99,9 +96,7 @@ def search(
     config.policy("")  # A bad option is told before a server starts.
     task = Task(folder, **config.task_options) if single else None
     try:
-        with connected(
-            url, api_key, data_dir, monitor=monitor, accelerator=accelerator, network=network or None
-        ) as client:
+        with server.connect(network=network or None, **asdict(vm)) as client:
             for tree in client.trees(run=run) if run else ():
                 require_same_config(tree, config, run)
             if task:

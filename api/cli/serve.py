@@ -1,12 +1,12 @@
 """treesearch serve"""
 
-import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from api.cli.output import Accelerator, DataDir, Firecracker, Kernel, Monitor
+from api.cli.options import Accelerator, DataDir, Firecracker, Kernel, Monitor, VmOptions
 from treesearch.locations import DEFAULT_PORT
 
 commands = typer.Typer()
@@ -33,24 +33,13 @@ def serve(
     from api.config import load_settings
     from api.middleware.keys import Access
 
-    settings = load_settings(
-        config,
-        data_dir=data_dir,
-        host=host,
-        port=port,
-        monitor=monitor,
-        accelerator=accelerator,
-        kernel=kernel,
-        firecracker=firecracker,
-        network=network or None,
-        ray=ray,
-    )
+    vm = asdict(VmOptions(monitor, accelerator, kernel, firecracker))
+    settings = load_settings(config, data_dir=data_dir, host=host, port=port, network=network or None, ray=ray, **vm)
 
     def announce(url: str, key: str) -> None:
         source = "the api_key setting" if settings.api_key else settings.data_dir / "api-key"
         print(f"Serving {settings.data_dir} at {url}\nThe key is in {source}. The API is described at {url}/docs")
         token = Access("key", False, key.encode()).token("link")
-        print(f"To browse your trees, open this link within an hour: {url}/#token={token}")
-        sys.stdout.flush()
+        print(f"To browse your trees, open this link within an hour: {url}/#token={token}", flush=True)
 
     server.run(settings, announce)

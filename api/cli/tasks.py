@@ -4,46 +4,40 @@ import signal
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict
 from pathlib import Path
 from threading import Event
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import MofNCompleteColumn, TextColumn, TimeElapsedColumn
 
-from api.cli.connect import connected
-from api.cli.output import Accelerator, ApiKey, DataDir, Monitor, Url, show
+from api.cli.connect import ServerOptions
+from api.cli.options import Clean, Commands, MonitorOptions
+from api.cli.output import note, progress_bar, show
 from api.cli.run_search import task_names
 from treesearch import Cancelled, InvalidRequest, NotFound, Task, TaskCheck
 from treesearch.display import brief, plain
 
-commands = typer.Typer()
-task = typer.Typer(help="Work with tasks in Harbor's layout.", no_args_is_help=True)
+commands = Commands()
+task = Commands(help="Work with tasks in Harbor's layout.", no_args_is_help=True)
 commands.add_typer(task, name="task")
 
 
 @task.command()
 def check(
+    server: ServerOptions,
+    vm: MonitorOptions,
     path: Annotated[Path, typer.Argument(metavar="PATH", help="A task, or a folder of them.")],
     jobs: Annotated[int, typer.Option(min=1, max=256, help="Tasks to check at once.")] = 1,
     network: Annotated[bool, typer.Option("--network", help="Give each task the network that it asks for.")] = False,
     template: Annotated[str | None, typer.Option(help="Use this in place of each task's environment.")] = None,
-    clean: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Grade in a fresh machine that gets only these paths.")
-    ] = None,
-    url: Url = None,
-    api_key: ApiKey = None,
-    data_dir: DataDir = None,
-    monitor: Monitor = None,
-    accelerator: Accelerator = None,
+    clean: Clean = None,
 ) -> None:
     """Check that each task's tests fail untouched, and pass after its solution. Exits 0 if all are ok."""
     folders, found, stopping = Task.find(path), dict[Path, TaskCheck](), Event()
     names = {folder: name for name, folder in task_names(path, folders).items()}
-    errors = Console(stderr=True, highlight=False, soft_wrap=True)
-    columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    progress = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)
+    progress = progress_bar(MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     bar = progress.add_task("", total=len(folders))
 
     def check_one(folder: Path) -> None:
@@ -59,16 +53,16 @@ def check(
         if not stopping.is_set():
             found[folder] = result.model_copy(update={"task": names[folder]})
             progress.advance(bar)
-            errors.print(plain(f"{len(found)}/{len(folders)} {names[folder]}: {result.verdict}"))
+            note(f"{len(found)}/{len(folders)} {names[folder]}: {result.verdict}")
 
-    with connected(url, api_key, data_dir, monitor=monitor, accelerator=accelerator, network=network or None) as client:
+    with server.connect(network=network or None, **asdict(vm)) as client:
         pool = ThreadPoolExecutor(jobs)
         try:
             with progress:
                 for done in as_completed([pool.submit(check_one, folder) for folder in folders]):
                     done.result()
         except KeyboardInterrupt:
-            errors.print("Stopping once the running steps end, to remove their trees. Ctrl-C again stops at once.")
+            note("Stopping once the running steps end, to remove their trees. Ctrl-C again stops at once.")
             signal.signal(signal.SIGINT, signal.SIG_DFL)
             raise typer.Exit(130) from None
         finally:
@@ -78,5 +72,5 @@ def check(
                 sys.stdout.flush()
             pool.shutdown(cancel_futures=True)
     counts = Counter(each.verdict for each in results)
-    errors.print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
+    note(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
     raise typer.Exit(0 if set(counts) == {"ok"} else 1)

@@ -6,80 +6,80 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
-from api.cli.output import ApiKey, Url, show
+from api.cli.options import Commands
+from api.cli.output import note, show
 from api.cli.resolve import NodeName, find_node
 from treesearch import BuildFailed, Client, InvalidRequest
-from treesearch.display import plain, size
+from treesearch.display import size
 from treesearch.models.templates import TemplateRecord
 
-commands = typer.Typer()
-template = typer.Typer(help="List, save and remove templates.", no_args_is_help=True)
+commands = Commands()
+template = Commands(help="List, save and remove templates.", no_args_is_help=True)
 commands.add_typer(template, name="template")
 
 Name = Annotated[str, typer.Option("--name", "-t", help="The template's name. One that has it already is replaced.")]
-Vcpus = Annotated[int | None, typer.Option(help="1, or the base template's, unless given.")]
-Memory = Annotated[int | None, typer.Option(help="512, or the base template's, unless given.")]
-Disk = Annotated[int | None, typer.Option(help="8192, or the base template's, unless given.")]
-Env = Annotated[list[str] | None, typer.Option(help="NAME=VALUE, or a variable's NAME, to add to the image's.")]
-Workdir = Annotated[str | None, typer.Option(help="The working folder, in place of the image's.")]
-Command = Annotated[str | None, typer.Option(help="Start the image's ENTRYPOINT with these words in place of CMD.")]
-Start = Annotated[str | None, typer.Option(help="A shell line that is left running in the template.")]
-Ready = Annotated[str | None, typer.Option(help="A shell line, tried until it succeeds. Without --start, CMD is run.")]
-ReadyTimeout = Annotated[float | None, typer.Option(help="Seconds for that; 300 unless given.")]
-Network = Annotated[bool | None, typer.Option(help="For RUN and the start command. On if the server's is.")]
 Programs = Annotated[
     list[str] | None, typer.Option("--program", help="One that actions may name; repeat it. Any, unless given.")
 ]
-Registry = Annotated[
-    str | None,
-    typer.Option(envvar="TREESEARCH_REGISTRY_HOST", help="The only one to get the login; else the image's own."),
-]
-Username = Annotated[
-    str | None,
-    typer.Option(
-        envvar="TREESEARCH_REGISTRY_USERNAME",
-        help="For the registry. The password is TREESEARCH_REGISTRY_PASSWORD, or else is read from standard input.",
-    ),
-]
+_USERNAME_HELP = "For the registry. The password is TREESEARCH_REGISTRY_PASSWORD, or else is read from standard input."
+
+
+@dataclass
+class _TemplateOptions:
+    vcpus: Annotated[int | None, typer.Option(help="1, or the base template's, unless given.")] = None
+    memory_mib: Annotated[int | None, typer.Option(help="512, or the base template's, unless given.")] = None
+    disk_mib: Annotated[int | None, typer.Option(help="8192, or the base template's, unless given.")] = None
+    env: Annotated[list[str] | None, typer.Option(help="NAME=VALUE, or a variable's NAME, to add to the image's.")] = (
+        None
+    )
+    workdir: Annotated[str | None, typer.Option(help="The working folder, in place of the image's.")] = None
+    command: Annotated[
+        str | None, typer.Option(help="Start the image's ENTRYPOINT with these words in place of CMD.")
+    ] = None
+    start: Annotated[str | None, typer.Option(help="A shell line that is left running in the template.")] = None
+    ready: Annotated[
+        str | None, typer.Option(help="A shell line, tried until it succeeds. Without --start, CMD is run.")
+    ] = None
+    ready_timeout: Annotated[float | None, typer.Option(help="Seconds for that; 300 unless given.")] = None
+    network: Annotated[bool | None, typer.Option(help="For RUN and the start command. On if the server's is.")] = None
+    programs: Programs = None
+    username: Annotated[str | None, typer.Option(envvar="TREESEARCH_REGISTRY_USERNAME", help=_USERNAME_HELP)] = None
+    registry: Annotated[
+        str | None,
+        typer.Option(envvar="TREESEARCH_REGISTRY_HOST", help="The only one to get the login; else the image's own."),
+    ] = None
+
+    def parsed(self) -> dict[str, Any]:
+        """As `Client.pull` and `Client.build` take them."""
+        options = asdict(self) | {"env": _variables("--env", self.env), "command": _words(self.command)}
+        username, registry = options.pop("username"), options.pop("registry")
+        login = {"username": username, "password": _password(), "registry": registry} if username else None
+        return options | {"login": login}
 
 
 @commands.command()
 def pull(
+    options: _TemplateOptions,
+    client: Client,
     image: Annotated[str, typer.Argument(help="A reference, an OCI layout or a `docker save` archive.")],
     name: Name,
     tag: Annotated[str | None, typer.Option(help="Which image of an archive that has several.")] = None,
-    vcpus: Vcpus = None,
-    memory_mib: Memory = None,
-    disk_mib: Disk = None,
-    env: Env = None,
-    workdir: Workdir = None,
-    command: Command = None,
-    start: Start = None,
-    ready: Ready = None,
-    ready_timeout: ReadyTimeout = None,
-    network: Network = None,
-    programs: Programs = None,
-    username: Username = None,
-    registry: Registry = None,
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Make a template from an image."""
-    options: dict[str, Any] = {"vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib, "programs": programs}
-    options |= {"start": start, "ready": ready, "ready_timeout": ready_timeout, "network": network}
-    options |= {"env": _variables("--env", env), "workdir": workdir, "command": _words(command)}
-    with Client(url, api_key) as client, _build_log() as log:
-        _show(client.pull(image, name, tag=tag, login=_login(username, registry), on_log=log, **options))
+    with _build_log() as log:
+        _show(client.pull(image, name, tag=tag, on_log=log, **options.parsed()))
 
 
 @commands.command()
 def build(
+    options: _TemplateOptions,
+    client: Client,
     name: Name,
     context: Annotated[Path, typer.Argument(help="The folder that COPY reads from.")] = Path(),
     file: Annotated[Path | None, typer.Option("--file", "-f", help="The context's Dockerfile unless given.")] = None,
@@ -88,81 +88,53 @@ def build(
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Run every step again.")] = False,
     pull: Annotated[bool, typer.Option("--pull", help="Ask registries whether the images' tags have moved.")] = False,
     timeout: Annotated[float | None, typer.Option(help="Seconds for each RUN; 3600 unless given.")] = None,
-    vcpus: Vcpus = None,
-    memory_mib: Memory = None,
-    disk_mib: Disk = None,
-    env: Env = None,
-    workdir: Workdir = None,
-    command: Command = None,
-    start: Start = None,
-    ready: Ready = None,
-    ready_timeout: ReadyTimeout = None,
-    network: Network = None,
-    programs: Programs = None,
-    username: Username = None,
-    registry: Registry = None,
-    url: Url = None,
-    api_key: ApiKey = None,
 ) -> None:
     """Make a template from a Dockerfile."""
-    options: dict[str, Any] = {"vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib, "programs": programs}
-    options |= {"start": start, "ready": ready, "ready_timeout": ready_timeout, "network": network}
-    options |= {"env": _variables("--env", env), "workdir": workdir, "command": _words(command)}
-    options |= {"build_args": _variables("--build-arg", build_arg), "no_cache": no_cache, "timeout": timeout}
-    options |= {"dockerfile": file, "target": target, "pull": pull or None, "login": _login(username, registry)}
-    with Client(url, api_key) as client, _build_log() as log:
-        _show(client.build(context, name, on_log=log, **options))
+    steps: dict[str, Any] = {"dockerfile": file, "build_args": _variables("--build-arg", build_arg), "target": target}
+    steps |= {"no_cache": no_cache, "pull": pull or None, "timeout": timeout}
+    with _build_log() as log:
+        _show(client.build(context, name, on_log=log, **steps, **options.parsed()))
 
 
 @template.command("ls")
-def list_templates(url: Url = None, api_key: ApiKey = None) -> None:
+def list_templates(client: Client) -> None:
     """List the templates."""
-    with Client(url, api_key) as client:
-        _show(client.templates())
+    _show(client.templates())
 
 
 @template.command()
-def save(node: NodeName, name: Name, programs: Programs = None, url: Url = None, api_key: ApiKey = None) -> None:
+def save(client: Client, node: NodeName, name: Name, programs: Programs = None) -> None:
     """Make a template of a node as it is, running processes included."""
-    with Client(url, api_key) as client:
-        _show(find_node(client, node).as_template(name, programs=programs))
+    _show(find_node(client, node).as_template(name, programs=programs))
 
 
 @template.command("rm")
-def remove(
-    names: Annotated[list[str], typer.Argument(help="Of templates.")], url: Url = None, api_key: ApiKey = None
-) -> None:
+def remove(client: Client, names: Annotated[list[str], typer.Argument(help="Of templates.")]) -> None:
     """Remove templates. Trees that began with them go on."""
-    with Client(url, api_key) as client:
-        for name in names:
-            client.delete_template(name)
+    for name in names:
+        client.delete_template(name)
 
 
 @template.command()
-def prune(url: Url = None, api_key: ApiKey = None) -> None:
+def prune(client: Client) -> None:
     """Forget cached build steps and image layers. Every template stays."""
-    with Client(url, api_key) as client:
-        freed = client.prune_build_cache()
+    freed = client.prune_build_cache()
     show({"bytes_freed": freed}, ["freed"], [[size(freed)]])
 
 
 @contextmanager
 def _build_log() -> Iterator[Callable[[str], None]]:
     """A failure's message quotes the end of the log, which here has just been shown."""
-    errors, shown = Console(stderr=True, soft_wrap=True), deque[str](maxlen=100)
+    shown = deque[str](maxlen=100)
 
     def log(line: str) -> None:
-        errors.print(plain(line))
+        note(line)
         shown.append(f"  {line}")
 
     try:
         yield log
     except BuildFailed as error:
         raise BuildFailed("\n".join(line for line in str(error).split("\n") if line not in shown)) from None
-
-
-def _login(username: str | None, registry: str | None) -> dict[str, str | None] | None:
-    return {"username": username, "password": _password(), "registry": registry} if username else None
 
 
 def _password() -> str:
@@ -192,8 +164,5 @@ def _show(data: TemplateRecord | list[TemplateRecord]) -> None:
         (each.name, each.source, each.vcpus, size(each.memory_mib << 20), size(each.disk_mib << 20), each.start)
         for each in (data if isinstance(data, list) else [data])
     ]
-    show(
-        {"templates": data} if isinstance(data, list) else data,
-        ["name", "source", "vCPUs", "memory", "disk", "start"],
-        rows,
-    )
+    columns = "name", "source", "vCPUs", "memory", "disk", "start"
+    show({"templates": data} if isinstance(data, list) else data, columns, rows)

@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from treesearch import NotFound, Sandbox, TreesearchError, Unreachable
+from treesearch.algorithms.threads import in_background
 from treesearch.sdk.transport import iterate_blocking, run_blocking
 
 _DETACH_KEY = b"\x1d"
@@ -37,7 +38,7 @@ class RemoteProcess:
             try:
                 if self._on_terminal:
                     stack.enter_context(_raw(lambda: self._control(terminal=_terminal_size())))
-                _in_background(self._send_input)
+                in_background(self._send_input)  # Whatever goes wrong there ends the output too.
                 return self._show_output()
             except (KeyboardInterrupt, BrokenPipeError) as error:
                 if self._on_terminal:
@@ -95,16 +96,8 @@ def _raw(resize: Callable[[], object]) -> Iterator[None]:
     try:
         tty.setraw(0, termios.TCSADRAIN)
         resize()
-        _in_background(resizing)
+        in_background(resizing)
         yield
     finally:
         changes.put(False)
         termios.tcsetattr(0, termios.TCSADRAIN, saved)
-
-
-def _in_background(work: Callable[[], None]) -> None:
-    def run() -> None:
-        with suppress(TreesearchError, OSError, RuntimeError):  # Whatever is wrong ends the output too.
-            work()
-
-    threading.Thread(target=run, daemon=True).start()

@@ -1,0 +1,99 @@
+"""The options that commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, is_dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from treesearch import Client
+
+
+class MonitorName(StrEnum):
+    auto = "auto"
+    firecracker = "firecracker"
+    qemu = "qemu"
+
+
+class AcceleratorName(StrEnum):
+    auto = "auto"
+    kvm = "kvm"
+    emulated = "emulated"
+
+
+Url = Annotated[str | None, typer.Option(envvar="TREESEARCH_URL", help="The server's address.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="TREESEARCH_API_KEY", help="The server's key.")]
+DataDir = Annotated[Path | None, typer.Option(envvar="TREESEARCH_DATA_DIR", help="Where trees and layers are kept.")]
+Monitor = Annotated[
+    MonitorName | None,
+    typer.Option(
+        envvar="TREESEARCH_MONITOR", case_sensitive=False, help="auto, the default, takes the best that works."
+    ),
+]
+Accelerator = Annotated[
+    AcceleratorName | None,
+    typer.Option(
+        envvar="TREESEARCH_ACCELERATOR",
+        case_sensitive=False,
+        help="auto, the default, takes KVM if it works. emulated never opens /dev/kvm.",
+    ),
+]
+Kernel = Annotated[Path | None, typer.Option(envvar="TREESEARCH_KERNEL", help="A guest kernel of your own.")]
+Firecracker = Annotated[Path | None, typer.Option(envvar="TREESEARCH_FIRECRACKER", help="A Firecracker of your own.")]
+Clean = Annotated[
+    list[str] | None, typer.Option(metavar="PATH", help="Grade in a fresh machine that gets only these paths.")
+]
+
+
+@dataclass
+class MonitorOptions:
+    monitor: Monitor = None
+    accelerator: Accelerator = None
+
+
+@dataclass
+class VmOptions(MonitorOptions):
+    kernel: Kernel = None
+    firecracker: Firecracker = None
+
+
+class Commands(typer.Typer):
+    """Its commands can take groups of options, which follow their own in the help.
+
+    A parameter whose type is a dataclass stands for an option for each field. One whose type is `Client` stands for
+    --url and --api-key, and is closed when the command ends.
+    """
+
+    def command(self, name: str | None = None, **settings: Any) -> Callable[[Callable[..., None]], Any]:
+        register = super().command(name, **settings)
+        return lambda function: register(_with_groups(function))
+
+
+def _client(url: Url = None, api_key: ApiKey = None) -> Client:
+    return Client(url, api_key)
+
+
+def _with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    parameters = dict(inspect.signature(command).parameters)
+    groups: dict[str, Callable[..., Any]] = {}
+    for name, parameter in parameters.copy().items():
+        if parameter.annotation is Client or is_dataclass(parameter.annotation):
+            groups[name] = _client if parameter.annotation is Client else parameters[name].annotation
+            parameters |= inspect.signature(groups[name]).parameters
+            del parameters[name]
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        with ExitStack() as stack:
+            for name, make in groups.items():
+                group = make(**{field: options.pop(field) for field in inspect.signature(make).parameters})
+                options[name] = stack.enter_context(group) if isinstance(group, Client) else group
+            command(**options)
+
+    run.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    return run

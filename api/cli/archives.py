@@ -32,8 +32,7 @@ def load(
     name: Annotated[str | None, typer.Option(help="A name in place of the one that it was saved with.")] = None,
 ) -> None:
     """Add a saved tree to a server."""
-    progress = open_with_progress(file, "rb", description="Loading", console=stderr, transient=True)
-    with progress as source:
+    with open_with_progress(file, "rb", description="Loading", console=stderr, transient=True) as source:
         tree = client.load_tree(source, name)
     loaded = {"id": tree.id, "name": tree.name, "root": tree.root.id}
     show(loaded, list(loaded), [list(loaded.values())])

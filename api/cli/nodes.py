@@ -1,7 +1,7 @@
 """The verbs, for use by hand."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
@@ -48,9 +48,8 @@ def expand(
     timeout: Annotated[float, typer.Option(help="Seconds for each command.")] = 60,
 ) -> None:
     """Run each command in a fork of a node, and keep each result as a child."""
-    results: list[Node | TreesearchError] = [
-        *find_node(client, node).expand(lines, return_errors=True, timeout=timeout)
-    ]
+    parent = find_node(client, node)
+    results: Sequence[Node | TreesearchError] = parent.expand(lines, return_errors=True, timeout=timeout)
     data = [{"node": result} if isinstance(result, Node) else {"error": result.to_json()} for result in results]
     show({"results": data}, ["node", "exit", "stored", "ms", "output"], map(_result_row, results))
     if any(isinstance(result, TreesearchError) for result in results):

@@ -50,6 +50,5 @@ def warn(message: str) -> None:
 
 
 def progress_bar(*columns: ProgressColumn | str, visible: bool = True) -> Progress:
-    return Progress(
-        SpinnerColumn(), *columns, console=stderr, transient=True, disable=not (visible and stderr.is_terminal)
-    )
+    shown = visible and stderr.is_terminal
+    return Progress(SpinnerColumn(), *columns, console=stderr, transient=True, disable=not shown)

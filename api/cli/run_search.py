@@ -10,7 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColum
 
 from api.cli.output import console, say
 from api.cli.run_results import RunSummary, TaskResult, record_not_started, record_outcome, result_of
-from api.cli.task_search import SearchConfig, TaskSearch, cause_of, open_tree, passes_untouched, why_unsolved
+from api.cli.task_search import SearchConfig, TaskSearch, cause_of, why_unsolved
 from treesearch import Client, Conflict, InvalidRequest, Task, Tree, Unreachable
 from treesearch.algorithms.threads import in_background
 from treesearch.display import brief, plain
@@ -65,9 +65,9 @@ class RunSearch:
             def on_log(line: str) -> None:
                 self._progress.update(row, description=plain(f"{name}: {brief(line)}").plain)
 
-            tree = open_tree(self._client, self._config, task, f"{self._name}/{name}", self._name, on_log)
+            tree = self._config.open_tree(self._client, task, f"{self._name}/{name}", self._name, on_log)
             self._progress.update(row, description=name)
-            if passes_untouched(self._config, task, tree):
+            if self._config.passes_untouched(task, tree):
                 return record_outcome(tree, None)
             self._searches[name] = TaskSearch(self._config, task, tree, lambda node: self._progress.advance(row))
             if self._stopped:

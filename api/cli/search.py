@@ -13,16 +13,7 @@ from api.cli.output import say, warn
 from api.cli.progress import live_tree
 from api.cli.run_results import record_outcome
 from api.cli.run_search import RunSearch, report, task_names
-from api.cli.task_search import (
-    Algorithm,
-    SearchConfig,
-    TaskSearch,
-    cause_of,
-    open_tree,
-    passes_untouched,
-    require_same_config,
-    why_unsolved,
-)
+from api.cli.task_search import Algorithm, SearchConfig, TaskSearch, cause_of, why_unsolved
 from treesearch import Client, InvalidRequest, Node, Task, Tree, TreesearchError
 from treesearch.algorithms import Outcome
 from treesearch.display import brief
@@ -98,7 +89,7 @@ def search(
     try:
         with server.connect(network=network or None, **asdict(vm)) as client:
             for tree in client.trees(run=run) if run else ():
-                require_same_config(tree, config, run)
+                config.require_same(tree, run)
             if task:
                 solved = _search_one(client, config, task, name, run)
             else:
@@ -131,10 +122,10 @@ def _json(flag: str, value: str | None, kind: type) -> Any:
 def _search_one(client: Client, config: SearchConfig, task: Task, name: str | None, run: str | None) -> bool:
     for problem in task.unsupported:
         warn(f"this task is not as Harbor would run it, so its rewards may be wrong: {problem}")
-    tree = open_tree(client, config, task, f"{run}/{task.name}" if run else name, run, lambda line: say(line, "dim"))
+    tree = config.open_tree(client, task, f"{run}/{task.name}" if run else name, run, lambda line: say(line, "dim"))
     say(f"Going on with {tree.name}, from {tree.spent.nodes} nodes." if tree.spent.nodes else f"Starting {tree.name}.")
     try:
-        if passes_untouched(config, task, tree):
+        if config.passes_untouched(task, tree):
             say("The task's tests pass already, so there is nothing to search for.")
             return not run  # A run does not count it as solved.
         with live_tree(tree.root, _label) as show:

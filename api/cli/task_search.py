@@ -9,19 +9,8 @@ from enum import StrEnum
 from functools import partial
 from typing import Any
 
-from treesearch import (
-    Client,
-    InvalidRequest,
-    Node,
-    NoReward,
-    NotFound,
-    Task,
-    Tree,
-    TreeRecord,
-    TreesearchError,
-    algorithms,
-)
-from treesearch.algorithms import ContextExceeded, Outcome, Search
+from treesearch import Client, InvalidRequest, Node, NoReward, NotFound, Task, Tree, TreeRecord, TreesearchError
+from treesearch.algorithms import ContextExceeded, Outcome, Search, beam, best_first, mcts, rollouts
 from treesearch.algorithms.chat import ChatPolicy
 from treesearch.display import brief
 from treesearch.tasks.legacy_digest import released_digest
@@ -76,51 +65,47 @@ class SearchConfig:
         """A run's results are compared, so its temperature, goal and network are fixed too."""
         return self.digest(self.policy_options["temperature"], self.goal, self.task_options["network"])
 
+    def open_tree(
+        self, client: Client, task: Task, name: str | None, run: str | None, on_log: Callable[[str], object]
+    ) -> Tree:
+        """The task's tree, new or as an earlier command left it."""
+        if not run and (released := self._released_tree(client, task, name)):
+            return released.update(budget=self.budget, network=task.network)
+        name = name or f"{task.name[:100]}-{self.algorithm}-{self.digest(task.digest())[:8]}"
+        with suppress(NotFound):
+            self.require_same(earlier := client.get_tree(name), run)
+            if run and not earlier.spent.nodes and earlier.metadata.get("task_digest") != task.digest():
+                earlier.delete()  # The task was repaired, and its tree has no step to lose.
+        metadata: dict[str, Any] = {"search": self.run_digest if run else self.digest(), "options": self.options}
+        metadata |= {"model": self.model, "algorithm": self.algorithm, "goal": self.goal}
+        metadata |= {"task_path": str(task.folder), "task_options": self.task_options, "offline": task.offline}
+        metadata |= {"run": run, "task": name.removeprefix(f"{run}/")} if run else {}
+        return task.tree(client, name, budget=self.budget, metadata=metadata, on_log=on_log)
 
-def open_tree(
-    client: Client, config: SearchConfig, task: Task, name: str | None, run: str | None, on_log: Callable[[str], object]
-) -> Tree:
-    """The task's tree, new or as an earlier command left it."""
-    if not run and (released := _released_tree(client, config, task, name)):
-        return released.update(budget=config.budget, network=task.network)
-    name = name or f"{task.name[:100]}-{config.algorithm}-{config.digest(task.digest())[:8]}"
-    with suppress(NotFound):
-        require_same_config(earlier := client.get_tree(name), config, run)
-        if run and not earlier.spent.nodes and earlier.metadata.get("task_digest") != task.digest():
-            earlier.delete()  # The task was repaired, and its tree has no step to lose.
-    metadata: dict[str, Any] = {"search": config.run_digest if run else config.digest(), "options": config.options}
-    metadata |= {"model": config.model, "algorithm": config.algorithm, "goal": config.goal}
-    metadata |= {"task_path": str(task.folder), "task_options": config.task_options, "offline": task.offline}
-    metadata |= {"run": run, "task": name.removeprefix(f"{run}/")} if run else {}
-    return task.tree(client, name, budget=config.budget, metadata=metadata, on_log=on_log)
+    def require_same(self, tree: TreeRecord, run: str | None) -> None:
+        if tree.metadata.get("search") == (self.run_digest if run else self.digest()):
+            return
+        what, flag = (f"run {run!r}", "--run") if run else (f"tree {tree.name!r}", "--name")
+        new = self.options
+        old = kept if isinstance(kept := tree.metadata.get("options"), dict) else new
+        differences = [f"{key} {brief(json.dumps(old.get(key)))}" for key in old | new if old.get(key) != new.get(key)]
+        found = ", ".join(differences) or "another task, model or options"
+        raise InvalidRequest(f"the {what} was searched with {found}; give the same options, or choose another {flag}")
 
+    def _released_tree(self, client: Client, task: Task, name: str | None) -> Tree | None:
+        """Format 1 named and marked its trees by another digest."""
+        template, clean = self.task_options["template"], self.task_options["clean"] or None
+        settings = released_digest(task.folder), self.model, self.algorithm.value, template, clean
+        identity = hashlib.sha256(repr(settings).encode()).hexdigest()
+        found = client.trees(metadata={"search": identity}) if not self.sampling else []
+        name = name or f"{task.name[:100]}-{self.algorithm}-{identity[:8]}"
+        return next((client.get_tree(tree.id) for tree in found if tree.name == name), None)
 
-def require_same_config(tree: TreeRecord, config: SearchConfig, run: str | None) -> None:
-    if tree.metadata.get("search") == (config.run_digest if run else config.digest()):
-        return
-    what, flag = (f"run {run!r}", "--run") if run else (f"tree {tree.name!r}", "--name")
-    new = config.options
-    old = kept if isinstance(kept := tree.metadata.get("options"), dict) else new
-    differences = [f"{key} {brief(json.dumps(old.get(key)))}" for key in old | new if old.get(key) != new.get(key)]
-    found = ", ".join(differences) or "another task, model or options"
-    raise InvalidRequest(f"the {what} was searched with {found}; give the same options, or choose another {flag}")
-
-
-def _released_tree(client: Client, config: SearchConfig, task: Task, name: str | None) -> Tree | None:
-    """Format 1 named and marked its trees by another digest."""
-    template, clean = config.task_options["template"], config.task_options["clean"] or None
-    settings = released_digest(task.folder), config.model, config.algorithm.value, template, clean
-    identity = hashlib.sha256(repr(settings).encode()).hexdigest()
-    found = client.trees(metadata={"search": identity}) if not config.sampling else []
-    name = name or f"{task.name[:100]}-{config.algorithm}-{identity[:8]}"
-    return next((client.get_tree(tree.id) for tree in found if tree.name == name), None)
-
-
-def passes_untouched(config: SearchConfig, task: Task, tree: Tree) -> bool:
-    """A grader that is broken shows here, before any token is spent."""
-    if tree.root.reward is None:
-        tree.root.update(reward=task.baseline(tree).reward)
-    return (tree.root.reward or 0) >= config.goal
+    def passes_untouched(self, task: Task, tree: Tree) -> bool:
+        """A grader that is broken shows here, before any token is spent."""
+        if tree.root.reward is None:
+            tree.root.update(reward=task.baseline(tree).reward)
+        return (tree.root.reward or 0) >= self.goal
 
 
 class TaskSearch:
@@ -152,13 +137,13 @@ class TaskSearch:
     def _explore(self, search: Search, width: int) -> Outcome:
         match self._config.algorithm:
             case Algorithm.mcts:
-                return algorithms.mcts(search, width=width, widening=0.25, exploration=0.5)
+                return mcts(search, width=width, widening=0.25, exploration=0.5)
             case Algorithm.beam:
-                return algorithms.beam(search, width, branching=width)
+                return beam(search, width, branching=width)
             case Algorithm.best_first:
-                return algorithms.best_first(search, branching=width)
+                return best_first(search, branching=width)
             case Algorithm.rollouts:
-                return algorithms.rollouts(search, width, length=int(self._config.budget["depth"]))
+                return rollouts(search, width, length=int(self._config.budget["depth"]))
 
 
 def cause_of(error: Exception) -> str:

@@ -24,6 +24,9 @@ template = Commands(help="List, save and remove templates.", no_args_is_help=Tru
 commands.add_typer(template, name="template")
 
 Name = Annotated[str, typer.Option("--name", "-t", help="The template's name. One that has it already is replaced.")]
+Env = Annotated[list[str] | None, typer.Option(help="NAME=VALUE, or a variable's NAME, to add to the image's.")]
+Command = Annotated[str | None, typer.Option(help="Start the image's ENTRYPOINT with these words in place of CMD.")]
+Ready = Annotated[str | None, typer.Option(help="A shell line, tried until it succeeds. Without --start, CMD is run.")]
 Programs = Annotated[
     list[str] | None, typer.Option("--program", help="One that actions may name; repeat it. Any, unless given.")
 ]
@@ -35,17 +38,11 @@ class _TemplateOptions:
     vcpus: Annotated[int | None, typer.Option(help="1, or the base template's, unless given.")] = None
     memory_mib: Annotated[int | None, typer.Option(help="512, or the base template's, unless given.")] = None
     disk_mib: Annotated[int | None, typer.Option(help="8192, or the base template's, unless given.")] = None
-    env: Annotated[list[str] | None, typer.Option(help="NAME=VALUE, or a variable's NAME, to add to the image's.")] = (
-        None
-    )
+    env: Env = None
     workdir: Annotated[str | None, typer.Option(help="The working folder, in place of the image's.")] = None
-    command: Annotated[
-        str | None, typer.Option(help="Start the image's ENTRYPOINT with these words in place of CMD.")
-    ] = None
+    command: Command = None
     start: Annotated[str | None, typer.Option(help="A shell line that is left running in the template.")] = None
-    ready: Annotated[
-        str | None, typer.Option(help="A shell line, tried until it succeeds. Without --start, CMD is run.")
-    ] = None
+    ready: Ready = None
     ready_timeout: Annotated[float | None, typer.Option(help="Seconds for that; 300 unless given.")] = None
     network: Annotated[bool | None, typer.Option(help="For RUN and the start command. On if the server's is.")] = None
     programs: Programs = None

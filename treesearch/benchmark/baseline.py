@@ -40,10 +40,9 @@ class Baseline:
         self._over_vsock = monitor.compatibility.monitor == "firecracker"
 
     async def make(self, *lines: str) -> None:
-        files = BootFiles(bootimage.boot_files(bootimage.cache_dir(), print, self._kernel).kernel, self._initramfs())
-        subprocess.run(
-            ["cp", "--sparse=always", bootimage.base_disk(bootimage.cache_dir(), print), self._disk], check=True
-        )
+        cache = bootimage.cache_dir()
+        files = BootFiles(bootimage.boot_files(cache, print, self._kernel).kernel, self._initramfs())
+        subprocess.run(["cp", "--sparse=always", bootimage.base_disk(cache, print), self._disk], check=True)
         self._disk.chmod(0o600)
         with self._image.open("wb") as image:
             image.truncate(self._config.memory_mib << 20)

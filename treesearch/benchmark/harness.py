@@ -31,10 +31,8 @@ class Harness(ExitStack):
 
     def __enter__(self) -> "Harness":
         with ExitStack() as stack:
-            bootimage.cache_dir().mkdir(parents=True, exist_ok=True)
-            self.folder = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=bootimage.cache_dir()))
-            )
+            (cache := bootimage.cache_dir()).mkdir(parents=True, exist_ok=True)
+            self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=cache)))
             chosen = self._settings.model_dump(include={"monitor", "accelerator", "kernel", "firecracker"})
             self.client = stack.enter_context(treesearch.local(self.folder / "data", **chosen))
             self.run = stack.enter_context(asyncio.Runner()).run

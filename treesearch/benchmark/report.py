@@ -51,18 +51,16 @@ class BenchmarkReport:
         times = Table("ms", "n", "p50", "p95", "p99", "restore", "run", "capture", "stored", "memory", box=None)
         for name, taken in self.samples.items():
             whole = [f"{value:.1f}" for value in self.percentiles(name)] or [""] * 3
-            phases = [self.percentiles(name, f"{phase}_ms")[:1] for phase in ("restore", "run", "capture")]
-            sizes = [self.percentiles(name, field)[:1] for field in ("bytes", "resident")]
-            cells = [f"{each[0]:.1f}" if each else "" for each in phases] + [
-                size(each[0]) if each else "" for each in sizes
-            ]
+            phases = [self.percentiles(name, f"{phase}_ms") for phase in ("restore", "run", "capture")]
+            sizes = [self.percentiles(name, field) for field in ("bytes", "resident")]
+            cells = [f"{each[0]:.1f}" if each else "" for each in phases]
+            cells += [size(each[0]) if each else "" for each in sizes]
             times.add_row(name, str(len(taken)), *whole, *cells)
         targets = Table("target", "goal", "measured", "", box=None)
         for target in TARGETS:
             if (ratio := target.ratio(self.samples)) is not None:
-                targets.add_row(
-                    target.title, target.goal, f"{ratio:.2f}", "met" if target.met(ratio) else "[red]missed"
-                )
+                verdict = "met" if target.met(ratio) else "[red]missed"
+                targets.add_row(target.title, target.goal, f"{ratio:.2f}", verdict)
         for part in (plain(json.dumps(self.hardware)), times, "", targets, *map(plain, sorted(self._harness.notes))):
             console.print(part)
 

@@ -8,17 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from treesearch import Node, Sandbox
+from treesearch.benchmark import timing
 from treesearch.benchmark.harness import TIMEOUT, Harness
-from treesearch.benchmark.timing import (
-    Contender,
-    ContenderUnavailable,
-    Sample,
-    Scenario,
-    process_tree,
-    resident_bytes,
-    timed,
-    write_durably,
-)
+from treesearch.benchmark.timing import Contender, ContenderUnavailable, Sample, Scenario, timed
 from treesearch.benchmark.workload import COMPUTE, LOAD, PROVE, dirty, require_proof
 
 
@@ -124,7 +116,7 @@ def dirty_sizes(harness: Harness) -> Scenario:
     def plain_write(mib: int) -> Sample:
         sample, block = Sample(), os.urandom(1 << 20)
         with timed(sample, "ms"):
-            sample["bytes"] = write_durably(harness.folder / "plain", [block] * mib)
+            sample["bytes"] = timing.write_durably(harness.folder / "plain", [block] * mib)
         (harness.folder / "plain").unlink()
         return sample | {"capture_ms": sample["ms"]}
 
@@ -148,9 +140,8 @@ def checkpoints(harness: Harness) -> Scenario:
     early, late = map(harness.enter_context, harness.empty.branch(2))
     for _ in range(40):
         checkpoint(late)
-    return Scenario(
-        {"checkpoints 1-10": partial(checkpoint, early), "checkpoints 41-50": partial(checkpoint, late)}, 10, 0
-    )
+    first, last = partial(checkpoint, early), partial(checkpoint, late)
+    return Scenario({"checkpoints 1-10": first, "checkpoints 41-50": last}, 10, settle_seconds=0)
 
 
 def compute(harness: Harness) -> Scenario:
@@ -169,7 +160,7 @@ def memory(harness: Harness) -> Scenario:
             while len(boxes) < count:
                 boxes += harness.empty.branch()
                 require_proof(boxes[-1].run(PROVE).stdout)
-            resident.append(resident_bytes(process_tree(harness.client.server()["pid"])))
+            resident.append(timing.resident_bytes(timing.process_tree(harness.client.server()["pid"])))
         for box in boxes:
             box.close()
         return {"resident": (resident[1] - resident[0]) / (many - few), "live": many}

@@ -47,9 +47,8 @@ class DoctorReport:
         counts = Counter(finding.status for finding in self.checks)
         summary = f"{counts['failed']} failed, {counts['warning']} with a warning, {counts['ok']} ok"
         # Every line that others had a hand in is indented or prefixed, so none can close the fence.
-        return "\n".join(
-            [f"`treesearch doctor --deep`: {summary}", "", "```text", *(str(plain(x)) for x in lines), "```"]
-        )
+        body = plain("\n".join(lines)).plain
+        return f"`treesearch doctor --deep`: {summary}\n\n```text\n{body}\n```"
 
 
 def redacted(text: str, settings: Settings) -> str:

@@ -1,5 +1,7 @@
 """The five verbs, each on a guest with a live process, and each in a tree of its own so that it fails alone."""
 
+from contextlib import suppress
+
 from treesearch import Client, NodePruned
 from treesearch.doctor.findings import CheckFailed, require
 from treesearch.doctor.guests import add, counter_node, output, require_sum, run, run_in_fork, steps
@@ -44,11 +46,8 @@ def prune(client: Client) -> str:
     [parent] = steps(counter_node(client), add(1))
     [kept] = steps(parent, add(10))
     require(parent.prune(subtree=False).bytes_freed, "a prune freed nothing")
-    try:
+    with suppress(NodePruned):
         steps(parent, "true")
-    except NodePruned:
-        pass
-    else:
         raise CheckFailed("a pruned node could still be expanded")
     for child in steps(kept, add(100), add(100)):  # At most one finds a hot VM, so the other reads the store.
         require_sum(output(child.observation), [1, 10, 100], "below a pruned node")

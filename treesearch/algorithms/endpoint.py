@@ -39,8 +39,8 @@ class Completion:
         return self.finish_reason in _CUT_OFF
 
 
-class _Transient(Exception):
-    """A failure that another try may get past."""
+class _Transient(Unreachable):
+    """A failure that another try may get past. Only that of the last try reaches the caller."""
 
 
 class Endpoint:
@@ -52,21 +52,15 @@ class Endpoint:
         self._headers |= {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         self._has_answered = False
 
-    def complete(self, body: dict[str, Any]) -> Completion:
-        try:
-            return self._ask(as_json(body))
-        except _Transient as problem:
-            raise Unreachable(f"after {_TRIES} tries, the model at {self._url} {problem}") from None
-
     @retry(retry=retry_if_exception_type(_Transient), wait=_PAUSES, stop=stop_after_attempt(_TRIES), reraise=True)
-    def _ask(self, body: str) -> Completion:
-        timeout, proxied = httpx.Timeout(900, connect=10), not is_loopback(self._url)
+    def complete(self, body: dict[str, Any]) -> Completion:
+        text, timeout, proxied = as_json(body), httpx.Timeout(900, connect=10), not is_loopback(self._url)
         try:
-            response = httpx.post(self._url, content=body, headers=self._headers, timeout=timeout, trust_env=proxied)
+            response = httpx.post(self._url, content=text, headers=self._headers, timeout=timeout, trust_env=proxied)
         except httpx.TransportError as error:
             if isinstance(error, httpx.ConnectError) and not self._has_answered:  # Otherwise it may be restarting.
                 raise Unreachable(f"no model answers at {self._url} ({error}); check the address") from None
-            raise _Transient(f"failed ({error!r})") from None
+            raise _Transient(f"after {_TRIES} tries, the model at {self._url} failed ({error!r})") from None
         self._has_answered = True
         problem = f"answered {response.status_code}: {response.text[:500]}"
         if response.is_success:
@@ -76,7 +70,7 @@ class Endpoint:
             raise ContextExceeded(f"the conversation is too long for the model at {self._url}, which {problem}")
         elif response.status_code not in (408, 429) and not response.is_server_error:
             raise InvalidRequest(f"the model at {self._url} {problem}")
-        raise _Transient(problem)
+        raise _Transient(f"after {_TRIES} tries, the model at {self._url} {problem}")
 
     def _read(self, response: httpx.Response) -> Completion:
         try:

@@ -162,7 +162,7 @@ def test_an_endpoint_that_is_busy_is_asked_again_and_other_faults_are_told(tree,
 
 
 def test_an_endpoint_that_stays_busy_is_given_up(tree, model, monkeypatch):
-    monkeypatch.setattr(Endpoint._ask.retry, "sleep", (pauses := []).append)
+    monkeypatch.setattr(Endpoint.complete.retry, "sleep", (pauses := []).append)
     model.answer = lambda body: (503, {"error": "overloaded"})
     with pytest.raises(Unreachable, match=r"after 5 tries.*503.*overloaded"):
         ChatPolicy(model.url, "m", "Do it.")(tree.root, 0)

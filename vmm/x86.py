@@ -1,4 +1,4 @@
-"""What monitors and snapshots depend on that is particular to x86-64."""
+"""What guests, monitors and snapshots depend on that is particular to x86-64."""
 
 from functools import cache
 from pathlib import Path
@@ -7,6 +7,10 @@ from typing import Literal
 Accelerator = Literal["kvm", "tcg"]
 
 ARCHITECTURE = "x86_64"
+DEBIAN_ARCHITECTURE = "amd64"
+"""OCI images have the same name for it."""
+KERNEL_PACKAGE = "linux-image-cloud-amd64"
+LIBRARY_FOLDER, LOADER = "usr/lib/x86_64-linux-gnu", "lib64/ld-linux-x86-64.so.2"
 QEMU = "qemu-system-x86_64"
 QEMU_BOARD = "microvm,acpi=on,pic=off,rtc=on"  # QEMU 10 boots nothing with x-option-roms=off
 

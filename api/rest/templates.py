@@ -17,7 +17,7 @@ from treesearch.builds.plan import BaseImage, Stage
 from treesearch.errors import Cancelled, TreesearchError
 from treesearch.models.templates import Build, FromNode, Options, Pull, TemplateRecord
 from treesearch.service import Service
-from vmm.bootimage.tools import architecture
+from vmm.x86 import DEBIAN_ARCHITECTURE
 
 router = APIRouter(prefix="/templates", tags=["templates"])
 
@@ -62,7 +62,7 @@ async def build(service: TheService, body: Build) -> Stream:
     """JSON Lines of `{log}`, then one `{template}` or `{error}`. Hanging up cancels the build."""
     async with AsyncExitStack() as resources:
         context = resources.enter_context(service.uploads.take(body.context)) if body.context else None
-        stages = await in_thread(dockerfile.parse, body.dockerfile, body.build_args, architecture().debian, body.target)
+        stages = await in_thread(dockerfile.parse, body.dockerfile, body.build_args, DEBIAN_ARCHITECTURE, body.target)
         return _building(service, stages, body, context, resources)
 
 

@@ -1,5 +1,6 @@
 import gzip
 import lzma
+import platform
 import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +73,13 @@ def test_failures_name_their_fix(tmp_path):
         tools.find("no-such-tool", "its-package")
     with pytest.raises(bootimage.BuildError, match="status 3:\nthe cause\nthe fix"):
         tools.run(["sh", "-c", "echo the cause >&2; exit 3"], "the fix")
+
+
+def test_a_host_of_another_architecture_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    for build in (bootimage.boot_files, bootimage.base_disk):
+        with pytest.raises(bootimage.BuildError, match="a host that is x86_64"):
+            build(tmp_path, print)
 
 
 @pytest.mark.parametrize("compress", [None, zstandard.compress, lzma.compress, gzip.compress])

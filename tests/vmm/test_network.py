@@ -21,7 +21,7 @@ from tests.vmm.unprivileged import as_nobody, give_away, may_make_namespaces
 from treesearch.models.network import Network
 from treesearch.worker import base_template
 from vmm.bootimage import base_disk, boot_files, cache_dir
-from vmm.bootimage.packages import unpacked_packages
+from vmm.bootimage.debian import unpacked_packages
 from vmm.network import Policy, rules
 
 ON = {"network": True, "dns": RESOLVER}

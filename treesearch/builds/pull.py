@@ -21,8 +21,8 @@ from treesearch.builds.session import BuildSession
 from treesearch.guest.client import GuestClient
 from treesearch.models.templates import ImageSettings
 from treesearch.worker import error_mapping
-from vmm.bootimage.tools import architecture
 from vmm.machine import MachineConfig
+from vmm.x86 import DEBIAN_ARCHITECTURE
 
 _QUIET_SECONDS = 2
 _ERRORS: dict[type[oci.ImageError], type[errors.TreesearchError]] = {
@@ -75,7 +75,7 @@ async def _from_archive(
     session: BuildSession, archive: Path, tag: str | None, machine: MachineConfig
 ) -> tuple[str, ImageSettings]:
     with archive.open("rb") as file:
-        image = await in_thread(images.from_archive, await _plain(session, file), tag, _architecture())
+        image = await in_thread(images.from_archive, await _plain(session, file), tag, DEBIAN_ARCHITECTURE)
         return await _disk(session, image, None, machine), _config(image.process)
 
 
@@ -106,7 +106,9 @@ async def _describe(
 
     async def ask(source: ImageSource) -> images.Description:
         asked = time.monotonic()
-        description = await in_thread(images.describe, source.registry, reference.version, _architecture(), by_digest)
+        description = await in_thread(
+            images.describe, source.registry, reference.version, DEBIAN_ARCHITECTURE, by_digest
+        )
         await in_thread(known.add, reference, description, source.login_hash, asked)
         return description
 
@@ -211,10 +213,6 @@ def _progress(log: Log, verb: str = "decompressed", total: int = 0) -> Callable[
             log(f"{verb} {done >> 20}{f' of {total >> 20}' if total else ''} MiB")
 
     return advance
-
-
-def _architecture() -> str:
-    return architecture().debian  # OCI has Debian's names for these.
 
 
 def _config(process: images.ProcessConfig) -> ImageSettings:

@@ -3,10 +3,13 @@
 import fcntl
 import hashlib
 import os
+import platform
 import secrets
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+
+from vmm import x86
 
 Progress = Callable[[str], None]
 
@@ -27,6 +30,8 @@ def cached(cache: Path, kind: str, recipe: object, build: Callable[[Path], None]
     The result is found again by `repr(recipe)`. One recipe gives other bytes once Debian's archive has moved on, so
     each build also gets a name of its own.
     """
+    if platform.machine() != x86.ARCHITECTURE:
+        raise BuildError(f"Guests need a host that is {x86.ARCHITECTURE}. Run the server on one.")
     folder = cache.absolute() / "guest"
     stem = f"{kind}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}"
     try:

@@ -8,14 +8,10 @@ from pathlib import PurePosixPath
 def archive(files: Mapping[str, bytes], devices: Mapping[str, tuple[int, int]]) -> bytes:
     """Executable files and character devices (major, minor), with the folders above them. All belong to root."""
     folders = {str(parent) for name in (*files, *devices) for parent in PurePosixPath(name).parents[:-1]}
-    return b"".join(
-        [
-            *(_member(name, stat.S_IFDIR | 0o755) for name in sorted(folders)),
-            *(_member(name, stat.S_IFCHR | 0o600, device=device) for name, device in devices.items()),
-            *(_member(name, stat.S_IFREG | 0o755, data) for name, data in files.items()),
-            _member("TRAILER!!!", 0),
-        ]
-    )
+    members = [_member(name, stat.S_IFDIR | 0o755) for name in sorted(folders)]
+    members += [_member(name, stat.S_IFCHR | 0o600, device=device) for name, device in devices.items()]
+    members += [_member(name, stat.S_IFREG | 0o755, data) for name, data in files.items()]
+    return b"".join(members) + _member("TRAILER!!!", 0)
 
 
 def _member(name: str, mode: int, data: bytes = b"", device: tuple[int, int] = (0, 0)) -> bytes:

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from vmm import x86
 from vmm.bootimage import tools
-from vmm.bootimage.cache import BuildError, Progress
+from vmm.bootimage.cache import BuildError, Progress, cached
 from vmm.confinement import userns
 
 SUITE = "trixie"
@@ -25,6 +26,20 @@ _ADVICE = (
     "Check that Debian's archive is reachable (TREESEARCH_DEBIAN_MIRROR names another), and that the temporary folder "
     "has 1 GiB free and is open to all users, as /tmp is."
 )
+_FOR_BOOT = ",".join((x86.KERNEL_PACKAGE, "python3-minimal", "libpython3-stdlib", "python3-msgpack"))
+_KEPT = "./boot", "./usr/lib/modules", "./usr/bin/python3*", "./usr/lib/python3*", f"./{x86.LIBRARY_FOLDER}"
+
+
+def unpacked_packages(cache: Path, progress: Progress) -> Path:
+    """Debian's kernel and Python, unpacked but never installed: the raw material of the boot files."""
+
+    def build(root: Path) -> None:
+        archive = root.with_suffix(".tar")
+        bootstrap(archive, ["--variant=extract", f"--include={_FOR_BOOT}"], "Guest kernel", progress)
+        root.mkdir()
+        tools.run([tools.find("tar", "tar"), "-xf", archive, "-C", root, "--no-same-owner", "--wildcards", *_KEPT])
+
+    return cached(cache, "packages", (SUITE, _FOR_BOOT, _KEPT), build, progress)
 
 
 def bootstrap(archive: Path, options: Sequence[str], title: str, progress: Progress) -> None:
@@ -38,7 +53,7 @@ def bootstrap(archive: Path, options: Sequence[str], title: str, progress: Progr
                 progress(f"{title}: {line[3:-3]}")
 
     argv = [tools.find("mmdebstrap", "mmdebstrap"), "--mode=auto", "--format=tar"]
-    argv += [f"--architectures={tools.architecture().debian}", *options]
+    argv += [f"--architectures={x86.DEBIAN_ARCHITECTURE}", *options]
     progress(f"{title}: fetching Debian {SUITE}")
     with archive.open("wb") as file, _trusted_keys() as keys:
         try:

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from vmm import x86
 from vmm.bootimage import debian, tools
 from vmm.bootimage.cache import Progress, cached
 from vmm.machine import MachineConfig
@@ -54,7 +55,7 @@ def base_disk(cache: Path, progress: Progress, extra: tuple[str, ...] = ()) -> P
             file.truncate(size)
         tools.run([*as_root, "sh", "-c", _FORMAT, "sh", archive, root, mke2fs, disk])
 
-    return cached(cache, "disk", (debian.SUITE, tools.architecture().debian, options, _FORMAT, size), build, progress)
+    return cached(cache, "disk", (debian.SUITE, x86.DEBIAN_ARCHITECTURE, options, _FORMAT, size), build, progress)
 
 
 def blank_disk(disk: Path, size: int) -> None:

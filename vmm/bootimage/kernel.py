@@ -1,13 +1,19 @@
 """The guest's kernel and its modules."""
 
+import bz2
 import lzma
 import re
+import struct
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from vmm.bootimage import tools
+import zstandard
+
 from vmm.bootimage.cache import BuildError, Progress, cached
-from vmm.bootimage.packages import unpacked_packages
+from vmm.bootimage.debian import unpacked_packages
+
+_ELF_MAGIC = b"\x7fELF"
 
 
 def bootable_kernel(cache: Path, progress: Progress, own: Path | None) -> Path:
@@ -18,7 +24,7 @@ def bootable_kernel(cache: Path, progress: Progress, own: Path | None) -> Path:
 
     def build(kernel: Path) -> None:
         try:
-            unpacked = tools.architecture().unpack_kernel(source.read_bytes())
+            unpacked = _elf_from_bzimage(source.read_bytes())
         except (OSError, ValueError) as error:
             raise unusable(error) from error
         kernel.write_bytes(unpacked)
@@ -28,6 +34,39 @@ def bootable_kernel(cache: Path, progress: Progress, own: Path | None) -> Path:
     except OSError as error:
         raise unusable(error) from error
     return cached(cache, "kernel", (source.resolve(), status.st_size, status.st_mtime_ns), build, progress)
+
+
+def _elf_from_bzimage(image: bytes) -> bytes:
+    if image.startswith(_ELF_MAGIC):
+        return image
+    if image[0x202:0x206] != b"HdrS" or len(image) < 0x250:
+        raise ValueError("it is neither an ELF file nor a bzImage")
+    setup_sectors = image[0x1F1] or 4
+    offset, length = struct.unpack_from("<II", image, 0x248)
+    start = (setup_sectors + 1) * 512 + offset
+    elf = _decompress(image[start : start + length])
+    if not elf.startswith(_ELF_MAGIC):
+        raise ValueError("its payload is not an ELF file")
+    return elf
+
+
+def _decompress(payload: bytes) -> bytes:
+    # Stream decompressors, because they stop before the size that the kernel's build appends.
+    for magic, stream in (
+        (b"\x28\xb5\x2f\xfd", zstandard.ZstdDecompressor().decompressobj()),
+        (b"\xfd7zXZ", lzma.LZMADecompressor()),
+        (b"\x1f\x8b", zlib.decompressobj(wbits=31)),
+        (b"BZh", bz2.BZ2Decompressor()),
+    ):
+        if payload.startswith(magic):
+            try:
+                unpacked = stream.decompress(payload)
+            except (zstandard.ZstdError, lzma.LZMAError, zlib.error, OSError) as error:
+                raise ValueError(f"its payload is damaged ({error})") from error
+            if not stream.eof:
+                raise ValueError("its payload is cut short")
+            return unpacked
+    raise ValueError("its payload is not compressed with zstd, xz, gzip or bzip2")
 
 
 def kernel_modules(cache: Path, progress: Progress) -> Path:

@@ -6,14 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from vmm import arch
 from vmm.bootimage.cache import BuildError
-
-
-def architecture() -> arch.Architecture:
-    if found := arch.host():
-        return found
-    raise BuildError(f"Guests need a host that is {' or '.join(arch.SUPPORTED)}. Run the server on one.")
 
 
 def find(program: str, package: str) -> str:
@@ -42,6 +35,5 @@ def run(
             process.communicate()
             raise
     if process.returncode:
-        raise BuildError(
-            f"{Path(argv[0]).name} failed with status {process.returncode}:\n{''.join(last_lines)}{advice}"
-        )
+        said = "".join(last_lines)
+        raise BuildError(f"{Path(argv[0]).name} failed with status {process.returncode}:\n{said}{advice}")

@@ -21,12 +21,11 @@ from vmm.manifest import Manifest
 from vmm.memory.delta import PrivatePages
 from vmm.memory.image import MemoryImage
 from vmm.memory.reclaim import Reclaimer
-from vmm.network import NetworkOff, Policy
+from vmm.network.policy import NetworkOff, Policy
 from vmm.process import with_console
 
 if TYPE_CHECKING:
-    from vmm.network.gateway import Gateway
-    from vmm.network.guest_network import GuestNetwork
+    from vmm.network.gateway import Gateway, GuestNetwork
 
 _BOOT_TIMEOUT = 300
 _CLOCK_TOLERANCE = 0.25

@@ -14,7 +14,7 @@ from vmm.instance import HostResources, Instance
 from vmm.machine import BootFiles, MachineConfig, MachineError, Monitor
 from vmm.manifest import Manifest
 from vmm.monitors.installed import InstalledMonitors
-from vmm.network import Policy
+from vmm.network.policy import Policy
 from vmm.prewarm import PrewarmPool
 
 Start = Literal["hot", "warmed", "cold"]

@@ -7,8 +7,8 @@ import sys
 
 from tests.vmm.internet import HOST, OTHER, PORT, RESOLVER, WEB, reaches
 from tests.vmm.test_machine import Machines, Snapshot
-from vmm.network import Policy
 from vmm.network.gateway import open_gateway
+from vmm.network.policy import Policy
 
 # Holds one connection to each address, and on each request says which still answer.
 HOLDER = f"""

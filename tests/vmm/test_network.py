@@ -22,7 +22,8 @@ from treesearch.models.network import Network
 from treesearch.worker import base_template
 from vmm.bootimage import base_disk, boot_files, cache_dir
 from vmm.bootimage.debian import unpacked_packages
-from vmm.network import Policy, rules
+from vmm.network import rules
+from vmm.network.policy import Policy
 
 ON = {"network": True, "dns": RESOLVER}
 

@@ -20,7 +20,7 @@ from vmm.confinement.cgroups import open_cgroup
 from vmm.instance import HostResources
 from vmm.machine import MachineError, Monitor
 from vmm.monitors.firecracker.binaries import installed_monitors
-from vmm.network import Policy
+from vmm.network.policy import Policy
 from vmm.pool import Limits, Pool
 from vmm.probe.candidates import Prober
 from vmm.probe.choice import Choice, StoredSnapshots, choose

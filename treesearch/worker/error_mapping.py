@@ -15,7 +15,7 @@ from vmm import pool
 from vmm.bootimage import BuildError
 from vmm.machine import MachineError, MachineGone
 from vmm.monitors import installed
-from vmm.network import NetworkOff
+from vmm.network.policy import NetworkOff
 
 T = TypeVar("T")
 

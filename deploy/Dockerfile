@@ -25,7 +25,8 @@ ENV TREESEARCH_HOST=0.0.0.0 \
 # fill in the holes of its 8 GiB disk, and would round the file times by which its kernel is found.
 RUN treesearch setup \
     && /opt/treesearch/bin/python -c \
-        "from vmm import guest, release; release.fetch_all(guest.cache_dir(), print)" \
+        "from vmm.bootimage import cache_dir; from vmm.monitors.firecracker.release import fetch_all; \
+        fetch_all(cache_dir(), print)" \
     && tar --create --sparse --format=posix --remove-files \
         --file "$TREESEARCH_CACHE_DIR/guest.tar" --directory "$TREESEARCH_CACHE_DIR" guest
 COPY deploy/with-guest /usr/local/bin/

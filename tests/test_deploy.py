@@ -133,6 +133,12 @@ def test_the_image_has_all_that_it_copies():
     assert ".venv/bin/python" in ignored
 
 
+def test_the_images_python_imports_what_exists():
+    imports = re.findall(r"from [\w.]+ import [\w, ]+", (DEPLOY / "Dockerfile").read_text())
+    assert imports
+    exec("\n".join(imports), {})
+
+
 def test_the_guest_is_unpacked_with_its_holes_and_times(tmp_path):
     (disk := tmp_path / "guest" / "disk").parent.mkdir()
     disk.write_bytes(b"ext4")

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Self
 
 from storage.concurrency import uncancellable
 from vmm import linux
@@ -46,9 +47,7 @@ def version_of(program: str | Path) -> str:
     return version[0].decode()
 
 
-def _spawn(
-    command: Sequence[str], folder: Path, descriptors: Sequence[int], huge_pages: bool
-) -> subprocess.Popen[bytes]:
+def _spawn(command: Sequence[str], folder: Path, inherited: Sequence[int], huge_pages: bool) -> subprocess.Popen[bytes]:
     # Children inherit this.
     with _spawning:
         linux.call("prctl", _PR_SET_THP_DISABLE, int(not huge_pages), 0, 0, 0)
@@ -60,7 +59,7 @@ def _spawn(
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=descriptors,
+                pass_fds=inherited,
                 start_new_session=True,  # Ctrl-C is for the server, which may still want to capture its guests
             )
         finally:
@@ -85,13 +84,9 @@ class MonitorProcess:
         self._reaped = threading.Event()
 
     @classmethod
-    async def start(
-        cls, build_command: CommandBuilder, folder: Path, descriptors: Sequence[int], huge_pages: bool
-    ) -> "MonitorProcess":
+    async def start(cls, command: CommandBuilder, folder: Path, inherited: Sequence[int], huge_pages: bool) -> Self:
         process = cls()
-        threading.Thread(
-            target=process._parent, args=(build_command, folder, descriptors, huge_pages), daemon=True
-        ).start()
+        threading.Thread(target=process._parent, args=(command, folder, inherited, huge_pages), daemon=True).start()
         try:
             await uncancellable(process._started)
         except asyncio.CancelledError:
@@ -122,12 +117,10 @@ class MonitorProcess:
         self._child.kill()
         await self.ended.wait()
 
-    def _parent(
-        self, build_command: CommandBuilder, folder: Path, descriptors: Sequence[int], huge_pages: bool
-    ) -> None:
+    def _parent(self, command: CommandBuilder, folder: Path, inherited: Sequence[int], huge_pages: bool) -> None:
         try:
             with ExitStack() as held:
-                self._child = _spawn(build_command(held), folder, descriptors, huge_pages)
+                self._child = _spawn(command(held), folder, inherited, huge_pages)
                 self._tell_loop(self._watch)
                 self._child.wait()
         except Exception as error:

@@ -8,7 +8,6 @@ import errno
 import fcntl
 import os
 from collections.abc import Iterator, Sequence
-from ctypes import c_int, c_ulong, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from storage.sectors import from_runs
+from vmm import linux
 from vmm.machine import PAGE, MachineError, PageNumbers
 
 _PAGEMAP_SCAN = 0xC0606610
@@ -26,10 +26,6 @@ _MOST_MAPPINGS = Path("/proc/sys/vm/max_map_count")
 
 _IOV_MAX = 1024
 _LONGEST_RUN = 256  # in pages; keeps a full batch under the 2 GiB that one system call moves
-
-_process_vm_readv = ctypes.CDLL(None, use_errno=True).process_vm_readv
-_process_vm_readv.restype = ctypes.c_ssize_t
-_process_vm_readv.argtypes = [c_int, c_void_p, c_ulong, c_void_p, c_ulong, c_ulong]
 
 
 @dataclass(frozen=True)
@@ -95,10 +91,9 @@ class GuestMemory:
         for first in range(0, len(runs), _IOV_MAX):
             source = runs[first : first + _IOV_MAX]
             target = np.array([contents[rows[first] :].ctypes.data, source[:, 1].sum()], np.int64)
-            copied = _process_vm_readv(self._pid, target.ctypes.data, 1, source.ctypes.data, len(source), 0)
-            if copied != target[1]:
-                code = ctypes.get_errno() if copied < 0 else errno.EFAULT
-                raise OSError(code, f"process_vm_readv: {os.strerror(code)}")
+            vectors = target.ctypes.data, 1, source.ctypes.data, len(source)
+            if linux.call("process_vm_readv", self._pid, *vectors, 0) != target[1]:
+                raise OSError(errno.EFAULT, f"process_vm_readv: {os.strerror(errno.EFAULT)}")
         return contents
 
 

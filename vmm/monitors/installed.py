@@ -52,9 +52,8 @@ class InstalledMonitors:
         if monitor not in self._inspected:
             self._inspected.add(monitor)
             if missing := ", ".join(await asyncio.to_thread(monitor.missing_protections)):
-                log.warning(
-                    "Release %s runs its nodes without these protections: %s", monitor.compatibility.version, missing
-                )
+                version = monitor.compatibility.version
+                log.warning("Release %s runs its nodes without these protections: %s", version, missing)
         return monitor
 
     def _check_balloon(self, manifest: Manifest) -> None:

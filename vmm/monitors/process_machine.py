@@ -56,7 +56,8 @@ class ProcessMachine:
 
     async def kill(self) -> None:
         async with self._resources:
-            await self._process.kill()
+            if hasattr(self, "_process"):  # It may have failed to start.
+                await self._process.kill()
 
     def _regions(self) -> list[Region]:
         return private_mappings(self.pid, self._launch.image)
@@ -82,9 +83,9 @@ class ProcessMachine:
         except OSError as error:
             raise MachineError(f"the guest's {what} cannot be read: {error}") from error
 
-    async def _spawn(self, command: CommandBuilder, descriptors: Sequence[int], huge_pages: bool = False) -> None:
+    async def _spawn(self, command: CommandBuilder, inherited: Sequence[int], huge_pages: bool = False) -> None:
         """Without huge pages a monitor is smaller, and a byte written to anonymous memory dirties 4 KiB, not 2 MiB."""
-        self._process = await MonitorProcess.start(command, self._launch.folder, descriptors, huge_pages)
+        self._process = await MonitorProcess.start(command, self._launch.folder, inherited, huge_pages)
         if self._launch.admit:  # The kernel takes its time over this, so it overlaps with the monitor's own start.
             await in_thread(self._launch.admit, self.pid)
 
@@ -94,9 +95,7 @@ class ProcessMachine:
         try:
             yield
         except BaseException as error:
-            async with self._resources:
-                if hasattr(self, "_process"):
-                    await self._process.kill()
+            await self.kill()
             if isinstance(error, OSError):
                 raise MachineError(f"{self.name} could not be started: {error}") from error
             raise
@@ -131,11 +130,8 @@ class ProcessMachine:
         except (OSError, MachineError) as error:
             raise self._gone(task) if self._process.ends_within(_EXIT_GRACE) else self._failure(task, error) from error
 
-    def _failure(self, task: str, cause: object) -> MachineError:
-        return MachineError(self._explain(task, cause))
+    def _failure(self, task: str, cause: object, kind: type[MachineError] = MachineError) -> MachineError:
+        return kind(process.with_console(f"{self.name} could not {task}: {cause}", self.console()))
 
-    def _gone(self, task: str) -> MachineGone:
-        return MachineGone(self._explain(task, self._process.ending))
-
-    def _explain(self, task: str, cause: object) -> str:
-        return process.with_console(f"{self.name} could not {task}: {cause}", self.console())
+    def _gone(self, task: str) -> MachineError:
+        return self._failure(task, self._process.ending, MachineGone)

@@ -46,12 +46,9 @@ class Qemu:
         return {protection: fix for protection, fix in FIXES.items() if protection not in self.jail.protections}
 
     async def boot(self, launch: LaunchConfig, files: BootFiles) -> Machine:
-        return await self._start(launch, files)
+        return await self.prepare(launch, files)
 
-    async def prepare(self, launch: LaunchConfig) -> Machine:
-        return await self._start(launch, None)
-
-    async def _start(self, launch: LaunchConfig, files: BootFiles | None) -> Machine:
+    async def prepare(self, launch: LaunchConfig, files: BootFiles | None = None) -> Machine:
         machine = QemuMachine(launch)
         await machine.start(self.accelerator, await asyncio.to_thread(lambda: self.jail), files)
         return machine
@@ -83,10 +80,8 @@ class QemuMachine(ProcessMachine):
 
                 control, control_end = channel()
                 self._envd, envd_end = channel()
-                command = [
-                    str(jail.program),
-                    *_options(self._launch, accelerator, control_end, envd_end, by_descriptor),
-                ]
+                command = [str(jail.program)]
+                command += _options(self._launch, accelerator, control_end, envd_end, by_descriptor)
                 nic = f"virtio-net-device,mac={GUEST_MAC}"
                 if (tap := self._launch.tun) is not None:
                     netns.attach(tap)

@@ -45,11 +45,8 @@ def installed_monitors(
     if not isinstance(monitor, Firecracker):
         return InstalledMonitors([monitor])
     found = [*_newest_first(_named(given) if given else []), *_on_path(), *_downloaded(cache)]
-    others = [
-        Firecracker(each.binary, for_stored_nodes=True)
-        for each in found
-        if versions.numbers(each.version) >= versions.OLDEST
-    ]
+    supported = [each.binary for each in found if versions.numbers(each.version) >= versions.OLDEST]
+    others = [Firecracker(binary, for_stored_nodes=True) for binary in supported]
     downloads = {each.version: partial(_fetch, cache, each) for each in (release.PINNED, *release.EARLIER)}
     return InstalledMonitors([monitor, *others], downloads, refuse_unsafe_balloon)
 

@@ -19,17 +19,9 @@ from storage.concurrency import uncancellable
 from vmm import versions, x86
 from vmm.compatibility import Compatibility
 from vmm.confinement import firecracker_jail, userns
+from vmm.confinement.firecracker_jail import DISK, IMAGE
 from vmm.confinement.netns import TAP, join
-from vmm.machine import (
-    GUEST_MAC,
-    PAGE,
-    BootFiles,
-    LaunchConfig,
-    Machine,
-    MachineConfig,
-    MachineError,
-    PageNumbers,
-)
+from vmm.machine import GUEST_MAC, PAGE, BootFiles, LaunchConfig, Machine, MachineConfig, MachineError, PageNumbers
 from vmm.memory.pagemap import GuestMemory, Region, private_mappings, short_of_mappings
 from vmm.monitors.firecracker import kvmclock, vsock
 from vmm.monitors.process_machine import ProcessMachine
@@ -118,9 +110,7 @@ class FirecrackerMachine(ProcessMachine):
             self._state, self._diff = self._memory_file(_STATE), self._memory_file(_DIFF)
             inherited.extend([self._state, self._diff])
             targets = disk.absolute(), launch.image.absolute(), *(Path(f"/proc/self/fd/{each}") for each in inherited)
-            for name, target in zip(
-                (firecracker_jail.DISK, firecracker_jail.IMAGE, _STATE, _DIFF), targets, strict=True
-            ):
+            for name, target in zip((DISK, IMAGE, _STATE, _DIFF), targets, strict=True):
                 (launch.folder / name).symlink_to(target)
             command = tethered([str(binary), *options])
             if launch.network is not None:
@@ -137,13 +127,10 @@ class FirecrackerMachine(ProcessMachine):
                 api.close()
 
     async def boot(self, files: BootFiles, balloon: bool) -> None:
-        machine_config = self._launch.machine_config
+        vcpus, memory_mib = self._launch.machine_config.vcpus, self._launch.machine_config.memory_mib
         async with self._killing_on_error(), self._talking("boot the guest"):
             await self._request(
-                "PUT /machine-config",
-                vcpu_count=machine_config.vcpus,
-                mem_size_mib=machine_config.memory_mib,
-                track_dirty_pages=True,
+                "PUT /machine-config", vcpu_count=vcpus, mem_size_mib=memory_mib, track_dirty_pages=True
             )
             await self._request(
                 "PUT /boot-source",
@@ -152,11 +139,7 @@ class FirecrackerMachine(ProcessMachine):
                 boot_args=_KERNEL_ARGUMENTS,
             )
             await self._request(
-                "PUT /drives/disk",
-                drive_id="disk",
-                path_on_host=firecracker_jail.DISK,
-                is_root_device=False,
-                is_read_only=False,
+                "PUT /drives/disk", drive_id="disk", path_on_host=DISK, is_root_device=False, is_read_only=False
             )
             await self._request("PUT /network-interfaces/net", iface_id="net", host_dev_name=TAP, guest_mac=GUEST_MAC)
             await self._request("PUT /vsock", guest_cid=3, uds_path=_VSOCK)
@@ -172,7 +155,7 @@ class FirecrackerMachine(ProcessMachine):
             await self._request(
                 "PUT /snapshot/load",
                 snapshot_path=_STATE,
-                mem_backend={"backend_type": "File", "backend_path": firecracker_jail.IMAGE},
+                mem_backend={"backend_type": "File", "backend_path": IMAGE},
                 resume_vm=True,
                 **{tracking: True},
             )
@@ -182,12 +165,7 @@ class FirecrackerMachine(ProcessMachine):
         async with self._talking("capture the guest"):
             await self._request("PATCH /vm", state="Paused")
             # Device state comes only with a dump of memory. A diff is the smallest, and is thrown away.
-            await self._request(
-                "PUT /snapshot/create",
-                snapshot_type="Diff",
-                snapshot_path=_STATE,
-                mem_file_path=_DIFF,
-            )
+            await self._request("PUT /snapshot/create", snapshot_type="Diff", snapshot_path=_STATE, mem_file_path=_DIFF)
             state = self._read_memory_file(self._state)
             await asyncio.to_thread(_empty, os.dup(self._diff))
             return state
@@ -222,7 +200,7 @@ class FirecrackerMachine(ProcessMachine):
     def _regions(self) -> list[Region]:
         if self._started_from == "kernel":
             return self._anonymous_regions()
-        return private_mappings(self.pid, Path("/", firecracker_jail.IMAGE)) if self._jailed else super()._regions()
+        return private_mappings(self.pid, Path("/", IMAGE)) if self._jailed else super()._regions()
 
     def _anonymous_regions(self) -> list[Region]:
         """A first boot's memory has no name. Know it by its size, and its start by the command line left there."""
@@ -310,7 +288,5 @@ class FirecrackerMachine(ProcessMachine):
 
 def _empty(file: int) -> None:
     """Closes `file`, which is this thread's own so that a `kill` meanwhile cannot hand its number to another."""
-    try:
-        os.ftruncate(file, 0)
-    finally:
-        os.close(file)
+    with open(file, "r+b", buffering=0) as opened:
+        opened.truncate(0)

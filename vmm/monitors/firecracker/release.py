@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 import tarfile
 import tempfile
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import httpx
 
+from storage.store import sync
 from vmm.machine import MachineError
 
 _LARGEST_ARCHIVE = 64 << 20
@@ -86,9 +86,7 @@ def _install(program: bytes, path: Path) -> None:
     """Whole or not at all, even with another process doing the same."""
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
-        with draft.open("wb") as file:
-            file.write(program)
-            file.flush()
-            os.fsync(file.fileno())
+        draft.write_bytes(program)
+        sync(draft)
         draft.chmod(0o755)
         draft.replace(path)

@@ -25,7 +25,7 @@ async def main(folder):
 
         async def resident_mib():
             [instance] = worker.vms.instances.values()
-            return await instance.resident_bytes() >> 20
+            return await asyncio.to_thread(instance.machine.resident_bytes) >> 20
 
         async def run(line):
             assert (await sandboxes.run(box.id, Run(run=line, timeout=900))).exit_code == 0

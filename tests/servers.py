@@ -75,9 +75,14 @@ class Server:
         shutil.rmtree(self.data_dir, ignore_errors=True)
 
 
+def open_process(pid):
+    """`os.pidfd_open`, which conda's Pythons and many of uv's were built without."""
+    return linux.call("syscall", 434, pid, 0)
+
+
 def wait_for_exit(pids):
     for pid in pids:
-        with suppress(ProcessLookupError), open(linux.open_process(pid)) as process:
+        with suppress(ProcessLookupError), open(open_process(pid)) as process:
             assert select.select([process], [], [], 120)[0], f"process {pid} lives on"
 
 

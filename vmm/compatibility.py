@@ -54,13 +54,9 @@ class Compatibility:
         """
         return replace(self, features=parent.features) if self.monitor == "firecracker" else self
 
-    def incompatibility(self, made_by: "Compatibility") -> str | None:
-        """Why this host cannot restore what `made_by` captured, or None if it can."""
-        return incompatibility([self], made_by)
-
 
 def incompatibility(host: Sequence[Compatibility], made_by: Compatibility) -> str | None:
-    """The same for a host with several releases of its monitor, and a `Compatibility` for each."""
+    """Why a host cannot restore what `made_by` captured, or None. `host` has one for each release of its monitor."""
     ours = host[0]
     for what, needed, present in (
         ("monitor", made_by.monitor, ours.monitor),

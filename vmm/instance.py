@@ -139,9 +139,6 @@ class Instance:
         if self.manifest.has_balloon:
             await self._reclaimer.reclaim()
 
-    async def resident_bytes(self) -> int:
-        return await in_thread(self.machine.resident_bytes)
-
     async def resume(self) -> None:
         state, self._unloaded_state = self._unloaded_state, None
         await (self.machine.resume() if state is None else self.machine.restore(state))
@@ -174,9 +171,8 @@ class Instance:
         def make() -> None:
             folder.mkdir()
             self._resources.push_async_callback(in_thread, lambda: shutil.rmtree(folder))
-            self.disk = self._host.disks.open(
-                machine_config.disk_mib << 20, folder / "upper", self._host.monitor.disk_transport
-            )
+            transport = self._host.monitor.disk_transport
+            self.disk = self._host.disks.open(machine_config.disk_mib << 20, folder / "upper", transport)
             self._resources.push_async_callback(in_thread, self.disk.close)
             self._resources.push_async_callback(in_thread, cgroup.remove)
             cgroup.make(machine_config, emulated=self.monitor.compatibility.accelerator != "kvm")
@@ -208,11 +204,11 @@ class Instance:
             "memory": memory,
             "disk": disk,
             "cumulative_dirty_bytes": parent.cumulative_dirty_bytes + memory_bytes,
+            "compatibility": self.monitor.compatibility.after(parent.compatibility),
         }
         pin.sync()
         if disk_bytes:
             self.disk.attach(disk)
-        compatibility = self.monitor.compatibility.after(parent.compatibility)
-        self.manifest = parent.model_copy(update=changed | {"compatibility": compatibility})
+        self.manifest = parent.model_copy(update=changed)
         self._private = private
         return CapturedState(self.manifest, memory_bytes, disk_bytes)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 NEW_MOUNTS, NEW_IPC, NEW_PIDS, NEW_NETWORK = 0x20000, 0x8000000, 0x20000000, 0x40000000
 BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
-_CLOSE_ON_EXEC, _PIDFD_OPEN = 1, 434
+_CLOSE_ON_EXEC = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -22,11 +22,6 @@ def call(name: str, *arguments: int | bytes | None) -> int:
 def memory_file(name: str) -> int:
     """`os.memfd_create`, which conda's Pythons and many of uv's were built without."""
     return call("memfd_create", name.encode(), _CLOSE_ON_EXEC)
-
-
-def open_process(pid: int) -> int:
-    """`os.pidfd_open`, likewise."""
-    return call("syscall", _PIDFD_OPEN, pid, 0)
 
 
 def mount(source: Path | str, target: Path | str, kind: str = "", flags: int = 0, options: str = "") -> None:

@@ -116,8 +116,8 @@ class Pool:
 
     def prepare_for(self, manifest: Manifest) -> None:
         """In the background, get an idle image and its monitors ready for a fork somewhere near `manifest`."""
-        if idle := self._prewarm.idle_images(manifest.machine_config):
-            self._prewarm.refill(min(idle, key=lambda image: image.distance(manifest)))
+        if idle := self._prewarm.nearest_idle(manifest):
+            self._prewarm.refill(idle)
         elif any(not image.users and image.machine_config == manifest.machine_config for image in self._prewarm.images):
             pass  # One is on its way.
         elif not self._prewarm.full:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from storage.concurrency import BackgroundTasks
 from storage.errors import StorageError
@@ -16,31 +17,25 @@ _FAR = 64 << 20
 """Past this distance, and while there is room, a new image is better than moving one away from where it is useful."""
 
 
+@dataclass
 class PrewarmPool:
-    def __init__(
-        self,
-        host: HostResources,
-        monitors: InstalledMonitors,
-        max_images: int,
-        per_image: int,
-        background: BackgroundTasks,
-    ) -> None:
-        self.images: list[MemoryImage] = []
-        """Least recently used first. Images in use may outnumber `max_images`; idle ones are dropped to meet it."""
-        self._host, self._max_images, self._per_image, self._background = host, max_images, per_image, background
-        self._monitors = monitors
-        self._waiting: dict[MemoryImage, list[asyncio.Task[Instance]]] = defaultdict(list)
+    host: HostResources
+    monitors: InstalledMonitors
+    max_images: int
+    per_image: int
+    background: BackgroundTasks
+    images: list[MemoryImage] = field(default_factory=list)
+    """Least recently used first. Images in use may outnumber `max_images`; idle ones are dropped to meet it."""
+    _waiting: dict[MemoryImage, list[asyncio.Task[Instance]]] = field(default_factory=lambda: defaultdict(list))
 
     @property
     def full(self) -> bool:
-        return len(self.images) >= self._max_images
+        return len(self.images) >= self.max_images
 
-    def idle_images(self, machine_config: MachineConfig) -> list[MemoryImage]:
-        return [
-            image
-            for image in reversed(self.images)
-            if image.idle and image.machine_config == machine_config and not image.invalid
-        ]
+    def nearest_idle(self, manifest: Manifest) -> MemoryImage | None:
+        alike = [image for image in reversed(self.images) if image.machine_config == manifest.machine_config]
+        idle = [image for image in alike if image.idle and not image.invalid]
+        return min(idle, key=lambda image: image.distance(manifest), default=None)
 
     def acquire(self, manifest: Manifest) -> MemoryImage:
         """An image that holds, or is on its way to, the manifest's memory."""
@@ -48,9 +43,7 @@ class PrewarmPool:
         # Siblings share one. If they took the idle one as well, the pool would build another in its place.
         image = max(holders, key=lambda holder: (holder.users, holder.idle), default=None)
         if image is None:
-            image = min(
-                self.idle_images(manifest.machine_config), key=lambda idle: idle.distance(manifest), default=None
-            )
+            image = self.nearest_idle(manifest)
             if image is None or (image.distance(manifest) > _FAR and not self.full):
                 image = self.add(manifest.machine_config)
             image.move(manifest)
@@ -63,14 +56,14 @@ class PrewarmPool:
         image.users -= 1
         idle = [image for image in self.images if image.idle]
         # One idle image stays even over the limit, or a host full of sandboxes would build one for every fork.
-        surplus = idle[:-1][: max(0, len(self.images) - self._max_images)]
+        surplus = idle[:-1][: max(0, len(self.images) - self.max_images)]
         for image in idle:
             if image.invalid or image in surplus:
                 self.images.remove(image)
-                self._background.start(self._remove(image))
+                self.background.start(self._remove(image))
 
     def add(self, machine_config: MachineConfig) -> MemoryImage:
-        self.images.append(image := MemoryImage(self._host.folder, machine_config, self._host.volumes))
+        self.images.append(image := MemoryImage(self.host.folder, machine_config, self.host.volumes))
         return image
 
     async def take(self, image: MemoryImage, monitor: Monitor) -> Instance:
@@ -87,7 +80,7 @@ class PrewarmPool:
                 # The image may have moved here from a node of another release.
                 if instance.alive and instance.monitor is monitor:
                     return instance
-                self._background.start(instance.close())
+                self.background.start(instance.close())
         return await self._start(image, monitor)
 
     def has_spare(self, image: MemoryImage) -> bool:
@@ -95,16 +88,16 @@ class PrewarmPool:
 
     def refill(self, image: MemoryImage) -> None:
         """With the release that restores what the image holds."""
-        monitor = self._monitors.installed(image.manifest) if image.manifest else self._host.monitor
-        while monitor and len(self._waiting[image]) < self._per_image:
-            self._waiting[image].append(self._background.start(self._start(image, monitor)))
+        monitor = self.monitors.installed(image.manifest) if image.manifest else self.host.monitor
+        while monitor and len(self._waiting[image]) < self.per_image:
+            self._waiting[image].append(self.background.start(self._start(image, monitor)))
 
     async def close(self) -> None:
         images, self.images = self.images, []
         await asyncio.gather(*map(self._remove, images))
 
     async def _start(self, image: MemoryImage, monitor: Monitor) -> Instance:
-        instance = Instance(self._host, image, monitor)
+        instance = Instance(self.host, image, monitor)
         try:
             await instance.prepare()
         except BaseException:

@@ -81,7 +81,7 @@ async def test_a_spare_that_failed_to_start_fails_no_later_fork(service, parent,
     image = spares.acquire(service.lineage.nodes.manifest(parent.id))
     with monkeypatch.context() as patch:
         patch.setattr(DiskServer, "open", stopped)
-        patch.setattr(spares, "_per_image", spares._per_image + 1)  # The pool may have filled its stock already.
+        patch.setattr(spares, "per_image", spares.per_image + 1)  # The pool may have filled its stock already.
         spares.refill(image)
         failures = await asyncio.gather(*spares._waiting[image], return_exceptions=True)
     assert any(isinstance(failure, StorageError) for failure in failures)

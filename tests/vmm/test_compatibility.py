@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from storage.maps import Volume
 from treesearch.worker import base_template
 from vmm import cpuid, x86
-from vmm.compatibility import Compatibility
+from vmm.compatibility import Compatibility, incompatibility
 from vmm.machine import BootFiles, MachineConfig
 from vmm.manifest import Manifest
 
@@ -31,17 +31,19 @@ def test_stored_masks_keep_their_meaning():
 
 
 def test_a_host_must_have_the_features_and_no_older_kernel():
-    assert "KVM lacks here: avx, avx2. Use" in replace(HOST, features=PLAIN).incompatibility(HOST)
-    assert HOST.incompatibility(replace(HOST, features=PLAIN)) is None
-    assert "made on Linux 6.12, and this host runs the older 6.8" in HOST.incompatibility(replace(HOST, kernel="6.12"))
-    assert replace(HOST, kernel="6.12").incompatibility(HOST) is None
-    assert replace(HOST, kernel="7.0").incompatibility(replace(HOST, kernel="6.12")) is None
+    assert "KVM lacks here: avx, avx2. Use" in incompatibility([replace(HOST, features=PLAIN)], HOST)
+    assert incompatibility([HOST], replace(HOST, features=PLAIN)) is None
+    assert "made on Linux 6.12, and this host runs the older 6.8" in incompatibility(
+        [HOST], replace(HOST, kernel="6.12")
+    )
+    assert incompatibility([replace(HOST, kernel="6.12")], HOST) is None
+    assert incompatibility([replace(HOST, kernel="7.0")], replace(HOST, kernel="6.12")) is None
 
 
 def test_a_released_manifest_records_neither_and_restores():
     stored = json.loads(manifest(HOST).model_dump_json(exclude={"balloon"})) | {"signature": RELEASED}
     released = Manifest.model_validate_json(json.dumps(stored))
-    assert replace(HOST, features=PLAIN, kernel="5.10").incompatibility(released.compatibility) is None
+    assert incompatibility([replace(HOST, features=PLAIN, kernel="5.10")], released.compatibility) is None
     assert json.loads(released.model_dump_json())["signature"] == RELEASED
     assert released.has_unsafe_balloon
     assert Manifest.model_validate_json(manifest(HOST).model_dump_json()).compatibility == HOST

@@ -20,9 +20,11 @@ from envd.client import EnvdClient
 from envd.protocol import Disconnected
 from storage.disk import DiskServer
 from storage.store import Store
+from tests.servers import open_process
 from tests.vmm.internet import CHECKOUT, Internet
-from vmm import linux, process
+from vmm import process
 from vmm.bootimage import base_disk, boot_files, cache_dir
+from vmm.compatibility import incompatibility
 from vmm.confinement.cgroups import open_cgroup
 from vmm.machine import PAGE, BootFiles, LaunchConfig, MachineConfig, MachineError, MachineGone
 from vmm.memory import reclaim
@@ -388,7 +390,7 @@ async def test_a_monitor_has_its_own_session_and_dies_with_its_server(machines):
         pickle.dump((machines.monitor, machines.launch(MachineConfig())), server.stdin)
         server.stdin.flush()
         pid = int(server.stdout.readline())
-        with open(linux.open_process(pid), "rb") as ended:
+        with open(open_process(pid), "rb") as ended:
             assert os.getsid(pid) == pid
             assert not select.select([ended], [], [], 0)[0]
             server.kill()
@@ -399,7 +401,7 @@ def test_a_snapshot_from_another_kind_of_host_is_refused_by_name():
     monitor = monitor_under_test()
     ours = monitor.compatibility
     patched = ours.version.rpartition(".")[0] + ".99"
-    assert ours.incompatibility(replace(ours, version=patched, tsc_khz=ours.tsc_khz + 100)) is None
+    assert incompatibility([ours], replace(ours, version=patched, tsc_khz=ours.tsc_khz + 100)) is None
     others = {"monitor": "xen", "version": "0.1.0", "accelerator": "hvf", "architecture": "mips", "cpu": "486"}
     for field, value in (others | {"tsc_khz": 33_000}).items():
-        assert str(value).removesuffix(".0") in ours.incompatibility(replace(ours, **{field: value}))
+        assert str(value).removesuffix(".0") in incompatibility([ours], replace(ours, **{field: value}))

@@ -30,7 +30,7 @@ async def test_siblings_share_one_image_and_leave_the_idle_one(tmp_path):
     (idle := prewarm.add(machine_config)).move(node)
     await idle.ready()
     assert [prewarm.acquire(node) for _ in range(3)] == [shared] * 3
-    assert prewarm.idle_images(machine_config) == [idle]
+    assert prewarm.nearest_idle(node) is idle and not shared.idle
     await prewarm.close()
 
 

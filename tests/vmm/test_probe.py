@@ -49,12 +49,12 @@ def kvm(monkeypatch, tmp_path):
 
 @pytest.fixture
 def tried(monkeypatch):
-    """The patience of each trial. Each is real."""
+    """The timeout of each trial. Each is real."""
     tried, run_guest = [], trial.run_guest
 
-    def record(pool, files, patience):
-        tried.append(patience)
-        return run_guest(pool, files, patience)
+    def record(pool, files, timeout):
+        tried.append(timeout)
+        return run_guest(pool, files, timeout)
 
     monkeypatch.setattr(trial, "run_guest", record)
     return tried
@@ -221,7 +221,6 @@ class StubMonitor:
     def __init__(self, candidate):
         compatibility = Qemu("kvm" if candidate.accelerator == "kvm" else "tcg").compatibility
         self.compatibility = replace(compatibility, monitor=candidate.monitor)
-        self.incompatibility = self.compatibility.incompatibility
 
 
 class Host:

@@ -40,9 +40,8 @@ class MemoryImage:
         return bool(self._moving and self._moving.done() and (self._moving.cancelled() or self._moving.exception()))
 
     def holds(self, manifest: Manifest) -> bool:
-        return bool(
-            self.manifest and self.manifest.memory == manifest.memory and self.machine_config == manifest.machine_config
-        )
+        same_memory = self.manifest is not None and self.manifest.memory == manifest.memory
+        return same_memory and self.machine_config == manifest.machine_config
 
     def distance(self, manifest: Manifest) -> int:
         """A guess at the bytes that a move would write."""

@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
@@ -68,9 +68,7 @@ class Prober:
     """Whether to disregard remembered failures."""
     ublk: bool = False
     """Whether Firecracker's disks go through ublk, and not FUSE."""
-
-    def __post_init__(self) -> None:
-        self._fresh: dict[str, TrialResult] = {}
+    _fresh: dict[str, TrialResult] = field(default_factory=dict, init=False)
 
     async def working(self, candidate: Candidate, required: bool) -> Monitor:
         """Raises `MonitorUnusable`. If it is `required`, wait long, and disregard remembered failures."""

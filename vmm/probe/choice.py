@@ -55,9 +55,8 @@ async def choose(monitor: str, accelerator: str, stored: StoredSnapshots, prober
         if not (why or obstacles or monitor == accelerator == "auto"):
             why = ", as asked"
         reason = " ".join([f"{using}{why}.", *_explain(obstacles)])
-        return Choice(
-            found, candidate, reason, await asyncio.to_thread(_unrestorable, found, candidate, stored, prober)
-        )
+        warning = await asyncio.to_thread(_unrestorable, found, candidate, stored, prober)
+        return Choice(found, candidate, reason, warning)
     sentences = _explain(obstacles)
     if keeps_own and own:
         sentences.insert(0, f"This data directory's snapshots were made with {own.title}, and restore with no other.")
@@ -84,7 +83,7 @@ def _fits_this_host(compatibility: Compatibility) -> bool:
         return compatibility.cpu == x86.host_cpu()
     with suppress(MachineError):
         ours = Qemu("kvm" if compatibility.accelerator == "kvm" else "tcg").compatibility
-        return not ours.incompatibility(compatibility)
+        return not incompatibility([ours], compatibility)
     return False
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 import treesearch
-from storage.disk import DiskServer
+from storage.disk.client import DiskServer
 from storage.store import Store
 
 TRANSPORTS = "fuse", "ublk"

@@ -19,7 +19,6 @@ import zstandard
 from storage.errors import BadFormat, NewerFormat
 from storage.formats.lsmt import Layer, encode
 from storage.maps import Volume, listed_in, relisted
-from storage.remote.reader import verified
 from storage.remote.sources import Replica
 from storage.sectors import Delta, from_runs
 from storage.store import BlobPin
@@ -71,7 +70,7 @@ class ArchiveWriter:
                 return self._add("blobs", b"".join(encode(layer.size, Delta(sectors, layer.read(sectors)))))
             # Nothing goes into the stream until the copy has proved good.
             with tempfile.SpooledTemporaryFile(_AT_ONCE, dir=str(self._store.staging)) as file:
-                for piece in verified(replica):
+                for piece in replica.verified():
                     file.write(piece)
                 size = file.tell()
                 file.seek(0)

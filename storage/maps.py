@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from storage.errors import BrokenBlob
-from storage.sectors import SECTOR, Numbers, groups
+from storage.sectors import SECTOR, Numbers, from_runs, groups
 from storage.store import BlobPin, Store
 
 _FAN = 16
@@ -42,6 +42,11 @@ class Extents(NamedTuple):
     ends: Numbers
     owners: Numbers
     layers: list[str | None]
+
+    def by_sector(self, chosen: np.ndarray) -> tuple[Numbers, Numbers]:
+        """Every sector of the chosen ranges, and the owner of each."""
+        starts, ends = self.starts[chosen], self.ends[chosen]
+        return from_runs(starts, ends), np.repeat(self.owners[chosen], ends - starts)
 
 
 class Maps:

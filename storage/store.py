@@ -13,7 +13,7 @@ from pathlib import Path
 
 from storage.errors import BrokenBlob
 from storage.formats.lsmt import Parts
-from storage.remote.reader import BlobReader, verified
+from storage.remote.reader import BlobReader
 from storage.remote.sources import BlobSource, Replica
 
 
@@ -63,10 +63,10 @@ class Store(BlobReader):
 
         def restore(replica: Replica) -> None:
             if replica.content != digest:
-                self.repack(digest, [b"".join(verified(replica))])
+                self.repack(digest, [b"".join(replica.verified())])
                 return
             with BlobPin(self) as pin:
-                pin.put(verified(replica))
+                pin.put(replica.verified())
 
         if not self.size(digest):
             return self.use(digest, lambda replica: None)
@@ -203,8 +203,7 @@ class BlobPin:
         try:
             yield staged
         finally:
-            with suppress(FileNotFoundError):
-                staged.unlink()
+            staged.unlink(missing_ok=True)
 
     def _publish(self, staged: Path, digest: str) -> str:
         """Replaces any blob of that name, which repairs a damaged one and makes a repacked one whole."""

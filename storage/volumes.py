@@ -10,20 +10,7 @@ import numpy as np
 
 from storage.formats.lsmt import Layer, encode
 from storage.maps import Extents, MapCache, Volume
-from storage.sectors import (
-    BATCH,
-    SECTOR,
-    Delta,
-    Numbers,
-    Rows,
-    batches,
-    from_runs,
-    groups,
-    nonzero,
-    spans,
-    to_runs,
-    write_all,
-)
+from storage.sectors import BATCH, SECTOR, Delta, Numbers, Rows, batches, groups, nonzero, spans, to_runs, write_all
 from storage.store import BlobPin, Store
 
 _LAYERS_AT_ONCE = 3
@@ -76,13 +63,12 @@ class Volumes:
 
     def read(self, volume: Volume, start: int, end: int, ahead: int = 0) -> Rows:
         """The sectors from `start` up to `end`, and up to `ahead` more for as long as they need no other layer."""
-        starts, ends, owners, layers = self.maps.get().diff(Volume(volume.size), volume, start, end + ahead)
+        starts, _, owners, layers = extents = self.maps.get().diff(Volume(volume.size), volume, start, end + ahead)
         if ahead:
             needed = np.zeros(len(layers), bool)
             needed[owners[starts < end]] = True
             end = int(starts[~needed[owners]].min(initial=end + ahead))
-        within = starts < end
-        sectors, owners = _by_sector(Extents(starts[within], ends[within], owners[within], layers))
+        sectors, owners = extents.by_sector(starts < end)
         data = np.zeros((end - start, SECTOR), np.uint8)
         for owner, members in groups(owners):
             data[sectors[members] - start] = self._from_layer(layers[owner], sectors[members])
@@ -99,12 +85,12 @@ class Volumes:
 
     def rebase(self, descriptor: int, old: Volume, new: Volume) -> None:
         """Turn a file that holds `old` into one that holds `new`, writing only where their maps differ."""
-        starts, ends, owners, layers = self.maps.get().diff(old, new)
+        starts, ends, owners, layers = extents = self.maps.get().diff(old, new)
         self.store.prefetch(filter(None, layers))
         holes = np.array([layer is None for layer in layers], bool)[owners] & (ends - starts >= _PUNCH_FROM)
         for start, end in zip(starts[holes].tolist(), ends[holes].tolist(), strict=True):
             _punch(descriptor, start * SECTOR, (end - start) * SECTOR)
-        sectors, owners = _by_sector(Extents(starts[~holes], ends[~holes], owners[~holes], layers))
+        sectors, owners = extents.by_sector(~holes)
         for owner, members in groups(owners):
             for batch in batches(sectors[members], _COPIED_AT_ONCE):
                 data = self._from_layer(layers[owner], batch)
@@ -115,10 +101,6 @@ class Volumes:
         if not digest:
             return np.zeros((len(sectors), SECTOR), np.uint8)
         return self.store.use_layer(digest, partial(Layer.read, sectors=sectors))
-
-
-def _by_sector(extents: Extents) -> tuple[Numbers, Numbers]:
-    return from_runs(extents.starts, extents.ends), np.repeat(extents.owners, extents.ends - extents.starts)
 
 
 def _punch(descriptor: int, offset: int, length: int) -> None:

@@ -61,7 +61,7 @@ def fusermount_allows(pattern, home):
 DISKS = """
 import os, select, shutil, signal
 from pathlib import Path
-from storage.disk import DiskServer
+from storage.disk.client import DiskServer
 from storage.store import Store
 
 def traces():

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from envd.client import EnvdClient
 from storage.concurrency import in_thread, uncancellable
-from storage.disk import Disk, DiskServer
+from storage.disk.client import Disk, DiskServer
 from storage.maps import Volume
 from storage.store import BlobPin
 from storage.volumes import Volumes

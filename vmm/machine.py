@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from storage.disk import DiskTransport
+from storage.disk.client import DiskTransport
 from vmm.compatibility import Compatibility
 
 PAGE = 4096

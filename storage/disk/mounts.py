@@ -55,9 +55,8 @@ def unmount_at_exit(folder: Path) -> subprocess.Popen[bytes]:
 def why_refused(mountpoint: Path) -> str:
     """The cause of a failure to mount, and its fix."""
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
-        return (
-            "/dev/fuse cannot be opened; have root run `modprobe fuse; chmod 666 /dev/fuse`, or give the container it"
-        )
+        fix = "have root run `modprobe fuse; chmod 666 /dev/fuse`, or give the container it"
+        return f"/dev/fuse cannot be opened; {fix}"
     if not os.geteuid():
         return f"root may not mount on {mountpoint}; in a container, add SYS_ADMIN and turn off its AppArmor profile"
     if not shutil.which("fusermount3"):

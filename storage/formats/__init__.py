@@ -1,1 +1,1 @@
-"""The file formats: overlaybd's layers, its compression and its images, and archives."""
+"""The file formats: overlaybd's layers and its compression."""

@@ -2,16 +2,14 @@
 
 import os
 import tarfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from storage.errors import BadFormat
 
 _TAR_BLOCK = 512
-_AT_ONCE = 4 << 20
 
 
 class ByteSource(Protocol):
@@ -70,13 +68,6 @@ class InMemory:
     def read(self, offset: int, length: int) -> bytes:
         require_range(self, offset, length)
         return self._data[offset : offset + length]
-
-
-def pieces(source: ByteSource, hasher: Any) -> Iterator[bytes]:
-    """All of a source, which also goes into `hasher`."""
-    for at in range(0, source.size, _AT_ONCE):
-        hasher.update(piece := source.read(at, min(_AT_ONCE, source.size - at)))
-        yield piece
 
 
 def untar(source: ByteSource) -> ByteSource:

@@ -111,9 +111,8 @@ class Layer:
         self.ends: Numbers = self.starts + (words[:, 0] >> 50).astype(np.int64)
         self.zeroed = (words[:, 1] >> 55 & 1).astype(bool)
         self._positions = (words[:, 1] & (1 << 55) - 1).astype(np.int64)
-        outside = (self._positions < _FIRST_DATA) | (
-            self._positions + self.ends - self.starts > self.index_at // SECTOR
-        )
+        data_ends = self._positions + self.ends - self.starts
+        outside = (self._positions < _FIRST_DATA) | (data_ends > self.index_at // SECTOR)
         if (self.starts[1:] < self.ends[:-1]).any() or (outside & ~self.zeroed).any():
             raise BadFormat("has index entries that overlap or point outside it")
 
@@ -133,10 +132,8 @@ class Layer:
         positions = (self._positions[entry] + sectors - self.starts[entry] - _FIRST_DATA)[stored]
         chunk, within = np.divmod(positions, _CHUNK // SECTOR)
         chunks, rank = np.unique(chunk, return_inverse=True)
-        found = np.frombuffer(
-            b"".join(self._chunks(start, at.stop - at.start) for start, at in spans(chunks)), np.uint8
-        )
-        rows: Rows = found.reshape(-1, SECTOR)[rank * (_CHUNK // SECTOR) + within]
+        found = b"".join(self._chunks(start, at.stop - at.start) for start, at in spans(chunks))
+        rows: Rows = np.frombuffer(found, np.uint8).reshape(-1, SECTOR)[rank * (_CHUNK // SECTOR) + within]
         if len(rows) == len(sectors):
             return rows
         data = np.zeros((len(sectors), SECTOR), np.uint8)

@@ -1,6 +1,5 @@
 """Reading a blob from the first place that has a good copy: the store, the cache, then each source in turn."""
 
-import hashlib
 import os
 import shutil
 import threading
@@ -15,7 +14,7 @@ from typing import TypeVar
 from storage.cache import BlobCache, CachedFile, CachedRanges, MeteredSource
 from storage.errors import BadFormat, BrokenBlob, StorageError, Unavailable
 from storage.fetch_timer import fetching
-from storage.formats.byte_source import File, InMemory, pieces
+from storage.formats.byte_source import File, InMemory
 from storage.formats.lsmt import Layer
 from storage.remote.sources import BlobSource, Registries, Replica
 
@@ -52,7 +51,7 @@ class BlobReader:
         """The whole of a small blob."""
 
         def read(replica: Replica) -> bytes:
-            data = b"".join(verified(replica))
+            data = b"".join(replica.verified())
             if not isinstance(replica.stored, File):
                 with suppress(OSError):
                     self.cache.add(self.cache.whole(digest), [data])
@@ -104,7 +103,7 @@ class BlobReader:
 
         def keep(digest: str, replica: Replica) -> None:
             if replica.content == digest and not isinstance(replica.stored, File):
-                self.cache.add(self.cache.whole(digest), verified(replica))
+                self.cache.add(self.cache.whole(digest), replica.verified())
                 self._forget(digest)
 
         def fetch(digest: str) -> None:
@@ -118,7 +117,7 @@ class BlobReader:
     def verify(self, digest: str) -> None:
         """Hash the copy on this host."""
         try:
-            for _ in verified(next(self._local(digest))):
+            for _ in next(self._local(digest)).verified():
                 pass
         except (StopIteration, FileNotFoundError) as error:
             raise _worst(digest, []) from error
@@ -158,13 +157,6 @@ class BlobReader:
     def _forget(self, digest: str) -> None:
         with self._layers_lock:
             self._layers.pop(digest, None)
-
-
-def verified(replica: Replica) -> Iterator[bytes]:
-    """Its plain form, in pieces. Trust none of them until the last has come without an error."""
-    hasher = hashlib.sha256()
-    yield from pieces(replica.plain(), hasher)
-    replica.require(hasher.hexdigest())
 
 
 def _worst(digest: str, failures: list[StorageError]) -> StorageError:

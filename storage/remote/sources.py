@@ -1,6 +1,8 @@
 """Where a blob that is not on this host can be read."""
 
+import hashlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -10,6 +12,8 @@ from storage.errors import BadFormat, Unavailable
 from storage.formats.byte_source import ByteSource
 from storage.formats.zfile import ZFile
 from storage.oci.errors import ImageError
+
+_AT_ONCE = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,13 @@ class Replica:
     def plain(self) -> ByteSource:
         return ZFile(self.stored) if self.wrapped else self.stored
 
-    def require(self, actual: str) -> None:
-        if actual != self.content:
+    def verified(self) -> Iterator[bytes]:
+        """Its plain form, in pieces. Trust none of them until the last has come without an error."""
+        plain, hasher = self.plain(), hashlib.sha256()
+        for at in range(0, plain.size, _AT_ONCE):
+            hasher.update(piece := plain.read(at, min(_AT_ONCE, plain.size - at)))
+            yield piece
+        if hasher.hexdigest() != self.content:
             raise BadFormat("is damaged: its contents do not match its name")
 
 

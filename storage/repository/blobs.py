@@ -3,14 +3,13 @@
 A repacked layer lacks the sectors that only pruned nodes used. It goes under `parts/`, and never under the whole's key.
 """
 
-import hashlib
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from storage.errors import BadFormat
 from storage.formats import zfile
-from storage.formats.byte_source import ByteSource, pieces, require_range
+from storage.formats.byte_source import require_range
 from storage.remote.sources import Replica
 from storage.repository.contract import ObjectInfo, Repository
 
@@ -44,11 +43,8 @@ class RepositoryBlobs:
 
     def put(self, digest: str, replica: Replica, scratch: Path) -> int:
         """Returns the bytes sent. A copy that does not match its hash is not."""
-        plain: ByteSource = replica.plain()
         with tempfile.TemporaryFile(dir=scratch) as file:
-            hasher = hashlib.sha256()
-            size = zfile.write(file, pieces(plain, hasher))
-            replica.require(hasher.hexdigest())
+            size = zfile.write(file, replica.verified())
             file.seek(0)
             self.repository.put(_key(digest, replica.content), file)
         return size

@@ -3,7 +3,7 @@
 import json
 import uuid
 
-from storage.errors import Misconfigured
+from storage.errors import Misconfigured, NewerFormat
 from storage.repository.contract import Repository
 
 FORMAT = 1
@@ -23,9 +23,7 @@ def identify(repository: Repository, expected: str | None) -> str:
     try:
         found = json.loads(text)
         if found["format"] > FORMAT:
-            raise Misconfigured(
-                f"{repository} has format {found['format']}, newer than this release; upgrade treesearch"
-            )
+            raise Misconfigured(str(NewerFormat(str(repository), found["format"])))
         if expected not in (None, found["id"]):
             raise _another(repository)
         return str(found["id"])

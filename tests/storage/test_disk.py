@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from storage.disk import DiskServer
+from storage.disk.client import DiskServer
 from storage.errors import BrokenBlob, StorageError
 from storage.maps import Volume
 from storage.remote.peers import Peers, Relay
@@ -138,7 +138,7 @@ def test_a_dead_server_fails_its_disks_and_is_replaced(server, tmp_path, transpo
 
 OWNER = """
 import pathlib, sys
-from storage.disk import DiskServer
+from storage.disk.client import DiskServer
 from storage.store import Store
 folder = pathlib.Path(sys.argv[1])
 disk = DiskServer(Store(folder), folder / "disks").open(512, folder / "upper", "fuse")

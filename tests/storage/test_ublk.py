@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from storage.disk import DiskServer
+from storage.disk.client import DiskServer
 from storage.disk.ublk import control
 from storage.disk.ublk.control import Control, UblkUnusable, remove_abandoned, require_ublk
 from storage.disk.ublk.queue import drop_sys_admin
@@ -149,7 +149,7 @@ def test_closing_ends_after_the_disk_server_is_killed_halfway_through_a_request(
 
 OWNER = """
 import pathlib, sys
-from storage.disk import DiskServer
+from storage.disk.client import DiskServer
 from storage.store import Store
 folder = pathlib.Path(sys.argv[1])
 disk = DiskServer(Store(folder), folder / "disks").open(1 << 20, folder / "owned", "ublk")

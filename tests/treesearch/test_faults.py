@@ -8,7 +8,7 @@ import pytest
 
 import treesearch
 from envd.protocol import Disconnected
-from storage.disk import Disk, DiskServer
+from storage.disk.client import Disk, DiskServer
 from storage.errors import StorageError
 from storage.maps import Volume
 from storage.store import BlobPin, Store

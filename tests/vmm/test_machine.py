@@ -18,7 +18,7 @@ import pytest
 
 from envd.client import EnvdClient
 from envd.protocol import Disconnected
-from storage.disk import DiskServer
+from storage.disk.client import DiskServer
 from storage.store import Store
 from tests.servers import open_process
 from tests.vmm.internet import CHECKOUT, Internet

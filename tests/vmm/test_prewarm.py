@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from storage.concurrency import BackgroundTasks
-from storage.disk import DiskServer
+from storage.disk.client import DiskServer
 from storage.maps import Volume
 from storage.store import Store
 from storage.volumes import Volumes

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from storage.disk import Disk, DiskServer
+from storage.disk.client import Disk, DiskServer
 from storage.errors import StorageError
 from storage.store import Store
 from storage.volumes import Volumes

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from storage.concurrency import in_thread
-from storage.disk import DiskServer
+from storage.disk.client import DiskServer
 from storage.disk.ublk.control import UblkUnusable, require_ublk
 from storage.store import Store
 from storage.volumes import Volumes

@@ -16,7 +16,6 @@ from storage.formats.byte_source import File
 from storage.formats.lsmt import Layer
 from storage.formats.zfile import ZFile
 from storage.maps import Volume
-from storage.remote.reader import verified
 from storage.remote.sources import BlobSource, Registries, Replica
 from storage.repository import Repository, locate
 from storage.repository.blobs import RepositoryBlobs
@@ -188,11 +187,11 @@ class HostStore:
             if not re.fullmatch("[0-9a-f]{64}", digest):
                 raise InvalidRequest(f"{digest[:100]!r} is not a SHA-256 digest")
             if "file" in layer:
-                pin.put(verified(Replica(digest, File(Path(layer["file"])))))
+                pin.put(Replica(digest, File(Path(layer["file"]))).verified())
             else:
                 pin.add_registry_layer(digest, registries.with_location(digest, layer["origin"], layer["size"]))
                 if not self.store.use_layer(digest, checks_itself):  # Only its digest can vouch for it: take it all.
-                    self.store.use(digest, lambda copy: pin.put(verified(copy)))
+                    self.store.use(digest, lambda replica: pin.put(replica.verified()))
             size = self.store.use_layer(digest, lambda opened: opened.size) or size
         if not 0 < size <= _MOST_DISK_BYTES:
             raise InvalidRequest(f"the image's disk has {size} bytes; it must have some, and at most 16 TiB")

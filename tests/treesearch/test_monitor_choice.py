@@ -14,7 +14,7 @@ import pytest
 
 import treesearch
 from tests.servers import COMMAND, cli
-from treesearch.lineage import changes, compatibility
+from treesearch.lineage import Lineage
 from treesearch.settings import Settings
 from treesearch.worker.bootstrap import preview_choice
 from vmm.monitors.qemu import Qemu
@@ -49,8 +49,8 @@ def pass_off_as_firecrackers(data_dir):
 
 
 def counts(data_dir):
-    with changes.frozen(data_dir / "lineage.db") as db:
-        return {compatibility.monitor: count for compatibility, count in compatibility.stored(db).compatibilities}
+    with closing(Lineage(data_dir / "lineage.db")) as lineage:
+        return {compatibility.monitor: count for compatibility, count in lineage.stored_snapshots().compatibilities}
 
 
 def test_a_directory_made_on_firecracker_stops_rather_than_fall_back(tmp_path, capfd):

@@ -11,7 +11,6 @@ from storage.concurrency import in_thread
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.exports import Format, atif, graphs, page_data, training
-from treesearch.lineage.named_score import use_score
 from treesearch.lineage.outline import matches, outline
 from treesearch.lineage.tree_reader import TreeCopy, TreeReader
 from treesearch.models.fields import Finite, Name
@@ -44,7 +43,7 @@ class Exporter:
         group = [*{*map(self._lineage.trees.resolve, request.group)} - {tree.id}]
         with TreeReader.open(self._lineage.path, tree) as reader:
             if request.score not in (None, "reward"):
-                await in_thread(use_score, reader, str(request.score), group)
+                await in_thread(reader.use_score, str(request.score), group)
             if request.format == "html":
                 yield await in_thread(page_data.elements, reader, await self._full_snapshot_bytes(tree))
             else:

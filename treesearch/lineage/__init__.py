@@ -1,8 +1,41 @@
 """The lineage database: what every tree, node, sandbox and template is. It never touches a VM or a layer."""
 
+from functools import partial
+from pathlib import Path
 from sqlite3 import Error as DatabaseError
 
-from treesearch.lineage.database import new_id
-from treesearch.lineage.lineage import Lineage
+from treesearch.lineage import compatibility
+from treesearch.lineage.blobs import BlobTable
+from treesearch.lineage.build_cache import BuildCacheTable
+from treesearch.lineage.database import Database, new_id
+from treesearch.lineage.events import EventLog
+from treesearch.lineage.graph import Graph
+from treesearch.lineage.nodes import NodeTable
+from treesearch.lineage.replication import ReplicationState
+from treesearch.lineage.sandboxes import SandboxTable
+from treesearch.lineage.scores import ScoreTable
+from treesearch.lineage.templates import TemplateTable
+from treesearch.lineage.trees import TreeTable
 
 __all__ = ["DatabaseError", "Lineage", "new_id"]
+
+
+class Lineage:
+    """Reads are plain calls. Calls that change anything belong inside `async with lineage.writing()`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.db = db = Database(path)
+        self.writing, self.durable, self.close = db.writing, db.durable, db.close
+        self.make_room, self.keep_room, self.problems = db.make_room, db.keep_room, db.problems
+        self.stored_snapshots = partial(compatibility.stored, db)
+        self.events = EventLog(db)
+        self.blobs = BlobTable(db)
+        self.replication = ReplicationState(db, path)
+        self.graph = Graph(db, self.events)
+        self.nodes = NodeTable(db, self.events, self.blobs)
+        self.templates = TemplateTable(db, self.blobs)
+        self.trees = TreeTable(db, self.nodes)
+        self.scores = ScoreTable(db, self.events, self.nodes)
+        self.build_cache = BuildCacheTable(db)
+        self.sandboxes = SandboxTable(db, self.graph)

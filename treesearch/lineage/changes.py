@@ -1,9 +1,6 @@
 """A tree's rows as a value that can leave this database and enter another: all of them, or those that changed."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -41,14 +38,6 @@ class Changes(BaseModel):
 
     def ready(self) -> set[str]:
         return {node for node, row in self.nodes.items() if row["state"] == "ready"}
-
-
-@contextmanager
-def frozen(path: Path) -> Iterator[Database]:
-    """The database as of one moment, for a thread to read while the event loop goes on writing."""
-    with closing(Database(path)) as db:
-        db.run("begin")
-        yield db
 
 
 def read(db: Database, tree: str, after_cursor: int | None = None) -> Changes:

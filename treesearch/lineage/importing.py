@@ -9,10 +9,9 @@ import networkx as nx
 from pydantic import TypeAdapter
 
 from treesearch.errors import Conflict, InvalidRequest
-from treesearch.lineage import changes
+from treesearch.lineage import Lineage, changes
 from treesearch.lineage.changes import Changes
 from treesearch.lineage.database import AMONG, Row, listed, new_id
-from treesearch.lineage.lineage import Lineage
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.fields import Name
 from treesearch.models.records import Budget, Event
@@ -132,8 +131,7 @@ def _read_back(lineage: Lineage, tree: str) -> None:
     record = lineage.trees.get(tree)
     record.model_dump_json()
     Budget.model_validate(record.budget)
-    sql = "select metadata from templates where id = (select template from trees where id = ?)"
-    _require(isinstance(json.loads(lineage.db.value(sql, tree)), dict))
+    _require(isinstance(lineage.templates.of_tree(tree).metadata, dict))
     after: int | None = 0
     while after is not None:
         nodes, after = lineage.nodes.page(tree, after, 500)

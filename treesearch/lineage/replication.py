@@ -1,6 +1,6 @@
 """Who this server is to the repository, and how much of each tree the repository has."""
 
-import secrets
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,7 +32,7 @@ class ReplicationState:
         return str(self._db.value("select server from identity"))
 
     def rename_server(self) -> None:
-        self._db.run("update identity set server = ?", secrets.token_hex(8))
+        self._db.run("update identity set server = ?", new_id())
 
     @property
     def repository(self) -> str | None:
@@ -43,8 +43,9 @@ class ReplicationState:
         self._db.run("update identity set repository = ?", repository)
 
     def read(self, tree: str, after_cursor: int | None = None) -> Changes:
-        """`changes.read`, as of one moment. It blocks, and may run in a thread."""
-        with changes.frozen(self._path) as db:
+        """`changes.read`, as of one moment. A thread may call it while the event loop goes on writing."""
+        with closing(Database(self._path)) as db:
+            db.run("begin")
             return changes.read(db, tree, after_cursor)
 
     def apply(self, tree: str, name: str, number: int, entry: Changes) -> None:

@@ -1,4 +1,4 @@
-"""The sandboxes' rows: each one's current node and options. They outlive the server, though their VMs do not."""
+"""What is stored of sandboxes: their rows, their snapshots and their ephemeral nodes. It outlives their VMs."""
 
 import hashlib
 import secrets
@@ -10,10 +10,9 @@ from pydantic_core import to_json
 
 from treesearch.errors import NotFound
 from treesearch.lineage.database import Database
-from treesearch.lineage.ephemeral import EphemeralNodes
+from treesearch.lineage.graph import Graph
 from treesearch.lineage.nodes import NodeHeader
-from treesearch.lineage.snapshots import SnapshotTable
-from treesearch.models.lifetime import Lifetime, SandboxOptions
+from treesearch.models.lifetime import Lifetime, SandboxOptions, Snapshot
 from treesearch.models.network import Network
 from treesearch.models.records import SandboxRecord
 
@@ -77,9 +76,9 @@ class SandboxRow(BaseModel):
 
 
 class SandboxTable:
-    def __init__(self, db: Database) -> None:
+    def __init__(self, db: Database, graph: Graph) -> None:
         self._db = db
-        self.snapshots, self.ephemeral = SnapshotTable(db), EphemeralNodes(db)
+        self.snapshots, self.ephemeral = SnapshotTable(db), EphemeralNodes(db, graph)
 
     def get(self, sandbox: str) -> SandboxRow:
         if rows := self._select("id = ?", sandbox):
@@ -124,6 +123,58 @@ class SandboxTable:
 
     def _select(self, where: str, *parameters: object) -> list[SandboxRow]:
         return [SandboxRow(**row) for row in self._db.rows(f"select * from sandboxes where {where}", *parameters)]
+
+
+class SnapshotTable:
+    """A snapshot is a name for a node."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def find(self, name: str) -> Snapshot | None:
+        row = self._db.row("select * from snapshots where name = ?", name)
+        return Snapshot(**row) if row else None
+
+    def all(self) -> list[Snapshot]:
+        return [Snapshot(**row) for row in self._db.rows("select * from snapshots order by created")]
+
+    def put(self, name: str, tree: str, node: str, sandbox: str, reboot: bool) -> Snapshot:
+        snapshot = Snapshot(name=name, tree=tree, node=node, sandbox=sandbox, reboot=reboot, created=time.time())
+        self.delete(name)
+        self._db.insert("snapshots", **dict(snapshot))
+        return snapshot
+
+    def delete(self, name: str) -> None:
+        self._db.run("delete from snapshots where name = ?", name)
+
+
+class EphemeralNodes:
+    """The nodes that go when their sandbox does.
+
+    Only a tree that was made for a sandbox has any: its root, and what pauses, forks and snapshots captured.
+    """
+
+    def __init__(self, db: Database, graph: Graph) -> None:
+        self._db, self._graph = db, graph
+
+    def add_root(self, node: str, tree: str, sandbox: str) -> None:
+        self._db.insert("transients", node=node, tree=tree, sandbox=sandbox)
+
+    def add(self, node: str, tree: str, sandbox: str) -> None:
+        sql = "insert into transients select ?1, ?2, ?3 where exists (select 1 from transients where tree = ?2)"
+        self._db.run(sql, node, tree, sandbox)
+
+    def trees(self) -> list[str]:
+        return self._db.values("select distinct tree from transients")
+
+    def unneeded(self, tree: str, in_use: set[str]) -> set[str]:
+        """Those of deleted sandboxes that lead to nothing anyone wants."""
+        sql = """select nodes.id from transients join nodes on nodes.id = node
+            where transients.tree = ?1 and sandbox not in (select id from sandboxes where tree = ?1)
+            and not pinned and reward is null and node not in (select node from sandboxes where tree = ?1)
+            and node not in (select node from snapshots where tree = ?1)"""
+        free = set(self._db.values(sql, tree)) - in_use
+        return free - self._graph.with_ancestors(self._graph.with_other_children(free))
 
 
 def deadline(seconds: float | None) -> float | None:

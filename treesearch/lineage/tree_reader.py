@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from treesearch.errors import NotFound
-from treesearch.lineage.database import Row
+from treesearch.lineage.database import AMONG, Row, listed
 from treesearch.lineage.nodes import JOINED, record_fields
+from treesearch.lineage.scores import HISTORY, replay
 from treesearch.models.records import NodeRecord, TreeRecord
 
 _SELECT = "select * from copied join totals using (id)"
@@ -60,6 +61,40 @@ class TreeReader:
                 yield {**event, "data": json.loads(event["data"])}
 
         return events()
+
+    def use_score(self, name: str, group: list[str]) -> None:
+        """Hide the lineage's `nodes` and `events` behind copies in which that score is the reward, for every format."""
+        db, tree = self.db, self.tree
+        trees = [tree.id, *group]
+        db.execute(f"create table main.nodes as select * from lineage.nodes where tree {AMONG}", [listed(trees)])
+        db.execute("create unique index main.nodes_by_id on nodes (id)")
+        score = "(select value from node_payloads, json_each(scores) where seq = nodes.seq and json_each.key = ?1)"
+        db.execute(f"update main.nodes set reward = {score}, estimate = {score}", [name])
+        for each in trees:
+            self._require_score(name, each)
+
+        rows = db.execute("select id, parent, reward from nodes where tree = ?", [tree.id]).fetchall()
+        values = {node: reward for node, _, reward in rows if reward is not None}
+        totals = replay(db.execute(HISTORY, [tree.id]), {node: parent for node, parent, _ in rows}, values)
+        sql = "update main.nodes set visits = ?, total = ? where id = ?"
+        db.executemany(sql, ((visits, total, node) for node, (visits, total) in totals.items()))
+        db.execute(
+            """create table main.events as
+            select cursor, tree, time, type, node, json_remove(data, '$.reward', '$.visits', '$.total') as data
+            from lineage.events where tree = ? and type != 'backup'""",
+            [tree.id],
+        )
+        sql = "select id, reward from nodes where tree = ? order by reward desc nulls last, seq limit 1"
+        best, reward = db.execute(sql, [tree.id]).fetchone()
+        self.tree = tree.model_copy(update={"best": best, "best_reward": reward})
+
+    def _require_score(self, name: str, tree: str) -> None:
+        if not self.db.execute("select 1 from nodes where tree = ? and reward is not null", [tree]).fetchone():
+            sql = """select distinct json_each.key from nodes join node_payloads using (seq), json_each(scores)
+                where tree = ?"""
+            known = ", ".join(sorted({"reward", *(key for (key,) in self.db.execute(sql, [tree]))})[:20])
+            [title] = self.db.execute("select name from trees where id = ?", [tree]).fetchone()
+            raise NotFound(f"no node of tree {title!r} has the score {name!r}; regrade it, or choose among {known}")
 
 
 class TreeCopy:

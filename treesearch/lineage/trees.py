@@ -80,9 +80,7 @@ class TreeTable:
         return row
 
     def swap_trainer_state(self, tree: str, data: str, version: int) -> int:
-        sql = (
-            "update tree_payloads set state = ?, state_version = state_version + 1 where tree = ? and state_version = ?"
-        )
+        sql = "update tree_payloads set state = ?1, state_version = ?3 + 1 where tree = ?2 and state_version = ?3"
         if not self._db.run(sql, data, tree, version):
             found = self.trainer_state(tree)["version"]
             raise Conflict(f"the trainer state is at version {found}, not {version}; load it again")

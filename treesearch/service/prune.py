@@ -49,7 +49,7 @@ class Pruner:
             async with self._lineage.writing():
                 self._lineage.trees.reroot(tree, node)
                 self._lineage.events.add(tree, "reroot", node)
-        return self._graph.reachable(node)
+        return self._graph.subtree(node, along_links=True)
 
     def _best_paths(self, tree: str, count: int) -> set[str]:
         """The paths to the best nodes. A node on the path to a better one does not use up any of `count`."""

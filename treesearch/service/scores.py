@@ -2,7 +2,6 @@
 
 from treesearch.errors import InvalidRequest
 from treesearch.lineage import Lineage
-from treesearch.lineage.regrade import regrade
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Backup, Regrade, UpdateNode
 
@@ -34,24 +33,24 @@ class Scores:
             header = self._nodes.header(node)
             if request.path and not (request.path[-1] == node and self._graph.is_path(request.path)):
                 raise InvalidRequest(f"`path` must lead to node {node}, each step going to a child or along a link")
-            self._lineage.backups.add(header, request.path or self._graph.path(node), request)
+            self._lineage.scores.backup(header, request.path or self._graph.path(node), request)
             if request.lease:
                 self._nodes.leases.end(request.lease)
             return self._nodes.get(node)
 
     async def link(self, node: str, to: str) -> NodeRecord:
         async with self._lineage.writing():
-            self._lineage.links.add(self._nodes.header(node), self._nodes.header(to))
+            self._graph.link(self._nodes.header(node), self._nodes.header(to))
             return self._nodes.get(node)
 
     async def link_by_key(self, node: str, key: str) -> NodeRecord:
         """The first node to declare a key stands for that state. Later ones link to it."""
         async with self._lineage.writing():
             header = self._nodes.header(node)
-            if (first := self._lineage.links.claim_state_key(header, key)) != node:
-                self._lineage.links.add(header, self._nodes.header(first))
+            if (first := self._graph.claim_state_key(header, key)) != node:
+                self._graph.link(header, self._nodes.header(first))
             return self._nodes.get(node)
 
     async def regrade(self, tree: str, request: Regrade) -> None:
         async with self._lineage.writing():
-            regrade(self._lineage, tree, request)
+            self._lineage.scores.regrade(self._lineage.trees.resolve(tree), request)

@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from storage.concurrency import in_thread
@@ -47,5 +47,4 @@ class Uploads:
         try:
             yield self._folder / upload
         finally:
-            with suppress(FileNotFoundError):
-                (self._folder / upload).unlink()
+            (self._folder / upload).unlink(missing_ok=True)

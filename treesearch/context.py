@@ -10,6 +10,7 @@ from treesearch.errors import BudgetSpent, Busy, InvalidRequest, TreesearchError
 from treesearch.guest.client import GuestClient
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import NodeHeader
+from treesearch.models.network import Network
 from treesearch.settings import Settings
 from treesearch.worker import Worker
 from vmm.manifest import Manifest
@@ -39,6 +40,10 @@ class Context:
     def require_queue(self, count: int) -> None:
         if self.in_flight.total() + count > self.worker.vms.max_vms + self.settings.max_queue:
             raise Busy(f"over {self.settings.max_queue} forks would be waiting; send fewer at once, or raise max_queue")
+
+    def require_networking(self, asked: Network | bool | None) -> None:
+        if asked and not self.settings.network:
+            raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")
 
     @contextmanager
     def protect(self, node: str) -> Iterator[Manifest]:

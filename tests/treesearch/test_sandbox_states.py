@@ -11,8 +11,7 @@ from treesearch.lineage.sandboxes import SandboxTable
 from treesearch.models.actions import Run
 from treesearch.models.lifetime import SandboxOptions
 from treesearch.sandboxes import SandboxSpec
-from treesearch.sandboxes.state import Sandbox, State
-from treesearch.sandboxes.vm import SandboxVm
+from treesearch.sandboxes.state import Sandbox, SandboxVm, State
 from treesearch.service import Service
 from treesearch.settings import Settings
 

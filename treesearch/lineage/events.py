@@ -22,12 +22,9 @@ class EventLog:
         if awaited := self._awaited.pop(tree, None):
             awaited.set()
 
-    def latest(self, tree: str) -> int:
-        return self._db.value("select max(cursor) from events where tree = ?", tree) or 0
-
     async def after(self, tree: str, cursor: int, limit: int, wait: float = 0) -> list[Event]:
         """If there are none yet, waits up to `wait` seconds for one."""
-        if wait and self.latest(tree) <= cursor:
+        if wait and not self._db.value("select 1 from events where tree = ? and cursor > ? limit 1", tree, cursor):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._awaited.setdefault(tree, asyncio.Event()).wait(), wait)
         rows = self._db.rows(

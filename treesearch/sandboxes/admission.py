@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from storage.concurrency import uncancellable
 from treesearch.errors import Busy
-from treesearch.sandboxes.state import Sandbox
+from treesearch.sandboxes.state import Sandbox, SandboxVm
 from treesearch.worker.protocol import VmManager
 
 
@@ -39,15 +39,18 @@ class VmSlots:
         if not sandbox.vm:
             self.holders.discard(sandbox)
 
+    def vms(self) -> list[SandboxVm]:
+        return [sandbox.vm for sandbox in self.holders if sandbox.vm]
+
     async def relieve(self) -> None:
         """Evict one sandbox from a host that is short of VMs or of memory, if there is such a host."""
-        if crowded := set(await self._vms.crowded([each.vm.id for each in self.holders if each.vm and each.idle])):
+        if crowded := set(await self._vms.crowded([vm.id for vm in self.vms() if vm.idle])):
             async with self._lock:
                 await self._evict_one(each for each in self.holders if each.vm and each.vm.id in crowded)
 
     async def _evict_one(self, among: Iterable[Sandbox]) -> bool:
         """The one that has been idle longest. A locked one is passed over: its holder may be waiting for room too."""
-        last_used = {each: each.vm.used for each in among if each.vm and each.idle and not each.lock.locked()}
+        last_used = {each: each.vm.used for each in among if each.vm and each.vm.idle and not each.lock.locked()}
         if last_used:
             (sandbox := min(last_used, key=last_used.__getitem__)).lock.acquire_nowait()
             try:

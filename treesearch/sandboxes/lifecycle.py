@@ -11,8 +11,7 @@ from treesearch.errors import NotFound, TreesearchError
 from treesearch.lineage.sandboxes import deadline
 from treesearch.sandboxes.runtime import SandboxRuntime, locked
 from treesearch.sandboxes.snapshots import SnapshotManager
-from treesearch.sandboxes.state import Sandbox, State
-from treesearch.sandboxes.vm import SandboxVm
+from treesearch.sandboxes.state import Sandbox, SandboxVm, State
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ class LifecycleController:
                 self._start(id, self._expire)
             for sandbox in filter(self._due, slots.holders):
                 self._start(sandbox.id, self._do_what_is_due)
-            if any(sandbox.idle for sandbox in slots.holders):
+            if any(vm.idle for vm in slots.vms()):
                 self._start("the hosts", lambda _: slots.relieve())
             await asyncio.sleep(_TICK_SECONDS)
 

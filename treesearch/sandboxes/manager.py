@@ -5,29 +5,32 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
-from storage.concurrency import KeyedLock
+from storage.concurrency import KeyedLock, gather_all, uncancellable
 from treesearch.collector import Collector
 from treesearch.context import Context
-from treesearch.errors import Conflict, GuestDied, HostLost, InvalidRequest
+from treesearch.errors import Conflict, GuestDied, HostLost, InvalidRequest, NotFound, TreesearchError
 from treesearch.guest.allowlist import require_allowed
 from treesearch.guest.client import GuestClient, GuestHealth
-from treesearch.lineage.sandboxes import SandboxRow, deadline
+from treesearch.lineage import new_id
+from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, deadline
+from treesearch.lineage.templates import HIDDEN
 from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
 from treesearch.replication.barrier import UploadBarrier
 from treesearch.sandboxes.history import History
-from treesearch.sandboxes.launcher import SandboxLauncher
 from treesearch.sandboxes.lifecycle import LifecycleController
 from treesearch.sandboxes.runtime import SandboxRuntime, locked
 from treesearch.sandboxes.snapshots import SnapshotManager
-from treesearch.sandboxes.state import Sandbox, State
-from treesearch.sandboxes.vm import SandboxVm
+from treesearch.sandboxes.state import Sandbox, SandboxVm, State
 from vmm.machine import MachineConfig
 
 log = logging.getLogger(__name__)
+
+Outcome = SandboxRow | TreesearchError
 
 
 class VmEnded(Conflict):
@@ -40,9 +43,6 @@ class SandboxManager:
         self._table, self._key_locks = context.lineage.sandboxes, KeyedLock()
         self._runtime = SandboxRuntime(context, barrier)
         self.snapshots = SnapshotManager(context, self._runtime, collector)
-        launcher = SandboxLauncher(context, self._runtime, self.snapshots)
-        self.create, self.branch = launcher.create, launcher.branch
-        self.fork, self.fork_each = launcher.fork, launcher.fork_each
         self.get, self.all = self._table.get, self._table.all
 
     async def start(self) -> None:
@@ -57,10 +57,34 @@ class SandboxManager:
         await asyncio.gather(*(self._evict(each.id) for each in self._runtime.slots.holders), return_exceptions=True)
 
     def open_vms(self) -> list[str]:
-        return [sandbox.vm.id for sandbox in self._runtime.slots.holders if sandbox.vm]
+        return [vm.id for vm in self._runtime.slots.vms()]
 
     def machine_config(self, row: SandboxRow) -> MachineConfig:
         return self._lineage.nodes.manifest(row.node).machine_config
+
+    async def create(self, spec: SandboxSpec, **hardware: int) -> SandboxRow:
+        """Other hardware than its source has means a reboot."""
+        self._context.require_networking(spec.network)
+        return await uncancellable(self._create(spec, hardware))
+
+    async def branch(self, node: str, count: int) -> list[SandboxRecord]:
+        """All of them, or none."""
+        self._context.require_forks(count)
+        return await self._all_or_none(await self._start_many(node, SandboxSpec(source=node), count))
+
+    async def fork(self, id: str, count: int) -> list[SandboxRecord]:
+        """All of them, or none."""
+        return await self._all_or_none(await self.fork_each(id, count))
+
+    async def fork_each(self, id: str, count: int, timeout: float | None = None) -> list[Outcome]:
+        """Copies of it as it is now, from one capture. They have its options, and its timeout unless given one."""
+        most = self._worker.vms.max_vms
+        if not 1 <= count <= most:
+            raise InvalidRequest(f"a sandbox forks 1 to {most} ways, not {count}; ask for fewer or raise max_vms")
+        with ExitStack() as holds:
+            node, spec = await self._capture_for_fork(id, holds)
+            spec.first_timeout = timeout
+            return await self._start_many(node, spec, count)
 
     @asynccontextmanager
     async def guest(self, id: str, wake: bool = True) -> AsyncIterator[GuestClient]:
@@ -177,6 +201,69 @@ class SandboxManager:
         tree = sandbox.row.tree
         await self._runtime.delete(sandbox)
         await self.snapshots.purge_ephemeral(tree)
+
+    async def _create(self, spec: SandboxSpec, hardware: dict[str, int]) -> SandboxRow:
+        async with self._key_locks[spec.key] if spec.key else nullcontext():
+            if spec.key and (earlier := self._table.by_key(spec.key)):
+                return earlier
+            with ExitStack() as holds:
+                node, reboot = await self._resolve(spec.source, id := new_id(), holds)
+                tree = self._lineage.nodes.header(node).tree
+                machine_config = self._lineage.nodes.manifest(node).machine_config
+                try:
+                    reboot |= replace(machine_config, **hardware) != machine_config
+                    return await self._runtime.start(id, node, spec, reboot, **hardware)
+                except BaseException:
+                    holds.close()
+                    await self.snapshots.purge_ephemeral(tree)
+                    raise
+
+    async def _resolve(self, source: str, id: str, holds: ExitStack) -> tuple[str, bool]:
+        """The node that `source` means, held, and whether only its disk counts. A template means a new tree."""
+        lineage = self._lineage
+        if not source.startswith(HIDDEN) and (template := lineage.templates.find(source)):
+            async with lineage.writing():
+                tree = lineage.trees.get(lineage.trees.add(None, template))
+                self._table.ephemeral.add_root(tree.root, tree.id, id)
+                holds.enter_context(self._context.protect(tree.root))
+            return tree.root, False
+        node, reboot = (found.node, found.reboot) if (found := self.snapshots.find(source)) else (source, False)
+        try:
+            holds.enter_context(self._context.protect(node))
+        except NotFound:
+            known = ", ".join(template.name for template in lineage.templates.listed()[:20])
+            raise NotFound(f"there is no template, snapshot or node {source!r}; the templates are: {known}") from None
+        return node, reboot
+
+    @locked
+    async def _capture_for_fork(self, sandbox: Sandbox, holds: ExitStack) -> tuple[str, SandboxSpec]:
+        holds.enter_context(self._context.protect(node := await self._runtime.as_node(sandbox)))
+        return node, sandbox.row.spec()
+
+    @locked
+    async def _discard(self, sandbox: Sandbox) -> None:
+        await self._runtime.delete(sandbox)
+
+    async def _start_many(self, node: str, spec: SandboxSpec, count: int) -> list[Outcome]:
+        at_once = asyncio.Semaphore(self._context.settings.max_forks)
+
+        async def start() -> Outcome:
+            try:
+                async with at_once:
+                    return await self._runtime.start(new_id(), node, spec)
+            except TreesearchError as error:
+                return error
+
+        with self._context.protect(node):
+            return await uncancellable(gather_all(*(start() for _ in range(count))))
+
+    async def _all_or_none(self, outcomes: list[Outcome]) -> list[SandboxRecord]:
+        started = [each for each in outcomes if isinstance(each, SandboxRow)]
+        for failure in outcomes:
+            if isinstance(failure, TreesearchError):
+                await gather_all(*(self._discard(each.id) for each in started))
+                raise failure
+        return [row.record() for row in started]
 
     @locked
     async def _begin_request(self, sandbox: Sandbox, wake: bool, request: ExitStack) -> tuple[Sandbox, SandboxVm]:

@@ -15,8 +15,7 @@ from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, deadline
 from treesearch.models.network import Network
 from treesearch.replication.barrier import UploadBarrier
 from treesearch.sandboxes.admission import VmSlots
-from treesearch.sandboxes.state import Sandbox, State
-from treesearch.sandboxes.vm import SandboxVm
+from treesearch.sandboxes.state import Sandbox, SandboxVm, State
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -49,7 +48,11 @@ class SandboxRuntime:
         sandbox = self._sandboxes[id] = Sandbox(id, State.STARTING, self._table)
         async with sandbox.lock:
             try:
-                await self._first_run(sandbox, node, spec)
+                async with self._opening(sandbox, node, spec) as guest:
+                    if spec.options.env:
+                        await guest.configure(spec.options.env)
+                    async with self._lineage.writing():
+                        self._table.add(id, self._lineage.nodes.header(node), spec)
                 if reboot:
                     await self.reboot(sandbox, **hardware)
             except BaseException:
@@ -73,13 +76,10 @@ class SandboxRuntime:
 
     async def restore(self, sandbox: Sandbox, node: str, **changes: object) -> None:
         """Give it a new VM, at `node`."""
-        row, beside = sandbox.row, sandbox.vm.id if sandbox.vm else None
-        with self._context.protect(node) as manifest:
-            await self._barrier.wait(node)
-            async with self.slots.admitting(sandbox):
-                vm = await self._vms.open(manifest, self._network(row.tree, row), beside)
-                defaults = GuestDefaults(env=row.options.env, cwd=None, user=None)
-                await self._switch_to(sandbox, vm, defaults, node=node, **changes)
+        row = sandbox.row
+        async with self._opening(sandbox, node, row) as guest:
+            defaults = GuestDefaults(env=row.options.env, cwd=None, user=None)
+            await self._take_over(sandbox, guest, defaults, node=node, **changes)
 
     async def reboot(self, sandbox: Sandbox, **hardware: int) -> None:
         """Start it afresh on its own disk. If the boot fails, it is left evicted, with all that it had."""
@@ -92,7 +92,8 @@ class SandboxRuntime:
         machine_config = replace(manifest.machine_config, **hardware)
         async with self.slots.admitting(sandbox):
             vm = await self._vms.boot(machine_config, manifest.disk, self._network(row.tree, row))
-            await self._switch_to(sandbox, vm, defaults, reboot=False)
+            async with self._adopting(sandbox, vm, row.options.idle_after) as guest:
+                await self._take_over(sandbox, guest, defaults, reboot=False)
         await self.checkpoint(sandbox, ephemeral=True)
 
     async def checkpoint(self, sandbox: Sandbox, ephemeral: bool) -> str:
@@ -155,27 +156,25 @@ class SandboxRuntime:
         async with self._lineage.writing():
             self._table.update(sandbox.id, **changes)
 
-    async def _first_run(self, sandbox: Sandbox, node: str, spec: SandboxSpec) -> None:
+    async def _take_over(self, sandbox: Sandbox, new: GuestClient, defaults: GuestDefaults, **changes: object) -> None:
+        """Make a new VM ready for a sandbox that has run before, and record that it runs."""
+        # The first release's envd refuses even to change nothing, once the default user is gone.
+        with nullcontext() if defaults.env or defaults.cwd or defaults.user else suppress(InvalidRequest):
+            await new.configure(defaults.env, defaults.cwd, defaults.user, _FIRST_REPLY_SECONDS)
+        if sandbox.state is State.PAUSED:
+            changes |= {"expires": deadline(sandbox.row.options.timeout), "since": time.time()}
+        await self.update(sandbox, **State.RUNNING.columns, **changes)
+
+    @asynccontextmanager
+    async def _opening(self, sandbox: Sandbox, node: str, spec: SandboxRow | SandboxSpec) -> AsyncIterator[GuestClient]:
+        """A VM at `node`, which becomes the sandbox's if the block succeeds."""
         with self._context.protect(node) as manifest:
             await self._barrier.wait(node)
-            header = self._lineage.nodes.header(node)
             async with self.slots.admitting(sandbox):
-                vm = await self._vms.open(manifest, self._network(header.tree, spec))
+                network = self._network(self._lineage.nodes.header(node).tree, spec)
+                vm = await self._vms.open(manifest, network, sandbox.vm.id if sandbox.vm else None)
                 async with self._adopting(sandbox, vm, spec.options.idle_after) as guest:
-                    if spec.options.env:
-                        await guest.configure(spec.options.env)
-                    async with self._lineage.writing():
-                        self._table.add(sandbox.id, header, spec)
-
-    async def _switch_to(self, sandbox: Sandbox, vm: str, defaults: GuestDefaults, **changes: object) -> None:
-        options = sandbox.row.options
-        async with self._adopting(sandbox, vm, options.idle_after) as guest:
-            # The first release's envd refuses even to change nothing, once the default user is gone.
-            with nullcontext() if defaults.env or defaults.cwd or defaults.user else suppress(InvalidRequest):
-                await guest.configure(defaults.env, defaults.cwd, defaults.user, _FIRST_REPLY_SECONDS)
-            if sandbox.state is State.PAUSED:
-                changes |= {"expires": deadline(options.timeout), "since": time.time()}
-            await self.update(sandbox, **State.RUNNING.columns, **changes)
+                    yield guest
 
     @asynccontextmanager
     async def _adopting(self, sandbox: Sandbox, vm: str, idle_after: float | None) -> AsyncIterator[GuestClient]:

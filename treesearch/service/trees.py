@@ -21,7 +21,7 @@ class TreeService:
 
     async def open(self, request: OpenTree) -> TreeRecord:
         """Make a tree, or open the one of that name."""
-        self._check_network(request)
+        self._context.require_networking(request.network)
         if (request.name or "").startswith(HIDDEN):
             raise InvalidRequest(f"names that start with {HIDDEN} are kept for builds; choose another")
         if request.name:
@@ -44,7 +44,7 @@ class TreeService:
         return self._trees.get(await self.resolve(tree))
 
     async def update(self, tree: str, request: UpdateTree) -> TreeRecord:
-        self._check_network(request)
+        self._context.require_networking(request.network)
         async with self._lineage.writing():
             self._trees.update(tree := self._trees.resolve(tree), request, request.spend)
             return self._trees.get(tree)
@@ -65,7 +65,3 @@ class TreeService:
     async def save_state(self, tree: str, state: TrainerState) -> int:
         async with self._lineage.writing():
             return self._trees.swap_trainer_state(self._trees.resolve(tree), state.data, state.version)
-
-    def _check_network(self, request: OpenTree | UpdateTree) -> None:
-        if request.network and not self._context.settings.network:
-            raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")

@@ -13,8 +13,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from api.e2b.common import Json
-from api.e2b.dataplane.exchange import Exchange, M, check_size, parse
 from api.e2b.dataplane.session import SandboxSession, open_session
+from api.exchange import Exchange, M, check_size, parse
 from storage.concurrency import alongside
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.guest.client import GuestClient, GuestIdentity

@@ -15,10 +15,10 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from api.e2b.common import Body
-from api.e2b.dataplane.exchange import Exchange
 from api.e2b.dataplane.processes import HIDDEN_TAG
 from api.e2b.dataplane.recording import CellRecording
 from api.e2b.dataplane.session import PortFailed, SandboxSession
+from api.exchange import Exchange
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.guest.processes import GuestProcess
 

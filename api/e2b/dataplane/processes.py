@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field
 
 from api.e2b.common import Body, Json
 from api.e2b.dataplane.connect_rpc import RpcCall, RpcService
-from api.e2b.dataplane.exchange import parse
+from api.exchange import parse
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.guest.processes import GuestProcess, ProcessInfo, ProcessOutput
 from treesearch.models.actions import NOT_STARTED

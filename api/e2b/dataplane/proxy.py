@@ -11,8 +11,8 @@ from websockets.frames import EXTERNAL_CLOSE_CODES, Opcode
 from websockets.protocol import State
 from websockets.uri import parse_uri
 
-from api.e2b.dataplane.exchange import INERT_HEADERS, Exchange, RawHeaders
 from api.e2b.dataplane.session import PortConnection, PortFailed
+from api.exchange import INERT_HEADERS, Exchange, RawHeaders
 from api.middleware.keys import Keys
 from storage.concurrency import race
 from treesearch.errors import InvalidRequest, Unauthorized

@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from api.e2b.dataplane import connect_rpc, filesystem, interpreter, processes, transfers
-from api.e2b.dataplane.exchange import Exchange
 from api.e2b.dataplane.proxy import HeaderFilter, WebSocketRelay, forward_http
 from api.e2b.dataplane.session import NotRunning, is_running, open_session
+from api.exchange import Exchange
 from api.middleware.errors import error_response
 from api.middleware.keys import Keys
 from storage.concurrency import race

@@ -12,8 +12,8 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
 from api.e2b.common import Json
-from api.e2b.dataplane.exchange import Exchange
 from api.e2b.dataplane.session import SandboxSession
+from api.exchange import Exchange
 from treesearch.errors import InvalidRequest
 from treesearch.guest.files import CHUNK
 from treesearch.sandboxes.files import write_recorded

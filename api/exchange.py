@@ -1,21 +1,20 @@
 """One HTTP request and its reply, which may be streamed for as long as the client stays."""
 
+import asyncio
 import json
-from collections.abc import Coroutine, Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from api.middleware.errors import explain
-from storage.concurrency import race
-from treesearch.errors import TooLarge
+from storage.concurrency import alongside
+from treesearch.errors import Unreachable
 
-MAX_MESSAGE = 64 << 20
+_SHUTDOWN_GRACE_SECONDS = 3
 
 RawHeaders = list[tuple[bytes, bytes]]
-M = TypeVar("M", bound=BaseModel)
 
 INERT_HEADERS: RawHeaders = [
     (b"content-security-policy", b"sandbox"),
@@ -30,13 +29,6 @@ class Exchange(Request):
         super().__init__(scope, receive)
         self._send_asgi = send
         self.started = False
-
-    async def message(self, model: type[M]) -> M:
-        body = bytearray()
-        async for piece in self.stream():
-            body += piece
-            check_size(len(body))
-        return parse(model, body)
 
     async def start_raw(self, status: int, headers: RawHeaders) -> None:
         self.started = True
@@ -55,23 +47,26 @@ class Exchange(Request):
         await self.start("application/json", status, [("content-length", str(len(body)))] if body else [])
         await self.write(body, last=True)
 
-    async def raise_on_disconnect(self) -> None:
-        """Discards whatever is left of the request."""
-        while (await self.receive())["type"] != "http.disconnect":
-            pass
-        raise ClientDisconnect
+    def keeping_alive(self, seconds: float, ping: bytes) -> AbstractAsyncContextManager[object]:
+        """Writes `ping` at that interval, so that a proxy keeps a quiet connection."""
 
-    async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
-        await race(work, self.raise_on_disconnect())
+        async def repeat() -> None:
+            while True:
+                await asyncio.sleep(seconds)
+                await self.write(ping)
 
-
-def parse(model: type[M], text: bytes | bytearray) -> M:
-    try:
-        return model.model_validate_json(text or b"{}")
-    except ValidationError as error:
-        raise explain(error.errors()) from None
+        return alongside(repeat())
 
 
-def check_size(size: int) -> None:
-    if size > MAX_MESSAGE:
-        raise TooLarge(f"a message is limited to {MAX_MESSAGE >> 20} MiB; split it into several")
+async def raise_on_disconnect(request: Request) -> None:
+    """Discards whatever is left of the request."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    raise ClientDisconnect
+
+
+async def raise_on_shutdown(request: Request) -> None:
+    """A stream may never end, and a stopping server saves its sandboxes only once every request has."""
+    await request.app.state.stopping.wait()
+    await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
+    raise Unreachable("the server is stopping")

@@ -1,20 +1,22 @@
 """What E2B's routes share."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 from starlette.datastructures import MutableHeaders
 
 from api.middleware.auth import checked_json, read_body
+from api.middleware.errors import explain
 from treesearch.errors import InvalidRequest
 
 T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
 Json = dict[str, Any]
 
 
@@ -24,16 +26,23 @@ class Body(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True)
 
 
+def parse(model: type[M], text: bytes) -> M:
+    try:
+        return model.model_validate_json(text or b"{}")
+    except ValidationError as error:
+        raise explain(error.errors()) from None
+
+
 class _AuthenticatedRoute(APIRoute):
     """These routes lie outside /v1, so they ask for the key and check the body themselves."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+        handle = super().get_route_handler()
 
         async def authenticated(request: Request) -> Response:
             MutableHeaders(scope=request.scope)["content-type"] = "application/json"
             request.app.state.keys.require(request.headers.get("x-api-key") or request.headers.get("x-admin-token"))
-            request._body = checked_json(await read_body(request.scope, request.receive))
+            request._body = checked_json(await read_body(request))
             return await handle(request)
 
         return authenticated

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
@@ -36,9 +37,11 @@ class AuthMiddleware:
             if "\0" in scope["path"] or b"\0" in unquote_to_bytes(scope["query_string"]):
                 raise InvalidRequest("the address holds a NUL character")
             streamed = scope["type"] == "websocket" or _has_raw_body(scope)
-            body = None if streamed else checked_json(await read_body(scope, receive))
+            body = None if streamed else checked_json(await read_body(Request(scope, receive)))
             if dry_run_only and not _is_dry_run(body):
                 raise Forbidden(_READ_ONLY)
+        except ClientDisconnect:
+            return
         except TreesearchError as error:
             refusal = WebSocketClose(1008) if scope["type"] == "websocket" else error_response(error)
             return await refusal(scope, receive, send)
@@ -82,16 +85,18 @@ def _is_dry_run(body: bytes | None) -> bool:
     return isinstance(request, dict) and request.get("dry_run") is True
 
 
-async def read_body(scope: Scope, receive: Receive) -> bytes:
-    declared, body = int(Headers(scope=scope).get("content-length", 0)), bytearray()
-    while max(declared, len(body)) <= MAX_BODY:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise InvalidRequest("the request was cut short")
-        body += message.get("body", b"")
-        if not message.get("more_body") and len(body) <= MAX_BODY:
-            return bytes(body)
-    raise TooLarge(f"a request's body is limited to {MAX_BODY >> 20} MiB; split it into several")
+async def read_body(request: Request) -> bytes:
+    check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        check_size(len(body))
+    return bytes(body)
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BODY:
+        raise TooLarge(f"a request's body is limited to {MAX_BODY >> 20} MiB; split it into several")
 
 
 def checked_json(body: bytes) -> bytes:

@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from treesearch.errors import Busy, InvalidRequest, NotFound, TreesearchError, unexpected
 
@@ -21,9 +22,8 @@ def explain(problems: Iterable[Mapping[str, Any]]) -> InvalidRequest:
     for problem in list(problems)[:5]:
         # A union's members appear in the location by their type's name, which means nothing to a caller.
         parts = [str(part)[:100] for part in problem["loc"] if not set(str(part)) & set("[-<") and part != "body"]
-        message = (
-            "unknown field" if problem["type"] == "extra_forbidden" else problem["msg"].removeprefix("Value error, ")
-        )
+        unknown = problem["type"] == "extra_forbidden"
+        message = "unknown field" if unknown else problem["msg"].removeprefix("Value error, ")
         sentences.append(f"{'.'.join(parts)}: {message}" if parts else message)
     return InvalidRequest("; ".join(sentences))
 
@@ -43,6 +43,10 @@ def install(app: FastAPI) -> None:
         ours = NotFound(message) if error.status_code == NotFound.code else InvalidRequest(message)
         ours.code = error.status_code
         return error_response(ours, error.headers)
+
+    @app.exception_handler(ClientDisconnect)
+    async def hung_up(_: Request, error: ClientDisconnect) -> JSONResponse:
+        return error_response(InvalidRequest("the request was cut short"))
 
     @app.exception_handler(Exception)
     async def bug(_: Request, error: Exception) -> JSONResponse:

@@ -1,13 +1,13 @@
 """Routes on batches: expands of many parents, streamed."""
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
 
 from fastapi import APIRouter
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from api.dependencies import TheService
-from api.rest.common import JSON_LINES, Failure, Stream, as_line, lines_of, outcome
+from api.rest.common import JSON_LINES, Failure, Resources, as_line, lines_of, outcome
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Batch
 
@@ -21,16 +21,15 @@ class BatchLine(BaseModel):
 
 
 @router.post("/batches", responses=lines_of(BatchLine))
-async def batch(service: TheService, body: Batch) -> Stream:
+async def batch(service: TheService, resources: Resources, body: Batch) -> StreamingResponse:
     """Expand any nodes. JSON Lines of `{index, node or error}`, as items finish. Hanging up cancels the rest."""
-    resources = AsyncExitStack()
     results = resources.enter_context(service.expander.batch(body))
 
     async def lines() -> AsyncIterator[bytes]:
         async for index, result in results:
             yield as_line(BatchLine(index=index, **dict(outcome(result))))
 
-    return Stream(lines(), resources, JSON_LINES)
+    return StreamingResponse(lines(), media_type=JSON_LINES)
 
 
 @router.delete("/batches/{id}", status_code=204)

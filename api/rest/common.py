@@ -3,13 +3,12 @@
 import json
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Annotated, Any
 
+from fastapi import Depends
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
-from starlette.types import Receive, Scope, Send
 
-from storage.concurrency import uncancellable
 from treesearch.errors import TreesearchError
 from treesearch.models.records import NodeRecord
 
@@ -48,29 +47,22 @@ def as_line(line: BaseModel) -> bytes:
     return json.dumps(line.model_dump(include=line.model_fields_set)).encode() + b"\n"
 
 
-class Stream(StreamingResponse):
-    """A streamed reply that owns resources, and gives them up however it ends."""
+async def _resources() -> AsyncIterator[AsyncExitStack]:
+    async with AsyncExitStack() as resources:
+        yield resources
 
-    def __init__(
-        self, chunks: AsyncIterator[bytes], resources: AsyncExitStack, media_type: str, **options: Any
-    ) -> None:
-        super().__init__(chunks, media_type=media_type, **options)
-        self._resources = resources
 
-    @classmethod
-    async def begin(cls, chunks: AsyncIterator[bytes], resources: AsyncExitStack, media_type: str) -> "Stream":
-        """Waits for the first chunk, so that an early failure still gets its status. Takes the resources over."""
-        first = await anext(chunks, b"")
+Resources = Annotated[AsyncExitStack, Depends(_resources)]
+"""What a streamed reply needs. It is given up once the reply has ended, however that comes about."""
 
-        async def whole() -> AsyncIterator[bytes]:
-            yield first
-            async for chunk in chunks:
-                yield chunk
 
-        return cls(whole(), resources.pop_all(), media_type, headers={"X-Content-Type-Options": "nosniff"})
+async def stream(chunks: AsyncIterator[bytes], media_type: str = "application/octet-stream") -> StreamingResponse:
+    """Waits for the first chunk, so that an early failure still gets its status."""
+    first = await anext(chunks, b"")
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            await uncancellable(self._resources.aclose())
+    async def whole() -> AsyncIterator[bytes]:
+        yield first
+        async for chunk in chunks:
+            yield chunk
+
+    return StreamingResponse(whole(), media_type=media_type, headers={"X-Content-Type-Options": "nosniff"})

@@ -1,14 +1,13 @@
 """Routes on nodes."""
 
-from contextlib import AsyncExitStack
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from api.dependencies import TheService
-from api.rest.common import Failed, Made, Stream, outcome
-from api.rest.sandboxes import Sandboxes
+from api.rest.common import Failed, Made, Resources, outcome, stream
+from api.rest.sandboxes import FilePath, Sandboxes
 from treesearch.models.actions import GuestPath
 from treesearch.models.diffs import Diff
 from treesearch.models.grading import Grade, Grader
@@ -61,11 +60,10 @@ async def prune(service: TheService, id: str, body: PruneNode) -> Pruned:
 
 
 @router.get("/nodes/{id}/files")
-async def read_node_file(service: TheService, id: str, path: Annotated[str, Query(min_length=1)]) -> Stream:
+async def read_node_file(service: TheService, resources: Resources, id: str, path: FilePath) -> Response:
     """A file's bytes. It makes no node."""
-    async with AsyncExitStack() as resources:
-        guest = await resources.enter_async_context(service.nodes.fork(id))
-        return await Stream.begin(guest.files.read(path), resources, "application/octet-stream")
+    guest = await resources.enter_async_context(service.nodes.fork(id))
+    return await stream(guest.files.read(path))
 
 
 @router.get("/nodes/{id}/children")

@@ -3,28 +3,25 @@
 Output and input are separate requests, so neither holds the other up, and a signal never waits behind either.
 """
 
-import asyncio
 from base64 import b64encode
-from collections.abc import Coroutine
-from contextlib import AbstractAsyncContextManager
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Path, Request, Response
 from pydantic import BaseModel, Field
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from api.dependencies import TheService
+from api.exchange import Exchange, raise_on_disconnect, raise_on_shutdown
 from api.rest.common import JSON_LINES, Failure, as_line, lines_of
-from storage.concurrency import alongside, race
-from treesearch.errors import TreesearchError, Unreachable
+from storage.concurrency import race
+from treesearch.errors import TreesearchError
 from treesearch.models.processes import ControlProcess, StartProcess
-from treesearch.sandboxes.processes import StreamedProcess
+from treesearch.sandboxes.processes import SandboxProcesses
 
 router = APIRouter(tags=["sandboxes"])
 
-_HEADERS = [(b"content-type", JSON_LINES.encode())]
 _KEEPALIVE_SECONDS = 30
-_SHUTDOWN_GRACE_SECONDS = 3
 
 
 class ProcessLine(BaseModel):
@@ -41,7 +38,7 @@ class ProcessLine(BaseModel):
 @router.post("/sandboxes/{id}/processes", responses=lines_of(ProcessLine))
 async def start_process(service: TheService, id: str, body: StartProcess) -> Response:
     """Start a process, and stream its output until it exits. If the caller hangs up, it runs on."""
-    return _OutputReply(service.processes.open(id, body))
+    return _OutputReply(service.processes, id, body)
 
 
 @router.post("/sandboxes/{id}/processes/{pid}", status_code=204)
@@ -49,57 +46,39 @@ async def control_process(
     request: Request, service: TheService, id: str, pid: Annotated[int, Path(ge=1, lt=1 << 32)], body: ControlProcess
 ) -> None:
     """Send a process input, a terminal size or a signal. The reply waits while the process is behind with its input."""
-    await _while_connected(request, service.processes.control(id, pid, body))
+    await race(service.processes.control(id, pid, body), _raise_on_interruption(request))
 
 
 class _OutputReply(Response):
     """A failure before the first line is an ordinary error reply. A later one is the last line."""
 
-    def __init__(self, opening: AbstractAsyncContextManager[StreamedProcess]) -> None:
+    def __init__(self, processes: SandboxProcesses, sandbox: str, request: StartProcess) -> None:
         super().__init__()
-        self._opening, self._begun = opening, False
+        self._processes, self._sandbox, self._request = processes, sandbox, request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
+        exchange = Exchange(scope, receive, send)
         try:
-            await _while_connected(Request(scope, receive), self._stream())
-        except TreesearchError as error:
-            if not self._begun:
-                raise
-            await self._write(error=Failure.of(error))
-        await send({"type": "http.response.body"})
-
-    async def _stream(self) -> None:
-        async with self._opening as process, alongside(self._keep_alive()):
-            await self._send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            self._begun = True
-            await self._write(pid=process.pid, attached=process.attached)
-            async for output in process.output:
-                for stream, data in output.chunks:
-                    await self._write(**{"stderr" if stream == "stderr" else "stdout": b64encode(data).decode()})
-                if output.exit_code is not None:
-                    await self._write(exit_code=output.exit_code)
-
-    async def _keep_alive(self) -> None:
-        while True:
-            await asyncio.sleep(_KEEPALIVE_SECONDS)
-            await self._write()
-
-    async def _write(self, **fields: Any) -> None:
-        """Waits while the client is behind."""
-        await self._send({"type": "http.response.body", "body": as_line(ProcessLine(**fields)), "more_body": True})
-
-
-async def _while_connected(request: Request, work: Coroutine[Any, Any, None]) -> None:
-    """`work` may never end, and a stopping server saves its sandboxes only once every request has."""
-
-    async def hang_up() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
+            await race(self._stream(exchange), _raise_on_interruption(exchange))
+        except ClientDisconnect:
             pass
+        except TreesearchError as error:
+            if not exchange.started:
+                raise
+            await exchange.write(as_line(ProcessLine(error=Failure.of(error))), last=True)
 
-    async def shutdown() -> None:
-        await request.app.state.stopping.wait()
-        await asyncio.sleep(_SHUTDOWN_GRACE_SECONDS)
-        raise Unreachable("the server is stopping")
+    async def _stream(self, exchange: Exchange) -> None:
+        async def send(stream: str, data: bytes) -> None:
+            text = b64encode(data).decode()
+            await exchange.write(as_line(ProcessLine(stderr=text) if stream == "stderr" else ProcessLine(stdout=text)))
 
-    await race(work, race(hang_up(), shutdown()))
+        async with self._processes.open(self._sandbox, self._request) as recorded:
+            await exchange.start(JSON_LINES)
+            await exchange.write(as_line(ProcessLine(pid=recorded.process.pid, attached=recorded.attached)))
+            async with exchange.keeping_alive(_KEEPALIVE_SECONDS, as_line(ProcessLine())):
+                last = await self._processes.relay(recorded, send)
+        await exchange.write(as_line(ProcessLine(exit_code=last.exit_code)), last=True)
+
+
+async def _raise_on_interruption(request: Request) -> None:
+    await race(raise_on_disconnect(request), raise_on_shutdown(request))

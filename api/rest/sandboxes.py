@@ -1,27 +1,25 @@
 """Routes on sandboxes."""
 
-from contextlib import AsyncExitStack
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
-from starlette.requests import ClientDisconnect, HTTPConnection
-from starlette.requests import Request as HttpRequest
 
 from api.dependencies import TheService
-from api.rest.common import Stream
-from treesearch.errors import Forbidden, InvalidRequest
+from api.rest.common import Resources, stream
+from treesearch.errors import Forbidden
+from treesearch.models import fields
 from treesearch.models.actions import Action, Observation
-from treesearch.models.fields import Name, Request
 from treesearch.models.lifetime import Lifetime, SandboxOptions, Snapshot
 from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
 from treesearch.models.requests import Forks, Rollback
-from treesearch.sandboxes import SandboxSpec, files
+from treesearch.sandboxes import SandboxSpec
+from treesearch.sandboxes.files import write_file
 
 router = APIRouter(tags=["sandboxes"])
 
-_FilePath = Annotated[str, Query(min_length=1)]
+FilePath = Annotated[str, Query(min_length=1)]
 _User = Annotated[str | None, Query(description="Root does the work for this user, whose home `~` is.")]
 
 
@@ -34,12 +32,12 @@ class Snapshots(BaseModel):
 
 
 class Start(SandboxOptions):
-    source: Name = Field("base", description="A template, a snapshot or a node.")
+    source: fields.Name = Field("base", description="A template, a snapshot or a node.")
     network: Network | bool | None = Field(None, description="That of its tree unless given.")
 
 
-class TakeSnapshot(Request):
-    name: Name | None = Field(None, description="The id of its node unless given. A name in use moves.")
+class TakeSnapshot(fields.Request):
+    name: fields.Name | None = Field(None, description="The id of its node unless given. A name in use moves.")
 
 
 @router.post("/sandboxes")
@@ -112,26 +110,25 @@ async def delete_snapshot(service: TheService, name: str) -> None:
 
 @router.get("/sandboxes/{id}/files")
 async def read_sandbox_file(
-    caller: HTTPConnection, service: TheService, id: str, path: _FilePath, user: _User = None
-) -> Stream:
+    request: Request, service: TheService, resources: Resources, id: str, path: FilePath, user: _User = None
+) -> Response:
     """A file's bytes. A read-only key leaves a paused sandbox paused, and reads its node."""
-    if user and caller.state.access.read_only:
+    if user and request.state.access.read_only:
         raise Forbidden("a read-only key reads as the template's user; leave `user` out")
-    open_guest = service.sandboxes.guest_or_fork if caller.state.access.read_only else service.sandboxes.guest
-    async with AsyncExitStack() as resources:
-        guest = await resources.enter_async_context(open_guest(id))
-        return await Stream.begin(files.read(guest, path, user), resources, "application/octet-stream")
+    open_guest = service.sandboxes.guest_or_fork if request.state.access.read_only else service.sandboxes.guest
+    guest = await resources.enter_async_context(open_guest(id))
+    path = (await guest.identify(user)).resolve(path) if user else path
+    return await stream(guest.files.read(path, "root" if user else None))
 
 
 @router.put("/sandboxes/{id}/files", status_code=204)
 async def write_sandbox_file(
-    request: HttpRequest, service: TheService, id: str, path: _FilePath, user: _User = None
+    request: Request, service: TheService, id: str, path: FilePath, user: _User = None
 ) -> None:
     """Write the body as a file, along with its folders. The file is replaced only once all has arrived."""
-    try:
-        await files.write(service.sandboxes, id, path, request.stream(), user)
-    except ClientDisconnect:
-        raise InvalidRequest("the request was cut short") from None
+    async with service.sandboxes.guest(id) as guest:
+        path = (await guest.identify(user)).resolve(path) if user else path
+        await write_file(guest, service.sandboxes.history(id, guest), path, request.stream(), user)
 
 
 @router.get("/sandboxes")

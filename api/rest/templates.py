@@ -2,21 +2,20 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 from fastapi import APIRouter
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from api.dependencies import TheService
-from api.rest.common import JSON_LINES, Failure, Stream, as_line, lines_of
+from api.rest.common import JSON_LINES, Failure, Resources, as_line, lines_of
 from api.rest.server import Collected
 from storage.concurrency import in_thread
 from treesearch.builds import dockerfile
 from treesearch.builds.plan import BaseImage, Stage
 from treesearch.errors import Cancelled, TreesearchError
 from treesearch.models.templates import Build, FromNode, Options, Pull, TemplateRecord
-from treesearch.service import Service
 from vmm.x86 import DEBIAN_ARCHITECTURE
 
 router = APIRouter(prefix="/templates", tags=["templates"])
@@ -49,21 +48,19 @@ async def template_from_node(service: TheService, body: FromNode) -> TemplateRec
 
 
 @router.post("/pull", responses=lines_of(BuildLine))
-async def pull(service: TheService, body: Pull) -> Stream:
+async def pull(service: TheService, resources: Resources, body: Pull) -> StreamingResponse:
     """JSON Lines of `{log}`, then one `{template}` or `{error}`. Hanging up cancels the pull."""
-    async with AsyncExitStack() as resources:
-        archive = resources.enter_context(service.uploads.take(body.upload)) if body.upload else None
-        options = body.model_copy(update={"pull": body.pull or not body.cached})
-        return _building(service, [Stage(BaseImage(body.image, archive))], options, None, resources)
+    archive = resources.enter_context(service.uploads.take(body.upload)) if body.upload else None
+    options = body.model_copy(update={"pull": body.pull or not body.cached})
+    return _building(service, resources, [Stage(BaseImage(body.image, archive))], options, None)
 
 
 @router.post("/build", responses=lines_of(BuildLine))
-async def build(service: TheService, body: Build) -> Stream:
+async def build(service: TheService, resources: Resources, body: Build) -> StreamingResponse:
     """JSON Lines of `{log}`, then one `{template}` or `{error}`. Hanging up cancels the build."""
-    async with AsyncExitStack() as resources:
-        context = resources.enter_context(service.uploads.take(body.context)) if body.context else None
-        stages = await in_thread(dockerfile.parse, body.dockerfile, body.build_args, DEBIAN_ARCHITECTURE, body.target)
-        return _building(service, stages, body, context, resources)
+    context = resources.enter_context(service.uploads.take(body.context)) if body.context else None
+    stages = await in_thread(dockerfile.parse, body.dockerfile, body.build_args, DEBIAN_ARCHITECTURE, body.target)
+    return _building(service, resources, stages, body, context)
 
 
 @router.post("/prune")
@@ -79,8 +76,8 @@ async def delete_template(service: TheService, name: str) -> None:
 
 
 def _building(
-    service: Service, stages: Sequence[Stage], options: Options, context: Path | None, resources: AsyncExitStack
-) -> Stream:
+    service: TheService, resources: Resources, stages: Sequence[Stage], options: Options, context: Path | None
+) -> StreamingResponse:
     logged: asyncio.Queue[str | None] = asyncio.Queue()
     task = service.templates.in_background(service.templates.build(stages, options, logged.put_nowait, context))
     task.add_done_callback(lambda _: logged.put_nowait(None))
@@ -97,4 +94,4 @@ def _building(
 
     resources.push_async_callback(asyncio.wait, [task])
     resources.callback(task.cancel)
-    return Stream(lines(), resources.pop_all(), JSON_LINES)
+    return StreamingResponse(lines(), media_type=JSON_LINES)

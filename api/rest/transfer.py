@@ -1,14 +1,14 @@
 """Routes that take work elsewhere: to the repository, and into and out of files."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
 
 from fastapi import APIRouter
+from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from api.dependencies import TheService
-from api.rest.common import Stream
+from api.rest.common import Resources
 from api.rest.trees import Tree, with_root
 from storage.concurrency import in_thread
 from treesearch.models.fields import Finite, Key, Name, Request
@@ -35,15 +35,16 @@ async def wait_uploaded(service: TheService, id: str, body: WaitUploaded) -> Nod
 
 
 @router.get("/nodes/{id}/image")
-async def save_image(service: TheService, id: str) -> Stream:
+async def save_image(service: TheService, resources: Resources, id: str) -> StreamingResponse:
     """The node's disk as an overlaybd image: an OCI layout in a tar."""
-    return await _send(service.archives.image(id), "application/x-tar")
+    return _send(resources, await resources.enter_async_context(service.archives.image(id)), "application/x-tar")
 
 
 @router.get("/trees/{id}/archive")
-async def save_tree(service: TheService, id: str) -> Stream:
+async def save_tree(service: TheService, resources: Resources, id: str) -> StreamingResponse:
     """The tree as one file, with its template and every snapshot."""
-    return await _send(service.archives.archive(await service.trees.resolve(id)), "application/zstd")
+    archive = service.archives.archive(await service.trees.resolve(id))
+    return _send(resources, await resources.enter_async_context(archive), "application/zstd")
 
 
 @router.post("/trees/load")
@@ -54,13 +55,11 @@ async def load_tree(service: TheService, body: LoadTree) -> Tree:
     return with_root(service, tree)
 
 
-async def _send(export: AbstractAsyncContextManager[Path], media_type: str) -> Stream:
-    async with AsyncExitStack() as resources:
-        path = await resources.enter_async_context(export)
-        file = resources.enter_context(path.open("rb"))
+def _send(resources: Resources, path: Path, media_type: str) -> StreamingResponse:
+    file = resources.enter_context(path.open("rb"))
 
-        async def chunks() -> AsyncIterator[bytes]:
-            while chunk := await in_thread(file.read, _CHUNK):
-                yield chunk
+    async def chunks() -> AsyncIterator[bytes]:
+        while chunk := await in_thread(file.read, _CHUNK):
+            yield chunk
 
-        return Stream(chunks(), resources.pop_all(), media_type, headers={"Content-Length": str(path.stat().st_size)})
+    return StreamingResponse(chunks(), media_type=media_type, headers={"Content-Length": str(path.stat().st_size)})

@@ -94,6 +94,18 @@ def test_a_named_terminal_outlives_its_client_and_a_pause(http, box):
     assert b"9 50" in third.output["stdout"] and b"17 91" not in third.output["stdout"]
 
 
+def test_clients_that_start_one_name_at_once_share_a_process(http):
+    def first_line(_):
+        with started(http, ["sleep", "1000"], name="shared") as process:
+            return process.first
+
+    with ThreadPoolExecutor(4) as threads:
+        lines = list(threads.map(first_line, range(4)))
+    [pid] = {line["pid"] for line in lines}
+    assert sorted(line["attached"] for line in lines) == [False, True, True, True]
+    assert http.post(f"/processes/{pid}", json={"signal": 9}).status_code == 204
+
+
 @pytest.mark.slow
 def test_output_waits_for_a_reader_that_is_behind(http, box):
     size = 24 << 20

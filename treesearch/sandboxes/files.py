@@ -1,28 +1,18 @@
-"""Streaming files into a sandbox and out of it. With a `user`, root does the work on that user's behalf."""
+"""Streaming a file into a sandbox. Its next node records that as an action."""
 
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncIterable
+from typing import Any
 
 from treesearch.guest.client import GuestClient
 from treesearch.guest.files import FileInfo
-from treesearch.models.actions import Observation
-from treesearch.sandboxes import recording
+from treesearch.models.actions import Observation, as_files
 from treesearch.sandboxes.history import History, RecordedAction
-from treesearch.sandboxes.manager import SandboxManager
+
+_MAX_RECORDED = 16 << 10
+"""Of a larger file, only the size is kept."""
 
 
-async def read(guest: GuestClient, path: str, user: str | None) -> AsyncGenerator[bytes]:
-    async for chunk in guest.files.read(await _resolve(guest, path, user), "root" if user else None):
-        yield chunk
-
-
-async def write(
-    sandboxes: SandboxManager, sandbox: str, path: str, chunks: AsyncIterable[bytes], user: str | None
-) -> None:
-    async with sandboxes.guest(sandbox) as guest:
-        await write_recorded(guest, sandboxes.history(sandbox, guest), await _resolve(guest, path, user), chunks, user)
-
-
-async def write_recorded(
+async def write_file(
     guest: GuestClient,
     history: History,
     path: str,
@@ -30,15 +20,19 @@ async def write_recorded(
     user: str | None,
     attributes: dict[str, bytes] | None = None,
 ) -> FileInfo:
+    """With a `user`, root does the work on that user's behalf."""
     head = b""
     async with guest.files.writer(path, "root" if user else None, owner=user) as writer:
         async for chunk in chunks:
-            head += chunk[: recording.MAX_FILE + 1 - len(head)]
+            head += chunk[: _MAX_RECORDED + 1 - len(head)]
             await writer.write(chunk)
         info = await writer.commit(attributes=attributes)
-    history.begin(RecordedAction(recording.upload(path, head, info.size, user), Observation()))
+    content: Any = {"omitted": info.size}
+    if len(head) <= _MAX_RECORDED:
+        try:
+            content = head.decode()
+        except UnicodeDecodeError:
+            content = head
+    action = {"write": as_files({path: content})} | ({"user": user} if user else {})
+    history.begin(RecordedAction(action, Observation()))
     return info
-
-
-async def _resolve(guest: GuestClient, path: str, user: str | None) -> str:
-    return (await guest.identify(user)).resolve(path) if user else path

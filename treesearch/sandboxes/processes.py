@@ -1,47 +1,106 @@
 """Processes in a sandbox whose input and output are live. Its next node records each as an action."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from typing import Any
 
+from storage.concurrency import KeyedLock
 from treesearch.errors import Forbidden, GuestDied, InvalidRequest, NotFound
 from treesearch.guest.client import GuestClient
 from treesearch.guest.processes import GuestProcess, ProcessOutput
 from treesearch.models.actions import NOT_STARTED
 from treesearch.models.processes import ControlProcess, StartProcess
-from treesearch.sandboxes.history import RecordedAction
+from treesearch.sandboxes.history import History, RecordedAction
 from treesearch.sandboxes.manager import SandboxManager
-from treesearch.sandboxes.recording import Recording, command
 
 _MAX_BOOKMARKS = 4096
 
 
+def run_action(argv: list[str], env: Iterable[str] = (), **options: Any) -> dict[str, Any]:
+    """Only the names of its variables, since those are how one command is handed a secret, and nodes get exported."""
+    options["env"] = dict.fromkeys(env)
+    return {"run": argv} | {name: value for name, value in options.items() if value}
+
+
 @dataclass(frozen=True)
-class StreamedProcess:
-    pid: int
+class RecordedProcess:
+    """One client's view of a process. Several may share its step, which is None once its end is recorded."""
+
+    sandbox: str
+    process: GuestProcess
+    history: History
+    step: RecordedAction | None
     attached: bool
     """It was running already."""
-    output: AsyncIterator[ProcessOutput]
+
+    def record(self, output: ProcessOutput) -> None:
+        if not (step := self.step) or step.result:
+            return
+        at = output.offset - len(output.data)
+        step.truncated |= at > step.offset
+        for stream, data in output.chunks:
+            step.add("stderr" if stream == "stderr" else "stdout", data[max(step.offset - at, 0) :])
+            at += len(data)
+        step.offset = max(step.offset, output.offset)
+        if output.exit_code is not None:
+            self.record_end(output.exit_code)
+
+    def record_end(self, exit_code: int, timed_out: bool = False) -> None:
+        if self.step:
+            self.history.end(self.step, self.step.so_far(exit_code=exit_code, timed_out=timed_out), self.process.pid)
 
 
 class SandboxProcesses:
     def __init__(self, sandboxes: SandboxManager) -> None:
-        self._sandboxes = sandboxes
+        self._sandboxes, self._name_locks = sandboxes, KeyedLock()
         self._bookmarks: dict[tuple[str, str, int], int] = {}
         """The offset at which a pause cut a stream, by sandbox, node and pid. The guest's own count may differ."""
 
     @asynccontextmanager
-    async def open(self, sandbox: str, request: StartProcess) -> AsyncIterator[StreamedProcess]:
+    async def open(self, sandbox: str, request: StartProcess) -> AsyncIterator[RecordedProcess]:
         """Start it, or attach to the one that has its name. It runs on after the block."""
         async with self._sandboxes.guest(sandbox) as guest:
-            running = await guest.processes.running() if request.name else []
-            pid = next((each.pid for each in running if each.tag == request.name), None)
-            if pid is None:
-                process, recording = await self._start(sandbox, guest, request)
-            else:
-                recording = await self.attach(sandbox, guest, process := guest.processes.get(pid))
-            async with self.follow(sandbox, process, recording, attached=pid is not None) as output:
-                yield StreamedProcess(process.pid, pid is not None, output)
+            async with self._name_locks[sandbox, request.name] if request.name else nullcontext():
+                recorded = await self._attach_or_start(sandbox, guest, request)
+            yield recorded
+
+    async def start(
+        self, sandbox: str, guest: GuestClient, starting: Awaitable[GuestProcess], action: dict[str, Any]
+    ) -> RecordedProcess:
+        try:
+            process = await starting
+        except (NotFound, Forbidden) as error:
+            raise InvalidRequest(f"{NOT_STARTED}{error}") from error
+        history = self._sandboxes.history(sandbox, guest)
+        step = history.begin(RecordedAction(action), process.pid)
+        return RecordedProcess(sandbox, process, history, step, attached=False)
+
+    async def attach(self, sandbox: str, guest: GuestClient, process: GuestProcess) -> RecordedProcess:
+        """For one that is running already, and may have begun in an earlier VM."""
+        history, info = self._sandboxes.history(sandbox, guest), await process.describe()
+        step = history.follow(process.pid, run_action(info.argv, cwd=info.cwd))
+        return RecordedProcess(sandbox, process, history, step, attached=True)
+
+    async def relay(self, recorded: RecordedProcess, send: Callable[[str, bytes], Awaitable[None]]) -> ProcessOutput:
+        """Record each chunk of output, and `send` it with its stream's name. Returns the output that tells of its end.
+
+        After `attach`, it begins past what any reader has had.
+        """
+        sandbox, pid, attached = recorded.sandbox, recorded.process.pid, recorded.attached
+        offset = self._bookmarks.pop((sandbox, self._sandboxes.get(sandbox).node, pid), None) if attached else 0
+        try:
+            async with recorded.process.follow(offset) as outputs:
+                async for output in outputs:
+                    offset = output.offset
+                    recorded.record(output)
+                    for stream, data in output.chunks:
+                        await send(stream, data)
+        except GuestDied:
+            if offset:
+                self._bookmark(sandbox, pid, offset)
+            raise
+        return output
 
     async def control(self, sandbox: str, pid: int, request: ControlProcess) -> None:
         async with self._sandboxes.guest(sandbox, wake=False) as guest:  # A late keystroke must not undo a pause.
@@ -55,46 +114,15 @@ class SandboxProcesses:
             if request.signal:
                 await process.signal(request.signal)
 
-    async def attach(self, sandbox: str, guest: GuestClient, process: GuestProcess) -> Recording:
-        """For one that is running already, and may have begun in an earlier VM."""
-        history, info = self._sandboxes.history(sandbox, guest), await process.describe()
-        return Recording(history, history.follow(process.pid, command(info.argv, cwd=info.cwd)), process.pid)
-
-    @asynccontextmanager
-    async def follow(
-        self, sandbox: str, process: GuestProcess, recording: Recording, attached: bool
-    ) -> AsyncIterator[AsyncIterator[ProcessOutput]]:
-        """Its output, which is recorded on the way. If `attached`, it begins after what any reader has had."""
-        offset = self._bookmarks.pop((sandbox, self._sandboxes.get(sandbox).node, process.pid), None) if attached else 0
-
-        async def recorded(outputs: AsyncIterator[ProcessOutput]) -> AsyncGenerator[ProcessOutput]:
-            nonlocal offset
-            async for output in outputs:
-                offset = output.offset
-                recording.add(output.chunks, offset)
-                if output.exit_code is not None:
-                    recording.end(output.exit_code)
-                yield output
-
-        try:
-            async with process.follow(offset) as outputs, aclosing(recorded(outputs)) as output:
-                yield output
-        except GuestDied:
-            if offset:
-                self._bookmark(sandbox, process.pid, offset)
-            raise
-
-    async def _start(self, sandbox: str, guest: GuestClient, request: StartProcess) -> tuple[GuestProcess, Recording]:
+    async def _attach_or_start(self, sandbox: str, guest: GuestClient, request: StartProcess) -> RecordedProcess:
+        for running in await guest.processes.running() if request.name else ():
+            if running.tag == request.name:
+                return await self.attach(sandbox, guest, guest.processes.get(running.pid))
         argv = ["/bin/sh", "-c", request.run] if isinstance(request.run, str) else request.run
         pty = (request.terminal.cols, request.terminal.rows) if request.terminal else None
         options = request.model_dump(include={"cwd", "env", "user"})
-        try:
-            process = await guest.processes.start(argv, stdin=request.stdin, pty=pty, tag=request.name, **options)
-        except (NotFound, Forbidden) as error:
-            raise InvalidRequest(f"{NOT_STARTED}{error}") from error
-        history = self._sandboxes.history(sandbox, guest)
-        step = RecordedAction(command(argv, **options))
-        return process, Recording(history, history.begin(step, process.pid), process.pid)
+        starting = guest.processes.start(argv, stdin=request.stdin, pty=pty, tag=request.name, **options)
+        return await self.start(sandbox, guest, starting, run_action(argv, **options))
 
     def _bookmark(self, sandbox: str, pid: int, offset: int) -> None:
         with suppress(NotFound):

@@ -12,10 +12,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from api.e2b.common import Json
+from api.e2b.common import Json, M, parse
 from api.e2b.dataplane.session import SandboxSession, open_session
-from api.exchange import Exchange, M, check_size, parse
-from storage.concurrency import alongside
+from api.exchange import Exchange, raise_on_disconnect
+from api.middleware.auth import check_size, read_body
+from storage.concurrency import race
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.guest.client import GuestClient, GuestIdentity
 from treesearch.service import Service
@@ -82,7 +83,7 @@ class RpcCall:
 
     async def message(self, model: type[M]) -> M:
         if not self.streaming:
-            return await self.exchange.message(model)
+            return parse(model, await read_body(self.exchange))
         async for frame in self.frames():
             return parse(model, frame)
         raise InvalidRequest("the request holds no message")
@@ -90,16 +91,11 @@ class RpcCall:
     async def emit(self, message: Json, flags: int = 0) -> None:
         if not self.exchange.started:
             await self.exchange.start(_STREAM)
-        body = json.dumps(message).encode()
-        await self.exchange.write(_FRAME.pack(flags, len(body)) + body, last=bool(flags))
+        await self.exchange.write(_frame(message, flags), last=bool(flags))
 
     def keeping_alive(self, message: Json) -> AbstractAsyncContextManager[object]:
-        async def ping() -> None:
-            while True:
-                await asyncio.sleep(self._ping_interval)
-                await self.emit(message)
-
-        return alongside(ping())
+        """For after the first `emit`."""
+        return self.exchange.keeping_alive(self._ping_interval, _frame(message, 0))
 
 
 Handler = Callable[[RpcCall, Any], Awaitable[Json | None]]
@@ -144,12 +140,17 @@ async def serve(exchange: Exchange, method: RpcMethod, service: Service, sandbox
             raise DeadlineExceeded(f"the call's {call.timeout:g} s have passed") from None
 
     try:
-        await (exchange.while_connected(run(await call.message(model))) if model else run(None))
+        await (race(run(await call.message(model)), raise_on_disconnect(exchange)) if model else run(None))
     except TreesearchError as error:
         failure = {"code": _CODES.get(error.code, "internal"), "message": error.message}
         await (call.emit({"error": failure}, _END_OF_STREAM) if streaming else exchange.send_json(failure, error.code))
     else:
         await (call.emit({}, _END_OF_STREAM) if streaming else exchange.send_json(reply))
+
+
+def _frame(message: Json, flags: int) -> bytes:
+    body = json.dumps(message).encode()
+    return _FRAME.pack(flags, len(body)) + body
 
 
 def _integer_header(exchange: Exchange, header: str) -> int | None:

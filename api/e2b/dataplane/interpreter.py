@@ -14,11 +14,13 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from api.e2b.common import Body
+from api.e2b.common import Body, parse
 from api.e2b.dataplane.processes import HIDDEN_TAG
 from api.e2b.dataplane.recording import CellRecording
 from api.e2b.dataplane.session import PortFailed, SandboxSession
-from api.exchange import Exchange
+from api.exchange import Exchange, raise_on_disconnect
+from api.middleware.auth import read_body
+from storage.concurrency import race
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.guest.processes import GuestProcess
 
@@ -52,18 +54,18 @@ class _CodeContext(BaseModel):
 async def serve(exchange: Exchange, session: SandboxSession) -> None:
     match exchange.method, exchange.scope["path"].split("/")[1:]:
         case "POST", ["execute"]:
-            await exchange.while_connected(_execute(exchange, session, await exchange.message(_ExecuteRequest)))
+            cell = parse(_ExecuteRequest, await read_body(exchange))
+            await race(_execute(exchange, session, cell), raise_on_disconnect(exchange))
         case "POST", ["contexts"]:
-            request = await exchange.message(_ContextRequest)
+            request = parse(_ContextRequest, await read_body(exchange))
             if len(await _contexts(session)) >= _MAX_CONTEXTS:
                 raise InvalidRequest(f"a sandbox has at most {_MAX_CONTEXTS} contexts; remove some")
             context = await _start(session, uuid.uuid4().hex, _language(request.language), request.cwd)
             await exchange.send_json(context.model_dump())
         case "GET", ["contexts"]:
             contexts = {context.id: context for context in (await _contexts(session)).values()}
-            contexts.setdefault(
-                "python", _CodeContext(id="python", language="python", cwd=(await session.user()).resolve(""))
-            )
+            default = _CodeContext(id="python", language="python", cwd=(await session.user()).resolve(""))
+            contexts.setdefault("python", default)
             await exchange.send_json([context.model_dump() for context in contexts.values()])
         case "POST", ["contexts", name, "restart"]:
             await _signal(session, name, signal.SIGHUP)

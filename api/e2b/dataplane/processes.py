@@ -1,25 +1,26 @@
 """envd's `process.Process` service: commands and terminals."""
 
 import signal
+import time
 from base64 import b64encode
 from functools import partial
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from api.e2b.common import Body, Json
+from api.e2b.common import Body, Json, parse
 from api.e2b.dataplane.connect_rpc import RpcCall, RpcService
-from api.exchange import parse
-from treesearch.errors import Forbidden, InvalidRequest, NotFound
+from treesearch.errors import InvalidRequest, NotFound
 from treesearch.guest.processes import GuestProcess, ProcessInfo, ProcessOutput
-from treesearch.models.actions import NOT_STARTED
-from treesearch.sandboxes import RecordedAction
-from treesearch.sandboxes.recording import Recording, command
+from treesearch.sandboxes.processes import RecordedProcess, run_action
 
 rpc = RpcService("process.Process")
 
 HIDDEN_TAG = "treesearch:"
 """A process whose tag begins with this is the server's own."""
+_KILLED = 137
+_EARLY = 0.5
+"""Seconds by which a client's own timer may beat ours."""
 
 _Uint32 = Annotated[int, Field(ge=0, lt=1 << 32)]
 
@@ -97,26 +98,28 @@ async def start(call: RpcCall, request: _StartRequest) -> None:
         tag=request.tag,
         timeout=call.timeout and call.timeout + 0.5,  # The caller must hear of the timeout, not of a kill.
     )
-    try:
+
+    async def spawn_or_fall_back() -> GuestProcess:
         try:
-            process = await spawn([config.cmd, *config.args])
+            return await spawn([config.cmd, *config.args])
         except NotFound as error:
             if not error.message.startswith("/bin/bash: "):
                 raise
-            process = await spawn(["/bin/sh", *config.args])  # The SDKs ask for bash whatever the image holds.
-    except (NotFound, Forbidden) as error:
-        raise InvalidRequest(f"{NOT_STARTED}{error}") from error
-    action = command([config.cmd, *config.args], cwd=config.cwd, env=config.envs, user=user)
-    step = session.history.begin(RecordedAction(action), process.pid)
-    with (recording := Recording(session.history, step, process.pid)).until(call.deadline):
-        await _stream_events(call, process, recording, attached=False)
+            return await spawn(["/bin/sh", *config.args])  # The SDKs ask for bash whatever the image holds.
+
+    action = run_action([config.cmd, *config.args], cwd=config.cwd, env=config.envs, user=user)
+    recorded = await session.service.processes.start(session.id, session.guest, spawn_or_fall_back(), action)
+    try:
+        await _stream_events(call, recorded)
+    finally:
+        if call.deadline and time.monotonic() > call.deadline - _EARLY:  # It is killed as its stream ends.
+            recorded.record_end(_KILLED, timed_out=True)
 
 
 @rpc.method("Connect", streaming=True)
 async def connect(call: RpcCall, request: _ProcessRequest) -> None:
     session, process = call.session, await _select(call, request)
-    recording = await session.service.processes.attach(session.id, session.guest, process)
-    await _stream_events(call, process, recording, attached=True)
+    await _stream_events(call, await session.service.processes.attach(session.id, session.guest, process))
 
 
 @rpc.method("List")
@@ -175,16 +178,14 @@ async def _select(call: RpcCall, request: _ProcessRequest) -> GuestProcess:
     raise NotFound(f"no running process has the tag {selector.tag!r}")
 
 
-async def _stream_events(call: RpcCall, process: GuestProcess, recording: Recording, attached: bool) -> None:
-    await call.emit({"event": {"start": {"pid": process.pid}}})
-    async with (
-        call.keeping_alive({"event": {"keepalive": {}}}),
-        call.session.service.processes.follow(call.session.id, process, recording, attached) as outputs,
-    ):
-        async for output in outputs:
-            for stream, data in output.chunks:
-                await call.emit({"event": {"data": {stream: b64encode(data).decode()}}})
-    await call.emit({"event": {"end": _end_event(output)}})
+async def _stream_events(call: RpcCall, recorded: RecordedProcess) -> None:
+    async def send(stream: str, data: bytes) -> None:
+        await call.emit({"event": {"data": {stream: b64encode(data).decode()}}})
+
+    await call.emit({"event": {"start": {"pid": recorded.process.pid}}})
+    async with call.keeping_alive({"event": {"keepalive": {}}}):
+        last = await call.session.service.processes.relay(recorded, send)
+    await call.emit({"event": {"end": _end_event(last)}})
 
 
 def _end_event(output: ProcessOutput) -> Json:

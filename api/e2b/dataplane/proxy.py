@@ -12,7 +12,7 @@ from websockets.protocol import State
 from websockets.uri import parse_uri
 
 from api.e2b.dataplane.session import PortConnection, PortFailed
-from api.exchange import INERT_HEADERS, Exchange, RawHeaders
+from api.exchange import INERT_HEADERS, Exchange, RawHeaders, raise_on_disconnect
 from api.middleware.keys import Keys
 from storage.concurrency import race
 from treesearch.errors import InvalidRequest, Unauthorized
@@ -76,7 +76,7 @@ async def forward_http(exchange: Exchange, port: PortConnection, header_filter: 
         async for piece in exchange.stream():
             await port.send(connection.send(h11.Data(data=piece)) if piece else b"")
         await port.send(connection.send(h11.EndOfMessage()))
-        await exchange.raise_on_disconnect()
+        await raise_on_disconnect(exchange)
 
     async def relay_response() -> None:
         while not isinstance(event := connection.next_event(), h11.EndOfMessage):
@@ -157,9 +157,8 @@ class WebSocketRelay:
         await self._send({"type": "websocket.close", "code": _close_code(close.code, 1000), "reason": close.reason})
 
     async def _accept(self, response: Response) -> None:
-        cookies = [
-            (b"set-cookie", value.encode("ascii", "replace")) for value in response.headers.get_all("set-cookie")
-        ]
+        values = response.headers.get_all("set-cookie")
+        cookies = [(b"set-cookie", value.encode("ascii", "replace")) for value in values]
         accept = {"subprotocol": self._protocol.subprotocol, "headers": self._filter.to_client(cookies)}
         self.accepted = True
         await self._send({"type": "websocket.accept", **accept})

@@ -4,12 +4,11 @@ import json
 
 from treesearch.models.actions import MAX_OUTPUT
 from treesearch.sandboxes import History, RecordedAction
-from treesearch.sandboxes.recording import Recording
 
 
-class CellRecording(Recording):
+class CellRecording:
     def __init__(self, history: History, action: dict[str, str]) -> None:
-        super().__init__(history, history.begin(RecordedAction(action)))
+        self._history, self._step = history, history.begin(RecordedAction(action))
         self._line = bytearray()
         self._exit_code = 0
 
@@ -22,7 +21,6 @@ class CellRecording(Recording):
         self._line += rest[: max(MAX_OUTPUT - len(self._line), 0)]
 
     def _add_event(self, line: bytes) -> None:
-        assert self._step
         if line.startswith(b'{"type": "error"'):
             self._exit_code = 1
         try:
@@ -41,5 +39,5 @@ class CellRecording(Recording):
             case {"type": "error", "name": name, "value": value, "traceback": trace}:
                 stream, output = "stderr", str(trace or f"{name}: {value}\n")
             case {"type": "end_of_execution"}:
-                self.end(self._exit_code)
+                self._history.end(self._step, self._step.so_far(exit_code=self._exit_code))
         self._step.add(stream, output.encode(errors="replace"))

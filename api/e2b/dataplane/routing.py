@@ -1,6 +1,5 @@
 """Tells a sandbox's traffic from the server's own, and checks that it may pass."""
 
-import asyncio
 import hashlib
 import re
 import secrets
@@ -14,19 +13,18 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from api.e2b.dataplane import connect_rpc, filesystem, interpreter, processes, transfers
 from api.e2b.dataplane.proxy import HeaderFilter, WebSocketRelay, forward_http
-from api.e2b.dataplane.session import NotRunning, is_running, open_session
-from api.exchange import Exchange
+from api.e2b.dataplane.session import NotRunning, open_session
+from api.exchange import Exchange, raise_on_disconnect, raise_on_shutdown
 from api.middleware.errors import error_response
 from api.middleware.keys import Keys
 from storage.concurrency import race
-from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unauthorized, Unreachable
+from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unauthorized
 from treesearch.sandboxes import SandboxRow
 from treesearch.service import Service
 
 ENVD_PORT, INTERPRETER_PORT = 49983, 49999
 
 _RPC_METHODS = filesystem.rpc.methods | processes.rpc.methods
-_SHUTDOWN_GRACE = 3
 _HOST_NAME = re.compile(rb"(\d{1,5})-([0-9a-f]{16})\.", re.IGNORECASE)
 
 
@@ -53,8 +51,8 @@ def _address(scope: Scope) -> _Address | None:
 
 
 class DataPlaneMiddleware:
-    def __init__(self, app: ASGIApp, service: Service, keys: Keys, stopping: asyncio.Event) -> None:
-        self._app, self._service, self._keys, self._stopping = app, service, keys, stopping
+    def __init__(self, app: ASGIApp, service: Service, keys: Keys) -> None:
+        self._app, self._service, self._keys = app, service, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or not (address := _address(scope)):
@@ -65,24 +63,18 @@ class DataPlaneMiddleware:
         else:
             exchange = Exchange(scope, receive, send)
             try:
-                await race(self._http(exchange, address), self._fail_on_shutdown())
+                await race(self._http(exchange, address), raise_on_shutdown(exchange))
             except ClientDisconnect:
                 pass
             except TreesearchError as error:
                 if not exchange.started:  # Otherwise the reply is left unfinished, which tells the client.
                     await exchange.send_json(error.to_json(), error.code)
 
-    async def _fail_on_shutdown(self) -> None:
-        """A stream may never end, and the sandboxes are saved only once every request has."""
-        await self._stopping.wait()
-        await asyncio.sleep(_SHUTDOWN_GRACE)
-        raise Unreachable("the server is stopping")
-
     async def _http(self, exchange: Exchange, address: _Address) -> None:
         sandbox, port = address.sandbox or self._signer(exchange), _port(address)
         row = self._row(sandbox)
         if port == ENVD_PORT:
-            return await self._envd(exchange, sandbox, row)
+            return await self._envd(exchange, row)
         _require_traffic_token(exchange, row)
         if port == INTERPRETER_PORT:
             # The SDKs send the access token only with code to run.
@@ -93,10 +85,10 @@ class DataPlaneMiddleware:
         async with open_session(self._service, sandbox) as session, session.connect(port) as connection:
             await forward_http(exchange, connection, HeaderFilter(self._keys, address.own_origin))
 
-    async def _envd(self, exchange: Exchange, sandbox: str, row: SandboxRow) -> None:
-        method, path = exchange.method, exchange.scope["path"]
+    async def _envd(self, exchange: Exchange, row: SandboxRow) -> None:
+        sandbox, method, path = row.id, exchange.method, exchange.scope["path"]
         if path == "/health":  # The SDKs ask after any broken stream, so this must not undo a pause.
-            if not is_running(self._service, sandbox):
+            if row.paused_by_user:
                 raise NotRunning(sandbox)
             return await exchange.send_json(None, 204)
         if path == "/files" and "signature" in exchange.query_params:
@@ -109,7 +101,7 @@ class DataPlaneMiddleware:
             raise NotFound(f"envd has no route {method} {path[:200]}")
         async with open_session(self._service, sandbox) as session:
             if method in ("GET", "HEAD"):
-                await exchange.while_connected(transfers.download(exchange, session))
+                await race(transfers.download(exchange, session), raise_on_disconnect(exchange))
             else:
                 await transfers.upload(exchange, session)
 

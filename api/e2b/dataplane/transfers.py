@@ -16,7 +16,7 @@ from api.e2b.dataplane.session import SandboxSession
 from api.exchange import Exchange
 from treesearch.errors import InvalidRequest
 from treesearch.guest.files import CHUNK
-from treesearch.sandboxes.files import write_recorded
+from treesearch.sandboxes.files import write_file
 
 _MAX_METADATA = 3500
 """With their names, ext4 keeps all of a file's extended attributes in one block."""
@@ -53,7 +53,7 @@ async def upload(exchange: Exchange, session: SandboxSession) -> None:
     async def write(path: str, content: _Content) -> Json:
         if not path:
             raise InvalidRequest("name the file, in the query's `path` or as the part's filename")
-        info = await write_recorded(session.guest, session.history, user.resolve(path), content, user.user, attributes)
+        info = await write_file(session.guest, session.history, user.resolve(path), content, user.user, attributes)
         return {"name": info.name, "type": "file", "path": info.path, "metadata": info.metadata}
 
     kind, options = parse_options_header(exchange.headers.get("content-type"))

@@ -15,20 +15,18 @@ _REPACK_BELOW = 0.5
 _WORTH_REPACKING = 16 << 10
 
 
-def collect(
-    volumes: Volumes, roots: Iterable[Volume], candidates: set[str], dry_run: bool = False, gone: set[str] | None = None
-) -> int:
-    """Free what `roots` do not need of `candidates`, and return the bytes freed. `gone` gains those that were deleted.
+def collect(volumes: Volumes, roots: Iterable[Volume], candidates: set[str], dry_run: bool) -> tuple[int, set[str]]:
+    """Free what `roots` do not need of `candidates`. Returns the bytes freed, and the candidates that are gone.
 
     Call it inside `Store.collecting`. If a root's map cannot be read, nothing is freed.
     """
     store = volumes.store
     needed, ranges = volumes.maps.mark(roots, candidates)
-    freed = 0
+    freed, gone = 0, set()
     for digest in candidates - needed:
         if not store.is_protected(digest):
             freed += store.size(digest) if dry_run else store.delete(digest)
-            if gone is not None and not store.is_protected(digest):
+            if not store.is_protected(digest):
                 gone.add(digest)
     for digest, used in ranges.items():
         if not store.path(digest).exists():  # A remote source has it, so the cache is free to evict it.
@@ -37,7 +35,7 @@ def collect(
         with suppress(BrokenBlob, OSError):
             if not store.is_protected(digest) and (parts := _repacked(volumes, digest, np.concatenate(used, axis=1))):
                 freed += store.size(digest) - sum(map(len, parts)) if dry_run else store.repack(digest, parts)
-    return freed
+    return freed, gone
 
 
 def _repacked(volumes: Volumes, digest: str, used: Numbers) -> Parts | None:

@@ -32,9 +32,9 @@ def random_tree(volumes, rng, count):
     return grow(volumes, rng, {Volume(size): bytearray(size)}, count)
 
 
-def sweep(volumes, roots, **options):
+def sweep(volumes, roots, dry_run=False):
     with volumes.store.collecting():
-        return collect(volumes, roots, volumes.store.digests(), **options)
+        return collect(volumes, roots, volumes.store.digests(), dry_run)[0]
 
 
 def noise(sectors, seed=0):
@@ -100,7 +100,7 @@ def test_a_lease_outlasts_a_collection_that_it_overlaps(volumes):
     with volumes.store.collecting():
         early.release()
         second = write(volumes, Volume(1 << 20), noise([2]))
-        assert collect(volumes, [], volumes.store.digests()) == 0
+        assert collect(volumes, [], volumes.store.digests(), dry_run=False) == (0, set())
     assert contents(volumes, first) != contents(volumes, second)
     assert sweep(volumes, []) > 0
 

@@ -13,9 +13,7 @@ _VERIFY_UP_TO = 4 << 20
 def sweep(volumes: Volumes, roots: list[Manifest], candidates: set[str], dry_run: bool) -> tuple[int, set[str]]:
     """The bytes freed, and the candidates that are gone."""
     maps = [volume for root in roots for volume in (root.memory, root.disk)]
-    gone: set[str] = set()
-    freed = collect(volumes, maps, candidates - {root.state for root in roots}, dry_run, gone) if candidates else 0
-    return freed, gone
+    return collect(volumes, maps, candidates - {root.state for root in roots}, dry_run) if candidates else (0, set())
 
 
 def needed(volumes: Volumes, manifests: list[Manifest]) -> set[str]:

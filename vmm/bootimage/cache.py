@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from storage.store import sync
 from vmm import x86
 
 Progress = Callable[[str], None]
@@ -63,17 +64,12 @@ def _publish(result: Path, kind: str, build: Callable[[Path], None]) -> Path:
     scratch = result.with_name(f"{kind}.partial-{secrets.token_hex(6)}")
     scratch.mkdir()
     try:
-        build(scratch / kind)
-        _flush(scratch / kind)
-        return (scratch / kind).rename(result)
+        build(built := scratch / kind)
+        # Keep a power cut from leaving a finished name on unfinished contents.
+        if built.is_dir():
+            os.sync()
+        else:
+            sync(built)
+        return built.rename(result)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _flush(built: Path) -> None:
-    """Keep a power cut from leaving a finished name on unfinished contents."""
-    if built.is_dir():
-        os.sync()
-    else:
-        with built.open("rb") as file:
-            os.fsync(file.fileno())

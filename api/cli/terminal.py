@@ -61,7 +61,9 @@ class RemoteProcess:
         raise Unreachable("the server ended the stream before the command had ended")
 
     def _send_input(self) -> None:
-        while (self._on_terminal or not os.isatty(0)) and (data := os.read(0, 1 << 18)):
+        # If this program began with its input closed, descriptor 0 is now a connection to the server.
+        has_input = self._on_terminal or (sys.stdin is not None and not os.isatty(0))
+        while has_input and (data := os.read(0, 1 << 18)):
             data, detach, _ = data.partition(_DETACH_KEY) if self._on_terminal else (data, b"", b"")
             if data:
                 self._control(stdin=b64encode(data).decode())

@@ -76,6 +76,8 @@ def test_exec_streams_and_exits_as_the_command_does(client, box):
     assert (ran.stdout, ran.stderr, ran.returncode) == ("héllo\n", "b=c\n", 7)
     ran = cli("exec", box.id, "--", "sh", "-c", 'echo "$0"; kill -9 $$', "--a b", client=client, input="")
     assert (ran.stdout, ran.returncode) == ("--a b\n", 137)
+    ran = cli("exec", box.id, "echo begun; cat", client=client, preexec_fn=lambda: os.close(0), timeout=120)
+    assert (ran.stdout, ran.returncode) == ("begun\n", 0)
 
 
 @pytest.mark.slow

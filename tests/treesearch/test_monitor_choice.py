@@ -82,7 +82,7 @@ def test_a_clusters_hosts_keep_to_what_its_trees_need():
         harness.add("first", monitor="qemu", accelerator="emulated")
         harness.start(monitor="auto", accelerator="auto").tree()
         assert harness.host("first").status.accelerator == "tcg"
-        pass_off_as_firecrackers(harness.front.data_dir)
+        pass_off_as_firecrackers(harness.server.data_dir)
         harness.add("late", firecracker="/nowhere")
         assert "made with Firecracker" in harness.await_state("late", "down").problem
         harness.add("torn", monitor="firecracker", accelerator="emulated")

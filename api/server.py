@@ -16,7 +16,7 @@ from api.middleware import logs
 from api.middleware.keys import Keys
 from treesearch.errors import InvalidRequest
 from treesearch.local_files import read_text
-from treesearch.server_process import prepare_process, widen_loop
+from treesearch.server_process import enlarge_thread_pool, prepare_process
 from treesearch.service import Service
 from treesearch.settings import Settings
 
@@ -44,7 +44,7 @@ def run(settings: Settings, announce: Announce) -> None:
 async def _serve(settings: Settings, listener: socket.socket, announce: Announce) -> None:
     task = asyncio.current_task()
     assert task
-    widen_loop()
+    enlarge_thread_pool()
     _on_signal(task.cancel)
     async with Service.open(settings) as service:
         key = _key(settings)

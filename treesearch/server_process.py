@@ -25,7 +25,7 @@ def prepare_process() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def widen_loop() -> None:
+def enlarge_thread_pool() -> None:
     """Threads here mostly wait on the disk, so a few slow captures must not hold up the rest."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
 

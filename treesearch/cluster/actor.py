@@ -19,7 +19,7 @@ from storage.store import BlobPin
 from treesearch.cluster.handover import hand_over
 from treesearch.cluster.peers import PeerClient
 from treesearch.errors import HostLost, Incompatible
-from treesearch.server_process import lock_folder, prepare_process, widen_loop
+from treesearch.server_process import enlarge_thread_pool, lock_folder, prepare_process
 from treesearch.settings import Settings
 from treesearch.worker.error_mapping import translating
 from treesearch.worker.host_store import HostStore, repository_of
@@ -125,7 +125,7 @@ class WorkerActor:
         """Each API server calls this. The VMs start at the first call."""
         async with self._starting:
             if not self._base_version:
-                widen_loop()
+                enlarge_thread_pool()
                 shared = repository_of(self._settings)
                 assert shared
                 await in_thread(layout.identify, shared, self._config.repository)

@@ -91,8 +91,8 @@ class ReplicationState:
         self.end(tree)
         self._db.insert("saved_trees", tree=tree, log=log, log_name=name)
 
-    def part(self, saved: ReplicationRow, rename: bool) -> None:
-        """Go on in a new log."""
+    def begin_new_log(self, saved: ReplicationRow, rename: bool) -> None:
+        """For a tree whose log another server has changed or deleted."""
         log = new_id()
         self.begin(saved.tree, log, f"{saved.log_name[:190]}~{log[:6]}" if rename else saved.log_name)
 

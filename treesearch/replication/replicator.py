@@ -239,7 +239,7 @@ class Replicator:
             if not self._state.name_and_size(saved.tree)[0]:
                 self._state.end(saved.tree)
             else:
-                self._state.part(saved, rename=alive)
+                self._state.begin_new_log(saved, rename=alive)
                 log.warning("Another server changed tree %r. This copy goes on as a tree apart", saved.log_name)
 
     async def _delete(self, saved: ReplicationRow) -> None:

@@ -34,6 +34,16 @@ def display(*values: Any, main: bool = False) -> None:
         _send(encode("result", is_main_result=main, **results.formats(value)))
 
 
+def show_figures(*_: Any, already_shown: Any = None, **__: Any) -> None:
+    pyplot = sys.modules["matplotlib.pyplot"]
+    try:
+        for figure in map(pyplot.figure, pyplot.get_fignums()):
+            if figure is not already_shown and figure.axes:
+                display(figure)
+    finally:
+        pyplot.close("all")
+
+
 class _PythonRunner:
     def __init__(self) -> None:
         self._main = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -46,7 +56,7 @@ class _PythonRunner:
     def find_spec(self, name: str, *_: Any, **__: Any) -> None:
         """Chooses pyplot's back end as it is imported. A variable would reach subprocesses too."""
         if name == "matplotlib.pyplot":
-            sys.modules["matplotlib"].rcParams["backend"] = f"module://{__package__}.figures"
+            sys.modules["matplotlib"].rcParams["backend"] = f"module://{__package__}.backend"
 
     def run(self, code: str, count: int, variables: dict[str, str]) -> None:
         before = {name: os.environ.get(name) for name in variables}
@@ -73,9 +83,7 @@ class _PythonRunner:
                 display(value, main=True)
         finally:
             if "matplotlib.pyplot" in sys.modules:
-                from . import figures
-
-                figures.show(already_shown=value)
+                show_figures(already_shown=value)
 
     def _evaluate(self, tree: Any, name: str, mode: str) -> Any:
         code = compile(tree, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)

@@ -1,43 +1,28 @@
-"""A matplotlib back end whose figures become results: a PNG, and the data of the common kinds of chart."""
+"""A matplotlib figure as a result: a PNG, and the data of the common kinds of chart."""
 
 # ruff: noqa: B905 (`strict` needs Python 3.10)
 from __future__ import annotations
 
 import re
-from base64 import b64encode
-from contextlib import suppress
 from io import BytesIO
 from typing import Any
 
-from matplotlib import pyplot
-from matplotlib.backends.backend_agg import FigureCanvasAgg as FigureCanvas  # noqa: F401
 from matplotlib.collections import PathCollection
 from matplotlib.container import BarContainer
 from matplotlib.dates import DateLocator, num2date
 from matplotlib.patches import Wedge
 
-from .cells import display
-from .results import plain
 
-
-def show(*_: Any, already_shown: Any = None, **__: Any) -> None:
-    try:
-        for figure in map(pyplot.figure, pyplot.get_fignums()):
-            if figure is not already_shown and figure.axes:
-                display(figure)
-    finally:
-        pyplot.close("all")
-
-
-def formats(figure: Any) -> dict[str, Any]:
+def png(figure: Any) -> bytes:
     image = BytesIO()
     figure.savefig(image, format="png", bbox_inches="tight")
-    found: dict[str, Any] = {"png": b64encode(image.getvalue()).decode()}
-    with suppress(Exception):  # The picture is worth having whatever the axes hold.
-        charts = [_chart(axes) for axes in figure.axes]
-        whole = {"type": "superchart", "title": figure._suptitle and figure._suptitle.get_text(), "elements": charts}
-        found["chart"] = plain(charts[0] if len(charts) == 1 else whole)
-    return found
+    return image.getvalue()
+
+
+def chart(figure: Any) -> dict[str, Any]:
+    charts = [_chart(axes) for axes in figure.axes]
+    whole = {"type": "superchart", "title": figure._suptitle and figure._suptitle.get_text(), "elements": charts}
+    return charts[0] if len(charts) == 1 else whole
 
 
 def _chart(axes: Any) -> dict[str, Any]:

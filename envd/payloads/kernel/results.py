@@ -26,13 +26,16 @@ def formats(value: Any) -> dict[str, Any]:
     if _is_instance(value, "matplotlib.figure", "Figure"):
         from . import figures
 
-        return {**found, **figures.formats(value)}
+        found["png"] = _plain(figures.png(value))
+        with suppress(Exception):  # The picture is worth having whatever the axes hold.
+            found["chart"] = _plain(figures.chart(value))
+        return found
     if isinstance(value, (dict, list)):
         with suppress(Exception):
-            found["json"] = plain(value)
+            found["json"] = _plain(value)
     if _is_instance(value, "pandas", "DataFrame"):
         with suppress(Exception):
-            found["data"] = plain({str(name): column.tolist() for name, column in value.items()})
+            found["data"] = _plain({str(name): column.tolist() for name, column in value.items()})
     for form in _FORMATS.values():
         if (content := _call_repr(value, f"_repr_{form}_")) is not None:
             found[form] = content
@@ -49,11 +52,11 @@ def _call_repr(value: Any, method: str, **arguments: Any) -> Any:
     if hasattr(type(value), method):
         with suppress(Exception):
             content = getattr(value, method)(**arguments)
-            return plain(content[0] if isinstance(content, tuple) else content)  # A second item is metadata.
+            return _plain(content[0] if isinstance(content, tuple) else content)  # A second item is metadata.
     return None
 
 
-def plain(value: Any) -> Any:
+def _plain(value: Any) -> Any:
     """As strict JSON can hold it: NaN and the infinities become null."""
     return json.loads(json.dumps(value, default=_simplified), parse_constant=lambda _: None)
 

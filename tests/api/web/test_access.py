@@ -1,7 +1,10 @@
 """Keys, sign-in tokens and the page's own routes, without a browser."""
 
+import asyncio
 import json
 import time
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
@@ -11,6 +14,7 @@ from websockets.sync.client import connect
 
 import treesearch
 from api.middleware.keys import LIFETIMES, Keys
+from api.web import routes
 from treesearch.errors import Forbidden, InvalidRequest, Unauthorized
 
 
@@ -115,6 +119,13 @@ def test_the_outline_gives_what_changed(client, tree):
         a.prune(purge=True)
         purged = outline(after=changed["cursor"])
         assert (purged["whole"], purged["columns"]["id"]) == (True, [tree.root.id, b.id])
+
+
+async def test_a_terminal_gives_up_on_input_that_is_never_read(monkeypatch):
+    monkeypatch.setattr(routes, "_INPUT_SECONDS", 0)
+    socket = SimpleNamespace(receive=AsyncMock(return_value={"type": "websocket.receive", "bytes": b"keys"}))
+    with pytest.raises(InvalidRequest, match="did not read its input"):
+        await routes._relay_input(socket, SimpleNamespace(send=lambda _: asyncio.Future()))
 
 
 def test_a_terminal_is_a_shell_in_a_fork(client, tree):

@@ -5,11 +5,12 @@ import asyncio
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from api import e2b, rest, web
+from api import e2b, rest
 from api.dependencies import VERSION
 from api.middleware import errors, metrics
 from api.middleware.auth import AuthMiddleware
 from api.middleware.keys import Keys
+from api.web import files, routes, tokens
 from treesearch.service import Service
 
 
@@ -21,8 +22,8 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     app.add_middleware(AuthMiddleware, keys=keys)
     metrics.install(app, service)
     errors.install(app)
-    app.include_router(rest.router)
-    web.install(app)
+    for module in (rest, files, routes, tokens):
+        app.include_router(module.router)
     e2b.install(app)
 
     @app.get("/health", tags=["server"])

@@ -54,11 +54,8 @@ class TemplateDefinition(Body):
         user = inherited.user or "user"
         steps: list[plan.Step | plan.DeferredStep] = []
         if not inherited.user:
-            steps += [
-                plan.DeferredStep("Add the account `user`", lambda _: plan.RunStep(_ADD_USER, "root")),
-                plan.User(user),
-            ]
-            steps.append(plan.Workdir(inherited.workdir or "/home/user"))
+            add_user = plan.DeferredStep("Add the account `user`", lambda _: plan.RunStep(_ADD_USER, "root"))
+            steps += [add_user, plan.User(user), plan.Workdir(inherited.workdir or "/home/user")]
         for step in self.steps:
             match step.type.upper(), step.args:
                 case "RUN", [line, *rest]:

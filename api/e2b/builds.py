@@ -155,9 +155,8 @@ async def _run(
     service: Service, build: TemplateBuild, stage: Stage, options: Options, resources: ExitStack
 ) -> TemplateRecord:
     with resources:
-        made = await service.templates.build(
-            [stage], options, build.log, metadata={template_names.BUILD_LABEL: build.id}
-        )
+        metadata = {template_names.BUILD_LABEL: build.id}
+        made = await service.templates.build([stage], options, build.log, metadata=metadata)
     await template_names.assign(service, options.name, build.tags)
     return made
 

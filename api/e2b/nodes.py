@@ -42,13 +42,12 @@ def _node(host: HostRecord) -> Json:
 
 
 def _metrics(status: HostStatus) -> Json:
+    disk = {"usedBytes": status.disk_total_bytes - status.disk_free_bytes, "totalBytes": status.disk_total_bytes}
     return {
         "cpuCount": status.cpus,
         "allocatedCPU": status.allocated_vcpus,
         "allocatedMemoryBytes": status.allocated_bytes,
         "memoryUsedBytes": status.memory_total_bytes - status.memory_available_bytes,
         "memoryTotalBytes": status.memory_total_bytes,
-        "disks": [
-            {"usedBytes": status.disk_total_bytes - status.disk_free_bytes, "totalBytes": status.disk_total_bytes}
-        ],
+        "disks": [disk],
     }

@@ -16,6 +16,7 @@ from treesearch.sandboxes import SandboxSpec
 DEFAULT_TIMEOUT = 300
 _IDLE_LABEL = "treesearch.idle_after"
 _EVERYWHERE = "0.0.0.0/0"
+_NO_NETWORK = "allow_out needs a network, and this server has none; set TREESEARCH_NETWORK=true on it"
 
 _Rules = Annotated[list[Name], Field(max_length=1000)]
 
@@ -48,14 +49,10 @@ class Egress(Body):
                 raise unsupported(f"the network option {name}")
         if self.expose_localhost_ports is False:
             raise unsupported("hiding a sandbox's localhost ports")
-        allow, deny = (
-            self.allow_out or [],
-            [_EVERYWHERE] if self.allow_internet_access is False else self.deny_out or [],
-        )
+        allow = self.allow_out or []
+        deny = [_EVERYWHERE] if self.allow_internet_access is False else self.deny_out or []
         if allow and not available:
-            raise InvalidRequest(
-                "allow_out needs a network, and this server has none; set TREESEARCH_NETWORK=true on it"
-            )
+            raise InvalidRequest(_NO_NETWORK)
         try:
             network = Network(allow=allow, deny=deny)
         except ValidationError as error:
@@ -87,11 +84,8 @@ class CreateSandbox(Hardware):
     volume_mounts: Any = None
 
     def spec(self, networking: bool, key: str | None) -> SandboxSpec:
-        for value, what in (
-            (self.mcp, "MCP gateways"),
-            (self.iam, "workload identity"),
-            (self.volume_mounts, "volumes"),
-        ):
+        features = {"MCP gateways": self.mcp, "workload identity": self.iam, "volumes": self.volume_mounts}
+        for what, value in features.items():
             if value:
                 raise unsupported(what)
         egress = (self.network or Egress()).model_copy(update={"allow_internet_access": self.allow_internet_access})

@@ -46,9 +46,9 @@ def resolve(service: Service, name: str) -> str:
 
 def covered(service: Service, name: str) -> list[str]:
     """The templates that a name means: the one with its tag or, if it has no tag, all of them."""
-    return (
-        [each.name for each in family(service, name).values()] if split(name)[0] == name else [resolve(service, name)]
-    )
+    if split(name)[0] == name:
+        return [each.name for each in family(service, name).values()]
+    return [resolve(service, name)]
 
 
 async def assign(service: Service, name: str, tags: list[str]) -> str:

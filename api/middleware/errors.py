@@ -29,25 +29,22 @@ def explain(problems: Iterable[Mapping[str, Any]]) -> InvalidRequest:
 
 
 def install(app: FastAPI) -> None:
-    @app.exception_handler(TreesearchError)
-    async def ours(_: Request, error: TreesearchError) -> JSONResponse:
-        return error_response(error)
+    # Starlette logs only what reaches the handler of `Exception`.
+    for kind in (TreesearchError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _reply)
 
-    @app.exception_handler(RequestValidationError)
-    async def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
-        return error_response(explain(error.errors()))
 
-    @app.exception_handler(HTTPException)
-    async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
-        message = f"{error.detail}: {request.method} {request.url.path}; /docs lists the routes"
-        ours = NotFound(message) if error.status_code == NotFound.code else InvalidRequest(message)
-        ours.code = error.status_code
-        return error_response(ours, error.headers)
-
-    @app.exception_handler(ClientDisconnect)
-    async def hung_up(_: Request, error: ClientDisconnect) -> JSONResponse:
-        return error_response(InvalidRequest("the request was cut short"))
-
-    @app.exception_handler(Exception)
-    async def bug(_: Request, error: Exception) -> JSONResponse:
-        return error_response(unexpected(error))
+async def _reply(request: Request, error: Exception) -> JSONResponse:
+    match error:
+        case TreesearchError():
+            return error_response(error)
+        case RequestValidationError():
+            return error_response(explain(error.errors()))
+        case HTTPException():
+            message = f"{error.detail}: {request.method} {request.url.path}; /docs lists the routes"
+            ours = NotFound(message) if error.status_code == NotFound.code else InvalidRequest(message)
+            ours.code = error.status_code
+            return error_response(ours, error.headers)
+        case ClientDisconnect():
+            return error_response(InvalidRequest("the request was cut short"))
+    return error_response(unexpected(error))

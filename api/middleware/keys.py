@@ -44,15 +44,15 @@ class Keys:
 
     def require(self, offered: str | None) -> None:
         """The server's own key, and nothing less."""
-        if not _same(offered, self._own.key):
+        if not same_secret(offered, self._own.key):
             raise Unauthorized(_ADVICE)
 
     def identify(self, offered: str | None) -> Access:
         token = _TOKEN.fullmatch(offered or "")
         for holder in (self._own, *self._viewers):
-            if _same(offered, holder.key):
+            if same_secret(offered, holder.key):
                 return holder
-            if token and _same(offered, _signed(token["claim"], holder.key).encode()):
+            if token and same_secret(offered, _signed(token["claim"], holder.key).encode()):
                 if int(token["expiry"]) < time.time():
                     raise Unauthorized("this sign-in has expired; use a new link, or the server's key")
                 return Access(token["kind"], holder.read_only or token["rights"] == "read", holder.key)
@@ -63,5 +63,5 @@ def _signed(claim: str, key: bytes) -> str:
     return f"{claim}.{hmac.new(key, f'browser sign-in {claim}'.encode(), 'sha256').hexdigest()[:32]}"
 
 
-def _same(offered: str | None, secret: bytes) -> bool:
+def same_secret(offered: str | None, secret: bytes) -> bool:
     return hmac.compare_digest((offered or "").encode("latin-1", "replace"), secret)

@@ -1,12 +1,17 @@
 """Routes on trees. Wherever one takes an id, a name will do."""
 
+from collections.abc import AsyncIterator, Iterator
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from api.dependencies import TheService
+from api.rest.common import JSON_LINES, Resources, stream
+from api.web import offline
+from storage.concurrency import in_thread
 from treesearch.errors import InvalidRequest
+from treesearch.exports.exporter import Export
 from treesearch.models.records import Event, NodeRecord, Pruned, TreeRecord
 from treesearch.models.requests import OpenTree, PruneTree, Regrade, TrainerState, UpdateTree
 from treesearch.service import Service
@@ -16,6 +21,8 @@ router = APIRouter(prefix="/trees", tags=["trees"])
 Cursor = Annotated[int, Query(ge=0, lt=2**63)]
 Limit = Annotated[int, Query(ge=1, le=10_000)]
 _OBJECT = TypeAdapter(dict[str, Any])
+_CHUNK = 256 << 10
+_MEDIA_TYPES = {"graphml": "application/graphml+xml", "dot": "text/vnd.graphviz", "html": "text/html"}
 
 
 class Tree(TreeRecord):
@@ -119,3 +126,24 @@ async def regrade_tree(service: TheService, id: str, body: Regrade) -> None:
 async def prune_tree(service: TheService, id: str, body: PruneTree) -> Pruned:
     """By one of `keep_best`, `reroot` and `max_bytes`."""
     return await service.pruner.prune_tree(id, body)
+
+
+@router.get("/{id}/export")
+async def export(service: TheService, resources: Resources, id: str, request: Annotated[Export, Query()]) -> Response:
+    """The tree as it is at this moment, streamed."""
+    text = await resources.enter_async_context(service.exports.open(id, request))
+    chunks = _chunks(offline.page(text) if request.format == "html" else text)
+    return await stream(chunks, _MEDIA_TYPES.get(request.format, JSON_LINES))
+
+
+async def _chunks(pieces: Iterator[str]) -> AsyncIterator[bytes]:
+    def gather() -> bytes:
+        chunk = bytearray()
+        for piece in pieces:
+            chunk += piece.encode()
+            if len(chunk) >= _CHUNK:
+                break
+        return bytes(chunk)
+
+    while chunk := await in_thread(gather):
+        yield chunk

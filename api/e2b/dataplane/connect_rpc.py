@@ -7,7 +7,7 @@ import time
 from base64 import b64decode
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel
@@ -109,18 +109,17 @@ class RpcMethod:
     streaming: bool
 
 
+@dataclass
 class RpcService:
-    """A service's methods, by their paths."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self.methods: dict[str, RpcMethod] = {}
+    name: str
+    methods: dict[str, RpcMethod] = field(default_factory=dict)
+    """By their paths."""
 
     def method(self, name: str, streaming: bool = False) -> Callable[[Handler], Handler]:
         """As in FastAPI, the annotation of the handler's `request` says how the message is parsed."""
 
         def register(handler: Handler) -> Handler:
-            self.methods[f"/{self._name}/{name}"] = RpcMethod(handler, handler.__annotations__["request"], streaming)
+            self.methods[f"/{self.name}/{name}"] = RpcMethod(handler, handler.__annotations__["request"], streaming)
             return handler
 
         return register

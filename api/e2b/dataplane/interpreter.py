@@ -16,13 +16,14 @@ from pydantic import BaseModel, Field, ValidationError
 
 from api.e2b.common import Body, parse
 from api.e2b.dataplane.processes import HIDDEN_TAG
-from api.e2b.dataplane.recording import CellRecording
 from api.e2b.dataplane.session import PortFailed, SandboxSession
 from api.exchange import Exchange, raise_on_disconnect
 from api.middleware.auth import read_body
 from storage.concurrency import race
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.guest.processes import GuestProcess
+from treesearch.models.actions import MAX_OUTPUT
+from treesearch.sandboxes import History, RecordedAction
 
 _LANGUAGES = {"python": "python", "python3": "python", "py": "python", "bash": "bash", "sh": "bash"}
 _TAG = f"{HIDDEN_TAG}context:"
@@ -49,6 +50,45 @@ class _CodeContext(BaseModel):
     id: str
     language: str
     cwd: str
+
+
+class _CellRecording:
+    """A cell's events, as the result that the sandbox's next node holds."""
+
+    def __init__(self, history: History, action: dict[str, str]) -> None:
+        self._history, self._step = history, history.begin(RecordedAction(action))
+        self._line = bytearray()
+        self._exit_code = 0
+
+    def add_events(self, data: bytes) -> None:
+        """The code interpreter's, one JSON object to a line."""
+        *ends, rest = data.split(b"\n")
+        for end in ends:
+            self._add_event(bytes(self._line + end))
+            self._line.clear()
+        self._line += rest[: max(MAX_OUTPUT - len(self._line), 0)]
+
+    def _add_event(self, line: bytes) -> None:
+        if line.startswith(b'{"type": "error"'):
+            self._exit_code = 1
+        try:
+            event = json.loads(line)
+        except (ValueError, RecursionError):
+            self._step.truncated = True
+            return
+        stream, output = "stdout", ""
+        match event:
+            case {"type": "stdout" | "stderr" as stream, "text": str(output)}:
+                pass
+            case {"type": "result", "text": str(text)}:
+                output = f"{text}\n"
+            case {"type": "error", "name": "ExitStatus", "value": str(code)} if code in map(str, range(1, 256)):
+                self._exit_code = int(code)
+            case {"type": "error", "name": name, "value": value, "traceback": trace}:
+                stream, output = "stderr", str(trace or f"{name}: {value}\n")
+            case {"type": "end_of_execution"}:
+                self._history.end(self._step, self._step.so_far(exit_code=self._exit_code))
+        self._step.add(stream, output.encode(errors="replace"))
 
 
 async def serve(exchange: Exchange, session: SandboxSession) -> None:
@@ -94,7 +134,7 @@ async def _execute(exchange: Exchange, session: SandboxSession, cell: _ExecuteRe
                 raise _missing(name) from None
             await _start(session, name, name, None)
             kernel = await stack.enter_async_context(session.connect(_socket_name(name)))
-        recording = CellRecording(session.history, await _as_action(session, name, cell.code))
+        recording = _CellRecording(session.history, await _as_action(session, name, cell.code))
         await kernel.send(json.dumps({"code": cell.code, "env": cell.env_vars or {}}).encode() + b"\n")
         await exchange.start("application/x-ndjson")
         tail = b""

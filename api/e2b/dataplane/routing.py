@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import secrets
 import time
 from base64 import b64encode
 from contextlib import suppress
@@ -16,7 +15,7 @@ from api.e2b.dataplane.proxy import HeaderFilter, WebSocketRelay, forward_http
 from api.e2b.dataplane.session import NotRunning, open_session
 from api.exchange import Exchange, raise_on_disconnect, raise_on_shutdown
 from api.middleware.errors import error_response
-from api.middleware.keys import Keys
+from api.middleware.keys import Keys, same_secret
 from storage.concurrency import race
 from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unauthorized
 from treesearch.sandboxes import SandboxRow
@@ -136,17 +135,13 @@ def _port(address: _Address) -> int:
     return int(address.port)
 
 
-def _matches(offered: str, secret: str) -> bool:
-    return secrets.compare_digest(offered.encode(), secret.encode())
-
-
 def _require_token(request: HTTPConnection, row: SandboxRow) -> None:
-    if not _matches(request.headers.get("x-access-token", ""), row.token):
+    if not same_secret(request.headers.get("x-access-token"), row.token.encode()):
         raise Unauthorized("send the sandbox's access token in X-Access-Token")
 
 
 def _has_traffic_token(request: HTTPConnection, row: SandboxRow) -> bool:
-    return _matches(request.headers.get("e2b-traffic-access-token", ""), row.issued_traffic_token)
+    return same_secret(request.headers.get("e2b-traffic-access-token"), row.issued_traffic_token.encode())
 
 
 def _require_traffic_token(request: HTTPConnection, row: SandboxRow) -> None:
@@ -163,8 +158,8 @@ def _require_signature(exchange: Exchange, candidates: list[SandboxRow]) -> str:
         raise InvalidRequest("the address has a malformed username or signature_expiration")
     for row in candidates:
         signed = ":".join([query.get("path", ""), operation, query.get("username", ""), row.token, *expiry])
-        digest = b64encode(hashlib.sha256(signed.encode()).digest()).decode().rstrip("=")
-        if _matches(offered, f"v1_{digest}"):
+        digest = b64encode(hashlib.sha256(signed.encode()).digest()).rstrip(b"=")
+        if same_secret(offered, b"v1_" + digest):
             if expiry and int(expiry[0]) < time.time():
                 raise Unauthorized("the signature has expired")
             return row.id

@@ -81,10 +81,10 @@ async def open_session(service: Service, sandbox: str) -> AsyncIterator[SandboxS
     except (NotFound, Conflict) as error:
         if entered and not isinstance(error, VmEnded):
             raise
-        raise (GuestDied(str(error)) if is_running(service, sandbox) else NotRunning(sandbox)) from error
+        raise (GuestDied(str(error)) if _is_running(service, sandbox) else NotRunning(sandbox)) from error
 
 
-def is_running(service: Service, sandbox: str) -> bool:
+def _is_running(service: Service, sandbox: str) -> bool:
     try:
         return not service.sandboxes.get(sandbox).paused_by_user
     except NotFound:

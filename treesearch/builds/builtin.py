@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 
-from treesearch.builds.step_cache import StepCache
+from treesearch.builds.shared import StepCache
 from treesearch.context import Context
 from treesearch.errors import Busy
 

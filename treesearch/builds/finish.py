@@ -6,9 +6,9 @@ from typing import Any
 from storage.concurrency import uncancellable
 from storage.oci.tars import rooted
 from treesearch.builds.session import BuildSession
+from treesearch.builds.shared import digest
 from treesearch.builds.stages import StageState, make_workdir
 from treesearch.builds.startup import Startup
-from treesearch.builds.step_cache import digest
 from treesearch.models.actions import Run
 
 # Every fork then finds these programs in its page cache. An image may have none of them.

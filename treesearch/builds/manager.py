@@ -15,8 +15,8 @@ from treesearch.builds.eviction import CacheEviction
 from treesearch.builds.finish import save_template
 from treesearch.builds.plan import Log, Stage
 from treesearch.builds.session import BuildSession
+from treesearch.builds.shared import StepCache
 from treesearch.builds.stages import Stages
-from treesearch.builds.step_cache import StepCache
 from treesearch.collector import Collector
 from treesearch.context import Context
 from treesearch.errors import Conflict, NotFound, TreesearchError, unexpected

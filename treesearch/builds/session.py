@@ -10,7 +10,7 @@ from typing import IO
 from storage.concurrency import uncancellable
 from storage.maps import Volume
 from treesearch.builds.plan import Log
-from treesearch.builds.step_cache import StepCache, conditions_of, digest
+from treesearch.builds.shared import StepCache, conditions_of, digest
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest
 from treesearch.guest.client import GuestClient

@@ -86,6 +86,6 @@ def members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
         yield member
 
 
-def rooted(name: str) -> str:
+def rooted(name: str, workdir: str | None = None) -> str:
     """An absolute path with no `..` left in it: what would climb out stays at the root, as Docker has it."""
-    return posixpath.normpath("/" + posixpath.normpath("/" + name).lstrip("/"))
+    return posixpath.normpath("/" + posixpath.join(workdir or "/", name).lstrip("/"))

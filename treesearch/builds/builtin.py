@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 
-from treesearch.builds.shared import StepCache
+from treesearch.builds.shared import SharedWork
 from treesearch.context import Context
 from treesearch.errors import Busy
 
@@ -21,12 +21,12 @@ _MARK = "built-in:"
 
 
 class BuiltinTemplates:
-    def __init__(self, context: Context, cache: StepCache) -> None:
-        self._context, self._cache, self._templates = context, cache, context.lineage.templates
+    def __init__(self, context: Context, shared: SharedWork) -> None:
+        self._context, self._shared, self._templates = context, shared, context.lineage.templates
         self._building: asyncio.Task[object] | None = None
 
     async def renew_base(self, version: str) -> None:
-        await self._cache.ensure_template("base", version, self._context.worker.vms.base)
+        await self._shared.ensure_template("base", version, self._context.worker.vms.base)
 
     async def ensure_code_interpreter(self) -> None:
         """Raises `Busy` while it is being built. A template of the user's own under that name is left alone."""
@@ -37,7 +37,7 @@ class BuiltinTemplates:
             return
         if not (build := self._building) or (build.done() and not build.exception()):
             vms = self._context.worker.vms
-            work = self._cache.ensure_template(CODE_INTERPRETER, version, lambda: vms.base(_PACKAGES, _WARM_UP))
+            work = self._shared.ensure_template(CODE_INTERPRETER, version, lambda: vms.base(_PACKAGES, _WARM_UP))
             build = self._building = self._context.background.start(work)
         await asyncio.wait([build], timeout=_WAIT_SECONDS)
         if not build.done():

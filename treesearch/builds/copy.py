@@ -24,6 +24,7 @@ from treesearch.guest.disk import Packed, PackedStatus
 from treesearch.local_files import tar_chunks
 
 _MAX_LINKS = 40
+Owner = tuple[int, int]
 
 
 class TarFiles:
@@ -74,7 +75,7 @@ class TarFiles:
         return hasher.hexdigest()
 
     def copied(
-        self, source: str, target: str, into: bool, step: CopyStep, owner: list[int] | None, scratch: IO[bytes]
+        self, source: str, target: str, into: bool, step: CopyStep, owner: Owner | None, scratch: IO[bytes]
     ) -> Iterator[Change]:
         top = self._members[self._resolve(source)]
         if step.extract and top.isreg() and (inner := self._nested(top, scratch)):
@@ -133,20 +134,19 @@ def _matches(path: str, pattern: str) -> bool:
     return path != "/" and len(parts) == len(wanted) and all(map(fnmatchcase, parts, wanted))
 
 
-async def owner_of(guest: GuestClient, user: str) -> list[int]:
+async def owner_of(guest: GuestClient, user: str) -> Owner:
     """The ids of a file that is made for a user. Unlike in a process, a lone number is the group too, as in Docker."""
-    owner = f"{user}:{user}" if user.isdecimal() else user
-    return list(await guest.account(owner))
+    return await guest.account(f"{user}:{user}" if user.isdecimal() else user)
 
 
 async def copy_in(
     guest: GuestClient, files: TarFiles, sources: list[str], step: CopyStep, workdir: str, scratch: IO[bytes]
 ) -> None:
-    target = rooted(posixpath.join(workdir, step.destination))
+    target = rooted(step.destination, workdir)
     into = posixpath.basename(step.destination) in ("", ".", "..") or await guest.files.is_folder(target)
     if len(sources) > 1 and not into:
         raise InvalidRequest(f"with several sources the destination must be a folder: write {step.destination}/")
-    owner = None if isinstance(step.origin, str) else [0, 0]
+    owner = None if isinstance(step.origin, str) else (0, 0)
     if step.owner:
         owner = await owner_of(guest, step.owner)
     for source in sources:

@@ -8,19 +8,7 @@ from storage.oci.errors import ImageError
 from storage.oci.references import Reference
 from treesearch import dockerfile_syntax
 from treesearch.builds import plan
-from treesearch.builds.plan import (
-    Arg,
-    Cmd,
-    CopyStep,
-    DeferredStep,
-    Entrypoint,
-    Env,
-    RunStep,
-    Stage,
-    Step,
-    User,
-    Workdir,
-)
+from treesearch.builds.plan import CopyStep, DeferredStep, RunStep, Stage, Step
 from treesearch.dockerfile_syntax import HEREDOC, PASSED_OVER, Instruction, Variables, blaming, instructions
 from treesearch.errors import InvalidRequest
 from treesearch.models.templates import TEMPLATE_NAME
@@ -50,7 +38,7 @@ def parse(text: str, build_args: Variables, architecture: str, target: str | Non
     for each in instructions(text, refusals):
         with blaming(each.line, refusals):
             if each.verb == "FROM":
-                steps = [Arg(proxies)] if proxies else []
+                steps = [plan.Arg(proxies)] if proxies else []
                 stages.append(stage := _stage(each, outer, steps, stages))
                 shells[stage_name := stage.name] = shells.get(str(stage.base).lower(), _SHELL)
                 continue
@@ -132,16 +120,16 @@ def _step(
         case "RUN":
             return _run(instruction, shell, expand)
         case "CMD" | "ENTRYPOINT":
-            kind = Cmd if instruction.verb == "CMD" else Entrypoint
+            kind = plan.Cmd if instruction.verb == "CMD" else plan.Entrypoint
             return kind([*shell, instruction.text] if argv is None else argv)
         case "ENV":
-            return Env(_assignments(instruction, expand))
+            return plan.Env(_assignments(instruction, expand))
         case "ARG":
-            return Arg(instruction.arguments(build_args, outer, variables))
+            return plan.Arg(instruction.arguments(build_args, outer, variables))
         case "USER":
-            return User(expand(instruction.text))
+            return plan.User(expand(instruction.text))
         case "WORKDIR":
-            return Workdir(expand(instruction.text))
+            return plan.Workdir(expand(instruction.text))
     return _copy(instruction, variables, expand)
 
 

@@ -1,5 +1,6 @@
 """Telling when an ENTRYPOINT has done its set-up. Nothing announces that, so its processes are watched in /proc."""
 
+import asyncio
 import posixpath
 import re
 import shlex
@@ -7,9 +8,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from treesearch.builds.commands import LoggedProcess
 from treesearch.errors import InvalidRequest, NotFound
 from treesearch.guest.client import GuestClient
 
+POLL_SECONDS = 0.25
 _IDLE_SECONDS = 5
 _LOOP_SECONDS = 20
 _BUSY_TICKS = 5
@@ -30,8 +33,8 @@ class _ProcStat:
 
 
 class EntrypointWatch:
-    def __init__(self, guest: GuestClient, pid: int, command: list[str]) -> None:
-        self._guest, self._pid, self._command = guest, pid, command
+    def __init__(self, guest: GuestClient, logged: LoggedProcess, command: list[str]) -> None:
+        self._guest, self._logged, self._pid, self._command = guest, logged, logged.process.pid, command
         self._forms = [_plain(command)]
         if len(command) == 3 and command[1] == "-c":
             with suppress(ValueError):  # A shell replaces itself with the only command of its line.
@@ -39,8 +42,20 @@ class EntrypointWatch:
         self._ticks, self._paused = 0, 0.0
         self._active = self._looked = time.monotonic()
 
-    async def outcome(self) -> str | None:
-        """Why the set-up is taken to be over, in words for the log, or None if it is not."""
+    async def wait(self, ready_timeout: float) -> str:
+        """Why the set-up is taken to be over, in words for the log. One that outlasts `ready_timeout` is left at it."""
+        deadline = time.monotonic() + ready_timeout
+        while True:
+            outcome = await self._outcome()
+            await asyncio.sleep(POLL_SECONDS)
+            if self._logged.status is not None:
+                return f"It has exited with status {self._logged.status}"
+            if outcome:
+                return outcome
+            if time.monotonic() > deadline:
+                return f"The entrypoint is still busy after {ready_timeout:g} s; raise `ready_timeout` to wait longer"
+
+    async def _outcome(self) -> str | None:
         processes, now = await self._processes(), time.monotonic()
         if any(each.argv in self._forms for each in processes):
             return "The command is running"
@@ -78,8 +93,9 @@ class EntrypointWatch:
         return line.removesuffix("\0").split("\0") if line else []
 
     async def _read(self, path: str) -> bytes:
+        """Its first chunk."""
         with suppress(NotFound, InvalidRequest):
-            return await self._guest.files.read_all(path, user="root") or b""
+            return await anext(self._guest.files.read(path, "root"))
         return b""
 
 

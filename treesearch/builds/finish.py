@@ -1,12 +1,11 @@
 """The end of a build: mount the last stage's disk, start what the template runs, and capture the whole guest."""
 
-import posixpath
+from functools import partial
 from typing import Any
 
 from storage.concurrency import uncancellable
 from storage.oci.tars import rooted
-from treesearch.builds.session import BuildSession
-from treesearch.builds.shared import digest
+from treesearch.builds.session import BuildSession, digest
 from treesearch.builds.stages import StageState, make_workdir
 from treesearch.builds.startup import Startup
 from treesearch.models.actions import Run
@@ -19,7 +18,7 @@ async def save_template(session: BuildSession, state: StageState, metadata: dict
     options, config, templates = session.options, state.config, session.context.lineage.templates
     config.env = config.env | options.env
     if options.workdir:
-        config.workdir = rooted(posixpath.join(config.workdir or "/", options.workdir))
+        config.workdir = rooted(options.workdir, config.workdir)
     chosen = Startup(options.start, options.ready, options.command)
     startup = chosen if chosen != Startup() else state.startup
     known = config.model_dump() | {"source": state.source, "start": startup.line(config), "ready": startup.ready}
@@ -30,11 +29,10 @@ async def save_template(session: BuildSession, state: StageState, metadata: dict
 
     async def save(vm: str) -> None:
         capture, stored = await session.context.worker.vms.capture(vm, resume=False), known | {"steps": session.steps}
-        await session.commit(
-            capture, lambda: templates.add(options.name, version, capture.manifest, capture.blobs, metadata=stored)
-        )
+        record = partial(templates.add, options.name, version, capture.manifest, capture.blobs, metadata=stored)
+        await session.shared.commit(capture, record)
 
-    async with session.exclusive(options.name, version):
+    async with session.exclusive((options.name, version)):
         if not options.no_cache and (found := templates.find(options.name)) and found.version == version:
             return session.log(f"{options.name} is up to date")
         async with session.guest(state.node, state.machine, online=startup != Startup()) as guest:

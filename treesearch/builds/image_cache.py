@@ -52,8 +52,7 @@ class ImageCache:
     def clear(self) -> None:
         self._asked.clear()
         for path in self._folder.glob("*"):
-            with suppress(FileNotFoundError):
-                path.unlink()
+            path.unlink(missing_ok=True)
 
     def _read(self, reference: Reference) -> _KnownImage | None:
         with suppress(FileNotFoundError, ValidationError):

@@ -15,7 +15,7 @@ from treesearch.builds.eviction import CacheEviction
 from treesearch.builds.finish import save_template
 from treesearch.builds.plan import Log, Stage
 from treesearch.builds.session import BuildSession
-from treesearch.builds.shared import StepCache
+from treesearch.builds.shared import SharedWork
 from treesearch.builds.stages import Stages
 from treesearch.collector import Collector
 from treesearch.context import Context
@@ -31,8 +31,8 @@ class TemplateManager:
     def __init__(self, context: Context, collector: Collector, barrier: UploadBarrier) -> None:
         self._context, self._collector, self._barrier = context, collector, barrier
         self._lineage, self._templates = context.lineage, context.lineage.templates
-        self._cache = StepCache(context)
-        self.builtin = BuiltinTemplates(context, self._cache)
+        self._shared = SharedWork(context)
+        self.builtin = BuiltinTemplates(context, self._shared)
         self.eviction = CacheEviction(context, collector)
 
     def all(self) -> list[TemplateRecord]:
@@ -67,7 +67,7 @@ class TemplateManager:
         self.require_free(options.name)
         async with self.eviction.building(options.name) if options.cached else nullcontext():
             with ExitStack() as resources, pull.translating():
-                session = BuildSession(self._context, self._cache, options, log, resources)
+                session = BuildSession(self._context, self._shared, options, log, resources)
                 state = await Stages(session, stages, context).build(len(stages) - 1)
                 await save_template(session, state, metadata or {})
                 return self.get(options.name)
@@ -120,7 +120,7 @@ class TemplateManager:
     async def prune(self) -> int:
         """Forget the cached steps and layers, but for those of running builds. Returns the bytes freed."""
         freed = 0
-        await in_thread(self._cache.images.clear)
+        await in_thread(self._shared.image_cache.clear)
         for tree in self._lineage.build_cache.trees():
             with suppress(Conflict, NotFound):
                 freed += (await self._collector.delete_tree(tree)).bytes_freed

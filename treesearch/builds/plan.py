@@ -99,6 +99,9 @@ class BaseImage:
     reference: str | None
     archive: Path | None = None
 
+    def __str__(self) -> str:
+        return self.reference or "archive"
+
 
 @dataclass(frozen=True)
 class Stage:

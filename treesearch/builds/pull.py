@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from storage.concurrency import in_thread
-from storage.maps import Volume
 from storage.oci import errors as oci
 from storage.oci import images, tars
 from storage.oci.references import Reference
@@ -43,63 +41,50 @@ def translating() -> Iterator[None]:
             raise _ERRORS.get(type(error), errors.InvalidRequest)(str(error)) from error
 
 
-async def pull(
-    session: BuildSession, wanted: BaseImage, takes_login: bool
-) -> tuple[str, MachineConfig, ImageSettings, str]:
-    """The node that holds its disk, its machine, its configuration, and a name for it."""
+async def pull(session: BuildSession, wanted: BaseImage, takes_login: bool) -> tuple[str, MachineConfig, ImageSettings]:
+    """The node that holds its disk, its machine, and its settings."""
     machine = session.with_options(MachineConfig())
     # Layers are written to a disk of the usual size, which is then grown, so that larger sizes share them.
-    usual = min(machine.disk_mib, MachineConfig().disk_mib)
-
-    async def on_disk(disk_mib: int) -> tuple[str, ImageSettings]:
-        small = replace(machine, disk_mib=disk_mib)
-        if wanted.archive:
-            return await _from_archive(session, wanted.archive, wanted.reference, small)
-        reference = Reference.parse(wanted.reference or "")
-        with closing(await ImageSources.of(session, reference, takes_login)) as sources:
-            return await _from_registry(session, sources, reference, small)
-
+    usual = replace(machine, disk_mib=min(machine.disk_mib, MachineConfig().disk_mib))
     with tars.reading("the image, or one of its layers,"):
         try:
-            node, config = await on_disk(usual)
+            node, process = await _load(session, wanted, takes_login, usual)
         except errors.NoSpace:
-            if usual == machine.disk_mib:
+            if usual == machine:
                 raise
-            session.log(f"The image does not fit in {usual} MiB, so it is written to a disk of its own")
-            node, config = await on_disk(machine.disk_mib)
+            session.log(f"The image does not fit in {usual.disk_mib} MiB, so it is written to a disk of its own")
+            node, process = await _load(session, wanted, takes_login, machine)
     machine = replace(machine, disk_mib=max(session.disk(node).size >> 20, session.options.disk_mib or 0))
-    return await session.grown(node, machine), machine, config, wanted.reference or "archive"
+    return await session.grown(node, machine), machine, _settings(process)
 
 
-async def _from_archive(
-    session: BuildSession, archive: Path, tag: str | None, machine: MachineConfig
-) -> tuple[str, ImageSettings]:
-    with archive.open("rb") as file:
-        image = await in_thread(images.from_archive, await _plain(session, file), tag, DEBIAN_ARCHITECTURE)
-        return await _disk(session, image, None, machine), _config(image.process)
+async def _load(
+    session: BuildSession, wanted: BaseImage, takes_login: bool, machine: MachineConfig
+) -> tuple[str, images.ProcessConfig]:
+    if wanted.archive:
+        with wanted.archive.open("rb") as file:
+            plain = await _plain(session, file)
+            image = await in_thread(images.from_archive, plain, wanted.reference, DEBIAN_ARCHITECTURE)
+            return await _disk(session, machine, image), image.process
+    reference = Reference.parse(wanted.reference or "")
+    with closing(await ImageSources.of(session, reference, takes_login)) as sources:
 
+        async def fetch(description: images.Description, source: ImageSource) -> tuple[str, images.ProcessConfig]:
+            image = images.from_registry(source.registry, description)
+            return await _disk(session, machine, image, source), image.process
 
-async def _from_registry(
-    session: BuildSession, sources: ImageSources, reference: Reference, machine: MachineConfig
-) -> tuple[str, ImageSettings]:
-    async def fetch(description: images.Description) -> tuple[str, ImageSettings]:
-        node = await sources.first(
-            lambda each: _disk(session, images.from_registry(each.registry, description), each, machine)
-        )
-        return node, _config(description.process)
-
-    description = await _describe(session, sources, reference, session.options.pull or session.options.no_cache)
-    try:
-        return await fetch(description)
-    except oci.Missing:  # The layers have left the cache, and the tag may have moved since and the registry lost them.
-        return await fetch(await _describe(session, sources, reference, afresh=True))
+        description = await _describe(session, sources, reference, session.options.pull or session.options.no_cache)
+        try:
+            return await sources.first(partial(fetch, description))
+        except oci.Missing:  # The layers have left the cache, and the tag may have moved and the registry lost them.
+            return await sources.first(partial(fetch, await _describe(session, sources, reference, afresh=True)))
 
 
 async def _describe(
     session: BuildSession, sources: ImageSources, reference: Reference, afresh: bool
 ) -> images.Description:
     """With `afresh`, only an answer that was asked for since this build began will do. A digest never moves."""
-    known, since = session.image_cache, session.began if afresh and ":" not in reference.version else None
+    known, since = session.shared.image_cache, session.began if afresh and ":" not in reference.version else None
 
     def by_digest(digest: str) -> images.Description | None:
         return known.find(replace(reference, version=digest), sources.login_hashes)
@@ -115,7 +100,7 @@ async def _describe(
     if description := await in_thread(known.find, reference, sources.login_hashes, since):
         session.log(f"Using {description.digests[0][:19]}, which is known already")
         return description
-    async with session.exclusive_lookup(reference, sources.login_hashes):
+    async with session.shared.exclusive(reference, sources.login_hashes):  # Whatever the builds' other options are.
         with translating():  # So that those who wait share a failure, and do not each ask in turn.
             return await in_thread(known.find, reference, sources.login_hashes, since) or await sources.first(ask)
 
@@ -133,13 +118,13 @@ async def _require_cpu(session: BuildSession, image: images.OciImage, machine: M
 
 
 async def _disk(
-    session: BuildSession, image: images.OciImage, source: ImageSource | None, machine: MachineConfig
+    session: BuildSession, machine: MachineConfig, image: images.OciImage, source: ImageSource | None = None
 ) -> str:
     await _require_cpu(session, image, machine)
     if image.is_overlaybd:
-        stack = partial(_stack_remote, session, image, source) if source else partial(_stack_stored, session, image)
+        layers = partial(_remote_layers, session, image, source) if source else partial(_copied_layers, session, image)
         location = source and (source.registry.access.registry, source.registry.access.repository, source.login_hash)
-        return await session.stacked(([layer.descriptor for layer in image.layers], location), stack)
+        return await session.stacked(([layer.descriptor for layer in image.layers], location), layers)
     node = await session.blank(machine)
     for number, layer in enumerate(image.layers, 1):
         session.log(f"Layer {number} of {len(image.layers)}: {layer.diff_id[:19]}, {layer.size / 2**20:.1f} MiB")
@@ -158,23 +143,20 @@ async def _unpack(session: BuildSession, layer: images.ImageLayer, guest: GuestC
             await unpack.send(guest, unpack.layer(archive), _progress(session.log, "unpacked", size))
 
 
-async def _stack_remote(
-    session: BuildSession, image: images.OciImage, source: ImageSource
-) -> tuple[Volume, str, list[str]]:
+async def _remote_layers(session: BuildSession, image: images.OciImage, source: ImageSource) -> list[dict[str, Any]]:
     session.log("This is an overlaybd image, so its blocks are fetched as they are read")
     blobs = [layer.descriptor for layer in image.layers if layer.descriptor]
     access = asdict(await in_thread(source.access_for, blobs[-1]))
-    layers = [{"digest": blob.digest, "size": blob.size, "origin": access} for blob in blobs]
-    return await session.context.worker.blobs.stack_layers(layers)
+    return [{"digest": blob.digest, "size": blob.size, "origin": access} for blob in blobs]
 
 
-async def _stack_stored(session: BuildSession, image: images.OciImage) -> tuple[Volume, str, list[str]]:
+async def _copied_layers(session: BuildSession, image: images.OciImage) -> list[dict[str, Any]]:
     files = []
     for layer in image.layers:
         chunks = images.verified(layer.fetch(), layer.diff_id)
         await _write(chunks, file := session.scratch(), _progress(session.log, "copied", layer.size))
         files.append({"digest": layer.diff_id, "file": file.name})
-    return await session.context.worker.blobs.stack_layers(files)
+    return files
 
 
 async def _plain(session: BuildSession, file: IO[bytes]) -> IO[bytes]:
@@ -215,7 +197,7 @@ def _progress(log: Log, verb: str = "decompressed", total: int = 0) -> Callable[
     return advance
 
 
-def _config(process: images.ProcessConfig) -> ImageSettings:
+def _settings(process: images.ProcessConfig) -> ImageSettings:
     return ImageSettings(
         env={name: value for name, _, value in (pair.partition("=") for pair in process.Env or []) if name},
         workdir=tars.rooted(process.WorkingDir or "/"),

@@ -1,20 +1,27 @@
-"""One build's VMs, nodes and scratch files."""
+"""One build's VMs, nodes and scratch files.
 
+Every step that changes the disk is cached as a node of a hidden tree, under a key that says what the step did.
+Such a node holds a disk and no memory of its own: its snapshot is a bare guest's, which has yet to mount it.
+"""
+
+import hashlib
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import IO
+from typing import IO, Any
 
 from storage.concurrency import uncancellable
 from storage.maps import Volume
 from treesearch.builds.plan import Log
-from treesearch.builds.shared import StepCache, conditions_of, digest
+from treesearch.builds.shared import Make, SharedWork
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest
 from treesearch.guest.client import GuestClient
-from treesearch.lineage.templates import TemplateRow
+from treesearch.lineage.nodes import NewNode
+from treesearch.lineage.templates import HIDDEN, TemplateRow
+from treesearch.models.actions import ActionOptions
 from treesearch.models.network import Network
 from treesearch.models.records import Size, Timings
 from treesearch.models.templates import Options
@@ -22,27 +29,31 @@ from treesearch.worker import Capture
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
 
+Work = Callable[[GuestClient], Awaitable[None]]
+
+
+def digest(*parts: object) -> str:
+    """It is stored, so the `repr` of a part must never change."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
 
 class BuildSession:
     """Each step gets a VM of its own, so no process outlives its step and no memory is stored. One runs at a time."""
 
-    def __init__(self, context: Context, cache: StepCache, options: Options, log: Log, resources: ExitStack) -> None:
-        self.context, self.options, self.log = context, options, log
-        self._cache, self._resources, self.commit = cache, resources, cache.commit
-        self.image_cache, self.began = cache.images, time.monotonic()
+    def __init__(self, context: Context, shared: SharedWork, options: Options, log: Log, resources: ExitStack) -> None:
+        self.context, self.shared, self.options, self.log = context, shared, options, log
+        self._lineage, self._worker, self._resources = context.lineage, context.worker, resources
+        self.began = time.monotonic()
         wanted = context.settings.network if options.network is None else options.network
         if wanted and not context.settings.network:
             raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")
         self.network = Network() if wanted is True else wanted or None
         self.steps: list[str] = []
-        """The nodes that the build went through."""
+        """The nodes that the build went through. No prune takes them before it ends."""
 
-    def exclusive(self, *what: object) -> AbstractAsyncContextManager[None]:
-        return self._cache.exclusive(digest(*what), conditions_of(self.options))
-
-    def exclusive_lookup(self, image: object, login_hashes: set[str]) -> AbstractAsyncContextManager[None]:
-        """One build at a time asks a registry about an image, whatever their other options are."""
-        return self._cache.exclusive(digest("image", image), login_hashes)
+    def exclusive(self, key: Hashable) -> AbstractAsyncContextManager[None]:
+        """Any of the options may decide whether the same work succeeds."""
+        return self.shared.exclusive(key, self.options.model_dump(include=set(Options.model_fields)))
 
     def scratch(self) -> IO[bytes]:
         """Gone once it is closed, the build ends or the server starts again."""
@@ -53,34 +64,28 @@ class BuildSession:
         return replace(inherited, **chosen)
 
     def disk(self, node: str) -> Volume:
-        return self.context.lineage.nodes.manifest(node).disk
+        return self._lineage.nodes.manifest(node).disk
 
     async def bare(self, machine: MachineConfig) -> Manifest:
-        return (await self._cache.bare(machine)).manifest
-
-    async def images_root(self, machine: MachineConfig) -> str:
-        """The node that all images descend from."""
-        return await self._root(await self._cache.bare(machine))
+        return (await self.shared.bare(machine)).manifest
 
     async def blank(self, machine: MachineConfig) -> str:
-        async def make() -> Capture:
-            return await self.context.worker.vms.new_disk(await self.bare(machine))
+        root = await self._root(bare := await self.shared.bare(machine))
+        return await self._child(root, ("blank", machine.disk_mib), lambda: self._worker.vms.new_disk(bare.manifest))
 
-        return (await self.child(await self.images_root(machine), ("blank", machine.disk_mib), make))[0]
-
-    async def stacked(self, what: object, stack: Callable[[], Awaitable[tuple[Volume, str, list[str]]]]) -> str:
+    async def stacked(self, what: object, layers: Callable[[], Awaitable[list[dict[str, Any]]]]) -> str:
         """A disk that is made of overlaybd layers as they are. It brings its own size."""
 
         async def make() -> Capture:
-            disk, pin, blobs = await stack()
+            disk, pin, blobs = await self._worker.blobs.stack_layers(await layers())
             try:
                 bare = await self.bare(replace(self.with_options(MachineConfig()), disk_mib=disk.size >> 20))
             except BaseException:
-                await self.context.worker.blobs.release(pin, abandon=True)
+                await self._worker.blobs.release(pin, abandon=True)
                 raise
             return Capture(bare.model_copy(update={"disk": disk}), pin, blobs, Size(), Timings())
 
-        return (await self.child(await self.images_root(MachineConfig()), what, make))[0]
+        return await self._child(await self._root(await self.shared.bare(MachineConfig())), what, make)
 
     async def of_template(self, template: TemplateRow, machine: MachineConfig) -> str:
         """Its disk as it would be after a clean shutdown."""
@@ -90,7 +95,7 @@ class BuildSession:
             async with self._open(template.manifest) as guest:
                 return await self._seal(bare, guest)
 
-        return await self.grown((await self.child(await self._root(template), "sealed", make))[0], machine)
+        return await self.grown(await self._child(await self._root(template), "sealed", make), machine)
 
     async def grown(self, node: str, machine: MachineConfig) -> str:
         disk, size = self.disk(node), machine.disk_mib << 20
@@ -99,45 +104,38 @@ class BuildSession:
         if size == disk.size:
             return node
         bare = await self.bare(machine)
-        wider, _ = await self.child(node, ("wider", size), lambda: self.context.worker.vms.new_disk(bare, disk))
+        wider = await self._child(node, ("wider", size), lambda: self._worker.vms.new_disk(bare, disk))
 
         async def resize() -> Capture:
             async with self.guest(wider, machine, only_disk=True, grow_to=size) as guest:
                 return await self._seal(bare, guest)
 
-        return (await self.child(wider, "resized", resize))[0]
+        return await self._child(wider, "resized", resize)
 
     async def step(
         self,
         parent: str,
         machine: MachineConfig,
         what: object,
-        work: Callable[[GuestClient], Awaitable[None]],
+        work: Work,
         afresh: bool = False,
         online: bool = False,
         only_disk: bool = False,
     ) -> str:
         async def make() -> Capture:
-            async with self.guest(parent, machine, online, only_disk=only_disk) as guest:
+            async with self.guest(parent, machine, online, only_disk) as guest:
                 await work(guest)
                 return await self._seal(await self.bare(machine), guest)
 
-        node, cached = await self.child(parent, what, make, afresh)
-        if cached:
+        return await self._child(parent, what, make, afresh, quiet=False)
+
+    def cached(self, parent: str, what: object, quiet: bool = False) -> str | None:
+        found = self._lineage.nodes.by_key(self._lineage.nodes.header(parent).tree, digest(parent, what))
+        if not found or found.state != "ready":
+            return None
+        if not quiet:
             self.log("cached")
-        return node
-
-    def find(self, parent: str, what: object) -> str | None:
-        if node := self._cache.find(parent, what, self._resources):
-            self.steps.append(node)
-        return node
-
-    async def child(
-        self, parent: str, what: object, make: Callable[[], Awaitable[Capture]], afresh: bool = False
-    ) -> tuple[str, bool]:
-        node, cached = await self._cache.child(parent, what, make, self._resources, self.options, afresh)
-        self.steps.append(node)
-        return node, cached
+        return self._keep(found.id)
 
     @asynccontextmanager
     async def guest(
@@ -150,18 +148,43 @@ class BuildSession:
             yield guest
 
     async def _root(self, template: TemplateRow) -> str:
-        self._resources.enter_context(self.context.protect(root := await self._cache.root(template)))
+        """Each template that is built on has a tree, which keeps its blobs. All images share one."""
+        trees = self._lineage.trees
+        name = f"{HIDDEN}{'images' if template.name.startswith(HIDDEN) else template.id}"
+        async with self._lineage.writing():
+            root = trees.get(trees.named(name) or trees.add(name, template)).root
+        self._resources.enter_context(self.context.protect(root))
         return root
+
+    async def _child(self, parent: str, what: object, make: Make, afresh: bool = False, quiet: bool = True) -> str:
+        """The node that `what` leads to."""
+        header, key = self._lineage.nodes.header(parent), digest(parent, what)
+        async with self.exclusive(key):
+            if not afresh and (earlier := self.cached(parent, what, quiet)):
+                return earlier
+            capture = await make()
+
+            def add() -> str:
+                self._lineage.build_cache.free_key(header.tree, key)
+                marks = ActionOptions(key=key, metadata={"cached": True} if self.options.cached else None)
+                new = NewNode(capture.manifest, capture.blobs, capture.size, options=marks)
+                return self._keep(self._lineage.nodes.add(header.tree, header, new))
+
+            return await self.shared.commit(capture, add)
+
+    def _keep(self, node: str) -> str:
+        self._resources.enter_context(self.context.protect(node))
+        self.steps.append(node)
+        return node
 
     async def _seal(self, bare: Manifest, guest: GuestClient) -> Capture:
         await guest.disk.seal()
-        return await self.context.worker.vms.capture_disk(guest.vm, bare)
+        return await self._worker.vms.capture_disk(guest.vm, bare)
 
     @asynccontextmanager
     async def _open(self, manifest: Manifest, network: Network | None = None) -> AsyncIterator[GuestClient]:
-        worker = self.context.worker
-        vm = await worker.vms.open(manifest, network)
+        vm = await self._worker.vms.open(manifest, network)
         try:
-            yield GuestClient(worker.vms, vm)
+            yield GuestClient(self._worker.vms, vm)
         finally:
-            await uncancellable(worker.vms.close(vm))
+            await uncancellable(self._worker.vms.close(vm))

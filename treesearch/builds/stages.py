@@ -1,32 +1,18 @@
 """Carrying out a plan's stages, each only if something needs it."""
 
-import posixpath
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 from storage.concurrency import in_thread
 from storage.oci.tars import reading, rooted
-from treesearch.builds import commands, image_overrides, pull
+from treesearch.builds import image_overrides, plan, pull
+from treesearch.builds.commands import LoggedProcess
 from treesearch.builds.copy import TarFiles, copy_in, copy_out, owner_of
-from treesearch.builds.plan import (
-    Arg,
-    BaseImage,
-    Cmd,
-    CopyStep,
-    DeferredStep,
-    Entrypoint,
-    Env,
-    MountPoints,
-    Note,
-    RunStep,
-    Stage,
-    Step,
-    User,
-    Workdir,
-)
-from treesearch.builds.session import BuildSession
+from treesearch.builds.plan import BaseImage, CopyStep, DeferredStep, RunStep, Stage, Step
+from treesearch.builds.session import BuildSession, Work
 from treesearch.builds.startup import Startup
 from treesearch.errors import BuildFailed, InvalidRequest, NotFound, TreesearchError
 from treesearch.guest.client import GuestClient
@@ -63,18 +49,15 @@ class Stages:
     async def build(self, index: int) -> StageState:
         if index not in self._done:
             stage = self._stages[index]
-            self._session.log(
-                f"FROM {stage.base if isinstance(stage.base, str) else stage.base.reference or 'archive'}"
-            )
+            self._session.log(f"FROM {stage.base}")
             state = await self._base(stage.base, index, takes_login=index == self._main())
             for step in stage.steps:
                 self._session.log(title := _title(step))
                 try:
                     with pull.translating(), reading("a source"):
                         variables = {"PATH": _PATH} | state.args | state.config.env
-                        await self._apply(
-                            state, step.step(variables) if isinstance(step, DeferredStep) else step, index
-                        )
+                        resolved = step.step(variables) if isinstance(step, DeferredStep) else step
+                        await self._apply(state, resolved, index)
                 except TreesearchError as error:
                     kind = BuildFailed if type(error) in (InvalidRequest, NotFound) else type(error)
                     raise kind(f"{title}: {error}") from error
@@ -89,22 +72,17 @@ class Stages:
                     earlier = await self.build(index)
                     return replace(earlier, config=earlier.config.model_copy(deep=True), has_cmd=False)
             if base == "scratch":
-                return StageState(
-                    await session.blank(machine := session.with_options(MachineConfig())),
-                    machine,
-                    ImageSettings(),
-                    base,
-                )
-        image = BaseImage(base) if isinstance(base, str) else base
+                machine = session.with_options(MachineConfig())
+                return StageState(await session.blank(machine), machine, ImageSettings(), base)
         if template := image_overrides.find(session.context.lineage.templates, base, session.options):
             if template.name != base:
                 session.log(f"The template {template.name} stands in for this image")
             machine, known = session.with_options(template.manifest.machine_config), template.metadata
             startup = Startup(known.get("start"), known.get("ready"), known.get("command"))
-            return StageState(
-                await session.of_template(template, machine), machine, ImageSettings(**known), template.name, startup
-            )
-        return StageState(*await pull.pull(session, image, takes_login))
+            node = await session.of_template(template, machine)
+            return StageState(node, machine, ImageSettings(**known), template.name, startup)
+        image = BaseImage(base) if isinstance(base, str) else base
+        return StageState(*await pull.pull(session, image, takes_login), str(image))
 
     def _is_called(self, index: int, name: str | BaseImage) -> bool:
         return isinstance(name, str) and name.lower() in (str(index), self._stages[index].name)
@@ -120,46 +98,42 @@ class Stages:
     async def _apply(self, state: StageState, step: Step, index: int) -> None:
         config = state.config
         match step:
-            case Env(values):
+            case plan.Env(values):
                 config.env = config.env | values
-            case Arg(values):
+            case plan.Arg(values):
                 state.args = state.args | values
-            case User(user):
+            case plan.User(user):
                 config.user = user
-            case Cmd(argv):
+            case plan.Cmd(argv):
                 config.cmd, state.has_cmd = argv, True
-            case Entrypoint(argv):
+            case plan.Entrypoint(argv):
                 config.entrypoint, config.cmd = argv, config.cmd if state.has_cmd else []
-            case Workdir(path):
-                config.workdir = rooted(posixpath.join(config.workdir or "/", path))
-                await self._step(
-                    state, ("workdir", config.workdir, config.user), lambda guest: make_workdir(guest, config)
-                )
-            case Note(text):
+            case plan.Workdir(path):
+                config.workdir = rooted(path, config.workdir)
+                await self._step(state, ("workdir", config.workdir, config.user), partial(make_workdir, config=config))
+            case plan.Note(text):
                 self._session.log(text)
-            case MountPoints(paths):
+            case plan.MountPoints(paths):
                 self._session.log("passed over but for making its folders, since the whole disk forks with a node")
                 await self._step(state, ("folders", paths), lambda guest: _make_folders(guest, "/", paths, None))
-            case RunStep():
+            case plan.RunStep():
                 await self._run(state, step)
-            case CopyStep():
+            case plan.CopyStep():
                 await self._copy(state, step, index)
 
     async def _run(self, state: StageState, step: RunStep) -> None:
         session, config = self._session, state.config
-        where = {"env": state.args | config.env, "cwd": config.workdir or "/", "user": step.user or config.user}
-
+        workdir, user = config.workdir or "/", step.user or config.user
+        where = {"env": state.args | config.env, "cwd": workdir, "user": user}
         network = None if step.offline else session.network
-        if step.folders:
-            session.log(
-                f"--mount is passed over, so what is written to {', '.join(step.folders)} stays in the template"
-            )
+        if folders := ", ".join(step.folders):
+            session.log(f"--mount is passed over, so what is written to {folders} stays in the template")
 
         async def work(guest: GuestClient) -> None:
             await make_workdir(guest, config)
-            await _make_folders(guest, config.workdir or "/", step.folders, step.user or config.user)
+            await _make_folders(guest, workdir, step.folders, user)
             hint = "" if network or step.offline else _OFFLINE
-            await commands.run(guest, step.command, session.options.timeout, hint, session.log, **where)
+            await LoggedProcess(guest, session.log).run(step.command, session.options.timeout, hint, **where)
 
         await self._step(state, ("run", step.command, where, network, *step.folders), work, online=bool(network))
 
@@ -172,9 +146,9 @@ class Stages:
                     raise InvalidRequest(f"{step.origin} is not an earlier stage")
                 other = await self._base(step.origin, index)
                 what: object = "from", other.node, step.sources, placing
-                if not session.options.no_cache and (cached := session.find(state.node, what)):
+                if not session.options.no_cache and (cached := session.cached(state.node, what)):
                     state.node = cached
-                    return session.log("cached")
+                    return
                 async with session.guest(other.node, other.machine, only_disk=True) as guest:
                     files, sources = await copy_out(guest, step.sources, source_file)
             else:
@@ -193,12 +167,9 @@ class Stages:
                 self._files[origin] = await in_thread(TarFiles.of, origin, self._session.scratch())
         return self._files[origin]
 
-    async def _step(
-        self, state: StageState, what: object, work: Callable[[GuestClient], Awaitable[None]], online: bool = False
-    ) -> None:
-        state.node = await self._session.step(
-            state.node, state.machine, what, work, self._session.options.no_cache, online
-        )
+    async def _step(self, state: StageState, what: object, work: Work, online: bool = False) -> None:
+        session = self._session
+        state.node = await session.step(state.node, state.machine, what, work, session.options.no_cache, online)
 
 
 async def make_workdir(guest: GuestClient, config: ImageSettings) -> None:
@@ -207,7 +178,7 @@ async def make_workdir(guest: GuestClient, config: ImageSettings) -> None:
 
 
 async def _make_folders(guest: GuestClient, workdir: str, paths: list[str], user: str | None) -> None:
-    for path in (rooted(posixpath.join(workdir, each)) for each in paths):
+    for path in (rooted(each, workdir) for each in paths):
         if not await guest.files.is_folder(path):
             owner = await owner_of(guest, user or "root")
             await guest.disk.unpack([["parents", path, *owner]])

@@ -48,12 +48,12 @@ def test_an_entrypoint_that_fails_fails_the_build(build):
 @pytest.mark.parametrize(
     "script, outcome",
     [
-        ('sleep 22; touch /made; "$@"', "The command is running"),
+        ('sleep 22; touch /made; "$@"\n#' + "x" * (1 << 20), "The command is running"),
         ("sleep 6; touch /made; exec python3 -m http.server --bind 127.0.0.1", "has gone idle"),
         ("while touch /made; do sleep 0.5; done", "keeps sleeping"),
         ("touch /made; sleep 999 &", "exited with status 0"),
     ],
-    ids=["slow", "server", "loop", "daemon"],
+    ids=["slow and long", "server", "loop", "daemon"],
 )
 def test_entrypoints_of_other_habits(build, script, outcome):
     root = scripted(build, script)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Annotated, Any, TypeVar
@@ -13,7 +12,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from storage.oci import tars
 from storage.oci.errors import Corrupt, ImageError, Missing, WrongPlatform
 from storage.oci.platforms import Platform
-from storage.oci.references import DIGEST, Reference
+from storage.oci.references import DIGEST, canonical
 from storage.oci.registry import Registry, read_document
 
 T = TypeVar("T")
@@ -237,15 +236,10 @@ def _wrong_platform(offered: set[str], architecture: str) -> WrongPlatform:
 
 
 def _tagged(named: list[tuple[list[str], T]], tag: str | None) -> list[T]:
-    def spellings(name: str) -> set[str]:
-        with suppress(ImageError):
-            return {name, str(Reference.parse(name))}
-        return {name}
-
     known = sorted({next(filter(None, names), "") for names, _ in named})
     if tag is None and len(known) > 1:
         raise ImageError(f"the archive holds several images; choose one with `tag`: {', '.join(known[:20])}")
-    if found := [each for names, each in named if tag is None or any(spellings(tag) & spellings(n) for n in names)]:
+    if found := [each for names, each in named if tag is None or canonical(tag) in map(canonical, names)]:
         return found
     raise Missing(f"the archive has no image {tag or 'at all'}; it has: {', '.join(known[:20])}")
 

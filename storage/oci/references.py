@@ -38,6 +38,14 @@ class Reference:
         return f"{self.registry}/{self.repository}{'@' if ':' in self.version else ':'}{self.version}"
 
 
+def canonical(name: str) -> str:
+    """The same for all spellings of one reference. A name that is no reference stays as it is."""
+    try:
+        return str(Reference.parse(name))
+    except ImageError:
+        return name
+
+
 def registry_name(host: str) -> str:
     """It may be written as a URL, as Docker's configuration has it."""
     host = host.strip().lower().split("://")[-1].partition("/")[0]

@@ -60,14 +60,14 @@ def is_compressed(head: bytes) -> bool:
     return head.startswith(tuple(_DECOMPRESSORS))
 
 
-def decompressed(file: IO[bytes], limit: int = MAX_UNPACKED, at_once: int = CHUNK) -> Iterator[bytes]:
+def decompressed(file: IO[bytes], at_once: int = CHUNK) -> Iterator[bytes]:
     """The format is told by content, since media types and file names often lie."""
     head, size = file.read(16), 0
     file.seek(-len(head), io.SEEK_CUR)
     stream = next((opener(file) for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), file)
     while chunk := stream.read(at_once):
-        if (size := size + len(chunk)) > limit:
-            raise ImageError(f"an archive may unpack to at most {limit >> 20} MiB")
+        if (size := size + len(chunk)) > MAX_UNPACKED:
+            raise ImageError(f"an archive may unpack to at most {MAX_UNPACKED >> 20} MiB")
         yield chunk
 
 

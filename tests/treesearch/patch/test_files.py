@@ -6,7 +6,7 @@ import pytest
 
 from tests.treesearch.patch import trees
 from tests.treesearch.patch.trees import Link
-from treesearch.guest.patch import BadPatch
+from treesearch.guest.patch.changes import BadPatch
 
 HEAD = "--- a/f\n+++ b/f\n"
 EDIT = "@@ -1 +1 @@\n-1\n+2\n"

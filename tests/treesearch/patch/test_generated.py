@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 
 from tests.treesearch.patch import trees
 from tests.treesearch.patch.trees import Executable, Link
-from treesearch.guest.patch import BadPatch, apply, parse
+from treesearch.guest.patch.changes import BadPatch
+from treesearch.guest.patch.hunks import apply
+from treesearch.guest.patch.parser import parse
 
 NAMES = ["f", "g.py", "a/f", "b/f", "b/new", "d", "d/e/x", "two words", "a b/c d", "é", 'q"\\t', "tab\tbed", "end "]
 LINES = ["", "a", "b", "}", "  a", "a ", "a\r", "- ", "-- x", "++ y", "@@", "diff = 2", "```", "\\ x", "\ufeffa", "\f"]

@@ -4,7 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treesearch.guest.patch import BadPatch, apply, parse
+from treesearch.guest.patch.changes import BadPatch
+from treesearch.guest.patch.hunks import apply
+from treesearch.guest.patch.parser import parse
 from treesearch.guest.scanner import ScannedFile
 from treesearch.service import diff
 

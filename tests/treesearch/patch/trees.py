@@ -10,7 +10,7 @@ from pathlib import Path
 
 from envd.protocol import Refused
 from treesearch.guest.client import EnvdOperations
-from treesearch.guest.patch import apply_patch
+from treesearch.guest.patch.draft import apply_patch
 from treesearch.models.actions import Patch
 
 

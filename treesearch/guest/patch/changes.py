@@ -80,6 +80,10 @@ class FilePatch:
     def name(self) -> str:
         return self.old or self.new or "/dev/null"
 
+    @property
+    def moves(self) -> bool:
+        return self.renames or self.copies
+
     def starts_from(self, data: bytes) -> bool:
         return self.blobs is not None and _is_blob(data, self.blobs[0])
 

@@ -74,13 +74,13 @@ class _PatchedFiles:
 
     async def add(self, commit: list[FilePatch]) -> None:
         """Git's renames and copies all read the files as they were before the commit, whatever their order."""
-        originals = {each.old: await self._load(each.old) for each in commit if each.old and _moves(each)}
+        originals = {each.old: await self._load(each.old) for each in commit if each.old and each.moves}
         leaving = {each.old for each in commit if each.renames and each.old and originals[each.old]}
         replaced: set[str] = set()  # Those that got another's content before their own turn to be renamed.
         for change in commit:
             source, target = await self._names(change)
             old = current = await self._load(source) if source else None
-            if source and _moves(change) and originals[source] and not (current and change.starts_from(current.data)):
+            if source and change.moves and originals[source] and not (current and change.starts_from(current.data)):
                 old = originals[source] if change.copies or source in replaced else current
             existing = await self._load(target) if target and target != source else None
             if existing and existing.data and (target not in leaving or target in replaced):
@@ -107,7 +107,7 @@ class _PatchedFiles:
     async def _names(self, change: FilePatch) -> tuple[str | None, str | None]:
         """Two names, as in `diff -u file.orig file`, stand for one file: the second, if it exists."""
         source, target = change.old, change.new
-        if not source or not target or _moves(change):
+        if not source or not target or change.moves:
             return source, target
         if source == target and change.roots and target.startswith(change.roots[1]):
             source = change.roots[0] + target.removeprefix(change.roots[1])
@@ -125,16 +125,16 @@ class _PatchedFiles:
 
     async def _patched(self, change: FilePatch, source: str | None, old: FileVersion | None) -> bytes:
         if source and not old:
-            existed = change.dated or (change.blobs and change.blobs[0].strip("0")) or _moves(change)
+            existed = change.dated or (change.blobs and change.blobs[0].strip("0")) or change.moves
             if existed or not (change.new and change.hunks) or any(hunk.old for hunk in change.hunks):
                 raise BadPatch(f"{source}: no such file in {self._folder}; check the path and `cwd`")
-        if old and old.is_link and _moves(change):
+        if old and old.is_link and change.moves:
             raise BadPatch(f"{source}: a patch cannot move or copy a link; use a command")
         before = old.data if old else b""
         known = await in_thread(change.starts_from, before)
         if old and change.blobs and not known:
             self.mismatches += 1
-            if change.hunks and not _moves(change) and change.leads_to(before):
+            if change.hunks and not change.moves and change.leads_to(before):
                 raise BadPatch(f"{source}: the patch has been applied to this file already")
             if change.starts_from(b""):
                 raise BadPatch(f"{source}: the patch is for an empty file, but this one is not")
@@ -144,7 +144,3 @@ class _PatchedFiles:
         if known and change.new and change.hunks and any(change.hunks[-1].missing) and not change.leads_to(data):
             raise BadPatch(f"{source}: the last hunk {CUT_OFF}")
         return data
-
-
-def _moves(change: FilePatch) -> bool:
-    return change.renames or change.copies

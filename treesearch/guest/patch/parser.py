@@ -38,7 +38,7 @@ def parse(text: str) -> list[FilePatch]:
         raise BadPatch(_NOT_UNIFIED)
     for file in files:
         file.resaved = resaved
-        if file.renames or file.copies or bool(file.old) != bool(file.new) or (file.old and file.mode):
+        if file.moves or bool(file.old) != bool(file.new) or (file.old and file.mode):
             continue
         if not (file.old and file.hunks):
             raise BadPatch(f"{file.name}: the patch names this file, but has no `@@` hunk for it")
@@ -173,7 +173,7 @@ class _PatchParser:
             return True
         if not (file.old and file.new) and file.blobs and (file.starts_from(b"") or file.leads_to(b"")):
             return False  # An empty file has no such lines, so they begin another.
-        if file.renames or file.copies or (file.mode and bare[0]) or (file.old and not file.new and bare[1]):
+        if file.moves or (file.mode and bare[0]) or (file.old and not file.new and bare[1]):
             raise BadPatch(f"{file.name}: the `diff --git` header and the `---` and `+++` lines name different files")
         file.old, file.new, file.roots = *bare, file_names.roots(*bare)
         return True

@@ -5,13 +5,12 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Annotated, Any, TypeVar
+from typing import IO, Annotated, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from storage.oci import tars
 from storage.oci.errors import Corrupt, ImageError, Missing, WrongPlatform
-from storage.oci.platforms import Platform
 from storage.oci.references import DIGEST, canonical
 from storage.oci.registry import Registry, read_document
 
@@ -22,9 +21,32 @@ MAX_LAYERS = 1000
 _MAX_NESTING = 4
 _OVERLAYBD = "containerd.io/snapshot/overlaybd/"
 _NAMES = "io.containerd.image.name", "org.opencontainers.image.ref.name"
+_ALIASES = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}
+# The level also has cx16, which every guest has, but which an emulated one's kernel is told not to list.
+_V2 = {"lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"}
+_V3 = _V2 | {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"}
+_V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+_LEVELS = {"v2": _V2, "v3": _V3, "v4": _V4}
+"""The levels of x86-64, each with what it needs, as /proc/cpuinfo names it."""
+
+
+class Platform(BaseModel):
+    os: str = "linux"
+    architecture: str = ""
+    variant: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.os}/{_ALIASES.get(self.architecture, self.architecture)}"
+
+    @property
+    def cpu_flags(self) -> set[str]:
+        """What its programs need beyond the architecture's baseline."""
+        return _LEVELS.get(self.variant or "", set()) if str(self) == "linux/amd64" else set()
 
 
 class Descriptor(BaseModel):
+    """Its `repr` goes into the stored key of an overlaybd image's disk."""
+
     digest: Digest
     size: int = Field(ge=0, le=tars.MAX_UNPACKED)
     platform: Platform | None = None
@@ -248,6 +270,6 @@ def _parsed(kind: type[T], document: bytes) -> T:
     try:
         return TypeAdapter(kind).validate_json(document)
     except ValidationError as error:
-        first: Any = error.errors()[0]
+        first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise ImageError(f"this is not a container image's description ({where}: {first['msg']})") from None

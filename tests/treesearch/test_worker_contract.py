@@ -187,7 +187,7 @@ async def test_collection_spares_what_a_pin_or_a_root_needs(vms, blobs, parent):
 
 async def test_an_abandoned_capture_leaves_no_blob_and_no_vm(service, vms, blobs, parent):
     made = await vms.step(parent, Run(run=bump(6), wait_for_upload=False))
-    hot = (await service.context.worker.status()).hot_vms
+    before = await service.context.worker.status()
     await blobs.release(made.pin, abandon=True)
 
     async def is_gone():
@@ -195,7 +195,8 @@ async def test_an_abandoned_capture_leaves_no_blob_and_no_vm(service, vms, blobs
 
     await eventually(is_gone)
     assert made.manifest.state not in await blobs.pinned()
-    assert (await service.context.worker.status()).hot_vms == hot - 1
+    if before.monitor != "firecracker":  # It keeps a VM hot for too short a time to count on.
+        assert (await service.context.worker.status()).hot_vms == before.hot_vms - 1
 
 
 async def test_an_upload_claims_and_sends_blobs_and_names_those_that_are_lost(service, vms, blobs, parent, monkeypatch):

@@ -198,7 +198,11 @@ class Membership:
 
 
 async def _attach(actor: Any, live_call: "ray.ObjectRef[None]") -> object:
-    with suppress(ray.exceptions.RaySystemError):  # Another release's configuration may not even unpickle.
+    """The actor's configuration, or None if its release has classes that this one lacks.
+
+    Ray then knows no arguments for its methods, or cannot unpickle what they return.
+    """
+    with suppress(TypeError, ray.exceptions.RaySystemError):
         return await outcome(actor.attach.remote([live_call]))
     return None
 

@@ -21,8 +21,6 @@ SAME_NAME = {
     "Sandbox": {"treesearch/sandboxes/state.py", "treesearch/sdk/sandbox.py"},
     "Session": {"treesearch/models/actions.py", "envd/guest/sessions.py"},
     "Call": {"treesearch/guest/rpc.py", "envd/guest/server.py"},
-    # A file on its way in, to the server and to a guest. The first is a public name.
-    "Upload": {"api/rest/server.py", "envd/guest/uploads.py"},
     # The names in legacy_digest.py are hashed into the names of stored trees.
     "Config": {"treesearch/tasks/legacy_digest.py", "treesearch/adapters/minisweagent.py"},
     "Verifier": {"treesearch/tasks/legacy_digest.py", "treesearch/tasks/verifier.py"},

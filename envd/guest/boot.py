@@ -3,12 +3,10 @@
 On a disk of zeros the guest stays bare. Restoring that snapshot over another disk is far quicker than booting on it.
 """
 
-import fcntl
 import os
 import resource
 import signal
 import socket
-import struct
 import sys
 import time
 from contextlib import suppress
@@ -17,7 +15,6 @@ from envd.guest import libc
 
 _DISK = "/dev/vda"
 _HOSTNAME = "sandbox"
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 _MOUNTS = (
     ("proc", "/proc", libc.MS_NOSUID | libc.MS_NODEV, ""),
@@ -55,8 +52,6 @@ def prepare_guest() -> None:
         with suppress(OSError), open(path, "w") as setting:  # A user's kernel may lack any of them.
             setting.write(value)
     socket.sethostname(_HOSTNAME)
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
-        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
 def _load_drivers() -> None:

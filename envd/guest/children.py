@@ -3,7 +3,6 @@
 import errno
 import os
 import signal
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -29,7 +28,7 @@ class Child:
         cwd: str | None,
         env: dict[str, str] | None,
         user: Account,
-        streams: Sequence[FileAction],
+        streams: list[FileAction],
         timeout: float | None,
     ) -> None:
         if not isinstance(argv, list) or not argv:

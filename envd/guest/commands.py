@@ -7,9 +7,6 @@ from envd.guest import defaults
 from envd.guest.children import CannotExecute, Child
 from envd.guest.operations import Fields, Waiting, operation
 from envd.guest.pipes import PipeReader
-from envd.protocol import Refused
-
-_MAX_LIMIT = 4 << 20
 
 
 class HeadAndTail:
@@ -43,8 +40,6 @@ def run(
     timeout: float | None = 60,
     limit: int = 1 << 20,
 ) -> Waiting[Fields]:
-    if not isinstance(limit, int) or not 0 <= limit <= _MAX_LIMIT:
-        raise Refused("EINVAL", f"limit must be from 0 to {_MAX_LIMIT}")
     started = time.monotonic()
     account = defaults.account(user)
     stdout, stderr = HeadAndTail(limit), HeadAndTail(limit)

@@ -1,5 +1,7 @@
 """The user, folder and environment of a request that names none."""
 
+from contextlib import suppress
+
 from envd.guest import accounts
 from envd.guest.accounts import Account
 from envd.guest.operations import Fields, operation
@@ -19,6 +21,16 @@ def configure(env: dict[str, str] | None = None, cwd: str | None = None, user: s
     if user is not None:
         _configured["user"] = user
     return _configured
+
+
+@operation("identify")
+def identify(user: str | None = None) -> Fields:
+    """Who that is, and where they work. If neither the caller nor the template names one, `user` is tried first."""
+    found = account(user)
+    if user is None and _configured["user"] is None:
+        with suppress(Refused):
+            found, user = accounts.find("user"), "user"
+    return {"user": user or f"{found.uid}:{found.gid}", "home": found.home, "folder": folder()}
 
 
 def account(user: str | int | None) -> Account:

@@ -1,9 +1,10 @@
-"""Reading, listing and rearranging files, with the rights of the user who asks."""
+"""Reading, listing and rearranging files. Where a request names a user, that user's rights apply."""
 
+import errno
 import os
 import stat
 
-from envd.guest import accounts, defaults
+from envd.guest import accounts, defaults, libc
 from envd.guest.operations import Fields, operation
 from envd.protocol import Refused
 
@@ -11,6 +12,7 @@ METADATA = "user.e2b."
 """The extended attributes that hold a file's metadata begin with this."""
 _MAX_READ = 1 << 20
 _MAX_ENTRIES = 50_000
+_MAX_EXTENTS = 100_000
 _TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 
 
@@ -60,11 +62,6 @@ def require_regular(path: str) -> os.stat_result:
     return status
 
 
-def make_parents(path: str) -> None:
-    if not os.path.lexists(parent := os.path.dirname(path)):
-        os.makedirs(parent, exist_ok=True)
-
-
 @operation("read")
 def read(path: str, offset: int = 0, size: int = _MAX_READ, user: str | int | None = None) -> Fields:
     """The reply's `size` is the whole file's, and is past the end of `data` exactly when there is more to read."""
@@ -74,20 +71,46 @@ def read(path: str, offset: int = 0, size: int = _MAX_READ, user: str | int | No
     path = defaults.resolve(path, account)
     with account:
         stated = require_regular(path).st_size
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
+        with libc.closing(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)) as descriptor:
             # Files in /proc and /sys misstate their size, so look one byte further.
             data = bytearray()
             while len(data) <= size and (more := os.pread(descriptor, size + 1 - len(data), offset + len(data))):
                 data += more
-        finally:
-            os.close(descriptor)
     end = offset + len(data)
     if len(data) > size:
         end = max(end, stated)
     elif not data:
         end = min(end, stated)
     return {"data": data[:size], "size": end}
+
+
+@operation("extents")
+def extents(path: str) -> list[tuple[int, int]]:
+    """The start and end of each part that is no hole. If there are too many, the last takes in all the rest."""
+    size, found, end = require_regular(path).st_size, list[tuple[int, int]](), 0
+    with open(path, "rb", 0) as file:
+        while end < size:
+            try:
+                start = file.seek(end, os.SEEK_DATA)
+            except OSError as error:
+                if error.errno == errno.ENXIO:
+                    break
+                raise
+            end = file.seek(start, os.SEEK_HOLE) if len(found) < _MAX_EXTENTS else size
+            found.append((start, end))
+    return found
+
+
+@operation("fill")
+def fill(path: str, offset: int, data: bytes, mode: int | None = None) -> None:
+    """Write as root to a file that exists, which then ends where `data` does. Unlike `write`, this keeps its inode."""
+    require_regular(path := defaults.resolve(path, accounts.ROOT))
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(data)
+        file.truncate()
+    if mode is not None:
+        os.chmod(path, mode)
 
 
 @operation("stat")
@@ -123,6 +146,7 @@ def list_folder(path: str, depth: int = 1, user: str | int | None = None) -> lis
 
 @operation("mkdir")
 def make_folder(path: str, user: str | int | None = None) -> Fields:
+    """Only the first release's server asks for this, and it may be given a newer node."""
     account, describer = defaults.account(user), Describer()
     path = defaults.resolve(path, account)
     with account:
@@ -136,7 +160,8 @@ def move(source: str, destination: str, user: str | int | None = None) -> Fields
     source, destination = defaults.resolve(source, account), defaults.resolve(destination, account)
     with account:
         os.lstat(source)  # Make no folders for a move that cannot happen.
-        make_parents(destination)
+        if not os.path.lexists(parent := os.path.dirname(destination)):
+            os.makedirs(parent, exist_ok=True)
         os.rename(source, destination)
         return describer.entry(destination)
 

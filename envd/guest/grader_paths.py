@@ -158,10 +158,7 @@ def _unlock(path: str) -> None:
     """Undo `chattr +i` and `+a`."""
     with suppress(OSError):
         if stat.S_IFMT(os.lstat(path).st_mode) in (stat.S_IFREG, stat.S_IFDIR):
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-            try:
+            with libc.closing(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)) as descriptor:
                 [flags] = struct.unpack("i", fcntl.ioctl(descriptor, _GET_FLAGS, bytes(4)))
                 if flags & _IMMUTABLE_OR_APPEND_ONLY:
                     fcntl.ioctl(descriptor, _SET_FLAGS, struct.pack("i", flags & ~_IMMUTABLE_OR_APPEND_ONLY))
-            finally:
-                os.close(descriptor)

@@ -3,7 +3,6 @@
 They are read through the disk's device, whose cache is the file system's own, so nothing needs to be synced.
 """
 
-import ctypes
 import os
 import stat
 import struct
@@ -11,12 +10,12 @@ from _blake2 import blake2b
 from collections.abc import Iterator
 from contextlib import suppress
 
+from envd.guest import libc
 from envd.guest.operations import operation
 from envd.protocol import Refused
 
 _PER_RUN = 16
 _META_BG, _64BIT = 0x10, 0x80
-_open_by_handle_at = ctypes.CDLL(None).open_by_handle_at
 
 
 @operation("inode_runs")
@@ -48,16 +47,12 @@ def inodes(runs: list[int]) -> list[tuple[int, int, bytes]]:
 @operation("locate")
 def locate(numbers: list[int]) -> list[bytes]:
     """Hints at these inodes' paths. The kernel knows every folder's, and those of the files that were lately used."""
-    root, paths = os.open("/", os.O_RDONLY), []
-    try:
+    paths = []
+    with libc.closing(os.open("/", os.O_RDONLY)) as root:
         for number in numbers:
-            descriptor = _open_by_handle_at(root, struct.pack("IiII", 8, 1, number, 0), os.O_PATH)
-            if descriptor >= 0:
-                with suppress(OSError):
-                    paths.append(os.readlink(b"/proc/self/fd/%d" % descriptor))
-                os.close(descriptor)
-    finally:
-        os.close(root)
+            handle = struct.pack("IiII", 8, 1, number, 0)
+            with suppress(OSError), libc.closing(libc.call("open_by_handle_at", root, handle, os.O_PATH)) as found:
+                paths.append(os.readlink(b"/proc/self/fd/%d" % found))
     return paths
 
 

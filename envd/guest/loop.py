@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 READABLE, WRITABLE, ON_CHANGE = select.EPOLLIN, select.EPOLLOUT, select.EPOLLET
 
-Callback = Callable[[], None]
+Callback = Callable[[], object]
 
 _poller = select.epoll()
 _watchers: dict[int, Callback] = {}

@@ -8,17 +8,15 @@ from envd.guest import (  # noqa: F401
     boot,
     children,
     commands,
-    extents,
     files,
     grader_paths,
     inodes,
     listeners,
     loop,
     network,
-    reclaim,
+    resources,
     scan,
     sessions,
-    system,
     transport,
     tunnels,
     unpack,
@@ -32,7 +30,7 @@ def main() -> None:
     boot.prepare_guest()
     network.bring_up()
     children.start_reaping()
-    transport.serve(Dispatcher(system.Entropy()))
+    transport.serve(Dispatcher())
     # A collection writes to every object that it visits, and each page written goes into the next snapshot.
     gc.collect()
     gc.freeze()

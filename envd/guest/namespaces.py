@@ -10,7 +10,7 @@ import signal
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from envd.guest import libc
 
@@ -130,14 +130,10 @@ def _bind(source: str, target: str) -> None:
         _attach(tree, target)
 
 
-@contextmanager
-def _cloned(path: str, flags: int = 0) -> Iterator[int]:
+def _cloned(path: str, flags: int = 0) -> AbstractContextManager[int]:
     """A mount of it that is not attached anywhere yet."""
-    tree = libc.call("open_tree", _AT_FDCWD, os.fsencode(path), _OPEN_TREE_CLONE | _AT_SYMLINK_NOFOLLOW | flags)
-    try:
-        yield tree
-    finally:
-        os.close(tree)
+    flags |= _OPEN_TREE_CLONE | _AT_SYMLINK_NOFOLLOW
+    return libc.closing(libc.call("open_tree", _AT_FDCWD, os.fsencode(path), flags))
 
 
 def _attach(tree: int, target: str) -> None:

@@ -1,4 +1,4 @@
-"""The guest's network interface, which is the same in every guest. The host decides what it can reach."""
+"""The guest's network interfaces, which are the same in every guest. The host decides what they reach."""
 
 import fcntl
 import os
@@ -29,15 +29,16 @@ def bring_up() -> None:
     for name, value in _SETTINGS.items():
         with suppress(OSError), open(f"/proc/sys/net/{name}", "w") as setting:
             setting.write(value)
-    for step in (_configure_interface, write_resolv_conf):
+    for step in (_configure_interfaces, write_resolv_conf):
         try:
             step()
         except OSError as error:  # A user's kernel may have no driver, and a disk may be full.
             print(f"envd: the network is not set up: {error}")
 
 
-def _configure_interface() -> None:
+def _configure_interfaces() -> None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))  # First: there may be no other.
         fcntl.ioctl(control, _SIOCSIFADDR, struct.pack("16s24s", _NIC, _address(GUEST)))
         fcntl.ioctl(control, _SIOCSIFNETMASK, struct.pack("16s24s", _NIC, _address(NETMASK)))
         fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", _NIC, _IFF_UP))

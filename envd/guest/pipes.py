@@ -27,7 +27,7 @@ class PipeReader:
 
     def resume(self) -> None:
         if self._open:
-            loop.watch(self._descriptor, self._on_ready)
+            loop.watch(self._descriptor, self._read)
 
     def drain(self) -> None:
         """Pass on what is already written."""
@@ -40,9 +40,6 @@ class PipeReader:
         self.drain()
         self._sink = None
         self.resume()
-
-    def _on_ready(self) -> None:
-        self._read()
 
     def _read(self) -> int:
         try:

@@ -1,28 +1,29 @@
 """Runs each request once, and keeps its reply until the host has it."""
 
 import errno
+import fcntl
+import os
+import struct
 from collections.abc import Callable
+from time import CLOCK_REALTIME, clock_settime
 from types import GeneratorType
 from typing import Any
 
 import msgpack
 
-from envd.guest import system
 from envd.guest.loop import Callback, Waiter
 from envd.guest.operations import HANDLERS, AckedReply, Fields, Waiting
 from envd.protocol import NOTICE, OK, OK_ACK_NOW, REFUSED, VERSION, Refused, pack
 
+_RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
+
 
 class Dispatcher:
-    def __init__(self, entropy: system.Entropy) -> None:
-        self._entropy = entropy
+    def __init__(self) -> None:
+        self._urandom = os.open("/dev/urandom", os.O_WRONLY)
+        """Held open, so that a fork can be reseeded whatever has become of /dev."""
         self._epoch = b""
         self._calls: dict[int, _Call] = {}
-        self._notices: dict[str, Callable[..., None]] = {
-            "hello": self._hello,
-            "cancel": self._forget,
-            "set_clock": system.set_clock,
-        }
         self.send: Callable[[bytes], None] = lambda payload: None
         """Set by the transport that leads to the host at present."""
 
@@ -35,8 +36,12 @@ class Dispatcher:
             if (call := self._calls.pop(acked, None)) and call.on_ack:
                 call.on_ack()
         if number == NOTICE:
-            if name in self._notices:
-                self._notices[name](**arguments)
+            if name == "hello":
+                self._hello(**arguments)
+            elif name == "cancel":
+                self._forget(**arguments)
+            elif name == "set_clock":
+                clock_settime(CLOCK_REALTIME, arguments["time"])
         elif call := self._calls.get(number):
             if call.reply:
                 self.send(call.reply)
@@ -45,8 +50,9 @@ class Dispatcher:
             call.advance()
 
     def _hello(self, version: int, epoch: bytes, nonce: bytes, time: float, seed: bytes, waiting: list[int]) -> None:
-        system.set_clock(time)
-        self._entropy.reseed(seed)
+        clock_settime(CLOCK_REALTIME, time)
+        fcntl.ioctl(self._urandom, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
+        fcntl.ioctl(self._urandom, _RNDRESEEDCRNG)  # Or siblings repeat each other for up to a minute.
         # Another epoch means that this is a restored copy, and the calls were made of its original.
         for number in list(self._calls):
             if epoch != self._epoch or number not in waiting:

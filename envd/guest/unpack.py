@@ -27,9 +27,8 @@ def attach(only_disk: bool = False, grow_to: int = 0) -> None:
     """Mount the disk of a bare guest. With `only_disk`, every path leads to it, even /proc, /sys and /dev."""
     boot.switch_to_disk()
     if grow_to:
-        root = os.open("/", os.O_RDONLY)
-        fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", grow_to // os.fstatvfs(root).f_frsize))
-        os.close(root)
+        with libc.closing(os.open("/", os.O_RDONLY)) as root:
+            fcntl.ioctl(root, _EXT4_IOC_RESIZE_FS, struct.pack("Q", grow_to // os.fstatvfs(root).f_frsize))
     if not only_disk:
         boot.mount_kernel_file_systems()
         network.write_resolv_conf()
@@ -83,14 +82,12 @@ def _file(path: str, data: bytes, offset: int, metadata: list[Any] | None) -> No
         descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW)
     else:
         descriptor = _create(path, lambda: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
-    try:
+    with libc.closing(descriptor):
         while data:
             written = os.pwrite(descriptor, data, offset)
             data, offset = data[written:], offset + written
         if metadata:
             _apply(descriptor, *metadata)
-    finally:
-        os.close(descriptor)
 
 
 def _folder(path: str, metadata: list[Any]) -> None:
@@ -187,7 +184,7 @@ def _walk(top: str) -> Iterator[list[Any]]:
         path = pending.pop()
         real = os.path.realpath(path) if path == top else path
         status = os.lstat(real)
-        xattrs = {name: os.getxattr(real, name) for name in _xattr_names(real, status.st_mode)}
+        xattrs = {} if stat.S_ISLNK(status.st_mode) else {name: os.getxattr(real, name) for name in os.listxattr(real)}
         fields: Fields = {name: getattr(status, f"st_{name}") for name in ("mode", "uid", "gid", "mtime", "size")}
         fields |= {"xattrs": xattrs, "inode": status.st_ino if status.st_nlink > 1 else 0}
         if stat.S_ISREG(status.st_mode):
@@ -202,7 +199,3 @@ def _walk(top: str) -> Iterator[list[Any]]:
             pending += [os.path.join(path, name) for name in sorted(os.listdir(real), reverse=True)]
         elif path == top:
             raise Refused("EINVAL", f"{path}: Not a file or a folder")
-
-
-def _xattr_names(path: str, mode: int) -> list[str]:
-    return [] if stat.S_ISLNK(mode) else os.listxattr(path)

@@ -15,10 +15,10 @@ TEMPORARY = ".envd-"
 _ABANDONED_AFTER = 300.0
 
 _numbers = itertools.count(1)
-_uploads: dict[int, "_Upload"] = {}
+_uploads: dict[int, "_PartialFile"] = {}
 
 
-class _Upload:
+class _PartialFile:
     def __init__(self, path: str, account: Account, owner: Account | None) -> None:
         self.number = next(_numbers)
         self._path = path
@@ -88,7 +88,7 @@ def write(
     """
     if upload is None:
         account = defaults.account(user)
-        current = _Upload(defaults.resolve(path, account), account, accounts.find(owner) if owner else None)
+        current = _PartialFile(defaults.resolve(path, account), account, accounts.find(owner) if owner else None)
     elif upload in _uploads:
         current = _uploads[upload]
     else:

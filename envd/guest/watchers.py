@@ -1,11 +1,10 @@
 """Watching a folder for changes, with inotify."""
 
-import ctypes
 import os
 import struct
 from contextlib import suppress
 
-from envd.guest import keepalive, loop
+from envd.guest import keepalive, libc, loop
 from envd.guest.files import Describer
 from envd.guest.operations import Fields, Waiting, operation
 from envd.guest.uploads import TEMPORARY
@@ -22,10 +21,10 @@ _KINDS = {
     _MOVED_FROM: "rename",
     _ATTRIB: "chmod",
 }
+_WATCHED = sum(_KINDS) | _ONLY_FOLDER
 _HEADER = struct.Struct("iIII")
 _MAX_EVENTS = 16384
 
-_libc = ctypes.CDLL(None, use_errno=True)
 _watchers: dict[str, "_Watcher"] = {}
 
 
@@ -40,7 +39,7 @@ class _Watcher:
         self._recursive = recursive
         self._renaming_upload = False
         self._folders: dict[int, str] = {}
-        self._descriptor = _checked(_libc.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK), root)
+        self._descriptor = libc.call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK, subject=root)
         _watchers[self.name] = self
         loop.watch(self._descriptor, self.collect)
 
@@ -58,8 +57,8 @@ class _Watcher:
             folder = pending.pop()
             try:
                 path = os.path.join(self.root, folder) if folder else self.root
-                number = _libc.inotify_add_watch(self._descriptor, os.fsencode(path), sum(_KINDS) | _ONLY_FOLDER)
-                self._folders[_checked(number, path)] = folder
+                number = libc.call("inotify_add_watch", self._descriptor, os.fsencode(path), _WATCHED, subject=path)
+                self._folders[number] = folder
                 for entry in list(os.scandir(path)) if self._recursive else ():
                     if is_new:
                         self._report(os.path.join(folder, entry.name), "create")
@@ -106,7 +105,8 @@ class _Watcher:
     def _drop(self, top: str) -> None:
         for number, folder in list(self._folders.items()):
             if folder == top or folder.startswith(f"{top}/"):
-                _libc.inotify_rm_watch(self._descriptor, number)
+                with suppress(OSError):  # The kernel has dropped it already if the folder is gone.
+                    libc.call("inotify_rm_watch", self._descriptor, number)
                 del self._folders[number]
 
     def _report(self, path: str, kind: str) -> None:
@@ -160,9 +160,3 @@ def _find(name: str) -> _Watcher:
     if name not in _watchers:
         raise Refused("ENOENT", f"there is no watcher {name!r}")
     return _watchers[name]
-
-
-def _checked(result: int, path: str) -> int:
-    if result < 0:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number), path)
-    return result

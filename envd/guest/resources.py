@@ -1,17 +1,42 @@
-"""Has the kernel's DAMON drop file cache that nothing has read for a while, so that a balloon can take the pages."""
+"""What the guest uses of its memory, disk and CPU, and giving memory back."""
 
+import os
+import time
 from contextlib import suppress
 
 from envd.guest import loop
-from envd.guest.operations import Waiting, operation
+from envd.guest.operations import Fields, Waiting, operation
+from envd.protocol import VERSION
 
 _PARAMETERS = "/sys/module/damon_reclaim/parameters"
 _WRITEBACK = "/proc/sys/vm/dirty_writeback_centisecs"
 
 
+@operation("health")
+def health() -> Fields:
+    with open("/proc/meminfo", "rb") as lines:
+        memory = {name: int(kib) << 10 for name, kib, *_ in map(bytes.split, lines)}
+    with open("/proc/stat", "rb") as lines:
+        user, nice, system, _idle, _waiting, interrupts, soft_interrupts = map(int, lines.readline().split()[1:8])
+    disk = os.statvfs("/")
+    return {
+        "version": VERSION,
+        "uptime": time.monotonic(),
+        "memory_total": memory[b"MemTotal:"],
+        "memory_used": memory[b"MemTotal:"] - memory[b"MemAvailable:"],
+        "memory_cached": memory[b"Cached:"],
+        "disk_total": disk.f_blocks * disk.f_frsize,
+        "disk_used": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
+        "cpu_seconds": (user + nice + system + interrupts + soft_interrupts) / os.sysconf("SC_CLK_TCK"),
+    }
+
+
 @operation("drop_cold_cache")
 def drop_cold_cache(cold_after: float) -> Waiting[None]:
-    """For as long as the call waits. It therefore stops in a restored copy, whose snapshots it would only enlarge."""
+    """Have the kernel's DAMON drop file cache that nothing has read for a while, so that a balloon can take the pages.
+
+    This lasts as long as the call waits. It therefore stops in a restored copy, whose snapshots it would only enlarge.
+    """
     microseconds = int(cold_after * 1e6)
     parameters = {
         "min_age": microseconds,

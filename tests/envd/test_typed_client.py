@@ -1,5 +1,6 @@
 """The host's typed client, directly over a real envd."""
 
+import asyncio
 import os
 
 import pytest
@@ -33,6 +34,16 @@ async def test_a_write_whose_source_fails_leaves_the_old_file_and_nothing_else(g
     with pytest.raises(ConnectionError):
         await guest.files.write("/tmp/abandoned/file", failing())
     assert [(each.name, each.size) for each in await guest.files.list_folder("/tmp/abandoned")] == [("file", 3)]
+
+
+async def test_a_cancelled_write_stays_cancelled_though_envd_is_gone(guest, envd):
+    async def cancelled():
+        yield bytes(CHUNK + 1)
+        envd.close()
+        raise asyncio.CancelledError
+
+    with pytest.raises(asyncio.CancelledError):
+        await guest.files.write("/tmp/cancelled/file", cancelled())
 
 
 async def test_output_resumes_at_an_offset(guest):

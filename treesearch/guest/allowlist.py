@@ -9,8 +9,10 @@ _INTERPRETERS = {"shell": "/bin/sh", "python": "python3"}
 
 
 def require_allowed(action: Action, allowed: list[str] | None) -> None:
-    for program in _programs(action) if allowed is not None else ():
-        if program not in (allowed or ()):
+    if allowed is None:
+        return
+    for program in _programs(action):
+        if program not in allowed:
             raise Forbidden(f"this template runs only {', '.join(allowed or ['no program'])}, not {program[:200]!r}")
 
 

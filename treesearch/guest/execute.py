@@ -9,25 +9,14 @@ from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
 from treesearch.errors import Unreachable
 from treesearch.guest.client import EnvdOperations
-from treesearch.guest.files import GuestFiles
+from treesearch.guest.files import GuestFiles, content_of
 from treesearch.guest.patch.changes import BadPatch
 from treesearch.guest.patch.draft import apply_patch
 from treesearch.guest.patch.work_tree import within
 from treesearch.guest.processes import GRACE
 from treesearch.guest.rpc import with_deadline
 from treesearch.guest.start_fallbacks import run_command
-from treesearch.models.actions import (
-    MAX_OUTPUT,
-    Action,
-    Content,
-    Noop,
-    Observation,
-    Patch,
-    Run,
-    Sequence,
-    Session,
-    Write,
-)
+from treesearch.models.actions import MAX_OUTPUT, Action, Noop, Observation, Patch, Run, Sequence, Session, Write
 
 Waited = Callable[[], Awaitable[float]]
 """The seconds that the guest's disk has so far waited for other machines."""
@@ -79,8 +68,7 @@ async def _edit(envd: EnvdClient, action: Write | Patch) -> Observation:
 
 async def _write(files: GuestFiles, action: Write) -> str:
     for path, file in action.write.items():
-        content = Content(text=file) if isinstance(file, str) else file
-        await files.write(within(action.cwd, path), content.data(), content.mode, action.user)
+        await files.write(within(action.cwd, path), *content_of(file), action.user)
     return ""
 
 

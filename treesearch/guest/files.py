@@ -8,8 +8,10 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
+from envd.protocol import Disconnected
 from treesearch.errors import NotFound, TreesearchError
 from treesearch.guest.rpc import SLOW, Held, Rpc
+from treesearch.models.actions import Content
 from treesearch.models.fields import Finite
 
 CHUNK = 1 << 20
@@ -45,6 +47,11 @@ class _Unfinished(BaseModel):
     upload: int
 
 
+def content_of(file: str | Content) -> tuple[bytes, int | None]:
+    """The bytes and the mode of a file in a request."""
+    return (file.encode(), None) if isinstance(file, str) else (file.data(), file.mode)
+
+
 class FileWriter:
     """Makes the file's folders, and replaces it only at `commit`. Leaving `async with` before that changes no file."""
 
@@ -58,7 +65,7 @@ class FileWriter:
 
     async def __aexit__(self, *_: object) -> None:
         if self._upload is not None:
-            with suppress(TreesearchError):
+            with suppress(TreesearchError, Disconnected):
                 await self._rpc.tell("abandon", upload=self._upload)
 
     async def write(self, data: bytes) -> None:

@@ -13,7 +13,7 @@ from treesearch import shells
 from treesearch.errors import InvalidRequest
 from treesearch.guest import sessions
 from treesearch.guest.processes import GRACE, CommandResult, GuestProcesses
-from treesearch.models.actions import NOT_STARTED, Observation, Run, Session
+from treesearch.models.actions import NOT_STARTED, Action, Observation, Run, Sequence, Session
 from treesearch.shells import Shell
 
 _FOLDER_ERRORS = "ENOENT", "ENOTDIR", "EACCES", "ELOOP", "EUCLEAN"
@@ -30,6 +30,16 @@ async def run_command(processes: GuestProcesses, action: Run | Session) -> Obser
         before, *after = _ENDED.split(outcome.stderr, maxsplit=1)
         outcome.stdout, outcome.stderr = b"".join([before, outcome.stdout, *after]), b""
     return Observation.of(**dict(outcome))
+
+
+def require_started(action: Action, seen: Observation | None) -> None:
+    """For an action on a template's own state. No agent has been there, so a folder or user that it lacks is a typo."""
+    if isinstance(action, Sequence) and seen and seen.steps:
+        action, seen = action.sequence[0], seen.steps[0]
+    if isinstance(action, Run) and (action.cwd or action.user) and seen and seen.exit_code in (126, 127):
+        said = seen.stdout + seen.stderr
+        if said.startswith(NOT_STARTED):
+            raise InvalidRequest(said.strip())
 
 
 class _CommandStarter:

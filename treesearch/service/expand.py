@@ -9,12 +9,12 @@ from storage.concurrency import KeyedLock, gather_all, uncancellable
 from treesearch.context import Context
 from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError, unexpected
 from treesearch.guest.allowlist import require_allowed
+from treesearch.guest.start_fallbacks import require_started
 from treesearch.lineage.nodes import NewNode, NodeHeader
 from treesearch.models.actions import Action, Noop, Observation
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Batch
 from treesearch.replication.barrier import UploadBarrier
-from treesearch.service.start_errors import require_started
 from vmm.manifest import Manifest
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,9 @@ from pydantic import TypeAdapter
 
 from treesearch.context import Context
 from treesearch.errors import Incompatible, InvalidRequest, NotFound, TreesearchError
-from treesearch.guest import grader_env
 from treesearch.guest.clean_copy import copy_paths
 from treesearch.guest.client import GuestClient
-from treesearch.guest.grader_files import REFUSALS, Blocked, located, prepare
+from treesearch.guest.grader_setup import REFUSALS, Blocked, environment, located, prepare
 from treesearch.guest.port_forward import forwarding
 from treesearch.models.actions import NOT_STARTED, Observation
 from treesearch.models.fields import Name, Score
@@ -95,7 +94,7 @@ async def _worked_before(graded: _NodeState, base: _NodeState, grader: Grader) -
 async def _attempt(graded: _NodeState, base: _NodeState, grader: Grader) -> Grade:
     """Any second VM is opened `beside` the grader's, and only one at a time."""
     async with (base if grader.mode == "clean" else graded).fork() as guest, AsyncExitStack() as stack:
-        env = await grader_env.environment(guest, grader, base.manifest, lambda: base.fork(guest))
+        env = await environment(guest, grader, base.manifest, lambda: base.fork(guest))
         has_lost = False
         if grader.paths:
             frozen = frozen_fork(graded.context, graded.node, guest, graded.template)

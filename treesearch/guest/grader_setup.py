@@ -1,19 +1,28 @@
-"""Putting a grader's files in a guest, and clearing the way for its reward."""
+"""Setting a grader up in a guest: its variables, its files, and a clear way for its reward."""
 
 import errno
 import os
 import posixpath
+import shlex
 import stat
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
 
 from treesearch.errors import Conflict, Forbidden, Incompatible, InvalidRequest, NoSpace, NotFound
 from treesearch.guest import sessions
-from treesearch.guest.client import GuestClient
-from treesearch.models.actions import Content, Session, Write
+from treesearch.guest.client import GuestClient, GuestDefaults
+from treesearch.guest.files import content_of
+from treesearch.models.actions import Run, Session, Write
 from treesearch.models.grading import Grader, NoReward
+from vmm.manifest import Manifest
 
 REFUSALS = InvalidRequest, NotFound, Forbidden, Conflict, NoSpace
 """What the errors of a guest's system calls become."""
+_PRINT_ENV = r"printf '\0'; exec cat /proc/self/environ"  # Start-up files may have printed something first.
+_OF_ONE_SHELL = "PWD", "OLDPWD", "SHLVL", "_"
+_MAX_CACHED = 256
+
+_env_cache: dict[tuple[str, str | None, bool], dict[str, str]] = {}
 
 
 class Blocked(NoReward):
@@ -22,6 +31,42 @@ class Blocked(NoReward):
 
 def located(grader: Grader, path: str) -> str:
     return path if path.startswith("~/") else posixpath.join(grader.cwd or "", path)
+
+
+async def environment(
+    guest: GuestClient, grader: Grader, trusted: Manifest, fork: Callable[[], AbstractAsyncContextManager[GuestClient]]
+) -> dict[str, str] | None:
+    """The `env` to run the grader with. bash's start-up files are read in a `fork` of the `trusted` state."""
+    # Every bash script reads the file that BASH_ENV names, which is often ~/.bashrc.
+    if grader.session or not ((await _defaults(guest)).env.get("BASH_ENV") or grader.bashrc):
+        return grader.env
+    key = trusted.model_dump_json(), grader.user, grader.bashrc
+    if (found := _env_cache.pop(key, None)) is None:
+        async with fork() as untouched:
+            found = await _read_env(untouched, grader)
+    _env_cache[key] = found
+    if len(_env_cache) > _MAX_CACHED:
+        del _env_cache[next(iter(_env_cache))]
+    return found | (grader.env or {})
+
+
+async def _defaults(guest: GuestClient) -> GuestDefaults:
+    try:
+        return await guest.configure()
+    except InvalidRequest:
+        # The first release's envd refuses this, and `resolve`, once the default user is gone. Root would run anyway.
+        return await guest.configure(user="root")
+
+
+async def _read_env(guest: GuestClient, grader: Grader) -> dict[str, str]:
+    in_bash = f"command -v bash >/dev/null && exec bash -c {shlex.quote(_PRINT_ENV)}"
+    line = _PRINT_ENV if grader.bashrc else f"{in_bash}; {_PRINT_ENV}"
+    seen = await guest.run(Run(run=line, bashrc=grader.bashrc, user=grader.user, timeout=300))
+    if seen.exit_code or seen.truncated:
+        ending = "timed out" if seen.timed_out else f"exited with {seen.exit_code}: {seen.stderr[-500:]!r}"
+        raise NoReward(f"the bash that was to read the start-up files of the template, or of `base`, {ending}")
+    pairs = (each.partition("=") for each in seen.stdout.split("\0")[1:])
+    return {name: value for name, _, value in pairs if name and name not in _OF_ONE_SHELL} | {"BASH_ENV": ""}
 
 
 async def prepare(guest: GuestClient, grader: Grader) -> list[str]:
@@ -45,8 +90,7 @@ async def _write_hidden(guest: GuestClient, grader: Grader) -> list[str]:
     session = sessions.name_of(action) if isinstance(action := grader.action, Session) else None
     made = await guest.files.reserve([*files], rewards, grader.cwd, grader.user, session)
     for path, file in files.items():
-        content = Content(text=file) if isinstance(file, str) else file
-        await guest.files.write_in_place(path, 0, content.data(), content.mode)
+        await guest.files.write_in_place(path, 0, *content_of(file))
     return made
 
 

@@ -10,7 +10,7 @@ from api.dependencies import VERSION
 from api.middleware import errors, metrics
 from api.middleware.auth import AuthMiddleware
 from api.middleware.keys import Keys
-from api.web import files, routes, tokens
+from api.web import page, routes, tokens
 from treesearch.service import Service
 
 
@@ -22,7 +22,7 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     app.add_middleware(AuthMiddleware, keys=keys)
     metrics.install(app, service)
     errors.install(app)
-    for module in (rest, files, routes, tokens):
+    for module in (rest, page, routes, tokens):
         app.include_router(module.router)
     e2b.install(app)
 

@@ -4,9 +4,8 @@ import pytest
 from rich.console import Console
 
 from treesearch.benchmark.harness import Harness
-from treesearch.benchmark.report import BenchmarkReport
+from treesearch.benchmark.report import TARGETS, BenchmarkReport
 from treesearch.benchmark.scenarios import SCENARIOS
-from treesearch.benchmark.targets import TARGETS
 from treesearch.settings import Settings
 
 

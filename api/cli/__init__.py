@@ -17,7 +17,7 @@ app = typer.Typer(
 # The modules that have commands, in the order of the help.
 _ON_HOSTS = "serve", "demo", "doctor", "bench", "maintenance", "hosts"
 _ON_TREES = "nodes", "search", "runs", "regrade", "tasks", "export"
-_OTHERS = "login", "sandboxes", "templates", "archives"
+_OTHERS = "connect", "sandboxes", "templates", "archives"
 for name in _ON_HOSTS + _ON_TREES + _OTHERS:
     app.add_typer(import_module(f"api.cli.{name}").commands)
 

@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 from rich.progress import open as open_with_progress
 
-from api.cli.options import Commands
+from api.cli.options import Commands, NodeName, find_node
 from api.cli.output import show, stderr
-from api.cli.resolve import NodeName, find_node
 from treesearch import Client
 from treesearch.display import size
 

@@ -1,15 +1,21 @@
-"""A server for a command that can start its own."""
+"""Finding a server: `treesearch login`, and the data directory's server for a command that can start its own."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 import treesearch
 from api.cli.options import ApiKey, DataDir, Url
 from treesearch import Client, Conflict
 from treesearch.local_files import read_text
-from treesearch.locations import default_data_dir
+from treesearch.locations import default_data_dir, save_login
+
+commands = typer.Typer()
 
 
 @dataclass
@@ -37,3 +43,17 @@ def server_using(data_dir: Path, api_key: str | None) -> Client | None:
     """A client of the server that has locked the data directory, if it is a server that has."""
     url, saved_key = (read_text(file) if file.exists() else None for file in (data_dir / "url", data_dir / "api-key"))
     return Client(url, api_key or saved_key) if url else None
+
+
+@commands.command()
+def login(
+    url: Annotated[str, typer.Argument(help="The server's address.")],
+    api_key: Annotated[
+        str,
+        typer.Option(envvar="TREESEARCH_API_KEY", prompt="API key", hide_input=True, help="Asked for unless given."),
+    ],
+) -> None:
+    """Check a server's address and key, and save them for the commands and the SDK."""
+    with Client(url if "://" in url else f"http://{url}", api_key) as client:
+        client.server()
+    print(f"Saved in {save_login(client.url, client.api_key)}", file=sys.stderr)

@@ -14,7 +14,7 @@ from rich.progress import FileSizeColumn
 from api.cli.connect import ServerOptions
 from api.cli.options import ApiKey, Url
 from api.cli.output import note, progress_bar
-from api.cli.run_results import trees_of
+from api.cli.runs import trees_of
 from treesearch import Client, InvalidRequest, Tree
 from treesearch.exports import Format
 from treesearch.local_files import atomic_write

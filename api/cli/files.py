@@ -13,9 +13,8 @@ from typing import IO, Annotated
 import typer
 from rich.progress import DownloadColumn, TransferSpeedColumn
 
-from api.cli.options import Commands
+from api.cli.options import Commands, SandboxName, User, find_sandbox
 from api.cli.output import progress_bar
-from api.cli.resolve import SandboxName, User, find_sandbox
 from treesearch import Client, InvalidRequest, Sandbox
 from treesearch.local_files import atomic_write, read_chunks
 from treesearch.sdk.transport import iterate_blocking, run_blocking

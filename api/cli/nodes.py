@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from api.cli.options import Commands
+from api.cli.options import Commands, NodeName, SandboxName, find_node, find_sandbox
 from api.cli.output import show
-from api.cli.resolve import NodeName, SandboxName, find_node, find_sandbox
 from treesearch import Client, Node, NotFound, TreesearchError
 from treesearch.display import brief, size
 from treesearch.models.formatting import label

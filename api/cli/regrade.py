@@ -13,8 +13,8 @@ from rich.progress import TextColumn, TimeElapsedColumn
 from api.cli.connect import ServerOptions
 from api.cli.options import Clean, Commands, MonitorOptions
 from api.cli.output import print_error, progress_bar, say, show
-from api.cli.run_results import trees_of
 from api.cli.run_search import task_names
+from api.cli.runs import trees_of
 from treesearch import InvalidRequest, Node, Regraded, Task, Tree, TreesearchError
 from treesearch.display import brief
 from treesearch.sdk.handle import given

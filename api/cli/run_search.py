@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from api.cli.output import console, say
-from api.cli.run_results import RunSummary, TaskResult, record_not_started, record_outcome, result_of
+from api.cli.runs import RunSummary, TaskResult, record_not_started, record_outcome, result_of
 from api.cli.task_search import SearchConfig, TaskSearch, cause_of, why_unsolved
 from treesearch import Client, Conflict, InvalidRequest, Task, Tree, Unreachable
 from treesearch.algorithms.threads import in_background

@@ -10,9 +10,8 @@ from typing import Annotated
 import typer
 
 from api.cli import files
-from api.cli.options import Commands
+from api.cli.options import Commands, SandboxName, SandboxNames, User, find_sandbox
 from api.cli.output import show
-from api.cli.resolve import SandboxName, SandboxNames, User, find_sandbox
 from api.cli.terminal import RemoteProcess
 from treesearch import Client, InvalidRequest, Sandbox, shells
 

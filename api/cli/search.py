@@ -11,8 +11,8 @@ from api.cli.connect import ServerOptions
 from api.cli.options import Clean, Commands, MonitorOptions
 from api.cli.output import say, warn
 from api.cli.progress import live_tree
-from api.cli.run_results import record_outcome
 from api.cli.run_search import RunSearch, report, task_names
+from api.cli.runs import record_outcome
 from api.cli.task_search import Algorithm, SearchConfig, TaskSearch, cause_of, why_unsolved
 from treesearch import Client, InvalidRequest, Node, Task, Tree, TreesearchError
 from treesearch.algorithms import Outcome

@@ -12,9 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli.options import Commands
+from api.cli.options import Commands, NodeName, find_node
 from api.cli.output import note, show
-from api.cli.resolve import NodeName, find_node
 from treesearch import BuildFailed, Client, InvalidRequest
 from treesearch.display import size
 from treesearch.models.templates import TemplateRecord

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from api.dependencies import TheService
 from api.rest.common import JSON_LINES, Resources, stream
-from api.web import offline
+from api.web import page
 from storage.concurrency import in_thread
 from treesearch.errors import InvalidRequest
 from treesearch.exports.exporter import Export
@@ -132,7 +132,7 @@ async def prune_tree(service: TheService, id: str, body: PruneTree) -> Pruned:
 async def export(service: TheService, resources: Resources, id: str, request: Annotated[Export, Query()]) -> Response:
     """The tree as it is at this moment, streamed."""
     text = await resources.enter_async_context(service.exports.open(id, request))
-    chunks = _chunks(offline.page(text) if request.format == "html" else text)
+    chunks = _chunks(page.offline(text) if request.format == "html" else text)
     return await stream(chunks, _MEDIA_TYPES.get(request.format, JSON_LINES))
 
 

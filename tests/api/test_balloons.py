@@ -1,5 +1,5 @@
 from tests.repository.small import BLANK
-from treesearch.doctor import balloons
+from treesearch.doctor import host
 from treesearch.lineage.nodes import NewNode
 from treesearch.service import Service
 from treesearch.settings import Settings
@@ -13,13 +13,13 @@ def made_by(version, balloon, monitor="firecracker"):
 
 
 def found(settings, named=True):
-    [finding] = balloons.check_stored(settings, named)
+    [finding] = host.stored_balloons(settings, named)
     return finding
 
 
 async def test_doctor_names_what_has_an_unsafe_balloon_and_writes_nothing(tmp_path):
     settings, released = Settings(data_dir=tmp_path), made_by("1.12.1", None)
-    assert not list(balloons.check_stored(settings, True))
+    assert not list(host.stored_balloons(settings, True))
     async with Service.open(settings, with_vms=False) as service:
         lineage = service.lineage
 

@@ -8,7 +8,7 @@ import pytest
 
 from treesearch import Incompatible
 from treesearch.builds import plan
-from treesearch.lineage.balloons import with_unsafe_balloons
+from treesearch.lineage.compatibility import with_unsafe_balloons
 from treesearch.models.actions import Run
 from treesearch.models.requests import OpenTree
 from treesearch.models.templates import Options

@@ -1,4 +1,4 @@
-"""Checks that need no server: programs, folders, the monitor and its protections."""
+"""Checks that need no server: programs, folders, the monitor, its protections, and the stored guests' balloons."""
 
 import asyncio
 import os
@@ -6,13 +6,17 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from treesearch import TreesearchError
 from treesearch.display import size
 from treesearch.doctor.findings import Finding
+from treesearch.lineage import DatabaseError
+from treesearch.lineage.compatibility import with_unsafe_balloons
 from treesearch.settings import Settings
 from treesearch.worker.bootstrap import open_network
 from vmm.bootimage import cache_dir
 from vmm.confinement import cgroups
 from vmm.machine import MachineError
+from vmm.monitors.installed import REBUILD
 from vmm.probe.choice import Choice
 
 _PROGRAMS = {"qemu-system-x86_64": "qemu-system-x86", "setpriv": "util-linux", "mke2fs": "e2fsprogs"}
@@ -25,6 +29,9 @@ _PROTECTIONS = {
     "memory": ("each monitor's memory is limited", "a monitor's memory has no limit"),
     "pids": ("each monitor's threads are limited", "a monitor's threads have no limit"),
 }
+
+_BALLOONS = "stored balloons"
+_MAX_NAMES = 20
 
 
 def requirements(settings: Settings) -> Iterator[Finding]:
@@ -93,3 +100,30 @@ def protections(missing: dict[str, str]) -> Iterator[Finding]:
     for name, (present, absent) in _PROTECTIONS.items():
         check = f"protection: {name}"
         yield Finding(check, "warning", absent, missing[name]) if name in missing else Finding(check, "ok", present)
+
+
+def stored_balloons(settings: Settings, named: bool) -> Iterator[Finding]:
+    """Without `named`, as for a report that is to be published, it only counts them."""
+    if not os.path.exists(database := settings.data_dir / "lineage.db"):
+        return
+    try:
+        templates, trees = with_unsafe_balloons(database)
+    except (TreesearchError, DatabaseError, OSError) as error:
+        yield Finding(_BALLOONS, "warning", f"they could not be looked for: {error}")
+        return
+    if not (templates or trees):
+        yield Finding(_BALLOONS, "ok", "no template or tree has an unsafe balloon")
+        return
+    which = " and ".join(_counted(*each, named) for each in (("template", templates), ("tree", trees)) if each[1])
+    detail = f"The guests of {which} have a balloon, through which they could take over Firecracker (CVE-2026-122192)."
+    if settings.refuse_unsafe_balloon:
+        yield Finding(_BALLOONS, "warning", f"{detail} They are refused.", f"{REBUILD}.")
+    else:
+        refusing = "Until then run no untrusted code in them, or set TREESEARCH_REFUSE_UNSAFE_BALLOON=true"
+        yield Finding(_BALLOONS, "warning", detail, f"{REBUILD}. {refusing}.")
+
+
+def _counted(noun: str, names: list[str], named: bool) -> str:
+    count = f"{len(names)} {noun}{'s' if len(names) > 1 else ''}"
+    more = [f"{len(names) - _MAX_NAMES} more"] if len(names) > _MAX_NAMES else []
+    return f"{count} ({', '.join(names[:_MAX_NAMES] + more)})" if named else count

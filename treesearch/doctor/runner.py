@@ -8,7 +8,7 @@ from functools import partial
 
 import treesearch
 from treesearch import Client, TreesearchError
-from treesearch.doctor import balloons, benchmark, clocks, guests, host, isolation, verbs
+from treesearch.doctor import benchmark, clocks, guests, host, isolation, verbs
 from treesearch.doctor.findings import Finding, run_check
 from treesearch.lineage import DatabaseError, Lineage
 from treesearch.server_process import lock_folder, temporary_data_dir
@@ -38,7 +38,7 @@ class CheckRunner:
 
     def findings(self, deep: bool) -> Iterator[Finding]:
         yield from (requirements := list(host.requirements(self.settings)))
-        yield from balloons.check_stored(self.settings, named=not deep)
+        yield from host.stored_balloons(self.settings, named=not deep)
         if not deep and any(finding.status == "failed" for finding in requirements):
             return
         stored, check = StoredSnapshots(), "monitor"

@@ -1,6 +1,8 @@
-"""Which monitors a data directory's snapshots need. Only their manifests record that."""
+"""What a data directory's snapshots ask of a host: their monitors and their balloons. Only manifests record that."""
 
-from contextlib import suppress
+import sqlite3
+from contextlib import closing, suppress
+from pathlib import Path
 
 from treesearch.errors import TreesearchError
 from treesearch.lineage.database import Database
@@ -21,6 +23,16 @@ select manifest, count(*) as count from (
 ) where json_valid(manifest) group by json_extract(manifest, '$.signature')
 """
 
+# One manifest of each kind. The build cache is left out, since only its disks are ever used again.
+_KINDS = """select name, manifest from ({}) where instr(name, ?) != 1
+    group by name, json_extract(manifest, '$.signature.monitor', '$.signature.version', '$.balloon')"""
+# The server renews the templates that are not `derived`.
+_TEMPLATES = "select name, manifest from templates where current and derived"
+# A sandbox that was rebooted has left its tree's balloon behind, but a clean grader starts from the template.
+_TREES = """select name, manifest from trees join nodes on tree = trees.id join node_payloads using (seq)
+    where state = 'ready'
+    union all select trees.name, manifest from trees join templates on templates.id = template"""
+
 
 def stored(db: Database) -> StoredSnapshots:
     counted = [(_compatibility(row["manifest"]), row["count"]) for row in db.rows(_NEEDED, HIDDEN)]
@@ -34,3 +46,16 @@ def _compatibility(manifest: str) -> Compatibility | None:
     with suppress(TreesearchError):  # A damaged one is for `treesearch check` to report, and must not stop a start.
         return read_manifest(manifest).compatibility
     return None
+
+
+def with_unsafe_balloons(database: Path) -> tuple[list[str], list[str]]:
+    """The names of the templates, and of the trees. It writes nothing, and a server may be running."""
+    # With no server there is no log, and SQLite would leave a new one behind even to read.
+    mode = "mode=ro" if database.with_name(f"{database.name}-wal").exists() else "immutable=1"
+    with closing(sqlite3.connect(f"{database.absolute().as_uri()}?{mode}", uri=True)) as db:
+
+        def names(rows: str) -> list[str]:
+            kinds = db.execute(_KINDS.format(rows), [HIDDEN])
+            return sorted({name for name, manifest in kinds if read_manifest(manifest).has_unsafe_balloon})
+
+        return names(_TEMPLATES), names(_TREES)

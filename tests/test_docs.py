@@ -40,3 +40,11 @@ def test_links(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    folders = "api|treesearch|vmm|storage|envd|tests|bench"
+    named = {name for page in PAGES for name in re.findall(rf"`((?:{folders})/[\w/]+\.pyi?)`", page.read_text())}
+    assert named
+    # reliability.md names its tests from within tests/.
+    assert [name for name in named if not ((CHECKOUT / name).exists() or (CHECKOUT / "tests" / name).exists())] == []

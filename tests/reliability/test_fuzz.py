@@ -65,7 +65,7 @@ def compressed(data):
 
 DELTA = Delta(np.arange(0, 60, 3), np.random.default_rng(0).integers(0, 3, (20, 512), np.uint8))
 OURS = b"".join(encode(1 << 20, DELTA))
-FOREIGN = OURS.replace(b"treesearch/1", b"someone else")
+THIRD_PARTY = OURS.replace(b"treesearch/1", b"someone else")
 LSMT_PARTS, ZFILE_PARTS = [0, 4096 + 20 * 512, -4096], [0, 512, -560, -512]
 
 
@@ -84,8 +84,8 @@ def test_our_layers_read_right_or_not_at_all(tmp_path, data):
 
 
 @fuzzing
-@given(damaged(FOREIGN, LSMT_PARTS))
-def test_foreign_layers(tmp_path, data):
+@given(damaged(THIRD_PARTY, LSMT_PARTS))
+def test_third_party_layers(tmp_path, data):
     read = read_layer(tmp_path, data)
     assert read is None or read[0].shape == DELTA.data.shape
 

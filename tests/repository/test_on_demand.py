@@ -131,7 +131,7 @@ def test_the_cache_evicts_cold_data_and_never_the_only_copy(host, remote):
     assert reader.store.read(only) == data
 
 
-def test_damage_here_is_read_around_and_mended(host, remote):
+def test_damage_here_is_read_around_and_repaired(host, remote):
     maker, reader = host("maker"), host("reader")
     volume, layer = published(maker, remote)
     flip(maker.store.path(layer))

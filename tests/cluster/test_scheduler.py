@@ -1,6 +1,7 @@
 """The choice of a host, among many stubs. Ray is not started."""
 
 import asyncio
+import signal
 import threading
 import time
 from collections import Counter
@@ -10,9 +11,11 @@ from types import SimpleNamespace
 import pytest
 import ray
 
+from storage.concurrency import BackgroundTasks, alongside
 from storage.maps import Volume
 from tests.servers import cli
-from treesearch import Busy, HostLost, Incompatible, NoSpace
+from treesearch import Busy, HostLost, Incompatible, NoSpace, Unreachable
+from treesearch.cluster import vms
 from treesearch.cluster.actor import ActorConfig, HostInfo
 from treesearch.cluster.attachment import Attachment
 from treesearch.cluster.handle import WorkerHandle
@@ -36,7 +39,7 @@ class StubHandle(WorkerHandle):
 
 def join(members, name, compatibility=QEMU, others=()):
     host = StubHandle(
-        name, name, 2, Attachment(None, name, name), HostInfo([compatibility, *others], "base", 128, False, [], set())
+        name, 2, Attachment(None, name, name), HostInfo([compatibility, *others], "base", 128, False, [], set())
     )
     members.all[name] = Member(name, name, host)
     members.announce()
@@ -45,12 +48,12 @@ def join(members, name, compatibility=QEMU, others=()):
 
 async def name_of(host):
     await asyncio.sleep(0)
-    return host.name
+    return host.id
 
 
 @pytest.fixture
 def members():
-    return Membership()
+    return Membership(BackgroundTasks())
 
 
 @pytest.fixture
@@ -80,9 +83,9 @@ async def test_a_node_goes_to_any_host_that_holds_its_release_and_on_from_one_th
     join(members, "offline", newer, [QEMU])
 
     async def restore(host):
-        if host.name == "offline":
+        if host.id == "offline":
             raise Incompatible("it could not be downloaded")
-        return host.name
+        return host.id
 
     with pytest.raises(Incompatible, match="could not be downloaded"):
         await scheduler.run(NODE, restore)
@@ -101,9 +104,9 @@ async def test_work_waits_for_a_host_but_not_for_ever(members, scheduler):
 
 async def test_a_host_with_no_room_is_passed_over(members, scheduler):
     async def work(host):
-        if host.name != "roomy":
-            raise NoSpace(host.name)
-        return host.name
+        if host.id != "roomy":
+            raise NoSpace(host.id)
+        return host.id
 
     scheduler.note(NODE.state, join(members, "full"))
     with pytest.raises(NoSpace):
@@ -115,7 +118,7 @@ async def test_a_host_with_no_room_is_passed_over(members, scheduler):
 async def test_work_that_kills_its_hosts_does_not_get_them_all(members, scheduler):
     async def deadly(host):
         host.gone.set()
-        raise HostLost(host.name)
+        raise HostLost(host.id)
 
     for number in range(10):
         join(members, str(number))
@@ -124,7 +127,7 @@ async def test_work_that_kills_its_hosts_does_not_get_them_all(members, schedule
     assert len(members.ready()) == 7
 
 
-async def test_an_api_server_that_stood_still_does_not_take_that_for_the_silence_of_the_head(monkeypatch):
+async def test_an_api_server_that_stood_still_does_not_take_that_for_the_silence_of_the_head(members, monkeypatch):
     looks, over = [], threading.Event()
 
     def nodes():
@@ -134,12 +137,26 @@ async def test_an_api_server_that_stood_still_does_not_take_that_for_the_silence
 
     monkeypatch.setattr(ray, "nodes", nodes)
     monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "own"))
-    following = Membership().start(ActorConfig("", "", {"host_timeout_seconds": 6}), "server", None)
     asyncio.get_running_loop().call_soon(time.sleep, 2.1)  # Longer than its patience.
     try:
-        assert (str(await following), len(looks)) == ("Ray's head has not answered for 2 s", 2)
+        with pytest.raises(Unreachable, match="Ray's head has not answered for 2 s"):
+            await members.follow(ActorConfig("", "", {"host_timeout_seconds": 6}), "server", None)
+        assert len(looks) == 2
     finally:
         over.set()
+
+
+async def test_an_api_server_that_can_no_longer_follow_its_hosts_stops_and_fails(monkeypatch, tmp_path):
+    signals = asyncio.Queue()
+    monkeypatch.setattr(signal, "raise_signal", signals.put_nowait)
+    monkeypatch.setattr(vms, "join", lambda *_: None)
+    monkeypatch.setattr(ray, "nodes", lambda: [{"NodeID": "own", "Alive": True}])
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "own"))
+    cluster = vms.ClusterVms(Settings(data_dir=tmp_path), SimpleNamespace(repository="id", server="server"))
+    async with alongside(cluster.start()):
+        assert await asyncio.wait_for(signals.get(), 60) == signal.SIGTERM
+    with pytest.raises(KeyError, match="Resources"):
+        await cluster.stop()
 
 
 def test_a_host_gets_the_api_servers_settings_under_its_own_and_no_key(monkeypatch, tmp_path):

@@ -22,7 +22,6 @@ class WorkerHandle:
     """It lasts for one unbroken attachment. After any failure the host comes back as a new object, without VMs."""
 
     id: str
-    name: str
     cpus: float
     attachment: Attachment
     info: HostInfo

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -19,7 +19,7 @@ from treesearch.cluster.attachment import Attachment, outcome
 from treesearch.cluster.handle import WorkerHandle
 from treesearch.errors import HostLost, TreesearchError, Unreachable
 from treesearch.models.records import HostState
-from vmm.compatibility import Compatibility
+from vmm.compatibility import Compatibility, incompatibility
 from vmm.probe.choice import StoredSnapshots
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 RESOURCE = "treesearch"
 """A Ray node that has it is a host."""
 _LOOK_SECONDS, _RETRY_SECONDS, _REMEMBER_SECONDS = 1, 5, 600
+_REJOIN = "start Ray here again, and then this server"
 _CALLS_AT_ONCE = 100_000
 """The Worker has a queue of its own, and each open stream is a call that waits."""
 
@@ -53,12 +54,13 @@ class Member:
 
 
 class Membership:
-    def __init__(self) -> None:
+    def __init__(self, background: BackgroundTasks) -> None:
+        """The hosts are let go when those tasks are cancelled."""
+        self._background = background
         self.all: dict[str, Member] = {}
         self._actor: Any = ray.remote(WorkerActor)
         self._changed = asyncio.Event()
         self._attaching: dict[str, asyncio.Task[None]] = {}
-        self._background = BackgroundTasks()
         self._looking = ThreadPoolExecutor(1)  # In an outage of the repository, the loop's threads may all be waiting.
 
     def attached(self) -> list[WorkerHandle]:
@@ -70,10 +72,10 @@ class Membership:
     def are_starting(self) -> bool:
         return any(each.state == "starting" for each in self.all.values())
 
-    def restarting(self) -> list[list[Compatibility]]:
-        """Of the hosts whose Worker is down while their node lives."""
-        down = (each for each in self.all.values() if each.state == "down" and not each.left)
-        return [each.compatibilities for each in down if each.compatibilities]
+    def one_may_come(self, needed: Compatibility) -> bool:
+        """Whether a host is starting, or one that could restore such a snapshot is down while its node lives."""
+        down = [each.compatibilities for each in self.all.values() if each.state == "down" and not each.left]
+        return self.are_starting() or any(each and not incompatibility(each, needed) for each in down)
 
     async def broadcast(self, method: str, *arguments: Any) -> list[Any]:
         """Call every host, and return the answers of those that live to give one."""
@@ -93,31 +95,21 @@ class Membership:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def start(
-        self, config: ActorConfig, server: str, stored: Callable[[], StoredSnapshots]
-    ) -> asyncio.Task[Unreachable]:
-        """The task ends if this process loses its place in the Ray cluster, and says why."""
-        self._server, self._stored, self._timeout = server, stored, config.settings["host_timeout_seconds"]
-        return self._background.start(self._follow(config), awaited=True)
-
-    async def stop(self) -> None:
-        """The actors stay, with their caches and hot VMs, for the next API server."""
-        await self._background.drain(cancel=True)
-
-    async def _follow(self, config: ActorConfig) -> Unreachable:
+    async def follow(self, config: ActorConfig, server: str, stored: Callable[[], StoredSnapshots]) -> NoReturn:
+        """Raises `Unreachable` if this process loses its place in the Ray cluster. The hosts stay attached even so."""
+        self._config, self._server, self._stored = config, server, stored
+        self._timeout = config.settings["host_timeout_seconds"]
         own = ray.get_runtime_context().get_node_id()
-        # Hosts live on for a minute without a head. What is left of that is the time to pause their sandboxes in.
-        patience = self._timeout / 3
         while True:
-            if (nodes := await self._nodes(patience)) is None:
-                return Unreachable(f"Ray's head has not answered for {patience:g} s")
-            if not any(node["Alive"] for node in nodes if node["NodeID"] == own):
-                return Unreachable("this machine has left the Ray cluster")
-            self._update({node["NodeID"][:12]: node for node in nodes if _is_host(node)}, config)
+            # Hosts live on for a minute without a head. What is left of that is the time to pause their sandboxes in.
+            nodes = [node for node in await self._nodes(patience=self._timeout / 3) if node["Alive"]]
+            if not any(node["NodeID"] == own for node in nodes):
+                raise Unreachable(f"this machine has left the Ray cluster; {_REJOIN}")
+            self._update({node["NodeID"][:12]: node for node in nodes if node["Resources"].get(RESOURCE)})
             await asyncio.sleep(_LOOK_SECONDS)
 
-    async def _nodes(self, patience: float) -> list[dict[str, Any]] | None:
-        """None if the head is silent. It counts looks, since time in which this process stood still is no silence."""
+    async def _nodes(self, patience: float) -> list[dict[str, Any]]:
+        """It counts looks, since time in which this process stood still is no silence of the head's."""
         asking = None
         for _ in range(math.ceil(patience / _LOOK_SECONDS)):
             asking = asking or asyncio.wrap_future(self._looking.submit(ray.nodes))
@@ -128,14 +120,14 @@ class Membership:
                     log.warning("Ray does not list its nodes: %s", error)
                     asking = None
                     await asyncio.sleep(_LOOK_SECONDS)
-        return None
+        raise Unreachable(f"Ray's head has not answered for {patience:g} s; {_REJOIN}")
 
-    def _update(self, nodes: dict[str, dict[str, Any]], config: ActorConfig) -> None:
+    def _update(self, nodes: dict[str, dict[str, Any]]) -> None:
         for id in nodes.keys() - self._attaching.keys():
             node = nodes[id]
             named = node["NodeName"] != node["NodeManagerAddress"]
             self.all[id] = Member(id, node["NodeName" if named else "NodeManagerHostname"])
-            self._attaching[id] = self._background.start(self._keep_attached(self.all[id], node, config))
+            self._attaching[id] = self._background.start(self._keep_attached(self.all[id], node))
         for id, member in list(self.all.items()):
             if id not in nodes and not member.left:
                 self._attaching.pop(id).cancel()
@@ -144,7 +136,7 @@ class Membership:
             elif member.left and time.monotonic() - member.left > _REMEMBER_SECONDS:
                 del self.all[id]
 
-    async def _keep_attached(self, member: Member, node: dict[str, Any], config: ActorConfig) -> None:
+    async def _keep_attached(self, member: Member, node: dict[str, Any]) -> None:
         options = {
             "name": member.id,
             "get_if_exists": True,
@@ -158,18 +150,18 @@ class Membership:
         }
         while True:
             try:
-                actor = await asyncio.to_thread(self._actor.options(**options).remote, member.id, config)
-                await self._serve(member, actor, config, node["Resources"].get("CPU") or 1)
+                actor = await asyncio.to_thread(self._actor.options(**options).remote, member.id, self._config)
+                await self._serve(member, actor, node["Resources"].get("CPU") or 1)
             except Exception as error:
                 self._fail(member, _cause(error))
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _serve(self, member: Member, actor: Any, config: ActorConfig, cpus: float) -> None:
+    async def _serve(self, member: Member, actor: Any, cpus: float) -> None:
         live_call = actor.live.remote()
         attachment = Attachment(actor, live_call.hex(), member.name)
         try:
             member.problem = member.problem or "its Worker is starting, or still serves another API server"
-            if await _attach(actor, live_call) != config:
+            if await _attach(actor, live_call) != self._config:
                 log.info("Restarting the Worker of host %s, whose settings or release differ", member.name)
                 await asyncio.to_thread(ray.kill, actor)
                 return
@@ -178,7 +170,7 @@ class Membership:
             if member.draining:
                 await attachment.call("mark_draining", True)
             member.compatibilities = info.compatibilities
-            member.host = WorkerHandle(member.id, member.name, cpus, attachment, info, unsent=info.unsent)
+            member.host = WorkerHandle(member.id, cpus, attachment, info, unsent=info.unsent)
             member.draining, member.problem, member.down = member.draining or info.draining, None, False
             log.info("Host %s has joined, with %s", member.name, info.compatibilities[0].monitor)
             self.announce()
@@ -205,10 +197,6 @@ async def _attach(actor: Any, live_call: "ray.ObjectRef[None]") -> object:
     with suppress(TypeError, ray.exceptions.RaySystemError):
         return await outcome(actor.attach.remote([live_call]))
     return None
-
-
-def _is_host(node: dict[str, Any]) -> bool:
-    return bool(node["Alive"] and node["Resources"].get(RESOURCE))
 
 
 def _cause(error: Exception) -> str:

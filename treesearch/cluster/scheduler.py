@@ -79,7 +79,7 @@ class Scheduler:
                 return min([*filter(preferred, able)] or able, key=lambda host: _cost(host, holders))
             if refusals:
                 raise next(iter(refusals.values()))
-            if ready and manifest and not self._one_may_come(manifest):
+            if ready and manifest and not self._members.one_may_come(manifest.compatibility):
                 raise Incompatible(f"no host can restore the snapshot: {_incompatibility(ready[0], manifest)}")
             try:
                 async with asyncio.timeout_at(deadline):
@@ -87,10 +87,6 @@ class Scheduler:
             except TimeoutError:
                 cure = f"see `treesearch hosts`, and give a Ray node the resource {RESOURCE!r}"
                 raise Busy(f"no host was ready for {self._wait_seconds:g} s; {cure}") from None
-
-    def _one_may_come(self, manifest: Manifest) -> bool:
-        incompatibilities = [incompatibility(each, manifest.compatibility) for each in self._members.restarting()]
-        return self._members.are_starting() or None in incompatibilities
 
     async def _tell_peers(self, host: WorkerHandle, state: str) -> None:
         """Tell a host that lacks a snapshot whom to ask for it."""

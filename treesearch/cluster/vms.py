@@ -37,11 +37,12 @@ class ClusterVms:
     def __init__(self, settings: Settings, claims: ClaimWriter) -> None:
         join(settings.ray or "auto", settings.data_dir)
         self._settings, self._claims = settings, claims
-        self._members, self._background = Membership(), BackgroundTasks()
+        self._background = BackgroundTasks()
+        self._members = Membership(self._background)
         self.blobs = ClusterStore(settings, claims, self._members, self._background)
         self._scheduler = Scheduler(self._members, settings.queue_seconds)
         self._vms: dict[str, WorkerHandle] = {}
-        self._cut_off: Unreachable | None = None
+        self._failure: Exception | None = None
 
     async def become_api_server(self) -> None:
         """Waits until the Ray cluster has no other."""
@@ -51,7 +52,7 @@ class ClusterVms:
         """Returns once a host is ready, and the others have had a moment to be."""
         (self._settings.data_dir / "run").mkdir(exist_ok=True)  # Left by a crash, as on one host.
         config = ActorConfig.of(self._settings, self._claims.repository)
-        self._background.start(self._stop_after(self._members.start(config, self._claims.server, stored)))
+        self._background.start(self._follow_hosts(config, stored))
         log.info("Waiting for a host: a Ray node with the resource %r", RESOURCE)
         while not self._members.attached():
             await self._members.change()
@@ -65,16 +66,19 @@ class ClusterVms:
         return self._base_version or ""
 
     async def stop(self) -> None:
+        """The actors stay, with their caches and hot VMs, for the next API server."""
         await self._background.drain(cancel=True)
-        await self._members.stop()
         shutil.rmtree(self._settings.data_dir / "run", ignore_errors=True)
-        if self._cut_off:
-            raise Unreachable(f"{self._cut_off}; start Ray here again, and then this server")
+        if self._failure:
+            raise self._failure
 
-    async def _stop_after(self, following: Awaitable[Unreachable]) -> None:
-        """A process cannot join Ray twice, so it stops in good order, and fails, to be started again."""
-        self._cut_off = await following
-        log.error("Stopping, since %s", self._cut_off)
+    async def _follow_hosts(self, config: ActorConfig, stored: Callable[[], StoredSnapshots]) -> None:
+        """A process cannot join Ray twice. So if this ends, it stops in good order, and fails, to be started again."""
+        try:
+            await self._members.follow(config, self._claims.server, stored)
+        except Exception as error:
+            self._failure = error
+            log.error("Stopping: %s", error, exc_info=not isinstance(error, Unreachable))
         signal.raise_signal(signal.SIGTERM)
         # The second cuts requests short. Ray will soon end this process, and the sandboxes have yet to be paused.
         await asyncio.sleep(self._settings.host_timeout_seconds / 6)

@@ -7,22 +7,22 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import ray
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from storage.concurrency import BackgroundTasks, in_thread
 from storage.remote.peers import Peers, Relay
 from storage.repository import layout
-from storage.store import BlobPin
-from treesearch.cluster.handover import hand_over
+from storage.store import BlobPin, sync
 from treesearch.cluster.peers import PeerClient
 from treesearch.errors import HostLost, Incompatible
 from treesearch.server_process import enlarge_thread_pool, lock_folder, prepare_process
 from treesearch.settings import Settings
 from treesearch.worker.error_mapping import translating
-from treesearch.worker.host_store import HostStore, repository_of
+from treesearch.worker.host_store import HostStore
 from treesearch.worker.host_vms import HostVms
 from vmm.compatibility import Compatibility
 from vmm.probe.choice import StoredSnapshots
@@ -126,12 +126,11 @@ class WorkerActor:
         async with self._starting:
             if not self._base_version:
                 enlarge_thread_pool()
-                shared = repository_of(self._settings)
-                assert shared
-                await in_thread(layout.identify, shared, self._config.repository)
+                assert self.blobs.remote
+                await in_thread(layout.identify, self.blobs.remote.repository, self._config.repository)
                 self._base_version = await self.vms.start(stored=lambda: stored)
         unsent = await in_thread(self.blobs.store.unevictable)
-        of_others = await in_thread(hand_over, self._settings.data_dir, server, unsent)
+        of_others = await in_thread(_hand_over, self._settings.data_dir, server, unsent)
         self._kept_for_others.release()
         self._kept_for_others.keep(of_others)
         hot = [each.manifest.state for each in self.vms.pool.hot_vms]
@@ -190,3 +189,25 @@ class WorkerActor:
         data = await asyncio.wrap_future(self._peer_reads.submit(copy.stored.read, offset, length))
         self.blobs.served_bytes += length
         return data
+
+
+class _Served(BaseModel):
+    """Whose blobs a host has yet to upload. Any other API server would take them for garbage, and collect them."""
+
+    last: str
+    unsent: dict[str, set[str]] = {}
+    """By earlier server, the blobs that it may come back for."""
+
+
+def _hand_over(data_dir: Path, server: str, unsent: set[str]) -> set[str]:
+    """Note that `server` is the API server now, and return those of the unsent blobs that are another's. Blocks."""
+    file = data_dir / "front-doors.json"  # Hosts of every release keep it under this name.
+    served = _Served.model_validate_json(file.read_bytes()) if file.exists() else _Served(last=server)
+    owners = served.unsent | {served.last: unsent.difference(*served.unsent.values())}
+    others = {owner: kept for owner, digests in owners.items() if owner != server and (kept := digests & unsent)}
+    if (now := _Served(last=server, unsent=others)) != served or not file.exists():
+        (staged := file.with_suffix(".new")).write_text(now.model_dump_json())
+        sync(staged)
+        staged.rename(file)
+        sync(data_dir)
+    return set[str]().union(*others.values())

@@ -37,13 +37,8 @@ class ClusterStore:
         self._claims, self._members, self._background = claims, members, tasks
         self._cache = cache = HostStore(settings, claims, last=[Peers(PeerClient(), everyone=True)])
         # The cache fetches what it lacks, so it answers these for the cluster.
-        self.pin, self.pinned, self.needed, self.memory_in_use = (
-            cache.pin,
-            cache.pinned,
-            cache.needed,
-            cache.memory_in_use,
-        )
-        self.verify, self.check = cache.verify, cache.check
+        self.pin, self.pinned, self.needed = cache.pin, cache.pinned, cache.needed
+        self.verify, self.check, self.memory_in_use = cache.verify, cache.check, cache.memory_in_use
         self.write_image, self.write_archive = cache.write_image, cache.write_archive
         self._adopted: dict[str, tuple[WorkerHandle, Capture]] = {}
         """By pin here, the host that made a capture, and the capture under its pin there."""

@@ -10,10 +10,7 @@ class UploadBarrier:
     def __init__(self, context: Context, replicator: Replicator | None) -> None:
         self._nodes, self._seconds = context.lineage.nodes, context.settings.queue_seconds
         self._replicator = replicator if context.settings.ray else None
-
-    @property
-    def enabled(self) -> bool:
-        return self._replicator is not None
+        self.enabled = self._replicator is not None
 
     async def wait(self, node: str) -> None:
         """Until the tree's log in the repository has the node. Raises `NodeLost` if it is too late."""

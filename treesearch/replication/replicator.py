@@ -5,7 +5,6 @@ import logging
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 
 from storage.concurrency import BackgroundTasks, in_thread
 from treesearch.context import Context
@@ -216,8 +215,8 @@ class Replicator:
             return await self._blobs.needed(list(manifests.values()))
 
     async def _append(self, saved: ReplicationRow, entry: Changes) -> bool:
-        append = partial(self._repository.logs.append, saved.log, saved.entries)
-        return await self._repository.call(lambda: append(entry.model_dump_json().encode()))
+        logs, number = self._repository.logs, saved.entries
+        return await self._repository.call(lambda: logs.append(saved.log, number, entry.model_dump_json().encode()))
 
     async def _finish(self, saved: ReplicationRow, entry: Changes) -> None:
         with suppress(NotFound):  # It was deleted meanwhile.
@@ -233,7 +232,7 @@ class Replicator:
         """The entry's number was taken: by an attempt of ours whose reply was lost, or by another server."""
         found = await self._repository.call(self._repository.entry, saved.log, saved.entries)
         alive = bool(await self._repository.call(self._repository.history, saved.log))
-        if found and found.position.server == self._repository.server and alive:
+        if found and found.position.server == self._state.server and alive:
             return await self._finish(saved, found)
         async with self._lineage.writing():
             if not self._state.name_and_size(saved.tree)[0]:
@@ -244,7 +243,7 @@ class Replicator:
 
     async def _delete(self, saved: ReplicationRow) -> None:
         """Unless another server has written to the log: its work stays."""
-        ended = await self._append(saved, Changes(tree=None, position=Position(server=self._repository.server)))
+        ended = await self._append(saved, Changes(tree=None, position=Position(server=self._state.server)))
         if ended or not await self._repository.call(self._repository.history, saved.log):
             await self._repository.call(self._repository.logs.summarize, saved.log, saved.log_name, None)
             await self._repository.call(self._repository.logs.trim, saved.log, saved.entries + 1)

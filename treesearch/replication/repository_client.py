@@ -18,9 +18,8 @@ from treesearch.errors import Damaged
 from treesearch.lineage import Lineage
 from treesearch.lineage.changes import Changes
 from treesearch.models.records import TreeRecord
-from treesearch.replication.identity import ClaimNumbers
 from treesearch.settings import Settings
-from treesearch.worker.claims import ClaimWriter
+from treesearch.worker.claims import ClaimNumbers, ClaimWriter
 from treesearch.worker.error_mapping import translating
 
 log = logging.getLogger(__name__)
@@ -36,7 +35,6 @@ class RepositoryClient:
         self._repository, self._lineage = GuardedRepository(repository, settings.repository_single_writer), lineage
         """Every upload of a blob follows a claim, so guarding these writes guards those of the Workers too."""
         self.logs = Logs(self._repository)
-        self.server = lineage.replication.server
         self.opening = asyncio.Lock()
         """Held from the claim on a stored tree's blobs until the lineage lists them, and while claims are given up."""
         self.claim_writer = ClaimWriter()
@@ -60,8 +58,8 @@ class RepositoryClient:
         async with self._naming:
             if not hasattr(self, "claims"):
                 numbers = await self._claim_numbers()
-                self.claims = Claims(self._repository, self.server, numbers)
-                self.claim_writer.open(self.claims, found, self.server)
+                self.claims = Claims(self._repository, numbers.server, numbers)
+                self.claim_writer.open(self.claims, found, numbers.server)
 
     async def require_writes(self) -> None:
         """Connect first, so that nothing is written to a place that is not the repository."""
@@ -71,13 +69,12 @@ class RepositoryClient:
 
     async def _claim_numbers(self) -> ClaimNumbers:
         """Under a new name, if this data directory is an out-of-date copy."""
-        first = await self.call(first_free, self._repository, self.server)
-        if not (numbers := await self.call(ClaimNumbers, self._data_dir, self.server, first)).is_copy:
+        first = await self.call(first_free, self._repository, server := self._lineage.replication.server)
+        if not (numbers := await self.call(ClaimNumbers, self._data_dir, server, first)).is_copy:
             return numbers
         log.warning("Another copy of this data directory has used the repository since. This one is now a server apart")
         async with self._lineage.writing():
             self._lineage.replication.rename_server()
-        self.server = self._lineage.replication.server
         return await self._claim_numbers()
 
     def entry(self, log: str, number: int) -> Changes | None:

@@ -71,7 +71,10 @@ async def choose_monitor(
     """Its trials run in the data directory, which the caller has locked. `retry` disregards remembered failures."""
     cache, offline = bootimage.cache_dir(), settings.model_copy(update={"spare_monitors": 0})
     if ublk := settings.disk_transport == "ublk":
-        await in_thread(_require_ublk)
+        try:
+            await in_thread(require_ublk)
+        except UblkUnusable as error:
+            raise MachineError(str(error)) from error
     files = await in_thread(bootimage.boot_files, cache, progress, settings.kernel)
     opening = partial(open_pool, offline, volumes=volumes)
     prober = Prober(files, cache, settings.firecracker, opening, progress, retry, ublk)
@@ -80,13 +83,6 @@ async def choose_monitor(
         fix = "Set disk_transport to auto" + ", or monitor to qemu" * (wanted == "nbd")
         raise MachineError(f"This host's monitor cannot take its disks through {wanted}. {fix}. {choice.reason}")
     return choice
-
-
-def _require_ublk() -> None:
-    try:
-        require_ublk()
-    except UblkUnusable as error:
-        raise MachineError(str(error)) from error
 
 
 async def preview_choice(

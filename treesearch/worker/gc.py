@@ -26,13 +26,11 @@ def verify(volumes: Volumes, present: Manifest, target: Manifest, own: list[str]
 
     A restore reads memory and so checks it, unless a hot VM or an image spares it that. The disk is read only later.
     """
-    disk = target.disk
+    maps, empty = volumes.maps.get(), Volume(target.disk.size)
     try:
-        layers = (
-            volumes.maps.get().diff(present.disk if present.disk.size == disk.size else Volume(disk.size), disk).layers
-        )
+        layers = maps.diff(present.disk if present.disk.size == empty.size else empty, target.disk).layers
     except BrokenBlob:  # It may be leaving a broken node.
-        layers = volumes.maps.get().diff(Volume(disk.size), disk).layers
+        layers = maps.diff(empty, target.disk).layers
     for digest in {*filter(None, layers), *(each for each in own if volumes.store.size(each) <= _VERIFY_UP_TO)}:
         volumes.store.repair(digest)
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from storage import overlaybd_image
 from storage.concurrency import gather_all, in_thread
-from storage.errors import BadFormat, BrokenBlob, Misconfigured
+from storage.errors import BadFormat, BrokenBlob
 from storage.formats.byte_source import File
 from storage.formats.lsmt import Layer
 from storage.formats.zfile import ZFile
@@ -56,9 +56,9 @@ class HostStore:
     ) -> None:
         """A missing blob is looked for in `first`, then in the repository, then in `last`."""
         self._claims = claims
-        self._remote = RepositoryBlobs(found) if (found := repository_of(settings)) else None
+        self.remote = RepositoryBlobs(found) if (found := repository_of(settings)) else None
         limit = settings.layer_cache_mib and settings.layer_cache_mib * _MIB
-        self.store = Store(settings.data_dir / "store", [*first, *filter(None, [self._remote]), *last], limit)
+        self.store = Store(settings.data_dir / "store", [*first, *filter(None, [self.remote]), *last], limit)
         self.store.open_for_writing()
         self.volumes = Volumes(self.store)
         self.pins: dict[str, _OpenPin] = {}
@@ -163,9 +163,8 @@ class HostStore:
             return sent | {"cached_bytes": now.used, "fetched_bytes": now.fetched}
 
     def _send(self, digest: str) -> int:
-        if not (remote := self._remote):
-            raise Misconfigured("this host has no repository; set TREESEARCH_REPOSITORY")
-        here, sent = self.store.local_replica(digest), 0
+        assert self.remote
+        remote, here, sent = self.remote, self.store.local_replica(digest), 0
         # A small blob that has never been seen there is almost surely new, and sending costs less than asking.
         is_new = here and here.stored.size < _MIB and self.store.path(digest).exists()
         there = set() if is_new else {copy.content for copy in remote.replicas(digest)}

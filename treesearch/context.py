@@ -62,21 +62,31 @@ class Context:
 
     @asynccontextmanager
     async def fork(
-        self, node: str, template: bool = False, beside: GuestClient | None = None, offline: bool = False
+        self, node: str, template: bool = False, beside: GuestClient | None = None, frozen: bool = False
     ) -> AsyncIterator[GuestClient]:
         """A throw-away VM in the node's state or, with `template`, in the one that its tree began with.
 
         One `beside` another shares its slot in the pool, or pairs could wait on each other for ever.
+        A `frozen` one is for reading files: it has no network, and its processes are stopped.
         """
         with self.use(node) as manifest:
             tree = self.lineage.nodes.header(node).tree
             manifest = self.lineage.templates.of_tree(tree).manifest if template else manifest
-            network = None if offline else self.lineage.trees.network(tree)
-            vm = await self.worker.vms.open(manifest, network, beside.vm if beside else None)
-            try:
-                yield GuestClient(self.worker.vms, vm)
-            finally:
-                await uncancellable(self.worker.vms.close(vm))
+            network = None if frozen else self.lineage.trees.network(tree)
+            async with self.open_vm(manifest, network, beside) as guest:
+                if frozen:
+                    await guest.scanner.freeze()
+                yield guest
+
+    @asynccontextmanager
+    async def open_vm(
+        self, manifest: Manifest, network: Network | None = None, beside: GuestClient | None = None
+    ) -> AsyncIterator[GuestClient]:
+        vm = await self.worker.vms.open(manifest, network, beside.vm if beside else None)
+        try:
+            yield GuestClient(self.worker.vms, vm)
+        finally:
+            await uncancellable(self.worker.vms.close(vm))
 
     @contextmanager
     def reserve_child(self, parent: NodeHeader) -> Iterator[None]:

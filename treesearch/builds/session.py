@@ -12,7 +12,6 @@ from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanag
 from dataclasses import replace
 from typing import IO, Any
 
-from storage.concurrency import uncancellable
 from storage.maps import Volume
 from treesearch.builds.plan import Log
 from treesearch.builds.shared import Make, SharedWork
@@ -44,9 +43,8 @@ class BuildSession:
         self.context, self.shared, self.options, self.log = context, shared, options, log
         self._lineage, self._worker, self._resources = context.lineage, context.worker, resources
         self.began = time.monotonic()
+        context.require_networking(options.network)
         wanted = context.settings.network if options.network is None else options.network
-        if wanted and not context.settings.network:
-            raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")
         self.network = Network() if wanted is True else wanted or None
         self.steps: list[str] = []
         """The nodes that the build went through. No prune takes them before it ends."""
@@ -92,7 +90,7 @@ class BuildSession:
 
         async def make() -> Capture:
             bare = await self.bare(replace(machine, disk_mib=template.manifest.machine_config.disk_mib))
-            async with self._open(template.manifest) as guest:
+            async with self.context.open_vm(template.manifest) as guest:
                 return await self._seal(bare, guest)
 
         return await self.grown(await self._child(await self._root(template), "sealed", make), machine)
@@ -143,7 +141,7 @@ class BuildSession:
     ) -> AsyncIterator[GuestClient]:
         """A VM that has just mounted the node's disk."""
         manifest = (await self.bare(machine)).model_copy(update={"disk": self.disk(node)})
-        async with self._open(manifest, self.network if online else None) as guest:
+        async with self.context.open_vm(manifest, self.network if online else None) as guest:
             await guest.disk.attach(only_disk, grow_to)
             yield guest
 
@@ -180,11 +178,3 @@ class BuildSession:
     async def _seal(self, bare: Manifest, guest: GuestClient) -> Capture:
         await guest.disk.seal()
         return await self._worker.vms.capture_disk(guest.vm, bare)
-
-    @asynccontextmanager
-    async def _open(self, manifest: Manifest, network: Network | None = None) -> AsyncIterator[GuestClient]:
-        vm = await self._worker.vms.open(manifest, network)
-        try:
-            yield GuestClient(self._worker.vms, vm)
-        finally:
-            await uncancellable(self._worker.vms.close(vm))

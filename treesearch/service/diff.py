@@ -6,8 +6,8 @@ import operator
 import os
 import re
 import stat
-from collections.abc import AsyncIterator, Iterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Iterator
+from contextlib import aclosing
 from itertools import takewhile
 
 from storage.concurrency import in_thread
@@ -34,7 +34,7 @@ async def diff(context: Context, node: str, against: str | None, paths: list[str
     if against is None:
         raise InvalidRequest(f"node {node} has no parent; name another node in `against`")
     related = nodes.manifest(node).boot == nodes.manifest(against).boot
-    async with frozen_fork(context, against) as before, frozen_fork(context, node, beside=before) as after:
+    async with context.fork(against, frozen=True) as before, context.fork(node, beside=before, frozen=True) as after:
         roots = {path for path, _ in await before.scanner.resolve([path.encode() for path in paths or ["/"]])}
         found = await compare(before, after, roots, related)
         pairs = ((_unless_folder(found.old.get(path)), _unless_folder(found.new.get(path))) for path in found.differing)
@@ -61,16 +61,6 @@ async def diff(context: Context, node: str, against: str | None, paths: list[str
             result.patch += section if room >= 0 else ""
             result.truncated |= room < 0
         return result
-
-
-@asynccontextmanager
-async def frozen_fork(
-    context: Context, node: str, beside: GuestClient | None = None, template: bool = False
-) -> AsyncIterator[GuestClient]:
-    """A fork to read files from."""
-    async with context.fork(node, template, beside, offline=True) as guest:
-        await guest.scanner.freeze()
-        yield guest
 
 
 def _unless_folder(entry: ScannedFile | None) -> ScannedFile | None:

@@ -20,7 +20,6 @@ from treesearch.models.actions import NOT_STARTED, Observation
 from treesearch.models.fields import Name, Score
 from treesearch.models.grading import LEFT_OUT, Grade, Grader, NoReward
 from treesearch.models.requests import UpdateNode
-from treesearch.service.diff import frozen_fork
 from treesearch.service.scores import Scores
 from treesearch.text import decode_json
 from vmm.manifest import Manifest
@@ -46,8 +45,8 @@ class _NodeState:
         nodes, templates = self.context.lineage.nodes, self.context.lineage.templates
         return templates.of_tree(nodes.header(self.node).tree).manifest if self.template else nodes.manifest(self.node)
 
-    def fork(self, beside: GuestClient | None = None) -> AbstractAsyncContextManager[GuestClient]:
-        return self.context.fork(self.node, self.template, beside)
+    def fork(self, beside: GuestClient | None = None, frozen: bool = False) -> AbstractAsyncContextManager[GuestClient]:
+        return self.context.fork(self.node, self.template, beside, frozen)
 
 
 class _NoScore(Exception):
@@ -97,8 +96,7 @@ async def _attempt(graded: _NodeState, base: _NodeState, grader: Grader) -> Grad
         env = await environment(guest, grader, base.manifest, lambda: base.fork(guest))
         has_lost = False
         if grader.paths:
-            frozen = frozen_fork(graded.context, graded.node, guest, graded.template)
-            async with frozen as source, _refusal_is_no_score(guest, source):
+            async with graded.fork(guest, frozen=True) as source, _refusal_is_no_score(guest, source):
                 reserved = [located(grader, path) for path in (*grader.files, *grader.reward_files)]
                 paths = [located(grader, path) for path in grader.paths]
                 has_lost = await copy_paths(source, guest, paths, [*LEFT_OUT, *grader.exclude], reserved)

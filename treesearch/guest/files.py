@@ -1,6 +1,7 @@
 """A guest's files. A path may be relative to the default folder or begin with `~`. `user` is whose rights apply."""
 
 import hashlib
+import posixpath
 from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -45,6 +46,10 @@ class _Chunk(BaseModel):
 
 class _Unfinished(BaseModel):
     upload: int
+
+
+def within(cwd: str | None, path: str) -> str:
+    return path if path.startswith("~/") else posixpath.join(cwd or "", path)
 
 
 def content_of(file: str | Content) -> tuple[bytes, int | None]:

@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from treesearch.errors import Conflict, Forbidden, Incompatible, InvalidRequest, NoSpace, NotFound
 from treesearch.guest import sessions
 from treesearch.guest.client import GuestClient, GuestDefaults
-from treesearch.guest.files import content_of
+from treesearch.guest.files import content_of, within
 from treesearch.models.actions import Run, Session, Write
 from treesearch.models.grading import Grader, NoReward
 from vmm.manifest import Manifest
@@ -27,10 +27,6 @@ _env_cache: dict[tuple[str, str | None, bool], dict[str, str]] = {}
 
 class Blocked(NoReward):
     """The state of the guest's disk keeps the grader out."""
-
-
-def located(grader: Grader, path: str) -> str:
-    return path if path.startswith("~/") else posixpath.join(grader.cwd or "", path)
 
 
 async def environment(
@@ -85,8 +81,8 @@ async def prepare(guest: GuestClient, grader: Grader) -> list[str]:
 
 
 async def _write_hidden(guest: GuestClient, grader: Grader) -> list[str]:
-    files = {located(grader, path): file for path, file in grader.files.items()}
-    rewards = [located(grader, path) for path in grader.reward_files]
+    files = {within(grader.cwd, path): file for path, file in grader.files.items()}
+    rewards = [within(grader.cwd, path) for path in grader.reward_files]
     session = sessions.name_of(action) if isinstance(action := grader.action, Session) else None
     made = await guest.files.reserve([*files], rewards, grader.cwd, grader.user, session)
     for path, file in files.items():
@@ -95,7 +91,7 @@ async def _write_hidden(guest: GuestClient, grader: Grader) -> list[str]:
 
 
 async def _write_visible(guest: GuestClient, grader: Grader) -> None:
-    for path in (located(grader, path) for path in grader.reward_files):
+    for path in (within(grader.cwd, path) for path in grader.reward_files):
         with suppress(NotFound):
             await guest.files.remove(path, user="root")
         [(folder, exists)] = await guest.scanner.resolve([posixpath.dirname(path).encode()])

@@ -14,7 +14,8 @@ from treesearch.context import Context
 from treesearch.errors import Incompatible, InvalidRequest, NotFound, TreesearchError
 from treesearch.guest.clean_copy import copy_paths
 from treesearch.guest.client import GuestClient
-from treesearch.guest.grader_setup import REFUSALS, Blocked, environment, located, prepare
+from treesearch.guest.files import within
+from treesearch.guest.grader_setup import REFUSALS, Blocked, environment, prepare
 from treesearch.guest.port_forward import forwarding
 from treesearch.models.actions import NOT_STARTED, Observation
 from treesearch.models.fields import Name, Score
@@ -97,8 +98,8 @@ async def _attempt(graded: _NodeState, base: _NodeState, grader: Grader) -> Grad
         has_lost = False
         if grader.paths:
             async with graded.fork(guest, frozen=True) as source, _refusal_is_no_score(guest, source):
-                reserved = [located(grader, path) for path in (*grader.files, *grader.reward_files)]
-                paths = [located(grader, path) for path in grader.paths]
+                reserved = [within(grader.cwd, path) for path in (*grader.files, *grader.reward_files)]
+                paths = [within(grader.cwd, path) for path in grader.paths]
                 has_lost = await copy_paths(source, guest, paths, [*LEFT_OUT, *grader.exclude], reserved)
         if grader.ports:
             server = await stack.enter_async_context(graded.fork(guest))
@@ -129,7 +130,7 @@ def _shows_damage(grader: Grader, seen: Observation) -> bool:
 
 def _is_declared(grader: Grader, folder: str | None) -> bool:
     """Whether it is for the node to supply."""
-    return any(PurePosixPath(folder or "").is_relative_to(located(grader, path)) for path in grader.paths if folder)
+    return any(PurePosixPath(folder or "").is_relative_to(within(grader.cwd, path)) for path in grader.paths if folder)
 
 
 @asynccontextmanager
@@ -151,8 +152,8 @@ async def _read_scores(guest: GuestClient, grader: Grader, seen: Observation, ma
     details = f"It {ending}, and its output ends: {(seen.stdout[-500:] + seen.stderr[-500:])!r}"
     for path in grader.reward_files:
         try:
-            data = await guest.files.read_all(located(grader, path), _MAX_REWARD_FILE, "root")
-            if data != b"" or located(grader, path) not in made:
+            data = await guest.files.read_all(within(grader.cwd, path), _MAX_REWARD_FILE, "root")
+            if data != b"" or within(grader.cwd, path) not in made:
                 return _parse(data, grader.name, grader.combine)
         except NotFound:
             continue

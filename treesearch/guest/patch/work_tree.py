@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from envd.protocol import Refused
-from treesearch.guest.files import FileInfo, GuestFiles
+from treesearch.guest.files import FileInfo, GuestFiles, within
 from treesearch.guest.patch.changes import BadPatch
 
 MAX_PATCHED = 64 << 20
@@ -156,7 +156,3 @@ class WorkTree:
 def _folders(path: str) -> Iterator[str]:
     while (path := posixpath.dirname(path)).strip("/"):
         yield path
-
-
-def within(cwd: str | None, path: str) -> str:
-    return path if path.startswith("~/") else posixpath.join(cwd or "", path)

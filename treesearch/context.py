@@ -1,12 +1,14 @@
 """What every part of the service shares: the settings, the lineage, the Worker, and the count of work in flight."""
 
+import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from storage.concurrency import BackgroundTasks, uncancellable
-from treesearch.errors import BudgetSpent, Busy, InvalidRequest, TreesearchError
+from treesearch.errors import BudgetSpent, Busy, InvalidRequest, TreesearchError, unexpected
 from treesearch.guest.client import GuestClient
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import NodeHeader
@@ -14,6 +16,9 @@ from treesearch.models.network import Network
 from treesearch.settings import Settings
 from treesearch.worker import Worker
 from vmm.manifest import Manifest
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -47,13 +52,13 @@ class Context:
 
     @contextmanager
     def protect(self, node: str) -> Iterator[Manifest]:
-        with _counting(self.prune_protected, node):
+        with counting(self.prune_protected, node):
             yield self.lineage.nodes.manifest(node)
 
     @contextmanager
     def use(self, node: str) -> Iterator[Manifest]:
         """A prune may take the node's layers away meanwhile. Whatever fails then is reported as that."""
-        with _counting(self.in_flight, node):
+        with counting(self.in_flight, node):
             try:
                 yield self.lineage.nodes.manifest(node)
             except TreesearchError:
@@ -96,12 +101,23 @@ class Context:
         for name, limit in budget.items():
             if spent[name] >= limit:
                 raise BudgetSpent(f"the tree's {name} budget of {limit:g} is spent; raise it to go on")
-        with _counting(self._reserved, parent.tree):
+        with counting(self._reserved, parent.tree):
             yield
 
 
+async def outcome(work: Awaitable[T], what: str) -> T | TreesearchError:
+    """Its result, or the error that its caller is to be told, also if that was a bug."""
+    try:
+        return await work
+    except TreesearchError as error:
+        return error
+    except Exception as error:
+        log.exception("%s failed", what)
+        return unexpected(error)
+
+
 @contextmanager
-def _counting(counter: Counter[str], key: str) -> Iterator[None]:
+def counting(counter: Counter[str], key: str) -> Iterator[None]:
     counter[key] += 1
     try:
         yield

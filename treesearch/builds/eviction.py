@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from treesearch.collector import Collector
-from treesearch.context import Context
+from treesearch.context import Context, counting
 from treesearch.errors import Conflict, NotFound, TreesearchError
 
 log = logging.getLogger(__name__)
@@ -33,20 +33,17 @@ class CacheEviction:
     @asynccontextmanager
     async def building(self, name: str) -> AsyncIterator[None]:
         """Around a cached build. It makes room afterwards, also if the build fails, since that leaves steps too."""
-        self._building[name] += 1
         self._builds += 1
         self._versions |= self._table.versions()
-        try:
-            yield
-        except TreesearchError:
-            await self._make_room()
-            raise
-        else:
+        with counting(self._building, name):
+            try:
+                yield
+            except TreesearchError:
+                await self._make_room()
+                raise
             self._used[name] = time.time()
             await self._make_room()
             self._reserved.setdefault(name, []).append(time.monotonic())
-        finally:
-            self._building -= Counter([name])
 
     def mark_used(self, name: str) -> None:
         """A tree was made of the template, which ends one caller's wait."""

@@ -1,7 +1,6 @@
 """The service's templates: making, listing and removing them."""
 
 import asyncio
-import logging
 from collections.abc import Awaitable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict
@@ -18,13 +17,11 @@ from treesearch.builds.session import BuildSession
 from treesearch.builds.shared import SharedWork
 from treesearch.builds.stages import Stages
 from treesearch.collector import Collector
-from treesearch.context import Context
-from treesearch.errors import Conflict, NotFound, TreesearchError, unexpected
+from treesearch.context import Context, outcome
+from treesearch.errors import Conflict, NotFound, TreesearchError
 from treesearch.lineage.templates import HIDDEN, TemplateRow
 from treesearch.models.templates import FromNode, Options, TemplateRecord
 from treesearch.replication.barrier import UploadBarrier
-
-log = logging.getLogger(__name__)
 
 
 class TemplateManager:
@@ -74,17 +71,7 @@ class TemplateManager:
 
     def in_background(self, build: Awaitable[TemplateRecord]) -> asyncio.Task[TemplateRecord | TreesearchError]:
         """Carry a build on beyond its request. A server that stops cancels it."""
-
-        async def outcome() -> TemplateRecord | TreesearchError:
-            try:
-                return await build
-            except TreesearchError as error:
-                return error
-            except Exception as error:
-                log.exception("a build failed")
-                return unexpected(error)
-
-        return self._context.background.start(outcome())
+        return self._context.background.start(outcome(build, "a build"))
 
     async def alias(self, name: str, aliases: set[str], metadata: dict[str, Any]) -> None:
         """Give this version more names, under which it has more `metadata`."""

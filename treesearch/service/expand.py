@@ -1,13 +1,12 @@
 """expand: fork a node once per action, run each, and capture each result as a child."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from storage.concurrency import KeyedLock, gather_all, uncancellable
-from treesearch.context import Context
-from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError, unexpected
+from treesearch.context import Context, outcome
+from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError
 from treesearch.guest.allowlist import require_allowed
 from treesearch.guest.start_fallbacks import require_started
 from treesearch.lineage.nodes import NewNode, NodeHeader
@@ -16,8 +15,6 @@ from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Batch
 from treesearch.replication.barrier import UploadBarrier
 from vmm.manifest import Manifest
-
-log = logging.getLogger(__name__)
 
 Result = NodeRecord | TreesearchError
 
@@ -82,29 +79,22 @@ class Expander:
             await gather_all(*(self._worker.vms.warm(manifest) for _ in range(count)))
 
     async def _attempt(self, node: str, action: Action) -> Result:
-        result: Result
-        try:
-            parent = self._nodes.header(node)
-            if action.key is None:
-                result = await self._step(parent, action)
-            else:
-                async with self._key_locks[parent.tree, action.key]:
-                    result = await self._find_by_key(parent, action.key, action) or await self._step(parent, action)
-        except TreesearchError as error:
-            result = error
-        except Exception as error:  # Its siblings' nodes must still be reported.
-            log.exception("expanding %s failed", node)
-            result = unexpected(error)
+        """Even a bug is a result, since its siblings' nodes must still be reported."""
+        result = await outcome(self._find_or_step(node, action), f"expanding {node}")
         for observe in self.observers:
             observe(result)
         return result
 
-    async def _find_by_key(self, parent: NodeHeader, key: str, action: Action) -> NodeRecord | None:
-        child = self._nodes.by_key(parent.tree, key)
-        if child and (child.parent, child.action) != (parent.id, action.payload()):
-            raise Conflict(f"key {key!r} already names another action, which made node {child.id}; use a new key")
-        await self._context.lineage.durable()
-        return await self._acknowledged(child, action) if child else None
+    async def _find_or_step(self, node: str, action: Action) -> NodeRecord:
+        parent = self._nodes.header(node)
+        if (key := action.key) is None:
+            return await self._step(parent, action)
+        async with self._key_locks[parent.tree, key]:
+            child = self._nodes.by_key(parent.tree, key)
+            if child and (child.parent, child.action) != (parent.id, action.payload()):
+                raise Conflict(f"key {key!r} already names another action, which made node {child.id}; use a new key")
+            await self._context.lineage.durable()
+            return await (self._acknowledged(child, action) if child else self._step(parent, action))
 
     async def _step(self, parent: NodeHeader, action: Action) -> NodeRecord:
         with ExitStack() as reservation, self._context.use(parent.id) as manifest:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import IO
 
 from storage.concurrency import in_thread
+from storage.oci.references import canonical
 from storage.oci.tars import reading, rooted
-from treesearch.builds import image_overrides, plan, pull
+from treesearch.builds import plan, pull
 from treesearch.builds.commands import LoggedProcess
 from treesearch.builds.copy import TarFiles, copy_in, copy_out, owner_of
 from treesearch.builds.plan import BaseImage, CopyStep, DeferredStep, RunStep, Stage, Step
@@ -16,7 +17,8 @@ from treesearch.builds.session import BuildSession, Work
 from treesearch.builds.startup import Startup
 from treesearch.errors import BuildFailed, InvalidRequest, NotFound, TreesearchError
 from treesearch.guest.client import GuestClient
-from treesearch.models.templates import ImageSettings
+from treesearch.lineage.templates import HIDDEN, TemplateRow, TemplateTable
+from treesearch.models.templates import ImageSettings, Options
 from vmm.machine import MachineConfig
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -74,7 +76,7 @@ class Stages:
             if base == "scratch":
                 machine = session.with_options(MachineConfig())
                 return StageState(await session.blank(machine), machine, ImageSettings(), base)
-        if template := image_overrides.find(session.context.lineage.templates, base, session.options):
+        if template := template_for(session.context.lineage.templates, base, session.options):
             if template.name != base:
                 session.log(f"The template {template.name} stands in for this image")
             machine, known = session.with_options(template.manifest.machine_config), template.metadata
@@ -170,6 +172,25 @@ class Stages:
     async def _step(self, state: StageState, what: object, work: Work, online: bool = False) -> None:
         session = self._session
         state.node = await session.step(state.node, state.machine, what, work, session.options.no_cache, online)
+
+
+def template_for(templates: TemplateTable, base: str | BaseImage, options: Options) -> TemplateRow | None:
+    """The template that `base` means. One may stand in for an image, so that a server needs no registry.
+
+    A pull takes one only if it is `cached`, and never the one that it is making.
+    """
+    if isinstance(base, BaseImage) and (base.archive or not options.cached):
+        return None
+    name = base if isinstance(base, str) else base.reference or ""
+    if name.startswith((HIDDEN, "docker://")):
+        return None
+    if (isinstance(base, str) or name != options.name) and (template := templates.find(name)):
+        return template
+    for other in templates.names():
+        qualified = ":" in other or "/" in other  # Whoever calls a template `python` does not mean `python:latest`.
+        if qualified and other != options.name and canonical(other) == canonical(name):
+            return templates.find(other)
+    return None
 
 
 async def make_workdir(guest: GuestClient, config: ImageSettings) -> None:

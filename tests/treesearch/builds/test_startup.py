@@ -9,8 +9,8 @@ import treesearch
 from tests.servers import cli
 from tests.treesearch.builds.registries import Image, member, tar
 from tests.treesearch.builds.test_builds import output
-from treesearch.builds import image_overrides
 from treesearch.builds.plan import BaseImage as Wanted
+from treesearch.builds.stages import template_for
 from treesearch.models.templates import Options
 
 FOREVER = ["sh", "-c", "sleep infinity"]
@@ -99,4 +99,4 @@ def test_a_template_stands_in_for_the_image_of_its_name(client, build, registry,
 def test_which_names_stand_in(base, cached, meant):
     names = ["ubuntu:latest", "python", "made:1"]
     templates = SimpleNamespace(names=lambda: names, find=lambda name: name if name in names else None)
-    assert image_overrides.find(templates, base, Options(name="made:1", cached=cached)) == meant
+    assert template_for(templates, base, Options(name="made:1", cached=cached)) == meant

@@ -34,5 +34,6 @@ class EventLog:
         return [Event(**row | {"data": json.loads(row["data"])}) for row in rows]
 
     def wake_all(self) -> None:
+        """Have all who wait in `after` return at once."""
         for awaited in list(self._awaited.values()):
             awaited.set()

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from treesearch.context import Context
 from treesearch.errors import Conflict, InvalidRequest, NotFound
-from treesearch.models.records import HostRecord, HostStatus
+from treesearch.models.records import HostRecord
 from treesearch.sandboxes import SandboxManager
 
 if TYPE_CHECKING:
@@ -14,10 +14,7 @@ if TYPE_CHECKING:
 class HostService:
     def __init__(self, context: Context, sandboxes: SandboxManager, cluster: "ClusterVms | None") -> None:
         self._worker, self._sandboxes, self._cluster = context.worker, sandboxes, cluster
-
-    async def status(self) -> HostStatus:
-        """Of all hosts together."""
-        return await self._worker.status()
+        self.status = context.worker.status
 
     async def all(self) -> list[HostRecord]:
         return await self._worker.vms.hosts(self._sandboxes.open_vms())

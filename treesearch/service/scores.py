@@ -9,6 +9,7 @@ from treesearch.models.requests import Backup, Regrade, UpdateNode
 class Scores:
     def __init__(self, lineage: Lineage) -> None:
         self._lineage, self._graph, self._nodes = lineage, lineage.graph, lineage.nodes
+        self.end_lease = lineage.nodes.leases.end
 
     async def update(self, node: str, request: UpdateNode) -> NodeRecord:
         changes = request.model_dump(exclude_unset=True)
@@ -24,9 +25,6 @@ class Scores:
     def lease(self, node: str, seconds: float) -> str:
         return self._nodes.leases.take(self._graph.path(self._nodes.header(node).id), seconds)
 
-    def end_lease(self, lease: str) -> None:
-        self._nodes.leases.end(lease)
-
     async def backup(self, node: str, request: Backup) -> NodeRecord:
         """One visit, with its value, for the node and everything above it: all in one transaction, and once."""
         async with self._lineage.writing():
@@ -35,7 +33,7 @@ class Scores:
                 raise InvalidRequest(f"`path` must lead to node {node}, each step going to a child or along a link")
             self._lineage.scores.backup(header, request.path or self._graph.path(node), request)
             if request.lease:
-                self._nodes.leases.end(request.lease)
+                self.end_lease(request.lease)
             return self._nodes.get(node)
 
     async def link(self, node: str, to: str) -> NodeRecord:

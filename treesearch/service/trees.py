@@ -17,7 +17,7 @@ class TreeService:
         self._barrier = barrier
         self._context, self._lineage, self._trees = context, context.lineage, context.lineage.trees
         self._directory, self._templates = directory, templates
-        self.all, self.resolve = directory.trees, directory.resolve
+        self.all, self.resolve, self.end_waits = directory.trees, directory.resolve, context.lineage.events.wake_all
 
     async def open(self, request: OpenTree) -> TreeRecord:
         """Make a tree, or open the one of that name."""
@@ -54,10 +54,6 @@ class TreeService:
 
     async def events(self, tree: str, after: int, limit: int, wait: float) -> list[Event]:
         return await self._lineage.events.after(self._trees.resolve(tree), after, limit, wait)
-
-    def end_waits(self) -> None:
-        """Have all who wait in `events` return at once."""
-        self._lineage.events.wake_all()
 
     def load_state(self, tree: str) -> TrainerState:
         return TrainerState(**self._trees.trainer_state(self._trees.resolve(tree)))

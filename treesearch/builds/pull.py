@@ -91,11 +91,9 @@ async def _describe(
 
     async def ask(source: ImageSource) -> images.Description:
         asked = time.monotonic()
-        description = await in_thread(
-            images.describe, source.registry, reference.version, DEBIAN_ARCHITECTURE, by_digest
-        )
-        await in_thread(known.add, reference, description, source.login_hash, asked)
-        return description
+        found = await in_thread(images.describe, source.registry, reference.version, DEBIAN_ARCHITECTURE, by_digest)
+        await in_thread(known.add, reference, found, source.login_hash, asked)
+        return found
 
     if description := await in_thread(known.find, reference, sources.login_hashes, since):
         session.log(f"Using {description.digests[0][:19]}, which is known already")

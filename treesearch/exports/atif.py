@@ -88,16 +88,13 @@ def _agent_step(node: ScoredNode, action: dict[str, Any], answers: list[Message]
 def _calls(node: ScoredNode, action: dict[str, Any], reply: Message) -> list[Step]:
     """The model's own or, if it made none, one that stands for the action."""
     if delta_of(node) and "tool_calls" in reply:
-        return [
-            {
-                "tool_call_id": call["id"],
-                "function_name": call["function"]["name"],
-                "arguments": arguments_of(call) or {},
-            }
-            for call in reply["tool_calls"]
-        ]
+        return [_call(call["id"], call["function"]["name"], arguments_of(call) or {}) for call in reply["tool_calls"]]
     kind = next((kind for kind in KINDS if kind in action), "action")
-    return [] if kind == "noop" else [{"tool_call_id": node.id, "function_name": kind, "arguments": action}]
+    return [] if kind == "noop" else [_call(node.id, kind, action)]
+
+
+def _call(id: str, function: str, arguments: dict[str, Any]) -> Step:
+    return {"tool_call_id": id, "function_name": function, "arguments": arguments}
 
 
 def _results(node: ScoredNode, action: dict[str, Any], answers: list[Message] | None, calls: list[str]) -> list[Step]:

@@ -78,12 +78,10 @@ def read(db: Database, tree: str, after_cursor: int | None = None) -> Changes:
 
 
 def position(db: Database, tree: str) -> Position:
-    [row] = db.rows(
-        """select server, (select coalesce(max(mark), 0) from unsaved) as mark,
+    sql = """select server, (select coalesce(max(mark), 0) from unsaved) as mark,
         (select coalesce(max(seq), 0) from nodes where tree = ?1) as seq,
-        (select coalesce(max(cursor), 0) from events where tree = ?1) as cursor from identity""",
-        tree,
-    )
+        (select coalesce(max(cursor), 0) from events where tree = ?1) as cursor from identity"""
+    [row] = db.rows(sql, tree)
     return Position(**row)
 
 
@@ -116,9 +114,8 @@ def _portable(row: Row) -> Row:
 
 def _known(db: Database, table: str, row: Row) -> Row:
     """Column names go into SQL, so only the table's own are let through."""
-    return {
-        column: row[column] for column in db.values("select name from pragma_table_info(?)", table) if column in row
-    }
+    columns = db.values("select name from pragma_table_info(?)", table)
+    return {column: row[column] for column in columns if column in row}
 
 
 def _upsert(db: Database, table: str, key: str, rows: list[Row]) -> None:

@@ -37,9 +37,8 @@ _TREES = """select name, manifest from trees join nodes on tree = trees.id join 
 def stored(db: Database) -> StoredSnapshots:
     counted = [(_compatibility(row["manifest"]), row["count"]) for row in db.rows(_NEEDED, HIDDEN)]
     base = db.value("select manifest from templates where current and name = 'base'")
-    return StoredSnapshots(
-        [(compatibility, count) for compatibility, count in counted if compatibility], _compatibility(base or "")
-    )
+    readable = [(compatibility, count) for compatibility, count in counted if compatibility]
+    return StoredSnapshots(readable, _compatibility(base or ""))
 
 
 def _compatibility(manifest: str) -> Compatibility | None:

@@ -27,9 +27,8 @@ class EventLog:
         if wait and not self._db.value("select 1 from events where tree = ? and cursor > ? limit 1", tree, cursor):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._awaited.setdefault(tree, asyncio.Event()).wait(), wait)
-        rows = self._db.rows(
-            "select * from events where tree = ? and cursor > ? order by cursor limit ?", tree, cursor, limit
-        )
+        sql = "select * from events where tree = ? and cursor > ? order by cursor limit ?"
+        rows = self._db.rows(sql, tree, cursor, limit)
         await self._db.durable()  # Or a power cut could give a cursor that was handed out to another event.
         return [Event(**row | {"data": json.loads(row["data"])}) for row in rows]
 

@@ -15,13 +15,11 @@ class Graph:
 
     def path(self, node: str) -> list[str]:
         """From the tree's origin down to the node."""
-        return self._db.values(
-            """with recursive up(id, parent) as (
+        sql = """with recursive up(id, parent) as (
                 select id, parent from nodes where id = ?
                 union all select nodes.id, nodes.parent from nodes join up on nodes.id = up.parent)
-            select id from up""",
-            node,
-        )[::-1]
+            select id from up"""
+        return self._db.values(sql, node)[::-1]
 
     def is_path(self, nodes: list[str]) -> bool:
         """Whether each step goes to a child or along a link."""

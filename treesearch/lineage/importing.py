@@ -100,9 +100,8 @@ def _with_local_ids(
 ) -> Changes:
     """Nodes keep their ids, unless one is taken here. A network is for the importer to grant, not the file."""
     tree, template = rows.tree or {}, rows.template or {}
-    taken = lineage.db.value(
-        f"select 1 from (select id from nodes union all select owner from blobs) where id {AMONG}", listed(rows.nodes)
-    )
+    sql = f"select 1 from (select id from nodes union all select owner from blobs) where id {AMONG}"
+    taken = lineage.db.value(sql, listed(rows.nodes))
     ids = {node: new_id() if taken else node for node in rows.nodes} | {template["id"]: new_id()}
 
     def renamed(row: Row, *columns: str) -> Row:

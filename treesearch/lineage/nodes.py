@@ -143,11 +143,9 @@ class NodeTable:
         )
         self._blobs.add(node, new.blobs)
         seconds = (new.timings.restore_ms + new.timings.run_ms + new.timings.capture_ms) / 1000
-        self._db.run(
-            """update trees set nodes = nodes + ?, depth = max(depth, ?), seconds = seconds + ?, bytes = bytes + ?,
-            cost = cost + ? where id = ?""",
-            *(parent is not None, depth, seconds, new.size.stored, options.cost or 0, tree),
-        )
+        sql = """update trees set nodes = nodes + ?, depth = max(depth, ?), seconds = seconds + ?, bytes = bytes + ?,
+            cost = cost + ? where id = ?"""
+        self._db.run(sql, parent is not None, depth, seconds, new.size.stored, options.cost or 0, tree)
         self._events.add(tree, "node", node, parent=parent and parent.id)
         return node
 

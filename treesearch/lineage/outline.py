@@ -38,12 +38,10 @@ def outline(reader: TreeReader, full_snapshot: int | None, after: int | None = N
     [cursor] = db.execute("select coalesce(max(cursor), 0) from events where tree = :tree", given).fetchone()
     purged = "select 1 from events where tree = :tree and cursor > :after and type = 'purge'"
     whole = after is None or bool(db.execute(purged, given).fetchone())
-    arrays = db.execute(
-        f"""select {", ".join(f"json_group_array({value})" for value in _COLUMNS.values())} from (
+    sql = f"""select {", ".join(f"json_group_array({value})" for value in _COLUMNS.values())} from (
             select * from nodes join node_payloads using (seq)
-            where {"tree = :tree" if whole else f"id in ({_CHANGED})"} order by seq)""",
-        given,
-    ).fetchone()
+            where {"tree = :tree" if whole else f"id in ({_CHANGED})"} order by seq)"""
+    arrays = db.execute(sql, given).fetchone()
     head = {"tree": tree.model_dump(), "cursor": cursor, "whole": whole, "full_snapshot": full_snapshot}
     columns = ",".join(f'"{name}":{array}' for name, array in zip(_COLUMNS, arrays, strict=True))
     return f'{json.dumps(head)[:-1]}, "columns": {{{columns}}}}}'

@@ -93,9 +93,8 @@ class TemplateTable:
         self.drop_unused()
 
     def drop_unused(self) -> None:
-        self._db.run(
-            "delete from templates where not current and not exists (select 1 from trees where template = templates.id)"
-        )
+        unused = "not exists (select 1 from trees where template = templates.id)"
+        self._db.run(f"delete from templates where not current and {unused}")
 
 
 def _template(row: Row) -> TemplateRow:

@@ -78,12 +78,10 @@ class TreeReader:
         totals = replay(db.execute(HISTORY, [tree.id]), {node: parent for node, parent, _ in rows}, values)
         sql = "update main.nodes set visits = ?, total = ? where id = ?"
         db.executemany(sql, ((visits, total, node) for node, (visits, total) in totals.items()))
-        db.execute(
-            """create table main.events as
+        sql = """create table main.events as
             select cursor, tree, time, type, node, json_remove(data, '$.reward', '$.visits', '$.total') as data
-            from lineage.events where tree = ? and type != 'backup'""",
-            [tree.id],
-        )
+            from lineage.events where tree = ? and type != 'backup'"""
+        db.execute(sql, [tree.id])
         sql = "select id, reward from nodes where tree = ? order by reward desc nulls last, seq limit 1"
         best, reward = db.execute(sql, [tree.id]).fetchone()
         self.tree = tree.model_copy(update={"best": best, "best_reward": reward})

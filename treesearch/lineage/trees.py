@@ -89,6 +89,5 @@ class TreeTable:
 
 def _record(row: Row) -> TreeRecord:
     parsed = {name: json.loads(row[name]) for name in ("budget", "metadata", "network")}
-    return TreeRecord(
-        **row | parsed | {"template": row["template_name"]}, spent=Spent(**row), best_reward=row["reward"]
-    )
+    renamed = {"template": row["template_name"], "best_reward": row["reward"]}
+    return TreeRecord(**row | parsed | renamed, spent=Spent(**row))

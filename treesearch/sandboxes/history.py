@@ -126,9 +126,8 @@ class History:
         recent, self._recent = self._recent, _Steps()
         self._captured.note_dropped(recent.dropped, recent.dropped_failure)
         for step in recent.kept:
-            self._captured.append(
-                RecordedAction(step.action, step.result or step.so_far(exit_code=-1, unfinished=True))
-            )
+            result = step.result or step.so_far(exit_code=-1, unfinished=True)
+            self._captured.append(RecordedAction(step.action, result))
 
     def forget_sealed(self) -> None:
         self._captured = _Steps()

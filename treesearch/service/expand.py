@@ -53,9 +53,8 @@ class Expander:
                 task = await finished.get()
                 yield tasks[task], Cancelled("the batch was cancelled") if task.cancelled() else task.result()
 
-        tasks = {
-            self._context.background.start(attempt(item.node, item.action)): at for at, item in enumerate(batch.items)
-        }
+        start = self._context.background.start
+        tasks = {start(attempt(item.node, item.action)): at for at, item in enumerate(batch.items)}
         for task in tasks:
             task.add_done_callback(finished.put_nowait)
         name = batch.id or f"unnamed {id(tasks)}"

@@ -182,6 +182,5 @@ def _parse(data: bytes | None, name: str, combine: str | None = None) -> dict[st
         return scores | {name: next(iter(scores.values()))}
     if scores and combine:
         return scores | {name: _COMBINE[combine](scores.values())}
-    raise ValueError(
-        f"it has no score {name!r}; write one, give `combine`, or set `name` to one of {sorted(scores)[:20]}"
-    )
+    known = sorted(scores)[:20]
+    raise ValueError(f"it has no score {name!r}; write one, give `combine`, or set `name` to one of {known}")

@@ -7,6 +7,7 @@ from treesearch.guest.patch import file_names
 from treesearch.guest.patch.changes import BOM, FENCES, BadPatch, FilePatch, Hunk
 
 _LONGEST_HEADER = 20_000
+_MODE_OR_INDEX = re.compile(r"(new file mode|deleted file mode|new mode|old mode|index \S+)(?: ([0-7]{3,6}))?")
 _HUNK = re.compile(r"@@ *-(\d{1,9})(?:,(\d{1,9}))? +\+\d+(?:,(\d{1,9}))? *(?:@@|$)")
 _MAIL = re.compile(r"From [0-9a-f]{40,64} Mon Sep 17 ")
 _LAST_BOUNDARY = re.compile(r"-{14}\d+\.\d+\.\d.*--")
@@ -134,9 +135,7 @@ class _PatchParser:
             spaced = self._git and f"{found[3]} " in " ".join([*self._git, ""])
             name = file_names.clean(file_names.unquoted(found[3] if spaced else found[3].strip()))
             file.old, file.new = (name, file.new) if found[2] in ("from", "old") else (file.old, name)
-        elif found := re.match(
-            r"(new file mode|deleted file mode|new mode|old mode|index \S+)(?: ([0-7]{3,6}))?", line
-        ):
+        elif found := _MODE_OR_INDEX.match(line):
             mode = int(found[2], 8) if found[2] else None
             if mode and stat.S_IFMT(mode) not in (0, stat.S_IFREG):
                 raise BadPatch(f"{file.name}: {_NO_LINKS}")

@@ -7,17 +7,16 @@ import uuid
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from api.dependencies import TheService
 from api.e2b import template_names
 from api.e2b.build_steps import TemplateDefinition
-from api.e2b.common import Json, control_router, iso_time
+from api.e2b.common import Json, control_router, iso_time, parse
 from api.e2b.requests import Hardware
-from api.middleware.errors import explain
 from treesearch.builds.plan import BaseImage, Stage
 from treesearch.errors import InvalidRequest, NotFound, TreesearchError, Unauthorized
 from treesearch.models.templates import ImageSettings, Options, TemplateName, TemplateRecord
@@ -130,11 +129,8 @@ async def start(service: TheService, registry: TheBuilds, id: str, body: Templat
         else:
             template = service.templates.get(template_names.resolve(service, body.from_template or "base"))
             stage = body.stage(template.name, template, files)
-        chosen: dict[str, Any] = build.hardware | body.options()
-        try:
-            options = Options(name=template_names.join(build.stem, build.tags[0]), **chosen)
-        except ValidationError as error:
-            raise explain(error.errors()) from None
+        name = template_names.join(build.stem, build.tags[0])
+        options = parse(Options, {"name": name} | build.hardware | body.options())
         build.task = service.templates.in_background(_run(service, build, stage, options, resources.pop_all()))
 
 

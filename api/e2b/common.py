@@ -26,9 +26,9 @@ class Body(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True)
 
 
-def parse(model: type[M], text: bytes) -> M:
+def parse(model: type[M], data: bytes | Json) -> M:
     try:
-        return model.model_validate_json(text or b"{}")
+        return model.model_validate(data) if isinstance(data, dict) else model.model_validate_json(data or b"{}")
     except ValidationError as error:
         raise explain(error.errors()) from None
 

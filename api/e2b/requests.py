@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from api.e2b.common import Body, Json, unsupported, untagged
-from api.middleware.errors import explain
+from api.e2b.common import Body, Json, parse, unsupported, untagged
 from treesearch.errors import InvalidRequest
 from treesearch.models.fields import Name
 from treesearch.models.lifetime import Labels, SandboxOptions, Seconds, Variables
@@ -53,10 +52,7 @@ class Egress(Body):
         deny = [_EVERYWHERE] if self.allow_internet_access is False else self.deny_out or []
         if allow and not available:
             raise InvalidRequest(_NO_NETWORK)
-        try:
-            network = Network(allow=allow, deny=deny)
-        except ValidationError as error:
-            raise explain(error.errors()) from None
+        network = parse(Network, {"allow": allow, "deny": deny})
         return network if available and (allow or _EVERYWHERE not in network.deny) else None
 
     def e2b_fields(self) -> Json:

@@ -16,6 +16,8 @@ from treesearch.models.requests import Backup, Expand, Forks, Link, PruneNode, T
 
 router = APIRouter(tags=["nodes"])
 
+_Paths = Annotated[list[GuestPath] | None, Query(max_length=1000)]
+
 
 class Results(BaseModel):
     results: list[Made | Failed]
@@ -118,11 +120,6 @@ async def grade(service: TheService, id: str, body: Grader) -> Grade:
 
 
 @router.get("/nodes/{id}/diff")
-async def diff(
-    service: TheService,
-    id: str,
-    against: str | None = None,
-    path: Annotated[list[GuestPath] | None, Query(max_length=1000)] = None,
-) -> Diff:
+async def diff(service: TheService, id: str, against: str | None = None, path: _Paths = None) -> Diff:
     """What changed from `against`, by default the parent, to the node. It makes no node."""
     return await service.nodes.diff(id, against, path or [])

@@ -1,6 +1,5 @@
 """Routes that take work elsewhere: to the repository, and into and out of files."""
 
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 from fastapi import APIRouter
@@ -10,13 +9,11 @@ from pydantic import Field
 from api.dependencies import TheService
 from api.rest.common import Resources
 from api.rest.trees import Tree, with_root
-from storage.concurrency import in_thread
+from treesearch.local_files import read_chunks
 from treesearch.models.fields import Finite, Key, Name, Request
 from treesearch.models.records import NodeRecord
 
 router = APIRouter(tags=["transfer"])
-
-_CHUNK = 1 << 20
 
 
 class WaitUploaded(Request):
@@ -56,10 +53,5 @@ async def load_tree(service: TheService, body: LoadTree) -> Tree:
 
 
 def _send(resources: Resources, path: Path, media_type: str) -> StreamingResponse:
-    file = resources.enter_context(path.open("rb"))
-
-    async def chunks() -> AsyncIterator[bytes]:
-        while chunk := await in_thread(file.read, _CHUNK):
-            yield chunk
-
-    return StreamingResponse(chunks(), media_type=media_type, headers={"Content-Length": str(path.stat().st_size)})
+    chunks = read_chunks(resources.enter_context(path.open("rb")))  # Starlette reads each in a thread.
+    return StreamingResponse(chunks, media_type=media_type, headers={"Content-Length": str(path.stat().st_size)})

@@ -2,13 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import typer
 
-from api.cli.connect import server_using
-from api.cli.options import ApiKey, DataDir, Url
+from api.cli.connect import ServerOptions, server_using
+from api.cli.options import Commands
 from api.cli.output import show, stderr
 from treesearch import Client, Conflict, NotFound
 from treesearch.display import brief, size
@@ -17,14 +16,14 @@ if TYPE_CHECKING:
     from treesearch.service import Service
 
 T = TypeVar("T")
-commands = typer.Typer()
+commands = Commands()
 
 
 @commands.command()
-def check(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
+def check(server: ServerOptions) -> None:
     """Hash everything that any node needs, and name the nodes that damage affects."""
     with stderr.status("Checking"):
-        report = _maintain(data_dir, url, api_key, Client.check, lambda service: service.collector.check())
+        report = _maintain(server, Client.check, lambda service: service.collector.check())
     if report.problems:
         rows = [(each.message, brief(" ".join(each.nodes), 200)) for each in report.problems]
         show(report, ["problem", "affects"], rows)
@@ -33,28 +32,22 @@ def check(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> 
 
 
 @commands.command()
-def gc(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
+def gc(server: ServerOptions) -> None:
     """Free every blob that nothing needs."""
     with stderr.status("Collecting"):
-        freed = _maintain(data_dir, url, api_key, Client.gc, lambda service: service.collector.collect())
+        freed = _maintain(server, Client.gc, lambda service: service.collector.collect())
     show({"bytes_freed": freed}, ["freed"], [(size(freed),)])
 
 
-def _maintain(
-    data_dir: Path | None,
-    url: str | None,
-    api_key: str | None,
-    served: Callable[[Client], T],
-    direct: Callable[["Service"], Awaitable[T]],
-) -> T:
+def _maintain(server: ServerOptions, served: Callable[[Client], T], direct: Callable[["Service"], Awaitable[T]]) -> T:
     """Work on the data directory itself, or through the server that is using it."""
-    if url and not data_dir:
-        with Client(url, api_key) as client:
+    if server.url and not server.data_dir:
+        with Client(server.url, server.api_key) as client:
             return served(client)
     from api.config import load_settings
     from treesearch.service import Service
 
-    settings = load_settings(data_dir=data_dir)
+    settings = load_settings(data_dir=server.data_dir)
     if not (settings.data_dir / "lineage.db").exists():
         raise NotFound(f"{settings.data_dir} is not a data directory; give --data-dir, or --url for a running server")
 
@@ -66,7 +59,7 @@ def _maintain(
         return asyncio.run(offline())
     except Conflict:
         configured_key = settings.api_key.get_secret_value() if settings.api_key else None
-        if not (running := server_using(settings.data_dir, api_key or configured_key)):
+        if not (running := server_using(settings.data_dir, server.api_key or configured_key)):
             raise
     with running as client:
         return served(client)

@@ -5,61 +5,41 @@ import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, is_dataclass
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from treesearch import Client, InvalidRequest, Node, NotFound, Sandbox, TreesearchError
 
-
-class MonitorName(StrEnum):
-    auto = "auto"
-    firecracker = "firecracker"
-    qemu = "qemu"
-
-
-class AcceleratorName(StrEnum):
-    auto = "auto"
-    kvm = "kvm"
-    emulated = "emulated"
-
-
 Url = Annotated[str | None, typer.Option(envvar="TREESEARCH_URL", help="The server's address.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="TREESEARCH_API_KEY", help="The server's key.")]
 DataDir = Annotated[Path | None, typer.Option(envvar="TREESEARCH_DATA_DIR", help="Where trees and layers are kept.")]
-Monitor = Annotated[
-    MonitorName | None,
-    typer.Option(
-        envvar="TREESEARCH_MONITOR", case_sensitive=False, help="auto, the default, takes the best that works."
-    ),
-]
-Accelerator = Annotated[
-    AcceleratorName | None,
-    typer.Option(
-        envvar="TREESEARCH_ACCELERATOR",
-        case_sensitive=False,
-        help="auto, the default, takes KVM if it works. emulated never opens /dev/kvm.",
-    ),
-]
-Kernel = Annotated[Path | None, typer.Option(envvar="TREESEARCH_KERNEL", help="A guest kernel of your own.")]
-Firecracker = Annotated[Path | None, typer.Option(envvar="TREESEARCH_FIRECRACKER", help="A Firecracker of your own.")]
 Clean = Annotated[
     list[str] | None, typer.Option(metavar="PATH", help="Grade in a fresh machine that gets only these paths.")
 ]
+_MONITOR_HELP = "auto, the default, takes the best that works."
+_ACCELERATOR_HELP = "auto, the default, takes KVM if it works. emulated never opens /dev/kvm."
 
 
 @dataclass
 class MonitorOptions:
-    monitor: Monitor = None
-    accelerator: Accelerator = None
+    monitor: Annotated[
+        Literal["auto", "firecracker", "qemu"] | None,
+        typer.Option(envvar="TREESEARCH_MONITOR", case_sensitive=False, help=_MONITOR_HELP),
+    ] = None
+    accelerator: Annotated[
+        Literal["auto", "kvm", "emulated"] | None,
+        typer.Option(envvar="TREESEARCH_ACCELERATOR", case_sensitive=False, help=_ACCELERATOR_HELP),
+    ] = None
 
 
 @dataclass
 class VmOptions(MonitorOptions):
-    kernel: Kernel = None
-    firecracker: Firecracker = None
+    kernel: Annotated[Path | None, typer.Option(envvar="TREESEARCH_KERNEL", help="A guest kernel of your own.")] = None
+    firecracker: Annotated[
+        Path | None, typer.Option(envvar="TREESEARCH_FIRECRACKER", help="A Firecracker of your own.")
+    ] = None
 
 
 class Commands(typer.Typer):

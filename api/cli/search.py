@@ -62,8 +62,7 @@ def search(
     ] = None,
     extra_body: Annotated[str | None, typer.Option(help="A JSON object to add to each request, or @FILE.")] = None,
     strict: Annotated[
-        bool | None,
-        typer.Option("--strict/--no-strict", help="Only the line DONE finishes. On for a folder of tasks."),
+        bool | None, typer.Option("--strict/--no-strict", help="Only the line DONE finishes. On for a folder of tasks.")
     ] = None,
 ) -> None:
     """Search a task or a folder of tasks, with a model as the policy. Run it again to go on. Exits 0 if solved."""

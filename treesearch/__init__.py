@@ -26,11 +26,12 @@ from treesearch.errors import (
     Unreachable,
 )
 from treesearch.models.actions import Observation
-from treesearch.models.diffs import ChangedFile, Diff
 from treesearch.models.grading import Grade, NoReward
 from treesearch.models.lifetime import Snapshot
 from treesearch.models.records import (
+    ChangedFile,
     CheckReport,
+    Diff,
     Event,
     HostRecord,
     HostStatus,

@@ -9,9 +9,8 @@ from api.dependencies import TheService
 from api.rest.common import Failed, Made, Resources, outcome, stream
 from api.rest.sandboxes import FilePath, Sandboxes
 from treesearch.models.actions import GuestPath
-from treesearch.models.diffs import Diff
 from treesearch.models.grading import Grade, Grader
-from treesearch.models.records import NodeRecord, Pruned
+from treesearch.models.records import Diff, NodeRecord, Pruned
 from treesearch.models.requests import Backup, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode
 
 router = APIRouter(tags=["nodes"])

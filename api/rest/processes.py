@@ -16,7 +16,7 @@ from api.exchange import Exchange, raise_on_disconnect, raise_on_shutdown
 from api.rest.common import JSON_LINES, Failure, as_line, lines_of
 from storage.concurrency import race
 from treesearch.errors import TreesearchError
-from treesearch.models.processes import ControlProcess, StartProcess
+from treesearch.models.requests import ControlProcess, StartProcess
 from treesearch.sandboxes.processes import SandboxProcesses
 
 router = APIRouter(tags=["sandboxes"])

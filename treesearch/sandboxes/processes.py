@@ -10,7 +10,7 @@ from treesearch.errors import Forbidden, GuestDied, InvalidRequest, NotFound
 from treesearch.guest.client import GuestClient
 from treesearch.guest.processes import GuestProcess, ProcessOutput
 from treesearch.models.actions import NOT_STARTED
-from treesearch.models.processes import ControlProcess, StartProcess
+from treesearch.models.requests import ControlProcess, StartProcess
 from treesearch.sandboxes.history import History, RecordedAction
 from treesearch.sandboxes.manager import SandboxManager
 

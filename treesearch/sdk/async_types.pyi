@@ -8,10 +8,9 @@ from typing import IO, Any, Literal, Self
 from treesearch.errors import TreesearchError
 from treesearch.local_files import Destination, PathLike
 from treesearch.models.actions import Observation
-from treesearch.models.diffs import Diff
 from treesearch.models.grading import Grade
 from treesearch.models.lifetime import Snapshot
-from treesearch.models.records import CheckReport, Event, HostRecord, Pruned, TreeRecord
+from treesearch.models.records import CheckReport, Diff, Event, HostRecord, Pruned, TreeRecord
 from treesearch.models.templates import TemplateRecord
 from treesearch.sdk.client import Log, _Operations
 from treesearch.sdk.handle import ActionLike

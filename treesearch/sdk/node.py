@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.local_files import Destination
 from treesearch.models.actions import as_files
-from treesearch.models.diffs import Diff
 from treesearch.models.formatting import label
 from treesearch.models.grading import Grade
-from treesearch.models.records import NodeRecord, Pruned
+from treesearch.models.records import Diff, NodeRecord, Pruned
 from treesearch.models.templates import TemplateRecord
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.transport import Transport, operation, segment

@@ -16,7 +16,7 @@ from treesearch.errors import InvalidRequest
 from treesearch.guest.client import GuestClient
 from treesearch.guest.file_compare import compare
 from treesearch.guest.scanner import ScannedFile
-from treesearch.models.diffs import ChangedFile, Diff
+from treesearch.models.records import ChangedFile, Diff
 
 MAX_LISTED = 50_000
 MAX_READ = 1000

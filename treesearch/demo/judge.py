@@ -161,13 +161,8 @@ class Judge:
             outputs.append(output)
             credit += like
         credit /= len(self.cases)
-        return {
-            "source": source,
-            "failures": failures,
-            "behaviour": hash(tuple(outputs)),
-            "credit": credit,
-            "loops": most,
-        }
+        behaviour = hash(tuple(outputs))
+        return {"source": source, "failures": failures, "behaviour": behaviour, "credit": credit, "loops": most}
 
     def broken(self, source: str, why: str) -> Verdict:
         failures = [(line, why) for line, *_ in self.cases]

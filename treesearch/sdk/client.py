@@ -21,6 +21,7 @@ from treesearch.sdk.transport import Transport, as_json, operation, segment
 from treesearch.sdk.tree import Tree
 
 Log = Callable[[str], object]
+_ARCHIVES = ".tar", ".tar.gz", ".tgz"
 
 
 class _Operations:
@@ -115,21 +116,15 @@ class _Operations:
         `tag` chooses among the images of an archive.
         """
         path = Path(image).expanduser()
-        if (
-            not isinstance(image, str)
-            or image.startswith(("/", ".", "~"))
-            or image.endswith((".tar", ".tar.gz", ".tgz"))
-            or any(map(os.path.isfile, (path, path / "index.json")))
-        ):
-            if path.is_dir() and not any((path / index).is_file() for index in ("index.json", "manifest.json")):
-                raise InvalidRequest(
-                    f"{path} has no index.json, so it is not an OCI layout; `build` takes a Dockerfile"
-                )
-            upload = await (self._transport.upload(tar_chunks(path)) if path.is_dir() else self._upload(path))
-            return await self._make_template("pull", on_log, name=name, upload=upload, image=tag, **options)
-        if tag:
-            raise InvalidRequest("`tag` is for archives; write a registry's tag in the reference, as NAME:TAG")
-        return await self._make_template("pull", on_log, name=name, image=image, **options)
+        on_disk = any(map(os.path.isfile, (path, path / "index.json")))
+        if isinstance(image, str) and not (on_disk or image.startswith(("/", ".", "~")) or image.endswith(_ARCHIVES)):
+            if tag:
+                raise InvalidRequest("`tag` is for archives; write a registry's tag in the reference, as NAME:TAG")
+            return await self._make_template("pull", on_log, name=name, image=image, **options)
+        if path.is_dir() and not any((path / index).is_file() for index in ("index.json", "manifest.json")):
+            raise InvalidRequest(f"{path} has no index.json, so it is not an OCI layout; `build` takes a Dockerfile")
+        upload = await (self._transport.upload(tar_chunks(path)) if path.is_dir() else self._upload(path))
+        return await self._make_template("pull", on_log, name=name, upload=upload, image=tag, **options)
 
     @operation
     async def build(

@@ -13,7 +13,7 @@ from treesearch.models.records import Ending
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 from treesearch.sdk.scores import Score, Scorer, as_score, ending_of
-from treesearch.sdk.transport import Transport, run_blocking
+from treesearch.sdk.transport import run_blocking
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,7 @@ class Regraded:
 
 
 async def regrade(
-    transport: Transport,
-    nodes: list[Node],
-    scorer: Scorer,
-    name: str,
-    parallel: int,
-    on_node: Callable[[Node], object] | None,
+    nodes: list[Node], scorer: Scorer, name: str, parallel: int, on_node: Callable[[Node], object] | None
 ) -> Regraded:
     if not (parallel > 0 and isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()):
         raise InvalidRequest("regrade takes a name of 1 to 200 printable characters, and a `parallel` above 0")
@@ -56,6 +51,7 @@ async def regrade(
             if on_node:
                 on_node(node)
 
+    transport = nodes[0]._transport
     results = dict(zip(wanted, await _map(score_node, wanted, parallel, transport.blocking), strict=True))
     scores = {node: result for node, result in results.items() if isinstance(result, Score)}
     errors = {node.id: result for node, result in results.items() if not isinstance(result, Score)}

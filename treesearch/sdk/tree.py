@@ -129,7 +129,7 @@ class Tree(Handle, TreeRecord):
         A new `reward` also replaces the estimates, and the visits and values that were backed up from them.
         """
         nodes = [node async for node in self._nodes()]
-        regraded = await regrade(self._transport, nodes, scorer, name, parallel, on_node)
+        regraded = await regrade(nodes, scorer, name, parallel, on_node)
         self._load(await self._call("GET"))
         return regraded
 

@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import treesearch
-from api.cli.options import ApiKey, DataDir, Url
+from api.cli.options import ApiKey, DataDir, MonitorOptions, Url
 from treesearch import Client, Conflict
 from treesearch.local_files import read_text
 from treesearch.locations import default_data_dir, save_login
@@ -25,9 +25,10 @@ class ServerOptions:
     data_dir: DataDir = None
 
     @contextmanager
-    def connect(self, **settings: object) -> Iterator[Client]:
-        """The one named, or else the data directory's: the one that is running, or a new one with those settings."""
+    def connect(self, vm: MonitorOptions | None = None, network: bool = False) -> Iterator[Client]:
+        """The one named, or else the data directory's: the one that is running, or a new one with those options."""
         folder = (self.data_dir or default_data_dir()).expanduser()
+        settings = {"network": network or None} | (asdict(vm) if vm else {})
         with ExitStack() as stack:
             try:
                 opening = Client(self.url, self.api_key) if self.url else treesearch.local(folder, **settings)

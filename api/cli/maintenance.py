@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING, TypeVar
 import typer
 
 from api.cli.connect import ServerOptions, server_using
-from api.cli.options import Commands
+from api.cli.options import ApiKey, DataDir, Url
 from api.cli.output import show, stderr
 from treesearch import Client, Conflict, NotFound
 from treesearch.display import brief, size
 
 if TYPE_CHECKING:
-    from treesearch.service import Service
+    from treesearch.collector import Collector
 
 T = TypeVar("T")
-commands = Commands()
+commands = typer.Typer()
 
 
 @commands.command()
-def check(server: ServerOptions) -> None:
+def check(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
     """Hash everything that any node needs, and name the nodes that damage affects."""
     with stderr.status("Checking"):
-        report = _maintain(server, Client.check, lambda service: service.collector.check())
+        report = _maintain(ServerOptions(url, api_key, data_dir), Client.check, lambda collector: collector.check())
     if report.problems:
         rows = [(each.message, brief(" ".join(each.nodes), 200)) for each in report.problems]
         show(report, ["problem", "affects"], rows)
@@ -32,14 +32,14 @@ def check(server: ServerOptions) -> None:
 
 
 @commands.command()
-def gc(server: ServerOptions) -> None:
+def gc(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
     """Free every blob that nothing needs."""
     with stderr.status("Collecting"):
-        freed = _maintain(server, Client.gc, lambda service: service.collector.collect())
+        freed = _maintain(ServerOptions(url, api_key, data_dir), Client.gc, lambda collector: collector.collect())
     show({"bytes_freed": freed}, ["freed"], [(size(freed),)])
 
 
-def _maintain(server: ServerOptions, served: Callable[[Client], T], direct: Callable[["Service"], Awaitable[T]]) -> T:
+def _maintain(server: ServerOptions, served: Callable[[Client], T], direct: Callable[["Collector"], Awaitable[T]]) -> T:
     """Work on the data directory itself, or through the server that is using it."""
     if server.url and not server.data_dir:
         with Client(server.url, server.api_key) as client:
@@ -53,7 +53,7 @@ def _maintain(server: ServerOptions, served: Callable[[Client], T], direct: Call
 
     async def offline() -> T:
         async with Service.open(settings, with_vms=False) as service:
-            return await direct(service)
+            return await direct(service.collector)
 
     try:
         return asyncio.run(offline())

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -46,7 +45,7 @@ def regrade(
     folders, options = task_names(tasks, Task.find(tasks)) if tasks else {}, given(clean=clean, ports=port)
     reports, failures = list[dict[str, Any]](), list[str]()
     progress = progress_bar(TextColumn("{task.completed:.0f} nodes graded"), TimeElapsedColumn())
-    with server.connect(network=network or None, **asdict(vm)) as client, progress:
+    with server.connect(vm, network) as client, progress:
         row = progress.add_task("", total=None)
         for each in trees_of(client, run) if run else [client.get_tree(str(tree))]:
             try:

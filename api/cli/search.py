@@ -1,7 +1,6 @@
 """treesearch search"""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -86,7 +85,7 @@ def search(
     config.policy("")  # A bad option is told before a server starts.
     task = Task(folder, **config.task_options) if single else None
     try:
-        with server.connect(network=network or None, **asdict(vm)) as client:
+        with server.connect(vm, network) as client:
             for tree in client.trees(run=run) if run else ():
                 config.require_same(tree, run)
             if task:

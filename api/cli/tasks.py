@@ -4,7 +4,6 @@ import signal
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import asdict
 from pathlib import Path
 from threading import Event
 from typing import Annotated
@@ -55,7 +54,7 @@ def check(
             progress.advance(bar)
             note(f"{len(found)}/{len(folders)} {names[folder]}: {result.verdict}")
 
-    with server.connect(network=network or None, **asdict(vm)) as client:
+    with server.connect(vm, network) as client:
         pool = ThreadPoolExecutor(jobs)
         try:
             with progress:

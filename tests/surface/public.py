@@ -116,7 +116,9 @@ def kind_of(parameter):
 
 
 def choices(parameter):
-    return [each.value for each in kind] if isinstance(kind := kind_of(parameter), EnumType) else []
+    if get_origin(kind := kind_of(parameter)) is Literal:
+        return list(get_args(kind))
+    return [each.value for each in kind] if isinstance(kind, EnumType) else []
 
 
 def plain(value):

@@ -12,34 +12,37 @@ import typer
 
 from treesearch import Client, InvalidRequest, Node, NotFound, Sandbox, TreesearchError
 
+_MONITOR_HELP = "auto, the default, takes the best that works."
+_ACCELERATOR_HELP = "auto, the default, takes KVM if it works. emulated never opens /dev/kvm."
+
 Url = Annotated[str | None, typer.Option(envvar="TREESEARCH_URL", help="The server's address.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="TREESEARCH_API_KEY", help="The server's key.")]
 DataDir = Annotated[Path | None, typer.Option(envvar="TREESEARCH_DATA_DIR", help="Where trees and layers are kept.")]
+Monitor = Annotated[
+    Literal["auto", "firecracker", "qemu"] | None,
+    typer.Option(envvar="TREESEARCH_MONITOR", case_sensitive=False, help=_MONITOR_HELP),
+]
+Accelerator = Annotated[
+    Literal["auto", "kvm", "emulated"] | None,
+    typer.Option(envvar="TREESEARCH_ACCELERATOR", case_sensitive=False, help=_ACCELERATOR_HELP),
+]
+Kernel = Annotated[Path | None, typer.Option(envvar="TREESEARCH_KERNEL", help="A guest kernel of your own.")]
+Firecracker = Annotated[Path | None, typer.Option(envvar="TREESEARCH_FIRECRACKER", help="A Firecracker of your own.")]
 Clean = Annotated[
     list[str] | None, typer.Option(metavar="PATH", help="Grade in a fresh machine that gets only these paths.")
 ]
-_MONITOR_HELP = "auto, the default, takes the best that works."
-_ACCELERATOR_HELP = "auto, the default, takes KVM if it works. emulated never opens /dev/kvm."
 
 
 @dataclass
 class MonitorOptions:
-    monitor: Annotated[
-        Literal["auto", "firecracker", "qemu"] | None,
-        typer.Option(envvar="TREESEARCH_MONITOR", case_sensitive=False, help=_MONITOR_HELP),
-    ] = None
-    accelerator: Annotated[
-        Literal["auto", "kvm", "emulated"] | None,
-        typer.Option(envvar="TREESEARCH_ACCELERATOR", case_sensitive=False, help=_ACCELERATOR_HELP),
-    ] = None
+    monitor: Monitor = None
+    accelerator: Accelerator = None
 
 
 @dataclass
 class VmOptions(MonitorOptions):
-    kernel: Annotated[Path | None, typer.Option(envvar="TREESEARCH_KERNEL", help="A guest kernel of your own.")] = None
-    firecracker: Annotated[
-        Path | None, typer.Option(envvar="TREESEARCH_FIRECRACKER", help="A Firecracker of your own.")
-    ] = None
+    kernel: Kernel = None
+    firecracker: Firecracker = None
 
 
 class Commands(typer.Typer):

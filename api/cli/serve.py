@@ -6,18 +6,21 @@ from typing import Annotated
 
 import typer
 
-from api.cli.options import Commands, DataDir, VmOptions
+from api.cli.options import Accelerator, DataDir, Firecracker, Kernel, Monitor, VmOptions
 from treesearch.locations import DEFAULT_PORT
 
-commands = Commands()
+commands = typer.Typer()
 
 
 @commands.command()
 def serve(
-    vm: VmOptions,
     data_dir: DataDir = None,
     host: Annotated[str | None, typer.Option(envvar="TREESEARCH_HOST", help="127.0.0.1 unless given.")] = None,
     port: Annotated[int | None, typer.Option(envvar="TREESEARCH_PORT", help=f"{DEFAULT_PORT}; 0 picks one.")] = None,
+    monitor: Monitor = None,
+    accelerator: Accelerator = None,
+    kernel: Kernel = None,
+    firecracker: Firecracker = None,
     network: Annotated[bool, typer.Option("--network", help="Let trees and sandboxes ask for a network.")] = False,
     ray: Annotated[
         str | None,
@@ -30,8 +33,8 @@ def serve(
     from api.config import load_settings
     from api.middleware.keys import Access
 
-    chosen = {"data_dir": data_dir, "host": host, "port": port, "network": network or None, "ray": ray}
-    settings = load_settings(config, **chosen, **asdict(vm))
+    vm = asdict(VmOptions(monitor, accelerator, kernel, firecracker))
+    settings = load_settings(config, data_dir=data_dir, host=host, port=port, network=network or None, ray=ray, **vm)
 
     def announce(url: str, key: str) -> None:
         source = "the api_key setting" if settings.api_key else settings.data_dir / "api-key"

@@ -37,7 +37,8 @@ def current():
         classes += [f"class Async{name.lstrip('_')}({name}):", *(f"    {member}" for member in members)]
     text = _HEADER + "\n".join(imports + classes)
     # The first pass merges repeated imports, so that the second can drop those that are unused.
-    for tidy in (["check", "--select", "I", "--fix"], ["check", "--select", "F401,I", "--fix"], ["format"]):
+    fix = ["check", "--fix", "--config", "lint.isort.split-on-trailing-comma = false", "--select"]
+    for tidy in ([*fix, "I"], [*fix, "F401,I"], ["format"]):
         command = [sys.executable, "-m", "ruff", *tidy, "--quiet", "--stdin-filename", FILE]
         text = subprocess.check_output(command, input=text, text=True, cwd=CHECKOUT)
     return text

@@ -1,6 +1,5 @@
 """Reading and writing volumes: maps and layers put together."""
 
-import ctypes
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from storage import linux
 from storage.formats.lsmt import Layer, encode
 from storage.maps import Extents, MapCache, Volume
 from storage.sectors import BATCH, SECTOR, Delta, Numbers, Rows, batches, groups, nonzero, spans, to_runs, write_all
@@ -105,7 +105,8 @@ class Volumes:
 
 def _punch(descriptor: int, offset: int, length: int) -> None:
     keep_size_and_punch_hole = 3
-    arguments = descriptor, keep_size_and_punch_hole, ctypes.c_int64(offset), ctypes.c_int64(length)
-    if ctypes.CDLL(None).fallocate(*arguments):  # Some network file systems have no holes.
+    try:
+        linux.call("fallocate", descriptor, keep_size_and_punch_hole, offset, length)
+    except OSError:  # Some network file systems have no holes.
         for at in range(offset, offset + length, BATCH * SECTOR):
             write_all(descriptor, bytes(min(BATCH * SECTOR, offset + length - at)), at)

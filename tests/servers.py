@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import treesearch
-from vmm import linux
+from storage import linux
 from vmm.process import tethered
 
 COMMAND = str(Path(sys.executable).with_name("treesearch"))

@@ -106,7 +106,7 @@ def test_roots_unmounter_starts_without_a_word_from_the_mount(tmp_path):
     script = """
 import os, sys
 from storage.disk.mounts import unmount_at_exit
-from vmm import linux
+from storage import linux
 with open("/dev/fuse", "r+b", buffering=0) as silent:
     linux.mount("silent", sys.argv[1], "fuse", options=f"fd={silent.fileno()},rootmode=40000,user_id=0,group_id=0")
     unmounter = unmount_at_exit(sys.argv[1])

@@ -10,8 +10,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
+from storage import linux
 from storage.concurrency import uncancellable
-from vmm import linux
 from vmm.machine import MachineError
 
 TIMEOUT = 60.0

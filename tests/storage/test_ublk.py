@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from storage import linux
 from storage.disk.client import DiskServer
 from storage.disk.ublk import control
 from storage.disk.ublk.control import Control, UblkUnusable, remove_abandoned, require_ublk
@@ -28,7 +29,6 @@ from storage.store import BlobPin, Store
 from storage.volumes import Volumes
 from tests.servers import wait_for_exit
 from tests.storage.helpers import ublk_devices
-from vmm import linux
 
 pytestmark = [pytest.mark.ublk, pytest.mark.conformance, pytest.mark.slow]
 

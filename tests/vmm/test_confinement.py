@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import treesearch
+from storage import linux
 from tests.servers import COMMAND, wait_for_exit
 from tests.vmm.unprivileged import NOBODY, reveal
-from vmm import linux
 from vmm.bootimage import base_disk, boot_files, cache_dir
 from vmm.bootimage.debian import unpacked_packages
 from vmm.confinement.cgroups import open_cgroup

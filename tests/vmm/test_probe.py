@@ -11,13 +11,14 @@ from pathlib import Path
 
 import pytest
 
+from storage import linux
 from storage.disk.client import Disk, DiskServer
 from storage.errors import StorageError
 from storage.store import Store
 from storage.volumes import Volumes
 from treesearch.settings import Settings
 from treesearch.worker.bootstrap import open_pool
-from vmm import cpuid, linux, x86
+from vmm import cpuid, x86
 from vmm.bootimage import boot_files, cache_dir
 from vmm.instance import Instance
 from vmm.machine import MachineError, MonitorUnusable

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from vmm import linux
+from storage import linux
 from vmm.bootimage import cache_dir
 
 NOBODY = 65534

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
-from vmm import linux
+from storage import linux
 from vmm.confinement import netns, users
 from vmm.machine import LaunchConfig
 

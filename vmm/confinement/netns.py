@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from vmm import linux
+from storage import linux
 
 TAP, TUN = "tap0", "/dev/net/tun"
 

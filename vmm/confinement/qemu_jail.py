@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from vmm import linux
+from storage import linux
 from vmm.confinement import landlock, users
 from vmm.process import TIMEOUT, tethered
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from storage import linux
 from storage.sectors import from_runs
-from vmm import linux
 from vmm.machine import PAGE, MachineError, PageNumbers
 
 _PAGEMAP_SCAN = 0xC0606610

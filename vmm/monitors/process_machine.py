@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from storage import linux
 from storage.concurrency import in_thread
-from vmm import linux, process
+from vmm import process
 from vmm.machine import LaunchConfig, MachineError, MachineGone, PageNumbers
 from vmm.memory.pagemap import GuestMemory, Region, private_mappings
 from vmm.process import CommandBuilder, MonitorProcess

@@ -13,8 +13,9 @@ from typing import Literal
 
 from qemu.qmp import ExecuteError, QMPClient, QMPError
 
+from storage import linux
 from storage.concurrency import gather_all
-from vmm import linux, x86
+from vmm import x86
 from vmm.compatibility import Compatibility
 from vmm.confinement import netns
 from vmm.confinement.qemu_jail import FIXES, QemuJail, strongest

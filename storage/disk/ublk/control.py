@@ -13,7 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from storage.disk.ublk.uring import Buffer, Ring, buffer
+from storage import linux
+from storage.disk.ublk.uring import Ring, buffer
 from storage.errors import StorageError
 from storage.sectors import SECTOR
 
@@ -130,7 +131,7 @@ class Control:
             return DeviceId(number, _INFO.unpack(info.raw)[4])
         return None
 
-    def _command(self, operation: int, number: int, data: Buffer | None = None, argument: int = 0) -> None:
+    def _command(self, operation: int, number: int, data: linux.Buffer | None = None, argument: int = 0) -> None:
         length, address = (len(data), ctypes.addressof(data)) if data else (0, 0)
         self._ring.submit(self._file.fileno(), operation, _COMMAND.pack(number, _NO_QUEUE, length, address, argument))
         if (result := self._ring.result()) < 0:

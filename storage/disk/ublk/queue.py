@@ -8,9 +8,10 @@ import threading
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 
+from storage import linux
 from storage.disk.overlay import Overlay
 from storage.disk.ublk.control import LONGEST_REQUEST, DeviceId
-from storage.disk.ublk.uring import Ring, buffer, syscall
+from storage.disk.ublk.uring import Ring, buffer
 from storage.errors import StorageError
 from storage.sectors import SECTOR
 
@@ -21,7 +22,6 @@ _READ, _WRITE = 0, 1
 _FAIL_FAST = 1
 """The host's kernel flags its own reading ahead so. If that fails, it asks again for what is really wanted."""
 
-_CAPGET, _CAPSET, _PRCTL = 125, 126, 157
 _CAPABILITIES_V3, _SYS_ADMIN, _SET_IO_FLUSHER = 0x2008_0522, 21, 57
 
 
@@ -50,7 +50,7 @@ def _answer_requests(device: DeviceId, disk: Overlay, ready: Future[None]) -> No
         data = held.enter_context(mmap.mmap(-1, LONGEST_REQUEST, mmap.MAP_PRIVATE))
         address, ring = ctypes.addressof(ctypes.c_char.from_buffer(data)), Ring(held)
         with suppress(PermissionError):  # Or a host short of memory may make this thread wait for its own writes.
-            syscall(_PRCTL, _SET_IO_FLUSHER, 1, 0, 0, 0)
+            linux.call("prctl", _SET_IO_FLUSHER, 1, 0, 0, 0)
         drop_sys_admin()  # The kernel never reads a partition table from a device that such a thread serves.
         ring.submit(queue, _FETCH, _COMMAND.pack(0, address))
         ready.set_result(None)
@@ -77,6 +77,6 @@ def _answer(disk: Overlay, data: mmap.mmap, operation: int, flags: int, sectors:
 def drop_sys_admin() -> None:
     """For this thread alone."""
     header, sets = buffer(struct.pack("=Ii", _CAPABILITIES_V3, 0)), buffer(bytes(24))
-    syscall(_CAPGET, header, sets)
+    linux.call("capget", header, sets)
     ctypes.c_uint32.from_buffer(sets).value &= ~(1 << _SYS_ADMIN)
-    syscall(_CAPSET, header, sets)
+    linux.call("capset", header, sets)

@@ -6,26 +6,16 @@ import os
 import struct
 from contextlib import ExitStack, suppress
 
+from storage import linux
+
 _SETUP, _ENTER = 425, 426
 _SQE128, _GET_EVENTS, _URING_CMD = 1 << 10, 1, 46
 _SQES_AT = 0x1000_0000
 _PARAMETERS = struct.Struct("=8xI32xI32xII12xI16x")  # Flags; where the SQ's tail is, and the CQ's head, tail and rows.
 _SQE, _CQE, _INDEX = struct.Struct("=B3xiI36x80s"), struct.Struct("=8xi4x"), struct.Struct("=I")
 
-_libc = ctypes.CDLL(None, use_errno=True)
 
-Buffer = ctypes.Array[ctypes.c_char]
-
-
-def syscall(number: int, *arguments: int | Buffer) -> int:
-    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in (number, *arguments))
-    result: int = _libc.syscall(*words)
-    if result < 0:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
-    return result
-
-
-def buffer(contents: bytes) -> Buffer:
+def buffer(contents: bytes) -> linux.Buffer:
     """Memory that the kernel may write to."""
     return ctypes.create_string_buffer(contents, len(contents))
 
@@ -35,7 +25,7 @@ class Ring:
 
     def __init__(self, held: ExitStack) -> None:
         parameters = buffer(_PARAMETERS.pack(_SQE128, 0, 0, 0, 0))
-        self._ring = syscall(_SETUP, 1, parameters)
+        self._ring = linux.call("syscall", _SETUP, 1, parameters)
         held.callback(os.close, self._ring)
         _, self._sq_tail, self._cq_head, self._cq_tail, self._cqes = _PARAMETERS.unpack(parameters.raw)
         self._queues = held.enter_context(mmap.mmap(self._ring, self._cqes + 2 * _CQE.size))
@@ -44,13 +34,13 @@ class Ring:
     def submit(self, device: int, operation: int, command: bytes) -> None:
         _SQE.pack_into(self._sqe, 0, _URING_CMD, device, operation, command)
         self._advance(self._sq_tail)
-        syscall(_ENTER, self._ring, 1, 0, 0, 0, 0)
+        linux.call("syscall", _ENTER, self._ring, 1, 0, 0, 0, 0)
 
     def result(self) -> int:
         """Wait for the command to end. A failure is minus its errno."""
         while (head := self._index(self._cq_head)) == self._index(self._cq_tail):
             with suppress(InterruptedError):
-                syscall(_ENTER, self._ring, 0, 1, _GET_EVENTS, 0, 0)
+                linux.call("syscall", _ENTER, self._ring, 0, 1, _GET_EVENTS, 0, 0)
         [result] = _CQE.unpack_from(self._queues, self._cqes + head % 2 * _CQE.size)
         self._advance(self._cq_head)
         return int(result)

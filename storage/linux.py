@@ -10,8 +10,10 @@ _CLOSE_ON_EXEC = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
+Buffer = ctypes.Array[ctypes.c_char]
 
-def call(name: str, *arguments: int | bytes | None) -> int:
+
+def call(name: str, *arguments: int | bytes | Buffer | None) -> int:
     words = (ctypes.c_ulong(each) if isinstance(each, int) else each for each in arguments)
     result: int = getattr(_libc, name)(*words)
     if result < 0:

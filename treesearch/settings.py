@@ -6,8 +6,8 @@ from typing import Literal, Self
 from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from storage.oci import mirrors
 from storage.oci.errors import ImageError
+from storage.oci.references import parse_mirrors
 from treesearch.locations import DEFAULT_PORT, default_data_dir
 
 
@@ -89,7 +89,7 @@ class Settings(BaseSettings):
     @classmethod
     def _mirrors(cls, text: str) -> str:
         try:
-            mirrors.parse(text)
+            parse_mirrors(text)
         except ImageError as error:
             raise ValueError(str(error)) from None
         return text

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from storage.disk.mounts import unmount
-from storage.disk.ublk.control import remove_abandoned
-from storage.disk.ublk.device import BlockDevice
+from storage.disk.ublk.control import BlockDevice, remove_abandoned
 from storage.errors import StorageError
 from storage.maps import Volume
 from storage.sectors import Delta, batches, read_rows

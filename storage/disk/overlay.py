@@ -2,22 +2,25 @@
 
 import errno
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
-from storage.disk.readahead import ReadAhead
 from storage.errors import StorageError
 from storage.fetch_timer import FetchTimer
 from storage.maps import Volume
-from storage.sectors import SECTOR, Numbers, read_rows, write_all
+from storage.sectors import SECTOR, Numbers, Rows, read_rows, write_all
 from storage.volumes import Volumes
 
 _ZONE = 2048
 """Sectors per array of written flags, so that their cost follows the writes and not the disk's size."""
+_WINDOW = 256
+"""Sectors. A read of any size walks the map and checks whole chunks, so a smaller one goes on to a multiple of this."""
+_KEPT = 4
+"""Enough for a few files that are read by turns, and under 1 MiB in all."""
 
 
 class Overlay:
@@ -89,3 +92,27 @@ class Overlay:
 def _zones(start: int, end: int) -> Iterator[tuple[int, slice]]:
     for zone in range(start // _ZONE, -(-end // _ZONE)):
         yield zone, slice(max(start - zone * _ZONE, 0), min(end - zone * _ZONE, _ZONE))
+
+
+class ReadAhead:
+    """Makes small reads of a volume cheap. Firecracker's are often 4 KiB, however much its guest wants.
+
+    It keeps only bytes that have passed their checks. For one thread at a time.
+    """
+
+    def __init__(self, volumes: Volumes, volume: Volume) -> None:
+        self._volumes, self._volume = volumes, volume
+        self._recent: deque[tuple[int, Rows]] = deque(maxlen=_KEPT)
+
+    def read(self, start: int, end: int) -> Rows:
+        """The sectors from `start` up to `end`, for the caller to keep or change."""
+        for first, rows in self._recent:
+            if first <= start and end <= first + len(rows):
+                return rows[start - first : end - first].copy()
+        ahead = min(-end % _WINDOW, self._volume.size // SECTOR - end)
+        if ahead > 0 and end - start < _WINDOW:
+            with suppress(StorageError):  # The trouble may lie in what nobody asked for.
+                rows = self._volumes.read(self._volume, start, end, ahead)
+                self._recent.appendleft((start, rows))
+                return rows[: end - start].copy()
+        return self._volumes.read(self._volume, start, end)

@@ -1,4 +1,4 @@
-"""Image references, read as Docker reads them."""
+"""Where an image is: its reference, read as Docker reads it, and the mirrors of its registry."""
 
 import ipaddress
 import re
@@ -12,6 +12,7 @@ _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(?::(?P<port>[0-9]{1,5}))?"
 _REST = re.compile(rf"({_PART}(?:/{_PART})*)(?::(\w[\w.-]{{0,127}}))?(?:@({DIGEST}))?", re.ASCII)
 HUB = "registry-1.docker.io"
+_MIRROR = re.compile(rf"(?:(?P<of>[^=]+?)\s*=\s*)?(?P<scheme>(?i:https?)://)?(?P<host>{HOST})(?P<path>/[\w./-]*)?")
 
 
 @dataclass(frozen=True)
@@ -58,3 +59,26 @@ def is_loopback(url: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """Another place to ask for a registry's images."""
+
+    of: str
+    address: str
+    """A host, after its scheme if one was given."""
+    prefix: str
+    """What it puts before the names of the registry's repositories."""
+
+
+def parse_mirrors(text: str) -> list[Mirror]:
+    """Each is a URL, for Docker Hub, or REGISTRY=URL. There are commas between them."""
+    mirrors = []
+    for number, entry in enumerate(filter(None, map(str.strip, text.split(","))), 1):
+        if not (found := _MIRROR.fullmatch(entry)):  # It is not quoted, since it may hold a password.
+            raise ImageError(f"mirror {number} must be written as URL or REGISTRY=URL, with no password in it")
+        prefix = f"{found['path'] or ''}/".removeprefix("/v2/").strip("/")
+        address = f"{found['scheme'] or ''}{found['host']}".lower()
+        mirrors.append(Mirror(registry_name(found["of"] or HUB), address, prefix and f"{prefix}/"))
+    return mirrors

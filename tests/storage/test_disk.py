@@ -14,7 +14,7 @@ import pytest
 from storage.disk.client import DiskServer
 from storage.errors import BrokenBlob, StorageError
 from storage.maps import Volume
-from storage.remote.peers import Peers, Relay
+from storage.remote.sources import Peers, Relay
 from storage.sectors import SECTOR, Delta
 from storage.store import BlobPin, Store
 from tests.storage.helpers import applied, contents, random_delta, ublk_devices

@@ -24,7 +24,7 @@ from vmm.instance import Instance
 from vmm.machine import MachineError, MonitorUnusable
 from vmm.monitors.firecracker import release
 from vmm.monitors.qemu import Qemu
-from vmm.probe import candidates, trial, trial_cache
+from vmm.probe import candidates, trial
 from vmm.probe.candidates import Candidate, Prober
 from vmm.probe.choice import StoredSnapshots, choose
 
@@ -45,7 +45,7 @@ def kvm(monkeypatch, tmp_path):
     (tmp_path / "kvm").touch()
     monkeypatch.setattr(candidates, "KVM", tmp_path / "kvm")
     monkeypatch.setattr(candidates, "Qemu", lambda _: Qemu("tcg"))
-    monkeypatch.setattr(trial_cache, "load", lambda: 0.5)
+    monkeypatch.setattr(trial, "host_load", lambda: 0.5)
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ async def test_a_failed_trial_is_remembered_for_that_kernel_and_names_the_ways_o
 async def test_a_slow_boot_on_a_busy_host_is_tried_again_once_it_is_quiet(trials, kvm, tried, monkeypatch):
     monkeypatch.setattr(candidates, "QUICK_BOOT", 0.1)
     for load, cause in [(2, "within 0.2 s while the host is busy"), (2, "busy"), (0.5, "within 0.1 s."), (2, "0.1 s.")]:
-        monkeypatch.setattr(trial_cache, "load", lambda load=load: load)
+        monkeypatch.setattr(trial, "host_load", lambda load=load: load)
         assert cause in (await start(trials)).reason
     assert tried == [0.2, 0.1]
 

@@ -11,9 +11,8 @@ from typing import TypeVar
 
 from storage.concurrency import in_thread
 from storage.oci import errors as oci
-from storage.oci import mirrors
 from storage.oci.images import Descriptor
-from storage.oci.references import Reference, registry_name
+from storage.oci.references import Reference, parse_mirrors, registry_name
 from storage.oci.registry import Registry, RegistryAccess, RegistryBlob
 from treesearch import docker_config, errors
 from treesearch.builds.plan import Log
@@ -64,7 +63,7 @@ class ImageSources:
         settings, salt = session.context.settings, session.context.lineage.replication.server
         mirrored = [
             (mirror.address, mirror.prefix + reference.repository, True)
-            for mirror in mirrors.parse(settings.registry_mirrors)
+            for mirror in parse_mirrors(settings.registry_mirrors)
             if mirror.of == reference.registry
         ]
         loop = asyncio.get_running_loop()

@@ -14,7 +14,7 @@ import ray
 from pydantic import BaseModel, ValidationError
 
 from storage.concurrency import BackgroundTasks, in_thread
-from storage.remote.peers import Peers, Relay
+from storage.remote.sources import Peers, Relay
 from storage.repository import layout
 from storage.store import BlobPin, sync
 from treesearch.cluster.peers import PeerClient

@@ -1,4 +1,4 @@
-"""Asking the other hosts' actors for blobs, on behalf of `storage.remote.peers`. It all blocks."""
+"""Asking the other hosts' actors for blobs, on behalf of `storage.remote.sources`. It all blocks."""
 
 import time
 from contextlib import suppress

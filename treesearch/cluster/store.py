@@ -14,7 +14,7 @@ from typing import Any
 
 from storage.concurrency import BackgroundTasks, gather_all, in_thread
 from storage.maps import Volume
-from storage.remote.peers import Peers
+from storage.remote.sources import Peers
 from treesearch.cluster.handle import WorkerHandle
 from treesearch.cluster.membership import Membership
 from treesearch.cluster.peers import PeerClient

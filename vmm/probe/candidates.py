@@ -18,8 +18,8 @@ from vmm.monitors.firecracker.machine import Firecracker
 from vmm.monitors.firecracker.release import EARLIER, PINNED, fetch_firecracker
 from vmm.monitors.qemu import Qemu
 from vmm.pool import Pool
-from vmm.probe import trial, trial_cache
-from vmm.probe.trial_cache import TrialResult
+from vmm.probe import trial
+from vmm.probe.trial import TrialResult
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ class Prober:
         return monitor
 
     async def _try(self, pool: Pool, required: bool) -> TrialResult:
-        load = trial_cache.load()
+        load = trial.host_load()
         timeout = SLOW_BOOT if required else round(QUICK_BOOT * min(max(load, 1), _MOST_LOAD), 1)
         self.progress(f"Trying a boot, a capture and a restore with {pool.host.monitor.compatibility.monitor} on KVM")
         try:
@@ -167,14 +167,14 @@ class Prober:
         return TrialResult()
 
     def _recall(self, key: object, required: bool) -> TrialResult | None:
-        result = trial_cache.recall(self.cache, key)
+        result = trial.recall(self.cache, key)
         if result and result.failure and (required or self.retry):
             result = None
         return result if required else self._fresh.get(repr(key), result)
 
     def _remember(self, key: object, result: TrialResult) -> None:
         self._fresh[repr(key)] = result
-        trial_cache.remember(self.cache, key, result)
+        trial.remember(self.cache, key, result)
 
 
 def _require_kvm() -> None:

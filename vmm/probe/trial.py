@@ -1,11 +1,19 @@
-"""The proof that a monitor works: a small guest goes the whole way that a server's guests go."""
+"""The proof that a monitor works: a small guest goes the whole way that a server's guests go.
+
+The outcomes of slow trials are remembered in the cache until the host reboots.
+"""
 
 import asyncio
 import errno
+import hashlib
 import os
 import shutil
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from pydantic import BaseModel, ValidationError
 
 from envd.protocol import Disconnected, Refused
 from storage.concurrency import in_thread, uncancellable
@@ -101,3 +109,35 @@ def _disk_with(host: HostResources, pin: BlobPin, unread: bytes) -> Volume:
     flag = f"set_inode_field / flags {_EXTENTS | _SYNCHRONOUS}"
     tools.run([tools.find("debugfs", "e2fsprogs"), "-w", "-R", flag, file])
     return host.volumes.write(pin, Volume(file.stat().st_size), file_deltas(file))[0]
+
+
+class TrialResult(BaseModel):
+    failure: str | None = None
+    busy: bool = False
+    """It ran out of time on a busy host, so it holds only while the host is busy."""
+
+
+def host_load() -> float:
+    """Tasks that want to run, for each core. Above 1 the host is busy."""
+    return os.getloadavg()[0] / (os.cpu_count() or 1)
+
+
+def recall(cache: Path, key: object) -> TrialResult | None:
+    with suppress(OSError, ValidationError):
+        result = TrialResult.model_validate_json(_result_path(cache, key).read_bytes())
+        return None if result.busy and host_load() <= 1 else result
+    return None
+
+
+def remember(cache: Path, key: object, result: TrialResult) -> None:
+    path = _result_path(cache, key)
+    with suppress(OSError):  # With a full or read-only cache, the next start only has to ask again.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+            draft.write(result.model_dump_json())
+        os.replace(draft.name, path)
+
+
+def _result_path(cache: Path, key: object) -> Path:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return cache / "verdicts" / hashlib.sha256(f"{boot} {os.geteuid()} {key!r}".encode()).hexdigest()[:32]

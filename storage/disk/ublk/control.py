@@ -8,7 +8,7 @@ import re
 import secrets
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +37,8 @@ _NO_PERMISSION = "this user may not add block devices. Run the server as root (i
 _NO_URING = "io_uring is turned off. Set the sysctl kernel.io_uring_disabled to 0, and allow it in any seccomp profile"
 _NO_ROOM = "the kernel allows no more of its devices. Raise ublk_drv's parameter ublks_max well above max_vms"
 _NO_NODE = "new devices do not appear in /dev. In a container, mount the host's /dev"
+_SET_BLOCK_SIZE = 0x4008_1271
+_ORPHANED_REQUEST_MS = "1000"
 
 
 class UblkUnusable(StorageError):
@@ -164,3 +166,47 @@ def _explaining(causes: dict[int, str]) -> Iterator[None]:
         if error.errno in causes:
             raise UblkUnusable(causes[error.errno]) from error
         raise
+
+
+class BlockDevice:
+    """The service's end of a device: its lifetime, and the host's page cache between the monitor and the overlay.
+
+    The kernel is slow to start and remove one, so that is done here, where no other disk waits for it.
+    """
+
+    def __init__(self, size: int, server_pid: int, serve: Callable[[DeviceId], None]) -> None:
+        with ExitStack() as held, ExitStack() as undo:
+            commands = Control(held)
+            with commands.adding() as device:
+                serve(device)
+            undo.callback(commands.remove, device)
+            commands.start(device, size, server_pid)
+            self._id, self.path = device, device.block_path
+            # A request that a killed disk server was serving fails only at this timeout. A living one is not hurried.
+            with suppress(OSError):
+                Path("/sys/block", self.path.name, "queue/io_timeout").write_text(_ORPHANED_REQUEST_MS)
+            # It still reads as zeros. From here on the host cannot mount it, and udev does not probe it.
+            self._file = undo.enter_context(open(os.open(self.path, os.O_RDONLY | os.O_EXCL), "rb", buffering=0))
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+            self._set_block_size(SECTOR)  # Or a write of one sector would reach the overlay as a whole page.
+            undo.pop_all()
+
+    def flush(self) -> None:
+        """Bring all that the monitor has written to the overlay."""
+        os.fsync(self._file)
+
+    def drop_cache(self) -> None:
+        """A change of block size drops every page. BLKFLSBUF and fadvise pass over those that are busy."""
+        self._set_block_size(2 * SECTOR)
+        self._set_block_size(SECTOR)
+
+    def close(self) -> None:
+        if self._file.closed:
+            return
+        with self._file:  # While it is open, no other device can get its number.
+            with suppress(OSError):  # Removal would flush too, but under a lock that all devices share.
+                self.flush()
+            remove(self._id)
+
+    def _set_block_size(self, size: int) -> None:
+        fcntl.ioctl(self._file, _SET_BLOCK_SIZE, struct.pack("i", size))

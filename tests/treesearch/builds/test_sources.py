@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from storage.oci import images, mirrors
-from storage.oci.references import Reference
+from storage.oci import images
+from storage.oci.references import Reference, parse_mirrors
 from tests.servers import cli
 from tests.treesearch.builds import registries
 from tests.treesearch.builds.registries import LOGIN, PASSWORD, Image, digest, member, packed, tar
@@ -172,7 +172,7 @@ async def test_a_plain_mirror_is_docker_hubs(serving, registry, proxy, monkeypat
         monkeypatch.setenv(name, f"http://{proxy.address}")
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.setenv(name, "127.0.0.1")
-    monkeypatch.setattr("storage.oci.retries._PAUSES", [0])
+    monkeypatch.setattr("storage.oci.registry._PAUSES", [0])
     proxy.answer = lambda _: (502, {}, b"")
     async with serving(registry_mirrors=f"http://{registry.address}/") as service:
         assert await meaning(service, "tiny") == digest(made.manifest) and proxy.asked == []
@@ -183,7 +183,7 @@ async def test_a_plain_mirror_is_docker_hubs(serving, registry, proxy, monkeypat
 
 def test_mirrors_are_read_as_people_write_them():
     text = " HTTPS://Mirror.example/v2/ ,, index.docker.io = mirror.example:5000/hub,ghcr.example=http://[::1]:80"
-    assert [(each.of, each.address, each.prefix) for each in mirrors.parse(text)] == [
+    assert [(each.of, each.address, each.prefix) for each in parse_mirrors(text)] == [
         ("registry-1.docker.io", "https://mirror.example", ""),
         ("registry-1.docker.io", "mirror.example:5000", "hub/"),
         ("ghcr.example", "http://[::1]:80", ""),

@@ -65,13 +65,10 @@ class BlobCache:
 
     def add(self, target: Path, parts: Iterable[bytes]) -> None:
         """Not synced: a file that a power cut spoils fails its checksums, and is fetched again."""
-        staged = self._staging / uuid.uuid4().hex
-        try:
+        with staged_in(self._staging) as staged:
             with staged.open("wb") as file:
                 file.writelines(parts)
             self.adopt(staged, target)
-        finally:
-            staged.unlink(missing_ok=True)
 
     def drop(self, digest: str) -> None:
         self.whole(digest).unlink(missing_ok=True)
@@ -155,6 +152,16 @@ class CachedRanges:
             if file.size == min(_PIECE, self.size - number * _PIECE):
                 return file.read(0, file.size)
         return b""
+
+
+@contextmanager
+def staged_in(folder: Path) -> Iterator[Path]:
+    """A new name to write a file under. Unless the block has moved the file away, it is removed."""
+    staged = folder / uuid.uuid4().hex
+    try:
+        yield staged
+    finally:
+        staged.unlink(missing_ok=True)
 
 
 def _room(size: int) -> int:

@@ -5,12 +5,12 @@ import json
 import os
 import shutil
 import threading
-import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from storage.cache import staged_in
 from storage.errors import BrokenBlob
 from storage.formats.lsmt import Parts
 from storage.remote.reader import BlobReader
@@ -102,7 +102,7 @@ class Store(BlobReader):
 
     def repack(self, digest: str, parts: Parts) -> int:
         """Let a smaller layer answer for `digest`, through a link, so that no map has to change."""
-        with BlobPin(self) as pin, pin._staged() as link:
+        with BlobPin(self) as pin, staged_in(self.staging) as link:
             smaller = pin.put(parts)
             pin.sync()
             link.symlink_to(smaller)
@@ -140,7 +140,7 @@ class BlobPin:
 
     def put(self, parts: Iterable[bytes | memoryview]) -> str:
         hasher = hashlib.sha256()
-        with self._staged() as staged:
+        with staged_in(self.store.staging) as staged:
             with staged.open("wb") as file:
                 for part in parts:
                     hasher.update(part)
@@ -149,7 +149,7 @@ class BlobPin:
 
     def link(self, file: Path, digest: str) -> None:
         """Add a file whose digest is known, sharing its bytes where the file system allows."""
-        with self._staged() as staged:
+        with staged_in(self.store.staging) as staged:
             try:
                 os.link(file, staged)
             except OSError:
@@ -167,7 +167,7 @@ class BlobPin:
         """Add a third-party layer that stays in its registry."""
         self.keep([digest])
         folder = self.store._registries.folder
-        with self._staged() as staged:
+        with staged_in(self.store.staging) as staged:
             staged.touch(0o600)  # It may hold the registry's password.
             staged.write_text(json.dumps(locations))
             sync(staged)
@@ -196,14 +196,6 @@ class BlobPin:
 
     def __exit__(self, failure: object, *_: object) -> None:
         self.release(abandon=failure is not None)
-
-    @contextmanager
-    def _staged(self) -> Iterator[Path]:
-        staged = self.store.staging / uuid.uuid4().hex
-        try:
-            yield staged
-        finally:
-            staged.unlink(missing_ok=True)
 
     def _publish(self, staged: Path, digest: str) -> str:
         """Replaces any blob of that name, which repairs a damaged one and makes a repacked one whole."""

@@ -1,8 +1,8 @@
 """Version numbers, and what is known of Firecracker's releases. docs/monitors.md lists those."""
 
-import mmap
 import re
 from contextlib import suppress
+from mmap import PROT_READ, mmap
 from pathlib import Path
 
 Version = tuple[int, ...]
@@ -26,11 +26,7 @@ def numbers(version: str) -> Version:
 
 def of_kernel(elf: Path) -> Version:
     """From its banner. Empty for a file that has none, which the monitor is left to judge. Blocks."""
-    with (
-        suppress(OSError, ValueError),
-        elf.open("rb") as file,
-        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
-    ):
+    with suppress(OSError, ValueError), elf.open("rb") as file, mmap(file.fileno(), 0, prot=PROT_READ) as data:
         if banner := re.search(rb"Linux version ([0-9]+\.[0-9]+)", data):
             return numbers(banner[1].decode())
     return ()

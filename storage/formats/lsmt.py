@@ -96,9 +96,10 @@ class Layer:
             raise BadFormat("has a damaged trailer")
         self.size: int = size
         self.index_at: int = index_at
+        self.data_size: int = index_at - _HEAD_SIZE
         self.entries: int = entries
         self.hashed: bool = header_text.startswith(_OURS) or trailer_text.startswith(_OURS)
-        chunks = -(-(index_at - _HEAD_SIZE) // _CHUNK) if self.hashed else 0
+        chunks = -(-self.data_size // _CHUNK) if self.hashed else 0
         tables = plain.read(index_at, entries * _ENTRY_SIZE + chunks * _HASH_SIZE)
         if self.hashed and trailer != _trailer(header, tables, index_at, entries, size):
             raise BadFormat("has a damaged index")
@@ -115,10 +116,6 @@ class Layer:
         outside = (self._positions < _FIRST_DATA) | (data_ends > self.index_at // SECTOR)
         if (self.starts[1:] < self.ends[:-1]).any() or (outside & ~self.zeroed).any():
             raise BadFormat("has index entries that overlap or point outside it")
-
-    @property
-    def data_size(self) -> int:
-        return self.index_at - _HEAD_SIZE
 
     def holds(self, sectors: Numbers) -> np.ndarray:
         """For each sector, whether the index has an entry for it."""

@@ -194,7 +194,7 @@ def from_archive(file: IO[bytes], tag: str | None, architecture: str) -> OciImag
         return _resolve(json.dumps(index).encode(), blob, blob, architecture).image(blob)
     entries = _parsed(list[_Saved], read_document(read("manifest.json")))
     saved = _tagged([(each.RepoTags or [], each) for each in entries], tag)[0]
-    config = _config(read_document(read(saved.Config)), len(saved.Layers), architecture)
+    config = _config(read(saved.Config), len(saved.Layers), architecture)
     layers = [
         ImageLayer(diff_id, getattr(members.get(tars.rooted(f"{folder}/{name}")), "size", 0), partial(read, name))
         for diff_id, name in zip(config.rootfs.diff_ids or [], saved.Layers, strict=True)
@@ -227,9 +227,7 @@ def _resolve(
     if not manifest.config:
         raise ImageError("this is not a container image, or it has Docker's first manifest format; push it again")
     listed = manifest.layers or []
-    config = _config(
-        read_document(verified(blob_of(manifest.config), manifest.config.digest)), len(listed), architecture
-    )
+    config = _config(verified(blob_of(manifest.config), manifest.config.digest), len(listed), architecture)
     layers = list(zip(config.rootfs.diff_ids or [], listed, strict=True))
     platform = listed_as or config.platform
     return Description(digests=digests, platform=platform, process=config.config or ProcessConfig(), layers=layers)
@@ -243,8 +241,8 @@ def _choose(listed: list[Descriptor], architecture: str) -> Descriptor:
     raise _wrong_platform({str(each.platform) for each in images}, architecture)
 
 
-def _config(document: bytes, layers: int, architecture: str) -> _ImageConfig:
-    config = _parsed(_ImageConfig, document)
+def _config(chunks: Iterable[bytes], layers: int, architecture: str) -> _ImageConfig:
+    config = _parsed(_ImageConfig, read_document(chunks))
     if str(config) not in ("linux/", f"linux/{architecture}"):
         raise _wrong_platform({str(config)}, architecture)
     if len(config.rootfs.diff_ids or []) != layers:

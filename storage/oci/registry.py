@@ -148,19 +148,17 @@ class Registry:
 
     def chunks(self, digest: str, start: int, end: int, whole: bool = True) -> Iterator[bytes]:
         """Part of a blob. A transfer that breaks goes on where it stopped, for as long as it gets further."""
-        retries = self._retries()
+        retries, no_ranges = self._retries(), f"{self._name} does not answer range requests"
         while start < end:
             wanted = {} if whole and not start else {"Range": f"bytes={start}-{end - 1}"}
             with retries.attempt(), closing(self._get(f"blobs/{digest}", **wanted)) as reply:
                 at = start if reply.headers.get("content-range", "").startswith(f"bytes {start}-") else 0
                 if wanted and at != start and not (whole and reply.status_code == 200):
-                    raise RegistryUnavailable(f"{self._name} does not answer range requests")
+                    raise RegistryUnavailable(no_ranges)
                 for chunk in reply.iter_bytes():
                     if (at := at + len(chunk)) > end:
-                        cause = f"sent more of {digest} than there should be"
-                        raise RegistryUnavailable(
-                            f"{self._name} {cause if whole else 'does not answer range requests'}"
-                        )
+                        too_much = f"{self._name} sent more of {digest} than there should be"
+                        raise RegistryUnavailable(too_much if whole else no_ranges)
                     if at > start:  # A registry that ignores the range sends again what came before.
                         yield chunk[start - at :]
                         start = at
@@ -210,9 +208,8 @@ class Registry:
     def _token(self, challenge: str) -> str:
         fields = {name.lower(): value for name, value in re.findall(r'(\w+)="([^"]*)"', challenge)}
         realm = fields.get("realm", "")
-        if not (
-            realm.startswith(("https://", f"{self._scheme}://{self._host}/")) or (self._loopback and is_loopback(realm))
-        ):
+        stays_local = self._loopback and is_loopback(realm)
+        if not (stays_local or realm.startswith(("https://", f"{self._scheme}://{self._host}/"))):
             raise Denied(f"{self._name} wants a login at {realm!r}, which does not use HTTPS")
         query = {"service": fields.get("service", ""), "scope": f"repository:{self.access.repository}:pull"}
         if self.access.username == _IDENTITY:

@@ -4,13 +4,13 @@ import errno
 import io
 import os
 import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from storage.cache import staged_in
 from storage.errors import Unavailable, Unconditional
 from storage.repository.contract import ObjectInfo
 from storage.store import sync
@@ -71,24 +71,22 @@ class Folder:
             raise
 
     def _write(self, key: str, content: BinaryIO, publish: Callable[[Path, Path], None]) -> None:
-        path, staged = self.root / key, self.root / STAGING / uuid.uuid4().hex
+        path, staging = self.root / key, self.root / STAGING
         if not self.root.exists():
             self.root.mkdir(parents=True, exist_ok=True)
         mode = self.root.stat().st_mode  # Whoever may use the root may use what is in it, whatever our umask.
-        for folder in (staged.parent, *reversed(path.parents[: key.count("/")])):
+        for folder in (staging, *reversed(path.parents[: key.count("/")])):
             if not folder.is_dir():
                 folder.mkdir(exist_ok=True)
                 folder.chmod(mode)
                 sync(folder.parent)
-        try:
+        with staged_in(staging) as staged:
             with staged.open("xb") as file:
                 shutil.copyfileobj(content, file)
             staged.chmod(mode & 0o666)
             sync(staged)
             publish(staged, path)
             sync(path.parent)
-        finally:
-            staged.unlink(missing_ok=True)
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:

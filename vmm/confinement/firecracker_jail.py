@@ -18,10 +18,8 @@ _ID = "guest"
 
 def jailer_for(firecracker: Path) -> Path | None:
     """None if there is none, or if this server cannot use it."""
-    name = firecracker.resolve().name
-    found = "firecracker" in name and shutil.which(
-        firecracker.resolve().with_name(name.replace("firecracker", "jailer"))
-    )
+    real = firecracker.resolve()
+    found = "firecracker" in real.name and shutil.which(real.with_name(real.name.replace("firecracker", "jailer")))
     return Path(found) if found and users.can_drop() else None
 
 

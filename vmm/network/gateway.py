@@ -12,7 +12,8 @@ from storage.concurrency import in_thread
 from vmm.confinement import netns
 from vmm.machine import MachineError
 from vmm.network import dns_proxy, rules
-from vmm.network.links import DirectLinks, Links
+from vmm.network.helper import HelperLinks
+from vmm.network.links import DirectLinks
 from vmm.network.policy import Policy
 from vmm.network.router import Outages, open_router
 
@@ -20,7 +21,7 @@ _MOST_POLICIES, _MOST_ADDRESSES = 256, 1024
 
 
 class Gateway:
-    def __init__(self, upstream: dns_proxy.Upstream, links: Links, outages: Outages) -> None:
+    def __init__(self, upstream: dns_proxy.Upstream, links: DirectLinks | HelperLinks, outages: Outages) -> None:
         self.upstream, self.links, self.outages = upstream, links, outages
         self.latest: Policy | None = None
         self._learned: dict[Policy | None, tuple[str, ...]] = {}
@@ -148,7 +149,7 @@ async def open_gateway(resolvers: str | None) -> AsyncIterator[Gateway]:
 
 
 @asynccontextmanager
-async def _host_forwarding(links: Links) -> AsyncIterator[None]:
+async def _host_forwarding(links: DirectLinks | HelperLinks) -> AsyncIterator[None]:
     # Turning it on would make the host a router, and would outlast this server.
     if Path("/proc/sys/net/ipv4/ip_forward").read_text().strip() == "0":
         raise MachineError("the host does not forward packets; run `sysctl -w net.ipv4.ip_forward=1`")

@@ -1,4 +1,4 @@
-"""An ordinary user's `Links`: a process that has privileges in a user namespace, which no threaded one can enter."""
+"""An ordinary user's links: a process that has privileges in a user namespace, which no threaded one can enter."""
 
 import os
 import subprocess

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from pyroute2 import IPRoute, NetlinkError
 
@@ -32,26 +32,17 @@ class Descriptors(NamedTuple):
     streams: int
 
 
-class Links(Protocol):
-    """Every call blocks, and raises MachineError if it fails."""
-
-    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.VethPair, Descriptors]:
-        """A namespace with a tap, a link to the outside, rules, and the sockets of a name server."""
-
-    def load(self, namespace: int, script: str) -> None:
-        """Run an nftables script in a namespace."""
-
-    def forget(self, namespace: int) -> None:
-        """Let go of a namespace that was added or loaded."""
-
-
 class DirectLinks:
-    """Links to the namespace of this process, which must have privileges there."""
+    """Links to the namespace of this process, which must have privileges there.
+
+    Every call blocks, and raises MachineError if it fails.
+    """
 
     def __init__(self) -> None:
         self._nftables: dict[int, Nftables] = {}  # Kept, because closing one waits for the kernel.
 
     def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.VethPair, Descriptors]:
+        """A namespace with a tap, a link to the outside, rules, and the sockets of a name server."""
         try:
             with ExitStack() as stack:
                 with netns.inside(None):
@@ -74,12 +65,14 @@ class DirectLinks:
             raise MachineError(f"a guest's network could not be made: {error}") from error
 
     def load(self, namespace: int, script: str) -> None:
+        """Run an nftables script in a namespace."""
         if (key := os.fstat(namespace).st_ino) not in self._nftables:
             with netns.inside(namespace):
                 self._nftables[key] = Nftables()
         self._nftables[key].run(script)
 
     def forget(self, namespace: int) -> None:
+        """Let go of a namespace that was added or loaded."""
         if nftables := self._nftables.pop(os.fstat(namespace).st_ino, None):
             nftables.close()
 

@@ -7,7 +7,7 @@ import re
 import socket
 import time
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -127,11 +127,9 @@ class FirecrackerMachine(ProcessMachine):
                 api.close()
 
     async def boot(self, files: BootFiles, balloon: bool) -> None:
-        vcpus, memory_mib = self._launch.machine_config.vcpus, self._launch.machine_config.memory_mib
+        vcpus, mib = self._launch.machine_config.vcpus, self._launch.machine_config.memory_mib
         async with self._killing_on_error(), self._talking("boot the guest"):
-            await self._request(
-                "PUT /machine-config", vcpu_count=vcpus, mem_size_mib=memory_mib, track_dirty_pages=True
-            )
+            await self._request("PUT /machine-config", vcpu_count=vcpus, mem_size_mib=mib, track_dirty_pages=True)
             await self._request(
                 "PUT /boot-source",
                 kernel_image_path=await self._readable_path("kernel", files.kernel),
@@ -274,7 +272,7 @@ class FirecrackerMachine(ProcessMachine):
             raise ConnectionRefusedError("its API socket is closed")
         body = json.dumps(fields) if fields else ""
         reader, writer = await asyncio.open_unix_connection(sock=stream)
-        try:
+        with closing(writer):
             writer.write(f"{route} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
             head = await reader.readuntil(b"\r\n\r\n")
             length = re.search(rb"Content-Length: (\d{1,6})", head)
@@ -282,8 +280,6 @@ class FirecrackerMachine(ProcessMachine):
             if not head.startswith(b"HTTP/1.1 2"):
                 raise self._failure(f"serve {route}", reply.decode(errors="replace"))
             return reply
-        finally:
-            writer.close()
 
 
 def _empty(file: int) -> None:

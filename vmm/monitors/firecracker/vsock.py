@@ -38,10 +38,6 @@ async def connect(dial: Callable[[], socket.socket | None], port: int) -> socket
         if length := wanted.recv(64, socket.MSG_PEEK).find(b"\n") + 1:
             wanted.recv(length)
             return wanted.dup()
-    return _ended_stream()
-
-
-def _ended_stream() -> socket.socket:
-    ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    theirs.close()
-    return ours
+    ended, other_end = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    other_end.close()
+    return ended

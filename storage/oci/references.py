@@ -9,10 +9,10 @@ from storage.oci.errors import ImageError
 
 DIGEST = r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}"
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
-HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(?::(?P<port>[0-9]{1,5}))?"
+_HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(?::(?P<port>[0-9]{1,5}))?"
 _REST = re.compile(rf"({_PART}(?:/{_PART})*)(?::(\w[\w.-]{{0,127}}))?(?:@({DIGEST}))?", re.ASCII)
 HUB = "registry-1.docker.io"
-_MIRROR = re.compile(rf"(?:(?P<of>[^=]+?)\s*=\s*)?(?P<scheme>(?i:https?)://)?(?P<host>{HOST})(?P<path>/[\w./-]*)?")
+_MIRROR = re.compile(rf"(?:(?P<of>[^=]+?)\s*=\s*)?(?P<scheme>(?i:https?)://)?(?P<host>{_HOST})(?P<path>/[\w./-]*)?")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Reference:
         host, slash, rest = (name := text.strip().removeprefix("docker://")).partition("/")
         if not (slash and (host == "localhost" or set(host) & set(".:"))):
             host, rest = HUB, name
-        found, address = _REST.fullmatch(rest), re.fullmatch(HOST, host)
+        found, address = _REST.fullmatch(rest), re.fullmatch(_HOST, host)
         if not (found and address and int(address["port"] or 0) < 1 << 16):
             raise ImageError(f"{text!r} is not an image reference: write [HOST/]name[:TAG][@DIGEST], in lower case")
         repository, tag, digest = found.groups()

@@ -3,13 +3,13 @@
 import hashlib
 import io
 import tarfile
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 
+from storage.cache import staged_in
 from storage.store import sync
 from vmm.machine import MachineError
 
@@ -84,8 +84,7 @@ def _download(release: Release) -> bytes:
 
 def _install(program: bytes, path: Path) -> None:
     """Whole or not at all, even with another process doing the same."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
+    with staged_in(path.parent) as draft:
         draft.write_bytes(program)
         sync(draft)
         draft.chmod(0o755)

@@ -169,7 +169,7 @@ def test_a_fork_whose_clock_ran_while_its_node_was_idle_is_found(client, monkeyp
 def test_a_monitor_that_is_not_confined_is_found(client, monkeypatch):
     monkeypatch.setattr(isolation, "_SETTLING_SECONDS", 0)
     with subprocess.Popen(["sh", "-c", "read -r _", "-machine", "-netdev"], stdin=subprocess.PIPE) as free:
-        monkeypatch.setattr(isolation, "family", lambda _: [free.pid])
+        monkeypatch.setattr(isolation, "process_tree", lambda _: [free.pid])
         finding = run_check("confinement", lambda: isolation.confinement(client, set()))
         joined = run_check("network", lambda: isolation.network(client))
     assert finding.status == "failed"

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from api.middleware.errors import explain
+from treesearch.decoding import decode
 from treesearch.errors import InvalidRequest
 from treesearch.settings import Settings
-from treesearch.text import decode
 
 _MAX_FILE = 1 << 20
 _PATHS = "data_dir", "kernel", "firecracker", "tls_cert", "tls_key", "docker_config"

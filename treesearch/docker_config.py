@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from treesearch.decoding import decode_json
 from treesearch.models.templates import Login
-from treesearch.text import decode_json
 
 HUB = "docker.io"
 _HUB_KEY = "https://index.docker.io/v1/"

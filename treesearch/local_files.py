@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Self
 
+from treesearch.decoding import decode
 from treesearch.errors import InvalidRequest, NotFound
-from treesearch.text import decode
 
 PathLike = str | os.PathLike[str]
 Destination = PathLike | IO[bytes]

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from treesearch.text import decode_json
+from treesearch.decoding import decode_json
 
 DEFAULT_PORT = 8642
 

@@ -2,13 +2,13 @@
 
 from fastapi import FastAPI
 
-from api.e2b import builds, nodes, sandboxes, templates
+from api.e2b import builds, hosts, sandboxes, templates
 from api.e2b.dataplane.routing import DataPlaneMiddleware
 
 
 def install(app: FastAPI) -> None:
     """Call it after any other middleware is added, so that the data plane's comes first."""
     app.state.e2b_builds = builds.BuildRegistry()
-    for router in (sandboxes.router, builds.router, builds.keyless, templates.router, nodes.router):
+    for router in (sandboxes.router, builds.router, builds.keyless, templates.router, hosts.router):
         app.include_router(router)
     app.add_middleware(DataPlaneMiddleware, service=app.state.service, keys=app.state.keys)

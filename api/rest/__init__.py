@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter
 
-from api.rest import batches, nodes, processes, sandboxes, server, templates, transfer, trees
+from api.rest import batches, nodes, processes, replication, sandboxes, server, templates, trees
 from api.rest.common import Failure
 
 router = APIRouter(prefix="/v1", responses={"4XX": {"model": Failure}, "5XX": {"model": Failure}})
-for module in (nodes, batches, sandboxes, processes, trees, templates, transfer, server):
+for module in (nodes, batches, sandboxes, processes, trees, templates, replication, server):
     router.include_router(module.router)

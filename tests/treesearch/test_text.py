@@ -3,8 +3,8 @@ import codecs
 import pytest
 
 from treesearch import InvalidRequest, NotFound
+from treesearch.decoding import decode
 from treesearch.local_files import read_text
-from treesearch.text import decode
 
 
 @pytest.mark.parametrize(

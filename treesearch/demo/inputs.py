@@ -9,8 +9,8 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+from treesearch.decoding import decode
 from treesearch.errors import InvalidRequest
-from treesearch.text import decode
 
 MAX_PROGRAM = 64 << 10
 MAX_CASES = 4 << 20

@@ -9,12 +9,12 @@ from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
 from treesearch.errors import Unreachable
 from treesearch.guest.client import EnvdOperations
+from treesearch.guest.commands import run_command
 from treesearch.guest.files import GuestFiles, content_of, within
 from treesearch.guest.patch.changes import BadPatch
 from treesearch.guest.patch.draft import apply_patch
 from treesearch.guest.processes import GRACE
 from treesearch.guest.rpc import with_deadline
-from treesearch.guest.start_fallbacks import run_command
 from treesearch.models.actions import MAX_OUTPUT, Action, Noop, Observation, Patch, Run, Sequence, Session, Write
 
 Waited = Callable[[], Awaitable[float]]

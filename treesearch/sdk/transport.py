@@ -16,10 +16,10 @@ from urllib.parse import quote, urlsplit
 import httpx
 from anyio import to_thread
 
+from treesearch.decoding import decode
 from treesearch.errors import InvalidRequest, TreesearchError, Unreachable
 from treesearch.local_files import Destination, atomic_write
 from treesearch.locations import DEFAULT_PORT, default_data_dir, saved_login
-from treesearch.text import decode
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from storage.concurrency import KeyedLock, gather_all, uncancellable
 from treesearch.context import Context, outcome
 from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError
 from treesearch.guest.allowlist import require_allowed
-from treesearch.guest.start_fallbacks import require_started
+from treesearch.guest.commands import require_started
 from treesearch.lineage.nodes import NewNode, NodeHeader
 from treesearch.models.actions import Action, Noop, Observation
 from treesearch.models.records import NodeRecord

@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 from pydantic import TypeAdapter
 
 from treesearch.context import Context
+from treesearch.decoding import decode_json
 from treesearch.errors import Incompatible, InvalidRequest, NotFound, TreesearchError
 from treesearch.guest.clean_copy import copy_paths
 from treesearch.guest.client import GuestClient
@@ -22,7 +23,6 @@ from treesearch.models.fields import Name, Score
 from treesearch.models.grading import LEFT_OUT, Grade, Grader, NoReward
 from treesearch.models.requests import UpdateNode
 from treesearch.service.scores import Scores
-from treesearch.text import decode_json
 from vmm.manifest import Manifest
 
 _MAX_REWARD_FILE = 64 << 10

@@ -29,7 +29,7 @@ _DEVICES = {"dev/console": (5, 1), "dev/urandom": (1, 9)}  # Python needs both b
 _LOADER = Path(x86.LIBRARY_FOLDER, Path(x86.LOADER).name)
 
 _ENVD = Path(envd.__file__).parent
-_FREEZE = Path(__file__).with_name("freeze.py")
+_COMPILE_ENVD = Path(__file__).with_name("compile_envd.py")
 
 
 def initramfs(cache: Path, progress: Progress) -> Path:
@@ -45,12 +45,12 @@ def initramfs(cache: Path, progress: Progress) -> Path:
         # Only a file of whole pages ends below that one.
         result.write_bytes(archive + bytes(-len(archive) % PAGE))
 
-    sources = [Path(__file__), _FREEZE, _ENVD / "protocol.py", *sorted(_ENVD.glob("guest/**/*.py"))]
+    sources = [Path(__file__), _COMPILE_ENVD, _ENVD / "protocol.py", *sorted(_ENVD.glob("guest/**/*.py"))]
     return cached(cache, "initramfs", (root.name, [path.read_bytes() for path in sources]), build, progress)
 
 
 def _python_with_envd(root: Path, scratch: Path) -> dict[str, bytes]:
-    frozen = _run_from(root, _PYTHON, "-ISBXutf8", _FREEZE, "usr/lib/python3/dist-packages", _ENVD.parent)
+    frozen = _run_from(root, _PYTHON, "-ISBXutf8", _COMPILE_ENVD, "usr/lib/python3/dist-packages", _ENVD.parent)
     files: dict[str, bytes] = msgpack.unpackb(frozen)
     files[_PYTHON] = (root / _PYTHON).read_bytes()
     files[x86.LOADER] = (root / _LOADER).read_bytes()

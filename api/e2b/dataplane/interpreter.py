@@ -212,7 +212,7 @@ def _kernel_zip() -> bytes:
     """A `ZipInfo` has a fixed date, so the bytes change only with the source."""
     with zipfile.ZipFile(archive := io.BytesIO(), "w") as files:
         files.writestr(zipfile.ZipInfo("__main__.py"), "from treesearch_kernel.supervisor import main\nmain()")
-        for source in resources.files("envd.payloads.kernel").iterdir():
+        for source in resources.files("envd.payloads.code_interpreter").iterdir():
             if source.name.endswith(".py"):
                 files.writestr(zipfile.ZipInfo(f"treesearch_kernel/{source.name}"), source.read_bytes())
     return archive.getvalue()

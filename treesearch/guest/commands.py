@@ -1,4 +1,4 @@
-"""Getting a command or a session's input to run, whatever has been done to the guest.
+"""Running a command or a session's input, whatever has been done to the guest.
 
 What the action itself names is never replaced: if that is missing, the action gets exit code 126 or 127. A default that
 is missing is replaced, with a note on stderr, since otherwise nothing could repair it.

@@ -40,17 +40,16 @@ class TemplateBuild:
     tags: list[str]
     hardware: dict[str, int]
     id: str = field(default_factory=lambda: str(uuid.uuid4()))
-    task: asyncio.Task[TemplateRecord | TreesearchError] | None = None
+    status: Literal["waiting", "building", "ready", "error"] = "waiting"
+    failure: str | None = None
     created: float = field(default_factory=time.time)
     lines: list[tuple[float, str]] = field(default_factory=list)
 
-    @property
-    def status(self) -> Literal["waiting", "building", "ready", "error"]:
-        if not self.task:
-            return "waiting"
-        if not self.task.done() or self.task.cancelled():
-            return "building"
-        return "error" if isinstance(self.task.result(), TreesearchError) else "ready"
+    def end(self, task: asyncio.Task[TemplateRecord | TreesearchError]) -> None:
+        """Of an error only the message is kept, since its traceback holds all that the build held."""
+        if not task.cancelled():
+            failed = isinstance(outcome := task.result(), TreesearchError)
+            self.status, self.failure = ("error", str(outcome)) if failed else ("ready", None)
 
     def log(self, line: str) -> None:
         if len(self.lines) <= _LOG_LINES:
@@ -131,7 +130,9 @@ async def start(service: TheService, registry: TheBuilds, id: str, body: Templat
             stage = body.stage(template.name, template, files)
         name = template_names.join(build.stem, build.tags[0])
         options = parse(Options, {"name": name} | build.hardware | body.options())
-        build.task = service.templates.in_background(_run(service, build, stage, options, resources.pop_all()))
+        build.status = "building"
+        task = service.templates.in_background(_run(service, build, stage, options, resources.pop_all()))
+        task.add_done_callback(build.end)
 
 
 @router.get("/templates/{_:path}/builds/{id}/status")
@@ -144,7 +145,7 @@ async def status(registry: TheBuilds, id: str, offset: Annotated[int, Query(alia
         "status": build.status,
         "logs": [line for _, line in lines],
         "logEntries": [{"timestamp": iso_time(at), "level": "info", "message": line} for at, line in lines],
-    } | ({"reason": {"message": str(build.task.result())}} if build.task and build.status == "error" else {})
+    } | ({"reason": {"message": build.failure}} if build.failure else {})
 
 
 async def _run(

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 from starlette.datastructures import MutableHeaders
 
-from api.middleware.auth import checked_json, read_body
+from api.middleware.body import read_json
 from api.middleware.errors import explain
 from treesearch.errors import InvalidRequest
 
@@ -42,7 +42,7 @@ class _AuthenticatedRoute(APIRoute):
         async def authenticated(request: Request) -> Response:
             MutableHeaders(scope=request.scope)["content-type"] = "application/json"
             request.app.state.keys.require(request.headers.get("x-api-key") or request.headers.get("x-admin-token"))
-            request._body = checked_json(await read_body(request))
+            request._body = await read_json(request)
             return await handle(request)
 
         return authenticated

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from api.e2b.common import Json, M, parse
 from api.e2b.dataplane.session import SandboxSession, open_session
 from api.exchange import Exchange, raise_on_disconnect
-from api.middleware.auth import check_size, read_body
+from api.middleware.body import check_size, read_body
 from storage.concurrency import race
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.guest.client import GuestClient, GuestIdentity

@@ -18,7 +18,7 @@ from api.e2b.common import Body, parse
 from api.e2b.dataplane.processes import HIDDEN_TAG
 from api.e2b.dataplane.session import PortFailed, SandboxSession
 from api.exchange import Exchange, raise_on_disconnect
-from api.middleware.auth import read_body
+from api.middleware.body import read_body
 from storage.concurrency import race
 from treesearch.errors import Forbidden, InvalidRequest, NotFound
 from treesearch.guest.processes import GuestProcess

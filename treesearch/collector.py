@@ -47,7 +47,9 @@ class Collector:
     async def delete_tree(self, name: str) -> Pruned:
         """Its records too, and its pinned nodes."""
         async with self.lock:
-            return await uncancellable(self._delete(self._lineage.trees.resolve(name)))
+            deleted = await uncancellable(self._delete(self._lineage.trees.resolve(name)))
+        await self._free_images(everything=self._lineage.trees.is_empty())
+        return deleted
 
     async def purge(self, tree: str, choose: Callable[[], set[str]]) -> None:
         """Remove the nodes that `choose` names once the lock is held, and the tree if that is all of them."""
@@ -58,6 +60,7 @@ class Collector:
 
     async def collect(self) -> int:
         """Free what nothing needs, here and in the repository."""
+        await self._free_images(everything=True)
         return await self.collect_here() + (await self._replicator.collect() if self._replicator else 0)
 
     async def collect_here(self) -> int:
@@ -115,6 +118,11 @@ class Collector:
                 blobs.remove(gone)
             self._lineage.keep_room()
         return freed
+
+    async def _free_images(self, everything: bool) -> None:
+        """Not at a prune or a sandbox's end: forks follow those, and moving an image is quicker than making one."""
+        if base := self._lineage.templates.find("base"):
+            await self._worker.vms.free_images(base.manifest, everything)
 
     def _purgeable(self, tree: str, chosen: set[str]) -> set[str]:
         """A record stays while another that stays descends from it, and the root's always does."""

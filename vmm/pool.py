@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -113,6 +114,12 @@ class Pool:
     async def evict_hot(self, states: set[str]) -> None:
         """End the hot guests whose manifests have one of these states."""
         await asyncio.gather(*(self._evict(each) for each in list(self.hot_vms) if each.manifest.state in states))
+
+    async def free_images(self, near: Manifest, everything: bool) -> None:
+        await self._prewarm.free(near, everything)
+
+    def image_bytes(self) -> int:
+        return sum(os.fstat(image.descriptor).st_blocks for image in self._prewarm.images) * 512
 
     def prepare_for(self, manifest: Manifest) -> None:
         """In the background, get an idle image and its monitors ready for a fork somewhere near `manifest`."""

@@ -92,6 +92,19 @@ class PrewarmPool:
         while monitor and len(self._waiting[image]) < self.per_image:
             self._waiting[image].append(self.background.start(self._start(image, monitor)))
 
+    async def free(self, near: Manifest, everything: bool) -> None:
+        """Remove the unused images whose snapshot has left this host, or all. One stays if it is close to `near`."""
+        kept, store, removals = self.nearest_idle(near), self.host.volumes.store, []
+        for image in [each for each in self.images if not each.users]:
+            stored = image.manifest and store.size(image.manifest.state)
+            if (everything or not stored) and not (image is kept and image.distance(near) <= _FAR):
+                self.images.remove(image)
+                removal = self.background.start(self._remove(image))
+                if image.idle:  # A move may be waiting for a repository.
+                    removals.append(removal)
+        if removals:
+            await asyncio.wait(removals)
+
     async def close(self) -> None:
         images, self.images = self.images, []
         await asyncio.gather(*map(self._remove, images))

@@ -97,6 +97,21 @@ async def test_what_is_kept_ready_changes_only_how_a_step_starts(vms, parent):
     assert starts[0] != starts[1] == "cold"
 
 
+async def test_idle_images_are_freed_and_one_in_use_is_not(service, vms, parent, open_guest):
+    async def image_bytes():
+        return (await service.context.worker.status()).image_bytes
+
+    guest, far = await open_guest(parent), parent.model_copy(update={"boot": "another"})
+    made = await vms.step(parent, Run(run=bump(2)))
+    await vms.forget({made.manifest.state})
+    await vms.close(await vms.open(made.manifest))
+    before = await image_bytes()
+    await vms.free_images(far, everything=True)
+    assert 0 < await image_bytes() < before
+    assert await printed(guest, bump(1)) == after(1)
+    assert (await vms.step(made.manifest, Run(run=LOOK))).observation.stdout == after(2)
+
+
 async def test_an_open_vm_keeps_its_state_through_pauses_and_captures(vms, parent, open_guest):
     guest = await open_guest(parent)
     await printed(guest, bump(1))

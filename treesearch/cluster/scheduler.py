@@ -35,6 +35,10 @@ class Scheduler:
         if len(self._holders) > _MOST_SNAPSHOTS:
             self._holders.popitem(last=False)
 
+    def forget(self, states: set[str]) -> None:
+        for state in states:
+            self._holders.pop(state, None)
+
     async def run(
         self,
         manifest: Manifest | None,

@@ -149,7 +149,11 @@ class ClusterVms:
         await self._members.broadcast("vms.expect", manifest)
 
     async def forget(self, states: set[str]) -> None:
+        self._scheduler.forget(states)
         await self._members.broadcast("vms.forget", states)
+
+    async def free_images(self, near: Manifest, everything: bool = False) -> None:
+        await self._members.broadcast("vms.free_images", near, everything)
 
     async def open(self, manifest: Manifest, network: Network | None = None, beside: str | None = None) -> str:
         near = self._vms.get(beside or "")

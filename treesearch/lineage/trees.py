@@ -37,6 +37,9 @@ class TreeTable:
         sql = f"{_SELECT} where trees.name not glob ? order by trees.updated desc"
         return [_record(row) for row in self._db.rows(sql, f"{HIDDEN}*")]
 
+    def is_empty(self) -> bool:
+        return not self._db.value("select 1 from trees where name not glob ? limit 1", f"{HIDDEN}*")
+
     def allowance(self, tree: str) -> tuple[dict[str, float], Row]:
         """The budget, and what has been spent, by the same names."""
         [row] = self._db.rows("select * from trees where id = ?", tree)

@@ -173,6 +173,7 @@ class HostStatus(Record):
     memory_available_bytes: int = 0
     disk_total_bytes: int = 0
     disk_free_bytes: int = 0
+    image_bytes: int = Field(0, description="The disk that memory images take. They are a cache, which `gc` frees.")
     cached_bytes: int = Field(0, description="Local copies of what a repository or a registry has; an upper bound.")
     fetched_bytes: int = Field(0, description="Of blobs, from peers, the repository and registries, since the start.")
     served_bytes: int = Field(0, description="Of blobs, to peers, since the start.")

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import shutil
 import socket
 import time
 import uuid
@@ -87,6 +88,7 @@ class HostVms:
             hot_vms=len(hot),
             allocated_vcpus=sum(each.image.machine_config.vcpus for each in running),
             allocated_bytes=sum(each.image.machine_config.memory_mib for each in running) << 20,
+            image_bytes=self.pool.image_bytes(),
             pid=os.getpid(),
             **measured | await in_thread(self.blobs.traffic),
         )
@@ -224,6 +226,12 @@ class HostVms:
     async def forget(self, states: set[str]) -> None:
         if hasattr(self, "pool"):  # A prune works without `start`.
             await self.pool.evict_hot(states)
+
+    async def free_images(self, near: Manifest, everything: bool = False) -> None:
+        if hasattr(self, "pool"):
+            return await self.pool.free_images(near, everything)
+        for left in (self._settings.data_dir / "run").glob("*"):  # By a crash. The folder stays, as the sign of one.
+            await in_thread(left.unlink if os.path.isfile(left) else partial(shutil.rmtree, left, ignore_errors=True))
 
     def _instance(self, vm: str) -> Instance:
         if vm not in self.instances:

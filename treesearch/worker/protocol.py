@@ -84,6 +84,12 @@ class VmManager(Protocol):
     async def forget(self, states: set[str]) -> None:
         """Drop whatever is kept ready for the snapshots with these values of `Manifest.state`."""
 
+    async def free_images(self, near: Manifest, everything: bool = False) -> None:
+        """Give back the disk that idle caches of memory take: those of collected snapshots, or `everything`.
+
+        Each host may keep one that is close to `near`.
+        """
+
     # Open VMs
 
     async def open(self, manifest: Manifest, network: Network | None = None, beside: str | None = None) -> str:

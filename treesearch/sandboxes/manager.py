@@ -65,7 +65,8 @@ class SandboxManager:
     async def create(self, spec: SandboxSpec, **hardware: int) -> SandboxRow:
         """Other hardware than its source has means a reboot."""
         self._context.require_networking(spec.network)
-        return await uncancellable(self._create(spec, hardware))
+        creating = self._create(spec, hardware)
+        return await (uncancellable(creating) if spec.key else creating)
 
     async def branch(self, node: str, count: int) -> list[SandboxRecord]:
         """All of them, or none."""
@@ -196,8 +197,12 @@ class SandboxManager:
             vm.samples.append((time.time(), health))
         return list(vm.samples) if vm else []
 
+    async def delete(self, id: str) -> None:
+        """Even if its caller hangs up while it waits for the lock, since nobody may ask again."""
+        await uncancellable(self._delete(id))
+
     @locked
-    async def delete(self, sandbox: Sandbox) -> None:
+    async def _delete(self, sandbox: Sandbox) -> None:
         tree = sandbox.row.tree
         await self._runtime.delete(sandbox)
         await self.snapshots.purge_ephemeral(tree)
@@ -245,23 +250,32 @@ class SandboxManager:
         await self._runtime.delete(sandbox)
 
     async def _start_many(self, node: str, spec: SandboxSpec, count: int) -> list[Outcome]:
-        at_once = asyncio.Semaphore(self._context.settings.max_forks)
+        """If it is cancelled, those that have started are deleted."""
+        at_once, started = asyncio.Semaphore(self._context.settings.max_forks), list[SandboxRow]()
 
         async def start() -> Outcome:
             try:
                 async with at_once:
-                    return await self._runtime.start(new_id(), node, spec)
+                    started.append(row := await self._runtime.start(new_id(), node, spec))
+                    return row
             except TreesearchError as error:
                 return error
 
         with self._context.protect(node):
-            return await uncancellable(gather_all(*(start() for _ in range(count))))
+            try:
+                return await gather_all(*(start() for _ in range(count)))
+            except BaseException:
+                await self._discard_all(started)
+                raise
+
+    async def _discard_all(self, rows: list[SandboxRow]) -> None:
+        await uncancellable(gather_all(*(self._discard(row.id) for row in rows)))
 
     async def _all_or_none(self, outcomes: list[Outcome]) -> list[SandboxRecord]:
         started = [each for each in outcomes if isinstance(each, SandboxRow)]
         for failure in outcomes:
             if isinstance(failure, TreesearchError):
-                await gather_all(*(self._discard(each.id) for each in started))
+                await self._discard_all(started)
                 raise failure
         return [row.record() for row in started]
 

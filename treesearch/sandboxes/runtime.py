@@ -15,6 +15,7 @@ from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, deadline
 from treesearch.models.network import Network
 from treesearch.replication.barrier import UploadBarrier
 from treesearch.sandboxes.admission import VmSlots
+from treesearch.sandboxes.shielding import cancellable, shielded
 from treesearch.sandboxes.state import Sandbox, SandboxVm, State
 
 P = ParamSpec("P")
@@ -25,7 +26,7 @@ _FIRST_REPLY_SECONDS = 300
 
 
 class SandboxRuntime:
-    """Whoever passes a `Sandbox` to a method holds its lock, and is not cancelled meanwhile. `@locked` sees to both."""
+    """Whoever passes a `Sandbox` to a method holds its lock, and is `shielded`. `@locked` sees to both."""
 
     def __init__(self, context: Context, barrier: UploadBarrier) -> None:
         self._context, self._lineage, self._vms, self._barrier = context, context.lineage, context.worker.vms, barrier
@@ -44,19 +45,23 @@ class SandboxRuntime:
         return self._sandboxes[id].vm if id in self._sandboxes else None
 
     async def start(self, id: str, node: str, spec: SandboxSpec, reboot: bool = False, **hardware: int) -> SandboxRow:
-        """A new sandbox at `node`, or nothing at all."""
+        """A new sandbox at `node`. If this fails or is cancelled, there is none."""
+
+        async def start() -> None:
+            async with self._opening(sandbox, node, spec) as guest:
+                if spec.options.env:
+                    await guest.configure(spec.options.env)
+                async with self._lineage.writing():
+                    self._table.add(id, self._lineage.nodes.header(node), spec)
+            if reboot:
+                await self.reboot(sandbox, **hardware)
+
         sandbox = self._sandboxes[id] = Sandbox(id, State.STARTING, self._table)
         async with sandbox.lock:
             try:
-                async with self._opening(sandbox, node, spec) as guest:
-                    if spec.options.env:
-                        await guest.configure(spec.options.env)
-                    async with self._lineage.writing():
-                        self._table.add(id, self._lineage.nodes.header(node), spec)
-                if reboot:
-                    await self.reboot(sandbox, **hardware)
+                await shielded(start())
             except BaseException:
-                await self.delete(sandbox)
+                await uncancellable(self.delete(sandbox))
                 raise
             return sandbox.row
 
@@ -91,7 +96,8 @@ class SandboxRuntime:
         manifest = self._lineage.nodes.manifest((row := sandbox.row).node)
         machine_config = replace(manifest.machine_config, **hardware)
         async with self.slots.admitting(sandbox):
-            vm = await self._vms.boot(machine_config, manifest.disk, self._network(row.tree, row))
+            with cancellable():
+                vm = await self._vms.boot(machine_config, manifest.disk, self._network(row.tree, row))
             async with self._adopting(sandbox, vm, row.options.idle_after) as guest:
                 await self._take_over(sandbox, guest, defaults, reboot=False)
         await self.checkpoint(sandbox, ephemeral=True)
@@ -169,10 +175,12 @@ class SandboxRuntime:
     async def _opening(self, sandbox: Sandbox, node: str, spec: SandboxRow | SandboxSpec) -> AsyncIterator[GuestClient]:
         """A VM at `node`, which becomes the sandbox's if the block succeeds."""
         with self._context.protect(node) as manifest:
-            await self._barrier.wait(node)
+            with cancellable():
+                await self._barrier.wait(node)
             async with self.slots.admitting(sandbox):
                 network = self._network(self._lineage.nodes.header(node).tree, spec)
-                vm = await self._vms.open(manifest, network, sandbox.vm.id if sandbox.vm else None)
+                with cancellable():
+                    vm = await self._vms.open(manifest, network, sandbox.vm.id if sandbox.vm else None)
                 async with self._adopting(sandbox, vm, spec.options.idle_after) as guest:
                     yield guest
 
@@ -223,12 +231,12 @@ Owner = TypeVar("Owner", bound=_HasRuntime)
 def locked(
     method: Callable[Concatenate[Owner, Sandbox, P], Awaitable[T]],
 ) -> Callable[Concatenate[Owner, str, P], Coroutine[Any, Any, T]]:
-    """Callers give an id. The method gets the `Sandbox`, locked, and runs to its end even if the caller goes away."""
+    """Callers give an id. The method gets the `Sandbox`, locked. It can be cancelled only where it waits for a VM."""
 
     async def under_lock(self: Owner, id: str, /, *arguments: P.args, **options: P.kwargs) -> T:
         async with (sandbox := self._runtime.get(id)).lock:
             if sandbox.state is State.DELETED:
                 raise NotFound(f"there is no sandbox {id!r}")
-            return await method(self, sandbox, *arguments, **options)
+            return await shielded(method(self, sandbox, *arguments, **options))
 
-    return lambda *arguments, **options: uncancellable(under_lock(*arguments, **options))
+    return under_lock

@@ -99,6 +99,7 @@ class Instance:
             balloon=monitor.gives_balloon,
         )
         self._attach(await monitor.boot(launch, files))
+        self.machine.set_idle(False)
         self.envd.handshake(_BOOT_TIMEOUT)
 
     async def preload(self, manifest: Manifest) -> None:
@@ -142,6 +143,7 @@ class Instance:
     async def resume(self) -> None:
         state, self._unloaded_state = self._unloaded_state, None
         await (self.machine.resume() if state is None else self.machine.restore(state))
+        self.machine.set_idle(False)
         self.envd.handshake()
 
     async def set_network(self, policy: Policy | None) -> None:

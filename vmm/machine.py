@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from storage.disk.client import DiskTransport
+from storage.stalls import Stalls
 from vmm.compatibility import Compatibility
 
 PAGE = 4096
@@ -25,6 +26,10 @@ class MachineError(Exception):
 
 class MachineGone(MachineError):
     """The monitor's process has ended: the guest panicked, powered off or was killed."""
+
+
+class MachineStalled(MachineError):
+    """The monitor's process lives, but does not answer."""
 
 
 class MonitorUnusable(MachineError):
@@ -79,6 +84,13 @@ class Machine(Protocol):
 
     @property
     def alive(self) -> bool: ...
+
+    @property
+    def stalls(self) -> Stalls:
+        """When a signal kept its process stopped."""
+
+    def set_idle(self, idle: bool) -> None:
+        """An idle one holds nothing that is not stored, so it is killed if a signal stops it. A new one is idle."""
 
     async def restore(self, state: bytes) -> None:
         """Load device state over the image and the disk as they are now, and let the guest run. Called once."""

@@ -12,7 +12,7 @@ from typing import Literal
 from storage.concurrency import BackgroundTasks
 from storage.maps import Volume
 from vmm.instance import HostResources, Instance
-from vmm.machine import BootFiles, MachineConfig, MachineError, Monitor
+from vmm.machine import BootFiles, MachineConfig, MachineError, MachineGone, MachineStalled, Monitor
 from vmm.manifest import Manifest
 from vmm.monitors.installed import InstalledMonitors
 from vmm.network.policy import Policy
@@ -66,8 +66,7 @@ class Pool:
         """A running guest in the manifest's state. If it is to replace another, it shares that one's slot."""
         monitor = await self.monitors.choose(manifest)
         async with self._slot(self.running[beside] if beside else None) as slot:
-            hot = await self._resume_hot(manifest, network) if reuse else None
-            instance, start = hot or (await self._restore(manifest, monitor, network), "cold")
+            instance, start = await self._start(manifest, monitor, network, reuse)
             self.running[instance] = slot
         return instance, start
 
@@ -96,6 +95,7 @@ class Pool:
         """Keep a stopped guest for the next fork of its manifest, if it is worth its memory."""
         self._release(self.running.pop(instance))
         self.hot_vms[instance] = start
+        instance.machine.set_idle(True)
         if instance in self._refill_timers:
             self._refill_in(_AFTER_REPLY, instance)
         if instance.private_bytes > MOST_PRIVATE_BYTES:
@@ -150,10 +150,21 @@ class Pool:
         await self._background.drain()
         await self._prewarm.close()
 
+    async def _start(
+        self, manifest: Manifest, monitor: Monitor, network: Policy | None, reuse: bool
+    ) -> tuple[Instance, Start]:
+        """A monitor may have been lost while it was idle. Its guest has been given no work, so another can stand in."""
+        with suppress(MachineGone, MachineStalled):
+            if reuse and (hot := await self._resume_hot(manifest, network)):
+                return hot
+        with suppress(MachineGone, MachineStalled):
+            return await self._restore(manifest, monitor, network), "cold"
+        return await self._restore(manifest, monitor, network), "cold"
+
     async def _resume_hot(self, manifest: Manifest, network: Policy | None) -> tuple[Instance, Start] | None:
         self._evict_stale()
         for instance in [each for each in self.hot_vms if each.manifest.state == manifest.state]:
-            if instance.manifest == manifest and instance.alive:
+            if instance.manifest == manifest:
                 start = self.hot_vms.pop(instance)
                 async with self._closing_on_error(instance):
                     await instance.set_fork_network(network)
@@ -221,7 +232,7 @@ class Pool:
         return self._background.start(self._close(instance))
 
     def _evict_stale(self) -> None:
-        for instance in [each for each in self.hot_vms if each.stale_at <= time.monotonic()]:
+        for instance in [each for each in self.hot_vms if each.stale_at <= time.monotonic() or not each.alive]:
             self._evict(instance)
 
     @asynccontextmanager

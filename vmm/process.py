@@ -12,6 +12,7 @@ from typing import Self
 
 from storage import linux
 from storage.concurrency import uncancellable
+from storage.stalls import Stalls
 from vmm.machine import MachineError
 
 TIMEOUT = 60.0
@@ -78,6 +79,8 @@ class MonitorProcess:
         self.ended = asyncio.Event()
         self.deadlines: set[asyncio.Timeout] = set()
         """These expire early if the process ends."""
+        self.stalls = Stalls()
+        self._idle = True
         self._tail = b""
         self._loop = asyncio.get_running_loop()
         self._started: asyncio.Future[None] = self._loop.create_future()
@@ -113,6 +116,14 @@ class MonitorProcess:
         """Blocks, and may be called from any thread."""
         return self._reaped.wait(seconds)
 
+    def set_idle(self, idle: bool) -> None:
+        self._idle = idle
+        self._kill_if_stopped_idle()
+
+    def _kill_if_stopped_idle(self) -> None:
+        if self._idle and self.stalls.ongoing:
+            self._child.kill()
+
     async def kill(self) -> None:
         self._child.kill()
         await self.ended.wait()
@@ -122,6 +133,7 @@ class MonitorProcess:
             with ExitStack() as held:
                 self._child = _spawn(command(held), folder, inherited, huge_pages)
                 self._tell_loop(self._watch)
+                self.stalls.follow_stops(self._child.pid, self._kill_if_stopped_idle)
                 self._child.wait()
         except Exception as error:
             self._tell_loop(self._started.set_exception, error)

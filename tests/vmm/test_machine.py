@@ -351,6 +351,7 @@ async def test_a_monitor_that_hangs_or_dies_in_a_call_is_an_error(machines, root
     await guest.envd.call("health")
     guest.envd.suspend()
     machine = guest.machine
+    machine.set_idle(False)
     os.kill(machine.pid, signal.SIGSTOP)
     os.waitid(os.P_PID, machine.pid, os.WSTOPPED)
     with monkeypatch.context() as patch, pytest.raises(MachineError, match="no answer"):

@@ -13,7 +13,7 @@ from storage.errors import BrokenBlob, Misconfigured, NewerFormat, StorageError,
 from treesearch import errors
 from vmm import pool
 from vmm.bootimage import BuildError
-from vmm.machine import MachineError, MachineGone
+from vmm.machine import MachineError, MachineGone, MachineStalled
 from vmm.monitors import installed
 from vmm.network.policy import NetworkOff
 
@@ -63,7 +63,7 @@ def translating() -> Iterator[None]:
         raise RepositoryReadOnly(str(error)) from error
     except Misconfigured as error:
         raise RepositoryRefused(str(error)) from error
-    except Unavailable as error:
+    except (Unavailable, MachineStalled) as error:
         raise errors.Unreachable(str(error)) from error
     except BrokenBlob as error:
         raise errors.Damaged(f"{error}; `treesearch check` lists the nodes that need it") from error

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from storage import linux
 from storage.concurrency import in_thread
+from storage.stalls import Stalls
 from vmm import process
-from vmm.machine import LaunchConfig, MachineError, MachineGone, PageNumbers
+from vmm.machine import LaunchConfig, MachineError, MachineGone, MachineStalled, PageNumbers
 from vmm.memory.pagemap import GuestMemory, Region, private_mappings
 from vmm.process import CommandBuilder, MonitorProcess
 
@@ -39,6 +40,13 @@ class ProcessMachine:
     @property
     def alive(self) -> bool:
         return not self._process.ended.is_set()
+
+    @property
+    def stalls(self) -> Stalls:
+        return self._process.stalls
+
+    def set_idle(self, idle: bool) -> None:
+        self._process.set_idle(idle)
 
     def console(self) -> str:
         return self._process.console()
@@ -119,7 +127,9 @@ class ProcessMachine:
                 await asyncio.wait_for(self._process.ended.wait(), _EXIT_GRACE)
             if not self.alive:
                 raise self._gone(task) from error
-            raise self._failure(task, f"no answer in {process.TIMEOUT:g} s" if deadline.expired() else error) from error
+            if deadline.expired():
+                raise self._failure(task, f"no answer in {process.TIMEOUT:g} s", MachineStalled) from error
+            raise self._failure(task, error) from error
 
     @contextmanager
     def _inspecting(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import secrets
 import signal
 import socket
 import ssl
@@ -18,6 +17,7 @@ from treesearch.errors import InvalidRequest
 from treesearch.local_files import read_text
 from treesearch.server_process import enlarge_thread_pool, prepare_process
 from treesearch.service import Service
+from treesearch.service.projects import new_key
 from treesearch.settings import Settings
 
 _DRAIN_SECONDS = 30
@@ -48,7 +48,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
     _on_signal(task.cancel)
     async with Service.open(settings) as service:
         key = _key(settings)
-        app = create_app(service, Keys(key, settings.read_only_keys.get_secret_value().split(",")))
+        app = create_app(service, Keys(service.projects, key, settings.read_only_keys.get_secret_value().split(",")))
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -113,5 +113,5 @@ def _key(settings: Settings) -> str:
         return key
     file = settings.data_dir / "api-key"
     if not (file.exists() and read_text(file).strip()):
-        file.write_text(f"e2b_{secrets.token_hex(20)}\n")  # Some E2B SDKs accept no other form.
+        file.write_text(f"{new_key()}\n")
     return read_text(file).strip()

@@ -16,7 +16,7 @@ FILE_MIB, MINUTES = 200, 6
 async def main(folder):
     async with Service.open(Settings(data_dir=folder, monitor="firecracker")) as service:
         worker, sandboxes = service.context.worker, service.sandboxes
-        [box] = await sandboxes.branch((await service.trees.open(OpenTree())).root, 1)
+        [box] = await sandboxes.branch((await service.trees.open("default", OpenTree())).root, 1)
         # This guest is ours, so any release will do. It gets its balloon by a reboot, and is then restored as usual.
         worker.vms.pool.host.monitor.gives_balloon = True
         for reboot in (True, False):

@@ -12,7 +12,7 @@ from typing import Annotated, Literal, TypeVar
 from fastapi import APIRouter, Depends, Query, Request
 from pydantic import Field
 
-from api.dependencies import TheService
+from api.dependencies import Project, TheService, TheTemplates
 from api.e2b import template_names
 from api.e2b.build_steps import TemplateDefinition
 from api.e2b.common import Json, control_router, iso_time, parse
@@ -20,7 +20,6 @@ from api.e2b.requests import Hardware
 from treesearch.builds.plan import BaseImage, Stage
 from treesearch.errors import InvalidRequest, NotFound, TreesearchError, Unauthorized
 from treesearch.models.templates import ImageSettings, Options, TemplateName, TemplateRecord
-from treesearch.service import Service
 
 T = TypeVar("T")
 
@@ -58,7 +57,7 @@ class TemplateBuild:
 
 @dataclass
 class BuildRegistry:
-    """Builds and their files, until the server stops. The templates that they make are stored."""
+    """One project's builds and their files, until the server stops. The templates that they make are stored."""
 
     builds: dict[str, TemplateBuild] = field(default_factory=dict)
     tickets: dict[str, str] = field(default_factory=dict)
@@ -71,8 +70,8 @@ class BuildRegistry:
         return self.builds[id]
 
 
-async def _registry(request: Request) -> BuildRegistry:
-    registry: BuildRegistry = request.app.state.e2b_builds
+async def _registry(request: Request, project: Project) -> BuildRegistry:
+    registry: BuildRegistry = request.app.state.e2b_builds[project]
     return registry
 
 
@@ -85,11 +84,11 @@ class CreateTemplate(Hardware):
 
 
 @router.post("/v3/templates", status_code=202)
-async def create(service: TheService, registry: TheBuilds, body: CreateTemplate) -> Json:
+async def create(templates: TheTemplates, registry: TheBuilds, body: CreateTemplate) -> Json:
     stem, tag = template_names.split(body.name)
     tags = list(dict.fromkeys([tag, *(body.tags or [])] if body.name != stem else body.tags or [tag]))
     for tag in tags:
-        service.templates.require_free(template_names.join(stem, tag))
+        templates.require_free(template_names.join(stem, tag))
     build = TemplateBuild(stem, tags, body.hardware())
     _remember(registry.builds, build.id, build)
     for old in [each for each in registry.builds.values() if each.status in ("ready", "error")][:-_KEPT_LOGS]:
@@ -104,34 +103,37 @@ async def upload_address(request: Request, registry: TheBuilds, digest: str) -> 
 
 
 @keyless.put("/template-files/{ticket}")
-async def receive_files(request: Request, service: TheService, registry: TheBuilds, ticket: str) -> None:
+async def receive_files(request: Request, service: TheService, ticket: str) -> None:
     """The SDKs send no key here, so the address is the secret. It serves once."""
-    if (digest := registry.tickets.pop(ticket, None)) is None:
-        raise Unauthorized("this upload address is unknown or has been used; ask for another")
-    upload = await service.uploads.receive(request.stream())
-    _remember(registry.uploads, digest, [*registry.uploads.get(digest, []), upload])
+    for project, registry in request.app.state.e2b_builds.items():
+        if (digest := registry.tickets.pop(ticket, None)) is not None:
+            upload = await service.uploads.receive(project, request.stream())
+            return _remember(registry.uploads, digest, [*registry.uploads.get(digest, []), upload])
+    raise Unauthorized("this upload address is unknown or has been used; ask for another")
 
 
 @router.post("/v2/templates/{_:path}/builds/{id}", status_code=202)
-async def start(service: TheService, registry: TheBuilds, id: str, body: TemplateDefinition) -> None:
+async def start(
+    service: TheService, templates: TheTemplates, registry: TheBuilds, id: str, body: TemplateDefinition
+) -> None:
     if (build := registry.build(id)).status != "waiting":
         return
 
     def files(digest: str) -> Path:
         if not registry.uploads.get(digest):
             raise InvalidRequest("the files of a COPY step were not uploaded")
-        return resources.enter_context(service.uploads.take(registry.uploads[digest].pop()))
+        return resources.enter_context(service.uploads.take(templates.project, registry.uploads[digest].pop()))
 
     with ExitStack() as resources:
         if body.from_image:
             stage = body.stage(BaseImage(body.from_image), ImageSettings(), files)
         else:
-            template = service.templates.get(template_names.resolve(service, body.from_template or "base"))
+            template = templates.get(template_names.resolve(templates, body.from_template or "base"))
             stage = body.stage(template.name, template, files)
         name = template_names.join(build.stem, build.tags[0])
         options = parse(Options, {"name": name} | build.hardware | body.options())
         build.status = "building"
-        task = service.templates.in_background(_run(service, build, stage, options, resources.pop_all()))
+        task = templates.in_background(_run(templates, build, stage, options, resources.pop_all()))
         task.add_done_callback(build.end)
 
 
@@ -149,12 +151,12 @@ async def status(registry: TheBuilds, id: str, offset: Annotated[int, Query(alia
 
 
 async def _run(
-    service: Service, build: TemplateBuild, stage: Stage, options: Options, resources: ExitStack
+    templates: TheTemplates, build: TemplateBuild, stage: Stage, options: Options, resources: ExitStack
 ) -> TemplateRecord:
     with resources:
         metadata = {template_names.BUILD_LABEL: build.id}
-        made = await service.templates.build([stage], options, build.log, metadata=metadata)
-    await template_names.assign(service, options.name, build.tags)
+        made = await templates.build([stage], options, build.log, metadata=metadata)
+    await template_names.assign(templates, options.name, build.tags)
     return made
 
 

@@ -41,7 +41,8 @@ class _AuthenticatedRoute(APIRoute):
 
         async def authenticated(request: Request) -> Response:
             MutableHeaders(scope=request.scope)["content-type"] = "application/json"
-            request.app.state.keys.require(request.headers.get("x-api-key") or request.headers.get("x-admin-token"))
+            offered = request.headers.get("x-api-key") or request.headers.get("x-admin-token")
+            request.state.access = request.app.state.keys.require(offered)
             request._body = await read_json(request)
             return await handle(request)
 

@@ -2,11 +2,12 @@
 
 from typing import Literal
 
-from api.dependencies import VERSION, TheService
+from api.dependencies import SERVER_WIDE, VERSION, TheService
 from api.e2b.common import Body, Json, control_router
 from treesearch.models.records import HostRecord, HostState, HostStatus
 
 router = control_router()
+router.dependencies += SERVER_WIDE
 
 _STATUS: dict[HostState, str] = {
     "starting": "connecting",

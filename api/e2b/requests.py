@@ -79,7 +79,7 @@ class CreateSandbox(Hardware):
     iam: Any = None
     volume_mounts: Any = None
 
-    def spec(self, networking: bool, key: str | None) -> SandboxSpec:
+    def spec(self, project: str, networking: bool, key: str | None) -> SandboxSpec:
         features = {"MCP gateways": self.mcp, "workload identity": self.iam, "volumes": self.volume_mounts}
         for what, value in features.items():
             if value:
@@ -96,11 +96,12 @@ class CreateSandbox(Hardware):
             env=self.env_vars or {},
         )
         return SandboxSpec(
+            project=project,
             source=untagged(self.template),
             options=options,
             first_timeout=self.timeout,
             network=egress.network(networking) or False,
-            private=egress.allow_public_traffic is False,
+            private=None if egress.allow_public_traffic is None else not egress.allow_public_traffic,
             e2b_fields=egress.e2b_fields(),
             key=key,
         )

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, unquote
 
 from fastapi import Header, Query
 
-from api.dependencies import TheService
+from api.dependencies import Project, SandboxId, TheService
 from api.e2b import template_names
 from api.e2b.common import Json, Paged, control_router, iso_time, unsupported, untagged
 from api.e2b.requests import Connect, CreateSandbox, CreateSnapshot, Egress, Fork, Retention, Timeout
@@ -25,25 +25,26 @@ router = control_router()
 @router.post("/sandboxes", status_code=201)
 @router.post("/v2/sandboxes", status_code=201)
 async def create(
-    service: TheService, body: CreateSandbox, idempotency_key: Annotated[str | None, Header()] = None
+    service: TheService, project: Project, body: CreateSandbox, idempotency_key: Annotated[str | None, Header()] = None
 ) -> Json:
-    spec = body.spec(service.settings.network, idempotency_key)
-    spec.source = template_names.resolve(service, spec.source)
+    spec = body.spec(project, service.settings.network, idempotency_key)
+    spec.source = template_names.resolve(service.templates[project], spec.source)
     if spec.source == CODE_INTERPRETER:
-        await service.templates.builtin.ensure_code_interpreter()
+        await service.templates.builtin.ensure_code_interpreter(project)
     return _with_tokens(await service.sandboxes.create(spec, **body.hardware()))
 
 
 @router.post("/sandboxes/{id}/connect")
 @router.post("/v2/sandboxes/{id}/connect")
 @router.post("/sandboxes/{id}/resume", status_code=201)
-async def connect(service: TheService, id: str, body: Connect) -> Json:
+async def connect(service: TheService, id: SandboxId, body: Connect) -> Json:
     return _with_tokens(await service.sandboxes.resume(id, body.timeout, not body.memory, **body.hardware()))
 
 
 @router.get("/v2/sandboxes")
 async def list_sandboxes(
     service: TheService,
+    project: Project,
     paging: Paged,
     metadata: str = "",
     state: Annotated[list[str] | None, Query()] = None,
@@ -53,7 +54,7 @@ async def list_sandboxes(
     labels = {(unquote(name), unquote(value)) for name, value in parse_qsl(metadata, keep_blank_values=True)}
     found = [
         row
-        for row in service.sandboxes.all()
+        for row in service.sandboxes.of_project(project)
         if labels <= row.options.metadata.items()
         and (not state or _state(row) in ",".join(state).split(","))
         and (not template or untagged(template) == row.source)
@@ -63,38 +64,38 @@ async def list_sandboxes(
 
 
 @router.get("/sandboxes/{id}")
-async def get_info(service: TheService, id: str) -> Json:
+async def get_info(service: TheService, id: SandboxId) -> Json:
     row = service.sandboxes.get(id)
     return _with_tokens(row) | _info(service, row)
 
 
 @router.delete("/sandboxes/{id}", status_code=204)
-async def kill(service: TheService, id: str) -> None:
+async def kill(service: TheService, id: SandboxId) -> None:
     await service.sandboxes.delete(id)
 
 
 @router.post("/sandboxes/{id}/timeout", status_code=204)
-async def set_timeout(service: TheService, id: str, body: Timeout) -> None:
+async def set_timeout(service: TheService, id: SandboxId, body: Timeout) -> None:
     await service.sandboxes.expire_in(id, body.timeout)
 
 
 @router.put("/sandboxes/{id}/paused-retention", status_code=204)
-async def set_retention(service: TheService, id: str, body: Retention) -> None:
+async def set_retention(service: TheService, id: SandboxId, body: Retention) -> None:
     await service.sandboxes.update(id, retention=body.paused_retention_seconds)
 
 
 @router.put("/sandboxes/{id}/network", status_code=204)
-async def update_network(service: TheService, id: str, body: Egress) -> None:
+async def update_network(service: TheService, id: SandboxId, body: Egress) -> None:
     await service.sandboxes.set_network(id, body.network(service.settings.network), body.e2b_fields())
 
 
 @router.post("/sandboxes/{id}/pause", status_code=204)
-async def pause(service: TheService, id: str, body: CreateSnapshot) -> None:
+async def pause(service: TheService, id: SandboxId, body: CreateSnapshot) -> None:
     await service.sandboxes.pause(id, reboot=not body.memory, strict=True)
 
 
 @router.post("/sandboxes/{id}/fork", status_code=201)
-async def fork(service: TheService, id: str, body: Fork) -> list[Json]:
+async def fork(service: TheService, id: SandboxId, body: Fork) -> list[Json]:
     results = await service.sandboxes.fork_each(id, body.count, body.timeout)
     return [
         {"sandbox": _with_tokens(each)} if isinstance(each, SandboxRow) else {"error": each.to_json()}
@@ -103,7 +104,7 @@ async def fork(service: TheService, id: str, body: Fork) -> list[Json]:
 
 
 @router.get("/sandboxes/{id}/metrics")
-async def metrics(service: TheService, id: str, start: int = 0, end: int = _NEVER) -> list[Json]:
+async def metrics(service: TheService, id: SandboxId, start: int = 0, end: int = _NEVER) -> list[Json]:
     samples = await service.sandboxes.samples(id)
     vcpus = service.sandboxes.machine_config(service.sandboxes.get(id)).vcpus
     points, busy, uptime = [], 0.0, 0.0
@@ -127,17 +128,21 @@ async def metrics(service: TheService, id: str, start: int = 0, end: int = _NEVE
 
 
 @router.post("/sandboxes/{id}/snapshots", status_code=201)
-async def create_snapshot(service: TheService, id: str, body: CreateSnapshot) -> Json:
+async def create_snapshot(service: TheService, id: SandboxId, body: CreateSnapshot) -> Json:
     return _snapshot(await service.sandboxes.snapshots.take(id, body.name and untagged(body.name), not body.memory))
 
 
 @router.get("/snapshots")
 async def list_snapshots(
-    service: TheService, paging: Paged, sandbox: Annotated[str, Query(alias="sandboxID")] = "", name: str = ""
+    service: TheService,
+    project: Project,
+    paging: Paged,
+    sandbox: Annotated[str, Query(alias="sandboxID")] = "",
+    name: str = "",
 ) -> list[Json]:
     found = [
         each
-        for each in service.sandboxes.snapshots.all()
+        for each in service.sandboxes.snapshots.all(project)
         if sandbox in ("", each.sandbox) and untagged(name) in ("", each.name, each.name.partition(":")[0])
     ]
     return [*map(_snapshot, paging.page(found, lambda each: each.created))]

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from api.dependencies import TheService
+from api.dependencies import TheService, TheTemplates
 from api.e2b import template_names
 from api.e2b.builds import Tags, TemplateBuild, TheBuilds
 from api.e2b.common import Body, Json, Paged, control_router, iso_time, untagged
@@ -25,32 +25,32 @@ class RemoveTags(Body):
 
 
 @router.get("/v2/templates")
-async def list_templates(service: TheService, paging: Paged) -> list[Json]:
+async def list_templates(templates: TheTemplates, paging: Paged) -> list[Json]:
     families: dict[str, dict[str, TemplateRecord]] = {}
-    for template in service.templates.all():
+    for template in templates.all():
         stem, tag = template_names.split(template.name)
         families.setdefault(stem, {})[tag] = template
     return [*map(_described, paging.page(families.values(), lambda family: _main(family).created))]
 
 
 @router.get("/v2/templates/{name:path}")
-async def get_template(service: TheService, name: str) -> Json:
-    family = template_names.family(service, name)
+async def get_template(templates: TheTemplates, name: str) -> Json:
+    family = template_names.family(templates, name)
     return _described(family) | ({"defaultBuild": _build(family["default"])} if "default" in family else {})
 
 
 @router.get("/templates/aliases/{name:path}")
-async def exists(service: TheService, name: str) -> Json:
+async def exists(service: TheService, templates: TheTemplates, name: str) -> Json:
     stem, _ = template_names.split(name)
-    if not service.sandboxes.snapshots.find(untagged(name)):
-        for each in template_names.covered(service, name):
-            service.templates.get(each)
+    if not service.sandboxes.snapshots.find(templates.project, untagged(name)):
+        for each in template_names.covered(templates, name):
+            templates.get(each)
     return {"templateID": stem, "public": False}
 
 
 @router.get("/templates/{name:path}/tags")
-async def get_tags(service: TheService, name: str) -> list[Json]:
-    family = template_names.family(service, name)
+async def get_tags(templates: TheTemplates, name: str) -> list[Json]:
+    family = template_names.family(templates, name)
     return [
         {"tag": tag, "buildID": template_names.build_id(it), "createdAt": iso_time(it.created)}
         for tag, it in family.items()
@@ -59,11 +59,11 @@ async def get_tags(service: TheService, name: str) -> list[Json]:
 
 @router.get("/templates/{name:path}/builds")
 async def list_builds(
-    service: TheService, registry: TheBuilds, paging: Paged, name: str, statuses: str = "", tags: str = ""
+    templates: TheTemplates, registry: TheBuilds, paging: Paged, name: str, statuses: str = "", tags: str = ""
 ) -> list[Json]:
     """Those that have a tag, and those of this run of the server that are unfinished or failed."""
     builds = {it.id: _unfinished(it) for it in registry.builds.values() if it.stem == name and it.status != "ready"}
-    for tag, template in (template_names.tagged if builds else template_names.family)(service, name).items():
+    for tag, template in (template_names.tagged if builds else template_names.family)(templates, name).items():
         builds.setdefault(template_names.build_id(template), _build(template) | {"tags": []})["tags"].append(tag)
     found = [
         build
@@ -75,27 +75,27 @@ async def list_builds(
 
 
 @router.post("/templates/tags", status_code=201)
-async def assign_tags(service: TheService, body: AssignTags) -> Json:
+async def assign_tags(templates: TheTemplates, body: AssignTags) -> Json:
     if "base" in (template_names.join(template_names.split(body.target)[0], tag) for tag in body.tags):
         raise Conflict("`base` is built in, so its default tag cannot move")
-    target = template_names.resolve(service, body.target)
-    return {"tags": body.tags, "buildID": await template_names.assign(service, target, body.tags)}
+    target = template_names.resolve(templates, body.target)
+    return {"tags": body.tags, "buildID": await template_names.assign(templates, target, body.tags)}
 
 
 @router.delete("/templates/tags", status_code=204)
-async def remove_tags(service: TheService, body: RemoveTags) -> None:
-    for tag, template in template_names.family(service, body.name).items():
+async def remove_tags(templates: TheTemplates, body: RemoveTags) -> None:
+    for tag, template in template_names.family(templates, body.name).items():
         if tag in body.tags:
-            await service.templates.delete(template.name)
+            await templates.delete(template.name)
 
 
 @router.delete("/templates/{name:path}", status_code=204)
-async def delete(service: TheService, name: str) -> None:
+async def delete(service: TheService, templates: TheTemplates, name: str) -> None:
     """A snapshot, one tag of a template, or a template with all its tags."""
-    if service.sandboxes.snapshots.find(untagged(name)):
-        return await service.sandboxes.snapshots.delete(untagged(name))
-    for each in template_names.covered(service, name):
-        await service.templates.delete(each)
+    if service.sandboxes.snapshots.find(templates.project, untagged(name)):
+        return await service.sandboxes.snapshots.delete(templates.project, untagged(name))
+    for each in template_names.covered(templates, name):
+        await templates.delete(each)
 
 
 def _main(family: dict[str, TemplateRecord]) -> TemplateRecord:

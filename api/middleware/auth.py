@@ -14,7 +14,7 @@ from api.middleware.keys import Access, Keys
 from treesearch.errors import Forbidden, TreesearchError, Unauthorized
 
 _PRUNE = re.compile(r"/v1/(nodes|trees)/[^/]+/prune")
-_READ_ONLY = "this key or sign-in is read-only; changes need the server's own key"
+_READ_ONLY = "this key or sign-in is read-only; changes need a key that may write"
 
 
 class AuthMiddleware:
@@ -61,7 +61,7 @@ def _authorize(access: Access, scope: Scope) -> bool:
     if scope["path"] == "/v1/tokens":
         return False
     if access.kind == "link":
-        raise Unauthorized("a link's token only signs a browser in; open the link, or send the server's key")
+        raise Unauthorized("a link's token only signs a browser in; open the link, or send a key")
     if not access.read_only or scope.get("method") in ("GET", "HEAD"):
         return False
     if not _PRUNE.fullmatch(scope["path"]):

@@ -94,6 +94,7 @@ def install(app: FastAPI, service: Service) -> None:
     async def scrape(request: Request) -> Response:
         """For Prometheus, which sends a key, read-only or not, as its bearer token."""
         bearer = request.headers.get("authorization", "").partition(" ")[2]
-        if app.state.keys.identify(request.headers.get("x-api-key") or bearer).kind == "link":
+        if (access := app.state.keys.identify(request.headers.get("x-api-key") or bearer)).kind == "link":
             app.state.keys.require(None)
+        access.require_server_wide()
         return Response(metrics.text(await service.hosts.status()), media_type=CONTENT_TYPE_LATEST)

@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from api.dependencies import TheService
+from api.dependencies import Project, TheService
 from api.rest.common import JSON_LINES, Failure, Resources, as_line, lines_of, outcome
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Batch
@@ -21,9 +21,9 @@ class BatchLine(BaseModel):
 
 
 @router.post("/batches", responses=lines_of(BatchLine))
-async def batch(service: TheService, resources: Resources, body: Batch) -> StreamingResponse:
+async def batch(service: TheService, project: Project, resources: Resources, body: Batch) -> StreamingResponse:
     """Expand any nodes. JSON Lines of `{index, node or error}`, as items finish. Hanging up cancels the rest."""
-    results = resources.enter_context(service.expander.batch(body))
+    results = resources.enter_context(service.expander.batch(project, body))
 
     async def lines() -> AsyncIterator[bytes]:
         async for index, result in results:
@@ -33,6 +33,6 @@ async def batch(service: TheService, resources: Resources, body: Batch) -> Strea
 
 
 @router.delete("/batches/{id}", status_code=204)
-async def cancel_batch(service: TheService, id: str) -> None:
+async def cancel_batch(service: TheService, project: Project, id: str) -> None:
     """Items that have not finished end with a `cancelled` error."""
-    service.expander.cancel(id)
+    service.expander.cancel(project, id)

@@ -5,13 +5,13 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
-from api.dependencies import TheService
+from api.dependencies import Caller, NodeId, Project, TheService
 from api.rest.common import Failed, Made, Resources, outcome, stream
 from api.rest.sandboxes import FilePath, Sandboxes
 from treesearch.models.actions import GuestPath
 from treesearch.models.grading import Grade, Grader
 from treesearch.models.records import Diff, NodeRecord, Pruned
-from treesearch.models.requests import Backup, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode
+from treesearch.models.requests import Backup, Branch, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode
 
 router = APIRouter(tags=["nodes"])
 
@@ -31,94 +31,99 @@ class Lease(BaseModel):
 
 
 @router.post("/nodes/{id}/expand")
-async def expand(service: TheService, id: str, body: Expand) -> Results:
+async def expand(service: TheService, id: NodeId, body: Expand) -> Results:
     """Fork the node once per action, run each, and capture each result as a child."""
     return Results(results=[*map(outcome, await service.expander.expand(id, body.actions))])
 
 
 @router.get("/nodes/{id}")
-async def get_node(service: TheService, id: str) -> NodeRecord:
+async def get_node(service: TheService, id: NodeId) -> NodeRecord:
     """With its scores as they are now."""
     return service.nodes.get(id)
 
 
 @router.post("/nodes/{id}/branch")
-async def branch(service: TheService, id: str, body: Forks) -> Sandboxes:
+async def branch(service: TheService, _: Project, id: NodeId, body: Branch) -> Sandboxes:
     """Fork the node into live sandboxes."""
-    return Sandboxes(sandboxes=await service.sandboxes.branch(id, body.count))
+    return Sandboxes(sandboxes=await service.sandboxes.branch(id, body.count, body.private))
 
 
 @router.post("/nodes/{id}/warm", status_code=204)
-async def warm(service: TheService, id: str, body: Forks) -> None:
+async def warm(service: TheService, id: NodeId, body: Forks) -> None:
     """Start forks ahead of the actions that they will run."""
     await service.expander.warm(id, body.count)
 
 
 @router.post("/nodes/{id}/prune")
-async def prune(service: TheService, id: str, body: PruneNode) -> Pruned:
+async def prune(service: TheService, id: NodeId, body: PruneNode) -> Pruned:
     """Free a subtree's snapshots. Pinned nodes, and sandboxes' current nodes, are kept."""
     return await service.pruner.prune_node(id, body)
 
 
 @router.get("/nodes/{id}/files")
-async def read_node_file(service: TheService, resources: Resources, id: str, path: FilePath) -> Response:
+async def read_node_file(service: TheService, resources: Resources, id: NodeId, path: FilePath) -> Response:
     """A file's bytes. It makes no node."""
     guest = await resources.enter_async_context(service.nodes.fork(id))
     return await stream(guest.files.read(path))
 
 
 @router.get("/nodes/{id}/children")
-async def children(service: TheService, id: str) -> Nodes:
+async def children(service: TheService, id: NodeId) -> Nodes:
     """Oldest first, pruned ones too."""
     return Nodes(nodes=service.nodes.children(id))
 
 
 @router.get("/nodes/{id}/path")
-async def path(service: TheService, id: str) -> Nodes:
+async def path(service: TheService, id: NodeId) -> Nodes:
     """From the tree's origin down to the node."""
     return Nodes(nodes=service.nodes.path(id))
 
 
 @router.patch("/nodes/{id}")
-async def update_node(service: TheService, id: str, body: UpdateNode) -> NodeRecord:
+async def update_node(service: TheService, id: NodeId, body: UpdateNode) -> NodeRecord:
     """Set its scores and marks. Only the fields that are sent change."""
     return await service.scores.update(id, body)
 
 
 @router.post("/nodes/{id}/leases")
-async def take_lease(service: TheService, id: str, body: TakeLease) -> Lease:
+async def take_lease(service: TheService, id: NodeId, body: TakeLease) -> Lease:
     """Count a pending visit on the node and all above it, for virtual loss."""
     return Lease(id=service.scores.lease(id, body.seconds))
 
 
 @router.delete("/leases/{id}", status_code=204)
-async def end_lease(service: TheService, id: str) -> None:
+async def end_lease(service: TheService, project: Project, id: str) -> None:
     """End a lease without a visit. One that has ended already is no error."""
-    service.scores.end_lease(id)
+    service.scores.end_lease(project, id)
 
 
 @router.post("/nodes/{id}/backup")
-async def backup(service: TheService, id: str, body: Backup) -> NodeRecord:
+async def backup(service: TheService, id: NodeId, body: Backup) -> NodeRecord:
     """Add a visit with a value to the node and all above it, atomically."""
     return await service.scores.backup(id, body)
 
 
 @router.post("/nodes/{id}/link")
-async def link(service: TheService, id: str, body: Link) -> NodeRecord:
+async def link(service: TheService, caller: Caller, id: NodeId, body: Link) -> NodeRecord:
     """Declare the node the same state as another."""
     if body.to is not None:
+        service.projects.require_node(caller.scope, body.to)
         return await service.scores.link(id, body.to)
     key = await service.nodes.hash_files(id, body.paths or []) if body.key is None else body.key
     return await service.scores.link_by_key(id, key)
 
 
 @router.post("/nodes/{id}/grade")
-async def grade(service: TheService, id: str, body: Grader) -> Grade:
+async def grade(service: TheService, id: NodeId, body: Grader) -> Grade:
     """Run a grader in a fork of the node or, in clean mode, of a trusted ancestor. It makes no node."""
     return await service.nodes.grade(id, body)
 
 
 @router.get("/nodes/{id}/diff")
-async def diff(service: TheService, id: str, against: str | None = None, path: _Paths = None) -> Diff:
+async def diff(
+    service: TheService, caller: Caller, id: NodeId, against: str | None = None, path: _Paths = None
+) -> Diff:
     """What changed from `against`, by default the parent, to the node. It makes no node."""
+    if against:
+        service.projects.require_node(caller.scope, against)
     return await service.nodes.diff(id, against, path or [])

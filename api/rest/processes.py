@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from api.dependencies import TheService
+from api.dependencies import SandboxId, TheService
 from api.exchange import Exchange, raise_on_disconnect, raise_on_shutdown
 from api.rest.common import JSON_LINES, Failure, as_line, lines_of
 from storage.concurrency import race
@@ -36,14 +36,18 @@ class ProcessLine(BaseModel):
 
 
 @router.post("/sandboxes/{id}/processes", responses=lines_of(ProcessLine))
-async def start_process(service: TheService, id: str, body: StartProcess) -> Response:
+async def start_process(service: TheService, id: SandboxId, body: StartProcess) -> Response:
     """Start a process, and stream its output until it exits. If the caller hangs up, it runs on."""
     return _OutputReply(service.processes, id, body)
 
 
 @router.post("/sandboxes/{id}/processes/{pid}", status_code=204)
 async def control_process(
-    request: Request, service: TheService, id: str, pid: Annotated[int, Path(ge=1, lt=1 << 32)], body: ControlProcess
+    request: Request,
+    service: TheService,
+    id: SandboxId,
+    pid: Annotated[int, Path(ge=1, lt=1 << 32)],
+    body: ControlProcess,
 ) -> None:
     """Send a process input, a terminal size or a signal. The reply waits while the process is behind with its input."""
     await race(service.processes.control(id, pid, body), _raise_on_interruption(request))

@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
-from api.dependencies import TheService
+from api.dependencies import NodeId, Project, TheService, TreeId
 from api.rest.common import Resources
 from api.rest.trees import Tree, with_root
 from treesearch.local_files import read_chunks
@@ -26,29 +26,29 @@ class LoadTree(Request):
 
 
 @router.post("/nodes/{id}/upload")
-async def wait_uploaded(service: TheService, id: str, body: WaitUploaded) -> NodeRecord:
+async def wait_uploaded(service: TheService, id: NodeId, body: WaitUploaded) -> NodeRecord:
     """Reply once the repository has the node, all that it needs, and its tree's records as they are now."""
     return await service.nodes.wait_uploaded(id, body.wait)
 
 
 @router.get("/nodes/{id}/image")
-async def save_image(service: TheService, resources: Resources, id: str) -> StreamingResponse:
+async def save_image(service: TheService, resources: Resources, id: NodeId) -> StreamingResponse:
     """The node's disk as an overlaybd image: an OCI layout in a tar."""
     return _send(resources, await resources.enter_async_context(service.archives.image(id)), "application/x-tar")
 
 
 @router.get("/trees/{id}/archive")
-async def save_tree(service: TheService, resources: Resources, id: str) -> StreamingResponse:
+async def save_tree(service: TheService, resources: Resources, id: TreeId) -> StreamingResponse:
     """The tree as one file, with its template and every snapshot."""
-    archive = service.archives.archive(await service.trees.resolve(id))
+    archive = service.archives.archive(id)
     return _send(resources, await resources.enter_async_context(archive), "application/zstd")
 
 
 @router.post("/trees/load")
-async def load_tree(service: TheService, body: LoadTree) -> Tree:
+async def load_tree(service: TheService, project: Project, body: LoadTree) -> Tree:
     """Add the tree in an uploaded archive."""
-    with service.uploads.take(body.upload) as archive:
-        tree = await service.archives.import_tree(archive, body.name)
+    with service.uploads.take(project, body.upload) as archive:
+        tree = await service.archives.import_tree(project, archive, body.name)
     return with_root(service, tree)
 
 

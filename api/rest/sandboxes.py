@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from api.dependencies import TheService
+from api.dependencies import Caller, Project, SandboxId, TheService
 from api.rest.common import Resources, stream
 from treesearch.errors import Forbidden
 from treesearch.models import fields
@@ -13,8 +13,8 @@ from treesearch.models.actions import Action, Observation
 from treesearch.models.lifetime import Lifetime, SandboxOptions, Snapshot
 from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
-from treesearch.models.requests import Forks, Rollback
-from treesearch.sandboxes import SandboxSpec
+from treesearch.models.requests import Forks, Private, Rollback
+from treesearch.sandboxes import SandboxRow, SandboxSpec
 from treesearch.sandboxes.files import write_file
 
 router = APIRouter(tags=["sandboxes"])
@@ -34,6 +34,7 @@ class Snapshots(BaseModel):
 class Start(SandboxOptions):
     source: fields.Name = Field("base", description="A template, a snapshot or a node.")
     network: Network | bool | None = Field(None, description="That of its tree unless given.")
+    private: Private = None
 
 
 class TakeSnapshot(fields.Request):
@@ -41,81 +42,87 @@ class TakeSnapshot(fields.Request):
 
 
 @router.post("/sandboxes")
-async def start(service: TheService, body: Start) -> SandboxRecord:
+async def start(service: TheService, project: Project, body: Start) -> SandboxRecord:
     """Start a sandbox. One from a template gets a new tree, which goes when nothing needs it any more."""
-    options = SandboxOptions(**body.model_dump(exclude={"source", "network"}))
-    spec = SandboxSpec(source=body.source, options=options, network=Network() if body.network is True else body.network)
+    options = SandboxOptions(**body.model_dump(exclude={"source", "network", "private"}))
+    network = Network() if body.network is True else body.network
+    spec = SandboxSpec(project=project, source=body.source, options=options, network=network, private=body.private)
     return (await service.sandboxes.create(spec)).record()
 
 
 @router.post("/sandboxes/{id}/run")
-async def run(service: TheService, id: str, body: Action) -> Observation:
+async def run(service: TheService, id: SandboxId, body: Action) -> Observation:
     """Do an action in the sandbox. It makes no node."""
     return await service.sandboxes.run(id, body)
 
 
 @router.post("/sandboxes/{id}/checkpoint")
-async def checkpoint(service: TheService, id: str) -> NodeRecord:
+async def checkpoint(service: TheService, id: SandboxId) -> NodeRecord:
     """Capture the sandbox as a child of its current node. It keeps running."""
     return await service.sandboxes.checkpoint(id)
 
 
 @router.post("/sandboxes/{id}/rollback")
-async def rollback(service: TheService, id: str, body: Rollback) -> SandboxRecord:
+async def rollback(service: TheService, caller: Caller, id: SandboxId, body: Rollback) -> SandboxRecord:
     """Put the sandbox on any node of its tree. If that fails, it is as it was."""
+    service.projects.require_node(caller.scope, body.node)
     return await service.sandboxes.rollback(id, body.node)
 
 
 @router.post("/sandboxes/{id}/pause")
-async def pause(service: TheService, id: str) -> SandboxRecord:
+async def pause(service: TheService, id: SandboxId) -> SandboxRecord:
     """Capture the sandbox as a node and end its VM. Its next use resumes it."""
     return await service.sandboxes.pause(id)
 
 
 @router.post("/sandboxes/{id}/resume")
-async def resume(service: TheService, id: str) -> SandboxRecord:
+async def resume(service: TheService, id: SandboxId) -> SandboxRecord:
     """Let a paused sandbox run again."""
     return (await service.sandboxes.resume(id)).record()
 
 
 @router.patch("/sandboxes/{id}")
-async def update_sandbox(service: TheService, id: str, body: Lifetime) -> SandboxRecord:
+async def update_sandbox(service: TheService, id: SandboxId, body: Lifetime) -> SandboxRecord:
     """Only the fields that are sent change. A new timeout counts from now, and null means none."""
     return await service.sandboxes.update(id, **body.model_dump(exclude_unset=True))
 
 
 @router.post("/sandboxes/{id}/fork")
-async def fork(service: TheService, id: str, body: Forks) -> Sandboxes:
+async def fork(service: TheService, id: SandboxId, body: Forks) -> Sandboxes:
     """Capture the sandbox once and start copies of it: all of them, or none."""
     return Sandboxes(sandboxes=await service.sandboxes.fork(id, body.count))
 
 
 @router.post("/sandboxes/{id}/snapshots")
-async def take_snapshot(service: TheService, id: str, body: TakeSnapshot) -> Snapshot:
+async def take_snapshot(service: TheService, id: SandboxId, body: TakeSnapshot) -> Snapshot:
     """Capture the sandbox under a name that others can start from. No prune takes the node."""
     return await service.sandboxes.snapshots.take(id, body.name)
 
 
 @router.get("/snapshots")
-async def list_snapshots(service: TheService) -> Snapshots:
+async def list_snapshots(service: TheService, caller: Caller, project: Project) -> Snapshots:
     """Oldest first."""
-    return Snapshots(snapshots=service.sandboxes.snapshots.all())
+    snapshots = service.sandboxes.snapshots.all(project)
+    if caller.read_only:
+        told = {row.id: row.read_only_id for row in service.sandboxes.of_project(project)}
+        snapshots = [each.model_copy(update={"sandbox": told.get(each.sandbox, each.sandbox)}) for each in snapshots]
+    return Snapshots(snapshots=snapshots)
 
 
 @router.delete("/snapshots/{name:path}", status_code=204)
-async def delete_snapshot(service: TheService, name: str) -> None:
+async def delete_snapshot(service: TheService, project: Project, name: str) -> None:
     """Free the name, and let prunes take its node."""
-    await service.sandboxes.snapshots.delete(name)
+    await service.sandboxes.snapshots.delete(project, name)
 
 
 @router.get("/sandboxes/{id}/files")
 async def read_sandbox_file(
-    request: Request, service: TheService, resources: Resources, id: str, path: FilePath, user: _User = None
+    service: TheService, caller: Caller, resources: Resources, id: SandboxId, path: FilePath, user: _User = None
 ) -> Response:
     """A file's bytes. A read-only key leaves a paused sandbox paused, and reads its node."""
-    if user and request.state.access.read_only:
+    if user and caller.read_only:
         raise Forbidden("a read-only key reads as the template's user; leave `user` out")
-    open_guest = service.sandboxes.guest_or_fork if request.state.access.read_only else service.sandboxes.guest
+    open_guest = service.sandboxes.guest_or_fork if caller.read_only else service.sandboxes.guest
     guest = await resources.enter_async_context(open_guest(id))
     path = (await guest.identify(user)).resolve(path) if user else path
     return await stream(guest.files.read(path, "root" if user else None))
@@ -123,7 +130,7 @@ async def read_sandbox_file(
 
 @router.put("/sandboxes/{id}/files", status_code=204)
 async def write_sandbox_file(
-    request: Request, service: TheService, id: str, path: FilePath, user: _User = None
+    request: Request, service: TheService, id: SandboxId, path: FilePath, user: _User = None
 ) -> None:
     """Write the body as a file, along with its folders. The file is replaced only once all has arrived."""
     async with service.sandboxes.guest(id) as guest:
@@ -132,18 +139,23 @@ async def write_sandbox_file(
 
 
 @router.get("/sandboxes")
-async def list_sandboxes(service: TheService) -> Sandboxes:
+async def list_sandboxes(service: TheService, caller: Caller, project: Project) -> Sandboxes:
     """Running and paused, oldest first."""
-    return Sandboxes(sandboxes=[row.record() for row in service.sandboxes.all()])
+    return Sandboxes(sandboxes=[_as_told(row, caller) for row in service.sandboxes.of_project(project)])
 
 
 @router.get("/sandboxes/{id}")
-async def get_sandbox(service: TheService, id: str) -> SandboxRecord:
+async def get_sandbox(request: Request, service: TheService, caller: Caller, id: SandboxId) -> SandboxRecord:
     """It leaves a paused one paused."""
-    return service.sandboxes.get(id).record()
+    return _as_told(service.sandboxes.get(id), caller).model_copy(update={"id": request.path_params["id"]})
 
 
 @router.delete("/sandboxes/{id}", status_code=204)
-async def delete_sandbox(service: TheService, id: str) -> None:
+async def delete_sandbox(service: TheService, id: SandboxId) -> None:
     """Whatever it did since its last node is gone."""
     await service.sandboxes.delete(id)
+
+
+def _as_told(row: SandboxRow, caller: Caller) -> SandboxRecord:
+    """A read-only caller learns nothing that opens a port."""
+    return row.record().model_copy(update={"id": row.read_only_id, "traffic_token": None} if caller.read_only else {})

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
-from api.dependencies import VERSION, TheService
+from api.dependencies import SERVER_WIDE, VERSION, Project, TheService
 from treesearch.models.fields import Request as Body
 from treesearch.models.records import CheckReport, HostRecord, HostStatus
 
@@ -32,9 +32,9 @@ class Upload(BaseModel):
 
 
 @router.post("/uploads")
-async def upload(service: TheService, request: Request) -> Upload:
+async def upload(service: TheService, project: Project, request: Request) -> Upload:
     """Any bytes, such as an archive, for one later request to name."""
-    return Upload(id=await service.uploads.receive(request.stream()))
+    return Upload(id=await service.uploads.receive(project, request.stream()))
 
 
 @router.get("/server")
@@ -44,25 +44,25 @@ async def server(service: TheService) -> Server:
     return Server(**dict(status), version=VERSION, max_forks=service.settings.max_forks)
 
 
-@router.get("/hosts")
+@router.get("/hosts", dependencies=SERVER_WIDE)
 async def hosts(service: TheService) -> Hosts:
     """Each host's load, cache and health."""
     return Hosts(hosts=await service.hosts.all())
 
 
-@router.patch("/hosts/{id}")
+@router.patch("/hosts/{id}", dependencies=SERVER_WIDE)
 async def update_host(service: TheService, id: str, body: UpdateHost) -> HostRecord:
     """Start moving all work off a cluster's host, or let it take work again."""
     return await service.hosts.drain(id, body.draining)
 
 
-@router.post("/check")
+@router.post("/check", dependencies=SERVER_WIDE)
 async def check(service: TheService) -> CheckReport:
     """Hash everything that any node needs."""
     return await service.collector.check()
 
 
-@router.post("/gc")
+@router.post("/gc", dependencies=SERVER_WIDE)
 async def collect(service: TheService) -> Collected:
     """Free every blob that nothing needs."""
     return Collected(bytes_freed=await service.collector.collect())

@@ -8,7 +8,7 @@ from fastapi import APIRouter
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from api.dependencies import TheService
+from api.dependencies import Caller, TheService, TheTemplates
 from api.rest.common import JSON_LINES, Failure, Resources, as_line, lines_of
 from api.rest.server import Collected
 from storage.concurrency import in_thread
@@ -36,50 +36,53 @@ class BuildLine(BaseModel):
 
 
 @router.get("")
-async def list_templates(service: TheService) -> Templates:
+async def list_templates(templates: TheTemplates) -> Templates:
     """By name."""
-    return Templates(templates=service.templates.all())
+    return Templates(templates=templates.all())
 
 
 @router.post("")
-async def template_from_node(service: TheService, body: FromNode) -> TemplateRecord:
+async def template_from_node(
+    service: TheService, caller: Caller, templates: TheTemplates, body: FromNode
+) -> TemplateRecord:
     """The node as it is, running processes included."""
-    return await service.templates.from_node(body)
+    service.projects.require_node(caller.scope, body.node)
+    return await templates.from_node(body)
 
 
 @router.post("/pull", responses=lines_of(BuildLine))
-async def pull(service: TheService, resources: Resources, body: Pull) -> StreamingResponse:
+async def pull(service: TheService, templates: TheTemplates, resources: Resources, body: Pull) -> StreamingResponse:
     """JSON Lines of `{log}`, then one `{template}` or `{error}`. Hanging up cancels the pull."""
-    archive = resources.enter_context(service.uploads.take(body.upload)) if body.upload else None
+    archive = resources.enter_context(service.uploads.take(templates.project, body.upload)) if body.upload else None
     options = body.model_copy(update={"pull": body.pull or not body.cached})
-    return _building(service, resources, [Stage(BaseImage(body.image, archive))], options, None)
+    return _building(templates, resources, [Stage(BaseImage(body.image, archive))], options, None)
 
 
 @router.post("/build", responses=lines_of(BuildLine))
-async def build(service: TheService, resources: Resources, body: Build) -> StreamingResponse:
+async def build(service: TheService, templates: TheTemplates, resources: Resources, body: Build) -> StreamingResponse:
     """JSON Lines of `{log}`, then one `{template}` or `{error}`. Hanging up cancels the build."""
-    context = resources.enter_context(service.uploads.take(body.context)) if body.context else None
+    context = resources.enter_context(service.uploads.take(templates.project, body.context)) if body.context else None
     stages = await in_thread(dockerfile.parse, body.dockerfile, body.build_args, DEBIAN_ARCHITECTURE, body.target)
-    return _building(service, resources, stages, body, context)
+    return _building(templates, resources, stages, body, context)
 
 
 @router.post("/prune")
-async def prune_build_cache(service: TheService) -> Collected:
+async def prune_build_cache(templates: TheTemplates) -> Collected:
     """Forget cached steps and layers. Every template stays."""
-    return Collected(bytes_freed=await service.templates.prune())
+    return Collected(bytes_freed=await templates.prune())
 
 
 @router.delete("/{name:path}", status_code=204)
-async def delete_template(service: TheService, name: str) -> None:
+async def delete_template(templates: TheTemplates, name: str) -> None:
     """Trees that began with it go on."""
-    await service.templates.delete(name)
+    await templates.delete(name)
 
 
 def _building(
-    service: TheService, resources: Resources, stages: Sequence[Stage], options: Options, context: Path | None
+    templates: TheTemplates, resources: Resources, stages: Sequence[Stage], options: Options, context: Path | None
 ) -> StreamingResponse:
     logged: asyncio.Queue[str | None] = asyncio.Queue()
-    task = service.templates.in_background(service.templates.build(stages, options, logged.put_nowait, context))
+    task = templates.in_background(templates.build(stages, options, logged.put_nowait, context))
     task.add_done_callback(lambda _: logged.put_nowait(None))
 
     async def lines() -> AsyncIterator[bytes]:

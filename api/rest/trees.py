@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from api.dependencies import TheService
+from api.dependencies import Caller, Project, TheService, TreeId
 from api.rest.common import JSON_LINES, Resources, stream
 from api.web import page
 from storage.concurrency import in_thread
@@ -51,14 +51,15 @@ def with_root(service: Service, tree: TreeRecord) -> Tree:
 
 
 @router.post("")
-async def open_tree(service: TheService, body: OpenTree) -> Tree:
+async def open_tree(service: TheService, project: Project, body: OpenTree) -> Tree:
     """Make a tree, or open the one of that name."""
-    return with_root(service, await service.trees.open(body))
+    return with_root(service, await service.trees.open(project, body))
 
 
 @router.get("")
 async def list_trees(
     service: TheService,
+    caller: Caller,
     name: str | None = None,
     run: Annotated[str | None, Query(description="Only those whose metadata has this as `run`.")] = None,
     metadata: Annotated[str, Query(description="A JSON object. Only those whose metadata has all its entries.")] = "{}",
@@ -68,29 +69,31 @@ async def list_trees(
         wanted = _OBJECT.validate_json(metadata) | ({} if run is None else {"run": run})
     except ValidationError:
         raise InvalidRequest('metadata must be a JSON object, such as {"model": "small"}') from None
-    return Trees(trees=await service.trees.all(name, wanted))
+    scope = caller.scope
+    found = await service.trees.all(scope.project, name, wanted)
+    return Trees(trees=[tree for tree in found if scope.lists(tree)])
 
 
 @router.get("/{id}")
-async def get_tree(service: TheService, id: str) -> Tree:
+async def get_tree(service: TheService, id: TreeId) -> Tree:
     """With its root node."""
-    return with_root(service, await service.trees.get(id))
+    return with_root(service, service.trees.get(id))
 
 
 @router.patch("/{id}")
-async def update_tree(service: TheService, id: str, body: UpdateTree) -> Tree:
+async def update_tree(service: TheService, id: TreeId, body: UpdateTree) -> Tree:
     """Replace its budget or its network, merge metadata, or add cost."""
     return with_root(service, await service.trees.update(id, body))
 
 
 @router.delete("/{id}")
-async def delete_tree(service: TheService, id: str) -> Pruned:
+async def delete_tree(service: TheService, id: TreeId) -> Pruned:
     """For good: its records, and its pinned nodes too."""
-    return await service.collector.delete_tree(await service.trees.resolve(id))
+    return await service.collector.delete_tree(id)
 
 
 @router.get("/{id}/nodes")
-async def list_nodes(service: TheService, id: str, after: Cursor = 0, limit: Limit = 500) -> Page:
+async def list_nodes(service: TheService, id: TreeId, after: Cursor = 0, limit: Limit = 500) -> Page:
     """A page of them, oldest first."""
     nodes, following = service.trees.nodes(id, after, limit)
     return Page(nodes=nodes, next=following)
@@ -98,39 +101,48 @@ async def list_nodes(service: TheService, id: str, after: Cursor = 0, limit: Lim
 
 @router.get("/{id}/events")
 async def events(
-    service: TheService, id: str, after: Cursor = 0, limit: Limit = 1000, wait: Annotated[float, Query(ge=0, le=60)] = 0
+    service: TheService,
+    id: TreeId,
+    after: Cursor = 0,
+    limit: Limit = 1000,
+    wait: Annotated[float, Query(ge=0, le=60)] = 0,
 ) -> Events:
     """Those past the cursor `after`. If there are none, waits up to `wait` seconds for one."""
     return Events(events=await service.trees.events(id, after, limit, wait))
 
 
 @router.get("/{id}/state")
-async def load_state(service: TheService, id: str) -> TrainerState:
+async def load_state(service: TheService, id: TreeId) -> TrainerState:
     """The trainer's own state, and its version."""
     return service.trees.load_state(id)
 
 
 @router.put("/{id}/state")
-async def save_state(service: TheService, id: str, body: TrainerState) -> Version:
+async def save_state(service: TheService, id: TreeId, body: TrainerState) -> Version:
     """Replace the trainer's own state, if it is still at that version."""
     return Version(version=await service.trees.save_state(id, body))
 
 
 @router.post("/{id}/regrade", status_code=204)
-async def regrade_tree(service: TheService, id: str, body: Regrade) -> None:
+async def regrade_tree(service: TheService, id: TreeId, body: Regrade) -> None:
     """Replace one score throughout. For `reward`, visits and values are worked out again from the new estimates."""
     await service.scores.regrade(id, body)
 
 
 @router.post("/{id}/prune")
-async def prune_tree(service: TheService, id: str, body: PruneTree) -> Pruned:
+async def prune_tree(service: TheService, caller: Caller, id: TreeId, body: PruneTree) -> Pruned:
     """By one of `keep_best`, `reroot` and `max_bytes`."""
+    if body.reroot is not None:
+        service.projects.require_node(caller.scope, body.reroot)
     return await service.pruner.prune_tree(id, body)
 
 
 @router.get("/{id}/export")
-async def export(service: TheService, resources: Resources, id: str, request: Annotated[Export, Query()]) -> Response:
+async def export(
+    service: TheService, caller: Caller, resources: Resources, id: TreeId, request: Annotated[Export, Query()]
+) -> Response:
     """The tree as it is at this moment, streamed."""
+    request.group = [await service.projects.resolve_tree(caller.scope, other) for other in request.group]
     text = await resources.enter_async_context(service.exports.open(id, request))
     chunks = _chunks(page.offline(text) if request.format == "html" else text)
     return await stream(chunks, _MEDIA_TYPES.get(request.format, JSON_LINES))

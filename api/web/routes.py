@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Response, WebSocket, WebSocketDisconnect
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field, ValidationError
 
-from api.dependencies import TheService
+from api.dependencies import NodeId, TheService, TreeId
 from storage.concurrency import race
 from treesearch.errors import InvalidRequest, TreesearchError
 from treesearch.guest.processes import GuestProcess
@@ -28,18 +28,18 @@ class Window(BaseModel):
 
 @router.get("/trees/{id}/outline")
 async def get_outline(
-    service: TheService, id: str, after: Annotated[int | None, Query(ge=0, lt=2**63)] = None
+    service: TheService, id: TreeId, after: Annotated[int | None, Query(ge=0, lt=2**63)] = None
 ) -> Response:
     return Response(await service.exports.outline(id, after), media_type="application/json")
 
 
 @router.get("/trees/{id}/matches")
-async def get_matches(service: TheService, id: str, text: Annotated[str, Query(max_length=1000)]) -> Response:
+async def get_matches(service: TheService, id: TreeId, text: Annotated[str, Query(max_length=1000)]) -> Response:
     return JSONResponse(await service.exports.matches(id, text))
 
 
 @router.websocket("/nodes/{id}/terminal")
-async def terminal(socket: WebSocket, service: TheService, id: str, window: Annotated[Window, Query()]) -> None:
+async def terminal(socket: WebSocket, service: TheService, id: NodeId, window: Annotated[Window, Query()]) -> None:
     """A shell in a fork of the node, which ends with the socket.
 
     Binary frames carry the terminal's bytes both ways. Text frames are JSON: `{"cols", "rows"}` from the client, and

@@ -17,7 +17,7 @@ _READS_AT_ONCE = 16
 class Logs:
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
-        self._summaries: dict[ObjectInfo, bytes] = {}
+        self._summaries: dict[str, dict[ObjectInfo, bytes]] = {}
 
     def all(self) -> set[str]:
         return {entry.key.split("/")[1] for entry in self._repository.entries("logs")}
@@ -52,25 +52,25 @@ class Logs:
             if number < before:
                 self._repository.delete([_key(log, number)])
 
-    def summarize(self, log: str, name: str, summary: bytes | None) -> None:
+    def summarize(self, folder: str, log: str, name: str, summary: bytes | None) -> None:
         if summary is None:
-            self._repository.delete([f"{_summaries_folder(name)}/{log}"])
+            self._repository.delete([f"{_named(folder, name)}/{log}"])
         else:
-            self._repository.put(f"{_summaries_folder(name)}/{log}", io.BytesIO(summary))
+            self._repository.put(f"{_named(folder, name)}/{log}", io.BytesIO(summary))
 
-    def summaries(self, name: str | None = None) -> list[bytes]:
-        """Of the trees that have this name, or of all."""
+    def summaries(self, folder: str, name: str | None = None) -> list[bytes]:
+        """Of the folder's trees that have this name, or of all."""
 
         def read(entry: ObjectInfo) -> bytes:
             with suppress(FileNotFoundError):
-                return self._summaries.get(entry) or self._repository.read(entry.key)
+                return self._summaries.get(folder, {}).get(entry) or self._repository.read(entry.key)
             return b""
 
-        entries = self._repository.entries("trees" if name is None else _summaries_folder(name))
+        entries = self._repository.entries(folder if name is None else _named(folder, name))
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             found = dict(zip(entries, pool.map(read, entries), strict=True))
         if name is None:
-            self._summaries = found
+            self._summaries[folder] = found
         return list(filter(None, found.values()))
 
     def _numbers(self, log: str) -> list[int]:
@@ -88,5 +88,5 @@ def _key(log: str, number: int) -> str:
     return f"logs/{log}/{number:012}"
 
 
-def _summaries_folder(name: str) -> str:
-    return f"trees/{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+def _named(folder: str, name: str) -> str:
+    return f"{folder}/{hashlib.sha256(name.encode()).hexdigest()[:32]}"

@@ -26,7 +26,7 @@ async def test_doctor_names_what_has_an_unsafe_balloon_and_writes_nothing(tmp_pa
         async def plant(name, manifest, derived=True):
             async with lineage.writing():
                 lineage.templates.add(name, "1", manifest, [], derived)
-                return lineage.trees.get(lineage.trees.add(f"{name}-tree", lineage.templates.get(name)))
+                return lineage.trees.get(lineage.trees.add("default", f"{name}-tree", lineage.templates.get(name)))
 
         await plant("qemu", made_by("1.12.1", None, "qemu"))
         await plant("without", made_by("1.12.1", False))

@@ -80,7 +80,7 @@ async def search(sample):
     """A tree with every kind of action, score and event, all of it in the repository."""
     service, scores, grow = sample.service, sample.service.scores, sample.grow
     request = OpenTree(name="search", budget=Budget(nodes=100, cost=50.0), metadata={"instruction": "Fix café.py"})
-    root = (await service.trees.open(request)).root
+    root = (await service.trees.open("default", request)).root
     heir = await sample.past_a_pruned_node(root)
     async with service.replicator.running():
         await service.replicator.wait(heir, 60)  # What follows goes into the log as changes.
@@ -98,23 +98,30 @@ async def search(sample):
         await scores.backup(leaf, Backup(value=1.0, key="once", discount=0.5))
         await scores.link_by_key(heir, "state")
         await scores.link_by_key(twin, "state")
-        await service.trees.save_state("search", TrainerState(data="AAH/", version=0))
+        await service.trees.save_state(
+            service.lineage.trees.named("default", "search"), TrainerState(data="AAH/", version=0)
+        )
         await service.pruner.prune_node(bad, PruneNode())
         await service.pruner.prune_node(await grow(root, Run(run="false")), PruneNode(purge=True))
-        await service.templates.from_node(FromNode(name="team/halfway:v1", node=good, programs=["git"]))
+        await service.templates["default"].from_node(FromNode(name="team/halfway:v1", node=good, programs=["git"]))
         await service.replicator.wait(leaf, 60)
 
 
 async def sandbox(sample):
     """A paused sandbox with a snapshot, in a tree of its own that the repository has only the start of."""
     lineage, records, box = sample.lineage, sample.lineage.sandboxes, new_id()
-    tree = await sample.service.trees.open(OpenTree(name="sandbox", template="team/halfway:v1"))
+    tree = await sample.service.trees.open("default", OpenTree(name="sandbox", template="team/halfway:v1"))
     async with sample.service.replicator.running():
         await sample.service.replicator.wait(tree.root, 60)
     paused = await sample.grow(await sample.past_a_pruned_node(tree.root))
     options = SandboxOptions(timeout=600.0, idle_after=5.0, env={"A": "1"}, metadata={"owner": "trainer"})
     spec = SandboxSpec(
-        source=tree.template, options=options, network=Network(deny=["192.0.2.0/24"]), private=True, key="box"
+        project="default",
+        source=tree.template,
+        options=options,
+        network=Network(deny=["192.0.2.0/24"]),
+        private=True,
+        key="box",
     )
     async with lineage.writing():
         lineage.trees.update(tree.id, TreeSettings(network=Network(allow=["example.com"], deny=["0.0.0.0/0"])))
@@ -122,7 +129,7 @@ async def sandbox(sample):
         records.update(box, state="paused", expires=None)
         records.ephemeral.add_root(tree.root, tree.id, box)
         records.ephemeral.add(paused, tree.id, box)
-        records.snapshots.put("named", tree.id, paused, box, reboot=False)
+        records.snapshots.put("default", "named", tree.id, paused, box, reboot=False)
 
 
 async def write(folder):
@@ -134,7 +141,7 @@ async def write(folder):
         async with service.lineage.writing():
             service.lineage.templates.add("base", "sample", base.manifest, base.blobs, derived=False)
         await search(sample)
-        async with service.archives.archive(service.lineage.trees.resolve("search")) as archive:
+        async with service.archives.archive(service.lineage.trees.named("default", "search")) as archive:
             shutil.copy(archive, folder / "search.tar.zst")
         await sandbox(sample)
         return {node: hashes(*sample.machines[each.state]) for node, each in nodes.manifests(nodes.ready()).items()}

@@ -141,7 +141,7 @@ async def test_a_manifest_that_cannot_be_read_stops_whatever_would_delete(expect
     query(tmp_path / "data/lineage.db", f"update node_payloads set manifest = json_set(manifest, {change})")
     async with Service.open(Settings(data_dir=tmp_path / "data"), with_vms=False) as service:
         before, collector = await service.context.worker.blobs.digests(), service.collector
-        root = service.lineage.trees.get("search").root
+        root = service.lineage.trees.get(service.lineage.trees.named("default", "search")).root
         for work in (collector.check, collector.collect, lambda: service.pruner.prune_node(root, PruneNode())):
             with pytest.raises(error, match=cause):
                 await work()
@@ -156,5 +156,5 @@ async def test_a_newer_archive_or_a_newer_manifest_in_one_is_refused(expected, t
     async with Service.open(Settings(data_dir=tmp_path / "empty"), with_vms=False) as service:
         for path, cause in ((tmp_path / "newer", f"archive has format {newer}"), (saved, "snapshot.* has format 99")):
             with pytest.raises(treesearch.Incompatible, match=f"{cause}.*upgrade treesearch"):
-                await service.archives.import_tree(path, None)
-        assert (service.lineage.trees.all(), await service.context.worker.blobs.digests()) == ([], set())
+                await service.archives.import_tree("default", path, None)
+        assert (service.lineage.trees.all("default"), await service.context.worker.blobs.digests()) == ([], set())

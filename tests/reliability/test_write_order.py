@@ -100,9 +100,9 @@ class Upload(Case):
         """What a server with nothing but the repository finds."""
         shutil.rmtree(folder / "other", ignore_errors=True)
         async with self.open(folder, "other") as other:
-            if names := [tree.name for tree in await other.trees.all(None)]:
+            if names := [tree.name for tree in await other.trees.all("default")]:
                 assert names == ["work"]
-                await other.trees.open(OpenTree(name="work"))
+                await other.trees.open("default", OpenTree(name="work"))
             return self.standing(other)
 
     async def audit(self, service, folder):

@@ -35,7 +35,7 @@ def _written(service, manifest, start, end):
 async def plant(service, name="work"):
     async with service.lineage.writing():
         service.lineage.templates.add("small", "1", *_written(service, BLANK, 0, 2048), derived=False)
-    return await service.trees.open(OpenTree(name=name, template="small"))
+    return await service.trees.open("default", OpenTree(name=name, template="small"))
 
 
 async def grow(service, parent, start=0, end=8):

@@ -96,8 +96,8 @@ async def test_a_malformed_archive_is_refused_and_leaves_nothing(new_service, tm
 
     async def refused(cause):
         with pytest.raises(InvalidRequest, match=cause):
-            await target.archives.import_tree(path, None)
-        assert (target.lineage.trees.all(), await target.context.worker.blobs.digests()) == ([], set())
+            await target.archives.import_tree("default", path, None)
+        assert (target.lineage.trees.all("default"), await target.context.worker.blobs.digests()) == ([], set())
 
     for cause, data in (("of another kind", b"plain text"), ("cut short", b""), ("cut short", good.read_bytes()[:-99])):
         path.write_bytes(data)
@@ -109,7 +109,7 @@ async def test_a_malformed_archive_is_refused_and_leaves_nothing(new_service, tm
         edited(shutil.copy(good, path), lambda _, __, records, edit=edit: edit(records))
         await refused("archive's records")
     edited(shutil.copy(good, path), lambda _, __, records: records["tree"].update(network='{"allow": ["10.0.0.0/8"]}'))
-    assert (await target.archives.import_tree(path, None)).network is None
+    assert (await target.archives.import_tree("default", path, None)).network is None
 
 
 async def test_a_copy_with_repacked_layers_survives_pruning_on_both_sides(new_service, tmp_path):
@@ -122,9 +122,9 @@ async def test_a_copy_with_repacked_layers_survives_pruning_on_both_sides(new_se
 
     path = await save(service, tree, tmp_path / "tree")
     with pytest.raises(Conflict, match="'work' is taken"):
-        await service.archives.import_tree(path, None)
-    copy = await service.archives.import_tree(path, "copy")
-    await service.collector.delete_tree("work")
+        await service.archives.import_tree("default", path, None)
+    copy = await service.archives.import_tree("default", path, "copy")
+    await service.collector.delete_tree(await service.trees.resolve("default", "work"))
     *above, leaf = service.lineage.nodes.page(copy.id, 0, 10)[0]
     assert [node.state for node in above] == ["ready", "pruned", "ready"]
     for node in reversed(above):

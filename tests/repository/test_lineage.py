@@ -18,7 +18,7 @@ async def saved(service, node):
 
 
 async def seen_by(service):
-    tree = await service.trees.open(OpenTree(name="work"))
+    tree = await service.trees.open("default", OpenTree(name="work"))
     nodes, _ = service.lineage.nodes.page(tree.id, 0, 1000)
     events = await service.lineage.events.after(tree.id, 0, 1000)
     disks = [disk(service, node.id) for node in nodes if node.state == "ready"]
@@ -71,7 +71,7 @@ async def test_a_lost_reply_neither_doubles_an_entry_nor_parts_the_tree(new_serv
     monkeypatch.setattr(Logs, "append", once)
     await saved(service, await grow(service, root))
     other = await new_service("two", shared=True)
-    assert [tree.name for tree in await other.trees.all(None)] == ["work"]
+    assert [tree.name for tree in await other.trees.all("default")] == ["work"]
     assert await seen_by(other) == await seen_by(service)
 
 
@@ -93,8 +93,8 @@ async def test_a_restored_backup_neither_undoes_nor_passes_for_what_its_original
     assert claims <= set((tmp_path / "shared" / "claims").glob("*/*"))
     assert await seen_by(await new_service("one", shared=True)) == await seen_by(original)
     other = await new_service("two", shared=True)
-    [apart] = [tree.name for tree in await other.trees.all(None) if tree.name != "work"]
-    await other.trees.resolve(apart)
+    [apart] = [tree.name for tree in await other.trees.all("default") if tree.name != "work"]
+    await other.trees.resolve("default", apart)
     assert disk(other, own) == disk(backup, own)
 
 

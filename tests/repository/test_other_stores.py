@@ -110,7 +110,7 @@ async def test_a_store_without_conditions_is_read_and_never_written(new_service,
     assert (await reader.collector.check()).problems == [] and await reader.collector.collect() == 0
     assert not reader.lineage.nodes.get(child).uploaded and disk(reader, child) == contents
     assert blobs and reader.context.worker.blobs.store.unevictable() == blobs, "none of them may be evicted"
-    await reader.collector.delete_tree("work")
+    await reader.collector.delete_tree(await reader.trees.resolve("default", "work"))
     await reader.collector.collect()
     assert writes(proxy) == []
 

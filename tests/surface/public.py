@@ -143,7 +143,7 @@ def variables():
 def openapi() -> dict[str, Any]:
     async def describe(folder):
         async with Service.open(Settings(data_dir=folder, repository=None), with_vms=False) as service:
-            return create_app(service, Keys("key", [])).openapi()
+            return create_app(service, Keys(service.projects, "key")).openapi()
 
     with tempfile.TemporaryDirectory() as folder:
         return asyncio.run(describe(Path(folder)))

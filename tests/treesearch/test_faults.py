@@ -38,7 +38,7 @@ async def service(tmp_path, request):
 
 @pytest.fixture
 async def parent(service):
-    tree = await service.trees.open(OpenTree())
+    tree = await service.trees.open("default", OpenTree())
     [node] = await service.expander.expand(tree.root, [Run(run=START)])
     return node
 

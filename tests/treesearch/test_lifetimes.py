@@ -184,7 +184,7 @@ async def test_a_long_lived_sandbox_is_asked_for_its_memory_between_requests(tmp
     async with Service.open(Settings(data_dir=tmp_path)) as service:
         asked = asyncio.Queue()
         monkeypatch.setattr(service.context.worker.vms, "reclaim", asked.put)
-        [box] = await service.sandboxes.branch((await service.trees.open(OpenTree())).root, 1)
+        [box] = await service.sandboxes.branch((await service.trees.open("default", OpenTree())).root, 1)
         async with service.sandboxes.guest(box.id) as guest:
             monkeypatch.setattr("treesearch.sandboxes.lifecycle.RECLAIM_EVERY", 0)
             await guest.processes.run(["sleep", "1"])

@@ -19,7 +19,7 @@ async def until(condition):
 
 async def test_a_sandbox_that_waits_for_a_vm_can_be_cancelled_and_leaves_nothing(tmp_path):
     async with Service.open(Settings(data_dir=tmp_path, max_vms=2)) as service, AsyncExitStack() as held:
-        sandboxes, tree = service.sandboxes, await service.trees.open(OpenTree())
+        sandboxes, tree = service.sandboxes, await service.trees.open("default", OpenTree())
         [paused] = await sandboxes.branch(tree.root, 1)
         await sandboxes.pause(paused.id)
 
@@ -35,9 +35,9 @@ async def test_a_sandbox_that_waits_for_a_vm_can_be_cancelled_and_leaves_nothing
         await held.enter_async_context(service.context.fork(tree.root))
         await cancelled(sandboxes.branch(tree.root, 2), when=sandboxes.open_vms)
         await held.enter_async_context(service.context.fork(tree.root))
-        await cancelled(sandboxes.create(SandboxSpec(source="base")))
+        await cancelled(sandboxes.create(SandboxSpec(project="default", source="base")))
         await cancelled(sandboxes.resume(paused.id))
         await cancelled(sandboxes.fork(paused.id, 2))
         await held.aclose()
         assert (await service.context.worker.status()).running_vms == 0
-        assert [each.id for each in await service.trees.all(None)] == [tree.id]
+        assert [each.id for each in await service.trees.all("default")] == [tree.id]

@@ -57,15 +57,15 @@ async def test_old_nodes_stay_on_their_release_and_a_rebuild_loses_the_balloon(r
     with monkeypatch.context() as first_release:
         first_release.setattr(Firecracker, "gives_balloon", True)
         async with Service.open(Settings(data_dir=data, firecracker=folder / older / "firecracker")) as service:
-            await service.templates.build(APP, Options(name="app"), print)
-            old = (await service.trees.open(OpenTree(name="old", template="app"))).root
+            await service.templates["default"].build(APP, Options(name="app"), print)
+            old = (await service.trees.open("default", OpenTree(name="old", template="app"))).root
     assert with_unsafe_balloons(data / "lineage.db") == (["app"], ["old"])
 
     caplog.clear()
     async with Service.open(Settings(data_dir=data, firecracker=folder)) as service:
         [child] = await service.expander.expand(old, [Run(run="true")])
-        await service.templates.build(APP, Options(name="app"), print)
-        new = (await service.trees.open(OpenTree(name="new", template="app"))).root
+        await service.templates["default"].build(APP, Options(name="app"), print)
+        new = (await service.trees.open("default", OpenTree(name="new", template="app"))).root
         for node, version in [(old, older), (new, newer), (child.id, older), (new, newer)]:
             seen, program = await inside(service, node, look)
             assert program == (folder / version / "firecracker").read_bytes()

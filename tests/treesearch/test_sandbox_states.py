@@ -16,7 +16,7 @@ from treesearch.service import Service
 from treesearch.settings import Settings
 
 MAX_VMS = 2
-IDLE = SandboxSpec(source="base", options=SandboxOptions(idle_after=0))
+IDLE = SandboxSpec(project="default", source="base", options=SandboxOptions(idle_after=0))
 
 
 @pytest.fixture
@@ -90,7 +90,9 @@ async def test_deadlines_are_kept_after_the_controller_has_died(service, monkeyp
 
     monkeypatch.setattr(SandboxTable, "expired", fail_once)
     await died.wait()
-    await service.sandboxes.create(SandboxSpec(source="base", options=SandboxOptions(timeout=0, on_timeout="delete")))
+    await service.sandboxes.create(
+        SandboxSpec(project="default", source="base", options=SandboxOptions(timeout=0, on_timeout="delete"))
+    )
     async with asyncio.timeout(120):
         while service.sandboxes.all():
             await asyncio.sleep(0.05)  # Deadlines pass by the clock, and raise no event to wait on.

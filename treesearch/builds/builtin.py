@@ -28,11 +28,11 @@ class BuiltinTemplates:
     async def renew_base(self, version: str) -> None:
         await self._shared.ensure_template("base", version, self._context.worker.vms.base)
 
-    async def ensure_code_interpreter(self) -> None:
+    async def ensure_code_interpreter(self, project: str) -> None:
         """Raises `Busy` while it is being built. A template of the user's own under that name is left alone."""
         recipe = self._templates.get("base").version, _PACKAGES, _WARM_UP
         version = _MARK + hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
-        present = self._templates.find(CODE_INTERPRETER)
+        present = self._templates.find(CODE_INTERPRETER, project)
         if present and (present.version == version or not present.version.startswith(_MARK)):
             return
         if not (build := self._building) or (build.done() and not build.exception()):

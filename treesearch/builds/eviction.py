@@ -1,4 +1,4 @@
-"""The bound on templates that were made with `cached`, and on the steps that their builds leave."""
+"""The bound on a project's templates that were made with `cached`, and on the steps that their builds leave."""
 
 import logging
 import time
@@ -18,9 +18,9 @@ RESERVED_SECONDS = 300
 
 
 class CacheEviction:
-    def __init__(self, context: Context, collector: Collector) -> None:
+    def __init__(self, context: Context, collector: Collector, project: str) -> None:
         self._context, self._lineage, self._collector = context, context.lineage, collector
-        self._table = context.lineage.build_cache
+        self._project, self._table = project, context.lineage.build_cache(project)
         self._most = context.settings.max_cached_templates
         self._building: Counter[str] = Counter()
         self._reserved: dict[str, list[float]] = {}
@@ -55,7 +55,7 @@ class CacheEviction:
             async with self._lineage.writing():
                 self._versions |= self._table.versions()
                 for name in self._excess():
-                    self._lineage.templates.retire(name)
+                    self._lineage.templates.retire(name, self._project)
             # Freeing reads the maps of all that stays, so it is done for several builds at a time.
             if self._builds >= self._most // 4:
                 self._builds = 0

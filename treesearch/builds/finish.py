@@ -15,7 +15,8 @@ _WARM_UP = Run(run="ls / | cat; bash -c true; python3 -IBc 'import json, os, re'
 
 
 async def save_template(session: BuildSession, state: StageState, metadata: dict[str, Any]) -> None:
-    options, config, templates = session.options, state.config, session.context.lineage.templates
+    options, config = session.options, state.config
+    project, templates = session.project, session.context.lineage.templates
     config.env = config.env | options.env
     if options.workdir:
         config.workdir = rooted(options.workdir, config.workdir)
@@ -29,11 +30,11 @@ async def save_template(session: BuildSession, state: StageState, metadata: dict
 
     async def save(vm: str) -> None:
         capture, stored = await session.context.worker.vms.capture(vm, resume=False), known | {"steps": session.steps}
-        record = partial(templates.add, options.name, version, capture.manifest, capture.blobs, metadata=stored)
-        await session.shared.commit(capture, record)
+        add = partial(templates.add, metadata=stored, project=project, node=state.node, stored=capture.size.stored)
+        await session.shared.commit(capture, lambda: add(options.name, version, capture.manifest, capture.blobs))
 
     async with session.exclusive((options.name, version)):
-        if not options.no_cache and (found := templates.find(options.name)) and found.version == version:
+        if not options.no_cache and (found := templates.find(options.name, project)) and found.version == version:
             return session.log(f"{options.name} is up to date")
         async with session.guest(state.node, state.machine, online=startup != Startup()) as guest:
             await make_workdir(guest, config)

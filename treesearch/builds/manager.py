@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from treesearch.builds import pull
 from treesearch.builds.builtin import BuiltinTemplates
 from treesearch.builds.eviction import CacheEviction
 from treesearch.builds.finish import save_template
+from treesearch.builds.image_cache import ImageCache
 from treesearch.builds.plan import Log, Stage
 from treesearch.builds.session import BuildSession
 from treesearch.builds.shared import SharedWork
@@ -20,29 +22,46 @@ from treesearch.collector import Collector
 from treesearch.context import Context, outcome
 from treesearch.errors import Conflict, NotFound, TreesearchError
 from treesearch.lineage.templates import HIDDEN, TemplateRow
+from treesearch.models.projects import DEFAULT_PROJECT
 from treesearch.models.templates import FromNode, Options, TemplateRecord
 from treesearch.replication.barrier import UploadBarrier
 
 
-class TemplateManager:
+class TemplateManagers(dict[str, "TemplateManager"]):
+    """Each project's, by its name."""
+
     def __init__(self, context: Context, collector: Collector, barrier: UploadBarrier) -> None:
-        self._context, self._collector, self._barrier = context, collector, barrier
-        self._lineage, self._templates = context.lineage, context.lineage.templates
-        self._shared = SharedWork(context)
-        self.builtin = BuiltinTemplates(context, self._shared)
-        self.eviction = CacheEviction(context, collector)
+        shared = SharedWork(context)
+        self.builtin = BuiltinTemplates(context, shared)
+        self._new = partial(TemplateManager, context, collector, barrier, shared)
+
+    def __missing__(self, project: str) -> "TemplateManager":
+        return self.setdefault(project, self._new(project))
+
+
+class TemplateManager:
+    """One project's templates and build cache, along with the built-in templates."""
+
+    def __init__(
+        self, context: Context, collector: Collector, barrier: UploadBarrier, shared: SharedWork, project: str
+    ) -> None:
+        self._context, self._collector, self._barrier, self._shared = context, collector, barrier, shared
+        self._lineage, self._templates, self.project = context.lineage, context.lineage.templates, project
+        self.eviction = CacheEviction(context, collector, project)
+        folder = context.settings.data_dir / "images"
+        self.image_cache = ImageCache(folder if project == DEFAULT_PROJECT else folder.with_name(f"images-{project}"))
 
     def all(self) -> list[TemplateRecord]:
-        return [_record(template) for template in self._templates.listed()]
+        return [*map(self.get, self._templates.names(self.project))]
 
     def get(self, name: str) -> TemplateRecord:
         if name.startswith(HIDDEN):
             raise NotFound(f"there is no template {name!r}")
-        return _record(self._templates.get(name))
+        return _record(self._templates.get(name, self.project))
 
     def require_free(self, name: str) -> None:
         _refuse_builtin(name)
-        if self._lineage.sandboxes.snapshots.find(name):
+        if self._lineage.sandboxes.snapshots.find(self.project, name):
             raise Conflict(f"{name!r} is the name of a snapshot; choose another")
 
     async def build(
@@ -64,7 +83,9 @@ class TemplateManager:
         self.require_free(options.name)
         async with self.eviction.building(options.name) if options.cached else nullcontext():
             with ExitStack() as resources, pull.translating():
-                session = BuildSession(self._context, self._shared, options, log, resources)
+                session = BuildSession(
+                    self._context, self._shared, self.project, self.image_cache, options, log, resources
+                )
                 state = await Stages(session, stages, context).build(len(stages) - 1)
                 await save_template(session, state, metadata or {})
                 return self.get(options.name)
@@ -76,10 +97,10 @@ class TemplateManager:
     async def alias(self, name: str, aliases: set[str], metadata: dict[str, Any]) -> None:
         """Give this version more names, under which it has more `metadata`."""
         async with self._lineage.writing():
-            source = self._templates.get(name)
+            source = self._templates.get(name, self.project)
             known = source.metadata | {"metadata": source.metadata.get("metadata", {}) | metadata}
             for alias in aliases - {name}:
-                self._templates.add(alias, source.version, source.manifest, [], metadata=known)
+                self._templates.alias(source, alias, self.project, known)
 
     async def from_node(self, request: FromNode) -> TemplateRecord:
         """The node as it is, running processes included. It shares the node's layers, and outlives its tree."""
@@ -90,15 +111,20 @@ class TemplateManager:
             inherited = self._templates.of_tree(self._lineage.nodes.header(request.node).tree).metadata
             known = inherited | {"source": f"node {request.node}", "metadata": {}, "cached": False, "steps": []}
             known |= request.model_dump(include={"programs"}, exclude_none=True)
-            self._templates.add(request.name, request.node, manifest, [], metadata=known)
+            self._templates.add(
+                request.name, request.node, manifest, [], metadata=known, project=self.project, node=request.node
+            )
             return self.get(request.name)
 
     async def delete(self, name: str) -> None:
         """Trees that began with it go on."""
         _refuse_builtin(name)
-        steps = self._lineage.trees.named(HIDDEN + self.get(name).id)
+        steps = self._lineage.trees.named(self.project, HIDDEN + self.get(name).id)
+        owner = self._templates.get(name, self.project).project
+        if self.project not in (owner, DEFAULT_PROJECT):
+            raise Conflict(f"{name!r} is built in and other projects use it, so only the server's key can remove it")
         async with self._lineage.writing():
-            self._templates.retire(name)
+            self._templates.retire(name, owner)
         if steps:
             with suppress(Conflict, NotFound):  # A build is using them.
                 await self._collector.delete_tree(steps)
@@ -107,8 +133,8 @@ class TemplateManager:
     async def prune(self) -> int:
         """Forget the cached steps and layers, but for those of running builds. Returns the bytes freed."""
         freed = 0
-        await in_thread(self._shared.image_cache.clear)
-        for tree in self._lineage.build_cache.trees():
+        await in_thread(self.image_cache.clear)
+        for tree in self._lineage.build_cache(self.project).trees():
             with suppress(Conflict, NotFound):
                 freed += (await self._collector.delete_tree(tree)).bytes_freed
         return freed + await self._collector.collect_here()

@@ -84,7 +84,7 @@ async def _describe(
     session: BuildSession, sources: ImageSources, reference: Reference, afresh: bool
 ) -> images.Description:
     """With `afresh`, only an answer that was asked for since this build began will do. A digest never moves."""
-    known, since = session.shared.image_cache, session.began if afresh and ":" not in reference.version else None
+    known, since = session.image_cache, session.began if afresh and ":" not in reference.version else None
 
     def by_digest(digest: str) -> images.Description | None:
         return known.find(replace(reference, version=digest), sources.login_hashes)
@@ -98,7 +98,8 @@ async def _describe(
     if description := await in_thread(known.find, reference, sources.login_hashes, since):
         session.log(f"Using {description.digests[0][:19]}, which is known already")
         return description
-    async with session.shared.exclusive(reference, sources.login_hashes):  # Whatever the builds' other options are.
+    # Whatever the builds' other options are.
+    async with session.shared.exclusive((session.project, reference), sources.login_hashes):
         with translating():  # So that those who wait share a failure, and do not each ask in turn.
             return await in_thread(known.find, reference, sources.login_hashes, since) or await sources.first(ask)
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import IO, Any
 
 from storage.maps import Volume
+from treesearch.builds.image_cache import ImageCache
 from treesearch.builds.plan import Log
 from treesearch.builds.shared import Make, SharedWork
 from treesearch.context import Context
@@ -39,9 +40,19 @@ def digest(*parts: object) -> str:
 class BuildSession:
     """Each step gets a VM of its own, so no process outlives its step and no memory is stored. One runs at a time."""
 
-    def __init__(self, context: Context, shared: SharedWork, options: Options, log: Log, resources: ExitStack) -> None:
+    def __init__(
+        self,
+        context: Context,
+        shared: SharedWork,
+        project: str,
+        image_cache: ImageCache,
+        options: Options,
+        log: Log,
+        resources: ExitStack,
+    ) -> None:
         self.context, self.shared, self.options, self.log = context, shared, options, log
         self._lineage, self._worker, self._resources = context.lineage, context.worker, resources
+        self.project, self.image_cache = project, image_cache
         self.began = time.monotonic()
         context.require_networking(options.network)
         wanted = context.settings.network if options.network is None else options.network
@@ -51,7 +62,7 @@ class BuildSession:
 
     def exclusive(self, key: Hashable) -> AbstractAsyncContextManager[None]:
         """Any of the options may decide whether the same work succeeds."""
-        return self.shared.exclusive(key, self.options.model_dump(include=set(Options.model_fields)))
+        return self.shared.exclusive((self.project, key), self.options.model_dump(include=set(Options.model_fields)))
 
     def scratch(self) -> IO[bytes]:
         """Gone once it is closed, the build ends or the server starts again."""
@@ -150,7 +161,7 @@ class BuildSession:
         trees = self._lineage.trees
         name = f"{HIDDEN}{'images' if template.name.startswith(HIDDEN) else template.id}"
         async with self._lineage.writing():
-            root = trees.get(trees.named(name) or trees.add(name, template)).root
+            root = trees.get(trees.named(self.project, name) or trees.add(self.project, name, template)).root
         self._resources.enter_context(self.context.protect(root))
         return root
 
@@ -163,7 +174,7 @@ class BuildSession:
             capture = await make()
 
             def add() -> str:
-                self._lineage.build_cache.free_key(header.tree, key)
+                self._lineage.build_cache(self.project).free_key(header.tree, key)
                 marks = ActionOptions(key=key, metadata={"cached": True} if self.options.cached else None)
                 new = NewNode(capture.manifest, capture.blobs, capture.size, options=marks)
                 return self._keep(self._lineage.nodes.add(header.tree, header, new))

@@ -1,4 +1,4 @@
-"""What all builds share: turns at the same work, the templates that are booted, and what is known of images."""
+"""What all builds share: turns at the same work, and the templates that are booted."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
@@ -8,7 +8,6 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from storage.concurrency import uncancellable
-from treesearch.builds.image_cache import ImageCache
 from treesearch.context import Context
 from treesearch.errors import TreesearchError
 from treesearch.lineage.templates import HIDDEN, TemplateRow
@@ -30,7 +29,6 @@ class SharedWork:
     def __init__(self, context: Context) -> None:
         self._context, self._lineage = context, context.lineage
         self._locks: WeakValueDictionary[Hashable, _WorkLock] = WeakValueDictionary()
-        self.image_cache = ImageCache(context.settings.data_dir / "images")
 
     @asynccontextmanager
     async def exclusive(self, key: Hashable, conditions: object = None) -> AsyncIterator[None]:

@@ -76,7 +76,7 @@ class Stages:
             if base == "scratch":
                 machine = session.with_options(MachineConfig())
                 return StageState(await session.blank(machine), machine, ImageSettings(), base)
-        if template := template_for(session.context.lineage.templates, base, session.options):
+        if template := template_for(session.context.lineage.templates, session.project, base, session.options):
             if template.name != base:
                 session.log(f"The template {template.name} stands in for this image")
             machine, known = session.with_options(template.manifest.machine_config), template.metadata
@@ -174,7 +174,7 @@ class Stages:
         state.node = await session.step(state.node, state.machine, what, work, session.options.no_cache, online)
 
 
-def template_for(templates: TemplateTable, base: str | BaseImage, options: Options) -> TemplateRow | None:
+def template_for(templates: TemplateTable, project: str, base: str | BaseImage, options: Options) -> TemplateRow | None:
     """The template that `base` means. One may stand in for an image, so that a server needs no registry.
 
     A pull takes one only if it is `cached`, and never the one that it is making.
@@ -184,12 +184,12 @@ def template_for(templates: TemplateTable, base: str | BaseImage, options: Optio
     name = base if isinstance(base, str) else base.reference or ""
     if name.startswith((HIDDEN, "docker://")):
         return None
-    if (isinstance(base, str) or name != options.name) and (template := templates.find(name)):
+    if (isinstance(base, str) or name != options.name) and (template := templates.find(name, project)):
         return template
-    for other in templates.names():
+    for other in templates.names(project):
         qualified = ":" in other or "/" in other  # Whoever calls a template `python` does not mean `python:latest`.
         if qualified and other != options.name and canonical(other) == canonical(name):
-            return templates.find(other)
+            return templates.find(other, project)
     return None
 
 

@@ -11,6 +11,7 @@ from treesearch.lineage.database import Database, new_id
 from treesearch.lineage.events import EventLog
 from treesearch.lineage.graph import Graph
 from treesearch.lineage.nodes import NodeTable
+from treesearch.lineage.projects import KeyTable, ProjectTable
 from treesearch.lineage.replication import ReplicationState
 from treesearch.lineage.sandboxes import SandboxTable
 from treesearch.lineage.scores import ScoreTable
@@ -29,6 +30,7 @@ class Lineage:
         self.writing, self.durable, self.close = db.writing, db.durable, db.close
         self.make_room, self.keep_room, self.problems = db.make_room, db.keep_room, db.problems
         self.stored_snapshots = partial(compatibility.stored, db)
+        self.projects, self.keys = ProjectTable(db), KeyTable(db)
         self.events = EventLog(db)
         self.blobs = BlobTable(db)
         self.replication = ReplicationState(db, path)
@@ -37,5 +39,5 @@ class Lineage:
         self.templates = TemplateTable(db, self.blobs)
         self.trees = TreeTable(db, self.nodes)
         self.scores = ScoreTable(db, self.events, self.nodes)
-        self.build_cache = BuildCacheTable(db)
+        self.build_cache = partial(BuildCacheTable, db)
         self.sandboxes = SandboxTable(db, self.graph)

@@ -8,6 +8,8 @@ from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.database import AMONG, Database, Row, listed
 
+_TEMPLATE = "id, name, current, version, manifest, derived, metadata, created"
+
 
 class Position(BaseModel):
     """How far some changes reach in the database that they came from."""
@@ -64,9 +66,9 @@ def read(db: Database, tree: str, after_cursor: int | None = None) -> Changes:
     for each in db.rows(f"select * from blobs where owner {AMONG}", listed(blobs)):
         blobs[each["owner"]].append(each["digest"])
     return Changes.model_construct(
-        tree=row,
+        tree=_portable(row),
         position=position(db, tree),
-        template=db.row("select * from templates where id = ?", row["template"]) if whole else None,
+        template=db.row(f"select {_TEMPLATE} from templates where id = ?", row["template"]) if whole else None,
         tree_payload=of_tree("tree_payloads")[0] if whole or changed["tree_payload"] else None,
         nodes=nodes,
         purged=[node for node in changed["node"] if node not in nodes],
@@ -85,19 +87,20 @@ def position(db: Database, tree: str) -> Position:
     return Position(**row)
 
 
-def apply(db: Database, tree: str, name: str, changes: Changes) -> None:
-    """Make or update the tree that has this id and name here."""
+def apply(db: Database, tree: str, project: str, name: str, changes: Changes) -> None:
+    """Make or update the tree that has this id, project and name here. The rows themselves name no project."""
     assert changes.tree
     purged, events = changes.purged, changes.events
     if changes.template:
         if not db.value("select 1 from templates where id = ?", changes.template["id"]):
-            db.insert("templates", **_known(db, "templates", changes.template) | {"current": False, "derived": False})
+            template = {column: changes.template[column] for column in _TEMPLATE.split(", ")}
+            db.insert("templates", **template | {"current": False, "derived": False})
         purged = [node for node in db.values("select id from nodes where tree = ?", tree) if node not in changes.nodes]
         events = events[db.value("select count(*) from events where tree = ?", tree) :]
-    _upsert(db, "trees", "id", [changes.tree | {"id": tree, "name": name}])
+    _upsert(db, "trees", "id", [changes.tree | {"id": tree, "project": project, "name": name}])
     _upsert(db, "tree_payloads", "tree", [row | {"tree": tree} for row in [changes.tree_payload] if row])
-    if other := db.value(f"select tree from nodes where id {AMONG} and tree != ?", listed(changes.nodes), tree):
-        raise Conflict(f"tree {name!r} shares nodes with tree {other} here; open it on a server that lacks that one")
+    if db.value(f"select 1 from nodes where id {AMONG} and tree != ?", listed(changes.nodes), tree):
+        raise Conflict(f"tree {name!r} shares nodes with another tree here; open it on a server that lacks that one")
     db.run(f"delete from nodes where tree = ? and id {AMONG}", tree, listed(purged))
     _upsert(db, "nodes", "id", [row | {"id": node, "tree": tree} for node, row in changes.nodes.items()])
     seqs = {node: db.value("select seq from nodes where id = ?", node) for node in changes.payloads}
@@ -109,7 +112,7 @@ def apply(db: Database, tree: str, name: str, changes: Changes) -> None:
 
 
 def _portable(row: Row) -> Row:
-    return {column: value for column, value in row.items() if column not in ("seq", "cursor", "tree")}
+    return {column: value for column, value in row.items() if column not in ("seq", "cursor", "tree", "project")}
 
 
 def _known(db: Database, table: str, row: Row) -> Row:

@@ -25,7 +25,7 @@ import sqlite_utils  # noqa: E402
 if sys.modules["pandas"] is None:
     del sys.modules["pandas"]
 
-FORMAT = 1
+FORMAT = 2
 """Raised, with a migration, whenever a data directory changes in a way that an older release would misread."""
 
 Row = dict[str, Any]
@@ -43,12 +43,16 @@ class Database:
             self.close()
             raise Incompatible(f"{path} has format {found}, and this release reads up to {FORMAT}; upgrade treesearch")
         self._db.enable_wal()
-        self._db.executescript("pragma synchronous = normal; pragma foreign_keys = on; pragma cache_size = -32768")
+        self._db.executescript("pragma synchronous = normal; pragma cache_size = -32768")
         if not found:
             # By name, which puts the triggers of saving.sql after the tables that they watch.
             parts = sorted(files(__package__).joinpath("schema").iterdir(), key=str)
             schema = "".join(part.read_text() for part in parts)
             self._db.executescript(f"begin; {schema}; pragma user_version = {FORMAT}; commit")
+        for format in range(found + 1, FORMAT + 1) if found else ():
+            migration = files(__package__).joinpath(f"migrations/{format}.sql").read_text()
+            self._db.executescript(f"begin; {migration}; pragma user_version = {format}; commit")
+        self.run("pragma foreign_keys = on")  # Only now, or replacing a table would delete all that refers to it.
         sync(path.parent)
         self._reserve = path.with_name("reserve")
         self.keep_room()

@@ -38,6 +38,7 @@ def nearest_ready_above(rows: Changes) -> dict[str, str | None]:
 def add_tree(
     lineage: Lineage,
     rows: Changes,
+    project: str,
     name: str | None,
     snapshots: dict[str, tuple[Manifest, str | None]],
     owned: dict[str, list[str]],
@@ -49,9 +50,9 @@ def add_tree(
         _require_tree(rows)
         _require(nearest_ready_above(rows) == {owner: above for owner, (_, above) in snapshots.items()})
         name = _NAME.validate_python(name or (rows.tree or {})["name"])
-        if name.startswith(HIDDEN) or lineage.trees.named(name):
+        if name.startswith(HIDDEN) or lineage.trees.named(project, name):
             raise Conflict(f"the name {name!r} is taken; give the imported tree another")
-        changes.apply(lineage.db, tree := new_id(), name, _with_local_ids(lineage, rows, snapshots, owned))
+        changes.apply(lineage.db, tree := new_id(), project, name, _with_local_ids(lineage, rows, snapshots, owned))
         _read_back(lineage, tree)
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError, sqlite3.IntegrityError):
         raise InvalidRequest("the archive's records do not describe a tree; save the tree again") from None

@@ -16,22 +16,27 @@ class LeaseTable:
     """
 
     def __init__(self) -> None:
-        self._leases: dict[str, tuple[float, list[str]]] = {}
+        self._leases: dict[tuple[str, str], tuple[float, list[str]]] = {}
+        """By project and id."""
+        self._open: Counter[str] = Counter()
         self._pending: Counter[str] = Counter()
         self._next_expiry = float("inf")
 
-    def take(self, path: list[str], seconds: float) -> str:
+    def take(self, project: str, path: list[str], seconds: float) -> str:
         self._expire()
-        if len(self._leases) >= _MOST_LEASES:
+        if self._open[project] >= _MOST_LEASES:
             raise Busy(f"{_MOST_LEASES} leases are open; back them up, end them or let them expire")
         expiry = time.monotonic() + seconds
-        self._leases[lease := new_id()] = expiry, path
+        self._leases[project, (lease := new_id())] = expiry, path
+        self._open[project] += 1
         self._pending.update(path)
         self._next_expiry = min(self._next_expiry, expiry)
         return lease
 
-    def end(self, lease: str) -> None:
-        for node in self._leases.pop(lease, (0, []))[1]:
+    def end(self, project: str, lease: str) -> None:
+        _, path = self._leases.pop((project, lease), (0, []))
+        self._open[project] -= bool(path)
+        for node in path:
             self._pending[node] -= 1
             if not self._pending[node]:
                 del self._pending[node]
@@ -44,5 +49,5 @@ class LeaseTable:
         now = time.monotonic()
         if now >= self._next_expiry:
             for lease in [lease for lease, (expiry, _) in self._leases.items() if expiry <= now]:
-                self.end(lease)
+                self.end(*lease)
             self._next_expiry = min((expiry for expiry, _ in self._leases.values()), default=float("inf"))

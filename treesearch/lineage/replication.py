@@ -20,6 +20,7 @@ class ReplicationRow:
     whole_entry: int
     saved_seq: int
     saved_cursor: int
+    project: str
 
 
 class ReplicationState:
@@ -48,9 +49,9 @@ class ReplicationState:
             db.run("begin")
             return changes.read(db, tree, after_cursor)
 
-    def apply(self, tree: str, name: str, number: int, entry: Changes) -> None:
+    def apply(self, tree: str, project: str, name: str, number: int, entry: Changes) -> None:
         """Follow an entry of the tree's log."""
-        changes.apply(self._db, tree, name, entry)
+        changes.apply(self._db, tree, project, name, entry)
         self.advance(tree, number, bool(entry.template), changes.position(self._db, tree))
 
     def name_and_size(self, tree: str) -> tuple[str | None, int]:
@@ -87,14 +88,14 @@ class ReplicationState:
             and not exists (select 1 from unsaved where tree = ?1)"""
         return bool(self._db.value(sql, tree))
 
-    def begin(self, tree: str, log: str, name: str) -> None:
+    def begin(self, tree: str, log: str, project: str, name: str) -> None:
         self.end(tree)
-        self._db.insert("saved_trees", tree=tree, log=log, log_name=name)
+        self._db.insert("saved_trees", tree=tree, log=log, project=project, log_name=name)
 
     def begin_new_log(self, saved: ReplicationRow, rename: bool) -> None:
         """For a tree whose log another server has changed or deleted."""
         log = new_id()
-        self.begin(saved.tree, log, f"{saved.log_name[:190]}~{log[:6]}" if rename else saved.log_name)
+        self.begin(saved.tree, log, saved.project, f"{saved.log_name[:190]}~{log[:6]}" if rename else saved.log_name)
 
     def advance(self, tree: str, entry: int, whole: bool, position: Position) -> None:
         reached = {"entries": entry + 1, "saved_seq": position.seq, "saved_cursor": position.cursor}

@@ -14,6 +14,7 @@ from treesearch.lineage.graph import Graph
 from treesearch.lineage.nodes import NodeHeader
 from treesearch.models.lifetime import Lifetime, SandboxOptions, Snapshot
 from treesearch.models.network import Network
+from treesearch.models.projects import DEFAULT_PROJECT
 from treesearch.models.records import SandboxRecord
 
 _JSON = "options", "e2b_fields", "network"
@@ -23,19 +24,30 @@ _COLUMN_NAMES = {"evicted": "dormant", "e2b_fields": "echo"}
 class SandboxSpec(BaseModel):
     """What a new sandbox is to be."""
 
+    project: str
     source: str = Field(description="The template, snapshot or node that the caller named.")
     options: SandboxOptions = Field(default_factory=SandboxOptions)
     first_timeout: float | None = Field(None, description="For its first run, in place of that of the options.")
     network: Network | Literal[False] | None = Field(None, description="None means that of its tree.")
-    private: bool = Field(False, description="Whether traffic to its ports needs a token.")
+    private: bool | None = Field(None, description="Whether traffic to its ports needs a token.")
     e2b_fields: dict[str, Any] = Field(default_factory=dict, description="What E2B's clients expect to be told again.")
     key: str | None = Field(None, description="A retry under the same key gets the same sandbox.")
+
+    @property
+    def is_private(self) -> bool:
+        """Programs that know of no projects reach ports by a sandbox's id alone."""
+        return self.project != DEFAULT_PROJECT if self.private is None else self.private
+
+    @property
+    def stored_key(self) -> str | None:
+        return self.key and f"{self.project}/{self.key}"
 
 
 class SandboxRow(BaseModel):
     """All that is stored about a sandbox, its secrets included."""
 
     id: str
+    project: str
     tree: str
     node: str
     state: Literal["running", "paused"]
@@ -66,9 +78,14 @@ class SandboxRow(BaseModel):
         """A public sandbox has one too, because E2B's clients send nothing else with their calls on code contexts."""
         return self.traffic_token or hashlib.sha256(f"traffic {self.token}".encode()).hexdigest()
 
+    @property
+    def read_only_id(self) -> str:
+        """What a read-only caller is told. The id of a public sandbox opens its ports, and so resumes it."""
+        return self.id if self.private else hashlib.sha256(f"read {self.token}".encode()).hexdigest()[: len(self.id)]
+
     def record(self) -> SandboxRecord:
         lifetime = self.options.model_dump(include=set(Lifetime.model_fields))
-        return SandboxRecord(**dict(self), metadata=self.options.metadata, lifetime=lifetime)
+        return SandboxRecord(**dict(self), metadata=self.options.metadata, lifetime=lifetime, private=self.private)
 
     def spec(self) -> SandboxSpec:
         """For another sandbox like it."""
@@ -88,6 +105,9 @@ class SandboxTable:
     def all(self, tree: str | None = None) -> list[SandboxRow]:
         return self._select("?1 is null or tree = ?1 order by created, id", tree)
 
+    def of_project(self, project: str) -> list[SandboxRow]:
+        return self._select("project = ? order by created, id", project)
+
     def by_key(self, key: str) -> SandboxRow | None:
         return next(iter(self._select("key = ?", key)), None)
 
@@ -102,11 +122,12 @@ class SandboxTable:
             node=node.id,
             state="running",
             token=secrets.token_hex(32),
-            traffic_token=secrets.token_hex(32) if spec.private else None,
+            traffic_token=secrets.token_hex(32) if spec.is_private else None,
+            key=spec.stored_key,
             expires=deadline(spec.options.timeout if spec.first_timeout is None else spec.first_timeout),
             since=(now := time.time()),
             created=now,
-            **_columns({name: value for name, value in spec if name not in ("private", "first_timeout")}),
+            **_columns({name: value for name, value in spec if name in ("source", *_JSON)}),
         )
 
     def update(self, sandbox: str, **changes: object) -> None:
@@ -122,7 +143,8 @@ class SandboxTable:
             self.update(row.id, state="paused", recovered=True, expires=expires)
 
     def _select(self, where: str, *parameters: object) -> list[SandboxRow]:
-        return [SandboxRow(**row) for row in self._db.rows(f"select * from sandboxes where {where}", *parameters)]
+        sql = f"select * from (select sandboxes.*, project from sandboxes join trees on trees.id = tree) where {where}"
+        return [SandboxRow(**row) for row in self._db.rows(sql, *parameters)]
 
 
 class SnapshotTable:
@@ -131,21 +153,22 @@ class SnapshotTable:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def find(self, name: str) -> Snapshot | None:
-        row = self._db.row("select * from snapshots where name = ?", name)
+    def find(self, project: str, name: str) -> Snapshot | None:
+        row = self._db.row("select * from snapshots where project = ? and name = ?", project, name)
         return Snapshot(**row) if row else None
 
-    def all(self) -> list[Snapshot]:
-        return [Snapshot(**row) for row in self._db.rows("select * from snapshots order by created")]
+    def all(self, project: str) -> list[Snapshot]:
+        sql = "select * from snapshots where project = ? order by created"
+        return [Snapshot(**row) for row in self._db.rows(sql, project)]
 
-    def put(self, name: str, tree: str, node: str, sandbox: str, reboot: bool) -> Snapshot:
+    def put(self, project: str, name: str, tree: str, node: str, sandbox: str, reboot: bool) -> Snapshot:
         snapshot = Snapshot(name=name, tree=tree, node=node, sandbox=sandbox, reboot=reboot, created=time.time())
-        self.delete(name)
-        self._db.insert("snapshots", **dict(snapshot))
+        self.delete(project, name)
+        self._db.insert("snapshots", project=project, **dict(snapshot))
         return snapshot
 
-    def delete(self, name: str) -> None:
-        self._db.run("delete from snapshots where name = ?", name)
+    def delete(self, project: str, name: str) -> None:
+        self._db.run("delete from snapshots where project = ? and name = ?", project, name)
 
 
 class EphemeralNodes:

@@ -13,6 +13,8 @@ from vmm.manifest import Manifest
 
 HIDDEN = ".build/"
 """The names of the templates and trees that builds keep for themselves start with this."""
+BUILT_IN = ""
+"""In place of a project, for the templates that the server makes. Every project sees those, behind its own."""
 
 
 @dataclass(frozen=True)
@@ -23,30 +25,32 @@ class TemplateRow:
     manifest: Manifest
     metadata: dict[str, Any]
     created: float
+    project: str
 
 
 class TemplateTable:
     def __init__(self, db: Database, blobs: BlobTable) -> None:
         self._db, self._blobs = db, blobs
 
-    def find(self, name: str) -> TemplateRow | None:
-        row = self._db.row("select * from templates where name = ? and current", name)
+    def find(self, name: str, project: str = BUILT_IN) -> TemplateRow | None:
+        sql = "select * from templates where project in (?, ?) and name = ? and current order by project desc"
+        row = self._db.row(sql, project, BUILT_IN, name)
         return _template(row) if row else None
 
-    def get(self, name: str) -> TemplateRow:
-        if template := self.find(name):
+    def get(self, name: str, project: str = BUILT_IN) -> TemplateRow:
+        if template := self.find(name, project):
             return template
-        known = ", ".join(template.name for template in self.listed()[:20])
+        known = ", ".join(self.names(project)[:20])
         raise NotFound(f"there is no template {name!r}; there are: {known}")
 
     def current(self) -> list[TemplateRow]:
+        """Of every project."""
         return [_template(row) for row in self._db.rows("select * from templates where current order by name")]
 
-    def names(self) -> list[str]:
-        return self._db.values("select name from templates where current order by name")
-
-    def listed(self) -> list[TemplateRow]:
-        return [template for template in self.current() if not template.name.startswith(HIDDEN)]
+    def names(self, project: str) -> list[str]:
+        """Those that the project sees, but for the hidden ones."""
+        sql = "select distinct name from templates where project in (?, ?) and current and name not glob ? order by 1"
+        return self._db.values(sql, project, BUILT_IN, f"{HIDDEN}*")
 
     def of_tree(self, tree: str) -> TemplateRow:
         """The version that a tree began with."""
@@ -71,12 +75,19 @@ class TemplateTable:
         blobs: list[str],
         derived: bool = True,
         metadata: dict[str, Any] | None = None,
+        project: str = BUILT_IN,
+        node: str | None = None,
+        stored: int = 0,
     ) -> None:
-        """`blobs` are those that it stored itself. Unless it is `derived`, they are all that it needs."""
-        self.retire(name)
+        """`blobs` are those that it `stored` itself, on top of `node`. Unless it is `derived`, it needs no others."""
+        sql = """with recursive up(parent, stored) as (select parent, stored from nodes where id = ?
+            union all select nodes.parent, nodes.stored from nodes join up on nodes.id = up.parent)
+            select coalesce(sum(stored), 0) from up"""
+        self.retire(name, project)
         self._db.insert(
             "templates",
             id=(template := new_id()),
+            project=project,
             name=name,
             current=True,
             version=version,
@@ -84,12 +95,21 @@ class TemplateTable:
             derived=derived,
             metadata=json.dumps(metadata or {}),
             created=time.time(),
+            node=node,
+            stored=stored,
+            inherited=self._db.value(sql, node),
         )
         self._blobs.add(template, blobs)
 
-    def retire(self, name: str) -> None:
+    def alias(self, source: TemplateRow, name: str, project: str, metadata: dict[str, Any]) -> None:
+        [row] = self._db.rows("select * from templates where id = ?", source.id)
+        self.retire(name, project)
+        own = {"id": new_id(), "project": project, "name": name, "derived": True, "created": time.time()}
+        self._db.insert("templates", **row | own | {"metadata": json.dumps(metadata)})
+
+    def retire(self, name: str, project: str) -> None:
         """Free the name. The version goes once no tree uses it, and its blobs at the next full collection."""
-        self._db.run("update templates set current = false where name = ?", name)
+        self._db.run("update templates set current = false where project = ? and name = ? and current", project, name)
         self.drop_unused()
 
     def drop_unused(self) -> None:
@@ -99,4 +119,4 @@ class TemplateTable:
 
 def _template(row: Row) -> TemplateRow:
     manifest, metadata = read_manifest(row["manifest"]), json.loads(row["metadata"])
-    return TemplateRow(row["id"], row["name"], row["version"], manifest, metadata, row["created"])
+    return TemplateRow(row["id"], row["name"], row["version"], manifest, metadata, row["created"], row["project"])

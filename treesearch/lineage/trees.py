@@ -21,21 +21,26 @@ class TreeTable:
     def __init__(self, db: Database, nodes: NodeTable) -> None:
         self._db, self._nodes = db, nodes
 
-    def named(self, name: str) -> str | None:
-        tree: str | None = self._db.value("select id from trees where name = ?", name)
+    def named(self, project: str, name: str) -> str | None:
+        tree: str | None = self._db.value("select id from trees where project = ? and name = ?", project, name)
         return tree
 
-    def resolve(self, id_or_name: str) -> str:
-        if tree := self._db.value("select id from trees where id = ?", id_or_name) or self.named(id_or_name):
-            return str(tree)
-        raise NotFound(f"there is no tree {id_or_name!r}")
+    def find(self, project: str, id_or_name: str) -> str | None:
+        tree: str | None = self._db.value("select id from trees where project = ? and id = ?", project, id_or_name)
+        return tree or self.named(project, id_or_name)
 
-    def get(self, id_or_name: str) -> TreeRecord:
-        return _record(self._db.rows(f"{_SELECT} where trees.id = ?", self.resolve(id_or_name))[0])
+    def resolve(self, tree: str) -> str:
+        """The id, if there still is such a tree."""
+        if self._db.value("select 1 from trees where id = ?", tree):
+            return tree
+        raise NotFound(f"there is no tree {tree!r}")
 
-    def all(self) -> list[TreeRecord]:
-        sql = f"{_SELECT} where trees.name not glob ? order by trees.updated desc"
-        return [_record(row) for row in self._db.rows(sql, f"{HIDDEN}*")]
+    def get(self, tree: str) -> TreeRecord:
+        return _record(self._db.rows(f"{_SELECT} where trees.id = ?", self.resolve(tree))[0])
+
+    def all(self, project: str) -> list[TreeRecord]:
+        sql = f"{_SELECT} where trees.project = ? and trees.name not glob ? order by trees.updated desc"
+        return [_record(row) for row in self._db.rows(sql, project, f"{HIDDEN}*")]
 
     def is_empty(self) -> bool:
         return not self._db.value("select 1 from trees where name not glob ? limit 1", f"{HIDDEN}*")
@@ -49,11 +54,10 @@ class TreeTable:
         stored = self._db.value("select network from trees where id = ?", tree)
         return None if stored == "null" else Network.model_validate_json(stored)
 
-    def add(self, name: str | None, template: TemplateRow) -> str:
+    def add(self, project: str, name: str | None, template: TemplateRow) -> str:
         tree, root, now = new_id(), new_id(), time.time()
-        self._db.insert(
-            "trees", id=tree, name=name or tree, root=root, origin=root, template=template.id, created=now, updated=now
-        )
+        names = {"id": tree, "project": project, "name": name or tree}
+        self._db.insert("trees", **names, root=root, origin=root, template=template.id, created=now, updated=now)
         self._db.insert("tree_payloads", tree=tree)
         self._nodes.add(tree, None, NewNode(template.manifest), root)
         return tree

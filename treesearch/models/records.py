@@ -100,6 +100,8 @@ class SandboxRecord(Record):
     expires: float | None = Field(None, description="When its time to live, or its retention once paused, ends.")
     lifetime: dict[str, Any] = Field(default_factory=dict, description="What `update` can change.")
     metadata: dict[str, str] = Field(default_factory=dict)
+    private: bool = Field(False, description="Whether traffic to its ports needs its `traffic_token`.")
+    traffic_token: str | None = Field(None, description="For E2B-Traffic-Access-Token. A read-only key is not told.")
 
 
 class Event(Record):

@@ -45,6 +45,12 @@ class Expand(Request):
     actions: list[Action]
 
 
+Private = Annotated[
+    bool | None,
+    Field(description="Whether traffic to its ports needs a token. Unless given, only in a project that was made."),
+]
+
+
 class BatchItem(Request):
     node: str
     action: Action
@@ -57,6 +63,10 @@ class Batch(Request):
 
 class Forks(Request):
     count: int = 1
+
+
+class Branch(Forks):
+    private: Private = None
 
 
 class Rollback(Request):

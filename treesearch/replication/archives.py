@@ -45,13 +45,13 @@ class Archives:
                 await self._blobs.write_archive(path, snapshots, records)
             yield path
 
-    async def import_tree(self, archive: Path, name: str | None) -> TreeRecord:
+    async def import_tree(self, project: str, archive: Path, name: str | None) -> TreeRecord:
         (snapshots, owned, records), pin = await self._blobs.read_archive(archive)
         tree = None
         try:
             rows = await in_thread(Changes.model_validate_json, records)
             async with self._lineage.writing():
-                tree = importing.add_tree(self._lineage, rows, name, snapshots, owned)
+                tree = importing.add_tree(self._lineage, rows, project, name, snapshots, owned)
             await self._barrier.wait((record := self._lineage.trees.get(tree)).origin)
             return record
         except ValidationError:

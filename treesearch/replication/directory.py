@@ -21,55 +21,66 @@ class TreeDirectory:
         self._context, self._lineage, self._trees = context, context.lineage, context.lineage.trees
         self._repository, self._deletion_lock, self._state = repository, deletion_lock, context.lineage.replication
 
-    async def trees(self, name: str | None, metadata: Mapping[str, Any] | None = None) -> list[TreeRecord]:
-        """Most recently active first: all of them, or those with that name and those entries in their metadata."""
-        wanted = (metadata or {}).items()
-        return [tree for tree in await self._listed(name) if all(entry in tree.metadata.items() for entry in wanted)]
+    async def trees(
+        self, project: str, name: str | None = None, metadata: Mapping[str, Any] | None = None, complete: bool = False
+    ) -> list[TreeRecord]:
+        """Most recently active first: all of them, or those with that name and those entries in their metadata.
 
-    async def _listed(self, name: str | None) -> list[TreeRecord]:
+        During an outage they are only this server's, unless the list must be `complete`.
+        """
+        wanted = (metadata or {}).items()
+        listed = await self._listed(project, name, complete)
+        return [tree for tree in listed if all(entry in tree.metadata.items() for entry in wanted)]
+
+    async def _listed(self, project: str, name: str | None, complete: bool) -> list[TreeRecord]:
         if name is not None:
-            await self.fetch_named(name)
-            return [self._trees.get(tree)] if (tree := self._trees.named(name)) else []
+            await self.fetch_named(project, name)
+            return [self._trees.get(tree)] if (tree := self._trees.named(project, name)) else []
         try:
-            elsewhere = await self._elsewhere(None)
+            elsewhere = await self._elsewhere(project, None)
         except Unreachable as error:
+            if complete:
+                raise
             log.warning("Only this server's trees are listed: %s", error)
             elsewhere = []
-        return sorted(self._trees.all() + elsewhere, key=lambda record: -record.updated)
+        return sorted(self._trees.all(project) + elsewhere, key=lambda record: -record.updated)
 
-    async def resolve(self, id_or_name: str) -> str:
+    async def resolve(self, project: str, id_or_name: str) -> str:
         """The id of a tree, which this server has by then."""
-        with suppress(NotFound):
-            return self._trees.resolve(id_or_name)
-        for record in await self._elsewhere(None):
+        if tree := self._trees.find(project, id_or_name):
+            return tree
+        for record in await self._elsewhere(project, None):
             if id_or_name in (record.id, record.name):
-                await self._fetch(record.id, record.id, record.name)
+                await self._fetch(record.id, record.id, project, record.name)
                 break
-        return self._trees.resolve(id_or_name)
+        if tree := self._trees.find(project, id_or_name):
+            return tree
+        raise NotFound(f"there is no tree {id_or_name!r}")
 
-    async def fetch_named(self, name: str) -> None:
+    async def fetch_named(self, project: str, name: str) -> None:
         """Bring the tree of that name here, or bring this server's copy up to date."""
-        if tree := self._trees.named(name):
+        if tree := self._trees.named(project, name):
             if saved := self._state.find(tree):
                 with suppress(Unreachable, Damaged):  # The copy here is good, if perhaps not the latest.
-                    await self._fetch(tree, saved.log, saved.log_name)
+                    await self._fetch(tree, saved.log, project, saved.log_name)
             return
         # An outage is an error here. Otherwise a new, empty tree would take the name of a stored one.
-        for record in await self._elsewhere(name):
-            if not self._trees.named(name):
-                await self._fetch(record.id, record.id, name)
+        for record in await self._elsewhere(project, name):
+            if not self._trees.named(project, name):
+                await self._fetch(record.id, record.id, project, name)
 
-    async def _elsewhere(self, name: str | None) -> list[TreeRecord]:
+    async def _elsewhere(self, project: str, name: str | None) -> list[TreeRecord]:
         if not self._repository:
             return []
         try:
             await self._repository.connect()
         except RepositoryReadOnly:  # The location is empty, and may not be made a repository.
             return []
-        records, known = await self._repository.call(self._repository.summaries, name), self._state.known()
+        records = await self._repository.call(self._repository.summaries, project, name)
+        known = self._state.known()
         return [record for record in records if record.id not in known]
 
-    async def _fetch(self, tree: str, log: str, name: str) -> None:
+    async def _fetch(self, tree: str, log: str, project: str, name: str) -> None:
         if not (repository := self._repository):
             return
         await repository.connect()
@@ -90,10 +101,11 @@ class TreeDirectory:
             if history := await repository.call(read):
                 async with self._deletion_lock, self._lineage.writing():
                     if not saved:
-                        self._state.begin(tree, log, name)
-                        self._apply(tree, f"{name[:190]}~{log[:6]}" if self._trees.named(name) else name, history)
+                        self._state.begin(tree, log, project, name)
+                        taken = self._trees.named(project, name)
+                        self._apply(tree, project, f"{name[:190]}~{log[:6]}" if taken else name, history)
                     elif self._state.find(tree) == saved and self._can_follow(tree, history):
-                        self._apply(tree, self._trees.get(tree).name, history)
+                        self._apply(tree, project, self._trees.get(tree).name, history)
 
     def _can_follow(self, tree: str, history: dict[int, Changes]) -> bool:
         """Not if this copy has changes of its own, or if a node that is in use here was pruned there."""
@@ -106,7 +118,7 @@ class TreeDirectory:
                 return False
         return self._state.is_current(tree)
 
-    def _apply(self, tree: str, name: str, history: dict[int, Changes]) -> None:
+    def _apply(self, tree: str, project: str, name: str, history: dict[int, Changes]) -> None:
         for number, entry in history.items():
-            self._state.apply(tree, name, number, entry)
+            self._state.apply(tree, project, name, number, entry)
         self._lineage.events.wake_all()

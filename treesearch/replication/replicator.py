@@ -151,7 +151,7 @@ class Replicator:
         name, _ = self._state.name_and_size(tree)
         if name and not self._state.find(tree):
             async with self._lineage.writing():
-                self._state.begin(tree, tree, name)
+                self._state.begin(tree, tree, self._lineage.projects.name_of_tree(tree), name)
         while saved := self._state.find(tree):
             if not name:
                 await self._delete(saved)
@@ -222,7 +222,7 @@ class Replicator:
         with suppress(NotFound):  # It was deleted meanwhile.
             record = self._lineage.trees.get(saved.tree).model_copy(update={"id": saved.log, "name": saved.log_name})
             summary = record.model_dump_json().encode()
-            await self._repository.call(self._repository.logs.summarize, saved.log, saved.log_name, summary)
+            await self._repository.call(self._repository.summarize, saved, summary)
         async with self._lineage.writing():
             self._state.advance(saved.tree, saved.entries, bool(entry.template), entry.position)
         if entry.template and saved.entries:
@@ -245,7 +245,7 @@ class Replicator:
         """Unless another server has written to the log: its work stays."""
         ended = await self._append(saved, Changes(tree=None, position=Position(server=self._state.server)))
         if ended or not await self._repository.call(self._repository.history, saved.log):
-            await self._repository.call(self._repository.logs.summarize, saved.log, saved.log_name, None)
+            await self._repository.call(self._repository.summarize, saved, None)
             await self._repository.call(self._repository.logs.trim, saved.log, saved.entries + 1)
         await self._recover(saved)
 

@@ -17,6 +17,8 @@ from storage.repository.logs import Logs
 from treesearch.errors import Damaged
 from treesearch.lineage import Lineage
 from treesearch.lineage.changes import Changes
+from treesearch.lineage.replication import ReplicationRow
+from treesearch.models.projects import DEFAULT_PROJECT
 from treesearch.models.records import TreeRecord
 from treesearch.settings import Settings
 from treesearch.worker.claims import ClaimNumbers, ClaimWriter
@@ -104,10 +106,18 @@ class RepositoryClient:
             digests.update(*owned.values())
         return digests
 
-    def summaries(self, name: str | None) -> list[TreeRecord]:
+    def summarize(self, saved: ReplicationRow, summary: bytes | None) -> None:
+        self.logs.summarize(_folder(saved.project), saved.log, saved.log_name, summary)
+
+    def summaries(self, project: str, name: str | None) -> list[TreeRecord]:
         """Most recently active first."""
         records = []
-        for summary in self.logs.summaries(name):
+        for summary in self.logs.summaries(_folder(project), name):
             with suppress(ValidationError):
                 records.append(TreeRecord.model_validate_json(summary))
         return sorted(records, key=lambda record: -record.updated)
+
+
+def _folder(project: str) -> str:
+    """Of its trees' summaries. A release without projects finds only the default one's, and keeps every log's blobs."""
+    return "trees" if project == DEFAULT_PROJECT else f"projects/{project}"

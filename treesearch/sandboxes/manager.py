@@ -15,6 +15,7 @@ from treesearch.errors import Conflict, GuestDied, HostLost, InvalidRequest, Not
 from treesearch.guest.allowlist import require_allowed
 from treesearch.guest.client import GuestClient, GuestHealth
 from treesearch.lineage import new_id
+from treesearch.lineage.projects import AccessScope
 from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, deadline
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.actions import Action, Observation
@@ -43,7 +44,7 @@ class SandboxManager:
         self._table, self._key_locks = context.lineage.sandboxes, KeyedLock()
         self._runtime = SandboxRuntime(context, barrier)
         self.snapshots = SnapshotManager(context, self._runtime, collector)
-        self.get, self.all = self._table.get, self._table.all
+        self.get, self.all, self.of_project = self._table.get, self._table.all, self._table.of_project
 
     async def start(self) -> None:
         async with self._lineage.writing():
@@ -68,10 +69,12 @@ class SandboxManager:
         creating = self._create(spec, hardware)
         return await (uncancellable(creating) if spec.key else creating)
 
-    async def branch(self, node: str, count: int) -> list[SandboxRecord]:
+    async def branch(self, node: str, count: int, private: bool | None = None) -> list[SandboxRecord]:
         """All of them, or none."""
         self._context.require_forks(count)
-        return await self._all_or_none(await self._start_many(node, SandboxSpec(source=node), count))
+        project = self._lineage.projects.name_of_tree(self._lineage.nodes.header(node).tree)
+        spec = SandboxSpec(project=project, source=node, private=private)
+        return await self._all_or_none(await self._start_many(node, spec, count))
 
     async def fork(self, id: str, count: int) -> list[SandboxRecord]:
         """All of them, or none."""
@@ -106,8 +109,8 @@ class SandboxManager:
                 raise GuestDied(f"{error}; roll the sandbox back or delete it") from error
 
     def guest_or_fork(self, id: str) -> AbstractAsyncContextManager[GuestClient]:
-        """For a reader who may not resume it: if it is paused, a throw-away fork of its node."""
-        return self._context.fork(row.node) if (row := self.get(id)).paused_by_user else self.guest(id)
+        """For a reader who may not resume it: unless it has a VM, a throw-away fork of its node."""
+        return self.guest(id) if self._runtime.vm_of(id) else self._context.fork(self.get(id).node)
 
     async def run(self, id: str, action: Action) -> Observation:
         require_allowed(action, self._lineage.templates.programs(self.get(id).tree))
@@ -208,11 +211,11 @@ class SandboxManager:
         await self.snapshots.purge_ephemeral(tree)
 
     async def _create(self, spec: SandboxSpec, hardware: dict[str, int]) -> SandboxRow:
-        async with self._key_locks[spec.key] if spec.key else nullcontext():
-            if spec.key and (earlier := self._table.by_key(spec.key)):
+        async with self._key_locks[key] if (key := spec.stored_key) else nullcontext():
+            if key and (earlier := self._table.by_key(key)):
                 return earlier
             with ExitStack() as holds:
-                node, reboot = await self._resolve(spec.source, id := new_id(), holds)
+                node, reboot = await self._resolve(spec.project, spec.source, id := new_id(), holds)
                 tree = self._lineage.nodes.header(node).tree
                 machine_config = self._lineage.nodes.manifest(node).machine_config
                 try:
@@ -223,20 +226,22 @@ class SandboxManager:
                     await self.snapshots.purge_ephemeral(tree)
                     raise
 
-    async def _resolve(self, source: str, id: str, holds: ExitStack) -> tuple[str, bool]:
+    async def _resolve(self, project: str, source: str, id: str, holds: ExitStack) -> tuple[str, bool]:
         """The node that `source` means, held, and whether only its disk counts. A template means a new tree."""
         lineage = self._lineage
-        if not source.startswith(HIDDEN) and (template := lineage.templates.find(source)):
+        if not source.startswith(HIDDEN) and (template := lineage.templates.find(source, project)):
             async with lineage.writing():
-                tree = lineage.trees.get(lineage.trees.add(None, template))
+                tree = lineage.trees.get(lineage.trees.add(project, None, template))
                 self._table.ephemeral.add_root(tree.root, tree.id, id)
                 holds.enter_context(self._context.protect(tree.root))
             return tree.root, False
-        node, reboot = (found.node, found.reboot) if (found := self.snapshots.find(source)) else (source, False)
+        found = self.snapshots.find(project, source)
+        node, reboot = (found.node, found.reboot) if found else (source, False)
         try:
+            lineage.projects.require_node(AccessScope(project), node)
             holds.enter_context(self._context.protect(node))
         except NotFound:
-            known = ", ".join(template.name for template in lineage.templates.listed()[:20])
+            known = ", ".join(lineage.templates.names(project)[:20])
             raise NotFound(f"there is no template, snapshot or node {source!r}; the templates are: {known}") from None
         return node, reboot
 

@@ -21,19 +21,20 @@ class SnapshotManager:
 
     async def take(self, id: str, name: str | None = None, reboot: bool = False) -> Snapshot:
         """Name its present state, and keep that from any prune. A name in use moves; the default is the node's id."""
-        if name and self._lineage.templates.find(name):
+        project = self._lineage.sandboxes.get(id).project
+        if name and self._lineage.templates.find(name, project):
             raise Conflict(f"{name!r} is the name of a template; choose another")
-        former = self.find(name or "")
+        former = self.find(project, name or "")
         snapshot = await self._take(id, name, reboot)
         if former:
             await self.purge_ephemeral(former.tree)
         return snapshot
 
-    async def delete(self, name: str) -> None:
-        if not (snapshot := self.find(name)):
+    async def delete(self, project: str, name: str) -> None:
+        if not (snapshot := self.find(project, name)):
             raise NotFound(f"there is no snapshot {name!r}")
         async with self._lineage.writing():
-            self._table.delete(name)
+            self._table.delete(project, name)
         await self.purge_ephemeral(snapshot.tree)
 
     async def purge_ephemeral(self, tree: str) -> None:
@@ -52,4 +53,4 @@ class SnapshotManager:
     async def _take(self, sandbox: Sandbox, name: str | None, reboot: bool) -> Snapshot:
         node, row = await self._runtime.as_node(sandbox), sandbox.row
         async with self._lineage.writing():
-            return self._table.put(name or node, row.tree, node, row.id, reboot or row.reboot)
+            return self._table.put(row.project, name or node, row.tree, node, row.id, reboot or row.reboot)

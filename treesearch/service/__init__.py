@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self
 
-from treesearch.builds.manager import TemplateManager
+from treesearch.builds.manager import TemplateManagers
 from treesearch.collector import Collector
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest
@@ -24,6 +24,7 @@ from treesearch.server_process import lock_folder
 from treesearch.service.expand import Expander
 from treesearch.service.hosts import HostService
 from treesearch.service.nodes import NodeService
+from treesearch.service.projects import ProjectService
 from treesearch.service.prune import Pruner
 from treesearch.service.scores import Scores
 from treesearch.service.trees import TreeService
@@ -49,7 +50,7 @@ class Service:
         self.replicator = Replicator(context, repository, deletion_lock) if repository else None
         barrier = UploadBarrier(context, self.replicator)
         self.collector = Collector(context, deletion_lock, self.replicator)
-        self.templates = TemplateManager(context, self.collector, barrier)
+        self.templates = TemplateManagers(context, self.collector, barrier)
         self.sandboxes = SandboxManager(context, self.collector, barrier)
         self.processes = SandboxProcesses(self.sandboxes)
         self.trees = TreeService(context, TreeDirectory(context, repository, deletion_lock), self.templates, barrier)
@@ -60,6 +61,7 @@ class Service:
         self.exports = Exporter(context)
         self.archives = Archives(context, deletion_lock, barrier)
         self.uploads = Uploads(context.settings.data_dir / "uploads")
+        self.projects = ProjectService(context, self.trees, self.sandboxes, self.templates, self.collector)
         self.hosts = HostService(context, self.sandboxes, cluster)
 
     @classmethod

@@ -10,6 +10,7 @@ from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFou
 from treesearch.guest.allowlist import require_allowed
 from treesearch.guest.commands import require_started
 from treesearch.lineage.nodes import NewNode, NodeHeader
+from treesearch.lineage.projects import AccessScope
 from treesearch.models.actions import Action, Noop, Observation
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Batch
@@ -25,7 +26,8 @@ class Expander:
         self._context, self._nodes, self._worker = context, context.lineage.nodes, context.worker
         self._key_locks = KeyedLock()
         self.observers: list[Callable[[Result], None]] = []
-        self._batches: dict[str, list[asyncio.Task[Result]]] = {}
+        self._batches: dict[tuple[str, str], list[asyncio.Task[Result]]] = {}
+        """By project and name."""
 
     async def expand(self, node: str, actions: list[Action]) -> list[Result]:
         self._context.require_forks(len(actions))
@@ -35,9 +37,9 @@ class Expander:
         return await asyncio.gather(*(self._attempt(node, action) for action in actions))
 
     @contextmanager
-    def batch(self, batch: Batch) -> Iterator[AsyncIterator[tuple[int, Result]]]:
+    def batch(self, project: str, batch: Batch) -> Iterator[AsyncIterator[tuple[int, Result]]]:
         """Each item's position and result, as they finish. Leaving the block cancels what is left."""
-        if batch.id in self._batches:
+        if (project, batch.id) in self._batches:
             raise Conflict(f"batch {batch.id!r} is still running; cancel it or choose another id")
         self._context.require_queue(len(batch.items))
         # One parent's items go in waves, as its expands would.
@@ -45,6 +47,10 @@ class Expander:
         finished: asyncio.Queue[asyncio.Task[Result]] = asyncio.Queue()
 
         async def attempt(node: str, action: Action) -> Result:
+            try:
+                self._context.lineage.projects.require_node(AccessScope(project), node)
+            except NotFound as error:
+                return error
             async with waves[node]:
                 return await self._attempt(node, action)
 
@@ -58,17 +64,17 @@ class Expander:
         for task in tasks:
             task.add_done_callback(finished.put_nowait)
         name = batch.id or f"unnamed {id(tasks)}"
-        self._batches[name] = list(tasks)
+        self._batches[project, name] = list(tasks)
         try:
             yield results()
         finally:
-            self.cancel(name)
-            del self._batches[name]
+            self.cancel(project, name)
+            del self._batches[project, name]
 
-    def cancel(self, batch: str) -> None:
-        if batch not in self._batches:
+    def cancel(self, project: str, batch: str) -> None:
+        if (project, batch) not in self._batches:
             raise NotFound(f"no batch {batch!r} is running")
-        for task in self._batches[batch]:
+        for task in self._batches[project, batch]:
             if not task.cancelling():
                 task.cancel()
 

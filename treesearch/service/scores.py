@@ -23,7 +23,8 @@ class Scores:
             return self._nodes.get(node)
 
     def lease(self, node: str, seconds: float) -> str:
-        return self._nodes.leases.take(self._graph.path(self._nodes.header(node).id), seconds)
+        project = self._lineage.projects.name_of_tree(self._nodes.header(node).tree)
+        return self._nodes.leases.take(project, self._graph.path(node), seconds)
 
     async def backup(self, node: str, request: Backup) -> NodeRecord:
         """One visit, with its value, for the node and everything above it: all in one transaction, and once."""
@@ -33,7 +34,7 @@ class Scores:
                 raise InvalidRequest(f"`path` must lead to node {node}, each step going to a child or along a link")
             self._lineage.scores.backup(header, request.path or self._graph.path(node), request)
             if request.lease:
-                self.end_lease(request.lease)
+                self.end_lease(self._lineage.projects.name_of_tree(header.tree), request.lease)
             return self._nodes.get(node)
 
     async def link(self, node: str, to: str) -> NodeRecord:

@@ -1,6 +1,6 @@
-"""Opening, changing and reading trees. Wherever `tree` is asked for, an id or a name will do."""
+"""Opening, changing and reading trees."""
 
-from treesearch.builds.manager import TemplateManager
+from treesearch.builds.manager import TemplateManagers
 from treesearch.context import Context
 from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage.templates import HIDDEN
@@ -12,36 +12,32 @@ from treesearch.replication.directory import TreeDirectory
 
 class TreeService:
     def __init__(
-        self, context: Context, directory: TreeDirectory, templates: TemplateManager, barrier: UploadBarrier
+        self, context: Context, directory: TreeDirectory, templates: TemplateManagers, barrier: UploadBarrier
     ) -> None:
         self._barrier = barrier
         self._context, self._lineage, self._trees = context, context.lineage, context.lineage.trees
-        self._directory, self._templates = directory, templates
+        self._directory, self._templates, self.get = directory, templates, self._trees.get
         self.all, self.resolve, self.end_waits = directory.trees, directory.resolve, context.lineage.events.wake_all
 
-    async def open(self, request: OpenTree) -> TreeRecord:
+    async def open(self, project: str, request: OpenTree) -> TreeRecord:
         """Make a tree, or open the one of that name."""
         self._context.require_networking(request.network)
         if (request.name or "").startswith(HIDDEN):
             raise InvalidRequest(f"names that start with {HIDDEN} are kept for builds; choose another")
         if request.name:
-            await self._directory.fetch_named(request.name)
+            await self._directory.fetch_named(project, request.name)
         async with self._lineage.writing():
-            tree = self._trees.named(request.name) if request.name else None
+            tree = self._trees.named(project, request.name) if request.name else None
             if tree is None:
-                template = self._lineage.templates.get(request.template or "base")
-                tree = self._trees.add(request.name, template)
-                self._templates.eviction.mark_used(template.name)
+                template = self._lineage.templates.get(request.template or "base", project)
+                tree = self._trees.add(project, request.name, template)
+                self._templates[project].eviction.mark_used(template.name)
             elif request.template not in (None, actual := self._trees.get(tree).template):
                 raise Conflict(f"tree {request.name!r} exists, on template {actual!r}; choose another name")
             self._trees.update(tree, request)
             record = self._trees.get(tree)
         await self._barrier.wait(record.origin)
         return record
-
-    async def get(self, tree: str) -> TreeRecord:
-        """Fetches it if only the repository has it."""
-        return self._trees.get(await self.resolve(tree))
 
     async def update(self, tree: str, request: UpdateTree) -> TreeRecord:
         self._context.require_networking(request.network)

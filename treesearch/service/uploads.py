@@ -20,11 +20,12 @@ class Uploads:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         self._folder = folder
-        self._waiting: dict[str, float] = {}
+        self._waiting: dict[tuple[str, str], float] = {}
+        """By project and id."""
 
-    async def receive(self, chunks: AsyncIterator[bytes]) -> str:
+    async def receive(self, project: str, chunks: AsyncIterator[bytes]) -> str:
         for stale in [upload for upload, at in self._waiting.items() if time.monotonic() - at > _KEPT_SECONDS]:
-            with self.take(stale):
+            with self.take(*stale):
                 pass
         path = self._folder / new_id()
         try:
@@ -36,13 +37,13 @@ class Uploads:
         except BaseException:
             path.unlink(missing_ok=True)
             raise
-        self._waiting[path.name] = time.monotonic()
+        self._waiting[project, path.name] = time.monotonic()
         return path.name
 
     @contextmanager
-    def take(self, upload: str) -> Iterator[Path]:
+    def take(self, project: str, upload: str) -> Iterator[Path]:
         """An upload serves once, and is removed on exit."""
-        if self._waiting.pop(upload, None) is None:
+        if self._waiting.pop((project, upload), None) is None:
             raise NotFound(f"there is no upload {upload!r}; each serves once, within an hour")
         try:
             yield self._folder / upload

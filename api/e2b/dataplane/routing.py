@@ -87,6 +87,8 @@ class DataPlaneMiddleware:
     async def _envd(self, exchange: Exchange, row: SandboxRow) -> None:
         sandbox, method, path = row.id, exchange.method, exchange.scope["path"]
         if path == "/health":  # The SDKs ask after any broken stream, so this must not undo a pause.
+            if row.private and not _has_traffic_token(exchange, row):
+                _require_token(exchange, row)
             if row.paused_by_user:
                 raise NotRunning(sandbox)
             return await exchange.send_json(None, 204)

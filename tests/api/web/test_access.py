@@ -17,6 +17,8 @@ from api.middleware.keys import LIFETIMES, Keys
 from api.web import routes
 from treesearch.errors import Forbidden, InvalidRequest, Unauthorized
 
+NO_PROJECTS = SimpleNamespace(matching_key=lambda _: None)
+
 
 def http(client, key=None):
     return httpx.Client(
@@ -39,12 +41,12 @@ def terminal(client, node, token):
 
 
 def test_tokens_expire_and_end_with_their_key(monkeypatch):
-    keys = Keys("own", [" viewer ", ""])
+    keys = Keys(NO_PROJECTS, "own", [" viewer ", ""])
     own, viewer = (keys.identify(key).token("link") for key in ("own", "viewer"))
     assert (keys.identify(own).read_only, keys.identify(viewer).read_only) == (False, True)
     for offered in (viewer, viewer.replace("read", "write"), own.replace("link", "session"), "", None, "é"):
         with pytest.raises(Unauthorized):
-            Keys("own").identify(offered)
+            Keys(NO_PROJECTS, "own").identify(offered)
     for offered in (own, "viewer"):
         with pytest.raises(Unauthorized):
             keys.require(offered)
@@ -53,7 +55,7 @@ def test_tokens_expire_and_end_with_their_key(monkeypatch):
     with pytest.raises(Unauthorized, match="expired"):
         keys.identify(own)
     with pytest.raises(InvalidRequest, match="read-only"):
-        Keys("own", ["own"])
+        Keys(NO_PROJECTS, "own", ["own"])
 
 
 def test_a_link_only_signs_in_and_nothing_renews_itself(client, tree):

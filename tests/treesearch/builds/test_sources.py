@@ -28,7 +28,15 @@ def serving(tmp_path):
 
 async def meaning(service, image, log=lambda line: None, **options):
     """The digest of the manifest that a build would use."""
-    session = BuildSession(service.context, service.templates._shared, Options(name="any", **options), log, ExitStack())
+    session = BuildSession(
+        service.context,
+        service.templates["default"]._shared,
+        "default",
+        service.templates["default"].image_cache,
+        Options(name="any", **options),
+        log,
+        ExitStack(),
+    )
     with closing(await ImageSources.of(session, reference := Reference.parse(image), takes_login=True)) as sources:
         return (await pull._describe(session, sources, reference, session.options.pull)).digests[-1]
 
@@ -54,7 +62,7 @@ async def test_a_hundred_builds_and_a_restart_cost_one_request(serving, registry
         assert proxy.asked == []
         await meaning(service, image, pull=True)
         assert proxy.asked == ["/v2/once/manifests/latest"], "an unmoved tag leads to what is known"
-        await service.templates.prune()
+        await service.templates["default"].prune()
         await meaning(service, image)
         assert len(proxy.asked) == 3
 
@@ -118,9 +126,17 @@ async def test_a_layer_that_stays_in_its_registry_keeps_only_a_login_that_works_
     async def recorded(name):
         registry.push(name, Image(b"blocks"))
         await meaning(service, image := f"{locked.address}/{name}", login=good)
-        session = BuildSession(service.context, service.templates._shared, options, str, ExitStack())
+        session = BuildSession(
+            service.context,
+            service.templates["default"]._shared,
+            "default",
+            service.templates["default"].image_cache,
+            options,
+            str,
+            ExitStack(),
+        )
         with closing(await ImageSources.of(session, reference := Reference.parse(image), takes_login=True)) as sources:
-            known = session.shared.image_cache.find(reference, sources.login_hashes)
+            known = session.image_cache.find(reference, sources.login_hashes)
             [layer] = await sources.first(
                 lambda each: pull._remote_layers(session, images.from_registry(each.registry, known), each)
             )
@@ -200,7 +216,7 @@ async def test_a_wait_is_shown_and_can_be_cancelled_and_a_limit_is_met_once(serv
         assert (await said.get()).endswith("rate limit, and asks for a wait of 170 s; trying again in 170 s")
         others = [asyncio.create_task(meaning(service, f"{proxy.address}/limited")) for _ in range(5)]
         proxy.answer = lambda _: (429, {"Retry-After": "21600"}, b"")
-        [queue] = service.templates._shared._locks.values()
+        [queue] = service.templates["default"]._shared._locks.values()
         while len(queue.lock._waiters or ()) < 5:
             await asyncio.sleep(0.01)
         waiting.cancel()

@@ -98,5 +98,5 @@ def test_a_template_stands_in_for_the_image_of_its_name(client, build, registry,
 )
 def test_which_names_stand_in(base, cached, meant):
     names = ["ubuntu:latest", "python", "made:1"]
-    templates = SimpleNamespace(names=lambda: names, find=lambda name: name if name in names else None)
-    assert template_for(templates, base, Options(name="made:1", cached=cached)) == meant
+    templates = SimpleNamespace(names=lambda _: names, find=lambda name, _: name if name in names else None)
+    assert template_for(templates, "default", base, Options(name="made:1", cached=cached)) == meant

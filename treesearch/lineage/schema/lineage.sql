@@ -1,6 +1,7 @@
 create table trees (
     id text primary key,
-    name text not null unique,
+    project text not null references projects,
+    name text not null,
     root text not null,
     origin text not null,
     template text not null references templates,
@@ -12,7 +13,8 @@ create table trees (
     bytes integer not null default 0,
     cost real not null default 0,
     created real not null,
-    updated real not null
+    updated real not null,
+    unique (project, name)
 );
 create index trees_by_template on trees (template);
 

@@ -12,7 +12,7 @@ create table sandboxes (
     echo text not null,
     token text not null,
     traffic_token text,
-    key text unique,
+    key text unique,  -- after its project's name and a slash
     expires real,
     since real not null,
     created real not null
@@ -22,12 +22,14 @@ create index sandboxes_by_tree on sandboxes (tree);
 create index sandboxes_by_expiry on sandboxes (expires) where expires is not null;
 
 create table snapshots (
-    name text primary key,
+    project text not null,
+    name text not null,
     tree text not null references trees on delete cascade,
     node text not null,
     sandbox text not null,
     reboot integer not null,
-    created real not null
+    created real not null,
+    primary key (project, name)
 );
 create index snapshots_by_tree on snapshots (tree);
 

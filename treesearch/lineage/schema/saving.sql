@@ -10,7 +10,8 @@ create table saved_trees (
     entries integer not null default 0,
     whole_entry integer not null default 0,  -- the last that held the whole tree
     saved_seq integer not null default 0,
-    saved_cursor integer not null default 0
+    saved_cursor integer not null default 0,
+    project text not null default 'default'
 );
 
 -- The rows that have changed since. Triggers fill it, so no writer can forget to.

@@ -6,6 +6,11 @@ create table templates (
     manifest text not null,
     derived integer not null,  -- whether it may use blobs that it does not own
     metadata text not null default '{}',
-    created real not null
+    created real not null,
+    project text not null default '',     -- empty for those that the server makes, which every project sees
+    node text,                            -- the one that it was made from, or its build's last step
+    stored integer not null default 0,    -- bytes of its own
+    inherited integer not null default 0  -- bytes that the node and its ancestors stored
 );
-create unique index templates_by_name on templates (name) where current;
+create unique index templates_by_name on templates (project, name) where current;
+create index templates_by_project on templates (project, version, node, stored, inherited);

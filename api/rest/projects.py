@@ -1,0 +1,77 @@
+"""Routes on projects and their keys."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query
+from pydantic import BaseModel
+
+from api.dependencies import Caller, Project, TheService
+from treesearch.errors import Forbidden
+from treesearch.models.projects import KeyRecord, NewKey, NewProject, ProjectRecord, Quotas
+
+router = APIRouter(prefix="/projects", tags=["projects"])
+
+
+class Projects(BaseModel):
+    projects: list[ProjectRecord]
+
+
+class ProjectKeys(BaseModel):
+    keys: list[KeyRecord]
+
+
+def _administers(caller: Caller) -> bool:
+    """Not a sign-in, which could otherwise outlast its expiry by making a key."""
+    return caller.server_wide and caller.kind == "key" and not caller.read_only
+
+
+async def _require_administrator(caller: Caller) -> None:
+    if not _administers(caller):
+        raise Forbidden("only the server's own key administers projects; it is `api-key` in its data directory")
+
+
+_ADMINISTRATOR = [Depends(_require_administrator)]
+
+
+@router.get("")
+async def list_projects(service: TheService, caller: Caller, project: Project) -> Projects:
+    """By name. Any key but the server's own sees only its own project."""
+    return Projects(projects=service.projects.all() if _administers(caller) else [service.projects.get(project)])
+
+
+@router.post("", dependencies=_ADMINISTRATOR)
+async def create_project(service: TheService, body: NewProject) -> ProjectRecord:
+    """It has no key until one is made for it."""
+    return await service.projects.create(body)
+
+
+@router.patch("/{name}", dependencies=_ADMINISTRATOR)
+async def update_project(service: TheService, name: str, body: Quotas) -> ProjectRecord:
+    """Only the quotas that are sent change. Null lifts one."""
+    return await service.projects.update(name, body)
+
+
+@router.delete("/{name}", status_code=204, dependencies=_ADMINISTRATOR)
+async def delete_project(
+    service: TheService, name: str, force: Annotated[bool, Query(description="Delete all that it holds too.")] = False
+) -> None:
+    """Its keys end. Unless forced, it must hold no tree or template."""
+    await service.projects.delete(name, force)
+
+
+@router.get("/{name}/keys", dependencies=_ADMINISTRATOR)
+async def list_keys(service: TheService, name: str) -> ProjectKeys:
+    """Oldest first, without the keys themselves."""
+    return ProjectKeys(keys=service.projects.keys(name))
+
+
+@router.post("/{name}/keys", dependencies=_ADMINISTRATOR)
+async def create_key(service: TheService, name: str, body: NewKey) -> KeyRecord:
+    """Only this reply has the key itself."""
+    return await service.projects.create_key(name, body)
+
+
+@router.delete("/{name}/keys/{id}", status_code=204, dependencies=_ADMINISTRATOR)
+async def revoke_key(service: TheService, name: str, id: str) -> None:
+    """It ends at once, and so do the links and sign-ins that were made with it."""
+    await service.projects.revoke_key(name, id)

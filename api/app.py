@@ -9,6 +9,7 @@ from api import e2b, rest
 from api.dependencies import VERSION
 from api.middleware import errors, metrics
 from api.middleware.auth import AuthMiddleware
+from api.middleware.cancellation import CancellationMiddleware, OpenRequests
 from api.middleware.keys import Keys
 from api.web import page, routes, tokens
 from treesearch.service import Service
@@ -19,6 +20,8 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     app: FastAPI = FastAPIOffline(title="treesearch", version=VERSION, redoc_url=None)
     app.state.service, app.state.keys = service, keys
     app.state.stopping = asyncio.Event()  # Tells streams that would never end to let the server stop.
+    app.state.requests = OpenRequests()
+    app.add_middleware(CancellationMiddleware, requests=app.state.requests)
     app.add_middleware(AuthMiddleware, keys=keys)
     metrics.install(app, service)
     errors.install(app)

@@ -32,7 +32,7 @@ def main() -> None:
 
         with nullcontext(chosen["data_dir"]) if chosen["data_dir"] else temporary_data_dir() as data_dir:
             settings = load_settings(**chosen | {"data_dir": data_dir})
-            server.run(settings, lambda url, key: _tell(url=url, api_key=key))
+            server.run(settings, lambda url, key: _tell(url=url, api_key=key), drain=0)  # Its one user has left.
     except TreesearchError as error:
         _tell(error=error.to_json())
 

@@ -20,7 +20,7 @@ from treesearch.service import Service
 from treesearch.service.projects import new_key
 from treesearch.settings import Settings
 
-_DRAIN_SECONDS = 30
+_DRAIN_SECONDS, _CLEAN_UP_SECONDS = 30, 30
 
 Announce = Callable[[str, str], None]
 """Given the server's URL and key once it answers."""
@@ -31,17 +31,21 @@ class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # `serve` handles them, since it has more to end than the web server.
 
+    def abort_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
-def run(settings: Settings, announce: Announce) -> None:
-    """Serve until SIGINT or SIGTERM. Then finish the requests under way and pause the sandboxes."""
+
+def run(settings: Settings, announce: Announce, drain: float = _DRAIN_SECONDS) -> None:
+    """Serve until SIGINT or SIGTERM. Then give the requests under way `drain` seconds, and pause the sandboxes."""
     logs.configure(structured=settings.log_format == "json")
     _require_usable_tls(settings)
     prepare_process()
     with _bind(settings) as listener, suppress(asyncio.CancelledError):
-        asyncio.run(_serve(settings, listener, announce))
+        asyncio.run(_serve(settings, listener, announce, drain))
 
 
-async def _serve(settings: Settings, listener: socket.socket, announce: Announce) -> None:
+async def _serve(settings: Settings, listener: socket.socket, announce: Announce, drain: float) -> None:
     task = asyncio.current_task()
     assert task
     enlarge_thread_pool()
@@ -57,11 +61,18 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
             ssl_certfile=settings.tls_cert,
             ssl_keyfile=settings.tls_key,
             timeout_keep_alive=75,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
+            timeout_graceful_shutdown=int(drain) + _CLEAN_UP_SECONDS,
         )
         server = _Uvicorn(config)
 
+        def cancel_work() -> None:
+            app.state.requests.cancel_all()
+            service.detached.cancel()
+            # The error replies go out first. A caller who neither sends nor reads is not waited for.
+            asyncio.get_running_loop().call_later(1, server.abort_connections)
+
         def stop() -> None:
+            asyncio.get_running_loop().call_later(0 if server.should_exit else drain, cancel_work)
             server.force_exit, server.should_exit = server.should_exit, True
             service.trees.end_waits()
             app.state.stopping.set()
@@ -73,6 +84,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
         (settings.data_dir / "url").write_text(url)
         announce(url, key)
         await server.serve([listener])
+        await service.detached.drain()
 
 
 def _on_signal(handler: Callable[[], object]) -> None:

@@ -4,9 +4,10 @@ anyio's shielded scopes cannot do the first, since `Task.cancel()` and `asyncio.
 """
 
 import asyncio
+import copy
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import Any, Generic, TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
@@ -71,6 +72,46 @@ class KeyedLock:
         return self._locks.setdefault(key, asyncio.Lock())
 
 
+class Interruptible:
+    """Blocks that another task can end with an error. Each is cancelled, cleans up, and then raises that error."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[Hashable, set[Callable[[Exception], None]]] = {}
+
+    @contextmanager
+    def under(self, key: Hashable) -> Iterator[None]:
+        task, errors = asyncio.current_task(), list[Exception]()
+        assert task
+        earlier = task.cancelling()
+
+        def interrupt(error: Exception) -> None:
+            if not errors:
+                errors.append(copy.copy(error))  # Or all the blocks would add to one traceback.
+                task.cancel()
+
+        self._blocks.setdefault(key, set()).add(interrupt)
+        try:
+            yield
+        except asyncio.CancelledError:
+            if errors and task.cancelling() <= earlier + 1:  # A cancellation by anyone else goes on.
+                raise errors[0] from None
+            raise
+        finally:
+            if errors:
+                task.uncancel()
+            self._blocks[key].remove(interrupt)
+            if not self._blocks[key]:
+                del self._blocks[key]
+
+    def interrupt(self, keys: Iterable[Hashable], error: Exception) -> None:
+        for key in keys:
+            for interrupt in self._blocks.get(key, ()):
+                interrupt(error)
+
+    def interrupt_all(self, error: Exception) -> None:
+        self.interrupt(self._blocks, error)
+
+
 class BackgroundTasks:
     """Owns tasks that outlive the call that starts them. Unlike in a `TaskGroup`, one that fails ends no other."""
 
@@ -106,12 +147,15 @@ class BackgroundTasks:
 
         return self.start(supervise())
 
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
     async def drain(self, cancel: bool = False) -> None:
         """Wait until all have ended, including those that start meanwhile."""
         while self._tasks:
             if cancel:
-                for task in self._tasks:
-                    task.cancel()
+                self.cancel()
             await asyncio.wait(self._tasks)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from storage.concurrency import uncancellable
 from treesearch.context import Context
-from treesearch.errors import Conflict, Damaged, Unreachable
+from treesearch.errors import Conflict, Damaged, NodePruned, NotFound, Unreachable
 from treesearch.models.records import CheckReport, Problem, Pruned
 from treesearch.replication.replicator import Replicator
 
@@ -37,6 +37,7 @@ class Collector:
             counted = self._nodes.drop_snapshots(tree, doomed) if doomed else 0
             if purge:
                 self._nodes.purge(tree, self._purgeable(tree, chosen))
+        self._context.users.interrupt(doomed, NodePruned("the node was pruned while this work waited or ran"))
         await self._worker.vms.forget({manifest.state for manifest in manifests.values()})
         freed = await self._free(owners, doomed)
         if freed != counted and not self._replicator:  # With a repository, what this host frees says little.
@@ -95,6 +96,7 @@ class Collector:
         async with self._lineage.writing():
             self._lineage.trees.delete(tree)
             self._lineage.templates.drop_unused()
+        self._context.users.interrupt(doomed, NotFound(f"tree {tree} was deleted while this work waited or ran"))
         await self._worker.vms.forget({manifest.state for manifest in manifests.values()})
         return Pruned(nodes=len(doomed), bytes_freed=await self._free(nodes, doomed))
 

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from storage.concurrency import BackgroundTasks, uncancellable
+from storage.concurrency import BackgroundTasks, Interruptible, uncancellable
 from treesearch.errors import BudgetSpent, Busy, InvalidRequest, TreesearchError, unexpected
 from treesearch.guest.client import GuestClient
 from treesearch.lineage import Lineage
@@ -27,6 +27,10 @@ class Context:
     lineage: Lineage
     worker: Worker
     background: BackgroundTasks = field(default_factory=BackgroundTasks)
+    detached: BackgroundTasks = field(default_factory=BackgroundTasks)
+    """The work of requests that goes on if their callers hang up. A stopping server waits for it as for them."""
+    users: Interruptible = field(default_factory=Interruptible)
+    """The blocks inside `use`, by node."""
     prune_protected: Counter[str] = field(default_factory=Counter)
     """The nodes inside `protect`, such as one that a sandbox is about to start from. No prune touches them."""
     in_flight: Counter[str] = field(default_factory=Counter)
@@ -57,8 +61,8 @@ class Context:
 
     @contextmanager
     def use(self, node: str) -> Iterator[Manifest]:
-        """A prune may take the node's layers away meanwhile. Whatever fails then is reported as that."""
-        with counting(self.in_flight, node):
+        """A prune of the node, or its tree's deletion, ends the block. Whatever fails then is reported as that."""
+        with counting(self.in_flight, node), self.users.under(node):
             try:
                 yield self.lineage.nodes.manifest(node)
             except TreesearchError:

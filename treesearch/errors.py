@@ -73,7 +73,7 @@ class BudgetSpent(Conflict):
 
 
 class Cancelled(Conflict):
-    """The batch was cancelled, or the server stopped during a build."""
+    """The batch was cancelled, the caller hung up, or the server stopped during a build."""
 
     type = "cancelled"
 

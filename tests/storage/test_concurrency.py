@@ -3,7 +3,7 @@ import asyncio
 import anyio
 import pytest
 
-from storage.concurrency import BackgroundTasks, KeyedLock, gather_all, uncancellable
+from storage.concurrency import BackgroundTasks, Interruptible, KeyedLock, gather_all, uncancellable
 
 
 async def fail():
@@ -76,3 +76,22 @@ async def test_a_keyed_lock_excludes_only_its_own_key():
     async with locks["a"]:
         assert locks["a"].locked() and not locks["b"].locked()
     assert not locks["a"].locked()
+
+
+@pytest.mark.parametrize(("also_cancelled", "raised"), [(False, KeyError), (True, asyncio.CancelledError)])
+async def test_an_interruption_becomes_its_error_but_hides_no_cancellation(also_cancelled, raised):
+    blocks, entered = Interruptible(), asyncio.Event()
+
+    async def work():
+        with blocks.under("outer"), blocks.under("inner"):
+            entered.set()
+            await asyncio.Event().wait()
+
+    task = asyncio.create_task(work())
+    await entered.wait()
+    blocks.interrupt(["outer", "inner", "neither"], KeyError())
+    if also_cancelled:
+        task.cancel()
+    with pytest.raises(raised):
+        await task
+    assert task.cancelling() == also_cancelled

@@ -17,6 +17,7 @@ from treesearch.models.actions import Run
 from treesearch.models.records import TreeRecord
 from treesearch.replication.barrier import UploadBarrier
 from treesearch.worker.archives import Snapshots
+from vmm.manifest import Manifest
 
 
 class Archives:
@@ -61,20 +62,23 @@ class Archives:
 
     @asynccontextmanager
     async def image(self, node: str) -> AsyncIterator[Path]:
+        async def capture_disk(vm: str) -> Manifest:
+            capture = await self._context.worker.vms.capture(vm)
+            holds.push_async_callback(self._blobs.release, capture.pin, abandon=True)
+            return capture.manifest
+
         async with self._scratch() as path:
             # A node's latest writes may be only in its memory, so it is a synced fork's disk that goes out.
-            with self._context.protect(node):
+            async with AsyncExitStack() as holds:
+                holds.enter_context(self._context.protect(node))
                 async with self._context.fork(node) as guest:
                     defaults = await guest.configure()
                     if (await guest.run(Run(run=["sync"], user="root", timeout=600))).exit_code != 0:
                         raise Conflict(f"`sync` failed in node {node}, so its disk may lack its latest writes")
-                    capture = await uncancellable(self._context.worker.vms.capture(guest.vm))
+                    manifest = await uncancellable(capture_disk(guest.vm))
                 env = [f"{name}={value}" for name, value in defaults.env.items()]
                 config = {"Env": env, "WorkingDir": defaults.cwd or "", "User": str(defaults.user or "")}
-                try:
-                    await self._blobs.write_image(path, capture.manifest, config)
-                finally:
-                    await self._blobs.release(capture.pin, abandon=True)
+                await self._blobs.write_image(path, manifest, config)
             yield path
 
     @asynccontextmanager

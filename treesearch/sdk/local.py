@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +19,19 @@ def local(data_dir: PathLike | None = None, **settings: Any) -> Iterator[Client]
     """A client of a new server, which ends with the block or with this process.
 
     Its data is temporary unless `data_dir` is given. Any other setting, such as `monitor` or `accelerator`, can be
-    passed by name.
+    passed by name. Work that is still under way at the end is cancelled, and its callers get `Unreachable`.
     """
     # The caller's folder stays off the server's path, and ours comes first: either may have a `storage` or an `api`.
     search_path = [str(Path(__file__).parents[2]), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
     command = [sys.executable, "-P", "-m", "api.local_server"]
     pipe = subprocess.PIPE
-    with subprocess.Popen(
-        command, env=environment, stdin=pipe, stdout=pipe, text=True, start_new_session=True
-    ) as server:
+    with (
+        ExitStack() as last,  # Other threads may be using the client until the server has answered them.
+        subprocess.Popen(
+            command, env=environment, stdin=pipe, stdout=pipe, text=True, start_new_session=True
+        ) as server,
+    ):
         assert server.stdin and server.stdout
         try:
             print(json.dumps(settings | {"data_dir": data_dir}, default=os.fspath), file=server.stdin, flush=True)
@@ -37,8 +40,7 @@ def local(data_dir: PathLike | None = None, **settings: Any) -> Iterator[Client]
                 raise TreesearchError("the server ended before it was ready; `treesearch doctor` may tell why")
             if "error" in (reply := json.loads(line)):
                 raise TreesearchError.from_json(reply["error"])
-            with Client(reply["url"], reply["api_key"]) as client:
-                yield client
+            yield last.enter_context(Client(reply["url"], reply["api_key"]))
         finally:
             server.terminate()
             server.wait()

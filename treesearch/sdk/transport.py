@@ -99,6 +99,8 @@ class Transport:
         self.http.close() if isinstance(self.http, httpx.Client) else await self.http.aclose()
 
     async def _send(self, method: str, path: str, body: Any, query: dict[str, Any], stream: bool) -> httpx.Response:
+        if self.http.is_closed:
+            raise Unreachable(f"this client of {self.url} has been closed; keep its `with` block open while it is used")
         try:
             params = {name: value for name, value in query.items() if value is not None}
             request = self.http.build_request(method, path, content=self._content(body), params=params)

@@ -46,6 +46,7 @@ class Service:
 
     def __init__(self, context: Context, repository: RepositoryClient | None, cluster: "ClusterVms | None") -> None:
         self.context, self.lineage, self.settings = context, context.lineage, context.settings
+        self.detached = context.detached
         deletion_lock = asyncio.Lock()  # Held by whatever deletes blobs, or must see that none is deleted.
         self.replicator = Replicator(context, repository, deletion_lock) if repository else None
         barrier = UploadBarrier(context, self.replicator)
@@ -89,6 +90,7 @@ class Service:
                     log.warning("This data directory had a repository. Without it, evicted layers are missing")
                 await service._start()
                 stack.push_async_callback(service.sandboxes.pause_all)
+                stack.push_async_callback(service.detached.drain, cancel=True)
                 if crashed:
                     service.context.background.start(service.collector.collect_here())
             yield service

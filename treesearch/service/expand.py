@@ -1,7 +1,7 @@
 """expand: fork a node once per action, run each, and capture each result as a child."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from storage.concurrency import KeyedLock, gather_all, uncancellable
@@ -30,11 +30,17 @@ class Expander:
         """By project and name."""
 
     async def expand(self, node: str, actions: list[Action]) -> list[Result]:
+        """A cancellation ends the steps that have no key. The others run on, so that a retry finds them."""
         self._context.require_forks(len(actions))
         parent = self._nodes.header(node)
         if not any(action.key and self._nodes.by_key(parent.tree, action.key) for action in actions):
             _require_open(parent)
-        return await asyncio.gather(*(self._attempt(node, action) for action in actions))
+
+        def attempt(action: Action) -> Awaitable[Result]:
+            work = self._attempt(node, action)
+            return asyncio.shield(self._context.detached.start(work)) if action.key else work
+
+        return await gather_all(*map(attempt, actions))
 
     @contextmanager
     def batch(self, project: str, batch: Batch) -> Iterator[AsyncIterator[tuple[int, Result]]]:

@@ -1,0 +1,151 @@
+"""Callers who give up, and work whose node goes away. The server runs in this process, so its queue can be seen."""
+
+import asyncio
+import re
+import socket
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+import uvicorn
+from websockets.asyncio.client import connect
+
+import treesearch
+from api.app import create_app
+from api.middleware.keys import Keys
+from treesearch.service import Service
+from treesearch.settings import Settings
+
+MAX_VMS = 2
+FOREVER = {"run": "sleep 999", "timeout": 999}
+
+
+@pytest.fixture(scope="module")
+async def service(tmp_path_factory):
+    settings = Settings(data_dir=tmp_path_factory.mktemp("data"), max_vms=MAX_VMS, spare_memory_mib=0)
+    async with Service.open(settings) as service:
+        yield service
+
+
+@pytest.fixture(scope="module")
+async def caller(service):
+    server = uvicorn.Server(uvicorn.Config(create_app(service, Keys("key", [])), log_config=None, lifespan="off"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        async with treesearch.AsyncClient(f"http://127.0.0.1:{listener.getsockname()[1]}", "key") as client:
+            yield client
+        server.should_exit = True
+        await serving
+
+
+@pytest.fixture
+async def root(service, caller, caplog):
+    yield (await caller.tree()).root
+    await until(lambda: not (waiting(service) or running(service) or service.sandboxes.all()))
+    assert not await service.context.worker.blobs.pinned()
+    assert not [each for each in caplog.get_records("call") if each.exc_info]
+
+
+def running(service):
+    return len(service.context.worker.vms.pool.running)
+
+
+def waiting(service):
+    """Whether any work holds a node, queued or not."""
+    return service.context.in_flight + service.context.prune_protected
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+async def hang_up(work, once):
+    task = asyncio.ensure_future(work)
+    await until(lambda: task.done() or once())
+    assert task.cancel(), task.result()
+    await asyncio.wait([task])
+
+
+@asynccontextmanager
+async def busy(service, caller, slots=MAX_VMS):
+    """Another tree's steps hold that many VMs."""
+    before = running(service)
+    steps = asyncio.create_task((other := await caller.tree()).root.expand([FOREVER] * slots))
+    await until(lambda: running(service) == before + slots)
+    try:
+        yield
+    finally:
+        steps.cancel()
+        await until(lambda: other.root.id not in waiting(service))
+
+
+async def terminal(caller, node):
+    address = f"ws{caller.url.removeprefix('http')}/v1/browser/nodes/{node.id}/terminal"
+    async with connect(address, subprotocols=["terminal", "key"], proxy=None) as socket:
+        await socket.send(b"typed ahead\n")
+        await socket.wait_closed()
+
+
+async def test_hanging_up_ends_steps_without_a_key_and_a_retry_finds_those_with_one(service, root):
+    keyed = {"run": "sleep 1; echo once", "key": "k"}
+    await hang_up(root.expand([FOREVER] * 4 + [keyed]), lambda: running(service) == MAX_VMS)
+    await until(lambda: not waiting(service))
+    [child] = await root.children()
+    assert child.observation.stdout == "once\n" and await root.expand([keyed]) == [child]
+
+
+async def test_hanging_up_takes_any_work_out_of_the_queue(service, caller, root, tmp_path):
+    [node] = await root.expand(["touch /f"])
+    async with busy(service, caller):
+        for work in (
+            lambda: node.expand(["true"]),
+            lambda: node.grade("true"),
+            lambda: node.diff(),
+            lambda: node.read("/f"),
+            lambda: node.warm(2),
+            lambda: node.link_to(paths=["/f"]),
+            lambda: node.save_image(tmp_path / "image"),
+            lambda: terminal(caller, node),
+        ):
+            await hang_up(work(), lambda: waiting(service).keys() & {node.id, root.id})
+            await until(lambda: not waiting(service).keys() & {node.id, root.id})
+    assert (await node.children(), (await node.refresh()).reward) == ([], None)
+
+
+@pytest.mark.parametrize("error", [treesearch.NodePruned, treesearch.NotFound])
+async def test_a_prune_or_a_deletion_ends_queued_and_running_work(service, caller, root, error):
+    [node] = await root.expand(["touch /f"])
+    steps = asyncio.create_task(node.expand([FOREVER | {"key": "k"}, FOREVER, FOREVER], return_errors=True))
+    await until(lambda: running(service) == MAX_VMS)
+    others = asyncio.gather(node.grade("true"), node.read("/f"), return_exceptions=True)
+    await until(lambda: waiting(service)[node.id] == 5)
+    await (node.prune() if error is treesearch.NodePruned else (await caller.get_tree(root.tree)).delete())
+    async with asyncio.timeout(120):
+        assert [type(each) for each in await steps + await others] == [error] * 5
+
+
+LEAVING = """
+import treesearch
+from concurrent.futures import ThreadPoolExecutor
+
+pool = ThreadPoolExecutor(3)
+try:
+    with treesearch.local(max_vms=1) as client:
+        root, forever = client.tree().root, {"run": "sleep 999", "timeout": 999}
+        work = [pool.submit(root.expand, [forever | {"key": "k"}, forever]), pool.submit(root.grade, "sleep 999")]
+        work += [pool.submit(list, client.get_tree(root.tree).batch([(root, forever)])), pool.submit(root.diff, root)]
+        while not client.server()["running_vms"]:
+            pass
+        raise KeyboardInterrupt
+except KeyboardInterrupt:
+    print(*{type(each.exception()).__name__ for each in work})
+"""
+
+
+def test_local_is_left_quietly_with_work_under_way():
+    left = subprocess.run([sys.executable, "-c", LEAVING], capture_output=True, text=True, timeout=600)
+    assert left.stdout == "Unreachable\n", left.stderr
+    assert not re.search("Traceback|graceful|ASGI", left.stderr), left.stderr

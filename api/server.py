@@ -12,6 +12,7 @@ import uvicorn
 
 from api.app import create_app
 from api.middleware import logs
+from api.middleware.head import BoundedHead
 from api.middleware.keys import Keys
 from treesearch.errors import InvalidRequest
 from treesearch.local_files import read_text
@@ -55,6 +56,8 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
         app = create_app(service, Keys(service.projects, key, settings.read_only_keys.get_secret_value().split(",")))
         config = uvicorn.Config(
             app,
+            http=BoundedHead,
+            ws_per_message_deflate=False,  # A few kilobytes could be inflated to many messages of 16 MiB at once.
             log_config=None,
             access_log=False,
             proxy_headers=False,

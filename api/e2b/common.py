@@ -3,24 +3,26 @@
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Depends, Query, Request, Response
-from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
-from starlette.datastructures import MutableHeaders
 
-from api.middleware.body import read_json
+from api.middleware.body import JsonRoute, bounded
 from api.middleware.errors import explain
 from treesearch.errors import InvalidRequest
+from treesearch.models.fields import FailFast
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
 Json = dict[str, Any]
 
+MAX_MESSAGE_VALUES = 1_000_000
 
-class Body(BaseModel):
+
+class Body(FailFast):
     """Unknown fields are ignored, since E2B's clients gain new ones with every release."""
 
     model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True)
@@ -30,20 +32,23 @@ def parse(model: type[M], data: bytes | Json) -> M:
     try:
         return model.model_validate(data) if isinstance(data, dict) else model.model_validate_json(data or b"{}")
     except ValidationError as error:
-        raise explain(error.errors()) from None
+        raise explain(error.errors(include_input=False)) from None
 
 
-class _AuthenticatedRoute(APIRoute):
-    """These routes lie outside /v1, so they ask for the key and check the body themselves."""
+async def parse_message(model: type[M], data: bytes) -> M:
+    """One of the data plane's."""
+    return await bounded(partial(parse, model), data, MAX_MESSAGE_VALUES)
+
+
+class _AuthenticatedRoute(JsonRoute):
+    """These routes lie outside /v1, so they ask for the key themselves."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def authenticated(request: Request) -> Response:
-            MutableHeaders(scope=request.scope)["content-type"] = "application/json"
             offered = request.headers.get("x-api-key") or request.headers.get("x-admin-token")
             request.state.access = request.app.state.keys.require(offered)
-            request._body = await read_json(request)
             return await handle(request)
 
         return authenticated

@@ -1,11 +1,10 @@
-"""What every request to /v1 passes before any route sees it: the key, the size limit and the checks on its text."""
+"""What every request to /v1 passes before any route sees it: the checks on its key and its address."""
 
-import json
 import re
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from api.middleware.body import check_address, read_json
@@ -30,25 +29,14 @@ class AuthMiddleware:
             access = scope.setdefault("state", {})["access"] = self._keys.identify(_credential(scope))
             dry_run_only = _authorize(access, scope)
             check_address(scope)
-            streamed = scope["type"] == "websocket" or _has_raw_body(scope)
-            body = None if streamed else await read_json(Request(scope, receive))
-            if dry_run_only and not _is_dry_run(body):
+            if dry_run_only and not _is_dry_run(await read_json(Request(scope, receive))):
                 raise Forbidden(_READ_ONLY)
         except ClientDisconnect:
             return
         except TreesearchError as error:
             refusal = WebSocketClose(1008) if scope["type"] == "websocket" else error_response(error)
             return await refusal(scope, receive, send)
-        if body is None:
-            return await self._app(scope, receive, send)
-        # Every body here is JSON, whatever `curl -d` calls it.
-        MutableHeaders(scope=scope)["content-type"] = "application/json"
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
-
-        await self._app(scope, replay, send)
+        await self._app(scope, receive, send)
 
 
 def _credential(scope: Scope) -> str | None:
@@ -69,11 +57,5 @@ def _authorize(access: Access, scope: Scope) -> bool:
     return True
 
 
-def _has_raw_body(scope: Scope) -> bool:
-    path: str = scope["path"]
-    return path == "/v1/uploads" or (path.endswith("/files") and scope["method"] == "PUT")
-
-
-def _is_dry_run(body: bytes | None) -> bool:
-    request = json.loads(body or b"{}")
-    return isinstance(request, dict) and request.get("dry_run") is True
+def _is_dry_run(body: object) -> bool:
+    return isinstance(body, dict) and body.get("dry_run") is True

@@ -21,7 +21,7 @@ def explain(problems: Iterable[Mapping[str, Any]]) -> InvalidRequest:
     sentences = []
     for problem in list(problems)[:5]:
         # A union's members appear in the location by their type's name, which means nothing to a caller.
-        parts = [str(part)[:100] for part in problem["loc"] if not set(str(part)) & set("[-<") and part != "body"]
+        parts = [str(part)[:100] for part in problem["loc"] if not set(str(part)[:100]) & set("[-<") and part != "body"]
         unknown = problem["type"] == "extra_forbidden"
         message = "unknown field" if unknown else problem["msg"].removeprefix("Value error, ")
         sentences.append(f"{'.'.join(parts)}: {message}" if parts else message)

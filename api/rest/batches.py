@@ -7,11 +7,12 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from api.dependencies import Project, TheService
+from api.middleware.body import JsonRoute
 from api.rest.common import JSON_LINES, Failure, Resources, as_line, lines_of, outcome
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Batch
 
-router = APIRouter(tags=["batches"])
+router = APIRouter(route_class=JsonRoute, tags=["batches"])
 
 
 class BatchLine(BaseModel):

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from api.dependencies import Caller, NodeId, Project, TheService
+from api.middleware.body import JsonRoute
 from api.rest.common import Failed, Made, Resources, outcome, stream
 from api.rest.sandboxes import FilePath, Sandboxes
 from treesearch.models.actions import GuestPath
@@ -13,7 +14,7 @@ from treesearch.models.grading import Grade, Grader
 from treesearch.models.records import Diff, NodeRecord, Pruned
 from treesearch.models.requests import Backup, Branch, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode
 
-router = APIRouter(tags=["nodes"])
+router = APIRouter(route_class=JsonRoute, tags=["nodes"])
 
 _Paths = Annotated[list[GuestPath] | None, Query(max_length=1000)]
 

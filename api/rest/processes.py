@@ -13,13 +13,14 @@ from starlette.types import Receive, Scope, Send
 
 from api.dependencies import SandboxId, TheService
 from api.exchange import Exchange, raise_on_disconnect, raise_on_shutdown
+from api.middleware.body import JsonRoute
 from api.rest.common import JSON_LINES, Failure, as_line, lines_of
 from storage.concurrency import race
 from treesearch.errors import TreesearchError
 from treesearch.models.requests import ControlProcess, StartProcess
 from treesearch.sandboxes.processes import SandboxProcesses
 
-router = APIRouter(tags=["sandboxes"])
+router = APIRouter(route_class=JsonRoute, tags=["sandboxes"])
 
 _KEEPALIVE_SECONDS = 30
 

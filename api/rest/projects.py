@@ -6,10 +6,11 @@ from fastapi import APIRouter, Depends, Query
 from pydantic import BaseModel
 
 from api.dependencies import Caller, Project, TheService
+from api.middleware.body import JsonRoute
 from treesearch.errors import Forbidden
 from treesearch.models.projects import KeyRecord, NewKey, NewProject, ProjectRecord, Quotas
 
-router = APIRouter(prefix="/projects", tags=["projects"])
+router = APIRouter(route_class=JsonRoute, prefix="/projects", tags=["projects"])
 
 
 class Projects(BaseModel):

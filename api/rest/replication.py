@@ -7,13 +7,14 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from api.dependencies import NodeId, Project, TheService, TreeId
+from api.middleware.body import JsonRoute
 from api.rest.common import Resources
 from api.rest.trees import Tree, with_root
 from treesearch.local_files import read_chunks
 from treesearch.models.fields import Finite, Key, Name, Request
 from treesearch.models.records import NodeRecord
 
-router = APIRouter(tags=["transfer"])
+router = APIRouter(route_class=JsonRoute, tags=["transfer"])
 
 
 class WaitUploaded(Request):

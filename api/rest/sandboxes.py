@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from api.dependencies import Caller, Project, SandboxId, TheService
+from api.middleware.body import JsonRoute
 from api.rest.common import Resources, stream
 from treesearch.errors import Forbidden
 from treesearch.models import fields
@@ -17,7 +18,7 @@ from treesearch.models.requests import Forks, Private, Rollback
 from treesearch.sandboxes import SandboxRow, SandboxSpec
 from treesearch.sandboxes.files import write_file
 
-router = APIRouter(tags=["sandboxes"])
+router = APIRouter(route_class=JsonRoute, tags=["sandboxes"])
 
 FilePath = Annotated[str, Query(min_length=1)]
 _User = Annotated[str | None, Query(description="Root does the work for this user, whose home `~` is.")]

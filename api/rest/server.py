@@ -4,10 +4,11 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
 from api.dependencies import SERVER_WIDE, VERSION, Project, TheService
+from api.middleware.body import JsonRoute
 from treesearch.models.fields import Request as Body
 from treesearch.models.records import CheckReport, HostRecord, HostStatus
 
-router = APIRouter(tags=["server"])
+router = APIRouter(route_class=JsonRoute, tags=["server"])
 
 
 class Server(HostStatus):

@@ -9,6 +9,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from api.dependencies import Caller, TheService, TheTemplates
+from api.middleware.body import JsonRoute
 from api.rest.common import JSON_LINES, Failure, Resources, as_line, lines_of
 from api.rest.server import Collected
 from storage.concurrency import in_thread
@@ -18,7 +19,7 @@ from treesearch.errors import Cancelled, TreesearchError
 from treesearch.models.templates import Build, FromNode, Options, Pull, TemplateRecord
 from vmm.x86 import DEBIAN_ARCHITECTURE
 
-router = APIRouter(prefix="/templates", tags=["templates"])
+router = APIRouter(route_class=JsonRoute, prefix="/templates", tags=["templates"])
 
 _HEARTBEAT = 15
 

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from api.dependencies import Caller, Project, TheService, TreeId
+from api.middleware.body import JsonRoute
 from api.rest.common import JSON_LINES, Resources, stream
 from api.web import page
 from storage.concurrency import in_thread
@@ -16,7 +17,7 @@ from treesearch.models.records import Event, NodeRecord, Pruned, TreeRecord
 from treesearch.models.requests import OpenTree, PruneTree, Regrade, TrainerState, UpdateTree
 from treesearch.service import Service
 
-router = APIRouter(prefix="/trees", tags=["trees"])
+router = APIRouter(route_class=JsonRoute, prefix="/trees", tags=["trees"])
 
 Cursor = Annotated[int, Query(ge=0, lt=2**63)]
 Limit = Annotated[int, Query(ge=1, le=10_000)]

@@ -70,7 +70,7 @@ async def _relay_input(socket: WebSocket, shell: GuestProcess) -> None:
             if (data := message.get("bytes")) is not None:
                 await asyncio.wait_for(shell.send(data), _INPUT_SECONDS)
             else:
-                window = Window.model_validate_json(message["text"])
+                window = Window.model_validate_json(message["text"][:1000])
                 await shell.resize(window.cols, window.rows)
         except TimeoutError:
             raise InvalidRequest(f"the shell did not read its input within {_INPUT_SECONDS} s") from None

@@ -4,10 +4,11 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
 from api.dependencies import Caller, TheService
+from api.middleware.body import JsonRoute
 from api.middleware.keys import LIFETIMES, Access, TokenKind
 from treesearch.models import fields
 
-router = APIRouter(tags=["browser"])
+router = APIRouter(route_class=JsonRoute, tags=["browser"])
 
 
 class NewToken(fields.Request):

@@ -13,7 +13,7 @@ def nested(depth):
 
 
 def metadata(size):
-    return {"metadata": {"a": "x" * (size - len('{"a": ""}'))}}
+    return {"metadata": {"a": (text := 'é😀\n"\\\x01' * 1000) + "x" * (size - len(f'{{"a":"{text}"}}'.encode()))}}
 
 
 def action(**fields):

@@ -17,6 +17,7 @@ from treesearch.lineage.leases import LeaseTable
 from treesearch.models.actions import ActionOptions, Observation
 from treesearch.models.fields import MAX_METADATA
 from treesearch.models.records import NodeRecord, Size, Timings
+from treesearch.models.sizes import json_size
 from vmm.manifest import Manifest, newer_format
 
 JOINED = "nodes join node_payloads using (seq) left join saved_trees using (tree)"
@@ -201,7 +202,7 @@ def read_manifest(text: str) -> Manifest:
 
 
 def merged(stored: str, changes: dict[str, Any] | None) -> str:
-    text = json.dumps({} if changes is None else json.loads(stored) | changes)
-    if len(text) > MAX_METADATA:
-        raise InvalidRequest(f"metadata is limited to {MAX_METADATA >> 20} MiB of JSON in all")
-    return text
+    whole = {} if changes is None else json.loads(stored) | changes
+    if json_size(whole) > MAX_METADATA:
+        raise InvalidRequest(f"metadata is limited to {MAX_METADATA >> 20} MiB of JSON in all; clear some first")
+    return json.dumps(whole)

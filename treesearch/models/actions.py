@@ -4,14 +4,16 @@ import base64
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from treesearch.models.fields import Finite, Key, Metadata, Name, Record, Request, Score
+from treesearch.models.sizes import MAX_ACTIONS, has_too_many_actions
 
 MAX_OUTPUT = 1 << 20
 """Bytes kept of each stream: its head and its tail."""
 MAX_FILES = 10_000
 NOT_STARTED = "the command could not start: "
+_NO_SPACES = {code: None for code in range(0x3001) if chr(code).isspace()}
 KINDS = "run", "write", "patch", "session", "sequence", "noop"
 
 Environment = dict[Annotated[str, Field(pattern=r"^[^=]+$")], str]
@@ -27,6 +29,20 @@ def _octal(mode: Any) -> Any:
 
 def _as_step(step: Any) -> Any:
     return {"run": step} if isinstance(step, str | list) else step
+
+
+def few_actions(items: Any) -> Any:
+    """Counted before they are validated, since a step of four bytes makes a model of six hundred."""
+    if has_too_many_actions(items):
+        raise ValueError(f"a request is limited to {MAX_ACTIONS:,} actions and steps; split it into several")
+    return items
+
+
+def _few_files(files: Any) -> Any:
+    """pydantic would count them only after making a model of each."""
+    if isinstance(files, dict) and len(files) > MAX_FILES:
+        raise ValueError(f"at most {MAX_FILES:,} files can be written at once; send the rest in another action")
+    return files
 
 
 class ActionOptions(Request):
@@ -79,16 +95,14 @@ class Content(Request):
     def data(self) -> bytes:
         if self.text is not None:
             return self.text.encode()
-        return base64.b64decode("".join((self.base64 or "").split()), validate=True)
+        return base64.b64decode((self.base64 or "").translate(_NO_SPACES), validate=True)
 
 
-Files = dict[
-    GuestPath,
-    Annotated[
-        Annotated[str, Tag("<text>")] | Annotated[Content, Tag("<content>")],
-        Discriminator(lambda file: "<text>" if isinstance(file, str) else "<content>"),
-    ],
+_File = Annotated[
+    Annotated[str, Tag("<text>")] | Annotated[Content, Tag("<content>")],
+    Discriminator(lambda file: "<text>" if isinstance(file, str) else "<content>"),
 ]
+Files = Annotated[dict[GuestPath, _File], BeforeValidator(_few_files)]
 
 
 def as_files(files: Mapping[str, Any]) -> dict[str, Any]:
@@ -149,10 +163,13 @@ class Sequence(ActionOptions):
     timeout: Timeout = Field(60, description="For each step that has none.")
     seed: Seed | None = Field(None, description="For each step that takes one and has none.")
 
+    _few = field_validator("sequence", mode="before")(few_actions)
+
     @model_validator(mode="after")
     def _options_only_on_the_sequence(self) -> Self:
         options = ActionOptions.model_fields
-        if any(step.model_dump(include=set(options), exclude_defaults=True) for step in self.sequence):
+        given = (step for step in self.sequence if not step.model_fields_set.isdisjoint(options))
+        if any(step.model_dump(include=set(options), exclude_defaults=True) for step in given):
             raise ValueError(f"put {', '.join(options)} on the sequence, not on its steps")
         return self
 

@@ -1,17 +1,46 @@
 """The building blocks of requests and records, with their limits."""
 
-import json
+from itertools import islice
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
+from pydantic_core import CoreSchema
+
+from treesearch.models.sizes import json_size
 
 MAX_METADATA = 4 << 20
+_MORE_THAN_ANY_HAS = 64
+"""Fields of a model."""
 
 
-class Request(BaseModel):
+def _fail_fast(schema: Any) -> None:
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    for part in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list | tuple) else ():
+        _fail_fast(part)
+
+
+class FailFast(BaseModel):
+    """Its lists and dicts are validated only up to their first bad item, since each error takes over a kilobyte."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: type[BaseModel], handler: GetCoreSchemaHandler, /) -> CoreSchema:
+        _fail_fast(schema := handler(source))
+        return schema
+
+
+class Request(FailFast):
     """Something sent to the server. A misspelt field or a wrong type is refused, not guessed at."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_unknown_fields(cls, given: Any) -> Any:
+        """Each would be an error of its own. Any that remains gets the request refused."""
+        if isinstance(given, dict) and len(given) > _MORE_THAN_ANY_HAS:
+            return dict(islice(given.items(), _MORE_THAN_ANY_HAS))
+        return given
 
 
 class Record(BaseModel):
@@ -19,8 +48,8 @@ class Record(BaseModel):
 
 
 def _within_limit(metadata: dict[str, Any]) -> dict[str, Any]:
-    if len(json.dumps(metadata)) > MAX_METADATA:
-        raise ValueError(f"metadata is limited to {MAX_METADATA >> 20} MiB of JSON")
+    if json_size(metadata) > MAX_METADATA:
+        raise ValueError(f"metadata is limited to {MAX_METADATA >> 20} MiB of JSON; keep bulky data in a file")
     return metadata
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from treesearch.models.actions import Action, Command, Environment
+from treesearch.models.actions import Action, Command, Environment, few_actions
 from treesearch.models.fields import Count, Finite, Key, Metadata, Name, Request, Score
 from treesearch.models.network import Network
 from treesearch.models.records import Budget, Ending
@@ -42,7 +42,7 @@ class UpdateTree(TreeSettings):
 
 
 class Expand(Request):
-    actions: list[Action]
+    actions: Annotated[list[Action], BeforeValidator(few_actions)]
 
 
 Private = Annotated[
@@ -57,7 +57,7 @@ class BatchItem(Request):
 
 
 class Batch(Request):
-    items: list[BatchItem] = Field(min_length=1, max_length=MAX_BATCH)
+    items: Annotated[list[BatchItem], BeforeValidator(few_actions)] = Field(min_length=1, max_length=MAX_BATCH)
     id: Annotated[Key, Field(pattern=r"^[\w.-]+$")] | None = Field(None, description="A name to cancel it by.")
 
 

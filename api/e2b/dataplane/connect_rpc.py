@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from api.e2b.common import Json, M, parse
+from api.e2b.common import Json, M, parse_message
 from api.e2b.dataplane.session import SandboxSession, open_session
 from api.exchange import Exchange, raise_on_disconnect
 from api.middleware.body import check_size, read_body
@@ -83,9 +83,9 @@ class RpcCall:
 
     async def message(self, model: type[M]) -> M:
         if not self.streaming:
-            return parse(model, await read_body(self.exchange))
+            return await parse_message(model, await read_body(self.exchange))
         async for frame in self.frames():
-            return parse(model, frame)
+            return await parse_message(model, frame)
         raise InvalidRequest("the request holds no message")
 
     async def emit(self, message: Json, flags: int = 0) -> None:

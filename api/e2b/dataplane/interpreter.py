@@ -14,7 +14,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from api.e2b.common import Body, parse
+from api.e2b.common import Body, parse_message
 from api.e2b.dataplane.processes import HIDDEN_TAG
 from api.e2b.dataplane.session import PortFailed, SandboxSession
 from api.exchange import Exchange, raise_on_disconnect
@@ -94,10 +94,10 @@ class _CellRecording:
 async def serve(exchange: Exchange, session: SandboxSession) -> None:
     match exchange.method, exchange.scope["path"].split("/")[1:]:
         case "POST", ["execute"]:
-            cell = parse(_ExecuteRequest, await read_body(exchange))
+            cell = await parse_message(_ExecuteRequest, await read_body(exchange))
             await race(_execute(exchange, session, cell), raise_on_disconnect(exchange))
         case "POST", ["contexts"]:
-            request = parse(_ContextRequest, await read_body(exchange))
+            request = await parse_message(_ContextRequest, await read_body(exchange))
             if len(await _contexts(session)) >= _MAX_CONTEXTS:
                 raise InvalidRequest(f"a sandbox has at most {_MAX_CONTEXTS} contexts; remove some")
             context = await _start(session, uuid.uuid4().hex, _language(request.language), request.cwd)

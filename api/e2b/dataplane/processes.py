@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from api.e2b.common import Body, Json, parse
+from api.e2b.common import Body, Json, parse_message
 from api.e2b.dataplane.connect_rpc import RpcCall, RpcService
 from treesearch.errors import InvalidRequest, NotFound
 from treesearch.guest.processes import GuestProcess, ProcessInfo, ProcessOutput
@@ -152,7 +152,7 @@ async def send_input(call: RpcCall, request: _InputRequest) -> None:
 async def stream_input(call: RpcCall, request: None) -> None:
     process = None
     async for frame in call.frames():
-        event = parse(_InputEvent, frame)
+        event = await parse_message(_InputEvent, frame)
         if event.start:
             process = await _select(call, event.start)
             await process.send(b"")  # This fails at once if it takes no input.

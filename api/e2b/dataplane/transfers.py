@@ -1,5 +1,6 @@
 """envd's /files route: downloads and uploads, a chunk at a time."""
 
+import asyncio
 import posixpath
 import re
 import zlib
@@ -21,6 +22,7 @@ from treesearch.sandboxes.files import write_file
 _MAX_METADATA = 3500
 """With their names, ext4 keeps all of a file's extended attributes in one block."""
 _MAX_PART_HEADERS = 1 << 16
+_INFLATED = 1 << 16
 _INCOMPLETE_FORM = "the upload was cut short, or has no part named `file`"
 
 _Content = AsyncIterator[bytes]
@@ -134,7 +136,8 @@ async def _decoded(exchange: Exchange) -> _Content:
         while piece:
             if inflater.eof:
                 inflater = zlib.decompressobj(31)
-            yield inflater.decompress(piece, CHUNK)
+            yield inflater.decompress(piece, _INFLATED)
+            await asyncio.sleep(0)  # One piece may inflate a thousandfold, into parts that nothing waits on.
             piece = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
     if encoding == "gzip" and not inflater.eof:
         raise InvalidRequest("the upload's gzip stream was cut short")

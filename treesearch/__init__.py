@@ -28,6 +28,7 @@ from treesearch.errors import (
 from treesearch.models.actions import Observation
 from treesearch.models.grading import Grade, NoReward
 from treesearch.models.lifetime import Snapshot
+from treesearch.models.projects import KeyRecord, ProjectRecord
 from treesearch.models.records import (
     ChangedFile,
     CheckReport,
@@ -76,6 +77,7 @@ __all__ = [
     "HostStatus",
     "Incompatible",
     "InvalidRequest",
+    "KeyRecord",
     "NoReward",
     "NoSpace",
     "Node",
@@ -85,6 +87,7 @@ __all__ = [
     "NotFound",
     "Observation",
     "Problem",
+    "ProjectRecord",
     "Pruned",
     "Regraded",
     "Sandbox",

@@ -15,7 +15,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 # The modules that have commands, in the order of the help.
-_ON_HOSTS = "serve", "demo", "doctor", "maintenance", "hosts"
+_ON_HOSTS = "serve", "demo", "doctor", "maintenance", "hosts", "projects"
 _ON_TREES = "nodes", "search", "runs", "regrade", "tasks", "export"
 _OTHERS = "connect", "sandboxes", "templates", "archives"
 for name in _ON_HOSTS + _ON_TREES + _OTHERS:

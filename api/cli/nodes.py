@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from api.cli.options import Commands, NodeName, SandboxName, find_node, find_sandbox
+from api.cli.options import Commands, NodeName, Private, SandboxName, find_node, find_sandbox
 from api.cli.output import show
 from treesearch import Client, Node, NotFound, TreesearchError
 from treesearch.display import brief, size
@@ -57,10 +57,13 @@ def expand(
 
 @commands.command()
 def branch(
-    client: Client, node: NodeName, count: Annotated[int, typer.Option("--count", "-n", help="How many sandboxes.")] = 1
+    client: Client,
+    node: NodeName,
+    count: Annotated[int, typer.Option("--count", "-n", help="How many sandboxes.")] = 1,
+    private: Private = None,
 ) -> None:
     """Fork a node into live sandboxes."""
-    sandboxes = find_node(client, node).branch(count)
+    sandboxes = find_node(client, node).branch(count, private=private)
     show({"sandboxes": sandboxes}, ["sandbox", "node"], [(sandbox.id, sandbox.node) for sandbox in sandboxes])
 
 

@@ -16,7 +16,7 @@ _MONITOR_HELP = "auto, the default, takes the best that works."
 _ACCELERATOR_HELP = "auto, the default, takes KVM if it works. emulated never opens /dev/kvm."
 
 Url = Annotated[str | None, typer.Option(envvar="TREESEARCH_URL", help="The server's address.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="TREESEARCH_API_KEY", help="The server's key.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="TREESEARCH_API_KEY", help="The server's key, or a project's.")]
 DataDir = Annotated[Path | None, typer.Option(envvar="TREESEARCH_DATA_DIR", help="Where trees and layers are kept.")]
 Monitor = Annotated[
     Literal["auto", "firecracker", "qemu"] | None,
@@ -95,6 +95,9 @@ SandboxName = Annotated[str, typer.Argument(help=_HELP, autocompletion=complete)
 SandboxNames = Annotated[list[str], typer.Argument(help=_HELP, autocompletion=complete)]
 NodeName = Annotated[str, typer.Argument(metavar="NODE", help="A node's id, or a tree's name for its root.")]
 User = Annotated[str, typer.Option("--user", "-u", help="The account in the sandbox.")]
+Private = Annotated[
+    bool | None, typer.Option("--private/--public", help="Whether its ports ask for its traffic token.")
+]
 
 
 def find_node(client: Client, name: str) -> Node:

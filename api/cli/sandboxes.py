@@ -10,10 +10,11 @@ from typing import Annotated
 import typer
 
 from api.cli import files
-from api.cli.options import Commands, SandboxName, SandboxNames, User, find_sandbox
+from api.cli.options import Commands, Private, SandboxName, SandboxNames, User, find_sandbox
 from api.cli.output import show
 from api.cli.terminal import RemoteProcess
 from treesearch import Client, InvalidRequest, Sandbox, shells
+from treesearch.sdk.handle import given
 
 commands = Commands()
 commands.add_typer(files.commands)
@@ -34,12 +35,13 @@ def start(
     timeout: Annotated[str, typer.Option(help=f"When it pauses. {_DURATION}.")] = "never",
     idle_after: Annotated[str, typer.Option(help="How long unused before it may be frozen.")] = "never",
     network: Annotated[bool | None, typer.Option(help="The internet; as its tree has it unless given.")] = None,
+    private: Private = None,
     env: _Variables = None,
     user: User = "root",
 ) -> None:
     """Start a sandbox and open a shell in it. It outlives the shell."""
     lifetime = {"timeout": _seconds(timeout), "idle_after": _seconds(idle_after)}
-    box = client.start(source, network=network, env=_variables(env), **lifetime)
+    box = client.start(source, network=network, env=_variables(env), **lifetime, **given(private=private))
     if detach:
         return print(box.id)
     _shell(box, user)

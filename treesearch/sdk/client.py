@@ -11,6 +11,7 @@ import httpx
 from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.local_files import DockerIgnore, PathLike, open_file, read_chunks, read_text, tar_chunks
 from treesearch.models.lifetime import Snapshot
+from treesearch.models.projects import KeyRecord, ProjectRecord
 from treesearch.models.records import CheckReport, HostRecord, TreeRecord
 from treesearch.models.templates import TemplateRecord
 from treesearch.sdk import logins
@@ -187,6 +188,52 @@ class _Operations:
     async def gc(self) -> int:
         """Free every blob that nothing needs, and return the bytes. A prune needs no such help."""
         return int((await self._transport.call("POST", "/v1/gc"))["bytes_freed"])
+
+    @operation
+    async def browser_url(self, *, read_only: bool = False, run: str | None = None) -> str:
+        """A link to the list of trees in the lineage browser. With `run`, it opens that run's trees and no others."""
+        reply = await self._transport.call("POST", "/v1/tokens", given(kind="link", read_only=read_only, run=run))
+        return f"{self.url}/#token={reply['token']}"
+
+    @operation
+    async def projects(self) -> list[ProjectRecord]:
+        """By name. Any key but the server's own sees only its own project."""
+        return [ProjectRecord(**record) for record in await self._list("projects")]
+
+    @operation
+    async def create_project(
+        self, name: str, *, max_vms: int | None = None, max_bytes: int | None = None
+    ) -> ProjectRecord:
+        """This and the other calls that name a project need the server's own key."""
+        body = {"name": name, "max_vms": max_vms, "max_bytes": max_bytes}
+        return ProjectRecord(**await self._transport.call("POST", "/v1/projects", body))
+
+    @operation
+    async def update_project(self, name: str, /, **quotas: int | None) -> ProjectRecord:
+        """Change `max_vms` or `max_bytes`. None lifts a quota."""
+        return ProjectRecord(**await self._transport.call("PATCH", f"/v1/projects/{segment(name)}", quotas))
+
+    @operation
+    async def delete_project(self, name: str, *, force: bool = False) -> None:
+        """Its keys end. With `force` all that it holds goes too, and otherwise it must hold nothing."""
+        await self._transport.call("DELETE", f"/v1/projects/{segment(name)}", force=force)
+
+    @operation
+    async def create_key(self, project: str, *, read_only: bool = False, label: str | None = None) -> KeyRecord:
+        """A new key to the project. Only this record has the `key` itself."""
+        body = {"read_only": read_only, "label": label}
+        return KeyRecord(**await self._transport.call("POST", f"/v1/projects/{segment(project)}/keys", body))
+
+    @operation
+    async def project_keys(self, project: str) -> list[KeyRecord]:
+        """Oldest first."""
+        reply = await self._transport.call("GET", f"/v1/projects/{segment(project)}/keys")
+        return [KeyRecord(**record) for record in reply["keys"]]
+
+    @operation
+    async def revoke_key(self, project: str, id: str) -> None:
+        """End the key of that id at once, and with it the links and sign-ins that it made."""
+        await self._transport.call("DELETE", f"/v1/projects/{segment(project)}/keys/{segment(id)}")
 
     @operation
     async def close(self) -> None:

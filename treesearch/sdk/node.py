@@ -56,14 +56,14 @@ class Node(Handle, NodeRecord):
         return results
 
     @operation
-    async def branch(self, count: int = 1) -> list["Sandbox"]:
+    async def branch(self, count: int = 1, *, private: bool | None = None) -> list["Sandbox"]:
         """Live sandboxes that start from this node: all of them, or none."""
         from treesearch.sdk.sandbox import Sandbox
 
         made: list[Sandbox] = []
         try:
             for part in await self._slices(count):
-                reply = await self._call("POST", "/branch", {"count": part.stop - part.start})
+                reply = await self._call("POST", "/branch", given(count=part.stop - part.start, private=private))
                 made += [Sandbox._bind(self._transport, record) for record in reply["sandboxes"]]
         except TreesearchError:
             for sandbox in made:

@@ -176,9 +176,13 @@ class Tree(Handle, TreeRecord):
         return await self._transport.download(f"/v1/trees/{self.id}/archive", to)
 
     @operation
-    async def browser_url(self, *, read_only: bool = False) -> str:
-        """A link that opens the tree in the lineage browser. For an hour, it signs in whoever follows it."""
-        reply = await self._transport.call("POST", "/v1/tokens", {"kind": "link", "read_only": read_only})
+    async def browser_url(self, *, read_only: bool = False, limited: bool = False) -> str:
+        """A link that opens the tree in the lineage browser. For an hour, it signs in whoever follows it.
+
+        It opens the project's other trees too, unless it is `limited`.
+        """
+        body = given(kind="link", read_only=read_only, tree=self.id if limited else None)
+        reply = await self._transport.call("POST", "/v1/tokens", body)
         return f"{self._transport.url}/#tree={self.id}&token={reply['token']}"
 
     @operation

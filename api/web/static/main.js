@@ -48,12 +48,13 @@ async function followLink(address) {
 
 function showLists(current) {
   const link = (name, href, view) => h("a", { href, "aria-current": view === current && "page" }, name);
-  fill(heading, h("nav", { "aria-label": "Lists" }, link("Trees", "#", treesView), link("Hosts", "#hosts", hostsView)));
+  fill(heading, h("nav", { "aria-label": "Lists" }, link("Trees", "#", treesView), source.serverWide && link("Hosts", "#hosts", hostsView)));
 }
 
 function showAccount() {
   fill(
     document.getElementById("account"),
+    source.project && h("span.badge", { title: "Project" }, source.project),
     !source.writable && h("span.badge", source.live ? "read-only" : "saved copy"),
     button("◐", switchTheme, { "aria-label": "Switch between light and dark", title: "Light or dark" }),
     source.session && button("Sign out", () => source.signOut()),

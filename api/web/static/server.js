@@ -18,6 +18,15 @@ export class Server {
     return !this.session?.read_only;
   }
 
+  get serverWide() {
+    return this.session?.server_wide !== false;
+  }
+
+  /** None for the default one, which a single user need never hear of. */
+  get project() {
+    return this.session?.project === "default" ? null : this.session?.project;
+  }
+
   /** With a key or a link's token, neither of which is kept. */
   async signIn(credential) {
     this.session = await this.call("POST", "tokens", { kind: "session" }, { credential });

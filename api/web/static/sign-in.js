@@ -14,7 +14,7 @@ export function signInForm(server, reason, onSignIn) {
     "form.card.sign-in",
     { onsubmit },
     h("h1", "Sign in"),
-    h("p", "Open the link that ", h("code", "treesearch serve"), " printed, or enter the server's key. It is in ", h("code", "api-key"), " in the data directory."),
+    h("p", "Open the link that ", h("code", "treesearch serve"), " printed, or enter a key. The server's own is in ", h("code", "api-key"), " in the data directory."),
     h("div.row", key, h("button.primary", "Sign in")),
     problem,
   );

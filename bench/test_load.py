@@ -1,49 +1,33 @@
-"""32 clients, 5,000 expands, pruning as they go: no wrong result, and a server that stays the same size."""
+"""32 clients, 10,000 expands, pruning as they go: no wrong result, and a server that stays the same size."""
 
-import json
 import os
 import random
-import subprocess
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import quantiles
 
 import treesearch
+from bench.gauges import WINDOWS, at_rest, disk_mib, memory_mib, progress, risen, run_windows
 from tests.witness import after, bump, started
 
-CLIENTS, EXPANDS, WINDOWS = 32, int(os.environ.get("LOAD_EXPANDS", 5000)), 5
+CLIENTS, EXPANDS = 32, int(os.environ.get("LOAD_EXPANDS", 10_000))
 DEEPEST = 16
-WARM_UP = 2
-"""Windows. After them, no gauge may pass the most that it showed in them by more than its slack."""
-SLACK = {"memory_mib": 64, "descriptors": 16, "processes": 2, "scratch_mib": 32, "database_mib": 4}
-
-
-def mib(*paths):
-    """A file may go while it is counted, which `du` survives."""
-    return int(subprocess.run(["du", "-smc", *paths], capture_output=True).stdout.split()[-2])
-
-
-def gauges(server):
-    """Once the server has finished ending VMs and prewarming others."""
-    process, settled = Path(f"/proc/{server.process.pid}"), None
-    while settled != (settled := (server.processes().keys(), sorted(os.listdir(process / "fd")))):
-        time.sleep(1)
-    return {
-        "memory_mib": int((process / "status").read_text().split("RssAnon:")[1].split()[0]) >> 10,
-        "descriptors": len(settled[1]),
-        "processes": len(settled[0]),
-        "scratch_mib": mib(server.data_dir / "run", server.data_dir / "store" / "staging"),
-        "database_mib": mib(*server.data_dir.glob("lineage.db*")),
-        "stored_bytes": server.stored_bytes(),
-    }
+SLACK = {
+    "memory_mib": 16,
+    "disk_server_mib": 8,
+    "descriptors": 16,
+    "processes": 2,
+    "scratch_mib": 32,
+    "database_mib": 4,
+}
 
 
 def test_load(benchmark, server, results):
     root = started(server.start().tree().root)
-    empty, seen, waits, starts = server.stored_bytes(), [], [], []
+    empty, waits, starts = server.stored_bytes(), [], Counter()
+    [disk_server] = [pid for pid, command in server.processes().items() if "-m storage.disk" in command]
 
     def trainer(turns):
         """Goes down, now and then from an earlier node, and throws each episode away."""
@@ -52,9 +36,11 @@ def test_load(benchmark, server, results):
             while turns.acquire(blocking=False):
                 node, steps = (random.choice(path) if random.random() < 0.1 else path[-1]) if path else (top, ())
                 steps, began = (*steps, random.randrange(1000)), time.perf_counter()
-                [child] = node.expand([bump(steps[-1])], timeout=600)
+                to_disk = "; sync" * (len(path) == DEEPEST // 2)  # Or the disk server would have nothing to do.
+                [child] = node.expand([bump(steps[-1]) + to_disk], timeout=600)
                 waits.append(time.perf_counter() - began)
-                starts.append(child.timings.start)
+                starts[child.timings.start] += 1
+                progress(len(waits), EXPANDS)
                 assert child.observation.stdout == after(*steps)
                 path.append((child, steps))
                 if len(path) == DEEPEST:
@@ -66,24 +52,19 @@ def test_load(benchmark, server, results):
     def window():
         with ThreadPoolExecutor(CLIENTS) as pool:
             list(pool.map(trainer, [threading.Semaphore(EXPANDS // WINDOWS)] * CLIENTS))
+        percentiles = quantiles(waits, n=100)
+        wait_ms = {"median": round(percentiles[49] * 1000), "p99": round(percentiles[98] * 1000)}
+        benchmark.extra_info.update(wait_ms=wait_ms, starts=dict(starts))
+        return len(waits)
 
-    def measure():
-        seen.append(gauges(server))
-        print(f"after {len(waits)} expands: {seen[-1]}")
+    def gauges():
+        return at_rest(server) | {
+            "disk_server_mib": memory_mib(disk_server),
+            "scratch_mib": disk_mib(server.data_dir / "run", server.data_dir / "store" / "staging"),
+            "stored_bytes": server.stored_bytes(),
+        }
 
-    benchmark.pedantic(window, teardown=measure, rounds=WINDOWS)
-    percentiles = quantiles(waits, n=100)
-    benchmark.extra_info.update(
-        expands=len(waits),
-        expands_a_second=round(len(waits) / benchmark.stats.stats.total, 1),
-        wait_ms={"median": round(percentiles[49] * 1000), "p99": round(percentiles[98] * 1000)},
-        starts=dict(Counter(starts)),
-        after_each_window=seen,
-    )
-    results.mkdir(exist_ok=True)
-    (results / "load.json").write_text(json.dumps(benchmark.extra_info, indent=2))
-
+    seen = run_windows(benchmark, results / "load.json", window, gauges)
     assert server.client.check().problems == []
     assert [each["stored_bytes"] for each in seen] == [empty] * WINDOWS
-    peaks = {name: [max(each[name] for each in part) for part in (seen[:WARM_UP], seen[WARM_UP:])] for name in SLACK}
-    assert {name: (warm, later) for name, (warm, later) in peaks.items() if later > warm + SLACK[name]} == {}
+    assert risen(seen, SLACK) == {}

@@ -9,7 +9,7 @@ both halves 0 to zeros. In a file, `blob` counts from 1 in the pack's own list o
 
 import struct
 import threading
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +25,8 @@ _MAGIC = b"tsmap/1\0"
 _HEAD = struct.Struct("<8sQ")
 _PAGE_BITS = (1 << 32) - 1
 _CACHE_BYTES = 64 << 20
+_MOST_DIGESTS = 1 << 16
+"""About 13 MiB of them."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,19 @@ class Maps:
         self._lock = threading.Lock()
         self._numbers: dict[str | None, int] = {None: 0}
         self._digests: list[str | None] = [None]
-        self._packs: dict[int, Numbers] = {}
+        self._packs: OrderedDict[int, Numbers] = OrderedDict()
+        """Least recently used first."""
         self.cached_bytes = 0
+
+    @property
+    def numbered(self) -> int:
+        return len(self._digests)
+
+    def evict(self) -> None:
+        """Not during a walk, which would then read its packs again at every level."""
+        with self._lock:
+            while self.cached_bytes > _CACHE_BYTES:
+                self.cached_bytes -= self._packs.popitem(last=False)[1].nbytes
 
     def update(self, pin: BlobPin, volume: Volume, changes: Extents) -> Volume:
         """A volume like this one but for `changes`."""
@@ -161,17 +174,18 @@ class Maps:
                 if digest not in self._numbers:
                     self._numbers[digest] = len(self._digests)
                     self._digests.append(digest)
-                    self.cached_bytes += 256
                 numbers.append(self._numbers[digest])
         return np.array(numbers, np.int64)
 
     def _pack(self, number: int) -> Numbers:
-        if number not in self._packs:
-            digest = str(self._digests[number])
-            listed, rows = _parse(digest, self._store.read(digest))
-            numbers = self._number([None, *listed])
-            self._remember(number, numbers[rows >> 32] << 32 | rows & _PAGE_BITS)
-        return self._packs[number]
+        with self._lock:
+            if number in self._packs:
+                self._packs.move_to_end(number)
+                return self._packs[number]
+        digest = str(self._digests[number])
+        listed, rows = _parse(digest, self._store.read(digest))
+        numbers = self._number([None, *listed])
+        return self._remember(number, numbers[rows >> 32] << 32 | rows & _PAGE_BITS)
 
     def _save(self, pin: BlobPin, rows: Numbers) -> str:
         # Listed in order of digest, so that the bytes do not depend on what this process happened to read first.
@@ -185,21 +199,25 @@ class Maps:
         self._remember(int(self._number([digest])[0]), rows)
         return digest
 
-    def _remember(self, number: int, rows: Numbers) -> None:
+    def _remember(self, number: int, rows: Numbers) -> Numbers:
         own = (rows != 0) & (rows >> 32 == 0)
-        self._packs[number] = np.where(own, rows | number << 32, rows)
-        self.cached_bytes += rows.nbytes
+        pack: Numbers = np.where(own, rows | number << 32, rows)
+        with self._lock:
+            if self._packs.setdefault(number, pack) is pack:
+                self.cached_bytes += pack.nbytes
+        return pack
 
 
 class MapCache:
-    """Slots hold numbers that only one `Maps` can decode, so the cache is bounded by starting a new one."""
+    """Slots hold numbers that only one `Maps` can decode, so the numbers are bounded by starting a new one."""
 
     def __init__(self, store: Store) -> None:
         self._store, self._maps = store, Maps(store)
 
     def get(self) -> Maps:
-        if self._maps.cached_bytes > _CACHE_BYTES:
+        if self._maps.numbered > _MOST_DIGESTS:
             self._maps = Maps(self._store)
+        self._maps.evict()
         return self._maps
 
     def mark(self, volumes: Iterable[Volume], watched: set[str]) -> tuple[set[str], dict[str, list[Numbers]]]:

@@ -96,6 +96,7 @@ class Store(BlobReader):
                 return 0
             size = self.size(digest)
             self._replace(digest, None)
+            self._forget(digest)
             self.cache.drop(digest)
             (self._registries.folder / digest).unlink(missing_ok=True)
             return size

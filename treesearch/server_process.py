@@ -1,11 +1,13 @@
 """What a process needs before it can run VMs: limits, threads, and a data directory to itself."""
 
 import asyncio
+import ctypes
 import fcntl
 import os
 import resource
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +19,26 @@ from treesearch.errors import Conflict
 from vmm import bootimage
 
 _TEMPORARY, _ABANDONED_AFTER = ".treesearch-temporary-", 60
+TRIM_SECONDS = 10
 
 
 def prepare_process() -> None:
     os.umask(0o077)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    threading.Thread(target=_trim_heap, daemon=True).start()
+
+
+def _trim_heap() -> None:
+    """Give freed memory back to the host, which glibc does by itself only at the end of a heap.
+
+    A capture takes and frees buffers of some MiB, in the heap of whichever thread runs it. Small things that live
+    longer land between them, so every heap would keep the most that it has ever held, and go on fragmenting.
+    """
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        time.sleep(TRIM_SECONDS)
+        trim(0)
 
 
 def enlarge_thread_pool() -> None:

@@ -125,3 +125,14 @@ def test_an_error_names_the_broken_layer(volumes):
     volumes.store.delete(digest)
     with pytest.raises(BrokenBlob, match=f"{digest} is missing"):
         contents(volumes, volume)
+
+
+@pytest.mark.parametrize(("limit", "most"), [("_CACHE_BYTES", 4096), ("_MOST_DIGESTS", 8)])
+def test_the_cache_of_maps_keeps_its_limits_and_its_answers(volumes, monkeypatch, limit, most):
+    monkeypatch.setattr(f"storage.maps.{limit}", most)
+    size = 5000 * SECTOR
+    for volume, model in grow(volumes, np.random.default_rng(0), {Volume(size): bytearray(size)}, 30).items():
+        assert contents(volumes, volume) == model
+        maps = volumes.maps.get()
+        assert maps.cached_bytes == sum(pack.nbytes for pack in maps._packs.values())
+        assert (maps.cached_bytes if limit == "_CACHE_BYTES" else maps.numbered) <= most

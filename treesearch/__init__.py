@@ -44,6 +44,7 @@ from treesearch.models.records import (
     TreeRecord,
 )
 from treesearch.models.templates import TemplateRecord
+from treesearch.models.usage import DiskPart, DiskReport, DiskUsage, ProjectUsage, StoredItem
 from treesearch.sdk.async_types import AsyncNode, AsyncSandbox, AsyncTree
 from treesearch.sdk.client import AsyncClient, Client
 from treesearch.sdk.local import local
@@ -68,6 +69,9 @@ __all__ = [
     "Conflict",
     "Damaged",
     "Diff",
+    "DiskPart",
+    "DiskReport",
+    "DiskUsage",
     "Event",
     "Forbidden",
     "Grade",
@@ -88,12 +92,14 @@ __all__ = [
     "Observation",
     "Problem",
     "ProjectRecord",
+    "ProjectUsage",
     "Pruned",
     "Regraded",
     "Sandbox",
     "Size",
     "Snapshot",
     "Spent",
+    "StoredItem",
     "Task",
     "TaskCheck",
     "TemplateRecord",

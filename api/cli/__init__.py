@@ -2,6 +2,8 @@
 
 import sys
 from importlib import import_module
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -16,10 +18,25 @@ app = typer.Typer(
 )
 # The modules that have commands, in the order of the help.
 _ON_HOSTS = "serve", "demo", "doctor", "maintenance", "hosts", "projects"
-_ON_TREES = "nodes", "search", "runs", "regrade", "tasks", "export"
+_ON_TREES = "nodes", "transcript", "delete", "search", "runs", "regrade", "tasks", "export"
 _OTHERS = "connect", "sandboxes", "templates", "archives"
 for name in _ON_HOSTS + _ON_TREES + _OTHERS:
     app.add_typer(import_module(f"api.cli.{name}").commands)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"treesearch {version('treesearch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version, and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

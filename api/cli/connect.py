@@ -1,5 +1,6 @@
 """Finding a server: `treesearch login`, and the data directory's server for a command that can start its own."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,8 @@ import typer
 
 import treesearch
 from api.cli.options import ApiKey, DataDir, MonitorOptions, Url
-from treesearch import Client, Conflict
+from api.cli.output import note
+from treesearch import Client, Conflict, NotFound
 from treesearch.local_files import read_text
 from treesearch.locations import default_data_dir, save_login
 
@@ -24,10 +26,30 @@ class ServerOptions:
     api_key: ApiKey = None
     data_dir: DataDir = None
 
+    @property
+    def folder(self) -> Path:
+        return (self.data_dir or default_data_dir()).expanduser()
+
+    @property
+    def has_data(self) -> bool:
+        """A new data directory has the trees of its repository."""
+        if self.url or is_data_dir(self.folder):
+            return True
+        from api.config import load_settings
+
+        return bool(load_settings(data_dir=self.folder).repository)
+
     @contextmanager
-    def connect(self, vm: MonitorOptions | None = None, network: bool = False) -> Iterator[Client]:
-        """The one named, or else the data directory's: the one that is running, or a new one with those options."""
-        folder = (self.data_dir or default_data_dir()).expanduser()
+    def connect(self, vm: MonitorOptions | None = None, network: bool = False, make: bool = False) -> Iterator[Client]:
+        """The one named, or else the data directory's: the one that is running, or a new one with those options.
+
+        Only a command that makes trees may `make` a data directory. To any other, a missing one is a typo.
+        """
+        folder = self.folder
+        if not self.has_data:
+            if not make:
+                raise no_data_dir(folder)
+            note_new_data_dir(folder)
         settings = {"network": network or None} | (asdict(vm) if vm else {})
         with ExitStack() as stack:
             try:
@@ -38,6 +60,18 @@ class ServerOptions:
                     raise
                 client = stack.enter_context(running)
             yield client
+
+
+def is_data_dir(folder: Path) -> bool:
+    return os.path.exists(folder / "lineage.db")
+
+
+def no_data_dir(folder: Path) -> NotFound:
+    return NotFound(f"{folder} is not a data directory; give --data-dir, or --url for a running server")
+
+
+def note_new_data_dir(folder: Path) -> None:
+    note(f"{folder} is a new data directory.")
 
 
 def server_using(data_dir: Path, api_key: str | None) -> Client | None:

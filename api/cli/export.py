@@ -12,7 +12,7 @@ import typer
 from rich.progress import FileSizeColumn
 
 from api.cli.connect import ServerOptions
-from api.cli.options import ApiKey, Url
+from api.cli.options import ApiKey, Url, find_node
 from api.cli.output import note, progress_bar
 from api.cli.runs import trees_of
 from treesearch import Client, InvalidRequest, Tree
@@ -63,6 +63,7 @@ def export(
         opening = ServerOptions(url, api_key, data_dir).connect() if run or data_dir else Client(url, api_key)
         with opening as client, progress:
             trees = [client.get_tree(tree)] if tree is not None else trees_of(client, str(run))
+            node = node and find_node(client, node).id
             if run and (score or format == Format.atif):  # A task in which no step was taken is no episode.
                 trees = [each for each in trees if each.spent.nodes]
             written = _into_folder(trees, output, format, write) if into_folder and output else write(trees, output)

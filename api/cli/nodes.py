@@ -1,14 +1,16 @@
 """The verbs, for use by hand."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
 from typing import Annotated
 
 import typer
 
-from api.cli.options import Commands, NodeName, Private, SandboxName, find_node, find_sandbox
-from api.cli.output import show
-from treesearch import Client, Node, NotFound, TreesearchError
+from api.cli.options import Commands, NodeName, Private, SandboxName, Yes, find_node, find_sandbox
+from api.cli.output import confirm, note, show
+from treesearch import Client, Node, NotFound, Tree, TreesearchError
 from treesearch.display import brief, size
 from treesearch.models.formatting import label
 
@@ -22,6 +24,7 @@ def tree(
     client: Client,
     name: Annotated[str | None, typer.Argument(help="Made if it does not exist.")] = None,
     template: Annotated[str | None, typer.Option(help="For a new tree; base unless given.")] = None,
+    yes: Yes = False,
 ) -> None:
     """Show a tree's nodes or, with no name, list the trees."""
     if name is None:
@@ -29,9 +32,11 @@ def tree(
         rows = [(t.name, t.root, t.template, t.spent.nodes + 1, size(t.spent.bytes), t.best_reward) for t in trees]
         return show({"trees": trees}, ["name", "root", "template", "nodes", "stored", "best reward"], rows)
     try:
-        opened = client.tree(name, template) if template else client.get_tree(name)
+        opened = client.get_tree(name)
     except NotFound:
-        opened = client.tree(name, template)
+        opened = _new_tree(client, name, template, yes)
+    else:
+        opened = client.tree(opened.name, template) if template else opened  # Which refuses another template.
     nodes = list(opened.nodes())
     data = opened.model_dump() | {"root": opened.root.id, "nodes": nodes}
     show(data, ["node", "state", "exit", "reward", "visits", "stored", "action"], _outline(nodes))
@@ -88,6 +93,16 @@ def prune(
     else:
         pruned = client.get_tree(node).prune(keep_best=keep_best, purge=purge, dry_run=dry_run)
     show(pruned, ["nodes", "would free" if dry_run else "freed"], [(pruned.nodes, size(pruned.bytes_freed))])
+
+
+def _new_tree(client: Client, name: str, template: str | None, yes: bool) -> Tree:
+    # A script that reads the output has its user's terminal as standard input, and must not be asked.
+    if not yes and sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
+        alike = get_close_matches(name, [each.name for each in client.trees()], 1)
+        confirm(f"There is no tree {name!r}{f', though there is {alike[0]!r}' if alike else ''}. Make it?")
+    made = client.tree(name, template)
+    note(f"Made the new tree {name!r}, from the template {made.template}. `treesearch delete` removes it.")
+    return made
 
 
 def _outline(nodes: list[Node]) -> Iterator[tuple[object, ...]]:

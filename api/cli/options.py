@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -93,7 +94,9 @@ def complete(incomplete: str) -> list[tuple[str, str]]:
 _HELP = "A sandbox's id, or enough of its start to tell it from the others."
 SandboxName = Annotated[str, typer.Argument(help=_HELP, autocompletion=complete)]
 SandboxNames = Annotated[list[str], typer.Argument(help=_HELP, autocompletion=complete)]
-NodeName = Annotated[str, typer.Argument(metavar="NODE", help="A node's id, or a tree's name for its root.")]
+_NODE_HELP = "A node's id, or enough of its start to tell it from the others; or a tree's name, for its root."
+NodeName = Annotated[str, typer.Argument(metavar="NODE", help=_NODE_HELP)]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first, as it does on a terminal.")]
 User = Annotated[str, typer.Option("--user", "-u", help="The account in the sandbox.")]
 Private = Annotated[
     bool | None, typer.Option("--private/--public", help="Whether its ports ask for its traffic token.")
@@ -101,13 +104,22 @@ Private = Annotated[
 
 
 def find_node(client: Client, name: str) -> Node:
-    try:
+    """A whole id or a tree's name comes before an abbreviation."""
+    with suppress(NotFound):
         return client.node(name)
-    except NotFound:
-        try:
-            return client.get_tree(name).root
-        except NotFound:
-            raise NotFound(f"there is no node or tree {name!r}; `treesearch tree` lists the trees") from None
+    with suppress(NotFound):
+        return client.get_tree(name).root
+    if node := whole_node_id(client, name):
+        return client.node(node)
+    raise NotFound(f"there is no node or tree {name!r}; `treesearch tree` lists the trees")
+
+
+def whole_node_id(client: Client, prefix: str) -> str | None:
+    if not re.fullmatch("[0-9a-fA-F]+", prefix):
+        return None
+    if len(found := client.node_ids(prefix)) > 1:
+        raise _ambiguous(prefix, found)
+    return next(iter(found), None)
 
 
 def find_sandbox(client: Client, prefix: str) -> Sandbox:
@@ -117,4 +129,8 @@ def find_sandbox(client: Client, prefix: str) -> Sandbox:
         case []:
             raise NotFound(f"there is no sandbox {prefix!r}; `treesearch ls` lists them")
         case several:
-            raise InvalidRequest(f"{prefix!r} could be any of {', '.join(box.id for box in several[:10])}; type more")
+            raise _ambiguous(prefix, [box.id for box in several])
+
+
+def _ambiguous(prefix: str, ids: list[str]) -> InvalidRequest:
+    return InvalidRequest(f"{prefix!r} could be any of {', '.join(ids[:10])}; type more")

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import typer
 from pydantic_core import to_jsonable_python
 from rich.console import Console
 from rich.progress import Progress, ProgressColumn, SpinnerColumn
@@ -20,6 +21,10 @@ stderr = Console(stderr=True, highlight=False, soft_wrap=True)
 def show(data: Any, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     if not sys.stdout.isatty():
         return print_json(data)
+    print_table(columns, rows)
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(box=None, header_style="bold", pad_edge=False)
     for column in columns:
         table.add_column(column, overflow="fold", no_wrap=column in ("id", "node", "sandbox"))
@@ -39,6 +44,11 @@ def say(text: str = "", style: str = "") -> None:
 def note(text: str) -> None:
     """On standard error, so that it stays out of a pipe."""
     stderr.print(plain(text))
+
+
+def confirm(question: str) -> None:
+    """Anything but yes ends the command."""
+    typer.confirm(plain(question).plain, abort=True, err=True)
 
 
 def print_error(message: str) -> None:

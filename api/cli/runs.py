@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli.connect import ServerOptions
+from api.cli.connect import ServerOptions, no_data_dir
 from api.cli.options import Commands
-from api.cli.output import say, show
+from api.cli.output import say, show, warn
 from treesearch import Client, NotFound, Tree, TreeRecord
 from treesearch.display import brief
 from treesearch.models.conversations import storable
@@ -104,8 +104,12 @@ def results_by_run(trees: list[TreeRecord]) -> dict[str, list[TaskResult]]:
 
 
 def results_of(client: Client, run: str) -> list[TaskResult]:
-    trees = client.trees(run=run) + client.trees(metadata={"not_started": run})
-    return results_by_run(trees).get(run) or _no_such(run)
+    return results_by_run(records_of(client, run)).get(run) or _no_such(run)
+
+
+def records_of(client: Client, run: str) -> list[TreeRecord]:
+    """With the tree that keeps its tasks that did not start."""
+    return client.trees(run=run) + client.trees(metadata={"not_started": run}) or _no_such(run)
 
 
 def trees_of(client: Client, run: str) -> list[Tree]:
@@ -131,6 +135,9 @@ def runs(
     server: ServerOptions, run: Annotated[str | None, typer.Argument(help="List this run's tasks.")] = None
 ) -> None:
     """List the runs, with their solved tasks, tokens and failures by cause."""
+    if run is None and not server.has_data:
+        warn(str(no_data_dir(server.folder)))
+        return _show_summaries([])
     with server.connect() as client:
         if run is not None:
             results = results_of(client, run)

@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 from api.cli import files
-from api.cli.options import Commands, Private, SandboxName, SandboxNames, User, find_sandbox
+from api.cli.options import Commands, Private, SandboxName, SandboxNames, User, find_sandbox, whole_node_id
 from api.cli.output import show
 from api.cli.terminal import RemoteProcess
-from treesearch import Client, InvalidRequest, Sandbox, shells
+from treesearch import Client, InvalidRequest, NotFound, Sandbox, shells
 from treesearch.sdk.handle import given
 
 commands = Commands()
@@ -30,7 +30,7 @@ _SHELL = ["/bin/sh", "-c", 'exec "$(command -v bash || echo sh)" -l']
 @commands.command()
 def start(
     client: Client,
-    source: Annotated[str, typer.Argument(help="A template, a snapshot or a node's id.")] = "base",
+    source: Annotated[str, typer.Argument(help="A template, a snapshot, or a node's id or its start.")] = "base",
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print its id, and open no shell.")] = False,
     timeout: Annotated[str, typer.Option(help=f"When it pauses. {_DURATION}.")] = "never",
     idle_after: Annotated[str, typer.Option(help="How long unused before it may be frozen.")] = "never",
@@ -41,7 +41,13 @@ def start(
 ) -> None:
     """Start a sandbox and open a shell in it. It outlives the shell."""
     lifetime = {"timeout": _seconds(timeout), "idle_after": _seconds(idle_after)}
-    box = client.start(source, network=network, env=_variables(env), **lifetime, **given(private=private))
+    options = {"network": network, "env": _variables(env)} | lifetime | given(private=private)
+    try:
+        box = client.start(source, **options)
+    except NotFound:
+        if not (node := whole_node_id(client, source)):
+            raise
+        box = client.start(node, **options)
     if detach:
         return print(box.id)
     _shell(box, user)

@@ -85,14 +85,14 @@ def search(
     config.policy("")  # A bad option is told before a server starts.
     task = Task(folder, **config.task_options) if single else None
     try:
-        with server.connect(vm, network) as client:
+        with server.connect(vm, network, make=True) as client:
             for tree in client.trees(run=run) if run else ():
                 config.require_same(tree, run)
             if task:
                 solved = _search_one(client, config, task, name, run)
             else:
                 run = run or f"{folder.resolve().name[:50]}-{algorithm}-{config.run_digest[:8]}"
-                say(f"Searching {len(folders)} tasks as the run {run}.")
+                say(f"Searching {len(folders)} tasks as the {'run' if client.trees(run=run) else 'new run'} {run}.")
                 report(run, results := RunSearch(client, config, run).search(folders, jobs))
                 solved = all(result.solved for result in results)
     except KeyboardInterrupt:

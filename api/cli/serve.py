@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from api.cli.connect import is_data_dir, note_new_data_dir
 from api.cli.options import Accelerator, DataDir, Firecracker, Kernel, Monitor, VmOptions
 from treesearch.locations import DEFAULT_PORT
 
@@ -35,6 +36,9 @@ def serve(
 
     vm = asdict(VmOptions(monitor, accelerator, kernel, firecracker))
     settings = load_settings(config, data_dir=data_dir, host=host, port=port, network=network or None, ray=ray, **vm)
+
+    if not is_data_dir(settings.data_dir):
+        note_new_data_dir(settings.data_dir)
 
     def announce(url: str, key: str) -> None:
         source = "the api_key setting" if settings.api_key else settings.data_dir / "api-key"

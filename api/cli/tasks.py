@@ -54,7 +54,7 @@ def check(
             progress.advance(bar)
             note(f"{len(found)}/{len(folders)} {names[folder]}: {result.verdict}")
 
-    with server.connect(vm, network) as client:
+    with server.connect(vm, network, make=True) as client:
         pool = ThreadPoolExecutor(jobs)
         try:
             with progress:

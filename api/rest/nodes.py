@@ -27,6 +27,10 @@ class Nodes(BaseModel):
     nodes: list[NodeRecord]
 
 
+class NodeIds(BaseModel):
+    ids: list[str]
+
+
 class Lease(BaseModel):
     id: str
 
@@ -35,6 +39,12 @@ class Lease(BaseModel):
 async def expand(service: TheService, id: NodeId, body: Expand) -> Results:
     """Fork the node once per action, run each, and capture each result as a child."""
     return Results(results=[*map(outcome, await service.expander.expand(id, body.actions))])
+
+
+@router.get("/nodes")
+async def node_ids(service: TheService, project: Project, prefix: Annotated[str, Query(min_length=1)]) -> NodeIds:
+    """The first ten ids that start with `prefix`."""
+    return NodeIds(ids=service.projects.node_ids(project, prefix.lower(), 10))
 
 
 @router.get("/nodes/{id}")

@@ -3,10 +3,11 @@
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
 
-from api.dependencies import SERVER_WIDE, VERSION, Project, TheService
+from api.dependencies import SERVER_WIDE, VERSION, Caller, Project, TheService
 from api.middleware.body import JsonRoute
 from treesearch.models.fields import Request as Body
 from treesearch.models.records import CheckReport, HostRecord, HostStatus
+from treesearch.models.usage import DiskUsage
 
 router = APIRouter(route_class=JsonRoute, tags=["server"])
 
@@ -43,6 +44,12 @@ async def server(service: TheService) -> Server:
     """The server's version, monitor, limits and load."""
     status = await service.hosts.status()
     return Server(**dict(status), version=VERSION, max_forks=service.settings.max_forks)
+
+
+@router.get("/usage")
+async def disk_usage(service: TheService, caller: Caller, project: Project) -> DiskUsage:
+    """What the caller's project stores. The server's key is told of every project, and of the whole disk."""
+    return await (service.usage.of_server() if caller.server_wide else service.usage.of_project(project))
 
 
 @router.get("/hosts", dependencies=SERVER_WIDE)

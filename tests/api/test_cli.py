@@ -7,11 +7,13 @@ from contextlib import suppress
 from tests.servers import COMMAND, cli
 
 
-def on_a_terminal(client, *arguments):
+def on_a_terminal(client, *arguments, typed=""):
     ours, theirs = pty.openpty()
+    os.write(ours, typed.encode())
     env = os.environ | {"TREESEARCH_URL": client.url, "TREESEARCH_API_KEY": client.api_key, "COLUMNS": "150"}
     printed = b""
-    with subprocess.Popen([COMMAND, *arguments], stdout=theirs, env=env), open(ours, "rb", buffering=0) as screen:
+    streams = {"stdout": theirs} | ({"stdin": theirs, "stderr": theirs} if typed else {"stdin": subprocess.DEVNULL})
+    with subprocess.Popen([COMMAND, *arguments], **streams, env=env), open(ours, "rb", buffering=0) as screen:
         os.close(theirs)
         with suppress(OSError):
             while chunk := screen.read(4096):

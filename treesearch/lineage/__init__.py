@@ -17,6 +17,7 @@ from treesearch.lineage.sandboxes import SandboxTable
 from treesearch.lineage.scores import ScoreTable
 from treesearch.lineage.templates import TemplateTable
 from treesearch.lineage.trees import TreeTable
+from treesearch.lineage.usage import UsageReader
 
 __all__ = ["DatabaseError", "Lineage", "new_id"]
 
@@ -31,6 +32,7 @@ class Lineage:
         self.make_room, self.keep_room, self.problems = db.make_room, db.keep_room, db.problems
         self.stored_snapshots = partial(compatibility.stored, db)
         self.projects, self.keys = ProjectTable(db), KeyTable(db)
+        self.usage = UsageReader(path)
         self.events = EventLog(db)
         self.blobs = BlobTable(db)
         self.replication = ReplicationState(db, path)

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.database import Database, new_id
+from treesearch.lineage.templates import HIDDEN
 from treesearch.models.projects import KeyRecord, NewKey, NewProject, ProjectRecord, Quotas
 from treesearch.models.records import TreeRecord
 
 # A template keeps what its node needed. That counts here once the node, whose tree counted it, is gone.
-_SELECT = """select *, tree_bytes + (select coalesce(sum(kept), 0) from (
-        select max(stored + inherited * not exists (select 1 from nodes where id = node)) as kept
+KEPT_BY_TEMPLATE = "stored + inherited * not exists (select 1 from nodes where id = node)"
+_SELECT = f"""select *, tree_bytes + (select coalesce(sum(kept), 0) from (
+        select max({KEPT_BY_TEMPLATE}) as kept
         from templates where project = projects.name group by version
     )) as bytes from projects"""
 
@@ -78,6 +80,12 @@ class ProjectTable:
         """What lies outside the scope gets the very error of what does not exist."""
         if not self.covers(scope, self._db.value("select tree from nodes where id = ?", node)):
             raise NotFound(f"there is no node {node!r}")
+
+    def node_ids(self, project: str, prefix: str, limit: int) -> list[str]:
+        """Those that start with `prefix`, but for builds' own."""
+        sql = """select nodes.id from nodes cross join trees on trees.id = nodes.tree
+            where nodes.id >= ?2 and nodes.id < ?2 || '~' and project = ?1 and name not glob ?3 order by 1 limit ?4"""
+        return self._db.values(sql, project, prefix, f"{HIDDEN}*", limit)
 
     def require_sandbox(self, scope: AccessScope, sandbox: str) -> None:
         if not self.covers(scope, self._db.value("select tree from sandboxes where id = ?", sandbox)):

@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Self
 
 import httpx
 
-from treesearch.errors import Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
+from treesearch.errors import Conflict, Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.local_files import DockerIgnore, PathLike, open_file, read_chunks, read_text, tar_chunks
 from treesearch.models.lifetime import Snapshot
 from treesearch.models.projects import KeyRecord, ProjectRecord
-from treesearch.models.records import CheckReport, HostRecord, TreeRecord
+from treesearch.models.records import CheckReport, HostRecord, Pruned, TreeRecord
 from treesearch.models.templates import TemplateRecord
+from treesearch.models.usage import DiskUsage
 from treesearch.sdk import logins
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
@@ -66,9 +67,29 @@ class _Operations:
         return [TreeRecord(**record) for record in records]
 
     @operation
+    async def delete_run(self, name: str) -> Pruned:
+        """Remove every tree of a run for good. If any of them has a sandbox, nothing is removed."""
+        records = await self._list("trees", run=name)
+        records += await self._list("trees", metadata=as_json({"not_started": name}))
+        if not (trees := {record["id"] for record in records}):
+            raise NotFound(f"there is no run {name!r}")
+        if used := [box["id"] for box in await self._list("sandboxes") if box["tree"] in trees]:
+            raise Conflict(f"run {name!r} has sandboxes; delete them first: {' '.join(used)}")
+        deleted = []
+        for tree in trees:
+            with suppress(NotFound):  # Someone else was quicker.
+                deleted.append(Pruned(**await self._transport.call("DELETE", f"/v1/trees/{tree}")))
+        return Pruned(nodes=sum(each.nodes for each in deleted), bytes_freed=sum(each.bytes_freed for each in deleted))
+
+    @operation
     async def node(self, id: str) -> Node:
         """Any node, by its id."""
         return Node._bind(self._transport, await self._transport.call("GET", f"/v1/nodes/{segment(id)}"))
+
+    @operation
+    async def node_ids(self, prefix: str) -> list[str]:
+        """The first ten ids of nodes that start with `prefix`."""
+        return list((await self._transport.call("GET", "/v1/nodes", prefix=prefix))["ids"])
 
     @operation
     async def start(self, /, source: str = "base", **options: Any) -> Sandbox:
@@ -186,8 +207,16 @@ class _Operations:
 
     @operation
     async def gc(self) -> int:
-        """Free every blob that nothing needs, and return the bytes. A prune needs no such help."""
+        """Free every blob that nothing needs, and return the bytes. A prune needs no such help.
+
+        It also frees idle memory images, which are not counted.
+        """
         return int((await self._transport.call("POST", "/v1/gc"))["bytes_freed"])
+
+    @operation
+    async def disk_usage(self) -> DiskUsage:
+        """What is stored, and for the server's own key, where its disk went."""
+        return DiskUsage(**await self._transport.call("GET", "/v1/usage"))
 
     @operation
     async def browser_url(self, *, read_only: bool = False, run: str | None = None) -> str:

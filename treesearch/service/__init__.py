@@ -29,6 +29,7 @@ from treesearch.service.prune import Pruner
 from treesearch.service.scores import Scores
 from treesearch.service.trees import TreeService
 from treesearch.service.uploads import Uploads
+from treesearch.service.usage import UsageService
 from treesearch.settings import Settings
 from treesearch.worker import Worker
 from treesearch.worker.error_mapping import translating
@@ -63,6 +64,7 @@ class Service:
         self.archives = Archives(context, deletion_lock, barrier)
         self.uploads = Uploads(context.settings.data_dir / "uploads")
         self.projects = ProjectService(context, self.trees, self.sandboxes, self.templates, self.collector)
+        self.usage = UsageService(context)
         self.hosts = HostService(context, self.sandboxes, cluster)
 
     @classmethod

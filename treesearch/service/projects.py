@@ -25,7 +25,7 @@ class ProjectService:
     ) -> None:
         self._lineage, self._table, self._keys = context.lineage, context.lineage.projects, context.lineage.keys
         self._trees, self._sandboxes, self._templates, self._collector = trees, sandboxes, templates, collector
-        self.get, self.all = self._table.get, self._table.all
+        self.get, self.all, self.node_ids = self._table.get, self._table.all, self._table.node_ids
         self.require_node, self.require_sandbox = self._table.require_node, self._table.require_sandbox
         self.find_key, self.matching_key = self._keys.find, self._keys.matching
 

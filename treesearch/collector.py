@@ -7,6 +7,7 @@ from collections.abc import Callable
 from storage.concurrency import uncancellable
 from treesearch.context import Context
 from treesearch.errors import Conflict, Damaged, NodePruned, NotFound, Unreachable
+from treesearch.lineage.templates import HIDDEN
 from treesearch.models.records import CheckReport, Problem, Pruned
 from treesearch.replication.replicator import Replicator
 
@@ -88,7 +89,8 @@ class Collector:
 
     async def _delete(self, tree: str) -> Pruned:
         nodes = self._nodes.ids(tree)
-        if self._lineage.sandboxes.all(tree) or nodes & self._context.prune_protected.keys():
+        of_builds = self._lineage.trees.get(tree).name.startswith(HIDDEN)  # In any other, what protects is interrupted.
+        if self._lineage.sandboxes.all(tree) or (of_builds and nodes & self._context.prune_protected.keys()):
             raise Conflict(f"tree {tree} has sandboxes; delete them first")
         doomed = self._nodes.ready_among(nodes)
         manifests = self._nodes.manifests(doomed)

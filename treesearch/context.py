@@ -30,7 +30,7 @@ class Context:
     detached: BackgroundTasks = field(default_factory=BackgroundTasks)
     """The work of requests that goes on if their callers hang up. A stopping server waits for it as for them."""
     users: Interruptible = field(default_factory=Interruptible)
-    """The blocks inside `use`, by node."""
+    """By node, the blocks inside `use` and the starts of sandboxes. They end if the node goes."""
     prune_protected: Counter[str] = field(default_factory=Counter)
     """The nodes inside `protect`, such as one that a sandbox is about to start from. No prune touches them."""
     in_flight: Counter[str] = field(default_factory=Counter)

@@ -66,9 +66,10 @@ def branch(
     node: NodeName,
     count: Annotated[int, typer.Option("--count", "-n", help="How many sandboxes.")] = 1,
     private: Private = None,
+    key: Annotated[str | None, typer.Option(help="A retry under the same key gets the same sandboxes.")] = None,
 ) -> None:
     """Fork a node into live sandboxes."""
-    sandboxes = find_node(client, node).branch(count, private=private)
+    sandboxes = find_node(client, node).branch(count, private=private, key=key)
     show({"sandboxes": sandboxes}, ["sandbox", "node"], [(sandbox.id, sandbox.node) for sandbox in sandboxes])
 
 

@@ -95,8 +95,10 @@ async def pause(service: TheService, id: SandboxId, body: CreateSnapshot) -> Non
 
 
 @router.post("/sandboxes/{id}/fork", status_code=201)
-async def fork(service: TheService, id: SandboxId, body: Fork) -> list[Json]:
-    results = await service.sandboxes.fork_each(id, body.count, body.timeout)
+async def fork(
+    service: TheService, id: SandboxId, body: Fork, idempotency_key: Annotated[str | None, Header()] = None
+) -> list[Json]:
+    results = await service.sandboxes.fork_each(id, body.count, body.timeout, idempotency_key)
     return [
         {"sandbox": _with_tokens(each)} if isinstance(each, SandboxRow) else {"error": each.to_json()}
         for each in results

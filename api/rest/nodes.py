@@ -37,7 +37,7 @@ class Lease(BaseModel):
 
 @router.post("/nodes/{id}/expand")
 async def expand(service: TheService, id: NodeId, body: Expand) -> Results:
-    """Fork the node once per action, run each, and capture each result as a child."""
+    """Fork the node once per action, run each, and capture each as a child. Hanging up cancels those with no key."""
     return Results(results=[*map(outcome, await service.expander.expand(id, body.actions))])
 
 
@@ -55,8 +55,8 @@ async def get_node(service: TheService, id: NodeId) -> NodeRecord:
 
 @router.post("/nodes/{id}/branch")
 async def branch(service: TheService, _: Project, id: NodeId, body: Branch) -> Sandboxes:
-    """Fork the node into live sandboxes."""
-    return Sandboxes(sandboxes=await service.sandboxes.branch(id, body.count, body.private))
+    """Fork the node into live sandboxes: all of them, or none. Hanging up cancels it."""
+    return Sandboxes(sandboxes=await service.sandboxes.branch(id, body.count, body.private, body.key))
 
 
 @router.post("/nodes/{id}/warm", status_code=204)

@@ -14,7 +14,7 @@ from treesearch.models.actions import Action, Observation
 from treesearch.models.lifetime import Lifetime, SandboxOptions, Snapshot
 from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
-from treesearch.models.requests import Forks, Private, Rollback
+from treesearch.models.requests import KeyedForks, Private, Rollback, StartKey
 from treesearch.sandboxes import SandboxRow, SandboxSpec
 from treesearch.sandboxes.files import write_file
 
@@ -36,6 +36,7 @@ class Start(SandboxOptions):
     source: fields.Name = Field("base", description="A template, a snapshot or a node.")
     network: Network | bool | None = Field(None, description="That of its tree unless given.")
     private: Private = None
+    key: StartKey = None
 
 
 class TakeSnapshot(fields.Request):
@@ -45,9 +46,10 @@ class TakeSnapshot(fields.Request):
 @router.post("/sandboxes")
 async def start(service: TheService, project: Project, body: Start) -> SandboxRecord:
     """Start a sandbox. One from a template gets a new tree, which goes when nothing needs it any more."""
-    options = SandboxOptions(**body.model_dump(exclude={"source", "network", "private"}))
+    options = SandboxOptions(**body.model_dump(exclude={"source", "network", "private", "key"}))
     network = Network() if body.network is True else body.network
     spec = SandboxSpec(project=project, source=body.source, options=options, network=network, private=body.private)
+    spec.key, spec.request = body.key, f"start {body.source} {spec.is_private}"
     return (await service.sandboxes.create(spec)).record()
 
 
@@ -89,9 +91,9 @@ async def update_sandbox(service: TheService, id: SandboxId, body: Lifetime) -> 
 
 
 @router.post("/sandboxes/{id}/fork")
-async def fork(service: TheService, id: SandboxId, body: Forks) -> Sandboxes:
+async def fork(service: TheService, id: SandboxId, body: KeyedForks) -> Sandboxes:
     """Capture the sandbox once and start copies of it: all of them, or none."""
-    return Sandboxes(sandboxes=await service.sandboxes.fork(id, body.count))
+    return Sandboxes(sandboxes=await service.sandboxes.fork(id, body.count, body.key))
 
 
 @router.post("/sandboxes/{id}/snapshots")

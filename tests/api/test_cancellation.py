@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager
 
+import httpx
 import pytest
 import uvicorn
 from websockets.asyncio.client import connect
@@ -14,6 +15,7 @@ from websockets.asyncio.client import connect
 import treesearch
 from api.app import create_app
 from api.middleware.keys import Keys
+from tests.witness import LOOK, START, after, bump
 from treesearch.service import Service
 from treesearch.settings import Settings
 
@@ -30,7 +32,8 @@ async def service(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 async def caller(service):
-    server = uvicorn.Server(uvicorn.Config(create_app(service, Keys("key", [])), log_config=None, lifespan="off"))
+    app = create_app(service, Keys(service.projects, "key"))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         serving = asyncio.create_task(server.serve([listener]))
         async with treesearch.AsyncClient(f"http://127.0.0.1:{listener.getsockname()[1]}", "key") as client:
@@ -125,6 +128,84 @@ async def test_a_prune_or_a_deletion_ends_queued_and_running_work(service, calle
     await (node.prune() if error is treesearch.NodePruned else (await caller.get_tree(root.tree)).delete())
     async with asyncio.timeout(120):
         assert [type(each) for each in await steps + await others] == [error] * 5
+
+
+async def post(caller, path, key=None, **body):
+    headers = {"X-API-Key": "key"} | ({"Idempotency-Key": key} if key else {})
+    async with httpx.AsyncClient(headers=headers, timeout=None, trust_env=False) as http:
+        return (await http.post(caller.url + path, json=body)).raise_for_status().json()
+
+
+async def test_hanging_up_on_a_start_leaves_no_sandbox_and_no_tree(service, caller, root):
+    [box] = await root.branch()
+    await box.pause()
+    async with box, busy(service, caller):
+        trees = len(await caller.trees())
+        for work in (
+            lambda: root.branch(2),
+            lambda: root.branch(2, key="queued"),
+            lambda: caller.start("base"),
+            lambda: box.fork(2),
+            lambda: box.run("touch /ran"),
+            lambda: post(caller, "/sandboxes", "queued", templateID="base"),
+            lambda: post(caller, f"/sandboxes/{box.id}/fork", "queued", count=2),
+        ):
+            await hang_up(work(), lambda: service.context.prune_protected)
+            await until(lambda: not service.context.prune_protected)
+        assert [(each.id, each.state) for each in await caller.sandboxes()] == [(box.id, "paused")]
+        while len(await caller.trees()) != trees:  # The tree of a start goes last.
+            pass
+
+
+async def test_deleting_a_tree_ends_a_queued_branch(service, caller, root):
+    async with busy(service, caller):
+        branch = asyncio.create_task(root.branch(2))
+        await until(lambda: service.context.prune_protected)
+        await (await caller.get_tree(root.tree)).delete()
+        with pytest.raises(treesearch.NotFound):
+            await branch
+
+
+async def test_a_key_names_the_same_sandboxes(service, caller, root, monkeypatch):
+    monkeypatch.setattr(service.context, "settings", service.settings.model_copy(update={"max_forks": 1}))
+    (first, second), again = await asyncio.gather(root.branch(2, key="pair"), root.branch(2, key="pair"))
+    assert again == [first, second] and first != second
+    for other in root.branch(1, key="pair"), first.fork(2, key="pair"), caller.start(root.id, key="pair"):
+        with pytest.raises(treesearch.Conflict, match="another request"):
+            await other
+    await first.close()
+    anew, kept = await root.branch(2, key="pair")
+    assert kept == second and anew != first
+    await anew.close()
+
+    async def e2b_fork():
+        [copy] = await post(caller, f"/sandboxes/{kept.id}/fork", "once", count=1)
+        return [await caller.sandbox(copy["sandbox"]["sandboxID"])]
+
+    for start in e2b_fork, lambda: kept.fork(key="once"), lambda: asyncio.gather(caller.start(root.id, key="once")):
+        [box] = await start()
+        assert await start() == [box]
+        await box.close()
+    await kept.close()
+
+
+async def test_a_retry_waits_for_the_command_whose_caller_hung_up(service, root):
+    [node] = await root.expand([f"mkfifo /begun /go; {START}"])
+    [box] = await node.branch()
+    async with box:
+        slow = f"echo > /begun; read line < /go; {bump(1)}"
+        begun = asyncio.create_task(box.run("read line < /begun"))
+        await hang_up(box.run(slow, key="k"), begun.done)
+        halfway = await box.checkpoint()
+        retry = asyncio.create_task(box.run(slow, key="k"))
+        await box.run("echo > /go")
+        assert (await retry).stdout == (await box.run(LOOK)).stdout == after(1)
+        done = await box.checkpoint()
+        await box.rollback(halfway)
+        with pytest.raises(treesearch.Conflict, match="began"):
+            await box.run(slow, key="k")
+        await box.rollback(done)
+        assert (await box.run(slow, key="k")).stdout == after(1)
 
 
 LEAVING = """

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, Json
 from pydantic_core import to_json
 
-from treesearch.errors import NotFound
+from treesearch.errors import Conflict, NotFound
+from treesearch.lineage.command_keys import CommandKeys
 from treesearch.lineage.database import Database
 from treesearch.lineage.graph import Graph
 from treesearch.lineage.nodes import NodeHeader
@@ -32,6 +33,8 @@ class SandboxSpec(BaseModel):
     private: bool | None = Field(None, description="Whether traffic to its ports needs a token.")
     e2b_fields: dict[str, Any] = Field(default_factory=dict, description="What E2B's clients expect to be told again.")
     key: str | None = Field(None, description="A retry under the same key gets the same sandbox.")
+    request: str | None = Field(None, description="What that retry must repeat. None lets anything pass.")
+    position: int = Field(0, description="Among the sandboxes of its request.")
 
     @property
     def is_private(self) -> bool:
@@ -40,7 +43,10 @@ class SandboxSpec(BaseModel):
 
     @property
     def stored_key(self) -> str | None:
-        return self.key and f"{self.project}/{self.key}"
+        return self.key and f"{f'/{self.position}/' if self.position else ''}{self.project}/{self.key}"
+
+    def at(self, position: int) -> "SandboxSpec":
+        return self.model_copy(update={"position": position})
 
 
 class SandboxRow(BaseModel):
@@ -96,6 +102,7 @@ class SandboxTable:
     def __init__(self, db: Database, graph: Graph) -> None:
         self._db = db
         self.snapshots, self.ephemeral = SnapshotTable(db), EphemeralNodes(db, graph)
+        self.commands = CommandKeys(db, graph)
 
     def get(self, sandbox: str) -> SandboxRow:
         if rows := self._select("id = ?", sandbox):
@@ -108,8 +115,13 @@ class SandboxTable:
     def of_project(self, project: str) -> list[SandboxRow]:
         return self._select("project = ? order by created, id", project)
 
-    def by_key(self, key: str) -> SandboxRow | None:
-        return next(iter(self._select("key = ?", key)), None)
+    def by_key(self, spec: SandboxSpec) -> SandboxRow | None:
+        """The one that an earlier attempt started."""
+        if not (earlier := self._db.row("select id, request from sandboxes where key = ?", spec.stored_key)):
+            return None
+        if spec.request not in (None, earlier["request"]):
+            raise Conflict(f"key {spec.key!r} names another request, which started {earlier['id']}; use a new key")
+        return self.get(earlier["id"])
 
     def expired(self) -> list[str]:
         return self._db.values("select id from sandboxes where expires <= ?", time.time())
@@ -127,7 +139,7 @@ class SandboxTable:
             expires=deadline(spec.options.timeout if spec.first_timeout is None else spec.first_timeout),
             since=(now := time.time()),
             created=now,
-            **_columns({name: value for name, value in spec if name in ("source", *_JSON)}),
+            **_columns({name: value for name, value in spec if name in ("source", "request", *_JSON)}),
         )
 
     def update(self, sandbox: str, **changes: object) -> None:

@@ -65,7 +65,14 @@ class Forks(Request):
     count: int = 1
 
 
-class Branch(Forks):
+StartKey = Annotated[Key | None, Field(description="Per project. A retry under the same key gets the same sandboxes.")]
+
+
+class KeyedForks(Forks):
+    key: StartKey = None
+
+
+class Branch(KeyedForks):
     private: Private = None
 
 

@@ -71,6 +71,7 @@ class Archives:
             # A node's latest writes may be only in its memory, so it is a synced fork's disk that goes out.
             async with AsyncExitStack() as holds:
                 holds.enter_context(self._context.protect(node))
+                holds.enter_context(self._context.use(node))
                 async with self._context.fork(node) as guest:
                     defaults = await guest.configure()
                     if (await guest.run(Run(run=["sync"], user="root", timeout=600))).exit_code != 0:

@@ -7,6 +7,7 @@ from typing import Any
 
 from treesearch.errors import TreesearchError
 from treesearch.models.actions import MAX_OUTPUT, Observation
+from treesearch.sandboxes.keys import KeyedCommands
 
 MAX_STEPS = 1000
 """As many as a sequence takes, so that a checkpoint's action can be run again."""
@@ -82,6 +83,7 @@ class _Steps:
 
 class History:
     def __init__(self) -> None:
+        self.keyed = KeyedCommands()
         self._recent = _Steps()
         self._captured = _Steps()
         """Those whose work is in a capture that has no node yet."""
@@ -95,7 +97,7 @@ class History:
         return step
 
     async def record(self, action: dict[str, Any], work: Awaitable[Observation]) -> Observation:
-        """It is listed from its start, since a pause or a caller who hangs up may keep its result from coming."""
+        """It is listed from its start, since a pause or a stopping server may keep its result from coming."""
         step = self.begin(RecordedAction(action))
         try:
             result = await work
@@ -123,6 +125,7 @@ class History:
 
     def seal(self) -> None:
         """Whatever happens from here on belongs to the node after the next."""
+        self.keyed.seal()
         recent, self._recent = self._recent, _Steps()
         self._captured.note_dropped(recent.dropped, recent.dropped_failure)
         for step in recent.kept:
@@ -130,6 +133,7 @@ class History:
             self._captured.append(RecordedAction(step.action, result))
 
     def forget_sealed(self) -> None:
+        self.keyed.forget_sealed()
         self._captured = _Steps()
 
     def sealed(self) -> tuple[dict[str, Any] | None, Observation | None]:

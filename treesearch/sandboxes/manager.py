@@ -3,18 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from storage.concurrency import KeyedLock, gather_all, uncancellable
 from treesearch.collector import Collector
-from treesearch.context import Context
+from treesearch.context import Context, outcome
 from treesearch.errors import Conflict, GuestDied, HostLost, InvalidRequest, NotFound, TreesearchError
 from treesearch.guest.allowlist import require_allowed
 from treesearch.guest.client import GuestClient, GuestHealth
 from treesearch.lineage import new_id
+from treesearch.lineage.command_keys import KeyedCommand
 from treesearch.lineage.projects import AccessScope
 from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, deadline
 from treesearch.lineage.templates import HIDDEN
@@ -23,6 +25,7 @@ from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
 from treesearch.replication.barrier import UploadBarrier
 from treesearch.sandboxes.history import History
+from treesearch.sandboxes.keys import answer
 from treesearch.sandboxes.lifecycle import LifecycleController
 from treesearch.sandboxes.runtime import SandboxRuntime, locked
 from treesearch.sandboxes.snapshots import SnapshotManager
@@ -66,29 +69,38 @@ class SandboxManager:
     async def create(self, spec: SandboxSpec, **hardware: int) -> SandboxRow:
         """Other hardware than its source has means a reboot."""
         self._context.require_networking(spec.network)
-        creating = self._create(spec, hardware)
-        return await (uncancellable(creating) if spec.key else creating)
+        async with self._earlier_attempt(spec, 1) as earlier:
+            return earlier[0] or await self._create(spec, hardware)
 
-    async def branch(self, node: str, count: int, private: bool | None = None) -> list[SandboxRecord]:
-        """All of them, or none."""
-        self._context.require_forks(count)
+    async def branch(
+        self, node: str, count: int, private: bool | None = None, key: str | None = None
+    ) -> list[SandboxRecord]:
+        """All of them, or none. A key names one request, so with a key the waves are made here."""
+        self._context.require_forks(min(count, self._context.settings.max_forks) if key else count)
+        if key:
+            self._require_copies(count)
         project = self._lineage.projects.name_of_tree(self._lineage.nodes.header(node).tree)
-        spec = SandboxSpec(project=project, source=node, private=private)
-        return await self._all_or_none(await self._start_many(node, spec, count))
+        spec = SandboxSpec(project=project, source=node, private=private, key=key)
+        spec.request = f"branch {node} {count} {spec.is_private}"
+        return _records(await self._start_once(spec, count, partial(self._start_many, node, spec), all_or_none=True))
 
-    async def fork(self, id: str, count: int) -> list[SandboxRecord]:
+    async def fork(self, id: str, count: int, key: str | None = None) -> list[SandboxRecord]:
         """All of them, or none."""
-        return await self._all_or_none(await self.fork_each(id, count))
+        return _records(await self.fork_each(id, count, key=key, all_or_none=True))
 
-    async def fork_each(self, id: str, count: int, timeout: float | None = None) -> list[Outcome]:
+    async def fork_each(
+        self, id: str, count: int, timeout: float | None = None, key: str | None = None, all_or_none: bool = False
+    ) -> list[Outcome]:
         """Copies of it as it is now, from one capture. They have its options, and its timeout unless given one."""
-        most = self._worker.vms.max_vms
-        if not 1 <= count <= most:
-            raise InvalidRequest(f"a sandbox forks 1 to {most} ways, not {count}; ask for fewer or raise max_vms")
-        with ExitStack() as holds:
-            node, spec = await self._capture_for_fork(id, holds)
-            spec.first_timeout = timeout
-            return await self._start_many(node, spec, count)
+        self._require_copies(count)
+        changes = {"first_timeout": timeout, "key": key, "request": f"fork {id} {count}"}
+
+        async def start(positions: list[int]) -> list[Outcome]:
+            with ExitStack() as holds:
+                node, spec = await self._capture_for_fork(id, holds)
+                return await self._start_many(node, spec.model_copy(update=changes), positions)
+
+        return await self._start_once(self.get(id).spec().model_copy(update=changes), count, start, all_or_none)
 
     @asynccontextmanager
     async def guest(self, id: str, wake: bool = True) -> AsyncIterator[GuestClient]:
@@ -113,15 +125,27 @@ class SandboxManager:
         return self.guest(id) if self._runtime.vm_of(id) else self._context.fork(self.get(id).node)
 
     async def run(self, id: str, action: Action) -> Observation:
+        """A cancellation ends only the wait for a VM, and only without a key. envd cannot take a command back."""
         require_allowed(action, self._lineage.templates.programs(self.get(id).tree))
-        async with self._key_locks[id, action.key] if action.key else nullcontext():
-            if (vm := self._runtime.vm_of(id)) and (earlier := vm.earlier_result(action)):
-                return earlier
-            async with self.guest(id) as guest:
-                observation = await self.history(id, guest).record(action.payload(), guest.run(action))
-            if action.key and (vm := self._runtime.vm_of(id)) and vm.id == guest.vm:
-                vm.keyed.append((action, observation))
-            return observation
+        begun = False
+
+        async def run() -> Observation:
+            nonlocal begun
+            async with self._key_locks[id, action.key] if action.key else nullcontext():
+                if action.key and (earlier := self._keyed_command(id, action.key)):
+                    return answer(earlier, action)
+                async with self.guest(id) as guest:
+                    begun, history = True, self.history(id, guest)
+                    return await history.keyed.record(action, history.record(action.payload(), guest.run(action)))
+
+        task = self._context.detached.start(outcome(run(), f"running in sandbox {id}"))
+        try:
+            if isinstance(result := await asyncio.shield(task), TreesearchError):
+                raise result
+            return result
+        finally:
+            if not (begun or action.key):
+                task.cancel()
 
     def history(self, id: str, guest: GuestClient) -> History:
         """Where to note the work that is done in `guest`. If that VM has ended, nothing reads it."""
@@ -210,21 +234,34 @@ class SandboxManager:
         await self._runtime.delete(sandbox)
         await self.snapshots.purge_ephemeral(tree)
 
+    def _keyed_command(self, id: str, key: str) -> KeyedCommand | None:
+        recent = (vm := self._runtime.vm_of(id)) and vm.history.keyed.by_key.get(key)
+        return recent or self._table.commands.find(id, key, self.get(id).node)
+
+    def _require_copies(self, count: int) -> None:
+        if not 1 <= count <= (most := self._worker.vms.max_vms):
+            raise InvalidRequest(f"one call starts 1 to {most} sandboxes, not {count}; ask for fewer or raise max_vms")
+
+    @asynccontextmanager
+    async def _earlier_attempt(self, spec: SandboxSpec, count: int) -> AsyncIterator[list[SandboxRow | None]]:
+        """By position, the sandboxes that exist under its key. No other attempt runs during the block."""
+        async with self._key_locks[spec.stored_key] if spec.key else nullcontext():
+            yield [self._table.by_key(spec.at(position)) for position in range(count)]
+
     async def _create(self, spec: SandboxSpec, hardware: dict[str, int]) -> SandboxRow:
-        async with self._key_locks[key] if (key := spec.stored_key) else nullcontext():
-            if key and (earlier := self._table.by_key(key)):
-                return earlier
-            with ExitStack() as holds:
-                node, reboot = await self._resolve(spec.project, spec.source, id := new_id(), holds)
-                tree = self._lineage.nodes.header(node).tree
+        with ExitStack() as holds:
+            resolving = asyncio.ensure_future(self._resolve(spec.project, spec.source, id := new_id(), holds))
+            try:
+                node, reboot = await uncancellable(resolving)
                 machine_config = self._lineage.nodes.manifest(node).machine_config
-                try:
-                    reboot |= replace(machine_config, **hardware) != machine_config
+                reboot |= replace(machine_config, **hardware) != machine_config
+                with self._context.users.under(node):
                     return await self._runtime.start(id, node, spec, reboot, **hardware)
-                except BaseException:
-                    holds.close()
-                    await self.snapshots.purge_ephemeral(tree)
-                    raise
+            except BaseException:
+                holds.close()
+                with suppress(TreesearchError):  # It may have made a tree, even if it was cancelled meanwhile.
+                    await self.snapshots.purge_ephemeral(self._lineage.nodes.header(resolving.result()[0]).tree)
+                raise
 
     async def _resolve(self, project: str, source: str, id: str, holds: ExitStack) -> tuple[str, bool]:
         """The node that `source` means, held, and whether only its disk counts. A template means a new tree."""
@@ -254,35 +291,44 @@ class SandboxManager:
     async def _discard(self, sandbox: Sandbox) -> None:
         await self._runtime.delete(sandbox)
 
-    async def _start_many(self, node: str, spec: SandboxSpec, count: int) -> list[Outcome]:
+    async def _start_many(self, node: str, spec: SandboxSpec, positions: list[int]) -> list[Outcome]:
         """If it is cancelled, those that have started are deleted."""
         at_once, started = asyncio.Semaphore(self._context.settings.max_forks), list[SandboxRow]()
 
-        async def start() -> Outcome:
+        async def start(position: int) -> Outcome:
             try:
                 async with at_once:
-                    started.append(row := await self._runtime.start(new_id(), node, spec))
+                    started.append(row := await self._runtime.start(new_id(), node, spec.at(position)))
                     return row
             except TreesearchError as error:
                 return error
 
-        with self._context.protect(node):
+        with self._context.protect(node), self._context.users.under(node):
             try:
-                return await gather_all(*(start() for _ in range(count)))
+                return await gather_all(*map(start, positions))
             except BaseException:
                 await self._discard_all(started)
                 raise
 
     async def _discard_all(self, rows: list[SandboxRow]) -> None:
-        await uncancellable(gather_all(*(self._discard(row.id) for row in rows)))
+        async def discard(row: SandboxRow) -> None:
+            with suppress(NotFound):  # It was listed already, so someone may have deleted it.
+                await self._discard(row.id)
 
-    async def _all_or_none(self, outcomes: list[Outcome]) -> list[SandboxRecord]:
-        started = [each for each in outcomes if isinstance(each, SandboxRow)]
-        for failure in outcomes:
-            if isinstance(failure, TreesearchError):
-                await self._discard_all(started)
-                raise failure
-        return [row.record() for row in started]
+        await uncancellable(gather_all(*map(discard, rows)))
+
+    async def _start_once(
+        self, spec: SandboxSpec, count: int, start: Callable[[list[int]], Awaitable[list[Outcome]]], all_or_none: bool
+    ) -> list[Outcome]:
+        """Starts those that no earlier attempt has left: a crash may have cut it short."""
+        async with self._earlier_attempt(spec, count) as earlier:
+            missing = [position for position, row in enumerate(earlier) if not row]
+            outcomes = await start(missing) if missing else []
+            for failure in outcomes:
+                if all_or_none and isinstance(failure, TreesearchError):
+                    await self._discard_all([each for each in outcomes if isinstance(each, SandboxRow)])
+                    raise failure
+            return [row or outcomes.pop(0) for row in earlier]
 
     @locked
     async def _begin_request(self, sandbox: Sandbox, wake: bool, request: ExitStack) -> tuple[Sandbox, SandboxVm]:
@@ -297,3 +343,7 @@ class SandboxManager:
                 await self._runtime.suspend(sandbox, State.EVICTED)
         except Exception as error:
             log.warning("Could not save sandbox %s before stopping: %s", sandbox.id, error)
+
+
+def _records(outcomes: list[Outcome]) -> list[SandboxRecord]:
+    return [each.record() for each in outcomes if isinstance(each, SandboxRow)]

@@ -203,6 +203,7 @@ class SandboxRuntime:
             parent = self._lineage.nodes.header(sandbox.row.node)
             node = self._lineage.nodes.add(parent.tree, parent, vm.as_node())
             self._table.update(sandbox.id, node=node, recovered=False, **changes)
+            self._table.commands.add(sandbox.id, node, vm.history.keyed.sealed())
             if ephemeral:
                 self._table.ephemeral.add(node, parent.tree, sandbox.id)
         vm.history.forget_sealed()

@@ -20,16 +20,14 @@ from typing import Self
 
 import anyio
 
-from treesearch.errors import Conflict
 from treesearch.guest.client import GuestClient, GuestHealth
 from treesearch.lineage.nodes import NewNode
 from treesearch.lineage.sandboxes import SandboxRow, SandboxTable
-from treesearch.models.actions import Action, ActionOptions, Observation
+from treesearch.models.actions import ActionOptions
 from treesearch.sandboxes.history import History
 from treesearch.worker import Capture
 
 _SAMPLES_REMEMBERED = 100
-_KEYS_REMEMBERED = 16
 
 
 class State(Enum):
@@ -68,8 +66,6 @@ class SandboxVm:
     guest: GuestClient
     idle_after: float | None
     history: History = field(default_factory=History)
-    keyed: deque[tuple[Action, Observation]] = field(default_factory=lambda: deque(maxlen=_KEYS_REMEMBERED))
-    """The latest actions that had an idempotency key."""
     captures: list[Capture] = field(default_factory=list)
     """Stored but not recorded, because a commit failed. Later captures build on them, so the next node takes them."""
     requests: int = 0
@@ -92,15 +88,6 @@ class SandboxVm:
             yield self
         finally:
             self.requests, self.used = self.requests - 1, time.monotonic()
-
-    def earlier_result(self, retry: Action) -> Observation | None:
-        """What this VM answered when it ran the action of that key."""
-        for action, observation in self.keyed:
-            if action.key == retry.key:
-                if action.payload() != retry.payload():
-                    raise Conflict(f"key {retry.key!r} already names another action in this sandbox; use a new key")
-                return observation
-        return None
 
     def as_node(self) -> NewNode:
         whole = Capture.merged(self.captures)

@@ -36,7 +36,7 @@ class Node(Handle, NodeRecord):
         """A child for each action, in order. `options`, such as `timeout`, apply to every action.
 
         If an item fails, its error is raised once all have finished, with every result in its `results`.
-        With `return_errors` it stands in the list instead.
+        With `return_errors` it stands in the list instead. Giving up on the call cancels the actions with no `key`.
         """
         if isinstance(actions, str | dict):
             raise InvalidRequest("expand takes a list of actions; put this one in a list")
@@ -56,18 +56,18 @@ class Node(Handle, NodeRecord):
         return results
 
     @operation
-    async def branch(self, count: int = 1, *, private: bool | None = None) -> list["Sandbox"]:
-        """Live sandboxes that start from this node: all of them, or none."""
-        from treesearch.sdk.sandbox import Sandbox
+    async def branch(self, count: int = 1, *, private: bool | None = None, key: str | None = None) -> list["Sandbox"]:
+        """Live sandboxes that start from this node: all of them, or none. A retry under `key` gets the same ones."""
+        from treesearch.sdk.sandbox import Sandbox, discard
 
         made: list[Sandbox] = []
         try:
-            for part in await self._slices(count):
-                reply = await self._call("POST", "/branch", given(count=part.stop - part.start, private=private))
+            for part in await self._slices(count) if key is None else [slice(0, count)]:
+                body = given(count=part.stop - part.start, private=private, key=key)
+                reply = await self._call("POST", "/branch", body)
                 made += [Sandbox._bind(self._transport, record) for record in reply["sandboxes"]]
-        except TreesearchError:
-            for sandbox in made:
-                await sandbox._call("DELETE")
+        except BaseException:  # Ctrl-C and a cancelled task too: the caller would never hear of the earlier waves.
+            await discard(made)
             raise
         return made
 

@@ -1,11 +1,13 @@
 """A sandbox, as a client holds it."""
 
+from contextlib import suppress
 from typing import Any, Self
 
+from treesearch.errors import TreesearchError
 from treesearch.models.actions import Observation
 from treesearch.models.lifetime import Snapshot
 from treesearch.models.records import SandboxRecord
-from treesearch.sdk.handle import ActionLike, Handle, as_action, id_of
+from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.node import Node
 from treesearch.sdk.transport import operation
 
@@ -53,11 +55,16 @@ class Sandbox(Handle, SandboxRecord):
         return self._load(await self._call("PATCH", "", lifetime))
 
     @operation
-    async def fork(self, count: int = 1) -> "list[Sandbox]":
-        """Copies of it as it is now: all of them, or none."""
-        records = (await self._call("POST", "/fork", {"count": count}))["sandboxes"]
-        self._load(await self._call("GET"))
-        return [Sandbox._bind(self._transport, record) for record in records]
+    async def fork(self, count: int = 1, *, key: str | None = None) -> "list[Sandbox]":
+        """Copies of it as it is now: all of them, or none. A retry under `key` gets the same ones."""
+        records = (await self._call("POST", "/fork", given(count=count, key=key)))["sandboxes"]
+        copies = [Sandbox._bind(self._transport, record) for record in records]
+        try:
+            self._load(await self._call("GET"))
+        except BaseException:
+            await discard(copies if key is None else [])
+            raise
+        return copies
 
     @operation
     async def snapshot(self, name: str | None = None) -> Snapshot:
@@ -87,3 +94,10 @@ class Sandbox(Handle, SandboxRecord):
 
     async def __aexit__(self, *_: object) -> None:
         await self._call("DELETE")
+
+
+async def discard(sandboxes: list[Sandbox]) -> None:
+    """For a call that is failing, whose own error is the one to tell."""
+    for sandbox in sandboxes:
+        with suppress(TreesearchError):
+            await sandbox._call("DELETE")

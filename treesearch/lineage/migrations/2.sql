@@ -84,3 +84,16 @@ create table api_keys (
     created real not null
 );
 update projects set tree_bytes = (select total(bytes) from trees);
+
+alter table sandboxes add column request text;
+
+create table command_keys (
+    seq integer primary key,
+    sandbox text not null references sandboxes on delete cascade,
+    node text not null,
+    key text not null,
+    digest text not null,
+    finished integer not null,
+    result blob
+);
+create index command_keys_by_key on command_keys (sandbox, key);

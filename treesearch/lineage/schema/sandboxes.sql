@@ -12,10 +12,11 @@ create table sandboxes (
     echo text not null,
     token text not null,
     traffic_token text,
-    key text unique,  -- after its project's name and a slash
+    key text unique,  -- as `SandboxSpec.stored_key` gives it
     expires real,
     since real not null,
-    created real not null
+    created real not null,
+    request text  -- what a retry under its key must repeat
 );
 create index sandboxes_by_node on sandboxes (node);
 create index sandboxes_by_tree on sandboxes (tree);
@@ -40,3 +41,15 @@ create table transients (
     sandbox text not null
 );
 create index transients_by_tree on transients (tree);
+
+-- The keys of commands, each with a node that holds its effects or, if it is not `finished`, a part of them.
+create table command_keys (
+    seq integer primary key,
+    sandbox text not null references sandboxes on delete cascade,
+    node text not null,
+    key text not null,
+    digest text not null,
+    finished integer not null,
+    result blob
+);
+create index command_keys_by_key on command_keys (sandbox, key);

@@ -1,19 +1,20 @@
-"""What every part of the service shares: the settings, the lineage, the Worker, and the count of work in flight."""
+"""What every part of the service shares: the settings, the lineage, the Worker, and the queue for VMs."""
 
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from storage.concurrency import BackgroundTasks, Interruptible, uncancellable
-from treesearch.errors import BudgetSpent, Busy, InvalidRequest, TreesearchError, unexpected
+from treesearch.errors import BudgetSpent, Busy, InvalidRequest, NotFound, TreesearchError, unexpected
 from treesearch.guest.client import GuestClient
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import NodeHeader
 from treesearch.models.network import Network
 from treesearch.settings import Settings
+from treesearch.vm_queue import Ticket, VmQueue
 from treesearch.worker import Worker
 from vmm.manifest import Manifest
 
@@ -38,17 +39,43 @@ class Context:
     _reserved: Counter[str] = field(default_factory=Counter)
     """For each tree, the children that are being made."""
 
-    def require_forks(self, count: int) -> None:
+    def __post_init__(self) -> None:
+        self.queue = VmQueue(
+            lambda: self.worker.vms.capacity, self.lineage.projects.max_vms, self.settings.queue_seconds
+        )
+
+    def ticket(self, tree: str, count: int = 1, for_sandbox: bool = False) -> Ticket:
+        return Ticket(self.lineage.projects.name_of_tree(tree), tree, count, for_sandbox)
+
+    @asynccontextmanager
+    async def slots(self, *nodes: str, count: int = 1) -> AsyncIterator[Ticket]:
+        """Room for `count` VMs at once, in the turn of the first node's tree. The nodes are in `use` while it waits."""
+        ticket = self.ticket(self.lineage.nodes.header(nodes[0]).tree, count)
+        async with AsyncExitStack() as held:
+            with ExitStack() as waiting:
+                for node in set(nodes):
+                    waiting.enter_context(self.use(node))
+                await held.enter_async_context(self.queue.holding(ticket))
+            yield ticket
+
+    def require_forks(self, node: str, count: int) -> None:
         most = self.settings.max_forks
         if not 1 <= count <= most:
             raise InvalidRequest(
                 f"one call forks a node 1 to {most} ways, not {count}; use more calls or raise max_forks"
             )
-        self.require_queue(count)
+        self.require_queue(node, count)
 
-    def require_queue(self, count: int) -> None:
-        if self.in_flight.total() + count > self.worker.vms.max_vms + self.settings.max_queue:
-            raise Busy(f"over {self.settings.max_queue} forks would be waiting; send fewer at once, or raise max_queue")
+    def require_queue(self, node: str, count: int) -> None:
+        """A full queue still takes a tree's work up to its fair share, so whoever filled it shuts nobody else out."""
+        room = self.worker.vms.max_vms + self.settings.max_queue
+        if self.in_flight.total() + count <= room:
+            return
+        with suppress(NotFound):
+            share, present = self.queue.share(self.ticket(self.lineage.nodes.header(node).tree))
+            if present + count <= share * room:
+                return
+        raise Busy(f"over {self.settings.max_queue} forks would be waiting; send fewer at once, or raise max_queue")
 
     def require_networking(self, asked: Network | bool | None) -> None:
         if asked and not self.settings.network:
@@ -71,18 +98,24 @@ class Context:
 
     @asynccontextmanager
     async def fork(
-        self, node: str, template: bool = False, beside: GuestClient | None = None, frozen: bool = False
+        self,
+        node: str,
+        template: bool = False,
+        beside: GuestClient | None = None,
+        frozen: bool = False,
+        has_slot: bool = False,
     ) -> AsyncIterator[GuestClient]:
         """A throw-away VM in the node's state or, with `template`, in the one that its tree began with.
 
-        One `beside` another shares its slot in the pool, or pairs could wait on each other for ever.
+        It waits for a slot, unless its caller `has_slot`, as it must for one `beside` another.
         A `frozen` one is for reading files: it has no network, and its processes are stopped.
         """
         with self.use(node) as manifest:
             tree = self.lineage.nodes.header(node).tree
             manifest = self.lineage.templates.of_tree(tree).manifest if template else manifest
             network = None if frozen else self.lineage.trees.network(tree)
-            async with self.open_vm(manifest, network, beside) as guest:
+            slot = nullcontext() if has_slot or beside else self.queue.holding(self.ticket(tree))
+            async with slot, self.open_vm(manifest, network, beside) as guest:
                 if frozen:
                     await guest.scanner.freeze()
                 yield guest
@@ -91,6 +124,7 @@ class Context:
     async def open_vm(
         self, manifest: Manifest, network: Network | None = None, beside: GuestClient | None = None
     ) -> AsyncIterator[GuestClient]:
+        """The caller holds a slot for it."""
         vm = await self.worker.vms.open(manifest, network, beside.vm if beside else None)
         try:
             yield GuestClient(self.worker.vms, vm)

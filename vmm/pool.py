@@ -42,7 +42,7 @@ class Limits:
 
 @dataclass
 class _Slot:
-    """One unit of the cap. A guest shares it with the one that is about to replace it."""
+    """One unit of the cap. A guest that opens beside another shares its slot, if no other is free."""
 
     guests: int = 0
 
@@ -58,14 +58,15 @@ class Pool:
         self._prewarm = PrewarmPool(host, monitors, limits.images, limits.spares_per_image, self._background)
         self._free_slots = asyncio.Semaphore(limits.guests)
         self._taken_slots = 0
+        self._ending: set[asyncio.Task[None]] = set()
         self._refill_timers: dict[Instance, asyncio.TimerHandle] = {}
 
     async def fork(
         self, manifest: Manifest, network: Policy | None = None, beside: Instance | None = None, reuse: bool = True
     ) -> tuple[Instance, Start]:
-        """A running guest in the manifest's state. If it is to replace another, it shares that one's slot."""
+        """A running guest in the manifest's state. One `beside` another never waits for a slot."""
         monitor = await self.monitors.choose(manifest)
-        async with self._slot(self.running[beside] if beside else None) as slot:
+        async with self._slot(self.running[beside] if beside and self._free_slots.locked() else None) as slot:
             instance, start = await self._start(manifest, monitor, network, reuse)
             self.running[instance] = slot
         return instance, start
@@ -84,6 +85,7 @@ class Pool:
         self, machine_config: MachineConfig, files: BootFiles, disk: Volume, network: Policy | None = None
     ) -> Instance:
         async with self._slot() as slot:
+            await self._make_room()
             image = self._prewarm.add(machine_config)
             image.users += 1
             async with self._closing_on_error(Instance(self.host, image)) as instance:
@@ -109,7 +111,7 @@ class Pool:
     def terminate(self, instance: Instance) -> asyncio.Task[None]:
         """End a running guest. The caller need not wait."""
         self._release(self.running.pop(instance))
-        return self._background.start(self._close(instance))
+        return self._end(instance)
 
     async def evict_hot(self, states: set[str]) -> None:
         """End the hot guests whose manifests have one of these states."""
@@ -181,14 +183,21 @@ class Pool:
         return instance
 
     async def _take_spare(self, manifest: Manifest, monitor: Monitor) -> Instance:
-        while self.hot_vms and self._taken_slots + len(self.hot_vms) > self._limits.guests:
-            self._evict(next(iter(self.hot_vms)))
+        await self._make_room()
         image = self._prewarm.acquire(manifest)
         try:
             return await self._prewarm.take(image, monitor)
         except BaseException:
             self._prewarm.release(image)
             raise
+
+    async def _make_room(self) -> None:
+        """The cap also counts the guests that are hot, and those whose monitors have yet to exit."""
+        while self._taken_slots + len(self.hot_vms) + len(self._ending) > self._limits.guests:
+            if self._taken_slots + len(self.hot_vms) > self._limits.guests:
+                self._evict(next(iter(self.hot_vms)))
+            else:
+                await asyncio.wait(self._ending, return_when=asyncio.FIRST_COMPLETED)
 
     def _refill_in(self, seconds: float, instance: Instance) -> None:
         def refill() -> None:
@@ -229,7 +238,12 @@ class Pool:
 
     def _evict(self, instance: Instance) -> asyncio.Task[None]:
         del self.hot_vms[instance]
-        return self._background.start(self._close(instance))
+        return self._end(instance)
+
+    def _end(self, instance: Instance) -> asyncio.Task[None]:
+        self._ending.add(task := self._background.start(self._close(instance)))
+        task.add_done_callback(self._ending.remove)
+        return task
 
     def _evict_stale(self) -> None:
         for instance in [each for each in self.hot_vms if each.stale_at <= time.monotonic() or not each.alive]:

@@ -74,7 +74,7 @@ async def test_many_verbs_at_once_on_few_vms_all_end_and_lose_nothing(service, c
         seen = await until_admitted(sandboxes.run, id, Run(run="cat /log"))
         assert written[id] <= set(seen.stdout.split())
         await sandboxes.delete(id)
-    assert (runtime.slots.holders, runtime._sandboxes) == (set(), {})
+    assert (runtime.admission.running, runtime._sandboxes, service.context.queue.held) == ({}, {}, set())
     assert (await service.context.worker.status()).running_vms == 0
     assert not [each for each in caplog.records if each.exc_info]
 

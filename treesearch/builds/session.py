@@ -25,6 +25,7 @@ from treesearch.models.actions import ActionOptions
 from treesearch.models.network import Network
 from treesearch.models.records import Size, Timings
 from treesearch.models.templates import Options
+from treesearch.vm_queue import Ticket
 from treesearch.worker import Capture
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
@@ -76,10 +77,10 @@ class BuildSession:
         return self._lineage.nodes.manifest(node).disk
 
     async def bare(self, machine: MachineConfig) -> Manifest:
-        return (await self.shared.bare(machine)).manifest
+        return (await self.shared.bare(machine, self.project)).manifest
 
     async def blank(self, machine: MachineConfig) -> str:
-        root = await self._root(bare := await self.shared.bare(machine))
+        root = await self._root(bare := await self.shared.bare(machine, self.project))
         return await self._child(root, ("blank", machine.disk_mib), lambda: self._worker.vms.new_disk(bare.manifest))
 
     async def stacked(self, what: object, layers: Callable[[], Awaitable[list[dict[str, Any]]]]) -> str:
@@ -94,14 +95,14 @@ class BuildSession:
                 raise
             return Capture(bare.model_copy(update={"disk": disk}), pin, blobs, Size(), Timings())
 
-        return await self._child(await self._root(await self.shared.bare(MachineConfig())), what, make)
+        return await self._child(await self._root(await self.shared.bare(MachineConfig(), self.project)), what, make)
 
     async def of_template(self, template: TemplateRow, machine: MachineConfig) -> str:
         """Its disk as it would be after a clean shutdown."""
 
         async def make() -> Capture:
             bare = await self.bare(replace(machine, disk_mib=template.manifest.machine_config.disk_mib))
-            async with self.context.open_vm(template.manifest) as guest:
+            async with self._slot(), self.context.open_vm(template.manifest) as guest:
                 return await self._seal(bare, guest)
 
         return await self.grown(await self._child(await self._root(template), "sealed", make), machine)
@@ -132,9 +133,10 @@ class BuildSession:
         only_disk: bool = False,
     ) -> str:
         async def make() -> Capture:
+            bare = await self.bare(machine)
             async with self.guest(parent, machine, online, only_disk) as guest:
                 await work(guest)
-                return await self._seal(await self.bare(machine), guest)
+                return await self._seal(bare, guest)
 
         return await self._child(parent, what, make, afresh, quiet=False)
 
@@ -152,9 +154,13 @@ class BuildSession:
     ) -> AsyncIterator[GuestClient]:
         """A VM that has just mounted the node's disk."""
         manifest = (await self.bare(machine)).model_copy(update={"disk": self.disk(node)})
-        async with self.context.open_vm(manifest, self.network if online else None) as guest:
+        async with self._slot(), self.context.open_vm(manifest, self.network if online else None) as guest:
             await guest.disk.attach(only_disk, grow_to)
             yield guest
+
+    def _slot(self) -> AbstractAsyncContextManager[Ticket]:
+        """A project's builds take their turns as one tree."""
+        return self.context.queue.holding(Ticket(self.project))
 
     async def _root(self, template: TemplateRow) -> str:
         """Each template that is built on has a tree, which keeps its blobs. All images share one."""

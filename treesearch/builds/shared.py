@@ -11,6 +11,7 @@ from storage.concurrency import uncancellable
 from treesearch.context import Context
 from treesearch.errors import TreesearchError
 from treesearch.lineage.templates import HIDDEN, TemplateRow
+from treesearch.vm_queue import Ticket
 from treesearch.worker import Capture
 from vmm.machine import MachineConfig
 
@@ -47,20 +48,23 @@ class SharedWork:
                 entry.failure, entry.conditions = TreesearchError.from_json(error.to_json()), conditions
                 raise
 
-    async def ensure_template(self, name: str, version: str, make: Make) -> TemplateRow:
-        """For a template that is booted, and not built from steps."""
+    async def ensure_template(self, name: str, version: str, make: Make, project: str | None = None) -> TemplateRow:
+        """For a template that is booted, and not built from steps. All share it, but `project` gives the slot."""
         templates = self._lineage.templates
-        async with self.exclusive(name):
+        if (found := templates.find(name)) and found.version == version:
+            return found
+        # The slot comes first, or other projects would wait behind this one's quota.
+        async with self._context.queue.holding(Ticket(project)), self.exclusive(name):
             if not (found := templates.find(name)) or found.version != version:
                 capture = await make()
                 await self.commit(capture, lambda: templates.add(name, version, capture.manifest, capture.blobs, False))
         return templates.get(name)
 
-    async def bare(self, machine: MachineConfig) -> TemplateRow:
+    async def bare(self, machine: MachineConfig, project: str) -> TemplateRow:
         """A guest that has yet to mount a disk."""
         name = f"{HIDDEN}{machine.vcpus}-{machine.memory_mib}-{machine.disk_mib}"
         version = self._lineage.templates.get("base").version
-        return await self.ensure_template(name, version, lambda: self._context.worker.vms.bare(machine))
+        return await self.ensure_template(name, version, lambda: self._context.worker.vms.bare(machine), project)
 
     async def commit(self, capture: Capture, record: Callable[[], T]) -> T:
         """Record the capture in a transaction, or else abandon it."""

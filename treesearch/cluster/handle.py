@@ -1,6 +1,7 @@
 """One actor, as the API server sees it."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -32,6 +33,8 @@ class WorkerHandle:
     pinned: dict[str, Capture] = field(default_factory=dict)
     """The captures that it still has pinned, by their pin there."""
     working: int = 0
+    doing: Counter[str] = field(default_factory=Counter)
+    """Of that work, what needs no VM of its own: "commands" in open VMs, and the "uploads" of steps that have ended."""
     _peers_told: tuple[list[str], float] = ([], 0)
 
     def __post_init__(self) -> None:
@@ -39,8 +42,12 @@ class WorkerHandle:
         self._small_sends = Batcher(self._send)
 
     @property
+    def guests(self) -> int:
+        return len(self.vms) + self.working - self.doing.total()
+
+    @property
     def full(self) -> bool:
-        return len(self.vms) + self.working >= self.info.max_vms
+        return self.guests >= self.info.max_vms
 
     @property
     def load(self) -> float:
@@ -54,6 +61,14 @@ class WorkerHandle:
             yield
         finally:
             self.working -= 1
+
+    @contextmanager
+    def without_vm(self, work: str) -> Iterator[None]:
+        self.doing[work] += 1
+        try:
+            yield
+        finally:
+            self.doing[work] -= 1
 
     # A call costs the API server more than all else that a step does, so these two are spared where they can be.
 

@@ -109,6 +109,7 @@ def _hot_on(hosts: list[WorkerHandle], state: str) -> list[str]:
     return [host.id for host in hosts if state in host.info.hot]
 
 
-def _cost(host: WorkerHandle, holders: list[str]) -> tuple[bool, bool, float]:
+def _cost(host: WorkerHandle, holders: list[str]) -> tuple[bool, bool, bool, float]:
+    """Last comes a host that is full of open VMs, since they may never end."""
     distance = _OTHER if host.id not in holders else _MAKER if host.id == holders[0] else _HOLDER
-    return host.full, host.load >= 1, host.load + distance
+    return host.full, len(host.vms) >= host.info.max_vms, host.load >= 1, host.load + distance

@@ -90,6 +90,12 @@ class ClusterVms:
     def max_vms(self) -> int:
         return sum(host.info.max_vms for host in self._members.ready()) or self._settings.max_vms
 
+    @property
+    def capacity(self) -> int:
+        ready, attached = self._members.ready(), self._members.attached()
+        leaving = sum(host.guests for host in attached) - sum(host.guests for host in ready) if attached != ready else 0
+        return self.max_vms + leaving + sum(host.doing["uploads"] for host in attached)
+
     async def hosts(self, sandboxes: Collection[str] = ()) -> list[HostRecord]:
         async def record(member: Member, counted: set[str]) -> HostRecord:
             status, host = None, member.host
@@ -128,8 +134,12 @@ class ClusterVms:
     # Work that any host may do
 
     async def step(self, manifest: Manifest, action: Action, network: Network | None = None) -> Capture:
-        def step(host: WorkerHandle) -> Awaitable[Capture]:
-            return self._capture_on(host, "vms.step", manifest, action, network, upload=action.wait_for_upload)
+        async def step(host: WorkerHandle) -> Capture:
+            capture = await self._capture_on(host, "vms.step", manifest, action, network, upload=False)
+            if action.wait_for_upload:
+                with host.without_vm("uploads"):
+                    await self.blobs.upload_ahead(capture.pin)
+            return capture
 
         return await self._scheduler.run(manifest, step)
 
@@ -161,7 +171,10 @@ class ClusterVms:
         def open(host: WorkerHandle) -> Awaitable[str]:
             return self._open_on(host, "vms.open", manifest, network, beside if host is near else None)
 
-        return await self._scheduler.run(manifest, open, lambda host: host is near)
+        def preferred(host: WorkerHandle) -> bool:
+            return host is near and (not host.full or all(each.full for each in self._members.ready()))
+
+        return await self._scheduler.run(manifest, open, preferred)
 
     async def boot(self, machine_config: MachineConfig, disk: Volume, network: Network | None = None) -> str:
         return await self._scheduler.run(
@@ -181,7 +194,7 @@ class ClusterVms:
     reclaim = partialmethod(_forward, "vms.reclaim")
 
     async def run(self, vm: str, action: Action) -> Observation:
-        with (host := self._host_of(vm)).at_work():
+        with (host := self._host_of(vm)).at_work(), host.without_vm("commands"):
             return cast(Observation, await host.call("vms.run", vm, action))
 
     async def capture_disk(self, vm: str, bare: Manifest) -> Capture:
@@ -236,18 +249,18 @@ class ClusterVms:
         return capture
 
     async def _open_on(self, host: WorkerHandle, method: str, *arguments: Any) -> str:
-        async def open() -> str:
-            vm: str = await host.call(method, *arguments)
+        def note(vm: str) -> str:
+            """As the scheduler stops counting the call, and no sooner, or the host would look fuller than it is."""
             self._vms[vm], host.vms[vm] = host, []
             return vm
 
         async def undo() -> None:
             with suppress(TreesearchError):
-                await self.close(await opening)
+                await self.close(note(await opening))
 
-        opening = self._background.start(open(), awaited=True)
+        opening = self._background.start(host.call(method, *arguments), awaited=True)
         try:
-            return await asyncio.shield(opening)
+            return note(await asyncio.shield(opening))
         except asyncio.CancelledError:  # Cancelled in Ray, it might succeed unheard, and the VM would have no owner.
             self._background.start(undo())
             raise

@@ -56,6 +56,10 @@ class ProjectTable:
     def of_tree(self, tree: str) -> ProjectRecord:
         return self.get(self.name_of_tree(tree))
 
+    def max_vms(self, name: str) -> int | None:
+        most: int | None = self._db.value("select max_vms from projects where name = ?", name)
+        return most
+
     def add(self, project: NewProject) -> None:
         if self._db.value("select 1 from projects where name = ?", project.name):
             raise Conflict(f"project {project.name!r} exists; choose another name")

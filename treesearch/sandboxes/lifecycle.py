@@ -1,4 +1,4 @@
-"""What happens to sandboxes unasked: their time runs out, they idle, they have spare memory, or their host leaves."""
+"""What happens to sandboxes unasked: their time runs out, they idle, others need room, or their host leaves."""
 
 import asyncio
 import logging
@@ -12,6 +12,7 @@ from treesearch.lineage.sandboxes import deadline
 from treesearch.sandboxes.runtime import SandboxRuntime, locked
 from treesearch.sandboxes.snapshots import SnapshotManager
 from treesearch.sandboxes.state import Sandbox, SandboxVm, State
+from treesearch.vm_queue import Ticket
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +34,18 @@ class LifecycleController:
         self._under_way: set[str] = set()
 
     async def run(self) -> None:
-        slots = self._runtime.slots
+        admission = self._runtime.admission
         for tree in self._table.ephemeral.trees():
             self._start(tree, self._snapshots.purge_ephemeral)
         while True:
             for id in self._table.expired():
                 self._start(id, self._expire)
-            for sandbox in filter(self._due, slots.holders):
+            for sandbox in filter(self._due, admission.running):
                 self._start(sandbox.id, self._do_what_is_due)
-            if any(vm.idle for vm in slots.vms()):
-                self._start("the hosts", lambda _: slots.relieve())
+            if leaving := admission.in_the_way(each for each in admission.unlocked() if each.id not in self._under_way):
+                self._start(leaving.id, self._make_room)
+            elif any(vm.idle for vm in admission.vms()):
+                self._start("the hosts", self._relieve)
             await asyncio.sleep(_TICK_SECONDS)
 
     def _start(self, subject: str, work: Callable[[str], Awaitable[None]]) -> None:
@@ -67,6 +70,8 @@ class LifecycleController:
         """The step that its VM needs. Never during a request, which a move would cut off and the balloon would slow."""
         if not (vm := sandbox.vm) or vm.requests:
             return None
+        if not vm.ticket:
+            return self._runtime.swap_in if sandbox.state is State.SWAPPED and self._may_return(sandbox, vm) else None
         if self._vms.is_leaving(vm.id):
             return self._evacuate
         if sandbox.state is State.FROZEN:
@@ -74,6 +79,23 @@ class LifecycleController:
         if vm.idle:
             return self._freeze
         return self._reclaim if time.monotonic() - vm.reclaimed >= RECLAIM_EVERY else None
+
+    def _may_return(self, sandbox: Sandbox, vm: SandboxVm) -> bool:
+        """It may have work in the background, so it does not wait for a request. The delay keeps it from thrashing."""
+        queue, project = self._context.queue, self._runtime.admission.running[sandbox]
+        return not vm.idle and time.monotonic() - vm.swapped >= queue.patience and queue.is_spare(Ticket(project))
+
+    async def _relieve(self, _: str) -> None:
+        if sandbox := await self._runtime.admission.crowding():
+            await self._make_room(sandbox.id)
+
+    @locked
+    async def _make_room(self, sandbox: Sandbox) -> None:
+        if (vm := sandbox.vm) and vm.ticket and not vm.requests:
+            if vm.idle:
+                await self._runtime.suspend_or_recover(sandbox, State.EVICTED)
+            else:
+                await self._runtime.swap_out(sandbox, vm)
 
     @locked
     async def _do_what_is_due(self, sandbox: Sandbox) -> None:

@@ -58,10 +58,11 @@ class SandboxManager:
     async def pause_all(self) -> None:
         """For a shutdown. They are evicted, so their owners will find them as they were."""
         self._controller.cancel()
-        await asyncio.gather(*(self._evict(each.id) for each in self._runtime.slots.holders), return_exceptions=True)
+        running = self._runtime.admission.running
+        await asyncio.gather(*(self._evict(each.id) for each in running), return_exceptions=True)
 
     def open_vms(self) -> list[str]:
-        return [vm.id for vm in self._runtime.slots.vms()]
+        return [vm.id for vm in self._runtime.admission.vms()]
 
     def machine_config(self, row: SandboxRow) -> MachineConfig:
         return self._lineage.nodes.manifest(row.node).machine_config
@@ -76,7 +77,7 @@ class SandboxManager:
         self, node: str, count: int, private: bool | None = None, key: str | None = None
     ) -> list[SandboxRecord]:
         """All of them, or none. A key names one request, so with a key the waves are made here."""
-        self._context.require_forks(min(count, self._context.settings.max_forks) if key else count)
+        self._context.require_forks(node, min(count, self._context.settings.max_forks) if key else count)
         if key:
             self._require_copies(count)
         project = self._lineage.projects.name_of_tree(self._lineage.nodes.header(node).tree)
@@ -110,13 +111,14 @@ class SandboxManager:
         """
         with ExitStack() as request:
             sandbox, vm = await self._begin_request(id, wake, request)
+            guest = vm.guest
             try:
-                yield vm.guest
+                yield guest
             except HostLost as error:
                 raise HostLost(f"{error}; resume sandbox {id} at its last node") from error
             except GuestDied as error:
                 async with sandbox.lock:
-                    if sandbox.vm is not vm:
+                    if sandbox.vm is not vm or vm.guest is not guest or sandbox.state is State.SWAPPED:
                         raise VmEnded(f"sandbox {id} was rolled back, paused or deleted meanwhile") from error
                 raise GuestDied(f"{error}; roll the sandbox back or delete it") from error
 

@@ -14,9 +14,10 @@ from treesearch.guest.client import GuestClient, GuestDefaults
 from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, deadline
 from treesearch.models.network import Network
 from treesearch.replication.barrier import UploadBarrier
-from treesearch.sandboxes.admission import VmSlots
+from treesearch.sandboxes.admission import SandboxAdmission
 from treesearch.sandboxes.shielding import cancellable, shielded
 from treesearch.sandboxes.state import Sandbox, SandboxVm, State
+from treesearch.vm_queue import Ticket
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,7 +33,7 @@ class SandboxRuntime:
         self._context, self._lineage, self._vms, self._barrier = context, context.lineage, context.worker.vms, barrier
         self._table = context.lineage.sandboxes
         self._sandboxes: dict[str, Sandbox] = {}
-        self.slots = VmSlots(self._vms, partial(self.suspend_or_recover, state=State.EVICTED))
+        self._queue, self.admission = context.queue, SandboxAdmission(context)
 
     def get(self, id: str) -> Sandbox:
         """No VM survives the server, so a sandbox that it meets for the first time has none."""
@@ -71,13 +72,29 @@ class SandboxRuntime:
             await self.restore(sandbox, (row := sandbox.row).node)
             if row.reboot and may_reboot:
                 await self.reboot(sandbox)
+        elif not sandbox.vm.idle and self.admission.in_the_way([sandbox]):
+            with suppress(TreesearchError):  # One whose requests follow each other closely is never seen to wait.
+                await self.swap_out(sandbox, sandbox.vm)
         vm = sandbox.vm
         assert vm
+        if sandbox.state is State.SWAPPED:
+            await self.swap_in(sandbox, vm)
         if sandbox.state is State.FROZEN:
             with sandbox.entering(State.RUNNING, vm):
                 await self._vms.resume(vm.id)
         vm.used = time.monotonic()
         return vm
+
+    async def swap_out(self, sandbox: Sandbox, vm: SandboxVm) -> None:
+        """Give its slot up. Its owner sees no change, even in the next node's parent and actions."""
+        await self._stow(sandbox, vm)
+        await self._end_guest(vm)
+
+    async def swap_in(self, sandbox: Sandbox, vm: SandboxVm) -> None:
+        manifest, network = vm.captures[-1].manifest, self._network((row := sandbox.row).tree, row)
+        with sandbox.entering(State.RUNNING, vm):
+            ticket = self._context.ticket(row.tree, for_sandbox=True)
+            vm.guest, vm.ticket = await self._open(sandbox, ticket, lambda: self._vms.open(manifest, network))
 
     async def restore(self, sandbox: Sandbox, node: str, **changes: object) -> None:
         """Give it a new VM, at `node`."""
@@ -95,11 +112,9 @@ class SandboxRuntime:
         await self.suspend(sandbox, State.EVICTED)
         manifest = self._lineage.nodes.manifest((row := sandbox.row).node)
         machine_config = replace(manifest.machine_config, **hardware)
-        async with self.slots.admitting(sandbox):
-            with cancellable():
-                vm = await self._vms.boot(machine_config, manifest.disk, self._network(row.tree, row))
-            async with self._adopting(sandbox, vm, row.options.idle_after) as guest:
-                await self._take_over(sandbox, guest, defaults, reboot=False)
+        boot = partial(self._vms.boot, machine_config, manifest.disk, self._network(row.tree, row))
+        async with self._adopting(sandbox, row.tree, boot, row.options.idle_after) as guest:
+            await self._take_over(sandbox, guest, defaults, reboot=False)
         await self.checkpoint(sandbox, ephemeral=True)
 
     async def checkpoint(self, sandbox: Sandbox, ephemeral: bool) -> str:
@@ -120,17 +135,11 @@ class SandboxRuntime:
         if not (vm := sandbox.vm):
             with sandbox.entering(state):
                 return await self.update(sandbox, **state.columns, **changes)
-        try:
+        async with self._stopping(sandbox, vm):
             with sandbox.entering(state):
-                # Were it to run on, it could tell a caller of work that the node does not hold.
-                vm.captures.append(await self._vms.capture(vm.id, resume=False))
                 vm.history.seal()
                 node = await self._commit(sandbox, vm, ephemeral=True, **state.columns, **changes)
-        except BaseException:
-            with sandbox.entering(State.RUNNING, vm), suppress(GuestDied):
-                await self._vms.resume(vm.id)
-            raise
-        self.slots.release(sandbox)
+        self.admission.release(sandbox)
         await self._close(vm)
         await self._barrier.wait(node)
 
@@ -139,13 +148,13 @@ class SandboxRuntime:
         try:
             await self.suspend(sandbox, state, **changes)
         except TreesearchError as error:
-            if not (vm := sandbox.vm) or (not isinstance(error, GuestDied) and await self._vms.is_sound(vm.id)):
+            if not (vm := sandbox.vm) or not await self._is_lost(sandbox, vm, error):
                 raise
             expires = deadline(sandbox.row.options.retention)
             with sandbox.entering(State.PAUSED):
                 await self._close(vm)  # First, since on a full disk that makes room for the row.
                 await self.update(sandbox, **State.PAUSED.columns, recovered=True, expires=expires)
-            self.slots.release(sandbox)
+            self.admission.release(sandbox)
 
     async def delete(self, sandbox: Sandbox) -> None:
         vm = sandbox.vm
@@ -154,7 +163,7 @@ class SandboxRuntime:
                 async with self._lineage.writing():
                     self._table.delete(sandbox.id)
         del self._sandboxes[sandbox.id]
-        self.slots.release(sandbox)
+        self.admission.release(sandbox)
         if vm:
             await self._close(vm)
 
@@ -177,26 +186,77 @@ class SandboxRuntime:
         with self._context.protect(node) as manifest:
             with cancellable():
                 await self._barrier.wait(node)
-            async with self.slots.admitting(sandbox):
-                network = self._network(self._lineage.nodes.header(node).tree, spec)
-                with cancellable():
-                    vm = await self._vms.open(manifest, network, sandbox.vm.id if sandbox.vm else None)
-                async with self._adopting(sandbox, vm, spec.options.idle_after) as guest:
-                    yield guest
+            tree = self._lineage.nodes.header(node).tree
+            fork = partial(self._vms.open, manifest, self._network(tree, spec), sandbox.vm.id if sandbox.vm else None)
+            async with self._adopting(sandbox, tree, fork, spec.options.idle_after) as guest:
+                yield guest
 
     @asynccontextmanager
-    async def _adopting(self, sandbox: Sandbox, vm: str, idle_after: float | None) -> AsyncIterator[GuestClient]:
-        """If the block succeeds the sandbox runs in `vm`, and only then does its old VM end. Otherwise `vm` ends."""
-        old, new = sandbox.vm, SandboxVm(GuestClient(self._vms, vm), idle_after)
-        try:
-            with sandbox.entering(State.RUNNING, new):
-                yield new.guest
-        except BaseException:
-            await self._close(new)
-            raise
+    async def _adopting(
+        self, sandbox: Sandbox, tree: str, open: Callable[[], Awaitable[str]], idle_after: float | None
+    ) -> AsyncIterator[GuestClient]:
+        """If the block succeeds the sandbox runs in a new VM, and only then is its old one given up."""
+        old, ticket = sandbox.vm, self._context.ticket(tree, for_sandbox=True)
+        with self.admission.admitting(sandbox, ticket.project):
+            guest, ticket = await self._open(sandbox, ticket, open)
+            new = SandboxVm(guest, idle_after, ticket)
+            try:
+                with sandbox.entering(State.RUNNING, new):
+                    yield guest
+            except BaseException:
+                await self._close(new)
+                raise
         new.used = time.monotonic()
         if old:
             await self._close(old)
+
+    async def _open(
+        self, sandbox: Sandbox, ticket: Ticket, open: Callable[[], Awaitable[str]]
+    ) -> tuple[GuestClient, Ticket]:
+        """A guest and its slot. With no second slot free, a sandbox is swapped out and passes its own slot on."""
+        if not (old := sandbox.vm) or not old.ticket:
+            with cancellable():
+                await self._queue.take(ticket)
+        elif not self._queue.take_if_free(ticket):
+            await self._stow(sandbox, old)
+            await self._vms.close(old.id)
+            ticket, old.ticket = old.ticket, None
+        try:
+            with cancellable():
+                return GuestClient(self._vms, await open()), ticket
+        except BaseException:
+            self._queue.release(ticket)
+            raise
+
+    @asynccontextmanager
+    async def _stopping(self, sandbox: Sandbox, vm: SandboxVm) -> AsyncIterator[None]:
+        """In the block, its last capture holds all that it has done. If the block fails, it goes on as before."""
+        if sandbox.state is State.SWAPPED:
+            yield
+            return
+        try:
+            # Were it to run on, it could tell a caller of work that the capture does not hold.
+            vm.captures.append(await self._vms.capture(vm.id, resume=False))
+            yield
+        except BaseException:
+            with sandbox.entering(State.RUNNING, vm), suppress(GuestDied):
+                await self._vms.resume(vm.id)
+            raise
+
+    async def _stow(self, sandbox: Sandbox, vm: SandboxVm) -> None:
+        """Make it safe to end its guest. A dead one has nothing to keep, and its owner hears so at the next request."""
+        try:
+            with sandbox.entering(State.SWAPPED, vm):
+                async with self._stopping(sandbox, vm):
+                    vm.swapped = time.monotonic()
+        except TreesearchError as error:
+            if not await self._is_lost(sandbox, vm, error):
+                raise
+
+    async def _is_lost(self, sandbox: Sandbox, vm: SandboxVm, error: TreesearchError) -> bool:
+        if sandbox.state is State.SWAPPED:
+            return False
+        return isinstance(error, GuestDied) or not await self._vms.is_sound(vm.id)
 
     async def _commit(self, sandbox: Sandbox, vm: SandboxVm, ephemeral: bool, **changes: object) -> str:
         async with self._lineage.writing():
@@ -211,8 +271,16 @@ class SandboxRuntime:
         return node
 
     async def _close(self, vm: SandboxVm) -> None:
-        await self._vms.close(vm.id)
+        await self._end_guest(vm)
         await self._release_captures(vm)
+
+    async def _end_guest(self, vm: SandboxVm) -> None:
+        try:
+            await self._vms.close(vm.id)
+        finally:
+            if vm.ticket:
+                self._queue.release(vm.ticket)
+            vm.ticket = None
 
     async def _release_captures(self, vm: SandboxVm) -> None:
         while vm.captures:

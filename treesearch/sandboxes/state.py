@@ -4,10 +4,10 @@ Locks are taken in this order, and no one waits for a lock while holding a later
 
 1. the lock of a request's idempotency key;
 2. the lock of one sandbox;
-3. the admission lock, in `VmSlots`;
+3. a slot in the queue for VMs;
 4. the locks of the layers below, such as the collector's. Those layers cannot reach a sandbox's lock.
 
-Evicting is the one thing that needs a second sandbox. It takes that lock only if it is free, so it never waits for it.
+A sandbox that waits for a slot holds none. The one that makes room for it does so in a task of its own.
 """
 
 import time
@@ -25,6 +25,7 @@ from treesearch.lineage.nodes import NewNode
 from treesearch.lineage.sandboxes import SandboxRow, SandboxTable
 from treesearch.models.actions import ActionOptions
 from treesearch.sandboxes.history import History
+from treesearch.vm_queue import Ticket
 from treesearch.worker import Capture
 
 _SAMPLES_REMEMBERED = 100
@@ -36,6 +37,8 @@ class State(Enum):
     RUNNING = auto()
     FROZEN = auto()
     """It is idle, so its VM is stopped and uses no CPU. The row says `running`."""
+    SWAPPED = auto()
+    """Other work needed its slot, so its VM was captured and ended. That makes no node, and the row says `running`."""
     EVICTED = auto()
     """The server saved it as a node and ended its VM. Its owner need never notice, and its time to live runs on."""
     PAUSED = auto()
@@ -48,11 +51,12 @@ class State(Enum):
         return {"state": "running" if self in _WITH_VM else "paused", "evicted": self is State.EVICTED}
 
 
-_WITH_VM = State.RUNNING, State.FROZEN
+_WITH_VM = State.RUNNING, State.FROZEN, State.SWAPPED
 TRANSITIONS = {
     State.STARTING: {State.RUNNING, State.DELETED},
-    State.RUNNING: {State.RUNNING, State.FROZEN, State.EVICTED, State.PAUSED, State.DELETED},  # A rollback swaps VMs.
-    State.FROZEN: {State.RUNNING, State.EVICTED, State.PAUSED, State.DELETED},
+    State.RUNNING: {*_WITH_VM, State.EVICTED, State.PAUSED, State.DELETED},  # A rollback replaces its VM.
+    State.FROZEN: {State.RUNNING, State.SWAPPED, State.EVICTED, State.PAUSED, State.DELETED},
+    State.SWAPPED: {State.RUNNING, State.EVICTED, State.PAUSED, State.DELETED},
     State.EVICTED: {State.RUNNING, State.PAUSED, State.DELETED},
     State.PAUSED: {State.RUNNING, State.DELETED},
     State.DELETED: set(),
@@ -65,12 +69,15 @@ class SandboxVm:
 
     guest: GuestClient
     idle_after: float | None
+    ticket: Ticket | None = None
+    """Its slot. Without one its guest has ended: it was swapped out, or found dead."""
     history: History = field(default_factory=History)
     captures: list[Capture] = field(default_factory=list)
-    """Stored but not recorded, because a commit failed. Later captures build on them, so the next node takes them."""
+    """Those of swaps and of failed commits. Later captures build on them, so the next node takes them."""
     requests: int = 0
     used: float = field(default_factory=time.monotonic)
     reclaimed: float = field(default_factory=time.monotonic)
+    swapped: float = 0
     samples: deque[tuple[float, GuestHealth]] = field(default_factory=lambda: deque(maxlen=_SAMPLES_REMEMBERED))
 
     @property
@@ -96,7 +103,7 @@ class SandboxVm:
 
 
 class Sandbox:
-    """The server's one object for a sandbox. It has a `vm` exactly while it is running or frozen."""
+    """The server's one object for a sandbox. It has a `vm` exactly while it is running, frozen or swapped."""
 
     def __init__(self, id: str, state: State, table: SandboxTable) -> None:
         self.id, self.state, self._table = id, state, table

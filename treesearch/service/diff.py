@@ -34,7 +34,11 @@ async def diff(context: Context, node: str, against: str | None, paths: list[str
     if against is None:
         raise InvalidRequest(f"node {node} has no parent; name another node in `against`")
     related = nodes.manifest(node).boot == nodes.manifest(against).boot
-    async with context.fork(against, frozen=True) as before, context.fork(node, beside=before, frozen=True) as after:
+    async with (
+        context.slots(node, against, count=2),
+        context.fork(against, frozen=True, has_slot=True) as before,
+        context.fork(node, beside=before, frozen=True) as after,
+    ):
         roots = {path for path, _ in await before.scanner.resolve([path.encode() for path in paths or ["/"]])}
         found = await compare(before, after, roots, related)
         pairs = ((_unless_folder(found.old.get(path)), _unless_folder(found.new.get(path))) for path in found.differing)

@@ -31,7 +31,7 @@ class Expander:
 
     async def expand(self, node: str, actions: list[Action]) -> list[Result]:
         """A cancellation ends the steps that have no key. The others run on, so that a retry finds them."""
-        self._context.require_forks(len(actions))
+        self._context.require_forks(node, len(actions))
         parent = self._nodes.header(node)
         if not any(action.key and self._nodes.by_key(parent.tree, action.key) for action in actions):
             _require_open(parent)
@@ -47,7 +47,7 @@ class Expander:
         """Each item's position and result, as they finish. Leaving the block cancels what is left."""
         if (project, batch.id) in self._batches:
             raise Conflict(f"batch {batch.id!r} is still running; cancel it or choose another id")
-        self._context.require_queue(len(batch.items))
+        self._context.require_queue(batch.items[0].node, len(batch.items))
         # One parent's items go in waves, as its expands would.
         waves = {item.node: asyncio.Semaphore(self._context.settings.max_forks) for item in batch.items}
         finished: asyncio.Queue[asyncio.Task[Result]] = asyncio.Queue()
@@ -85,9 +85,13 @@ class Expander:
                 task.cancel()
 
     async def warm(self, node: str, count: int) -> None:
-        self._context.require_forks(count)
+        async def warm(manifest: Manifest) -> None:
+            async with self._context.queue.holding(self._context.ticket(self._nodes.header(node).tree)):
+                await self._worker.vms.warm(manifest)
+
+        self._context.require_forks(node, count)
         with self._context.use(node) as manifest:
-            await gather_all(*(self._worker.vms.warm(manifest) for _ in range(count)))
+            await gather_all(*(warm(manifest) for _ in range(count)))
 
     async def _attempt(self, node: str, action: Action) -> Result:
         """Even a bug is a result, since its siblings' nodes must still be reported."""
@@ -124,7 +128,8 @@ class Expander:
         if isinstance(action, Noop):
             return NewNode(manifest, action=action.payload(), observation=Observation(), options=action), None
         try:
-            made = await self._worker.vms.step(manifest, action, self._context.lineage.trees.network(parent.tree))
+            async with self._context.queue.holding(self._context.ticket(parent.tree)):
+                made = await self._worker.vms.step(manifest, action, self._context.lineage.trees.network(parent.tree))
         except Damaged:
             await self._barrier.wait(parent.id)  # It may be lost, and not yet known to be.
             raise

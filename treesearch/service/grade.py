@@ -47,7 +47,7 @@ class _NodeState:
         return templates.of_tree(nodes.header(self.node).tree).manifest if self.template else nodes.manifest(self.node)
 
     def fork(self, beside: GuestClient | None = None, frozen: bool = False) -> AbstractAsyncContextManager[GuestClient]:
-        return self.context.fork(self.node, self.template, beside, frozen)
+        return self.context.fork(self.node, self.template, beside, frozen, has_slot=True)
 
 
 class _NoScore(Exception):
@@ -92,9 +92,22 @@ async def _worked_before(graded: _NodeState, base: _NodeState, grader: Grader) -
 
 
 async def _attempt(graded: _NodeState, base: _NodeState, grader: Grader) -> Grade:
-    """Any second VM is opened `beside` the grader's, and only one at a time."""
-    async with (base if grader.mode == "clean" else graded).fork() as guest, AsyncExitStack() as stack:
-        env = await environment(guest, grader, base.manifest, lambda: base.fork(guest))
+    """Only `paths` and `ports` need a second VM beside the grader's, and they need it one after the other."""
+    context, own = graded.context, base if grader.mode == "clean" else graded
+    slots = context.slots(graded.node, own.node, count=2 if grader.paths or grader.ports else 1)
+    guest: GuestClient
+
+    @asynccontextmanager
+    async def base_instead() -> AsyncIterator[GuestClient]:
+        nonlocal guest
+        await stack.aclose()
+        async with base.fork() as untouched:
+            yield untouched
+        guest = await stack.enter_async_context(own.fork())
+
+    async with slots as ticket, AsyncExitStack() as stack:
+        guest = await stack.enter_async_context(own.fork())
+        env = await environment(guest, grader, base.manifest, base_instead)
         has_lost = False
         if grader.paths:
             async with graded.fork(guest, frozen=True) as source, _refusal_is_no_score(guest, source):
@@ -105,6 +118,8 @@ async def _attempt(graded: _NodeState, base: _NodeState, grader: Grader) -> Grad
             server = await stack.enter_async_context(graded.fork(guest))
             listening = await stack.enter_async_context(forwarding(guest, server, grader.ports))
             has_lost |= set(listening) != set(grader.ports)
+        else:
+            context.queue.release(ticket, keep=1)
         async with _refusal_is_no_score(guest):
             made = await prepare(guest, grader)
             seen = await guest.run(grader.model_copy(update={"env": env}).action)

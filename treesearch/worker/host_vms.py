@@ -51,6 +51,10 @@ class HostVms:
         self.instances: dict[str, Instance] = {}
         self._resources = AsyncExitStack()
 
+    @property
+    def capacity(self) -> int:
+        return self.max_vms
+
     async def start(self, present: str | None = None, stored: Callable[[], StoredSnapshots] = StoredSnapshots) -> str:
         settings, cache, volumes = self._settings, bootimage.cache_dir(), self.blobs.volumes
         async with AsyncExitStack() as stack:

@@ -61,6 +61,10 @@ class VmManager(Protocol):
     @property
     def max_vms(self) -> int: ...
 
+    @property
+    def capacity(self) -> int:
+        """How many steps and open VMs there may be now: `max_vms`, and those that take no room on a ready host."""
+
     async def hosts(self, sandboxes: Collection[str] = ()) -> list[HostRecord]:
         """`sandboxes` are the open VMs to count as such."""
 
@@ -93,7 +97,7 @@ class VmManager(Protocol):
     # Open VMs
 
     async def open(self, manifest: Manifest, network: Network | None = None, beside: str | None = None) -> str:
-        """A running fork. One that opens `beside` another counts as one with it against `max_vms`."""
+        """A running fork. One `beside` another goes near it and never waits, so its caller must have seen to room."""
 
     async def boot(self, machine_config: MachineConfig, disk: Volume, network: Network | None = None) -> str:
         """A VM that has a snapshot's files and none of its processes."""

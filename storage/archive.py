@@ -40,8 +40,13 @@ class ArchiveWriter:
         self._stream, self._volumes, self._store = stream, volumes, volumes.store
         self._written: set[str] = set()
 
-    def add_note(self, note: bytes) -> None:
-        self._add("notes", note)
+    def add_note(self, frame: bytes) -> None:
+        """A note may be far larger than its zstd frame, so it is only ever held as that."""
+        digest, size = hashlib.sha256(), 0
+        for piece in zstandard.ZstdDecompressor().read_to_iter(frame):
+            digest.update(piece)
+            size += len(piece)
+        self._member("notes", digest.hexdigest(), size, zstandard.ZstdDecompressor().read_to_iter(frame))
 
     def add_blob(self, digest: str) -> None:
         self._add("blobs", self._store.read(digest))
@@ -100,8 +105,9 @@ def writing(path: Path, volumes: Volumes) -> Iterator[ArchiveWriter]:
 
 
 def read(path: Path, pin: BlobPin) -> list[bytes]:
-    """Store the blobs of a file that anyone may have made, and return its notes."""
+    """Store the blobs of a file that anyone may have made, and return its notes, each as a zstd frame."""
     notes: list[bytes] = []
+    note_bytes = 0
     try:
         with path.open("rb") as file, zstandard.ZstdDecompressor().stream_reader(file) as stream:
             for _ in range(_MOST_MEMBERS):
@@ -114,10 +120,10 @@ def read(path: Path, pin: BlobPin) -> list[bytes]:
                 if not (named := _MEMBER.fullmatch(header.name)) or not header.isreg() or header.size < 0:
                     raise BadFormat(f"has the member {header.name!r}, which this release does not know")
                 if named[1] == "notes":
-                    if header.size + sum(map(len, notes)) > _MOST_NOTE_BYTES:
+                    if (note_bytes := note_bytes + header.size) > _MOST_NOTE_BYTES:
                         raise BadFormat(f"has more than {_MOST_NOTE_BYTES >> 30} GiB of records")
-                    notes.append(b"".join(_exactly(stream, header.size)))
-                    digest = hashlib.sha256(notes[-1]).hexdigest()
+                    frame, digest = _note(stream, header.size)
+                    notes.append(frame)
                 elif header.size + _KEPT_FREE > shutil.disk_usage(pin.store.root).free:
                     raise OSError(errno.ENOSPC, "the archive does not fit")
                 else:
@@ -128,6 +134,15 @@ def read(path: Path, pin: BlobPin) -> list[bytes]:
     except (zstandard.ZstdError, tarfile.TarError) as error:
         raise BadFormat(f"is damaged, or of another kind ({error})") from error
     raise BadFormat(f"has more than {_MOST_MEMBERS} members")
+
+
+def _note(stream: BinaryIO, size: int) -> tuple[bytes, str]:
+    """Its frame and its digest."""
+    frame, parts, digest = zstandard.ZstdCompressor(1).compressobj(size), [], hashlib.sha256()
+    for piece in _exactly(stream, size):
+        digest.update(piece)
+        parts.append(frame.compress(piece))
+    return b"".join([*parts, frame.flush()]), digest.hexdigest()
 
 
 def _exactly(stream: BinaryIO, size: int) -> Iterator[bytes]:

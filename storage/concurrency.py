@@ -6,6 +6,7 @@ anyio's shielded scopes cannot do the first, since `Task.cancel()` and `asyncio.
 import asyncio
 import copy
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import Any, Generic, TypeVar, TypeVarTuple
@@ -15,6 +16,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 Arguments = TypeVarTuple("Arguments")
 log = logging.getLogger(__name__)
+
+_TURN_SECONDS = 0.005
 
 
 async def uncancellable(work: Awaitable[T]) -> T:
@@ -34,6 +37,16 @@ async def uncancellable(work: Awaitable[T]) -> T:
 async def in_thread(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """Like `asyncio.to_thread`, but the caller's clean-up never runs while the thread still does."""
     return await uncancellable(asyncio.get_running_loop().run_in_executor(None, function, *arguments))
+
+
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    """For a long loop that must stay on the event loop: other tasks get a turn every few milliseconds."""
+    due = time.monotonic() + _TURN_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() >= due:
+            await asyncio.sleep(0)
+            due = time.monotonic() + _TURN_SECONDS
 
 
 async def gather_all(*work: Awaitable[T]) -> list[T]:

@@ -31,20 +31,20 @@ class Collector:
         doomed = self._nodes.ready_among(chosen) - self.protected(tree)
         owners = self._graph.with_ancestors(doomed, only_pruned=True)
         if dry_run:
-            return Pruned(nodes=len(doomed), bytes_freed=await self._free(owners, doomed, dry_run=True))
+            records = self._nodes.large.of_nodes(tree, self._purgeable(tree, chosen, doomed)) if purge else 0
+            return Pruned(nodes=len(doomed), bytes_freed=records + await self._free(owners, doomed, dry_run=True))
         manifests = self._nodes.manifests(doomed)
         self._lineage.make_room()
         async with self._lineage.writing():
             counted = self._nodes.drop_snapshots(tree, doomed) if doomed else 0
-            if purge:
-                self._nodes.purge(tree, self._purgeable(tree, chosen))
+            records = self._nodes.purge(tree, self._purgeable(tree, chosen, doomed)) if purge else 0
         self._context.users.interrupt(doomed, NodePruned("the node was pruned while this work waited or ran"))
         await self._worker.vms.forget({manifest.state for manifest in manifests.values()})
         freed = await self._free(owners, doomed)
         if freed != counted and not self._replicator:  # With a repository, what this host frees says little.
             async with self._lineage.writing():
                 self._lineage.trees.add_bytes(tree, counted - freed)
-        return Pruned(nodes=len(doomed), bytes_freed=freed)
+        return Pruned(nodes=len(doomed), bytes_freed=records + freed)
 
     async def delete_tree(self, name: str) -> Pruned:
         """Its records too, and its pinned nodes."""
@@ -74,6 +74,7 @@ class Collector:
             freed, gone = await uncancellable(self._worker.blobs.collect(roots, candidates))
             async with self._lineage.writing():
                 self._lineage.blobs.remove(gone)
+            await self._lineage.compactor.shrink()
             return freed
 
     async def check(self) -> CheckReport:
@@ -96,11 +97,12 @@ class Collector:
         manifests = self._nodes.manifests(doomed)
         self._lineage.make_room()
         async with self._lineage.writing():
+            records = self._nodes.large.of_tree(tree)
             self._lineage.trees.delete(tree)
             self._lineage.templates.drop_unused()
         self._context.users.interrupt(doomed, NotFound(f"tree {tree} was deleted while this work waited or ran"))
         await self._worker.vms.forget({manifest.state for manifest in manifests.values()})
-        return Pruned(nodes=len(doomed), bytes_freed=await self._free(nodes, doomed))
+        return Pruned(nodes=len(doomed), bytes_freed=records + await self._free(nodes, doomed))
 
     async def _free(self, owners: set[str], doomed: set[str], dry_run: bool = False) -> int:
         """Collect what `owners` stored.
@@ -120,6 +122,7 @@ class Collector:
         if not dry_run:
             async with self._lineage.writing():
                 blobs.remove(gone)
+            await self._lineage.compactor.shrink()
             self._lineage.keep_room()
         return freed
 
@@ -128,7 +131,7 @@ class Collector:
         if base := self._lineage.templates.find("base"):
             await self._worker.vms.free_images(base.manifest, everything)
 
-    def _purgeable(self, tree: str, chosen: set[str]) -> set[str]:
+    def _purgeable(self, tree: str, chosen: set[str], doomed: set[str]) -> set[str]:
         """A record stays while another that stays descends from it, and the root's always does."""
-        needed = self._graph.with_other_children(chosen) | self._nodes.ready_among(chosen)
+        needed = self._graph.with_other_children(chosen) | self._nodes.ready_among(chosen) - doomed
         return chosen - self._graph.with_ancestors({*needed, self._lineage.trees.get(tree).root})

@@ -31,7 +31,9 @@ def export(
         Format | None, typer.Option("--format", "-f", case_sensitive=False, help="By the file's ending, or else jsonl.")
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Standard output unless given.")] = None,
-    node: Annotated[str | None, typer.Option(help="For atif: only the path to this node.")] = None,
+    node: Annotated[
+        str | None, typer.Option(help="Only the path to this node. Not for preferences or advantages.")
+    ] = None,
     min_gap: Annotated[float | None, typer.Option(help="For preferences: the least difference in a pair.")] = None,
     group: Annotated[list[str] | None, typer.Option(help="For advantages: another tree of the same task.")] = None,
     run: Annotated[str | None, typer.Option(help="Every tree of this run. Graphs and pages go into a folder.")] = None,

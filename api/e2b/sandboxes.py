@@ -4,12 +4,14 @@ from datetime import datetime
 from typing import Annotated
 from urllib.parse import parse_qsl, unquote
 
-from fastapi import Header, Query
+from fastapi import Header, Query, Response
 
 from api.dependencies import Project, SandboxId, TheService
 from api.e2b import template_names
 from api.e2b.common import Json, Paged, control_router, iso_time, unsupported, untagged
 from api.e2b.requests import Connect, CreateSandbox, CreateSnapshot, Egress, Fork, Retention, Timeout
+from api.listing import listing
+from storage.concurrency import paced
 from treesearch.builds.builtin import CODE_INTERPRETER
 from treesearch.models.lifetime import Snapshot
 from treesearch.sandboxes import SandboxRow
@@ -50,17 +52,19 @@ async def list_sandboxes(
     state: Annotated[list[str] | None, Query()] = None,
     template: str | None = None,
     started_after: Annotated[datetime | None, Query(alias="startedAfter")] = None,
-) -> list[Json]:
+) -> Response:
     labels = {(unquote(name), unquote(value)) for name, value in parse_qsl(metadata, keep_blank_values=True)}
-    found = [
-        row
-        for row in service.sandboxes.of_project(project)
+    rows = service.sandboxes.of_project(project)
+    created = {
+        row.id: row.created
+        async for row in paced(rows)
         if labels <= row.options.metadata.items()
         and (not state or _state(row) in ",".join(state).split(","))
         and (not template or untagged(template) == row.source)
         and (not started_after or row.since >= started_after.timestamp())
-    ]
-    return [_info(service, row) for row in paging.page(found, lambda row: row.created)]
+    }
+    page = rows.only(paging.page(created, created.__getitem__))
+    return await listing(None, (_info(service, row) for row in page), paging.response.headers)
 
 
 @router.get("/sandboxes/{id}")

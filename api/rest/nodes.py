@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel
 
 from api.dependencies import Caller, NodeId, Project, TheService
+from api.listing import listing
 from api.middleware.body import JsonRoute
 from api.rest.common import Failed, Made, Resources, outcome, stream
 from api.rest.sandboxes import FilePath, Sandboxes
@@ -78,16 +79,16 @@ async def read_node_file(service: TheService, resources: Resources, id: NodeId, 
     return await stream(guest.files.read(path))
 
 
-@router.get("/nodes/{id}/children")
-async def children(service: TheService, id: NodeId) -> Nodes:
+@router.get("/nodes/{id}/children", response_model=Nodes)
+async def children(service: TheService, id: NodeId) -> Response:
     """Oldest first, pruned ones too."""
-    return Nodes(nodes=service.nodes.children(id))
+    return await listing("nodes", service.nodes.children(id))
 
 
-@router.get("/nodes/{id}/path")
-async def path(service: TheService, id: NodeId) -> Nodes:
+@router.get("/nodes/{id}/path", response_model=Nodes)
+async def path(service: TheService, id: NodeId) -> Response:
     """From the tree's origin down to the node."""
-    return Nodes(nodes=service.nodes.path(id))
+    return await listing("nodes", service.nodes.path(id))
 
 
 @router.patch("/nodes/{id}")

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from api.dependencies import Caller, Project, SandboxId, TheService
+from api.listing import listing
 from api.middleware.body import JsonRoute
 from api.rest.common import Resources, stream
 from treesearch.errors import Forbidden
@@ -141,10 +142,10 @@ async def write_sandbox_file(
         await write_file(guest, service.sandboxes.history(id, guest), path, request.stream(), user)
 
 
-@router.get("/sandboxes")
-async def list_sandboxes(service: TheService, caller: Caller, project: Project) -> Sandboxes:
+@router.get("/sandboxes", response_model=Sandboxes)
+async def list_sandboxes(service: TheService, caller: Caller, project: Project) -> Response:
     """Running and paused, oldest first."""
-    return Sandboxes(sandboxes=[_as_told(row, caller) for row in service.sandboxes.of_project(project)])
+    return await listing("sandboxes", (_as_told(row, caller) for row in service.sandboxes.of_project(project)))
 
 
 @router.get("/sandboxes/{id}")

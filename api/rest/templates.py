@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from api.dependencies import Caller, TheService, TheTemplates
+from api.listing import listing
 from api.middleware.body import JsonRoute
 from api.rest.common import JSON_LINES, Failure, Resources, as_line, lines_of
 from api.rest.server import Collected
@@ -36,10 +37,10 @@ class BuildLine(BaseModel):
     error: Failure | None = None
 
 
-@router.get("")
-async def list_templates(templates: TheTemplates) -> Templates:
+@router.get("", response_model=Templates)
+async def list_templates(templates: TheTemplates) -> Response:
     """By name."""
-    return Templates(templates=templates.all())
+    return await listing("templates", templates.all())
 
 
 @router.post("")

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from api.dependencies import Caller, Project, TheService, TreeId
+from api.listing import listing
 from api.middleware.body import JsonRoute
 from api.rest.common import JSON_LINES, Resources, stream
 from api.web import page
@@ -57,14 +58,14 @@ async def open_tree(service: TheService, project: Project, body: OpenTree) -> Tr
     return with_root(service, await service.trees.open(project, body))
 
 
-@router.get("")
+@router.get("", response_model=Trees)
 async def list_trees(
     service: TheService,
     caller: Caller,
     name: str | None = None,
     run: Annotated[str | None, Query(description="Only those whose metadata has this as `run`.")] = None,
     metadata: Annotated[str, Query(description="A JSON object. Only those whose metadata has all its entries.")] = "{}",
-) -> Trees:
+) -> Response:
     """Those in the repository too."""
     try:
         wanted = _OBJECT.validate_json(metadata) | ({} if run is None else {"run": run})
@@ -72,7 +73,7 @@ async def list_trees(
         raise InvalidRequest('metadata must be a JSON object, such as {"model": "small"}') from None
     scope = caller.scope
     found = await service.trees.all(scope.project, name, wanted)
-    return Trees(trees=[tree for tree in found if scope.lists(tree)])
+    return await listing("trees", await found.where(scope.lists) if scope.limited else found)
 
 
 @router.get("/{id}")
@@ -95,21 +96,21 @@ async def delete_tree(service: TheService, id: TreeId) -> Pruned:
 
 @router.get("/{id}/nodes")
 async def list_nodes(service: TheService, id: TreeId, after: Cursor = 0, limit: Limit = 500) -> Page:
-    """A page of them, oldest first."""
+    """A page of them, oldest first. It ends at `limit` nodes, or once it holds 4 MiB."""
     nodes, following = service.trees.nodes(id, after, limit)
     return Page(nodes=nodes, next=following)
 
 
-@router.get("/{id}/events")
+@router.get("/{id}/events", response_model=Events)
 async def events(
     service: TheService,
     id: TreeId,
     after: Cursor = 0,
     limit: Limit = 1000,
     wait: Annotated[float, Query(ge=0, le=60)] = 0,
-) -> Events:
+) -> Response:
     """Those past the cursor `after`. If there are none, waits up to `wait` seconds for one."""
-    return Events(events=await service.trees.events(id, after, limit, wait))
+    return await listing("events", await service.trees.events(id, after, limit, wait))
 
 
 @router.get("/{id}/state")

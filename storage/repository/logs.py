@@ -5,10 +5,8 @@ import io
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import zstandard
 from tenacity import retry, retry_if_exception_type
 
-from storage.errors import BadFormat
 from storage.repository.contract import ObjectInfo, Repository
 
 _READS_AT_ONCE = 16
@@ -29,8 +27,7 @@ class Logs:
         def follows() -> bool:  # Entries are deleted oldest first, so while one is there the next was never deleted.
             return not number or bool(self._repository.stat(_key(log, number - 1)))
 
-        compressed = zstandard.ZstdCompressor(write_checksum=True).compress(data)
-        if not (follows() and self._repository.create(key, compressed)):
+        if not (follows() and self._repository.create(key, data)):
             return False
         if follows():
             return True
@@ -78,10 +75,7 @@ class Logs:
         return [int(name) for name in names if name.isdecimal()]
 
     def entry(self, log: str, number: int) -> bytes:
-        try:
-            return zstandard.decompress(self._repository.read(_key(log, number)))
-        except zstandard.ZstdError as error:
-            raise BadFormat(f"{_key(log, number)} in {self._repository} is damaged") from error
+        return self._repository.read(_key(log, number))
 
 
 def _key(log: str, number: int) -> str:

@@ -157,4 +157,4 @@ async def test_a_newer_archive_or_a_newer_manifest_in_one_is_refused(expected, t
         for path, cause in ((tmp_path / "newer", f"archive has format {newer}"), (saved, "snapshot.* has format 99")):
             with pytest.raises(treesearch.Incompatible, match=f"{cause}.*upgrade treesearch"):
                 await service.archives.import_tree("default", path, None)
-        assert (service.lineage.trees.all("default"), await service.context.worker.blobs.digests()) == ([], set())
+        assert not (await service.trees.all("default") or await service.context.worker.blobs.digests())

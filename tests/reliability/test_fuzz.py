@@ -108,7 +108,7 @@ def test_tree_archives(tmp_path, data):
     store = Store(tmp_path / "store")
     store.open_for_writing()
     with within(64), suppress(BadFormat), BlobPin(store) as lease:
-        assert archive.read(tmp_path / "archive", lease) in ([], [b"{}"])
+        assert [*map(zstandard.decompress, archive.read(tmp_path / "archive", lease))] in ([], [b"{}"])
 
 
 @fuzzing

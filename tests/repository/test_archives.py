@@ -97,7 +97,7 @@ async def test_a_malformed_archive_is_refused_and_leaves_nothing(new_service, tm
     async def refused(cause):
         with pytest.raises(InvalidRequest, match=cause):
             await target.archives.import_tree("default", path, None)
-        assert (target.lineage.trees.all("default"), await target.context.worker.blobs.digests()) == ([], set())
+        assert not (await target.trees.all("default") or await target.context.worker.blobs.digests())
 
     for cause, data in (("of another kind", b"plain text"), ("cut short", b""), ("cut short", good.read_bytes()[:-99])):
         path.write_bytes(data)

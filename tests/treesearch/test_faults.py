@@ -116,7 +116,7 @@ async def test_a_failure_at_any_step_of_the_write_order_loses_and_leaks_nothing(
         with monkeypatch.context() as patch, pytest.raises(treesearch.NoSpace):
             fail_once(patch, *failure)
             await service.sandboxes.checkpoint(box.id)
-        assert service.lineage.nodes.children(parent.id) == []
+        assert not service.lineage.nodes.children(parent.id)
     await service.collector.collect()
     node = await service.sandboxes.checkpoint(box.id)
     assert await output_from(service, node.id, f"echo 3 > /proc/sys/vm/drop_caches; {LOOK}") == after(*steps)

@@ -21,6 +21,7 @@ from treesearch.builds.stages import Stages
 from treesearch.collector import Collector
 from treesearch.context import Context, outcome
 from treesearch.errors import Conflict, NotFound, TreesearchError
+from treesearch.lineage.listing import Listing
 from treesearch.lineage.templates import HIDDEN, TemplateRow
 from treesearch.models.projects import DEFAULT_PROJECT
 from treesearch.models.templates import FromNode, Options, TemplateRecord
@@ -51,8 +52,8 @@ class TemplateManager:
         folder = context.settings.data_dir / "images"
         self.image_cache = ImageCache(folder if project == DEFAULT_PROJECT else folder.with_name(f"images-{project}"))
 
-    def all(self) -> list[TemplateRecord]:
-        return [*map(self.get, self._templates.names(self.project))]
+    def all(self) -> Listing[TemplateRecord]:
+        return Listing(self.get, self._templates.names(self.project))
 
     def get(self, name: str) -> TemplateRecord:
         if name.startswith(HIDDEN):

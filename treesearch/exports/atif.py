@@ -3,10 +3,13 @@
 import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
+from itertools import islice
 from typing import Any
 
-from treesearch.lineage.tree_reader import ScoredNode, TreeCopy
+from treesearch.exports.json_lines import LazyList
+from treesearch.lineage.tree_reader import NodePath, ScoredNode, TreeCopy
 from treesearch.models.actions import KINDS
 from treesearch.models.conversations import Message, answers_to, arguments_of, delta_of, last_prompt, reply_of
 from treesearch.models.formatting import instruction, observation_text
@@ -17,48 +20,51 @@ _SOURCES = {"system": "system", "developer": "system", "assistant": "agent"}
 _TOKEN_LISTS = {"prompt_token_ids": (int,), "completion_token_ids": (int,), "logprobs": (int, float)}
 
 
-def trajectories(copy: TreeCopy, only: str | None = None) -> Iterator[dict[str, Any]]:
-    """One for each leaf, or for `only` that node. A step is copied context in all but the first that holds it."""
+def trajectories(copy: TreeCopy) -> Iterator[dict[str, Any]]:
+    """One for each leaf, to be written before the next is drawn. A step is copied context in all but the first."""
     agent, exported = {"name": "treesearch", "version": version("treesearch")}, set[str]()
-    for end in [only] if only else copy.leaves():
+    for end in copy.leaves():
         path = copy.path(end)
-        steps = [
-            {"step_id": number} | step | ({"is_copied_context": True} if node.id in exported else {})
-            for number, (node, step) in enumerate(_steps(copy, path), 1)
-        ]
-        tools = next((delta.tools for delta in map(delta_of, reversed(path)) if delta), None)
+        opening, answers = _as_sampled(path)
+        opening = opening or [{"content": instruction(copy.tree)}]
+        tools, last = next((delta.tools for delta in map(delta_of, reversed(path)) if delta), None), path[-1]
         yield {
             "schema_version": "ATIF-v1.8",
             "session_id": copy.tree.id,
             "trajectory_id": end,
             "agent": agent | ({"tool_definitions": tools} if tools else {}),
-            "steps": steps,
-            "final_metrics": {"total_steps": len(steps)},
-            "extra": {"tree": copy.tree.name, "node": end, "reward": path[-1].reward, "terminal": path[-1].terminal},
+            "steps": LazyList(partial(_numbered, _steps(path, opening, answers), exported)),
+            "final_metrics": {"total_steps": len(opening) + len(path) - 1},
+            "extra": {"tree": copy.tree.name, "node": end, "reward": last.reward, "terminal": last.terminal},
         }
-        exported.update(node.id for node in path)
 
 
-def _steps(copy: TreeCopy, path: list[ScoredNode]) -> Iterator[tuple[ScoredNode, Step]]:
-    opening, answers = _as_sampled(path)
-    for message in opening or [{"content": instruction(copy.tree)}]:
-        source = _SOURCES.get(str(message.get("role")), "user")
-        yield path[0], _about(path[0]) | {"source": source, "message": _text(message)}
-    for node in path[1:]:
+def _numbered(steps: Iterator[Step], exported: set[str]) -> Iterator[Step]:
+    nodes = []
+    for number, step in enumerate(steps, 1):
+        nodes.append(step["extra"]["node"])
+        yield {"step_id": number} | step | ({"is_copied_context": True} if nodes[-1] in exported else {})
+    exported.update(nodes)
+
+
+def _steps(path: NodePath, opening: list[Message], answers: dict[str, list[Message]]) -> Iterator[Step]:
+    for message in opening:
+        yield _about(path[0]) | {"source": _SOURCES.get(str(message.get("role")), "user"), "message": _text(message)}
+    for node in islice(path, 1, None):
         if node.action is None:
-            yield node, _about(node) | {"source": "system", "message": "A sandbox was checkpointed."}
+            yield _about(node) | {"source": "system", "message": "A sandbox was checkpointed."}
         else:
-            yield node, _agent_step(node, node.action, answers.get(node.id))
+            yield _agent_step(node, node.action, answers.get(node.id))
 
 
-def _as_sampled(path: list[ScoredNode]) -> tuple[list[Message], dict[str, list[Message]]]:
+def _as_sampled(path: NodePath) -> tuple[list[Message], dict[str, list[Message]]]:
     """The path's last prompt, cut up: what came before any step, and what followed each step's reply."""
     last = max((at for at, node in enumerate(path) if delta_of(node)), default=0)
-    prompt, answers = last_prompt(path), {}
+    prompt, answers = last_prompt(islice(path, last + 1)), {}
     starts = [at for at, message in enumerate(prompt) if message.get("role") == "assistant"]
-    replied = [node for node in path[:last] if node.observation and reply_of(node)]
+    replied = [node.id for node in islice(path, last) if node.observation and reply_of(node)]
     for node, start in zip(reversed(replied), reversed(starts), strict=False):
-        prompt, answers[node.id] = prompt[:start], prompt[start + 1 :]
+        prompt, answers[node] = prompt[:start], prompt[start + 1 :]
     return prompt, answers
 
 

@@ -1,6 +1,5 @@
 """Reading a whole tree, for an export or for the browser. The work is done in threads."""
 
-import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import Annotated
@@ -10,20 +9,20 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from storage.concurrency import in_thread
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest, TreesearchError
-from treesearch.exports import Format, atif, graphs, page_data, training
+from treesearch.exports import Format, atif, graphs, json_lines, page_data, training
 from treesearch.lineage.outline import matches, outline
 from treesearch.lineage.tree_reader import TreeCopy, TreeReader
 from treesearch.models.fields import Finite, Name
 from treesearch.models.records import TreeRecord
 
-_OPTION_OF = {"atif": "node", "preferences": "min_gap", "advantages": "group"}
+_OPTION_OF = {"preferences": "min_gap", "advantages": "group"}
 
 
 class Export(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     format: Annotated[Format, BeforeValidator(str.lower)] = Format.jsonl
-    node: str | None = Field(None, description="For atif: only the path to this node.")
+    node: str | None = Field(None, description="Only the path to this node. Not for preferences or advantages.")
     min_gap: Finite = Field(0, ge=0, description="For preferences: the least difference in mean reward.")
     group: list[str] = Field([], max_length=1000, description="For advantages: the other trees of the same task.")
     score: Name | None = Field(None, description="One of the nodes' `scores`, to use in place of the reward.")
@@ -39,11 +38,14 @@ class Exporter:
         for format, option in _OPTION_OF.items():
             if getattr(request, option) and request.format != format:
                 raise InvalidRequest(f"{option} is an option of {format}, not of {request.format}")
+        if request.node and request.format in _OPTION_OF:
+            raise InvalidRequest(f"{request.format} compare branches, and a path has none; leave out node")
+        score = None if request.score == "reward" else request.score
         tree = self._lineage.trees.get(name)
         group = [*{*map(self._lineage.trees.resolve, request.group)} - {tree.id}]
         with TreeReader.open(self._lineage.path, tree) as reader:
-            if request.score not in (None, "reward"):
-                await in_thread(reader.use_score, str(request.score), group)
+            if request.node or score:
+                await in_thread(reader.choose, request.node, score, group)
             if request.format == "html":
                 yield await in_thread(page_data.elements, reader, await self._full_snapshot_bytes(tree))
             else:
@@ -74,7 +76,7 @@ def _text(reader: TreeReader, request: Export, group: list[str]) -> Iterator[str
         case "dot":
             return graphs.dot(TreeCopy(reader))
         case "atif":
-            rows = atif.trajectories(TreeCopy(reader), request.node)
+            rows = atif.trajectories(TreeCopy(reader))
         case "preferences":
             rows = training.preferences(TreeCopy(reader), request.min_gap)
         case "advantages":
@@ -83,5 +85,4 @@ def _text(reader: TreeReader, request: Export, group: list[str]) -> Iterator[str
             rows = training.advantages(TreeCopy(reader), own, others)
         case _:
             rows = training.nodes(TreeCopy(reader))
-    # In ASCII, since some readers break lines at Unicode's separators too.
-    return (f"{json.dumps(row, separators=(',', ':'))}\n" for row in rows)
+    return json_lines.lines(rows)

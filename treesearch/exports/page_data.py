@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+from treesearch.exports.json_lines import array
 from treesearch.lineage.outline import outline
 from treesearch.lineage.tree_reader import ScoredNode, TreeCopy, TreeReader
 
@@ -15,7 +16,7 @@ MAX_TEXT = 1 << 16
 def elements(reader: TreeReader, full_snapshot: int | None) -> Iterator[str]:
     columns, events = outline(reader, full_snapshot), reader.copy_events()
     nodes = map(_clipped, TreeCopy(reader).nodes())
-    return chain(element("outline", [columns]), element("nodes", _array(nodes)), element("events", _array(events)))
+    return chain(element("outline", [columns]), element("nodes", array(nodes)), element("events", array(events)))
 
 
 def element(name: str, pieces: Iterable[str]) -> Iterator[str]:
@@ -23,12 +24,6 @@ def element(name: str, pieces: Iterable[str]) -> Iterator[str]:
     yield f'<script type="application/json" id="saved-{name}">'
     yield from (piece.replace("<", "\\u003c") for piece in pieces)
     yield "</script>\n"
-
-
-def _array(items: Iterable[Any]) -> Iterator[str]:
-    yield "["
-    yield from (f"{',' if at else ''}{json.dumps(item)}" for at, item in enumerate(items))
-    yield "]"
 
 
 def _clipped(node: ScoredNode) -> dict[str, Any]:

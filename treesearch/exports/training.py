@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
-from itertools import combinations
+from itertools import chain, combinations
 from math import isclose
 from statistics import fmean, pstdev
 from typing import Any
 
-from treesearch.lineage.tree_reader import ScoredNode, TreeCopy
+from treesearch.exports.json_lines import LazyList
+from treesearch.lineage.tree_reader import NodePath, ScoredNode, TreeCopy
 from treesearch.models.conversations import delta_of, last_prompt, reply_of
 from treesearch.models.formatting import action_text, instruction, observation_text
 
@@ -68,25 +69,26 @@ def _apart(high: float, low: float, min_gap: float) -> bool:
 def _samples(copy: TreeCopy, parent: str) -> Callable[[str], tuple[Row, Row]]:
     """Gives a child's prompt, with any tools, and its reply."""
     path = cache(lambda: copy.path(parent))
-    fallback = cache(lambda: {"prompt": _conversation(copy, path())})
+    fallback = {"prompt": LazyList(lambda: _conversation(copy, path()))}
 
     @lru_cache(64)
     def sample(child: str) -> tuple[Row, Row]:
         node = copy.node(child)
         if not (delta := delta_of(node)):
-            return fallback(), _reply(node)
-        return {"prompt": last_prompt([*path(), node])} | ({"tools": delta.tools} if delta.tools else {}), _reply(node)
+            return fallback, _reply(node)
+        prompt = last_prompt(chain(path(), [node]))
+        return {"prompt": prompt} | ({"tools": delta.tools} if delta.tools else {}), _reply(node)
 
     return sample
 
 
-def _conversation(copy: TreeCopy, path: list[ScoredNode]) -> list[Row]:
+def _conversation(copy: TreeCopy, path: NodePath) -> Iterator[Row]:
     """For steps that did not keep their prompt."""
-    messages = [{"role": "user", "content": instruction(copy.tree)}]
+    yield {"role": "user", "content": instruction(copy.tree)}
     for step in path:
         if step.action:
-            messages += [_reply(step), {"role": "user", "content": observation_text(step.observation)}]
-    return messages
+            yield _reply(step)
+            yield {"role": "user", "content": observation_text(step.observation)}
 
 
 def _reply(node: ScoredNode) -> Row:

@@ -7,6 +7,7 @@ from sqlite3 import Error as DatabaseError
 from treesearch.lineage import compatibility
 from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.build_cache import BuildCacheTable
+from treesearch.lineage.compaction import Compactor
 from treesearch.lineage.database import Database, new_id
 from treesearch.lineage.events import EventLog
 from treesearch.lineage.graph import Graph
@@ -33,6 +34,7 @@ class Lineage:
         self.stored_snapshots = partial(compatibility.stored, db)
         self.projects, self.keys = ProjectTable(db), KeyTable(db)
         self.usage = UsageReader(path)
+        self.compactor = Compactor(db, path)
         self.events = EventLog(db)
         self.blobs = BlobTable(db)
         self.replication = ReplicationState(db, path)

@@ -8,7 +8,7 @@ import secrets
 import shutil
 import sqlite3
 import sys
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from importlib.resources import files
 from pathlib import Path
@@ -42,8 +42,12 @@ class Database:
         if found > FORMAT:
             self.close()
             raise Incompatible(f"{path} has format {found}, and this release reads up to {FORMAT}; upgrade treesearch")
+        if not found:
+            self.run("pragma auto_vacuum = incremental")  # It takes only before the file's first page is written.
         self._db.enable_wal()
         self._db.executescript("pragma synchronous = normal; pragma cache_size = -32768")
+        # Debian's SQLite would write zeros over all that is deleted, and any leaves the log as long as it ever was.
+        self._db.executescript("pragma secure_delete = off; pragma journal_size_limit = 8388608")
         if not found:
             # By name, which puts the triggers of saving.sql after the tables that they watch.
             parts = sorted(files(__package__).joinpath("schema").iterdir(), key=str)
@@ -104,10 +108,14 @@ class Database:
     def run(self, sql: str, *parameters: object) -> int:
         return self._db.execute(sql, parameters).rowcount
 
-    def rows(self, sql: str, *parameters: object) -> list[Row]:
+    def each(self, sql: str, *parameters: object) -> Iterator[Row]:
+        """One row in memory at a time. Never await between two."""
         cursor = self._db.execute(sql, parameters)
         names = [column[0] for column in cursor.description]
-        return [dict(zip(names, row, strict=True)) for row in cursor]
+        return (dict(zip(names, row, strict=True)) for row in cursor)
+
+    def rows(self, sql: str, *parameters: object) -> list[Row]:
+        return list(self.each(sql, *parameters))
 
     def row(self, sql: str, *parameters: object) -> Row | None:
         return next(iter(self.rows(sql, *parameters)), None)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -22,15 +23,17 @@ class EventLog:
         if awaited := self._awaited.pop(tree, None):
             awaited.set()
 
-    async def after(self, tree: str, cursor: int, limit: int, wait: float = 0) -> list[Event]:
+    async def after(self, tree: str, cursor: int, limit: int, wait: float = 0) -> Iterator[Event]:
         """If there are none yet, waits up to `wait` seconds for one."""
         if wait and not self._db.value("select 1 from events where tree = ? and cursor > ? limit 1", tree, cursor):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._awaited.setdefault(tree, asyncio.Event()).wait(), wait)
-        sql = "select * from events where tree = ? and cursor > ? order by cursor limit ?"
-        rows = self._db.rows(sql, tree, cursor, limit)
+        sql = "select cursor from events where tree = ? and cursor > ? order by cursor limit ?"
+        cursors = self._db.values(sql, tree, cursor, limit)
         await self._db.durable()  # Or a power cut could give a cursor that was handed out to another event.
-        return [Event(**row | {"data": json.loads(row["data"])}) for row in rows]
+        # Read as they are drawn, since one may name every node of the tree.
+        rows = (self._db.row("select * from events where cursor = ?", each) for each in cursors)
+        return (Event(**row | {"data": json.loads(row["data"])}) for row in rows if row)
 
     def wake_all(self) -> None:
         """Have all who wait in `after` return at once."""

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import sqlite3
+from typing import Any
 
 import networkx as nx
 from pydantic import TypeAdapter
@@ -12,15 +13,31 @@ from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage import Lineage, changes
 from treesearch.lineage.changes import Changes
 from treesearch.lineage.database import AMONG, Row, listed, new_id
+from treesearch.lineage.large_values import FIELDS, Packed, unpacked
+from treesearch.lineage.nodes import JOINED, record_fields
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.fields import Name
-from treesearch.models.records import Budget, Event
+from treesearch.models.records import Budget, Event, NodeRecord
 from vmm.manifest import Manifest
 
 _ID = re.compile(r"\b[0-9a-f]{16}\b")
-_TYPES: dict[str, tuple[type, ...]] = {"TEXT": (str,), "INTEGER": (int,), "REAL": (int, float)}
+_TYPES: dict[str, tuple[type, ...]] = {"TEXT": (str, Packed), "INTEGER": (int,), "REAL": (int, float)}
 _NAME = TypeAdapter[str](Name)
 _LARGEST = 1e200
+_SHAPES = {field: TypeAdapter[Any](NodeRecord.__annotations__[field]) for field in FIELDS}
+
+
+def parse(records: bytes) -> Changes:
+    """For a thread, which checks the large values so that `add_tree` need not unpack them."""
+    try:
+        rows = Changes.load(records)
+        for row in rows.payloads.values():
+            for field, shape in _SHAPES.items():
+                if isinstance(row[field], Packed):
+                    shape.dump_json(shape.validate_python(json.loads(unpacked(*row[field]))))
+    except (ValueError, RecursionError):
+        raise InvalidRequest("the archive's records are malformed; save the tree again") from None
+    return rows
 
 
 def nearest_ready_above(rows: Changes) -> dict[str, str | None]:
@@ -132,10 +149,7 @@ def _read_back(lineage: Lineage, tree: str) -> None:
     record.model_dump_json()
     Budget.model_validate(record.budget)
     _require(isinstance(lineage.templates.of_tree(tree).metadata, dict))
-    after: int | None = 0
-    while after is not None:
-        nodes, after = lineage.nodes.page(tree, after, 500)
-        for node in nodes:
-            node.model_dump_json()
-    for row in lineage.db.rows("select * from events where tree = ?", tree):
+    for row in lineage.db.each(f"select * from {JOINED} where tree = ?", tree):
+        NodeRecord(**record_fields(row)).model_dump_json()
+    for row in lineage.db.each("select * from events where tree = ?", tree):
         Event(**row | {"data": json.loads(row["data"])}).model_dump_json()

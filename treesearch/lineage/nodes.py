@@ -13,7 +13,9 @@ from treesearch.errors import Damaged, Incompatible, InvalidRequest, NodeLost, N
 from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.database import AMONG, Database, Row, listed, new_id
 from treesearch.lineage.events import EventLog
+from treesearch.lineage.large_values import PACKED, LargeValues, packed_column, unpacked, whole
 from treesearch.lineage.leases import LeaseTable
+from treesearch.lineage.listing import Listing
 from treesearch.models.actions import ActionOptions, Observation
 from treesearch.models.fields import MAX_METADATA
 from treesearch.models.records import NodeRecord, Size, Timings
@@ -21,6 +23,11 @@ from treesearch.models.sizes import json_size
 from vmm.manifest import Manifest, newer_format
 
 JOINED = "nodes join node_payloads using (seq) left join saved_trees using (tree)"
+WHOLE = f"*, {PACKED} from {JOINED}"
+PAGE_BYTES = 4 << 20
+"""A page ends with the node that takes its JSON to this size."""
+_ROW_BYTES = 600
+"""About what a node's other fields take."""
 _JSON = "action", "observation", "size", "timings", "scores", "metadata"
 _SCORE = "coalesce(reward, total / nullif(visits, 0), estimate)"
 
@@ -56,7 +63,7 @@ class NewNode:
 class NodeTable:
     def __init__(self, db: Database, events: EventLog, blobs: BlobTable) -> None:
         self._db, self._events, self._blobs = db, events, blobs
-        self.leases = LeaseTable()
+        self.leases, self.large = LeaseTable(), LargeValues(db)
 
     def header(self, node: str) -> NodeHeader:
         return NodeHeader(**self._row("id, tree, depth, state, terminal from nodes", node))
@@ -70,24 +77,28 @@ class NodeTable:
         return {row["id"]: read_manifest(row["manifest"]) for row in rows}
 
     def get(self, node: str) -> NodeRecord:
-        return self._record(self._row(f"* from {JOINED}", node))
+        row = self._row(WHOLE, node)
+        return self._record(row | whole(row))
 
-    def many(self, nodes: Iterable[str]) -> list[NodeRecord]:
-        """Oldest first, so a parent comes before its children."""
-        return self._select(f"id {AMONG} order by seq", listed(nodes))
-
-    def children(self, node: str) -> list[NodeRecord]:
-        self.header(node)
-        return self._select("parent = ? order by seq", node)
+    def children(self, node: str) -> Listing[NodeRecord]:
+        """Oldest first."""
+        children = self._db.values("select id from nodes where parent = ? order by seq", self.header(node).id)
+        return Listing(self.get, children)
 
     def page(self, tree: str, after: int, limit: int) -> tuple[list[NodeRecord], int | None]:
         """Some of a tree's nodes, oldest first, and the `after` of the next page if there may be one."""
-        sql = f"select * from {JOINED} where tree = ? and seq > ? order by seq limit ?"
-        rows = self._db.rows(sql, tree, after, limit)
-        return [self._record(row) for row in rows], rows[-1]["seq"] if len(rows) == limit else None
+        nodes, room = [], PAGE_BYTES
+        for row in self._db.each(f"select {WHOLE} where tree = ? and seq > ? order by seq", tree, after):
+            row |= whole(row)
+            nodes.append(self._record(row))
+            room -= _ROW_BYTES + sum(len(row[name].encode()) for name in _JSON)
+            if room <= 0 or len(nodes) == limit:
+                return nodes, row["seq"]
+        return nodes, None
 
     def by_key(self, tree: str, key: str) -> NodeRecord | None:
-        return next(iter(self._select("tree = ? and key = ?", tree, key)), None)
+        node = self._db.value("select id from nodes where tree = ? and key = ?", tree, key)
+        return self.get(node) if node else None
 
     def is_uploaded(self, node: str) -> bool:
         return bool(self._row("seq <= saved_seq as saved from nodes left join saved_trees using (tree)", node)["saved"])
@@ -114,10 +125,15 @@ class NodeTable:
             order by {_SCORE} desc, id is ? desc, depth desc, seq"""
         return self._db.values(sql, tree, best)
 
-    def sizes_worst_first(self, tree: str) -> dict[str, int]:
-        """The bytes that each ready node stored. Those without a score come first."""
-        sql = f"select id, stored from nodes where tree = ? and state = 'ready' order by {_SCORE}, visits, seq"
-        return {row["id"]: row["stored"] for row in self._db.rows(sql, tree)}
+    def sizes_worst_first(self, tree: str, records: bool = False) -> dict[str, int]:
+        """The bytes that each ready node stored. Those without a score come first.
+
+        With `records`, large values count too, and before all others come the nodes that have only a record left.
+        """
+        large = "(select total(length(data)) from large_values where seq = nodes.seq)" if records else "0"
+        sql = f"""select id, stored * (state = 'ready') + {large} as size from nodes
+            where tree = ? and (state = 'ready' or ?) order by state = 'ready', {_SCORE}, visits, seq"""
+        return {row["id"]: int(row["size"]) for row in self._db.each(sql, tree, records)}
 
     def add(self, tree: str, parent: NodeHeader | None, new: NewNode, node: str | None = None) -> str:
         node, depth, options = node or new_id(), parent.depth + 1 if parent else 0, new.options
@@ -132,15 +148,18 @@ class NodeTable:
             prior=options.prior,
             created=time.time(),
         )
+        texts = {
+            "action": json.dumps(new.action),
+            "observation": new.observation.model_dump_json() if new.observation else "null",
+            "metadata": json.dumps(options.metadata or {}),
+        }
         self._db.insert(
             "node_payloads",
             seq=seq,
             manifest=new.manifest.model_dump_json(),
             size=new.size.model_dump_json(),
             timings=new.timings.model_dump_json(),
-            action=json.dumps(new.action),
-            observation=new.observation.model_dump_json() if new.observation else "null",
-            metadata=json.dumps(options.metadata or {}),
+            **{name: self.large.put(tree, seq, name, text) for name, text in texts.items()},
         )
         self._blobs.add(node, new.blobs)
         seconds = (new.timings.restore_ms + new.timings.run_ms + new.timings.capture_ms) / 1000
@@ -153,9 +172,14 @@ class NodeTable:
     def update(self, node: NodeHeader, changes: dict[str, Any]) -> None:
         """`scores` and `metadata` are merged, or cleared by None. The rest replace their columns."""
         columns = dict(changes)
-        for name in {"scores", "metadata"} & changes.keys():
-            row = self._row(f"seq, {name} from {JOINED}", node.id)
-            self._db.update("node_payloads", "seq", row["seq"], **{name: merged(row[name], columns.pop(name))})
+        if "scores" in changes:
+            row = self._row(f"seq, scores from {JOINED}", node.id)
+            self._db.update("node_payloads", "seq", row["seq"], scores=merged(row["scores"], columns.pop("scores")))
+        if "metadata" in changes:
+            row = self._row(f"seq, metadata, {packed_column('metadata')} from {JOINED}", node.id)
+            text = merged(unpacked(row["packed_metadata"], row["metadata"]), columns.pop("metadata"))
+            held = self.large.replace(node.tree, row["seq"], "metadata", text)
+            self._db.update("node_payloads", "seq", row["seq"], metadata=held)
         self._db.update("nodes", "id", node.id, **columns)
         self._events.add(node.tree, "update", node.id, **columns, changed=sorted(changes))
 
@@ -168,25 +192,25 @@ class NodeTable:
         self._events.add(tree, "lost" if lost else "prune", nodes=sorted(nodes))
         return int(stored)
 
-    def purge(self, tree: str, nodes: set[str]) -> None:
+    def purge(self, tree: str, nodes: set[str]) -> int:
+        """Returns the bytes of their large values, which the tree no longer counts."""
         self._db.run(f"update nodes set link = null where link {AMONG}", listed(nodes))
+        size = self.large.uncount(tree, nodes)
         self._db.run(f"delete from nodes where id {AMONG}", listed(nodes))
         self._events.add(tree, "purge", nodes=sorted(nodes))
+        return size
 
     def _row(self, columns_from: str, node: str) -> Row:
         if row := self._db.row(f"select {columns_from} where id = ?", node):
             return row
         raise NotFound(f"there is no node {node!r}")
 
-    def _select(self, where: str, *parameters: object) -> list[NodeRecord]:
-        return [self._record(row) for row in self._db.rows(f"select * from {JOINED} where {where}", *parameters)]
-
     def _record(self, row: Row) -> NodeRecord:
         return NodeRecord(**record_fields(row), pending=self.leases.pending(row["id"]))
 
 
 def record_fields(row: Row) -> Row:
-    """From a row of `JOINED`."""
+    """From a row of `JOINED`. Without `whole` on top of it, a large value is only its summary."""
     value = row["total"] / row["visits"] if row["visits"] else None
     parsed = {name: json.loads(row[name]) for name in _JSON}
     return row | parsed | {"value": value, "uploaded": row["seq"] <= (row["saved_seq"] or 0)}

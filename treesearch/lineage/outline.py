@@ -3,6 +3,8 @@
 import json
 
 from treesearch.errors import NotFound
+from treesearch.lineage.large_values import FIELDS, unpacked
+from treesearch.lineage.nodes import WHOLE
 from treesearch.lineage.tree_reader import TreeReader
 from treesearch.models.formatting import LABEL_LENGTH, label
 
@@ -49,10 +51,14 @@ def outline(reader: TreeReader, full_snapshot: int | None, after: int | None = N
 
 def matches(reader: TreeReader, text: str) -> list[str]:
     """The nodes whose id, action, label or output holds the text, in any case of ASCII letters."""
-    fields = ["id", "json_extract(metadata, '$.label')"]
-    fields += [f"json_extract(observation, '$.{stream}')" for stream in ("stdout", "stderr")]
-    sql = f"""select id from nodes join node_payloads using (seq) where tree = ?1 and (
+    reader.db.create_function("unpacked", 2, unpacked)
+    action, observation, metadata = (
+        f"iif(packed_{field} is null, {field}, unpacked(packed_{field}, null))" for field in FIELDS
+    )
+    fields = ["id", f"json_extract({metadata}, '$.label')"]
+    fields += [f"json_extract({observation}, '$.{stream}')" for stream in ("stdout", "stderr")]
+    sql = f"""select id from (select {WHOLE} where tree = ?1) where (
         {" or ".join(f"instr(lower({field}), lower(?2))" for field in fields)}
-        or exists (select 1 from json_tree(action) where instr(lower(atom), lower(?2))
+        or exists (select 1 from json_tree({action}) where instr(lower(atom), lower(?2))
             or path like '%.write' and instr(lower(json_tree.key), lower(?2))))"""
     return [node for (node,) in reader.db.execute(sql, [reader.tree.id, text])]

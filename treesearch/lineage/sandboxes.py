@@ -12,6 +12,7 @@ from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.command_keys import CommandKeys
 from treesearch.lineage.database import Database
 from treesearch.lineage.graph import Graph
+from treesearch.lineage.listing import Listing
 from treesearch.lineage.nodes import NodeHeader
 from treesearch.models.lifetime import Lifetime, SandboxOptions, Snapshot
 from treesearch.models.network import Network
@@ -109,11 +110,13 @@ class SandboxTable:
             return rows[0]
         raise NotFound(f"there is no sandbox {sandbox!r}")
 
-    def all(self, tree: str | None = None) -> list[SandboxRow]:
-        return self._select("?1 is null or tree = ?1 order by created, id", tree)
+    def all(self, tree: str | None = None) -> Listing[SandboxRow]:
+        sql = "select id from sandboxes where ?1 is null or tree = ?1 order by created, id"
+        return Listing(self.get, self._db.values(sql, tree))
 
-    def of_project(self, project: str) -> list[SandboxRow]:
-        return self._select("project = ? order by created, id", project)
+    def of_project(self, project: str) -> Listing[SandboxRow]:
+        sql = "select id from sandboxes where tree in (select id from trees where project = ?) order by created, id"
+        return Listing(self.get, self._db.values(sql, project))
 
     def by_key(self, spec: SandboxSpec) -> SandboxRow | None:
         """The one that an earlier attempt started."""

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +11,16 @@ from typing import Any, Self
 
 from treesearch.errors import NotFound
 from treesearch.lineage.database import AMONG, Row, listed
-from treesearch.lineage.nodes import JOINED, record_fields
+from treesearch.lineage.large_values import FIELDS, whole
+from treesearch.lineage.nodes import WHOLE, record_fields
 from treesearch.lineage.scores import HISTORY, replay
 from treesearch.models.records import NodeRecord, TreeRecord
 
-_SELECT = "select * from copied join totals using (id)"
+_SELECT = "select * from copied cross join totals using (id)"
+_WITH_ANCESTORS = """with recursive up(id) as (
+        select value from json_each(?) union select parent from lineage.nodes join up using (id))
+    select id from up where id is not null"""
+_PATH_BYTES = 8 << 20
 
 
 class ScoredNode(NodeRecord):
@@ -62,37 +67,75 @@ class TreeReader:
 
         return events()
 
-    def use_score(self, name: str, group: list[str]) -> None:
-        """Hide the lineage's `nodes` and `events` behind copies in which that score is the reward, for every format."""
-        db, tree = self.db, self.tree
-        trees = [tree.id, *group]
-        db.execute(f"create table main.nodes as select * from lineage.nodes where tree {AMONG}", [listed(trees)])
-        db.execute("create unique index main.nodes_by_id on nodes (id)")
-        score = "(select value from node_payloads, json_each(scores) where seq = nodes.seq and json_each.key = ?1)"
-        db.execute(f"update main.nodes set reward = {score}, estimate = {score}", [name])
-        for each in trees:
-            self._require_score(name, each)
+    def choose(self, end: str | None, score: str | None, group: list[str]) -> None:
+        """Hide the lineage's `nodes` and `events` behind copies, so that every format sees only what was chosen.
 
-        rows = db.execute("select id, parent, reward from nodes where tree = ?", [tree.id]).fetchall()
-        values = {node: reward for node, _, reward in rows if reward is not None}
-        totals = replay(db.execute(HISTORY, [tree.id]), {node: parent for node, parent, _ in rows}, values)
-        sql = "update main.nodes set visits = ?, total = ? where id = ?"
-        db.executemany(sql, ((visits, total, node) for node, (visits, total) in totals.items()))
+        With `end`, the tree is only the path to that node. With `score`, that is the reward here and in the `group`.
+        """
+        db, tree = self.db, self.tree
+        if end and not db.execute("select 1 from nodes where id = ? and tree = ?", [end, tree.id]).fetchone():
+            raise NotFound(f"tree {tree.name!r} has no node {end!r}")
+        where, among = f"tree {AMONG}", [tree.id, *group]
+        if end:  # By another score, the path's values come from backups that began anywhere.
+            backups = db.execute(HISTORY, [tree.id]) if score else ()
+            where, among = f"id in ({_WITH_ANCESTORS})", [end, *{backup["node"] for backup in backups}]
+        db.execute(f"create table main.nodes as select * from lineage.nodes where {where}", [listed(among)])
+        db.execute("create unique index main.nodes_by_id on nodes (id)")
+        if score:
+            self._use_score(score, group)
+        if end:
+            db.execute(f"delete from main.nodes where id not in ({_WITH_ANCESTORS})", [listed([end])])
+            db.execute("update main.nodes set link = null")  # None joins two nodes of one path.
         sql = """create table main.events as
             select cursor, tree, time, type, node, json_remove(data, '$.reward', '$.visits', '$.total') as data
             from lineage.events where tree = ? and type != 'backup'"""
-        db.execute(sql, [tree.id])
-        sql = "select id, reward from nodes where tree = ? order by reward desc nulls last, seq limit 1"
-        best, reward = db.execute(sql, [tree.id]).fetchone()
-        self.tree = tree.model_copy(update={"best": best, "best_reward": reward})
+        db.execute(sql, [None if end else tree.id])
+        sql = "select id, reward from nodes where tree = ? and reward is not null order by reward desc, seq limit 1"
+        best, reward = db.execute(sql, [tree.id]).fetchone() or (None, None)
+        root = tree.root if db.execute("select 1 from nodes where id = ?", [tree.root]).fetchone() else tree.origin
+        self.tree = tree.model_copy(update={"best": best, "best_reward": reward, "root": root})
+
+    def _use_score(self, name: str, group: list[str]) -> None:
+        db, tree = self.db, self.tree.id
+        score = "(select value from node_payloads, json_each(scores) where seq = nodes.seq and json_each.key = ?1)"
+        db.execute(f"update main.nodes set reward = {score}, estimate = {score}", [name])
+        for each in (tree, *group):
+            self._require_score(name, each)
+        rows = db.execute("select id, parent, reward from nodes where tree = ?", [tree]).fetchall()
+        values = {node: reward for node, _, reward in rows if reward is not None}
+        totals = replay(db.execute(HISTORY, [tree]), {node: parent for node, parent, _ in rows}, values)
+        sql = "update main.nodes set visits = ?, total = ? where id = ?"
+        db.executemany(sql, ((visits, total, node) for node, (visits, total) in totals.items()))
 
     def _require_score(self, name: str, tree: str) -> None:
-        if not self.db.execute("select 1 from nodes where tree = ? and reward is not null", [tree]).fetchone():
-            sql = """select distinct json_each.key from nodes join node_payloads using (seq), json_each(scores)
-                where tree = ?"""
-            known = ", ".join(sorted({"reward", *(key for (key,) in self.db.execute(sql, [tree]))})[:20])
+        if self.db.execute("select 1 from nodes where tree = ? and reward is not null", [tree]).fetchone():
+            return
+        sql = """select distinct json_each.key from lineage.nodes join node_payloads using (seq), json_each(scores)
+            where tree = ?"""
+        if name not in (names := {key for (key,) in self.db.execute(sql, [tree])}):  # It may be off the chosen path.
+            known = ", ".join(sorted({"reward", *names})[:20])
             [title] = self.db.execute("select name from trees where id = ?", [tree]).fetchone()
             raise NotFound(f"no node of tree {title!r} has the score {name!r}; regrade it, or choose among {known}")
+
+
+class NodePath(Sequence[ScoredNode]):
+    """From the origin down to a node. Those that it has no room for are read again each time."""
+
+    def __init__(self, read: Callable[[str], Row], end: str) -> None:
+        self._read, self._nodes = read, list[ScoredNode | str]()
+        node, room = end, _PATH_BYTES
+        while node:
+            row = read(node)
+            room -= sum(len(row[field]) for field in FIELDS)
+            self._nodes.append(_record(row) if room > 0 else node)
+            node = row["parent"]
+        self._nodes.reverse()
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __getitem__(self, at: int) -> ScoredNode:  # type: ignore[override]
+        return _record(self._read(node)) if isinstance(node := self._nodes[at], str) else node
 
 
 class TreeCopy:
@@ -104,7 +147,7 @@ class TreeCopy:
 
     def __init__(self, reader: TreeReader) -> None:
         self._db, self.tree = db, tree = reader.db, reader.tree
-        db.execute(f"create table copied as select * from {JOINED} where tree = ?", [tree.id])
+        db.execute(f"create table copied as select {WHOLE} where tree = ?", [tree.id])
         db.execute("commit")
         db.execute("begin")
         db.execute("create unique index copied_by_id on copied (id)")
@@ -115,20 +158,14 @@ class TreeCopy:
         self.origin = self.node(tree.origin)
 
     def node(self, node: str) -> ScoredNode:
-        if row := self._db.execute(f"{_SELECT} where id = ?", [node]).fetchone():
-            return _record(row)
-        raise NotFound(f"tree {self.tree.name!r} has no node {node!r}")
+        return _record(self._row(node))
 
     def nodes(self) -> Iterator[ScoredNode]:
         """Oldest first."""
-        return map(_record, self._db.execute(f"{_SELECT} order by seq"))
+        return map(_record, map(_whole, self._db.execute(f"{_SELECT} order by seq")))
 
-    def path(self, node: str) -> list[ScoredNode]:
-        """From the origin down to the node."""
-        path = [self.node(node)]
-        while parent := path[-1].parent:
-            path.append(self.node(parent))
-        return path[::-1]
+    def path(self, node: str) -> NodePath:
+        return NodePath(self._row, node)
 
     def leaves(self) -> Iterator[str]:
         sql = "select id from copied where id not in (select parent from copied where parent is not null) order by seq"
@@ -147,6 +184,11 @@ class TreeCopy:
         parents = f"select parent {scored} group by parent having count(*) > 1 order by min(seq)"
         return ((parent, self._db.execute(children, [parent])) for (parent,) in self._db.execute(parents))
 
+    def _row(self, node: str) -> Row:
+        if row := self._db.execute(f"{_SELECT} where id = ?", [node]).fetchone():
+            return _whole(row)
+        raise NotFound(f"there is no tree {self.tree.name!r}")  # It was deleted just before it was copied.
+
     def _totals(self) -> Iterator[tuple[str, int, int, float | None]]:
         below: defaultdict[str, list[Any]] = defaultdict(lambda: [0, 0, 0.0])
         for node, parent, reward in self._db.execute("select id, parent, reward from copied order by depth desc"):
@@ -157,5 +199,9 @@ class TreeCopy:
             yield node, leaves, outcomes, total / outcomes if outcomes else None
 
 
-def _record(row: sqlite3.Row) -> ScoredNode:
-    return ScoredNode(**record_fields(dict(row)))
+def _whole(found: sqlite3.Row) -> Row:
+    return (row := dict(found)) | whole(row)
+
+
+def _record(row: Row) -> ScoredNode:
+    return ScoredNode(**record_fields(row))

@@ -38,9 +38,10 @@ class TreeTable:
     def get(self, tree: str) -> TreeRecord:
         return _record(self._db.rows(f"{_SELECT} where trees.id = ?", self.resolve(tree))[0])
 
-    def all(self, project: str) -> list[TreeRecord]:
-        sql = f"{_SELECT} where trees.project = ? and trees.name not glob ? order by trees.updated desc"
-        return [_record(row) for row in self._db.rows(sql, project, f"{HIDDEN}*")]
+    def last_changed(self, project: str) -> dict[str, float]:
+        """When each of the project's trees did."""
+        sql = "select id, updated from trees where project = ? and name not glob ?"
+        return {row["id"]: row["updated"] for row in self._db.each(sql, project, f"{HIDDEN}*")}
 
     def is_empty(self) -> bool:
         return not self._db.value("select 1 from trees where name not glob ? limit 1", f"{HIDDEN}*")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -44,7 +44,7 @@ def delta_of(node: NodeRecord) -> PromptDelta | None:
         return None
 
 
-def last_prompt(path: Sequence[NodeRecord]) -> list[Message]:
+def last_prompt(path: Iterable[NodeRecord]) -> list[Message]:
     """That of the last node on the path that has one."""
     prompt: list[Message] = []
     for delta in filter(None, map(delta_of, path)):

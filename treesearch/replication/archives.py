@@ -5,13 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from storage.concurrency import in_thread, uncancellable
 from treesearch.context import Context
-from treesearch.errors import Conflict, InvalidRequest
+from treesearch.errors import Conflict
 from treesearch.lineage import importing, new_id
-from treesearch.lineage.changes import Changes
 from treesearch.lineage.nodes import read_manifest
 from treesearch.models.actions import Run
 from treesearch.models.records import TreeRecord
@@ -35,7 +32,7 @@ class Archives:
             owners = rows.payloads | {rows.template["id"]: rows.template}
             above = importing.nearest_ready_above(rows)
             snapshots = {owner: (read_manifest(owners[owner]["manifest"]), above[owner]) for owner in above}
-            return snapshots, rows.model_dump_json(exclude={"position", "blobs"}).encode()
+            return snapshots, rows.dump(exclude=("position", "blobs"))
 
         async with self._scratch() as path:
             async with AsyncExitStack() as stack:
@@ -50,13 +47,11 @@ class Archives:
         (snapshots, owned, records), pin = await self._blobs.read_archive(archive)
         tree = None
         try:
-            rows = await in_thread(Changes.model_validate_json, records)
+            rows = await in_thread(importing.parse, records)
             async with self._lineage.writing():
                 tree = importing.add_tree(self._lineage, rows, project, name, snapshots, owned)
             await self._barrier.wait((record := self._lineage.trees.get(tree)).origin)
             return record
-        except ValidationError:
-            raise InvalidRequest("the archive's records are malformed; save the tree again") from None
         finally:
             await self._blobs.release(pin, abandon=tree is None)
 

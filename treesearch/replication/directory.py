@@ -9,6 +9,7 @@ from typing import Any
 from treesearch.context import Context
 from treesearch.errors import Damaged, NotFound, Unreachable
 from treesearch.lineage.changes import Changes
+from treesearch.lineage.listing import Listing
 from treesearch.models.records import TreeRecord
 from treesearch.replication.repository_client import RepositoryClient
 from treesearch.worker.error_mapping import RepositoryReadOnly
@@ -23,19 +24,19 @@ class TreeDirectory:
 
     async def trees(
         self, project: str, name: str | None = None, metadata: Mapping[str, Any] | None = None, complete: bool = False
-    ) -> list[TreeRecord]:
+    ) -> Listing[TreeRecord]:
         """Most recently active first: all of them, or those with that name and those entries in their metadata.
 
         During an outage they are only this server's, unless the list must be `complete`.
         """
         wanted = (metadata or {}).items()
         listed = await self._listed(project, name, complete)
-        return [tree for tree in listed if all(entry in tree.metadata.items() for entry in wanted)]
+        return await listed.where(lambda tree: wanted <= tree.metadata.items()) if wanted else listed
 
-    async def _listed(self, project: str, name: str | None, complete: bool) -> list[TreeRecord]:
+    async def _listed(self, project: str, name: str | None, complete: bool) -> Listing[TreeRecord]:
         if name is not None:
             await self.fetch_named(project, name)
-            return [self._trees.get(tree)] if (tree := self._trees.named(project, name)) else []
+            return Listing(self._trees.get, [tree] if (tree := self._trees.named(project, name)) else [])
         try:
             elsewhere = await self._elsewhere(project, None)
         except Unreachable as error:
@@ -43,7 +44,9 @@ class TreeDirectory:
                 raise
             log.warning("Only this server's trees are listed: %s", error)
             elsewhere = []
-        return sorted(self._trees.all(project) + elsewhere, key=lambda record: -record.updated)
+        stored = {record.id: record for record in elsewhere}
+        changed = self._trees.last_changed(project) | {record.id: record.updated for record in elsewhere}
+        return Listing(lambda id: stored.get(id) or self._trees.get(id), sorted(changed, key=lambda id: -changed[id]))
 
     async def resolve(self, project: str, id_or_name: str) -> str:
         """The id of a tree, which this server has by then."""

@@ -216,7 +216,7 @@ class Replicator:
 
     async def _append(self, saved: ReplicationRow, entry: Changes) -> bool:
         logs, number = self._repository.logs, saved.entries
-        return await self._repository.call(lambda: logs.append(saved.log, number, entry.model_dump_json().encode()))
+        return await self._repository.call(lambda: logs.append(saved.log, number, entry.dump()))
 
     async def _finish(self, saved: ReplicationRow, entry: Changes) -> None:
         with suppress(NotFound):  # It was deleted meanwhile.

@@ -81,12 +81,18 @@ class RepositoryClient:
 
     def entry(self, log: str, number: int) -> Changes | None:
         with suppress(FileNotFoundError):
-            return Changes.model_validate_json(self.logs.entry(log, number))
+            return self._parsed(log, number, self.logs.entry(log, number))
         return None
+
+    def _parsed(self, log: str, number: int, data: bytes) -> Changes:
+        try:
+            return Changes.load(data)
+        except ValueError as error:
+            raise BadFormat(f"entry {number} of logs/{log} in {self._repository} is damaged") from error
 
     def history(self, log: str, since: int = 0) -> dict[int, Changes]:
         """The entries that bring a copy with `since` entries up to date. There are none if the tree was deleted."""
-        entries = {number: Changes.model_validate_json(data) for number, data in self.logs.read(log, since).items()}
+        entries = {number: self._parsed(log, number, data) for number, data in self.logs.read(log, since).items()}
         if not entries or not entries[max(entries)].tree:
             return {}
         first = max((number for number, changes in entries.items() if changes.template), default=since or None)

@@ -146,8 +146,8 @@ class Tree(Handle, TreeRecord):
     ) -> int:
         """Write the tree as jsonl, atif, preferences, advantages, graphml, dot or html. Returns the bytes written.
 
-        For atif, `node` picks one path. For preferences, `min_gap` is the least difference in a pair.
-        For advantages, `group` names the other trees of the same task. `score` stands in for the reward.
+        For preferences, `min_gap` is the least difference in a pair. For advantages, `group` names the other trees
+        of the same task. For the rest, `node` picks one path. `score` stands in for the reward.
         """
         query = _export_query(format, node, min_gap, group, score)
         return await self._transport.download(f"/v1/trees/{self.id}/export", to, **query)

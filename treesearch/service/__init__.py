@@ -77,6 +77,7 @@ class Service:
                 crashed = (settings.data_dir / "run").exists()
                 lineage = Lineage(settings.data_dir / "lineage.db")
                 stack.enter_context(closing(lineage))
+                lineage.compactor.prepare()
                 repository = RepositoryClient(found, lineage, settings) if (found := repository_of(settings)) else None
                 cluster = _cluster(settings, repository) if settings.ray and with_vms else None
                 vms = cluster or HostVms(settings, HostStore(settings, repository.claim_writer if repository else None))

@@ -1,5 +1,6 @@
 """Looking at nodes. Nothing here makes or changes one."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
@@ -22,9 +23,9 @@ class NodeService:
         self.diff = partial(_retry_on_host_loss(diff), context)
         self.grade = partial(_retry_on_host_loss(grade), context)
 
-    def path(self, node: str) -> list[NodeRecord]:
-        """From the tree's origin down to the node."""
-        return self._nodes.many(self._graph.path(self._nodes.header(node).id))
+    def path(self, node: str) -> Iterator[NodeRecord]:
+        """From the tree's origin down to the node. Each is read as it is drawn, and a gap is an error."""
+        return map(self._nodes.get, self._graph.path(self._nodes.header(node).id))
 
     async def hash_files(self, node: str, paths: list[str]) -> str:
         async with self.fork(node) as guest:

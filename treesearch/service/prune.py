@@ -32,11 +32,14 @@ class Pruner:
 
     async def _fit(self, tree: str, max_bytes: int, request: Prune) -> Pruned:
         """A dropped snapshot's bytes stay while descendants need them, so it may take several rounds."""
-        total = Pruned(nodes=0, bytes_freed=0)
-        while chosen := self._least_valuable(tree, max_bytes):
-            pruned = await self._collector.drop(tree, chosen, request.purge, request.dry_run)
+        total, taken, records = Pruned(nodes=0, bytes_freed=0), set[str](), self._nodes.large.of_tree(tree)
+        if records >= max_bytes and not request.purge:  # Even with no snapshot left, the tree would not fit.
+            max_bytes += records
+        while chosen := self._least_valuable(tree, max_bytes, taken, records=request.purge and records > 0):
+            taken = (taken | chosen) & self._nodes.ids(tree)  # A record that had to stay may go with these.
+            pruned = await self._collector.drop(tree, taken, request.purge, request.dry_run)
             total = Pruned(nodes=total.nodes + pruned.nodes, bytes_freed=total.bytes_freed + pruned.bytes_freed)
-            if request.dry_run or not pruned.nodes:
+            if request.dry_run:
                 break
         return total
 
@@ -62,11 +65,11 @@ class Pruner:
                 count -= 1
         return kept
 
-    def _least_valuable(self, tree: str, max_bytes: int) -> set[str]:
+    def _least_valuable(self, tree: str, max_bytes: int, taken: set[str], records: bool) -> set[str]:
         record = self._lineage.trees.get(tree)
-        spared = {*self._collector.protected(tree), *self._context.in_flight, record.root}
+        spared = {*self._collector.protected(tree), *self._context.in_flight, record.root, *taken}
         chosen, excess = set(), record.spent.bytes - max_bytes
-        for node, stored in self._nodes.sizes_worst_first(tree).items():
+        for node, stored in self._nodes.sizes_worst_first(tree, records).items():
             if excess > 0 and node not in spared:
                 chosen.add(node)
                 excess -= stored

@@ -1,5 +1,7 @@
 """Opening, changing and reading trees."""
 
+from collections.abc import Iterator
+
 from treesearch.builds.manager import TemplateManagers
 from treesearch.context import Context
 from treesearch.errors import Conflict, InvalidRequest
@@ -48,7 +50,7 @@ class TreeService:
     def nodes(self, tree: str, after: int, limit: int) -> tuple[list[NodeRecord], int | None]:
         return self._lineage.nodes.page(self._trees.resolve(tree), after, limit)
 
-    async def events(self, tree: str, after: int, limit: int, wait: float) -> list[Event]:
+    async def events(self, tree: str, after: int, limit: int, wait: float) -> Iterator[Event]:
         return await self._lineage.events.after(self._trees.resolve(tree), after, limit, wait)
 
     def load_state(self, tree: str) -> TrainerState:

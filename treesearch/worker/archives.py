@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import zstandard
 from pydantic import TypeAdapter, ValidationError
 
 from storage import archive
@@ -21,6 +22,7 @@ class ArchiveContents(NamedTuple):
     owned: dict[str, list[str]]
     """By owner, the blobs that it adds to the one that it descends from."""
     records: bytes
+    """A zstd frame."""
 
 
 _SNAPSHOTS = TypeAdapter(Snapshots)
@@ -40,7 +42,8 @@ def pack(path: Path, volumes: Volumes, snapshots: Snapshots, records: bytes) -> 
             moved = {kind: replace(each, root=names[each.root]) for kind, each in both.items() if each.root in names}
             return manifest.model_copy(update=moved)
 
-        writer.add_note(_SNAPSHOTS.dump_json({key: (renamed(each), above) for key, (each, above) in snapshots.items()}))
+        note = _SNAPSHOTS.dump_json({key: (renamed(each), above) for key, (each, above) in snapshots.items()})
+        writer.add_note(zstandard.compress(note))
         writer.add_note(records)
 
 
@@ -54,7 +57,7 @@ def unpack(path: Path, volumes: Volumes, pin: BlobPin) -> ArchiveContents:
     pin.sync()
     if len(notes) != 2:
         raise BadFormat("does not hold one tree")
-    snapshots, stored, owned = _parsed(notes[0]), set(pin.digests), dict[str, list[str]]()
+    snapshots, stored, owned = _parsed(zstandard.decompress(notes[0])), set(pin.digests), dict[str, list[str]]()
     for owner, (manifest, above) in snapshots.items():
         if (above not in owned) if owned else (above is not None):
             raise BadFormat("has snapshots out of order")

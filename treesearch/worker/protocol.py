@@ -195,7 +195,8 @@ class BlobStore(Protocol):
     async def write_image(self, path: Path, manifest: Manifest, config: dict[str, Any]) -> None:
         """Write a snapshot's disk as an OCI image."""
 
-    async def write_archive(self, path: Path, snapshots: Snapshots, records: bytes) -> None: ...
+    async def write_archive(self, path: Path, snapshots: Snapshots, records: bytes) -> None:
+        """`records` is a zstd frame."""
 
     async def read_archive(self, path: Path) -> tuple[ArchiveContents, str]:
         """Store an archive's blobs, under a pin. One that is malformed raises `InvalidRequest`, and stores nothing."""

@@ -4,6 +4,7 @@ import hashlib
 import re
 import time
 from base64 import b64encode
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -151,7 +152,7 @@ def _require_traffic_token(request: HTTPConnection, row: SandboxRow) -> None:
         raise Forbidden("this sandbox is private; send its traffic token in E2B-Traffic-Access-Token")
 
 
-def _require_signature(exchange: Exchange, candidates: list[SandboxRow]) -> str:
+def _require_signature(exchange: Exchange, candidates: Iterable[SandboxRow]) -> str:
     """The sandbox whose token signed the address."""
     query, operation = exchange.query_params, "read" if exchange.method in ("GET", "HEAD") else "write"
     offered = query.get("signature", "").replace(" ", "+")

@@ -14,13 +14,15 @@ create table new_trees (
     depth integer not null default 0,
     seconds real not null default 0,
     bytes integer not null default 0,
+    large_bytes integer not null default 0,
     cost real not null default 0,
     created real not null,
     updated real not null,
     unique (project, name)
 );
 insert into new_trees select
-    id, 'default', name, root, origin, template, budget, network, nodes, depth, seconds, bytes, cost, created, updated
+    id, 'default', name, root, origin, template, budget, network, nodes, depth, seconds, bytes, 0, cost,
+    created, updated
 from trees;
 drop table trees;
 alter table new_trees rename to trees;
@@ -97,3 +99,11 @@ create table command_keys (
     result blob
 );
 create index command_keys_by_key on command_keys (sandbox, key);
+
+-- The values of format 1 stay in their rows, and count for nothing, so that no tree is put over its budget.
+create table large_values (
+    seq integer not null references nodes on delete cascade,
+    field text not null,
+    data blob not null,
+    primary key (seq, field)
+);

@@ -11,6 +11,7 @@ create table trees (
     depth integer not null default 0,
     seconds real not null default 0,
     bytes integer not null default 0,
+    large_bytes integer not null default 0,  -- those of `bytes` that are in large_values
     cost real not null default 0,
     created real not null,
     updated real not null,
@@ -63,6 +64,14 @@ create table node_payloads (
     action text,
     observation text,
     metadata text not null default '{}'
+);
+
+-- A large action, observation or metadata, compressed. Its column in node_payloads then holds only a summary.
+create table large_values (
+    seq integer not null references nodes on delete cascade,
+    field text not null,
+    data blob not null,
+    primary key (seq, field)
 );
 
 -- The node or template that stored each blob. Only it and its descendants can need the blob.

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import os
 import socket
 import time
@@ -23,6 +24,8 @@ _PROMPT_RETRIES = 3
 """A restored guest turns down a connection or two, and is then ready at once."""
 _STALE_HELLO = 0.5
 """A hello that took longer than this to answer has left the guest's clock too far behind."""
+_LATE, _CATCH_UP = 1.0, 5.0
+"""A timer that is so late was held up with the event loop. The reply may be waiting, and gets that long to be read."""
 
 
 class _PendingCall:
@@ -51,7 +54,10 @@ class _PendingCall:
             self.reply.set_exception(error)
 
     def _expire(self) -> None:
-        self.fail(Disconnected(f"envd did not answer {self.operation} within {self._deadline:g} s"))
+        if self._timer and self._loop.time() - self._timer.when() > _LATE:
+            self._timer = self._loop.call_later(_CATCH_UP, self._expire)
+        else:
+            self.fail(Disconnected(f"envd did not answer {self.operation} within {self._deadline:g} s"))
 
 
 class EnvdClient:
@@ -68,6 +74,11 @@ class EnvdClient:
         self._connector: asyncio.Task[None] | None = None
         self._failure: str | None = None
         self._closed = False
+        self._earlier_seconds, self._greeted_at = 0.0, math.inf
+
+    def clock(self) -> float:
+        """Seconds that pass only while the guest can be called: not before it has answered, nor while it is stopped."""
+        return self._earlier_seconds + max(time.monotonic() - self._greeted_at, 0)
 
     def handshake(self, timeout: float = 60) -> None:
         """Start connecting, after a boot, restore or resume. Calls fail if envd is silent for `timeout` seconds."""
@@ -81,6 +92,7 @@ class EnvdClient:
 
     def suspend(self) -> None:
         """Drop the connection before a capture. Calls wait, with their deadlines stopped, for the next handshake."""
+        self._earlier_seconds, self._greeted_at = self.clock(), math.inf
         if self._connector:
             self._connector.cancel()
             self._connector = None
@@ -144,6 +156,7 @@ class EnvdClient:
             while True:
                 async with asyncio.timeout(timeout):
                     connection = await self._greet()
+                self._greeted_at = min(self._greeted_at, time.monotonic())
                 await asyncio.wait([connection.ended])
                 if violation := connection.ended.result():
                     raise Disconnected(violation)

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from storage.fetch_timer import fetching
 from storage.formats.byte_source import ByteSource, File, require_range
 from storage.sectors import spans
+from storage.stalls import fetching
 
 _PIECE = 256 << 10
 _BLOCK = 4096

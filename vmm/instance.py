@@ -4,7 +4,7 @@ import math
 import shutil
 import time
 import uuid
-from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from envd.client import EnvdClient
 from storage.concurrency import in_thread, uncancellable
 from storage.disk.client import Disk, DiskServer
 from storage.maps import Volume
+from storage.stalls import GRACE, Span, Stalls
 from storage.store import BlobPin
 from storage.volumes import Volumes
 from vmm.confinement.cgroups import Cgroup
@@ -43,6 +44,8 @@ class HostResources:
     folder: Path
     gateway: "Gateway | None" = None
     cgroup: Cgroup = field(default_factory=lambda: Cgroup({}))
+    loop_stalls: Stalls = field(default_factory=Stalls)
+    """When the server's event loop stood still."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Instance:
         self._private = PrivatePages()
         self._network: GuestNetwork | None = None
         self._resources = AsyncExitStack()
+        self._pauses, self._pause = Stalls(), ExitStack()
 
     @property
     def alive(self) -> bool:
@@ -79,6 +83,16 @@ class Instance:
     def private_bytes(self) -> int:
         """As of the last capture."""
         return len(self._private.numbers) * PAGE
+
+    def stalls(self, since: float, through_loop: bool) -> list[Span]:
+        """Those known without asking the disk server. The event loop's count for work that passes `through_loop`."""
+        spans = [
+            span for part in (self.machine.stalls, self.disk.server_stops, self._pauses) for span in part.since(since)
+        ]
+        if self._network and self._network.is_open:
+            spans += self._network.stalls(since)
+            through_loop = True  # Its name server runs there.
+        return spans + (self._host.loop_stalls.since(since) if through_loop else [])
 
     async def prepare(self) -> None:
         """Start a monitor that waits for `restore`."""
@@ -118,7 +132,7 @@ class Instance:
         await self.resume()
 
     async def stop(self) -> bytes:
-        self.envd.suspend()
+        self._suspend()
         if not self.monitor.pause_stops_clock:
             self.stale_at = time.monotonic() + _CLOCK_TOLERANCE
         return await self.machine.capture()
@@ -132,7 +146,7 @@ class Instance:
 
     async def pause(self) -> None:
         """Stop the guest until `resume`, and store nothing."""
-        self.envd.suspend()
+        self._suspend()
         await self.machine.pause()
 
     async def reclaim(self) -> None:
@@ -144,6 +158,7 @@ class Instance:
         state, self._unloaded_state = self._unloaded_state, None
         await (self.machine.resume() if state is None else self.machine.restore(state))
         self.machine.set_idle(False)
+        self._pause.close()
         self.envd.handshake()
 
     async def set_network(self, policy: Policy | None) -> None:
@@ -186,6 +201,11 @@ class Instance:
             await self._network.build()
         network, tun = (self._network.namespace, self._network.tun) if self._network else (None, None)
         return LaunchConfig(machine_config, folder, self.image.path, self.disk.endpoint, network, cgroup.admit, tun)
+
+    def _suspend(self) -> None:
+        self.envd.suspend()
+        if not self.monitor.pause_stops_clock:
+            self._pause.enter_context(self._pauses.during(GRACE))
 
     def _attach(self, machine: Machine) -> None:
         self.machine = machine

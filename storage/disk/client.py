@@ -1,54 +1,103 @@
-"""The service's end of the disk server. Every call blocks, briefly, and any thread may make one."""
+"""The service's end of the disk server. Every call blocks, and any thread may make one."""
 
+import math
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Any, Literal
 
 from storage.disk.mounts import unmount
 from storage.disk.ublk.control import BlockDevice, remove_abandoned
-from storage.errors import StorageError
+from storage.errors import StorageError, Unavailable
 from storage.maps import Volume
 from storage.sectors import Delta, batches, read_rows
+from storage.stalls import Span, Stalls
 from storage.store import Store
 
 DiskTransport = Literal["nbd", "fuse", "ublk"]
+
+TIMEOUT = 60.0
+"""Seconds of silence after which the server is killed. That loses what every open sandbox has not stored."""
+_TURN = 1.0
 
 
 class _ServerProcess:
     def __init__(self, store: Store, mountpoint: Path) -> None:
         self._control, theirs = Pipe()
         self._lock = threading.Lock()
+        self._idle: list[Connection] = []
+        """Each call has a connection to itself, and leaves it here for the next."""
+        self._failure: tuple[type[StorageError], str] = StorageError, "has stopped"
         with theirs:
             # -P keeps the caller's folder off sys.path: it may have a `storage` of its own.
             command = [sys.executable, "-P", "-m", "storage.disk", str(store.root), str(mountpoint)]
             self.popen = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
         self._control.send((store.sources, store.cache.limit))
+        self.stops = Stalls()
+        threading.Thread(target=self.stops.follow_stops, args=(self.popen.pid,), daemon=True).start()
 
-    def call(self, *command: object, passing: socket.socket | None = None) -> Any:
-        with self._lock:
-            try:
-                self._control.send(command)
+    def call(self, command: str, *arguments: object, passing: socket.socket | None = None) -> Any:
+        try:
+            with self._connection() as connection:
+                connection.send((command, arguments, bool(passing)))
                 if passing:
-                    send_handle(self._control, passing.fileno(), self.popen.pid)
-                result, error = self._control.recv()
-            except (EOFError, OSError) as cause:
-                raise StorageError("the disk server has stopped, and with it this machine's disk") from cause
+                    send_handle(connection, passing.fileno(), self.popen.pid)
+                if command == "ping":
+                    self._kill_unless_heard(connection)
+                while not connection.poll(_TURN):  # One disk may be slow. The server as a whole must answer.
+                    self.call("ping")
+                result, error = connection.recv()
+        except (EOFError, OSError) as cause:
+            kind, what = self._failure
+            raise kind(f"the disk server {what}, and this machine's disk is lost") from cause
         if error:
             raise error
         return result
 
     def stop(self) -> None:
-        self._control.close()
+        with self._lock:
+            self._control.close()
+            while self._idle:
+                self._idle.pop().close()
+        self.popen.send_signal(signal.SIGCONT)
+        with suppress(subprocess.TimeoutExpired):
+            self.popen.wait(TIMEOUT)
+        self.popen.kill()
         self.popen.wait()
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        with ExitStack() as on_failure:
+            with self._lock:
+                if self._idle:
+                    ours = on_failure.enter_context(self._idle.pop())
+                else:
+                    ours, theirs = Pipe()
+                    on_failure.enter_context(ours)
+                    with theirs:
+                        send_handle(self._control, theirs.fileno(), self.popen.pid)
+            yield ours
+            on_failure.pop_all()
+        self._idle.append(ours)
+
+    def _kill_unless_heard(self, connection: Connection) -> None:
+        """It counts turns and not time, since this process may have been stopped along with the server."""
+        if not any(connection.poll(_TURN) for _ in range(math.ceil(TIMEOUT / _TURN))):
+            self._failure = Unavailable, f"did not answer for {TIMEOUT:g} s, so it was ended"
+            self.popen.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self.popen.wait(TIMEOUT)
+            raise EOFError
 
 
 class Disk:
@@ -56,6 +105,8 @@ class Disk:
 
     def __init__(self, process: _ServerProcess, name: str, upper: Path, endpoint: socket.socket | Path) -> None:
         self.endpoint = endpoint
+        self.server_stops = process.stops
+        """When a signal kept the server stopped, which can be told without asking it."""
         self._process, self._name, self._upper = process, name, upper
 
     @property
@@ -78,9 +129,9 @@ class Disk:
         if fault := self._process.call("fault", self._name):
             raise fault
 
-    def waited(self) -> float:
-        """The seconds that its reads have spent on fetches from other machines, with any that is under way."""
-        return float(self._process.call("waited", self._name))
+    def stalls(self, since: float) -> list[Span]:
+        """When it waited for another machine, for the host's own disk, or for a server that was held up."""
+        return list(self._process.call("stalls", self._name, since))
 
     def close(self) -> None:
         if isinstance(self.endpoint, socket.socket):

@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from storage.errors import StorageError
-from storage.fetch_timer import FetchTimer
 from storage.maps import Volume
 from storage.sectors import SECTOR, Numbers, Rows, read_rows, write_all
+from storage.stalls import GRACE, Stalls
 from storage.volumes import Volumes
 
+_SLOWEST = 4 << 20
+"""Bytes a second. A guest chooses the size of its requests, and a large one must not pass for a stall."""
 _ZONE = 2048
 """Sectors per array of written flags, so that their cost follows the writes and not the disk's size."""
 _WINDOW = 256
@@ -28,7 +30,7 @@ class Overlay:
         self.size = size
         self.fault: Exception | None = None
         """Why the guest was given an I/O error. From then on its state is not to be trusted."""
-        self.fetch_timer = FetchTimer()
+        self.stalls = Stalls()
         self._volumes, self._base = volumes, ReadAhead(volumes, Volume(size))
         self._upper = upper.open("w+b", buffering=0)
         self._written: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(_ZONE, bool))
@@ -63,7 +65,7 @@ class Overlay:
                 self._written[zone][part] = True
 
     def _sectors(self, start: int, end: int) -> bytes:
-        with self.fetch_timer.counting():
+        with self.stalls.counting_fetches():
             data = self._base.read(start, end)
         for zone, part in _zones(start, end):
             if zone in self._written:
@@ -78,7 +80,7 @@ class Overlay:
     @contextmanager
     def _serving(self, offset: int, length: int, speculative: bool = False) -> Iterator[tuple[int, int]]:
         """Raises only `OSError`, for the guest to see."""
-        with self._lock:
+        with self._lock, self.stalls.during(GRACE + length / _SLOWEST):
             if not 0 <= offset < offset + length <= self.size or self._upper.closed:
                 raise OSError(errno.EINVAL, "outside the disk")
             try:

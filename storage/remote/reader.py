@@ -13,10 +13,10 @@ from typing import TypeVar
 
 from storage.cache import BlobCache, CachedFile, CachedRanges, MeteredSource
 from storage.errors import BadFormat, BrokenBlob, StorageError, Unavailable
-from storage.fetch_timer import fetching
 from storage.formats.byte_source import File, InMemory
 from storage.formats.lsmt import Layer
 from storage.remote.sources import BlobSource, Registries, Replica
+from storage.stalls import fetching
 
 T = TypeVar("T")
 

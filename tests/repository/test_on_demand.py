@@ -16,6 +16,7 @@ from storage.maps import Volume
 from storage.repository import Folder
 from storage.repository.blobs import RepositoryBlobs
 from storage.sectors import SECTOR, Delta
+from storage.stalls import total
 from storage.store import BlobPin, Store
 from storage.volumes import Volumes
 from tests.storage.helpers import applied, contents, random_delta
@@ -100,9 +101,9 @@ def test_a_disk_counts_each_request_for_its_maps_and_layers_as_a_wait_while_it_l
 
     def watched(method):
         def request(*arguments):
-            before = disk.fetch_timer.seconds
+            before = total(disk.stalls.since(0))
             result = method(*arguments)
-            counted.append(disk.fetch_timer.seconds > before)
+            counted.append(total(disk.stalls.since(0)) > before)
             return result
 
         return request
@@ -111,9 +112,9 @@ def test_a_disk_counts_each_request_for_its_maps_and_layers_as_a_wait_while_it_l
         monkeypatch.setattr(Folder, name, watched(getattr(Folder, name)))
     disk.read(1 << 20, 4096)
     assert counted and all(counted)
-    waited = disk.fetch_timer.seconds
+    waited = disk.stalls.since(0)
     disk.read((1 << 20) + 4096, 4096)
-    assert (disk.fetch_timer.seconds, idle.fetch_timer.seconds) == (waited, 0)
+    assert (disk.stalls.since(0), idle.stalls.since(0)) == (waited, [])
     disk.close()
     idle.close()
 

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,11 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from storage.disk import client, overlay
 from storage.disk.client import DiskServer
-from storage.errors import BrokenBlob, StorageError
+from storage.errors import BrokenBlob, StorageError, Unavailable
 from storage.maps import Volume
 from storage.remote.sources import Peers, Relay
 from storage.sectors import SECTOR, Delta
+from storage.stalls import total
 from storage.store import BlobPin, Store
 from tests.storage.helpers import applied, contents, random_delta, ublk_devices
 
@@ -100,7 +103,7 @@ def test_a_disk_that_failed_a_read_cannot_be_sealed(volumes, server, tmp_path, t
         list(disk.changes())
 
 
-def test_a_disk_whose_read_is_stalled_says_so_and_its_end_holds_up_no_other(volumes, tmp_path):
+def test_a_disk_whose_read_is_stalled_says_so_and_holds_up_no_other(volumes, tmp_path):
     asked, healed, relay = threading.Event(), threading.Event(), Relay()
 
     def silent_peers(*_):
@@ -116,11 +119,41 @@ def test_a_disk_whose_read_is_stalled_says_so_and_its_end_holds_up_no_other(volu
             try:
                 pool.submit(file.read, SECTOR)
                 assert asked.wait(60)
-                assert 0 < stalled.waited() < stalled.waited()
+                assert 0 < total(stalled.stalls(0)) < total(stalled.stalls(0))
+                waiting = pool.submit(list, stalled.changes())
+                while not waiting.running():
+                    os.sched_yield()
+                for _ in range(20):
+                    pool.submit(other.attach, Volume(SECTOR)).result(60)
+                assert not waiting.done()
                 pool.submit(stalled.close).result(60)
-                assert other.waited() == 0
+                assert other.stalls(time.monotonic()) == []
             finally:
                 healed.set()
+
+
+def test_a_slow_write_to_the_hosts_disk_is_a_stall_and_a_quick_one_is_not(volumes, tmp_path, monkeypatch):
+    with closing(overlay.Overlay(volumes, SECTOR, tmp_path / "upper")) as disk:
+        monkeypatch.setattr(overlay, "GRACE", 60)
+        disk.write(0, b"a" * SECTOR)
+        assert disk.stalls.since(0) == []
+        monkeypatch.setattr(overlay, "GRACE", 0.01)
+        monkeypatch.setattr(overlay, "write_all", lambda *_: time.sleep(0.05))
+        disk.write(0, b"b" * SECTOR)
+        assert total(disk.stalls.since(0)) >= 0.05
+
+
+def test_a_server_that_stays_silent_is_killed_and_replaced(server, tmp_path, monkeypatch):
+    old = server.open(SECTOR, tmp_path / "old", "fuse")
+    old._process.popen.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, old._process.popen.pid, os.WSTOPPED | os.WNOWAIT)
+    with monkeypatch.context() as patch, pytest.raises(Unavailable, match="did not answer"):
+        patch.setattr(client, "TIMEOUT", 1)
+        old.check()
+    old._process.popen.wait()
+    old.close()
+    with server.open(SECTOR, tmp_path / "new", "fuse").endpoint.open("rb", buffering=0) as file:
+        assert file.read(SECTOR) == bytes(SECTOR)
 
 
 def test_a_dead_server_fails_its_disks_and_is_replaced(server, tmp_path, transport):

@@ -74,6 +74,22 @@ async def main():
         pass
 asyncio.run(main())
 """
+STOPPED = f"""
+import asyncio, os, pathlib, signal
+from vmm.network import gateway, helper
+async def main():
+    async with gateway.open_gateway("{RESOLVER}") as opened:
+        stopped, helper.TIMEOUT = opened.links._process, 10
+        children = " ".join(each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/children"))
+        [pasta] = {{*map(int, children.split())}} - {{stopped.pid}}
+        for pid in (stopped.pid, pasta):
+            os.kill(pid, signal.SIGSTOP)
+        await (network := opened.new_network()).build()
+        print(stopped.returncode, len(network.stalls(0)))
+        os.kill(pasta, signal.SIGCONT)
+        await network.close()
+asyncio.run(main())
+"""
 
 
 def status(pid):
@@ -124,6 +140,13 @@ def test_a_lack_of_descriptors_or_an_unforeseen_error_is_named_and_hangs_nothing
     )
     assert "ulimit -Hn" in done.stdout, done.stderr
     assert re.search("networking cannot start: .*unforeseen", done.stderr), done.stderr
+
+
+@pytest.mark.slow
+def test_a_stopped_helper_is_replaced_and_a_stopped_pasta_is_a_stall(host, home):
+    command = [*as_nobody(home), sys.executable, "-c", STOPPED]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.stdout == "-9 1\n", done.stderr
 
 
 @pytest.mark.slow

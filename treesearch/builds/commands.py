@@ -50,6 +50,7 @@ class LoggedProcess:
             async with asyncio.timeout(timeout):
                 status = await self._follow()
         except TimeoutError:
+            await self._guest.check_stalls(timeout)
             raise BuildFailed(f"it was still running after {timeout:g} s; raise `timeout`{self.tail}") from None
         if status:
             if "No space left on device" in self.tail:

@@ -61,6 +61,7 @@ class Startup:
             if not (self.ready and seen.exit_code):
                 return
             if time.monotonic() > deadline:
+                await guest.check_stalls(ready_timeout)
                 said = (seen.stdout + seen.stderr).strip()[-1000:]
                 raise BuildFailed(
                     f"the readiness probe still failed after {ready_timeout:g} s, with status {seen.exit_code}; "
@@ -108,6 +109,7 @@ class _EntrypointWatch:
             if outcome:
                 return outcome
             if time.monotonic() > deadline:
+                await self._guest.check_stalls(ready_timeout)
                 return f"The entrypoint is still busy after {ready_timeout:g} s; raise `ready_timeout` to wait longer"
 
     async def _outcome(self) -> str | None:

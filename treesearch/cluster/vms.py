@@ -214,6 +214,9 @@ class ClusterVms:
         self._scheduler.note(whole.manifest.state, host)
         return whole
 
+    async def check_stalls(self, vm: str, timeout: float) -> None:
+        await self._host_of(vm).call("vms.check_stalls", vm, timeout)
+
     async def is_sound(self, vm: str) -> bool:
         with suppress(GuestDied):
             return bool(await self._host_of(vm).call("vms.is_sound", vm))

@@ -91,6 +91,8 @@ class _VmOwner(Protocol):
 
     async def is_sound(self, vm: str) -> bool: ...
 
+    async def check_stalls(self, vm: str, timeout: float) -> None: ...
+
 
 class GuestClient(EnvdOperations):
     """A VM that a Worker has open, on this host or another."""
@@ -102,6 +104,10 @@ class GuestClient(EnvdOperations):
     async def run(self, action: Action) -> Observation:
         """The whole action is one call of the Worker, however many it takes of envd."""
         return await self._vms.run(self.vm, action)
+
+    async def check_stalls(self, timeout: float) -> None:
+        """When a `timeout` that is not an action's has just passed: raises if that is the host's fault."""
+        await self._vms.check_stalls(self.vm, timeout)
 
     async def is_sound(self) -> bool:
         """Whether the VM runs, and the host has never failed its disk."""

@@ -89,6 +89,8 @@ class FileWriter:
         del self._unsent[:CHUNK]
         try:
             return await self._rpc.ask(shape, "write", data=data, upload=self._upload, **self._target, **options)
+        except TimeoutError:  # Nothing was sent, so the upload is still there to be abandoned.
+            raise
         except Exception:
             self._upload = None  # Either envd has dropped it, or envd is gone.
             raise

@@ -1,5 +1,7 @@
 """Calling envd's operations. Whatever runs in a guest can forge a reply, so each is checked against its type."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Protocol, Self, TypeVar
@@ -26,6 +28,23 @@ class Call(Protocol):
 def with_deadline(call: Call, seconds: float | None) -> Call:
     """Gives every operation this deadline in place of its own."""
     return lambda operation, _, /, **arguments: call(operation, seconds, **arguments)
+
+
+class TimeLimit:
+    """For work of many operations. It never cuts one short, since envd would carry on with it."""
+
+    def __init__(self, call: Call, clock: Callable[[], float], seconds: float) -> None:
+        self._call, self._clock, self._end = call, clock, clock() + seconds
+
+    async def call(self, operation: str, deadline: float | None, /, **arguments: Any) -> Any:
+        """Once the time is up, raises `TimeoutError` for all but the removal of a half-written file."""
+        if self._clock() > self._end and operation != "abandon":
+            raise TimeoutError
+        return await self._call(operation, deadline, **arguments)
+
+    def lift(self) -> None:
+        """For what must not be left half done."""
+        self._end = math.inf
 
 
 @dataclass(frozen=True)

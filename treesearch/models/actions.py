@@ -119,7 +119,7 @@ class Write(ActionOptions):
     write: Files = Field(min_length=1, max_length=MAX_FILES)
     cwd: str | None = None
     user: str | None = None
-    timeout: Timeout = 60
+    timeout: Timeout = Field(60, description="Seconds for all its files. Unless given, it is for each alone.")
 
 
 class Patch(ActionOptions):
@@ -128,7 +128,7 @@ class Patch(ActionOptions):
     patch: str = Field(max_length=16 << 20)
     cwd: str | None = None
     user: str | None = None
-    timeout: Timeout = 60
+    timeout: Timeout = Field(60, description="Seconds for all its files. Unless given, it is for each alone.")
 
 
 class Session(ActionOptions):

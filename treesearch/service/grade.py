@@ -123,6 +123,8 @@ async def _attempt(graded: _NodeState, base: _NodeState, grader: Grader) -> Grad
         async with _refusal_is_no_score(guest):
             made = await prepare(guest, grader)
             seen = await guest.run(grader.model_copy(update={"env": env}).action)
+        if seen.timed_out and grader.ports:
+            await server.check_stalls(grader.timeout)
         if seen.exit_code in (126, 127) and (reason := _NOT_STARTED.search(seen.stderr)):
             lacks_folder = _is_declared(grader, grader.cwd) and reason[1].startswith("/")
             # In a state that no agent has touched, what the grader names and cannot find is a mistake in the request.

@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppres
 from functools import partial
 from typing import Any
 
-from storage.concurrency import in_thread, uncancellable
+from storage.concurrency import alongside, in_thread, uncancellable
 from storage.errors import StorageError
 from storage.maps import Volume
 from storage.store import BlobPin
@@ -22,7 +22,7 @@ from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
 from treesearch.models.records import HostRecord, HostStatus, Size, Timings
 from treesearch.settings import Settings
-from treesearch.worker import admission, base_template, disks
+from treesearch.worker import admission, base_template, disks, stall_watch
 from treesearch.worker.bootstrap import choose_monitor, open_network, open_pool, policy
 from treesearch.worker.error_mapping import translated
 from treesearch.worker.host_store import HostStore
@@ -71,6 +71,7 @@ class HostVms:
             if choice.warning:
                 log.warning("%s", choice.warning)
             self.pool = await stack.enter_async_context(open_pool(settings, choice.monitor, volumes, gateway))
+            await stack.enter_async_context(alongside(stall_watch.beat(self.pool.host.loop_stalls)))
             self._resources.push_async_exit(stack.pop_all())
         if missing := [*await in_thread(choice.monitor.missing_protections), *self.pool.host.cgroup.missing]:
             log.info("Monitors run without these protections: %s. `treesearch doctor` says why.", ", ".join(missing))
@@ -211,6 +212,9 @@ class HostVms:
                 return True
         return False
 
+    async def check_stalls(self, vm: str, timeout: float) -> None:
+        await stall_watch.blame(self._instance(vm), time.monotonic() - timeout, timeout)
+
     async def set_network(self, vm: str, network: Network | None) -> None:
         await self._instance(vm).set_network(policy(network))
 
@@ -255,7 +259,8 @@ class HostVms:
 
     async def _perform(self, instance: Instance, action: Action) -> Observation:
         async with self._talking_to(instance):
-            return await execute(instance.envd, action, lambda: in_thread(instance.disk.waited))
+            work = execute(instance.envd, action, partial(stall_watch.blame, instance))
+            return await stall_watch.watching(instance, work)
 
     async def _capture(self, instance: Instance, last_above: float = math.inf) -> Capture:
         began = time.perf_counter()

@@ -116,6 +116,12 @@ class VmManager(Protocol):
     async def is_sound(self, vm: str) -> bool:
         """Whether it could still be captured. One that has been given an I/O error never can."""
 
+    async def check_stalls(self, vm: str, timeout: float) -> None:
+        """For a caller whose own `timeout` has just passed: raise `Unreachable` if the host took too much of it.
+
+        `step` and `run` do this themselves.
+        """
+
     async def set_network(self, vm: str, network: Network | None) -> None: ...
 
     async def pause(self, vm: str) -> None:

@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from pathlib import Path
 
 from storage.concurrency import in_thread
+from storage.stalls import GRACE, Span, Stalls
 from vmm.confinement import netns
 from vmm.machine import MachineError
 from vmm.network import dns_proxy, rules
@@ -58,6 +59,7 @@ class GuestNetwork:
         self._closed = False
         self._outages_reported = gateway.outages.count
         self._changing = asyncio.Lock()
+        self._slow_lookups = Stalls()
         self._dns = dns_proxy.DnsProxy(gateway.upstream, self._resolves, self._on_resolved)
         self._resources = ExitStack()
 
@@ -75,6 +77,13 @@ class GuestNetwork:
     def forget_outages(self) -> None:
         """For a guest that was not running during them."""
         self._outages_reported = self._gateway.outages.count
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._policy)
+
+    def stalls(self, since: float) -> list[Span]:
+        return self._slow_lookups.since(since) + self._gateway.outages.stops.since(since)
 
     @contextmanager
     def relied_on(self) -> Iterator[None]:
@@ -112,7 +121,8 @@ class GuestNetwork:
         async with self._changing:
             if self._policy and self._policy.denied and self._policy.allows_name(name):
                 self._gateway.learn(self._policy, addresses)
-                await self._update(self._policy)
+                with self._slow_lookups.during(GRACE):  # The guest gets its answer only once the rules allow it.
+                    await self._update(self._policy)
 
     def _build(self) -> tuple[socket.socket, socket.socket]:
         self._link, (self.namespace, self.tun, *sockets) = self._gateway.links.add(self._policy, self._learned)

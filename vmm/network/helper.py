@@ -1,6 +1,7 @@
 """An ordinary user's links: a process that has privileges in a user namespace, which no threaded one can enter."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -17,6 +18,8 @@ from vmm.network.links import Descriptors, DirectLinks, make_router
 from vmm.network.policy import Policy
 
 _BROKEN = OSError, EOFError, RuntimeError  # The last is a descriptor that this process had no room for.
+TIMEOUT = 20.0
+"""Seconds after which a helper that has not answered counts as dead."""
 
 
 class HelperLinks:
@@ -43,6 +46,7 @@ class HelperLinks:
 
     def close(self) -> None:
         self._control.close()
+        self._process.send_signal(signal.SIGCONT)
         self._process.wait()
 
     def _start(self) -> None:
@@ -70,6 +74,9 @@ class HelperLinks:
         self._control.send((request, namespace is not None))
         if namespace is not None:
             send_handle(self._control, namespace, self._process.pid)
+        if not self._control.poll(TIMEOUT):
+            self._process.kill()
+            raise TimeoutError
         result, count = self._control.recv()
         if isinstance(result, MachineError):
             raise result

@@ -6,15 +6,17 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import IPv4Network, collapse_addresses
 
 from pyroute2 import IPRoute
 
 from storage.concurrency import BackgroundTasks, in_thread, race, uncancellable
+from storage.stalls import Stalls
 from vmm.confinement import netns, userns
 from vmm.machine import MachineError
 from vmm.network import rules
@@ -52,6 +54,8 @@ class Outages:
     count: int = 0
     cause: str = ""
     ongoing: bool = False
+    stops: Stalls = field(default_factory=Stalls)
+    """When a signal kept pasta stopped, which delays packets and loses no connection."""
 
 
 class Router:
@@ -98,6 +102,7 @@ class Router:
             start_new_session=True,
         )
         assert pasta.stdin and pasta.stdout
+        threading.Thread(target=self.outages.stops.follow_stops, args=(pasta.pid,), daemon=True).start()
         try:
             said = b""
             async with asyncio.timeout(TIMEOUT):

@@ -1,5 +1,7 @@
 """envd's `process.Process` service: commands and terminals."""
 
+import asyncio
+import math
 import signal
 import time
 from base64 import b64encode
@@ -10,7 +12,8 @@ from pydantic import ConfigDict, Field
 
 from api.e2b.common import Body, Json, parse_message
 from api.e2b.dataplane.connect_rpc import RpcCall, RpcService
-from treesearch.errors import InvalidRequest, NotFound
+from storage.concurrency import race
+from treesearch.errors import InvalidRequest, NotFound, Unreachable
 from treesearch.guest.processes import GuestProcess, ProcessInfo, ProcessOutput
 from treesearch.sandboxes.processes import RecordedProcess, run_action
 
@@ -108,12 +111,31 @@ async def start(call: RpcCall, request: _StartRequest) -> None:
             return await spawn(["/bin/sh", *config.args])  # The SDKs ask for bash whatever the image holds.
 
     action = run_action([config.cmd, *config.args], cwd=config.cwd, env=config.envs, user=user)
-    recorded = await session.service.processes.start(session.id, session.guest, spawn_or_fall_back(), action)
-    try:
+    recorded: RecordedProcess | None = None
+    stalled = False
+
+    async def run() -> None:
+        nonlocal recorded
+        recorded = await session.service.processes.start(session.id, session.guest, spawn_or_fall_back(), action)
         await _stream_events(call, recorded)
+
+    async def fail_if_stalled() -> None:
+        """It looks just before the deadline, since at the deadline a client reports a timeout by itself."""
+        nonlocal stalled
+        if call.deadline and call.timeout:
+            await asyncio.sleep(call.deadline - min(_EARLY, call.timeout / 4) - time.monotonic())
+            try:
+                await call.guest.check_stalls(call.timeout)
+            except Unreachable:
+                stalled = True
+                raise
+        await asyncio.sleep(math.inf)
+
+    try:
+        await race(run(), fail_if_stalled())
     finally:
-        if call.deadline and time.monotonic() > call.deadline - _EARLY:  # It is killed as its stream ends.
-            recorded.record_end(_KILLED, timed_out=True)
+        if recorded and not stalled and call.deadline and time.monotonic() > call.deadline - _EARLY:
+            recorded.record_end(_KILLED, timed_out=True)  # It is killed as its stream ends.
 
 
 @rpc.method("Connect", streaming=True)

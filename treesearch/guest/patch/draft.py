@@ -1,5 +1,6 @@
 """Working out the files that a patch leaves, before any is written."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
 
@@ -12,11 +13,11 @@ from treesearch.guest.patch.work_tree import FileVersion, WorkTree
 from treesearch.models.actions import Patch
 
 
-async def apply_patch(files: GuestFiles, action: Patch) -> str:
-    """Returns a line for each file that it changed."""
+async def apply_patch(files: GuestFiles, action: Patch, lift_limit: Callable[[], None] = lambda: None) -> str:
+    """Returns a line for each file that it changed. `files` may raise `TimeoutError` until `lift_limit` is called."""
     folder = WorkTree(files, action.cwd, action.user)
     draft = await _best_draft(folder, await in_thread(parse, action.patch))
-    await folder.save(draft.files)
+    await folder.save(draft.files, lift_limit)
     return draft.report
 
 

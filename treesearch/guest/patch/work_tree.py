@@ -1,7 +1,7 @@
 """The guest's files, as a patch reads and replaces them."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -50,8 +50,8 @@ class WorkTree:
         if self._room < 0:
             raise BadPatch(f"{path}: the files of one patch are limited to {MAX_PATCHED >> 20} MiB in all")
 
-    async def save(self, files: dict[str, FileVersion | None]) -> None:
-        """All of them, or none."""
+    async def save(self, files: dict[str, FileVersion | None], lift_limit: Callable[[], None]) -> None:
+        """All of them, or none. A time limit holds only for as long as everything can be put back as it was."""
         changed = {path: file for path, file in files.items() if file != await self.read(path)}
         await self._require_distinct(changed)
         written = {path for path, file in changed.items() if file}
@@ -69,11 +69,14 @@ class WorkTree:
         done: list[str] = []
         try:
             for path in [*sorted(in_the_way), *sorted(written), *sorted(deleted - in_the_way - links), *sorted(links)]:
+                if path in deleted:
+                    lift_limit()
                 if path in folders:
                     await self._store(path, None)
                 await self._store(path, changed[path], self._before[path])
                 done.append(path)
-        except Refused:
+        except (Refused, TimeoutError):
+            lift_limit()
             undone = [(path, self._before[path]) for path in reversed(done)]
             for path, file in [*((folder, None) for folder in [*made, *needed.intersection(deleted, done)]), *undone]:
                 with suppress(Refused):

@@ -31,8 +31,9 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
 
     @app.get("/health", tags=["server"])
     async def health() -> dict[str, str]:
-        """Answers once trees can be made. It needs no key."""
-        return {"status": "ok"}
+        """Answers once trees can be made. Its `status` is `ok`, or `degraded` beside each problem. It needs no key."""
+        problems = {kind: problem for kind, problem in service.problems().items() if problem}
+        return {"status": "degraded" if problems else "ok"} | problems
 
     # `AuthMiddleware` checks the key. This only tells the OpenAPI page to ask for it.
     schema = app.openapi

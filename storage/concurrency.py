@@ -6,8 +6,10 @@ anyio's shielded scopes cannot do the first, since `Task.cancel()` and `asyncio.
 import asyncio
 import copy
 import logging
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from typing import Any, Generic, TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
@@ -49,6 +51,26 @@ async def paced(items: Iterable[T]) -> AsyncIterator[T]:
             due = time.monotonic() + _TURN_SECONDS
 
 
+def start_thread(function: Callable[[*Arguments], T], *arguments: *Arguments) -> Future[T]:
+    """Call it in a thread of its own, which neither fills a pool nor keeps the process from exiting."""
+    future = Future[T]()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+async def in_own_thread(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """For a call that may hang on the network. A cancelled caller leaves it running, so that must do no harm."""
+    return await asyncio.wrap_future(start_thread(function, *arguments))
+
+
 async def gather_all(*work: Awaitable[T]) -> list[T]:
     """Like `gather`, but a failure is raised only once all have ended. `TaskGroup` would cancel them and wrap it."""
     futures = [asyncio.ensure_future(each) for each in work]
@@ -83,6 +105,12 @@ class KeyedLock:
 
     def __getitem__(self, key: Hashable) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
+
+    async def wait_for_holders(self) -> None:
+        """Until all who hold one now have let it go."""
+        for lock in list(self._locks.values()):
+            async with lock:
+                pass
 
 
 class Interruptible:
@@ -130,9 +158,20 @@ class BackgroundTasks:
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._failing_until = 0.0
 
     def __len__(self) -> int:
         return len(self._tasks)
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether some work has failed, and has not yet run again for as long as it paused."""
+        return time.monotonic() < self._failing_until
+
+    async def back_off(self, pause: float) -> None:
+        """Wait before work that has failed is tried again."""
+        self._failing_until = max(self._failing_until, time.monotonic() + 2 * pause)
+        await asyncio.sleep(pause)
 
     def start(self, work: Coroutine[Any, Any, T], awaited: bool = False) -> asyncio.Task[T]:
         """A failure is logged with its traceback, unless the task is `awaited` by someone who reports it."""
@@ -156,7 +195,7 @@ class BackgroundTasks:
                     return
                 except Exception:
                     log.exception("%s failed, and starts again in %g s", getattr(loop, "__qualname__", loop), pause)
-                await asyncio.sleep(pause)
+                await self.back_off(pause)
 
         return self.start(supervise())
 

@@ -2,45 +2,70 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from storage.concurrency import uncancellable
 from treesearch.context import Context
 from treesearch.errors import Conflict, Damaged, NodePruned, NotFound, Unreachable
+from treesearch.lineage import Lineage
+from treesearch.lineage.bulk import batches
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.records import CheckReport, Problem, Pruned
 from treesearch.replication.replicator import Replicator
+from vmm.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
 
 class Collector:
-    """One deletion runs at a time, under `lock`. Expands go on meanwhile."""
+    """One deletion runs at a time, under `lock`. Expands go on meanwhile.
+
+    A large tree is read in a thread and changed a batch at a time, so that the event loop is never held up for long.
+    """
 
     def __init__(self, context: Context, lock: asyncio.Lock, replicator: Replicator | None) -> None:
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
-        self._nodes, self._graph = context.lineage.nodes, context.lineage.graph
+        self._nodes, self._bulk = context.lineage.nodes, context.lineage.bulk
         self.lock, self._replicator = lock, replicator
 
     def protected(self, tree: str) -> set[str]:
         """The nodes whose snapshots only the deletion of their tree can drop."""
         return self._nodes.protected(tree) | self._context.prune_protected.keys()
 
-    async def drop(self, tree: str, chosen: set[str], purge: bool = False, dry_run: bool = False) -> Pruned:
-        """Free the nodes' snapshots and, with `purge`, their records. The caller holds `lock`."""
-        doomed = self._nodes.ready_among(chosen) - self.protected(tree)
-        owners = self._graph.with_ancestors(doomed, only_pruned=True)
+    async def drop(
+        self, tree: str, chosen: set[str], purge: bool = False, dry_run: bool = False, spared: Collection[str] = ()
+    ) -> Pruned:
+        """Free the nodes' snapshots and, with `purge`, their records. The caller holds `lock`.
+
+        Nodes that come to be protected or `spared` before their turn stay.
+        """
+        large, protected = self._bulk.is_large(tree), self.protected(tree)
+
+        def plan(lineage: Lineage) -> tuple[dict[str, str], set[str]]:
+            ready = lineage.nodes.ready_among(chosen) - protected
+            return _states(lineage, ready), lineage.graph.with_ancestors(ready, only_pruned=True)
+
+        def size_of_records(lineage: Lineage) -> int:
+            return lineage.nodes.large.of_nodes(tree, _purgeable(lineage, tree, chosen, states))
+
+        states, owners = await self._lineage.read(plan, large)
         if dry_run:
-            records = self._nodes.large.of_nodes(tree, self._purgeable(tree, chosen, doomed)) if purge else 0
-            return Pruned(nodes=len(doomed), bytes_freed=records + await self._free(owners, doomed, dry_run=True))
-        manifests = self._nodes.manifests(doomed)
+            records = await self._lineage.read(size_of_records, large) if purge else 0
+            return Pruned(nodes=len(states), bytes_freed=records + await self._free(owners, set(states), large, True))
         self._lineage.make_room()
-        async with self._lineage.writing():
-            counted = self._nodes.drop_snapshots(tree, doomed) if doomed else 0
-            records = self._nodes.purge(tree, self._purgeable(tree, chosen, doomed)) if purge else 0
-        self._context.users.interrupt(doomed, NodePruned("the node was pruned while this work waited or ran"))
-        await self._worker.vms.forget({manifest.state for manifest in manifests.values()})
-        freed = await self._free(owners, doomed)
+        doomed, counted, records = set[str](), 0, 0
+        for batch in batches(states):
+            async with self._lineage.writing():
+                if due := self._nodes.ready_among(batch).difference(self.protected(tree), spared):
+                    counted += self._nodes.drop_snapshots(tree, due)
+            doomed |= due
+            self._context.users.interrupt(due, NodePruned("the node was pruned while this work waited or ran"))
+        if purge:
+            for batch in batches(await self._lineage.read(lambda lineage: _purgeable(lineage, tree, chosen), large)):
+                async with self._lineage.writing():
+                    records += self._nodes.purge(tree, set(batch))
+        await self._worker.vms.forget({states[node] for node in doomed})
+        freed = await self._free(owners, doomed, large)
         if freed != counted and not self._replicator:  # With a repository, what this host frees says little.
             async with self._lineage.writing():
                 self._lineage.trees.add_bytes(tree, counted - freed)
@@ -67,63 +92,88 @@ class Collector:
 
     async def collect_here(self) -> int:
         """Look at every blob, for what a crash or a removed template left behind."""
+
+        def find(lineage: Lineage) -> tuple[list[Manifest], set[str]]:
+            candidates = lineage.blobs.unowned(stored | lineage.blobs.all())
+            nodes = lineage.nodes.manifests(lineage.nodes.ready() if candidates else [])
+            return [*nodes.values(), *lineage.templates.manifests().values()], candidates
+
         async with self.lock:
-            candidates = self._lineage.blobs.unowned(await self._worker.blobs.digests() | self._lineage.blobs.all())
-            nodes = self._nodes.manifests(self._nodes.ready() if candidates else [])
-            roots = [*nodes.values(), *self._lineage.templates.manifests().values()]
-            freed, gone = await uncancellable(self._worker.blobs.collect(roots, candidates))
-            async with self._lineage.writing():
-                self._lineage.blobs.remove(gone)
-            await self._lineage.compactor.shrink()
-            return freed
+            for tree in await self._lineage.read(lambda lineage: lineage.bulk.orphaned_trees()):
+                await self._bulk.delete_orphans(tree)
+            stored = await self._worker.blobs.digests()
+            return await self._collect(*await self._with_current_roots(find, long=True))
 
     async def check(self) -> CheckReport:
         async with self.lock:
-            nodes = self._nodes.manifests(self._nodes.ready())
+            nodes = await self._lineage.read(lambda lineage: lineage.nodes.manifests(lineage.nodes.ready()))
             templates = {f"template {each.name}": each.manifest for each in self._lineage.templates.current()}
             blobs, size, hit = await self._worker.blobs.check(nodes | templates)
         if self._replicator:
             await self._replicator.replenish()
         problems = [Problem(message=message, nodes=owners) for message, owners in hit.items()]
-        problems += [Problem(message=f"lineage database: {each}", nodes=[]) for each in self._lineage.problems()]
+        faults = await self._lineage.read(lambda lineage: lineage.problems())
+        problems += [Problem(message=f"lineage database: {each}", nodes=[]) for each in faults]
         return CheckReport(nodes=len(nodes), blobs=blobs, bytes=size, problems=problems)
 
     async def _delete(self, tree: str) -> Pruned:
-        nodes = self._nodes.ids(tree)
+        def plan(lineage: Lineage) -> tuple[set[str], dict[str, str]]:
+            return lineage.nodes.ids(tree), _states(lineage, lineage.nodes.ids(tree, only_ready=True))
+
         of_builds = self._lineage.trees.get(tree).name.startswith(HIDDEN)  # In any other, what protects is interrupted.
-        if self._lineage.sandboxes.all(tree) or (of_builds and nodes & self._context.prune_protected.keys()):
+        if self._lineage.sandboxes.all(tree) or (of_builds and self._bulk.in_tree(tree, self._context.prune_protected)):
             raise Conflict(f"tree {tree} has sandboxes; delete them first")
-        doomed = self._nodes.ready_among(nodes)
-        manifests = self._nodes.manifests(doomed)
         self._lineage.make_room()
+        records = self._nodes.large.of_tree(tree)
+        if large := self._bulk.is_large(tree):
+            await self._bulk.orphan(tree)
+        nodes, states = await self._lineage.read(plan, large)
         async with self._lineage.writing():
-            records = self._nodes.large.of_tree(tree)
             self._lineage.trees.delete(tree)
             self._lineage.templates.drop_unused()
-        self._context.users.interrupt(doomed, NotFound(f"tree {tree} was deleted while this work waited or ran"))
-        await self._worker.vms.forget({manifest.state for manifest in manifests.values()})
-        return Pruned(nodes=len(doomed), bytes_freed=records + await self._free(nodes, doomed))
+        self._context.users.interrupt(states, NotFound(f"tree {tree} was deleted while this work waited or ran"))
+        await self._bulk.delete_orphans(tree)
+        await self._worker.vms.forget(set(states.values()))
+        return Pruned(nodes=len(states), bytes_freed=records + await self._free(nodes, set(states), large))
 
-    async def _free(self, owners: set[str], doomed: set[str], dry_run: bool = False) -> int:
+    async def _free(self, owners: set[str], doomed: set[str], large: bool, dry_run: bool = False) -> int:
         """Collect what `owners` stored.
 
         A node needs only what it stored and what its parent needs. So these blobs are of use to no one but the nearest
         ready nodes below whoever stored them, and templates made from nodes: the rest of the lineage is not walked.
         """
-        blobs = self._lineage.blobs
-        candidates = blobs.unowned(blobs.of(owners), doomed)
-        survivors = self._graph.nearest_ready_below(blobs.owners(candidates), doomed)
-        roots = self._nodes.manifests(survivors) | self._lineage.templates.manifests(only_derived=True)
+
+        def find(lineage: Lineage) -> tuple[list[Manifest], set[str]]:
+            candidates = lineage.blobs.unowned(lineage.blobs.of(owners), doomed)
+            survivors = lineage.graph.nearest_ready_below(lineage.blobs.owners(candidates), doomed)
+            roots = lineage.nodes.manifests(survivors) | lineage.templates.manifests(only_derived=True)
+            return list(roots.values()), candidates
+
+        roots, candidates = await self._with_current_roots(find, large)
         try:
-            freed, gone = await self._worker.blobs.collect(list(roots.values()), candidates, dry_run)
+            freed = await self._collect(roots, candidates, dry_run)
         except (Damaged, Unreachable) as error:
             log.warning("Nothing was freed, since what a surviving node needs cannot be told: %s", error)
             return 0
         if not dry_run:
-            async with self._lineage.writing():
-                blobs.remove(gone)
-            await self._lineage.compactor.shrink()
             self._lineage.keep_room()
+        return freed
+
+    async def _with_current_roots(
+        self, find: Callable[[Lineage], tuple[list[Manifest], set[str]]], long: bool
+    ) -> tuple[list[Manifest], set[str]]:
+        """Roots and candidates. What was committed while they were read is a root too, so `_collect` them at once."""
+        added = self._bulk.snapshots_from_now_on()
+        roots, candidates = await self._lineage.read(find, long)
+        return roots + added(), candidates
+
+    async def _collect(self, roots: list[Manifest], candidates: set[str], dry_run: bool = False) -> int:
+        freed, gone = await uncancellable(self._worker.blobs.collect(roots, candidates, dry_run))
+        for batch in batches([] if dry_run else gone):
+            async with self._lineage.writing():
+                self._lineage.blobs.remove(batch)
+        if not dry_run:
+            await self._lineage.compactor.shrink()
         return freed
 
     async def _free_images(self, everything: bool) -> None:
@@ -131,7 +181,13 @@ class Collector:
         if base := self._lineage.templates.find("base"):
             await self._worker.vms.free_images(base.manifest, everything)
 
-    def _purgeable(self, tree: str, chosen: set[str], doomed: set[str]) -> set[str]:
-        """A record stays while another that stays descends from it, and the root's always does."""
-        needed = self._graph.with_other_children(chosen) | self._nodes.ready_among(chosen) - doomed
-        return chosen - self._graph.with_ancestors({*needed, self._lineage.trees.get(tree).root})
+
+def _states(lineage: Lineage, nodes: set[str]) -> dict[str, str]:
+    """By node, what the Worker knows its snapshot by."""
+    return {node: manifest.state for node, manifest in lineage.nodes.manifests(nodes).items()}
+
+
+def _purgeable(lineage: Lineage, tree: str, chosen: set[str], doomed: Collection[str] = ()) -> list[str]:
+    """Children first. A record stays while another that stays descends from it, and the root's always does."""
+    needed = lineage.graph.with_other_children(chosen) | lineage.nodes.ready_among(chosen).difference(doomed)
+    return lineage.bulk.newest_first(chosen - lineage.graph.with_ancestors({*needed, lineage.trees.get(tree).root}))

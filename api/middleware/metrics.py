@@ -32,6 +32,7 @@ class Metrics:
         self._phases = histogram("step", "The phases of each expand.", "phase", "start")
         self._stored = Counter("treesearch_stored_bytes", "Stored by expands.", registry=registry)
         self._failures = Counter("treesearch_step_errors", "Expands that made no node.", ["type"], registry=registry)
+        self._problems = Gauge("treesearch_degraded", "1 while /health names it.", ["problem"], registry=registry)
         self._gauges = {
             name: Gauge(f"treesearch_{name}", field.description or name, registry=registry)
             for name, field in HostStatus.model_fields.items()
@@ -45,7 +46,9 @@ class Metrics:
         for phase in ("restore", "run", "capture"):
             self._phases.labels(phase, result.timings.start).observe(getattr(result.timings, f"{phase}_ms") / 1000)
 
-    def text(self, status: HostStatus) -> bytes:
+    def text(self, status: HostStatus, problems: dict[str, str | None]) -> bytes:
+        for kind, problem in problems.items():
+            self._problems.labels(kind).set(bool(problem))
         for name, gauge in self._gauges.items():
             gauge.set(getattr(status, name))
         return generate_latest(self.registry)
@@ -97,4 +100,4 @@ def install(app: FastAPI, service: Service) -> None:
         if (access := app.state.keys.identify(request.headers.get("x-api-key") or bearer)).kind == "link":
             app.state.keys.require(None)
         access.require_server_wide()
-        return Response(metrics.text(await service.hosts.status()), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.text(await service.hosts.status(), service.problems()), media_type=CONTENT_TYPE_LATEST)

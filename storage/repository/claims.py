@@ -34,7 +34,7 @@ def first_free(repository: Repository, server: str) -> int:
 
 
 class Claims:
-    """One server's. Call `add` and `replace` one at a time."""
+    """One server's. Its threads may share it."""
 
     def __init__(self, repository: Repository, server: str, number: Callable[[], int] | None = None) -> None:
         self._repository, self._folder, self._sweep = repository, f"claims/{server}", f"sweeps/{server}"
@@ -48,10 +48,14 @@ class Claims:
                 if self._now(key) - sweep.modified < _STALE_SECONDS and digests & self._read(sweep.key):
                     raise Unavailable(f"a collection of {self._repository} is deleting blobs that are needed again")
 
-    def replace(self, digests: set[str]) -> None:
-        """Give up all but these."""
+    def next_key(self) -> str:
+        """It sorts after every claim that was made so far, and before all that follow."""
+        return f"{self._folder}/{self._number():012}"
+
+    def replace(self, digests: set[str], before: str | None = None) -> None:
+        """Give up all but these. With a `next_key` from before they were listed, claims made since then stay."""
         key = self._write(digests)
-        older = [entry.key for entry in self._repository.entries(self._folder) if entry.key < key]
+        older = [entry.key for entry in self._repository.entries(self._folder) if entry.key < (before or key)]
         self._repository.delete([*older, self._sweep])
 
     @contextmanager
@@ -100,7 +104,7 @@ class Claims:
         return {digest for claims in live for entry in claims for digest in self._read(entry.key)}
 
     def _write(self, digests: Iterable[str], suffix: str = "") -> str:
-        self._put(key := f"{self._folder}/{self._number():012}{suffix}", digests)
+        self._put(key := self.next_key() + suffix, digests)
         return key
 
     def _put(self, key: str, digests: Iterable[str]) -> None:

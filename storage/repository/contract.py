@@ -17,6 +17,8 @@ class Repository(Protocol):
     A write is durable and visible to all once it returns, and is never seen in part. An instance can be pickled.
     """
 
+    def __hash__(self) -> int: ...
+
     def put(self, key: str, content: BinaryIO) -> None:
         """Store a file, which stands at its start, over whatever had that key."""
 

@@ -8,18 +8,18 @@ from storage.repository.contract import Repository
 
 FORMAT = 1
 """Raised whenever a repository changes in a way that an older release would misread."""
-_KEY = "treesearch.json"
+KEY = "treesearch.json"
 
 
 def identify(repository: Repository, expected: str | None) -> str:
     """Its id. Unless one is `expected`, an empty place is made a repository."""
     try:
-        text = repository.read(_KEY)
+        text = repository.read(KEY)
     except FileNotFoundError:
         if expected:
             raise _another(repository) from None
-        repository.create(_KEY, json.dumps({"format": FORMAT, "id": uuid.uuid4().hex}).encode())
-        text = repository.read(_KEY)
+        repository.create(KEY, json.dumps({"format": FORMAT, "id": uuid.uuid4().hex}).encode())
+        text = repository.read(KEY)
     try:
         found = json.loads(text)
         if found["format"] > FORMAT:
@@ -28,7 +28,7 @@ def identify(repository: Repository, expected: str | None) -> str:
             raise _another(repository)
         return str(found["id"])
     except (ValueError, KeyError, TypeError) as error:
-        raise Misconfigured(f"{_KEY} in {repository} is damaged; restore it, or choose another repository") from error
+        raise Misconfigured(f"{KEY} in {repository} is damaged; restore it, or choose another repository") from error
 
 
 def _another(repository: Repository) -> Misconfigured:

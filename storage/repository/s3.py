@@ -84,8 +84,11 @@ class S3:
         names = [self._key(key) for key in keys]
         for at in range(0, len(names), _PAGE):
             page = names[at : at + _PAGE]
+            if not page[1:]:
+                return self._delete_one(page[0])
+            left = self._delete_many(page)
             with ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
-                list(pool.map(self._delete_one, self._delete_many(page) if page[1:] else page))
+                list(pool.map(self._delete_one, left))
 
     def _delete_many(self, names: list[str]) -> list[str]:
         """Returns those that are left. Sent alone, each is retried by boto3 or fails with its own cause."""

@@ -101,7 +101,7 @@ async def test_a_restored_backup_neither_undoes_nor_passes_for_what_its_original
 async def test_a_node_with_a_lost_layer_is_never_called_uploaded(new_service, tmp_path):
     service = await new_service("one", shared=True)
     root = await saved(service, (await plant(service)).root)
-    async with service.replicator._lock:
+    async with service.replicator._saving[service.lineage.nodes.header(root).tree]:
         broken, sound = await grow(service, root), await grow(service, root)
         (tmp_path / "one" / "store" / "blobs" / service.lineage.nodes.manifest(broken).state).unlink()
     with pytest.raises(Damaged, match="missing or damaged"):

@@ -103,7 +103,7 @@ async def test_a_store_without_conditions_is_read_and_never_written(new_service,
     blobs, contents = reader.context.worker.blobs.store.unevictable(), disk(reader, child)
     with pytest.raises(Unreachable, match=NAMED):
         await reader.replicator.wait(child, 3600)
-    async with reader.replicator._lock:
+    async with reader.replicator._collecting:
         proxy.asked[:] = [each for each in proxy.asked if each[0] != "GET"]
     await reader.replicator._save_all()
     assert "GET" not in [method for method, *_ in proxy.asked], "a tree that cannot be uploaded costs no requests"
@@ -127,7 +127,7 @@ async def test_a_probe_that_fails_at_the_start_is_made_before_the_first_write(ne
     layout.identify(locate(settings["repository"], proxy.endpoint, path_style=True), None)
     proxy.alter = at_start
     service = await new_service("one", **settings)
-    async with service.replicator._lock:
+    async with service.replicator._collecting:
         proxy.alter = ignores_conditions
         proxy.asked.clear()
     with pytest.raises(Unreachable, match=NAMED):

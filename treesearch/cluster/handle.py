@@ -1,5 +1,6 @@
 """One actor, as the API server sees it."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from dataclasses import dataclass, field
 from storage.concurrency import Batcher
 from treesearch.cluster.actor import HostInfo
 from treesearch.cluster.attachment import Attachment
-from treesearch.errors import HostLost
+from treesearch.errors import HostLost, Unreachable
 from treesearch.worker import Capture
+from treesearch.worker.claims import SLOW_SECONDS
 
 _PEERS_FRESH_SECONDS = 10
 _SMALL_BYTES = 4 << 20
@@ -80,14 +82,21 @@ class WorkerHandle:
     async def send(self, digests: set[str]) -> set[str]:
         """Have it send claimed blobs to the repository. Returns those that arrived, or none if it goes down.
 
-        The same call releases its pins on them. Small captures share a call, and a large one holds up no other.
+        The same call releases its pins on them. Small captures share a call.
         """
         whole = [capture for capture in self.pinned.values() if digests.issuperset(capture.blobs)]
         small = whole and sum(capture.size.stored for capture in whole) < _SMALL_BYTES
         item = digests, [capture.pin for capture in whole]
         with suppress(HostLost):
-            return digests - await (self._small_sends.join(item) if small else self._send([item]))
+            return digests - await (self._send_shared(item) if small else self._send([item]))
         return set()
+
+    async def _send_shared(self, item: tuple[set[str], list[str]]) -> set[str]:
+        """If that call is slow or fails, another capture may be the cause, so this one goes on alone."""
+        with suppress(TimeoutError, Unreachable):
+            async with asyncio.timeout(SLOW_SECONDS):
+                return await self._small_sends.join(item)
+        return await self._send([item])
 
     async def _send(self, batch: list[tuple[set[str], list[str]]]) -> set[str]:
         digests, pins = {each for blobs, _ in batch for each in blobs}, [pin for _, pins in batch for pin in pins]

@@ -1,5 +1,6 @@
 """A tree's rows as a value that can leave this database and enter another: all of them, or those that changed."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from io import BufferedReader, BytesIO
@@ -7,6 +8,7 @@ from typing import Self
 
 import zstandard
 from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_json
 
 from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.blobs import BlobTable
@@ -51,7 +53,10 @@ class Changes(BaseModel):
 
     def dump(self, exclude: tuple[str, ...] = ()) -> bytes:
         """As JSON in a zstd frame. Each payload has a line, so that neither this nor `load` holds them all unpacked."""
-        head = self.model_dump_json(exclude={"payloads", *exclude}).encode()[:-1] + _OPENING
+        fields = (
+            b'"%s":%s' % (name.encode(), _json(value)) for name, value in self if name not in ("payloads", *exclude)
+        )
+        head = b"{%s%s" % (b",".join(fields), _OPENING)
 
         def lines() -> Iterator[bytes]:
             yield head
@@ -75,10 +80,10 @@ class Changes(BaseModel):
     @classmethod
     def _parse(cls, lines: BufferedReader) -> Self:
         if not (line := lines.readline()).endswith(_OPENING):  # Earlier releases wrote a single line.
-            changes = cls.model_validate_json(line + lines.read())
+            changes = cls.model_validate(_parsed(line + lines.read()))
             changes.payloads = _packed(changes.payloads)
             return changes
-        changes = cls.model_validate_json(line + _CLOSING)
+        changes = cls.model_validate(_parsed(line + _CLOSING))
         for line in lines:
             if line == _CLOSING:
                 return changes
@@ -137,10 +142,10 @@ def apply(db: Database, tree: str, project: str, name: str, changes: Changes) ->
     """Make or update the tree that has this id, project and name here. The rows themselves name no project."""
     assert changes.tree
     purged, events, large = changes.purged, changes.events, LargeValues(db)
-    if changes.template:
-        if not db.value("select 1 from templates where id = ?", changes.template["id"]):
-            template = {column: changes.template[column] for column in _TEMPLATE.split(", ")}
-            db.insert("templates", **template | {"current": False, "derived": False})
+    if changes.template and not db.value("select 1 from templates where id = ?", changes.template["id"]):
+        template = {column: changes.template[column] for column in _TEMPLATE.split(", ")}
+        db.insert("templates", **template | {"current": False, "derived": False})
+    if changes.template and db.value("select 1 from trees where id = ?", tree):
         purged = [node for node in db.values("select id from nodes where tree = ?", tree) if node not in changes.nodes]
         events = events[db.value("select count(*) from events where tree = ?", tree) :]
     counted = {"bytes": changes.tree["bytes"] + large.of_tree(tree), "large_bytes": large.of_tree(tree)}
@@ -161,6 +166,20 @@ def apply(db: Database, tree: str, project: str, name: str, changes: Changes) ->
     _upsert(db, "events", "cursor", [row | {"tree": tree} for row in events])
     for owner, digests in changes.blobs.items():
         BlobTable(db).add(owner, digests)
+
+
+def _json(value: object) -> bytes:
+    """Row by row. One call for a large tree would hold the GIL, and so the event loop, for seconds."""
+    if isinstance(value, dict):
+        return b"{%s}" % b",".join(to_json({key: row}, inf_nan_mode="null")[1:-1] for key, row in value.items())
+    if isinstance(value, list):
+        return b"[%s]" % b",".join(to_json(row, inf_nan_mode="null") for row in value)
+    return to_json(value)
+
+
+def _parsed(text: bytes) -> object:
+    """Other threads get a turn at each call of the hook, which pydantic's parser would not give them."""
+    return json.loads(text, object_hook=lambda row: row)
 
 
 def _portable(row: Row) -> Row:

@@ -35,7 +35,8 @@ _RESERVE = 16 << 20
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, second: bool = False) -> None:
+        """A `second` connection, beside the one that this process has, leaves the data directory to that one."""
         self._log = path.with_name(f"{path.name}-wal")
         self._db = sqlite_utils.Database(path, execute_plugins=False)
         found = self.value("pragma user_version")
@@ -57,9 +58,10 @@ class Database:
             migration = files(__package__).joinpath(f"migrations/{format}.sql").read_text()
             self._db.executescript(f"begin; {migration}; pragma user_version = {format}; commit")
         self.run("pragma foreign_keys = on")  # Only now, or replacing a table would delete all that refers to it.
-        sync(path.parent)
         self._reserve = path.with_name("reserve")
-        self.keep_room()
+        if not second:
+            sync(path.parent)
+            self.keep_room()
         self._committed = self._durable = 0
         self._syncing = asyncio.Lock()
 

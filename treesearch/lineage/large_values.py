@@ -38,14 +38,14 @@ class LargeValues:
         if not isinstance(value := packed(field, value), Packed):
             return value
         self._db.insert("large_values", seq=seq, field=field, data=value.data)
-        self._count(tree, len(value.data))
+        self.count(tree, len(value.data))
         return value.summary
 
     def replace(self, tree: str, seq: int, field: str, value: str | Packed | None) -> str | None:
         where = "from large_values where seq = ? and field = ?"
         if size := self._db.value(f"select length(data) {where}", seq, field):
             self._db.run(f"delete {where}", seq, field)
-            self._count(tree, -size)
+            self.count(tree, -size)
         return self.put(tree, seq, field, value)
 
     def of_nodes(self, tree: str, nodes: Iterable[str]) -> int:
@@ -58,10 +58,10 @@ class LargeValues:
     def uncount(self, tree: str, nodes: Iterable[str]) -> int:
         """For nodes that are about to be deleted, and their values with them."""
         if size := self.of_nodes(tree, nodes):
-            self._count(tree, -size)
+            self.count(tree, -size)
         return size
 
-    def _count(self, tree: str, size: int) -> None:
+    def count(self, tree: str, size: int) -> None:
         sql = "update trees set bytes = max(0, bytes + ?1), large_bytes = large_bytes + ?1 where id = ?2"
         self._db.run(sql, size, tree)
 

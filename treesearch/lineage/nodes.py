@@ -201,7 +201,8 @@ class NodeTable:
         return size
 
     def _row(self, columns_from: str, node: str) -> Row:
-        if row := self._db.row(f"select {columns_from} where id = ?", node):
+        # The rows of a large tree outlast it for a moment.
+        if row := self._db.row(f"select {columns_from} where id = ? and tree in (select id from trees)", node):
             return row
         raise NotFound(f"there is no node {node!r}")
 

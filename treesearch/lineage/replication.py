@@ -7,6 +7,7 @@ from pathlib import Path
 from treesearch.lineage import changes
 from treesearch.lineage.changes import Changes, Position
 from treesearch.lineage.database import Database, new_id
+from treesearch.lineage.large_values import LargeValues
 from treesearch.lineage.templates import HIDDEN
 
 
@@ -45,14 +46,24 @@ class ReplicationState:
 
     def read(self, tree: str, after_cursor: int | None = None) -> Changes:
         """`changes.read`, as of one moment. A thread may call it while the event loop goes on writing."""
-        with closing(Database(self._path)) as db:
+        with closing(Database(self._path, second=True)) as db:
             db.run("begin")
             return changes.read(db, tree, after_cursor)
 
     def apply(self, tree: str, project: str, name: str, number: int, entry: Changes) -> None:
         """Follow an entry of the tree's log."""
         changes.apply(self._db, tree, project, name, entry)
-        self.advance(tree, number, bool(entry.template), changes.position(self._db, tree))
+        self.reach(tree, number, bool(entry.template))
+
+    def add(self, tree: str, project: str, name: str, entries: list[Changes], large_bytes: int) -> None:
+        """Finish what `BulkRows.preload` began."""
+        for entry in entries:
+            changes.apply(self._db, tree, project, name, entry)
+        LargeValues(self._db).count(tree, large_bytes)
+
+    def reach(self, tree: str, entry: int, whole: bool) -> None:
+        """Note that the tree is as that entry of its log leaves it."""
+        self.advance(tree, entry, whole, changes.position(self._db, tree))
 
     def name_and_size(self, tree: str) -> tuple[str | None, int]:
         """A deleted tree has no name. The size is in nodes."""
@@ -82,6 +93,11 @@ class ReplicationState:
             union select tree from unsaved""",
             f"{HIDDEN}*",
         )
+
+    def is_behind(self, tree: str) -> bool:
+        """Whether `behind` lists it."""
+        name, _ = self.name_and_size(tree)
+        return not (name.startswith(HIDDEN) or self.is_current(tree)) if name else bool(self.find(tree))
 
     def is_current(self, tree: str) -> bool:
         sql = """select 1 from saved_trees where tree = ?1 and entries

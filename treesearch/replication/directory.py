@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from storage.concurrency import uncancellable
 from treesearch.context import Context
 from treesearch.errors import Damaged, NotFound, Unreachable
+from treesearch.lineage.bulk import runs
 from treesearch.lineage.changes import Changes
 from treesearch.lineage.listing import Listing
+from treesearch.lineage.replication import ReplicationRow
 from treesearch.models.records import TreeRecord
 from treesearch.replication.repository_client import RepositoryClient
 from treesearch.worker.error_mapping import RepositoryReadOnly
@@ -35,10 +38,11 @@ class TreeDirectory:
 
     async def _listed(self, project: str, name: str | None, complete: bool) -> Listing[TreeRecord]:
         if name is not None:
-            await self.fetch_named(project, name)
+            if self._trees.find(project, name) == self._trees.named(project, name):  # The SDK tries an id as a name.
+                await self.fetch_named(project, name)
             return Listing(self._trees.get, [tree] if (tree := self._trees.named(project, name)) else [])
         try:
-            elsewhere = await self._elsewhere(project, None)
+            elsewhere = await self._elsewhere(project, None, optional=not complete)
         except Unreachable as error:
             if complete:
                 raise
@@ -65,63 +69,74 @@ class TreeDirectory:
         if tree := self._trees.named(project, name):
             if saved := self._state.find(tree):
                 with suppress(Unreachable, Damaged):  # The copy here is good, if perhaps not the latest.
-                    await self._fetch(tree, saved.log, project, saved.log_name)
+                    await self._fetch(tree, saved.log, project, saved.log_name, optional=True)
             return
         # An outage is an error here. Otherwise a new, empty tree would take the name of a stored one.
         for record in await self._elsewhere(project, name):
             if not self._trees.named(project, name):
                 await self._fetch(record.id, record.id, project, name)
 
-    async def _elsewhere(self, project: str, name: str | None) -> list[TreeRecord]:
-        if not self._repository:
+    async def _elsewhere(self, project: str, name: str | None, optional: bool = False) -> list[TreeRecord]:
+        if not (repository := self._repository):
             return []
+
+        async def summaries() -> list[TreeRecord]:
+            await repository.connect()
+            return await repository.call(repository.summaries, project, name)
+
         try:
-            await self._repository.connect()
+            records, known = await repository.unless_silent(summaries, optional), self._state.known()
         except RepositoryReadOnly:  # The location is empty, and may not be made a repository.
             return []
-        records = await self._repository.call(self._repository.summaries, project, name)
-        known = self._state.known()
         return [record for record in records if record.id not in known]
 
-    async def _fetch(self, tree: str, log: str, project: str, name: str) -> None:
+    async def _fetch(self, tree: str, log: str, project: str, name: str, optional: bool = False) -> None:
         if not (repository := self._repository):
             return
-        await repository.connect()
-        async with repository.opening:
-            saved = self._state.find(tree)
-            since = saved.entries if saved else 0
-            if saved and not self._state.is_current(tree):
-                return
 
-            def read() -> dict[int, Changes]:
-                if not repository.logs.reaches(log, since):
-                    return {}
-                with repository.claims.reading() as digests:
-                    history = repository.history(log, since)
-                    digests.update(*(entry.digests() for entry in history.values()))
-                return history
+        async def fetch() -> None:
+            async with repository.opening[tree]:
+                saved = self._state.find(tree)
+                if saved and not self._state.is_current(tree):
+                    return
+                await repository.connect()
+                if history := await repository.call(repository.claimed_history, log, saved.entries if saved else 0):
+                    async with self._deletion_lock:
+                        await (self._follow(saved, history) if saved else self._add(tree, log, project, name, history))
 
-            if history := await repository.call(read):
-                async with self._deletion_lock, self._lineage.writing():
-                    if not saved:
-                        self._state.begin(tree, log, project, name)
-                        taken = self._trees.named(project, name)
-                        self._apply(tree, project, f"{name[:190]}~{log[:6]}" if taken else name, history)
-                    elif self._state.find(tree) == saved and self._can_follow(tree, history):
-                        self._apply(tree, project, self._trees.get(tree).name, history)
+        await repository.unless_silent(fetch, optional)
+
+    async def _add(self, tree: str, log: str, project: str, name: str, history: dict[int, Changes]) -> None:
+        try:
+            rest, large_bytes = await self._lineage.bulk.preload(tree, project, list(history.values()))
+            async with self._lineage.writing():
+                name_here = f"{name[:190]}~{log[:6]}" if self._trees.named(project, name) else name
+                self._state.add(tree, project, name_here, rest, large_bytes)
+                self._state.begin(tree, log, project, name)
+                self._state.reach(tree, min(history), whole=True)
+                self._state.reach(tree, max(history), whole=False)
+        finally:
+            await uncancellable(self._lineage.bulk.delete_orphans(tree))
+
+    async def _follow(self, saved: ReplicationRow, history: dict[int, Changes]) -> None:
+        tree, reached = saved.tree, (saved.log, saved.entries)
+        for run in runs(history.items()):
+            async with self._lineage.writing():
+                now = self._state.find(tree)
+                if not now or (now.log, now.entries) != reached or not self._can_follow(tree, dict(run)):
+                    return
+                name = self._trees.get(tree).name
+                for number, entry in run:
+                    self._state.apply(tree, saved.project, name, number, entry)
+                self._lineage.events.wake_all()
+            reached = saved.log, run[-1][0] + 1
 
     def _can_follow(self, tree: str, history: dict[int, Changes]) -> bool:
         """Not if this copy has changes of its own, or if a node that is in use here was pruned there."""
         used = {sandbox.node for sandbox in self._lineage.sandboxes.all(tree)}
-        used |= {*self._context.prune_protected, *self._context.in_flight}
-        used &= self._lineage.nodes.ids(tree)
+        used |= self._lineage.bulk.in_tree(tree, {*self._context.prune_protected, *self._context.in_flight})
         for entry in history.values():
             gone = used if entry.template else {*entry.purged, *entry.nodes}
             if used & gone - entry.ready():
                 return False
         return self._state.is_current(tree)
-
-    def _apply(self, tree: str, project: str, name: str, history: dict[int, Changes]) -> None:
-        for number, entry in history.items():
-            self._state.apply(tree, project, name, number, entry)
-        self._lineage.events.wake_all()

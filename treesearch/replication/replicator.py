@@ -3,18 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 
-from storage.concurrency import BackgroundTasks, in_thread
+from storage.concurrency import BackgroundTasks, KeyedLock, in_thread, race
 from treesearch.context import Context
 from treesearch.errors import Busy, Damaged, NotFound, TreesearchError, Unreachable
+from treesearch.lineage import Lineage
+from treesearch.lineage.bulk import BATCH
 from treesearch.lineage.changes import Changes, Position
 from treesearch.lineage.nodes import read_manifest
 from treesearch.lineage.replication import ReplicationRow
 from treesearch.models.records import NodeRecord
 from treesearch.replication.repository_client import RepositoryClient
 from treesearch.worker.error_mapping import RepositoryReadOnly, RepositoryRefused
+from vmm.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -25,23 +28,35 @@ _RENEW_SECONDS = 86400
 _RENEW_RETRY_SECONDS = 600
 _MOST_CLAIMS = 1000
 """Before they are merged into one. A server with many blobs waits longer, so the cost per claim stays flat."""
-_TREES_AT_ONCE = 16
+_TREES_AT_ONCE = 64
 _WHOLE_EVERY = 200
 """Entries between those that hold the whole tree. A large tree waits longer, so the cost per entry stays flat."""
 
 
 class Replicator:
+    """Each tree is saved by tasks of its own, so one that is slow or fails holds up no other."""
+
     def __init__(self, context: Context, repository: RepositoryClient, deletion_lock: asyncio.Lock) -> None:
         self._context, self._lineage = context, context.lineage
         self._repository, self._deletion_lock, self._state = repository, deletion_lock, context.lineage.replication
         self._blobs, self._claims = context.worker.blobs, repository.claim_writer
-        self._lock, self._hurry, self._progress = asyncio.Lock(), asyncio.Event(), asyncio.Condition()
+        self._loops, self._stopped = BackgroundTasks(), asyncio.Event()
+        self._saving, self._turns = KeyedLock(), asyncio.Semaphore(_TREES_AT_ONCE)
+        self._attempts: dict[str, asyncio.Task[TreesearchError | None]] = {}
+        """By tree, the one that has yet to begin."""
         self._failures: dict[str, TreesearchError] = {}
-        self._rounds_begun = self._rounds_done = 0
+        self._retry_at: dict[str, float] = {}
         self._renew_at, self._most_claims = 0.0, _MOST_CLAIMS
-        self._stopped = False
         self._collecting = asyncio.Lock()
-        """Uploads go on during a collection, but claims are not renewed: that would remove its sweep."""
+        """Held by a collection or a renewal of the claims, which would remove its sweep. Uploads go on meanwhile."""
+
+    @property
+    def is_failing(self) -> bool:
+        return bool(self._failures) or self._loops.is_failing
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._repository.is_cut_off
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -60,91 +75,114 @@ class Replicator:
             if not connected and (isinstance(error, RepositoryRefused) or self._context.settings.ray):
                 raise
             log.warning("Uploads will wait: %s", error)
-        (background := BackgroundTasks()).supervise(self._run)
+        self._stopped.clear()
+        for loop in (self._keep_saving, self._keep_renewing, self._repository.watch):
+            self._loops.supervise(loop, _RETRY_SECONDS)
         try:
             yield
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._save_all(), 0 if self._failures else _SHUTDOWN_SECONDS)
+            with suppress(TimeoutError, Unreachable):
+                async with asyncio.timeout(_SHUTDOWN_SECONDS):
+                    await self._repository.unless_silent(lambda: self._save_all(but=self._failures))
         finally:
-            await background.drain(cancel=True)
-            self._stopped = True
-            async with self._progress:
-                self._progress.notify_all()
+            await self._loops.drain(cancel=True)
+            self._stopped.set()
 
     async def wait(self, node: str, seconds: float) -> NodeRecord:
         """Until the repository has the node, and its tree as it is now."""
         tree = self._lineage.nodes.header(node).tree
-        if not self._state.is_current(tree):
-            # The round under way may have read the tree before its latest change, so only the next one counts.
-            wanted = self._rounds_begun + 1
-            self._hurry.set()
 
-            def settled() -> bool:
-                failure = self._failures.get(tree)
-                return self._rounds_done >= wanted and (
-                    not failure or isinstance(failure, Damaged | RepositoryReadOnly)
-                )
+        async def saved() -> None:
+            while failure := await asyncio.shield(self._attempt(tree)):
+                if isinstance(failure, Damaged | RepositoryReadOnly):
+                    raise not_yet(failure)
+                await asyncio.sleep(self._retry_at.get(tree, 0) - time.monotonic())
 
+        async def give_up() -> None:
             with suppress(TimeoutError):
-                async with asyncio.timeout(seconds), self._progress:
-                    await self._progress.wait_for(lambda: settled() or self._stopped)
+                await asyncio.wait_for(self._stopped.wait(), seconds)
             if failure := self._failures.get(tree):
-                raise type(failure)(f"node {node} is not uploaded yet: {failure}")
-            if not settled():
-                raise Busy(f"node {node} is still uploading after {seconds:g} s; wait again")
+                raise not_yet(failure)
+            if self._repository.is_silent:
+                raise not_yet(Unreachable("the repository does not answer"))
+            raise Busy(f"node {node} is still uploading after {seconds:g} s; wait again")
+
+        def not_yet(failure: TreesearchError) -> TreesearchError:
+            return type(failure)(f"node {node} is not uploaded yet: {failure}")
+
+        if not self._state.is_current(tree):
+            await race(saved(), give_up())
         return self._lineage.nodes.get(node)
 
     async def collect(self) -> int:
-        await self._save_all()
-        async with self._collecting:
-            try:
-                await self._repository.require_writes()
-            except RepositoryReadOnly:
-                return 0
-            async with self._lock:
+        async def collect() -> int:
+            await self._save_all()
+            async with self._collecting:
+                try:
+                    await self._repository.require_writes()
+                except RepositoryReadOnly:
+                    return 0
                 await self._renew()
-            return await self._repository.call(self._repository.claims.collect, self._repository.in_trees)
+                return await self._repository.call(self._repository.claims.collect, self._repository.in_trees)
+
+        async def outlasting() -> int:  # The lock must be held for as long as blobs may be deleted.
+            return await asyncio.shield(self._context.background.start(collect(), awaited=True))
+
+        return await self._repository.unless_silent(outlasting)
 
     async def replenish(self) -> None:
         """Upload again whatever the repository has lost and this host still has."""
-        with suppress(RepositoryReadOnly, Damaged):  # A map that cannot be read is reported by the check itself.
+
+        async def replenish() -> None:
             await self._repository.connect()
-            if needed := await self._needed_by(self._state.nodes()):
+            if needed := await self._needed_by(lambda lineage: lineage.replication.nodes()):
                 await self._blobs.upload(needed)
 
-    async def _run(self) -> None:
+        with suppress(RepositoryReadOnly, Damaged):  # A map that cannot be read is reported by the check itself.
+            await self._repository.unless_silent(replenish)
+
+    async def _keep_saving(self) -> None:
         while True:
-            self._hurry.clear()
-            await self._save_all()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._hurry.wait(), _RETRY_SECONDS if self._failures else _BATCH_SECONDS)
+            behind = self._state.behind()
+            for tree in self._failures.keys() - set(behind):
+                del self._failures[tree], self._retry_at[tree]
+            for tree in behind:
+                if not self._saving[tree].locked() and self._retry_at.get(tree, 0) <= time.monotonic():
+                    self._attempt(tree)
+            await asyncio.sleep(_BATCH_SECONDS)
 
-    async def _save_all(self) -> None:
-        async with self._lock:
-            due = self._claims.written > self._most_claims or time.monotonic() > self._renew_at
-            if due and not self._collecting.locked():
-                self._claims.written, self._renew_at = 0, time.monotonic() + _RENEW_RETRY_SECONDS
-                with suppress(TreesearchError):
-                    await self._repository.connect()
-                    await self._renew()
-            self._rounds_begun += 1
-            trees, turns = self._state.behind(), asyncio.Semaphore(_TREES_AT_ONCE)
-            outcomes = await asyncio.gather(*(self._try(tree, turns) for tree in trees))
-            self._failures = {tree: failure for tree, failure in zip(trees, outcomes, strict=True) if failure}
-            self._rounds_done = self._rounds_begun
-            async with self._progress:
-                self._progress.notify_all()
+    async def _keep_renewing(self) -> None:
+        while True:
+            async with self._collecting:
+                if self._claims.written > self._most_claims or time.monotonic() > self._renew_at:
+                    with suppress(TreesearchError):
+                        await self._renew()
+            await asyncio.sleep(_BATCH_SECONDS)
 
-    async def _try(self, tree: str, turns: asyncio.Semaphore) -> TreesearchError | None:
-        try:
-            async with turns:
-                await self._repository.require_writes()
-                await self._save(tree)
-        except Exception as error:
-            if str(self._failures.get(tree)) != str(error):
-                log.warning("Tree %s is not uploaded yet: %s", tree, error)
-            self._failures[tree] = error if isinstance(error, TreesearchError) else TreesearchError(str(error))
-            return self._failures[tree]
+    async def _save_all(self, but: Iterable[str] = ()) -> None:
+        """Try each tree once."""
+        await asyncio.shield(asyncio.gather(*map(self._attempt, {*self._state.behind()}.difference(but))))
+
+    def _attempt(self, tree: str) -> asyncio.Task[TreesearchError | None]:
+        """One that will find the tree as it is now. One under way may have read it before its latest change."""
+        if tree not in self._attempts:
+            self._attempts[tree] = self._context.background.start(self._try(tree))
+        return self._attempts[tree]
+
+    async def _try(self, tree: str) -> TreesearchError | None:
+        async with self._saving[tree], self._turns:
+            del self._attempts[tree]
+            try:
+                if self._state.is_behind(tree):
+                    await self._repository.require_writes()
+                    await self._save(tree)
+            except Exception as error:
+                if str(self._failures.get(tree)) != str(error):
+                    log.warning("Tree %s is not uploaded yet: %s", tree, error)
+                self._failures[tree] = error if isinstance(error, TreesearchError) else TreesearchError(str(error))
+                self._retry_at[tree] = time.monotonic() + _RETRY_SECONDS
+                return self._failures[tree]
+        self._failures.pop(tree, None)
+        self._retry_at.pop(tree, None)
         return None
 
     async def _save(self, tree: str) -> None:
@@ -173,7 +211,8 @@ class Replicator:
             needed = await self._blobs.needed([read_manifest(entry.template["manifest"])])
             entry.blobs[entry.template["id"]] = sorted(needed)
         # An earlier entry names the blobs of the older nodes, so the repository has them.
-        newer = self._state.newer_nodes(saved)
+        long = len(entry.nodes) > BATCH
+        newer = await self._lineage.read(lambda lineage: lineage.replication.newer_nodes(saved), long)
         digests = {each for node in newer for each in entry.blobs.get(node, ())} if saved.entries else entry.digests()
         unsent = digests - self._claims.uploaded_ahead
         self._claims.uploaded_ahead -= digests
@@ -184,10 +223,10 @@ class Replicator:
             return await self._prepare(saved)
         # Mostly a blob is gone because its node was pruned meanwhile. Otherwise see whether it matters.
         if lost and self._lineage.blobs.owners(lost):
-            needed = await self._needed_by(self._lineage.nodes.ids(saved.tree))
+            needed = await self._needed_by(lambda lineage: lineage.nodes.ids(saved.tree))
             if lost := lost & needed:
                 raise Damaged(f"layer sha256:{min(lost)} is missing or damaged; prune what `treesearch check` lists")
-        for node in entry.ready() - self._lineage.nodes.ready_among(entry.nodes):
+        for node in await self._lineage.read(lambda now: entry.ready() - now.nodes.ready_among(entry.nodes), long):
             entry.nodes[node]["state"] = "pruned"
         return entry
 
@@ -197,22 +236,27 @@ class Replicator:
         def subtrees(nodes: set[str]) -> set[str]:
             return set[str]().union(*map(self._lineage.graph.subtree, nodes))
 
+        async def needs_lost(node: str) -> bool:
+            with suppress(Damaged):  # Its maps may be among them.
+                return bool(lost & await self._needed_by(lambda _: [node], long=False))
+            return True
+
         below, hit = subtrees(self._lineage.blobs.owners(lost)), set()
         for node in self._lineage.nodes.ready_among(below):
-            with suppress(Damaged):  # Its maps may be among them.
-                if self._lineage.nodes.header(node).tree != tree or not lost & await self._needed_by([node]):
-                    continue
-            hit.add(node)
+            if self._lineage.nodes.header(node).tree == tree and await needs_lost(node):
+                hit.add(node)
         async with self._lineage.writing():
             if hit := self._lineage.nodes.ready_among(hit | subtrees(hit) - below):  # Children may have come meanwhile.
                 self._lineage.nodes.drop_snapshots(tree, hit, lost=True)
                 log.warning("%d nodes of tree %s were lost with their host before they were uploaded", len(hit), tree)
         return bool(hit)
 
-    async def _needed_by(self, nodes: Iterable[str]) -> set[str]:
+    async def _needed_by(self, nodes: Callable[[Lineage], Iterable[str]], long: bool = True) -> set[str]:
+        def manifests(lineage: Lineage) -> list[Manifest]:
+            return list(lineage.nodes.manifests(lineage.nodes.ready_among(nodes(lineage))).values())
+
         async with self._deletion_lock:
-            manifests = self._lineage.nodes.manifests(self._lineage.nodes.ready_among(nodes))
-            return await self._blobs.needed(list(manifests.values()))
+            return await self._blobs.needed(await self._lineage.read(manifests, long))
 
     async def _append(self, saved: ReplicationRow, entry: Changes) -> bool:
         logs, number = self._repository.logs, saved.entries
@@ -250,9 +294,15 @@ class Replicator:
         await self._recover(saved)
 
     async def _renew(self) -> None:
-        async with self._repository.opening, self._claims.lock:
-            # Pins first: a blob leaves those only for the lineage.
-            digests = await self._blobs.pinned() | self._lineage.blobs.all()
-            await self._claims.replace(digests)
+        """The caller holds `_collecting`. Uploads and openings go on meanwhile, and the claims that they make stay."""
+        self._claims.written, self._renew_at = 0, time.monotonic() + _RENEW_RETRY_SECONDS
+        await self._repository.connect()
+        before = await self._repository.call(self._repository.claims.next_key)
+        # Those under way rely on earlier claims, until the lineage or a log names their blobs.
+        await self._repository.opening.wait_for_holders()
+        await self._saving.wait_for_holders()
+        pinned = await self._blobs.pinned()  # First, since a blob leaves the pins only for the lineage.
+        digests = await self._lineage.read(lambda lineage: pinned | lineage.blobs.all())
+        await self._claims.replace(digests, before)
         self._renew_at = time.monotonic() + _RENEW_SECONDS
         self._most_claims = max(_MOST_CLAIMS, len(digests) // 100)

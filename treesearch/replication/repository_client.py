@@ -1,20 +1,22 @@
 """The repository, as the service sees it: trees' logs, and this server's claims on blobs."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 from pydantic import ValidationError
 
-from storage.concurrency import in_thread
+from storage.concurrency import KeyedLock, alongside, in_own_thread
 from storage.errors import BadFormat
-from storage.repository import Repository, layout
+from storage.repository import layout
 from storage.repository.claims import Claims, first_free
 from storage.repository.guard import GuardedRepository
 from storage.repository.logs import Logs
-from treesearch.errors import Damaged
+from storage.repository.watch import PROBE_SECONDS, WatchedRepository
+from treesearch.errors import Damaged, Unreachable
 from treesearch.lineage import Lineage
 from treesearch.lineage.changes import Changes
 from treesearch.lineage.replication import ReplicationRow
@@ -28,27 +30,60 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
+_OPTIONAL_SECONDS, _NEEDED_SECONDS = 2, 5
+"""The seconds of silence that a caller sits out, if it can do without the repository and if it cannot."""
+_IDLE_PROBE_EVERY = 10
+"""Of those that are sent while one goes unanswered."""
+
 
 class RepositoryClient:
     claims: Claims
     """There once `connect` has returned."""
 
-    def __init__(self, repository: Repository, lineage: Lineage, settings: Settings) -> None:
+    def __init__(self, repository: WatchedRepository, lineage: Lineage, settings: Settings) -> None:
         self._repository, self._lineage = GuardedRepository(repository, settings.repository_single_writer), lineage
         """Every upload of a blob follows a claim, so guarding these writes guards those of the Workers too."""
         self.logs = Logs(self._repository)
-        self.opening = asyncio.Lock()
-        """Held from the claim on a stored tree's blobs until the lineage lists them, and while claims are given up."""
+        self._watched = repository
+        self.opening = KeyedLock()
+        """By tree, held from the claim on its stored blobs until the lineage lists them."""
         self.claim_writer = ClaimWriter()
         self._data_dir, self._naming = settings.data_dir, asyncio.Lock()
 
+    @property
+    def is_silent(self) -> bool:
+        return self._watched.silence >= _OPTIONAL_SECONDS
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self._watched.silence >= _NEEDED_SECONDS or (hasattr(self, "claims") and not self._watched.was_found)
+
+    async def watch(self) -> None:
+        """Keep those two up to date, even while nothing uses the repository."""
+        for tick in itertools.count():
+            if self._watched.silence or self.is_cut_off or not tick % _IDLE_PROBE_EVERY:
+                self._watched.probe()
+            await asyncio.sleep(PROBE_SECONDS)
+
+    async def unless_silent(self, work: Callable[[], Coroutine[Any, Any, T]], optional: bool = False) -> T:
+        """Cancels `work` and raises `Unreachable` if the repository is silent. What is `optional` hardly waits."""
+        if optional and self.is_silent:
+            self._watched.probe()
+            raise Unreachable(f"the repository {self._repository} does not answer")
+        pauses = self._watched.pauses(_OPTIONAL_SECONDS if optional else _NEEDED_SECONDS)
+        async with alongside(work()) as task:
+            while not task.done():
+                with translating():
+                    await asyncio.wait([task], timeout=next(pauses))
+            return task.result()
+
     async def call(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """If cancelled, the call runs on. So cancel a change to a log, or a deletion, only to stop the server."""
         with translating():
             try:
-                return await in_thread(function, *arguments)
-            except (BadFormat, ValidationError) as error:
-                cause = error if isinstance(error, BadFormat) else f"a tree's log in {self._repository} is malformed"
-                raise Damaged(str(cause)) from error
+                return await in_own_thread(function, *arguments)
+            except BadFormat as error:
+                raise Damaged(str(error)) from error
 
     async def connect(self) -> None:
         """Make sure that it is still the same repository: a share that is not mounted looks like an empty one."""
@@ -101,6 +136,15 @@ class RepositoryClient:
         if missing := set(range(first, max(entries))) - entries.keys():
             raise BadFormat(f"entry {min(missing)} of logs/{log} in {self._repository} is missing")
         return {number: changes for number, changes in entries.items() if number >= first}
+
+    def claimed_history(self, log: str, since: int) -> dict[int, Changes]:
+        """`history`, with a claim on its blobs."""
+        if not self.logs.reaches(log, since):
+            return {}
+        with self.claims.reading() as digests:
+            history = self.history(log, since)
+            digests.update(*(entry.digests() for entry in history.values()))
+        return history
 
     def in_trees(self) -> set[str]:
         """The blobs that the stored trees may need."""

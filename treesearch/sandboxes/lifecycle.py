@@ -58,7 +58,7 @@ class LifecycleController:
             except Exception as error:
                 is_bug = not isinstance(error, TreesearchError)
                 log.warning("Could not look after %s, and will try again: %s", subject, error, exc_info=is_bug)
-                await asyncio.sleep(_RETRY_SECONDS)
+                await self._context.background.back_off(_RETRY_SECONDS)
             finally:
                 self._under_way.remove(subject)
 

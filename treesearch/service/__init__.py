@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self
 
@@ -22,6 +23,7 @@ from treesearch.sandboxes import SandboxManager
 from treesearch.sandboxes.processes import SandboxProcesses
 from treesearch.server_process import lock_folder
 from treesearch.service.expand import Expander
+from treesearch.service.health import problems
 from treesearch.service.hosts import HostService
 from treesearch.service.nodes import NodeService
 from treesearch.service.projects import ProjectService
@@ -66,6 +68,7 @@ class Service:
         self.projects = ProjectService(context, self.trees, self.sandboxes, self.templates, self.collector)
         self.usage = UsageService(context)
         self.hosts = HostService(context, self.sandboxes, cluster)
+        self.problems = partial(problems, context, self.replicator)
 
     @classmethod
     @asynccontextmanager

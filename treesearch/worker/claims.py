@@ -7,38 +7,41 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from storage.concurrency import Batcher, in_thread
+from storage.concurrency import BackgroundTasks, Batcher, in_own_thread
 from storage.repository.claims import Claims
 from treesearch.worker.error_mapping import translated
+
+SLOW_SECONDS = 1
+"""A call that several uploads share, or take turns at, holds the others up for no longer than this."""
 
 
 @translated
 class ClaimWriter:
-    """Writes one server's claims, one at a time. Call `open` first, once the repository has answered."""
+    """Writes one server's claims. Call `open` first, once the repository has answered."""
 
     def __init__(self) -> None:
         self.written = 0
         self.uploaded_ahead: set[str] = set()
         """Blobs that a cluster has claimed and uploaded before their node's commit. The replicator skips them."""
-        self.lock = asyncio.Lock()
-        self._batcher = Batcher(self._write, self.lock)
+        self._batcher, self._writes = Batcher(self._write, asyncio.Lock()), BackgroundTasks()
 
     def open(self, claims: Claims, repository: str, server: str) -> None:
         self._claims, self.repository, self.server = claims, repository, server
 
     async def add(self, digests: set[str]) -> None:
         """Calls that come while a claim is being written share the next."""
-        await self._batcher.join(digests)
+        await asyncio.shield(await self._batcher.join(digests))
 
-    async def replace(self, digests: set[str]) -> None:
-        """Give up all others. The caller has held `lock` since before it listed these."""
+    async def replace(self, digests: set[str], before: str) -> None:
+        """Give up all others that were claimed `before` that key, which the caller took before it listed these."""
         self.uploaded_ahead &= digests
-        await in_thread(self._claims.replace, digests)
-        self.written = 0
+        await in_own_thread(self._claims.replace, digests, before)
 
-    async def _write(self, wanted: list[set[str]]) -> None:
+    async def _write(self, wanted: list[set[str]]) -> asyncio.Task[None]:
         self.written += 1
-        await in_thread(self._claims.add, set[str]().union(*wanted))
+        writing = self._writes.start(in_own_thread(self._claims.add, set[str]().union(*wanted)), awaited=True)
+        await asyncio.wait([writing], timeout=SLOW_SECONDS)
+        return writing
 
 
 class ClaimNumbers:

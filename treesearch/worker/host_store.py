@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from storage import overlaybd_image
-from storage.concurrency import gather_all, in_thread
+from storage.concurrency import KeyedLock, gather_all, in_own_thread, in_thread
 from storage.errors import BadFormat, BrokenBlob
 from storage.formats.byte_source import File
 from storage.formats.lsmt import Layer
 from storage.formats.zfile import ZFile
 from storage.maps import Volume
 from storage.remote.sources import BlobSource, Registries, Replica
-from storage.repository import Repository, locate
+from storage.repository import locate
 from storage.repository.blobs import RepositoryBlobs
+from storage.repository.watch import WatchedRepository, watched
 from storage.store import BlobPin, Store
 from storage.volumes import Volumes
 from treesearch.errors import InvalidRequest
@@ -34,10 +35,10 @@ _MIB = 1 << 20
 _MOST_DISK_BYTES = 16 << 40
 
 
-def repository_of(settings: Settings) -> Repository | None:
+def repository_of(settings: Settings) -> WatchedRepository | None:
     if not settings.repository:
         return None
-    return locate(settings.repository, settings.s3_endpoint, settings.s3_region, settings.s3_path_style)
+    return watched(locate(settings.repository, settings.s3_endpoint, settings.s3_region, settings.s3_path_style))
 
 
 class _OpenPin(NamedTuple):
@@ -63,6 +64,7 @@ class HostStore:
         self.volumes = Volumes(self.store)
         self.pins: dict[str, _OpenPin] = {}
         self.uploaded_bytes = self.served_bytes = 0
+        self._sending = KeyedLock()
 
     @contextmanager
     def writing(self) -> Iterator[BlobPin]:
@@ -125,8 +127,10 @@ class HostStore:
         async def work() -> None:
             while waiting:
                 try:
-                    sent = await in_thread(self._send, digest := waiting.pop())
-                    self.uploaded_bytes += sent
+                    async with self._sending[digest := waiting.pop()]:  # A second caller finds it there.
+                        sent, there = await in_own_thread(self._send, digest)
+                        self.uploaded_bytes += sent
+                        await in_thread(self.store.mark_evictable, digest, there)
                 except BrokenBlob:
                     lost.add(digest)
                 except Exception:
@@ -162,7 +166,8 @@ class HostStore:
             sent = {"uploaded_bytes": self.uploaded_bytes, "served_bytes": self.served_bytes}
             return sent | {"cached_bytes": now.used, "fetched_bytes": now.fetched}
 
-    def _send(self, digest: str) -> int:
+    def _send(self, digest: str) -> tuple[int, set[str]]:
+        """The bytes sent, and the contents that the repository has under that name."""
         assert self.remote
         remote, here, sent = self.remote, self.store.local_replica(digest), 0
         # A small blob that has never been seen there is almost surely new, and sending costs less than asking.
@@ -173,8 +178,7 @@ class HostStore:
                 digest, lambda copy: (remote.put(digest, copy, self.store.staging), copy.content)
             )
             there.add(content)
-        self.store.mark_evictable(digest, there)
-        return sent
+        return sent, there
 
     def _stack(self, pin: BlobPin, layers: list[dict[str, Any]]) -> Volume:
         def checks_itself(layer: Layer) -> bool:

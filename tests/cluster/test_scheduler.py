@@ -21,6 +21,7 @@ from treesearch.cluster.attachment import Attachment
 from treesearch.cluster.handle import WorkerHandle
 from treesearch.cluster.membership import Member, Membership
 from treesearch.cluster.scheduler import Scheduler
+from treesearch.models.actions import Run
 from treesearch.settings import Settings
 from vmm.compatibility import Compatibility
 from vmm.machine import MachineConfig
@@ -157,6 +158,34 @@ async def test_an_api_server_that_can_no_longer_follow_its_hosts_stops_and_fails
         assert await asyncio.wait_for(signals.get(), 60) == signal.SIGTERM
     with pytest.raises(KeyError, match="Resources"):
         await cluster.stop()
+
+
+async def test_commands_uploads_and_drains_take_no_room_from_hosts_and_a_pair_overfills_none(monkeypatch, tmp_path):
+    monkeypatch.setattr(vms, "join", lambda *_: None)
+    cluster = vms.ClusterVms(Settings(data_dir=tmp_path), SimpleNamespace(repository="id", server="server"))
+    ids, stuck = iter("123"), asyncio.Queue()
+
+    async def hang(*_):
+        stuck.put_nowait(None)
+        await asyncio.Event().wait()
+
+    async def call(method, *_):
+        return next(ids) if method == "vms.open" else await hang() if method == "vms.run" else None
+
+    a, b = (join(cluster._members, name) for name in "ab")
+    for host in a, b:
+        host.call, host.info = call, replace(host.info, max_vms=1)
+    monkeypatch.setattr(cluster.blobs, "adopt", lambda *_: SimpleNamespace(pin="pin", manifest=NODE))
+    monkeypatch.setattr(cluster.blobs, "upload_ahead", hang)
+    first = await cluster.open(NODE)
+    async with alongside(cluster.run(first, Run(run="true"))), alongside(cluster.step(NODE, Run(run="true"))):
+        await stuck.get(), await stuck.get()
+        assert (a.guests, b.guests, cluster.capacity) == (1, 0, 3)  # The step still has its ticket.
+        await cluster.open(NODE, beside=first)
+    assert (a.guests, b.guests, cluster.capacity) == (1, 1, 2)
+    await cluster.close("2")
+    cluster._members.all["a"].draining = True
+    assert (cluster.max_vms, cluster.capacity) == (1, 2)
 
 
 def test_a_host_gets_the_api_servers_settings_under_its_own_and_no_key(monkeypatch, tmp_path):

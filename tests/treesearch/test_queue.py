@@ -93,6 +93,18 @@ def test_a_swapped_sandbox_returns_unasked_and_outlasts_a_stop(server):
     assert server.start().sandbox(sandbox.sandbox_id).read("/dev/shm/f") == b"held\n"
 
 
+@pytest.mark.slow
+def test_a_build_takes_the_one_slot_from_a_sandbox_that_waits(server, tmp_path):
+    client, context = server.start(max_vms=1, spare_monitors=0, queue_seconds=120), tmp_path / "context"
+    context.mkdir()
+    (context / "Dockerfile").write_text("FROM base\nRUN echo built > /f\n")
+    with client.start() as box:
+        box.run("echo held > /dev/shm/f")
+        assert most_guests(server, lambda: client.build(context, "built"))[0] == 1
+        assert client.tree(template="built").root.read("/f") == b"built\n"
+        assert box.read("/dev/shm/f") == b"held\n"
+
+
 async def until(condition):
     async with asyncio.timeout(300):
         while not condition():

@@ -134,6 +134,7 @@ async def test_a_vm_is_counted_until_it_is_closed_and_its_errors_are_typed(servi
     vm = (await open_guest(parent)).vm
     hosts = [host for host in await vms.hosts([vm]) if host.state == "ready"]
     assert (sum(host.sandboxes for host in hosts), sum(host.status.max_vms for host in hosts)) == (1, vms.max_vms)
+    assert vms.capacity == vms.max_vms
     assert (await service.context.worker.status()).running_vms == 1
     assert (await vms.is_sound(vm), vms.is_leaving(vm), await vms.crowded([vm])) == (True, False, [])
     await vms.check_stalls(vm, 3600)

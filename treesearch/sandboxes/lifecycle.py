@@ -81,9 +81,10 @@ class LifecycleController:
         return self._reclaim if time.monotonic() - vm.reclaimed >= RECLAIM_EVERY else None
 
     def _may_return(self, sandbox: Sandbox, vm: SandboxVm) -> bool:
-        """It may have work in the background, so it does not wait for a request. The delay keeps it from thrashing."""
+        """It may have work in the background, so it waits for no request. Each swap is stored, so they grow rarer."""
         queue, project = self._context.queue, self._runtime.admission.running[sandbox]
-        return not vm.idle and time.monotonic() - vm.swapped >= queue.patience and queue.is_spare(Ticket(project))
+        due = vm.swapped + queue.patience * 2 ** (vm.swaps - 1)
+        return not vm.idle and time.monotonic() >= due and queue.is_spare(Ticket(project))
 
     async def _relieve(self, _: str) -> None:
         if sandbox := await self._runtime.admission.crowding():

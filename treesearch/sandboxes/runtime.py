@@ -82,7 +82,7 @@ class SandboxRuntime:
         if sandbox.state is State.FROZEN:
             with sandbox.entering(State.RUNNING, vm):
                 await self._vms.resume(vm.id)
-        vm.used = time.monotonic()
+        vm.used, vm.swaps = time.monotonic(), 0
         return vm
 
     async def swap_out(self, sandbox: Sandbox, vm: SandboxVm) -> None:
@@ -248,7 +248,7 @@ class SandboxRuntime:
         try:
             with sandbox.entering(State.SWAPPED, vm):
                 async with self._stopping(sandbox, vm):
-                    vm.swapped = time.monotonic()
+                    vm.swapped, vm.swaps = time.monotonic(), vm.swaps + 1
         except TreesearchError as error:
             if not await self._is_lost(sandbox, vm, error):
                 raise

@@ -78,6 +78,8 @@ class SandboxVm:
     used: float = field(default_factory=time.monotonic)
     reclaimed: float = field(default_factory=time.monotonic)
     swapped: float = 0
+    swaps: int = 0
+    """Since its last request."""
     samples: deque[tuple[float, GuestHealth]] = field(default_factory=lambda: deque(maxlen=_SAMPLES_REMEMBERED))
 
     @property

@@ -1,7 +1,9 @@
 """Callers who give up, and work whose node goes away. The server runs in this process, so its queue can be seen."""
 
 import asyncio
+import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from websockets.asyncio.client import connect
 import treesearch
 from api.app import create_app
 from api.middleware.keys import Keys
+from tests.servers import COMMAND
 from tests.witness import LOOK, START, after, bump
 from treesearch.service import Service
 from treesearch.settings import Settings
@@ -98,6 +101,22 @@ async def test_hanging_up_ends_steps_without_a_key_and_a_retry_finds_those_with_
     await until(lambda: not waiting(service))
     [child] = await root.children()
     assert child.observation.stdout == "once\n" and await root.expand([keyed]) == [child]
+
+
+async def test_ctrl_c_hangs_up_and_so_does_closing_a_client_that_another_thread_uses(service, caller, root):
+    env = os.environ | {"TREESEARCH_URL": caller.url, "TREESEARCH_API_KEY": "key"}
+    command = await asyncio.create_subprocess_exec(COMMAND, "expand", root.id, "sleep 999", "--timeout=999", env=env)
+    await until(lambda: running(service))
+    command.send_signal(signal.SIGINT)
+    await command.wait()
+    await until(lambda: not waiting(service))
+
+    with treesearch.Client(caller.url, "key") as client:
+        steps = asyncio.create_task(asyncio.to_thread(lambda: client.node(root.id).expand([FOREVER])))
+        await until(lambda: running(service))
+    await until(lambda: not waiting(service))
+    with pytest.raises(treesearch.Unreachable):
+        await steps
 
 
 async def test_hanging_up_takes_any_work_out_of_the_queue(service, caller, root, tmp_path):

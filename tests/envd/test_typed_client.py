@@ -36,10 +36,13 @@ async def test_a_write_whose_source_fails_leaves_the_old_file_and_nothing_else(g
     assert [(each.name, each.size) for each in await guest.files.list_folder("/tmp/abandoned")] == [("file", 3)]
 
 
-async def test_a_cancelled_write_stays_cancelled_though_envd_is_gone(guest, envd):
+@pytest.mark.parametrize("fault", ["close", "suspend"])
+async def test_a_cancelled_write_stays_cancelled_though_envd_is_gone_or_silent(guest, envd, fault, monkeypatch):
+    monkeypatch.setattr("treesearch.guest.files._ABANDON_SECONDS", 0.1)
+
     async def cancelled():
         yield bytes(CHUNK + 1)
-        envd.close()
+        getattr(envd, fault)()
         raise asyncio.CancelledError
 
     with pytest.raises(asyncio.CancelledError):

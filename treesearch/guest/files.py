@@ -1,5 +1,6 @@
 """A guest's files. A path may be relative to the default folder or begin with `~`. `user` is whose rights apply."""
 
+import asyncio
 import hashlib
 import posixpath
 from collections.abc import AsyncGenerator, AsyncIterable
@@ -17,6 +18,8 @@ from treesearch.models.fields import Finite
 
 CHUNK = 1 << 20
 """The most bytes of a file in one message."""
+_ABANDON_SECONDS = 5
+"""A cancelled write holds its VM no longer than this, even if the guest has hung."""
 
 
 class FileInfo(BaseModel):
@@ -68,10 +71,11 @@ class FileWriter:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._upload is not None:
-            with suppress(TreesearchError, Disconnected):
-                await self._rpc.tell("abandon", upload=self._upload)
+            with suppress(TreesearchError, Disconnected, TimeoutError):
+                async with asyncio.timeout(_ABANDON_SECONDS if kind is asyncio.CancelledError else None):
+                    await self._rpc.tell("abandon", upload=self._upload)
 
     async def write(self, data: bytes) -> None:
         self._unsent += data

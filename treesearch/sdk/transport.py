@@ -8,10 +8,12 @@ The decorators give the types of `Client`. `make surface` writes those of `Async
 import functools
 import json
 import os
+import socket
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
-from contextlib import aclosing, contextmanager, nullcontext
+from contextlib import aclosing, contextmanager, nullcontext, suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 from urllib.parse import quote, urlsplit
+from weakref import ref
 
 import httpx
 from anyio import to_thread
@@ -37,6 +39,7 @@ class Transport:
         self.is_private = loopback or self.url.lower().startswith("https://")
         """Whether what is sent is hidden from the network."""
         self.max_forks: int | None = None
+        self._sockets: set[ref[socket.socket]] = set()
         self.http = kind(
             base_url=self.url,
             headers={"X-API-Key": self.api_key, "Content-Type": "application/json"},
@@ -96,6 +99,10 @@ class Transport:
         return str((await self.call("POST", "/v1/uploads", chunks))["id"])
 
     async def close(self) -> None:
+        for each in self._sockets.copy():  # Merely closing one that another thread is reading would not hang up.
+            with suppress(OSError):
+                if connection := each():
+                    connection.shutdown(socket.SHUT_RDWR)
         self.http.close() if isinstance(self.http, httpx.Client) else await self.http.aclose()
 
     async def _send(self, method: str, path: str, body: Any, query: dict[str, Any], stream: bool) -> httpx.Response:
@@ -107,6 +114,7 @@ class Transport:
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"this cannot be sent as JSON text: {error}") from error
         if isinstance(self.http, httpx.Client):
+            request.extensions["trace"] = self._note_socket
             response = self.http.send(request, stream=stream)
         else:
             response = await self.http.send(request, stream=stream)
@@ -118,6 +126,10 @@ class Transport:
         except (ValueError, KeyError, TypeError):
             failure = Unreachable(f"{self.url} answered {response.status_code}, but not as a treesearch server does")
         raise failure
+
+    def _note_socket(self, event: str, details: dict[str, Any]) -> None:
+        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            self._sockets.add(ref(details["return_value"].get_extra_info("socket"), self._sockets.discard))
 
     def _content(self, body: Any) -> Any:
         """An iterator of bytes is streamed. Any other body is sent as JSON."""

@@ -24,6 +24,8 @@ class Outdated(Refused):
 
 def refusal(operation: str, code: str, message: str) -> Refused:
     """The error that envd's refusal of `operation` stands for."""
+    if code == "ENAMETOOLONG" and not message.endswith("too long"):  # envd cuts a long message off before its reason.
+        return Refused(code, f"{message[:200]}…: File name too long: a path is limited to 4,095 bytes")
     if code == "ENOSYS" and "has no operation" in message:
         lacking = operation
     elif code == "EINVAL" and (unknown := _UNKNOWN_ARGUMENT.match(message)):

@@ -6,6 +6,13 @@ SH: list[Shell] = [("/bin/sh",), ("sh",), ("bash",), ("dash",), ("busybox", "sh"
 """What may run a shell line, best first."""
 BASH: list[Shell] = [("/bin/bash",), ("bash",)]
 
+MAX_ARGUMENT = 128 << 10
+"""Linux's limit on the bytes of one argument or variable, with the NUL at its end."""
+TOO_LONG = (
+    "one argument or variable is limited to 128 KiB, a shell line or all of them together to 2 MiB, "
+    "and a command with its stdin to 16 MiB; write the data to a file first"
+)
+
 # Both are for an interactive bash whose stdout is unread. The file cannot end the shell, move it, or shorten its PATH.
 READ_BASHRC = r"""
 _ts_path=$PATH: _ts_start=$PWD _ts_flags=$- _ts_aliases=$(alias -p)
@@ -48,6 +55,7 @@ exec 8< <(
 BASH_ENV=/dev/fd/8 exec -a bash "$BASH" -c "${{_ts_arguments[@]}}" 2>&9 9>&-
 """
 _INTERACTIVE = 'export HISTFILE=; exec -a bash "$BASH" --norc --noediting -i +m'
+_MERGE = "exec 2>&1; "
 _SILENCE = "exec 9>&2 2>&-; [ -w /dev/null ] && exec 2>/dev/null; "
 
 
@@ -61,9 +69,19 @@ def interactive(shell: Shell) -> list[str]:
 
 def command_line(shell: Shell, command: str | list[str], bashrc: bool, merge_stderr: bool = False) -> list[str]:
     """The program and arguments that run a shell line, or another program."""
-    line, *arguments = [command] if isinstance(command, str) else ['exec "$@"', "sh", *command]
-    merging = "exec 2>&1; " if merge_stderr else ""
+    line, *arguments = _in_pieces(command, shell) if isinstance(command, str) else ['exec "$@"', "sh", *command]
+    merging = _MERGE if merge_stderr else ""
     if bashrc and shell in BASH:  # With --posix, this first bash passes over the image's BASH_ENV.
         start = f'{merging}{_SILENCE}{_INTERACTIVE} +H -c "$0" bash "$@"'
         return [*shell, "--posix", "-c", start, _HAND_OVER, line, *arguments]
     return [*shell, "-c", merging + line, *arguments]
+
+
+def _in_pieces(line: str, shell: Shell) -> list[str]:
+    """What follows `-c`. A line that is too long for one argument goes in several, which the shell joins."""
+    if len(line.encode(errors="replace")) < MAX_ARGUMENT - len(_MERGE):
+        return [line]
+    step = MAX_ARGUMENT // 4 - 1  # A character takes up to four bytes.
+    pieces = [line[at : at + step] for at in range(0, len(line), step)]
+    joined = "".join(f"${{{number}}}" for number in range(1, len(pieces) + 1))
+    return [f'eval "set --; {joined}"', shell[-1], *pieces]

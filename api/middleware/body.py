@@ -42,8 +42,11 @@ class JsonRoute(APIRoute):
             if len(body) <= _SMALL:
                 return value  # FastAPI validates it, after the route's dependencies.
             model, problems = field.validate(value)
-            if problems:
-                raise explain(problems)
+            try:
+                if problems:
+                    raise explain(problems)
+            finally:
+                problems.clear()  # One may hold a traceback, and so this frame: a cycle that would keep `value`.
             return model
 
         async def read_and_handle(request: Request) -> Response:

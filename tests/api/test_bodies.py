@@ -33,6 +33,7 @@ def repeated(template, item, size):
 
 
 STEPS = '{"sequence":[' + ",".join(['"a"'] * 1000) + "]}"
+FILES = json.dumps({"write": {str(at): {"text": ""} for at in range(1000)}})
 SHAPES = {
     "empty actions": (EXPAND, '{"actions":[@]}', "{}", "JSON values"),
     "empty arrays": (EXPAND, '{"actions":[@]}', "[]", "JSON values"),
@@ -40,6 +41,7 @@ SHAPES = {
     "valid actions": (EXPAND, '{"actions":[@]}', '{"run":"true"}', "100,000 actions"),
     "valid steps": (BATCH, '{"items":[@]}', f'{{"node":"n","action":{STEPS}}}', "100,000 actions"),
     "nested steps": ("POST /v1/sandboxes/none/run", '{"sequence":[@]}', STEPS, "100,000 actions"),
+    "binary files": (BATCH, '{"items":[@]}', f'{{"node":"n","action":{FILES}}}', "100,000 actions"),
     "unknown fields": (EXPAND, '{"actions":[{"run":"a",@}]}', '"#":0', "unknown field"),
     "arguments": (EXPAND, '{"actions":[{"run":[@]}]}', "0", "valid string"),
     "variables": (EXPAND, '{"actions":[{"run":"a","env":{@}}]}', '"#":0', "valid string"),
@@ -89,7 +91,7 @@ def test_a_refusal_costs_a_small_multiple_of_the_body(measured, shape):
 
 
 def test_the_costs_of_many_bodies_do_not_add_up(measured):
-    body = repeated('{"actions":[@]}', '"ab"', 3 * MIB)
+    body = repeated('{"actions":[@]}', '"#"', 2 * MIB)
     with ThreadPoolExecutor(16) as threads:
         replies, grown = measured.growth(lambda: list(threads.map(measured.send, [EXPAND] * 16, [body] * 16)))
     assert {reply.status_code for reply in replies} == {400}

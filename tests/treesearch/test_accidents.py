@@ -96,7 +96,7 @@ def test_what_an_action_names_is_not_replaced(root):
         ({"cwd": "/etc/passwd"}, 126, "Not a directory"),
         ({"cwd": "/root"}, 126, "Permission denied"),
         ({"user": "games"}, 127, "no user 'games'"),
-        ({"run": "echo " + "x" * 200_000}, 126, "Argument list too long"),
+        ({"run": ["echo", "x" * 200_000]}, 126, "Argument list too long"),
     ]
     steps = [{"run": "echo ran", **options} for options, _, _ in cases]
     [child] = after(root, "rm -r /app; sed -i /^games/d /etc/passwd").expand([{"sequence": steps, "keep_going": True}])

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from storage.concurrency import alongside
+from treesearch import shells
 from treesearch.builds.plan import Log
 from treesearch.errors import BuildFailed, Forbidden, InvalidRequest, NotFound
 from treesearch.guest.client import GuestClient
@@ -60,7 +61,7 @@ class LoggedProcess:
             raise BuildFailed(f"it exited with status {status}{self.tail}{hint}")
 
     async def _start(self, command: str | list[str], **options: Any) -> None:
-        argv = ["/bin/sh", "-c", command] if isinstance(command, str) else command
+        argv = shells.command_line(shells.SH[0], command, False) if isinstance(command, str) else command
         self.process = await self._guest.processes.start(argv, **options)
 
     async def _follow(self) -> int:

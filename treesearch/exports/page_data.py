@@ -1,6 +1,5 @@
 """A tree as the elements that the browser's page reads when it has no server."""
 
-import json
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from treesearch.exports.json_lines import array
 from treesearch.lineage.outline import outline
 from treesearch.lineage.tree_reader import ScoredNode, TreeCopy, TreeReader
+from treesearch.models.sizes import json_size
 
 MAX_TEXT = 1 << 16
 """Characters kept of each output, and the most JSON that a node's metadata may take."""
@@ -32,6 +32,6 @@ def _clipped(node: ScoredNode) -> dict[str, Any]:
         if len(text := record["observation"][stream]) > MAX_TEXT:
             kept = f"{text[: MAX_TEXT // 2]}\n[…]\n{text[-MAX_TEXT // 2 :]}"
             record["observation"] |= {stream: kept, "truncated": True}
-    if len(json.dumps(node.metadata)) > MAX_TEXT:
+    if json_size(node.metadata) > MAX_TEXT:
         record["metadata"] = dict.fromkeys(node.metadata, "[left out of this file]")
     return record

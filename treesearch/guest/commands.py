@@ -82,7 +82,10 @@ class _CommandStarter:
         if self._shell:
             command = shells.command_line(self._shell, command, action.bashrc, action.merge_stderr)
         assert isinstance(command, list)
-        return await self._processes.run(command, action.timeout, **self._options)
+        result = await self._processes.run(command, action.timeout, **self._options)
+        if result.exit_code == 126 and result.stderr == f"{command[0]}: Argument list too long\n".encode():
+            result.stderr = f"{NOT_STARTED}Argument list too long: {shells.TOO_LONG}\n".encode()
+        return result
 
     def _use_command(self, command: str | list[str]) -> None:
         self._command = command
@@ -97,7 +100,8 @@ class _CommandStarter:
         if isinstance(error, Outdated) and not (in_session and options):
             raise error
         if _is_a_mistake(action, error):
-            raise InvalidRequest(f"{NOT_STARTED}{error}") from error
+            advice = f": {shells.TOO_LONG}" if error.code == "E2BIG" else ""
+            raise InvalidRequest(f"{NOT_STARTED}{error}{advice}") from error
         if isinstance(action, Session) and in_session and (no_null or isinstance(error, Outdated)):
             self._use_command(sessions.as_command(action))
             self.notes.append("no session can start until that is repaired, so this input ran as a command of its own")

@@ -1,10 +1,10 @@
 """What can be done in a guest, and what is seen in return."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from treesearch.models.fields import Finite, Key, Metadata, Name, Record, Request, Score
 from treesearch.models.sizes import MAX_ACTIONS, has_too_many_actions
@@ -12,12 +12,25 @@ from treesearch.models.sizes import MAX_ACTIONS, has_too_many_actions
 MAX_OUTPUT = 1 << 20
 """Bytes kept of each stream: its head and its tail."""
 MAX_FILES = 10_000
+MAX_ARGUMENTS = 1 << 18
+MAX_INPUT = 2 << 20
+MAX_PATCH = 16 << 20
 NOT_STARTED = "the command could not start: "
 _NO_SPACES = {code: None for code in range(0x3001) if chr(code).isspace()}
 KINDS = "run", "write", "patch", "session", "sequence", "noop"
 
-Environment = dict[Annotated[str, Field(pattern=r"^[^=]+$")], str]
-Command = Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1)]
+
+def _few_arguments(given: Sized) -> Sized:
+    """No program can start with more, and a guest could run out of memory in finding that out."""
+    if len(given) > MAX_ARGUMENTS:
+        raise ValueError(f"a command is limited to {MAX_ARGUMENTS:,} arguments or variables; put the data in a file")
+    return given
+
+
+Environment = Annotated[dict[Annotated[str, Field(pattern=r"^[^=]+$")], str], AfterValidator(_few_arguments)]
+Command = (
+    Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1), AfterValidator(_few_arguments)]
+)
 GuestPath = Annotated[str, Field(min_length=1, max_length=4096)]
 Timeout = Annotated[Finite, Field(gt=0, le=86400)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -34,7 +47,7 @@ def _as_step(step: Any) -> Any:
 def few_actions(items: Any) -> Any:
     """Counted before they are validated, since a step of four bytes makes a model of six hundred."""
     if has_too_many_actions(items):
-        raise ValueError(f"a request is limited to {MAX_ACTIONS:,} actions and steps; split it into several")
+        raise ValueError(f"a request is limited to {MAX_ACTIONS:,} actions, steps and binary files; split it")
     return items
 
 
@@ -125,7 +138,7 @@ class Write(ActionOptions):
 class Patch(ActionOptions):
     """A unified diff. All of it is applied, or none."""
 
-    patch: str = Field(max_length=16 << 20)
+    patch: str = Field(max_length=MAX_PATCH)
     cwd: str | None = None
     user: str | None = None
     timeout: Timeout = Field(60, description="Seconds for all its files. Unless given, it is for each alone.")
@@ -135,7 +148,7 @@ class Session(ActionOptions):
     """Input to a shell or to Python, whose state stays in the node."""
 
     session: Literal["shell", "python"]
-    input: str = Field(max_length=2 << 20)
+    input: str = Field(max_length=MAX_INPUT)
     name: Name = Field("main", description="Tells sessions of one kind apart.")
     timeout: Timeout = Field(60, description="Seconds, after which it is interrupted.")
     seed: Seed | None = Field(None, description="Reseeds the session's generators first.")

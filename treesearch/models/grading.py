@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from treesearch.errors import TreesearchError
 from treesearch.models import actions
-from treesearch.models.actions import MAX_FILES, GuestPath, Observation, Run, Session
+from treesearch.models.actions import MAX_FILES, MAX_INPUT, GuestPath, Observation, Run, Session
 from treesearch.models.fields import Name, Record, Request
 
 LEFT_OUT = (
@@ -52,6 +52,8 @@ class Grader(Request):
             raise ValueError('`paths`, `ports`, `base` and `exclude` apply only with mode="clean"')
         if self.session and (self.cwd or self.env or self.user or not isinstance(self.run, str)):
             raise ValueError("a session has its own `cwd`, `env` and `user`, and takes `run` as text")
+        if self.session and len(self.run) > MAX_INPUT:
+            raise ValueError(f"a session's input is limited to {MAX_INPUT:,} characters; put the code in `files`")
         if self.session and self.bashrc:
             raise ValueError("a session has its own environment, so `bashrc` does not apply to it")
         return self

@@ -37,15 +37,18 @@ def has_more_values(text: bytes, most: int) -> bool:
 
 
 def has_too_many_actions(items: Any) -> bool:
-    """Of actions or a batch's items, not yet validated. The steps of sequences count."""
+    """Of actions or a batch's items, not yet validated. Steps count, and so do files that are given as objects."""
     count, lists = 0, [items]
     while lists:
         if isinstance(items := lists.pop(), list | tuple):
             if (count := count + len(items)) > MAX_ACTIONS:
                 return True
-            actions = (item.get("action", item) for item in items if isinstance(item, dict))
-            lists += [action.get("sequence") for action in actions if isinstance(action, dict)]
-    return False
+            for action in (item.get("action", item) for item in items if isinstance(item, dict)):
+                if isinstance(action, dict):
+                    lists.append(action.get("sequence"))
+                    if isinstance(files := action.get("write"), dict):
+                        count += sum(isinstance(file, dict) for file in files.values())
+    return count > MAX_ACTIONS
 
 
 def json_size(value: Any) -> int:

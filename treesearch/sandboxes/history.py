@@ -7,19 +7,20 @@ from typing import Any
 
 from treesearch.errors import TreesearchError
 from treesearch.models.actions import MAX_OUTPUT, Observation
+from treesearch.models.sizes import json_size
 from treesearch.sandboxes.keys import KeyedCommands
 
 MAX_STEPS = 1000
 """As many as a sequence takes, so that a checkpoint's action can be run again."""
 MAX_TEXT = 64 << 20
-"""Characters of all the actions."""
+"""Bytes of UTF-8, of all the actions."""
 
 
 class RecordedAction:
     """An action and its result, which for a command may still be coming in."""
 
     def __init__(self, action: dict[str, Any], result: Observation | None = None) -> None:
-        self.action, self.result, self.size = action, result, _size(action)
+        self.action, self.result, self.size = action, result, json_size(action)
         self.offset = 0
         """How far into the command's output it has come, since several clients may follow one command."""
         self.truncated = False
@@ -165,11 +166,3 @@ class History:
         if len(self._processes) > MAX_STEPS:
             ended = (old for old, known in self._processes.items() if not known)
             del self._processes[next(ended, next(iter(self._processes)))]
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, dict):
-        return sum(len(name) + _size(each) for name, each in value.items())
-    if isinstance(value, list):
-        return len(value) + sum(map(_size, value))
-    return len(value) if isinstance(value, str) else 1

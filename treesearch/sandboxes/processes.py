@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from storage.concurrency import KeyedLock
+from treesearch import shells
 from treesearch.errors import Forbidden, GuestDied, InvalidRequest, NotFound
 from treesearch.guest.client import GuestClient
 from treesearch.guest.processes import GuestProcess, ProcessOutput
@@ -118,7 +119,7 @@ class SandboxProcesses:
         for running in await guest.processes.running() if request.name else ():
             if running.tag == request.name:
                 return await self.attach(sandbox, guest, guest.processes.get(running.pid))
-        argv = ["/bin/sh", "-c", request.run] if isinstance(request.run, str) else request.run
+        argv = shells.command_line(shells.SH[0], request.run, False) if isinstance(request.run, str) else request.run
         pty = (request.terminal.cols, request.terminal.rows) if request.terminal else None
         options = request.model_dump(include={"cwd", "env", "user"})
         starting = guest.processes.start(argv, stdin=request.stdin, pty=pty, tag=request.name, **options)

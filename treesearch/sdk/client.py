@@ -63,7 +63,9 @@ class _Operations:
     @operation
     async def trees(self, *, run: str | None = None, metadata: dict[str, Any] | None = None) -> list[TreeRecord]:
         """Their records, most recently active first. The server keeps those of that run, and with that metadata."""
-        records = await self._list("trees", run=run, metadata=as_json(metadata) if metadata else None)
+        records = await self._list(
+            "trees", run=run, metadata=as_json(metadata, ensure_ascii=False) if metadata else None
+        )
         return [TreeRecord(**record) for record in records]
 
     @operation

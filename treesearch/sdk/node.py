@@ -11,7 +11,7 @@ from treesearch.models.grading import Grade
 from treesearch.models.records import Diff, NodeRecord, Pruned
 from treesearch.models.templates import TemplateRecord
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
-from treesearch.sdk.transport import Transport, operation, segment
+from treesearch.sdk.transport import Transport, fitting, operation, segment
 
 if TYPE_CHECKING:
     from treesearch.sdk.sandbox import Sandbox
@@ -41,7 +41,7 @@ class Node(Handle, NodeRecord):
         if isinstance(actions, str | dict):
             raise InvalidRequest("expand takes a list of actions; put this one in a list")
         bodies, results = [as_action(action, **options) for action in actions], list[Any]()
-        for part in await self._slices(len(bodies)):
+        for part in [part for wave in await self._slices(len(bodies)) for part in fitting(bodies, wave)]:
             try:
                 reply = await self._call("POST", "/expand", {"actions": bodies[part]})
                 results += [result_of(self._transport, result) for result in reply["results"]]

@@ -22,10 +22,14 @@ from treesearch.decoding import decode
 from treesearch.errors import InvalidRequest, TreesearchError, Unreachable
 from treesearch.local_files import Destination, atomic_write
 from treesearch.locations import DEFAULT_PORT, default_data_dir, saved_login
+from treesearch.models.sizes import MAX_BODY, has_more_values, has_too_many_actions, most_values
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Owner = TypeVar("Owner")
+
+_ENVELOPE = 4096
+"""Room for what a body holds around its list of items."""
 
 
 class Transport:
@@ -111,6 +115,8 @@ class Transport:
         try:
             params = {name: value for name, value in query.items() if value is not None}
             request = self.http.build_request(method, path, content=self._content(body), params=params)
+        except httpx.InvalidURL as error:
+            raise InvalidRequest(f"{error}; an address is limited to 65,535 bytes of printable text") from error
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"this cannot be sent as JSON text: {error}") from error
         if isinstance(self.http, httpx.Client):
@@ -135,7 +141,7 @@ class Transport:
         """An iterator of bytes is streamed. Any other body is sent as JSON."""
         if isinstance(body, Iterator):
             return body if self.blocking else _read_in_threads(body)
-        return None if body is None else as_json(body).encode()
+        return None if body is None else encoded(body)
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
@@ -151,7 +157,7 @@ async def _read_in_threads(chunks: Iterator[bytes]) -> AsyncGenerator[bytes]:
         yield chunk
 
 
-def as_json(value: object) -> str:
+def as_json(value: object, **options: Any) -> str:
     """NumPy's numbers and arrays become Python's."""
 
     def native(other: Any) -> Any:
@@ -159,7 +165,30 @@ def as_json(value: object) -> str:
             raise TypeError(f"it holds a value of type {type(other).__name__}")
         return other.tolist()
 
-    return json.dumps(value, default=native)
+    return json.dumps(value, default=native, **options)
+
+
+def encoded(value: object) -> bytes:
+    """JSON in UTF-8. A lone surrogate is left as its escape, for the server to refuse."""
+    return as_json(value, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def fitting(items: list[Any], part: slice) -> Iterator[slice]:
+    """That part of some actions or of a batch's items, halved until each piece is within a request's limits."""
+    if part.stop - part.start <= 1 or _fits(items[part]):
+        yield part
+    else:
+        yield from fitting(items, slice(part.start, middle := (part.start + part.stop) // 2))
+        yield from fitting(items, slice(middle, part.stop))
+
+
+def _fits(items: list[Any]) -> bool:
+    try:
+        text = encoded(items)
+    except (TypeError, ValueError):
+        return True  # Sending it will say why it cannot be sent.
+    within = len(text) + _ENVELOPE <= MAX_BODY and not has_more_values(text, most_values(len(text)) - _ENVELOPE)
+    return within and not has_too_many_actions(items)
 
 
 def is_loopback(url: str) -> bool:

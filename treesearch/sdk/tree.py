@@ -15,7 +15,7 @@ from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.node import Node, result_of
 from treesearch.sdk.regrade import Regraded, regrade
 from treesearch.sdk.scores import Scorer
-from treesearch.sdk.transport import Transport, operation, segment, streaming
+from treesearch.sdk.transport import Transport, fitting, operation, segment, streaming
 
 
 class Tree(Handle, TreeRecord):
@@ -70,11 +70,12 @@ class Tree(Handle, TreeRecord):
         Closing the iterator cancels what is left, and so does `cancel(id)`.
         """
         bodies = [{"node": id_of(node), "action": as_action(action)} for node, action in items]
-        for at in range(0, len(bodies), MAX_BATCH):
-            body = given(items=bodies[at : at + MAX_BATCH], id=id)
+        waves = (slice(at, min(at + MAX_BATCH, len(bodies))) for at in range(0, len(bodies), MAX_BATCH))
+        for part in (part for wave in waves for part in fitting(bodies, wave)):
+            body = given(items=bodies[part], id=id)
             async with aclosing(self._transport.lines("POST", "/v1/batches", body)) as results:
                 async for result in results:
-                    yield at + result["index"], result_of(self._transport, result)
+                    yield part.start + result["index"], result_of(self._transport, result)
 
     @operation
     async def cancel(self, batch: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
 from storage.errors import BrokenBlob, Misconfigured, NewerFormat, StorageError, Unavailable, Unconditional
-from treesearch import errors
+from treesearch import errors, shells
 from vmm import pool
 from vmm.bootimage import BuildError
 from vmm.machine import MachineError, MachineGone, MachineStalled
@@ -48,7 +48,9 @@ def translating() -> Iterator[None]:
     except Outdated as error:
         raise errors.Incompatible(f"{error}. {_REBUILD}") from error
     except Refused as error:
-        raise _REFUSALS.get(error.code, errors.InvalidRequest)(str(error)) from error
+        too_long = error.code == "E2BIG" and not error.message.endswith(" entries")  # A listing has its own limit.
+        advice = f": {shells.TOO_LONG}" if too_long else ""
+        raise _REFUSALS.get(error.code, errors.InvalidRequest)(f"{error}{advice}") from error
     except (Disconnected, MachineGone) as error:
         raise errors.GuestDied(f"the guest died: {error}") from error
     except installed.CannotRestore as error:

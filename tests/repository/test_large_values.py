@@ -1,10 +1,12 @@
 """Large output, actions and metadata: what they count for, how they travel, and that they leave the disk."""
 
+import gc
 import json
 import os
 import shutil
 import sqlite3
 import tracemalloc
+import weakref
 from contextlib import closing
 
 import pytest
@@ -18,7 +20,7 @@ from treesearch.lineage.changes import Changes
 from treesearch.lineage.nodes import NewNode
 from treesearch.models.actions import Noop, Observation
 from treesearch.models.records import Size
-from treesearch.models.requests import PruneNode, PruneTree, UpdateNode
+from treesearch.models.requests import Batch, PruneNode, PruneTree, UpdateNode
 
 MIB = 1 << 20
 
@@ -185,6 +187,16 @@ async def test_a_log_and_an_archive_never_hold_them_all_unpacked(new_service, tm
     finally:
         tracemalloc.stop()
     assert follower.nodes.get(nodes[-1]).observation == target.nodes.get(nodes[-1]).observation
+
+
+async def test_a_batch_does_not_keep_its_results(new_service):
+    service, made = await new_service("data"), []
+    root = (await plant(service)).root
+    service.expander.observers.append(lambda node: made.append(weakref.ref(node)))
+    with service.expander.batch("default", Batch(items=[{"node": root, "action": {"noop": True}}] * 5)) as results:
+        assert [node.parent async for _, node in results] == [root] * 5
+        gc.collect()
+        assert [node() for node in made] == [None] * 5
 
 
 async def test_an_entry_that_is_cut_short_is_not_taken_for_a_whole_one(new_service):

@@ -50,7 +50,7 @@ class Lineage:
         self.nodes = NodeTable(db, self.events, self.blobs)
         self.templates = TemplateTable(db, self.blobs)
         self.trees = TreeTable(db, self.nodes)
-        self.scores = ScoreTable(db, self.events, self.nodes)
+        self.scores = ScoreTable(db, self.events)
         self.build_cache = partial(BuildCacheTable, db)
         self.sandboxes = SandboxTable(db, self.graph)
 

@@ -8,15 +8,15 @@ from typing import Any
 from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage.database import Database, Row
 from treesearch.lineage.events import EventLog
-from treesearch.lineage.nodes import NodeHeader, NodeTable
+from treesearch.lineage.nodes import NodeHeader
 from treesearch.models.requests import Backup, NewScore, Regrade
 
 HISTORY = "select type, node, data from events where tree = ? and type in ('backup', 'regrade') order by cursor"
 
 
 class ScoreTable:
-    def __init__(self, db: Database, events: EventLog, nodes: NodeTable) -> None:
-        self._db, self._events, self._nodes = db, events, nodes
+    def __init__(self, db: Database, events: EventLog) -> None:
+        self._db, self._events = db, events
 
     def backup(self, node: NodeHeader, path: list[str], backup: Backup) -> None:
         """One that has a key or a lease counts once."""
@@ -37,11 +37,13 @@ class ScoreTable:
         statistics = self._statistics(tree, rows, request) if request.name == "reward" else {}
         for node, row in rows.items():
             changes = {key: value for key, value in statistics.get(node, {}).items() if row[key] != value}
+            changed = list(changes)
+            self._db.update("nodes", "seq", row["seq"], **changes)
             if (scores := _scores(row, request.name, request.nodes.get(node))) != json.loads(row["scores"]):
                 self._db.update("node_payloads", "seq", row["seq"], scores=json.dumps(scores))
-                changes["scores"] = {}
-            if changes:
-                self._nodes.update(self._nodes.header(node), changes)
+                changed.append("scores")
+            if changed:
+                self._events.add(tree, "update", node, **changes, changed=sorted(changed))
 
     def _is_first(self, node: NodeHeader, key: str, value: float) -> bool:
         earlier = self._db.row("select node, value from backups where tree = ? and key = ?", node.tree, key)

@@ -26,7 +26,7 @@ class Expander:
         self._context, self._nodes, self._worker = context, context.lineage.nodes, context.worker
         self._key_locks = KeyedLock()
         self.observers: list[Callable[[Result], None]] = []
-        self._batches: dict[tuple[str, str], list[asyncio.Task[Result]]] = {}
+        self._batches: dict[tuple[str, str], list[asyncio.Task[str | TreesearchError]]] = {}
         """By project and name."""
 
     async def expand(self, node: str, actions: list[Action]) -> list[Result]:
@@ -50,20 +50,27 @@ class Expander:
         self._context.require_queue(batch.items[0].node, len(batch.items))
         # One parent's items go in waves, as its expands would.
         waves = {item.node: asyncio.Semaphore(self._context.settings.max_forks) for item in batch.items}
-        finished: asyncio.Queue[asyncio.Task[Result]] = asyncio.Queue()
+        finished: asyncio.Queue[asyncio.Task[str | TreesearchError]] = asyncio.Queue()
 
-        async def attempt(node: str, action: Action) -> Result:
+        async def attempt(node: str, action: Action) -> str | TreesearchError:
+            """Keeps only the child's id, or a batch would hold all its output until it ends."""
             try:
                 self._context.lineage.projects.require_node(AccessScope(project), node)
             except NotFound as error:
                 return error
             async with waves[node]:
-                return await self._attempt(node, action)
+                result = await self._attempt(node, action)
+            return result.id if isinstance(result, NodeRecord) else result
 
         async def results() -> AsyncIterator[tuple[int, Result]]:
             for _ in tasks:
                 task = await finished.get()
-                yield tasks[task], Cancelled("the batch was cancelled") if task.cancelled() else task.result()
+                made = Cancelled("the batch was cancelled") if task.cancelled() else task.result()
+                try:
+                    result = self._nodes.get(made) if isinstance(made, str) else made
+                except NotFound as error:
+                    result = error
+                yield tasks[task], result
 
         start = self._context.background.start
         tasks = {start(attempt(item.node, item.action)): at for at, item in enumerate(batch.items)}

@@ -211,6 +211,13 @@ def test_the_exported_page_works_offline(page, client, search, tmp_path):
     expect(page.locator(".summary")).to_contain_text("4 nodes · depth 1 · best reward 0.5")
 
 
+def test_a_page_of_one_path_shows_only_that(page, search, tmp_path):
+    search.tree.export("html", file := tmp_path / "path.html", node=search.twin)
+    page.goto(f"{file.as_uri()}#node={search.twin.id}")
+    expect_selected(page, search.twin)
+    expect(page.locator(".summary")).to_contain_text("3 nodes · depth 2 · best reward 0.5")
+
+
 def test_replay(page, search):
     visit(page, search.tree, search.failed)
     expect(page.locator(".badges")).to_contain_text("pruned")

@@ -43,7 +43,7 @@ class BlobCache:
         """Count afresh, and meet a limit that may have been lowered."""
         self._folder.mkdir(exist_ok=True)
         with self.totals() as totals:
-            totals.used, totals.fetched = self._evict(), 0
+            totals.used, totals.fetched = self._evict(self.limit), 0
 
     def whole(self, digest: str) -> Path:
         return self._folder / digest
@@ -61,7 +61,12 @@ class BlobCache:
             file.rename(target)
             totals.used += size
             if self.limit and totals.used > self.limit:
-                totals.used = self._evict()
+                totals.used = self._evict(self.limit)
+
+    def shrink(self, by: int) -> None:
+        with self.totals() as totals:
+            if totals.used and by > 0:
+                totals.used = self._evict(max(1, totals.used - by))
 
     def add(self, target: Path, parts: Iterable[bytes]) -> None:
         """Not synced: a file that a power cut spoils fails its checksums, and is fetched again."""
@@ -92,11 +97,11 @@ class BlobCache:
                     found = (path := Path(folder, name)).stat()
                     yield found.st_mtime_ns, _room(found.st_size), path
 
-    def _evict(self) -> int:
+    def _evict(self, limit: int | None) -> int:
         files = sorted(self._files())
         used = sum(size for _, size, _ in files)
         for _, size, path in files:
-            if not self.limit or used <= self.limit * _EVICT_DOWN_TO:
+            if not limit or used <= limit * _EVICT_DOWN_TO:
                 break
             path.unlink(missing_ok=True)
             used -= size

@@ -15,6 +15,7 @@ from storage.errors import BrokenBlob
 from storage.formats.lsmt import Parts
 from storage.remote.reader import BlobReader
 from storage.remote.sources import BlobSource, Replica
+from storage.space import HEADROOM, DiskSpace
 
 
 class Store(BlobReader):
@@ -22,6 +23,7 @@ class Store(BlobReader):
 
     def __init__(self, root: Path, sources: Sequence[BlobSource] = (), cache_limit: int | None = None) -> None:
         super().__init__(root, sources, cache_limit)
+        self.space = DiskSpace(root)
         self._lock = threading.Lock()
         self._pinned: Counter[str] = Counter()
         self._protected: set[str] | None = None
@@ -134,8 +136,9 @@ class Store(BlobReader):
 class BlobPin:
     """Adds blobs to a store, and keeps collection away from them until something durable names them."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, bounded: bool = False) -> None:
+        """One that is `bounded` fails rather than store much in the room that `store.space` keeps."""
+        self.store, self._bounded = store, bounded
         self.digests: list[str] = []
         self.new_bytes = 0
 
@@ -144,6 +147,9 @@ class BlobPin:
         with staged_in(self.store.staging) as staged:
             with staged.open("wb") as file:
                 for part in parts:
+                    if self._bounded:
+                        size = memoryview(part).nbytes
+                        self.store.space.require(self.new_bytes + file.tell() + size, HEADROOM + size)
                     hasher.update(part)
                     file.write(part)
             return self._publish(staged, hasher.hexdigest())

@@ -11,6 +11,7 @@ from storage import linux
 from storage.formats.lsmt import Layer, encode
 from storage.maps import Extents, MapCache, Volume
 from storage.sectors import BATCH, SECTOR, Delta, Numbers, Rows, batches, groups, nonzero, spans, to_runs, write_all
+from storage.space import allocated
 from storage.store import BlobPin, Store
 
 _LAYERS_AT_ONCE = 3
@@ -20,6 +21,8 @@ _COPIED_AT_ONCE = 8192
 _PER_BLOCK = 8
 _PUNCH_FROM = 256
 """A range of zeros at least this many sectors long becomes a hole, in place of being written."""
+_USUAL_IMAGE = 128 << 20
+"""Any fork may need an image of this size, so only what one takes beyond it must leave room for others."""
 
 
 class Volumes:
@@ -89,10 +92,12 @@ class Volumes:
         self.store.prefetch(filter(None, layers))
         holes = np.array([layer is None for layer in layers], bool)[owners] & (ends - starts >= _PUNCH_FROM)
         for start, end in zip(starts[holes].tolist(), ends[holes].tolist(), strict=True):
-            _punch(descriptor, start * SECTOR, (end - start) * SECTOR)
+            punch(descriptor, start * SECTOR, (end - start) * SECTOR)
         sectors, owners = extents.by_sector(~holes)
+        usual = allocated(descriptor) + _USUAL_IMAGE
         for owner, members in groups(owners):
             for batch in batches(sectors[members], _COPIED_AT_ONCE):
+                self.store.space.require(allocated(descriptor) - usual)
                 data = self._from_layer(layers[owner], batch)
                 for start, rows in spans(batch):
                     write_all(descriptor, data[rows].data, start * SECTOR)
@@ -103,7 +108,7 @@ class Volumes:
         return self.store.use_layer(digest, partial(Layer.read, sectors=sectors))
 
 
-def _punch(descriptor: int, offset: int, length: int) -> None:
+def punch(descriptor: int, offset: int, length: int) -> None:
     keep_size_and_punch_hole = 3
     try:
         linux.call("fallocate", descriptor, keep_size_and_punch_hole, offset, length)

@@ -99,10 +99,13 @@ class Collector:
             return [*nodes.values(), *lineage.templates.manifests().values()], candidates
 
         async with self.lock:
+            self._lineage.make_room()
             for tree in await self._lineage.read(lambda lineage: lineage.bulk.orphaned_trees()):
                 await self._bulk.delete_orphans(tree)
             stored = await self._worker.blobs.digests()
-            return await self._collect(*await self._with_current_roots(find, long=True))
+            freed = await self._collect(*await self._with_current_roots(find, long=True))
+            self._lineage.keep_room()
+            return freed
 
     async def check(self) -> CheckReport:
         async with self.lock:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from storage.concurrency import BackgroundTasks, Interruptible, uncancellable
+from treesearch.byte_limits import ByteLimits
 from treesearch.errors import BudgetSpent, Busy, InvalidRequest, NotFound, TreesearchError, unexpected
 from treesearch.guest.client import GuestClient
 from treesearch.lineage import Lineage
@@ -40,6 +41,7 @@ class Context:
     """For each tree, the children that are being made."""
 
     def __post_init__(self) -> None:
+        self.bytes = ByteLimits(self.settings, self.lineage)
         self.queue = VmQueue(
             lambda: self.worker.vms.capacity, self.lineage.projects.max_vms, self.settings.queue_seconds
         )
@@ -139,6 +141,7 @@ class Context:
         for name, limit in budget.items():
             if spent[name] >= limit:
                 raise BudgetSpent(f"the tree's {name} budget of {limit:g} is spent; raise it to go on")
+        self.bytes.require_quota(spent["project"])
         with counting(self._reserved, parent.tree):
             yield
 

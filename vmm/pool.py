@@ -123,10 +123,17 @@ class Pool:
     def image_bytes(self) -> int:
         return sum(os.fstat(image.descriptor).st_blocks for image in self._prewarm.images) * 512
 
+    async def drop_idle(self) -> None:
+        """End the hot guests, and remove the images that no running guest needs."""
+        await asyncio.shield(asyncio.gather(*map(self._evict, list(self.hot_vms))))
+        await self._prewarm.free(None, everything=True)
+
     def prepare_for(self, manifest: Manifest) -> None:
         """In the background, get an idle image and its monitors ready for a fork somewhere near `manifest`."""
         if idle := self._prewarm.nearest_idle(manifest):
             self._prewarm.refill(idle)
+        elif self.host.volumes.store.space.room() < manifest.memory.size:
+            pass  # The disk has better uses.
         elif any(not image.users and image.machine_config == manifest.machine_config for image in self._prewarm.images):
             pass  # One is on its way.
         elif not self._prewarm.full:

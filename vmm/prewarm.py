@@ -89,15 +89,15 @@ class PrewarmPool:
     def refill(self, image: MemoryImage) -> None:
         """With the release that restores what the image holds."""
         monitor = self.monitors.installed(image.manifest) if image.manifest else self.host.monitor
-        while monitor and len(self._waiting[image]) < self.per_image:
+        while monitor and len(self._waiting[image]) < self.per_image and self.host.volumes.store.space.room() > 0:
             self._waiting[image].append(self.background.start(self._start(image, monitor)))
 
-    async def free(self, near: Manifest, everything: bool) -> None:
+    async def free(self, near: Manifest | None, everything: bool) -> None:
         """Remove the unused images whose snapshot has left this host, or all. One stays if it is close to `near`."""
-        kept, store, removals = self.nearest_idle(near), self.host.volumes.store, []
+        kept, store, removals = near and self.nearest_idle(near), self.host.volumes.store, []
         for image in [each for each in self.images if not each.users]:
             stored = image.manifest and store.size(image.manifest.state)
-            if (everything or not stored) and not (image is kept and image.distance(near) <= _FAR):
+            if (everything or not stored) and not (near and image is kept and image.distance(near) <= _FAR):
                 self.images.remove(image)
                 removal = self.background.start(self._remove(image))
                 if image.idle:  # A move may be waiting for a repository.

@@ -62,6 +62,9 @@ class DiskCommands:
     def written(self, name: str) -> Numbers:
         return self._disks[name].written()
 
+    def backlog(self, name: str) -> int:
+        return disk.backlog_bytes if (disk := self._disks.get(name)) else 0
+
     def fault(self, name: str) -> Exception | None:
         return disk.fault if (disk := self._disks.get(name)) else None
 

@@ -21,6 +21,7 @@ from storage.disk.ublk.control import BlockDevice, remove_abandoned
 from storage.errors import StorageError, Unavailable
 from storage.maps import Volume
 from storage.sectors import Delta, batches, read_rows
+from storage.space import allocated
 from storage.stalls import Span, Stalls
 from storage.store import Store
 
@@ -123,6 +124,10 @@ class Disk:
         with self._upper.open("rb") as upper:
             for sectors in batches(written):
                 yield Delta(sectors, read_rows(upper.fileno(), sectors))
+
+    def scratch_bytes(self, with_backlog: bool) -> int:
+        """What those writes take. The backlog is what a full disk has left in the disk server's memory."""
+        return allocated(self._upper) + (int(self._process.call("backlog", self._name)) if with_backlog else 0)
 
     def check(self) -> None:
         """Raise the cause if the guest was ever given an I/O error."""

@@ -12,8 +12,9 @@ import numpy as np
 from storage.errors import StorageError
 from storage.maps import Volume
 from storage.sectors import SECTOR, Numbers, Rows, read_rows, write_all
+from storage.space import is_disk_full
 from storage.stalls import GRACE, Stalls
-from storage.volumes import Volumes
+from storage.volumes import Volumes, punch
 
 _SLOWEST = 4 << 20
 """Bytes a second. A guest chooses the size of its requests, and a large one must not pass for a stall."""
@@ -23,6 +24,8 @@ _WINDOW = 256
 """Sectors. A read of any size walks the map and checks whole chunks, so a smaller one goes on to a multiple of this."""
 _KEPT = 4
 """Enough for a few files that are read by turns, and under 1 MiB in all."""
+_MOST_BACKLOG = 256 << 20
+"""The Worker stops a guest long before this."""
 
 
 class Overlay:
@@ -34,6 +37,9 @@ class Overlay:
         self._volumes, self._base = volumes, ReadAhead(volumes, Volume(size))
         self._upper = upper.open("w+b", buffering=0)
         self._written: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(_ZONE, bool))
+        self._backlog: deque[tuple[int, bytes]] = deque()
+        """Writes that the host's disk had no room for. Had they waited, the guest could not have been paused."""
+        self.backlog_bytes = 0
         self._lock = threading.Lock()
 
     def attach(self, volume: Volume) -> None:
@@ -42,12 +48,15 @@ class Overlay:
             self._base = ReadAhead(self._volumes, volume)
             if self._written:
                 self._written.clear()
+                self._backlog.clear()
+                self.backlog_bytes = 0
                 self._upper.truncate(0)
 
     def written(self) -> Numbers:
         with self._lock:
             if self.fault:
                 raise self.fault
+            self._flush()
             zones = [np.flatnonzero(flags) + zone * _ZONE for zone, flags in sorted(self._written.items())]
         return np.concatenate([np.zeros(0, np.int64), *zones])
 
@@ -59,10 +68,27 @@ class Overlay:
     def write(self, offset: int, data: bytes) -> None:
         with self._serving(offset, len(data)) as (start, end):
             if offset % SECTOR or len(data) % SECTOR:  # FUSE cuts a long write wherever the writer's pages end.
-                write_all(self._upper.fileno(), self._sectors(start, end), start * SECTOR)
-            write_all(self._upper.fileno(), data, offset)
+                around, at = self._sectors(start, end), offset % SECTOR
+                data = around[:at] + data + around[at + len(data) :]
+            self._backlog.append((start, data))
+            self.backlog_bytes += len(data)
             for zone, part in _zones(start, end):
                 self._written[zone][part] = True
+            try:
+                self._flush()
+            except OSError as error:
+                if not is_disk_full(error) or self.backlog_bytes > _MOST_BACKLOG:
+                    self.backlog_bytes -= len(self._backlog.pop()[1])
+                    raise
+
+    def _flush(self) -> None:
+        while self._backlog:
+            start, data = self._backlog[0]
+            if data == bytes(len(data)):  # Zeros take no room in a layer, so they take none here.
+                punch(self._upper.fileno(), start * SECTOR, len(data))
+            else:
+                write_all(self._upper.fileno(), data, start * SECTOR)
+            self.backlog_bytes -= len(self._backlog.popleft()[1])
 
     def _sectors(self, start: int, end: int) -> bytes:
         with self.stalls.counting_fetches():
@@ -71,6 +97,10 @@ class Overlay:
             if zone in self._written:
                 sectors = np.flatnonzero(self._written[zone][part]) + zone * _ZONE + part.start
                 data[sectors - start] = read_rows(self._upper.fileno(), sectors)
+        for first, held in self._backlog:
+            if (low := max(first, start)) < (high := min(first + len(held) // SECTOR, end)):
+                rows = np.frombuffer(held, np.uint8).reshape(-1, SECTOR)
+                data[low - start : high - start] = rows[low - first : high - first]
         return data.tobytes()
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +11,9 @@ import pytest
 
 import treesearch
 from api.config import load_settings
-from tests.servers import keeps_hot_vms
+from tests.servers import cli, keeps_hot_vms
 from tests.witness import after, bump, seen_from, started
+from treesearch.lineage import Lineage
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -77,8 +79,10 @@ def test_a_full_queue_says_when_to_retry(server):
 
 
 def test_low_memory_refuses_new_work(server):
-    with pytest.raises(treesearch.Busy, match="min_memory_mib"):
-        server.start(min_memory_mib=1 << 30).tree().root.expand(["true"])
+    root = server.start(min_memory_mib=1 << 30).tree().root
+    for work in (lambda: root.expand(["true"]), root.warm, root.branch, lambda: root.read("/etc/hostname")):
+        with pytest.raises(treesearch.Busy, match="min_memory_mib"):
+            work()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it mounts a small file system")
@@ -108,3 +112,27 @@ def test_a_template_can_restrict_programs(client, tree):
     assert [type(each) for each in refused] == [treesearch.Forbidden] * 4
     with root.branch()[0] as box, pytest.raises(treesearch.Forbidden, match="only echo"):
         box.run(["id"])
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """A data directory whose store has a layer."""
+    folder = tmp_path_factory.mktemp("whole")
+    Lineage(folder / "lineage.db").close()
+    (folder / "store/blobs").mkdir(parents=True)
+    (folder / "store/blobs" / ("0" * 64)).write_text("a layer")
+    return folder
+
+
+@pytest.mark.parametrize("kept", [None, 0, 50, 8192, -100])
+def test_a_database_that_is_cut_short_is_named_and_nothing_is_collected(whole, tmp_path, kept):
+    file = shutil.copytree(whole, tmp_path / "data") / "lineage.db"
+    rest = file.read_bytes()[:kept]
+    file.unlink() if kept is None else file.write_bytes(rest)
+    with pytest.raises(treesearch.Damaged, match=r"lineage\.db is damaged.*backup"):
+        Lineage(file)
+    if kept == 0:
+        for command in (["gc"], ["serve", "--port", "0"]):
+            done = cli(*command, "--data-dir", file.parent)
+            assert done.returncode == 1 and "damaged" in done.stderr and "Traceback" not in done.stderr
+    assert (file.read_bytes() == rest if file.exists() else kept is None) and any(file.parent.glob("store/blobs/*"))

@@ -76,7 +76,7 @@ def test_a_disk_shows_the_volume_last_attached_and_changes_only_what_is_written(
             assert (changed.sectors.tolist(), changed.data.tobytes()) == ([3, 17], b"a" * SECTOR + b"b" * SECTOR)
 
 
-def test_a_disk_that_lost_a_write_is_never_sealed(server, transport):
+def test_a_disk_is_not_sealed_while_a_write_has_no_room(server, transport):
     disk = server.open(8 * SECTOR, Path("/dev/full"), transport)
     with disk.endpoint.open("r+b", buffering=0) as file, suppress(OSError):  # The page cache may take it.
         file.write(b"x" * SECTOR)

@@ -16,12 +16,13 @@ import zstandard
 from storage.maps import Volume
 from storage.repository.blobs import RepositoryBlobs
 from tests.witness import LOOK, START, after, bump
-from treesearch import Damaged, GuestDied, InvalidRequest, NotFound
+from treesearch import BudgetSpent, Damaged, GuestDied, InvalidRequest, NotFound
 from treesearch.guest.client import GuestClient
 from treesearch.models.actions import Run
 from treesearch.models.network import Network
 from treesearch.service import Service
 from treesearch.settings import Settings
+from treesearch.worker import Allowance
 from treesearch.worker.host_store import repository_of
 from vmm.machine import MachineConfig
 
@@ -128,6 +129,19 @@ async def test_an_open_vm_keeps_its_state_through_pauses_and_captures(vms, paren
     second = await vms.capture(guest.vm, resume=False)
     assert await printed(await open_guest(first.manifest, beside=guest.vm), LOOK) == after(1, 2)
     assert await printed(await open_guest(second.manifest), LOOK) == after(1, 2, 3)
+
+
+async def test_a_vm_that_writes_past_its_allowance_stands_still_until_it_has_more(vms, parent, open_guest):
+    guest = await open_guest(parent)
+    await vms.make_room()
+    await vms.allow(guest.vm, Allowance(0, "its share"))
+    for line in ("yes | dd of=/big bs=1M count=100 iflag=fullblock oflag=direct; sleep 999", "true"):
+        with pytest.raises(BudgetSpent, match="its share"):
+            await guest.run(Run(run=line, timeout=900))
+        await vms.resume(guest.vm)
+    assert await vms.is_sound(guest.vm)
+    await vms.allow(guest.vm, None)
+    assert await printed(guest, bump(1)) == after(1)
 
 
 async def test_a_vm_is_counted_until_it_is_closed_and_its_errors_are_typed(service, vms, parent, open_guest):

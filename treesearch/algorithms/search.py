@@ -207,8 +207,11 @@ class Search:
         except (InvalidRequest, Forbidden) as error:  # One bad sample says nothing about the next.
             self.jobs.tolerate(error)
             raise
-        except BudgetSpent:
+        except BudgetSpent as error:
             self._require_budget()
+            if "nodes budget" not in error.message:  # This step wrote too much, or the project's quota is spent.
+                self.jobs.tolerate(error)
+                raise
             raise _Stop("nodes") from None  # The last of them are still being made.
         except NodeTerminal:  # It was truncated meanwhile.
             parent.refresh()

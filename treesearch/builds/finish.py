@@ -31,7 +31,12 @@ async def save_template(session: BuildSession, state: StageState, metadata: dict
     async def save(vm: str) -> None:
         capture, stored = await session.context.worker.vms.capture(vm, resume=False), known | {"steps": session.steps}
         add = partial(templates.add, metadata=stored, project=project, node=state.node, stored=capture.size.stored)
-        await session.shared.commit(capture, lambda: add(options.name, version, capture.manifest, capture.blobs))
+
+        def record() -> None:
+            add(options.name, version, capture.manifest, capture.blobs)
+            session.context.bytes.require_quota(project, 0)  # Only now, since it may have replaced another.
+
+        await session.shared.commit(capture, record)
 
     async with session.exclusive((options.name, version)):
         if not options.no_cache and (found := templates.find(options.name, project)) and found.version == version:

@@ -124,7 +124,7 @@ class TemplateManager:
         owner = self._templates.get(name, self.project).project
         if self.project not in (owner, DEFAULT_PROJECT):
             raise Conflict(f"{name!r} is built in and other projects use it, so only the server's key can remove it")
-        async with self._lineage.writing():
+        async with self._lineage.deleting():
             self._templates.retire(name, owner)
         if steps:
             with suppress(Conflict, NotFound):  # A build is using them.

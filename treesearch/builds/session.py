@@ -5,6 +5,7 @@ Such a node holds a disk and no memory of its own: its snapshot is a bare guest'
 """
 
 import hashlib
+import os
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
@@ -87,13 +88,14 @@ class BuildSession:
         """A disk that is made of overlaybd layers as they are. It brings its own size."""
 
         async def make() -> Capture:
-            disk, pin, blobs = await self._worker.blobs.stack_layers(await layers())
+            disk, pin, blobs = await self._worker.blobs.stack_layers(found := await layers())
             try:
                 bare = await self.bare(replace(self.with_options(MachineConfig()), disk_mib=disk.size >> 20))
             except BaseException:
                 await self._worker.blobs.release(pin, abandon=True)
                 raise
-            return Capture(bare.model_copy(update={"disk": disk}), pin, blobs, Size(), Timings())
+            copied = sum(os.path.getsize(layer["file"]) for layer in found if "file" in layer)
+            return Capture(bare.model_copy(update={"disk": disk}), pin, blobs, Size(stored=copied), Timings())
 
         return await self._child(await self._root(await self.shared.bare(MachineConfig(), self.project)), what, make)
 
@@ -155,6 +157,7 @@ class BuildSession:
         """A VM that has just mounted the node's disk."""
         manifest = (await self.bare(machine)).model_copy(update={"disk": self.disk(node)})
         async with self._slot(), self.context.open_vm(manifest, self.network if online else None) as guest:
+            await self._worker.vms.allow(guest.vm, self.context.bytes.of_project(self.project))
             await guest.disk.attach(only_disk, grow_to)
             yield guest
 
@@ -177,9 +180,11 @@ class BuildSession:
         async with self.exclusive(key):
             if not afresh and (earlier := self.cached(parent, what, quiet)):
                 return earlier
+            self.context.bytes.require_quota(self.project)
             capture = await make()
 
             def add() -> str:
+                self.context.bytes.require_quota(self.project, capture.size.stored)
                 self._lineage.build_cache(self.project).free_key(header.tree, key)
                 marks = ActionOptions(key=key, metadata={"cached": True} if self.options.cached else None)
                 new = NewNode(capture.manifest, capture.blobs, capture.size, options=marks)

@@ -10,6 +10,7 @@ from storage.concurrency import in_thread
 from storage.oci.tars import CHUNK, members, rooted
 from treesearch.errors import InvalidRequest, NoSpace
 from treesearch.guest.client import GuestClient
+from treesearch.worker.error_mapping import ServerFull
 
 Change = list[Any]
 
@@ -86,6 +87,8 @@ async def send(guest: GuestClient, changes: Iterable[Change], progress: Callable
     while (taken := await in_thread(take))[0]:
         try:
             await guest.disk.unpack(taken[0])
+        except ServerFull:
+            raise
         except NoSpace as error:
             raise NoSpace(f"{error}; the guest's disk is full, so raise `disk_mib`") from error
         progress(taken[1])

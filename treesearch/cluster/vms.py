@@ -22,7 +22,7 @@ from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
 from treesearch.models.records import HostRecord
 from treesearch.settings import Settings
-from treesearch.worker import Capture
+from treesearch.worker import Allowance, Capture
 from treesearch.worker.claims import ClaimWriter
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
@@ -133,9 +133,11 @@ class ClusterVms:
 
     # Work that any host may do
 
-    async def step(self, manifest: Manifest, action: Action, network: Network | None = None) -> Capture:
+    async def step(
+        self, manifest: Manifest, action: Action, network: Network | None = None, allowance: Allowance | None = None
+    ) -> Capture:
         async def step(host: WorkerHandle) -> Capture:
-            capture = await self._capture_on(host, "vms.step", manifest, action, network, upload=False)
+            capture = await self._capture_on(host, "vms.step", manifest, action, network, allowance, upload=False)
             if action.wait_for_upload:
                 with host.without_vm("uploads"):
                     await self.blobs.upload_ahead(capture.pin)
@@ -157,6 +159,9 @@ class ClusterVms:
 
     async def expect(self, manifest: Manifest) -> None:
         await self._members.broadcast("vms.expect", manifest)
+
+    async def make_room(self) -> None:
+        await self._members.broadcast("vms.make_room")
 
     async def forget(self, states: set[str]) -> None:
         self._scheduler.forget(states)
@@ -216,6 +221,10 @@ class ClusterVms:
 
     async def check_stalls(self, vm: str, timeout: float) -> None:
         await self._host_of(vm).call("vms.check_stalls", vm, timeout)
+
+    async def allow(self, vm: str, allowance: Allowance | None) -> None:
+        with suppress(GuestDied):  # Its next use will say so.
+            await self._host_of(vm).call("vms.allow", vm, allowance)
 
     async def is_sound(self, vm: str) -> bool:
         with suppress(GuestDied):

@@ -1,7 +1,7 @@
 """The lineage database: what every tree, node, sandbox and template is. It never touches a VM or a layer."""
 
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 from sqlite3 import Error as DatabaseError
@@ -13,12 +13,13 @@ from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.build_cache import BuildCacheTable
 from treesearch.lineage.bulk import BulkRows
 from treesearch.lineage.compaction import Compactor
-from treesearch.lineage.database import Database, new_id
+from treesearch.lineage.database import Database, damaged, new_id
 from treesearch.lineage.events import EventLog
 from treesearch.lineage.graph import Graph
 from treesearch.lineage.nodes import NodeTable
 from treesearch.lineage.projects import KeyTable, ProjectTable
 from treesearch.lineage.replication import ReplicationState
+from treesearch.lineage.reserve import Reserve
 from treesearch.lineage.sandboxes import SandboxTable
 from treesearch.lineage.scores import ScoreTable
 from treesearch.lineage.templates import TemplateTable
@@ -29,15 +30,20 @@ __all__ = ["DatabaseError", "Lineage", "new_id"]
 
 T = TypeVar("T")
 
+_SMALLEST = 512
+"""A database has at least one page."""
+
 
 class Lineage:
     """Reads are plain calls. Calls that change anything belong inside `async with lineage.writing()`."""
 
     def __init__(self, path: Path, second: bool = False) -> None:
         self.path = path
-        self.db = db = Database(path, second)
+        reserve = Reserve(path.with_name("reserve"))
+        self.make_room, self.keep_room = reserve.release, reserve.keep
+        self.db = db = Database(path, second) if second else self._open()
         self.writing, self.durable, self.close = db.writing, db.durable, db.close
-        self.make_room, self.keep_room, self.problems = db.make_room, db.keep_room, db.problems
+        self.problems = db.problems
         self.stored_snapshots = partial(compatibility.stored, db)
         self.projects, self.keys = ProjectTable(db), KeyTable(db)
         self.usage = UsageReader(path)
@@ -63,3 +69,24 @@ class Lineage:
                 return function(lineage)
 
         return await in_thread(read) if long else function(self)
+
+    @asynccontextmanager
+    async def deleting(self) -> AsyncIterator[None]:
+        """`writing`, for what must commit before it frees anything, and so must work on a full disk."""
+        self.make_room()
+        try:
+            async with self.writing():
+                yield
+        finally:
+            self.keep_room()
+
+    def _open(self) -> Database:
+        path = self.path
+        # SQLite takes such a file for a new database, in which every layer would be garbage.
+        if (not path.exists() or path.stat().st_size < _SMALLEST) and any(path.parent.glob("store/blobs/*")):
+            raise damaged(path, "it is missing or empty, though the store beside it has layers")
+        self.make_room()
+        try:
+            return Database(path)
+        finally:
+            self.keep_room()

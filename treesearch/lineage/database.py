@@ -9,14 +9,14 @@ import shutil
 import sqlite3
 import sys
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from storage.concurrency import in_thread
 from storage.store import sync
-from treesearch.errors import Incompatible, NoSpace
+from treesearch.errors import Damaged, Incompatible, NoSpace
 
 # Where pandas is installed, sqlite-utils imports it for one column type, which costs more than the rest of a start.
 sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
@@ -31,17 +31,31 @@ FORMAT = 2
 Row = dict[str, Any]
 log = logging.getLogger(__name__)
 
-_RESERVE = 16 << 20
+_DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
+_PERHAPS_FULL = sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN
 
 
 class Database:
     def __init__(self, path: Path, second: bool = False) -> None:
         """A `second` connection, beside the one that this process has, leaves the data directory to that one."""
-        self._log = path.with_name(f"{path.name}-wal")
-        self._db = sqlite_utils.Database(path, execute_plugins=False)
+        self._path, self._log = path, path.with_name(f"{path.name}-wal")
+        self._committed = self._durable = 0
+        self._syncing = asyncio.Lock()
+        with self._translating():
+            self._db = sqlite_utils.Database(path, execute_plugins=False)
+            try:
+                self._prepare(path)
+            except BaseException:
+                self.close()
+                raise
+        if not second:
+            sync(path.parent)
+
+    def _prepare(self, path: Path) -> None:
         found = self.value("pragma user_version")
+        if path.stat().st_size % self.value("pragma page_size") and not self._log_has_pages():
+            raise damaged(path, "it is cut short")  # SQLite would read the rest of that page as zeros.
         if found > FORMAT:
-            self.close()
             raise Incompatible(f"{path} has format {found}, and this release reads up to {FORMAT}; upgrade treesearch")
         if not found:
             self.run("pragma auto_vacuum = incremental")  # It takes only before the file's first page is written.
@@ -58,12 +72,22 @@ class Database:
             migration = files(__package__).joinpath(f"migrations/{format}.sql").read_text()
             self._db.executescript(f"begin; {migration}; pragma user_version = {format}; commit")
         self.run("pragma foreign_keys = on")  # Only now, or replacing a table would delete all that refers to it.
-        self._reserve = path.with_name("reserve")
-        if not second:
-            sync(path.parent)
-            self.keep_room()
-        self._committed = self._durable = 0
-        self._syncing = asyncio.Lock()
+
+    def _log_has_pages(self) -> bool:
+        """Then a page that a full disk has cut short is still whole there."""
+        return self._log.exists() and self._log.stat().st_size > 0
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.DatabaseError as error:
+            if (code := getattr(error, "sqlite_errorcode", 0) & 0xFF) in _DAMAGE:
+                raise damaged(self._path, str(error)) from error
+            no_room = code in _PERHAPS_FULL and shutil.disk_usage(self._path.parent).free < 1 << 20
+            if code == sqlite3.SQLITE_FULL or no_room:
+                raise NoSpace("the server's disk is full; prune some nodes or make room") from error
+            raise
 
     @asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
@@ -71,13 +95,8 @@ class Database:
 
         SQLite would sync its log on the event loop, once per commit. Here a thread does, once for all who wait.
         """
-        try:
-            with self._db.atomic():
-                yield
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
-                raise NoSpace("the server's disk is full; prune some nodes or make room") from error
-            raise
+        with self._translating(), self._db.atomic():
+            yield
         self._committed += 1
         await self.durable()
 
@@ -94,16 +113,6 @@ class Database:
                     os._exit(1)
                 self._durable = reached
 
-    def keep_room(self) -> None:
-        """A prune must commit before it frees anything. On a full disk, this file's space lets it."""
-        if not self._reserve.exists() and shutil.disk_usage(self._reserve.parent).free > 2 * _RESERVE:
-            with suppress(OSError), self._reserve.open("wb") as file:
-                os.posix_fallocate(file.fileno(), 0, _RESERVE)
-
-    def make_room(self) -> None:
-        if shutil.disk_usage(self._reserve.parent).free < _RESERVE:
-            self._reserve.unlink(missing_ok=True)
-
     def problems(self) -> list[str]:
         return [verdict for verdict in self.values("pragma quick_check") if verdict != "ok"]
 
@@ -117,13 +126,15 @@ class Database:
         return (dict(zip(names, row, strict=True)) for row in cursor)
 
     def rows(self, sql: str, *parameters: object) -> list[Row]:
-        return list(self.each(sql, *parameters))
+        with self._translating():
+            return list(self.each(sql, *parameters))
 
     def row(self, sql: str, *parameters: object) -> Row | None:
         return next(iter(self.rows(sql, *parameters)), None)
 
     def values(self, sql: str, *parameters: object) -> list[Any]:
-        return [row[0] for row in self._db.execute(sql, parameters)]
+        with self._translating():
+            return [row[0] for row in self._db.execute(sql, parameters)]
 
     def value(self, sql: str, *parameters: object) -> Any:
         return next(iter(self.values(sql, *parameters)), None)
@@ -144,6 +155,13 @@ class Database:
 
 AMONG = "in (select value from json_each(?))"
 """A test against a list of any length, whose parameter `listed` makes."""
+
+
+def damaged(path: Path, problem: str) -> Damaged:
+    return Damaged(
+        f"{path} is damaged: {problem}. No layer has been removed. Put a backup of it in its place, or rebuild it with "
+        "the `.recover` command of sqlite3. To start afresh, move the data directory away or give another --data-dir"
+    )
 
 
 def listed(values: Iterable[str]) -> str:

@@ -60,6 +60,10 @@ class ProjectTable:
         most: int | None = self._db.value("select max_vms from projects where name = ?", name)
         return most
 
+    def with_byte_quota(self, name: str) -> ProjectRecord | None:
+        """None if it has no such quota, which is quicker to find than what it stores."""
+        return None if self._db.value("select max_bytes from projects where name = ?", name) is None else self.get(name)
+
     def add(self, project: NewProject) -> None:
         if self._db.value("select 1 from projects where name = ?", project.name):
             raise Conflict(f"project {project.name!r} exists; choose another name")

@@ -49,7 +49,9 @@ class Archives:
         try:
             rows = await in_thread(importing.parse, records)
             async with self._lineage.writing():
-                tree = importing.add_tree(self._lineage, rows, project, name, snapshots, owned)
+                added = importing.add_tree(self._lineage, rows, project, name, snapshots, owned)
+                self._context.bytes.require_quota(project, 0)
+                tree = added
             await self._barrier.wait((record := self._lineage.trees.get(tree)).origin)
             return record
         finally:

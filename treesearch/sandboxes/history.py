@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Awaitable
 from typing import Any
 
-from treesearch.errors import TreesearchError
+from treesearch.errors import BudgetSpent, TreesearchError
 from treesearch.models.actions import MAX_OUTPUT, Observation
 from treesearch.models.sizes import json_size
 from treesearch.sandboxes.keys import KeyedCommands
@@ -103,7 +103,8 @@ class History:
         try:
             result = await work
         except TreesearchError as error:
-            if error.code < 500:  # It was refused. One that the service failed may have run in part.
+            # It was refused. One that the service failed or stopped may have run in part.
+            if error.code < 500 and not isinstance(error, BudgetSpent):
                 self._recent.discard(step)
             raise
         self.end(step, result)

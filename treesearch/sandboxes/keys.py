@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import zstandard
 
-from treesearch.errors import Conflict, HostLost, TreesearchError
+from treesearch.errors import BudgetSpent, Conflict, HostLost, TreesearchError
 from treesearch.lineage.command_keys import MAX_KEYS, MAX_RESULT_BYTES, KeyedCommand
 from treesearch.models.actions import Action, Observation
 
@@ -41,7 +41,8 @@ class KeyedCommands:
         try:
             result = await work
         except TreesearchError as error:
-            if error.code < 500 or isinstance(error, HostLost):  # It was refused, or its effects are gone.
+            refused = error.code < 500 and not isinstance(error, BudgetSpent)  # That one stops a running command.
+            if refused or isinstance(error, HostLost):  # Its effects are gone with the host.
                 self.by_key.pop(key, None)
             raise
         self._note(replace(begun, finished=True, result=zstandard.compress(result.model_dump_json().encode())))

@@ -1,7 +1,6 @@
 """The verbs on sandboxes."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
@@ -28,11 +27,10 @@ from treesearch.sandboxes.history import History
 from treesearch.sandboxes.keys import answer
 from treesearch.sandboxes.lifecycle import LifecycleController
 from treesearch.sandboxes.runtime import SandboxRuntime, locked
+from treesearch.sandboxes.shutdown import SandboxSaver
 from treesearch.sandboxes.snapshots import SnapshotManager
 from treesearch.sandboxes.state import Sandbox, SandboxVm, State
 from vmm.machine import MachineConfig
-
-log = logging.getLogger(__name__)
 
 Outcome = SandboxRow | TreesearchError
 
@@ -50,7 +48,7 @@ class SandboxManager:
         self.get, self.all, self.of_project = self._table.get, self._table.all, self._table.of_project
 
     async def start(self) -> None:
-        async with self._lineage.writing():
+        async with self._lineage.deleting():
             self._table.recover()
         controller = LifecycleController(self._context, self._runtime, self.snapshots)
         self._controller = self._context.background.supervise(controller.run)
@@ -58,8 +56,7 @@ class SandboxManager:
     async def pause_all(self) -> None:
         """For a shutdown. They are evicted, so their owners will find them as they were."""
         self._controller.cancel()
-        running = self._runtime.admission.running
-        await asyncio.gather(*(self._evict(each.id) for each in running), return_exceptions=True)
+        await SandboxSaver(self._context, self._runtime).save_all()
 
     def open_vms(self) -> list[str]:
         return [vm.id for vm in self._runtime.admission.vms()]
@@ -337,14 +334,6 @@ class SandboxManager:
         if sandbox.state is State.PAUSED and not wake and ((row := sandbox.row).reboot or not row.options.auto_resume):
             raise Conflict(f"sandbox {sandbox.id} is paused; connect to it to resume it")
         return sandbox, request.enter_context((await self._runtime.wake(sandbox)).serving())
-
-    @locked
-    async def _evict(self, sandbox: Sandbox) -> None:
-        try:
-            if sandbox.vm:
-                await self._runtime.suspend(sandbox, State.EVICTED)
-        except Exception as error:
-            log.warning("Could not save sandbox %s before stopping: %s", sandbox.id, error)
 
 
 def _records(outcomes: list[Outcome]) -> list[SandboxRecord]:

@@ -82,6 +82,8 @@ class SandboxRuntime:
         if sandbox.state is State.FROZEN:
             with sandbox.entering(State.RUNNING, vm):
                 await self._vms.resume(vm.id)
+        uncounted = sum(capture.size.stored for capture in vm.captures)
+        await self._vms.allow(vm.id, self._context.bytes.of_tree(sandbox.row.tree, uncounted))
         vm.used, vm.swaps = time.monotonic(), 0
         return vm
 
@@ -160,7 +162,7 @@ class SandboxRuntime:
         vm = sandbox.vm
         with sandbox.entering(State.DELETED):
             if sandbox.state is not State.STARTING:
-                async with self._lineage.writing():
+                async with self._lineage.deleting():
                     self._table.delete(sandbox.id)
         del self._sandboxes[sandbox.id]
         self.admission.release(sandbox)
@@ -201,6 +203,7 @@ class SandboxRuntime:
             guest, ticket = await self._open(sandbox, ticket, open)
             new = SandboxVm(guest, idle_after, ticket)
             try:
+                await self._vms.allow(new.id, self._context.bytes.of_tree(tree))
                 with sandbox.entering(State.RUNNING, new):
                     yield guest
             except BaseException:

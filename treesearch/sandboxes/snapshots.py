@@ -33,7 +33,7 @@ class SnapshotManager:
     async def delete(self, project: str, name: str) -> None:
         if not (snapshot := self.find(project, name)):
             raise NotFound(f"there is no snapshot {name!r}")
-        async with self._lineage.writing():
+        async with self._lineage.deleting():
             self._table.delete(project, name)
         await self.purge_ephemeral(snapshot.tree)
 

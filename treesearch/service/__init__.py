@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 from treesearch.builds.manager import TemplateManagers
 from treesearch.collector import Collector
 from treesearch.context import Context
-from treesearch.errors import InvalidRequest
+from treesearch.errors import InvalidRequest, NoSpace
 from treesearch.exports.exporter import Exporter
 from treesearch.lineage import Lineage
 from treesearch.replication.archives import Archives
@@ -64,7 +65,7 @@ class Service:
         self.scores = Scores(context.lineage)
         self.exports = Exporter(context)
         self.archives = Archives(context, deletion_lock, barrier)
-        self.uploads = Uploads(context.settings.data_dir / "uploads")
+        self.uploads = Uploads(context)
         self.projects = ProjectService(context, self.trees, self.sandboxes, self.templates, self.collector)
         self.usage = UsageService(context)
         self.hosts = HostService(context, self.sandboxes, cluster)
@@ -78,14 +79,17 @@ class Service:
             with translating():
                 stack.enter_context(lock_folder(settings.data_dir))
                 crashed = (settings.data_dir / "run").exists()
+                for image in filter(os.path.isfile, settings.data_dir.glob("run/*")):
+                    image.unlink()  # The database may need the room.
                 lineage = Lineage(settings.data_dir / "lineage.db")
                 stack.enter_context(closing(lineage))
+                stack.callback(lineage.keep_room)
                 lineage.compactor.prepare()
                 repository = RepositoryClient(found, lineage, settings) if (found := repository_of(settings)) else None
                 cluster = _cluster(settings, repository) if settings.ray and with_vms else None
                 vms = cluster or HostVms(settings, HostStore(settings, repository.claim_writer if repository else None))
-            stack.push_async_callback(vms.stop)
-            service = cls(Context(settings, lineage, Worker(vms, vms.blobs)), repository, cluster)
+                stack.push_async_callback(vms.stop)
+                service = cls(Context(settings, lineage, Worker(vms, vms.blobs)), repository, cluster)
             stack.push_async_callback(service.context.background.drain, cancel=True)
             if with_vms:
                 if cluster:  # Before the repository is touched: the one that it waits for may be its original.
@@ -96,6 +100,7 @@ class Service:
                     log.warning("This data directory had a repository. Without it, evicted layers are missing")
                 await service._start()
                 stack.push_async_callback(service.sandboxes.pause_all)
+                stack.callback(service.uploads.clear)  # The sandboxes may need the room.
                 stack.push_async_callback(service.detached.drain, cancel=True)
                 if crashed:
                     service.context.background.start(service.collector.collect_here())
@@ -105,7 +110,12 @@ class Service:
         worker, templates = self.context.worker, self.lineage.templates
         base = templates.find("base")
         version = await worker.vms.start(base.version if base else None, self.lineage.stored_snapshots)
-        await self.templates.builtin.renew_base(version)
+        try:
+            await self.templates.builtin.renew_base(version)
+        except NoSpace as error:  # The server must start, for its user to prune.
+            if not base:
+                raise
+            log.warning("The base template stays as it was until a later start: %s", error)
         await self.sandboxes.start()
         await worker.vms.expect(templates.get("base").manifest)
 

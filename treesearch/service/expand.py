@@ -134,9 +134,11 @@ class Expander:
         """The child, and the pin on the layers that it added."""
         if isinstance(action, Noop):
             return NewNode(manifest, action=action.payload(), observation=Observation(), options=action), None
+        trees = self._context.lineage.trees
         try:
             async with self._context.queue.holding(self._context.ticket(parent.tree)):
-                made = await self._worker.vms.step(manifest, action, self._context.lineage.trees.network(parent.tree))
+                network, allowance = trees.network(parent.tree), self._context.bytes.of_tree(parent.tree)
+                made = await self._worker.vms.step(manifest, action, network, allowance)
         except Damaged:
             await self._barrier.wait(parent.id)  # It may be lost, and not yet known to be.
             raise

@@ -23,6 +23,7 @@ from treesearch.models.fields import Name, Score
 from treesearch.models.grading import LEFT_OUT, Grade, Grader, NoReward
 from treesearch.models.requests import UpdateNode
 from treesearch.service.scores import Scores
+from treesearch.worker.error_mapping import ServerFull
 from vmm.manifest import Manifest
 
 _MAX_REWARD_FILE = 64 << 10
@@ -156,7 +157,9 @@ async def _refusal_is_no_score(*guests: GuestClient) -> AsyncIterator[None]:
         yield
     except (Blocked, *REFUSALS) as error:
         # A full disk may be the server's, which is no doing of the node's.
-        if isinstance(error, Incompatible) or not all([await each.is_sound() for each in guests]):
+        if isinstance(error.__cause__, ServerFull):
+            raise error.__cause__ from None
+        if isinstance(error, Incompatible | ServerFull) or not all([await each.is_sound() for each in guests]):
             raise
         raise _NoScore(error) from error
 

@@ -53,7 +53,7 @@ class ProjectService:
         trees = await self._trees.all(name, complete=True)
         if (trees or templates) and not force:
             raise Conflict(f"project {name!r} has trees or templates; delete those, or force its deletion")
-        async with self._lineage.writing():  # First, so that nothing more is added.
+        async with self._lineage.deleting():  # First, so that nothing more is added.
             for key in self._keys.all(name):
                 self._keys.delete(name, key.id)
         for sandbox in self._sandboxes.of_project(name):

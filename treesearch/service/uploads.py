@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from storage.concurrency import in_thread
+from treesearch.context import Context
 from treesearch.errors import NotFound, TooLarge
 from treesearch.lineage import new_id
 from treesearch.worker.error_mapping import translating
@@ -16,22 +17,28 @@ _KEPT_SECONDS = 3600
 
 
 class Uploads:
-    def __init__(self, folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
+    def __init__(self, context: Context) -> None:
+        self._context, folder = context, context.settings.data_dir / "uploads"
         self._folder = folder
         self._waiting: dict[tuple[str, str], float] = {}
         """By project and id."""
+        self.clear()
+        folder.mkdir(exist_ok=True)
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     async def receive(self, project: str, chunks: AsyncIterator[bytes]) -> str:
         for stale in [upload for upload, at in self._waiting.items() if time.monotonic() - at > _KEPT_SECONDS]:
             with self.take(*stale):
                 pass
         path = self._folder / new_id()
+        earlier = sum((self._folder / upload).stat().st_size for owner, upload in self._waiting if owner == project)
         try:
             with translating(), path.open("wb") as file:
                 async for chunk in chunks:
                     await in_thread(file.write, chunk)
+                    self._context.bytes.require_room(project, earlier + file.tell())
                     if file.tell() > MAX_UPLOAD:
                         raise TooLarge(f"an upload is limited to {MAX_UPLOAD >> 30} GiB")
         except BaseException:

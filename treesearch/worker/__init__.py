@@ -1,5 +1,5 @@
 """A worker owns VMs and the blobs of their snapshots. `protocol.py` has the contract, and the rest is one host's."""
 
-from treesearch.worker.protocol import BlobStore, Capture, VmManager, Worker
+from treesearch.worker.protocol import Allowance, BlobStore, Capture, VmManager, Worker
 
-__all__ = ["BlobStore", "Capture", "VmManager", "Worker"]
+__all__ = ["Allowance", "BlobStore", "Capture", "VmManager", "Worker"]

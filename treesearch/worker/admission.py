@@ -3,11 +3,13 @@
 import os
 import shutil
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
-from treesearch.errors import Busy, NoSpace
+from treesearch.errors import Busy
 from treesearch.settings import Settings
+from treesearch.worker.error_mapping import ServerFull
 from vmm.instance import Instance
 from vmm.machine import MachineError
 
@@ -36,15 +38,19 @@ def gauges(data_dir: Path, vms: list[Instance]) -> dict[str, float]:
 
 
 class Admission:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, make_room: Callable[[], Awaitable[None]]) -> None:
+        self._settings, self._make_room = settings, make_room
         self._trusted_until = 0.0
 
-    def require(self) -> None:
+    def missing_bytes(self) -> int:
+        return max(0, (self._settings.min_disk_mib << 20) - shutil.disk_usage(self._settings.data_dir).free)
+
+    async def require(self) -> None:
         if time.monotonic() < self._trusted_until:
             return
+        await self._make_room()
         if (free := shutil.disk_usage(self._settings.data_dir).free >> 20) < (least := self._settings.min_disk_mib):
-            raise NoSpace(f"the server's disk has {free} MiB free, under min_disk_mib ({least}); prune or make room")
+            raise ServerFull(f"the server's disk has {free} MiB free, under min_disk_mib ({least}); prune or make room")
         if (free := available_memory() >> 20) < (least := self._settings.min_memory_mib):
             raise Busy(
                 f"the server has {free} MiB of memory left, under min_memory_mib ({least}); pause some sandboxes"

@@ -1,6 +1,5 @@
 """The one place where the errors of the packages below become the service's."""
 
-import errno
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
 from storage.errors import BrokenBlob, Misconfigured, NewerFormat, StorageError, Unavailable, Unconditional
+from storage.space import is_disk_full
 from treesearch import errors, shells
 from vmm import pool
 from vmm.bootimage import BuildError
@@ -31,6 +31,10 @@ _REBUILD = (
     "A node keeps the envd that its template was made with. Make the template again with `treesearch build` or "
     "`treesearch pull` (the server renews `base` itself), and start a new tree from it"
 )
+
+
+class ServerFull(errors.NoSpace):
+    """The disk that is full is the server's, so no guest is to be judged by it."""
 
 
 class RepositoryRefused(errors.Unreachable):
@@ -70,8 +74,8 @@ def translating() -> Iterator[None]:
     except BrokenBlob as error:
         raise errors.Damaged(f"{error}; `treesearch check` lists the nodes that need it") from error
     except (StorageError, MachineError, BuildError, OSError) as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise errors.NoSpace("the server's disk is full; prune some nodes or make room") from error
+        if is_disk_full(error):
+            raise ServerFull("the server's disk is full, or nearly; prune some nodes or make room") from error
         raise errors.TreesearchError(str(error)) from error
 
 

@@ -60,6 +60,7 @@ class HostStore:
         self.remote = RepositoryBlobs(found) if (found := repository_of(settings)) else None
         limit = settings.layer_cache_mib and settings.layer_cache_mib * _MIB
         self.store = Store(settings.data_dir / "store", [*first, *filter(None, [self.remote]), *last], limit)
+        self.store.space.floor = settings.min_disk_mib * _MIB
         self.store.open_for_writing()
         self.volumes = Volumes(self.store)
         self.pins: dict[str, _OpenPin] = {}
@@ -67,9 +68,9 @@ class HostStore:
         self._sending = KeyedLock()
 
     @contextmanager
-    def writing(self) -> Iterator[BlobPin]:
+    def writing(self, bounded: bool = True) -> Iterator[BlobPin]:
         """A pin to add blobs under, and then to `hold`. It is abandoned if the block fails."""
-        pin = BlobPin(self.store)
+        pin = BlobPin(self.store, bounded)
         try:
             yield pin
         except BaseException:

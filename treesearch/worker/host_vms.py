@@ -15,8 +15,9 @@ from typing import Any
 from storage.concurrency import alongside, in_thread, uncancellable
 from storage.errors import StorageError
 from storage.maps import Volume
+from storage.space import HEADROOM
 from storage.store import BlobPin
-from treesearch.errors import GuestDied
+from treesearch.errors import BudgetSpent, GuestDied
 from treesearch.guest.execute import execute
 from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
@@ -24,9 +25,10 @@ from treesearch.models.records import HostRecord, HostStatus, Size, Timings
 from treesearch.settings import Settings
 from treesearch.worker import admission, base_template, disks, stall_watch
 from treesearch.worker.bootstrap import choose_monitor, open_network, open_pool, policy
-from treesearch.worker.error_mapping import translated
+from treesearch.worker.error_mapping import ServerFull, translated
 from treesearch.worker.host_store import HostStore
-from treesearch.worker.protocol import Capture
+from treesearch.worker.protocol import Allowance, Capture
+from treesearch.worker.scratch import ScratchWatch
 from vmm import bootimage
 from vmm.instance import Instance
 from vmm.machine import MachineConfig, MachineError
@@ -47,7 +49,7 @@ class HostVms:
 
     def __init__(self, settings: Settings, blobs: HostStore) -> None:
         self._settings, self.blobs, self.max_vms = settings, blobs, settings.max_vms
-        self._admission = admission.Admission(settings)
+        self._admission = admission.Admission(settings, self.make_room)
         self.instances: dict[str, Instance] = {}
         self._resources = AsyncExitStack()
 
@@ -72,6 +74,8 @@ class HostVms:
                 log.warning("%s", choice.warning)
             self.pool = await stack.enter_async_context(open_pool(settings, choice.monitor, volumes, gateway))
             await stack.enter_async_context(alongside(stall_watch.beat(self.pool.host.loop_stalls)))
+            self._scratch = ScratchWatch(self.pool)
+            stack.push_async_callback(self._scratch.background.drain, cancel=True)
             self._resources.push_async_exit(stack.pop_all())
         if missing := [*await in_thread(choice.monitor.missing_protections), *self.pool.host.cgroup.missing]:
             log.info("Monitors run without these protections: %s. `treesearch doctor` says why.", ", ".join(missing))
@@ -109,16 +113,24 @@ class HostVms:
         full = len(self.pool.running) >= self.max_vms
         return vms if full or admission.available_memory() < self._settings.spare_memory_mib << 20 else []
 
+    async def make_room(self) -> None:
+        if self._admission.missing_bytes():
+            await self.pool.drop_idle()
+            if missing := self._admission.missing_bytes():
+                await in_thread(self.blobs.store.cache.shrink, missing + HEADROOM)
+
     # Templates and builds
 
     async def base(self, packages: tuple[str, ...] = (), warm_up: str = "") -> Capture:
         disk = self._base_disk
         if packages:
+            await self._admission.require()
             disk = await in_thread(bootimage.base_disk, bootimage.cache_dir(), log.info, packages)
-        with self.blobs.writing() as pin:
+        with self.blobs.writing(bounded=bool(packages)) as pin:
             return self._hold(pin, await base_template.snapshot(self.pool, pin, self._files, disk, warm_up))
 
     async def bare(self, machine_config: MachineConfig) -> Capture:
+        await self._admission.require()
         with self.blobs.writing() as pin:
             return self._hold(pin, await base_template.snapshot(self.pool, pin, self._files, machine_config))
 
@@ -128,28 +140,36 @@ class HostVms:
             return self._hold(pin, bare.model_copy(update={"disk": disk}))
 
     async def capture_disk(self, vm: str, bare: Manifest) -> Capture:
-        await (instance := self._instance(vm)).stop()
-        with self.blobs.writing() as pin:
-            disk = await in_thread(disks.capture, self.blobs.volumes, pin, instance)
-            return self._hold(pin, bare.model_copy(update={"disk": disk}))
+        async with self._scratch.capturing(instance := self._instance(vm)):
+            await instance.stop()
+            with self.blobs.writing() as pin:
+                disk = await in_thread(disks.capture, self.blobs.volumes, pin, instance)
+                return self._hold(pin, bare.model_copy(update={"disk": disk}))
 
     async def settle(self, vm: str) -> None:
-        await base_template.settle(self._instance(vm))
+        with self._scratch[instance := self._instance(vm)].interruptible():
+            await base_template.settle(instance)
 
     # From snapshot to snapshot
 
-    async def step(self, manifest: Manifest, action: Action, network: Network | None = None) -> Capture:
-        self._admission.require()
+    async def step(
+        self, manifest: Manifest, action: Action, network: Network | None = None, allowance: Allowance | None = None
+    ) -> Capture:
+        await self._admission.require()
         began = time.perf_counter()
         instance, start = await self.pool.fork(manifest, policy(network))
         try:
             restored = time.perf_counter()
+            self._scratch.add(instance, allowance)
             observation = await self._perform(instance, action)
             ran = time.perf_counter()
-            capture = await self._capture(instance, MOST_PRIVATE_BYTES)
+            async with self._scratch.capturing(instance):
+                capture = await self._capture(instance, MOST_PRIVATE_BYTES)
         except BaseException:
             await uncancellable(self.pool.terminate(instance))
             raise
+        finally:
+            self._scratch.remove(instance)
         self.pool.keep_hot(instance)
         capture.observation = observation
         capture.timings.restore_ms, capture.timings.run_ms = (restored - began) * 1000, (ran - restored) * 1000
@@ -157,6 +177,7 @@ class HostVms:
         return capture
 
     async def warm(self, manifest: Manifest) -> None:
+        await self._admission.require()
         if not self.pool.host.monitor.pause_stops_clock:
             return await self.pool.preload(manifest)
         instance, _ = await self.pool.fork(manifest, reuse=False)
@@ -175,16 +196,14 @@ class HostVms:
 
     async def open(self, manifest: Manifest, network: Network | None = None, beside: str | None = None) -> str:
         if not beside:
-            self._admission.require()
+            await self._admission.require()
         instance, _ = await self.pool.fork(manifest, policy(network), beside=self.instances.get(beside or ""))
-        self.instances[vm := uuid.uuid4().hex] = instance
-        return vm
+        return self._register(instance)
 
     async def boot(self, machine_config: MachineConfig, disk: Volume, network: Network | None = None) -> str:
-        self._admission.require()
+        await self._admission.require()
         instance = await self.pool.boot(machine_config, self._files, disk, policy(network))
-        self.instances[vm := uuid.uuid4().hex] = instance
-        return vm
+        return self._register(instance)
 
     async def run(self, vm: str, action: Action) -> Observation:
         instance = self._instance(vm)
@@ -197,13 +216,14 @@ class HostVms:
             return await instance.envd.call(operation, deadline, **arguments)
 
     async def capture(self, vm: str, resume: bool = True) -> Capture:
-        instance = self._instance(vm)
-        try:
-            return await self._capture(instance)
-        finally:
-            with suppress(MachineError):  # The snapshot stands, and the VM's next use will say that it is gone.
-                if resume:
-                    await uncancellable(instance.resume())
+        await self.make_room()
+        async with self._scratch.capturing(instance := self._instance(vm)) as watched:
+            try:
+                return await self._capture(instance, bounded=resume)  # The room that is kept is for pauses.
+            finally:
+                with suppress(MachineError):  # The snapshot stands, and the VM's next use will say that it is gone.
+                    if resume:
+                        await uncancellable(watched.resume())
 
     async def is_sound(self, vm: str) -> bool:
         with suppress(StorageError, OSError):
@@ -215,20 +235,29 @@ class HostVms:
     async def check_stalls(self, vm: str, timeout: float) -> None:
         await stall_watch.blame(self._instance(vm), time.monotonic() - timeout, timeout)
 
+    async def allow(self, vm: str, allowance: Allowance | None) -> None:
+        if instance := self.instances.get(vm):
+            with suppress(MachineError):  # Its next use will say that it is gone.
+                await uncancellable(self._scratch.allow(instance, allowance))
+
     async def set_network(self, vm: str, network: Network | None) -> None:
         await self._instance(vm).set_network(policy(network))
 
     async def pause(self, vm: str) -> None:
-        await self._instance(vm).pause()
+        async with self._scratch[instance := self._instance(vm)].lock:
+            await instance.pause()
 
     async def resume(self, vm: str) -> None:
-        await uncancellable(self._instance(vm).resume())
+        async with (watched := self._scratch[self._instance(vm)]).lock:
+            await uncancellable(watched.resume())
 
     async def reclaim(self, vm: str) -> None:
-        await self._instance(vm).reclaim()
+        with suppress(BudgetSpent, ServerFull), self._scratch[instance := self._instance(vm)].interruptible():
+            await instance.reclaim()
 
     async def close(self, vm: str) -> None:
         if instance := self.instances.pop(vm, None):
+            self._scratch.remove(instance)
             await uncancellable(self.pool.terminate(instance))
 
     async def forget(self, states: set[str]) -> None:
@@ -241,6 +270,11 @@ class HostVms:
         for left in (self._settings.data_dir / "run").glob("*"):  # By a crash. The folder stays, as the sign of one.
             await in_thread(left.unlink if os.path.isfile(left) else partial(shutil.rmtree, left, ignore_errors=True))
 
+    def _register(self, instance: Instance) -> str:
+        self._scratch.add(instance, is_open=True)
+        self.instances[vm := uuid.uuid4().hex] = instance
+        return vm
+
     def _instance(self, vm: str) -> Instance:
         if vm not in self.instances:
             raise GuestDied("the VM has been closed")
@@ -250,7 +284,10 @@ class HostVms:
     async def _talking_to(self, instance: Instance, for_result: bool = True) -> AsyncIterator[None]:
         """If the host's network or disk failed the guest, that is the real cause of what the guest reports."""
         try:
-            with instance.relying_on_network() if for_result else nullcontext():
+            with (
+                self._scratch[instance].interruptible(),
+                instance.relying_on_network() if for_result else nullcontext(),
+            ):
                 yield
         except Exception:
             if instance in self.pool.running:
@@ -262,9 +299,9 @@ class HostVms:
             work = execute(instance.envd, action, partial(stall_watch.blame, instance))
             return await stall_watch.watching(instance, work)
 
-    async def _capture(self, instance: Instance, last_above: float = math.inf) -> Capture:
+    async def _capture(self, instance: Instance, last_above: float = math.inf, bounded: bool = True) -> Capture:
         began = time.perf_counter()
-        with self.blobs.writing() as pin:
+        with self.blobs.writing(bounded) as pin:
             state = await instance.capture(pin, last_above)
         capture = self._hold(pin, state.manifest, state.memory_bytes, state.disk_bytes)
         capture.timings.capture_ms = (time.perf_counter() - began) * 1000

@@ -42,12 +42,23 @@ class Capture:
         return replace(captures[-1], blobs=[digest for each in captures for digest in each.blobs], size=size)
 
 
+@dataclass(frozen=True)
+class Allowance:
+    """What a guest may still store, which is negative once a limit is overshot, and what its error calls that limit."""
+
+    bytes: int
+    name: str
+
+
 class VmManager(Protocol):
     """Runs guests. `open` and `boot` return the id of a VM, which is the caller's until it calls `close`.
 
     Using a VM that has died or been closed raises `GuestDied`. The caller keeps a manifest's blobs from collection for
     as long as it uses them. A `Capture` is durable when it is returned. In a cluster the repository has its blobs too,
     unless the action of a `step` has turned `wait_for_upload` off.
+
+    A guest that goes on writing to its disk far past its `Allowance`, or past what its host has room to capture, is
+    stopped. Calls to it then raise `BudgetSpent` or `NoSpace`. An open VM that was stopped can still be captured.
     """
 
     async def start(self, present: str | None = None, stored: Callable[[], StoredSnapshots] = StoredSnapshots) -> str:
@@ -71,12 +82,17 @@ class VmManager(Protocol):
     async def crowded(self, vms: list[str]) -> list[str]:
         """Those whose host is short of VMs or of memory."""
 
+    async def make_room(self) -> None:
+        """Have each host whose disk is short give up what it keeps only for speed."""
+
     def is_leaving(self, vm: str) -> bool:
         """Whether its host is being drained, or is gone."""
 
     # From snapshot to snapshot
 
-    async def step(self, manifest: Manifest, action: Action, network: Network | None = None) -> Capture:
+    async def step(
+        self, manifest: Manifest, action: Action, network: Network | None = None, allowance: Allowance | None = None
+    ) -> Capture:
         """Fork a snapshot, run one action, and capture the result, with its observation."""
 
     async def warm(self, manifest: Manifest) -> None:
@@ -121,6 +137,9 @@ class VmManager(Protocol):
 
         `step` and `run` do this themselves.
         """
+
+    async def allow(self, vm: str, allowance: Allowance | None) -> None:
+        """Replace its allowance; it opens with none. One that was stopped runs on, if it is within bounds again."""
 
     async def set_network(self, vm: str, network: Network | None) -> None: ...
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
+from storage.space import is_disk_full
 from vmm import x86
 from vmm.compatibility import Compatibility
 from vmm.machine import BootFiles, MachineError, Monitor, MonitorUnusable
@@ -146,7 +147,7 @@ class Prober:
         except trial.TrialFailed as failure:
             raise MonitorUnusable(str(failure)) from failure
         except OSError as error:
-            if not trial.is_disk_full(error):
+            if not is_disk_full(error):
                 raise
             return monitor  # No other would do better, and the server must start for its user to prune.
         if result.failure:

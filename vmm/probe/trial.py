@@ -20,6 +20,7 @@ from storage.concurrency import in_thread, uncancellable
 from storage.errors import StorageError
 from storage.maps import Volume
 from storage.sectors import SECTOR, file_deltas
+from storage.space import is_disk_full
 from storage.store import BlobPin
 from vmm.bootimage import tools
 from vmm.instance import HostResources, Instance
@@ -94,10 +95,6 @@ async def _step(name: str) -> AsyncIterator[None]:
         said, _, console = str(error).partition("\nIts console ends:")
         ending = f" (its console ends with {console.splitlines()[-1].strip()!r})" if console else ""
         raise TrialFailed(f"{name} failed: {' '.join(said.split()).rstrip('.')}{ending}") from error
-
-
-def is_disk_full(error: Exception) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def _disk_with(host: HostResources, pin: BlobPin, unread: bytes) -> Volume:

@@ -1,0 +1,208 @@
+"""A data disk that is nearly full, or full: who fails, who does not, and what is left afterwards."""
+
+import os
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import httpx
+import pytest
+
+import treesearch
+from tests.servers import Server, cli
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="it mounts a small file system")]
+
+MIB = 1 << 20
+RUNAWAY = {"run": "yes | dd of=/big bs=1M iflag=fullblock oflag=direct", "timeout": 900}
+
+
+def writes(mib, path="/file"):
+    return {"run": f"yes | head -c {mib}M > {path}; sync", "timeout": 900}
+
+
+class SmallDisk:
+    def __init__(self, folder):
+        self.folder, self._filler = folder, folder / "filler"
+
+    @property
+    def free_mib(self):
+        return shutil.disk_usage(self.folder).free // MIB
+
+    @contextmanager
+    def leaving(self, mib):
+        """Someone else takes all the rest."""
+        try:
+            self.leave(mib)
+            yield
+        finally:
+            self._filler.unlink()
+
+    def leave(self, mib):
+        os.sync()
+        with self._filler.open("ab", buffering=0) as file:
+            if (surplus := self.free_mib - (mib or 1)) > 0:
+                os.posix_fallocate(file.fileno(), file.tell(), surplus * MIB)
+            with suppress(OSError):
+                while not mib:
+                    file.write(bytes(4096))
+
+
+@pytest.fixture(scope="module")
+def disk(tmp_path_factory):
+    (folder := (home := tmp_path_factory.mktemp("space")) / "disk").mkdir()
+    subprocess.run(["mke2fs", "-q", "-t", "ext4", "-m", "0", home / "image", "3G"], check=True)
+    subprocess.run(["mount", "-o", "loop", home / "image", folder], check=True)
+    yield SmallDisk(folder)
+    subprocess.run(["umount", folder], check=True)
+    (home / "image").unlink()
+
+
+@pytest.fixture(scope="module")
+def stored(disk):
+    with Server(disk.folder / "data") as server:
+        yield server
+
+
+@pytest.fixture
+def client(stored):
+    return stored.client if stored.process and stored.process.poll() is None else stored.start()
+
+
+def says(node_or_box, word):
+    if isinstance(node_or_box, treesearch.Node):
+        return node_or_box.expand([f"echo {word}"])[0].observation.stdout == f"{word}\n"
+    return node_or_box.run(f"echo {word} > /said; sync; cat /said").stdout == f"{word}\n"
+
+
+@pytest.mark.parametrize("budget", [{"bytes": 10 * MIB}, {}])
+def test_a_runaway_step_alone_fails(disk, client, budget):
+    root, other = client.tree(budget=budget).root, client.tree().root
+    error, cause = (treesearch.BudgetSpent, "bytes budget") if budget else (treesearch.NoSpace, "server's disk")
+    with other.branch()[0] as box, disk.leaving(600), ThreadPoolExecutor(1) as pool:
+        runaway = pool.submit(root.expand, [{"run": "yes > /big", "timeout": 900}])
+        while not runaway.done():
+            assert disk.free_mib >= 256 and says(other, "step") and says(box, "sandbox")
+        with pytest.raises(error, match=cause):
+            runaway.result()
+        assert says(box.checkpoint(), "saved") and says(root, "again")
+
+
+def test_overwritten_scratch_zeros_and_a_small_overshoot_are_no_runaway(client):
+    direct = "dd of=/file bs=1M iflag=fullblock oflag=direct conv=notrunc"
+    again = f"for _ in $(seq 12); do {direct} < /dev/shm/data; done"
+    line = f"set -e; yes | head -c 8M > /dev/shm/data; {again}; {direct} count=100 seek=8 < /dev/zero"
+    [child] = client.tree(budget={"bytes": 1000}).root.expand([{"run": line, "timeout": 900}])
+    assert child.observation.exit_code == 0 and child.size.stored > 8 * MIB
+
+
+def test_a_runaway_sandbox_keeps_its_work_and_goes_on_with_a_larger_budget(client):
+    tree = client.tree(budget={"bytes": MIB})
+    with tree.root.branch()[0] as box:
+        box.run("echo mine > /dev/shm/work")
+        for action in (RUNAWAY, "true"):
+            with pytest.raises(treesearch.BudgetSpent, match="bytes budget"):
+                box.run(action)
+        tree.update(budget={})
+        assert box.run("cat /dev/shm/work").stdout == "mine\n"
+
+
+def test_a_runaway_grader_gives_no_reward(disk, client):
+    [node] = client.tree().root.expand(["true"])
+    client.gc()  # Or the images that it frees would make room.
+    with disk.leaving(330), pytest.raises(treesearch.NoSpace, match="server's disk"):
+        node.grade(**RUNAWAY)
+    assert node.refresh().reward is None
+
+
+def test_memory_an_image_and_an_upload_leave_room_for_others(disk, client):
+    root, dirties = client.tree().root, {"run": "yes | head -c 200M > /dev/shm/data", "timeout": 900}
+    [large] = root.expand([dirties])
+    client.gc()
+    with disk.leaving(340):
+        for node, action in ((root, dirties), (large, "true")):
+            with pytest.raises(treesearch.NoSpace):
+                node.expand([action])
+        upload = {"content": bytes(150 * MIB), "headers": {"X-API-Key": client.api_key}, "timeout": 600}
+        assert httpx.post(f"{client.url}/v1/uploads", **upload).status_code == 507
+        assert says(root, "room") and disk.free_mib >= 256
+    assert says(large, "later")
+    large.prune()
+
+
+def test_a_sandbox_that_meets_a_full_disk_is_unharmed(disk, client):
+    with client.tree().root.branch()[0] as box:
+        client.gc()
+        with disk.leaving(0):
+            assert box.run(writes(4)).exit_code == 0
+            with pytest.raises(treesearch.NoSpace):
+                box.run(RUNAWAY)
+        box.run("kill $(grep -lx dd /proc/*/comm | cut -d/ -f3)")
+        [child] = box.checkpoint().expand(["echo 3 > /proc/sys/vm/drop_caches; yes | head -c 4M | cmp - /file"])
+        assert child.observation.exit_code == 0 and says(box, "well")
+
+
+def test_sigterm_on_a_full_disk_saves_a_sandbox(disk, stored, client):
+    [box] = client.tree().root.branch()
+    box.run("echo mine > /dev/shm/work")
+    with disk.leaving(0):
+        assert says(box, "full")
+        assert stored.stop() == 0
+    with stored.start().sandbox(box.id) as box:
+        assert box.run("cat /dev/shm/work /said").stdout == "mine\nfull\n"
+
+
+def test_a_sandbox_that_sigterm_cannot_save_is_named(disk, stored, client, capfd):
+    stored.stop()
+    small, large = stored.start(max_images=1, spare_monitors=0).tree().root.branch(2)
+    small.run("echo mine > /dev/shm/work")
+    large.run({"run": "yes | head -c 200M > /dev/shm/work", "timeout": 900})
+    with disk.leaving(0):
+        assert stored.stop() == 1
+    log = capfd.readouterr().err
+    assert f"Sandbox {large.id} has lost" in log and small.id not in log and "Traceback" not in log
+    assert stored.start().sandbox(small.id).run("cat /dev/shm/work").stdout == "mine\n"
+
+
+def test_on_a_full_disk_commands_work_and_a_server_starts_to_prune(disk, stored, client):
+    tree, doomed = client.tree(), client.tree()
+    [large], [box] = tree.root.expand([writes(8)]), doomed.root.branch()
+    stored.stop()
+    with disk.leaving(0):
+        for command in ("gc", "check"):
+            done = cli(command, "--data-dir", stored.data_dir)
+            assert done.returncode == 0, done.stderr
+            disk.leave(0)
+        client = stored.start()
+        for refused in (lambda: client.node(large.id).expand(["true"]), client.node(large.id).warm):
+            with pytest.raises(treesearch.NoSpace):
+                refused()
+        for frees in (client.sandbox(box.id).close, client.get_tree(doomed.id).delete, client.node(large.id).prune):
+            disk.leave(0)
+            frees()
+    assert says(client.get_tree(tree.id).root, "room") and client.check().problems == []
+
+
+def test_a_projects_quota_holds_for_all_that_stores_but_not_for_a_pause(client, tmp_path):
+    [node] = client.tree().root.expand([writes(8)])
+    client.get_tree(node.tree).save(archive := tmp_path / "archive")
+    client.create_project("small", max_bytes=6 * MIB)
+    (context := tmp_path / "context").mkdir()
+    (context / "Dockerfile").write_text("FROM base\nRUN yes | head -c 20M > /file")
+    with treesearch.Client(client.url, client.create_key("small").key) as member:
+        [box] = (root := member.tree().root).branch()
+
+        def refused(*calls):
+            for call in calls:
+                with pytest.raises(treesearch.BudgetSpent, match="max_bytes quota"):
+                    call()
+
+        refused(lambda: member.load_tree(archive), lambda: member.build(context, "app"))
+        member.prune_build_cache()
+        refused(lambda: root.expand([RUNAWAY]), lambda: box.run(RUNAWAY))
+        assert box.pause().node != root.id
+        refused(lambda: root.expand(["true"]), lambda: member.pull(archive, "app"))
+        box.close()
+        client.update_project("small", max_bytes=None)
+        assert says(root, "room")

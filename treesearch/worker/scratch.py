@@ -1,0 +1,163 @@
+"""Stopping a guest whose writes outgrow its allowance or the host's disk, before any other guest is short."""
+
+import asyncio
+import copy
+import shutil
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+
+from storage.concurrency import BackgroundTasks, Interruptible, in_thread
+from storage.errors import StorageError
+from storage.space import MODEST, allocated
+from treesearch.errors import BudgetSpent, TreesearchError
+from treesearch.worker.error_mapping import ServerFull
+from treesearch.worker.protocol import Allowance
+from vmm.instance import Instance
+from vmm.machine import PAGE, MachineError
+from vmm.pool import Pool
+
+OVERSHOOT = 64 << 20
+"""Work in flight may overshoot a budget. A guest that writes this much more than is left counts as a runaway."""
+_TICK_SECONDS = 0.1
+
+
+@dataclass(eq=False)
+class WatchedVm:
+    instance: Instance
+    allowance: Allowance | None = None
+    is_open: bool = False
+    """It outlives a failed call, so it must be paused. A step's VM ends with its error."""
+    stopped: TreesearchError | None = None
+    scratch: int = 0
+    memory: int = 0
+    """The most that a capture would store of it."""
+    taken: int = 0
+    """Its scratch and its image. On a tmpfs an image grows by every page that its guests touch."""
+    accepted: int = 0
+    """What it had taken when it was last within its bounds."""
+    reserved: int = 0
+    """The room that is kept for its capture. There is none for a guest that has outgrown the disk."""
+    capturing: bool = False
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held while it is paused, resumed or captured."""
+    _calls: Interruptible = field(default_factory=Interruptible)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For a call to the guest. If the guest is stopped, the call is cancelled, and raises the cause."""
+        if self.stopped:
+            raise copy.copy(self.stopped)
+        with self._calls.under(self):
+            yield
+
+    async def stop(self, cause: TreesearchError) -> None:
+        async with self.lock:
+            self.stopped = cause
+            self._calls.interrupt([self], cause)
+            if self.is_open:
+                with suppress(MachineError):
+                    await self.instance.pause()
+
+    async def resume(self) -> None:
+        """The caller holds `lock`."""
+        if not self.stopped:
+            await self.instance.resume()
+
+    def past(self, overshoot: int) -> BudgetSpent | None:
+        if not self.allowance or self.scratch <= max(0, self.allowance.bytes) + overshoot:
+            return None
+        return BudgetSpent(
+            f"the guest was stopped after writing {self.scratch >> 20} MiB to its disk, which is past "
+            f"{self.allowance.name}; raise that or prune, or roll a sandbox back"
+        )
+
+
+class ScratchWatch:
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._space = pool, pool.host.volumes.store.space
+        self._vms: dict[Instance, WatchedVm] = {}
+        self.background = BackgroundTasks()
+        self.background.supervise(self._watch, pause=1)
+
+    def __getitem__(self, instance: Instance) -> WatchedVm:
+        return self._vms.get(instance) or WatchedVm(instance)
+
+    def add(self, instance: Instance, allowance: Allowance | None = None, is_open: bool = False) -> None:
+        image = allocated(instance.image.descriptor)
+        self._vms[instance] = WatchedVm(instance, allowance, is_open, taken=image, accepted=image)
+
+    def remove(self, instance: Instance) -> None:
+        self._vms.pop(instance, None)
+        self._count_unsaved()
+
+    @asynccontextmanager
+    async def capturing(self, instance: Instance) -> AsyncIterator[WatchedVm]:
+        """The room that was kept for its capture is its to use."""
+        async with (vm := self[instance]).lock:
+            vm.capturing = True
+            self._count_unsaved()
+            try:
+                yield vm
+            finally:
+                vm.capturing = False
+
+    async def allow(self, instance: Instance, allowance: Allowance | None) -> None:
+        (vm := self[instance]).allowance = allowance
+        if vm.stopped:
+            causes = await self._review()
+            async with vm.lock:
+                vm.stopped = causes.get(vm)
+                await vm.resume()
+
+    async def _watch(self) -> None:
+        while True:
+            began = time.monotonic()
+            if self._vms and await self._runaways():
+                await self._pool.drop_idle()  # Caches give way before any guest does.
+                for vm, cause in (await self._runaways()).items():
+                    self.background.start(vm.stop(cause))
+            await asyncio.sleep(min(max(_TICK_SECONDS, 4 * (time.monotonic() - began)), 5 * _TICK_SECONDS))
+
+    async def _runaways(self) -> dict[WatchedVm, TreesearchError]:
+        """Those that are out of bounds and go on writing. One that only holds what it had is left alone."""
+        return {
+            vm: cause
+            for vm, cause in (await self._review()).items()
+            if not vm.stopped and vm.taken - vm.accepted > (0 if vm.past(OVERSHOOT) else MODEST)
+        }
+
+    async def _review(self) -> dict[WatchedVm, TreesearchError]:
+        """The guests that are out of bounds. Room for captures goes to the smallest first."""
+        vms = [vm for vm in self._vms.values() if not vm.capturing]
+        free = await in_thread(self._measure, vms)
+        room, causes = free - self._space.floor, dict[WatchedVm, TreesearchError]()
+        for vm in sorted(vms, key=lambda vm: vm.scratch + vm.memory):
+            room -= vm.scratch + vm.memory
+            vm.reserved = vm.scratch + vm.memory if room >= 0 else 0
+            if room < 0:
+                causes[vm] = vm.past(0) or ServerFull(
+                    f"the server's disk is full, or nearly: with {free >> 20} MiB free, the guest was stopped after "
+                    f"writing {vm.scratch >> 20} MiB to its disk; prune some nodes or make room, or roll a sandbox back"
+                )
+            elif spent := vm.past(OVERSHOOT):
+                causes[vm] = spent
+            vm.accepted = min(vm.accepted, vm.taken) if vm in causes else vm.taken
+        self._count_unsaved()
+        return causes
+
+    def _measure(self, vms: list[WatchedVm]) -> int:
+        """Returns the free bytes. Blocks."""
+        free = shutil.disk_usage(self._pool.host.folder).free
+        most = sum(vm.scratch + (vm.instance.image.machine_config.memory_mib << 20) for vm in vms)
+        for vm in vms:
+            with suppress(MachineError, StorageError, OSError, ValueError):  # It may have ended meanwhile.
+                vm.scratch = vm.instance.disk.scratch_bytes(with_backlog=free < MODEST)
+                vm.taken = vm.scratch + allocated(vm.instance.image.descriptor)
+                # Finding the pages has its cost, which a roomy disk spares.
+                vm.memory = len(vm.instance.machine.written_pages()) * PAGE if free < self._space.floor + most else 0
+        return free
+
+    def _count_unsaved(self) -> None:
+        self._space.unsaved = sum(vm.reserved for vm in self._vms.values() if not vm.capturing)

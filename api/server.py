@@ -58,6 +58,7 @@ async def _serve(settings: Settings, listener: socket.socket, announce: Announce
             app,
             http=BoundedHead,
             ws_per_message_deflate=False,  # A few kilobytes could be inflated to many messages of 16 MiB at once.
+            lifespan="off",  # The app has none, and a second signal would end its task with a traceback.
             log_config=None,
             access_log=False,
             proxy_headers=False,

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import Annotated, Any
 
 from fastapi import Depends
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from treesearch.errors import TreesearchError
+from treesearch.errors import NodePruned, NotFound, TreesearchError
 from treesearch.models.records import NodeRecord
 
 JSON_LINES = "application/x-ndjson"
@@ -50,6 +50,9 @@ def as_line(line: BaseModel) -> bytes:
 async def _resources() -> AsyncIterator[AsyncExitStack]:
     async with AsyncExitStack() as resources:
         yield resources
+        # The reply is whole. An error now would only close the connection, under the caller's next request.
+        with suppress(NodePruned, NotFound):
+            await resources.aclose()
 
 
 Resources = Annotated[AsyncExitStack, Depends(_resources)]

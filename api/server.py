@@ -49,7 +49,7 @@ def run(settings: Settings, announce: Announce, drain: float = _DRAIN_SECONDS) -
 async def _serve(settings: Settings, listener: socket.socket, announce: Announce, drain: float) -> None:
     task = asyncio.current_task()
     assert task
-    enlarge_thread_pool()
+    enlarge_thread_pool(settings.max_vms)
     _on_signal(task.cancel)
     async with Service.open(settings) as service:
         key = _key(settings)

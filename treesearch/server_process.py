@@ -41,9 +41,9 @@ def _trim_heap() -> None:
         trim(0)
 
 
-def enlarge_thread_pool() -> None:
-    """Threads here mostly wait on the disk, so a few slow captures must not hold up the rest."""
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
+def enlarge_thread_pool(max_vms: int) -> None:
+    """Threads here mostly wait on the disk, and each VM's may wait on a repository. That must not hold up the rest."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64 + max_vms))
 
 
 def lock_folder(data_dir: Path) -> TextIO:

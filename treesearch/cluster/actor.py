@@ -125,7 +125,7 @@ class WorkerActor:
         """Each API server calls this. The VMs start at the first call."""
         async with self._starting:
             if not self._base_version:
-                enlarge_thread_pool()
+                enlarge_thread_pool(self._settings.max_vms)
                 assert self.blobs.remote
                 await in_thread(layout.identify, self.blobs.remote.repository, self._config.repository)
                 self._base_version = await self.vms.start(stored=lambda: stored)

@@ -12,12 +12,12 @@ _VERIFY_UP_TO = 4 << 20
 
 def sweep(volumes: Volumes, roots: list[Manifest], candidates: set[str], dry_run: bool) -> tuple[int, set[str]]:
     """The bytes freed, and the candidates that are gone."""
-    maps = [volume for root in roots for volume in (root.memory, root.disk)]
+    maps = {volume for root in roots for volume in (root.memory, root.disk)}
     return collect(volumes, maps, candidates - {root.state for root in roots}, dry_run) if candidates else (0, set())
 
 
 def needed(volumes: Volumes, manifests: list[Manifest]) -> set[str]:
-    blobs, _ = volumes.maps.mark((volume for each in manifests for volume in (each.memory, each.disk)), set())
+    blobs, _ = volumes.maps.mark({volume for each in manifests for volume in (each.memory, each.disk)}, set())
     return blobs | {each.state for each in manifests}
 
 

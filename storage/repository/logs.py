@@ -55,15 +55,16 @@ class Logs:
         else:
             self._repository.put(f"{_named(folder, name)}/{log}", io.BytesIO(summary))
 
-    def summaries(self, folder: str, name: str | None = None) -> list[bytes]:
-        """Of the folder's trees that have this name, or of all."""
+    def summaries(self, folder: str, name: str | None, known: set[str]) -> list[bytes]:
+        """Of the folder's trees that have this name, or of all, but for those whose logs are `known`."""
 
         def read(entry: ObjectInfo) -> bytes:
             with suppress(FileNotFoundError):
                 return self._summaries.get(folder, {}).get(entry) or self._repository.read(entry.key)
             return b""
 
-        entries = self._repository.entries(folder if name is None else _named(folder, name))
+        listed = self._repository.entries(folder if name is None else _named(folder, name))
+        entries = [entry for entry in listed if entry.key.rpartition("/")[2] not in known]
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
             found = dict(zip(entries, pool.map(read, entries), strict=True))
         if name is None:

@@ -19,7 +19,7 @@ from treesearch.lineage import Lineage, compaction
 from treesearch.lineage.changes import Changes
 from treesearch.lineage.nodes import NewNode
 from treesearch.models.actions import Noop, Observation
-from treesearch.models.records import Size
+from treesearch.models.records import Size, TreeRecord
 from treesearch.models.requests import Batch, PruneNode, PruneTree, UpdateNode
 
 MIB = 1 << 20
@@ -187,6 +187,16 @@ async def test_a_log_and_an_archive_never_hold_them_all_unpacked(new_service, tm
     finally:
         tracemalloc.stop()
     assert follower.nodes.get(nodes[-1]).observation == target.nodes.get(nodes[-1]).observation
+
+
+async def test_a_list_of_trees_fetches_no_summary_of_those_that_are_here(new_service, monkeypatch):
+    here, far = await new_service("here", shared=True), await new_service("far", shared=True)
+    for service, name in ((here, "mine"), (far, "theirs")):
+        await service.nodes.wait_uploaded((await plant(service, name)).root, 60)
+    parse, parsed = TreeRecord.model_validate_json, []
+    monkeypatch.setattr(TreeRecord, "model_validate_json", lambda text: parsed.append(parse(text)) or parsed[-1])
+    assert [tree.name for tree in await here.trees.all("default")] == ["theirs", "mine"]
+    assert [tree.name for tree in parsed] == ["theirs"]
 
 
 async def test_a_batch_does_not_keep_its_results(new_service):

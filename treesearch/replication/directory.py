@@ -82,7 +82,7 @@ class TreeDirectory:
 
         async def summaries() -> list[TreeRecord]:
             await repository.connect()
-            return await repository.call(repository.summaries, project, name)
+            return await repository.call(repository.summaries, project, name, self._state.known())
 
         try:
             records, known = await repository.unless_silent(summaries, optional), self._state.known()

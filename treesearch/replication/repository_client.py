@@ -159,10 +159,10 @@ class RepositoryClient:
     def summarize(self, saved: ReplicationRow, summary: bytes | None) -> None:
         self.logs.summarize(_folder(saved.project), saved.log, saved.log_name, summary)
 
-    def summaries(self, project: str, name: str | None) -> list[TreeRecord]:
+    def summaries(self, project: str, name: str | None, known: set[str]) -> list[TreeRecord]:
         """Most recently active first."""
         records = []
-        for summary in self.logs.summaries(_folder(project), name):
+        for summary in self.logs.summaries(_folder(project), name, known):
             with suppress(ValidationError):
                 records.append(TreeRecord.model_validate_json(summary))
         return sorted(records, key=lambda record: -record.updated)

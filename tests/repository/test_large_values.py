@@ -109,10 +109,24 @@ async def test_a_file_of_format_1_is_rewritten_only_where_there_is_room(tmp_path
     as_in_format_1(path)
     with closing(Lineage(path)) as lineage:
         with monkeypatch.context() as patch:
-            patch.setattr(compaction, "_SPARE", shutil.disk_usage(tmp_path).total)
+            nearly_full = shutil.disk_usage(tmp_path)._replace(free=path.stat().st_size)
+            patch.setattr(shutil, "disk_usage", lambda _: nearly_full)
             assert not lineage.compactor.prepare()
         assert not lineage.compactor.prepare(most=1) and lineage.compactor.prepare()
         assert lineage.db.value("pragma auto_vacuum") == 2
+
+
+async def test_a_deletion_shrinks_a_file_of_format_1_that_has_filled_the_disk(new_service, tmp_path, monkeypatch):
+    service = await new_service("made")
+    await printed(service, (tree := await plant(service)).root, noise(4 * MIB))
+    shutil.copytree(tmp_path / "made", tmp_path / "data")
+    as_in_format_1(tmp_path / "data/lineage.db")
+    nearly_full = shutil.disk_usage(tmp_path)._replace(free=2 * MIB)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
+    service = await new_service("data")
+    assert on_disk(service) > 8 * MIB
+    await service.collector.delete_tree(tree.id)
+    assert on_disk(service) < MIB // 2
 
 
 async def test_a_long_read_only_puts_off_the_shrinking(new_service, monkeypatch):

@@ -15,7 +15,6 @@ _LEAST = 256 << 10
 """Less than this is not worth a sync."""
 _PAGES_AT_ONCE = 512
 _QUICK_REWRITE = 32 << 20
-_SPARE = 64 << 20
 _PAUSE_SECONDS, _MOST_PAUSES = 0.1, 100
 
 
@@ -28,7 +27,7 @@ class Compactor:
         if self._db.value("pragma auto_vacuum"):
             return True
         used = self._bytes("page_count") - self._bytes("freelist_count")
-        if used > most or 2 * used + _SPARE > shutil.disk_usage(self._folder).free:  # A copy, and that in the log.
+        if used > most or 3 * used > shutil.disk_usage(self._folder).free:  # It takes a copy, and another in the log.
             return False
         try:
             self._db.run("pragma auto_vacuum = incremental")

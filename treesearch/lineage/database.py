@@ -121,13 +121,13 @@ class Database:
 
     def each(self, sql: str, *parameters: object) -> Iterator[Row]:
         """One row in memory at a time. Never await between two."""
-        cursor = self._db.execute(sql, parameters)
-        names = [column[0] for column in cursor.description]
-        return (dict(zip(names, row, strict=True)) for row in cursor)
+        with self._translating():
+            cursor = self._db.execute(sql, parameters)
+            names = [column[0] for column in cursor.description]
+            yield from (dict(zip(names, row, strict=True)) for row in cursor)
 
     def rows(self, sql: str, *parameters: object) -> list[Row]:
-        with self._translating():
-            return list(self.each(sql, *parameters))
+        return list(self.each(sql, *parameters))
 
     def row(self, sql: str, *parameters: object) -> Row | None:
         return next(iter(self.rows(sql, *parameters)), None)

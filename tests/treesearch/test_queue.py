@@ -137,6 +137,7 @@ async def test_a_sandbox_that_waits_for_a_vm_can_be_cancelled_and_leaves_nothing
         assert [each.id for each in await service.trees.all("default")] == [tree.id]
 
 
+@pytest.mark.slow
 async def test_a_quota_and_a_full_queue_bind_only_their_own_project(tmp_path, monkeypatch):
     async with Service.open(Settings(data_dir=tmp_path, max_vms=2, max_queue=2)) as service:
         sandboxes, queue = service.sandboxes, service.context.queue

@@ -82,8 +82,7 @@ class SandboxRuntime:
         if sandbox.state is State.FROZEN:
             with sandbox.entering(State.RUNNING, vm):
                 await self._vms.resume(vm.id)
-        uncounted = sum(capture.size.stored for capture in vm.captures)
-        await self._vms.allow(vm.id, self._context.bytes.of_tree(sandbox.row.tree, uncounted))
+        await self._limit_bytes(sandbox, vm)
         vm.used, vm.swaps = time.monotonic(), 0
         return vm
 
@@ -97,6 +96,7 @@ class SandboxRuntime:
         with sandbox.entering(State.RUNNING, vm):
             ticket = self._context.ticket(row.tree, for_sandbox=True)
             vm.guest, vm.ticket = await self._open(sandbox, ticket, lambda: self._vms.open(manifest, network))
+        await self._limit_bytes(sandbox, vm)
 
     async def restore(self, sandbox: Sandbox, node: str, **changes: object) -> None:
         """Give it a new VM, at `node`."""
@@ -172,6 +172,10 @@ class SandboxRuntime:
     async def update(self, sandbox: Sandbox, **changes: object) -> None:
         async with self._lineage.writing():
             self._table.update(sandbox.id, **changes)
+
+    async def _limit_bytes(self, sandbox: Sandbox, vm: SandboxVm) -> None:
+        uncounted = sum(capture.size.stored for capture in vm.captures)
+        await self._vms.allow(vm.id, self._context.bytes.of_tree(sandbox.row.tree, uncounted))
 
     async def _take_over(self, sandbox: Sandbox, new: GuestClient, defaults: GuestDefaults, **changes: object) -> None:
         """Make a new VM ready for a sandbox that has run before, and record that it runs."""

@@ -20,25 +20,31 @@ from vmm import bootimage
 
 _TEMPORARY, _ABANDONED_AFTER = ".treesearch-temporary-", 60
 TRIM_SECONDS = 10
+_M_ARENA_MAX = -8
 
 
 def prepare_process() -> None:
     os.umask(0o077)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    threading.Thread(target=_trim_heap, daemon=True).start()
+    _keep_heap_small()
 
 
-def _trim_heap() -> None:
-    """Give freed memory back to the host, which glibc does by itself only at the end of a heap.
+def _keep_heap_small() -> None:
+    """Give freed memory back to the host. By itself, glibc keeps the most that each thread's heap has ever held.
 
-    A capture takes and frees buffers of some MiB, in the heap of whichever thread runs it. Small things that live
-    longer land between them, so every heap would keep the most that it has ever held, and go on fragmenting.
+    A capture takes and frees buffers of some MiB, and small things that live longer land between them. Threads lose
+    little by sharing one heap, since they mostly allocate under Python's own lock.
     """
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    while trim:
-        time.sleep(TRIM_SECONDS)
-        trim(0)
+
+    def trim() -> None:
+        while True:
+            time.sleep(TRIM_SECONDS)
+            libc.malloc_trim(0)
+
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.mallopt(_M_ARENA_MAX, 1)
+        threading.Thread(target=trim, daemon=True).start()
 
 
 def enlarge_thread_pool(max_vms: int) -> None:

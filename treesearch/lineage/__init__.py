@@ -24,7 +24,7 @@ from treesearch.lineage.sandboxes import SandboxTable
 from treesearch.lineage.scores import ScoreTable
 from treesearch.lineage.templates import TemplateTable
 from treesearch.lineage.trees import TreeTable
-from treesearch.lineage.usage import UsageReader
+from treesearch.lineage.usage import UsageQueries
 
 __all__ = ["DatabaseError", "Lineage", "new_id"]
 
@@ -46,7 +46,7 @@ class Lineage:
         self.problems = db.problems
         self.stored_snapshots = partial(compatibility.stored, db)
         self.projects, self.keys = ProjectTable(db), KeyTable(db)
-        self.usage = UsageReader(path)
+        self.usage = UsageQueries(db)
         self.compactor = Compactor(db, path)
         self.events = EventLog(db)
         self.blobs = BlobTable(db)

@@ -11,7 +11,8 @@ from pathlib import Path
 from storage.concurrency import in_thread
 from treesearch.context import Context
 from treesearch.errors import Damaged, Unreachable
-from treesearch.models.usage import DiskPart, DiskReport, DiskUsage, ProjectUsage
+from treesearch.lineage import Lineage
+from treesearch.models.usage import DiskPart, DiskReport, DiskUsage
 from vmm import bootimage
 
 _FREED_BY = {
@@ -43,7 +44,6 @@ _PLACES = {
 class UsageService:
     def __init__(self, context: Context) -> None:
         self._lineage, self._blobs, self._data_dir = context.lineage, context.worker.blobs, context.settings.data_dir
-        self._reader = context.lineage.usage
 
     async def of_server(self) -> DiskUsage:
         usage = await self.of_project(None)
@@ -51,12 +51,11 @@ class UsageService:
         return usage
 
     async def of_project(self, name: str | None) -> DiskUsage:
-        trees, builds = [await in_thread(self._reader.tree_bytes, hidden) for hidden in (False, True)]
-        projects = []
-        for each in [self._lineage.projects.get(name)] if name else self._lineage.projects.all():
-            own = {"tree_bytes": trees.get(each.name, 0), "build_cache_bytes": builds.get(each.name, 0)}
-            projects.append(ProjectUsage(**dict(each), **own, template_bytes=max(0, each.bytes - sum(own.values()))))
-        return DiskUsage(projects=projects, largest=await in_thread(self._reader.largest, name))
+        def read(lineage: Lineage) -> DiskUsage:
+            projects = [lineage.projects.get(name)] if name else lineage.projects.all()
+            return DiskUsage(projects=[*map(lineage.usage.of_project, projects)], largest=lineage.usage.largest(name))
+
+        return await self._lineage.read(read)
 
     async def image_bytes(self) -> int:
         return (await in_thread(_measure, self._data_dir))[0]["memory images"]
@@ -66,17 +65,18 @@ class UsageService:
         sizes, blobs = await in_thread(_measure, self._data_dir)
         pinned, rest, of_templates = await self._blobs.pinned(), "templates", set[str]()
         with suppress(Damaged, Unreachable):  # Then any blob may be a template's.
-            of_templates = await self._blobs.needed(list(self._lineage.templates.manifests().values()))
+            manifests = await self._lineage.read(lambda lineage: lineage.templates.manifests())
+            of_templates = await self._blobs.needed(list(manifests.values()))
             rest = "unreferenced blobs"
 
-        def share_out() -> None:
+        def share_out(lineage: Lineage) -> None:
             """A blob that several hold counts for the first."""
-            trees, builds = map(self._reader.stored_by_trees, (False, True))
+            trees, builds = map(lineage.usage.stored_by_trees, (False, True))
             holders = {"templates": of_templates, "trees": trees, "build cache": builds, "scratch": pinned}
             for digest, size in blobs.items():
                 sizes[next((part for part, held in holders.items() if digest in held), rest)] += size
 
-        await in_thread(share_out)
+        await self._lineage.read(share_out)
         cache = bootimage.cache_dir()
         return DiskReport(
             data_dir=str(self._data_dir),

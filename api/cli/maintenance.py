@@ -42,8 +42,7 @@ def gc(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> Non
         return client.gc(), max(0, images - image_bytes(client))
 
     async def direct(service: "Service") -> tuple[int, int]:
-        images = await service.usage.image_bytes()
-        return await service.collector.collect(), images
+        return await service.collector.collect(), 0  # Only a running server has images.
 
     with stderr.status("Collecting"):
         freed, images = _maintain(ServerOptions(url, api_key, data_dir), served, direct)

@@ -49,7 +49,8 @@ def test_a_new_tree_is_announced_and_only_a_person_is_asked(client):
     assert "though there is 'weather'" in on_a_terminal(client, "tree", "waether", typed="n\n")
     assert "waether" not in names(client)
     assert "Made the new tree 'waether'" in on_a_terminal(client, "tree", "waether", typed="y\n")
-    with open(pty.openpty()[0]) as _, open(pty.openpty()[1]) as silent:
+    ours, theirs = pty.openpty()
+    with open(ours), open(theirs) as silent:
         script = cli("tree", "scripted", client=client, stdin=silent)
     assert json.loads(script.stdout)["name"] == "scripted" and "Made the new tree" in script.stderr
 
@@ -132,9 +133,10 @@ def test_a_project_sees_only_its_own_usage(client, tree, guest_of):
     guest_of.get_tree("theirs").delete()
     [project] = guest_of.disk_usage().projects
     assert (project.tree_bytes, project.template_bytes) == (0, stored)
-    assert project in client.disk_usage().projects
+    assert project in (everything := client.disk_usage()).projects and everything.disk.total_bytes > stored
 
 
+@pytest.mark.slow
 def test_df_adds_up_to_du_and_each_part_goes_as_it_says(server):
     def du():
         return int(subprocess.check_output(["du", "-sB1", server.data_dir]).split()[0])
@@ -165,13 +167,12 @@ def test_df_adds_up_to_du_and_each_part_goes_as_it_says(server):
     assert left["memory images"] <= full["memory images"] / 2 and left["unreferenced blobs"] > 4 * MIB
     assert "memory images" in on_a_terminal(client, "df")
 
-    server.kill()
-    offline = {"TREESEARCH_URL": ""}
-    usage = json.loads(cli("df", "--data-dir", server.data_dir, env=offline).stdout)
-    assert sum(parts(usage).values()) == usage["disk"]["total_bytes"]
+    assert run(client, "gc")["bytes_freed"] == pytest.approx(left["unreferenced blobs"], rel=0.01)
+    assert (parts()["unreferenced blobs"], parts()["templates"]) == (0, empty["templates"])
+
+    fill(client.tree().root, "c")
+    server.kill()  # So that nothing changes between the two counts, and a crash's scratch files are among them.
+    usage = json.loads(cli("df", "--data-dir", server.data_dir, env={"TREESEARCH_URL": ""}).stdout)
+    assert sum(parts(usage).values()) == usage["disk"]["total_bytes"] and parts(usage)["scratch"]
     # The database's log and its index go when the command closes it.
     assert du() == pytest.approx(usage["disk"]["total_bytes"], abs=parts(usage)["database"])
-    freed = json.loads(cli("gc", "--data-dir", server.data_dir, env=offline).stdout)
-    assert freed["image_bytes_freed"] == parts(usage)["memory images"] > 0
-    after = parts(json.loads(cli("df", "--data-dir", server.data_dir, env=offline).stdout))
-    assert (after["memory images"], after["unreferenced blobs"], after["templates"]) == (0, 0, empty["templates"])

@@ -57,9 +57,6 @@ class UsageService:
 
         return await self._lineage.read(read)
 
-    async def image_bytes(self) -> int:
-        return (await in_thread(_measure, self._data_dir))[0]["memory images"]
-
     async def _disk(self) -> DiskReport:
         # Files first, then pins, then rows: in the order that a new blob gets them, so it never looks unreferenced.
         sizes, blobs = await in_thread(_measure, self._data_dir)

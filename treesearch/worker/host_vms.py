@@ -268,7 +268,7 @@ class HostVms:
         if hasattr(self, "pool"):
             return await self.pool.free_images(near, everything)
         for left in (self._settings.data_dir / "run").glob("*"):  # By a crash. The folder stays, as the sign of one.
-            await in_thread(left.unlink if os.path.isfile(left) else partial(shutil.rmtree, left, ignore_errors=True))
+            await in_thread(partial(shutil.rmtree, left, ignore_errors=True))
 
     def _register(self, instance: Instance) -> str:
         self._scratch.add(instance, is_open=True)

@@ -163,11 +163,10 @@ class Pool:
         self, manifest: Manifest, monitor: Monitor, network: Policy | None, reuse: bool
     ) -> tuple[Instance, Start]:
         """A monitor may have been lost while it was idle. Its guest has been given no work, so another can stand in."""
-        with suppress(MachineGone, MachineStalled):
-            if reuse and (hot := await self._resume_hot(manifest, network)):
-                return hot
-        with suppress(MachineGone, MachineStalled):
-            return await self._restore(manifest, monitor, network), "cold"
+        for _ in range(2):
+            with suppress(MachineGone, MachineStalled):
+                hot = await self._resume_hot(manifest, network) if reuse else None
+                return hot or (await self._restore(manifest, monitor, network), "cold")
         return await self._restore(manifest, monitor, network), "cold"
 
     async def _resume_hot(self, manifest: Manifest, network: Policy | None) -> tuple[Instance, Start] | None:

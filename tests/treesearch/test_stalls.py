@@ -160,13 +160,15 @@ async def test_a_part_that_never_comes_back_fails_a_long_step_and_not_the_next(s
     assert (await step(service, root, Run(run="echo well"))).observation.stdout == "well\n"
 
 
-async def test_a_timeout_covers_a_whole_write_and_leaves_only_whole_files(guest):
-    seen = await guest.run(Write(write={f"/many/{number:04}": "whole\n" for number in range(10_000)}, timeout=0.3))
+async def test_a_timeout_covers_a_whole_write_and_leaves_only_whole_files(guest, monkeypatch):
+    seen = await guest.run(Write(write={f"/many/{number:04}": "whole\n" for number in range(10_000)}, timeout=1))
     assert (seen.timed_out, seen.exit_code) == (True, 137)
     lines = (await guest.run(Run(run="find /many -type f -exec cat {} +"))).stdout.split()
     assert {*lines} == {"whole"} and f"the first {len(lines)} of 10000 files" in seen.stderr
 
-    large = Write(write={"/many/0000": "x" * 32 * CHUNK}, timeout=0.02)
+    ticks = itertools.count(step=100)  # Time for one chunk.
+    monkeypatch.setattr(EnvdClient, "clock", lambda _: next(ticks))
+    large = Write(write={"/many/0000": "x" * 3 * CHUNK}, timeout=150)
     assert (await guest.run(Sequence(sequence=[large, Run(run="rm -r /many")]))).exit_codes == [137]
     assert (await guest.run(Run(run="cat /many/0000; ls -A /many | grep envd"))).stdout == "whole\n"
 

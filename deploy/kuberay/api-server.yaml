@@ -40,7 +40,7 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /var/lib/treesearch}
             - {name: shared-memory, mountPath: /dev/shm}
-          # It answers only once a host is ready, which a restart would not hasten.
+          # It answers only once a host is ready, which a restart would not hasten. Nor would one cure `degraded`.
           readinessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 10}
       volumes:
         - {name: shared-memory, emptyDir: {medium: Memory}}

@@ -12,7 +12,7 @@ import pytest
 from tests.reliability.steps import COMMIT, database_full, watching
 from tests.repository.small import disk, grow, plant
 from treesearch import TreesearchError
-from treesearch.lineage import database
+from treesearch.lineage import reserve
 from treesearch.models.requests import OpenTree, PruneNode
 from treesearch.service import Service
 from treesearch.settings import Settings
@@ -152,7 +152,7 @@ SLOW = [pytest.param(kind, marks=pytest.mark.slow) for kind in (FirstUpload, Upl
 
 @pytest.mark.parametrize("kind", [Prune, Purge, Collection, *SLOW])
 async def test_an_error_or_a_crash_at_any_step_loses_nothing_and_leaks_nothing(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(database, "_RESERVE", 1)
+    monkeypatch.setattr(reserve, "_SIZE", 1)
     case, start, steps = kind(), tmp_path / "start", []
     async with case.open(start) as service:
         await case.prepare(service)

@@ -15,7 +15,7 @@ import zstandard
 from tests.repository.small import grow, plant
 from tests.repository.test_archives import edited, last, save
 from treesearch.errors import InvalidRequest
-from treesearch.lineage import Lineage, compaction
+from treesearch.lineage import Lineage, bulk, changes, compaction
 from treesearch.lineage.changes import Changes
 from treesearch.lineage.nodes import NewNode
 from treesearch.models.actions import Noop, Observation
@@ -168,8 +168,8 @@ async def test_they_travel_in_the_form_of_the_release_and_are_counted_once(new_s
     assert rows["tree"]["bytes"] == 0 and "large_bytes" not in rows["tree"]
 
     follower = await new_service("follower", shared=True)
-    for bulk in (noise(), "small"):
-        await source.scores.update(node, UpdateNode(metadata={"bulk": bulk}))
+    for text_or_word in (noise(), "small"):
+        await source.scores.update(node, UpdateNode(metadata={"bulk": text_or_word}))
         await source.nodes.wait_uploaded(node, 60)
         await follower.trees.all("default", "work")
         assert follower.nodes.get(node) == source.nodes.get(node) and spent(follower, tree) == spent(source, tree)
@@ -201,6 +201,21 @@ async def test_a_log_and_an_archive_never_hold_them_all_unpacked(new_service, tm
     finally:
         tracemalloc.stop()
     assert follower.nodes.get(nodes[-1]).observation == target.nodes.get(nodes[-1]).observation
+
+
+async def test_large_values_come_in_from_a_log_a_few_at_a_time(new_service, monkeypatch):
+    monkeypatch.setattr(bulk, "BATCH", 100)
+    source, follower = await new_service("source", shared=True), await new_service("follower", shared=True)
+    tree, apply, counts = await plant(source), changes.apply, []
+    async with source.lineage.writing():
+        nodes = source.lineage.nodes
+        new = NewNode(nodes.manifest(tree.root), observation=Observation(stdout=noise()))
+        made = [nodes.add(tree.id, nodes.header(tree.root), new) for _ in range(3)]
+    await source.nodes.wait_uploaded(made[-1], 60)
+    monkeypatch.setattr(changes, "apply", lambda *given: counts.append(len(given[-1].payloads)) or apply(*given))
+    [copy] = await follower.trees.all("default", "work")
+    assert (max(counts), copy.spent.bytes) == (1, spent(source, tree))
+    assert [node.observation for node in follower.nodes.children(tree.root)] == [new.observation] * 3
 
 
 async def test_a_list_of_trees_fetches_no_summary_of_those_that_are_here(new_service, monkeypatch):

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from treesearch.lineage import changes
 from treesearch.lineage.changes import Changes
-from treesearch.lineage.database import AMONG, Database, listed, new_id
-from treesearch.lineage.large_values import LargeValues
+from treesearch.lineage.database import AMONG, Database, Row, listed, new_id
+from treesearch.lineage.large_values import LargeValues, Packed
 from treesearch.lineage.nodes import read_manifest
 from vmm.manifest import Manifest
 
@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 BATCH = 1000
 """The rows that one transaction changes."""
+_ROW_BYTES = 8 << 10
+"""So much of a large value counts as one more row."""
 _LARGE_TABLES = {"events": "cursor", "backups": "key", "nodes": "seq"}
 """With their keys. Nodes go last, since orphans are found by them."""
 _ROWS = "purged", "nodes", "payloads", "blobs", "backups", "events"
@@ -95,9 +97,9 @@ class BulkRows:
             yield db
 
 
-def batches(items: Iterable[T]) -> Iterator[list[T]]:
+def batches(items: Iterable[T], weight: int = 1) -> Iterator[list[T]]:
     each = iter(items)
-    return iter(lambda: list(islice(each, BATCH)), [])
+    return iter(lambda: list(islice(each, max(1, BATCH // weight))), [])
 
 
 def runs(entries: Iterable[tuple[int, Changes]]) -> Iterator[list[tuple[int, Changes]]]:
@@ -113,11 +115,16 @@ def runs(entries: Iterable[tuple[int, Changes]]) -> Iterator[list[tuple[int, Cha
 
 
 def _size(entry: Changes) -> int:
-    return sum(len(getattr(entry, field)) for field in _ROWS)
+    return sum(len(getattr(entry, field)) for field in _ROWS) + sum(map(_extra_rows, entry.payloads.values()))
+
+
+def _extra_rows(payload: Row) -> int:
+    return sum(len(value.data) for value in payload.values() if isinstance(value, Packed)) // _ROW_BYTES
 
 
 def _pieces(entry: Changes) -> Iterator[Changes]:
     for field in _ROWS:
         rows = getattr(entry, field)
-        for batch in batches(rows.items() if isinstance(rows, dict) else rows):
+        heaviest = 1 + max(map(_extra_rows, rows.values() if field == "payloads" else ()), default=0)
+        for batch in batches(rows.items() if isinstance(rows, dict) else rows, heaviest):
             yield Changes.model_validate({"tree": entry.tree, field: type(rows)(batch)})

@@ -39,6 +39,7 @@ class ArchiveWriter:
     def __init__(self, stream: BinaryIO, volumes: Volumes) -> None:
         self._stream, self._volumes, self._store = stream, volumes, volumes.store
         self._written: set[str] = set()
+        self._size = 0
 
     def add_note(self, frame: bytes) -> None:
         """A note may be far larger than its zstd frame, so it is only ever held as that."""
@@ -92,7 +93,8 @@ class ArchiveWriter:
         header = tarfile.TarInfo(f"{_PREFIX}/{kind}/{digest}")
         if header.name not in self._written:
             self._written.add(header.name)
-            header.size = size
+            header.size, self._size = size, self._size + size
+            self._store.space.require(self._size)
             for part in itertools.chain([header.tobuf(tarfile.GNU_FORMAT)], parts, [bytes(-size % tarfile.BLOCKSIZE)]):
                 self._stream.write(part)
 

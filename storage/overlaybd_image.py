@@ -5,6 +5,7 @@ import io
 import json
 import tarfile
 import tempfile
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +13,7 @@ from typing import Any, BinaryIO
 from storage.formats import zfile
 from storage.formats.lsmt import squashed
 from storage.maps import Volume
+from storage.sectors import Delta
 from storage.volumes import Volumes
 
 _OCI = "application/vnd.oci.image."
@@ -23,7 +25,7 @@ def write(path: Path, volumes: Volumes, disk: Volume, architecture: str, config:
     """A disk's layers are squashed, since overlaybd stacks at most 255."""
     platform = {"architecture": _PLATFORMS.get(architecture, architecture), "os": "linux"}
     with tarfile.open(path, "w") as tar:
-        layers, deltas = [], volumes.deltas(disk)
+        layers, deltas = [], _leaving_room(volumes, disk)
         for first in deltas:
             with tempfile.TemporaryFile(dir=volumes.store.staging) as file:
                 zfile.write(file, squashed(disk.size, chain([first], deltas)))
@@ -38,6 +40,13 @@ def write(path: Path, volumes: Volumes, disk: Volume, architecture: str, config:
         listed |= {"platform": platform, "annotations": {"org.opencontainers.image.ref.name": "latest"}}
         _add(tar, "index.json", _json({"schemaVersion": 2, "manifests": [listed]}))
         _add(tar, "oci-layout", _json({"imageLayoutVersion": "1.0.0"}))
+
+
+def _leaving_room(volumes: Volumes, disk: Volume) -> Iterator[Delta]:
+    size = 0
+    for delta in volumes.deltas(disk):
+        volumes.store.space.require(size := size + delta.data.nbytes)
+        yield delta
 
 
 def _json(document: object) -> BinaryIO:

@@ -1,5 +1,10 @@
 """What may still be stored: by a tree's budget, by its project's quota, and on the server's disk."""
 
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
 from storage.space import DiskSpace
 from treesearch.errors import BudgetSpent
 from treesearch.lineage import Lineage
@@ -26,15 +31,39 @@ class ByteLimits:
 
     def require_quota(self, project: str, size: int = 1) -> None:
         """That the project can store `size` more bytes."""
-        if (left := self.of_project(project)) and left.bytes < size:
-            problem = f"has {left.bytes} bytes left, and this needs at least {size}" if left.bytes > 0 else "is spent"
-            raise BudgetSpent(f"{left.name} {problem}; prune or delete something, or have the quota raised")
+        _require(self.of_project(project), size)
 
-    def require_room(self, project: str, size: int) -> None:
-        """For scratch files that have grown to `size`. What they hold is yet to be stored, so as much must be left."""
-        self.require_quota(project, size)
-        with translating():
-            self._space.require(size, size)
+    def scratch(self, project: str, path: Path, earlier: int = 0, temporary: bool = False) -> IO[bytes]:
+        """A file that takes only what could then be stored, after `earlier` bytes. Closing ends a `temporary` one."""
+        left = self.of_project(project)
+
+        def require(size: int) -> None:
+            _require(left, earlier + size)
+            with translating():
+                self._space.require(earlier + size, needed=size)
+
+        return _BoundedFile(path, require, temporary)
+
+
+class _BoundedFile(io.BufferedRandom):
+    def __init__(self, path: Path, require: Callable[[int], None], temporary: bool) -> None:
+        self._path, self._require, self._temporary = path, require, temporary
+        super().__init__(io.FileIO(str(path), "x+"))
+
+    def write(self, data: Any, /) -> int:
+        self._require(self.tell() + len(data))
+        return super().write(data)
+
+    def close(self) -> None:
+        if self._temporary:
+            self._path.unlink(missing_ok=True)
+        super().close()
+
+
+def _require(left: Allowance | None, size: int) -> None:
+    if left and left.bytes < size:
+        problem = f"has {left.bytes} bytes left, and this needs at least {size}" if left.bytes > 0 else "is spent"
+        raise BudgetSpent(f"{left.name} {problem}; prune or delete something, or have the quota raised")
 
 
 def _left(limit: float, spent: int, name: str) -> Allowance:

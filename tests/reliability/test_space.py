@@ -17,6 +17,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="it
 MIB = 1 << 20
 RUNAWAY = {"run": "yes | dd of=/big bs=1M iflag=fullblock oflag=direct", "timeout": 900}
 
+FILLS_MEMORY = {"run": ["python3", "-c", "open('/dev/shm/y', 'wb').writelines([b'y' * 2**20] * 200)"], "timeout": 900}
+
 
 def writes(mib, path="/file"):
     return {"run": f"yes | head -c {mib}M > {path}; sync", "timeout": 900}
@@ -116,16 +118,18 @@ def test_a_runaway_grader_gives_no_reward(disk, client):
     assert node.refresh().reward is None
 
 
-def test_memory_an_image_and_an_upload_leave_room_for_others(disk, client):
-    root, dirties = client.tree().root, {"run": "yes | head -c 200M > /dev/shm/data", "timeout": 900}
-    [large] = root.expand([dirties])
+def test_memory_images_uploads_and_archives_leave_room_for_others(disk, client, tmp_path):
+    [large] = (root := client.tree().root).expand([FILLS_MEMORY])
     client.gc()
     with disk.leaving(340):
-        for node, action in ((root, dirties), (large, "true")):
+        for node, action in ((root, FILLS_MEMORY), (large, "true")):
             with pytest.raises(treesearch.NoSpace):
                 node.expand([action])
         upload = {"content": bytes(150 * MIB), "headers": {"X-API-Key": client.api_key}, "timeout": 600}
         assert httpx.post(f"{client.url}/v1/uploads", **upload).status_code == 507
+        disk.leave(300)
+        with pytest.raises(treesearch.NoSpace):
+            client.get_tree(root.tree).save(tmp_path / "archive")
         assert says(root, "room") and disk.free_mib >= 256
     assert says(large, "later")
     large.prune()
@@ -157,7 +161,7 @@ def test_a_sandbox_that_sigterm_cannot_save_is_named(disk, stored, client, capfd
     stored.stop()
     small, large = stored.start(max_images=1, spare_monitors=0).tree().root.branch(2)
     small.run("echo mine > /dev/shm/work")
-    large.run({"run": "yes | head -c 200M > /dev/shm/work", "timeout": 900})
+    large.run(FILLS_MEMORY)
     with disk.leaving(0):
         assert stored.stop() == 1
     log = capfd.readouterr().err

@@ -1,3 +1,4 @@
+import errno
 import os
 import select
 import signal
@@ -83,6 +84,30 @@ def test_a_disk_is_not_sealed_while_a_write_has_no_room(server, transport):
     for _ in range(2):
         with pytest.raises(OSError, match="No space left"):
             list(disk.changes())
+
+
+def test_writes_that_find_no_room_are_read_back_and_stored_once_there_is_some(volumes, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    disk, model = overlay.Overlay(volumes, 8 * SECTOR, tmp_path / "upper"), bytearray(8 * SECTOR)
+
+    def write(offset, data):
+        disk.write(offset, data)
+        model[offset : offset + len(data)] = data
+
+    write(0, b"a" * 4 * SECTOR)
+    with monkeypatch.context() as full:
+        full.setattr(overlay, "write_all", refuse)
+        write(SECTOR, b"b" * 5 * SECTOR)
+        write(2 * SECTOR, bytes(SECTOR))
+        write(5 * SECTOR + 7, b"c" * SECTOR)
+        assert disk.read(0, disk.size) == model and disk.read(3 * SECTOR, SECTOR) == b"b" * SECTOR
+        with pytest.raises(OSError, match="No space"):
+            disk.written()
+    assert disk.written().tolist() == [*range(7)] and not disk.backlog_bytes
+    assert (tmp_path / "upper").read_bytes() == model[: 7 * SECTOR]
+    disk.close()
 
 
 def test_a_disk_that_failed_a_read_cannot_be_sealed(volumes, server, tmp_path, transport):

@@ -134,10 +134,8 @@ async def _disk(
 
 async def _unpack(session: BuildSession, layer: images.ImageLayer, guest: GuestClient) -> None:
     with session.scratch() as stored, session.scratch() as plain:
-        await _write(session, layer.fetch(), stored, _progress(session.log, "fetched", layer.size))
-        size = await _write(
-            session, images.verified(tars.decompressed(stored), layer.diff_id), plain, _progress(session.log)
-        )
+        await _write(layer.fetch(), stored, _progress(session.log, "fetched", layer.size))
+        size = await _write(images.verified(tars.decompressed(stored), layer.diff_id), plain, _progress(session.log))
         stored.close()
         if size:
             archive = await in_thread(lambda: tars.LenientTar(fileobj=plain))
@@ -155,7 +153,7 @@ async def _copied_layers(session: BuildSession, image: images.OciImage) -> list[
     files = []
     for layer in image.layers:
         chunks = images.verified(layer.fetch(), layer.diff_id)
-        await _write(session, chunks, file := session.scratch(), _progress(session.log, "copied", layer.size))
+        await _write(chunks, file := session.scratch(), _progress(session.log, "copied", layer.size))
         files.append({"digest": layer.diff_id, "file": file.name})
     return files
 
@@ -164,13 +162,11 @@ async def _plain(session: BuildSession, file: IO[bytes]) -> IO[bytes]:
     if not tars.is_compressed(file.read(16)):
         return file
     file.seek(0)
-    await _write(session, tars.decompressed(file), plain := session.scratch(), _progress(session.log))
+    await _write(tars.decompressed(file), plain := session.scratch(), _progress(session.log))
     return plain
 
 
-async def _write(
-    session: BuildSession, chunks: Iterator[bytes], file: IO[bytes], progress: Callable[[int], None]
-) -> int:
+async def _write(chunks: Iterator[bytes], file: IO[bytes], progress: Callable[[int], None]) -> int:
     """A little at a time, so that it can be cancelled. Leaves the file at its start, and returns its size."""
 
     def some() -> int:
@@ -182,7 +178,6 @@ async def _write(
 
     while written := await in_thread(some):
         progress(written)
-        session.context.bytes.require_room(session.project, file.tell())
     size = file.tell()
     await in_thread(file.seek, 0)
     return size

@@ -6,7 +6,6 @@ Such a node holds a disk and no memory of its own: its snapshot is a bare guest'
 
 import hashlib
 import os
-import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
@@ -20,6 +19,7 @@ from treesearch.builds.shared import Make, SharedWork
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest
 from treesearch.guest.client import GuestClient
+from treesearch.lineage import new_id
 from treesearch.lineage.nodes import NewNode
 from treesearch.lineage.templates import HIDDEN, TemplateRow
 from treesearch.models.actions import ActionOptions
@@ -68,7 +68,8 @@ class BuildSession:
 
     def scratch(self) -> IO[bytes]:
         """Gone once it is closed, the build ends or the server starts again."""
-        return self._resources.enter_context(tempfile.NamedTemporaryFile(dir=self.context.settings.data_dir / "run"))
+        path = self.context.settings.data_dir / "run" / new_id()
+        return self._resources.enter_context(self.context.bytes.scratch(self.project, path, temporary=True))
 
     def with_options(self, inherited: MachineConfig) -> MachineConfig:
         chosen = self.options.model_dump(include={"vcpus", "memory_mib", "disk_mib"}, exclude_none=True)

@@ -35,10 +35,9 @@ class Uploads:
         path = self._folder / new_id()
         earlier = sum((self._folder / upload).stat().st_size for owner, upload in self._waiting if owner == project)
         try:
-            with translating(), path.open("wb") as file:
+            with translating(), self._context.bytes.scratch(project, path, earlier) as file:
                 async for chunk in chunks:
                     await in_thread(file.write, chunk)
-                    self._context.bytes.require_room(project, earlier + file.tell())
                     if file.tell() > MAX_UPLOAD:
                         raise TooLarge(f"an upload is limited to {MAX_UPLOAD >> 30} GiB")
         except BaseException:

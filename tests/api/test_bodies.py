@@ -1,5 +1,7 @@
 """Whatever a body's shape, the server's memory follows its size."""
 
+import asyncio
+import gzip
 import json
 import re
 import socket
@@ -15,6 +17,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from api import rest
 from api.e2b import builds, hosts, sandboxes, templates
+from api.e2b.dataplane.connect_rpc import RpcCall
+from api.e2b.dataplane.transfers import _decoded
+from api.exchange import Exchange
 from api.middleware.body import JsonRoute
 from api.web import tokens
 from tests.servers import Server
@@ -109,6 +114,29 @@ def test_e2bs_data_plane_counts_values_too(measured, route):
     reply, grown = measured.growth(lambda: measured.send(f"POST {route}", frame + body, **headers))
     assert b"JSON values" in reply.content and grown < 20 * len(body)
     measured.send(f"DELETE /sandboxes/{made['sandboxID']}", "")
+
+
+@pytest.mark.parametrize(
+    ("read", "body"),
+    [(_decoded, gzip.compress(bytes(10 * MIB))), (lambda exchange: RpcCall(exchange).frames(), bytes(5 * 200))],
+    ids=["gzip", "frames"],
+)
+def test_one_piece_of_a_stream_does_not_keep_the_event_loop(read, body):
+    async def receive():
+        return {"type": "http.request", "body": body}
+
+    async def consume():
+        async for _ in read(Exchange({"type": "http", "headers": [(b"content-encoding", b"gzip")]}, receive, None)):
+            pass
+
+    async def turns_meanwhile():
+        reading, turns = asyncio.create_task(consume()), 0
+        while not reading.done():
+            turns += await asyncio.sleep(0, 1)
+        await reading
+        return turns
+
+    assert asyncio.run(turns_meanwhile()) > 100
 
 
 def test_what_trainers_bring_is_within_the_limits(measured):

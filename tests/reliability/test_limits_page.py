@@ -41,6 +41,7 @@ def in_the_code():
         ".models.grading:Grader",
     )
     options, diff, history = ".models.templates:Options", ".service.diff:", ".sandboxes.history:"
+    project_name = TypeAdapter(value(".models.projects:ProjectName")).json_schema()["pattern"]
     return {
         "A JSON body": [sizes + "MAX_BODY"],
         "[Values]": [sizes + "FREE_VALUES", sizes + "MAX_VALUES"],
@@ -75,6 +76,7 @@ def in_the_code():
         "Files under": [".guest.scanner:MAX_ENTRIES"],
         "A diff": [diff + "MAX_LISTED", diff + "MAX_READ", value(diff + "MAX_TEXT") + 1, diff + "MAX_PATCH"],
         "A name": [bound(".models.fields:Name")],
+        "A project's name": [max(n for n in range(1000) if re.fullmatch(project_name, "a" * n))],
         "A key": [bound(".models.fields:Key")],
         "A node's or": [".models.fields:MAX_METADATA"],
         "The trainer's": [requests + "MAX_TRAINER_STATE"],
@@ -83,6 +85,7 @@ def in_the_code():
         "Paths that a link": [bound(requests + "Link", "paths")],
         "Open leases": [".lineage.leases:_MOST_LEASES"],
         "A page of": [bound("api.rest.trees:Limit")],
+        "The bytes in a page": [".lineage.nodes:PAGE_BYTES"],
         "A wait for": None,
         "Trees in": [bound(".exports.exporter:Export", "group")],
         "A network's": [bound(".models.network:Network", "allow")],
@@ -94,6 +97,7 @@ def in_the_code():
         "A task's": [".tasks.files:_MAX_BYTES", value(actions + "MAX_FILES") - 1],
         "A sandbox's `env`": [bound(".models.lifetime:Variables"), bound(".models.lifetime:_Text")],
         "Actions that a checkpoint": [history + "MAX_STEPS", history + "MAX_TEXT"],
+        "The keys that": [".lineage.command_keys:MAX_KEYS", ".lineage.command_keys:MAX_RESULT_BYTES"],
         "An uploaded file": [".sandboxes.files:_MAX_RECORDED"],
         "Connections to a sandbox": ["envd.guest.tunnels:_MAX_TUNNELS"],
         "A machine": [bound(options, "vcpus"), bound(options, "memory_mib") * MIB, bound(options, "disk_mib") * MIB],

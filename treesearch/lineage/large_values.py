@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import zstandard
+from pydantic_core import from_json
 
 from treesearch.lineage.database import AMONG, Database, Row, listed
 from treesearch.models.formatting import LABEL_LENGTH, label
@@ -70,7 +71,7 @@ def packed(field: str, value: str | Packed | None) -> str | Packed | None:
     """JSON as it is stored. The event loop may be waiting, so the level is the quickest."""
     if isinstance(value, str) and len(value) >= LARGE:
         data = bytes(memoryview(zstandard.compress(value.encode(), 1)))  # zstandard's own keeps room for the input.
-        return Packed(data, json.dumps(_summary(field, json.loads(value))))
+        return Packed(data, json.dumps(_summary(field, from_json(value))))
     return value
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from storage.errors import NewerFormat
 from treesearch.errors import Damaged, Incompatible, InvalidRequest, NodeLost, NodePruned, NotFound
@@ -151,7 +152,7 @@ class NodeTable:
         texts = {
             "action": json.dumps(new.action),
             "observation": new.observation.model_dump_json() if new.observation else "null",
-            "metadata": json.dumps(options.metadata or {}),
+            "metadata": to_json(options.metadata or {}).decode(),
         }
         self._db.insert(
             "node_payloads",
@@ -230,4 +231,4 @@ def merged(stored: str, changes: dict[str, Any] | None) -> str:
     whole = {} if changes is None else json.loads(stored) | changes
     if json_size(whole) > MAX_METADATA:
         raise InvalidRequest(f"metadata is limited to {MAX_METADATA >> 20} MiB of JSON in all; clear some first")
-    return json.dumps(whole)
+    return to_json(whole).decode()

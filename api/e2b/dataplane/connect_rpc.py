@@ -78,6 +78,7 @@ class RpcCall:
                     break
                 yield bytes(unread[_FRAME.size : end])
                 del unread[:end]
+                await asyncio.sleep(0)  # One piece may hold 50,000 messages.
         if unread:
             raise InvalidRequest("the request ends in the middle of a message")
 

@@ -63,6 +63,17 @@ def test_a_node_made_on_one_host_is_expanded_on_another_with_its_process_alive(h
     assert read.observation.stdout == "300000\n"
 
 
+def test_a_projects_quota_of_vms_holds_over_all_hosts(client, tree):
+    client.create_project("one-vm", max_vms=1)
+    with treesearch.Client(client.url, client.create_key("one-vm").key) as member:
+        with pytest.raises(treesearch.NotFound):
+            member.node(tree.root.id)
+        children = member.tree().root.expand(["date +%s.%N; sleep 1; date +%s.%N"] * 2)
+    first, second = sorted([*map(float, child.observation.stdout.split())] for child in children)
+    assert first[1] < second[0] and all(child.uploaded for child in children)
+    client.delete_project("one-vm", force=True)
+
+
 def test_work_stays_where_its_parent_is_hot_and_spills_when_that_host_is_busy(harness, tree):
     node = witness.started(tree.root)
     for _ in range(3):

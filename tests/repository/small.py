@@ -32,10 +32,10 @@ def _written(service, manifest, start, end):
         return manifest.model_copy(update={"disk": disk, "state": lease.put([os.urandom(99)])}), lease.digests
 
 
-async def plant(service, name="work"):
+async def plant(service, name="work", project="default"):
     async with service.lineage.writing():
         service.lineage.templates.add("small", "1", *_written(service, BLANK, 0, 2048), derived=False)
-    return await service.trees.open("default", OpenTree(name=name, template="small"))
+    return await service.trees.open(project, OpenTree(name=name, template="small"))
 
 
 async def grow(service, parent, start=0, end=8):

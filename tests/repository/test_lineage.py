@@ -7,7 +7,8 @@ import pytest
 from storage.errors import Unavailable
 from storage.repository.logs import Logs
 from tests.repository.small import disk, grow, plant
-from treesearch.errors import Damaged
+from treesearch.errors import Damaged, NotFound
+from treesearch.models.projects import NewProject
 from treesearch.models.requests import Backup, OpenTree, PruneNode, UpdateNode
 from treesearch.replication import replicator
 
@@ -108,3 +109,23 @@ async def test_a_node_with_a_lost_layer_is_never_called_uploaded(new_service, tm
         await service.replicator.wait(broken, 120)
     await service.pruner.prune_node(broken, PruneNode())
     await saved(service, sound)
+
+
+async def test_each_project_finds_only_its_own_trees(new_service, tmp_path):
+    first, second = [await new_service(name, shared=True) for name in ("first", "second")]
+    for service, project in ((first, "vision"), (second, "vision"), (second, "speech")):
+        await service.projects.create(NewProject(name=project))
+    trees = {project: await plant(first, "same", project) for project in ("default", "vision")}
+    for tree in trees.values():
+        await saved(first, tree.root)
+
+    assert len([*(tmp_path / "shared/trees").glob("*/*")]) == 1  # All that a release without projects lists.
+    for outsider in ("default", "speech"):
+        with pytest.raises(NotFound):
+            await second.trees.resolve(outsider, trees["vision"].id)
+    assert [tree.id for tree in await second.trees.all("vision")] == [trees["vision"].id]
+    await second.projects.delete("vision", force=True)
+    await second.collector.collect()
+    assert [path for path in (tmp_path / "shared/projects").rglob("*") if path.is_file()] == []
+    assert await second.trees.resolve("default", "same") == trees["default"].id
+    assert disk(second, trees["default"].root) == disk(first, trees["default"].root)

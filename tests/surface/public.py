@@ -140,13 +140,18 @@ def variables():
 
 
 @cache
-def openapi() -> dict[str, Any]:
+def application():
     async def describe(folder):
         async with Service.open(Settings(data_dir=folder, repository=None), with_vms=False) as service:
-            return create_app(service, Keys(service.projects, "key")).openapi()
+            return create_app(service, Keys(service.projects, "key"))
 
     with tempfile.TemporaryDirectory() as folder:
         return asyncio.run(describe(Path(folder)))
+
+
+@cache
+def openapi() -> dict[str, Any]:
+    return application().openapi()
 
 
 def routes():

@@ -222,3 +222,15 @@ def test_keeping_only_the_disk_reboots(client):
         sandbox.pause(mode="filesystem")
         assert shell(client, sandbox.connect(request_timeout=600), probe) == "disk\n1\n1\n"
         e2b.Sandbox.delete_snapshot(snapshot.snapshot_id)
+
+
+def test_a_projects_key_has_sandboxes_of_its_own(client, shared_sandbox, monkeypatch):
+    client.create_project("e2b")
+    monkeypatch.setenv("E2B_API_KEY", client.create_key("e2b").key)
+    try:
+        sandbox = e2b.Sandbox.create()
+        assert sandbox.is_running() and sandbox.commands.run("echo hi").stdout == "hi\n"
+        assert [each.sandbox_id for each in e2b.Sandbox.list().next_items()] == [sandbox.sandbox_id]
+        assert not e2b.Sandbox.kill(shared_sandbox.sandbox_id) and shared_sandbox.is_running()
+    finally:
+        client.delete_project("e2b", force=True)

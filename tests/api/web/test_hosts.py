@@ -5,6 +5,7 @@ import socket
 import pytest
 from playwright.sync_api import expect
 
+import treesearch
 from tests.api.hosts import host
 
 pytestmark = pytest.mark.slow
@@ -62,3 +63,16 @@ def test_a_large_cluster_with_a_host_down(page, tree):
     hosts.append(host("back", "down"))
     expect(names).to_have_text(["back"])
     expect(page.locator(".live")).to_have_text("live")
+
+
+def test_a_projects_limited_link_shows_one_tree_and_no_hosts(page, client):
+    client.create_project("browsed")
+    with treesearch.Client(client.url, client.create_key("browsed").key) as member:
+        member.tree("hidden")
+        page.goto(member.tree("shown").browser_url(read_only=True, limited=True))
+    expect(page.locator(".ring")).to_be_visible()
+    expect(page.locator("#account")).to_contain_text("browsed")
+    page.locator(".brand").click()
+    expect(page.locator("tbody a")).to_have_text(["shown"])
+    expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(["Trees"])
+    client.delete_project("browsed", force=True)

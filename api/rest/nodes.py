@@ -13,7 +13,7 @@ from api.rest.sandboxes import FilePath, Sandboxes
 from treesearch.models.actions import GuestPath
 from treesearch.models.grading import Grade, Grader
 from treesearch.models.records import Diff, NodeRecord, Pruned
-from treesearch.models.requests import Backup, Branch, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode
+from treesearch.models.requests import Backup, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode
 
 router = APIRouter(route_class=JsonRoute, tags=["nodes"])
 
@@ -55,7 +55,7 @@ async def get_node(service: TheService, id: NodeId) -> NodeRecord:
 
 
 @router.post("/nodes/{id}/branch")
-async def branch(service: TheService, _: Project, id: NodeId, body: Branch) -> Sandboxes:
+async def branch(service: TheService, _: Project, id: NodeId, body: Forks) -> Sandboxes:
     """Fork the node into live sandboxes: all of them, or none. Hanging up cancels it."""
     return Sandboxes(sandboxes=await service.sandboxes.branch(id, body.count, body.private, body.key))
 

@@ -15,7 +15,7 @@ from treesearch.models.actions import Action, Observation
 from treesearch.models.lifetime import Lifetime, SandboxOptions, Snapshot
 from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
-from treesearch.models.requests import KeyedForks, Private, Rollback, StartKey
+from treesearch.models.requests import Forks, Private, Rollback, StartKey
 from treesearch.sandboxes import SandboxRow, SandboxSpec
 from treesearch.sandboxes.files import write_file
 
@@ -92,9 +92,9 @@ async def update_sandbox(service: TheService, id: SandboxId, body: Lifetime) -> 
 
 
 @router.post("/sandboxes/{id}/fork")
-async def fork(service: TheService, id: SandboxId, body: KeyedForks) -> Sandboxes:
+async def fork(service: TheService, id: SandboxId, body: Forks) -> Sandboxes:
     """Capture the sandbox once and start copies of it: all of them, or none."""
-    return Sandboxes(sandboxes=await service.sandboxes.fork(id, body.count, body.key))
+    return Sandboxes(sandboxes=await service.sandboxes.fork(id, body.count, body.key, body.private))
 
 
 @router.post("/sandboxes/{id}/snapshots")

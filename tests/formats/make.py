@@ -20,15 +20,17 @@ import numpy as np
 import treesearch
 from storage.sectors import SECTOR, Delta
 from storage.store import BlobPin
-from tests.formats.observing import hashes, server_as_seen
+from tests.formats.observing import hashes, project_as_seen, server_as_seen
 from tests.repository.small import BLANK
 from tests.storage.helpers import applied
+from treesearch.lineage.command_keys import KeyedCommand
 from treesearch.lineage.database import FORMAT, new_id
 from treesearch.lineage.nodes import NewNode
 from treesearch.lineage.sandboxes import SandboxSpec
 from treesearch.models.actions import Observation, Patch, Run, Sequence, Session, Write
 from treesearch.models.lifetime import SandboxOptions
 from treesearch.models.network import Network
+from treesearch.models.projects import NewKey, NewProject
 from treesearch.models.records import Budget, Size, Timings
 from treesearch.models.requests import Backup, OpenTree, PruneNode, TrainerState, TreeSettings, UpdateNode
 from treesearch.models.templates import FromNode
@@ -89,7 +91,9 @@ async def search(sample):
         )
         good = await grow(root, greeting, Observation.of(b"hi\n\xff", b"warning"), memory=range(0, 2048, 97))
         bad = await grow(root, Write(write={"/f": "text"}), Observation(exit_code=1, timed_out=True, truncated=True))
-        twin = await grow(good, Session(session="python", input="1 + 1"), Observation(stdout="2\n", restarted=True))
+        twin = await grow(
+            good, Session(session="python", input="1 + 1"), Observation(stdout="2\n" * 9000, restarted=True)
+        )
         leaf = await grow(
             good, Sequence(sequence=[Patch(patch="--- a\n"), Run(run="true")]), Observation(exit_codes=[0, 0])
         )
@@ -130,10 +134,18 @@ async def sandbox(sample):
         records.ephemeral.add_root(tree.root, tree.id, box)
         records.ephemeral.add(paused, tree.id, box)
         records.snapshots.put("default", "named", tree.id, paused, box, reboot=False)
+        records.keys.add(box, paused, [KeyedCommand("turn 1", "0" * 64)])
+
+
+async def project(service):
+    """Another project, whose tree has the name of one in the default. Returns its key."""
+    await service.projects.create(NewProject(name="vision", max_vms=2, max_bytes=1 << 30))
+    await service.trees.open("vision", OpenTree(name="search"))
+    return (await service.projects.create_key("vision", NewKey(label="laptop"))).key
 
 
 async def write(folder):
-    """Returns the hashes of each ready node's bytes."""
+    """Returns the hashes of each ready node's bytes, and a project's key."""
     settings = Settings(data_dir=folder / "data", repository=str(folder / "repository"))
     async with Service.open(settings, with_vms=False) as service:
         sample, nodes = Sample(service), service.lineage.nodes
@@ -144,7 +156,8 @@ async def write(folder):
         async with service.archives.archive(service.lineage.trees.named("default", "search")) as archive:
             shutil.copy(archive, folder / "search.tar.zst")
         await sandbox(sample)
-        return {node: hashes(*sample.machines[each.state]) for node, each in nodes.manifests(nodes.ready()).items()}
+        key, manifests = await project(service), nodes.manifests(nodes.ready())
+        return {node: hashes(*sample.machines[each.state]) for node, each in manifests.items()}, key
 
 
 def portable(member):
@@ -159,13 +172,14 @@ def main():
         sys.exit(f"{target} exists. If format {FORMAT} was never released, delete it first; if it was, raise FORMAT.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        snapshots = asyncio.run(write(folder))
+        snapshots, key = asyncio.run(write(folder))
         target.mkdir()
         with tarfile.open(target / "stored.tar.xz", "w:xz") as tar:
             for name in ("data", "repository", "search.tar.zst"):
                 tar.add(folder / name, name, filter=portable)
         with treesearch.local(folder / "data", repository=folder / "repository") as client:
             expected = {"server": server_as_seen(client), "snapshots": snapshots}
+            expected["projects"] = {key: project_as_seen(client, key)}
     (target / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 
+import treesearch
 from tests.storage.helpers import contents
 from treesearch.service import Service
 from treesearch.settings import Settings
@@ -31,6 +32,11 @@ def server_as_seen(client):
         "sandboxes": [each.model_dump() for each in client.sandboxes()],
         "snapshots": [each.model_dump() for each in client.snapshots()],
     }
+
+
+def project_as_seen(client, key):
+    with treesearch.Client(client.url, key) as member:
+        return server_as_seen(member) | {"projects": [each.model_dump() for each in member.projects()]}
 
 
 async def snapshots_as_read(data_dir, repository):

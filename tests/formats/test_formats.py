@@ -13,7 +13,7 @@ import pytest
 import treesearch
 from storage import archive
 from storage.repository import layout
-from tests.formats.observing import server_as_seen, snapshots_as_read, tree_as_seen
+from tests.formats.observing import project_as_seen, server_as_seen, snapshots_as_read, tree_as_seen
 from tests.repository.test_archives import edited, last, members, pack
 from tests.servers import cli
 from treesearch.lineage import Lineage, database
@@ -79,6 +79,8 @@ async def test_a_data_directory_is_listed_exported_checked_read_and_pruned(expec
 
     with treesearch.local(data, repository=repository) as client:
         assert as_far_as(expected["server"], server_as_seen(client)) == expected["server"]
+        for key, then in expected.get("projects", {}).items():
+            assert as_far_as(then, project_as_seen(client, key)) == then
         tree = client.get_tree("search")
         nodes = list(tree.nodes())
         assert all(row["uploaded"] for row in tree.export_rows())

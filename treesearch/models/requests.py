@@ -47,7 +47,7 @@ class Expand(Request):
 
 Private = Annotated[
     bool | None,
-    Field(description="Whether traffic to its ports needs a token. Unless given, only in a project that was made."),
+    Field(description="Whether traffic to its ports needs a token. Unless given, in every project but the default."),
 ]
 
 
@@ -61,18 +61,14 @@ class Batch(Request):
     id: Annotated[Key, Field(pattern=r"^[\w.-]+$")] | None = Field(None, description="A name to cancel it by.")
 
 
-class Forks(Request):
-    count: int = 1
-
-
 StartKey = Annotated[Key | None, Field(description="Per project. A retry under the same key gets the same sandboxes.")]
 
 
-class KeyedForks(Forks):
+class Forks(Request):
+    """`warm` makes no sandbox, so it heeds only `count`. A fork is as private as its original unless told otherwise."""
+
+    count: int = 1
     key: StartKey = None
-
-
-class Branch(KeyedForks):
     private: Private = None
 
 

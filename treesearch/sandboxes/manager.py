@@ -82,16 +82,26 @@ class SandboxManager:
         spec.request = f"branch {node} {count} {spec.is_private}"
         return _records(await self._start_once(spec, count, partial(self._start_many, node, spec), all_or_none=True))
 
-    async def fork(self, id: str, count: int, key: str | None = None) -> list[SandboxRecord]:
+    async def fork(
+        self, id: str, count: int, key: str | None = None, private: bool | None = None
+    ) -> list[SandboxRecord]:
         """All of them, or none."""
-        return _records(await self.fork_each(id, count, key=key, all_or_none=True))
+        return _records(await self.fork_each(id, count, key=key, private=private, all_or_none=True))
 
     async def fork_each(
-        self, id: str, count: int, timeout: float | None = None, key: str | None = None, all_or_none: bool = False
+        self,
+        id: str,
+        count: int,
+        timeout: float | None = None,
+        key: str | None = None,
+        private: bool | None = None,
+        all_or_none: bool = False,
     ) -> list[Outcome]:
         """Copies of it as it is now, from one capture. They have its options, and its timeout unless given one."""
         self._require_copies(count)
-        changes = {"first_timeout": timeout, "key": key, "request": f"fork {id} {count}"}
+        changes = {"first_timeout": timeout, "key": key, "request": f"fork {id} {count} {private}"}
+        if private is not None:
+            changes["private"] = private
 
         async def start(positions: list[int]) -> list[Outcome]:
             with ExitStack() as holds:

@@ -23,7 +23,7 @@ class AuthMiddleware:
         self._app, self._keys = app, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or not scope["path"].startswith("/v1/"):
+        if not scope["path"].startswith("/v1/"):
             return await self._app(scope, receive, send)
         try:
             access = scope.setdefault("state", {})["access"] = self._keys.identify(_credential(scope))

@@ -37,8 +37,6 @@ class CancellationMiddleware:
         self._app, self._requests = app, requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
         inbox, replied = asyncio.Queue[Message](_READ_AHEAD), False
 
         async def watch() -> None:

@@ -134,7 +134,7 @@ async def sandbox(sample):
         records.ephemeral.add_root(tree.root, tree.id, box)
         records.ephemeral.add(paused, tree.id, box)
         records.snapshots.put("default", "named", tree.id, paused, box, reboot=False)
-        records.keys.add(box, paused, [KeyedCommand("turn 1", "0" * 64)])
+        records.commands.add(box, paused, [KeyedCommand("turn 1", "0" * 64)])
 
 
 async def project(service):

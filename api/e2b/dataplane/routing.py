@@ -55,7 +55,7 @@ class DataPlaneMiddleware:
         self._app, self._service, self._keys = app, service, keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or not (address := _address(scope)):
+        if not (address := _address(scope)):
             await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             with suppress(OSError):  # The client has gone.

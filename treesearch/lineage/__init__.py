@@ -86,7 +86,6 @@ class Lineage:
         if (not path.exists() or path.stat().st_size < _SMALLEST) and any(path.parent.glob("store/blobs/*")):
             raise damaged(path, "it is missing or empty, though the store beside it has layers")
         self.make_room()
-        try:
-            return Database(path)
-        finally:
-            self.keep_room()
+        db = Database(path)
+        self.keep_room()
+        return db

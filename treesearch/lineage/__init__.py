@@ -8,6 +8,7 @@ from sqlite3 import Error as DatabaseError
 from typing import TypeVar
 
 from storage.concurrency import in_thread
+from treesearch.errors import NoSpace
 from treesearch.lineage import compatibility
 from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.build_cache import BuildCacheTable
@@ -86,6 +87,9 @@ class Lineage:
         if (not path.exists() or path.stat().st_size < _SMALLEST) and any(path.parent.glob("store/blobs/*")):
             raise damaged(path, "it is missing or empty, though the store beside it has layers")
         self.make_room()
-        db = Database(path)
+        try:
+            db = Database(path)
+        except NoSpace as error:  # Nothing can be pruned until it opens.
+            raise NoSpace(f"{path} cannot be opened, since its disk is full; free a few MiB there") from error
         self.keep_room()
         return db

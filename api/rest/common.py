@@ -10,6 +10,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from treesearch.errors import NodePruned, NotFound, TreesearchError
+from treesearch.models.fields import EncodedJson
 from treesearch.models.records import NodeRecord
 
 JSON_LINES = "application/x-ndjson"
@@ -34,7 +35,11 @@ class Failed(BaseModel):
 
 
 def outcome(result: NodeRecord | TreesearchError) -> Made | Failed:
-    return Made(node=result) if isinstance(result, NodeRecord) else Failed(error=Failure.of(result))
+    if not isinstance(result, NodeRecord):
+        return Failed(error=Failure.of(result))
+    if isinstance(result.metadata, EncodedJson):
+        result = result.model_copy(update={"metadata": json.loads(result.metadata)})
+    return Made(node=result)
 
 
 def lines_of(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]:

@@ -36,10 +36,10 @@ class Lease(BaseModel):
     id: str
 
 
-@router.post("/nodes/{id}/expand")
-async def expand(service: TheService, id: NodeId, body: Expand) -> Results:
+@router.post("/nodes/{id}/expand", response_model=Results)
+async def expand(service: TheService, id: NodeId, body: Expand) -> Response:
     """Fork the node once per action, run each, and capture each as a child. Hanging up cancels those with no key."""
-    return Results(results=[*map(outcome, await service.expander.expand(id, body.actions))])
+    return await listing("results", map(outcome, await service.expander.expand(id, body.actions)))
 
 
 @router.get("/nodes")

@@ -5,6 +5,7 @@ import gzip
 import json
 import re
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -20,9 +21,11 @@ from api.e2b import builds, hosts, sandboxes, templates
 from api.e2b.dataplane.connect_rpc import RpcCall
 from api.e2b.dataplane.transfers import _decoded
 from api.exchange import Exchange
-from api.middleware.body import JsonRoute
+from api.middleware import json_parser
+from api.middleware.body import JsonRoute, bounded
 from api.web import tokens
 from tests.servers import Server
+from treesearch.errors import InvalidRequest
 from treesearch.models import sizes
 from treesearch.models.requests import Expand
 
@@ -37,6 +40,7 @@ def repeated(template, item, size):
     return template.replace("@", ",".join(items)).encode()
 
 
+MARKS = b"", b" ", b",", b":", b'"', b"[", b"]", b"{", b"}", b"\\", b"0", b"\\u0000", b"NaN", b"e999"
 STEPS = '{"sequence":[' + ",".join(['"a"'] * 1000) + "]}"
 FILES = json.dumps({"write": {str(at): {"text": ""} for at in range(1000)}})
 SHAPES = {
@@ -146,6 +150,50 @@ def test_what_trainers_bring_is_within_the_limits(measured):
     item = json.dumps({"node": "0" * 16, "action": {"run": "true", "metadata": tokens}})
     body = repeated('{"items":[@]}', item, sizes.MAX_BODY - 100)
     assert not sizes.has_more_values(body, sizes.most_values(len(body)))
+
+
+def test_a_regrade_costs_a_small_multiple_of_its_body(measured):
+    body = repeated('{"nodes":{@}}', '"0123456789#":{"reward":0.5,"estimate":0.5,"terminal":null}', 6 * MIB)
+    reply, grown = measured.growth(lambda: measured.send("POST /v1/trees/none/regrade", body))
+    assert reply.status_code == 404 and grown < 10 * len(body)
+
+
+def test_metadata_is_never_all_held_parsed_and_comes_back_whole(measured):
+    root, metadata = measured.client.tree().root, {"ids": [*range(1000, 9000)] * 10, "label": "é"}
+    actions = [{"noop": True, "key": str(at), "metadata": metadata} for at in range(16)]
+    body = json.dumps({"actions": actions}, separators=(",", ":"))
+    for _ in ("made", "retried"):
+        reply, grown = measured.growth(lambda: measured.send(f"POST /v1/nodes/{root.id}/expand", body))
+        assert [result["node"]["metadata"] for result in reply.json()["results"]] == [metadata] * 16
+        assert grown < 8 * len(body)
+    items = [{"node": root.id, "action": action} for action in actions[:2]]
+    lines = measured.send(BATCH, json.dumps({"items": items})).text.splitlines()
+    assert [json.loads(line)["node"]["metadata"] for line in lines] == [metadata] * 2
+    too_large = json.dumps({"actions": [{"noop": True, "metadata": {"a": "a" * 4 * MIB}}]})
+    assert "metadata is limited" in measured.send(EXPAND, too_large).json()["message"]
+
+
+@pytest.mark.parametrize("piece", [2, 7, 40])
+def test_parsing_in_pieces_takes_and_refuses_what_parsing_whole_does(monkeypatch, piece):
+    def parsed(text, size):
+        monkeypatch.setattr(json_parser, "PIECE", size)
+        with suppress(InvalidRequest):
+            return [json_parser.parse_json(text)]
+
+    good = json.dumps({"a": [1, -2.5e-9, {"b,": ['"]\\', None, [], {}]}, [[True]]], "é": " x ", "c": {"d": 0}}).encode()
+    texts = [good[:at] + new + good[at + cut :] for at in range(len(good)) for cut in (0, 1) for new in MARKS]
+    texts += [b"[" * depth + b"1,2" + b"]" * depth for depth in (64, 65, 1000)]
+    assert parsed(good, piece) == [json.loads(good)]
+    assert [text for text in texts if parsed(text, piece) != parsed(text, MIB)] == []
+
+
+async def test_a_body_does_not_wait_for_a_much_larger_one():
+    may_end = threading.Event()
+    large = asyncio.create_task(bounded(lambda _: may_end.wait(60), bytes(8 * MIB)))
+    await asyncio.sleep(0)
+    assert await bounded(len, bytes(MIB)) == MIB and not large.done()
+    may_end.set()
+    await large
 
 
 def routes_with_bodies():

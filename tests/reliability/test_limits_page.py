@@ -45,8 +45,8 @@ def in_the_code():
     return {
         "A JSON body": [sizes + "MAX_BODY"],
         "[Values]": [sizes + "FREE_VALUES", sizes + "MAX_VALUES"],
-        "Nesting": ["api.middleware.body:MAX_DEPTH"],
-        "Names in": ["api.middleware.body:MAX_NAMES"],
+        "Nesting": ["api.middleware.json_parser:MAX_DEPTH"],
+        "Names in": ["api.middleware.json_parser:MAX_NAMES"],
         "Actions in a request": [sizes + "MAX_ACTIONS"],
         "Items in": [requests + "MAX_BATCH"],
         "Forks of": [default("max_forks")],

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import zstandard
 from pydantic_core import from_json
@@ -71,7 +71,7 @@ def packed(field: str, value: str | Packed | None) -> str | Packed | None:
     """JSON as it is stored. The event loop may be waiting, so the level is the quickest."""
     if isinstance(value, str) and len(value) >= LARGE:
         data = bytes(memoryview(zstandard.compress(value.encode(), 1)))  # zstandard's own keeps room for the input.
-        return Packed(data, json.dumps(_summary(field, from_json(value))))
+        return Packed(data, json.dumps(_summary(field, value)))
     return value
 
 
@@ -85,8 +85,9 @@ def whole(row: Row) -> dict[str, str]:
     return {field: unpacked(row[f"packed_{field}"], row[field]) for field in FIELDS}
 
 
-def _summary(field: str, value: Any) -> Row:
+def _summary(field: str, text: str) -> Row:
     if field == "action":
-        return {"run": label(value)}
+        return {"run": label(from_json(text))}
+    value = from_json(text) if any(f'"{key}"' in text for key in _QUERIED) else {}  # Parsing takes far longer.
     kept = {key: value[key] for key in _QUERIED if key in value and isinstance(value[key], str | int)}
     return {key: each[:LABEL_LENGTH] if isinstance(each, str) else each for key, each in kept.items()}

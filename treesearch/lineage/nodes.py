@@ -18,7 +18,7 @@ from treesearch.lineage.large_values import PACKED, LargeValues, packed_column, 
 from treesearch.lineage.leases import LeaseTable
 from treesearch.lineage.listing import Listing
 from treesearch.models.actions import ActionOptions, Observation
-from treesearch.models.fields import MAX_METADATA
+from treesearch.models.fields import MAX_METADATA, EncodedJson, encoded
 from treesearch.models.records import NodeRecord, Size, Timings
 from treesearch.models.sizes import json_size
 from vmm.manifest import Manifest, newer_format
@@ -77,9 +77,14 @@ class NodeTable:
         rows = self._db.rows(f"select id, manifest from {JOINED} where id {AMONG}", listed(nodes))
         return {row["id"]: read_manifest(row["manifest"]) for row in rows}
 
-    def get(self, node: str) -> NodeRecord:
+    def get(self, node: str, keep_encoded: bool = False) -> NodeRecord:
+        """With `keep_encoded`, its metadata is `EncodedJson`, which whoever sends the record on has to parse."""
         row = self._row(WHOLE, node)
-        return self._record(row | whole(row))
+        row |= whole(row)
+        if not keep_encoded:
+            return self._record(row)
+        metadata = EncodedJson(row["metadata"].encode())
+        return self._record(row | {"metadata": "{}"}).model_copy(update={"metadata": metadata})
 
     def children(self, node: str) -> Listing[NodeRecord]:
         """Oldest first."""
@@ -97,9 +102,9 @@ class NodeTable:
                 return nodes, row["seq"]
         return nodes, None
 
-    def by_key(self, tree: str, key: str) -> NodeRecord | None:
+    def by_key(self, tree: str, key: str, keep_encoded: bool = False) -> NodeRecord | None:
         node = self._db.value("select id from nodes where tree = ? and key = ?", tree, key)
-        return self.get(node) if node else None
+        return self.get(node, keep_encoded) if node else None
 
     def is_uploaded(self, node: str) -> bool:
         return bool(self._row("seq <= saved_seq as saved from nodes left join saved_trees using (tree)", node)["saved"])
@@ -152,7 +157,7 @@ class NodeTable:
         texts = {
             "action": json.dumps(new.action),
             "observation": new.observation.model_dump_json() if new.observation else "null",
-            "metadata": to_json(options.metadata or {}).decode(),
+            "metadata": encoded(options.metadata or {}).decode(),
         }
         self._db.insert(
             "node_payloads",

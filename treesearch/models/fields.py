@@ -1,12 +1,13 @@
 """The building blocks of requests and records, with their limits."""
 
+from collections.abc import Callable
 from itertools import islice
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
-from pydantic_core import CoreSchema
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, WrapValidator, model_validator
+from pydantic_core import CoreSchema, to_json
 
-from treesearch.models.sizes import json_size
+from treesearch.models.sizes import unescaped_size
 
 MAX_METADATA = 4 << 20
 _MORE_THAN_ANY_HAS = 64
@@ -47,10 +48,19 @@ class Record(BaseModel):
     """Something the server tells. Unknown fields are ignored, so that an old client can use a new server."""
 
 
-def _within_limit(metadata: dict[str, Any]) -> dict[str, Any]:
-    if json_size(metadata) > MAX_METADATA:
+class EncodedJson(bytes):
+    """An action's metadata in a large request, kept as compact JSON. Parsed, it would take up to 20 times the room."""
+
+
+def _within_limit(given: Any, validate: Callable[[Any], Any]) -> Any:
+    metadata = given if isinstance(given, EncodedJson) else validate(given)
+    if unescaped_size(encoded(metadata)) > MAX_METADATA:
         raise ValueError(f"metadata is limited to {MAX_METADATA >> 20} MiB of JSON; keep bulky data in a file")
     return metadata
+
+
+def encoded(metadata: dict[str, Any] | EncodedJson) -> bytes:
+    return metadata if isinstance(metadata, EncodedJson) else to_json(metadata)
 
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -59,4 +69,4 @@ Score = Annotated[Finite, Field(ge=-1e100, le=1e100)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Key = Annotated[str, Field(min_length=1, max_length=256)]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]
-Metadata = Annotated[dict[str, Any], AfterValidator(_within_limit)]
+Metadata = Annotated[dict[str, Any], WrapValidator(_within_limit)]

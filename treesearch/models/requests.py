@@ -1,9 +1,9 @@
 """The bodies of the API's requests, other than a bare action."""
 
 import base64
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from treesearch.models.actions import Action, Command, Environment, few_actions
 from treesearch.models.fields import Count, Finite, Key, Metadata, Name, Request, Score
@@ -94,9 +94,22 @@ class NewScore(Request):
     terminal: Ending | None
 
 
+class _SmallScore(NamedTuple):
+    reward: float | None
+    estimate: float
+    terminal: Ending | None
+
+
+def _small(new: NewScore) -> _SmallScore:
+    """The same fields in an eighth of a model's room, since a regrade has one for each node of a tree."""
+    return _SmallScore(new.reward, new.estimate, new.terminal)
+
+
 class Regrade(Request):
     name: Name = Field("reward", description="Any other name sets that one of `scores`, and nothing else.")
-    nodes: dict[str, NewScore] = Field(description="By id. Every other node of the tree loses this score.")
+    nodes: dict[str, Annotated[NewScore, AfterValidator(_small)]] = Field(
+        description="By id. Every other node of the tree loses this score."
+    )
 
 
 class TakeLease(Request):

@@ -53,5 +53,10 @@ def has_too_many_actions(items: Any) -> bool:
 
 def json_size(value: Any) -> int:
     """The bytes of its JSON in UTF-8, with no spaces, and with every character counted as itself, not as its escape."""
-    text = to_json(value).replace(b"\\\\", b"_")
+    return unescaped_size(to_json(value))
+
+
+def unescaped_size(text: bytes) -> int:
+    """`json_size`, of what `to_json` has made."""
+    text = text.replace(b"\\\\", b"_")
     return len(text) - text.count(b"\\") - 4 * text.count(b"\\u")

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from storage.concurrency import KeyedLock, gather_all, uncancellable
+from storage.concurrency import KeyedLock, gather_all, paced, uncancellable
 from treesearch.context import Context, outcome
 from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError
 from treesearch.guest.allowlist import require_allowed
@@ -12,6 +12,7 @@ from treesearch.guest.commands import require_started
 from treesearch.lineage.nodes import NewNode, NodeHeader
 from treesearch.lineage.projects import AccessScope
 from treesearch.models.actions import Action, Noop, Observation
+from treesearch.models.fields import EncodedJson
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Batch
 from treesearch.replication.barrier import UploadBarrier
@@ -63,7 +64,7 @@ class Expander:
             return result.id if isinstance(result, NodeRecord) else result
 
         async def results() -> AsyncIterator[tuple[int, Result]]:
-            for _ in tasks:
+            async for _ in paced(tasks):
                 task = await finished.get()
                 made = Cancelled("the batch was cancelled") if task.cancelled() else task.result()
                 try:
@@ -112,7 +113,7 @@ class Expander:
         if (key := action.key) is None:
             return await self._step(parent, action)
         async with self._key_locks[parent.tree, key]:
-            child = self._nodes.by_key(parent.tree, key)
+            child = self._nodes.by_key(parent.tree, key, _is_encoded(action))
             if child and (child.parent, child.action) != (parent.id, action.payload()):
                 raise Conflict(f"key {key!r} already names another action, which made node {child.id}; use a new key")
             await self._context.lineage.durable()
@@ -155,7 +156,7 @@ class Expander:
                 require_started(action, new.observation)
             async with self._context.lineage.writing():
                 self._nodes.header(parent.id).require_ready()
-                child = self._nodes.get(self._nodes.add(parent.tree, parent, new))
+                child = self._nodes.get(self._nodes.add(parent.tree, parent, new), _is_encoded(action))
                 reservation.close()
         finally:
             if pin:
@@ -167,6 +168,11 @@ class Expander:
             return child
         await self._barrier.wait(child.id)
         return child.model_copy(update={"uploaded": True})
+
+
+def _is_encoded(action: Action) -> bool:
+    """Then so is its node's metadata, since an expand holds all its results at once."""
+    return isinstance(action.metadata, EncodedJson)
 
 
 def _require_open(parent: NodeHeader) -> None:

@@ -8,12 +8,13 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.repository.small import disk, grow, plant
+from tests.repository.test_archives import edited, last, save
 from tests.repository.test_lineage import saved, seen_by
-from treesearch.errors import NotFound
+from treesearch.errors import InvalidRequest, NotFound
 from treesearch.lineage import Lineage, bulk
 from treesearch.lineage.database import Database
 from treesearch.lineage.nodes import NewNode
-from treesearch.models.requests import OpenTree, PruneNode, PruneTree, UpdateNode
+from treesearch.models.requests import Backup, OpenTree, PruneNode, PruneTree, Regrade, UpdateNode
 from treesearch.replication import replicator
 
 BATCH = 10
@@ -71,6 +72,9 @@ async def test_no_turn_of_the_event_loop_grows_with_the_tree(longest_turn, new_s
         assert two.lineage.nodes.ids(tree.id) == {tree.root, *nodes}
         for service in (one, two):
             await service.replicator._loops.drain(cancel=True)
+        archive = await save(one, tree, tmp_path / f"archive{size}")
+        found["load"] = await longest_turn(two.archives.import_tree("default", archive, "copy"))
+        assert len(two.lineage.nodes.ids(two.lineage.trees.named("default", "copy"))) == size + 2
         work = {
             "check": one.collector.check,
             "gc": one.collector.collect,
@@ -149,6 +153,28 @@ async def test_a_node_that_is_pinned_during_a_large_prune_stays(new_service, mon
     async with after_each_long_read(monkeypatch, pin_after_the_plan):
         assert (await service.pruner.prune_node(nodes[0], PruneNode(purge=True))).nodes == len(nodes) - 1
     assert disk(service, nodes[-1]) == contents
+
+
+async def test_a_large_archive_that_is_refused_late_leaves_nothing(new_service, tmp_path):
+    one, two = await new_service("one"), await new_service("two")
+    await fill(one, await grow(one, (tree := await plant(one)).root), 2 * BATCH)
+    for edit in (lambda rows: last(rows["payloads"]).update(size="[]"), lambda rows: rows["tree"].update(budget="[]")):
+        edited(path := await save(one, tree, tmp_path / "bad"), lambda _, __, rows, edit=edit: edit(rows))
+        with pytest.raises(InvalidRequest, match="archive's records"):
+            await two.archives.import_tree("default", path, None)
+        assert not (two.lineage.nodes.ready() or await two.context.worker.blobs.digests())
+        assert two.lineage.projects.get("default").bytes == 0
+
+
+async def test_a_backup_during_a_large_regrade_is_replayed_too(new_service, monkeypatch):
+    service = await new_service("one")
+    nodes = await fill(service, (tree := await plant(service)).root, 2 * BATCH)
+    await service.scores.backup(nodes[-1], Backup(value=1))
+    request = Regrade(nodes={node: {"reward": 0.5, "estimate": 0.25, "terminal": None} for node in nodes})
+    async with after_each_long_read(monkeypatch, lambda: service.scores.backup(nodes[-2], Backup(value=1))):
+        await service.scores.regrade(tree.id, request)
+    root = service.nodes.get(tree.root)
+    assert (root.visits, root.value, root.reward) == (2, 0.25, 0.5)
 
 
 async def test_a_large_tree_vanishes_at_once_and_gc_ends_a_deletion_that_was_cut_short(new_service, monkeypatch):

@@ -8,7 +8,7 @@ import secrets
 import shutil
 import sqlite3
 import sys
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from importlib.resources import files
 from pathlib import Path
@@ -118,6 +118,9 @@ class Database:
 
     def run(self, sql: str, *parameters: object) -> int:
         return self._db.execute(sql, parameters).rowcount
+
+    def run_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+        self._db.conn.executemany(sql, rows)
 
     def each(self, sql: str, *parameters: object) -> Iterator[Row]:
         """One row in memory at a time. Never await between two."""

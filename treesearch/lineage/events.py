@@ -3,12 +3,15 @@
 import asyncio
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from treesearch.lineage.database import Database
 from treesearch.models.records import Event
+
+NewEvent = tuple[str, str | None, str]
+"""Its type, its node and its data as JSON."""
 
 
 class EventLog:
@@ -17,11 +20,19 @@ class EventLog:
         self._awaited: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
 
     def add(self, tree: str, type: str, node: str | None = None, /, **data: object) -> None:
+        self.add_many(tree, [(type, node, json.dumps(data))])
+
+    def add_many(self, tree: str, events: Iterable[NewEvent]) -> None:
         now = time.time()
-        self._db.insert("events", tree=tree, time=now, type=type, node=node, data=json.dumps(data))
+        sql = "insert into events (tree, time, type, node, data) values (?, ?, ?, ?, ?)"
+        self._db.run_many(sql, ((tree, now, *event) for event in events))
         self._db.update("trees", "id", tree, updated=now)
         if awaited := self._awaited.pop(tree, None):
             awaited.set()
+
+    def latest(self, tree: str) -> int:
+        """The cursor of the last. It moves whenever a node of the tree changes."""
+        return int(self._db.value("select max(cursor) from events where tree = ?", tree) or 0)
 
     async def after(self, tree: str, cursor: int, limit: int, wait: float = 0) -> Iterator[Event]:
         """If there are none yet, waits up to `wait` seconds for one."""

@@ -4,13 +4,15 @@ import json
 import math
 import re
 import sqlite3
+from collections.abc import Callable
 from typing import Any
 
 import networkx as nx
 from pydantic import TypeAdapter
 
+from storage.concurrency import uncancellable
 from treesearch.errors import Conflict, InvalidRequest
-from treesearch.lineage import Lineage, changes
+from treesearch.lineage import Lineage
 from treesearch.lineage.changes import Changes
 from treesearch.lineage.database import AMONG, Row, listed, new_id
 from treesearch.lineage.large_values import FIELDS, Packed, unpacked
@@ -52,28 +54,50 @@ def nearest_ready_above(rows: Changes) -> dict[str, str | None]:
     return above
 
 
-def add_tree(
+async def add_tree(
     lineage: Lineage,
     rows: Changes,
     project: str,
     name: str | None,
     snapshots: dict[str, tuple[Manifest, str | None]],
     owned: dict[str, list[str]],
+    accept: Callable[[], None],
 ) -> str:
-    """Add the tree, and return its id. Call it in a transaction, which an error must roll back."""
-    try:
+    """Add the tree, and return its id. Hold the deletion lock, since a large one comes in as orphans.
+
+    `accept` is called in the transaction that makes the tree appear, and may still refuse it.
+    """
+
+    def checked(lineage: Lineage) -> tuple[str, Changes]:
         _require(rows.tree and rows.template and rows.tree_payload)
         _require_typed(lineage, rows)
         _require_tree(rows)
         _require(nearest_ready_above(rows) == {owner: above for owner, (_, above) in snapshots.items()})
-        name = _NAME.validate_python(name or (rows.tree or {})["name"])
-        if name.startswith(HIDDEN) or lineage.trees.named(project, name):
-            raise Conflict(f"the name {name!r} is taken; give the imported tree another")
-        changes.apply(lineage.db, tree := new_id(), project, name, _with_local_ids(lineage, rows, snapshots, owned))
-        _read_back(lineage, tree)
+        _require_free(lineage, project, chosen := _NAME.validate_python(name or (rows.tree or {})["name"]))
+        return chosen, _with_local_ids(lineage, rows, snapshots, owned)
+
+    tree = new_id()
+    try:
+        name, rows = await lineage.read(checked)
+        rest, large_bytes = await lineage.bulk.preload(tree, project, [rows])
+        await lineage.read(lambda lineage: _read_back_rows(lineage, tree))
+        async with lineage.writing():
+            _require_free(lineage, project, name)
+            lineage.replication.add(tree, project, name, rest, large_bytes)
+            _read_back_tree(lineage, tree)
+            if rest[0].nodes:  # It is small, so none of it was preloaded.
+                _read_back_rows(lineage, tree)
+            accept()
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError, sqlite3.IntegrityError):
         raise InvalidRequest("the archive's records do not describe a tree; save the tree again") from None
+    finally:
+        await uncancellable(lineage.bulk.delete_orphans(tree))
     return tree
+
+
+def _require_free(lineage: Lineage, project: str, name: str) -> None:
+    if name.startswith(HIDDEN) or lineage.trees.named(project, name):
+        raise Conflict(f"the name {name!r} is taken; give the imported tree another")
 
 
 def _require(condition: object) -> None:
@@ -143,12 +167,15 @@ def _with_local_ids(
     )
 
 
-def _read_back(lineage: Lineage, tree: str) -> None:
+def _read_back_tree(lineage: Lineage, tree: str) -> None:
     """Many columns hold JSON. Whatever the API could not give out again is refused now."""
     record = lineage.trees.get(tree)
     record.model_dump_json()
     Budget.model_validate(record.budget)
     _require(isinstance(lineage.templates.of_tree(tree).metadata, dict))
+
+
+def _read_back_rows(lineage: Lineage, tree: str) -> None:
     for row in lineage.db.each(f"select * from {JOINED} where tree = ?", tree):
         NodeRecord(**record_fields(row)).model_dump_json()
     for row in lineage.db.each("select * from events where tree = ?", tree):

@@ -3,15 +3,29 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from treesearch.errors import Conflict, InvalidRequest
 from treesearch.lineage.database import Database, Row
-from treesearch.lineage.events import EventLog
+from treesearch.lineage.events import EventLog, NewEvent
 from treesearch.lineage.nodes import NodeHeader
 from treesearch.models.requests import Backup, NewScore, Regrade
 
 HISTORY = "select type, node, data from events where tree = ? and type in ('backup', 'regrade') order by cursor"
+_COLUMNS = "reward, estimate, terminal, visits, total"
+
+
+@dataclass
+class RegradePlan:
+    """The rows that a regrade writes. A thread can work them out, which leaves only the writing to the event loop."""
+
+    cursor: int
+    """The tree's last event at that moment. After another, the plan is out of date."""
+    columns: list[tuple[object, ...]] = field(default_factory=list)
+    scores: list[tuple[str, int]] = field(default_factory=list)
+    backups: list[tuple[str, str, str, float]] = field(default_factory=list)
+    events: list[NewEvent] = field(default_factory=list)
 
 
 class ScoreTable:
@@ -28,22 +42,37 @@ class ScoreTable:
             details = backup.model_dump(include={"value", "discount", "path"}, exclude_none=True)
             self._events.add(node.tree, "backup", node.id, **details)
 
-    def regrade(self, tree: str, request: Regrade) -> None:
-        """Replace one score throughout a tree, along with all that was worked out from it."""
-        sql = "select nodes.*, scores from nodes join node_payloads using (seq) where tree = ?"
-        rows = {row["id"]: row for row in self._db.rows(sql, tree)}
-        if unknown := request.nodes.keys() - rows.keys():
-            raise InvalidRequest(f"node {min(unknown)[:64]!r} is not in this tree, or was purged; regrade again")
-        statistics = self._statistics(tree, rows, request) if request.name == "reward" else {}
-        for node, row in rows.items():
-            changes = {key: value for key, value in statistics.get(node, {}).items() if row[key] != value}
+    def plan_regrade(self, tree: str, request: Regrade) -> RegradePlan:
+        """How to replace one score throughout a tree, along with all that was worked out from it. It only reads."""
+        plan = RegradePlan(self._events.latest(tree))
+        sql = "select id, parent from nodes where tree = ?"
+        parents = {row["id"]: row["parent"] for row in self._db.each(sql, tree)}
+        if (unknown := next((node for node in request.nodes if node not in parents), None)) is not None:
+            raise InvalidRequest(f"node {unknown[:64]!r} is not in this tree, or was purged; regrade again")
+        totals = self._plan_backups(plan, tree, parents, request) if request.name == "reward" else None
+        sql = f"select id, seq, scores, {_COLUMNS} from nodes join node_payloads using (seq) where tree = ?"
+        for row in self._db.each(sql, tree):
+            new = request.nodes.get(node := row["id"])
+            columns = _columns(row, new, *totals[node]) if totals else {}
+            if changes := {name: value for name, value in columns.items() if row[name] != value}:
+                plan.columns.append((*columns.values(), row["seq"]))
             changed = list(changes)
-            self._db.update("nodes", "seq", row["seq"], **changes)
-            if (scores := _scores(row, request.name, request.nodes.get(node))) != json.loads(row["scores"]):
-                self._db.update("node_payloads", "seq", row["seq"], scores=json.dumps(scores))
+            if (scores := _scores(row, request.name, new)) != json.loads(row["scores"]):
+                plan.scores.append((json.dumps(scores), row["seq"]))
                 changed.append("scores")
             if changed:
-                self._events.add(tree, "update", node, **changes, changed=sorted(changed))
+                plan.events.append(("update", node, json.dumps(changes | {"changed": sorted(changed)})))
+        return plan
+
+    def regrade(self, tree: str, request: Regrade, plan: RegradePlan) -> None:
+        if plan.cursor != self._events.latest(tree):
+            plan = self.plan_regrade(tree, request)
+        self._db.run_many(f"update nodes set ({_COLUMNS}) = (?, ?, ?, ?, ?) where seq = ?", plan.columns)
+        self._db.run_many("update node_payloads set scores = ? where seq = ?", plan.scores)
+        # An insert, since only those are replicated.
+        self._db.run_many("insert or replace into backups values (?, ?, ?, ?)", plan.backups)
+        if plan.events:
+            self._events.add_many(tree, plan.events)
 
     def _is_first(self, node: NodeHeader, key: str, value: float) -> bool:
         earlier = self._db.row("select node, value from backups where tree = ? and key = ?", node.tree, key)
@@ -55,19 +84,22 @@ class ScoreTable:
             raise Conflict(f"key {key!r} already backed up {earlier['value']} from node {earlier['node']}")
         return False
 
-    def _statistics(self, tree: str, rows: dict[str, Row], request: Regrade) -> dict[str, Row]:
-        """The columns of every node, and the tree's record of its backups, as the new estimates make them."""
-        db, estimates = self._db, {node: new.estimate for node, new in request.nodes.items()}
-        totals = replay(db.rows(HISTORY, tree), {node: row["parent"] for node, row in rows.items()}, estimates)
-        for backup in db.rows("select * from backups where tree = ?", tree):
-            if (value := estimates.get(backup["node"])) is not None:  # An insert, since only those are replicated.
-                db.run("insert or replace into backups values (?, ?, ?, ?)", tree, backup["key"], backup["node"], value)
-        self._events.add(tree, "regrade", unscored=sorted(rows.keys() - estimates.keys()))
-        columns = {}
-        for node, (visits, total) in totals.items():
-            new = request.nodes[node].model_dump() if node in request.nodes else {"reward": None, "estimate": None}
-            columns[node] = new | {"visits": visits, "total": total}
-        return columns
+    def _plan_backups(
+        self, plan: RegradePlan, tree: str, parents: dict[str, str | None], request: Regrade
+    ) -> dict[str, tuple[int, float]]:
+        """Gives the tree's record of its backups the new estimates. Returns each node's visits and total."""
+        estimates = {node: new.estimate for node, new in request.nodes.items()}
+        for backup in self._db.each("select key, node from backups where tree = ?", tree):
+            if backup["node"] in estimates:
+                plan.backups.append((tree, backup["key"], backup["node"], estimates[backup["node"]]))
+        plan.events.append(("regrade", None, json.dumps({"unscored": sorted(parents.keys() - estimates.keys())})))
+        return replay(self._db.each(HISTORY, tree), parents, estimates)
+
+
+def _columns(row: Row, new: NewScore | None, visits: int, total: float) -> Row:
+    """In the order of `_COLUMNS`. A node that loses its score still ends as it did."""
+    reward, estimate, terminal = (new.reward, new.estimate, new.terminal) if new else (None, None, row["terminal"])
+    return {"reward": reward, "estimate": estimate, "terminal": terminal, "visits": visits, "total": total}
 
 
 def _scores(row: Row, name: str, new: NewScore | None) -> dict[str, float]:

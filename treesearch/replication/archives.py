@@ -45,17 +45,21 @@ class Archives:
 
     async def import_tree(self, project: str, archive: Path, name: str | None) -> TreeRecord:
         (snapshots, owned, records), pin = await self._blobs.read_archive(archive)
-        tree = None
+        accepted = False
+
+        def accept() -> None:
+            nonlocal accepted
+            self._context.bytes.require_quota(project, 0)
+            accepted = True
+
         try:
             rows = await in_thread(importing.parse, records)
-            async with self._lineage.writing():
-                added = importing.add_tree(self._lineage, rows, project, name, snapshots, owned)
-                self._context.bytes.require_quota(project, 0)
-                tree = added
+            async with self._deletion_lock:
+                tree = await importing.add_tree(self._lineage, rows, project, name, snapshots, owned, accept)
             await self._barrier.wait((record := self._lineage.trees.get(tree)).origin)
             return record
         finally:
-            await self._blobs.release(pin, abandon=tree is None)
+            await self._blobs.release(pin, abandon=not accepted)
 
     @asynccontextmanager
     async def image(self, node: str) -> AsyncIterator[Path]:

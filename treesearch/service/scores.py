@@ -51,5 +51,7 @@ class Scores:
             return self._nodes.get(node)
 
     async def regrade(self, tree: str, request: Regrade) -> None:
-        async with self._lineage.writing():
-            self._lineage.scores.regrade(self._lineage.trees.resolve(tree), request)
+        lineage, tree = self._lineage, self._lineage.trees.resolve(tree)
+        plan = await lineage.read(lambda read: read.scores.plan_regrade(tree, request), lineage.bulk.is_large(tree))
+        async with lineage.writing():
+            lineage.scores.regrade(lineage.trees.resolve(tree), request, plan)

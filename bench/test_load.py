@@ -16,6 +16,7 @@ CLIENTS, EXPANDS = 32, int(os.environ.get("LOAD_EXPANDS", 10_000))
 DEEPEST = 16
 SLACK = {
     "memory_mib": 16,
+    "peak_memory_mib": 64,
     "disk_server_mib": 8,
     "descriptors": 16,
     "processes": 2,

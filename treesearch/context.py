@@ -3,13 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from storage.concurrency import BackgroundTasks, Interruptible, uncancellable
 from treesearch.byte_limits import ByteLimits
-from treesearch.errors import BudgetSpent, Busy, InvalidRequest, NotFound, TreesearchError, unexpected
+from treesearch.errors import BudgetSpent, Busy, InvalidRequest, TreesearchError, unexpected
 from treesearch.guest.client import GuestClient
 from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import NodeHeader
@@ -66,18 +66,21 @@ class Context:
             raise InvalidRequest(
                 f"one call forks a node 1 to {most} ways, not {count}; use more calls or raise max_forks"
             )
-        self.require_queue(node, count)
+        if self.is_queue_full(count):
+            tree = self.lineage.nodes.header(node).tree
+            self.require_share(self.lineage.projects.name_of_tree(tree), Counter({tree: count}))
 
-    def require_queue(self, node: str, count: int) -> None:
+    @property
+    def _queue_room(self) -> int:
+        return self.worker.vms.max_vms + self.settings.max_queue
+
+    def is_queue_full(self, more: int) -> bool:
+        return self.in_flight.total() + more > self._queue_room
+
+    def require_share(self, project: str, forks_by_tree: Counter[str]) -> None:
         """A full queue still takes a tree's work up to its fair share, so whoever filled it shuts nobody else out."""
-        room = self.worker.vms.max_vms + self.settings.max_queue
-        if self.in_flight.total() + count <= room:
-            return
-        with suppress(NotFound):
-            share, present = self.queue.share(self.ticket(self.lineage.nodes.header(node).tree))
-            if present + count <= share * room:
-                return
-        raise Busy(f"over {self.settings.max_queue} forks would be waiting; send fewer at once, or raise max_queue")
+        if not (forks_by_tree and self.queue.is_within_share(project, forks_by_tree, self._queue_room)):
+            raise Busy(f"over {self.settings.max_queue} forks would be waiting; send fewer at once, or raise max_queue")
 
     def require_networking(self, asked: Network | bool | None) -> None:
         if asked and not self.settings.network:

@@ -113,13 +113,13 @@ class VmQueue:
                 self.held.remove(ticket)
         self._serve()
 
-    def share(self, ticket: Ticket) -> tuple[float, int]:
-        """A tree's equal part of its project's equal part of the queue, and how much work it has here."""
-        project, tree = ticket.project, ticket.tree
+    def is_within_share(self, project: str, more: Counter[str], room: int) -> bool:
+        """Whether each tree, with that much `more` work, keeps to its equal part of its project's part of `room`."""
         work = Counter(each.tree for each in self.held if each.project == project and not each.for_sandbox)
         for lane in self.waiting.get(project, {}).values():
             work[lane[0].tree] += len(lane)
-        return 1 / len({project, *self.waiting, *self._used}) / len({tree, *work}), work[tree]
+        share = room / len({project, *self.waiting, *self._used}) / len({*more, *work})
+        return all(work[tree] + count <= share for tree, count in more.items())
 
     def blocked(self) -> Iterator[tuple[Ticket, set[Ticket], int]]:
         """Those whose turns come next: each with the holders of slots that it could use, and how many it lacks."""

@@ -73,6 +73,9 @@ def test_a_full_queue_says_when_to_retry(server):
             pass
         url, body = f"{client.url}/v1/nodes/{tree.root.id}/expand", {"actions": [{"run": "true"}]}
         refused = httpx.post(url, json=body, headers={"X-API-Key": client.api_key}, timeout=60)
+        other = client.tree()
+        with pytest.raises(treesearch.Busy, match="max_queue"):
+            list(other.batch([(other.root, "true"), (tree.root, "true")]))
         tree.cancel("long")
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     assert tree.root.expand(["echo room"])[0].observation.stdout == "room\n"

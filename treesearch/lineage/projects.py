@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from treesearch.errors import Conflict, NotFound
-from treesearch.lineage.database import Database, new_id
+from treesearch.lineage.database import Database, listed, new_id
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.projects import KeyRecord, NewKey, NewProject, ProjectRecord, Quotas
 from treesearch.models.records import TreeRecord
@@ -88,6 +88,12 @@ class ProjectTable:
         """What lies outside the scope gets the very error of what does not exist."""
         if not self.covers(scope, self._db.value("select tree from nodes where id = ?", node)):
             raise NotFound(f"there is no node {node!r}")
+
+    def trees_of_nodes(self, project: str, nodes: list[str]) -> list[str]:
+        """One for each of the nodes that is the project's, repeats included."""
+        sql = """select tree from json_each(?) cross join nodes on nodes.id = value
+            cross join trees on trees.id = tree where project = ?"""
+        return self._db.values(sql, listed(nodes), project)
 
     def node_ids(self, project: str, prefix: str, limit: int) -> list[str]:
         """Those that start with `prefix`, but for builds' own."""

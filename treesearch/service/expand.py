@@ -1,6 +1,7 @@
 """expand: fork a node once per action, run each, and capture each result as a child."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -48,7 +49,9 @@ class Expander:
         """Each item's position and result, as they finish. Leaving the block cancels what is left."""
         if (project, batch.id) in self._batches:
             raise Conflict(f"batch {batch.id!r} is still running; cancel it or choose another id")
-        self._context.require_queue(batch.items[0].node, len(batch.items))
+        if self._context.is_queue_full(len(batch.items)):
+            trees = self._context.lineage.projects.trees_of_nodes(project, [item.node for item in batch.items])
+            self._context.require_share(project, Counter(trees))
         # One parent's items go in waves, as its expands would.
         waves = {item.node: asyncio.Semaphore(self._context.settings.max_forks) for item in batch.items}
         finished: asyncio.Queue[asyncio.Task[str | TreesearchError]] = asyncio.Queue()

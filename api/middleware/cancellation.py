@@ -1,6 +1,7 @@
 """Cancels a request whose caller has hung up, and every request when the server will wait no longer."""
 
 import asyncio
+import logging
 import re
 from contextlib import nullcontext
 
@@ -8,7 +9,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.middleware.errors import error_response
 from storage.concurrency import Interruptible, alongside
-from treesearch.errors import Cancelled, Unreachable
+from treesearch.errors import Cancelled, TreesearchError, Unreachable
+
+log = logging.getLogger(__name__)
 
 CANCELLED_POSTS = re.compile(
     r"/v1/nodes/[^/]+/(expand|branch|warm|link|grade|upload)"
@@ -74,6 +77,11 @@ class CancellationMiddleware:
                     pass
             elif scope["type"] == "http":
                 raise
+        except RuntimeError as error:
+            # Starlette's word for an error in the middle of a reply. Leaving that unfinished cuts the connection.
+            if not (replied and isinstance(error.__cause__, TreesearchError)):
+                raise
+            log.warning("The reply to %r was cut short: %s", scope["path"], error.__cause__)
 
 
 def _is_disconnect(message: Message) -> bool:

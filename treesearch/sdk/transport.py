@@ -73,6 +73,9 @@ class Transport:
                 else:
                     async for chunk in response.aiter_bytes():
                         yield chunk
+            except httpx.TransportError as error:
+                causes = "its subject may have been pruned, paused or deleted, or the server stopped"
+                raise Unreachable(f"the reply from {self.url} was cut short ({error!r}); {causes}") from error
             finally:
                 response.close() if self.blocking else await response.aclose()
 

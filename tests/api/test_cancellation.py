@@ -19,6 +19,7 @@ from api.app import create_app
 from api.middleware.keys import Keys
 from tests.servers import COMMAND
 from tests.witness import LOOK, START, after, bump
+from treesearch.sdk.transport import run_blocking
 from treesearch.service import Service
 from treesearch.settings import Settings
 
@@ -147,6 +148,52 @@ async def test_a_prune_or_a_deletion_ends_queued_and_running_work(service, calle
     await (node.prune() if error is treesearch.NodePruned else (await caller.get_tree(root.tree)).delete())
     async with asyncio.timeout(120):
         assert [type(each) for each in await steps + await others] == [error] * 5
+
+
+async def test_a_download_that_a_prune_cuts_short_fails_and_says_why(service, caller, root, caplog):
+    class Stalled:
+        """Its first write waits until the node is gone."""
+
+        def write(self, _):
+            asyncio.run_coroutine_threadsafe(node.prune(), loop).result()
+
+    [node], loop = await root.expand(["truncate -s 1G /large"]), asyncio.get_running_loop()
+    with treesearch.Client(caller.url, "key") as client, pytest.raises(treesearch.Unreachable, match="cut short"):
+        download = client._transport.download(f"/v1/nodes/{node.id}/files", Stalled(), path="/large")
+        await asyncio.to_thread(run_blocking, download)
+    assert "cut short: the node was pruned" in caplog.text
+
+
+async def test_a_swapped_sandbox_is_read_as_it_is_and_its_deletion_frees_its_captures(service, root):
+    sandboxes, stored = service.sandboxes, service.context.worker.blobs.digests
+
+    async def read():
+        async with sandboxes.guest_or_fork(box.id) as guest:
+            return await guest.files.read_all("/dev/shm/f", 100)
+
+    async def swap_out():
+        async with service.context.slots(root.id, count=MAX_VMS):
+            assert not sandboxes.open_vms()
+
+    [box], before = await root.branch(), await stored()
+    async with box:
+        await box.run("echo new > /dev/shm/f")
+        used = (vm := sandboxes._runtime.vm_of(box.id)).used
+        await swap_out()
+        assert (await read(), vm.used) == (b"new\n", used)
+        await swap_out()
+        assert await stored() > before
+    assert await stored() == before
+
+
+async def test_a_reader_who_waits_behind_a_pause_does_not_undo_it(service, root):
+    [box] = await root.branch()
+    async with box:
+        pausing = asyncio.create_task(service.sandboxes.pause(box.id))
+        await asyncio.sleep(0)
+        async with service.sandboxes.guest_or_fork(box.id) as guest:
+            assert await guest.files.read_all("/etc/passwd", 1 << 20)
+        assert (await pausing).state == (await box.refresh()).state == "paused"
 
 
 async def post(caller, path, key=None, **body):

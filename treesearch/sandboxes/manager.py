@@ -117,21 +117,15 @@ class SandboxManager:
         Without `wake`, a paused sandbox resumes only if it allows that. It is not idle while the block is open.
         """
         with ExitStack() as request:
-            sandbox, vm = await self._begin_request(id, wake, request)
-            guest = vm.guest
-            try:
+            async with _explaining_loss(*await self._begin_request(id, wake, request)) as guest:
                 yield guest
-            except HostLost as error:
-                raise HostLost(f"{error}; resume sandbox {id} at its last node") from error
-            except GuestDied as error:
-                async with sandbox.lock:
-                    if sandbox.vm is not vm or vm.guest is not guest or sandbox.state is State.SWAPPED:
-                        raise VmEnded(f"sandbox {id} was rolled back, paused or deleted meanwhile") from error
-                raise GuestDied(f"{error}; roll the sandbox back or delete it") from error
 
-    def guest_or_fork(self, id: str) -> AbstractAsyncContextManager[GuestClient]:
-        """For a reader who may not resume it: unless it has a VM, a throw-away fork of its node."""
-        return self.guest(id) if self._runtime.vm_of(id) else self._context.fork(self.get(id).node)
+    @asynccontextmanager
+    async def guest_or_fork(self, id: str) -> AsyncIterator[GuestClient]:
+        """For a reader, who may neither resume it nor keep it from idling. With no VM, its node is forked."""
+        with ExitStack() as request:
+            async with await self._begin_reading(id, request) as guest:
+                yield guest
 
     async def run(self, id: str, action: Action) -> Observation:
         """A cancellation ends only the wait for a VM, and only without a key. envd cannot take a command back."""
@@ -344,6 +338,28 @@ class SandboxManager:
         if sandbox.state is State.PAUSED and not wake and ((row := sandbox.row).reboot or not row.options.auto_resume):
             raise Conflict(f"sandbox {sandbox.id} is paused; connect to it to resume it")
         return sandbox, request.enter_context((await self._runtime.wake(sandbox)).serving())
+
+    @locked
+    async def _begin_reading(self, sandbox: Sandbox, request: ExitStack) -> AbstractAsyncContextManager[GuestClient]:
+        if not (vm := sandbox.vm):
+            return self._context.fork(sandbox.row.node, frozen=True)  # Or its processes would run, and use the network.
+        await self._runtime.let_run(sandbox, vm)
+        return _explaining_loss(sandbox, request.enter_context(vm.serving(is_use=False)))
+
+
+@asynccontextmanager
+async def _explaining_loss(sandbox: Sandbox, vm: SandboxVm) -> AsyncIterator[GuestClient]:
+    """Its guest. If that ends during the block, the error says why, and what to do."""
+    guest = vm.guest
+    try:
+        yield guest
+    except HostLost as error:
+        raise HostLost(f"{error}; resume sandbox {sandbox.id} at its last node") from error
+    except GuestDied as error:
+        async with sandbox.lock:
+            if sandbox.vm is not vm or vm.guest is not guest or sandbox.state is State.SWAPPED:
+                raise VmEnded(f"sandbox {sandbox.id} was rolled back, paused or deleted meanwhile") from error
+        raise GuestDied(f"{error}; roll the sandbox back or delete it") from error
 
 
 def _records(outcomes: list[Outcome]) -> list[SandboxRecord]:

@@ -77,14 +77,18 @@ class SandboxRuntime:
                 await self.swap_out(sandbox, sandbox.vm)
         vm = sandbox.vm
         assert vm
+        await self.let_run(sandbox, vm)
+        vm.used, vm.swaps = time.monotonic(), 0
+        return vm
+
+    async def let_run(self, sandbox: Sandbox, vm: SandboxVm) -> None:
+        """Undo a swap or a freeze. Unlike `wake`, this does not count as use."""
         if sandbox.state is State.SWAPPED:
             await self.swap_in(sandbox, vm)
         if sandbox.state is State.FROZEN:
             with sandbox.entering(State.RUNNING, vm):
                 await self._vms.resume(vm.id)
         await self._limit_bytes(sandbox, vm)
-        vm.used, vm.swaps = time.monotonic(), 0
-        return vm
 
     async def swap_out(self, sandbox: Sandbox, vm: SandboxVm) -> None:
         """Give its slot up. Its owner sees no change, even in the next node's parent and actions."""
@@ -279,7 +283,7 @@ class SandboxRuntime:
 
     async def _close(self, vm: SandboxVm) -> None:
         await self._end_guest(vm)
-        await self._release_captures(vm)
+        await self._release_captures(vm, abandon=True)  # No node has them, so no prune would free them.
 
     async def _end_guest(self, vm: SandboxVm) -> None:
         try:
@@ -289,9 +293,10 @@ class SandboxRuntime:
                 self._queue.release(vm.ticket)
             vm.ticket = None
 
-    async def _release_captures(self, vm: SandboxVm) -> None:
-        while vm.captures:
-            await self._context.worker.blobs.release(vm.captures.pop().pin)
+    async def _release_captures(self, vm: SandboxVm, abandon: bool = False) -> None:
+        captures, vm.captures = vm.captures, []
+        for capture in captures:
+            await self._context.worker.blobs.release(capture.pin, abandon)
 
     def _network(self, tree: str, of: SandboxRow | SandboxSpec) -> Network | None:
         return self._lineage.trees.network(tree) if of.network is None else of.network or None

@@ -91,12 +91,14 @@ class SandboxVm:
         return self.idle_after is not None and not self.requests and time.monotonic() - self.used >= self.idle_after
 
     @contextmanager
-    def serving(self) -> Iterator[Self]:
+    def serving(self, is_use: bool = True) -> Iterator[Self]:
         self.requests += 1
         try:
             yield self
         finally:
-            self.requests, self.used = self.requests - 1, time.monotonic()
+            self.requests -= 1
+            if is_use:
+                self.used = time.monotonic()
 
     def as_node(self) -> NewNode:
         whole = Capture.merged(self.captures)

@@ -108,13 +108,23 @@ class Collector:
             return freed
 
     async def check(self) -> CheckReport:
-        async with self.lock:
-            nodes = await self._lineage.read(lambda lineage: lineage.nodes.manifests(lineage.nodes.ready()))
-            templates = {f"template {each.name}": each.manifest for each in self._lineage.templates.current()}
-            blobs, size, hit = await self._worker.blobs.check(nodes | templates)
+        """It may take hours, so deletions go on. What they free is missed only by snapshots that have gone too."""
+
+        def names(lineage: Lineage) -> dict[str, str]:
+            templates = {each.id: f"template {each.name}" for each in lineage.templates.current()}
+            return {node: node for node in lineage.nodes.ready()} | templates
+
+        nodes = await self._lineage.read(lambda lineage: lineage.nodes.manifests(lineage.nodes.ready()))
+        templates = {each.id: each.manifest for each in self._lineage.templates.current()}
+        blobs, size, hit = await self._worker.blobs.check(nodes | templates)
+        present = await self._lineage.read(names) if hit else {}
+        problems = [
+            Problem(message=message, nodes=still_hit)
+            for message, owners in hit.items()
+            if (still_hit := [present[owner] for owner in owners if owner in present])
+        ]
         if self._replicator:
             await self._replicator.replenish()
-        problems = [Problem(message=message, nodes=owners) for message, owners in hit.items()]
         faults = await self._lineage.read(lambda lineage: lineage.problems())
         problems += [Problem(message=f"lineage database: {each}", nodes=[]) for each in faults]
         return CheckReport(nodes=len(nodes), blobs=blobs, bytes=size, problems=problems)

@@ -31,7 +31,7 @@ from treesearch.replication import replicator, repository_client
 from treesearch.sandboxes import lifecycle
 from treesearch.service import Service
 from treesearch.settings import Settings
-from treesearch.worker import Capture
+from treesearch.worker import Capture, gc
 
 
 @pytest.fixture
@@ -80,11 +80,12 @@ async def health_becomes(service, *problems):
     await until(lambda: {kind for kind, problem in service.problems().items() if problem} == set(problems))
 
 
-async def test_nothing_local_waits_for_a_silent_repository(new_service, impatient):
+async def test_nothing_local_waits_for_a_silent_repository(new_service, impatient, monkeypatch):
     one, two = await new_service("one", shared=True), await new_service("two", shared=True)
     tree, stored = await plant(one), await plant(two, "stored")
     await saved(one, tree.root), await saved(two, stored.root)
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))  # One stuck call would stop all commits.
+    # With one thread, a stuck call would stop all commits. Later tests share the loop, and get its pool back.
+    monkeypatch.setattr(asyncio.get_running_loop(), "_default_executor", ThreadPoolExecutor(1))
 
     with silence():
         opened = await asyncio.gather(*(one.trees.open("default", OpenTree(name="work")) for _ in range(100)))
@@ -167,6 +168,31 @@ async def test_a_tree_that_cannot_be_uploaded_holds_up_no_other_even_at_a_stop(t
             await health_becomes(service, "uploads")
             last = await grow(service, good.root)
         assert service.lineage.nodes.get(last).uploaded and not service.lineage.nodes.get(bad.root).uploaded
+
+
+async def test_a_tree_that_is_deleted_while_it_is_read_for_upload_is_no_failure(new_service, caplog):
+    service = await new_service("one", shared=True)
+    root = await saved(service, (tree := await plant(service)).root)
+    with hanging(ReplicationState, "read") as reached:
+        await grow(service, root)
+        await until(reached.is_set)
+        await service.collector.delete_tree(tree.id)
+    await until(lambda: not service.lineage.replication.find(tree.id))
+    assert "not uploaded" not in caplog.text and not service.replicator._repository.history(tree.id)
+
+
+async def test_deletions_go_on_during_a_check_which_reports_only_real_damage(new_service):
+    service = await new_service("one")
+    root, other = (await plant(service)).root, await plant(service, "other")
+    pruned, damaged, _ = await grow(service, root), await grow(service, root), await grow(service, other.root)
+    await grow(service, pruned, 8, 16)
+    service.context.worker.blobs.store.path(service.lineage.nodes.manifest(damaged).state).unlink()
+    with hanging(gc, "needed") as reached:
+        checking = asyncio.create_task(service.collector.check())
+        await until(reached.is_set)
+        assert (await service.pruner.prune_node(pruned, PruneNode(subtree=False))).bytes_freed
+        assert (await service.collector.delete_tree(other.id)).bytes_freed
+    assert [problem.nodes for problem in (await checking).problems] == [[damaged]]
 
 
 def test_a_renewal_keeps_the_claims_that_were_made_while_it_listed(tmp_path):

@@ -70,6 +70,9 @@ class ReplicationState:
         row = self._db.row("select name, nodes from trees where id = ?", tree)
         return (row["name"], row["nodes"]) if row else (None, 0)
 
+    def is_deleted(self, tree: str) -> bool:
+        return not self._db.value("select 1 from trees where id = ?", tree)
+
     def nodes(self) -> list[str]:
         """Of every tree that has a log."""
         return self._db.values("select id from nodes join saved_trees using (tree)")

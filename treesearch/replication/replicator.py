@@ -10,14 +10,13 @@ from storage.concurrency import BackgroundTasks, KeyedLock, in_thread, race
 from treesearch.context import Context
 from treesearch.errors import Busy, Damaged, NotFound, TreesearchError, Unreachable
 from treesearch.lineage import Lineage
-from treesearch.lineage.bulk import BATCH
+from treesearch.lineage.bulk import BATCH, batches
 from treesearch.lineage.changes import Changes, Position
 from treesearch.lineage.nodes import read_manifest
 from treesearch.lineage.replication import ReplicationRow
 from treesearch.models.records import NodeRecord
 from treesearch.replication.repository_client import RepositoryClient
 from treesearch.worker.error_mapping import RepositoryReadOnly, RepositoryRefused
-from vmm.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -191,10 +190,15 @@ class Replicator:
             async with self._lineage.writing():
                 self._state.begin(tree, tree, self._lineage.projects.name_of_tree(tree), name)
         while saved := self._state.find(tree):
-            if not name:
+            if self._state.is_deleted(tree):
                 await self._delete(saved)
                 continue
-            entry = await self._prepare(saved)
+            try:
+                entry = await self._prepare(saved)
+            except TreesearchError:
+                if self._state.is_deleted(tree):  # Its rows or its blobs went while they were read.
+                    continue
+                raise
             await self._lineage.durable()  # Or a power cut could leave the log ahead of the database.
             if await self._append(saved, entry):
                 return await self._finish(saved, entry)
@@ -252,11 +256,12 @@ class Replicator:
         return bool(hit)
 
     async def _needed_by(self, nodes: Callable[[Lineage], Iterable[str]], long: bool = True) -> set[str]:
-        def manifests(lineage: Lineage) -> list[Manifest]:
-            return list(lineage.nodes.manifests(lineage.nodes.ready_among(nodes(lineage))).values())
-
-        async with self._deletion_lock:
-            return await self._blobs.needed(await self._lineage.read(manifests, long))
+        """A prune could remove a map under the walk, so it waits, but only for one batch."""
+        needed, table = set[str](), self._lineage.nodes
+        for batch in batches(await self._lineage.read(nodes, long)):
+            async with self._deletion_lock:
+                needed |= await self._blobs.needed([*table.manifests(table.ready_among(batch)).values()])
+        return needed
 
     async def _append(self, saved: ReplicationRow, entry: Changes) -> bool:
         logs, number = self._repository.logs, saved.entries
@@ -279,7 +284,7 @@ class Replicator:
         if found and found.position.server == self._state.server and alive:
             return await self._finish(saved, found)
         async with self._lineage.writing():
-            if not self._state.name_and_size(saved.tree)[0]:
+            if self._state.is_deleted(saved.tree):
                 self._state.end(saved.tree)
             else:
                 self._state.begin_new_log(saved, rename=alive)

@@ -52,11 +52,18 @@ def check(volumes: Volumes, manifests: dict[str, Manifest]) -> tuple[int, int, d
                 problems[digest] = str(error)
         return {problem for digest in blobs if (problem := problems[digest])}
 
+    def bisect(owners: list[str]) -> None:
+        """One walk that many snapshots share is quick, so they are told apart only where there is a fault."""
+        found = faults([manifests[owner] for owner in owners])
+        if found and (half := len(owners) // 2):
+            bisect(owners[:half])
+            bisect(owners[half:])
+        else:
+            for problem in found:
+                hit.setdefault(problem, []).extend(owners)
+
     hit: dict[str, list[str]] = {}
-    if faults(list(manifests.values())):  # One shared walk is quick. Only damage calls for a walk per snapshot.
-        for owner, manifest in manifests.items():
-            for problem in faults([manifest]):
-                hit.setdefault(problem, []).append(owner)
+    bisect(list(manifests))
     return len(problems), sum(map(volumes.store.size, problems)), hit
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from storage.concurrency import uncancellable
@@ -68,8 +67,10 @@ class TreeDirectory:
         """Bring the tree of that name here, or bring this server's copy up to date."""
         if tree := self._trees.named(project, name):
             if saved := self._state.find(tree):
-                with suppress(Unreachable, Damaged):  # The copy here is good, if perhaps not the latest.
+                try:
                     await self._fetch(tree, saved.log, project, saved.log_name, optional=True)
+                except (Unreachable, Damaged) as error:
+                    log.warning("Tree %s is opened without what other servers may have added: %s", tree, error)
             return
         # An outage is an error here. Otherwise a new, empty tree would take the name of a stored one.
         for record in await self._elsewhere(project, name):

@@ -30,10 +30,10 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-_OPTIONAL_SECONDS, _NEEDED_SECONDS = 2, 5
+_OPTIONAL_SECONDS, _NEEDED_SECONDS = 1.5, 5
 """The seconds of silence that a caller sits out, if it can do without the repository and if it cannot."""
-_IDLE_PROBE_EVERY = 10
-"""Of those that are sent while one goes unanswered."""
+_IDLE_PROBE_EVERY = 2
+"""In ticks of `PROBE_SECONDS`. The sooner an outage is noticed, the fewer callers have to find it out by waiting."""
 
 
 class RepositoryClient:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from dataclasses import replace
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -195,8 +196,9 @@ def test_a_host_gets_the_api_servers_settings_under_its_own_and_no_key(monkeypat
     here = config.here()
     assert (here.data_dir, here.max_vms, here.max_images, here.repository) == (tmp_path / "host", 9, 3, "/shared")
     assert here.api_key is None
-    with pytest.raises(Incompatible, match="install the same"):
-        replace(config, release="0.0.0").here()
+    for release in ("0.0.0", version("treesearch")):  # Other code may have the same version.
+        with pytest.raises(Incompatible, match="install the same"):
+            replace(config, release=release).here()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import json
 import os
 import tarfile
 from contextlib import AsyncExitStack
+from unittest import mock
 
 import pytest
 import zstandard
@@ -24,6 +25,7 @@ from treesearch.service import Service
 from treesearch.settings import Settings
 from treesearch.worker import Allowance
 from treesearch.worker.host_store import repository_of
+from treesearch.worker.scratch import ScratchWatch
 from vmm.machine import MachineConfig
 
 CLUSTER = json.loads(os.environ.get("CONTRACT_CLUSTER", "{}"))
@@ -148,7 +150,7 @@ async def test_a_vm_is_counted_until_it_is_closed_and_its_errors_are_typed(servi
     vm = (await open_guest(parent)).vm
     hosts = [host for host in await vms.hosts([vm]) if host.state == "ready"]
     assert (sum(host.sandboxes for host in hosts), sum(host.status.max_vms for host in hosts)) == (1, vms.max_vms)
-    assert vms.capacity == vms.max_vms
+    assert vms.capacity == vms.max_vms and not vms.is_failing
     assert (await service.context.worker.status()).running_vms == 1
     assert (await vms.is_sound(vm), vms.is_leaving(vm), await vms.crowded([vm])) == (True, False, [])
     await vms.check_stalls(vm, 3600)
@@ -245,6 +247,16 @@ async def test_an_upload_claims_and_sends_blobs_and_names_those_that_are_lost(se
     assert await blobs.upload({*made.blobs, NOWHERE}) == {NOWHERE}
 
     assert set(made.blobs) <= claimed() and all(map(RepositoryBlobs(repository).replicas, made.blobs))
+
+
+@pytest.mark.skipif(bool(CLUSTER), reason="the fault is put into this process")
+async def test_health_tells_of_a_failing_watch_over_the_disk(service, parent, open_guest):
+    async def is_told():
+        return service.problems()["background"]
+
+    await open_guest(parent)
+    with mock.patch.object(ScratchWatch, "_measure", side_effect=OSError):
+        await eventually(is_told)
 
 
 async def test_a_missing_blob_is_found_out(vms, blobs, parent):

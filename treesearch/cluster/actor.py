@@ -1,6 +1,7 @@
 """The Ray actor that holds a host's worker in a process of its own, which outlives an API server."""
 
 import asyncio
+import hashlib
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,12 @@ _API_SERVER_ONLY = {"data_dir", "api_key", "read_only_keys", "tls_cert", "tls_ke
 _SAME_EVERYWHERE = {"repository", "network", "host_timeout_seconds"}
 
 
+def _release() -> str:
+    """With a hash of the source, since the calls between machines change between two raises of the version too."""
+    source = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
+    return f"{version('treesearch')}+{hashlib.sha256(source).hexdigest()[:8]}"
+
+
 @dataclass(frozen=True)
 class ActorConfig:
     """What an API server starts an actor with. One that runs with another is replaced."""
@@ -44,11 +51,11 @@ class ActorConfig:
 
     @classmethod
     def of(cls, settings: Settings, repository: str) -> "ActorConfig":
-        return cls(version("treesearch"), repository, settings.model_dump(exclude=_API_SERVER_ONLY))
+        return cls(_release(), repository, settings.model_dump(exclude=_API_SERVER_ONLY))
 
     def here(self) -> Settings:
         """The host's own environment comes first."""
-        if self.release != (installed := version("treesearch")):
+        if self.release != (installed := _release()):
             raise Incompatible(f"it has treesearch {installed} and the API server {self.release}; install the same")
         own = {name for name in self.settings.keys() - _SAME_EVERYWHERE if os.environ.get(f"TREESEARCH_{name.upper()}")}
         try:
@@ -118,8 +125,9 @@ class WorkerActor:
             if attachment != self._attachment:
                 raise HostLost("the host has given up on its API server")
 
-    async def heartbeat(self) -> None:
+    async def heartbeat(self) -> bool:
         self._heard.set()
+        return self.vms.is_failing
 
     async def start(self, server: str, stored: StoredSnapshots) -> HostInfo:
         """Each API server calls this. The VMs start at the first call."""

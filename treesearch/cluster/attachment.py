@@ -21,6 +21,8 @@ class Attachment:
     def __init__(self, actor: Any, id: str, host: str) -> None:
         self._actor, self._id, self._host = actor, id, host
         self.gone, self.problem = asyncio.Event(), ""
+        self.is_failing = False
+        """What the last heartbeat said of the host's `VmManager.is_failing`."""
         self._waits: set[asyncio.Timeout] = set()
         self._background = BackgroundTasks()
 
@@ -37,7 +39,7 @@ class Attachment:
         died = asyncio.ensure_future(live_call)
         try:
             while not died.done():
-                await asyncio.wait_for(self.call("heartbeat"), timeout)
+                self.is_failing = await asyncio.wait_for(self.call("heartbeat"), timeout)
                 await asyncio.wait([died], timeout=timeout / _HEARTBEATS)
         except TimeoutError:
             self.end(f"it has not answered for {timeout:g} s")

@@ -202,5 +202,7 @@ async def _attach(actor: Any, live_call: "ray.ObjectRef[None]") -> object:
 def _cause(error: Exception) -> str:
     if isinstance(error, ray.exceptions.ActorUnavailableError):
         return "its Worker does not answer"
+    if "Can't get attribute" in str(error):  # It lacks a class of this release.
+        return "it has another release of treesearch than the API server; install the same"
     # Ray's other messages hold a traceback, which ends with the cause.
     return str(error) if isinstance(error, TreesearchError) else str(error).strip().rpartition("\n")[2]

@@ -96,6 +96,10 @@ class ClusterVms:
         leaving = sum(host.guests for host in attached) - sum(host.guests for host in ready) if attached != ready else 0
         return self.max_vms + leaving + sum(host.doing["uploads"] for host in attached)
 
+    @property
+    def is_failing(self) -> bool:
+        return any(host.attachment.is_failing for host in self._members.attached())
+
     async def hosts(self, sandboxes: Collection[str] = ()) -> list[HostRecord]:
         async def record(member: Member, counted: set[str]) -> HostRecord:
             status, host = None, member.host

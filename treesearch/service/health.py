@@ -10,8 +10,9 @@ def problems(context: Context, replicator: Replicator | None) -> dict[str, str |
     """Each kind, with its message if the server has it. This asks neither the database nor the network."""
     settings = context.settings
     is_full = shutil.disk_usage(settings.data_dir).free >> 20 < settings.min_disk_mib
+    is_failing = context.background.is_failing or context.worker.vms.is_failing
     kinds = {
-        "background": (context.background.is_failing, "work such as expiring sandboxes is failing; see the log"),
+        "background": (is_failing, "work such as expiring sandboxes is failing; see the log"),
         "disk": (is_full, "it has less free than min_disk_mib; prune or make room"),
         "repository": (replicator and replicator.is_cut_off, "it does not answer, is missing, or refuses this server"),
         "uploads": (replicator and replicator.is_failing, "a tree cannot be uploaded; see the log"),

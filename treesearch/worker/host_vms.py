@@ -57,6 +57,10 @@ class HostVms:
     def capacity(self) -> int:
         return self.max_vms
 
+    @property
+    def is_failing(self) -> bool:
+        return hasattr(self, "_scratch") and self._scratch.background.is_failing
+
     async def start(self, present: str | None = None, stored: Callable[[], StoredSnapshots] = StoredSnapshots) -> str:
         settings, cache, volumes = self._settings, bootimage.cache_dir(), self.blobs.volumes
         async with AsyncExitStack() as stack:

@@ -76,6 +76,10 @@ class VmManager(Protocol):
     def capacity(self) -> int:
         """How many steps and open VMs there may be now: `max_vms`, and those that take no room on a ready host."""
 
+    @property
+    def is_failing(self) -> bool:
+        """Whether some host's watch over what its guests write has failed, and is being started again."""
+
     async def hosts(self, sandboxes: Collection[str] = ()) -> list[HostRecord]:
         """`sandboxes` are the open VMs to count as such."""
 

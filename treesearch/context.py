@@ -143,7 +143,7 @@ class Context:
         spent |= {"nodes": spent["nodes"] + self._reserved[parent.tree], "depth": parent.depth}
         for name, limit in budget.items():
             if spent[name] >= limit:
-                raise BudgetSpent(f"the tree's {name} budget of {limit:g} is spent; raise it to go on")
+                raise BudgetSpent(f"the tree's {name} budget of {limit:.15g} is spent; raise it to go on")
         self.bytes.require_quota(spent["project"])
         with counting(self._reserved, parent.tree):
             yield

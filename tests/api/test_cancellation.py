@@ -1,6 +1,7 @@
 """Callers who give up, and work whose node goes away. The server runs in this process, so its queue can be seen."""
 
 import asyncio
+import math
 import os
 import re
 import signal
@@ -184,6 +185,17 @@ async def test_a_swapped_sandbox_is_read_as_it_is_and_its_deletion_frees_its_cap
         await swap_out()
         assert await stored() > before
     assert await stored() == before
+
+
+async def test_a_sandbox_past_its_budget_does_not_return_unasked(service, caller, root):
+    boxes = [(await tree.root.branch())[0] for tree in (await caller.tree(budget={"bytes": 1}), await caller.tree())]
+    spent, other = (service.sandboxes._runtime.vm_of(box.id) for box in boxes)
+    async with boxes[0], boxes[1]:
+        async with service.context.slots(root.id, count=MAX_VMS):
+            spent.swapped = other.swapped = -math.inf
+        await until(lambda: other.ticket)
+        assert len(service.context.queue.held) == 1
+        assert (await boxes[0].run("echo asked")).stdout == "asked\n"
 
 
 async def test_a_reader_who_waits_behind_a_pause_does_not_undo_it(service, root):

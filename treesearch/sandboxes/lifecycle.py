@@ -84,7 +84,10 @@ class LifecycleController:
         """It may have work in the background, so it waits for no request. Each swap is stored, so they grow rarer."""
         queue, project = self._context.queue, self._runtime.admission.running[sandbox]
         due = vm.swapped + queue.patience * 2 ** (vm.swaps - 1)
-        return not vm.idle and time.monotonic() >= due and queue.is_spare(Ticket(project))
+        if vm.idle or time.monotonic() < due or not queue.is_spare(Ticket(project)):
+            return False
+        # One that was stopped for writing too much would write as much again in each new VM.
+        return not (left := self._runtime.allowance(sandbox, vm)) or left.bytes > 0
 
     async def _relieve(self, _: str) -> None:
         if sandbox := await self._runtime.admission.crowding():

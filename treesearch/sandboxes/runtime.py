@@ -18,6 +18,7 @@ from treesearch.sandboxes.admission import SandboxAdmission
 from treesearch.sandboxes.shielding import cancellable, shielded
 from treesearch.sandboxes.state import Sandbox, SandboxVm, State
 from treesearch.vm_queue import Ticket
+from treesearch.worker import Allowance
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -177,9 +178,12 @@ class SandboxRuntime:
         async with self._lineage.writing():
             self._table.update(sandbox.id, **changes)
 
-    async def _limit_bytes(self, sandbox: Sandbox, vm: SandboxVm) -> None:
+    def allowance(self, sandbox: Sandbox, vm: SandboxVm) -> Allowance | None:
         uncounted = sum(capture.size.stored for capture in vm.captures)
-        await self._vms.allow(vm.id, self._context.bytes.of_tree(sandbox.row.tree, uncounted))
+        return self._context.bytes.of_tree(sandbox.row.tree, uncounted)
+
+    async def _limit_bytes(self, sandbox: Sandbox, vm: SandboxVm) -> None:
+        await self._vms.allow(vm.id, self.allowance(sandbox, vm))
 
     async def _take_over(self, sandbox: Sandbox, new: GuestClient, defaults: GuestDefaults, **changes: object) -> None:
         """Make a new VM ready for a sandbox that has run before, and record that it runs."""

@@ -103,6 +103,7 @@ async def test_a_large_tree_arrives_whole_and_is_followed(new_service):
             await one.pruner.prune_node(nodes[1], PruneNode(purge=True))
             await saved(one, root)
         assert await seen_by(two) == await seen_by(one)
+    assert not two.lineage.db.rows("pragma foreign_key_check"), "a purged node leaves none of its values"
     assert two.lineage.projects.get("default").bytes == one.lineage.projects.get("default").bytes
     await saved(two, await grow(two, root))
     assert await seen_by(one) == await seen_by(two)

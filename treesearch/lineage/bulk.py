@@ -84,7 +84,7 @@ class BulkRows:
             for run in runs(enumerate(piece for entry in log for piece in _pieces(entry))):
                 async with db.writing():
                     for _, piece in run:
-                        changes.apply(db, tree, project, new_id(), piece)
+                        _apply_without_cascades(db, tree, project, piece)
                     large_bytes += LargeValues(db).of_tree(tree)
                     db.run("delete from trees where id = ?", tree)
         payload = next(entry.tree_payload for entry in reversed(log) if entry.tree_payload)
@@ -112,6 +112,13 @@ def runs(entries: Iterable[tuple[int, Changes]]) -> Iterator[list[tuple[int, Cha
             run, size = [], 0
     if run:
         yield run
+
+
+def _apply_without_cascades(db: Database, tree: str, project: str, piece: Changes) -> None:
+    purged = db.values(f"select seq from nodes where id {AMONG} and +tree = ?", listed(piece.purged), tree)
+    changes.apply(db, tree, project, new_id(), piece)
+    for table in ("node_payloads", "large_values") if purged else ():
+        db.run(f"delete from {table} where seq {AMONG}", listed(purged))
 
 
 def _size(entry: Changes) -> int:

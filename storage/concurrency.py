@@ -82,7 +82,7 @@ async def gather_all(*work: Awaitable[T]) -> list[T]:
 async def alongside(work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:
     """Run `work` until the block ends. How it ended matters only to a block that asks."""
     task = asyncio.create_task(work)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    task.add_done_callback(_ignore_failure)
     try:
         yield task
     finally:
@@ -178,8 +178,7 @@ class BackgroundTasks:
         task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        if not awaited:
-            task.add_done_callback(_log_failure)
+        task.add_done_callback(_ignore_failure if awaited else _log_failure)
         return task
 
     def supervise(self, loop: Callable[[], Awaitable[object]], pause: float = 5) -> asyncio.Task[None]:
@@ -211,6 +210,12 @@ class BackgroundTasks:
             await asyncio.wait(self._tasks)
 
 
+def _ignore_failure(task: asyncio.Task[Any]) -> None:
+    """Whoever was to report it may have given up waiting, and asyncio would then log it as a bug."""
+    if not task.cancelled():
+        task.exception()
+
+
 def _log_failure(task: asyncio.Task[Any]) -> None:
     if not task.cancelled() and (error := task.exception()):
         log.error("%s failed", task.get_name(), exc_info=error)
@@ -227,6 +232,7 @@ class Batcher(Generic[T, R]):
     async def join(self, item: T) -> R:
         if not self._next:
             self._next = (fresh := list[T]()), asyncio.create_task(self._run(fresh))
+            self._next[1].add_done_callback(_ignore_failure)
         items, running = self._next
         items.append(item)
         return await asyncio.shield(running)

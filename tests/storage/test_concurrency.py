@@ -1,4 +1,5 @@
 import asyncio
+import gc
 
 import anyio
 import pytest
@@ -52,6 +53,8 @@ async def test_a_task_that_fails_is_logged_unless_its_caller_hears_of_it(caplog)
     background = BackgroundTasks()
     with pytest.raises(KeyError):
         await background.start(fail(), awaited=True)
+    await asyncio.wait([background.start(fail(), awaited=True)])  # This caller has lost interest.
+    gc.collect()
     assert not caplog.records
     background.start(fail())
     await background.drain()

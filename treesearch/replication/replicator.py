@@ -159,7 +159,8 @@ class Replicator:
 
     async def _save_all(self, but: Iterable[str] = ()) -> None:
         """Try each tree once."""
-        await asyncio.shield(asyncio.gather(*map(self._attempt, {*self._state.behind()}.difference(but))))
+        if trees := {*self._state.behind()}.difference(but):
+            await asyncio.wait([*map(self._attempt, trees)])
 
     def _attempt(self, tree: str) -> asyncio.Task[TreesearchError | None]:
         """One that will find the tree as it is now. One under way may have read it before its latest change."""

@@ -10,6 +10,7 @@ import pytest
 
 from envd.client import EnvdClient
 from storage.disk import client as disk_client
+from storage.errors import Unavailable
 from tests.servers import wait_for_exit
 from treesearch.builds.commands import LoggedProcess
 from treesearch.errors import BuildFailed, Unreachable
@@ -124,6 +125,21 @@ async def test_a_timeout_during_a_stall_is_a_fault_and_makes_no_node_and_no_scor
     with pytest.raises(Unreachable, match="stood still"):
         await grade(service.context, root, Grader(run=ENDLESS, timeout=1))
     assert not service.lineage.nodes.children(root) and not service.lineage.nodes.get(root).scores
+
+
+@pytest.mark.slow
+async def test_a_failed_disk_behind_a_graders_ports_gives_no_score(service, vms, root, monkeypatch):
+    real = EnvdClient.call
+
+    async def call(envd, name, /, *arguments, **options):
+        if name == "run":
+            [disk] = [each.disk for each in vms.pool.running if each.envd is not envd]
+            disk._process.call("fail", disk._name, Unavailable("the repository is silent"))
+        return await real(envd, name, *arguments, **options)
+
+    monkeypatch.setattr(EnvdClient, "call", call)
+    with pytest.raises(Unreachable, match="silent"):
+        await grade(service.context, root, Grader(run="false", mode="clean", ports=[8000]))
 
 
 @pytest.mark.slow

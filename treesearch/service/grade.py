@@ -18,7 +18,7 @@ from treesearch.guest.client import GuestClient
 from treesearch.guest.files import within
 from treesearch.guest.grader_setup import REFUSALS, Blocked, environment, prepare
 from treesearch.guest.port_forward import forwarding
-from treesearch.models.actions import NOT_STARTED, Observation
+from treesearch.models.actions import NOT_STARTED, Noop, Observation
 from treesearch.models.fields import Name, Score
 from treesearch.models.grading import LEFT_OUT, Grade, Grader, NoReward
 from treesearch.models.requests import UpdateNode
@@ -124,8 +124,10 @@ async def _attempt(graded: _NodeState, base: _NodeState, grader: Grader) -> Grad
         async with _refusal_is_no_score(guest):
             made = await prepare(guest, grader)
             seen = await guest.run(grader.model_copy(update={"env": env}).action)
-        if seen.timed_out and grader.ports:
-            await server.check_stalls(grader.timeout)
+        if grader.ports:
+            await server.run(Noop(noop=True))  # Raises if the host has failed its disk, which may spoil its answers.
+            if seen.timed_out:
+                await server.check_stalls(grader.timeout)
         if seen.exit_code in (126, 127) and (reason := _NOT_STARTED.search(seen.stderr)):
             lacks_folder = _is_declared(grader, grader.cwd) and reason[1].startswith("/")
             # In a state that no agent has touched, what the grader names and cannot find is a mistake in the request.

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,8 @@ class DiskSpace:
     folder: Path
     floor: int = 0
     """The bytes that are kept free."""
+    shrink_cache: Callable[[int], None] = lambda by: None
+    """A cache without a limit grows until the disk is down to its floor, so it must give way to any work."""
     unsaved: int = 0
     """What capturing the running guests would store. If that is more than the floor, it is kept free instead."""
 
@@ -25,8 +28,10 @@ class DiskSpace:
 
     def require(self, taken: int, needed: int = HEADROOM) -> None:
         """Fail as a full disk would, if work that has `taken` that many bytes would not leave what is `needed`."""
-        if taken > MODEST and self.room() < needed:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if taken > MODEST and (missing := needed - self.room()) > 0:
+            self.shrink_cache(missing + HEADROOM)
+            if self.room() < needed:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def allocated(file: Path | int) -> int:

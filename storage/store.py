@@ -23,7 +23,7 @@ class Store(BlobReader):
 
     def __init__(self, root: Path, sources: Sequence[BlobSource] = (), cache_limit: int | None = None) -> None:
         super().__init__(root, sources, cache_limit)
-        self.space = DiskSpace(root)
+        self.space = DiskSpace(root, shrink_cache=self.cache.shrink)
         self._lock = threading.Lock()
         self._pinned: Counter[str] = Counter()
         self._protected: set[str] | None = None

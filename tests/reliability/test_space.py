@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -10,7 +11,8 @@ import httpx
 import pytest
 
 import treesearch
-from tests.servers import Server, cli
+from storage.cache import BlobCache
+from tests.servers import Server, cli, keeps_hot_vms
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.geteuid() != 0, reason="it mounts a small file system")]
 
@@ -42,7 +44,7 @@ class SmallDisk:
             self._filler.unlink()
 
     def leave(self, mib):
-        os.sync()
+        subprocess.run(["sync", "--file-system", self.folder], check=True)
         with self._filler.open("ab", buffering=0) as file:
             if (surplus := self.free_mib - (mib or 1)) > 0:
                 os.posix_fallocate(file.fileno(), file.tell(), surplus * MIB)
@@ -103,11 +105,34 @@ def test_a_runaway_sandbox_keeps_its_work_and_goes_on_with_a_larger_budget(clien
     tree = client.tree(budget={"bytes": MIB})
     with tree.root.branch()[0] as box:
         box.run("echo mine > /dev/shm/work")
+        client.tree().root.expand(["true"])
         for action in (RUNAWAY, "true"):
             with pytest.raises(treesearch.BudgetSpent, match="bytes budget"):
                 box.run(action)
+        assert client.server()["hot_vms"] or not keeps_hot_vms(client)  # Another tree keeps its cache.
         tree.update(budget={})
         assert box.run("cat /dev/shm/work").stdout == "mine\n"
+
+
+def test_forks_wait_for_a_pause_that_takes_the_disk_under_its_floor(disk, client):
+    with (root := client.tree().root).branch()[0] as box, ThreadPoolExecutor(1) as pool:
+        box.run({"run": "yes | dd of=/file bs=1M count=100 iflag=fullblock oflag=direct", "timeout": 900})
+        client.gc()
+        with disk.leaving(300):
+            pausing = pool.submit(box.pause)
+            while disk.free_mib >= 256 and not pausing.done():
+                time.sleep(0.005)
+            root.warm()
+            pausing.result()
+
+
+def test_copies_of_what_a_repository_has_give_way_to_a_step(disk, stored, client):
+    root, cache = client.tree().root, BlobCache(stored.data_dir / "store", None)
+    for action in (writes(60), {"run": "yes | head -c 30M > /dev/shm/y"}):  # To its scratch, and to its capture.
+        client.gc()
+        cache.add(cache.whole("0" * 64), [bytes(MIB)] * 250)
+        with disk.leaving(310):
+            assert root.expand([action])[0].observation.exit_code == 0 and not cache.usage()
 
 
 def test_a_runaway_grader_gives_no_reward(disk, client):

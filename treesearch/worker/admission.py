@@ -42,9 +42,6 @@ class Admission:
         self._settings, self._make_room = settings, make_room
         self._trusted_until = 0.0
 
-    def missing_bytes(self) -> int:
-        return max(0, (self._settings.min_disk_mib << 20) - shutil.disk_usage(self._settings.data_dir).free)
-
     async def require(self) -> None:
         if time.monotonic() < self._trusted_until:
             return

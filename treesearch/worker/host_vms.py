@@ -15,7 +15,6 @@ from typing import Any
 from storage.concurrency import alongside, in_thread, uncancellable
 from storage.errors import StorageError
 from storage.maps import Volume
-from storage.space import HEADROOM
 from storage.store import BlobPin
 from treesearch.errors import BudgetSpent, GuestDied
 from treesearch.guest.execute import execute
@@ -118,10 +117,7 @@ class HostVms:
         return vms if full or admission.available_memory() < self._settings.spare_memory_mib << 20 else []
 
     async def make_room(self) -> None:
-        if self._admission.missing_bytes():
-            await self.pool.drop_idle()
-            if missing := self._admission.missing_bytes():
-                await in_thread(self.blobs.store.cache.shrink, missing + HEADROOM)
+        await self._scratch.make_room()
 
     # Templates and builds
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import math
 import shutil
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 
 from storage.concurrency import BackgroundTasks, Interruptible, in_thread
 from storage.errors import StorageError
-from storage.space import MODEST, allocated
+from storage.space import HEADROOM, MODEST, allocated
 from treesearch.errors import BudgetSpent, TreesearchError
 from treesearch.worker.error_mapping import ServerFull
 from treesearch.worker.protocol import Allowance
@@ -21,6 +22,8 @@ from vmm.pool import Pool
 OVERSHOOT = 64 << 20
 """Work in flight may overshoot a budget. A guest that writes this much more than is left counts as a runaway."""
 _TICK_SECONDS = 0.1
+_RECOUNT_SECONDS = 5
+"""How often the changed memory of a guest that writes nothing is counted, which takes a walk of its page tables."""
 
 
 @dataclass(eq=False)
@@ -33,6 +36,8 @@ class WatchedVm:
     scratch: int = 0
     memory: int = 0
     """The most that a capture would store of it."""
+    counted_at: float = -math.inf
+    """When `memory` was last counted."""
     taken: int = 0
     """Its scratch and its image. On a tmpfs an image grows by every page that its guests touch."""
     accepted: int = 0
@@ -111,13 +116,32 @@ class ScratchWatch:
                 vm.stopped = causes.get(vm)
                 await vm.resume()
 
+    async def make_room(self) -> None:
+        """For new work, if the disk is under its floor. A pause may take it there, until it has freed its scratch."""
+        if self._missing(0):
+            for vm in [vm for vm in self._vms.values() if vm.capturing]:
+                async with vm.lock:
+                    pass
+            await self._drop_caches(0)
+
+    async def _drop_caches(self, needed: int) -> None:
+        if self._missing(needed):
+            await self._pool.drop_idle()
+        if missing := self._missing(needed):
+            await in_thread(self._space.shrink_cache, missing + HEADROOM)
+
+    def _missing(self, needed: int) -> int:
+        return max(0, self._space.floor + needed - shutil.disk_usage(self._pool.host.folder).free)
+
     async def _watch(self) -> None:
         while True:
             began = time.monotonic()
-            if self._vms and await self._runaways():
-                await self._pool.drop_idle()  # Caches give way before any guest does.
-                for vm, cause in (await self._runaways()).items():
-                    self.background.start(vm.stop(cause))
+            runaways = await self._runaways() if self._vms else {}
+            if not all(vm.past(OVERSHOOT) for vm in runaways):  # The disk is short, and caches give way before guests.
+                await self._drop_caches(sum(vm.scratch + vm.memory for vm in self._vms.values()))
+                runaways = await self._runaways()
+            for vm, cause in runaways.items():
+                self.background.start(vm.stop(cause))
             await asyncio.sleep(min(max(_TICK_SECONDS, 4 * (time.monotonic() - began)), 5 * _TICK_SECONDS))
 
     async def _runaways(self) -> dict[WatchedVm, TreesearchError]:
@@ -154,9 +178,11 @@ class ScratchWatch:
         for vm in vms:
             with suppress(MachineError, StorageError, OSError, ValueError):  # It may have ended meanwhile.
                 vm.scratch = vm.instance.disk.scratch_bytes(with_backlog=free < MODEST)
-                vm.taken = vm.scratch + allocated(vm.instance.image.descriptor)
-                # Finding the pages has its cost, which a roomy disk spares.
-                vm.memory = len(vm.instance.machine.written_pages()) * PAGE if free < self._space.floor + most else 0
+                before, vm.taken = vm.taken, vm.scratch + allocated(vm.instance.image.descriptor)
+                if free >= self._space.floor + most:  # There is room even if every page has changed.
+                    vm.memory, vm.counted_at = 0, -math.inf
+                elif vm.taken != before or time.monotonic() > vm.counted_at + _RECOUNT_SECONDS:
+                    vm.memory, vm.counted_at = len(vm.instance.machine.written_pages()) * PAGE, time.monotonic()
         return free
 
     def _count_unsaved(self) -> None:

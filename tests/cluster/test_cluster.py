@@ -89,7 +89,7 @@ def test_a_drained_host_gives_up_its_sandboxes_and_a_paused_one_resumes_anywhere
     harness.only("a")
     running, paused = witness.started(tree.root).branch(2)
     with running, paused:
-        running.run(witness.bump(1))
+        running.run(witness.bump(1), key="once")
         paused.run(witness.bump(2))
         assert harness.host("a").sandboxes == 2
         assert harness.client.node(paused.pause().node).uploaded
@@ -98,10 +98,27 @@ def test_a_drained_host_gives_up_its_sandboxes_and_a_paused_one_resumes_anywhere
         assert (harness.host("a").state, traffic(harness, "a").running_vms) == ("drained", 0)
         until(lambda: harness.host("b").sandboxes == 1, "the running one runs on, unasked")
 
+        assert running.run(witness.bump(1), key="once").stdout == witness.after(1)
         assert running.run(witness.bump(5)).stdout == witness.after(1, 5)
         assert paused.resume().run(witness.bump(6)).stdout == witness.after(2, 6)
         assert (harness.host("a").sandboxes, harness.host("b").sandboxes, running.refresh().recovered) == (0, 2, False)
         assert running.rollback(paused.checkpoint()).run(witness.LOOK).stdout == witness.after(2, 6)
+
+
+def test_a_swapped_sandbox_outlasts_a_drain_and_a_collection(harness, client):
+    harness.only("a")
+    client.create_project("swapping", max_vms=1)
+    with treesearch.Client(client.url, client.create_key("swapping").key) as member:
+        [box] = (start := witness.started(member.tree().root)).branch()
+        box.run(witness.bump(1), key="once")
+        assert start.grade("true").reward == 1
+        harness.only("b")
+        harness.await_state("a", "drained")
+        client.gc()
+        assert box.run(witness.bump(1), key="once").stdout == witness.after(1)
+        assert box.run(witness.bump(2)).stdout == witness.after(1, 2)
+        assert box.checkpoint().uploaded and not client.check().problems
+    client.delete_project("swapping", force=True)
 
 
 SERVE = """

@@ -272,7 +272,7 @@ async def test_a_missing_blob_is_found_out(vms, blobs, parent):
 async def test_an_archive_gives_back_its_snapshots_and_a_malformed_one_nothing(vms, blobs, open_guest, tmp_path):
     bare, archive = (await vms.bare(MachineConfig())).manifest, tmp_path / "archive"
     await blobs.write_archive(archive, {"only": (bare, None)}, zstandard.compress(b"records"))
-    (snapshots, owned, records), _ = await blobs.read_archive(archive)
+    (snapshots, owned, records, _), _ = await blobs.read_archive(archive)
     [(manifest, _)] = snapshots.values()
     assert zstandard.decompress(records) == b"records"
     assert set(owned["only"]) == await blobs.needed([manifest]) <= await blobs.pinned()

@@ -61,11 +61,11 @@ async def add_tree(
     name: str | None,
     snapshots: dict[str, tuple[Manifest, str | None]],
     owned: dict[str, list[str]],
-    accept: Callable[[], None],
+    accept: Callable[[str], None],
 ) -> str:
     """Add the tree, and return its id. Hold the deletion lock, since a large one comes in as orphans.
 
-    `accept` is called in the transaction that makes the tree appear, and may still refuse it.
+    `accept` is given that id in the transaction that makes the tree appear, and may still refuse it.
     """
 
     def checked(lineage: Lineage) -> tuple[str, Changes]:
@@ -87,7 +87,7 @@ async def add_tree(
             _read_back_tree(lineage, tree)
             if rest[0].nodes:  # It is small, so none of it was preloaded.
                 _read_back_rows(lineage, tree)
-            accept()
+            accept(tree)
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError, sqlite3.IntegrityError):
         raise InvalidRequest("the archive's records do not describe a tree; save the tree again") from None
     finally:

@@ -107,6 +107,14 @@ class TemplateTable:
         own = {"id": new_id(), "project": project, "name": name, "derived": True, "created": time.time()}
         self._db.insert("templates", **row | own | {"metadata": json.dumps(metadata)})
 
+    def count_imported(self, tree: str, project: str, stored: int) -> None:
+        """Of the bytes that an archive `stored`, its template counts all that its tree does not count."""
+        # Templates of one version count once, so it gets a version of its own.
+        sql = """update templates set project = ?2, version = id,
+            stored = max(0, ?3 - (select bytes - large_bytes from trees where id = ?1))
+            where id = (select template from trees where id = ?1)"""
+        self._db.run(sql, tree, project, stored)
+
     def retire(self, name: str, project: str) -> None:
         """Free the name. The version goes once no tree uses it, and its blobs at the next full collection."""
         self._db.run("update templates set current = false where project = ? and name = ? and current", project, name)

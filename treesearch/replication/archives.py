@@ -44,11 +44,12 @@ class Archives:
             yield path
 
     async def import_tree(self, project: str, archive: Path, name: str | None) -> TreeRecord:
-        (snapshots, owned, records), pin = await self._blobs.read_archive(archive)
+        (snapshots, owned, records, stored), pin = await self._blobs.read_archive(archive)
         accepted = False
 
-        def accept() -> None:
+        def accept(tree: str) -> None:
             nonlocal accepted
+            self._lineage.templates.count_imported(tree, project, stored)
             self._context.bytes.require_quota(project, 0)
             accepted = True
 

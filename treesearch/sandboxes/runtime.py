@@ -58,6 +58,7 @@ class SandboxRuntime:
             if reboot:
                 await self.reboot(sandbox, **hardware)
 
+        self._context.bytes.require_quota(spec.project)  # Nothing refuses a pause, so each could store its memory.
         sandbox = self._sandboxes[id] = Sandbox(id, State.STARTING, self._table)
         async with sandbox.lock:
             try:

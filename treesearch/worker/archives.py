@@ -23,6 +23,8 @@ class ArchiveContents(NamedTuple):
     """By owner, the blobs that it adds to the one that it descends from."""
     records: bytes
     """A zstd frame."""
+    stored: int
+    """The bytes that were new to the store."""
 
 
 _SNAPSHOTS = TypeAdapter(Snapshots)
@@ -75,7 +77,7 @@ def unpack(path: Path, volumes: Volumes, pin: BlobPin) -> ArchiveContents:
         owned[owner] = sorted(blobs)
     if stored != {digest for blobs in owned.values() for digest in blobs}:
         raise BadFormat("has blobs that no snapshot uses")
-    return ArchiveContents(snapshots, owned, notes[1])
+    return ArchiveContents(snapshots, owned, notes[1], pin.new_bytes)
 
 
 def _parsed(note: bytes) -> Snapshots:

@@ -17,6 +17,7 @@ from treesearch.builds.image_sources import ImageSource, ImageSources
 from treesearch.builds.plan import BaseImage, Log
 from treesearch.builds.session import BuildSession
 from treesearch.guest.client import GuestClient
+from treesearch.models.projects import DEFAULT_PROJECT
 from treesearch.models.templates import ImageSettings
 from treesearch.worker import error_mapping
 from vmm.machine import MachineConfig
@@ -121,7 +122,11 @@ async def _disk(
 ) -> str:
     await _require_cpu(session, image, machine)
     if image.is_overlaybd:
-        layers = partial(_remote_layers, session, image, source) if source else partial(_copied_layers, session, image)
+        layers = partial(_copied_layers, session, image)
+        # A layer that stays in its registry is taken on trust, and all projects share it by its digest. So a member's
+        # own registry could name another project's private layer, or serve false blocks for a public one.
+        if source and (source.is_mirror or session.project == DEFAULT_PROJECT):
+            layers = partial(_remote_layers, session, image, source)
         location = source and (source.registry.access.registry, source.registry.access.repository, source.login_hash)
         return await session.stacked(([layer.descriptor for layer in image.layers], location), layers)
     node = await session.blank(machine)
@@ -152,9 +157,10 @@ async def _remote_layers(session: BuildSession, image: images.OciImage, source: 
 async def _copied_layers(session: BuildSession, image: images.OciImage) -> list[dict[str, Any]]:
     files = []
     for layer in image.layers:
-        chunks = images.verified(layer.fetch(), layer.diff_id)
+        digest = layer.descriptor.digest if layer.descriptor else layer.diff_id
+        chunks = images.verified(layer.fetch(), digest)
         await _write(chunks, file := session.scratch(), _progress(session.log, "copied", layer.size))
-        files.append({"digest": layer.diff_id, "file": file.name})
+        files.append({"digest": digest, "file": file.name})
     return files
 
 

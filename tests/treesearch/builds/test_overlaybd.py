@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler
 import httpx
 import pytest
 
+import treesearch
 from tests.treesearch.builds import registries
 from tests.treesearch.builds.registries import Image, digest, member, tar
 
@@ -45,6 +46,11 @@ def test_a_native_image_loads_by_range_or_from_its_archive(client, server, regis
         assert first.observation.stdout == "native\n" and sum(sent) < len(layer) / 3
         [second] = first.expand(["sha256sum < /data"], timeout=600)
         assert second.observation.stdout.split()[0] == digest(data)[7:] and sum(sent) > len(data)
+        # A project must fetch it all, or it could read any layer of another's whose digest it knows.
+        sent.clear()
+        with treesearch.Client(other.url, other.create_key(other.create_project("lab").name).key) as theirs:
+            theirs.pull(f"{address}/native", "native")
+            assert sum(sent) >= len(layer) and theirs.projects()[0].bytes >= len(layer)
     client.pull(exported, "local")
     assert (
         client.tree(template="local").root.expand([["wc", "-c", "/data"]])[0].observation.stdout

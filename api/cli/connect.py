@@ -15,7 +15,7 @@ from api.cli.options import ApiKey, DataDir, MonitorOptions, Url
 from api.cli.output import note
 from treesearch import Client, Conflict, NotFound
 from treesearch.local_files import read_text
-from treesearch.locations import default_data_dir, save_login
+from treesearch.locations import default_data_dir, save_login, saved_login
 
 commands = typer.Typer()
 
@@ -39,21 +39,28 @@ class ServerOptions:
 
         return bool(load_settings(data_dir=self.folder).repository)
 
+    @property
+    def uses_login(self) -> bool:
+        """The server that `treesearch login` saved stands in for a default data directory that does not exist."""
+        return not (self.data_dir or self.has_data) and bool(saved_login()[0])
+
     @contextmanager
     def connect(self, vm: MonitorOptions | None = None, network: bool = False, make: bool = False) -> Iterator[Client]:
         """The one named, or else the data directory's: the one that is running, or a new one with those options.
 
         Only a command that makes trees may `make` a data directory. To any other, a missing one is a typo.
         """
-        folder = self.folder
-        if not self.has_data:
+        folder, named = self.folder, self.url or (self.uses_login and not make)
+        if not (named or self.has_data):
             if not make:
                 raise no_data_dir(folder)
             note_new_data_dir(folder)
+            if self.uses_login:
+                note(f"To work on the server that you logged in to instead, give --url {saved_login()[0]}")
         settings = {"network": network or None} | (asdict(vm) if vm else {})
         with ExitStack() as stack:
             try:
-                opening = Client(self.url, self.api_key) if self.url else treesearch.local(folder, **settings)
+                opening = Client(self.url, self.api_key) if named else treesearch.local(folder, **settings)
                 client = stack.enter_context(opening)
             except Conflict:
                 if not (running := server_using(folder, self.api_key)):

@@ -52,7 +52,7 @@ def gc(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> Non
 
 @commands.command()
 def df(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
-    """Show where the disk went, and what frees each part. A project's key shows only that project."""
+    """Show where the disk went, and what frees each part."""
     with stderr.status("Measuring"):
         usage = _maintain(ServerOptions(url, api_key, data_dir), Client.disk_usage, lambda it: it.usage.of_server())
     _print_usage(usage) if sys.stdout.isatty() else print_json(usage)

@@ -17,7 +17,7 @@ _MONITOR_HELP = "auto, the default, takes the best that works."
 _ACCELERATOR_HELP = "auto, the default, takes KVM if it works. emulated never opens /dev/kvm."
 
 Url = Annotated[str | None, typer.Option(envvar="TREESEARCH_URL", help="The server's address.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="TREESEARCH_API_KEY", help="The server's key, or a project's.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="TREESEARCH_API_KEY", help="A key to the server.")]
 DataDir = Annotated[Path | None, typer.Option(envvar="TREESEARCH_DATA_DIR", help="Where trees and layers are kept.")]
 Monitor = Annotated[
     Literal["auto", "firecracker", "qemu"] | None,

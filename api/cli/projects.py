@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from api.cli.options import Commands
-from api.cli.output import note, show
+from api.cli.options import Commands, Yes
+from api.cli.output import confirm, note, show
 from treesearch import Client, InvalidRequest, KeyRecord, NotFound, ProjectRecord
 from treesearch.display import size
 
@@ -46,10 +46,11 @@ def delete_project(
     client: Client,
     name: _Name,
     force: Annotated[bool, typer.Option("--force", help="Delete its trees, sandboxes and templates too.")] = False,
+    yes: Yes = False,
 ) -> None:
     """Delete a project and its keys."""
-    if force and sys.stdin.isatty() and sys.stderr.isatty():
-        typer.confirm(f"Delete project {name!r} and all that it holds, for good?", abort=True, err=True)
+    if force and not yes and sys.stdin and sys.stdin.isatty():
+        confirm(f"Delete project {name!r} and all that it holds, for good?")
     client.delete_project(name, force=force)
     note(f"Deleted project {name}.")
 
@@ -76,7 +77,7 @@ def list_keys(client: Client, project: _Name) -> None:
 
 @keys.command("revoke")
 def revoke_key(client: Client, project: _Name, id: Annotated[str, typer.Argument(help="The key's id.")]) -> None:
-    """End a key at once, and with it the links and sign-ins that it made."""
+    """End a key at once, and with it its requests, and the links and sign-ins that it made."""
     client.revoke_key(project, id)
     note(f"Revoked key {id}.")
 

@@ -135,7 +135,7 @@ def runs(
     server: ServerOptions, run: Annotated[str | None, typer.Argument(help="List this run's tasks.")] = None
 ) -> None:
     """List the runs, with their solved tasks, tokens and failures by cause."""
-    if run is None and not server.has_data:
+    if run is None and not (server.has_data or server.uses_login):
         warn(str(no_data_dir(server.folder)))
         return _show_summaries([])
     with server.connect() as client:

@@ -21,7 +21,7 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     app.state.service, app.state.keys = service, keys
     app.state.stopping = asyncio.Event()  # Tells streams that would never end to let the server stop.
     app.state.requests = OpenRequests()
-    app.add_middleware(CancellationMiddleware, requests=app.state.requests)
+    app.add_middleware(CancellationMiddleware, requests=app.state.requests, by_key=service.projects.requests)
     app.add_middleware(AuthMiddleware, keys=keys)
     metrics.install(app, service)
     errors.install(app)

@@ -48,8 +48,9 @@ class _AuthenticatedRoute(JsonRoute):
 
         async def authenticated(request: Request) -> Response:
             offered = request.headers.get("x-api-key") or request.headers.get("x-admin-token")
-            request.state.access = request.app.state.keys.require(offered)
-            return await handle(request)
+            access = request.state.access = request.app.state.keys.require(offered)
+            with request.app.state.service.projects.requests.under(access.key_id):
+                return await handle(request)
 
         return authenticated
 

@@ -1,4 +1,4 @@
-"""Cancels a request whose caller has hung up, and every request when the server will wait no longer."""
+"""Cancels a request whose caller has hung up or lost its key, and every request when the server will wait no longer."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from api.middleware.errors import error_response
 from storage.concurrency import Interruptible, alongside
-from treesearch.errors import Cancelled, TreesearchError, Unreachable
+from treesearch.errors import Cancelled, TreesearchError, Unauthorized, Unreachable
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ class OpenRequests:
 
 
 class CancellationMiddleware:
-    def __init__(self, app: ASGIApp, requests: OpenRequests) -> None:
-        self._app, self._requests = app, requests
+    def __init__(self, app: ASGIApp, requests: OpenRequests, by_key: Interruptible) -> None:
+        self._app, self._requests, self._by_key = app, requests, by_key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         inbox, replied = asyncio.Queue[Message](_READ_AHEAD), False
@@ -62,20 +62,21 @@ class CancellationMiddleware:
         watched = scope.get("method", "GET") in ("GET", "HEAD") or (
             scope["method"] == "POST" and CANCELLED_POSTS.fullmatch(scope["path"])
         )
+        key = access.key_id if (access := scope.get("state", {}).get("access")) else ""
         try:
             if self._requests.refusing:
                 raise Unreachable(_STOPPING)
             async with alongside(watch()) if watched else nullcontext():
-                with self._requests.blocks.under(inbox):
+                with self._requests.blocks.under(inbox), self._by_key.under(key) if key else nullcontext():
                     await self._app(scope, receive_watched if watched else receive, send_noted)
-        except (Cancelled, Unreachable) as error:
+        except (Cancelled, Unauthorized, Unreachable) as error:
             if scope["type"] == "http" and not replied:
                 await error_response(error)(scope, receive, send)
             elif scope["type"] == "http" and self._requests.refusing:
                 # The server is about to cut the connection. Until then, it would log a half-sent reply as a bug.
                 while not _is_disconnect(await receive()):
                     pass
-            elif scope["type"] == "http":
+            elif scope["type"] == "http" and not isinstance(error, Unauthorized):  # That reply is left unfinished.
                 raise
         except RuntimeError as error:
             # Starlette's word for an error in the middle of a reply. Leaving that unfinished cuts the connection.

@@ -25,7 +25,7 @@ _TOKEN = re.compile(
     r"(?P<claim>(?P<kind>link|session)\.(?P<rights>read|write)\.(?P<expiry>[0-9]{1,12})"
     r"(\.(?P<key_id>[0-9a-f]*)\.(?P<limits>[\w-]+))?)\.[0-9a-f]{32}"
 )
-_ADVICE = "send a key in X-API-Key: your project's, or the server's, which is `api-key` in its data directory"
+_ADVICE = "send a key in X-API-Key: one that you were given, or the server's, which is `api-key` in its data directory"
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,14 @@ class Access:
         """Whether it may see to what belongs to no project, such as the hosts."""
         return not (self.key_id or self.scope.limited)
 
+    @property
+    def administers(self) -> bool:
+        """Whether it may see to every project. A sign-in may not, or it could outlast itself by making a key."""
+        return self.server_wide and self.kind == "key" and not self.read_only
+
     def require_server_wide(self) -> None:
         if not self.server_wide:
-            raise Forbidden("this concerns the whole server and not one project, so it needs the server's own key")
+            raise Forbidden("this concerns the whole server, so it needs the server's own key")
 
     def token(self, kind: TokenKind, read_only: bool = False, tree: str | None = None, run: str | None = None) -> str:
         """One with no more rights than its maker. No token can renew itself."""

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Query, Request
 from pydantic import BaseModel
 
 from api.dependencies import Caller, Project, TheService
@@ -21,13 +21,8 @@ class ProjectKeys(BaseModel):
     keys: list[KeyRecord]
 
 
-def _administers(caller: Caller) -> bool:
-    """Not a sign-in, which could otherwise outlast its expiry by making a key."""
-    return caller.server_wide and caller.kind == "key" and not caller.read_only
-
-
 async def _require_administrator(caller: Caller) -> None:
-    if not _administers(caller):
+    if not caller.administers:
         raise Forbidden("only the server's own key administers projects; it is `api-key` in its data directory")
 
 
@@ -37,7 +32,7 @@ _ADMINISTRATOR = [Depends(_require_administrator)]
 @router.get("")
 async def list_projects(service: TheService, caller: Caller, project: Project) -> Projects:
     """By name. Any key but the server's own sees only its own project."""
-    return Projects(projects=service.projects.all() if _administers(caller) else [service.projects.get(project)])
+    return Projects(projects=service.projects.all() if caller.administers else [service.projects.get(project)])
 
 
 @router.post("", dependencies=_ADMINISTRATOR)
@@ -54,10 +49,14 @@ async def update_project(service: TheService, name: str, body: Quotas) -> Projec
 
 @router.delete("/{name}", status_code=204, dependencies=_ADMINISTRATOR)
 async def delete_project(
-    service: TheService, name: str, force: Annotated[bool, Query(description="Delete all that it holds too.")] = False
+    request: Request,
+    service: TheService,
+    name: str,
+    force: Annotated[bool, Query(description="Delete all that it holds too.")] = False,
 ) -> None:
     """Its keys end. Unless forced, it must hold no tree or template."""
     await service.projects.delete(name, force)
+    request.app.state.e2b_builds.pop(name, None)
 
 
 @router.get("/{name}/keys", dependencies=_ADMINISTRATOR)
@@ -74,5 +73,5 @@ async def create_key(service: TheService, name: str, body: NewKey) -> KeyRecord:
 
 @router.delete("/{name}/keys/{id}", status_code=204, dependencies=_ADMINISTRATOR)
 async def revoke_key(service: TheService, name: str, id: str) -> None:
-    """It ends at once, and so do the links and sign-ins that were made with it."""
+    """It ends at once, and so do its requests, and the links and sign-ins that were made with it."""
     await service.projects.revoke_key(name, id)

@@ -49,7 +49,9 @@ async def server(service: TheService) -> Server:
 @router.get("/usage")
 async def disk_usage(service: TheService, caller: Caller, project: Project) -> DiskUsage:
     """What the caller's project stores. The server's key is told of every project, and of the whole disk."""
-    return await (service.usage.of_server() if caller.server_wide else service.usage.of_project(project))
+    if not caller.server_wide:
+        return await service.usage.of_project(project)
+    return await service.usage.of_server(None if caller.administers else project)
 
 
 @router.get("/hosts", dependencies=SERVER_WIDE)

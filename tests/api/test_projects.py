@@ -3,18 +3,22 @@
 import json
 import secrets
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
 import pytest
 from fastapi.routing import iter_route_contexts
+from typer.testing import CliRunner
+from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 import treesearch
+from api.cli import app
 from tests.servers import Server, cli
 from tests.surface.public import application
-from treesearch import Conflict, Forbidden, InvalidRequest, NotFound, Unauthorized
+from treesearch import BudgetSpent, Conflict, Forbidden, InvalidRequest, NotFound, Unauthorized
 
 SECRET = "confidential"
 """In every name that a victim chooses."""
@@ -292,6 +296,80 @@ def test_a_project_counts_its_bytes_and_is_deleted_whole(lab):
         client.trees()
     again = member(lab, lab.client.create_project(project.name).name)
     assert (again.trees(), again.sandboxes(), again.snapshots(), again.projects()[0].bytes) == ([], [], [], 0)
+
+
+def test_a_deleted_project_ends_its_work_and_leaves_nothing_to_the_next_of_its_name(lab):
+    client = member(lab)
+    [project], root = client.projects(), client.tree().root
+    with http(client) as web, ThreadPoolExecutor() as pool:
+        step = pool.submit(root.expand, ["sleep 600"], timeout=900)
+        upload = web.post("/v1/uploads", content=b"left").json()["id"]
+        address = web.get("/templates/app/files/digest").json()["url"]
+        build = web.post("/v3/templates", json={"name": "app"}).json()["buildID"]
+        steps = [{"type": "RUN", "args": ["sleep 600"]}]
+        web.post(f"/v2/templates/app/builds/{build}", json={"steps": steps}).raise_for_status()
+        while not web.get(f"/templates/app/builds/{build}/status").json()["logs"]:
+            pass
+        socket = f"ws{client.url.removeprefix('http')}/v1/browser/nodes/{root.id}/terminal"
+        with connect(socket, subprotocols=["terminal", client.api_key], proxy=None) as terminal:
+            lab.client.delete_project(project.name, force=True)
+            with pytest.raises(ConnectionClosed):
+                while True:
+                    terminal.recv()
+        with pytest.raises(Unauthorized):
+            step.result()
+    again = member(lab, lab.client.create_project(project.name).name)
+    with http(again) as web:
+        assert web.get(f"/templates/app/builds/{build}/status").status_code == 404
+        assert web.post("/v1/trees/load", json={"upload": upload}).status_code == 404
+        assert web.put(address, content=b"late").status_code == 401
+    assert [each.name for each in again.templates()] == ["base"] and not again.trees()
+
+
+def test_revoking_a_key_ends_its_streams(lab):
+    client = member(lab)
+    [project], root = client.projects(), client.tree().root
+    items = [{"node": root.id, "action": {"run": "sleep 600", "timeout": 900}}]
+    with http(client) as web, web.stream("POST", "/v1/batches", json={"items": items}) as reply:
+        lab.client.revoke_key(project.name, lab.client.project_keys(project.name)[0].id)
+        with pytest.raises(httpx.RemoteProtocolError):
+            reply.read()
+
+
+def test_a_spent_quota_starts_no_sandbox(lab):
+    client = member(lab, lab.client.create_project("spent", max_bytes=0).name)
+    for start in (client.start, client.tree("only").root.branch):
+        with pytest.raises(BudgetSpent, match="max_bytes quota"):
+            start()
+    assert [tree.name for tree in client.trees()] == ["only"]
+
+
+@pytest.mark.slow
+def test_an_archives_template_counts_against_the_quota(lab, tmp_path):
+    client = member(lab)
+    [node] = client.tree().root.expand(["head -c 8000000 /dev/urandom > /data"])
+    client.tree(template=node.as_template("large").name).save(archive := tmp_path / "archive")
+    lab.client.delete_project(client.projects()[0].name, force=True)
+    loaded = (client := member(lab)).load_tree(archive)
+    assert client.projects()[0].bytes > 8_000_000 > loaded.spent.bytes
+    loaded.delete()
+    assert client.projects()[0].bytes == 0
+
+
+def test_viewers_of_the_server_see_no_other_project_in_df(lab):
+    member(lab).tree(f"{SECRET}-listed")
+    for viewer in (treesearch.Client(lab.client.url, "viewer"), signed_in(lab.client, lab.client.browser_url())):
+        usage = viewer.disk_usage()
+        assert {each.name for each in usage.projects} | {each.project for each in usage.largest} == {"default"}
+
+
+def test_a_member_who_has_logged_in_lists_and_deletes_runs(lab, tmp_path):
+    (client := member(lab)).tree("task", metadata={"run": "nightly"})
+    env = {"XDG_CONFIG_HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path), "TREESEARCH_URL": None}
+    for command in (["login", client.url, "--api-key", client.api_key], ["runs"], ["delete", "--run", "nightly"]):
+        output = CliRunner().invoke(app, command, env=env, catch_exceptions=False).stdout
+        assert ("nightly" in output) == (command == ["runs"])
+    assert not client.trees()
 
 
 def visit(client, sandbox, port=8000, path="/", token=None):

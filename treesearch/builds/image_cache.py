@@ -5,6 +5,7 @@ Each reference has a file. One that is lost or damaged costs a request, and noth
 
 import hashlib
 import os
+import shutil
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
@@ -53,6 +54,10 @@ class ImageCache:
         self._asked.clear()
         for path in self._folder.glob("*"):
             path.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        """Its folder too, so no build may be using it."""
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _read(self, reference: Reference) -> _KnownImage | None:
         with suppress(FileNotFoundError, ValidationError):

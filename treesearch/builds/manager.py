@@ -39,6 +39,17 @@ class TemplateManagers(dict[str, "TemplateManager"]):
     def __missing__(self, project: str) -> "TemplateManager":
         return self.setdefault(project, self._new(project))
 
+    async def remove(self, project: str) -> None:
+        """End its builds and empty its build cache, for a project that is being deleted."""
+        while builds := self[project].builds:
+            for build in builds:
+                if not build.cancelling():
+                    build.cancel()
+            await asyncio.wait(builds)
+        await self[project].prune()
+        self[project].image_cache.remove()
+        del self[project]
+
 
 class TemplateManager:
     """One project's templates and build cache, along with the built-in templates."""
@@ -49,6 +60,7 @@ class TemplateManager:
         self._context, self._collector, self._barrier, self._shared = context, collector, barrier, shared
         self._lineage, self._templates, self.project = context.lineage, context.lineage.templates, project
         self.eviction = CacheEviction(context, collector, project)
+        self.builds: set[asyncio.Task[TemplateRecord | TreesearchError]] = set()
         folder = context.settings.data_dir / "images"
         self.image_cache = ImageCache(folder if project == DEFAULT_PROJECT else folder.with_name(f"images-{project}"))
 
@@ -93,7 +105,10 @@ class TemplateManager:
 
     def in_background(self, build: Awaitable[TemplateRecord]) -> asyncio.Task[TemplateRecord | TreesearchError]:
         """Carry a build on beyond its request. A server that stops cancels it."""
-        return self._context.background.start(outcome(build, "a build"))
+        task = self._context.background.start(outcome(build, "a build"))
+        self.builds.add(task)
+        task.add_done_callback(self.builds.discard)
+        return task
 
     async def alias(self, name: str, aliases: set[str], metadata: dict[str, Any]) -> None:
         """Give this version more names, under which it has more `metadata`."""

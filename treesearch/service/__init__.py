@@ -66,7 +66,9 @@ class Service:
         self.exports = Exporter(context)
         self.archives = Archives(context, deletion_lock, barrier)
         self.uploads = Uploads(context)
-        self.projects = ProjectService(context, self.trees, self.sandboxes, self.templates, self.collector)
+        self.projects = ProjectService(
+            context, self.trees, self.sandboxes, self.templates, self.collector, self.uploads
+        )
         self.usage = UsageService(context)
         self.hosts = HostService(context, self.sandboxes, cluster)
         self.problems = partial(problems, context, self.replicator)

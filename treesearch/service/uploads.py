@@ -28,10 +28,18 @@ class Uploads:
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
+    def remove(self, project: str) -> None:
+        """All that it has waiting."""
+        for upload in [upload for owner, upload in self._waiting if owner == project]:
+            self._discard(project, upload)
+
+    def _discard(self, project: str, upload: str) -> None:
+        del self._waiting[project, upload]
+        (self._folder / upload).unlink(missing_ok=True)
+
     async def receive(self, project: str, chunks: AsyncIterator[bytes]) -> str:
         for stale in [upload for upload, at in self._waiting.items() if time.monotonic() - at > _KEPT_SECONDS]:
-            with self.take(*stale):
-                pass
+            self._discard(*stale)
         path = self._folder / new_id()
         earlier = sum((self._folder / upload).stat().st_size for owner, upload in self._waiting if owner == project)
         try:

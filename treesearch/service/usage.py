@@ -31,7 +31,7 @@ _FREED_BY = {
 _PLACES = {
     "blobs": r"store/blobs/.+",
     "layer cache": r"store/cache/.+",
-    "build cache": r"images/.+",
+    "build cache": r"images(-[^/]+)?/.+",
     "database": r"lineage\.db.*",
     "memory images": r"run/[0-9a-f]{32}",
     "scratch": r"(run|store/staging)/.+",
@@ -45,8 +45,9 @@ class UsageService:
     def __init__(self, context: Context) -> None:
         self._lineage, self._blobs, self._data_dir = context.lineage, context.worker.blobs, context.settings.data_dir
 
-    async def of_server(self) -> DiskUsage:
-        usage = await self.of_project(None)
+    async def of_server(self, project: str | None = None) -> DiskUsage:
+        """The whole disk, with one project or with all."""
+        usage = await self.of_project(project)
         usage.disk = await self._disk()
         return usage
 

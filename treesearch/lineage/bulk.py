@@ -90,6 +90,12 @@ class BulkRows:
         payload = next(entry.tree_payload for entry in reversed(log) if entry.tree_payload)
         return [Changes(tree=log[-1].tree, template=log[0].template, tree_payload=payload)], large_bytes
 
+    def finish(self, tree: str, project: str, name: str, entries: list[Changes], large_bytes: int) -> None:
+        """Make the tree appear, given what `preload` returned."""
+        for entry in entries:
+            changes.apply(self._db, tree, project, name, entry)
+        LargeValues(self._db).count(tree, large_bytes)
+
     @contextmanager
     def _without_cascades(self) -> Iterator[Database]:
         with closing(Database(self._path, second=True)) as db:

@@ -83,7 +83,7 @@ async def add_tree(
         await lineage.read(lambda lineage: _read_back_rows(lineage, tree))
         async with lineage.writing():
             _require_free(lineage, project, name)
-            lineage.replication.add(tree, project, name, rest, large_bytes)
+            lineage.bulk.finish(tree, project, name, rest, large_bytes)
             _read_back_tree(lineage, tree)
             if rest[0].nodes:  # It is small, so none of it was preloaded.
                 _read_back_rows(lineage, tree)

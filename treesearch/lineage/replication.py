@@ -7,7 +7,6 @@ from pathlib import Path
 from treesearch.lineage import changes
 from treesearch.lineage.changes import Changes, Position
 from treesearch.lineage.database import Database, new_id
-from treesearch.lineage.large_values import LargeValues
 from treesearch.lineage.templates import HIDDEN
 
 
@@ -54,12 +53,6 @@ class ReplicationState:
         """Follow an entry of the tree's log."""
         changes.apply(self._db, tree, project, name, entry)
         self.reach(tree, number, bool(entry.template))
-
-    def add(self, tree: str, project: str, name: str, entries: list[Changes], large_bytes: int) -> None:
-        """Finish what `BulkRows.preload` began."""
-        for entry in entries:
-            changes.apply(self._db, tree, project, name, entry)
-        LargeValues(self._db).count(tree, large_bytes)
 
     def reach(self, tree: str, entry: int, whole: bool) -> None:
         """Note that the tree is as that entry of its log leaves it."""

@@ -112,7 +112,7 @@ class TreeDirectory:
             rest, large_bytes = await self._lineage.bulk.preload(tree, project, list(history.values()))
             async with self._lineage.writing():
                 name_here = f"{name[:190]}~{log[:6]}" if self._trees.named(project, name) else name
-                self._state.add(tree, project, name_here, rest, large_bytes)
+                self._lineage.bulk.finish(tree, project, name_here, rest, large_bytes)
                 self._state.begin(tree, log, project, name)
                 self._state.reach(tree, min(history), whole=True)
                 self._state.reach(tree, max(history), whole=False)

@@ -51,7 +51,7 @@ class Lineage:
         self.compactor = Compactor(db, path)
         self.events = EventLog(db)
         self.blobs = BlobTable(db)
-        self.replication = ReplicationState(db, path)
+        self.replication = ReplicationState(db)
         self.bulk = BulkRows(db, path)
         self.graph = Graph(db, self.events)
         self.nodes = NodeTable(db, self.events, self.blobs)

@@ -1,8 +1,6 @@
 """Who this server is to the repository, and how much of each tree the repository has."""
 
-from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 from treesearch.lineage import changes
 from treesearch.lineage.changes import Changes, Position
@@ -24,8 +22,8 @@ class ReplicationRow:
 
 
 class ReplicationState:
-    def __init__(self, db: Database, path: Path) -> None:
-        self._db, self._path = db, path
+    def __init__(self, db: Database) -> None:
+        self._db = db
 
     @property
     def server(self) -> str:
@@ -44,10 +42,8 @@ class ReplicationState:
         self._db.run("update identity set repository = ?", repository)
 
     def read(self, tree: str, after_cursor: int | None = None) -> Changes:
-        """`changes.read`, as of one moment. A thread may call it while the event loop goes on writing."""
-        with closing(Database(self._path, second=True)) as db:
-            db.run("begin")
-            return changes.read(db, tree, after_cursor)
+        """It takes many queries, so call it inside `Lineage.read`."""
+        return changes.read(self._db, tree, after_cursor)
 
     def apply(self, tree: str, project: str, name: str, number: int, entry: Changes) -> None:
         """Follow an entry of the tree's log."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from storage.concurrency import in_thread, uncancellable
 from treesearch.context import Context
 from treesearch.errors import Conflict
-from treesearch.lineage import importing, new_id
+from treesearch.lineage import Lineage, importing, new_id
 from treesearch.lineage.nodes import read_manifest
 from treesearch.models.actions import Run
 from treesearch.models.records import TreeRecord
@@ -26,8 +26,8 @@ class Archives:
 
     @asynccontextmanager
     async def archive(self, tree: str) -> AsyncIterator[Path]:
-        def read() -> tuple[Snapshots, bytes]:
-            rows = self._lineage.replication.read(tree)
+        def read(lineage: Lineage) -> tuple[Snapshots, bytes]:
+            rows = lineage.replication.read(tree)
             assert rows.template
             owners = rows.payloads | {rows.template["id"]: rows.template}
             above = importing.nearest_ready_above(rows)
@@ -37,7 +37,7 @@ class Archives:
         async with self._scratch() as path:
             async with AsyncExitStack() as stack:
                 async with self._deletion_lock:
-                    snapshots, records = await in_thread(read)
+                    snapshots, records = await self._lineage.read(read)
                     needed = await self._blobs.needed([manifest for manifest, _ in snapshots.values()])
                     stack.push_async_callback(self._blobs.release, await self._blobs.pin(needed))
                 await self._blobs.write_archive(path, snapshots, records)

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 
-from storage.concurrency import BackgroundTasks, KeyedLock, in_thread, race
+from storage.concurrency import BackgroundTasks, KeyedLock, race
 from treesearch.context import Context
 from treesearch.errors import Busy, Damaged, NotFound, TreesearchError, Unreachable
 from treesearch.lineage import Lineage
@@ -209,7 +209,8 @@ class Replicator:
         """The next entry, with all its blobs in the repository."""
         _, nodes = self._state.name_and_size(saved.tree)
         whole = not saved.entries or saved.entries - saved.whole_entry >= max(_WHOLE_EVERY, nodes // 10)
-        entry = await in_thread(self._state.read, saved.tree, None if whole else saved.saved_cursor)
+        after = None if whole else saved.saved_cursor
+        entry = await self._lineage.read(lambda lineage: lineage.replication.read(saved.tree, after))
         assert entry.tree
         entry.tree |= {"id": saved.log, "name": saved.log_name}
         if entry.template:

@@ -5,6 +5,7 @@ import secrets
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
@@ -336,9 +337,10 @@ def test_revoking_a_key_ends_its_streams(lab):
             reply.read()
 
 
-def test_a_spent_quota_starts_no_sandbox(lab):
+def test_a_spent_quota_starts_no_sandbox_and_judges_no_task(lab):
     client = member(lab, lab.client.create_project("spent", max_bytes=0).name)
-    for start in (client.start, client.tree("only").root.branch):
+    task = treesearch.Task(Path(__file__).parents[2] / "examples/tasks/log-summary")
+    for start in (client.start, client.tree("only").root.branch, lambda: task.check(client)):
         with pytest.raises(BudgetSpent, match="max_bytes quota"):
             start()
     assert [tree.name for tree in client.trees()] == ["only"]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
-from treesearch.errors import BuildFailed, Conflict, InvalidRequest, NotFound, TreesearchError, Unreachable
+from treesearch.errors import BudgetSpent, BuildFailed, Conflict, InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.local_files import PathLike, read_text
 from treesearch.models.actions import Observation
 from treesearch.models.fields import Record
@@ -173,6 +173,8 @@ class Task:
             return TaskCheck(task=self.name, verdict="unsupported", reason="; ".join(problems))
         try:
             verdict, reason = self._check(client, on_log or (lambda line: None))
+        except BudgetSpent:  # Its tree has no budget, so this is the caller's quota.
+            raise
         except TreesearchError as error:
             client.server()  # A server that has gone, or a wrong key, is no verdict on a task.
             verdict, reason = "unsupported", error.message

@@ -172,19 +172,17 @@ def test_a_sandbox_that_meets_a_full_disk_is_unharmed(disk, client):
         assert child.observation.exit_code == 0 and says(box, "well")
 
 
-def test_sigterm_on_a_full_disk_saves_a_sandbox(disk, stored, client):
+def test_sigterm_on_a_full_disk_saves_each_sandbox_or_names_it(disk, stored, client, capfd):
     [box] = client.tree().root.branch()
     box.run("echo mine > /dev/shm/work")
     with disk.leaving(0):
         assert says(box, "full")
         assert stored.stop() == 0
-    with stored.start().sandbox(box.id) as box:
+    client = stored.start(max_images=1, spare_monitors=0)  # With few caches to give up.
+    with client.sandbox(box.id) as box:
         assert box.run("cat /dev/shm/work /said").stdout == "mine\nfull\n"
 
-
-def test_a_sandbox_that_sigterm_cannot_save_is_named(disk, stored, client, capfd):
-    stored.stop()
-    small, large = stored.start(max_images=1, spare_monitors=0).tree().root.branch(2)
+    small, large = client.tree().root.branch(2)
     small.run("echo mine > /dev/shm/work")
     large.run(FILLS_MEMORY)
     with disk.leaving(0):

@@ -14,7 +14,8 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from treesearch.errors import InvalidRequest
-from treesearch.models.fields import EncodedJson
+from treesearch.models.fields import MAX_METADATA, TOO_MUCH_METADATA, EncodedJson
+from treesearch.models.sizes import json_size
 
 MAX_DEPTH = 64
 MAX_NAMES = 1_000_000
@@ -53,6 +54,9 @@ def as_utf8(body: bytes) -> bytes:
 class _PieceParser:
     def __init__(self, text: bytes) -> None:
         self._text, self._at = text, 0
+        self._metadata_depth: int | None = None
+        """That of the metadata which is being parsed, if any is."""
+        self._metadata_bytes = 0
 
     def parse(self) -> Any:
         try:
@@ -80,6 +84,7 @@ class _PieceParser:
             if self._skip(_whole_members(), PIECE):
                 if not (part := _parse(opening + self._text[start : self._at - 1] + closing, where, depth)):
                     raise ValueError("expected value")
+                self._count_metadata(part, depth)
             else:  # It is larger than a piece, or the last.
                 part = self._named_value(where, depth) if opening == b"{" else [self._value(where, depth + 1)]
                 more = self._take(b",")
@@ -96,7 +101,18 @@ class _PieceParser:
         if not (isinstance(name := from_json(self._scalar()), str) and self._take(b":")):
             raise ValueError("expected a name and `:`")
         _check_name(name, where)
-        return {name: self._value(name[:100], depth + 1)}
+        if name != "metadata" or self._metadata_depth is not None:
+            return {name: self._value(name[:100], depth + 1)}
+        self._metadata_depth, self._metadata_bytes = depth + 1, 0
+        metadata, self._metadata_depth = self._value(name, depth + 1), None
+        return {name: metadata}
+
+    def _count_metadata(self, part: Any, depth: int) -> None:
+        """Refuses too much before all of it is parsed. Only what is nested counts: a sandbox's labels may be more."""
+        if self._metadata_depth is not None and depth > self._metadata_depth:
+            self._metadata_bytes += json_size(part) - 1  # A comma stands in place of its two brackets.
+            if self._metadata_bytes > MAX_METADATA:
+                raise InvalidRequest(TOO_MUCH_METADATA)
 
     def _scalar(self) -> bytes:
         self._skip(_SPACES)

@@ -155,7 +155,14 @@ def test_what_trainers_bring_is_within_the_limits(measured):
 def test_a_regrade_costs_a_small_multiple_of_its_body(measured):
     body = repeated('{"nodes":{@}}', '"0123456789#":{"reward":0.5,"estimate":0.5,"terminal":null}', 6 * MIB)
     reply, grown = measured.growth(lambda: measured.send("POST /v1/trees/none/regrade", body))
-    assert reply.status_code == 404 and grown < 10 * len(body)
+    assert reply.status_code == 404 and grown < 8 * len(body)
+
+
+def test_too_much_metadata_is_refused_before_the_rest_is_parsed():
+    with pytest.raises(InvalidRequest, match="metadata is limited"):
+        json_parser.parse_json(repeated('{"metadata":{"a":[@, not JSON', "0.5", 5 * MIB))
+    assert json_parser.parse_json(repeated('{"metadata":{"a":[@]}}', "0.5", 4 * MIB - 8))
+    assert json_parser.parse_json(repeated('{"metadata":{@}}', f'"#":"{"a" * 10_000}"', 5 * MIB))
 
 
 def test_metadata_is_never_all_held_parsed_and_comes_back_whole(measured):

@@ -10,6 +10,7 @@ from pydantic_core import CoreSchema, to_json
 from treesearch.models.sizes import unescaped_size
 
 MAX_METADATA = 4 << 20
+TOO_MUCH_METADATA = f"metadata is limited to {MAX_METADATA >> 20} MiB of JSON; keep bulky data in a file"
 _MORE_THAN_ANY_HAS = 64
 """Fields of a model."""
 
@@ -55,7 +56,7 @@ class EncodedJson(bytes):
 def _within_limit(given: Any, validate: Callable[[Any], Any]) -> Any:
     metadata = given if isinstance(given, EncodedJson) else validate(given)
     if unescaped_size(encoded(metadata)) > MAX_METADATA:
-        raise ValueError(f"metadata is limited to {MAX_METADATA >> 20} MiB of JSON; keep bulky data in a file")
+        raise ValueError(TOO_MUCH_METADATA)
     return metadata
 
 

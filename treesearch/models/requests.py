@@ -1,9 +1,10 @@
 """The bodies of the API's requests, other than a bare action."""
 
 import base64
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
 from treesearch.models.actions import Action, Command, Environment, few_actions
 from treesearch.models.fields import Count, Finite, Key, Metadata, Name, Request, Score
@@ -100,14 +101,19 @@ class _SmallScore(NamedTuple):
     terminal: Ending | None
 
 
-def _small(new: NewScore) -> _SmallScore:
-    """The same fields in an eighth of a model's room, since a regrade has one for each node of a tree."""
-    return _SmallScore(new.reward, new.estimate, new.terminal)
+def _made_small(scores: Any, validate: Callable[[Any], dict[str, NewScore]]) -> Any:
+    """In place and one by one, since a regrade has a score for each node of a tree, and a model takes 500 bytes."""
+    if not isinstance(scores, dict):
+        return validate(scores)
+    for node, given in scores.items():
+        new = validate({node: given})[node]
+        scores[node] = _SmallScore(new.reward, new.estimate, new.terminal)
+    return scores
 
 
 class Regrade(Request):
     name: Name = Field("reward", description="Any other name sets that one of `scores`, and nothing else.")
-    nodes: dict[str, Annotated[NewScore, AfterValidator(_small)]] = Field(
+    nodes: Annotated[dict[str, NewScore], WrapValidator(_made_small)] = Field(
         description="By id. Every other node of the tree loses this score."
     )
 

@@ -54,7 +54,7 @@ class ServerOptions:
         if not (named or self.has_data):
             if not make:
                 raise no_data_dir(folder)
-            note_new_data_dir(folder)
+            note(f"{folder} is a new data directory.")
             if self.uses_login:
                 note(f"To work on the server that you logged in to instead, give --url {saved_login()[0]}")
         settings = {"network": network or None} | (asdict(vm) if vm else {})
@@ -75,10 +75,6 @@ def is_data_dir(folder: Path) -> bool:
 
 def no_data_dir(folder: Path) -> NotFound:
     return NotFound(f"{folder} is not a data directory; give --data-dir, or --url for a running server")
-
-
-def note_new_data_dir(folder: Path) -> None:
-    note(f"{folder} is a new data directory.")
 
 
 def server_using(data_dir: Path, api_key: str | None) -> Client | None:

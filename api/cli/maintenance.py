@@ -46,8 +46,7 @@ def gc(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> Non
 
     with stderr.status("Collecting"):
         freed, images = _maintain(ServerOptions(url, api_key, data_dir), served, direct)
-    data = {"bytes_freed": freed, "image_bytes_freed": images}
-    show(data, ["freed", "memory images freed"], [(size(freed), size(images))])
+    show({"bytes_freed": freed}, ["freed", "memory images freed"], [(size(freed), size(images))])
 
 
 @commands.command()

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from api.cli.connect import is_data_dir, note_new_data_dir
+from api.cli.connect import is_data_dir
 from api.cli.options import Accelerator, DataDir, Firecracker, Kernel, Monitor, VmOptions
 from treesearch.locations import DEFAULT_PORT
 
@@ -37,12 +37,13 @@ def serve(
     vm = asdict(VmOptions(monitor, accelerator, kernel, firecracker))
     settings = load_settings(config, data_dir=data_dir, host=host, port=port, network=network or None, ray=ray, **vm)
 
-    if not is_data_dir(settings.data_dir):
-        note_new_data_dir(settings.data_dir)
+    is_new = not is_data_dir(settings.data_dir)
 
     def announce(url: str, key: str) -> None:
         source = "the api_key setting" if settings.api_key else settings.data_dir / "api-key"
         print(f"Serving {settings.data_dir} at {url}\nThe key is in {source}. The API is described at {url}/docs")
+        if is_new:
+            print("This is a new data directory.")
         token = Access("key", False, key.encode()).token("link")
         print(f"To browse your trees, open this link within an hour: {url}/#token={token}", flush=True)
 

@@ -91,6 +91,7 @@ def measured(tmp_path_factory):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_a_refusal_costs_a_small_multiple_of_the_body(measured, shape):
     route, template, item, cause = SHAPES[shape]
     body = repeated(template, item, 3 * MIB)
@@ -99,6 +100,7 @@ def test_a_refusal_costs_a_small_multiple_of_the_body(measured, shape):
     assert grown < 20 * len(body)
 
 
+@pytest.mark.slow
 def test_the_costs_of_many_bodies_do_not_add_up(measured):
     body = repeated('{"actions":[@]}', '"#"', 2 * MIB)
     with ThreadPoolExecutor(16) as threads:
@@ -108,6 +110,7 @@ def test_the_costs_of_many_bodies_do_not_add_up(measured):
 
 
 @pytest.mark.parametrize("route", ["/process.Process/Start", "/process.Process/List", "/execute"])
+@pytest.mark.slow
 def test_e2bs_data_plane_counts_values_too(measured, route):
     made = measured.send("POST /sandboxes", "{}").json()
     body = repeated('{"process":{"cmd":"true","args":[@]}}', "{}", 3 * MIB)
@@ -143,6 +146,7 @@ def test_one_piece_of_a_stream_does_not_keep_the_event_loop(read, body):
     assert asyncio.run(turns_meanwhile()) > 100
 
 
+@pytest.mark.slow
 def test_what_trainers_bring_is_within_the_limits(measured):
     scores = {f"{at:016x}": {"reward": 0.5, "estimate": 0.5, "terminal": None} for at in range(100_000)}
     assert measured.send("POST /v1/trees/none/regrade", json.dumps({"nodes": scores})).status_code == 404
@@ -152,6 +156,7 @@ def test_what_trainers_bring_is_within_the_limits(measured):
     assert not sizes.has_more_values(body, sizes.most_values(len(body)))
 
 
+@pytest.mark.slow
 def test_a_regrade_costs_a_small_multiple_of_its_body(measured):
     body = repeated('{"nodes":{@}}', '"0123456789#":{"reward":0.5,"estimate":0.5,"terminal":null}', 6 * MIB)
     reply, grown = measured.growth(lambda: measured.send("POST /v1/trees/none/regrade", body))
@@ -165,6 +170,7 @@ def test_too_much_metadata_is_refused_before_the_rest_is_parsed():
     assert json_parser.parse_json(repeated('{"metadata":{@}}', f'"#":"{"a" * 10_000}"', 5 * MIB))
 
 
+@pytest.mark.slow
 def test_metadata_is_never_all_held_parsed_and_comes_back_whole(measured):
     root, metadata = measured.client.tree().root, {"ids": [*range(1000, 9000)] * 10, "label": "é"}
     actions = [{"noop": True, "key": str(at), "metadata": metadata} for at in range(16)]
@@ -240,6 +246,7 @@ def test_what_is_inside_a_string_is_not_counted(text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.slow
 def test_a_body_may_be_in_any_of_jsons_encodings(measured, encoding):
     assert measured.send("POST /v1/trees", '{"name": "é"}'.encode(encoding)).json()["name"] == "é"
 
@@ -253,6 +260,7 @@ def test_a_body_may_be_in_any_of_jsons_encodings(measured, encoding):
     ],
     ids=["address", "many headers", "a header with no end"],
 )
+@pytest.mark.slow
 def test_a_head_cannot_grow_for_ever(measured, head, cause):
     with socket.create_connection(("127.0.0.1", urlsplit(measured.client.url).port), timeout=120) as connection:
         with suppress(ConnectionError):

@@ -290,6 +290,8 @@ LEAVING = """
 import treesearch
 from concurrent.futures import ThreadPoolExecutor
 
+pytestmark = pytest.mark.slow
+
 pool = ThreadPoolExecutor(3)
 try:
     with treesearch.local(max_vms=1) as client:

@@ -231,6 +231,7 @@ def test_only_the_servers_key_reaches_what_is_the_servers(lab):
     assert session.hosts() and key.id in [each.id for each in lab.client.project_keys(project)]
 
 
+@pytest.mark.slow
 def test_names_and_keys_of_requests_are_a_projects_own(lab):
     made = []
     for client in (member(lab), member(lab)):
@@ -276,6 +277,7 @@ def test_a_key_is_stored_hashed_and_ends_with_all_its_tokens(lab):
         lab.client.create_key("visoin")
 
 
+@pytest.mark.slow
 def test_a_project_counts_its_bytes_and_is_deleted_whole(lab):
     lab.client.gc()
     before, client = lab.stored_bytes(), member(lab)
@@ -299,6 +301,7 @@ def test_a_project_counts_its_bytes_and_is_deleted_whole(lab):
     assert (again.trees(), again.sandboxes(), again.snapshots(), again.projects()[0].bytes) == ([], [], [], 0)
 
 
+@pytest.mark.slow
 def test_a_deleted_project_ends_its_work_and_leaves_nothing_to_the_next_of_its_name(lab):
     client = member(lab)
     [project], root = client.projects(), client.tree().root
@@ -327,6 +330,7 @@ def test_a_deleted_project_ends_its_work_and_leaves_nothing_to_the_next_of_its_n
     assert [each.name for each in again.templates()] == ["base"] and not again.trees()
 
 
+@pytest.mark.slow
 def test_revoking_a_key_ends_its_streams(lab):
     client = member(lab)
     [project], root = client.projects(), client.tree().root
@@ -337,6 +341,7 @@ def test_revoking_a_key_ends_its_streams(lab):
             reply.read()
 
 
+@pytest.mark.slow
 def test_a_spent_quota_starts_no_sandbox_and_judges_no_task(lab):
     client = member(lab, lab.client.create_project("spent", max_bytes=0).name)
     task = treesearch.Task(Path(__file__).parents[2] / "examples/tasks/log-summary")
@@ -358,6 +363,7 @@ def test_an_archives_template_counts_against_the_quota(lab, tmp_path):
     assert client.projects()[0].bytes == 0
 
 
+@pytest.mark.slow
 def test_viewers_of_the_server_see_no_other_project_in_df(lab):
     member(lab).tree(f"{SECRET}-listed")
     for viewer in (treesearch.Client(lab.client.url, "viewer"), signed_in(lab.client, lab.client.browser_url())):
@@ -365,6 +371,7 @@ def test_viewers_of_the_server_see_no_other_project_in_df(lab):
         assert {each.name for each in usage.projects} | {each.project for each in usage.largest} == {"default"}
 
 
+@pytest.mark.slow
 def test_a_member_who_has_logged_in_lists_and_deletes_runs(lab, tmp_path):
     (client := member(lab)).tree("task", metadata={"run": "nightly"})
     env = {"XDG_CONFIG_HOME": str(tmp_path), "XDG_DATA_HOME": str(tmp_path), "TREESEARCH_URL": None}

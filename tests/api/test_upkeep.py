@@ -15,6 +15,8 @@ from api.cli import app
 from tests.api.test_cli import on_a_terminal
 from tests.servers import cli
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 NOOP = {"noop": True}
 
@@ -136,7 +138,6 @@ def test_a_project_sees_only_its_own_usage(client, tree, guest_of):
     assert project in (everything := client.disk_usage()).projects and everything.disk.total_bytes > stored
 
 
-@pytest.mark.slow
 def test_df_adds_up_to_du_and_each_part_goes_as_it_says(server):
     def du():
         return int(subprocess.check_output(["du", "-sB1", server.data_dir]).split()[0])

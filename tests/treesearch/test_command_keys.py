@@ -14,8 +14,9 @@ from treesearch.sandboxes import SandboxSpec
 from treesearch.service import Service
 from treesearch.settings import Settings
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_keys_outlast_a_pause_and_a_restart_but_not_a_rollback_or_a_crash(server):
     client = server.start()
     parent = started(client.tree().root)

@@ -25,6 +25,8 @@ from treesearch.worker import stall_watch
 from vmm import process
 from vmm.instance import Instance
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = "dd if=/dev/vda of=/dev/null count=1 iflag=direct; sleep 600"
 
 
@@ -116,7 +118,7 @@ def stall(vms, monkeypatch):
     return stall
 
 
-@pytest.mark.parametrize("part", ["disk", pytest.param("monitor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("part", ["disk", "monitor"])
 async def test_a_timeout_during_a_stall_is_a_fault_and_makes_no_node_and_no_score(service, root, stall, part):
     stall(part, "run")
     with pytest.raises(Unreachable, match="stood still"):
@@ -127,7 +129,6 @@ async def test_a_timeout_during_a_stall_is_a_fault_and_makes_no_node_and_no_scor
     assert not service.lineage.nodes.children(root) and not service.lineage.nodes.get(root).scores
 
 
-@pytest.mark.slow
 async def test_a_failed_disk_behind_a_graders_ports_gives_no_score(service, vms, root, monkeypatch):
     real = EnvdClient.call
 
@@ -142,7 +143,6 @@ async def test_a_failed_disk_behind_a_graders_ports_gives_no_score(service, vms,
         await grade(service.context, root, Grader(run="false", mode="clean", ports=[8000]))
 
 
-@pytest.mark.slow
 async def test_a_stall_counts_against_all_work_that_it_overlaps_and_no_other(guest, stall):
     stall("disk", "session")
     with pytest.raises(Unreachable):
@@ -165,7 +165,6 @@ async def test_a_stall_counts_against_all_work_that_it_overlaps_and_no_other(gue
         await LoggedProcess(guest, print).run("sleep 600", 0.5, "")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("part", ["disk", "monitor"])
 async def test_a_part_that_never_comes_back_fails_a_long_step_and_not_the_next(service, root, stall, monkeypatch, part):
     stall(part, "run", None)

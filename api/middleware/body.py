@@ -30,15 +30,12 @@ class JsonRoute(APIRoute):
             return handle
 
         def validated(body: bytes) -> Any:
-            value = parse_json(body)
-            if len(body) <= PIECE:
-                return value  # FastAPI validates it, after the route's dependencies.
-            model, problems = field.validate(value)
+            model, problems = field.validate(parse_json(body))
             try:
                 if problems:
                     raise explain(problems)
             finally:
-                problems.clear()  # One may hold a traceback, and so this frame: a cycle that would keep `value`.
+                problems.clear()  # One may hold a traceback, and so this frame: a cycle that would keep the body.
             return model
 
         async def read_and_handle(request: Request) -> Response:

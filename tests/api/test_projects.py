@@ -89,6 +89,16 @@ PARAMETERS = {
     "/templates/{name:path}": ["template", "snapshot"],
     "/aliases/{name:path}": ["template", "snapshot"],
 }
+BODIES = {
+    "expand": {"actions": [{"run": "true"}]},
+    "backup": {"value": 1},
+    "link": {"key": "same"},
+    "rollback": {"node": "any"},
+    "state": {"data": "", "version": 0},
+    "regrade": {"nodes": {}},
+    "timeout": {"timeout": 1},
+    **{last: {"run": "true"} for last in ("run", "grade", "processes")},
+}
 SERVER_WIDE = "/v1/projects/", "/v1/hosts", "/nodes", "/v1/check", "/v1/gc", "/metrics"
 NO_OWNER = "/static/", "/volumes", "/secrets", "/template-files/", "/templates/{_:path}/files/", "/v1/batches/"
 """Routes whose parameters name nothing that `furnish` makes."""
@@ -101,6 +111,11 @@ def routes():
                 yield method, path
 
 
+def body_for(path):
+    """A valid one, since a body is checked before the ids are."""
+    return {"keep_best": 1} if path == "/v1/trees/{id}/prune" else BODIES.get(path.rpartition("/")[2], {})
+
+
 def by_path(ids):
     """Every route that has an id or a name in its path, with each of those that it could be."""
     for method, path in routes():
@@ -109,7 +124,7 @@ def by_path(ids):
         [pattern] = [each for each in PARAMETERS if each in path]  # A new kind of id needs an entry above.
         for kind in PARAMETERS[pattern]:
             filled = path.replace(pattern, pattern.partition("{")[0] + ids[kind])
-            yield method, filled.replace("{pid}", "1").replace("{_:path}", "any"), {}
+            yield method, filled.replace("{pid}", "1").replace("{_:path}", "any"), body_for(path)
 
 
 def by_body(ids, own):
@@ -220,12 +235,13 @@ def test_only_the_servers_key_reaches_what_is_the_servers(lab):
     project = lab.client.create_project("target").name
     key = lab.client.create_key(project)
     wide = [(method, path) for method, path in routes() if path.startswith(SERVER_WIDE)] + [("POST", "/v1/projects")]
+    bodies = {"/v1/projects": {"name": "new"}, "/v1/hosts/{id}": {"draining": True}, "/nodes/{id}": {"status": "ready"}}
     session = signed_in(lab.client, lab.client.browser_url())
     for caller in (member(lab, project), member(lab, "default"), session):
         with http(caller) as web:
             for method, path in wide:
                 if caller is not session or "projects" in path:
-                    reply = web.request(method, path.format(name=project, id=key.id), json={})
+                    reply = web.request(method, path.format(name=project, id=key.id), json=bodies.get(path, {}))
                     assert reply.status_code == 403, (method, path)
         assert len(caller.projects()) == 1
     assert session.hosts() and key.id in [each.id for each in lab.client.project_keys(project)]

@@ -56,7 +56,7 @@ def send(client, tree):
 @pytest.mark.parametrize("cause", LIMITS)
 def test_a_limit_is_where_the_manual_says(send, cause):
     route, most, body = LIMITS[cause]
-    refused = send(route.replace("/none/", "/{root}/"), body(most + 1))
+    refused = send(route, body(most + 1))
     assert refused.status_code == 400 and cause in refused.json()["message"]
     assert send(route, body(most)).status_code == (404 if "/none/" in route else 200)
 

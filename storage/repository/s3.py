@@ -18,7 +18,8 @@ from storage.repository.contract import ObjectInfo
 
 _ATTEMPTS = 4
 _PAGE = 1000
-_ONE_REQUEST = 1 << 20
+_ONE_REQUEST = 8 << 20
+"""From this size on, boto3 sends parts, which make an object only once all have arrived."""
 _DELETES_AT_ONCE = 16
 _NO_SUCH_CALL = 400, 404, 405, 501
 """How stores answer a call that they lack."""
@@ -43,7 +44,7 @@ class S3:
     def put(self, key: str, content: BinaryIO) -> None:
         with self._connected() as client:
             if len(head := content.read(_ONE_REQUEST)) < _ONE_REQUEST:  # A managed upload starts threads of its own.
-                client.put_object(Body=head, **self._at(key))
+                client.put_object(Body=head, ContentMD5=_md5(head), **self._at(key))
             else:
                 content.seek(0)
                 client.upload_fileobj(content, **self._at(key))
@@ -51,7 +52,7 @@ class S3:
     def create(self, key: str, content: bytes) -> bool:
         with suppress(FileExistsError), self._connected() as client:
             try:
-                client.put_object(Body=content, IfNoneMatch="*", **self._at(key))
+                client.put_object(Body=content, ContentMD5=_md5(content), IfNoneMatch="*", **self._at(key))
             except exceptions.ClientError as error:
                 if _status(error) == 501 or error.response["Error"].get("Code") in _NO_SUCH_HEADER:
                     raise Unconditional(f"the repository {self} refuses If-None-Match") from error
@@ -143,8 +144,12 @@ def _status(error: exceptions.ClientError) -> int:
 
 def _add_md5(request: Any, **_: object) -> None:
     """DeleteObjects must have a checksum. boto3 sends a CRC-32, and older stores know only this one."""
-    md5 = hashlib.md5(request.body, usedforsecurity=False)
-    request.headers["Content-MD5"] = base64.b64encode(md5.digest()).decode()
+    request.headers["Content-MD5"] = _md5(request.body)
+
+
+def _md5(content: bytes) -> str:
+    """Without it, SeaweedFS takes a request that was cut short for one with an empty body, and stores that."""
+    return base64.b64encode(hashlib.md5(content, usedforsecurity=False).digest()).decode()
 
 
 @cache

@@ -32,6 +32,17 @@ def keys(repository, folder):
     return [entry.key for entry in repository.entries(folder)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [5000, 2 << 20])
+def test_a_write_that_is_cut_short_leaves_no_object(s3, line, size):
+    cut, direct = (S3("trees", str(size), endpoint, path_style=True) for endpoint in (line.endpoint, s3.endpoint))
+    for write in (cut.create, lambda key, data: cut.put(key, io.BytesIO(data))):
+        line.allowance = 1500  # Enough for the headers.
+        with pytest.raises(Unavailable):
+            write("a/b", os.urandom(size))
+    assert keys(direct, "a") == []
+
+
 def test_objects_are_stored_read_by_range_replaced_and_deleted(repository):
     data = os.urandom(9 << 20)  # Enough for S3 to take it in parts.
     repository.put("a/b", io.BytesIO(data))

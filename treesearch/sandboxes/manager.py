@@ -242,7 +242,8 @@ class SandboxManager:
         return recent or self._table.commands.find(id, key, self.get(id).node)
 
     def _require_copies(self, count: int) -> None:
-        if not 1 <= count <= (most := self._worker.vms.max_vms):
+        most = self._worker.vms.max_vms
+        if not 1 <= count <= most:
             raise InvalidRequest(f"one call starts 1 to {most} sandboxes, not {count}; ask for fewer or raise max_vms")
 
     @asynccontextmanager

@@ -24,6 +24,8 @@ from treesearch.sdk.transport import run_blocking
 from treesearch.service import Service
 from treesearch.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 MAX_VMS = 2
 FOREVER = {"run": "sleep 999", "timeout": 999}
 
@@ -289,8 +291,6 @@ async def test_a_retry_waits_for_the_command_whose_caller_hung_up(service, root)
 LEAVING = """
 import treesearch
 from concurrent.futures import ThreadPoolExecutor
-
-pytestmark = pytest.mark.slow
 
 pool = ThreadPoolExecutor(3)
 try:

@@ -33,6 +33,8 @@ from treesearch.service import Service
 from treesearch.settings import Settings
 from treesearch.worker import Capture, gc
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def impatient(monkeypatch):
@@ -248,7 +250,6 @@ async def test_health_tells_of_a_full_disk_until_there_is_room(new_service, monk
         assert (await client.get("/health")).json() == {"status": "ok"}
 
 
-@pytest.mark.slow
 def test_a_server_works_stops_and_starts_while_s3_is_silent(s3, tmp_path):
     back = threading.Event()
 

@@ -17,6 +17,8 @@ from treesearch.lineage.nodes import NewNode
 from treesearch.models.requests import Backup, OpenTree, PruneNode, PruneTree, Regrade, UpdateNode
 from treesearch.replication import replicator
 
+pytestmark = pytest.mark.slow
+
 BATCH = 10
 
 

@@ -22,6 +22,8 @@ from treesearch.models.actions import Noop, Observation
 from treesearch.models.records import Size, TreeRecord
 from treesearch.models.requests import Batch, PruneNode, PruneTree, UpdateNode
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 

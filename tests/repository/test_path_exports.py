@@ -11,6 +11,8 @@ from treesearch.exports.exporter import Export
 from treesearch.lineage.nodes import NewNode
 from treesearch.models.requests import Backup, UpdateNode
 
+pytestmark = pytest.mark.slow
+
 
 async def exported(service, tree, **options):
     async with service.exports.open(tree.id, Export(**options)) as pieces:

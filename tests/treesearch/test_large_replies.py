@@ -22,6 +22,8 @@ from treesearch.models.actions import Observation
 from treesearch.models.lifetime import SandboxOptions
 from treesearch.models.requests import UpdateTree
 
+pytestmark = pytest.mark.slow
+
 COUNT = 64
 TEXT = os.urandom(500).hex() * 1000
 

@@ -18,6 +18,8 @@ from treesearch.sandboxes import SandboxSpec
 from treesearch.service import Service
 from treesearch.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
@@ -81,7 +83,6 @@ def test_a_tree_that_fills_the_queue_delays_another_by_one_turn(small):
     assert done < 12 and len(list(results)) == 44
 
 
-@pytest.mark.slow
 def test_a_swapped_sandbox_returns_unasked_and_outlasts_a_stop(server):
     client = server.start(max_vms=1, queue_seconds=20)
     sandbox, root = e2b.Sandbox.create(**lifetimes.pointed_at(client)), client.tree().root
@@ -93,7 +94,6 @@ def test_a_swapped_sandbox_returns_unasked_and_outlasts_a_stop(server):
     assert server.start().sandbox(sandbox.sandbox_id).read("/dev/shm/f") == b"held\n"
 
 
-@pytest.mark.slow
 def test_a_build_takes_the_one_slot_from_a_sandbox_that_waits(server, tmp_path):
     client, context = server.start(max_vms=1, spare_monitors=0, queue_seconds=120), tmp_path / "context"
     context.mkdir()
@@ -137,7 +137,6 @@ async def test_a_sandbox_that_waits_for_a_vm_can_be_cancelled_and_leaves_nothing
         assert [each.id for each in await service.trees.all("default")] == [tree.id]
 
 
-@pytest.mark.slow
 async def test_a_quota_and_a_full_queue_bind_only_their_own_project(tmp_path, monkeypatch):
     async with Service.open(Settings(data_dir=tmp_path, max_vms=2, max_queue=2)) as service:
         sandboxes, queue = service.sandboxes, service.context.queue
@@ -165,7 +164,6 @@ async def test_a_quota_and_a_full_queue_bind_only_their_own_project(tmp_path, mo
         assert (await sandboxes.run(box.id, Run(run="cat /dev/shm/f"))).stdout == "held\n"
 
 
-@pytest.mark.slow
 async def test_a_dead_sandbox_gives_up_its_slot_and_stays_dead_until_a_rollback(tmp_path):
     async with Service.open(Settings(data_dir=tmp_path, max_vms=1)) as service:
         sandboxes, root = service.sandboxes, (await service.trees.open("default", OpenTree())).root

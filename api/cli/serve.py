@@ -1,5 +1,6 @@
 """treesearch serve"""
 
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -42,9 +43,10 @@ def serve(
     def announce(url: str, key: str) -> None:
         source = "the api_key setting" if settings.api_key else settings.data_dir / "api-key"
         print(f"Serving {settings.data_dir} at {url}\nThe key is in {source}. The API is described at {url}/docs")
+        token = Access("key", False, key.encode()).token("link")
+        print(f"To browse your trees, open this link within an hour: {url}/#token={token}")
         if is_new:
             print("This is a new data directory.")
-        token = Access("key", False, key.encode()).token("link")
-        print(f"To browse your trees, open this link within an hour: {url}/#token={token}", flush=True)
+        sys.stdout.flush()
 
     server.run(settings, announce)

@@ -5,12 +5,11 @@ import itertools
 import logging
 import math
 import os
-import socket
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from envd.connection import Connection
+from envd.connection import Connection, Stream
 from envd.features import refusal
 from envd.protocol import NOTICE, OK_ACK_NOW, REFUSED, VERSION, Disconnected, pack
 
@@ -63,7 +62,7 @@ class _PendingCall:
 class EnvdClient:
     """Talks to the envd of one VM. A VM restored from that one's snapshot needs a new client."""
 
-    def __init__(self, connect: Callable[[], Awaitable[socket.socket]], explain: Callable[[str], str] = str) -> None:
+    def __init__(self, connect: Callable[[], Awaitable[Stream]], explain: Callable[[str], str] = str) -> None:
         """`explain` adds what else is known to the news that envd is silent."""
         self._connect, self._explain = connect, explain
         self._epoch = os.urandom(16)
@@ -186,7 +185,7 @@ class EnvdClient:
             self._notify("set_clock", time=time.time())
         return connection
 
-    def _open(self, stream: socket.socket) -> Connection:
+    def _open(self, stream: Stream) -> Connection:
         """Send hello and, without waiting for its answer, every unanswered request."""
         if self._connection:
             self._connection.close()

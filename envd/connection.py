@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Callable, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -16,12 +16,25 @@ _MAX_VALUES = 1 << 21
 ReplyHandler = Callable[[int, int, Any], None]
 
 
-class Connection:
-    """Owns its socket. Passes on the replies that follow the answer to the hello with its `nonce`."""
+class Pipes(NamedTuple):
+    """Descriptors that outlive each connection on them."""
 
-    def __init__(self, stream: socket.socket, on_reply: ReplyHandler) -> None:
+    reading: int
+    writing: int
+
+
+Stream = socket.socket | Pipes
+
+
+class Connection:
+    """Owns its socket, if it has one. Passes on the replies that follow the answer to the hello with its `nonce`."""
+
+    def __init__(self, stream: Stream, on_reply: ReplyHandler) -> None:
         self._loop = asyncio.get_running_loop()
         self._stream = stream
+        self._reading, self._writing = stream if isinstance(stream, Pipes) else (stream.fileno(), stream.fileno())
+        for descriptor in (self._reading, self._writing):
+            os.set_blocking(descriptor, False)
         self._on_reply = on_reply
         self._deframer = Deframer()
         self._unsent = bytearray()
@@ -29,7 +42,7 @@ class Connection:
         self.greeted: asyncio.Future[None] = self._loop.create_future()
         self.ended: asyncio.Future[str | None] = self._loop.create_future()
         """What the guest did wrong, or None if the stream merely closed."""
-        self._loop.add_reader(stream.fileno(), self._receive)
+        self._loop.add_reader(self._reading, self._receive)
 
     def send(self, payload: bytes) -> None:
         if self.ended.done():
@@ -42,25 +55,26 @@ class Connection:
     def close(self, violation: str | None = None) -> None:
         if not self.ended.done():
             self.ended.set_result(violation)
-            self._loop.remove_reader(self._stream.fileno())
-            self._loop.remove_writer(self._stream.fileno())
-            self._stream.close()
+            self._loop.remove_reader(self._reading)
+            self._loop.remove_writer(self._writing)
+            if isinstance(self._stream, socket.socket):
+                self._stream.close()
 
     def _flush(self) -> None:
         try:
-            del self._unsent[: self._stream.send(self._unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)]
+            del self._unsent[: os.write(self._writing, self._unsent)]
         except BlockingIOError:
             pass
         except OSError:
             self._unsent.clear()  # The reader finds the end too, after any replies that came before it.
         if self._unsent:
-            self._loop.add_writer(self._stream.fileno(), self._flush)
+            self._loop.add_writer(self._writing, self._flush)
         else:
-            self._loop.remove_writer(self._stream.fileno())
+            self._loop.remove_writer(self._writing)
 
     def _receive(self) -> None:
         try:
-            data = self._stream.recv(1 << 16, socket.MSG_DONTWAIT)
+            data = os.read(self._reading, 1 << 16)
         except BlockingIOError:
             return
         except OSError:

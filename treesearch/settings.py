@@ -31,6 +31,7 @@ class Settings(BaseSettings):
     )
     kernel: Path | None = Field(None, description="A guest kernel of your own.")
     firecracker: Path | None = Field(None, description="A Firecracker binary of your own, or a folder of several.")
+    runsc: Path | None = Field(None, description="A gVisor of your own, in place of Debian's.")
     refuse_unsafe_balloon: bool = Field(False, description="Restore no guest that is open to CVE-2026-122192.")
 
     max_forks: int = Field(16, ge=1, description="The most forks of one node in one call.")
@@ -63,7 +64,7 @@ class Settings(BaseSettings):
     ray: str | None = Field(None, description="A Ray head's HOST:PORT, or auto, to run VMs on that cluster's hosts.")
     host_timeout_seconds: float = Field(60, ge=6, description="A cluster's host that is silent this long is given up.")
 
-    @field_validator("data_dir", "kernel", "firecracker", "tls_cert", "tls_key")
+    @field_validator("data_dir", "kernel", "firecracker", "runsc", "tls_cert", "tls_key")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().resolve()

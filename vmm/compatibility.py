@@ -9,6 +9,9 @@ from pydantic import Field
 
 from vmm import cpuid, versions, x86
 
+VM, GVISOR = "vm", "gvisor"
+"""The runtimes."""
+
 _ADD_A_RELEASE = (
     "Put Firecracker {} and its jailer in a folder with the release that is to boot new guests, "
     "name that folder in TREESEARCH_FIRECRACKER, and start the server again"
@@ -41,8 +44,14 @@ class Compatibility:
         return cls(monitor, version, "kvm", x86.ARCHITECTURE, x86.host_cpu(), x86.tsc_khz(), cpuid.offered(), kernel)
 
     @property
+    def runtime(self) -> str:
+        return GVISOR if self.monitor == GVISOR else VM
+
+    @property
     def series(self) -> str:
-        """Neither monitor keeps its device state stable from one minor release to the next."""
+        """Neither monitor keeps its device state stable from one minor release to the next. gVisor keeps none."""
+        if self.runtime == GVISOR:
+            return self.version
         minor = self.version.rpartition(".")[0]
         hangs = self.monitor == "firecracker" and versions.numbers(self.version) in versions.HANGING
         return f"{minor}.0 or {minor}.1" if hangs else minor  # The cure changed that state within a series.
@@ -56,7 +65,9 @@ class Compatibility:
 
 
 def incompatibility(host: Sequence[Compatibility], made_by: Compatibility) -> str | None:
-    """Why a host cannot restore what `made_by` captured, or None. `host` has one for each release of its monitor."""
+    """Why a host cannot restore what `made_by` captured, or None. `host` has one for each release that it runs."""
+    if not (host := [each for each in host if each.runtime == made_by.runtime]):
+        return f"the snapshot was made with the runtime {made_by.runtime}, which this host cannot run"
     ours = host[0]
     for what, needed, present in (
         ("monitor", made_by.monitor, ours.monitor),

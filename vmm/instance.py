@@ -1,79 +1,61 @@
-"""One guest with all that it needs: a monitor, an image, a disk and a connection to envd."""
+"""A virtual machine as a `Guest`, with all that it needs: a monitor, an image, a disk and a connection to envd."""
 
 import math
 import shutil
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from envd.client import EnvdClient
 from storage.concurrency import in_thread, uncancellable
-from storage.disk.client import Disk, DiskServer
+from storage.disk.client import Disk
 from storage.maps import Volume
+from storage.space import allocated
 from storage.stalls import GRACE, Span, Stalls
 from storage.store import BlobPin
-from storage.volumes import Volumes
-from vmm.confinement.cgroups import Cgroup
-from vmm.machine import PAGE, BootFiles, LaunchConfig, Machine, Monitor
+from vmm.machine import PAGE, BootFiles, LaunchConfig, Machine, MachineConfig, Monitor
 from vmm.manifest import Manifest
 from vmm.memory.delta import PrivatePages
 from vmm.memory.image import MemoryImage
 from vmm.memory.reclaim import Reclaimer
 from vmm.network.policy import NetworkOff, Policy
 from vmm.process import with_console
+from vmm.runtime import NOT_WORTH_KEEPING, CapturedState, HostResources
 
 if TYPE_CHECKING:
-    from vmm.network.gateway import Gateway, GuestNetwork
+    from vmm.network.gateway import GuestNetwork
 
+MOST_PRIVATE_BYTES = 32 << 20
+"""Every capture reads all of a guest's private pages, so past this a restore is the better start."""
+_MONITOR_BYTES = 48 << 20
+"""What a stopped monitor is taken to cost besides its guest's private pages."""
 _BOOT_TIMEOUT = 300
 _CLOCK_TOLERANCE = 0.25
 """Seconds by which a stopped guest's clock may be ahead of its snapshot's, if it is to stand in for that."""
 
 
-@dataclass(frozen=True)
-class HostResources:
-    """What every instance on one host shares."""
-
-    monitor: Monitor
-    """The one that boots new guests."""
-    volumes: Volumes
-    disks: DiskServer
-    folder: Path
-    gateway: "Gateway | None" = None
-    cgroup: Cgroup = field(default_factory=lambda: Cgroup({}))
-    loop_stalls: Stalls = field(default_factory=Stalls)
-    """When the server's event loop stood still."""
-
-
-@dataclass(frozen=True)
-class CapturedState:
-    manifest: Manifest
-    memory_bytes: int
-    disk_bytes: int
-
-
 class Instance:
-    """Started, then restored (unless it was booted), then captured and resumed any number of times, then closed."""
-
     machine: Machine
     disk: Disk
     envd: EnvdClient
     manifest: Manifest
-    """The snapshot that it last was, and that its next capture is a delta over."""
 
     def __init__(self, host: HostResources, image: MemoryImage, monitor: Monitor | None = None) -> None:
         self.image, self.monitor = image, monitor or host.monitor
         self.stale_at = math.inf
-        """The monotonic time from which a stopped guest differs from its snapshot, because its clock has run on."""
+        self.on_close: Callable[[], object] = lambda: None
         self._host = host
         self._unloaded_state: bytes | None = None
         self._private = PrivatePages()
         self._network: GuestNetwork | None = None
         self._resources = AsyncExitStack()
         self._pauses, self._pause = Stalls(), ExitStack()
+
+    @property
+    def machine_config(self) -> MachineConfig:
+        return self.image.machine_config
 
     @property
     def alive(self) -> bool:
@@ -84,8 +66,38 @@ class Instance:
         """As of the last capture."""
         return len(self._private.numbers) * PAGE
 
+    @property
+    def hot_bytes(self) -> float:
+        if self.private_bytes > MOST_PRIVATE_BYTES:
+            return NOT_WORTH_KEEPING
+        return _MONITOR_BYTES + 2 * self.private_bytes  # The service holds a copy of them.
+
+    def resident_bytes(self) -> int:
+        return self.machine.resident_bytes()
+
+    def scratch_bytes(self, with_backlog: bool) -> int:
+        return self.disk.scratch_bytes(with_backlog)
+
+    def image_bytes(self) -> int:
+        return allocated(self.image.descriptor)
+
+    def unsaved_memory_bytes(self) -> int:
+        return len(self.machine.written_pages()) * PAGE
+
+    @property
+    def stopped_seconds(self) -> float:
+        return self.machine.stalls.ongoing
+
+    def set_idle(self, idle: bool) -> None:
+        self.machine.set_idle(idle)
+
+    def check(self) -> None:
+        self.disk.check()
+
+    def disk_stalls(self, since: float) -> list[Span]:
+        return self.disk.stalls(since)
+
     def stalls(self, since: float, through_loop: bool) -> list[Span]:
-        """Those known without asking the disk server. The event loop's count for work that passes `through_loop`."""
         spans = [
             span for part in (self.machine.stalls, self.disk.server_stops, self._pauses) for span in part.since(since)
         ]
@@ -117,8 +129,6 @@ class Instance:
         self.envd.handshake(_BOOT_TIMEOUT)
 
     async def preload(self, manifest: Manifest) -> None:
-        """Do all of a restore but its last step, which starts the guest's clock. That is left to `resume`."""
-
         def read() -> bytes:
             self.disk.attach(manifest.disk)
             return self._host.volumes.store.read(manifest.state)
@@ -137,20 +147,24 @@ class Instance:
             self.stale_at = time.monotonic() + _CLOCK_TOLERANCE
         return await self.machine.capture()
 
-    async def capture(self, pin: BlobPin, last_above: float = math.inf) -> CapturedState:
-        """Stop the guest and store it durably. If that fails, the next capture still holds every change.
+    async def capture(self, pin: BlobPin, may_be_last: bool = False) -> CapturedState:
+        return await in_thread(self._store, pin, await self.stop(), MOST_PRIVATE_BYTES if may_be_last else math.inf)
 
-        With more than `last_above` private bytes, it keeps no copy of them, and so cannot be captured again.
-        """
-        return await in_thread(self._store, pin, await self.stop(), last_above)
+    async def capture_disk(self, pin: BlobPin) -> Volume:
+        def store() -> Volume:
+            self.disk.check()
+            disk, _ = self._host.volumes.write(pin, self.manifest.disk, self.disk.changes())
+            pin.sync()
+            return disk
+
+        await self.stop()
+        return await in_thread(store)
 
     async def pause(self) -> None:
-        """Stop the guest until `resume`, and store nothing."""
         self._suspend()
         await self.machine.pause()
 
     async def reclaim(self) -> None:
-        """Have a running guest give back the memory that it has freed or left cold, if it has a balloon."""
         if self.manifest.has_balloon:
             await self._reclaimer.reclaim()
 
@@ -162,24 +176,24 @@ class Instance:
         self.envd.handshake()
 
     async def set_network(self, policy: Policy | None) -> None:
-        """In force on return. None closes everything."""
         if self._network:
             await self._network.enforce(policy)
         elif policy:
             raise NetworkOff
 
     async def set_fork_network(self, policy: Policy | None) -> None:
-        """For a fork that is about to start, which lost nothing if the network failed while it waited."""
         await self.set_network(policy)
         if self._network:
             self._network.forget_outages()
 
     def relying_on_network(self) -> AbstractContextManager[None]:
-        """For a command, whose failure is not its own if the server's side of its network failed."""
         return self._network.relied_on() if self._network else nullcontext()
 
     async def close(self) -> None:
-        await uncancellable(self._resources.aclose())
+        try:
+            await uncancellable(self._resources.aclose())
+        finally:
+            self.on_close()
 
     async def _launch_config(self) -> LaunchConfig:
         folder, machine_config = self._host.folder / uuid.uuid4().hex, self.image.machine_config
@@ -210,7 +224,7 @@ class Instance:
     def _attach(self, machine: Machine) -> None:
         self.machine = machine
         self.envd = EnvdClient(machine.connect, lambda message: with_console(message, machine.console()))
-        self._reclaimer = Reclaimer(machine, self.envd, self.image.machine_config.memory_mib)
+        self._reclaimer = Reclaimer(machine, self.envd, self.machine_config.memory_mib)
         self._resources.push_async_callback(machine.kill)
         self._resources.push_async_callback(self._reclaimer.close)
         self._resources.callback(self.envd.close)

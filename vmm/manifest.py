@@ -31,6 +31,10 @@ class Manifest(BaseModel):
     """Devices are fixed at that boot. Older manifests do not say: every Firecracker guest then had a balloon."""
 
     @property
+    def runtime(self) -> str:
+        return self.compatibility.runtime
+
+    @property
     def has_balloon(self) -> bool:
         return self.compatibility.monitor == "firecracker" if self.balloon is None else self.balloon
 

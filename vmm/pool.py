@@ -2,28 +2,22 @@
 
 import asyncio
 import math
-import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from storage.concurrency import BackgroundTasks
+from storage.concurrency import BackgroundTasks, uncancellable
 from storage.maps import Volume
-from vmm.instance import HostResources, Instance
-from vmm.machine import BootFiles, MachineConfig, MachineError, MachineGone, MachineStalled, Monitor
+from vmm.compatibility import VM
+from vmm.machine import BootFiles, MachineConfig, MachineError, MachineGone, MachineStalled
 from vmm.manifest import Manifest
-from vmm.monitors.installed import InstalledMonitors
 from vmm.network.policy import Policy
-from vmm.prewarm import PrewarmPool
+from vmm.runtime import Guest, HostResources, Runtime
 
 Start = Literal["hot", "warmed", "cold"]
 
-_MONITOR_BYTES = 48 << 20
-"""What a stopped monitor is taken to cost besides its guest's private pages."""
-MOST_PRIVATE_BYTES = 32 << 20
-"""Every capture reads all of a guest's private pages, so past this a restore is the better start."""
 _LONG_STEP, _AFTER_REPLY = 0.5, 0.005
 
 
@@ -36,8 +30,6 @@ class Limits:
     guests: int
     wait_seconds: float
     hot_bytes: int
-    images: int
-    spares_per_image: int
 
 
 @dataclass
@@ -48,174 +40,163 @@ class _Slot:
 
 
 class Pool:
-    def __init__(self, host: HostResources, limits: Limits, monitors: InstalledMonitors) -> None:
-        self.host, self.monitors = host, monitors
-        self.running: dict[Instance, _Slot] = {}
-        self.hot_vms: dict[Instance, Start] = {}
+    def __init__(self, host: HostResources, limits: Limits, runtimes: Mapping[str, Runtime]) -> None:
+        self.host, self.runtimes = host, runtimes
+        self.running: dict[Guest, _Slot] = {}
+        self.hot_vms: dict[Guest, Start] = {}
         """Stopped guests, oldest first. One that has not run since its capture is its node."""
         self._limits = limits
         self._background = BackgroundTasks()
-        self._prewarm = PrewarmPool(host, monitors, limits.images, limits.spares_per_image, self._background)
         self._free_slots = asyncio.Semaphore(limits.guests)
         self._taken_slots = 0
         self._ending: set[asyncio.Task[None]] = set()
-        self._refill_timers: dict[Instance, asyncio.TimerHandle] = {}
+        self._refill_timers: dict[Guest, asyncio.TimerHandle] = {}
 
     async def fork(
-        self, manifest: Manifest, network: Policy | None = None, beside: Instance | None = None, reuse: bool = True
-    ) -> tuple[Instance, Start]:
+        self, manifest: Manifest, network: Policy | None = None, beside: Guest | None = None, reuse: bool = True
+    ) -> tuple[Guest, Start]:
         """A running guest in the manifest's state. One `beside` another never waits for a slot."""
-        monitor = await self.monitors.choose(manifest)
+        await self._runtime(manifest).accept(manifest)
         async with self._slot(self.running[beside] if beside and self._free_slots.locked() else None) as slot:
-            instance, start = await self._start(manifest, monitor, network, reuse)
-            self.running[instance] = slot
-        return instance, start
+            guest, start = await self._start(manifest, network, reuse)
+            self.running[guest] = slot
+        return guest, start
 
-    async def preload(self, manifest: Manifest) -> None:
-        """Keep a fork that has yet to run, and so cannot go stale."""
-        monitor = await self.monitors.choose(manifest)
-        async with self._slot() as slot:
-            async with self._closing_on_error(await self._take_spare(manifest, monitor)) as instance:
-                await instance.preload(manifest)
-            self.running[instance] = slot
-        self._refill_in(0, instance)
-        self.keep_hot(instance, "warmed")
+    async def warm(self, manifest: Manifest, exercise: Callable[[Guest], Awaitable[None]]) -> None:
+        """Keep a fork for later. It is given its `exercise` first, unless a guest that has run would go stale."""
+        if (runtime := self._runtime(manifest)).can_keep_stopped:
+            guest, _ = await self.fork(manifest, reuse=False)
+            try:
+                await exercise(guest)
+                await guest.stop()
+            except BaseException:
+                await uncancellable(self.terminate(guest))
+                raise
+        else:
+            await runtime.accept(manifest)
+            async with self._slot() as slot:
+                async with _closing_on_error(await self._take(manifest)) as guest:
+                    await guest.preload(manifest)
+                self.running[guest] = slot
+            self._refill_in(0, guest)
+        self.keep_hot(guest, "warmed")
 
     async def boot(
-        self, machine_config: MachineConfig, files: BootFiles, disk: Volume, network: Policy | None = None
-    ) -> Instance:
+        self,
+        machine_config: MachineConfig,
+        files: BootFiles,
+        disk: Volume,
+        network: Policy | None = None,
+        runtime: str = VM,
+    ) -> Guest:
         async with self._slot() as slot:
             await self._make_room()
-            image = self._prewarm.add(machine_config)
-            image.users += 1
-            async with self._closing_on_error(Instance(self.host, image)) as instance:
-                await instance.boot(files, disk, network)
-            self.running[instance] = slot
-        return instance
+            guest = await self.runtimes[runtime].boot(machine_config, files, disk, network)
+            self.running[guest] = slot
+        return guest
 
-    def keep_hot(self, instance: Instance, start: Start = "hot") -> None:
+    def keep_hot(self, guest: Guest, start: Start = "hot") -> None:
         """Keep a stopped guest for the next fork of its manifest, if it is worth its memory."""
-        self._release(self.running.pop(instance))
-        self.hot_vms[instance] = start
-        instance.machine.set_idle(True)
-        if instance in self._refill_timers:
-            self._refill_in(_AFTER_REPLY, instance)
-        if instance.private_bytes > MOST_PRIVATE_BYTES:
-            self._evict(instance)
-        elif instance.stale_at < math.inf:
-            asyncio.get_running_loop().call_later(instance.stale_at - time.monotonic(), self._evict_stale)
-        # The service holds a copy of each one's private pages.
-        while sum(_MONITOR_BYTES + 2 * hot.private_bytes for hot in self.hot_vms) > self._limits.hot_bytes:
+        self._release(self.running.pop(guest))
+        self.hot_vms[guest] = start
+        guest.set_idle(True)
+        if guest in self._refill_timers:
+            self._refill_in(_AFTER_REPLY, guest)
+        if guest.hot_bytes > self._limits.hot_bytes:
+            self._evict(guest)
+        elif guest.stale_at < math.inf:
+            asyncio.get_running_loop().call_later(guest.stale_at - time.monotonic(), self._evict_stale)
+        while sum(hot.hot_bytes for hot in self.hot_vms) > self._limits.hot_bytes:
             self._evict(next(iter(self.hot_vms)))
 
-    def terminate(self, instance: Instance) -> asyncio.Task[None]:
+    def terminate(self, guest: Guest) -> asyncio.Task[None]:
         """End a running guest. The caller need not wait."""
-        self._release(self.running.pop(instance))
-        return self._end(instance)
+        self._release(self.running.pop(guest))
+        return self._end(guest)
 
     async def evict_hot(self, states: set[str]) -> None:
         """End the hot guests whose manifests have one of these states."""
         await asyncio.gather(*(self._evict(each) for each in list(self.hot_vms) if each.manifest.state in states))
 
-    async def free_images(self, near: Manifest, everything: bool) -> None:
-        await self._prewarm.free(near, everything)
+    async def free_images(self, near: Manifest | None, everything: bool) -> None:
+        for runtime in self.runtimes.values():
+            await runtime.free(near, everything)
 
     def image_bytes(self) -> int:
-        return sum(os.fstat(image.descriptor).st_blocks for image in self._prewarm.images) * 512
+        return sum(runtime.image_bytes() for runtime in self.runtimes.values())
 
     async def drop_idle(self) -> None:
         """End the hot guests, and remove the images that no running guest needs."""
         await asyncio.shield(asyncio.gather(*map(self._evict, list(self.hot_vms))))
-        await self._prewarm.free(None, everything=True)
+        await self.free_images(None, everything=True)
 
     def prepare_for(self, manifest: Manifest) -> None:
-        """In the background, get an idle image and its monitors ready for a fork somewhere near `manifest`."""
-        if idle := self._prewarm.nearest_idle(manifest):
-            self._prewarm.refill(idle)
-        elif self.host.volumes.store.space.room() < manifest.memory.size:
-            pass  # The disk has better uses.
-        elif any(not image.users and image.machine_config == manifest.machine_config for image in self._prewarm.images):
-            pass  # One is on its way.
-        elif not self._prewarm.full:
-            image = self._prewarm.add(manifest.machine_config)
-            image.move(manifest)
-            self._prewarm.refill(image)
-        else:
-            for image in self._prewarm.images[:-1]:
-                holders = [instance for instance in self.hot_vms if instance.image is image]
-                if len(holders) == image.users:
-                    self._prewarm.refill(image)
-                    for instance in holders:
-                        self._evict(instance)
-                    break
+        for guest in self._runtime(manifest).prepare_for(manifest, self.hot_vms):
+            self._evict(guest)
 
     async def close(self) -> None:
         for timer in self._refill_timers.values():
             timer.cancel()
-        for instance in list(self.running):
-            self.terminate(instance)
-        for instance in list(self.hot_vms):
-            self._evict(instance)
+        for guest in list(self.running):
+            self.terminate(guest)
+        for guest in list(self.hot_vms):
+            self._evict(guest)
         await self._background.drain()
-        await self._prewarm.close()
+        for runtime in self.runtimes.values():
+            await runtime.close()
 
-    async def _start(
-        self, manifest: Manifest, monitor: Monitor, network: Policy | None, reuse: bool
-    ) -> tuple[Instance, Start]:
-        """A monitor may have been lost while it was idle. Its guest has been given no work, so another can stand in."""
+    def _runtime(self, manifest: Manifest) -> Runtime:
+        return self.runtimes[manifest.runtime]
+
+    async def _start(self, manifest: Manifest, network: Policy | None, reuse: bool) -> tuple[Guest, Start]:
+        """A process may have been lost while it was idle. Its guest has been given no work, so another can stand in."""
         for _ in range(2):
             with suppress(MachineGone, MachineStalled):
                 hot = await self._resume_hot(manifest, network) if reuse else None
-                return hot or (await self._restore(manifest, monitor, network), "cold")
-        return await self._restore(manifest, monitor, network), "cold"
+                return hot or (await self._restore(manifest, network), "cold")
+        return await self._restore(manifest, network), "cold"
 
-    async def _resume_hot(self, manifest: Manifest, network: Policy | None) -> tuple[Instance, Start] | None:
+    async def _resume_hot(self, manifest: Manifest, network: Policy | None) -> tuple[Guest, Start] | None:
         self._evict_stale()
-        for instance in [each for each in self.hot_vms if each.manifest.state == manifest.state]:
-            if instance.manifest == manifest:
-                start = self.hot_vms.pop(instance)
-                async with self._closing_on_error(instance):
-                    await instance.set_fork_network(network)
-                    await instance.resume()
-                return instance, start
+        for guest in [each for each in self.hot_vms if each.manifest.state == manifest.state]:
+            if guest.manifest == manifest:
+                start = self.hot_vms.pop(guest)
+                async with _closing_on_error(guest):
+                    await guest.set_fork_network(network)
+                    await guest.resume()
+                return guest, start
         return None
 
-    async def _restore(self, manifest: Manifest, monitor: Monitor, network: Policy | None) -> Instance:
-        async with self._closing_on_error(await self._take_spare(manifest, monitor)) as instance:
-            await instance.set_fork_network(network)
-            await instance.restore(manifest)
-        # Starting a monitor slows the guest beside it, so while a spare is left, that waits for a quiet moment.
-        self._refill_in(_LONG_STEP if self._prewarm.has_spare(instance.image) else 0, instance)
-        return instance
+    async def _restore(self, manifest: Manifest, network: Policy | None) -> Guest:
+        async with _closing_on_error(await self._take(manifest)) as guest:
+            await guest.set_fork_network(network)
+            await guest.restore(manifest)
+        # Starting a process slows the guest beside it, so while a spare is left, that waits for a quiet moment.
+        self._refill_in(_LONG_STEP if self._runtime(manifest).has_spare(guest) else 0, guest)
+        return guest
 
-    async def _take_spare(self, manifest: Manifest, monitor: Monitor) -> Instance:
+    async def _take(self, manifest: Manifest) -> Guest:
         await self._make_room()
-        image = self._prewarm.acquire(manifest)
-        try:
-            return await self._prewarm.take(image, monitor)
-        except BaseException:
-            self._prewarm.release(image)
-            raise
+        return await self._runtime(manifest).take(manifest)
 
     async def _make_room(self) -> None:
-        """The cap also counts the guests that are hot, and those whose monitors have yet to exit."""
+        """The cap also counts the guests that are hot, and those whose processes have yet to exit."""
         while self._taken_slots + len(self.hot_vms) + len(self._ending) > self._limits.guests:
             if self._taken_slots + len(self.hot_vms) > self._limits.guests:
                 self._evict(next(iter(self.hot_vms)))
             else:
                 await asyncio.wait(self._ending, return_when=asyncio.FIRST_COMPLETED)
 
-    def _refill_in(self, seconds: float, instance: Instance) -> None:
+    def _refill_in(self, seconds: float, guest: Guest) -> None:
         def refill() -> None:
-            del self._refill_timers[instance]
-            if instance.image in self._prewarm.images:
-                self._prewarm.refill(instance.image)
+            del self._refill_timers[guest]
+            self._runtime(guest.manifest).refill(guest)
             with suppress(OSError):  # It only saves the next fork some time.
-                self.prepare_for(instance.manifest)
+                self.prepare_for(guest.manifest)
 
-        if timer := self._refill_timers.get(instance):
+        if timer := self._refill_timers.get(guest):
             timer.cancel()
-        self._refill_timers[instance] = asyncio.get_running_loop().call_later(seconds, refill)
+        self._refill_timers[guest] = asyncio.get_running_loop().call_later(seconds, refill)
 
     @asynccontextmanager
     async def _slot(self, shared: _Slot | None = None) -> AsyncIterator[_Slot]:
@@ -242,29 +223,24 @@ class Pool:
             self._taken_slots -= 1
             self._free_slots.release()
 
-    def _evict(self, instance: Instance) -> asyncio.Task[None]:
-        del self.hot_vms[instance]
-        return self._end(instance)
+    def _evict(self, guest: Guest) -> asyncio.Task[None]:
+        del self.hot_vms[guest]
+        return self._end(guest)
 
-    def _end(self, instance: Instance) -> asyncio.Task[None]:
-        self._ending.add(task := self._background.start(self._close(instance)))
+    def _end(self, guest: Guest) -> asyncio.Task[None]:
+        self._ending.add(task := self._background.start(guest.close()))
         task.add_done_callback(self._ending.remove)
         return task
 
     def _evict_stale(self) -> None:
-        for instance in [each for each in self.hot_vms if each.stale_at <= time.monotonic() or not each.alive]:
-            self._evict(instance)
+        for guest in [each for each in self.hot_vms if each.stale_at <= time.monotonic() or not each.alive]:
+            self._evict(guest)
 
-    @asynccontextmanager
-    async def _closing_on_error(self, instance: Instance) -> AsyncIterator[Instance]:
-        try:
-            yield instance
-        except BaseException:
-            await self._close(instance)
-            raise
 
-    async def _close(self, instance: Instance) -> None:
-        try:
-            await instance.close()
-        finally:
-            self._prewarm.release(instance.image)
+@asynccontextmanager
+async def _closing_on_error(guest: Guest) -> AsyncIterator[Guest]:
+    try:
+        yield guest
+    except BaseException:
+        await guest.close()
+        raise

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 from storage.concurrency import BackgroundTasks
 from storage.errors import StorageError
-from vmm.instance import HostResources, Instance
+from vmm.instance import Instance
 from vmm.machine import MachineConfig, MachineError, Monitor
 from vmm.manifest import Manifest
 from vmm.memory.image import MemoryImage
 from vmm.monitors.installed import InstalledMonitors
+from vmm.runtime import HostResources
 
 _FAR = 64 << 20
 """Past this distance, and while there is room, a new image is better than moving one away from where it is useful."""

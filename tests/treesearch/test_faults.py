@@ -77,7 +77,7 @@ async def test_a_spare_that_failed_to_start_fails_no_later_fork(service, parent,
     def stopped(*_):
         raise StorageError("the disk server has stopped")
 
-    spares = service.context.worker.vms.pool._prewarm
+    spares = service.context.worker.vms.pool.runtimes["vm"].prewarm
     image = spares.acquire(service.lineage.nodes.manifest(parent.id))
     with monkeypatch.context() as patch:
         patch.setattr(DiskServer, "open", stopped)
@@ -166,9 +166,10 @@ async def test_a_boot_that_fails_or_hangs_shows_the_guests_console(service, tmp_
     (junk := tmp_path / "junk").write_bytes(b"not an initramfs")
     files, machine_config = replace(boot_files(cache_dir(), print), initramfs=junk), MachineConfig()
     worker, blank = service.context.worker, Volume(machine_config.disk_mib << 20)
+    on_blank = service.context.lineage.templates.get("base").manifest.model_copy(update={"disk": blank})
     monkeypatch.setattr(worker.vms, "_files", files)
     with pytest.raises(treesearch.GuestDied, match=r"(?s)has ended.*Its console ends:.*mount_"):
-        await worker.vms.call(await worker.vms.boot(machine_config, blank), "health", None)
+        await worker.vms.call(await worker.vms.boot(on_blank, machine_config), "health", None)
 
     arguments = x86.kernel_arguments
     monkeypatch.setattr(x86, "kernel_arguments", lambda *host: f"{arguments(*host)} panic=0")

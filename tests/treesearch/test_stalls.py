@@ -58,9 +58,10 @@ async def test_idle_monitors_that_are_stopped_or_killed_are_replaced(service, vm
     count = Run(run="echo ran >> /count; cat /count")
     parent = await step(service, root, count)
     await vms.warm(service.lineage.nodes.manifest(parent.id))
-    for image in vms.pool._prewarm.images:
-        vms.pool._prewarm.refill(image)
-    spares = await asyncio.gather(*(each for waiting in vms.pool._prewarm._waiting.values() for each in waiting))
+    prewarm = vms.pool.runtimes["vm"].prewarm
+    for image in prewarm.images:
+        prewarm.refill(image)
+    spares = await asyncio.gather(*(each for waiting in prewarm._waiting.values() for each in waiting))
     idle = [each.machine.pid for each in (*spares, *vms.pool.hot_vms) if each.alive]
     assert spares and vms.pool.hot_vms
     for pid in idle:

@@ -171,7 +171,7 @@ async def test_a_vm_is_counted_until_it_is_closed_and_its_errors_are_typed(servi
 @pytest.mark.slow
 async def test_a_boot_keeps_files_and_no_process(vms, parent):
     made = (await vms.step(parent, Run(run=f"{bump(4)}; sync"))).manifest
-    vm = await vms.boot(made.machine_config, made.disk)
+    vm = await vms.boot(made, made.machine_config)
     try:
         assert await printed(GuestClient(vms, vm), "cat /log; ls -l /proc/*/fd/ | grep -c /ask") == ",40\n"
     finally:

@@ -142,7 +142,7 @@ class WorkerActor:
         self._kept_for_others.release()
         self._kept_for_others.keep(of_others)
         hot = [each.manifest.state for each in self.vms.pool.hot_vms]
-        restores = self.vms.pool.monitors.compatibilities
+        restores = [each for runtime in self.vms.pool.runtimes.values() for each in runtime.compatibilities]
         return HostInfo(restores, self._base_version, self.vms.max_vms, self._draining, hot, unsent - of_others)
 
     async def mark_draining(self, draining: bool) -> None:

@@ -185,9 +185,15 @@ class ClusterVms:
 
         return await self._scheduler.run(manifest, open, preferred)
 
-    async def boot(self, machine_config: MachineConfig, disk: Volume, network: Network | None = None) -> str:
+    async def boot(
+        self,
+        manifest: Manifest,
+        machine_config: MachineConfig,
+        network: Network | None = None,
+        runtime: str | None = None,
+    ) -> str:
         return await self._scheduler.run(
-            None, lambda host: self._open_on(host, "vms.boot", machine_config, disk, network)
+            None, lambda host: self._open_on(host, "vms.boot", manifest, machine_config, network, runtime)
         )
 
     # Work on an open VM

@@ -120,7 +120,7 @@ class SandboxRuntime:
         await self.suspend(sandbox, State.EVICTED)
         manifest = self._lineage.nodes.manifest((row := sandbox.row).node)
         machine_config = replace(manifest.machine_config, **hardware)
-        boot = partial(self._vms.boot, machine_config, manifest.disk, self._network(row.tree, row))
+        boot = partial(self._vms.boot, manifest, machine_config, self._network(row.tree, row))
         async with self._adopting(sandbox, row.tree, boot, row.options.idle_after) as guest:
             await self._take_over(sandbox, guest, defaults, reboot=False)
         await self.checkpoint(sandbox, ephemeral=True)

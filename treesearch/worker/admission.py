@@ -10,8 +10,8 @@ from pathlib import Path
 from treesearch.errors import Busy
 from treesearch.settings import Settings
 from treesearch.worker.error_mapping import ServerFull
-from vmm.instance import Instance
 from vmm.machine import MachineError
+from vmm.runtime import Guest
 
 _TRUSTED_SECONDS = 0.25
 
@@ -21,11 +21,11 @@ def available_memory() -> int:
     return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) << 10
 
 
-def gauges(data_dir: Path, vms: list[Instance]) -> dict[str, float]:
+def gauges(data_dir: Path, vms: list[Guest]) -> dict[str, float]:
     disk, resident = shutil.disk_usage(data_dir), 0
     for vm in vms:
         with suppress(MachineError):  # It may have ended meanwhile.
-            resident += vm.machine.resident_bytes()
+            resident += vm.resident_bytes()
     return {
         "memory_bytes": resident,
         "cpus": len(os.sched_getaffinity(0)),

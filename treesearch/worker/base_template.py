@@ -25,10 +25,10 @@ from treesearch.guest.rpc import with_deadline
 from treesearch.models.actions import Run
 from vmm import bootimage, x86
 from vmm.compatibility import Compatibility
-from vmm.instance import Instance
 from vmm.machine import BootFiles, MachineConfig, MachineError
 from vmm.manifest import Manifest
 from vmm.pool import Pool
+from vmm.runtime import Guest
 
 log = logging.getLogger(__name__)
 
@@ -69,14 +69,14 @@ async def snapshot(
         return manifest
 
 
-async def settle(instance: Instance) -> None:
+async def settle(instance: Guest) -> None:
     """Python rewrites its bytecode as it first runs it. Have envd get that done once, and not in every fork."""
     for _ in range(_SETTLING_ROUNDS):
         instance.envd.handshake()
         await exercise(instance)
 
 
-async def exercise(instance: Instance) -> None:
+async def exercise(instance: Guest) -> None:
     await execute(instance.envd, Run(run="true"))
 
 

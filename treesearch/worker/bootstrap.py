@@ -16,14 +16,16 @@ from treesearch.models.network import Network
 from treesearch.server_process import lock_folder, temporary_data_dir
 from treesearch.settings import Settings
 from vmm import bootimage
+from vmm.compatibility import VM
 from vmm.confinement.cgroups import open_cgroup
-from vmm.instance import HostResources
 from vmm.machine import MachineError, Monitor
 from vmm.monitors.firecracker.binaries import installed_monitors
 from vmm.network.policy import Policy
 from vmm.pool import Limits, Pool
 from vmm.probe.candidates import Prober
 from vmm.probe.choice import Choice, StoredSnapshots, choose
+from vmm.runtime import HostResources
+from vmm.vms import VmRuntime
 
 if TYPE_CHECKING:
     from vmm.network.gateway import Gateway
@@ -49,18 +51,13 @@ async def open_pool(
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         disks = DiskServer(volumes.store, folder / "disks")
         stack.callback(disks.close)
-        limits = Limits(
-            guests=settings.max_vms,
-            wait_seconds=settings.queue_seconds,
-            hot_bytes=settings.hot_memory_mib << 20,
-            images=settings.max_images,
-            spares_per_image=settings.spare_monitors,
-        )
+        limits = Limits(settings.max_vms, settings.queue_seconds, settings.hot_memory_mib << 20)
         cgroup = stack.enter_context(open_cgroup())
         monitors = await in_thread(
             installed_monitors, monitor, bootimage.cache_dir(), settings.firecracker, settings.refuse_unsafe_balloon
         )
-        pool = Pool(HostResources(monitor, volumes, disks, folder, gateway, cgroup), limits, monitors)
+        host = HostResources(monitor, volumes, disks, folder, gateway, cgroup)
+        pool = Pool(host, limits, {VM: VmRuntime(host, monitors, settings.max_images, settings.spare_monitors)})
         stack.push_async_callback(pool.close)
         yield pool
 

@@ -16,6 +16,7 @@ from vmm.bootimage import BuildError
 from vmm.machine import MachineError, MachineGone, MachineStalled
 from vmm.monitors import installed
 from vmm.network.policy import NetworkOff
+from vmm.runtime import Unsupported
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ def translating() -> Iterator[None]:
         raise errors.GuestDied(f"the guest died: {error}") from error
     except installed.CannotRestore as error:
         raise errors.Incompatible(f"this host cannot restore the snapshot: {error}") from error
-    except NewerFormat as error:
+    except (NewerFormat, Unsupported) as error:
         raise errors.Incompatible(str(error)) from error
     except NetworkOff as error:
         raise errors.InvalidRequest(str(error)) from error

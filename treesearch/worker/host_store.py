@@ -29,6 +29,7 @@ from treesearch.worker.archives import ArchiveContents, Snapshots
 from treesearch.worker.claims import ClaimWriter
 from treesearch.worker.error_mapping import translated
 from vmm.manifest import Manifest
+from vmm.runtime import files_of
 
 _UPLOADS_AT_ONCE = 4
 _MIB = 1 << 20
@@ -146,8 +147,8 @@ class HostStore:
             return await in_thread(self._stack, pin, layers), self.hold(pin), list(pin.digests)
 
     async def write_image(self, path: Path, manifest: Manifest, config: dict[str, Any]) -> None:
-        architecture = manifest.compatibility.architecture
-        await in_thread(overlaybd_image.write, path, self.volumes, manifest.disk, architecture, config)
+        disk, architecture = files_of(manifest, "Exporting an image"), manifest.compatibility.architecture
+        await in_thread(overlaybd_image.write, path, self.volumes, disk, architecture, config)
 
     async def write_archive(self, path: Path, snapshots: Snapshots, records: bytes) -> None:
         await in_thread(archives.pack, path, self.volumes, snapshots, records)

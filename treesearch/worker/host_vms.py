@@ -1,7 +1,6 @@
-"""The `VmManager` of one host, on a pool of monitors."""
+"""The `VmManager` of one host, on a pool of guests."""
 
 import logging
-import math
 import os
 import shutil
 import socket
@@ -29,11 +28,11 @@ from treesearch.worker.host_store import HostStore
 from treesearch.worker.protocol import Allowance, Capture
 from treesearch.worker.scratch import ScratchWatch
 from vmm import bootimage
-from vmm.instance import Instance
 from vmm.machine import MachineConfig, MachineError
 from vmm.manifest import Manifest
-from vmm.pool import MOST_PRIVATE_BYTES, Pool
+from vmm.pool import Pool
 from vmm.probe.choice import StoredSnapshots
+from vmm.runtime import Guest, files_of
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ class HostVms:
     def __init__(self, settings: Settings, blobs: HostStore) -> None:
         self._settings, self.blobs, self.max_vms = settings, blobs, settings.max_vms
         self._admission = admission.Admission(settings, self.make_room)
-        self.instances: dict[str, Instance] = {}
+        self.instances: dict[str, Guest] = {}
         self._resources = AsyncExitStack()
 
     @property
@@ -98,8 +97,8 @@ class HostVms:
             max_vms=self.max_vms,
             running_vms=len(running),
             hot_vms=len(hot),
-            allocated_vcpus=sum(each.image.machine_config.vcpus for each in running),
-            allocated_bytes=sum(each.image.machine_config.memory_mib for each in running) << 20,
+            allocated_vcpus=sum(each.machine_config.vcpus for each in running),
+            allocated_bytes=sum(each.machine_config.memory_mib for each in running) << 20,
             image_bytes=self.pool.image_bytes(),
             pid=os.getpid(),
             **measured | await in_thread(self.blobs.traffic),
@@ -141,9 +140,8 @@ class HostVms:
 
     async def capture_disk(self, vm: str, bare: Manifest) -> Capture:
         async with self._scratch.capturing(instance := self._instance(vm)):
-            await instance.stop()
             with self.blobs.writing() as pin:
-                disk = await in_thread(disks.capture, self.blobs.volumes, pin, instance)
+                disk = await instance.capture_disk(pin)
                 return self._hold(pin, bare.model_copy(update={"disk": disk}))
 
     async def settle(self, vm: str) -> None:
@@ -164,7 +162,7 @@ class HostVms:
             observation = await self._perform(instance, action)
             ran = time.perf_counter()
             async with self._scratch.capturing(instance):
-                capture = await self._capture(instance, MOST_PRIVATE_BYTES)
+                capture = await self._capture(instance, may_be_last=True)
         except BaseException:
             await uncancellable(self.pool.terminate(instance))
             raise
@@ -178,16 +176,7 @@ class HostVms:
 
     async def warm(self, manifest: Manifest) -> None:
         await self._admission.require()
-        if not self.pool.host.monitor.pause_stops_clock:
-            return await self.pool.preload(manifest)
-        instance, _ = await self.pool.fork(manifest, reuse=False)
-        try:
-            await base_template.exercise(instance)  # A fork's first command is its slow one.
-            await instance.stop()
-        except BaseException:
-            await uncancellable(self.pool.terminate(instance))
-            raise
-        self.pool.keep_hot(instance, "warmed")
+        await self.pool.warm(manifest, base_template.exercise)  # A fork's first command is its slow one.
 
     async def expect(self, manifest: Manifest) -> None:
         self.pool.prepare_for(manifest)
@@ -200,15 +189,22 @@ class HostVms:
         instance, _ = await self.pool.fork(manifest, policy(network), beside=self.instances.get(beside or ""))
         return self._register(instance)
 
-    async def boot(self, machine_config: MachineConfig, disk: Volume, network: Network | None = None) -> str:
+    async def boot(
+        self,
+        manifest: Manifest,
+        machine_config: MachineConfig,
+        network: Network | None = None,
+        runtime: str | None = None,
+    ) -> str:
+        disk, runtime = files_of(manifest, "Starting a guest anew from a node's files"), runtime or manifest.runtime
         await self._admission.require()
-        instance = await self.pool.boot(machine_config, self._files, disk, policy(network))
+        instance = await self.pool.boot(machine_config, self._files, disk, policy(network), runtime)
         return self._register(instance)
 
     async def run(self, vm: str, action: Action) -> Observation:
         instance = self._instance(vm)
         observation = await self._perform(instance, action)
-        await in_thread(instance.disk.check)
+        await in_thread(instance.check)
         return observation
 
     async def call(self, vm: str, operation: str, deadline: float | None = 60, /, **arguments: Any) -> Any:
@@ -228,7 +224,7 @@ class HostVms:
     async def is_sound(self, vm: str) -> bool:
         with suppress(StorageError, OSError):
             if (instance := self.instances.get(vm)) and instance.alive:
-                await in_thread(instance.disk.check)
+                await in_thread(instance.check)
                 return True
         return False
 
@@ -270,18 +266,18 @@ class HostVms:
         for left in (self._settings.data_dir / "run").glob("*"):  # By a crash. The folder stays, as the sign of one.
             await in_thread(partial(shutil.rmtree, left, ignore_errors=True))
 
-    def _register(self, instance: Instance) -> str:
+    def _register(self, instance: Guest) -> str:
         self._scratch.add(instance, is_open=True)
         self.instances[vm := uuid.uuid4().hex] = instance
         return vm
 
-    def _instance(self, vm: str) -> Instance:
+    def _instance(self, vm: str) -> Guest:
         if vm not in self.instances:
             raise GuestDied("the VM has been closed")
         return self.instances[vm]
 
     @asynccontextmanager
-    async def _talking_to(self, instance: Instance, for_result: bool = True) -> AsyncIterator[None]:
+    async def _talking_to(self, instance: Guest, for_result: bool = True) -> AsyncIterator[None]:
         """If the host's network or disk failed the guest, that is the real cause of what the guest reports."""
         try:
             with (
@@ -291,18 +287,18 @@ class HostVms:
                 yield
         except Exception:
             if instance in self.pool.running:
-                await in_thread(instance.disk.check)
+                await in_thread(instance.check)
             raise
 
-    async def _perform(self, instance: Instance, action: Action) -> Observation:
+    async def _perform(self, instance: Guest, action: Action) -> Observation:
         async with self._talking_to(instance):
             work = execute(instance.envd, action, partial(stall_watch.blame, instance))
             return await stall_watch.watching(instance, work)
 
-    async def _capture(self, instance: Instance, last_above: float = math.inf, bounded: bool = True) -> Capture:
+    async def _capture(self, instance: Guest, may_be_last: bool = False, bounded: bool = True) -> Capture:
         began = time.perf_counter()
         with self.blobs.writing(bounded) as pin:
-            state = await instance.capture(pin, last_above)
+            state = await instance.capture(pin, may_be_last)
         capture = self._hold(pin, state.manifest, state.memory_bytes, state.disk_bytes)
         capture.timings.capture_ms = (time.perf_counter() - began) * 1000
         return capture

@@ -57,6 +57,8 @@ class VmManager(Protocol):
     as long as it uses them. A `Capture` is durable when it is returned. In a cluster the repository has its blobs too,
     unless the action of a `step` has turned `wait_for_upload` off.
 
+    What a guest's runtime cannot do raises `Incompatible`.
+
     A guest that goes on writing to its disk far past its `Allowance`, or past what its host has room to capture, is
     stopped. Calls to it then raise `BudgetSpent` or `NoSpace`. An open VM that was stopped can still be captured.
     """
@@ -119,8 +121,14 @@ class VmManager(Protocol):
     async def open(self, manifest: Manifest, network: Network | None = None, beside: str | None = None) -> str:
         """A running fork. One `beside` another goes near it and never waits, so its caller must have seen to room."""
 
-    async def boot(self, machine_config: MachineConfig, disk: Volume, network: Network | None = None) -> str:
-        """A VM that has a snapshot's files and none of its processes."""
+    async def boot(
+        self,
+        manifest: Manifest,
+        machine_config: MachineConfig,
+        network: Network | None = None,
+        runtime: str | None = None,
+    ) -> str:
+        """A VM that has a snapshot's files and none of its processes, on `runtime` or else on the snapshot's own."""
 
     async def run(self, vm: str, action: Action) -> Observation: ...
 

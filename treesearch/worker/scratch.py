@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 from storage.concurrency import BackgroundTasks, Interruptible, in_thread
 from storage.errors import StorageError
-from storage.space import HEADROOM, MODEST, allocated
+from storage.space import HEADROOM, MODEST
 from treesearch.errors import BudgetSpent, TreesearchError
 from treesearch.worker.error_mapping import ServerFull
 from treesearch.worker.protocol import Allowance
-from vmm.instance import Instance
-from vmm.machine import PAGE, MachineError
+from vmm.machine import MachineError
 from vmm.pool import Pool
+from vmm.runtime import Guest
 
 OVERSHOOT = 64 << 20
 """Work in flight may overshoot a budget. A guest that writes this much more than is left counts as a runaway."""
@@ -28,7 +28,7 @@ _RECOUNT_SECONDS = 5
 
 @dataclass(eq=False)
 class WatchedVm:
-    instance: Instance
+    instance: Guest
     allowance: Allowance | None = None
     is_open: bool = False
     """It outlives a failed call, so it must be paused. A step's VM ends with its error."""
@@ -82,23 +82,23 @@ class WatchedVm:
 class ScratchWatch:
     def __init__(self, pool: Pool) -> None:
         self._pool, self._space = pool, pool.host.volumes.store.space
-        self._vms: dict[Instance, WatchedVm] = {}
+        self._vms: dict[Guest, WatchedVm] = {}
         self.background = BackgroundTasks()
         self.background.supervise(self._watch, pause=1)
 
-    def __getitem__(self, instance: Instance) -> WatchedVm:
+    def __getitem__(self, instance: Guest) -> WatchedVm:
         return self._vms.get(instance) or WatchedVm(instance)
 
-    def add(self, instance: Instance, allowance: Allowance | None = None, is_open: bool = False) -> None:
-        image = allocated(instance.image.descriptor)
+    def add(self, instance: Guest, allowance: Allowance | None = None, is_open: bool = False) -> None:
+        image = instance.image_bytes()
         self._vms[instance] = WatchedVm(instance, allowance, is_open, taken=image, accepted=image)
 
-    def remove(self, instance: Instance) -> None:
+    def remove(self, instance: Guest) -> None:
         self._vms.pop(instance, None)
         self._count_unsaved()
 
     @asynccontextmanager
-    async def capturing(self, instance: Instance) -> AsyncIterator[WatchedVm]:
+    async def capturing(self, instance: Guest) -> AsyncIterator[WatchedVm]:
         """The room that was kept for its capture is its to use."""
         async with (vm := self[instance]).lock:
             vm.capturing = True
@@ -108,7 +108,7 @@ class ScratchWatch:
             finally:
                 vm.capturing = False
 
-    async def allow(self, instance: Instance, allowance: Allowance | None) -> None:
+    async def allow(self, instance: Guest, allowance: Allowance | None) -> None:
         (vm := self[instance]).allowance = allowance
         if vm.stopped:
             causes = await self._review()
@@ -174,15 +174,15 @@ class ScratchWatch:
     def _measure(self, vms: list[WatchedVm]) -> int:
         """Returns the free bytes. Blocks."""
         free = shutil.disk_usage(self._pool.host.folder).free
-        most = sum(vm.scratch + (vm.instance.image.machine_config.memory_mib << 20) for vm in vms)
+        most = sum(vm.scratch + (vm.instance.machine_config.memory_mib << 20) for vm in vms)
         for vm in vms:
             with suppress(MachineError, StorageError, OSError, ValueError):  # It may have ended meanwhile.
-                vm.scratch = vm.instance.disk.scratch_bytes(with_backlog=free < MODEST)
-                before, vm.taken = vm.taken, vm.scratch + allocated(vm.instance.image.descriptor)
+                vm.scratch = vm.instance.scratch_bytes(with_backlog=free < MODEST)
+                before, vm.taken = vm.taken, vm.scratch + vm.instance.image_bytes()
                 if free >= self._space.floor + most:  # There is room even if every page has changed.
                     vm.memory, vm.counted_at = 0, -math.inf
                 elif vm.taken != before or time.monotonic() > vm.counted_at + _RECOUNT_SECONDS:
-                    vm.memory, vm.counted_at = len(vm.instance.machine.written_pages()) * PAGE, time.monotonic()
+                    vm.memory, vm.counted_at = vm.instance.unsaved_memory_bytes(), time.monotonic()
         return free
 
     def _count_unsaved(self) -> None:

@@ -23,10 +23,11 @@ from storage.sectors import SECTOR, file_deltas
 from storage.space import is_disk_full
 from storage.store import BlobPin
 from vmm.bootimage import tools
-from vmm.instance import HostResources, Instance
+from vmm.instance import Instance
 from vmm.machine import BootFiles, MachineConfig, MachineError
 from vmm.memory.image import MemoryImage
 from vmm.pool import Pool
+from vmm.runtime import HostResources
 
 _GUEST = MachineConfig(memory_mib=256, disk_mib=8)
 _EXTENTS, _SYNCHRONOUS = 0x80000, 0x8

@@ -121,8 +121,8 @@ async def test_a_boot_alone_proves_nothing(trials, kvm, monkeypatch, owner, name
 async def test_a_failed_trial_is_remembered_for_that_kernel_and_names_the_ways_out(trials, kvm, tried, tmp_path):
     trials.files = replace(trials.files, kernel=tmp_path / "kernel")
     trials.files.kernel.write_text("no kernel")
-    for _ in range(2):
-        choice = await start(trials)
+    for open_again in (trials.open_pool, lambda _: pytest.fail("a known failure needs no disk server and no monitor")):
+        choice = await start(trials, open_pool=open_again)
         assert choice.candidate is EMULATED and "a trial boot failed" in choice.reason
     assert len(tried) == 1
     assert "`treesearch doctor` tries again" in choice.reason and "--accelerator kvm" in choice.reason

@@ -136,14 +136,15 @@ class Prober:
 
     async def _tried(self, monitor: Monitor, program: Path, required: bool) -> Monitor:
         built_from = [(stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, (program, self.files.kernel))]
+        quick, slow = ((timeout, monitor.disk_transport, *built_from) for timeout in (QUICK_BOOT, SLOW_BOOT))
+        result = self._recall(quick, required) or (self._recall(slow, required) if required else None)
         try:
-            async with self.open_pool(monitor) as pool:
-                # Never remembered, since what may be mounted depends on the folder, and policies change.
-                await trial.start_monitor(pool.host)
-                quick, slow = ((timeout, monitor.disk_transport, *built_from) for timeout in (QUICK_BOOT, SLOW_BOOT))
-                result = self._recall(quick, required) or (self._recall(slow, required) if required else None)
-                if not result:
-                    self._remember(slow if required else quick, result := await self._try(pool, required))
+            if not result or not result.failure:
+                async with self.open_pool(monitor) as pool:
+                    # Never remembered, since what may be mounted depends on the folder, and policies change.
+                    await trial.start_monitor(pool.host)
+                    if not result:
+                        self._remember(slow if required else quick, result := await self._try(pool, required))
         except trial.TrialFailed as failure:
             raise MonitorUnusable(str(failure)) from failure
         except OSError as error:

@@ -5,9 +5,9 @@ import math
 import re
 import sqlite3
 from collections.abc import Callable
+from graphlib import TopologicalSorter
 from typing import Any
 
-import networkx as nx
 from pydantic import TypeAdapter
 
 from storage.concurrency import uncancellable
@@ -127,14 +127,17 @@ def _require_typed(lineage: Lineage, rows: Changes) -> None:
 
 def _require_tree(rows: Changes) -> None:
     tree, depths = rows.tree or {}, dict[str | None, int]({None: -1})
-    graph: nx.DiGraph[str] = nx.DiGraph()
+    graph = TopologicalSorter[str]()
     for node, row in rows.nodes.items():
         _require(_ID.fullmatch(node) and (row["parent"] is None) == (node == tree["origin"]))
         _require(row["depth"] == depths[row["parent"]] + 1 and (row["link"] is None or row["link"] in rows.nodes))
         depths[node] = row["depth"]
-        graph.add_edges_from(edge for edge in ((row["parent"], node), (node, row["link"])) if None not in edge)
+        for earlier, later in ((row["parent"], node), (node, row["link"])):
+            if earlier and later:
+                graph.add(later, earlier)
     _require(tree["root"] in rows.nodes and rows.payloads.keys() == rows.nodes.keys())
-    _require((rows.template or {})["id"] not in rows.nodes and nx.is_directed_acyclic_graph(graph))
+    _require((rows.template or {})["id"] not in rows.nodes)
+    graph.prepare()  # A cycle raises a ValueError.
 
 
 def _with_local_ids(

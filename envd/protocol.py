@@ -17,6 +17,8 @@ import msgpack
 VERSION = 1
 PORT_NAME = "envd"
 VSOCK_PORT = 1024
+GVISOR_FOLDER = "/.treesearch-envd"
+"""Where a root image for gVisor holds envd, which removes it on starting."""
 MAX_MESSAGE = 16 << 20
 
 NOTICE = 0

@@ -19,6 +19,7 @@ _REMEMBERED = 32
 _UNCOLLECTED_FOR = 60.0
 """Seconds for which a process whose end nobody has heard of is remembered beyond that number."""
 _END_OF_FILE = b"\x04"
+_TIOCGPTN = 0x80045430
 
 
 class _Streams:
@@ -51,7 +52,8 @@ class _Streams:
         self.stdin, self.is_terminal = PipeWriter(os.dup(ours)), True
         self.resize(cols, rows)
         # Opening it by name, as the leader of a new session, makes it the child's controlling terminal.
-        self.actions.append((os.POSIX_SPAWN_OPEN, 0, os.ttyname(theirs), os.O_RDWR, 0))
+        [number] = struct.unpack("I", fcntl.ioctl(ours, _TIOCGPTN, bytes(4)))
+        self.actions.append((os.POSIX_SPAWN_OPEN, 0, f"/dev/pts/{number}", os.O_RDWR, 0))
         self.actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
 
     def resize(self, cols: int, rows: int) -> None:

@@ -36,12 +36,17 @@ _QUIET = {
 }
 
 
-def prepare_guest() -> None:
+def prepare_process() -> None:
     # The kernel spares process 1 every signal that it has no handler for, and commands inherit clean defaults.
     for number in (signal.SIGINT, signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.umask(0o022)
     resource.setrlimit(resource.RLIMIT_NOFILE, (8192, 524288))
+    socket.sethostname(_HOSTNAME)
+
+
+def prepare_guest() -> None:
+    prepare_process()
     _load_drivers()
     _free_initramfs()
     mount_kernel_file_systems()
@@ -51,7 +56,6 @@ def prepare_guest() -> None:
     for path, value in _QUIET.items():
         with suppress(OSError), open(path, "w") as setting:  # A user's kernel may lack any of them.
             setting.write(value)
-    socket.sethostname(_HOSTNAME)
 
 
 def _load_drivers() -> None:
@@ -98,9 +102,13 @@ def mount_kernel_file_systems() -> None:
     for kind, target, flags, options in _MOUNTS:
         os.makedirs(target, exist_ok=True)
         libc.mount(kind, target, kind, flags, options)
-    for name, suffix in _DEVICE_LINKS.items():
-        with suppress(FileExistsError):  # Every mount of devtmpfs shows the same files.
-            os.symlink(f"/proc/self/fd{suffix}", f"/dev/{name}")
+    link_devices()
     if not os.path.lexists("/tmp"):
         os.mkdir("/tmp")
         os.chmod("/tmp", 0o1777)
+
+
+def link_devices() -> None:
+    for name, suffix in _DEVICE_LINKS.items():
+        with suppress(FileExistsError):  # Every mount of devtmpfs shows the same files.
+            os.symlink(f"/proc/self/fd{suffix}", f"/dev/{name}")

@@ -10,6 +10,7 @@ from envd.guest import (  # noqa: F401
     commands,
     files,
     grader_paths,
+    gvisor,
     inodes,
     listeners,
     loop,
@@ -29,8 +30,17 @@ from envd.guest.server import Dispatcher
 def main() -> None:
     boot.prepare_guest()
     network.bring_up()
+    transport.serve(Dispatcher(own_kernel=True))
+    _run()
+
+
+def main_in_gvisor() -> None:
+    transport.PipeTransport(*gvisor.prepare_guest(), Dispatcher(own_kernel=False))
+    _run()
+
+
+def _run() -> None:
     children.start_reaping()
-    transport.serve(Dispatcher())
     # A collection writes to every object that it visits, and each page written goes into the next snapshot.
     gc.collect()
     gc.freeze()

@@ -19,7 +19,9 @@ _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 
 
 class Dispatcher:
-    def __init__(self) -> None:
+    def __init__(self, own_kernel: bool) -> None:
+        """Without a kernel of its own, a guest has the host's clock and random numbers."""
+        self._own_kernel = own_kernel
         self._urandom = os.open("/dev/urandom", os.O_WRONLY)
         """Held open, so that a fork can be reseeded whatever has become of /dev."""
         self._epoch = b""
@@ -40,7 +42,7 @@ class Dispatcher:
                 self._hello(**arguments)
             elif name == "cancel":
                 self._forget(**arguments)
-            elif name == "set_clock":
+            elif name == "set_clock" and self._own_kernel:
                 clock_settime(CLOCK_REALTIME, arguments["time"])
         elif call := self._calls.get(number):
             if call.reply:
@@ -50,9 +52,10 @@ class Dispatcher:
             call.advance()
 
     def _hello(self, version: int, epoch: bytes, nonce: bytes, time: float, seed: bytes, waiting: list[int]) -> None:
-        clock_settime(CLOCK_REALTIME, time)
-        fcntl.ioctl(self._urandom, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
-        fcntl.ioctl(self._urandom, _RNDRESEEDCRNG)  # Or siblings repeat each other for up to a minute.
+        if self._own_kernel:
+            clock_settime(CLOCK_REALTIME, time)
+            fcntl.ioctl(self._urandom, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
+            fcntl.ioctl(self._urandom, _RNDRESEEDCRNG)  # Or siblings repeat each other for up to a minute.
         # Another epoch means that this is a restored copy, and the calls were made of its original.
         for number in list(self._calls):
             if epoch != self._epoch or number not in waiting:

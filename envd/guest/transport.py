@@ -1,4 +1,4 @@
-"""The guest's end of the byte stream: a virtio-serial port if the machine has one, or else vsock."""
+"""The guest's end of the byte stream: a virtio-serial port if the machine has one, or else vsock; in gVisor, pipes."""
 
 import os
 import socket
@@ -27,20 +27,11 @@ class SerialTransport:
 
     def _send(self, payload: bytes) -> None:
         self._unsent += frame(payload)
-        self._flush()
+        _write_some(self._descriptor, self._unsent)
         self._watch()
 
-    def _flush(self) -> None:
-        try:
-            while self._unsent:
-                del self._unsent[: os.write(self._descriptor, self._unsent[:_CHUNK])]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent.clear()  # The host asks again on its next connection.
-
     def _on_ready(self) -> None:
-        self._flush()
+        _write_some(self._descriptor, self._unsent)
         try:
             data = os.read(self._descriptor, _CHUNK)
         except BlockingIOError:
@@ -81,6 +72,51 @@ class VsockTransport(SerialTransport):
             super()._watch()
         else:
             self.close()
+
+
+class PipeTransport:
+    """A pipe each way. A restore puts new pipes behind the same descriptors."""
+
+    def __init__(self, incoming: int, outgoing: int, dispatcher: Dispatcher) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
+        self._dispatcher = dispatcher
+        self._deframer = Deframer()
+        self._unsent = bytearray()
+        self._connected = True
+        dispatcher.send = self._send
+        loop.watch(incoming, self._receive)
+
+    def _send(self, payload: bytes) -> None:
+        self._unsent += frame(payload)
+        self._flush()
+
+    def _flush(self) -> None:
+        _write_some(self._outgoing, self._unsent)
+        if self._unsent:
+            loop.watch(self._outgoing, self._flush, loop.WRITABLE)
+        else:
+            loop.unwatch(self._outgoing)
+
+    def _receive(self) -> None:
+        try:
+            data = os.read(self._incoming, _CHUNK)
+        except BlockingIOError:
+            return
+        if self._connected != bool(data):  # A pipe with no writer is always "ready", so wait for a change.
+            self._connected = bool(data)
+            loop.watch(self._incoming, self._receive, loop.READABLE | (0 if data else loop.ON_CHANGE))
+        for payload in self._deframer.feed(data):
+            self._dispatcher.receive(payload)
+
+
+def _write_some(descriptor: int, unsent: bytearray) -> None:
+    try:
+        while unsent:
+            del unsent[: os.write(descriptor, unsent[:_CHUNK])]
+    except BlockingIOError:
+        pass
+    except OSError:
+        unsent.clear()  # The host asks again on its next connection.
 
 
 def serve(dispatcher: Dispatcher) -> None:

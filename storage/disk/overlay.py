@@ -62,6 +62,9 @@ class Overlay:
 
     def read(self, offset: int, length: int, speculative: bool = False) -> bytes:
         """The guest does not see a `speculative` read fail, so that is no fault."""
+        with self._lock:  # Most small reads end here. They cannot fail or stall, and watching for that costs the most.
+            if (kept := self._base.kept(offset, length)) and not (self._written and self._is_written(offset, length)):
+                return kept
         with self._serving(offset, length, speculative) as (start, end):
             return self._sectors(start, end)[offset % SECTOR :][:length]
 
@@ -80,6 +83,11 @@ class Overlay:
                 if not is_disk_full(error) or self.backlog_bytes > _MOST_BACKLOG:
                     self.backlog_bytes -= len(self._backlog.pop()[1])
                     raise
+
+    def _is_written(self, offset: int, length: int) -> bool:
+        """Whether any of it is."""
+        zones = _zones(offset // SECTOR, -(-(offset + length) // SECTOR))
+        return any(zone in self._written and self._written[zone][part].any() for zone, part in zones)
 
     def _flush(self) -> None:
         while self._backlog:
@@ -105,6 +113,7 @@ class Overlay:
 
     def close(self) -> None:
         with self._lock:
+            self._base = ReadAhead(self._volumes, Volume(self.size))
             self._upper.close()
 
     @contextmanager
@@ -134,17 +143,23 @@ class ReadAhead:
 
     def __init__(self, volumes: Volumes, volume: Volume) -> None:
         self._volumes, self._volume = volumes, volume
-        self._recent: deque[tuple[int, Rows]] = deque(maxlen=_KEPT)
+        self._recent: deque[tuple[int, bytes]] = deque(maxlen=_KEPT)
+
+    def kept(self, offset: int, length: int) -> bytes | None:
+        """Those bytes, if an earlier read has brought them all."""
+        for first, data in self._recent:
+            if 0 <= (at := offset - first) < at + length <= len(data):
+                return data[at : at + length]
+        return None
 
     def read(self, start: int, end: int) -> Rows:
         """The sectors from `start` up to `end`, for the caller to keep or change."""
-        for first, rows in self._recent:
-            if first <= start and end <= first + len(rows):
-                return rows[start - first : end - first].copy()
+        if kept := self.kept(start * SECTOR, (end - start) * SECTOR):
+            return np.frombuffer(kept, np.uint8).reshape(-1, SECTOR).copy()
         ahead = min(-end % _WINDOW, self._volume.size // SECTOR - end)
         if ahead > 0 and end - start < _WINDOW:
             with suppress(StorageError):  # The trouble may lie in what nobody asked for.
                 rows = self._volumes.read(self._volume, start, end, ahead)
-                self._recent.appendleft((start, rows))
-                return rows[: end - start].copy()
+                self._recent.appendleft((start * SECTOR, rows.tobytes()))
+                return rows[: end - start]
         return self._volumes.read(self._volume, start, end)

@@ -101,3 +101,12 @@ def test_small_reads_follow_writes_and_other_volumes(volumes, disk):
                 disk.write(offset, written)
             assert disk.read(offset - 1, length + 9) == model[offset - 1 : offset + length + 8]
     assert disk.read(SIZE - SECTOR, SECTOR) == bytes(SECTOR)
+
+
+def test_what_was_read_ahead_is_not_served_for_a_bad_request(disk):
+    disk.read(0, BLOCK)
+    with pytest.raises(OSError, match="outside the disk"):
+        disk.read(SECTOR, -2 * SECTOR)
+    disk.close()
+    with pytest.raises(OSError, match="outside the disk"):
+        disk.read(BLOCK, BLOCK)

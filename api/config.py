@@ -14,7 +14,7 @@ from treesearch.errors import InvalidRequest
 from treesearch.settings import Settings
 
 _MAX_FILE = 1 << 20
-_PATHS = "data_dir", "kernel", "firecracker", "tls_cert", "tls_key", "docker_config"
+_PATHS = "data_dir", "kernel", "firecracker", "runsc", "tls_cert", "tls_key", "docker_config"
 
 
 def load_settings(config: Path | str | None = None, **chosen: Any) -> Settings:

@@ -3,11 +3,12 @@ import os
 import pytest
 
 import treesearch
-from tests.servers import Server
+from tests.servers import RUNTIME, Server
 from tests.storage.helpers import ublk_obstacle
 
 # A developer's own server and settings stay out of the tests. These few say how to build and run guests.
 KEPT = "CACHE_DIR", "DEBIAN_MIRROR", "MONITOR", "ACCELERATOR", "DISK_TRANSPORT", "FIRECRACKER", "KERNEL"
+KEPT += "RUNTIME", "RUNSC"
 for name in [name for name in os.environ if name.startswith("TREESEARCH_")]:
     if name.removeprefix("TREESEARCH_") not in KEPT:
         del os.environ[name]
@@ -37,6 +38,8 @@ def server(tmp_path):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("ublk") and (obstacle := ublk_obstacle()):
         pytest.skip(obstacle)
+    if (marker := item.get_closest_marker("vm_only")) and RUNTIME != "vm":
+        pytest.skip(f"see the row {marker.args[0]!r} in docs/runtimes.md")
 
 
 def pytest_collection_modifyitems(items):

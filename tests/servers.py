@@ -15,6 +15,8 @@ from storage import linux
 from vmm.process import tethered
 
 COMMAND = str(Path(sys.executable).with_name("treesearch"))
+RUNTIME = os.environ.get("TREESEARCH_RUNTIME", "vm")
+"""The default of every server in this run. tests/test_gvisor.py runs tests again with another."""
 
 
 def cli(*arguments, client=None, env=None, **options):

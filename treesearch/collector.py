@@ -111,11 +111,11 @@ class Collector:
         """It may take hours, so deletions go on. What they free is missed only by snapshots that have gone too."""
 
         def names(lineage: Lineage) -> dict[str, str]:
-            templates = {each.id: f"template {each.name}" for each in lineage.templates.current()}
+            templates = {each.id: f"template {each.name}" for each in lineage.templates.with_forms()}
             return {node: node for node in lineage.nodes.ready()} | templates
 
         nodes = await self._lineage.read(lambda lineage: lineage.nodes.manifests(lineage.nodes.ready()))
-        templates = {each.id: each.manifest for each in self._lineage.templates.current()}
+        templates = {each.id: each.manifest for each in self._lineage.templates.with_forms()}
         blobs, size, hit = await self._worker.blobs.check(nodes | templates)
         present = await self._lineage.read(names) if hit else {}
         problems = [

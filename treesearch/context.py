@@ -16,7 +16,7 @@ from treesearch.lineage.nodes import NodeHeader
 from treesearch.models.network import Network
 from treesearch.settings import Settings
 from treesearch.vm_queue import Ticket, VmQueue
-from treesearch.worker import Worker
+from treesearch.worker import Feature, Worker
 from vmm.manifest import Manifest
 
 T = TypeVar("T")
@@ -86,6 +86,11 @@ class Context:
         if asked and not self.settings.network:
             raise InvalidRequest("this server has networking off; start it with TREESEARCH_NETWORK=true")
 
+    def require_features(self, tree: str, features: list[Feature]) -> None:
+        """That the tree's runtime has them."""
+        if features:
+            self.worker.vms.require_features(self.lineage.trees.get(tree).runtime, features)
+
     @contextmanager
     def protect(self, node: str) -> Iterator[Manifest]:
         with counting(self.prune_protected, node):
@@ -130,7 +135,11 @@ class Context:
         self, manifest: Manifest, network: Network | None = None, beside: GuestClient | None = None
     ) -> AsyncIterator[GuestClient]:
         """The caller holds a slot for it."""
-        vm = await self.worker.vms.open(manifest, network, beside.vm if beside else None)
+        async with self.closing_vm(await self.worker.vms.open(manifest, network, beside.vm if beside else None)) as vm:
+            yield vm
+
+    @asynccontextmanager
+    async def closing_vm(self, vm: str) -> AsyncIterator[GuestClient]:
         try:
             yield GuestClient(self.worker.vms, vm)
         finally:

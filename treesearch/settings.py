@@ -9,6 +9,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from storage.oci.errors import ImageError
 from storage.oci.references import parse_mirrors
 from treesearch.locations import DEFAULT_PORT, default_data_dir
+from treesearch.models.fields import RuntimeName
 
 
 class Settings(BaseSettings):
@@ -24,6 +25,7 @@ class Settings(BaseSettings):
     tls_key: Path | None = Field(None, description="Its private key.")
     log_format: Literal["text", "json"] = Field("text", description="json has a line for every request.")
 
+    runtime: RuntimeName = Field("vm", description="What runs the guests of a new tree that names no runtime.")
     monitor: Literal["auto", "firecracker", "qemu"] = Field("auto", description="auto takes the best that works.")
     accelerator: Literal["auto", "kvm", "emulated"] = Field("auto", description="emulated never opens /dev/kvm.")
     disk_transport: Literal["auto", "fuse", "ublk", "nbd"] = Field(
@@ -75,7 +77,7 @@ class Settings(BaseSettings):
         """It is read at each pull, and Kubernetes renews a mounted secret by moving a link."""
         return path and path.expanduser().absolute()
 
-    @field_validator("monitor", "accelerator", "disk_transport", mode="before")
+    @field_validator("runtime", "monitor", "accelerator", "disk_transport", mode="before")
     @classmethod
     def _any_case(cls, name: object) -> object:
         return name.strip().lower() if isinstance(name, str) else name

@@ -15,7 +15,7 @@ from typing import Annotated
 import typer
 
 import treesearch
-from api.cli.options import Commands, DataDir, VmOptions
+from api.cli.options import Commands, DataDir, Runtime, VmOptions
 from api.cli.output import say
 from api.cli.progress import live_tree
 from treesearch import InvalidRequest, Node, Tree
@@ -39,6 +39,7 @@ def demo(
     nodes: Annotated[int, typer.Option(min=1, help="Give up after this many forks.")] = 200,
     seconds: Annotated[float, typer.Option(min=1, help="Or after this much time in VMs, added up.")] = 900,
     loops: Annotated[int, typer.Option(min=1, max=10**8, help="Calls and loop turns that any case may take.")] = 10_000,
+    runtime: Runtime = None,
     data_dir: DataDir = None,
 ) -> None:
     """Watch MCTS repair a Python program in forked VMs. Exits 0 only if every case passes."""
@@ -46,9 +47,10 @@ def demo(
         raise InvalidRequest("give both --program and --cases, or neither")
     problem = inputs.load(program, cases) if program and cases else inputs.sample()
     total = len(problem.cases)
-    with treesearch.local(data_dir, **asdict(vm)) as client:
+    with treesearch.local(data_dir, runtime=runtime, **asdict(vm)) as client:
         budget = {"nodes": nodes + 1, "depth": _MAX_EDITS + 1, "seconds": seconds}
-        tree = client.tree(f"demo-{problem.function[:100]}-{time.strftime('%Y%m%d-%H%M%S')}", budget=budget)
+        name = f"demo-{problem.function[:100]}-{time.strftime('%Y%m%d-%H%M%S')}"
+        tree = client.tree(name, budget=budget, on_log=lambda line: say(line, "dim"))
         say(f"Starting a judge in a VM. It keeps {problem.file} and its {total} cases in memory, and nowhere else.")
         repair = Repair(tree, problem, loops)
         if repair.first.passed == total:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from api.cli.options import Commands, NodeName, Private, SandboxName, Yes, find_node, find_sandbox
+from api.cli.options import Commands, NodeName, Private, Runtime, SandboxName, Yes, find_node, find_sandbox
 from api.cli.output import confirm, note, show
 from treesearch import Client, Node, NotFound, Tree, TreesearchError
 from treesearch.display import brief, size
@@ -24,19 +24,24 @@ def tree(
     client: Client,
     name: Annotated[str | None, typer.Argument(help="Made if it does not exist.")] = None,
     template: Annotated[str | None, typer.Option(help="For a new tree; base unless given.")] = None,
+    runtime: Runtime = None,
     yes: Yes = False,
 ) -> None:
     """Show a tree's nodes or, with no name, list the trees."""
     if name is None:
         trees = client.trees()
-        rows = [(t.name, t.root, t.template, t.spent.nodes + 1, size(t.spent.bytes), t.best_reward) for t in trees]
-        return show({"trees": trees}, ["name", "root", "template", "nodes", "stored", "best reward"], rows)
+        rows = [
+            (t.name, t.root, t.template, t.runtime, t.spent.nodes + 1, size(t.spent.bytes), t.best_reward)
+            for t in trees
+        ]
+        return show({"trees": trees}, ["name", "root", "template", "runtime", "nodes", "stored", "best reward"], rows)
     try:
         opened = client.get_tree(name)
     except NotFound:
-        opened = _new_tree(client, name, template, yes)
+        opened = _new_tree(client, name, template, runtime, yes)
     else:
-        opened = client.tree(opened.name, template) if template else opened  # Which refuses another template.
+        if template or runtime:
+            opened = client.tree(opened.name, template, runtime=runtime)  # Which refuses any but its own.
     nodes = list(opened.nodes())
     data = opened.model_dump() | {"root": opened.root.id, "nodes": nodes}
     show(data, ["node", "state", "exit", "reward", "visits", "stored", "action"], _outline(nodes))
@@ -96,12 +101,12 @@ def prune(
     show(pruned, ["nodes", "would free" if dry_run else "freed"], [(pruned.nodes, size(pruned.bytes_freed))])
 
 
-def _new_tree(client: Client, name: str, template: str | None, yes: bool) -> Tree:
+def _new_tree(client: Client, name: str, template: str | None, runtime: str | None, yes: bool) -> Tree:
     # A script that reads the output has its user's terminal as standard input, and must not be asked.
     if not yes and sys.stdin and sys.stdin.isatty() and sys.stdout.isatty():
         alike = get_close_matches(name, [each.name for each in client.trees()], 1)
         confirm(f"There is no tree {name!r}{f', though there is {alike[0]!r}' if alike else ''}. Make it?")
-    made = client.tree(name, template)
+    made = client.tree(name, template, runtime=runtime, on_log=note)
     note(f"Made the new tree {name!r}, from the template {made.template}. `treesearch delete` removes it.")
     return made
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from treesearch import Client, InvalidRequest, Node, NotFound, Sandbox, TreesearchError
+from treesearch.models.fields import RuntimeName
 
 _MONITOR_HELP = "auto, the default, takes the best that works."
 _ACCELERATOR_HELP = "auto, the default, takes KVM if it works. emulated never opens /dev/kvm."
@@ -26,6 +27,10 @@ Monitor = Annotated[
 Accelerator = Annotated[
     Literal["auto", "kvm", "emulated"] | None,
     typer.Option(envvar="TREESEARCH_ACCELERATOR", case_sensitive=False, help=_ACCELERATOR_HELP),
+]
+Runtime = Annotated[
+    RuntimeName | None,
+    typer.Option(case_sensitive=False, help="What runs the guests; the server's default unless given."),
 ]
 Kernel = Annotated[Path | None, typer.Option(envvar="TREESEARCH_KERNEL", help="A guest kernel of your own.")]
 Firecracker = Annotated[Path | None, typer.Option(envvar="TREESEARCH_FIRECRACKER", help="A Firecracker of your own.")]

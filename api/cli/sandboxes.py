@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from api.cli import files
-from api.cli.options import Commands, Private, SandboxName, SandboxNames, User, find_sandbox, whole_node_id
+from api.cli.options import Commands, Private, Runtime, SandboxName, SandboxNames, User, find_sandbox, whole_node_id
 from api.cli.output import show
 from api.cli.terminal import RemoteProcess
 from treesearch import Client, InvalidRequest, NotFound, Sandbox, shells
@@ -35,13 +35,14 @@ def start(
     timeout: Annotated[str, typer.Option(help=f"When it pauses. {_DURATION}.")] = "never",
     idle_after: Annotated[str, typer.Option(help="How long unused before it may be frozen.")] = "never",
     network: Annotated[bool | None, typer.Option(help="The internet; as its tree has it unless given.")] = None,
+    runtime: Runtime = None,
     private: Private = None,
     env: _Variables = None,
     user: User = "root",
 ) -> None:
     """Start a sandbox and open a shell in it. It outlives the shell."""
     lifetime = {"timeout": _seconds(timeout), "idle_after": _seconds(idle_after)}
-    options = {"network": network, "env": _variables(env)} | lifetime | given(private=private)
+    options = {"network": network, "env": _variables(env)} | lifetime | given(private=private, runtime=runtime)
     try:
         box = client.start(source, **options)
     except NotFound:

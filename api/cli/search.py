@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from api.cli.connect import ServerOptions
-from api.cli.options import Clean, Commands, MonitorOptions
+from api.cli.options import Clean, Commands, MonitorOptions, Runtime
 from api.cli.output import say, warn
 from api.cli.progress import live_tree
 from api.cli.run_search import RunSearch, report, task_names
@@ -46,6 +46,7 @@ def search(
     goal: Annotated[float, typer.Option(help="The reward that solves the task.")] = 1,
     timeout: Annotated[float, typer.Option(min=1, max=86400, help="Seconds for each command.")] = 120,
     clean: Clean = None,
+    runtime: Runtime = None,
     template: Annotated[str | None, typer.Option(help="Use this in place of the task's environment.")] = None,
     network: Annotated[bool, typer.Option("--network", help="Let the build and the guests use the network.")] = False,
     name: Annotated[str | None, typer.Option(help="The tree's; made from the task and model unless given.")] = None,
@@ -75,10 +76,11 @@ def search(
     sampling |= given(tools=True if tools == "bash" else _json("--tools", tools, list))
     sampling |= given(extra_body=_json("--extra-body", extra_body, dict))
     sampling |= {"strict": True} if strict or (strict is None and not single) else {}
+    task_options = {"network": network, "template": template, "clean": clean or [], "ports": port or []}
     config = SearchConfig(
         *(base_url, model, algorithm, width, parallel, goal),
         budget=given(nodes=nodes, depth=depth, seconds=seconds, cost=tokens),
-        task_options={"network": network, "template": template, "clean": clean or [], "ports": port or []},
+        task_options=task_options | given(runtime=runtime),  # Only if given, or every tree would get a new name.
         sampling=sampling,
         policy_options={"api_key": model_key, "temperature": temperature, "timeout": timeout},
     )

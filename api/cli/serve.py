@@ -10,6 +10,7 @@ import typer
 from api.cli.connect import is_data_dir
 from api.cli.options import Accelerator, DataDir, Firecracker, Kernel, Monitor, VmOptions
 from treesearch.locations import DEFAULT_PORT
+from treesearch.models.fields import RuntimeName
 
 commands = typer.Typer()
 
@@ -19,6 +20,10 @@ def serve(
     data_dir: DataDir = None,
     host: Annotated[str | None, typer.Option(envvar="TREESEARCH_HOST", help="127.0.0.1 unless given.")] = None,
     port: Annotated[int | None, typer.Option(envvar="TREESEARCH_PORT", help=f"{DEFAULT_PORT}; 0 picks one.")] = None,
+    runtime: Annotated[
+        RuntimeName | None,
+        typer.Option(envvar="TREESEARCH_RUNTIME", case_sensitive=False, help="For new trees; vm unless given."),
+    ] = None,
     monitor: Monitor = None,
     accelerator: Accelerator = None,
     kernel: Kernel = None,
@@ -35,7 +40,7 @@ def serve(
     from api.config import load_settings
     from api.middleware.keys import Access
 
-    vm = asdict(VmOptions(monitor, accelerator, kernel, firecracker))
+    vm = asdict(VmOptions(monitor, accelerator, kernel, firecracker)) | {"runtime": runtime}
     settings = load_settings(config, data_dir=data_dir, host=host, port=port, network=network or None, ray=ray, **vm)
 
     is_new = not is_data_dir(settings.data_dir)

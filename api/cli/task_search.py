@@ -98,6 +98,7 @@ class SearchConfig:
         settings = released_digest(task.folder), self.model, self.algorithm.value, template, clean
         identity = hashlib.sha256(repr(settings).encode()).hexdigest()
         found = client.trees(metadata={"search": identity}) if not self.sampling else []
+        found = [tree for tree in found if self.task_options.get("runtime") in (None, tree.runtime)]
         name = name or f"{task.name[:100]}-{self.algorithm}-{identity[:8]}"
         return next((client.get_tree(tree.id) for tree in found if tree.name == name), None)
 

@@ -12,7 +12,7 @@ import typer
 from rich.progress import MofNCompleteColumn, TextColumn, TimeElapsedColumn
 
 from api.cli.connect import ServerOptions
-from api.cli.options import Clean, Commands, MonitorOptions
+from api.cli.options import Clean, Commands, MonitorOptions, Runtime
 from api.cli.output import note, progress_bar, show
 from api.cli.run_search import task_names
 from treesearch import Cancelled, InvalidRequest, NotFound, Task, TaskCheck
@@ -32,6 +32,7 @@ def check(
     network: Annotated[bool, typer.Option("--network", help="Give each task the network that it asks for.")] = False,
     template: Annotated[str | None, typer.Option(help="Use this in place of each task's environment.")] = None,
     clean: Clean = None,
+    runtime: Runtime = None,
 ) -> None:
     """Check that each task's tests fail untouched, and pass after its solution. Exits 0 if all are ok."""
     folders, found, stopping = Task.find(path), dict[Path, TaskCheck](), Event()
@@ -46,7 +47,8 @@ def check(
             progress.update(bar, description=plain(brief(f"{names[folder]}: {line}")).plain)
 
         try:
-            result = Task(folder, network=network, template=template, clean=clean or ()).check(client, log)
+            subject = Task(folder, network=network, template=template, clean=clean or (), runtime=runtime)
+            result = subject.check(client, log)
         except (InvalidRequest, NotFound, OSError, ValueError) as error:
             result = TaskCheck(task="", verdict="unsupported", reason=str(error))
         if not stopping.is_set():

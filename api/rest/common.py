@@ -1,19 +1,23 @@
 """What the routes share."""
 
+import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from treesearch.errors import NodePruned, NotFound, TreesearchError
+from treesearch.errors import Cancelled, NodePruned, NotFound, TreesearchError
 from treesearch.models.fields import EncodedJson
 from treesearch.models.records import NodeRecord
 
 JSON_LINES = "application/x-ndjson"
+_HEARTBEAT = 15
+
+T = TypeVar("T")
 
 
 class Failure(BaseModel):
@@ -24,6 +28,13 @@ class Failure(BaseModel):
     @classmethod
     def of(cls, error: TreesearchError) -> "Failure":
         return cls(**error.to_json())
+
+
+class LogLine(BaseModel):
+    """One with nothing keeps a proxy from giving up on a quiet step."""
+
+    log: str | None = None
+    error: Failure | None = None
 
 
 class Made(BaseModel):
@@ -62,6 +73,31 @@ async def _resources() -> AsyncIterator[AsyncExitStack]:
 
 Resources = Annotated[AsyncExitStack, Depends(_resources)]
 """What a streamed reply needs. It is given up once the reply has ended, however that comes about."""
+
+
+def logging_reply(
+    resources: AsyncExitStack,
+    start: Callable[[Callable[[str], None]], asyncio.Task[T | TreesearchError]],
+    last_line: Callable[[T], BaseModel],
+) -> StreamingResponse:
+    """JSON Lines of what a task logs, and then of how it ended. Hanging up cancels the task."""
+    logged: asyncio.Queue[str | None] = asyncio.Queue()
+    task = start(logged.put_nowait)
+    task.add_done_callback(lambda _: logged.put_nowait(None))
+
+    async def lines() -> AsyncIterator[bytes]:
+        while not (task.done() and logged.empty()):
+            try:
+                if (line := await asyncio.wait_for(logged.get(), _HEARTBEAT)) is not None:
+                    yield as_line(LogLine(log=line))
+            except TimeoutError:
+                yield as_line(LogLine())
+        end = Cancelled("the server is stopping; try again later") if task.cancelled() else task.result()
+        yield as_line(LogLine(error=Failure.of(end)) if isinstance(end, TreesearchError) else last_line(end))
+
+    resources.push_async_callback(asyncio.wait, [task])
+    resources.callback(task.cancel)
+    return StreamingResponse(lines(), media_type=JSON_LINES)
 
 
 async def stream(chunks: AsyncIterator[bytes], media_type: str = "application/octet-stream") -> StreamingResponse:

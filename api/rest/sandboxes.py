@@ -35,6 +35,7 @@ class Snapshots(BaseModel):
 
 class Start(SandboxOptions):
     source: fields.Name = Field("base", description="A template, a snapshot or a node.")
+    runtime: fields.RuntimeName | None = Field(None, description="For a template; the server's default unless given.")
     network: Network | bool | None = Field(None, description="That of its tree unless given.")
     private: Private = None
     key: StartKey = None
@@ -47,10 +48,11 @@ class TakeSnapshot(fields.Request):
 @router.post("/sandboxes")
 async def start(service: TheService, project: Project, body: Start) -> SandboxRecord:
     """Start a sandbox. One from a template gets a new tree, which goes when nothing needs it any more."""
-    options = SandboxOptions(**body.model_dump(exclude={"source", "network", "private", "key"}))
+    options = SandboxOptions(**body.model_dump(exclude={"source", "runtime", "network", "private", "key"}))
     network = Network() if body.network is True else body.network
     spec = SandboxSpec(project=project, source=body.source, options=options, network=network, private=body.private)
-    spec.key, spec.request = body.key, f"start {body.source} {spec.is_private}"
+    spec.key, spec.runtime = body.key, body.runtime
+    spec.request = f"start {body.source} {spec.is_private}{f' {body.runtime}' if body.runtime else ''}"
     return (await service.sandboxes.create(spec)).record()
 
 

@@ -1,7 +1,7 @@
 """Routes on the server as a whole."""
 
 from fastapi import APIRouter, Request
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from api.dependencies import SERVER_WIDE, VERSION, Caller, Project, TheService
 from api.middleware.body import JsonRoute
@@ -15,6 +15,7 @@ router = APIRouter(route_class=JsonRoute, tags=["server"])
 class Server(HostStatus):
     version: str
     max_forks: int
+    runtime: str = Field(description="That of a new tree which names none.")
 
 
 class Hosts(BaseModel):
@@ -43,7 +44,7 @@ async def upload(service: TheService, project: Project, request: Request) -> Upl
 async def server(service: TheService) -> Server:
     """The server's version, monitor, limits and load."""
     status = await service.hosts.status()
-    return Server(**dict(status), version=VERSION, max_forks=service.settings.max_forks)
+    return Server(**dict(status), version=VERSION, **service.settings.model_dump(include={"max_forks", "runtime"}))
 
 
 @router.get("/usage")

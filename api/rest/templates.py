@@ -1,7 +1,6 @@
 """Routes on templates."""
 
-import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from fastapi import APIRouter, Response
@@ -11,30 +10,25 @@ from pydantic import BaseModel
 from api.dependencies import Caller, TheService, TheTemplates
 from api.listing import listing
 from api.middleware.body import JsonRoute
-from api.rest.common import JSON_LINES, Failure, Resources, as_line, lines_of
+from api.rest.common import LogLine, Resources, lines_of, logging_reply
 from api.rest.server import Collected
 from storage.concurrency import in_thread
 from treesearch.builds import dockerfile
 from treesearch.builds.plan import BaseImage, Stage
-from treesearch.errors import Cancelled, TreesearchError
 from treesearch.models.templates import Build, FromNode, Options, Pull, TemplateRecord
 from vmm.x86 import DEBIAN_ARCHITECTURE
 
 router = APIRouter(route_class=JsonRoute, prefix="/templates", tags=["templates"])
-
-_HEARTBEAT = 15
 
 
 class Templates(BaseModel):
     templates: list[TemplateRecord]
 
 
-class BuildLine(BaseModel):
+class BuildLine(LogLine):
     """The last has `template` or `error`. One with nothing keeps a proxy from giving up on a quiet step."""
 
-    log: str | None = None
     template: TemplateRecord | None = None
-    error: Failure | None = None
 
 
 @router.get("", response_model=Templates)
@@ -70,7 +64,7 @@ async def build(service: TheService, templates: TheTemplates, resources: Resourc
 
 @router.post("/prune")
 async def prune_build_cache(templates: TheTemplates) -> Collected:
-    """Forget cached steps and layers. Every template stays."""
+    """Forget cached steps and layers, and forms for other runtimes that no tree uses. Every template stays."""
     return Collected(bytes_freed=await templates.prune())
 
 
@@ -83,20 +77,8 @@ async def delete_template(templates: TheTemplates, name: str) -> None:
 def _building(
     templates: TheTemplates, resources: Resources, stages: Sequence[Stage], options: Options, context: Path | None
 ) -> StreamingResponse:
-    logged: asyncio.Queue[str | None] = asyncio.Queue()
-    task = templates.in_background(templates.build(stages, options, logged.put_nowait, context))
-    task.add_done_callback(lambda _: logged.put_nowait(None))
-
-    async def lines() -> AsyncIterator[bytes]:
-        while not (task.done() and logged.empty()):
-            try:
-                if (line := await asyncio.wait_for(logged.get(), _HEARTBEAT)) is not None:
-                    yield as_line(BuildLine(log=line))
-            except TimeoutError:
-                yield as_line(BuildLine())
-        end = Cancelled("the server is stopping; build again later") if task.cancelled() else task.result()
-        yield as_line(BuildLine(error=Failure.of(end)) if isinstance(end, TreesearchError) else BuildLine(template=end))
-
-    resources.push_async_callback(asyncio.wait, [task])
-    resources.callback(task.cancel)
-    return StreamingResponse(lines(), media_type=JSON_LINES)
+    return logging_reply(
+        resources,
+        lambda log: templates.in_background(templates.build(stages, options, log, context)),
+        lambda template: BuildLine(template=template),
+    )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from api.dependencies import Caller, Project, TheService, TreeId
 from api.listing import listing
 from api.middleware.body import JsonRoute
-from api.rest.common import JSON_LINES, Resources, stream
+from api.rest.common import JSON_LINES, LogLine, Resources, lines_of, logging_reply, stream
 from api.web import page
 from storage.concurrency import in_thread
 from treesearch.errors import InvalidRequest
@@ -29,6 +29,12 @@ _MEDIA_TYPES = {"graphml": "application/graphml+xml", "dot": "text/vnd.graphviz"
 
 class Tree(TreeRecord):
     root_node: NodeRecord
+
+
+class OpenLine(LogLine):
+    """The last has `tree` or `error`."""
+
+    tree: Tree | None = None
 
 
 class Trees(BaseModel):
@@ -56,6 +62,16 @@ def with_root(service: Service, tree: TreeRecord) -> Tree:
 async def open_tree(service: TheService, project: Project, body: OpenTree) -> Tree:
     """Make a tree, or open the one of that name."""
     return with_root(service, await service.trees.open(project, body))
+
+
+@router.post("/open", responses=lines_of(OpenLine))
+async def open_tree_with_log(service: TheService, project: Project, resources: Resources, body: OpenTree) -> Response:
+    """The same, as JSON Lines: a `{log}` for each step in preparing its template, then one `{tree}` or `{error}`."""
+    return logging_reply(
+        resources,
+        lambda log: service.trees.open_in_background(project, body, log),
+        lambda tree: OpenLine(tree=with_root(service, tree)),
+    )
 
 
 @router.get("", response_model=Trees)

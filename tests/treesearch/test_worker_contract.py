@@ -9,6 +9,7 @@ import json
 import os
 import tarfile
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -16,11 +17,14 @@ import zstandard
 
 from storage.maps import Volume
 from storage.repository.blobs import RepositoryBlobs
+from tests.servers import RUNTIME
 from tests.witness import LOOK, START, after, bump
-from treesearch import BudgetSpent, Damaged, GuestDied, InvalidRequest, NotFound
+from treesearch import BudgetSpent, Damaged, GuestDied, Incompatible, InvalidRequest, NotFound
 from treesearch.guest.client import GuestClient
 from treesearch.models.actions import Run
 from treesearch.models.network import Network
+from treesearch.models.projects import DEFAULT_PROJECT
+from treesearch.models.requests import OpenTree
 from treesearch.service import Service
 from treesearch.settings import Settings
 from treesearch.worker import Allowance
@@ -53,10 +57,11 @@ def blobs(service):
 
 @pytest.fixture(scope="module")
 async def parent(service, vms, blobs):
-    """A snapshot with the witness running. It stays pinned."""
+    """A snapshot on the server's default runtime, with the witness running. It stays pinned."""
     base = await vms.base()
     assert base.manifest.disk == service.lineage.templates.get("base").manifest.disk
-    return (await vms.step(base.manifest, Run(run=START))).manifest
+    tree = await service.trees.open(DEFAULT_PROJECT, OpenTree())
+    return (await vms.step(service.lineage.nodes.manifest(tree.root), Run(run=START))).manifest
 
 
 @pytest.fixture
@@ -88,6 +93,13 @@ async def test_steps_fork_a_snapshot_and_leave_it_as_it_was(vms, blobs, parent):
     assert set(one.blobs) <= await blobs.pinned() & await blobs.digests()
     assert await blobs.needed([one.manifest]) <= await blobs.needed([parent]) | set(one.blobs)
     assert one.size.stored < await blobs.memory_in_use(one.manifest) < one.manifest.memory.size
+
+
+async def test_what_can_be_restored_is_told_without_a_guest(vms, parent):
+    foreign = parent.model_copy(update={"compatibility": replace(parent.compatibility, architecture="s390x")})
+    assert (parent.runtime, await vms.can_restore(parent), await vms.can_restore(foreign)) == (RUNTIME, True, False)
+    with pytest.raises(Incompatible):
+        await vms.open(foreign)
 
 
 async def test_what_is_kept_ready_changes_only_how_a_step_starts(vms, parent):
@@ -169,6 +181,7 @@ async def test_a_vm_is_counted_until_it_is_closed_and_its_errors_are_typed(servi
 
 
 @pytest.mark.slow
+@pytest.mark.vm_only("Reboot")
 async def test_a_boot_keeps_files_and_no_process(vms, parent):
     made = (await vms.step(parent, Run(run=f"{bump(4)}; sync"))).manifest
     vm = await vms.boot(made, made.machine_config)

@@ -13,7 +13,7 @@ from harbor.environments import definition
 from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError, transfer_tar_filter
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
 
-from treesearch import AsyncClient, AsyncTree, InvalidRequest, TreesearchError
+from treesearch import AsyncClient, AsyncTree, Incompatible, InvalidRequest, TreesearchError
 from treesearch.local_files import open_file, read_chunks, tar_chunks
 from treesearch.tasks.config import EnvironmentTable, variables
 from treesearch.tasks.environment import MAX_TIMEOUT, TaskEnvironment
@@ -22,13 +22,16 @@ _BASH_IF_ANY = 'command -v bash >/dev/null && exec bash -c "$0"; exec /bin/sh -c
 
 
 class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
-    """With `--ek offline=true`, a task that asks for a network runs without one."""
+    """With `--ek offline=true`, a task that asks for a network runs without one.
+
+    `--ek runtime=gvisor` takes the place of the server's default runtime.
+    """
 
     sandbox: Any = None
     """The trial's sandbox, of an `AsyncClient`. An agent may checkpoint it, branch and roll back."""
 
-    def __init__(self, *arguments: Any, offline: bool = False, **options: Any) -> None:
-        self._offline = offline
+    def __init__(self, *arguments: Any, offline: bool = False, runtime: str | None = None, **options: Any) -> None:
+        self._offline, self._runtime = offline, runtime
         super().__init__(*arguments, **options)
         self._client: AsyncClient | None = None
         self._tree: AsyncTree | None = None
@@ -56,10 +59,13 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
     async def start(self, force_build: bool) -> None:
         self._client = client = AsyncClient()
         template = await self._build(client, force_build)
+        network, metadata = self._network(), {"trial": self.session_id}
         try:
-            self._tree = await client.tree(None, template, network=self._network(), metadata={"trial": self.session_id})
-        except InvalidRequest as error:
-            raise InvalidRequest(f"{error}. To run the task with no network, add `--ek offline=true`") from error
+            self._tree = await client.tree(None, template, runtime=self._runtime, network=network, metadata=metadata)
+        except (InvalidRequest, Incompatible) as error:
+            if not network:
+                raise
+            raise type(error)(f"{error}. To run the task with no network, add `--ek offline=true`") from error
         [self.sandbox] = await self._tree.root.branch()
         await self.ensure_dirs(self._mount_targets(writable_only=True))
 

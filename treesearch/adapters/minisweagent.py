@@ -20,6 +20,7 @@ class Config(BaseModel):
     api_key: str | None = Field(None, exclude=True, repr=False)
     tree: str | None = Field(None, description="Opened or made by this name.")
     template: str | None = None
+    runtime: str | None = None
     node: str | None = Field(None, description="Where to start, in place of a tree's root.")
     image: str | None = Field(None, description="Made a cached template on first use, unless `template` is given.")
     vcpus: int | None = Field(None, description="For `image`, as are the next two.")
@@ -40,7 +41,10 @@ class TreesearchEnvironment:
         self._client = client = Client(config.url, config.api_key)
         if not (config.image or config.template or config.node or config.tree):
             config.image = _image_of_instance()
-        self.node = client.node(config.node) if config.node else client.tree(config.tree, self._template()).root
+        if config.node:
+            self.node = client.node(config.node)
+        else:
+            self.node = client.tree(config.tree, self._template(), runtime=config.runtime).root
 
     def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None) -> dict[str, Any]:
         config, timeout = self.config, timeout or self.config.timeout

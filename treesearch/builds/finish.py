@@ -5,10 +5,14 @@ from typing import Any
 
 from storage.concurrency import uncancellable
 from storage.oci.tars import rooted
+from treesearch.builds.plan import Log
 from treesearch.builds.session import BuildSession, digest
 from treesearch.builds.stages import StageState, make_workdir
 from treesearch.builds.startup import Startup
+from treesearch.guest.client import GuestClient
 from treesearch.models.actions import Run
+from treesearch.models.templates import ImageSettings, Options
+from treesearch.worker import VmManager
 
 # Every fork then finds these programs in its page cache. An image may have none of them.
 _WARM_UP = Run(run="ls / | cat; bash -c true; python3 -IBc 'import json, os, re'", cwd="/")
@@ -29,7 +33,8 @@ async def save_template(session: BuildSession, state: StageState, metadata: dict
     version = digest(state.node, (await session.bare(state.machine)).state, known)
 
     async def save(vm: str) -> None:
-        capture, stored = await session.context.worker.vms.capture(vm, resume=False), known | {"steps": session.steps}
+        capture = await session.context.worker.vms.capture(vm, resume=False)
+        stored = known | {"steps": session.steps, "start_user": config.user, "ready_timeout": options.ready_timeout}
         add = partial(templates.add, metadata=stored, project=project, node=state.node, stored=capture.size.stored)
 
         def record() -> None:
@@ -42,16 +47,23 @@ async def save_template(session: BuildSession, state: StageState, metadata: dict
         if not options.no_cache and (found := templates.find(options.name, project)) and found.version == version:
             return session.log(f"{options.name} is up to date")
         async with session.guest(state.node, state.machine, online=startup != Startup()) as guest:
-            await make_workdir(guest, config)
-            await guest.configure(config.env, config.workdir, config.user)
-            for folder in map(rooted, options.folders):
-                await guest.disk.unpack([["parents", folder, 0, 0]])
-                await guest.files.place(folder.encode(), mode=0o777, owner=0, group=0)
-            await startup.run(guest, config, options.ready_timeout, session.log)
-            if options.user:
-                await guest.account(options.user)  # An unknown one fails the build.
-                await guest.configure(config.env, config.workdir, options.user)
-            session.log(f"Saving {options.name}")
-            await guest.run(_WARM_UP)
-            await session.context.worker.vms.settle(guest.vm)
+            await start_up(session.context.worker.vms, guest, config, startup, options, session.log)
             await uncancellable(save(guest.vm))
+
+
+async def start_up(
+    vms: VmManager, guest: GuestClient, config: ImageSettings, startup: Startup, options: Options, log: Log
+) -> None:
+    """Bring a guest that has only the template's files to the state that trees start from."""
+    await make_workdir(guest, config)
+    await guest.configure(config.env, config.workdir, config.user)
+    for folder in map(rooted, options.folders):
+        await guest.disk.unpack([["parents", folder, 0, 0]])
+        await guest.files.place(folder.encode(), mode=0o777, owner=0, group=0)
+    await startup.run(guest, config, options.ready_timeout, log)
+    if options.user:
+        await guest.account(options.user)  # An unknown one fails the build.
+        await guest.configure(config.env, config.workdir, options.user)
+    log(f"Saving {options.name}")
+    await guest.run(_WARM_UP)
+    await vms.settle(guest.vm)

@@ -13,6 +13,7 @@ from treesearch.builds import pull
 from treesearch.builds.builtin import BuiltinTemplates
 from treesearch.builds.eviction import CacheEviction
 from treesearch.builds.finish import save_template
+from treesearch.builds.forms import TemplateForms
 from treesearch.builds.image_cache import ImageCache
 from treesearch.builds.plan import Log, Stage
 from treesearch.builds.session import BuildSession
@@ -22,7 +23,7 @@ from treesearch.collector import Collector
 from treesearch.context import Context, outcome
 from treesearch.errors import Conflict, NotFound, TreesearchError
 from treesearch.lineage.listing import Listing
-from treesearch.lineage.templates import HIDDEN, TemplateRow
+from treesearch.lineage.templates import BUILT_IN, HIDDEN, TemplateRow
 from treesearch.models.projects import DEFAULT_PROJECT
 from treesearch.models.templates import FromNode, Options, TemplateRecord
 from treesearch.replication.barrier import UploadBarrier
@@ -34,6 +35,7 @@ class TemplateManagers(dict[str, "TemplateManager"]):
     def __init__(self, context: Context, collector: Collector, barrier: UploadBarrier) -> None:
         shared = SharedWork(context)
         self.builtin = BuiltinTemplates(context, shared)
+        self.forms = TemplateForms(context, shared, collector.lock)
         self._new = partial(TemplateManager, context, collector, barrier, shared)
 
     def __missing__(self, project: str) -> "TemplateManager":
@@ -147,8 +149,12 @@ class TemplateManager:
         await self._collector.collect_here()
 
     async def prune(self) -> int:
-        """Forget the cached steps and layers, but for those of running builds. Returns the bytes freed."""
+        """Forget the cached steps, layers and forms, but for those in use. Returns the bytes freed."""
         freed = 0
+        async with self._lineage.deleting():
+            self._templates.drop_idle_forms(self.project)
+            if self.project == DEFAULT_PROJECT:
+                self._templates.drop_idle_forms(BUILT_IN)
         await in_thread(self.image_cache.clear)
         for tree in self._lineage.build_cache(self.project).trees():
             with suppress(Conflict, NotFound):

@@ -102,6 +102,7 @@ class BuildSession:
 
     async def of_template(self, template: TemplateRow, machine: MachineConfig) -> str:
         """Its disk as it would be after a clean shutdown."""
+        self._worker.vms.require_features(template.manifest.runtime, ["build"])
 
         async def make() -> Capture:
             bare = await self.bare(replace(machine, disk_mib=template.manifest.machine_config.disk_mib))

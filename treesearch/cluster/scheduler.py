@@ -39,13 +39,23 @@ class Scheduler:
         for state in states:
             self._holders.pop(state, None)
 
+    def can_restore(self, manifest: Manifest) -> bool:
+        """On some host, now or once it is ready."""
+        ready = self._members.ready()
+        fits = any(not _incompatibility(host, manifest) for host in ready)
+        return fits or not ready or self._members.one_may_come(manifest.compatibility)
+
     async def run(
         self,
         manifest: Manifest | None,
         work: Callable[[WorkerHandle], Awaitable[T]],
         preferred: Callable[[WorkerHandle], bool] = lambda host: True,
+        runtime: str | None = None,
     ) -> T:
-        """Do `work` on a host that can restore the manifest, and again on another if that one dies or has no room."""
+        """Do `work` on a host that can restore the manifest, and again on another if that one dies or has no room.
+
+        Work that boots a guest names its `runtime`, and moves on from each host that turns out to lack it.
+        """
         refusals: dict[WorkerHandle, TreesearchError] = {}
         deaths = 0
         while True:
@@ -61,9 +71,11 @@ class Scheduler:
             except NoSpace as error:
                 refusals[host] = error
             except Incompatible as error:
-                if not manifest or manifest.compatibility.series == host.info.compatibilities[0].series:
+                # It is sure to run only what it boots with. Another host may have the release or runtime that it lacks.
+                own = host.info.compatibilities[0]
+                if manifest.compatibility.series == own.series if manifest else runtime in (None, own.runtime):
                     raise
-                refusals[host] = error  # It may have failed to download a release that another host has.
+                refusals[host] = error
             except Busy as error:
                 if host.full:  # It has had its wait in that host's queue, and no other had room.
                     raise

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import shutil
 import signal
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partialmethod
 from typing import Any, cast
@@ -24,6 +24,7 @@ from treesearch.models.records import HostRecord
 from treesearch.settings import Settings
 from treesearch.worker import Allowance, Capture
 from treesearch.worker.claims import ClaimWriter
+from treesearch.worker.features import Feature, require_features
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
 from vmm.probe.choice import StoredSnapshots
@@ -135,6 +136,12 @@ class ClusterVms:
         answers = await asyncio.gather(*map(on, {self._vms[vm] for vm in asked & self._vms.keys()}))
         return [vm for answer in answers for vm in answer]
 
+    def require_features(self, runtime: str, features: Iterable[Feature]) -> None:
+        require_features(runtime, features)
+
+    async def can_restore(self, manifest: Manifest) -> bool:
+        return self._scheduler.can_restore(manifest)
+
     # Work that any host may do
 
     async def step(
@@ -192,9 +199,10 @@ class ClusterVms:
         network: Network | None = None,
         runtime: str | None = None,
     ) -> str:
-        return await self._scheduler.run(
-            None, lambda host: self._open_on(host, "vms.boot", manifest, machine_config, network, runtime)
-        )
+        def boot(host: WorkerHandle) -> Awaitable[str]:
+            return self._open_on(host, "vms.boot", manifest, machine_config, network, runtime)
+
+        return await self._scheduler.run(None, boot, runtime=runtime or manifest.runtime)
 
     # Work on an open VM
 

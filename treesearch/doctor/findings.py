@@ -6,11 +6,13 @@ from typing import Literal
 
 from treesearch import TreesearchError
 
+Status = Literal["ok", "warning", "failed"]
+
 
 @dataclass
 class Finding:
     check: str
-    status: Literal["ok", "warning", "failed"]
+    status: Status
     detail: str
     fix: str | None = None
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from treesearch import TreesearchError
 from treesearch.display import size
-from treesearch.doctor.findings import Finding
+from treesearch.doctor.findings import Finding, Status
 from treesearch.lineage import DatabaseError
 from treesearch.lineage.compatibility import with_unsafe_balloons
 from treesearch.settings import Settings
-from treesearch.worker.bootstrap import open_network
+from treesearch.worker.bootstrap import GVISOR_ADVICE, open_network
 from vmm.bootimage import cache_dir
-from vmm.confinement import cgroups
+from vmm.confinement import cgroups, userns
 from vmm.machine import MachineError
 from vmm.monitors.installed import REBUILD
 from vmm.probe.choice import Choice
@@ -79,6 +79,18 @@ def monitor(choice: Choice) -> Iterator[Finding]:
         yield Finding("stored snapshots", "warning", choice.warning)
     if choice.candidate.monitor == "firecracker":
         yield from vm_creation(choice.monitor.compatibility.kernel)
+
+
+def gvisor(settings: Settings, choice: Choice) -> Finding:
+    """Whether it could run, and whether it is worth choosing. It is a fault only where trees would depend on it."""
+    is_default, is_emulated = settings.runtime == "gvisor", choice.candidate.accelerator != "kvm"
+    if obstacle := userns.obstacle():
+        cause, _, fix = obstacle.partition("; ")
+        status: Status = "failed" if is_default else "warning"
+        return Finding("gvisor", status, f"gVisor cannot run, since {cause}", f"{fix[:1].upper()}{fix[1:]}.")
+    if is_default:
+        return Finding("gvisor", "ok", "new trees run on gVisor, and the host allows its namespaces")
+    return Finding("gvisor", "ok", GVISOR_ADVICE if is_emulated else "the host allows the namespaces that gVisor needs")
 
 
 def vm_creation(kernel: str | None, root: Path = Path("/")) -> Iterator[Finding]:

@@ -93,7 +93,7 @@ def _system(settings: Settings, choice: Choice | None) -> dict[str, str]:
         "memory": size(memory),
         "cgroups": "v2" if Path("/sys/fs/cgroup/cgroup.controllers").exists() else "v1",
         "run by": "an ordinary user" if os.geteuid() else "root",
-        "asked for": f"monitor {settings.monitor}, accelerator {settings.accelerator}",
+        "asked for": f"runtime {settings.runtime}, monitor {settings.monitor}, accelerator {settings.accelerator}",
     }
     if not choice:
         return facts | {"monitor": "none"}

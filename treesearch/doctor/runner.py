@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
@@ -18,7 +18,7 @@ from treesearch.worker.error_mapping import translating
 from vmm import bootimage
 from vmm.probe.choice import Choice, StoredSnapshots
 
-_GUEST_SETTINGS = {"kernel", "firecracker", "disk_transport"}
+_GUEST_SETTINGS = {"kernel", "firecracker", "disk_transport", "runsc"}
 """The settings that the throw-away server takes over. Others could make it write to the user's repository."""
 
 
@@ -54,18 +54,25 @@ class CheckRunner:
                 missing = host.missing_protections(choice)
             yield from host.monitor(choice)
             yield from host.protections(missing)
+            yield (gvisor := host.gvisor(self.settings, choice))
             check = "fork"
             with translating(), self._server(choice) as client:
                 checks = {"fork": partial(guests.fork, client)} | (deep_checks(client, choice, missing) if deep else {})
-                for number, (name, work) in enumerate(checks.items(), 1):
-                    if deep:
-                        self._progress(f"Checking {number} of {len(checks)}: {name}")
-                    yield (finding := run_check(name, work))
-                    if deep and finding.status != "ok":  # For whoever does not wait for the report.
-                        self._progress(f"  {finding.status}: {finding.detail}")
+                yield from self._run(checks, deep)
+            if self.settings.runtime == "gvisor" and gvisor.status == "ok":
+                with translating(), self._server(choice, "gvisor") as client:
+                    yield from self._run(verb_checks(client, "gvisor"), with_progress=True)
         except TreesearchError as error:
             fix = "Follow the advice in the detail, or try --accelerator emulated."
             yield Finding(check, "failed", str(error), fix)
+
+    def _run(self, checks: Mapping[str, Callable[[], str]], with_progress: bool) -> Iterator[Finding]:
+        for number, (name, work) in enumerate(checks.items(), 1):
+            if with_progress:
+                self._progress(f"Checking {number} of {len(checks)}: {name}")
+            yield (finding := run_check(name, work))
+            if with_progress and finding.status != "ok":  # For whoever does not wait for the report.
+                self._progress(f"  {finding.status}: {finding.detail}")
 
     def _stored(self) -> StoredSnapshots:
         if not os.path.exists(file := self.settings.data_dir / "lineage.db"):
@@ -74,8 +81,8 @@ class CheckRunner:
             return lineage.stored_snapshots()
 
     @contextmanager
-    def _server(self, choice: Choice) -> Iterator[Client]:
-        chosen = self.settings.model_dump(include=_GUEST_SETTINGS)
+    def _server(self, choice: Choice, runtime: str = "vm") -> Iterator[Client]:
+        chosen = self.settings.model_dump(include=_GUEST_SETTINGS) | {"runtime": runtime}
         chosen |= {"monitor": choice.candidate.monitor, "accelerator": choice.candidate.accelerator}
         with ExitStack() as stack:
             stack.enter_context(lock_folder(folder := stack.enter_context(temporary_data_dir(self._scratch_parent))))
@@ -85,14 +92,15 @@ class CheckRunner:
             yield stack.enter_context(treesearch.local(folder / "data", **chosen))
 
 
+def verb_checks(client: Client, group: str) -> dict[str, Callable[[], str]]:
+    checks = verbs.expand, verbs.branch, verbs.checkpoint, verbs.rollback, verbs.prune
+    return {f"{group}: {check.__name__}": partial(check, client) for check in checks}
+
+
 def deep_checks(client: Client, choice: Choice, missing: dict[str, str]) -> dict[str, Callable[[], str]]:
     idle_node = clocks.Clocks(client)
     return {
-        "verb: expand": partial(verbs.expand, client),
-        "verb: branch": partial(verbs.branch, client),
-        "verb: checkpoint": partial(verbs.checkpoint, client),
-        "verb: rollback": partial(verbs.rollback, client),
-        "verb: prune": partial(verbs.prune, client),
+        **verb_checks(client, "verb"),
         "clock: wall": idle_node.wall,
         "clock: monotonic": idle_node.monotonic,
         "clock: timers": idle_node.timers,

@@ -1,7 +1,7 @@
 """What builds keep: their steps, as the nodes of hidden trees, and the templates that were made with `cached`."""
 
 from treesearch.lineage.database import Database, Row
-from treesearch.lineage.templates import HIDDEN
+from treesearch.lineage.templates import FORM_OF, HIDDEN
 
 _CACHED = "json_extract(metadata, '$.cached')"
 
@@ -37,6 +37,7 @@ class BuildCacheTable:
 
     def last_used(self) -> dict[str, float]:
         """By name, when each cached template was made or a tree of it last changed."""
-        sql = f"""select name, max(created, coalesce((select max(updated) from trees where template = templates.id), 0))
-            as used from templates where project = ? and current and {_CACHED}"""
+        sql = f"""select name, max(created, coalesce((select max(updated) from trees where template in
+                (select id from templates where project = ?1 and own.id in (id, {FORM_OF}))), 0))
+            as used from templates as own where project = ?1 and current and {_CACHED}"""
         return {row["name"]: row["used"] for row in self._db.rows(sql, self._project)}

@@ -28,6 +28,7 @@ class SandboxSpec(BaseModel):
 
     project: str
     source: str = Field(description="The template, snapshot or node that the caller named.")
+    runtime: str | None = Field(None, description="That of its tree, which is new if `source` is a template.")
     options: SandboxOptions = Field(default_factory=SandboxOptions)
     first_timeout: float | None = Field(None, description="For its first run, in place of that of the options.")
     network: Network | Literal[False] | None = Field(None, description="None means that of its tree.")

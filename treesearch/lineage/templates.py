@@ -1,11 +1,15 @@
-"""The templates' records. A name leads to its current version; a tree keeps the version that it began with."""
+"""The templates' records. A name leads to its current version; a tree keeps the version that it began with.
+
+A template's form for another runtime is a row with the template's name and metadata that is never `current`. Its
+`version` is the template's id, a slash and the runtime.
+"""
 
 import json
 import time
 from dataclasses import dataclass
 from typing import Any
 
-from treesearch.errors import NotFound
+from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.blobs import BlobTable
 from treesearch.lineage.database import Database, Row, new_id
 from treesearch.lineage.nodes import read_manifest
@@ -15,6 +19,10 @@ HIDDEN = ".build/"
 """The names of the templates and trees that builds keep for themselves start with this."""
 BUILT_IN = ""
 """In place of a project, for the templates that the server makes. Every project sees those, behind its own."""
+FORM_OF = "substr(version, 1, instr(version, '/') - 1)"
+"""The id of the template that a row is a form of, or else nothing."""
+_IS_FORM = f"{FORM_OF} in (select id from templates where current)"
+_IS_IDLE = "not current and not exists (select 1 from trees where template = templates.id)"
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,12 @@ class TemplateRow:
     metadata: dict[str, Any]
     created: float
     project: str
+    node: str | None
+    """The one that it was saved from, or its build's last step."""
+
+    @property
+    def is_of_node(self) -> bool:
+        return self.metadata.get("source") == f"node {self.node}"
 
 
 class TemplateTable:
@@ -42,6 +56,19 @@ class TemplateTable:
             return template
         known = ", ".join(self.names(project)[:20])
         raise NotFound(f"there is no template {name!r}; there are: {known}")
+
+    def require_current(self, template: TemplateRow) -> None:
+        if not self._db.value("select current from templates where id = ?", template.id):
+            raise Conflict(f"the template {template.name!r} was rebuilt or removed meanwhile; try again")
+
+    def form(self, template: TemplateRow, runtime: str) -> TemplateRow | None:
+        sql = "select * from templates where project = ? and version = ?"
+        row = self._db.row(sql, template.project, f"{template.id}/{runtime}")
+        return _template(row) if row else None
+
+    def with_forms(self) -> list[TemplateRow]:
+        """The current ones of every project, and their forms."""
+        return [_template(row) for row in self._db.rows(f"select * from templates where current or {_IS_FORM}")]
 
     def current(self) -> list[TemplateRow]:
         """Of every project."""
@@ -101,6 +128,17 @@ class TemplateTable:
         )
         self._blobs.add(template, blobs)
 
+    def add_form(self, template: TemplateRow, manifest: Manifest, blobs: list[str], stored: int) -> None:
+        """In place of any that it has for that runtime, which stays only for its trees."""
+        self.require_current(template)
+        version = f"{template.id}/{manifest.runtime}"
+        self._db.run("update templates set version = id where version = ?", version)
+        self.drop_unused()
+        [row] = self._db.rows("select project, name, metadata from templates where id = ?", template.id)
+        own = {"id": (form := new_id()), "current": False, "version": version, "derived": True, "stored": stored}
+        self._db.insert("templates", **row | own, manifest=manifest.model_dump_json(), created=time.time())
+        self._blobs.add(form, blobs)
+
     def alias(self, source: TemplateRow, name: str, project: str, metadata: dict[str, Any]) -> None:
         [row] = self._db.rows("select * from templates where id = ?", source.id)
         self.retire(name, project)
@@ -121,10 +159,13 @@ class TemplateTable:
         self.drop_unused()
 
     def drop_unused(self) -> None:
-        unused = "not exists (select 1 from trees where template = templates.id)"
-        self._db.run(f"delete from templates where not current and {unused}")
+        self._db.run(f"delete from templates where {_IS_IDLE} and not {_IS_FORM}")
+
+    def drop_idle_forms(self, project: str) -> None:
+        self._db.run(f"delete from templates where {_IS_IDLE} and project = ?", project)
 
 
 def _template(row: Row) -> TemplateRow:
     manifest, metadata = read_manifest(row["manifest"]), json.loads(row["metadata"])
-    return TemplateRow(row["id"], row["name"], row["version"], manifest, metadata, row["created"], row["project"])
+    plain = {name: row[name] for name in ("id", "name", "version", "created", "project", "node")}
+    return TemplateRow(**plain, manifest=manifest, metadata=metadata)

@@ -2,16 +2,18 @@
 
 import json
 import time
+from contextlib import suppress
 
-from treesearch.errors import Conflict, NotFound
+from treesearch.errors import Conflict, NotFound, TreesearchError
 from treesearch.lineage.database import Database, Row, new_id
-from treesearch.lineage.nodes import NewNode, NodeTable, merged
+from treesearch.lineage.nodes import NewNode, NodeTable, merged, read_manifest
 from treesearch.lineage.templates import HIDDEN, TemplateRow
 from treesearch.models.network import Network
 from treesearch.models.records import Spent, TreeRecord
 from treesearch.models.requests import TreeSettings
 
-_SELECT = """select trees.*, templates.name as template_name, tree_payloads.metadata, best.id as best, best.reward
+_SELECT = """select trees.*, templates.name as template_name, templates.manifest, tree_payloads.metadata,
+    best.id as best, best.reward
     from trees join templates on templates.id = trees.template join tree_payloads on tree_payloads.tree = trees.id
     left join nodes as best on best.seq =
         (select seq from nodes where tree = trees.id and reward is not null order by reward desc, seq limit 1)"""
@@ -98,4 +100,6 @@ class TreeTable:
 def _record(row: Row) -> TreeRecord:
     parsed = {name: json.loads(row[name]) for name in ("budget", "metadata", "network")}
     renamed = {"template": row["template_name"], "best_reward": row["reward"]}
+    with suppress(TreesearchError):  # A tree whose manifest is damaged must still be listed, to be deleted.
+        parsed["runtime"] = read_manifest(row["manifest"]).runtime
     return TreeRecord(**row | parsed | renamed, spent=Spent(**row))

@@ -2,7 +2,7 @@
 
 from treesearch.lineage.database import Database
 from treesearch.lineage.projects import KEPT_BY_TEMPLATE
-from treesearch.lineage.templates import HIDDEN
+from treesearch.lineage.templates import FORM_OF, HIDDEN
 from treesearch.models.projects import ProjectRecord
 from treesearch.models.usage import ProjectUsage, StoredItem
 
@@ -28,6 +28,8 @@ class UsageQueries:
     def largest(self, project: str | None) -> list[StoredItem]:
         """Of one project, or of all."""
         sql = f"""select * from (select project, 'tree' as kind, name, bytes from trees
-            union all select project, 'template', name, {KEPT_BY_TEMPLATE} from templates where current)
+            union all select project, 'template', name, {KEPT_BY_TEMPLATE}
+                + (select coalesce(sum(stored), 0) from templates where project = own.project and {FORM_OF} = own.id)
+            from templates as own where current)
             where project = coalesce(?, project) and project != '' and name not glob ? order by bytes desc limit ?"""
         return [StoredItem(**row) for row in self._db.rows(sql, project, f"{HIDDEN}*", _MAX_LISTED)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, WrapValidator, model_validator
 from pydantic_core import CoreSchema, to_json
@@ -70,4 +70,5 @@ Score = Annotated[Finite, Field(ge=-1e100, le=1e100)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Key = Annotated[str, Field(min_length=1, max_length=256)]
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]
+RuntimeName = Literal["vm", "gvisor"]
 Metadata = Annotated[dict[str, Any], WrapValidator(_within_limit)]

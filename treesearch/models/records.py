@@ -79,6 +79,7 @@ class TreeRecord(Record):
     root: str = Field(description="Where searches start: `origin`, until the tree is re-rooted.")
     origin: str = Field(description="Its first node.")
     template: str
+    runtime: str = Field("vm", description="What runs its guests: `vm` or `gvisor`.")
     created: float
     updated: float
     budget: dict[str, int | float]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
 from treesearch.models.actions import Action, Command, Environment, few_actions
-from treesearch.models.fields import Count, Finite, Key, Metadata, Name, Request, Score
+from treesearch.models.fields import Count, Finite, Key, Metadata, Name, Request, RuntimeName, Score
 from treesearch.models.network import Network
 from treesearch.models.records import Budget, Ending
 
@@ -36,6 +36,7 @@ class TreeSettings(Request):
 class OpenTree(TreeSettings):
     name: Name | None = None
     template: Name | None = Field(None, description="`base` unless given.")
+    runtime: RuntimeName | None = Field(None, description="What runs its guests; the server's default unless given.")
 
 
 class UpdateTree(TreeSettings):

@@ -69,6 +69,7 @@ class Archives:
             holds.push_async_callback(self._blobs.release, capture.pin, abandon=True)
             return capture.manifest
 
+        self._context.require_features(self._lineage.nodes.header(node).tree, ["image"])
         async with self._scratch() as path:
             # A node's latest writes may be only in its memory, so it is a synced fork's disk that goes out.
             async with AsyncExitStack() as holds:

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from storage.concurrency import KeyedLock, gather_all, uncancellable
+from treesearch.builds.forms import TemplateForms
 from treesearch.collector import Collector
 from treesearch.context import Context, outcome
 from treesearch.errors import Conflict, GuestDied, HostLost, InvalidRequest, NotFound, TreesearchError
@@ -18,7 +19,7 @@ from treesearch.lineage import new_id
 from treesearch.lineage.command_keys import KeyedCommand
 from treesearch.lineage.projects import AccessScope
 from treesearch.lineage.sandboxes import SandboxRow, SandboxSpec, deadline
-from treesearch.lineage.templates import HIDDEN
+from treesearch.lineage.templates import HIDDEN, TemplateRow
 from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
 from treesearch.models.records import NodeRecord, SandboxRecord
@@ -30,6 +31,7 @@ from treesearch.sandboxes.runtime import SandboxRuntime, locked
 from treesearch.sandboxes.shutdown import SandboxSaver
 from treesearch.sandboxes.snapshots import SnapshotManager
 from treesearch.sandboxes.state import Sandbox, SandboxVm, State
+from treesearch.worker import Feature
 from vmm.machine import MachineConfig
 
 Outcome = SandboxRow | TreesearchError
@@ -40,7 +42,8 @@ class VmEnded(Conflict):
 
 
 class SandboxManager:
-    def __init__(self, context: Context, collector: Collector, barrier: UploadBarrier) -> None:
+    def __init__(self, context: Context, collector: Collector, barrier: UploadBarrier, forms: TemplateForms) -> None:
+        self._forms = forms
         self._context, self._lineage, self._worker = context, context.lineage, context.worker
         self._table, self._key_locks = context.lineage.sandboxes, KeyedLock()
         self._runtime = SandboxRuntime(context, barrier)
@@ -172,6 +175,7 @@ class SandboxManager:
     @locked
     async def pause(self, sandbox: Sandbox, reboot: bool = False, strict: bool = False) -> SandboxRecord:
         """Capture it as a node and end its VM. With `strict`, one that is paused already is a conflict."""
+        self._context.require_features(sandbox.row.tree, _needs(reboot=reboot))
         if sandbox.state is not State.PAUSED:
             expires = deadline(sandbox.row.options.retention)
             await self._runtime.suspend(sandbox, State.PAUSED, reboot=reboot, expires=expires)
@@ -205,6 +209,7 @@ class SandboxManager:
         """Change fields of its `Lifetime`. A new timeout or retention counts from now."""
         row, clock = sandbox.row, "retention" if sandbox.state is State.PAUSED else "timeout"
         options = row.options.model_copy(update=lifetime)
+        self._context.require_features(row.tree, _needs(reboot=not options.keep_memory))
         expires = deadline(lifetime[clock]) if clock in lifetime else row.expires
         await self._runtime.update(sandbox, options=options, expires=expires)
         if sandbox.vm:
@@ -215,6 +220,7 @@ class SandboxManager:
 
     @locked
     async def set_network(self, sandbox: Sandbox, network: Network | None, e2b_fields: dict[str, Any]) -> None:
+        self._context.require_features(sandbox.row.tree, _needs(network=network))
         if sandbox.state is not State.PAUSED:
             await self._worker.vms.set_network((await self._runtime.wake(sandbox)).id, network)
         await self._runtime.update(sandbox, network=network or False, e2b_fields=sandbox.row.e2b_fields | e2b_fields)
@@ -253,12 +259,18 @@ class SandboxManager:
             yield [self._table.by_key(spec.at(position)) for position in range(count)]
 
     async def _create(self, spec: SandboxSpec, hardware: dict[str, int]) -> SandboxRow:
+        needs = _needs(network=spec.network, reboot=not spec.options.keep_memory)
+        if self._template(spec):
+            await self._forms.prepare(spec.project, spec.source, spec.runtime, needs)
         with ExitStack() as holds:
-            resolving = asyncio.ensure_future(self._resolve(spec.project, spec.source, id := new_id(), holds))
+            resolving = asyncio.ensure_future(self._resolve(spec, id := new_id(), holds))
             try:
                 node, reboot = await uncancellable(resolving)
-                machine_config = self._lineage.nodes.manifest(node).machine_config
-                reboot |= replace(machine_config, **hardware) != machine_config
+                manifest = self._lineage.nodes.manifest(node)
+                if spec.runtime not in (None, manifest.runtime):
+                    raise Conflict(f"{spec.source!r} is on runtime {manifest.runtime!r}, and stays there; name none")
+                reboot |= replace(manifest.machine_config, **hardware) != manifest.machine_config
+                self._worker.vms.require_features(manifest.runtime, needs + _needs(reboot=reboot))
                 with self._context.users.under(node):
                     return await self._runtime.start(id, node, spec, reboot, **hardware)
             except BaseException:
@@ -267,12 +279,17 @@ class SandboxManager:
                     await self.snapshots.purge_ephemeral(self._lineage.nodes.header(resolving.result()[0]).tree)
                 raise
 
-    async def _resolve(self, project: str, source: str, id: str, holds: ExitStack) -> tuple[str, bool]:
-        """The node that `source` means, held, and whether only its disk counts. A template means a new tree."""
-        lineage = self._lineage
-        if not source.startswith(HIDDEN) and (template := lineage.templates.find(source, project)):
+    def _template(self, spec: SandboxSpec) -> TemplateRow | None:
+        return None if spec.source.startswith(HIDDEN) else self._lineage.templates.find(spec.source, spec.project)
+
+    async def _resolve(self, spec: SandboxSpec, id: str, holds: ExitStack) -> tuple[str, bool]:
+        """The node that its source means, held, and whether only its disk counts. A template means a new tree."""
+        lineage, project, source = self._lineage, spec.project, spec.source
+        if template := self._template(spec):
             async with lineage.writing():
-                tree = lineage.trees.get(lineage.trees.add(project, None, template))
+                if not (form := self._forms.find(template, spec.runtime)):
+                    raise Conflict(f"the template {source!r} was rebuilt or pruned meanwhile; try again")
+                tree = lineage.trees.get(lineage.trees.add(project, None, form))
                 self._table.ephemeral.add_root(tree.root, tree.id, id)
                 holds.enter_context(self._context.protect(tree.root))
             return tree.root, False
@@ -361,6 +378,10 @@ async def _explaining_loss(sandbox: Sandbox, vm: SandboxVm) -> AsyncIterator[Gue
             if sandbox.vm is not vm or vm.guest is not guest or sandbox.state is State.SWAPPED:
                 raise VmEnded(f"sandbox {sandbox.id} was rolled back, paused or deleted meanwhile") from error
         raise GuestDied(f"{error}; roll the sandbox back or delete it") from error
+
+
+def _needs(**features: object) -> list[Feature]:
+    return [name for name in get_args(Feature) if features.get(name)]
 
 
 def _records(outcomes: list[Outcome]) -> list[SandboxRecord]:

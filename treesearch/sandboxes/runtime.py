@@ -113,6 +113,7 @@ class SandboxRuntime:
 
     async def reboot(self, sandbox: Sandbox, **hardware: int) -> None:
         """Start it afresh on its own disk. If the boot fails, it is left evicted, with all that it had."""
+        self._context.require_features(sandbox.row.tree, ["reboot"])
         old = await self.wake(sandbox, may_reboot=False)
         defaults = await old.guest.configure()
         if (await old.guest.processes.run(["sync"], user="root")).timed_out:

@@ -28,9 +28,11 @@ class AsyncOperations(_Operations):
         name: str | None = None,
         template: str | None = None,
         *,
+        runtime: str | None = None,
         budget: dict[str, float] | None = None,
         network: dict[str, list[str]] | bool | None = None,
         metadata: dict[str, Any] | None = None,
+        on_log: Log | None = None,
     ) -> AsyncTree: ...
     async def get_tree(self, id_or_name: str) -> AsyncTree: ...
     async def trees(self, *, run: str | None = None, metadata: dict[str, Any] | None = None) -> list[TreeRecord]: ...

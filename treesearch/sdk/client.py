@@ -1,8 +1,9 @@
 """The two clients."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Self
 
@@ -45,12 +46,24 @@ class _Operations:
         name: str | None = None,
         template: str | None = None,
         *,
+        runtime: str | None = None,
         budget: dict[str, float] | None = None,
         network: dict[str, list[str]] | bool | None = None,
         metadata: dict[str, Any] | None = None,
+        on_log: Log | None = None,
     ) -> Tree:
-        """Open the tree of that name, or make it from `template`, which is `base` unless given."""
-        body = given(name=name, template=template, budget=budget, network=network, metadata=metadata)
+        """Open the tree of that name, or make it from `template`, which is `base` unless given.
+
+        `runtime` is `vm` or `gvisor`, and the server's default unless given. A template's first tree on gVisor waits
+        while the template is prepared, and `on_log` gets the lines of that work.
+        """
+        body = given(name=name, template=template, runtime=runtime, budget=budget, network=network, metadata=metadata)
+        if on_log:
+            try:
+                return Tree._bind(self._transport, await self._logged("/v1/trees/open", body, "tree", on_log))
+            except InvalidRequest as error:
+                if error.code != HTTPStatus.METHOD_NOT_ALLOWED:  # A server without runtimes lacks this route.
+                    raise
         return Tree._bind(self._transport, await self._transport.call("POST", "/v1/trees", body))
 
     @operation
@@ -95,7 +108,7 @@ class _Operations:
 
     @operation
     async def start(self, /, source: str = "base", **options: Any) -> Sandbox:
-        """A new sandbox, from a template, a snapshot or a node's id."""
+        """A new sandbox, from a template, a snapshot or a node's id. With a template, `runtime` is as for `tree`."""
         record = await self._transport.call("POST", "/v1/sandboxes", {"source": source, **options})
         return Sandbox._bind(self._transport, record)
 
@@ -179,7 +192,7 @@ class _Operations:
 
     @operation
     async def prune_build_cache(self) -> int:
-        """Forget cached steps and layers, and return the bytes freed. Every template stays."""
+        """Forget cached steps, layers and unused forms, and return the bytes freed. Every template stays."""
         return int((await self._transport.call("POST", "/v1/templates/prune"))["bytes_freed"])
 
     @operation
@@ -288,17 +301,22 @@ class _Operations:
         if on_log:
             for warning in warnings:
                 on_log(warning)
-        async with aclosing(self._transport.lines("POST", f"/v1/templates/{verb}", given(**body))) as lines:
+        record = await self._logged(f"/v1/templates/{verb}", given(**body), "template", on_log, warnings)
+        return TemplateRecord(**record)
+
+    async def _logged(self, path: str, body: Any, result: str, on_log: Log | None, warnings: Sequence[str] = ()) -> Any:
+        """The `result` of a route that sends its log first. The `warnings` may explain a refusal."""
+        async with aclosing(self._transport.lines("POST", path, body)) as lines:
             async for line in lines:
-                if "template" in line:
-                    return TemplateRecord(**line["template"])
+                if result in line:
+                    return line[result]
                 if "error" in line:
                     if line["error"]["type"] == Forbidden.type:
                         line["error"]["message"] = ". ".join([line["error"]["message"], *warnings])
                     raise TreesearchError.from_json(line["error"])
                 if "log" in line and on_log:
                     on_log(line["log"])
-        raise Unreachable(f"the server hung up during the {verb}; try again, and it goes on from the last whole step")
+        raise Unreachable(f"the server hung up before the {result} was ready; try again, and finished steps are kept")
 
 
 class Client(_Operations):

@@ -18,7 +18,7 @@ from treesearch.sdk.client import Client
 def local(data_dir: PathLike | None = None, **settings: Any) -> Iterator[Client]:
     """A client of a new server, which ends with the block or with this process.
 
-    Its data is temporary unless `data_dir` is given. Any other setting, such as `monitor` or `accelerator`, can be
+    Its data is temporary unless `data_dir` is given. Any other setting, such as `runtime` or `monitor`, can be
     passed by name. Work that is still under way at the end is cancelled, and its callers get `Unreachable`.
     """
     # The caller's folder stays off the server's path, and ours comes first: either may have a `storage` or an `api`.

@@ -56,7 +56,7 @@ class Service:
         barrier = UploadBarrier(context, self.replicator)
         self.collector = Collector(context, deletion_lock, self.replicator)
         self.templates = TemplateManagers(context, self.collector, barrier)
-        self.sandboxes = SandboxManager(context, self.collector, barrier)
+        self.sandboxes = SandboxManager(context, self.collector, barrier, self.templates.forms)
         self.processes = SandboxProcesses(self.sandboxes)
         self.trees = TreeService(context, TreeDirectory(context, repository, deletion_lock), self.templates, barrier)
         self.nodes = NodeService(context, self.replicator)

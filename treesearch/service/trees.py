@@ -1,15 +1,18 @@
 """Opening, changing and reading trees."""
 
+import asyncio
 from collections.abc import Iterator
 
 from treesearch.builds.manager import TemplateManagers
-from treesearch.context import Context
-from treesearch.errors import Conflict, InvalidRequest
+from treesearch.builds.plan import Log
+from treesearch.context import Context, outcome
+from treesearch.errors import Conflict, InvalidRequest, TreesearchError
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.records import Event, NodeRecord, TreeRecord
-from treesearch.models.requests import OpenTree, TrainerState, UpdateTree
+from treesearch.models.requests import OpenTree, TrainerState, TreeSettings, UpdateTree
 from treesearch.replication.barrier import UploadBarrier
 from treesearch.replication.directory import TreeDirectory
+from treesearch.worker import Feature
 
 
 class TreeService:
@@ -21,28 +24,48 @@ class TreeService:
         self._directory, self._templates, self.get = directory, templates, self._trees.get
         self.all, self.resolve, self.end_waits = directory.trees, directory.resolve, context.lineage.events.wake_all
 
-    async def open(self, project: str, request: OpenTree) -> TreeRecord:
-        """Make a tree, or open the one of that name."""
+    async def open(self, project: str, request: OpenTree, on_log: Log | None = None) -> TreeRecord:
+        """Make a tree, or open the one of that name. `on_log` hears of any work that its template needs first."""
         self._context.require_networking(request.network)
         if (request.name or "").startswith(HIDDEN):
             raise InvalidRequest(f"names that start with {HIDDEN} are kept for builds; choose another")
         if request.name:
             await self._directory.fetch_named(project, request.name)
-        async with self._lineage.writing():
-            tree = self._trees.named(project, request.name) if request.name else None
-            if tree is None:
-                template = self._lineage.templates.get(request.template or "base", project)
-                tree = self._trees.add(project, request.name, template)
-                self._templates[project].eviction.mark_used(template.name)
-            elif request.template not in (None, actual := self._trees.get(tree).template):
-                raise Conflict(f"tree {request.name!r} exists, on template {actual!r}; choose another name")
-            self._trees.update(tree, request)
-            record = self._trees.get(tree)
+        record = None
+        while not record:
+            if not (request.name and self._trees.named(project, request.name)):
+                name = request.template or "base"
+                await self._templates.forms.prepare(project, name, request.runtime, _needs(request), on_log)
+            async with self._lineage.writing():
+                record = self._open(project, request)
         await self._barrier.wait(record.origin)
         return record
 
+    def open_in_background(
+        self, project: str, request: OpenTree, on_log: Log
+    ) -> asyncio.Task[TreeRecord | TreesearchError]:
+        return self._context.background.start(outcome(self.open(project, request, on_log), "opening a tree"))
+
+    def _open(self, project: str, request: OpenTree) -> TreeRecord | None:
+        """None if its template has changed since it was prepared."""
+        if tree := request.name and self._trees.named(project, request.name):
+            found = self._trees.get(tree)
+            for what, actual in (("template", found.template), ("runtime", found.runtime)):
+                if getattr(request, what) not in (None, actual):
+                    raise Conflict(f"tree {request.name!r} exists, on {what} {actual!r}; choose another name")
+        else:
+            template = self._lineage.templates.get(request.template or "base", project)
+            if not (form := self._templates.forms.find(template, request.runtime)):
+                return None
+            tree = self._trees.add(project, request.name, form)
+            self._templates[project].eviction.mark_used(template.name)
+        self._context.require_features(tree, _needs(request))
+        self._trees.update(tree, request)
+        return self._trees.get(tree)
+
     async def update(self, tree: str, request: UpdateTree) -> TreeRecord:
         self._context.require_networking(request.network)
+        self._context.require_features(tree, _needs(request))
         async with self._lineage.writing():
             self._trees.update(tree := self._trees.resolve(tree), request, request.spend)
             return self._trees.get(tree)
@@ -59,3 +82,7 @@ class TreeService:
     async def save_state(self, tree: str, state: TrainerState) -> int:
         async with self._lineage.writing():
             return self._trees.swap_trainer_state(self._trees.resolve(tree), state.data, state.version)
+
+
+def _needs(settings: TreeSettings) -> list[Feature]:
+    return ["network"] if settings.network else []

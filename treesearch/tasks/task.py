@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from treesearch.errors import BudgetSpent, BuildFailed, Conflict, InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.local_files import PathLike, read_text
 from treesearch.models.actions import Observation
-from treesearch.models.fields import Record
+from treesearch.models.fields import Record, RuntimeName
 from treesearch.models.grading import Grade, NoReward
 from treesearch.sdk.client import Client, Log
 from treesearch.sdk.node import Node
@@ -47,6 +47,7 @@ class Task:
 
     `network` lets it have the network that it asks for. `template` stands in for its environment. With `clean` or
     `ports`, its tests run in a fresh machine that gets only those paths of a node, and reaches only those ports.
+    `runtime` is that of its trees, and the server's default unless given.
     """
 
     name: str
@@ -67,9 +68,12 @@ class Task:
         template: str | None = None,
         clean: Sequence[str] = (),
         ports: Sequence[int] = (),
+        runtime: str | None = None,
     ) -> None:
+        if runtime not in (None, *get_args(RuntimeName)):
+            raise InvalidRequest(f"there is no runtime {runtime!r}; there are: {', '.join(get_args(RuntimeName))}")
         self.folder = folder = _folder(path)
-        self.name, self._template = folder.name, template
+        self.name, self._template, self._runtime = folder.name, template, runtime
         self._config = config = TaskConfig.read(inside(folder, folder / "task.toml"))
         if not (folder / "environment" / "Dockerfile").is_file():
             inside(folder, folder / "environment")
@@ -137,13 +141,16 @@ class Task:
             if name and (tree := client.get_tree(name)):
                 if tree.metadata.get("task_digest", ours["task_digest"]) != ours["task_digest"]:
                     raise Conflict(f"the tree {name!r} is of another task, or of this one before a change; rename it")
+                if self._runtime not in (None, tree.runtime):
+                    raise Conflict(f"the tree {name!r} is on runtime {tree.runtime!r}; choose another name")
                 return tree.update(budget=budget, network=self.network, metadata=metadata)
 
         # Other tasks may push the new template out of the cache before the tree is made.
         @retry(retry=retry_if_exception_type(NotFound), stop=stop_after_attempt(2), reraise=True)
         def make() -> Tree:
             template = self.template(client, on_log)
-            return client.tree(name, template, budget=budget, network=self.network, metadata=ours | (metadata or {}))
+            settings: dict[str, Any] = {"budget": budget, "network": self.network, "metadata": ours | (metadata or {})}
+            return client.tree(name, template, runtime=self._runtime, on_log=on_log, **settings)
 
         return make()
 

@@ -30,6 +30,11 @@ from vmm.vms import VmRuntime
 if TYPE_CHECKING:
     from vmm.network.gateway import Gateway
 
+GVISOR_ADVICE = (
+    "Without KVM, a VM emulates every instruction. gVisor runs programs on the CPU itself, so tests and compilers "
+    'are much faster there. Give --runtime gvisor, or runtime="gvisor" to a tree; docs/runtimes.md has its limits.'
+)
+
 
 def open_network(settings: Settings) -> AbstractAsyncContextManager["Gateway | None"]:
     if not settings.network:

@@ -6,7 +6,7 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -22,14 +22,17 @@ from treesearch.models.network import Network
 from treesearch.models.records import HostRecord, HostStatus, Size, Timings
 from treesearch.settings import Settings
 from treesearch.worker import admission, base_template, disks, stall_watch
-from treesearch.worker.bootstrap import choose_monitor, open_network, open_pool, policy
+from treesearch.worker.bootstrap import GVISOR_ADVICE, choose_monitor, open_network, open_pool, policy
 from treesearch.worker.error_mapping import ServerFull, translated
+from treesearch.worker.features import Feature, require_features
 from treesearch.worker.host_store import HostStore
 from treesearch.worker.protocol import Allowance, Capture
 from treesearch.worker.scratch import ScratchWatch
 from vmm import bootimage
+from vmm.compatibility import VM
 from vmm.machine import MachineConfig, MachineError
 from vmm.manifest import Manifest
+from vmm.monitors.installed import CannotRestore
 from vmm.pool import Pool
 from vmm.probe.choice import StoredSnapshots
 from vmm.runtime import Guest, files_of
@@ -72,6 +75,8 @@ class HostVms:
                 if crashed:  # A trial clears it away, but if this start fails the next must still see that.
                     run.mkdir(0o700, exist_ok=True)
             log.info("%s", choice.reason)
+            if not present and choice.candidate.accelerator != "kvm" and settings.runtime == VM:
+                log.info("%s", GVISOR_ADVICE)
             if choice.warning:
                 log.warning("%s", choice.warning)
             self.pool = await stack.enter_async_context(open_pool(settings, choice.monitor, volumes, gateway))
@@ -117,6 +122,15 @@ class HostVms:
 
     async def make_room(self) -> None:
         await self._scratch.make_room()
+
+    def require_features(self, runtime: str, features: Iterable[Feature]) -> None:
+        require_features(runtime, features)
+
+    async def can_restore(self, manifest: Manifest) -> bool:
+        with suppress(CannotRestore):
+            await self.pool.runtimes[manifest.runtime].accept(manifest)
+            return True
+        return False
 
     # Templates and builds
 

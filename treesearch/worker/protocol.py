@@ -9,7 +9,7 @@ and only the worker that restores it gives them a meaning.
 """
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,6 +19,7 @@ from treesearch.models.actions import Action, Observation
 from treesearch.models.network import Network
 from treesearch.models.records import HostRecord, HostStatus, Size, Timings
 from treesearch.worker.archives import ArchiveContents, Snapshots
+from treesearch.worker.features import Feature
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
 from vmm.probe.choice import StoredSnapshots
@@ -93,6 +94,14 @@ class VmManager(Protocol):
 
     def is_leaving(self, vm: str) -> bool:
         """Whether its host is being drained, or is gone."""
+
+    # What can be told without a guest
+
+    def require_features(self, runtime: str, features: Iterable[Feature]) -> None:
+        """Raise `Incompatible` if that runtime lacks one of them."""
+
+    async def can_restore(self, manifest: Manifest) -> bool:
+        """False only if `open` would raise `Incompatible`."""
 
     # From snapshot to snapshot
 

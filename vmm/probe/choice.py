@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from vmm import x86
-from vmm.compatibility import Compatibility, incompatibility
+from vmm.compatibility import VM, Compatibility, incompatibility
 from vmm.machine import MachineError, Monitor, MonitorUnusable
 from vmm.monitors.firecracker.binaries import installed_monitors
 from vmm.monitors.qemu import Qemu
@@ -104,7 +104,8 @@ def _explain(obstacles: dict[Candidate, str]) -> list[str]:
 def _unrestorable(monitor: Monitor, chosen: Candidate, stored: StoredSnapshots, prober: Prober) -> str | None:
     """A warning, if some of what is stored will not restore with `monitor`. Blocks."""
     installed = installed_monitors(monitor, prober.cache, prober.firecracker, False).compatibilities
-    refused = [(needed, count) for needed, count in stored.compatibilities if incompatibility(installed, needed)]
+    of_vms = [(needed, count) for needed, count in stored.compatibilities if needed.runtime == VM]
+    refused = [(needed, count) for needed, count in of_vms if incompatibility(installed, needed)]
     if not refused:
         return None
     commonest, _ = max(refused, key=lambda each: each[1])

@@ -43,6 +43,11 @@ class Compatibility:
         kernel = ".".join(map(str, versions.numbers(platform.release())[:2]))
         return cls(monitor, version, "kvm", x86.ARCHITECTURE, x86.host_cpu(), x86.tsc_khz(), cpuid.offered(), kernel)
 
+    @classmethod
+    def of_gvisor(cls, version: str) -> Self:
+        """Its guests run on the host's CPU, and read the host's clocks."""
+        return cls(GVISOR, version, "systrap", x86.ARCHITECTURE, x86.host_cpu(), tsc_khz=0)
+
     @property
     def runtime(self) -> str:
         return GVISOR if self.monitor == GVISOR else VM
@@ -89,5 +94,7 @@ def incompatibility(host: Sequence[Compatibility], made_by: Compatibility) -> st
     if made_by.series not in (series := [each.series for each in host]):
         other = f"the snapshot was made with {ours.monitor} release {made_by.series}"
         fix = f". {_ADD_A_RELEASE.format(made_by.version)}" if ours.monitor == "firecracker" else ""
+        if ours.runtime == GVISOR:
+            fix = ". Name that release's program in TREESEARCH_RUNSC, and start the server again"
         return f"{other}, and this host has {', '.join(series)}{fix}"
     return None

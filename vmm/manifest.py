@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serial
 
 from storage.maps import Volume
 from vmm import versions
-from vmm.compatibility import Compatibility
+from vmm.compatibility import GVISOR, Compatibility
 from vmm.machine import MachineConfig
 
 
@@ -20,9 +20,10 @@ class Manifest(BaseModel):
     machine_config: MachineConfig = Field(alias="shape")
     compatibility: Compatibility = Field(alias="signature")
     state: str
-    """The digest of the monitor's device state."""
+    """The digest of the monitor's device state, or of all but the pages of gVisor's checkpoint."""
     memory: Volume
     disk: Volume
+    """In gVisor, the root image, which never changes."""
     boot: str
     """Shared by all that descend from one boot, whose memories are therefore alike."""
     cumulative_dirty_bytes: int = Field(default=0, alias="drift")
@@ -33,6 +34,11 @@ class Manifest(BaseModel):
     @property
     def runtime(self) -> str:
         return self.compatibility.runtime
+
+    @property
+    def has_sizes_of_its_machine(self) -> bool:
+        config = self.machine_config
+        return (self.memory.size, self.disk.size) == (memory_size(config, self.runtime), config.disk_mib << 20)
 
     @property
     def has_balloon(self) -> bool:
@@ -46,6 +52,11 @@ class Manifest(BaseModel):
     @field_serializer("compatibility")
     def _what_is_known(self, compatibility: Compatibility) -> dict[str, object]:
         return {name: value for name, value in asdict(compatibility).items() if value is not None}
+
+
+def memory_size(config: MachineConfig, runtime: str) -> int:
+    """In gVisor, what a guest writes to its files is in its memory."""
+    return (config.memory_mib + (config.disk_mib if runtime == GVISOR else 0)) << 20
 
 
 def newer_format(error: ValidationError) -> int | None:

@@ -92,8 +92,7 @@ def _parsed(note: bytes) -> Snapshots:
 def _require_sound(manifest: Manifest, stored: set[str]) -> None:
     config = manifest.machine_config
     bounds = (config.vcpus, _MOST_VCPUS), (config.memory_mib, _MOST_MEMORY_MIB), (config.disk_mib, _MOST_DISK_MIB)
-    sizes = (manifest.memory.size, manifest.disk.size) == (config.memory_mib << 20, config.disk_mib << 20)
-    if not sizes or not all(0 < value <= most for value, most in bounds):
+    if not manifest.has_sizes_of_its_machine or not all(0 < value <= most for value, most in bounds):
         raise BadFormat("describes a machine of impossible size")
     if not {manifest.state, manifest.memory.root, manifest.disk.root} - {None} <= stored:
         raise BadFormat("has a snapshot that names a blob outside it")

@@ -16,8 +16,9 @@ from treesearch.models.network import Network
 from treesearch.server_process import lock_folder, temporary_data_dir
 from treesearch.settings import Settings
 from vmm import bootimage
-from vmm.compatibility import VM
+from vmm.compatibility import GVISOR, VM
 from vmm.confinement.cgroups import open_cgroup
+from vmm.gvisor.runtime import GvisorRuntime
 from vmm.machine import MachineError, Monitor
 from vmm.monitors.firecracker.binaries import installed_monitors
 from vmm.network.policy import Policy
@@ -62,7 +63,10 @@ async def open_pool(
             installed_monitors, monitor, bootimage.cache_dir(), settings.firecracker, settings.refuse_unsafe_balloon
         )
         host = HostResources(monitor, volumes, disks, folder, gateway, cgroup)
-        pool = Pool(host, limits, {VM: VmRuntime(host, monitors, settings.max_images, settings.spare_monitors)})
+        kept = settings.max_images, settings.spare_monitors
+        gvisor = GvisorRuntime(host, settings.runsc, *kept)
+        await gvisor.look_for_runsc()
+        pool = Pool(host, limits, {VM: VmRuntime(host, monitors, *kept), GVISOR: gvisor})
         stack.push_async_callback(pool.close)
         yield pool
 

@@ -42,13 +42,17 @@ class Cgroup:
         return Cgroup({controller: folder / name for controller, folder in self.folders.items()})
 
     def make(self, machine_config: MachineConfig, emulated: bool) -> None:
-        # A core for the devices. Twice the guest's memory, since a capture may dump it all to a file in memory.
-        quota = (machine_config.vcpus + 1) * _PERIOD
-        memory = (2 * machine_config.memory_mib + _MONITOR_MIB + _TRANSLATIONS_MIB * emulated) << 20
+        """For a monitor. It gets twice the guest's memory, since a capture may dump it all to a file in memory."""
+        memory_mib = 2 * machine_config.memory_mib + _TRANSLATIONS_MIB * emulated
+        self.make_with(machine_config.vcpus, memory_mib, threads=machine_config.vcpus)
+
+    def make_with(self, cores: int, memory_mib: int, threads: int) -> None:
+        """That much for a guest. The program that runs it gets a core, memory and threads of its own besides."""
+        quota, memory = (cores + 1) * _PERIOD, (memory_mib + _MONITOR_MIB) << 20
         for folder in set(self.folders.values()):
             folder.mkdir()
         self._set("memory", {"memory.max": memory, "memory.limit_in_bytes": memory})
-        self._set("pids", {"pids.max": machine_config.vcpus + _MONITOR_THREADS})
+        self._set("pids", {"pids.max": threads + _MONITOR_THREADS})
         try:
             self._set("cpu", {"cpu.max": f"{quota} {_PERIOD}", "cpu.cfs_quota_us": quota})
         except OSError as error:

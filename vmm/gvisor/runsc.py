@@ -1,16 +1,47 @@
 """gVisor's one program: Debian's build of it, or the user's."""
 
+import os
 import re
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 
 from vmm.bootimage import debian, tools
 from vmm.bootimage.cache import Progress, cached
+from vmm.confinement import userns, users
 from vmm.machine import MonitorUnusable
 from vmm.process import TIMEOUT
 
 DEBIAN_VERSION = "0.0~20240729.0"
 """What a host that has yet to fetch it expects. Debian's stable suites keep their release."""
+_UNSHARE: tuple[str, ...] = "unshare", "--pid", "--fork", "--kill-child", "--mount-proc"
+
+
+@dataclass(frozen=True)
+class Runsc:
+    """A program that runs here, and how."""
+
+    program: Path
+    version: str
+    unshare: tuple[str, ...]
+    """The command that gives it namespaces of its own, in which it is root."""
+    flags: list[str]
+
+
+def usable(cache: Path, given: Path | None, progress: Progress) -> Runsc:
+    """Raises `MonitorUnusable`, with the cause and its fix. Blocks."""
+    # Real root lets runsc run its sandbox as nobody. Anyone else has only their own id to give it.
+    if not os.geteuid() and users.can_drop() and not _refusal(_UNSHARE):
+        unshare, flags = _UNSHARE, ["--directfs=false"]
+    elif refusal := _refusal(unshare := (*_UNSHARE, "--map-root-user")):
+        fix = "In a container, allow user namespaces and an unmasked /proc, or give it SYS_ADMIN"
+        if obstacle := userns.obstacle():
+            raise MonitorUnusable(f"gVisor cannot run, because {obstacle}")
+        raise MonitorUnusable(f"gVisor cannot run, because this host refuses it namespaces ({refusal})", fix)
+    else:
+        flags = []
+    program = find(cache, given, progress)
+    return Runsc(program, version(program), unshare, flags)
 
 
 def find(cache: Path, given: Path | None, progress: Progress) -> Path:
@@ -35,3 +66,8 @@ def version(program: Path) -> str:
     if not (found := re.match(rb"runsc version ([!-~]{1,100})", printed)):
         raise MonitorUnusable(f"{program} is not runsc", fix)
     return found[1].decode()
+
+
+def _refusal(unshare: tuple[str, ...]) -> str | None:
+    tried = subprocess.run([*unshare, "true"], capture_output=True, text=True, errors="replace", timeout=TIMEOUT)
+    return tried.stderr.strip() or f"status {tried.returncode}" if tried.returncode else None

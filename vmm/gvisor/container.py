@@ -1,0 +1,185 @@
+"""One gVisor container, driven through runsc's command line, which stays alike from release to release.
+
+runsc leaves its sandbox running in the background, and finds it again by its process id. So all of its commands run in
+a process namespace of the container's own, whose process 1 is a shell that takes them from a FIFO. Everything in there
+ends with that shell, and the shell ends with the server.
+"""
+
+import asyncio
+import errno
+import os
+import select
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+
+from envd.connection import Pipes
+from storage.concurrency import in_thread, uncancellable
+from storage.space import allocated
+from vmm import process
+from vmm.confinement.cgroups import Cgroup
+from vmm.gvisor import spec
+from vmm.gvisor.runsc import Runsc
+from vmm.machine import MachineError, MachineGone, MachineStalled
+from vmm.process import MonitorProcess, tethered, with_console
+
+_FLAGS = "--root=state", "--platform=systrap", "--network=none", "--ignore-cgroups", "--panic-log=panic"
+# The first line comes once the process is in its cgroup, so that no child starts outside. If the host runs out of
+# memory, it is to end a guest and not the server.
+_ENTER = 'exec 3<commands 4>statuses; echo 1000 > /proc/self/oom_score_adj; read -r _ <&3 && exec "$@"'
+_SERVE = """
+"$@" create --pid-file pid guest <to-envd >from-envd 3<&- 4>&-
+while echo $? >&4 && read -r line <&3; do "$@" $line guest >errors 2>&1 3<&- 4>&-; done
+"""
+_BYTES_A_SECOND = 4 << 20
+"""A checkpoint or a restore that is slower than this has hung."""
+_EXIT_GRACE = 1.0
+
+
+class Container:
+    """Created, then started or restored, then checkpointed, paused and resumed any number of times, then killed."""
+
+    process: MonitorProcess
+
+    def __init__(self, folder: Path) -> None:
+        """`folder` is its bundle, and holds the root image. The caller removes it once the container is killed."""
+        self.folder = folder
+        self._descriptors = ExitStack()
+        self._turn = asyncio.Lock()
+        self._lost = False
+
+    async def create(self, runsc: Runsc, cgroup: Cgroup) -> None:
+        (self.folder / spec.ROOT_FOLDER).mkdir()
+        (self.folder / "config.json").write_text(spec.configuration())
+        self._commands, self._statuses = self._fifo("commands", os.O_RDWR), self._fifo("statuses", os.O_RDWR)
+        self._pipes = Pipes(self._fifo("from-envd", os.O_RDONLY), self._fifo("to-envd", os.O_RDWR))
+        serve = ["sh", "-c", _SERVE, "sh", str(runsc.program), *_FLAGS, *runsc.flags]
+        command = tethered(["sh", "-c", _ENTER, "sh", *runsc.unshare, *serve])
+        self.process = await MonitorProcess.start(lambda _: command, self.folder, (), huge_pages=False)
+        await in_thread(cgroup.admit, self.process.pid)
+        await self._run("create a sandbox", "")
+
+    @property
+    def alive(self) -> bool:
+        if self._lost or self.process.ended.is_set():
+            return False
+        (poller := select.poll()).register(self._pipes.reading, select.POLLHUP)
+        return not poller.poll(0)  # Only the sandbox holds the other end.
+
+    async def start(self) -> None:
+        await self._run("start the guest", "start")
+
+    async def restore(self, checkpoint: str, size: int) -> None:
+        """`checkpoint` is a folder in the bundle."""
+        await self._run("restore the guest", f"restore --detach --image-path {checkpoint}", size)
+
+    async def checkpoint(self, name: str) -> None:
+        """Write a new folder in the bundle. The guest then runs on, unless it was paused."""
+        options = "--compression=none --exclude-committed-zero-pages --leave-running"
+        await self._run("checkpoint the guest", f"checkpoint {options} --image-path {name}", self.memory_bytes())
+
+    async def pause(self) -> None:
+        await self._run("pause the guest", "pause")
+
+    async def resume(self) -> None:
+        await self._run("resume the guest", "resume")
+
+    async def connect(self) -> Pipes:
+        if not self.alive:
+            raise self._failure("reach envd", "its sandbox has ended", MachineGone)
+        return self._pipes
+
+    def memory_bytes(self) -> int:
+        """What the guest's processes and the files that it has written take together."""
+        with suppress(OSError):  # It has ended.
+            return sum(map(allocated, self._memory_files))
+        return 0
+
+    def resident_bytes(self) -> int:
+        """Blocks."""
+        with suppress(OSError, IndexError):
+            own = int((self._sandbox / "status").read_text().partition("\nRssAnon:")[2].split()[0]) << 10
+            return own + self.memory_bytes()
+        return 0
+
+    def console(self) -> str:
+        with suppress(OSError), (self.folder / "panic").open(errors="replace") as file:
+            if panic := "".join(file.read(process.CONSOLE_BYTES).splitlines(keepends=True)[:12]):
+                return self.process.console() + panic
+        return self.process.console()
+
+    async def kill(self) -> None:
+        """Safe to repeat."""
+        was_lost, self._lost = self._lost, True
+        with self._descriptors:
+            if not hasattr(self, "process"):
+                return
+            # When the shell exits by itself, `unshare` outlasts all of the namespace, which leaves the cgroup empty.
+            if not (was_lost or self._turn.locked()):
+                self._descriptors.close()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self.process.ended.wait(), 10 * _EXIT_GRACE)
+            await self.process.kill()
+            async with self._turn:
+                pass
+
+    @cached_property
+    def _sandbox(self) -> Path:
+        return Path(f"/proc/{self.process.pid}/root/proc", (self.folder / "pid").read_text().strip())
+
+    @cached_property
+    def _memory_files(self) -> list[Path]:
+        """A restore makes a new one, so ask only once the guest runs."""
+        found = []
+        for descriptor in (self._sandbox / "fd").iterdir():
+            with suppress(FileNotFoundError):
+                if os.readlink(descriptor).startswith("/memfd:runsc-memory"):
+                    found.append(descriptor)
+        return found
+
+    def _fifo(self, name: str, mode: int) -> int:
+        os.mkfifo(self.folder / name, 0o600)
+        descriptor = os.open(self.folder / name, mode | os.O_NONBLOCK)
+        self._descriptors.callback(os.close, descriptor)
+        return descriptor
+
+    async def _run(self, task: str, line: str, size: int = 0) -> None:
+        """A command cannot be taken back, so a cancelled caller waits for its end."""
+        async with self._turn:
+            if not self.alive:
+                raise self._failure(task, "its sandbox has ended", MachineGone)
+            os.write(self._commands, f"{line}\n".encode())
+            if await uncancellable(self._status(task, process.TIMEOUT + size / _BYTES_A_SECOND)) == 0:
+                return
+            said = (self.folder / "errors").read_text(errors="replace").strip()[-1000:] if line else "runsc failed"
+            if "no space left on device" in said or "disk quota exceeded" in said:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            await self._readable(self._pipes.reading, _EXIT_GRACE)  # A sandbox that crashes hangs up on runsc first.
+            raise self._failure(task, said, MachineError if self.alive or not line else MachineGone)
+
+    async def _status(self, task: str, timeout: float) -> int:
+        if await self._readable(self._statuses, timeout):
+            return int(os.read(self._statuses, 16))
+        self._lost = True
+        if self.process.ended.is_set():
+            raise self._failure(task, self.process.ending, MachineGone)
+        raise self._failure(task, f"no answer in {timeout:.0f} s", MachineStalled)
+
+    async def _readable(self, descriptor: int, timeout: float) -> bool:
+        """It gives up early if the container's processes end."""
+        loop, ready, deadline = asyncio.get_running_loop(), asyncio.Event(), asyncio.timeout(timeout)
+        loop.add_reader(watched := os.dup(descriptor), ready.set)  # envd's client may be watching the original.
+        try:
+            with suppress(TimeoutError):
+                async with deadline:
+                    self.process.deadlines.add(deadline)
+                    if not self.process.ended.is_set():
+                        await ready.wait()
+        finally:
+            self.process.deadlines.discard(deadline)
+            loop.remove_reader(watched)
+            os.close(watched)
+        return ready.is_set()
+
+    def _failure(self, task: str, cause: str, kind: type[MachineError]) -> MachineError:
+        return kind(with_console(f"gVisor could not {task}: {cause}", self.console()))

@@ -1,0 +1,242 @@
+"""A gVisor container as a `Guest`."""
+
+import asyncio
+import math
+import shutil
+import uuid
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
+
+from envd.client import EnvdClient
+from storage.concurrency import in_thread, uncancellable
+from storage.maps import Volume
+from storage.sectors import file_deltas
+from storage.stalls import GRACE, Span, Stalls
+from storage.store import BlobPin
+from vmm import bootimage
+from vmm.bootimage import BuildError, Progress
+from vmm.compatibility import GVISOR, Compatibility
+from vmm.gvisor import checkpoints, root_image, spec
+from vmm.gvisor.container import Container
+from vmm.gvisor.images import Images
+from vmm.gvisor.runsc import Runsc
+from vmm.machine import MachineConfig, MachineError
+from vmm.manifest import Manifest, memory_size
+from vmm.network.policy import Policy
+from vmm.process import with_console
+from vmm.runtime import CapturedState, HostResources, Unsupported, no_disk
+
+_PARENT, _CHILD = "parent", "child"
+"""In the bundle: the checkpoint that the guest last was, and the one that is being stored."""
+_SANDBOX_BYTES = 48 << 20
+"""What gVisor's kernel is taken to cost besides its guest's memory."""
+_MOST_THREADS = 16384
+"""Each of a guest's processes is one or more of the host's."""
+
+
+class GvisorGuest:
+    manifest: Manifest
+    stale_at = math.inf
+    """Its clocks are the host's. They run on while it is stopped, as they do between a checkpoint and a restore."""
+
+    def __init__(self, host: HostResources, runsc: Runsc, images: Images, machine_config: MachineConfig) -> None:
+        self.machine_config = machine_config
+        self._host, self._runsc, self._images = host, runsc, images
+        self._folder = host.folder / uuid.uuid4().hex
+        self.container = container = Container(self._folder)
+        self.envd = EnvdClient(container.connect, lambda message: with_console(message, container.console()))
+        self._table = checkpoints.NO_PAGES
+        self._started = self._paused = False
+        self._pauses, self._pause = Stalls(), ExitStack()
+        self._resources = AsyncExitStack()
+
+    @property
+    def alive(self) -> bool:
+        return self.container.alive
+
+    # Running
+
+    async def prepare(self, disk: Volume) -> None:
+        """Start a sandbox that waits for a checkpoint on that root image."""
+        self._make_folder()
+        await self._images.link_root(disk, self._folder)
+        await self._create()
+
+    async def boot(self, disk: Volume, progress: Progress) -> None:
+        """The root image that it makes is stored by the first capture."""
+        config, image = self.machine_config, self._folder / spec.ROOT_IMAGE
+        self._make_folder()
+        await in_thread(root_image.build, self._host.volumes, disk, image, bootimage.cache_dir(), progress)
+        if image.stat().st_size > config.disk_mib << 20:
+            needed = f"its files, with their holes, take {(image.stat().st_size >> 20) + 1} MiB"
+            raise BuildError(f"The template cannot run in gVisor, because {needed}. Build it with a larger disk_mib.")
+        with image.open("r+b") as file:
+            file.truncate(config.disk_mib << 20)
+        (self._folder / _PARENT / checkpoints.PAGES).touch()
+        self.manifest = Manifest(
+            machine_config=config,
+            compatibility=Compatibility.of_gvisor(self._runsc.version),
+            state="",
+            memory=Volume(memory_size(config, GVISOR)),
+            disk=Volume(config.disk_mib << 20),
+            boot=uuid.uuid4().hex,
+            balloon=False,
+        )
+        await self._create()
+        await self.container.start()
+        self._started = True
+        await self.resume()
+
+    async def preload(self, manifest: Manifest) -> None:
+        self._table = await self._images.link_checkpoint(manifest, self._folder / _PARENT)
+        self.manifest = manifest
+
+    async def restore(self, manifest: Manifest) -> None:
+        await self.preload(manifest)
+        await self.resume()
+
+    async def pause(self) -> None:
+        self.envd.suspend()
+        if not self._paused:
+            self._pause.enter_context(self._pauses.during(GRACE))
+            await uncancellable(self._set_paused(True))
+
+    stop = pause
+
+    async def resume(self) -> None:
+        if not self._started:
+            await self.container.restore(_PARENT, self._table.size)
+            self._started = True
+        elif self._paused:
+            await uncancellable(self._set_paused(False))
+        self.set_idle(False)
+        self._pause.close()
+        self.envd.handshake()
+
+    def set_idle(self, idle: bool) -> None:
+        self.container.process.set_idle(idle)
+
+    async def reclaim(self) -> None:
+        """gVisor gives memory back as the guest frees it."""
+
+    async def close(self) -> None:
+        await uncancellable(self._resources.aclose())
+
+    # Capturing
+
+    async def capture(self, pin: BlobPin, may_be_last: bool = False) -> CapturedState:
+        return await uncancellable(self._capture(pin))
+
+    async def capture_disk(self, pin: BlobPin) -> Volume:
+        raise no_disk("Building on a node")
+
+    # The network
+
+    async def set_network(self, policy: Policy | None) -> None:
+        if policy:
+            raise no_network()
+
+    set_fork_network = set_network
+
+    def relying_on_network(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    # Whether the host has failed it. Its files are all on this host before it starts, so no disk can.
+
+    @property
+    def stopped_seconds(self) -> float:
+        return self.container.process.stalls.ongoing
+
+    def stalls(self, since: float, through_loop: bool) -> list[Span]:
+        parts = [self.container.process.stalls, self._pauses, *[self._host.loop_stalls] * through_loop]
+        return [span for part in parts for span in part.since(since)]
+
+    def disk_stalls(self, since: float) -> list[Span]:
+        return []
+
+    def check(self) -> None:
+        pass
+
+    # What it takes of the host
+
+    @property
+    def hot_bytes(self) -> float:
+        return _SANDBOX_BYTES + self._table.size
+
+    def resident_bytes(self) -> int:
+        return self.container.resident_bytes()
+
+    def scratch_bytes(self, with_backlog: bool) -> int:
+        """Its files are in its memory, so this is what it has gained beyond all that its processes may have."""
+        return max(0, self.container.memory_bytes() - self._table.size - (self.machine_config.memory_mib << 20))
+
+    def image_bytes(self) -> int:
+        return 0
+
+    def unsaved_memory_bytes(self) -> int:
+        """A checkpoint is written whole, and then what is new in it once more."""
+        return max(used := self.container.memory_bytes(), 2 * used - self._table.size) - self.scratch_bytes(False)
+
+    def _make_folder(self) -> None:
+        (self._folder / _PARENT).mkdir(parents=True)
+        self._resources.push_async_callback(in_thread, shutil.rmtree, self._folder)
+
+    async def _create(self) -> None:
+        config, cgroup = self.machine_config, self._host.cgroup.child()
+        self._resources.push_async_callback(in_thread, cgroup.remove)
+        await in_thread(cgroup.make_with, config.vcpus, memory_size(config, GVISOR) >> 20, _MOST_THREADS)
+        self._resources.push_async_callback(self.container.kill)
+        self._resources.callback(self.envd.close)
+        await self.container.create(self._runsc, cgroup)
+
+    async def _set_paused(self, paused: bool) -> None:
+        await (self.container.pause() if paused else self.container.resume())
+        self._paused = paused
+
+    async def _capture(self, pin: BlobPin) -> CapturedState:
+        """A checkpoint stops the guest for as long as it takes. The pause that follows overlaps with the storing."""
+        parent, child, first = self._folder / _PARENT, self._folder / _CHILD, not self.manifest.state
+        self.envd.suspend()
+        self._host.volumes.store.space.require(used := self.container.memory_bytes(), used)
+        try:
+            self._pause.enter_context(self._pauses.during(GRACE))
+            await self.container.checkpoint(_CHILD)
+            pausing = asyncio.create_task(self._pause_if_alive())
+            try:
+                captured, self._table = await in_thread(self._store, pin)
+            finally:
+                await pausing
+        except BaseException:
+            await in_thread(shutil.rmtree, child, True)
+            raise
+        self.manifest = captured.manifest
+        await in_thread(shutil.rmtree, parent)
+        child.rename(parent)
+        self._images.checkpoints.add(self.manifest.state, list(parent.iterdir()), self._table)
+        if first:
+            self._images.roots.add(self.manifest.disk, [self._folder / spec.ROOT_IMAGE], None)
+        return captured
+
+    async def _pause_if_alive(self) -> None:
+        try:
+            await self.pause()
+        except MachineError:  # The snapshot stands, but a guest that may be running must never stand in for it.
+            await self.container.kill()
+
+    def _store(self, pin: BlobPin) -> tuple[CapturedState, checkpoints.PageTable]:
+        volumes, parent, folder = self._host.volumes, self.manifest, self._folder
+        disk, disk_bytes = parent.disk, 0
+        if not parent.state:
+            disk, disk_bytes = volumes.write(pin, disk, file_deltas(folder / spec.ROOT_IMAGE))
+        stored = checkpoints.store(volumes, pin, folder / _CHILD, parent.memory, folder / _PARENT, self._table)
+        pin.sync()
+        changed = {
+            "state": stored.state,
+            "memory": stored.memory,
+            "disk": disk,
+            "cumulative_dirty_bytes": parent.cumulative_dirty_bytes + stored.changed_bytes,
+        }
+        return CapturedState(parent.model_copy(update=changed), stored.changed_bytes, disk_bytes), stored.table
+
+
+def no_network() -> Unsupported:
+    return Unsupported('A network is not supported on gVisor. Leave it out, or use a tree with runtime="vm"')

@@ -6,7 +6,6 @@ guest has those contents. The manifest's state blob holds the small files, and t
 """
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,11 +28,10 @@ PAGES = "pages.img"
 MAX_STATE_BYTES = 2 << 30
 """Before compression. Each file that a guest has touched takes about a kilobyte."""
 
-_NAME = re.compile(r"[a-z_]{1,64}\.img")
 _PER_PAGE = PAGE // SECTOR
 # In pages. Fresh memory costs more than the copying does, so these are small enough for the allocator to reuse.
 _PIECE, _LAYER = 256, 4096
-_WEIGHTS = np.frombuffer(os.urandom(PAGE), np.uint64) | np.uint64(1)
+_WEIGHTS = np.frombuffer(os.urandom(PAGE), np.uint64).reshape(_PER_PAGE, -1) | np.uint64(1)
 
 Fingerprints = NDArray[np.uint64]
 
@@ -56,7 +54,7 @@ NO_PAGES = PageTable(np.zeros(0, np.int64), np.zeros(0, np.uint64))
 
 class _State(BaseModel):
     format: Literal[1] = 1
-    files: dict[Annotated[str, Field(pattern=f"^{_NAME.pattern}$")], bytes]
+    files: dict[Annotated[str, Field(pattern=r"^[a-z_]{1,64}\.img$")], bytes]
     slots: bytes
     """Each less the one before it, as 32-bit little-endian integers, so that a run compresses to nothing."""
 
@@ -72,12 +70,11 @@ class Stored:
 def store(volumes: Volumes, pin: BlobPin, folder: Path, memory: Volume, parent: Path, before: PageTable) -> Stored:
     """Store the checkpoint in `folder` over the one in `parent`, which `memory` holds."""
     with (folder / PAGES).open("rb") as file, (parent / PAGES).open("rb") as earlier:
-        pages, count = file.fileno(), os.fstat(file.fileno()).st_size // PAGE
-        if count * PAGE > memory.size:
+        if (size := os.fstat(file.fileno()).st_size) > memory.size:
             raise MachineError(f"the guest's processes and files take over the {memory.size >> 20} MiB that it has")
-        table = _match(pages, count, earlier.fileno(), before)
-        new = _place(pages, table, before)
-        memory, changed = volumes.write(pin, memory, _deltas(pages, table, before, new))
+        change = _Change(earlier.fileno(), before, file.fileno(), size // PAGE)
+        memory, changed = volumes.write(pin, memory, change.deltas())
+    table = change.table
     files = {path.name: path.read_bytes() for path in sorted(folder.iterdir()) if path.name != PAGES}
     state = _State(files=files, slots=np.diff(table.slots, prepend=0).astype("<i4").tobytes())
     packed = msgpack.packb(state.model_dump())
@@ -113,8 +110,15 @@ def _parse(digest: str, blob: bytes, most_slots: int) -> tuple[dict[str, bytes],
     return state.files, slots
 
 
+def _sector_fingerprints(rows: Rows) -> Fingerprints:
+    """A row for each page. Equal sectors have equal values only at the same place in a page."""
+    values: Fingerprints = np.einsum("ijk,jk->ij", rows.view(np.uint64).reshape(-1, *_WEIGHTS.shape), _WEIGHTS)
+    return values
+
+
 def _fingerprints(rows: Rows) -> Fingerprints:
-    return rows.view(np.uint64) @ _WEIGHTS
+    values: Fingerprints = _sector_fingerprints(rows).sum(axis=1)
+    return values
 
 
 def _equal(one: Rows, other: Rows) -> NDArray[np.bool_]:
@@ -122,40 +126,82 @@ def _equal(one: Rows, other: Rows) -> NDArray[np.bool_]:
     return same
 
 
-def _match(pages: int, count: int, earlier: int, before: PageTable) -> PageTable:
-    """A page that the parent has too gets its slot there, and any other gets -1."""
-    table = PageTable(np.full(count, -1), np.empty(count, np.uint64))
-    known, places = np.unique(before.fingerprints, return_index=True)
-    for piece in batches(np.arange(count), _PIECE):
-        rows = read_rows(pages, piece, PAGE)
-        table.fingerprints[piece] = fingerprints = _fingerprints(rows)
-        if len(known):
-            twins = places[np.searchsorted(known, fingerprints).clip(max=len(known) - 1)]
-            likely = before.fingerprints[twins] == fingerprints
-            same = _equal(rows if likely.all() else rows[likely], read_rows(earlier, twins[likely], PAGE))
-            table.slots[piece[likely][same]] = before.slots[twins[likely][same]]
-    return table
+class _Index:
+    def __init__(self, fingerprints: Fingerprints) -> None:
+        self._known, self._places = np.unique(fingerprints, return_index=True)
+
+    def find(self, wanted: Fingerprints) -> Numbers:
+        """A place that has each, or -1."""
+        if not len(self._known):
+            return np.full(len(wanted), -1)
+        at = np.searchsorted(self._known, wanted).clip(max=len(self._known) - 1)
+        return np.where(self._known[at] == wanted, self._places[at], -1)
 
 
-def _place(pages: int, table: PageTable, before: PageTable) -> Numbers:
-    """Give the unmatched pages the lowest slots that are free, one for each content. Returns a page for each slot."""
-    unmatched = np.flatnonzero(table.slots < 0)
-    _, first, group = np.unique(table.fingerprints[unmatched], return_index=True, return_inverse=True)
-    twins = unmatched[first[group]]
-    for piece in batches(np.flatnonzero(twins != unmatched), _PIECE):
-        other = piece[~_equal(read_rows(pages, unmatched[piece], PAGE), read_rows(pages, twins[piece], PAGE))]
-        twins[other] = unmatched[other]
-    new = unmatched[twins == unmatched]
-    table.slots[new] = np.setdiff1d(np.arange(len(table.slots)), table.slots)[: len(new)]
-    table.slots[unmatched] = table.slots[twins]
-    return new
+class _Change:
+    """From one file of pages to the next."""
+
+    def __init__(self, earlier: int, before: PageTable, later: int, count: int) -> None:
+        self._earlier, self._before, self._later = earlier, before, later
+        self.table = table = PageTable(np.full(count, -1), np.empty(count, np.uint64))
+        self._keep_slots_of_unchanged()
+        unmatched = np.flatnonzero(table.slots < 0)
+        twins = self._first_twins(unmatched)
+        self._new = new = unmatched[twins == unmatched]
+        # An edited page takes the slot of its old self, so that only its changed sectors need storing.
+        self._origins = self._find_origins(new)
+        edited = self._origins >= 0
+        table.slots[new[edited]] = before.slots[self._origins[edited]]
+        table.slots[new[~edited]] = np.setdiff1d(np.arange(count), table.slots)[: np.count_nonzero(~edited)]
+        table.slots[unmatched] = table.slots[twins]
+
+    def deltas(self) -> Iterator[Delta]:
+        """With zeros for the slots that have fallen free, so that no map holds on to what they had."""
+        emptied = np.setdiff1d(self._before.slots, self.table.slots)
+        slots = np.concatenate((self.table.slots[self._new], emptied))
+        sources, origins = (np.pad(each, (0, len(emptied)), constant_values=-1) for each in (self._new, self._origins))
+        for layer in batches(np.argsort(slots), _LAYER):
+            pages, filled, edited = np.zeros((len(layer), PAGE), np.uint8), sources[layer] >= 0, origins[layer] >= 0
+            pages[filled] = read_rows(self._later, sources[layer][filled], PAGE)
+            old = read_rows(self._earlier, origins[layer][edited], PAGE)
+            changed = np.ones((len(layer), _PER_PAGE), bool)
+            changed[edited] = ~_equal(pages[edited].reshape(-1, SECTOR), old.reshape(-1, SECTOR)).reshape(-1, _PER_PAGE)
+            sectors = slots[layer][:, None] * _PER_PAGE + np.arange(_PER_PAGE)
+            yield Delta(sectors[changed], pages.reshape(-1, _PER_PAGE, SECTOR)[changed])
+
+    def _keep_slots_of_unchanged(self) -> None:
+        table, index = self.table, _Index(self._before.fingerprints)
+        for piece in batches(np.arange(len(table.slots)), _PIECE):
+            rows = read_rows(self._later, piece, PAGE)
+            table.fingerprints[piece] = _fingerprints(rows)
+            found = (twins := index.find(table.fingerprints[piece])) >= 0
+            same = _equal(rows if found.all() else rows[found], read_rows(self._earlier, twins[found], PAGE))
+            table.slots[piece[found][same]] = self._before.slots[twins[found][same]]
+
+    def _first_twins(self, pages: Numbers) -> Numbers:
+        """For each, the first of them that has the same contents."""
+        fingerprints = self.table.fingerprints[pages]
+        twins: Numbers = pages[_Index(fingerprints).find(fingerprints)]
+        for piece in batches(np.flatnonzero(twins != pages), _PIECE):
+            other = piece[~_equal(*(read_rows(self._later, each[piece], PAGE) for each in (pages, twins)))]
+            twins[other] = pages[other]
+        return twins
+
+    def _find_origins(self, new: Numbers) -> Numbers:
+        """For each, the vanished page that shares the most sectors with it, or -1. No two get the same."""
+        slots, first = np.unique(self._before.slots, return_index=True)
+        gone, origins = np.sort(first[~np.isin(slots, self.table.slots)]), np.full(len(new), -1)
+        if not (len(gone) and len(new)):
+            return origins
+        theirs, ours = _read_sector_fingerprints(self._earlier, gone), _read_sector_fingerprints(self._later, new)
+        shared = np.flatnonzero(((places := _Index(theirs).find(ours)) >= 0) & (ours != 0))  # Zeros say nothing.
+        pairs, counts = np.unique(shared // _PER_PAGE * len(gone) + places[shared] // _PER_PAGE, return_counts=True)
+        pairs = pairs[np.argsort(-counts, kind="stable")]
+        for side in (np.floor_divide, np.remainder):
+            pairs = pairs[np.sort(np.unique(side(pairs, len(gone)), return_index=True)[1])]
+        origins[pairs // len(gone)] = gone[pairs % len(gone)]
+        return origins
 
 
-def _deltas(pages: int, table: PageTable, before: PageTable, new: Numbers) -> Iterator[Delta]:
-    """The new pages, and zeros for the slots that have fallen free, so that no map holds on to what they had."""
-    emptied = np.setdiff1d(before.slots, table.slots)
-    slots, sources = np.concatenate((table.slots[new], emptied)), np.concatenate((new, np.full(len(emptied), -1)))
-    for layer in batches(np.argsort(slots), _LAYER):
-        rows, filled = np.zeros((len(layer), PAGE), np.uint8), sources[layer] >= 0
-        rows[filled] = read_rows(pages, sources[layer][filled], PAGE)
-        yield Delta((slots[layer][:, None] * _PER_PAGE + np.arange(_PER_PAGE)).reshape(-1), rows.reshape(-1, SECTOR))
+def _read_sector_fingerprints(file: int, pages: Numbers) -> Fingerprints:
+    return np.concatenate([_sector_fingerprints(read_rows(file, each, PAGE)) for each in batches(pages, _PIECE)], None)

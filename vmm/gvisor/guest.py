@@ -178,7 +178,7 @@ class GvisorGuest:
 
     def _make_folder(self) -> None:
         (self._folder / _PARENT).mkdir(parents=True)
-        self._resources.push_async_callback(in_thread, shutil.rmtree, self._folder)
+        self._resources.push_async_callback(in_thread, lambda: shutil.rmtree(self._folder))
 
     async def _create(self) -> None:
         config, cgroup = self.machine_config, self._host.cgroup.child()

@@ -157,7 +157,8 @@ class Images:
 
     async def link_checkpoint(self, manifest: Manifest, target: Path) -> PageTable:
         key = manifest.boot, manifest.memory.size
-        slots = self._slot_files[key] = self._slot_files.pop(key, None) or SlotFile(self._home, manifest.memory.size)
+        slots = self._slot_files.pop(key) if key in self._slot_files else SlotFile(self._home, manifest.memory.size)
+        self._slot_files[key] = slots
         self._slot_files = dict(list(self._slot_files.items())[-self._most :])
         return await self.checkpoints.link(manifest.state, target, partial(slots.load, self._volumes, manifest))
 

@@ -85,10 +85,9 @@ class GvisorRuntime:
         self.prepare_for(like.manifest, ())
 
     def prepare_for(self, manifest: Manifest, hot: Collection[Guest]) -> list[Guest]:
-        if self._host.volumes.store.space.room() > 0 and not incompatibility(
-            self.compatibilities, manifest.compatibility
-        ):
-            waiting = self.spares[kind] = self.spares.pop(kind := _kind(manifest), [])
+        kind, refusal = _kind(manifest), incompatibility(self.compatibilities, manifest.compatibility)
+        if not refusal and self._host.volumes.store.space.room() > 0:
+            waiting = self.spares[kind] = self.spares.pop(kind, [])
             waiting += (self._background.start(self._start(kind), True) for _ in range(self._per_kind - len(waiting)))
             for oldest in list(self.spares)[: -self._max_kinds]:
                 self._discard(self.spares.pop(oldest))

@@ -1,5 +1,5 @@
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 10
+PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations 10
 
 .PHONY: setup test-setup demo test test-slow soak lint surface bench
 
@@ -15,10 +15,10 @@ demo: setup
 	@$(BIN)/treesearch demo
 
 test: test-setup
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --numprocesses 2 -m "not slow"
 
 test-slow: test-setup
-	$(PYTEST) -m slow
+	$(PYTEST) --numprocesses 3 -m slow
 
 soak: setup
 	SOAK_KILLS=$${SOAK_KILLS:-200} $(BIN)/pytest -s tests/reliability/test_kills.py

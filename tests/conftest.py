@@ -1,8 +1,10 @@
 import os
+import sys
 
 import pytest
 
 import treesearch
+from tests import scheduling
 from tests.servers import RUNTIME, Server
 from tests.storage.helpers import ublk_obstacle
 
@@ -42,6 +44,19 @@ def pytest_runtest_setup(item):
         pytest.skip(f"see the row {marker.args[0]!r} in docs/runtimes.md")
 
 
-def pytest_collection_modifyitems(items):
-    """The longest files go first, so that neither worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_nested.py", "test_code.py", "test_kills.py"))
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the compiled tests even under PYTHONDONTWRITEBYTECODE, since some tests start pytest again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "dont_write_bytecode", False)
+        return (yield)
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        scheduling.arrange(items)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    return scheduling.Scheduler(config, log) if config.getoption("dist") == "loadgroup" else None

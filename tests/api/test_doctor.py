@@ -140,6 +140,7 @@ def test_a_checkpoint_that_captures_nothing_is_found(client, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.waits
 def test_a_fork_whose_clock_ran_while_its_node_was_idle_is_found(client, monkeypatch):
     """The node's first fork comes from a VM that ran on, as a paused one's clock may. Its date is wrong too."""
     warm, expand, running = Node.warm, Node.expand, []

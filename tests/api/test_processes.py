@@ -107,6 +107,7 @@ def test_clients_that_start_one_name_at_once_share_a_process(http):
 
 
 @pytest.mark.slow
+@pytest.mark.waits
 def test_output_waits_for_a_reader_that_is_behind(http, box):
     size = 24 << 20
     with started(http, f"head -c {size} /dev/zero; touch /all-written") as process:

@@ -16,7 +16,7 @@ from tests.cluster.machines import TIMEOUT, Machines
 from tests.servers import Server, wait_for_exit
 from tests.test_deploy import containers, environment, readme_secrets
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.waits]
 
 
 @pytest.fixture(scope="module")

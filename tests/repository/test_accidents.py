@@ -250,6 +250,7 @@ async def test_health_tells_of_a_full_disk_until_there_is_room(new_service, monk
         assert (await client.get("/health")).json() == {"status": "ok"}
 
 
+@pytest.mark.waits
 def test_a_server_works_stops_and_starts_while_s3_is_silent(s3, tmp_path):
     back = threading.Event()
 

@@ -100,6 +100,7 @@ def test_two_servers_never_lose_each_other_s_work(new_server, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.waits
 def test_an_outage_gives_a_typed_error_and_uploads_resume_after_a_crash(s3, line, new_server):
     settings, server = s3.settings() | {"s3_endpoint": line.endpoint, "hot_memory_mib": 0}, new_server("first")
     client = server.start(**settings)
@@ -129,6 +130,7 @@ def test_an_outage_gives_a_typed_error_and_uploads_resume_after_a_crash(s3, line
 
 
 @pytest.mark.slow
+@pytest.mark.waits
 def test_a_timeout_that_a_stalled_fetch_caused_is_a_fault_and_an_honest_one_is_not(s3, new_server):
     timeout = 4
 

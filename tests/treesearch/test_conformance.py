@@ -40,6 +40,7 @@ def test_the_five_verbs_keep_memory_and_disk_through_a_restart(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.waits
 def test_hot_warmed_and_cold_forks_have_as_long_to_go(client, tree):
     now = "read now _ < /proc/uptime; echo $now"
     start = f"mkfifo /over; exec 3<>/over; {now}; (sleep 20; echo >&3) > /dev/null 2>&1 & {now}"

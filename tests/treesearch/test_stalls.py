@@ -25,7 +25,7 @@ from treesearch.worker import stall_watch
 from vmm import process
 from vmm.instance import Instance
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.waits]
 
 ENDLESS = "dd if=/dev/vda of=/dev/null count=1 iflag=direct; sleep 600"
 

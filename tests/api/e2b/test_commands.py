@@ -276,6 +276,7 @@ def test_an_open_stream_does_not_hold_up_a_restart(server, use_server):
 
 
 @pytest.mark.slow
+@pytest.mark.waits
 def test_a_reader_that_stalls_holds_the_command_up_and_loses_nothing(client, shared_sandbox, commands):
     flood = {"cmd": "sh", "args": ["-c", "head -c 20000000 /dev/zero; touch /tmp/flooded"]}
     with start(client, shared_sandbox, {"process": flood}) as reply:

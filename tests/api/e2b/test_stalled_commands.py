@@ -8,6 +8,7 @@ from e2b import Sandbox
 
 
 @pytest.mark.slow
+@pytest.mark.waits
 def test_a_command_that_a_stall_outlasts_fails_and_is_not_recorded_as_timed_out(server, use_server):
     use_server(client := server.start())
     with Sandbox.create("base", timeout=3600) as box:

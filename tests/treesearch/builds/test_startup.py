@@ -55,6 +55,7 @@ def test_an_entrypoint_that_fails_fails_the_build(build):
     ],
     ids=["slow and long", "server", "loop", "daemon"],
 )
+@pytest.mark.waits
 def test_entrypoints_of_other_habits(build, script, outcome):
     root = scripted(build, script)
     assert outcome in build.log[-2]

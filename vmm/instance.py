@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from envd.client import EnvdClient
@@ -20,6 +21,7 @@ from vmm.manifest import Manifest
 from vmm.memory.delta import PrivatePages
 from vmm.memory.image import MemoryImage
 from vmm.memory.reclaim import Reclaimer
+from vmm.memory.zeroing import zeroes_freed_pages
 from vmm.network.policy import NetworkOff, Policy
 from vmm.process import with_console
 from vmm.runtime import NOT_WORTH_KEEPING, CapturedState, HostResources
@@ -124,7 +126,8 @@ class Instance:
             boot=uuid.uuid4().hex,
             balloon=monitor.gives_balloon,
         )
-        self._attach(await monitor.boot(launch, files))
+        zeroing = zeroes_freed_pages(monitor.compatibility.monitor, launch.machine_config.memory_mib)
+        self._attach(await monitor.boot(replace(launch, zero_freed_pages=zeroing), files))
         self.machine.set_idle(False)
         self.envd.handshake(_BOOT_TIMEOUT)
 

@@ -74,6 +74,8 @@ class LaunchConfig:
     """Puts the monitor's process under the host's limits. Blocks."""
     tun: int | None = None
     """/dev/net/tun, opened in `network`, which an ordinary user's server cannot enter."""
+    zero_freed_pages: bool = False
+    """For a first boot on QEMU. The kernel keeps to it in every descendant."""
 
 
 class Machine(Protocol):

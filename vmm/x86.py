@@ -21,9 +21,11 @@ FIRECRACKER_COMMAND_LINE_AT = 0x20000
 """Where in guest memory Firecracker leaves the kernel's command line."""
 
 
-def kernel_arguments(monitor: str, accelerator: str) -> str:
+def kernel_arguments(monitor: str, accelerator: str, zero_freed_pages: bool = False) -> str:
     # A panic reboots at once, and a reboot ends the monitor.
     arguments = "console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests"
+    if zero_freed_pages:
+        arguments += " init_on_free=1"
     if monitor == "firecracker":
         return f"{arguments} reboot=k pci=off i8042.noaux i8042.nomux i8042.dumbkbd"
     arguments += " reboot=t"

@@ -27,6 +27,7 @@ from vmm import bootimage, x86
 from vmm.compatibility import Compatibility
 from vmm.machine import BootFiles, MachineConfig, MachineError
 from vmm.manifest import Manifest
+from vmm.memory.zeroing import zeroes_freed_pages
 from vmm.pool import Pool
 from vmm.runtime import Guest
 
@@ -48,7 +49,8 @@ class _Cached(BaseModel):
 def version(files: BootFiles, disk: Path | MachineConfig, compatibility: Compatibility, warm_up: str = "") -> str:
     """Changes with anything that the snapshot is made from."""
     name, machine_config = (None, disk) if isinstance(disk, MachineConfig) else (disk.name, MachineConfig())
-    arguments = x86.kernel_arguments(compatibility.monitor, compatibility.accelerator)
+    zeroing = zeroes_freed_pages(compatibility.monitor, machine_config.memory_mib)
+    arguments = x86.kernel_arguments(compatibility.monitor, compatibility.accelerator, zeroing)
     parts = files.kernel.name, files.initramfs.name, arguments, name, compatibility, machine_config, warm_up + _WARM_UP
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
@@ -93,7 +95,7 @@ async def _boot(pool: Pool, pin: BlobPin, files: BootFiles, disk: Path | Machine
             if await _has_timer(guest):
                 await guest.processes.run(["/bin/sh", "-c", warm_up + _WARM_UP])
                 await settle(instance)
-                return (await instance.capture(pin)).manifest
+                return (await instance.capture(pin, may_be_last=True)).manifest
         finally:
             await pool.terminate(instance)
     raise MachineError(f"{_BOOTS} guests in a row booted without a timer; try again when the host is less busy")

@@ -8,7 +8,8 @@ from pathlib import Path
 from storage.concurrency import in_thread
 from storage.errors import BrokenBlob
 from storage.maps import Volume
-from storage.volumes import Volumes
+from storage.space import allocated
+from storage.volumes import Volumes, punch
 from vmm.machine import MachineConfig
 from vmm.manifest import Manifest
 
@@ -65,6 +66,8 @@ class MemoryImage:
         await in_thread(self._file.close)
 
     def _rebase(self, old: Volume, new: Volume) -> None:
+        if old.root is None and allocated(self.descriptor):  # On a tmpfs, a boot fills every hole that it touches.
+            punch(self.descriptor, 0, new.size)
         try:
             self._volumes.rebase(self.descriptor, old, new)
         except BrokenBlob:

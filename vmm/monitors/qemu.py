@@ -96,7 +96,7 @@ class QemuMachine(ProcessMachine):
                         child_ends.callback(os.close, copy)
                         await self._copy(name, file, copy)
                         command += [f"-{name}", f"/proc/self/fd/{copy}"]
-                    command += ["-append", x86.kernel_arguments("qemu", accelerator)]
+                    command += ["-append", x86.kernel_arguments("qemu", accelerator, self._launch.zero_freed_pages)]
                 else:
                     self._incoming, incoming_end = channel()
                     command += ["-incoming", f"fd:{incoming_end}"]

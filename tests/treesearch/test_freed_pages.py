@@ -1,0 +1,30 @@
+"""Memory that a step has used and freed is no part of its node."""
+
+import os
+
+import pytest
+
+from vmm.memory.zeroing import LARGEST_MIB, zeroes_freed_pages
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def root(client, tree):
+    if client.server()["monitor"] != "qemu":
+        pytest.skip("only QEMU's guests zero what they free")
+    return tree.root
+
+
+def test_a_process_that_has_ended_leaves_only_the_kernels_records_of_its_pages(root):
+    [child] = root.expand(["python3 -c 'print(len(b\"x\" * (200 << 20)))'"])
+    assert child.observation.stdout == f"{200 * MIB}\n"
+    assert child.size.memory < 5 * MIB  # The kernel has 64 bytes for each page, which makes 3.1 MiB.
+
+
+def test_a_guest_that_the_host_could_not_hold_whole_is_not_made_to_touch_all_its_memory(monkeypatch):
+    monkeypatch.setattr(os, "sysconf", lambda _: (64 << 30) // 4096)
+    assert zeroes_freed_pages("qemu", LARGEST_MIB) and not zeroes_freed_pages("qemu", LARGEST_MIB + 1)
+    assert not zeroes_freed_pages("firecracker", 512)
+    monkeypatch.setattr(os, "sysconf", lambda _: (2 << 30) // 4096)
+    assert zeroes_freed_pages("qemu", 1024) and not zeroes_freed_pages("qemu", 2048)

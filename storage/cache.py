@@ -17,10 +17,10 @@ import numpy as np
 
 from storage.formats.byte_source import ByteSource, File, require_range
 from storage.sectors import spans
+from storage.space import on_disk
 from storage.stalls import fetching
 
 _PIECE = 256 << 10
-_BLOCK = 4096
 _EVICT_DOWN_TO = 0.9
 _TOTALS = struct.Struct("<qq")
 
@@ -56,12 +56,19 @@ class BlobCache:
 
     def adopt(self, file: Path, target: Path) -> None:
         with self.totals() as totals:
-            size = _room(file.stat().st_size)
+            size = on_disk(file.stat().st_size)
             target.parent.mkdir(exist_ok=True)
             file.rename(target)
             totals.used += size
             if self.limit and totals.used > self.limit:
                 totals.used = self._evict(self.limit)
+
+    def swap(self, file: Path, target: Path) -> None:
+        """Let a smaller file replace one, unless that has been evicted."""
+        with self.totals() as totals, suppress(FileNotFoundError):
+            saved = on_disk(target.stat().st_size) - on_disk(file.stat().st_size)
+            file.rename(target)
+            totals.used -= saved
 
     def shrink(self, by: int) -> None:
         with self.totals() as totals:
@@ -95,7 +102,7 @@ class BlobCache:
             for name in names:
                 with suppress(FileNotFoundError):
                     found = (path := Path(folder, name)).stat()
-                    yield found.st_mtime_ns, _room(found.st_size), path
+                    yield found.st_mtime_ns, on_disk(found.st_size), path
 
     def _evict(self, limit: int | None) -> int:
         files = sorted(self._files())
@@ -167,7 +174,3 @@ def staged_in(folder: Path) -> Iterator[Path]:
         yield staged
     finally:
         staged.unlink(missing_ok=True)
-
-
-def _room(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK

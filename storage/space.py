@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+BLOCK = 4096
 MODEST = 16 << 20
 """Work that takes no more than this is never the one to stop."""
 HEADROOM = 64 << 20
@@ -37,6 +38,11 @@ class DiskSpace:
 def allocated(file: Path | int) -> int:
     """What a sparse file takes."""
     return os.stat(file).st_blocks * 512
+
+
+def on_disk(size: int) -> int:
+    """What a file of that size takes."""
+    return -(-size // BLOCK) * BLOCK
 
 
 def is_disk_full(error: Exception) -> bool:

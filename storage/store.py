@@ -6,14 +6,16 @@ import os
 import shutil
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from storage.cache import staged_in
 from storage.errors import BrokenBlob
+from storage.formats.byte_source import File
 from storage.formats.lsmt import Parts
-from storage.remote.reader import BlobReader
+from storage.remote.reader import BlobReader, plain_size
 from storage.remote.sources import BlobSource, Replica
 from storage.space import HEADROOM, DiskSpace
 
@@ -24,6 +26,8 @@ class Store(BlobReader):
     def __init__(self, root: Path, sources: Sequence[BlobSource] = (), cache_limit: int | None = None) -> None:
         super().__init__(root, sources, cache_limit)
         self.space = DiskSpace(root, shrink_cache=self.cache.shrink)
+        self.on_put: Callable[[str], None] = lambda digest: None
+        """Told of each blob that has been written, in the writer's thread."""
         self._lock = threading.Lock()
         self._pinned: Counter[str] = Counter()
         self._protected: set[str] | None = None
@@ -50,6 +54,34 @@ class Store(BlobReader):
         with self._lock:
             return set(self._pinned)
 
+    def is_pinned(self, digest: str) -> bool:
+        return digest in self._pinned
+
+    def files(self) -> set[str]:
+        """The names of the whole blobs on this host, and of the layers that answer for repacked ones."""
+        return {*os.listdir(self._blobs), *self.cache.digests()}
+
+    def file(self, name: str) -> Path | None:
+        """Where that one is now, unless it is a link."""
+        places = self.path(name), self.cache.whole(name)
+        return next((path for path in places if path.is_file() and not path.is_symlink()), None)
+
+    def swap(self, name: str, smaller: BinaryIO, used_ns: int) -> None:
+        """Put another form of the same contents in the place of a file, if that is still here.
+
+        The folder needs no sync, since a crash may leave either. The file keeps its time, which the cache evicts by.
+        """
+        with staged_in(self.staging) as staged:
+            with staged.open("wb") as file:
+                shutil.copyfileobj(smaller, file)
+            os.utime(staged, ns=(used_ns, used_ns))
+            sync(staged)
+            with self._lock:
+                if (path := self.file(name)) == self.path(name):
+                    staged.rename(path)
+                elif path:
+                    self.cache.swap(staged, path)
+
     def mark_evictable(self, digest: str, elsewhere: set[str]) -> None:
         """Let a blob be evicted from now on, if the contents that a source has of it cover what is here."""
         with self._lock, suppress(FileNotFoundError):
@@ -70,7 +102,7 @@ class Store(BlobReader):
             with BlobPin(self) as pin:
                 pin.put(replica.verified())
 
-        if not self.size(digest):
+        if not self.local_replica(digest):
             return self.use(digest, lambda replica: None)
         try:
             self.verify(digest)
@@ -121,8 +153,8 @@ class Store(BlobReader):
     def _replace(self, digest: str, new: Path | None) -> int:
         """Put `new` or nothing under a name, and return the size of what was there."""
         path = self.path(digest)
-        size = path.stat().st_size if path.exists() else 0
         repacked = path.resolve() if path.is_symlink() else None
+        size = plain_size(File(path), (repacked or path).name) if path.exists() else 0
         if new:
             new.rename(path)
         else:
@@ -152,7 +184,9 @@ class BlobPin:
                         self.store.space.require(self.new_bytes + file.tell() + size, HEADROOM + size)
                     hasher.update(part)
                     file.write(part)
-            return self._publish(staged, hasher.hexdigest())
+            digest = self._publish(staged, hasher.hexdigest())
+        self.store.on_put(digest)
+        return digest
 
     def link(self, file: Path, digest: str) -> None:
         """Add a file whose digest is known, sharing its bytes where the file system allows."""
@@ -207,7 +241,7 @@ class BlobPin:
     def _publish(self, staged: Path, digest: str) -> str:
         """Replaces any blob of that name, which repairs a damaged one and makes a repacked one whole."""
         sync(staged)
-        store, size = self.store, staged.stat().st_size
+        store, size = self.store, plain_size(File(staged), digest)
         with store._lock:
             self._pin(digest)
             if replaced := store._replace(digest, staged):

@@ -7,11 +7,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 
 import treesearch
 from storage import linux
+from storage.formats.byte_source import File
+from storage.remote.reader import plain_size
 from vmm.process import tethered
 
 COMMAND = str(Path(sys.executable).with_name("treesearch"))
@@ -54,7 +57,17 @@ class Server:
         return {path.name: path for path in (self.data_dir / "store" / "blobs").iterdir()}
 
     def stored_bytes(self):
+        """What its files hold, before compression."""
+        return sum(plain_size(File(path), name) for name, path in self.blobs().items() if not path.is_symlink())
+
+    def disk_bytes(self):
+        """What they take after it."""
+        self.wait_for_compression()
         return sum(path.stat().st_size for path in self.blobs().values() if not path.is_symlink())
+
+    def wait_for_compression(self):
+        if self.process and self.process.poll() is None:
+            wait_for_compression(self.data_dir)
 
     def processes(self):
         """Its monitors and its disk server, by process id, whether or not it still lives."""
@@ -75,6 +88,14 @@ class Server:
         if self.process and self.process.poll() is None:
             self.stop()
         shutil.rmtree(self.data_dir, ignore_errors=True)
+
+
+def wait_for_compression(data_dir):
+    """Until the server that is using it has compressed all that it will."""
+    deadline = time.monotonic() + 300
+    while waiting := os.listdir(Path(data_dir, "store/to-compress")):
+        assert time.monotonic() < deadline, f"{waiting} were never compressed"
+        time.sleep(0.02)
 
 
 def open_process(pid):

@@ -86,9 +86,11 @@ class Collector:
                 await (self._delete(tree) if whole else self.drop(tree, chosen, purge=True))
 
     async def collect(self) -> int:
-        """Free what nothing needs, here and in the repository."""
+        """Free what nothing needs, here and in the repository, and compress the rest."""
         await self._free_images(everything=True)
-        return await self.collect_here() + (await self._replicator.collect() if self._replicator else 0)
+        freed = await self.collect_here()
+        await self._worker.blobs.compress()
+        return freed + (await self._replicator.collect() if self._replicator else 0)
 
     async def collect_here(self) -> int:
         """Look at every blob, for what a crash or a removed template left behind."""

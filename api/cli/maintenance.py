@@ -35,7 +35,7 @@ def check(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> 
 
 @commands.command()
 def gc(data_dir: DataDir = None, url: Url = None, api_key: ApiKey = None) -> None:
-    """Free every blob that nothing needs, and the memory images that no guest is using."""
+    """Free every blob that nothing needs and the memory images that no guest is using, and compress older blobs."""
 
     def served(client: Client) -> tuple[int, int]:
         images = image_bytes(client)

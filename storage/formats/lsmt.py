@@ -11,7 +11,7 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from storage.errors import BadFormat
 from storage.formats.byte_source import ByteSource, untar
-from storage.formats.zfile import decompressed
+from storage.formats.zfile import ZSTD_BLOCK, ZFile, decompressed
 from storage.sectors import BATCH, SECTOR, Delta, Numbers, Rows, nonzero, spans
 
 Parts = list[bytes | memoryview]
@@ -104,6 +104,10 @@ class Layer:
         if self.hashed and trailer != _trailer(header, tables, index_at, entries, size):
             raise BadFormat("has a damaged index")
         self._hashes = tables[entries * _ENTRY_SIZE :]
+        self._first, self._chunk = _FIRST_DATA, _CHUNK
+        if isinstance(plain, ZFile) and plain.named and plain.checked:
+            # It was verified as it was compressed, and each block has a CRC. So a read takes only the blocks it needs.
+            self._first, self._chunk, self._hashes = 0, ZSTD_BLOCK, b""
         self._load_index(np.frombuffer(tables, "<u8", 2 * entries).reshape(-1, 2))
 
     def _load_index(self, words: np.ndarray) -> None:
@@ -126,11 +130,11 @@ class Layer:
             raise BadFormat("lacks sectors that a map expects in it")
         entry = np.searchsorted(self.ends, sectors, "right")
         stored = ~self.zeroed[entry]
-        positions = (self._positions[entry] + sectors - self.starts[entry] - _FIRST_DATA)[stored]
-        chunk, within = np.divmod(positions, _CHUNK // SECTOR)
+        positions = (self._positions[entry] + sectors - self.starts[entry] - self._first)[stored]
+        chunk, within = np.divmod(positions, self._chunk // SECTOR)
         chunks, rank = np.unique(chunk, return_inverse=True)
         found = b"".join(self._chunks(start, at.stop - at.start) for start, at in spans(chunks))
-        rows: Rows = np.frombuffer(found, np.uint8).reshape(-1, SECTOR)[rank * (_CHUNK // SECTOR) + within]
+        rows: Rows = np.frombuffer(found, np.uint8).reshape(-1, SECTOR)[rank * (self._chunk // SECTOR) + within]
         if len(rows) == len(sectors):
             return rows
         data = np.zeros((len(sectors), SECTOR), np.uint8)
@@ -139,9 +143,10 @@ class Layer:
 
     def _chunks(self, first: int, count: int) -> bytes:
         """Checked at every read, not only the first: the hash costs less than the read does."""
-        length = min(count * _CHUNK, self.data_size // SECTOR * SECTOR - first * _CHUNK)
-        data = self.plain.read(_HEAD_SIZE + first * _CHUNK, length)
-        if self.hashed:
+        start = self._first * SECTOR + first * self._chunk
+        length = min(count * self._chunk, self.index_at // SECTOR * SECTOR - start)
+        data = self.plain.read(start, length)
+        if self._hashes:
             view = memoryview(data)
             hashes = b"".join(xxh3_128_digest(view[at : at + _CHUNK]) for at in range(0, length, _CHUNK))
             if hashes != self._hashes[first * _HASH_SIZE : (first + count) * _HASH_SIZE]:

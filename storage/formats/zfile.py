@@ -1,12 +1,17 @@
-"""ZFile, overlaybd's seekable compression: independent blocks, then a table of their lengths."""
+"""ZFile, overlaybd's seekable compression: independent blocks, then a table of their lengths.
+
+A blob that the store has compressed is *named*: spare bytes of its header hold the SHA-256 of its plain form. No file
+can hold its own hash, so it is never mistaken for a third-party layer, which goes by the hash of its ZFile.
+"""
 
 import struct
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import BinaryIO
 
 import google_crc32c
 import lz4.block
-import numpy as np
 import zstandard
 
 from storage.errors import BadFormat
@@ -19,8 +24,20 @@ _HEADER, _DATA_FILE, _SEALED, _FINAL_HEADER, _DIGESTS = (1 << bit for bit in ran
 _LZ4, _ZSTD = 1, 2
 _BLOCK_SEED = 100007
 _STRUCT_SIZE = 96
-_BLOCK = 32768
+_LZ4_BLOCK = 32768
 """The largest that overlaybd's own reader copes with when a block does not compress."""
+ZSTD_BLOCK = 16384
+"""A small read decompresses a whole block. Twice this saves 2% more, and a quarter of it slows long reads."""
+_NAME_AT = 256
+_NAMED = b"treesearch/1 sha256:"
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.zstd = zstandard.ZstdDecompressor()
+
+
+_per_thread = _PerThread()
 
 
 def crc(data: bytes, seed: int = 0) -> int:
@@ -32,10 +49,12 @@ class ZFile:
     """The plain bytes inside a ZFile."""
 
     def __init__(self, source: ByteSource) -> None:
+        import numpy as np  # The compressing process only writes, and this would be most of its start.
+
         head = source.read(0, _HEAD_SIZE)
-        digest, flags = _HEAD.unpack_from(head)[2:4]
+        flags = _HEAD.unpack_from(head)[3]
         # Old writers left garbage in the other flags and in the checksum fields, so test single bits.
-        if flags & _DIGESTS and digest != crc(head[:28] + bytes(4) + head[32:]):
+        if flags & _DIGESTS and head != _with_digest(head):
             raise BadFormat("has a damaged ZFile header")
         if not flags & _FINAL_HEADER:
             head = source.read(source.size - _HEAD_SIZE, _HEAD_SIZE)
@@ -50,6 +69,11 @@ class ZFile:
         self.size: int = size
         self.blocks: int = count
         self.checked = bool(checked)
+        self.named = head.startswith(_NAMED, _NAME_AT)
+        if self.named:  # We need no trailer, but a damaged one would otherwise pass every check.
+            trailer = source.read(table_at + len(table), _HEAD_SIZE)
+            if trailer != _with_digest(trailer):
+                raise BadFormat("has a damaged ZFile trailer")
         self._source, self._block, self._codec = source, block, codec
         self._offsets = np.cumsum(np.concatenate(([_HEAD_SIZE + skip], np.frombuffer(table, "<u4"))), dtype=np.int64)
 
@@ -73,8 +97,10 @@ class ZFile:
         try:
             if self._codec == _LZ4:
                 plain: bytes = lz4.block.decompress(stored, uncompressed_size=size)
-            else:  # A stream, because one call would trust the size that the frame claims.
-                plain = zstandard.ZstdDecompressor().stream_reader(stored).read(size + 1)
+            elif zstandard.frame_content_size(stored) > size:  # `decompress` would allocate whatever it claims.
+                plain = b""
+            else:
+                plain = _per_thread.zstd.decompress(stored, size)
         except (lz4.block.LZ4BlockError, zstandard.ZstdError) as error:
             raise BadFormat(f"does not decompress in ZFile block {number}") from error
         if len(plain) != size:
@@ -82,25 +108,41 @@ class ZFile:
         return plain
 
 
+def is_zfile(head: bytes) -> bool:
+    return head.startswith(_MAGIC)
+
+
+def plain_size(head: bytes, name: str) -> int | None:
+    """The size of the blob `name`, if this is the header of its compressed form."""
+    if is_zfile(head) and head.startswith(_NAMED + name.encode(), _NAME_AT) and head == _with_digest(head):
+        return int(_HEAD.unpack_from(head)[6])
+    return None
+
+
 def decompressed(source: ByteSource) -> ByteSource:
     """What a ZFile holds, or `source` itself if it is not one."""
-    return ZFile(source) if source.read(0, len(_MAGIC)) == _MAGIC else source
+    return ZFile(source) if is_zfile(source.read(0, len(_MAGIC))) else source
 
 
-def write(file: BinaryIO, plain: Iterable[bytes]) -> int:
-    """Fill an empty file with a ZFile of those bytes, and return its size."""
+def write(file: BinaryIO, plain: Iterable[bytes], zstd_level: int | None = None, name: str = "") -> int:
+    """Fill an empty file with a ZFile of those bytes, and return its size. Without a level of zstd it uses LZ4."""
+    compress: Callable[[bytes], bytes]
+    if zstd_level:
+        codec, block_size, compress = _ZSTD, ZSTD_BLOCK, zstandard.ZstdCompressor(zstd_level).compress
+    else:
+        codec, block_size, compress = _LZ4, _LZ4_BLOCK, partial(lz4.block.compress, store_size=False)
     file.seek(_HEAD_SIZE)
     lengths, size = [], 0
-    for block in _blocks(plain):
-        stored = lz4.block.compress(block, store_size=False)
+    for block in _blocks(plain, block_size):
+        stored = compress(block)
         lengths.append(file.write(stored + crc(stored, _BLOCK_SEED).to_bytes(4, "little")))
         size += len(block)
-    table, table_at = np.array(lengths, "<u4").tobytes(), file.tell()
+    table, table_at = struct.pack(f"<{len(lengths)}I", *lengths), file.tell()
 
     def head(flags: int) -> bytes:
-        fields = flags | _DATA_FILE | _DIGESTS, table_at, len(lengths), size, crc(table), _BLOCK, _LZ4, 0, True
-        blank = _HEAD.pack(_MAGIC, _STRUCT_SIZE, 0, *fields).ljust(_HEAD_SIZE, b"\0")
-        return blank[:28] + crc(blank).to_bytes(4, "little") + blank[32:]
+        fields = flags | _DATA_FILE | _DIGESTS, table_at, len(lengths), size, crc(table), block_size, codec, 0, True
+        known = _HEAD.pack(_MAGIC, _STRUCT_SIZE, 0, *fields).ljust(_NAME_AT, b"\0")
+        return _with_digest((known + (_NAMED + name.encode() if name else b"")).ljust(_HEAD_SIZE, b"\0"))
 
     file.write(table + head(_SEALED))
     end = file.tell()
@@ -109,12 +151,16 @@ def write(file: BinaryIO, plain: Iterable[bytes]) -> int:
     return end
 
 
-def _blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+def _with_digest(head: bytes) -> bytes:
+    return head[:28] + crc(head[:28] + bytes(4) + head[32:]).to_bytes(4, "little") + head[32:]
+
+
+def _blocks(pieces: Iterable[bytes], size: int) -> Iterator[bytes]:
     rest = b""
     for piece in pieces:
         data = rest + piece
-        whole = len(data) - len(data) % _BLOCK
-        yield from (data[at : at + _BLOCK] for at in range(0, whole, _BLOCK))
+        whole = len(data) - len(data) % size
+        yield from (data[at : at + size] for at in range(0, whole, size))
         rest = data[whole:]
     if rest:
         yield rest

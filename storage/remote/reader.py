@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from storage.cache import BlobCache, CachedFile, CachedRanges, MeteredSource
 from storage.errors import BadFormat, BrokenBlob, StorageError, Unavailable
+from storage.formats import zfile
 from storage.formats.byte_source import File, InMemory
 from storage.formats.lsmt import Layer
 from storage.remote.sources import BlobSource, Registries, Replica
@@ -23,6 +24,8 @@ T = TypeVar("T")
 _OPEN_LAYERS = 2048
 _FETCHES_AT_ONCE = 8
 _ONE_REQUEST_UP_TO = 40 << 20
+_LOOKS = 4
+"""A file may go while it is read: when it is compressed, repacked, stored again or moved to the cache."""
 
 
 class BlobReader:
@@ -40,8 +43,8 @@ class BlobReader:
         return self._blobs / digest
 
     def size(self, digest: str) -> int:
-        """Of its whole copy on this host, or 0."""
-        return next((replica.stored.size for replica in self._local(digest)), 0)
+        """Of its whole copy on this host, before compression, or 0."""
+        return next((plain_size(file, content) for content, file in self._files(digest)), 0)
 
     def local_replica(self, digest: str) -> Replica | None:
         """Its whole copy on this host, unchecked."""
@@ -98,6 +101,13 @@ class BlobReader:
                 failures.append(error)
         raise _worst(digest, failures)
 
+    def use_local(self, digest: str, use: Callable[[Replica], T]) -> T:
+        """Like `use`, with only the first copy on this host. Raises `FileNotFoundError` if there is none."""
+        for replica in self._local(digest):
+            with suppress(FileNotFoundError):
+                return use(replica)
+        raise FileNotFoundError(digest)
+
     def prefetch(self, digests: Iterable[str]) -> None:
         """Bring whole blobs into the cache, side by side. Damage is left for the reads that follow to report."""
 
@@ -117,25 +127,28 @@ class BlobReader:
     def verify(self, digest: str) -> None:
         """Hash the copy on this host."""
         try:
-            for _ in next(self._local(digest)).verified():
-                pass
-        except (StopIteration, FileNotFoundError) as error:
+            self.use_local(digest, lambda replica: sum(map(len, replica.verified())))
+        except FileNotFoundError as error:
             raise _worst(digest, []) from error
         except BadFormat as error:
             raise BrokenBlob(digest, str(error)) from error
 
     def _local(self, digest: str) -> Iterator[Replica]:
-        """In the order that a blob moves in, so that one on the move is not missed."""
+        for _ in range(_LOOKS):
+            for content, file in self._files(digest):
+                yield Replica(content, file, wrapped=zfile.plain_size(file.head, content) is not None)
+
+    def _files(self, digest: str) -> Iterator[tuple[str, File]]:
+        """With their contents' hashes. In the order that a blob moves in, so that one on the move is not missed."""
         path = self.path(digest)
         with suppress(FileNotFoundError):
             content = os.readlink(path) if path.is_symlink() else digest
-            yield Replica(content, File(self.path(content)))
+            yield content, File(self.path(content))
         with suppress(FileNotFoundError):
-            yield Replica(digest, CachedFile(self.cache.whole(digest)))
+            yield digest, CachedFile(self.cache.whole(digest))
 
     def _replicas(self, digest: str, by_range: bool, failures: list[StorageError]) -> Iterator[Replica]:
-        for _ in range(2):  # A repack may take a file away between the look at its link and the read.
-            yield from self._local(digest)
+        yield from self._local(digest)
         for source in (*self.sources, self._registries):
             try:
                 with fetching():
@@ -157,6 +170,11 @@ class BlobReader:
     def _forget(self, digest: str) -> None:
         with self._layers_lock:
             self._layers.pop(digest, None)
+
+
+def plain_size(file: File, content: str) -> int:
+    """What a blob's file counts for, which compression does not change."""
+    return zfile.plain_size(file.head, content) or file.size
 
 
 def _worst(digest: str, failures: list[StorageError]) -> StorageError:

@@ -1,6 +1,5 @@
 """Where a blob that is not on this host can be read: a registry, or another host's store. It all blocks."""
 
-import hashlib
 import hmac
 import json
 import secrets
@@ -13,12 +12,10 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, Protocol
 
-from storage.errors import BadFormat, Unavailable
-from storage.formats.byte_source import ByteSource
+from storage.errors import Unavailable
+from storage.formats.byte_source import ByteSource, verified
 from storage.formats.zfile import ZFile
 from storage.oci.errors import ImageError
-
-_AT_ONCE = 4 << 20
 
 PeerCall = Callable[..., Any]
 """`ask("find", digest, everyone)` lists each host that has a blob, with its copy's hash and size.
@@ -40,13 +37,7 @@ class Replica:
         return ZFile(self.stored) if self.wrapped else self.stored
 
     def verified(self) -> Iterator[bytes]:
-        """Its plain form, in pieces. Trust none of them until the last has come without an error."""
-        plain, hasher = self.plain(), hashlib.sha256()
-        for at in range(0, plain.size, _AT_ONCE):
-            hasher.update(piece := plain.read(at, min(_AT_ONCE, plain.size - at)))
-            yield piece
-        if hasher.hexdigest() != self.content:
-            raise BadFormat("is damaged: its contents do not match its name")
+        return verified(self.plain(), self.content)
 
 
 class BlobSource(Protocol):

@@ -13,6 +13,8 @@ from storage.formats.byte_source import require_range
 from storage.remote.sources import Replica
 from storage.repository.contract import ObjectInfo, Repository
 
+_ZSTD_UP_TO = 2 << 20
+
 
 @dataclass(frozen=True)
 class _Object:
@@ -43,8 +45,10 @@ class RepositoryBlobs:
 
     def put(self, digest: str, replica: Replica, scratch: Path) -> int:
         """Returns the bytes sent. A copy that does not match its hash is not."""
+        # A step may be waiting, unless the blob has had time to be compressed. LZ4 takes half as long as zstd.
+        is_urgent = not replica.wrapped and replica.stored.size > _ZSTD_UP_TO
         with tempfile.TemporaryFile(dir=scratch) as file:
-            size = zfile.write(file, replica.verified())
+            size = zfile.write(file, replica.verified(), zstd_level=None if is_urgent else 1)
             file.seek(0)
             self.repository.put(_key(digest, replica.content), file)
         return size

@@ -11,7 +11,7 @@ import pytest
 
 import treesearch
 from api.config import load_settings
-from tests.servers import cli, keeps_hot_vms
+from tests.servers import cli, keeps_hot_vms, wait_for_compression
 from tests.witness import after, bump, seen_from, started
 from treesearch.lineage import Lineage
 
@@ -95,7 +95,8 @@ def test_a_full_disk_refuses_new_work_and_prune_makes_room(server):
     client = server.start(["unshare", "--mount", "sh", "-c", mount, server.data_dir], api_key="k", min_disk_mib=2)
     parent = started(client.tree().root)
     [large] = parent.expand(["head -c 8M /dev/urandom > /dev/shm/large"])
-    filler = f"/proc/{server.process.pid}/root{server.data_dir}/filler"
+    wait_for_compression(data_dir := f"/proc/{server.process.pid}/root{server.data_dir}")  # Or it would make room.
+    filler = f"{data_dir}/filler"
     assert b"No space" in subprocess.run(["dd", "if=/dev/zero", f"of={filler}", "bs=1M"], capture_output=True).stderr
     with pytest.raises(treesearch.NoSpace):
         parent.expand([bump(1)])

@@ -143,6 +143,7 @@ def test_df_adds_up_to_du_and_each_part_goes_as_it_says(server):
         return int(subprocess.check_output(["du", "-sB1", server.data_dir]).split()[0])
 
     def parts(usage=None):
+        server.wait_for_compression()
         return {part["name"]: part["bytes"] for part in (usage or run(client, "df"))["disk"]["parts"]}
 
     def fill(node, name):
@@ -168,7 +169,9 @@ def test_df_adds_up_to_du_and_each_part_goes_as_it_says(server):
     assert left["memory images"] <= full["memory images"] / 2 and left["unreferenced blobs"] > 4 * MIB
     assert "memory images" in on_a_terminal(client, "df")
 
-    assert run(client, "gc")["bytes_freed"] == pytest.approx(left["unreferenced blobs"], rel=0.01)
+    stored, on_disk = server.stored_bytes(), server.disk_bytes()
+    assert run(client, "gc")["bytes_freed"] == stored - server.stored_bytes()
+    assert on_disk - server.disk_bytes() == pytest.approx(left["unreferenced blobs"], rel=0.01)
     assert (parts()["unreferenced blobs"], parts()["templates"]) == (0, empty["templates"])
 
     fill(client.tree().root, "c")

@@ -16,7 +16,7 @@ import treesearch
 from tests import witness
 from tests.api.e2b.conftest import variables
 from tests.cluster.harness import ClusterHarness, descendants, until
-from tests.servers import Server, cli, keeps_hot_vms
+from tests.servers import Server, cli, keeps_hot_vms, wait_for_compression
 from treesearch.algorithms import Score, Search, beam
 
 pytestmark = pytest.mark.slow
@@ -286,6 +286,7 @@ def test_builds_archives_and_prunes_span_the_hosts(harness, client, tmp_path):
     noise = node.read("/noise")
 
     def stored():
+        wait_for_compression(harness.folder / "b/host")
         return sum(file.stat().st_size for file in (harness.folder / "b").glob("host/store/*/*") if file.is_file())
 
     before = stored()

@@ -137,6 +137,7 @@ class Soak:
                 assert box.run(LOOK_AT_DISK).stdout == after(*self.known[node])
         assert client.check().problems == []
         assert client.server()["running_vms"] == 0
+        self.server.wait_for_compression()
         assert not list((self.server.data_dir / "store" / "staging").iterdir())
 
     def require_nothing_running(self):

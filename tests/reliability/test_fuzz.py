@@ -58,8 +58,8 @@ def wrapped(data):
     return file.getvalue()[: 1536 + len(data)]
 
 
-def compressed(data):
-    zfile.write(file := io.BytesIO(), [data])
+def compressed(data, *how):
+    zfile.write(file := io.BytesIO(), [data], *how)
     return file.getvalue()
 
 
@@ -77,7 +77,12 @@ def read_layer(folder, data):
 
 
 @fuzzing
-@given(damaged(OURS, LSMT_PARTS) | damaged(compressed(OURS), ZFILE_PARTS) | damaged(wrapped(OURS), [0, 124, 512, 1024]))
+@given(
+    damaged(OURS, LSMT_PARTS)
+    | damaged(compressed(OURS), ZFILE_PARTS)
+    | damaged(compressed(OURS, 3, "0" * 64), ZFILE_PARTS)
+    | damaged(wrapped(OURS), [0, 124, 512, 1024])
+)
 def test_our_layers_read_right_or_not_at_all(tmp_path, data):
     read = read_layer(tmp_path, data)
     assert read is None or np.array_equal(read[0], DELTA.data)

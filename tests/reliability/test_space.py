@@ -29,6 +29,7 @@ def writes(mib, path="/file"):
 class SmallDisk:
     def __init__(self, folder):
         self.folder, self._filler = folder, folder / "filler"
+        self.server = Server(folder / "data")
 
     @property
     def free_mib(self):
@@ -37,6 +38,7 @@ class SmallDisk:
     @contextmanager
     def leaving(self, mib):
         """Someone else takes all the rest."""
+        self.server.wait_for_compression()  # Or it would make room.
         try:
             self.leave(mib)
             yield
@@ -65,7 +67,7 @@ def disk(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stored(disk):
-    with Server(disk.folder / "data") as server:
+    with disk.server as server:
         yield server
 
 

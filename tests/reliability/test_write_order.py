@@ -1,4 +1,4 @@
-"""Prune, collection and upload, with an error and then a crash at each of their steps in turn."""
+"""Prune, collection, compression and upload, with an error and then a crash at each of their steps in turn."""
 
 import errno
 import itertools
@@ -83,6 +83,29 @@ class Collection(Case):
         await service.collector.collect()
 
 
+class Compression(Case):
+    steps = frozenset({"fsync", "rename"})
+
+    async def prepare(self, service):
+        """Two layers, one of them repacked."""
+        self.root = (await plant(service)).root
+        pruned = await grow(service, self.root, 0, 1024, mask=1)
+        self.leaf = await grow(service, pruned, 0, 640, mask=1)
+        self.contents = {node: disk(service, node) for node in (self.root, self.leaf)}
+        await service.pruner.prune_node(pruned, PruneNode(subtree=False))
+
+    async def operate(self, service):
+        await service.context.worker.blobs.compress()
+
+    async def audit(self, service, folder):
+        assert self.standing(service) == self.contents.keys()
+
+    async def outcome(self, service, folder):
+        sizes = {path.name: path.stat().st_size for path in files(folder / "data/store/blobs") if not path.is_symlink()}
+        assert sum(size < service.context.worker.blobs.store.size(name) / 2 for name, size in sizes.items()) >= 2
+        return await super().outcome(service, folder), sizes
+
+
 class Upload(Case):
     shared, steps = True, frozenset({COMMIT, "fsync", "rename", "link", "unlink"})
 
@@ -150,7 +173,7 @@ def copy(folder, to):
 SLOW = [pytest.param(kind, marks=pytest.mark.slow) for kind in (FirstUpload, Upload, RepositoryCollection)]
 
 
-@pytest.mark.parametrize("kind", [Prune, Purge, Collection, *SLOW])
+@pytest.mark.parametrize("kind", [Prune, Purge, Collection, Compression, *SLOW])
 async def test_an_error_or_a_crash_at_any_step_loses_nothing_and_leaks_nothing(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(reserve, "_SIZE", 1)
     case, start, steps = kind(), tmp_path / "start", []

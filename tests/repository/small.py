@@ -24,9 +24,9 @@ BLANK = Manifest(
 )
 
 
-def _written(service, manifest, start, end):
+def _written(service, manifest, start, end, mask=255):
     volumes = service.context.worker.blobs.volumes
-    data = np.frombuffer(os.urandom((end - start) * SECTOR), np.uint8).reshape(-1, SECTOR)
+    data = np.frombuffer(os.urandom((end - start) * SECTOR), np.uint8).reshape(-1, SECTOR) & mask
     with BlobPin(volumes.store) as lease:
         disk, _ = volumes.write(lease, manifest.disk, [Delta(np.arange(start, end), data)])
         return manifest.model_copy(update={"disk": disk, "state": lease.put([os.urandom(99)])}), lease.digests
@@ -38,12 +38,12 @@ async def plant(service, name="work", project="default"):
     return await service.trees.open(project, OpenTree(name=name, template="small"))
 
 
-async def grow(service, parent, start=0, end=8):
-    """A child that has rewritten those sectors."""
+async def grow(service, parent, start=0, end=8, mask=255):
+    """A child that has rewritten those sectors, with bytes that are random in the bits of `mask`."""
     nodes = service.lineage.nodes
     async with service.lineage.writing():
         place = nodes.header(parent)
-        return nodes.add(place.tree, place, NewNode(*_written(service, nodes.manifest(parent), start, end)))
+        return nodes.add(place.tree, place, NewNode(*_written(service, nodes.manifest(parent), start, end, mask)))
 
 
 def disk(service, node):

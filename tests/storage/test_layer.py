@@ -1,12 +1,17 @@
 import hashlib
+import io
+import os
 import struct
 import tarfile
 from pathlib import Path
 
+import lz4.block
 import numpy as np
 import pytest
+import zstandard
 
 from storage.errors import BadFormat
+from storage.formats import zfile
 from storage.formats.byte_source import File
 from storage.formats.lsmt import Layer, encode
 from storage.formats.zfile import crc
@@ -15,7 +20,11 @@ from storage.sectors import SECTOR, Delta
 from storage.store import BlobPin
 from tests.storage.helpers import applied, random_delta
 
-VECTORS = Path(__file__).parents[3] / "shared" / "vectors"
+VECTORS = Path(os.environ.get("OVERLAYBD_VECTORS") or Path(__file__).parents[3] / "shared" / "vectors")
+needs_vectors = pytest.mark.skipif(
+    not (VECTORS.is_dir() or os.environ.get("OVERLAYBD_VECTORS")),
+    reason=f"NOT CHECKED against layers that overlaybd wrote: put them in {VECTORS}, or set OVERLAYBD_VECTORS",
+)
 
 
 def opened(tmp_path, data):
@@ -38,6 +47,32 @@ def read_by_the_book(data):
         if not zeroed:
             disk[offset * 512 : reached * 512] = data[place * 512 : (place + sectors) * 512]
     return disk
+
+
+def unzip_by_the_book(data):
+    """The same for a ZFile with checksums. Returns its plain bytes."""
+    for head, flags in (data[:512], (19, 27)), (data[-512:], (22,)):
+        assert head[:28] == b"ZFile\0\1\0tuji.yyf@Alibaba" + struct.pack("<I", 96)
+        assert struct.unpack_from("<Q", head, 32)[0] in flags
+    assert struct.unpack_from("<I", data, 28)[0] == crc(data[:28] + bytes(4) + data[32:512])
+    assert data[40:96] == data[-472:-416]
+    table_at, count, size, table_crc, block, codec, dictionary, skip, checked = struct.unpack_from(
+        "<QQQI4xIBxB5xIB", data, 40
+    )
+    assert block in (4096, 8192, 16384, 32768) and (count, dictionary, skip, checked) == (-(-size // block), 0, 0, 1)
+    assert table_at + 4 * count == len(data) - 512 and crc(data[table_at:-512]) == table_crc
+    lengths, group = struct.unpack_from(f"<{count}I", data, table_at), 65536 // block
+    # Upstream keeps the offsets within each group of blocks in 16 bits, and reads a block into 64 KiB.
+    assert all(sum(lengths[first : first + group - 1]) < 65535 for first in range(0, count, group))
+    assert all(4 < length <= 65536 for length in lengths) and 512 + sum(lengths) == table_at
+    plain, at = bytearray(), 512
+    for length in lengths:
+        stored, expected, at = data[at : at + length - 4], min(block, size - len(plain)), at + length
+        assert struct.unpack_from("<I", data, at - 4)[0] == crc(stored, 100007)
+        decompress = {1: lz4.block.decompress, 2: zstandard.decompress}[codec]
+        plain += (piece := decompress(stored, block))
+        assert len(piece) == expected
+    return plain
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -74,7 +109,26 @@ def test_zfile_checksums():
     assert (crc(b"123456789"), crc(b"123456789", 100007)) == (0x58E3FA20, 0x3C9BD4E0)
 
 
-@pytest.mark.skipif(not VECTORS.is_dir(), reason="upstream's layers are not beside this checkout, in shared/vectors")
+@pytest.mark.parametrize("level", [None, 3])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_compressed_layer_keeps_the_rules_of_upstreams_reader(tmp_path, level, seed):
+    rng = np.random.default_rng(seed)
+    delta = random_delta(rng, 4000)
+    delta.data[: len(delta.data) // 2] &= 1  # The blocks of the other half grow.
+    plain = b"".join(encode(4000 * SECTOR, delta))
+    zfile.write(file := io.BytesIO(), [plain], level, hashlib.sha256(plain).hexdigest() if level else "")
+    assert unzip_by_the_book(file.getvalue()) == plain
+    some = rng.random(len(delta.sectors)) < 0.1
+    assert np.array_equal(opened(tmp_path, file.getvalue()).read(delta.sectors[some]), delta.data[some])
+
+
+@needs_vectors
+def test_upstreams_own_zfile_keeps_those_rules():
+    with tarfile.open(VECTORS / "hello-world.layer.tar") as archive:
+        assert len(unzip_by_the_book(archive.extractfile("overlaybd.commit").read())) == 71528448
+
+
+@needs_vectors
 @pytest.mark.parametrize(
     ("name", "digest", "blocks", "plain", "index_at", "entries", "padding", "zeroed", "first_mib"),
     [

@@ -2,18 +2,21 @@
 
 import asyncio
 import errno
+import math
 from dataclasses import replace
 
 import pytest
 
 import treesearch
 from envd.protocol import Disconnected
+from storage.compression import compressor
 from storage.disk.client import Disk, DiskServer
 from storage.errors import StorageError
 from storage.maps import Volume
 from storage.store import BlobPin, Store
 from storage.volumes import Volumes
 from tests.reliability.steps import COMMIT, database_full, watching
+from tests.servers import wait_for_compression
 from tests.witness import LOOK, START, after, bump
 from treesearch.lineage.nodes import NodeTable
 from treesearch.lineage.sandboxes import SandboxTable
@@ -122,8 +125,12 @@ async def test_a_failure_at_any_step_of_the_write_order_loses_and_leaks_nothing(
     assert await output_from(service, node.id, f"echo 3 > /proc/sys/vm/drop_caches; {LOOK}") == after(*steps)
 
 
-async def test_a_node_is_synced_in_the_write_order_before_its_caller_hears_of_it(service, parent, tmp_path):
+async def test_a_node_is_synced_in_the_write_order_before_its_caller_hears_of_it(
+    service, parent, tmp_path, monkeypatch
+):
     """No test can cut the power. This is the order that makes a cut harmless."""
+    await asyncio.to_thread(wait_for_compression, tmp_path)
+    monkeypatch.setattr(compressor, "_DELAY_SECONDS", math.inf)
     steps = []
     with watching(tmp_path, lambda kind, path: path.parts[:1] != ("run",) and steps.append((kind, path.parts[:2]))):
         [node] = await service.expander.expand(parent.id, [Run(run=f"{bump(1)}; sync")])
@@ -187,6 +194,7 @@ async def test_a_broken_layer_is_named_and_harms_no_sandbox(service, parent, tmp
     [target] = await service.expander.expand(parent.id, [Run(run=bump(1))])
     [box] = await service.sandboxes.branch(parent.id, 1)
     await service.sandboxes.run(box.id, Run(run=bump(2)))
+    await asyncio.to_thread(wait_for_compression, tmp_path)
     blobs = [tmp_path / "store" / "blobs" / digest for digest in service.lineage.blobs.of([target.id])]
     layer = max(blobs, key=lambda path: path.stat().st_size)
     data = layer.read_bytes()

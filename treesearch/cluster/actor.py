@@ -6,6 +6,7 @@ import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from operator import attrgetter
 from pathlib import Path
@@ -187,14 +188,14 @@ class WorkerActor:
         self._peers.set_peers(hosts)
 
     async def stat_blob(self, digest: str) -> tuple[str, int] | None:
-        """The hash and the size of this host's copy, if it has a whole one."""
+        """The hash and the plain size of this host's copy, if it has a whole one."""
         copy = self.blobs.store.local_replica(digest)
-        return (copy.content, copy.stored.size) if copy else None
+        return (copy.content, size) if copy and (size := self.blobs.store.size(digest)) else None
 
     async def read_blob(self, digest: str, offset: int, length: int) -> bytes:
-        if not (copy := self.blobs.store.local_replica(digest)):
-            raise FileNotFoundError(digest)
-        data = await asyncio.wrap_future(self._peer_reads.submit(copy.stored.read, offset, length))
+        """Of its plain form, since it may be compressed between two reads."""
+        read = partial(self.blobs.store.use_local, digest, lambda copy: copy.plain().read(offset, length))
+        data = await asyncio.wrap_future(self._peer_reads.submit(read))
         self.blobs.served_bytes += length
         return data
 

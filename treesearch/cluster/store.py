@@ -128,6 +128,9 @@ class ClusterStore:
     async def digests(self) -> set[str]:
         return (await self._cache.digests()).union(*await self._members.broadcast("blobs.digests"))
 
+    async def compress(self) -> None:
+        await self._members.broadcast("blobs.compress")
+
     async def collect(self, roots: list[Manifest], candidates: set[str], dry_run: bool = False) -> tuple[int, set[str]]:
         async with self._collecting:
             freed, gone = await self._cache.collect(roots, candidates, dry_run)

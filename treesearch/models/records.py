@@ -136,7 +136,7 @@ class Diff(Record):
 
 
 class Pruned(Record):
-    """How many snapshots a prune dropped, and the bytes that it freed."""
+    """How many snapshots a prune dropped, and the bytes that it freed, counted before compression."""
 
     nodes: int
     bytes_freed: int

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from storage import overlaybd_image
+from storage.compression.compressor import Compressor
 from storage.concurrency import KeyedLock, gather_all, in_own_thread, in_thread
 from storage.errors import BadFormat, BrokenBlob
 from storage.formats.byte_source import File
@@ -64,6 +65,7 @@ class HostStore:
         self.store.space.floor = settings.min_disk_mib * _MIB
         self.store.open_for_writing()
         self.volumes = Volumes(self.store)
+        self.compressor = Compressor(self.store)
         self.pins: dict[str, _OpenPin] = {}
         self.uploaded_bytes = self.served_bytes = 0
         self._sending = KeyedLock()
@@ -106,6 +108,9 @@ class HostStore:
     async def collect(self, roots: list[Manifest], candidates: set[str], dry_run: bool = False) -> tuple[int, set[str]]:
         with self.store.collecting():
             return await in_thread(gc.sweep, self.volumes, roots, candidates, dry_run)
+
+    async def compress(self) -> None:
+        await self.compressor.include_all()
 
     async def digests(self) -> set[str]:
         return await in_thread(self.store.digests)

@@ -82,6 +82,7 @@ class HostVms:
             self.pool = await stack.enter_async_context(open_pool(settings, choice.monitor, volumes, gateway))
             await stack.enter_async_context(alongside(stall_watch.beat(self.pool.host.loop_stalls)))
             self._scratch = ScratchWatch(self.pool)
+            self._scratch.background.supervise(self.blobs.compressor.run)
             stack.push_async_callback(self._scratch.background.drain, cancel=True)
             self._resources.push_async_exit(stack.pop_all())
         if missing := [*await in_thread(choice.monitor.missing_protections), *self.pool.host.cgroup.missing]:

@@ -81,7 +81,7 @@ class VmManager(Protocol):
 
     @property
     def is_failing(self) -> bool:
-        """Whether some host's watch over what its guests write has failed, and is being started again."""
+        """Whether some host's watch over what its guests write, or its compression, has failed and will start again."""
 
     async def hosts(self, sandboxes: Collection[str] = ()) -> list[HostRecord]:
         """`sandboxes` are the open VMs to count as such."""
@@ -221,6 +221,12 @@ class BlobStore(Protocol):
         """Free those `candidates` that neither `roots` nor a pin needs. Returns the bytes freed, and the blobs gone.
 
         Call it one at a time, and with roots that are current at the call.
+        """
+
+    async def compress(self) -> None:
+        """Have what earlier releases stored compressed too: in the background, or before this returns if there is none.
+
+        A started `VmManager` compresses new blobs unasked. That changes no count of bytes in either protocol.
         """
 
     async def verify(self, present: Manifest, target: Manifest, own: list[str]) -> None:

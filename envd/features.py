@@ -8,6 +8,7 @@ ADDED: dict[str, str] = {
     "session.cwd": "starting a session while the default folder is unusable",
     "session.user": "starting a session while the default user is unusable",
     "drop_cold_cache": "giving cold file cache back to the host",
+    "limit_memory": "holding a guest on gVisor to its memory",
     "reserve": "hiding a grader from running processes",
     **dict.fromkeys(("extents", "fill"), "copying a sparse file"),
     **dict.fromkeys(("listening", "listen", "accept", "shutdown"), "grading with `ports`"),

@@ -43,6 +43,7 @@ class Instance:
     disk: Disk
     envd: EnvdClient
     manifest: Manifest
+    scratch_is_memory = False
 
     def __init__(self, host: HostResources, image: MemoryImage, monitor: Monitor | None = None) -> None:
         self.image, self.monitor = image, monitor or host.monitor

@@ -58,6 +58,9 @@ class Guest(Protocol):
     stale_at: float
     """The monotonic time from which a stopped guest differs from a new fork of its snapshot."""
 
+    scratch_is_memory: bool
+    """Whether what it writes takes the host's memory until a capture, and not the host's disk."""
+
     @property
     def machine_config(self) -> MachineConfig: ...
 

@@ -15,6 +15,7 @@ from envd.guest import (  # noqa: F401
     listeners,
     loop,
     network,
+    oom,
     resources,
     scan,
     sessions,

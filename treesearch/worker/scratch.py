@@ -1,4 +1,4 @@
-"""Stopping a guest whose writes outgrow its allowance or the host's disk, before any other guest is short."""
+"""Stopping a guest whose writes outgrow its allowance or the host, before any other guest is short."""
 
 import asyncio
 import copy
@@ -13,6 +13,7 @@ from storage.concurrency import BackgroundTasks, Interruptible, in_thread
 from storage.errors import StorageError
 from storage.space import HEADROOM, MODEST
 from treesearch.errors import BudgetSpent, TreesearchError
+from treesearch.worker.admission import available_memory
 from treesearch.worker.error_mapping import ServerFull
 from treesearch.worker.protocol import Allowance
 from vmm.machine import MachineError
@@ -21,6 +22,8 @@ from vmm.runtime import Guest
 
 OVERSHOOT = 64 << 20
 """Work in flight may overshoot a budget. A guest that writes this much more than is left counts as a runaway."""
+_LEAST_MEMORY = 1 << 30
+"""A guest can write about this much between two looks."""
 _TICK_SECONDS = 0.1
 _RECOUNT_SECONDS = 5
 """How often the changed memory of a guest that writes nothing is counted, which takes a walk of its page tables."""
@@ -167,6 +170,11 @@ class ScratchWatch:
                 )
             elif spent := vm.past(OVERSHOOT):
                 causes[vm] = spent
+            elif vm.scratch and vm.instance.scratch_is_memory and (left := available_memory()) < _LEAST_MEMORY:
+                causes[vm] = ServerFull(
+                    f"the server has {left >> 20} MiB of memory left, so the guest was stopped after writing over "
+                    f"{vm.scratch >> 20} MiB of files, which its runtime keeps in memory; write less, or use a VM"
+                )
             vm.accepted = min(vm.accepted, vm.taken) if vm in causes else vm.taken
         self._count_unsaved()
         return causes

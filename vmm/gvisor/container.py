@@ -9,6 +9,7 @@ import asyncio
 import errno
 import os
 import select
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
@@ -20,14 +21,16 @@ from vmm import process
 from vmm.confinement.cgroups import Cgroup
 from vmm.gvisor import spec
 from vmm.gvisor.runsc import Runsc
-from vmm.machine import MachineError, MachineGone, MachineStalled
+from vmm.machine import MachineConfig, MachineError, MachineGone, MachineStalled
 from vmm.process import MonitorProcess, tethered, with_console
 
 _FLAGS = "--root=state", "--platform=systrap", "--network=none", "--ignore-cgroups", "--panic-log=panic"
 # The first line comes once the process is in its cgroup, so that no child starts outside. If the host runs out of
 # memory, it is to end a guest and not the server.
 _ENTER = 'exec 3<commands 4>statuses; echo 1000 > /proc/self/oom_score_adj; read -r _ <&3 && exec "$@"'
+# runsc tells the guest that it has as much memory as /proc/meminfo says.
 _SERVE = """
+mount --no-mtab --bind meminfo /proc/meminfo
 "$@" create --pid-file pid guest <to-envd >from-envd 3<&- 4>&-
 while echo $? >&4 && read -r line <&3; do "$@" $line guest >errors 2>&1 3<&- 4>&-; done
 """
@@ -48,7 +51,9 @@ class Container:
         self._turn = asyncio.Lock()
         self._lost = False
 
-    async def create(self, runsc: Runsc, cgroup: Cgroup) -> None:
+    async def create(self, runsc: Runsc, config: MachineConfig, cgroup: Cgroup, cores: Collection[int] = ()) -> None:
+        """With `cores`, it runs only on those."""
+        (self.folder / "meminfo").write_text(f"MemTotal: {config.memory_mib << 10} kB\n")
         (self.folder / spec.ROOT_FOLDER).mkdir()
         (self.folder / "config.json").write_text(spec.configuration())
         self._commands, self._statuses = self._fifo("commands", os.O_RDWR), self._fifo("statuses", os.O_RDWR)
@@ -57,6 +62,8 @@ class Container:
         command = tethered(["sh", "-c", _ENTER, "sh", *runsc.unshare, *serve])
         self.process = await MonitorProcess.start(lambda _: command, self.folder, (), huge_pages=False)
         await in_thread(cgroup.admit, self.process.pid)
+        if cores:
+            os.sched_setaffinity(self.process.pid, cores)
         await self._run("create a sandbox", "")
 
     @property
@@ -102,11 +109,12 @@ class Container:
             return own + self.memory_bytes()
         return 0
 
-    def console(self) -> str:
+    def explain(self, message: str) -> str:
+        """With what the guest, runsc and a crash of gVisor's kernel have printed."""
+        panic = ""
         with suppress(OSError), (self.folder / "panic").open(errors="replace") as file:
-            if panic := "".join(file.read(process.CONSOLE_BYTES).splitlines(keepends=True)[:12]):
-                return self.process.console() + panic
-        return self.process.console()
+            panic = "".join(file.read(process.CONSOLE_BYTES).splitlines(keepends=True)[:12])
+        return with_console(message, self.process.console() + panic)
 
     async def kill(self) -> None:
         """Safe to repeat."""
@@ -182,4 +190,4 @@ class Container:
         return ready.is_set()
 
     def _failure(self, task: str, cause: str, kind: type[MachineError]) -> MachineError:
-        return kind(with_console(f"gVisor could not {task}: {cause}", self.console()))
+        return kind(self.explain(f"gVisor could not {task}: {cause}"))

@@ -7,22 +7,20 @@ import uuid
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
 
 from envd.client import EnvdClient
-from storage.concurrency import in_thread, uncancellable
+from storage.concurrency import BackgroundTasks, in_thread, uncancellable
 from storage.maps import Volume
 from storage.sectors import file_deltas
 from storage.stalls import GRACE, Span, Stalls
 from storage.store import BlobPin
-from vmm import bootimage
-from vmm.bootimage import BuildError, Progress
+from vmm.bootimage import Progress
 from vmm.compatibility import GVISOR, Compatibility
-from vmm.gvisor import checkpoints, root_image, spec
+from vmm.gvisor import checkpoints, first_boot, oom, spec
 from vmm.gvisor.container import Container
 from vmm.gvisor.images import Images
 from vmm.gvisor.runsc import Runsc
 from vmm.machine import MachineConfig, MachineError
 from vmm.manifest import Manifest, memory_size
 from vmm.network.policy import Policy
-from vmm.process import with_console
 from vmm.runtime import CapturedState, HostResources, Unsupported, no_disk
 
 _PARENT, _CHILD = "parent", "child"
@@ -35,6 +33,7 @@ _MOST_THREADS = 16384
 
 class GvisorGuest:
     manifest: Manifest
+    scratch_is_memory = True
     stale_at = math.inf
     """Its clocks are the host's. They run on while it is stopped, as they do between a checkpoint and a restore."""
 
@@ -43,10 +42,11 @@ class GvisorGuest:
         self._host, self._runsc, self._images = host, runsc, images
         self._folder = host.folder / uuid.uuid4().hex
         self.container = container = Container(self._folder)
-        self.envd = EnvdClient(container.connect, lambda message: with_console(message, container.console()))
+        self.envd = EnvdClient(container.connect, container.explain)
         self._table = checkpoints.NO_PAGES
         self._started = self._paused = False
         self._pauses, self._pause = Stalls(), ExitStack()
+        self._background = BackgroundTasks()
         self._resources = AsyncExitStack()
 
     @property
@@ -65,13 +65,8 @@ class GvisorGuest:
         """The root image that it makes is stored by the first capture."""
         config, image = self.machine_config, self._folder / spec.ROOT_IMAGE
         self._make_folder()
-        await in_thread(root_image.build, self._host.volumes, disk, image, bootimage.cache_dir(), progress)
-        if image.stat().st_size > config.disk_mib << 20:
-            needed = f"its files, with their holes, take {(image.stat().st_size >> 20) + 1} MiB"
-            raise BuildError(f"The template cannot run in gVisor, because {needed}. Build it with a larger disk_mib.")
-        with image.open("r+b") as file:
-            file.truncate(config.disk_mib << 20)
-        (self._folder / _PARENT / checkpoints.PAGES).touch()
+        await in_thread(first_boot.make_root_image, self._host.volumes, disk, config, image, progress)
+        await first_boot.boot(self._runsc, config, image, self._folder / _PARENT)
         self.manifest = Manifest(
             machine_config=config,
             compatibility=Compatibility.of_gvisor(self._runsc.version),
@@ -82,8 +77,6 @@ class GvisorGuest:
             balloon=False,
         )
         await self._create()
-        await self.container.start()
-        self._started = True
         await self.resume()
 
     async def preload(self, manifest: Manifest) -> None:
@@ -95,7 +88,7 @@ class GvisorGuest:
         await self.resume()
 
     async def pause(self) -> None:
-        self.envd.suspend()
+        self._suspend()
         if not self._paused:
             self._pause.enter_context(self._pauses.during(GRACE))
             await uncancellable(self._set_paused(True))
@@ -111,6 +104,8 @@ class GvisorGuest:
         self.set_idle(False)
         self._pause.close()
         self.envd.handshake()
+        self._background.cancel()
+        self._background.start(oom.limit_memory(self.container, self.envd, self.machine_config.memory_mib << 20))
 
     def set_idle(self, idle: bool) -> None:
         self.container.process.set_idle(idle)
@@ -186,7 +181,12 @@ class GvisorGuest:
         await in_thread(cgroup.make_with, config.vcpus, memory_size(config, GVISOR) >> 20, _MOST_THREADS)
         self._resources.push_async_callback(self.container.kill)
         self._resources.callback(self.envd.close)
-        await self.container.create(self._runsc, cgroup)
+        self._resources.push_async_callback(self._background.drain, cancel=True)
+        await self.container.create(self._runsc, config, cgroup)
+
+    def _suspend(self) -> None:
+        self.envd.suspend()
+        self._background.cancel()
 
     async def _set_paused(self, paused: bool) -> None:
         await (self.container.pause() if paused else self.container.resume())
@@ -195,7 +195,7 @@ class GvisorGuest:
     async def _capture(self, pin: BlobPin) -> CapturedState:
         """A checkpoint stops the guest for as long as it takes. The pause that follows overlaps with the storing."""
         parent, child, first = self._folder / _PARENT, self._folder / _CHILD, not self.manifest.state
-        self.envd.suspend()
+        self._suspend()
         self._host.volumes.store.space.require(used := self.container.memory_bytes(), used)
         try:
             self._pause.enter_context(self._pauses.during(GRACE))

@@ -63,6 +63,15 @@ def test_a_node_made_on_one_host_is_expanded_on_another_with_its_process_alive(h
     assert read.observation.stdout == "300000\n"
 
 
+def test_a_tree_on_gvisor_goes_from_host_to_host(harness, client):
+    harness.only("a")
+    [made] = witness.started(client.tree(runtime="gvisor").root).expand([witness.bump(2)])
+    harness.only("b")
+    [child] = made.expand([f"dmesg | grep -q gVisor && {{ {witness.bump(3)}; }}"])
+    assert (child.observation.stdout, child.timings.start, child.uploaded) == (witness.after(2, 3), "cold", True)
+    assert client.tree(runtime="gvisor", on_log=pytest.fail).runtime == "gvisor", "all hosts share the form"
+
+
 def test_a_projects_quota_of_vms_holds_over_all_hosts(client, tree):
     client.create_project("one-vm", max_vms=1)
     with treesearch.Client(client.url, client.create_key("one-vm").key) as member:

@@ -95,6 +95,25 @@ async def test_a_node_goes_to_any_host_that_holds_its_release_and_on_from_one_th
     assert await scheduler.run(NODE, restore) == "holding"
 
 
+async def test_gvisor_work_moves_on_from_a_host_that_cannot_run_it(members, scheduler):
+    gvisor = Compatibility.of_gvisor("1")
+    node = NODE.model_copy(update={"compatibility": gvisor})
+    join(members, "locked down", others=[Compatibility.of_gvisor("2")])
+    assert scheduler.can_restore(NODE) and not scheduler.can_restore(node)
+
+    async def work(host):
+        if host.id.startswith("locked down"):
+            raise Incompatible("it has no user namespaces")
+        return host.id
+
+    with pytest.raises(Incompatible, match="no user namespaces"):
+        await scheduler.run(None, work, runtime="gvisor")
+    join(members, "locked down too", others=[gvisor])
+    join(members, "able", others=[gvisor]).working = 100
+    assert await scheduler.run(None, work, runtime="gvisor") == await scheduler.run(node, work) == "able"
+    assert scheduler.can_restore(node)
+
+
 async def test_work_waits_for_a_host_but_not_for_ever(members, scheduler):
     with pytest.raises(Busy, match="treesearch hosts"):
         await Scheduler(members, wait_seconds=0.01).run(NODE, name_of)

@@ -1,6 +1,8 @@
 """One server with trees on both runtimes. What a guest does on gVisor is tested by tests/test_gvisor.py."""
 
 import json
+import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -8,10 +10,19 @@ import httpx
 import pytest
 
 import treesearch
+from tests.scripted import block, scripted_model
 from tests.servers import Server, cli
+from tests.vmm.test_network import copy_cache, start_as_nobody
+from tests.vmm.unprivileged import may_make_namespaces
 from tests.witness import after, bump, seen_from, started
 from treesearch import Conflict, Incompatible, InvalidRequest, Task
 from treesearch.lineage import Lineage
+from treesearch.models.requests import OpenTree, UpdateTree
+from treesearch.service import Service
+from treesearch.settings import Settings
+from vmm.bootimage import cache_dir
+from vmm.bootimage.envd_files import packed_envd
+from vmm.gvisor import runsc
 
 KERNEL = "dmesg | grep -c gVisor"
 """It greets from its kernel's log."""
@@ -175,6 +186,21 @@ def test_a_form_that_this_host_cannot_restore_is_made_again(server):
 
 
 @pytest.mark.slow
+async def test_a_network_is_refused_before_any_guest_starts(server):
+    tree = server.start().tree("offline", runtime="gvisor")
+    server.stop()
+    async with Service.open(Settings(data_dir=server.data_dir, network=True), with_vms=False) as service:
+        for attempt in (
+            service.trees.open("default", OpenTree(runtime="gvisor", network=True)),
+            service.trees.open("default", OpenTree(name="offline", network=True)),
+            service.trees.update(tree.id, UpdateTree(network=True)),
+        ):
+            with pytest.raises(Incompatible, match="cannot have a network"):
+                await attempt
+        assert service.trees.get(tree.id).network is None
+
+
+@pytest.mark.slow
 def test_a_form_that_fails_or_exceeds_the_quota_leaves_nothing(client, tmp_path):
     client.create_project("forms")
     with treesearch.Client(client.url, client.create_key("forms").key) as member:
@@ -221,6 +247,19 @@ def test_a_tree_moves_to_a_server_of_vms_by_archive_and_by_repository(server, tm
 
 
 @pytest.mark.slow
+def test_an_ordinary_user_runs_gvisor(server, tmp_path):
+    if os.geteuid() or not may_make_namespaces():
+        pytest.skip("it needs root, to become another user, and user namespaces for that one")
+    copy_cache(home := tmp_path / "home", runsc.find(cache_dir(), None, print), packed_envd(cache_dir(), print))
+    parent = started(start_as_nobody(server, home, {"runtime": "gvisor"}).tree().root)
+    children = parent.expand([bump(1), bump(2)])
+    assert [seen_from(child) for child in children] == [after(1), after(2)]
+    assert (runtime_of(parent), printed(parent, "su user -c 'id -un'")) == ("gvisor", "user\n")
+    assert server.stop() == 0 and server.processes() == {}
+    shutil.rmtree(home)
+
+
+@pytest.mark.slow
 def test_the_commands_take_a_runtime(client, tmp_path):
     files = {
         "task.toml": "",
@@ -237,6 +276,12 @@ def test_the_commands_take_a_runtime(client, tmp_path):
     tree = Task(tmp_path / "task", template="base", runtime="gvisor").tree(client, "a task")
     with pytest.raises(Conflict, match=f"on runtime '{tree.runtime}'"):
         Task(tmp_path / "task", template="base", runtime="vm").tree(client, "a task")
+    with scripted_model() as model:
+        model.answer = lambda body: block("touch /done")
+        done = cli(
+            "search", tmp_path / "task", *model.flags, "--template", "base", "--runtime", "gvisor", client=client
+        )
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.mark.slow

@@ -49,19 +49,23 @@ def home(internet, tmp_path_factory):
     """An ordinary user's, with a copy of what has been built and booted."""
     if not (shutil.which("pasta") and may_make_namespaces()):
         pytest.skip("it needs the package passt, and user namespaces for ordinary users")
-    home, cache = tmp_path_factory.mktemp("home"), cache_dir()
-    files, disk = boot_files(cache, print), base_disk(cache, print)
-    booted = cache / "snapshots" / base_template.version(files, disk, monitor_under_test().compatibility)
-    built = *vars(files).values(), disk, unpacked_packages(cache, print), cache / "firecracker-for-tests"
-    for each in filter(os.path.exists, (*built, booted)):
-        (shelf := home / "cache" / each.parent.relative_to(cache)).mkdir(parents=True, exist_ok=True)
-        subprocess.run(["cp", "-a", "--sparse=always", each, shelf], check=True)
-    give_away(home)
+    copy_cache(home := tmp_path_factory.mktemp("home"))
     yield home
     shutil.rmtree(home)
 
 
-def start_as_nobody(server, home):
+def copy_cache(home, *more):
+    cache = cache_dir()
+    files, disk = boot_files(cache, print), base_disk(cache, print)
+    booted = cache / "snapshots" / base_template.version(files, disk, monitor_under_test().compatibility)
+    built = *vars(files).values(), disk, unpacked_packages(cache, print), cache / "firecracker-for-tests"
+    for each in filter(os.path.exists, (*built, booted, *more)):
+        (shelf := home / "cache" / each.parent.relative_to(cache)).mkdir(parents=True, exist_ok=True)
+        subprocess.run(["cp", "-a", "--sparse=always", each, shelf], check=True)
+    give_away(home)
+
+
+def start_as_nobody(server, home, settings=ON):
     server.data_dir.mkdir(exist_ok=True)
     # A copy, since some of its files may be links to root's cache.
     subprocess.run(["cp", "-a", server.data_dir, copy := server.data_dir.with_name("copy")], check=True)
@@ -69,7 +73,7 @@ def start_as_nobody(server, home):
     give_away(copy.rename(server.data_dir))
     firecracker = filter(None, [os.path.dirname(os.environ.get("TREESEARCH_FIRECRACKER", ""))])
     accelerator = "kvm" if monitor_under_test().compatibility.accelerator == "kvm" else "emulated"
-    return server.start(as_nobody(home, [server.data_dir, *firecracker]), **ON, accelerator=accelerator)
+    return server.start(as_nobody(home, [server.data_dir, *firecracker]), **settings, accelerator=accelerator)
 
 
 @pytest.fixture(params=["root", pytest.param("user", marks=pytest.mark.slow)])

@@ -73,6 +73,8 @@ class TemplateForms:
             making.logs = [each for each in making.logs if each not in logs]
         if making.task.cancelled():
             raise Cancelled("the server is stopping; try again later")
+        if self._templates.get(name, project).id != template.id:  # It was rebuilt meanwhile.
+            return await self.prepare(project, name, asked, needs, on_log)
         if failure := making.task.result():
             message = f"the template {name!r} could not be prepared for {runtime}: {failure.message}"
             raise TreesearchError.from_json(failure.to_json() | {"message": message})

@@ -21,7 +21,8 @@ class SnapshotManager:
 
     async def take(self, id: str, name: str | None = None, reboot: bool = False) -> Snapshot:
         """Name its present state, and keep that from any prune. A name in use moves; the default is the node's id."""
-        project = self._lineage.sandboxes.get(id).project
+        project = (row := self._lineage.sandboxes.get(id)).project
+        self._context.require_features(row.tree, ["reboot"] if reboot else [])
         if name and self._lineage.templates.find(name, project):
             raise Conflict(f"{name!r} is the name of a template; choose another")
         former = self.find(project, name or "")

@@ -101,7 +101,7 @@ class VmManager(Protocol):
         """Raise `Incompatible` if that runtime lacks one of them."""
 
     async def can_restore(self, manifest: Manifest) -> bool:
-        """False only if `open` would raise `Incompatible`."""
+        """False if the snapshot is of the wrong release or hardware. A host that lacks its runtime may raise."""
 
     # From snapshot to snapshot
 

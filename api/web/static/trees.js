@@ -9,6 +9,7 @@ const REFRESH_MS = 3000;
 const COLUMNS = [
   { name: "Tree", of: (tree) => tree.name, cell: (tree) => h("a", { href: `#${new URLSearchParams({ tree: tree.id })}` }, printable(tree.name)) },
   { name: "Template", of: (tree) => tree.template, text: printable },
+  { name: "Runtime", of: (tree) => tree.runtime, text: printable },
   { name: "Nodes", of: (tree) => tree.spent.nodes + 1, text: count, numeric: true },
   { name: "Depth", of: (tree) => tree.spent.depth, text: count, numeric: true },
   { name: "Best reward", of: (tree) => tree.best_reward, text: score, numeric: true },

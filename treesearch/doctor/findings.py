@@ -6,13 +6,11 @@ from typing import Literal
 
 from treesearch import TreesearchError
 
-Status = Literal["ok", "warning", "failed"]
-
 
 @dataclass
 class Finding:
     check: str
-    status: Status
+    status: Literal["ok", "warning", "failed"]
     detail: str
     fix: str | None = None
 

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from treesearch import TreesearchError
 from treesearch.display import size
-from treesearch.doctor.findings import Finding, Status
+from treesearch.doctor.findings import Finding
 from treesearch.lineage import DatabaseError
 from treesearch.lineage.compatibility import with_unsafe_balloons
 from treesearch.settings import Settings
 from treesearch.worker.bootstrap import GVISOR_ADVICE, open_network
 from vmm.bootimage import cache_dir
-from vmm.confinement import cgroups, userns
-from vmm.machine import MachineError
+from vmm.confinement import cgroups
+from vmm.gvisor import runsc
+from vmm.machine import MachineError, MonitorUnusable
 from vmm.monitors.installed import REBUILD
 from vmm.probe.choice import Choice
 
@@ -82,12 +83,14 @@ def monitor(choice: Choice) -> Iterator[Finding]:
 
 
 def gvisor(settings: Settings, choice: Choice) -> Finding:
-    """Whether it could run, and whether it is worth choosing. It is a fault only where trees would depend on it."""
+    """Whether it could run, and whether it is worth choosing. It is a fault only where the settings ask for it."""
     is_default, is_emulated = settings.runtime == "gvisor", choice.candidate.accelerator != "kvm"
-    if obstacle := userns.obstacle():
-        cause, _, fix = obstacle.partition("; ")
-        status: Status = "failed" if is_default else "warning"
-        return Finding("gvisor", status, f"gVisor cannot run, since {cause}", f"{fix[:1].upper()}{fix[1:]}.")
+    try:
+        runsc.namespaces()
+        if settings.runsc:
+            runsc.version(settings.runsc)
+    except MonitorUnusable as obstacle:
+        return Finding("gvisor", "failed" if is_default or settings.runsc else "warning", str(obstacle))
     if is_default:
         return Finding("gvisor", "ok", "new trees run on gVisor, and the host allows its namespaces")
     return Finding("gvisor", "ok", GVISOR_ADVICE if is_emulated else "the host allows the namespaces that gVisor needs")

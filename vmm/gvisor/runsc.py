@@ -30,6 +30,13 @@ class Runsc:
 
 def usable(cache: Path, given: Path | None, progress: Progress) -> Runsc:
     """Raises `MonitorUnusable`, with the cause and its fix. Blocks."""
+    unshare, flags = namespaces()
+    program = find(cache, given, progress)
+    return Runsc(program, version(program), unshare, flags)
+
+
+def namespaces() -> tuple[tuple[str, ...], list[str]]:
+    """The `unshare` and the `flags` that work on this host, or `MonitorUnusable`. Blocks."""
     # Real root lets runsc run its sandbox as nobody. Anyone else has only their own id to give it.
     if not os.geteuid() and users.can_drop() and not _refusal(_UNSHARE):
         unshare, flags = _UNSHARE, ["--directfs=false"]
@@ -40,8 +47,7 @@ def usable(cache: Path, given: Path | None, progress: Progress) -> Runsc:
         raise MonitorUnusable(f"gVisor cannot run, because this host refuses it namespaces ({refusal})", fix)
     else:
         flags = []
-    program = find(cache, given, progress)
-    return Runsc(program, version(program), unshare, flags)
+    return unshare, flags
 
 
 def find(cache: Path, given: Path | None, progress: Progress) -> Path:

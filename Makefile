@@ -22,6 +22,7 @@ test-slow: test-setup
 
 soak: setup
 	SOAK_KILLS=$${SOAK_KILLS:-200} $(BIN)/pytest -s tests/reliability/test_kills.py
+	SOAK_ROLLBACKS=$${SOAK_ROLLBACKS:-200} $(BIN)/pytest tests/treesearch/test_sandbox_verbs.py -k no_reply
 
 lint: setup
 	$(BIN)/ruff check

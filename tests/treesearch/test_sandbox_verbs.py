@@ -1,11 +1,14 @@
 """branch, checkpoint and rollback."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import treesearch
 from tests.witness import LOOK, after, bump, seen_from, started
+
+ROLLBACKS = int(os.environ.get("SOAK_ROLLBACKS", 6))  # `make soak` asks for more.
 
 
 @pytest.fixture
@@ -110,10 +113,9 @@ def test_restoring_at_once_after_a_checkpoint_reseeds_again(box):
     assert len(draws) == 4
 
 
-@pytest.mark.parametrize("rounds", [6, pytest.param(200, marks=pytest.mark.slow)])
-def test_no_reply_comes_from_before_a_rollback(tree, box, rounds):
+def test_no_reply_comes_from_before_a_rollback(tree, box):
     targets = tree.node(box.node).expand([bump(1), bump(2)])
-    for i in range(rounds):
+    for i in range(ROLLBACKS):
         assert box.rollback(targets[i % 2]).run(bump(i)).stdout == after(i % 2 + 1, i)
 
 

@@ -119,7 +119,8 @@ def test_emulation_never_opens_kvm(tmp_path):
 @pytest.mark.conformance
 @pytest.mark.skipif(os.environ.get("TREESEARCH_MONITOR") != "firecracker", reason="it needs a KVM that works")
 async def test_auto_falls_back_where_fuse_is_refused_though_firecracker_has_passed_elsewhere(tmp_path, monkeypatch):
-    monkeypatch.setattr(candidates, "QUICK_BOOT", 179)  # The host may itself be emulated.
+    # The host may itself be emulated. With this limit, a trial that an earlier server has passed counts too.
+    monkeypatch.setattr(candidates, "QUICK_BOOT", candidates.SLOW_BOOT)
     settings, said = Settings(monitor="auto", accelerator="auto"), []
 
     async def chosen(folder, stored=None):

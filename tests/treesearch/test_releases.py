@@ -37,6 +37,7 @@ def releases(tmp_path, monkeypatch):
         (folder := tmp_path / "releases" / version).mkdir(parents=True)
         program = Path(shutil.copy(real.binary, folder / "firecracker"))
         program.write_bytes(program.read_bytes().replace(real.version.encode(), version.encode()))
+        shutil.copystat(real.binary, program)  # So the trial that the original has passed counts for it.
         if jailer := jailer_for(real.binary):
             shutil.copy(jailer, folder / "jailer")
     return tmp_path / "releases", older, real.version

@@ -151,6 +151,21 @@ async def root():
         yield snapshot
 
 
+@pytest.fixture(scope="module")
+async def small():
+    """The first boot that the slow tests share. On Firecracker it has a balloon."""
+    machines = Machines()
+    # This guest is ours, so any release will do.
+    machines.monitor.gives_balloon = isinstance(machines.monitor, Firecracker)
+    async with machines.cleanup:
+        guest = await machines.boot(MachineConfig(memory_mib=256))
+        await guest.sh("echo root > /dev/shm/memory && echo root > /disk && sync")
+        assert await guest.has_balloon() == machines.monitor.gives_balloon
+        snapshot = await guest.capture()
+        await guest.machine.kill()
+        yield snapshot
+
+
 def open_descriptors():
     return sorted(os.listdir("/proc/self/fd"))
 
@@ -192,11 +207,11 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(machi
 
 @pytest.mark.skipif(os.geteuid(), reason="an ordinary user gets fewer protections")
 @pytest.mark.slow
-async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(machines, root, tmp_path):
+async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(machines, small, tmp_path):
     with open_cgroup() as parent, closing(DiskServer(Store(tmp_path / "store"), tmp_path / "disks")) as disks:
-        (cgroup := parent.child()).make(root.machine_config, emulated=True)
-        disk = disks.open(root.machine_config.disk_mib << 20, tmp_path / "upper", machines.monitor.disk_transport)
-        guest = await machines.restore(root, disk=disk.endpoint, admit=cgroup.admit)
+        (cgroup := parent.child()).make(small.machine_config, emulated=True)
+        disk = disks.open(small.machine_config.disk_mib << 20, tmp_path / "upper", machines.monitor.disk_transport)
+        guest = await machines.restore(small, disk=disk.endpoint, admit=cgroup.admit)
         try:
             await guest.sh("echo marker >> /disk && sync")
             await guest.capture()
@@ -216,7 +231,7 @@ async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(machines,
             for folder in cgroup.folders.values():
                 assert (folder / "cgroup.procs").read_text().split() == [monitor.name]
             limits = {path.name: path for folder in cgroup.folders.values() for path in folder.iterdir()}
-            assert int(limits.get("memory.max", limits.get("memory.limit_in_bytes")).read_text()) == 9472 << 20
+            assert int(limits.get("memory.max", limits.get("memory.limit_in_bytes")).read_text()) == 1792 << 20
             assert limits.get("cpu.max", limits.get("cpu.cfs_quota_us")).read_text().split()[0] == "200000"
             assert int(limits["pids.max"].read_text()) == 129
         finally:
@@ -226,15 +241,8 @@ async def test_a_monitor_is_confined_and_still_reaches_the_disk_server(machines,
 
 
 @pytest.mark.slow
-async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(machines, monkeypatch):
-    # This guest is ours, so any release will do.
-    machines.monitor.gives_balloon = isinstance(machines.monitor, Firecracker)
-    first = await machines.boot(MachineConfig(memory_mib=256))
-    await first.sh("echo root > /dev/shm/memory")
-    assert await first.has_balloon() == machines.monitor.gives_balloon
-    root = await first.capture()
-    await first.machine.kill()
-    guest = await machines.restore(root)
+async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(machines, small, monkeypatch):
+    guest = await machines.restore(small)
     machine = guest.machine
     before = machine.resident_bytes()
     await guest.sh("dd if=/dev/zero of=/dev/null bs=48M count=1")
@@ -250,9 +258,9 @@ async def test_a_guest_can_be_paused_and_can_give_back_what_it_freed(machines, m
     await machine.pause()
     pages = machine.written_pages()
     contents = machine.read_pages(pages)
-    await (await machines.restore(root)).sh("true")
+    await (await machines.restore(small)).sh("true")
     assert np.array_equal(machine.read_pages(pages), contents)
-    child = await machines.restore(root, await guest.capture())
+    child = await machines.restore(small, await guest.capture())
     await guest.resume()
     assert await guest.sh("cat /dev/shm/memory") == await child.sh("cat /dev/shm/memory") == "root"
 
@@ -277,14 +285,9 @@ async def test_a_guest_answers_after_a_bare_pause_and_never_makes_the_host_wait(
 
 
 @pytest.mark.slow
-async def test_cold_file_cache_goes_back_through_the_balloon(machines, monkeypatch):
+async def test_cold_file_cache_goes_back_through_the_balloon(machines, small, monkeypatch):
     monkeypatch.setattr(reclaim, "COLD_AFTER", 4)
-    balloon = machines.monitor.gives_balloon = isinstance(machines.monitor, Firecracker)
-    first = await machines.boot(MachineConfig(memory_mib=256))
-    await first.sh("echo root > /dev/shm/memory")
-    root = await first.capture()
-    await first.machine.kill()
-    guest = await machines.restore(root)
+    guest = await machines.restore(small)
     reclaimer = reclaim.Reclaimer(guest.machine, guest.envd, 256)
     enabled = "cat /sys/module/damon_reclaim/parameters/enabled /proc/sys/vm/dirty_writeback_centisecs"
 
@@ -297,9 +300,11 @@ async def test_cold_file_cache_goes_back_through_the_balloon(machines, monkeypat
         await reclaimer.reclaim()
         await guest.sh("sleep 2")
     await reclaimer.reclaim()
-    assert ((before - len(guest.machine.written_pages())) * PAGE > 32 << 20) == balloon
+    assert ((before - len(guest.machine.written_pages())) * PAGE > 32 << 20) == isinstance(
+        machines.monitor, Firecracker
+    )
 
-    child = await machines.restore(root, await guest.capture())
+    child = await machines.restore(small, await guest.capture())
     await guest.resume()
     assert (await guest.sh(enabled)).split() == ["Y", "500"]
     assert (await child.sh(enabled)).split() == ["N", "0"]
@@ -369,10 +374,10 @@ async def test_a_monitor_that_hangs_or_dies_in_a_call_is_an_error(machines, root
 
 @pytest.mark.skipif(os.geteuid(), reason="networking needs root")
 @pytest.mark.slow
-def test_a_snapshot_made_with_no_network_gets_one_that_can_change_while_it_runs(root):
+def test_a_snapshot_made_with_no_network_gets_one_that_can_change_while_it_runs(small):
     with Internet() as internet:
         command = [*internet.enter(internet.host), sys.executable, "-m", "tests.vmm.networked"]
-        subprocess.run(command, input=pickle.dumps(vars(root)), cwd=CHECKOUT, check=True)
+        subprocess.run(command, input=pickle.dumps(vars(small)), cwd=CHECKOUT, check=True)
         assert internet.leftovers() == (set(), "")
 
 

@@ -16,6 +16,9 @@ from treesearch.worker.bootstrap import preview_choice
 from vmm.bootimage import base_disk, cache_dir
 
 CHECKOUT = Path(__file__).parents[2]
+MONITOR_TESTS = CHECKOUT / "tests/vmm/test_machine.py"
+QUICK = f"{MONITOR_TESTS.name} and not slow"
+"""Tests with a server are all in the slow part, so that only one emulated host makes a trial and boots `base`."""
 
 
 def conformance_files():
@@ -36,11 +39,11 @@ async def test_the_conformance_suite_passes_on_firecracker(part):
     base_disk(cache, print)
     choice = await preview_choice(Settings(monitor="auto"), print)
     direct = choice.monitor.compatibility.monitor == "firecracker"
-    if direct and ublk_obstacle():
-        part += " and not ublk"
+    marked = "conformance and not ublk" if direct and ublk_obstacle() else "conformance"
+    chosen = ["-k", f"not ({QUICK})", *conformance_files()] if part == "slow" else ["-k", QUICK, str(MONITOR_TESTS)]
 
-    command = [sys.executable, "-m", "pytest", "-m", f"conformance and {part}", "-v", "--color=no", "--durations=0"]
-    command += ["-p", "no:cacheprovider", "-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", *conformance_files()]
+    command = [sys.executable, "-m", "pytest", "-m", marked, "-v", "--color=no", "--durations=0"]
+    command += ["-p", "no:cacheprovider", "-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", *chosen]
     env = {
         "PATH": os.environ["PATH"],
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
@@ -59,7 +62,7 @@ async def test_the_conformance_suite_passes_on_firecracker(part):
         print(f"  firecracker | {line}", flush=True)
         printed.append(line)
     # A skip, an error or an empty run all read differently. Some slow tests need root, which the emulated host gives.
-    harmless = "deselected|warnings?" + "|skipped" * (direct and part.startswith("slow") and os.geteuid() != 0)
+    harmless = "deselected|warnings?" + "|skipped" * (direct and part == "slow" and os.geteuid() != 0)
     all_passed = re.compile(rf"=+ \d+ passed(, \d+ ({harmless}))* in .* =+")
     assert any(map(all_passed.fullmatch, printed)), "\n".join(printed[-40:])
 

@@ -1,26 +1,29 @@
 """A virtual machine as a `Guest`, with all that it needs: a monitor, an image, a disk and a connection to envd."""
 
+import asyncio
+import logging
 import math
 import shutil
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from envd.client import EnvdClient
-from storage.concurrency import in_thread, uncancellable
+from storage.concurrency import BackgroundTasks, in_thread, uncancellable
 from storage.disk.client import Disk
+from storage.errors import StorageError
 from storage.maps import Volume
 from storage.space import allocated
 from storage.stalls import GRACE, Span, Stalls
 from storage.store import BlobPin
-from vmm.machine import PAGE, BootFiles, LaunchConfig, Machine, MachineConfig, Monitor
+from vmm.machine import PAGE, BootFiles, LaunchConfig, Machine, MachineConfig, MachineError, Monitor
 from vmm.manifest import Manifest
 from vmm.memory.delta import PrivatePages
-from vmm.memory.image import MemoryImage
+from vmm.memory.image import Images, MemoryImage
 from vmm.memory.reclaim import Reclaimer
+from vmm.memory.rereads import MOST_PRIVATE_BYTES, Rereads
 from vmm.memory.zeroing import zeroes_freed_pages
 from vmm.network.policy import NetworkOff, Policy
 from vmm.process import with_console
@@ -29,13 +32,15 @@ from vmm.runtime import NOT_WORTH_KEEPING, CapturedState, HostResources
 if TYPE_CHECKING:
     from vmm.network.gateway import GuestNetwork
 
-MOST_PRIVATE_BYTES = 32 << 20
-"""Every capture reads all of a guest's private pages, so past this a restore is the better start."""
+log = logging.getLogger(__name__)
+
 _MONITOR_BYTES = 48 << 20
 """What a stopped monitor is taken to cost besides its guest's private pages."""
 _BOOT_TIMEOUT = 300
 _CLOCK_TOLERANCE = 0.25
 """Seconds by which a stopped guest's clock may be ahead of its snapshot's, if it is to stand in for that."""
+_IMAGE_SECONDS = 2.0
+"""How long a captured guest stays stopped for a fresh image. One that takes longer is there for a later capture."""
 
 
 class Instance:
@@ -48,10 +53,18 @@ class Instance:
     def __init__(self, host: HostResources, image: MemoryImage, monitor: Monitor | None = None) -> None:
         self.image, self.monitor = image, monitor or host.monitor
         self.stale_at = math.inf
-        self.on_close: Callable[[], object] = lambda: None
+        self.images: Images | None = None
+        """Where it has `image` from, and returns it to. A monitor that only waits has no claim on its image."""
         self._host = host
         self._unloaded_state: bytes | None = None
-        self._private = PrivatePages()
+        self._captured_state: bytes | None = None
+        """That of `manifest`, if the guest has not run since it was captured."""
+        self._private, self._rereads = PrivatePages(), Rereads()
+        self._background = BackgroundTasks()
+        self._moving: asyncio.Task[None] | None = None
+        self._wanted_image = image
+        """The one that it last tried to move to."""
+        self._monitor_stalls: list[Stalls] = []
         self._network: GuestNetwork | None = None
         self._resources = AsyncExitStack()
         self._pauses, self._pause = Stalls(), ExitStack()
@@ -102,7 +115,7 @@ class Instance:
 
     def stalls(self, since: float, through_loop: bool) -> list[Span]:
         spans = [
-            span for part in (self.machine.stalls, self.disk.server_stops, self._pauses) for span in part.since(since)
+            span for part in (*self._monitor_stalls, self.disk.server_stops, self._pauses) for span in part.since(since)
         ]
         if self._network and self._network.is_open:
             spans += self._network.stalls(since)
@@ -146,13 +159,16 @@ class Instance:
         await self.resume()
 
     async def stop(self) -> bytes:
-        self._suspend()
+        await self._suspend()
         if not self.monitor.pause_stops_clock:
             self.stale_at = time.monotonic() + _CLOCK_TOLERANCE
         return await self.machine.capture()
 
     async def capture(self, pin: BlobPin, may_be_last: bool = False) -> CapturedState:
-        return await in_thread(self._store, pin, await self.stop(), MOST_PRIVATE_BYTES if may_be_last else math.inf)
+        state = await self.stop()
+        captured = await in_thread(self._store, pin, state, MOST_PRIVATE_BYTES if may_be_last else math.inf)
+        self._captured_state = state
+        return captured
 
     async def capture_disk(self, pin: BlobPin) -> Volume:
         def store() -> Volume:
@@ -165,7 +181,7 @@ class Instance:
         return await in_thread(store)
 
     async def pause(self) -> None:
-        self._suspend()
+        await self._suspend()
         await self.machine.pause()
 
     async def reclaim(self) -> None:
@@ -173,11 +189,14 @@ class Instance:
             await self._reclaimer.reclaim()
 
     async def resume(self) -> None:
+        await self._moved()
+        captured, self._captured_state = self._captured_state, None
+        if captured and self.images and self._should_move():
+            self._moving = self._background.start(self._resume_on_fresh_image(self.images, captured))
+            return
         state, self._unloaded_state = self._unloaded_state, None
         await (self.machine.resume() if state is None else self.machine.restore(state))
-        self.machine.set_idle(False)
-        self._pause.close()
-        self.envd.handshake()
+        self._on_resumed()
 
     async def set_network(self, policy: Policy | None) -> None:
         if self._network:
@@ -197,7 +216,8 @@ class Instance:
         try:
             await uncancellable(self._resources.aclose())
         finally:
-            self.on_close()
+            if self.images:
+                self.images.release(self.image)
 
     async def _launch_config(self) -> LaunchConfig:
         folder, machine_config = self._host.folder / uuid.uuid4().hex, self.image.machine_config
@@ -218,18 +238,70 @@ class Instance:
             self._resources.push_async_callback(self._network.close)
             await self._network.build()
         network, tun = (self._network.namespace, self._network.tun) if self._network else (None, None)
-        return LaunchConfig(machine_config, folder, self.image.path, self.disk.endpoint, network, cgroup.admit, tun)
+        endpoint = self.disk.endpoint
+        self._launch = LaunchConfig(machine_config, folder, self.image.path, endpoint, network, cgroup.admit, tun)
+        return self._launch
 
-    def _suspend(self) -> None:
+    def _should_move(self) -> bool:
+        return (
+            self.monitor.can_take_over
+            and not self._wanted_image.moving
+            and self._rereads.are_worth_a_move(self.private_bytes)
+            and self._host.volumes.store.space.room() >= self.manifest.memory.size
+        )
+
+    async def _resume_on_fresh_image(self, images: Images, state: bytes) -> None:
+        """Or on the old one. Calls wait meanwhile, as during a capture, and envd cannot tell the two apart."""
+        try:
+            await self._move(images, state)
+        except (MachineError, StorageError, OSError) as error:
+            log.info("A guest stays on its memory image for now: %s", str(error) or "a fresh one is not ready")
+            with suppress(MachineError, StorageError):  # Its calls will say that it is gone.
+                await in_thread(self.disk.attach, self.manifest.disk)  # The new monitor may have run for a moment.
+                await self.machine.resume()
+        finally:
+            self._on_resumed()
+
+    async def _move(self, images: Images, state: bytes) -> None:
+        """Restore its snapshot in a new monitor, which has no private pages. The old one ends only once that runs."""
+        image = self._wanted_image = images.acquire(self.manifest)
+        machine = None
+        try:
+            await in_thread(self.disk.reconnect)
+            machine = await self.monitor.prepare(replace(self._launch, image=image.path, disk=self.disk.endpoint))
+            await asyncio.wait_for(image.ready(), _IMAGE_SECONDS)
+            await machine.restore(state)
+            self._monitor_stalls.append(machine.stalls)
+            self._private = PrivatePages()
+            self.image, image = image, self.image
+            self.machine, machine = machine, self.machine
+        finally:
+            if machine:
+                await uncancellable(machine.kill())
+            images.release(image)
+
+    async def _moved(self) -> None:
+        if self._moving and not self._moving.done():
+            await asyncio.wait([self._moving])
+
+    def _on_resumed(self) -> None:
+        self.machine.set_idle(False)
+        self._pause.close()
+        self.envd.handshake()
+
+    async def _suspend(self) -> None:
+        await self._moved()
         self.envd.suspend()
         if not self.monitor.pause_stops_clock:
             self._pause.enter_context(self._pauses.during(GRACE))
 
     def _attach(self, machine: Machine) -> None:
         self.machine = machine
-        self.envd = EnvdClient(machine.connect, lambda message: with_console(message, machine.console()))
+        self._monitor_stalls.append(machine.stalls)
+        self.envd = EnvdClient(lambda: self.machine.connect(), lambda said: with_console(said, self.machine.console()))
         self._reclaimer = Reclaimer(machine, self.envd, self.machine_config.memory_mib)
-        self._resources.push_async_callback(machine.kill)
+        self._resources.push_async_callback(lambda: self.machine.kill())
+        self._resources.push_async_callback(self._background.drain, cancel=True)
         self._resources.push_async_callback(self._reclaimer.close)
         self._resources.callback(self.envd.close)
 

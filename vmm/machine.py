@@ -143,6 +143,10 @@ class Monitor(Protocol):
     def pause_stops_clock(self) -> bool:
         """If not, a guest's monotonic time runs on while it is stopped. A restore always starts it where it was."""
 
+    @property
+    def can_take_over(self) -> bool:
+        """Whether a new process can restore a guest on the folder, disk and network that a stopped one still holds."""
+
     def missing_protections(self) -> dict[str, str]:
         """Which of "user", "network" and "files" this host cannot confine, each with its fix. Blocks."""
 

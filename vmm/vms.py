@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection, Sequence
-from functools import partial
 
 from storage.concurrency import BackgroundTasks
 from storage.maps import Volume
@@ -38,7 +37,7 @@ class VmRuntime:
         image = self.prewarm.add(machine_config)
         image.users += 1
         instance = Instance(self._host, image)
-        instance.on_close = partial(self.prewarm.release, image)
+        instance.images = self.prewarm
         try:
             await instance.boot(files, disk, network)
         except BaseException:
@@ -54,7 +53,7 @@ class VmRuntime:
         except BaseException:
             self.prewarm.release(image)
             raise
-        instance.on_close = partial(self.prewarm.release, image)
+        instance.images = self.prewarm
         return instance
 
     def has_spare(self, like: Guest) -> bool:

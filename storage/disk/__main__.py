@@ -40,8 +40,11 @@ class DiskCommands:
         """It waits for no disk."""
 
     def open_nbd(self, name: str, size: int, upper: Path, connection: socket.socket) -> None:
-        disk = self._disks[name] = Overlay(self._volumes, size, upper)
-        threading.Thread(target=nbd.serve, args=(connection, disk), daemon=True).start()
+        self._disks[name] = Overlay(self._volumes, size, upper)
+        self.serve_nbd(name, connection)
+
+    def serve_nbd(self, name: str, connection: socket.socket) -> None:
+        threading.Thread(target=nbd.serve, args=(connection, self._disks[name]), daemon=True).start()
 
     def open_fuse(self, name: str, size: int, upper: Path) -> None:
         with self._mounting:

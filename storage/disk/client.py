@@ -118,6 +118,13 @@ class Disk:
         """Show `volume`, and forget what was written. The guest must be stopped."""
         self._process.call("attach", self._name, volume)
 
+    def reconnect(self) -> None:
+        """Renew `endpoint` for another monitor. One that has the old endpoint can go on using it."""
+        if isinstance(old := self.endpoint, socket.socket):
+            self.endpoint, theirs = socket.socketpair()
+            with old, theirs:
+                self._process.call("serve_nbd", self._name, passing=theirs)
+
     def changes(self) -> Iterator[Delta]:
         """What the guest has written since `attach`. It must be stopped."""
         written = self._process.call("written", self._name)

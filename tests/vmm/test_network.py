@@ -172,6 +172,8 @@ def test_open_connections_end_with_a_change_of_policy_and_in_a_fork(host, server
     sandbox = client.start(client.tree(network={"allow": [HOST]}).root.id)
     sandbox.run(f"mkfifo /tmp/ask /tmp/told; python3 -IS -c '{HOLDER}' >/dev/null 2>&1 &")
     assert sandbox.run(ASK).stdout == "True True True\n"
+    # After so large a change, a checkpoint moves a sandbox on QEMU to a new monitor.
+    sandbox.run("head -c 128M /dev/zero > /dev/shm/big; rm /dev/shm/big")
     [fork] = sandbox.checkpoint().expand([ASK])
     assert (fork.observation.stdout, sandbox.run(ASK).stdout) == ("False False False\n", "True True True\n")
 

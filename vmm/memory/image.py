@@ -4,6 +4,7 @@ import asyncio
 import os
 import uuid
 from pathlib import Path
+from typing import Protocol
 
 from storage.concurrency import in_thread
 from storage.errors import BrokenBlob
@@ -32,8 +33,12 @@ class MemoryImage:
         return self._file.fileno()
 
     @property
+    def moving(self) -> bool:
+        return bool(self._moving and not self._moving.done())
+
+    @property
     def idle(self) -> bool:
-        return not self.users and (self._moving is None or self._moving.done())
+        return not self.users and not self.moving
 
     @property
     def invalid(self) -> bool:
@@ -75,3 +80,10 @@ class MemoryImage:
             os.ftruncate(self.descriptor, 0)
             os.ftruncate(self.descriptor, new.size)
             self._volumes.rebase(self.descriptor, Volume(new.size), new)
+
+
+class Images(Protocol):
+    def acquire(self, manifest: Manifest) -> MemoryImage:
+        """An image that holds, or is on its way to, the manifest's memory."""
+
+    def release(self, image: MemoryImage) -> None: ...

@@ -28,6 +28,7 @@ class Qemu:
     disk_transport: Literal["nbd"] = "nbd"
     gives_balloon = False
     pause_stops_clock = True
+    can_take_over = True
 
     def __init__(self, accelerator: x86.Accelerator) -> None:
         self.accelerator = accelerator
@@ -85,7 +86,8 @@ class QemuMachine(ProcessMachine):
                 command += _options(self._launch, accelerator, control_end, envd_end, by_descriptor)
                 nic = f"virtio-net-device,mac={GUEST_MAC}"
                 if (tap := self._launch.tun) is not None:
-                    netns.attach(tap)
+                    with suppress(FileExistsError):  # The monitor that this one takes over from has done it.
+                        netns.attach(tap)
                     inherited.append(tap)
                     command += ["-netdev", f"tap,id=net,fd={tap}"]
                     nic += ",netdev=net"

@@ -36,6 +36,7 @@ _BALLOON_STALL, _BALLOON_SECONDS = 50, 25.0
 class Firecracker:
     disk_transport: Literal["fuse", "ublk"] = "fuse"
     pause_stops_clock = False
+    can_take_over = False
 
     def __init__(self, binary: Path, for_stored_nodes: bool = False) -> None:
         """A release that is refused may still be the only one that reads what it once captured."""

@@ -6,9 +6,8 @@ import math
 import shutil
 import time
 import uuid
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from envd.client import EnvdClient
 from storage.concurrency import BackgroundTasks, in_thread, uncancellable
@@ -25,12 +24,10 @@ from vmm.memory.image import Images, MemoryImage
 from vmm.memory.reclaim import Reclaimer
 from vmm.memory.rereads import MOST_PRIVATE_BYTES, Rereads
 from vmm.memory.zeroing import zeroes_freed_pages
-from vmm.network.policy import NetworkOff, Policy
+from vmm.network.networked_guest import NetworkedGuest
+from vmm.network.policy import Policy
 from vmm.process import with_console
 from vmm.runtime import NOT_WORTH_KEEPING, CapturedState, HostResources
-
-if TYPE_CHECKING:
-    from vmm.network.gateway import GuestNetwork
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +40,7 @@ _IMAGE_SECONDS = 2.0
 """How long a captured guest stays stopped for a fresh image. One that takes longer is there for a later capture."""
 
 
-class Instance:
+class Instance(NetworkedGuest):
     machine: Machine
     disk: Disk
     envd: EnvdClient
@@ -65,7 +62,6 @@ class Instance:
         self._wanted_image = image
         """The one that it last tried to move to."""
         self._monitor_stalls: list[Stalls] = []
-        self._network: GuestNetwork | None = None
         self._resources = AsyncExitStack()
         self._pauses, self._pause = Stalls(), ExitStack()
 
@@ -117,10 +113,7 @@ class Instance:
         spans = [
             span for part in (*self._monitor_stalls, self.disk.server_stops, self._pauses) for span in part.since(since)
         ]
-        if self._network and self._network.is_open:
-            spans += self._network.stalls(since)
-            through_loop = True  # Its name server runs there.
-        return spans + (self._host.loop_stalls.since(since) if through_loop else [])
+        return spans + self._outside_stalls(self._host.loop_stalls, since, through_loop)
 
     async def prepare(self) -> None:
         """Start a monitor that waits for `restore`."""
@@ -198,20 +191,6 @@ class Instance:
         await (self.machine.resume() if state is None else self.machine.restore(state))
         self._on_resumed()
 
-    async def set_network(self, policy: Policy | None) -> None:
-        if self._network:
-            await self._network.enforce(policy)
-        elif policy:
-            raise NetworkOff
-
-    async def set_fork_network(self, policy: Policy | None) -> None:
-        await self.set_network(policy)
-        if self._network:
-            self._network.forget_outages()
-
-    def relying_on_network(self) -> AbstractContextManager[None]:
-        return self._network.relied_on() if self._network else nullcontext()
-
     async def close(self) -> None:
         try:
             await uncancellable(self._resources.aclose())
@@ -233,11 +212,8 @@ class Instance:
             cgroup.make(machine_config, emulated=self.monitor.compatibility.accelerator != "kvm")
 
         await in_thread(make)
-        if self._host.gateway:
-            self._network = self._host.gateway.new_network()
-            self._resources.push_async_callback(self._network.close)
-            await self._network.build()
-        network, tun = (self._network.namespace, self._network.tun) if self._network else (None, None)
+        await self._build_network(self._host.gateway, self._resources)
+        network, tun = (self._network.namespace, self._network.far_end) if self._network else (None, None)
         endpoint = self.disk.endpoint
         self._launch = LaunchConfig(machine_config, folder, self.image.path, endpoint, network, cgroup.admit, tun)
         return self._launch

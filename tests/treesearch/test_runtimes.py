@@ -17,9 +17,6 @@ from tests.vmm.unprivileged import may_make_namespaces
 from tests.witness import after, bump, seen_from, started
 from treesearch import Conflict, Incompatible, InvalidRequest, Task
 from treesearch.lineage import Lineage
-from treesearch.models.requests import OpenTree, UpdateTree
-from treesearch.service import Service
-from treesearch.settings import Settings
 from vmm.bootimage import cache_dir
 from vmm.bootimage.envd_files import packed_envd
 from vmm.gvisor import runsc
@@ -183,21 +180,6 @@ def test_a_form_that_this_host_cannot_restore_is_made_again(server):
         assert lineage.db.run(f"update templates set manifest = {older} where version like '%/gvisor'") == 1
     tree = server.start().tree(runtime="gvisor", on_log=(log := []).append)
     assert log and runtime_of(tree.root) == "gvisor"
-
-
-@pytest.mark.slow
-async def test_a_network_is_refused_before_any_guest_starts(server):
-    tree = server.start().tree("offline", runtime="gvisor")
-    server.stop()
-    async with Service.open(Settings(data_dir=server.data_dir, network=True), with_vms=False) as service:
-        for attempt in (
-            service.trees.open("default", OpenTree(runtime="gvisor", network=True)),
-            service.trees.open("default", OpenTree(name="offline", network=True)),
-            service.trees.update(tree.id, UpdateTree(network=True)),
-        ):
-            with pytest.raises(Incompatible, match="cannot have a network"):
-                await attempt
-        assert service.trees.get(tree.id).network is None
 
 
 @pytest.mark.slow

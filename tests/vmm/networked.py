@@ -35,7 +35,7 @@ async def main(root):
         network = gateway.new_network()
         machines.cleanup.push_async_callback(network.close)
         await network.build()
-        guest = await machines.restore(root, network=network.namespace, tun=network.tun)
+        guest = await machines.restore(root, network=network.namespace, tun=network.far_end)
         sent = await guest.sh("cat /sys/class/net/eth0/statistics/tx_packets")
         assert sent == "0", f"an idle guest sent {sent} packets"
         assert await guest.sh(reaches(WEB)) == "closed"

@@ -22,6 +22,8 @@ from treesearch.models.network import Network
 from treesearch.worker import base_template
 from vmm.bootimage import base_disk, boot_files, cache_dir
 from vmm.bootimage.debian import unpacked_packages
+from vmm.bootimage.envd_files import packed_envd
+from vmm.gvisor import runsc
 from vmm.network import rules
 from vmm.network.policy import Policy
 
@@ -36,6 +38,11 @@ def internet():
     base_disk(cache_dir(), print)
     with Internet() as internet:
         yield internet
+
+
+@pytest.fixture(scope="module")
+def gvisor_files():
+    return runsc.find(cache_dir(), None, print), packed_envd(cache_dir(), print)
 
 
 @pytest.fixture
@@ -167,6 +174,27 @@ def test_a_sandbox_cannot_be_reached_even_by_one_that_is_allowed_to(host, server
 
 
 @pytest.mark.slow
+def test_without_root_gvisor_has_a_network_whose_connections_a_capture_resets(gvisor_files, host, server, home):
+    copy_cache(home, *gvisor_files)
+    client = start_as_nobody(server, home)
+    tree = client.tree(network={"allow": [HOST]}, runtime="gvisor")
+    assert seen(tree.root, "web.test", PRIVATE, METADATA) == [HOST, "closed", "closed"]
+    [sandbox] = tree.root.branch()
+    sandbox.run(f"mkfifo /tmp/ask /tmp/told; python3 -IS -c '{HOLDER}' >/dev/null 2>&1 &")
+    assert sandbox.run(ASK).stdout == "True True True\n"
+    [fork] = sandbox.checkpoint().expand([ASK])
+    assert fork.observation.stdout == sandbox.run(ASK).stdout == "False False False\n"
+    assert sandbox.run(reaches(WEB)).stdout.split() == seen(fork, WEB) == [HOST]
+    tree.update(network=False)
+    assert seen(fork, WEB) == ["closed"]
+
+    server.stop()
+    assert host.leftovers() == (set(), "")
+    assert seen(start_as_nobody(server, home, {}).node(fork.id), WEB) == ["closed"]
+
+
+@pytest.mark.slow
+@pytest.mark.vm_only("Open connections")
 def test_open_connections_end_with_a_change_of_policy_and_in_a_fork(host, server, start):
     client = start(server)
     sandbox = client.start(client.tree(network={"allow": [HOST]}).root.id)

@@ -62,12 +62,12 @@ async def main():
         for _ in range(3):
             os.close(taken.pop())
         try:
-            opened.links.add(None, ())
+            opened.links.add(None, (), veth=False)
         except MachineError as error:
             print(error)
         for each in taken:
             os.close(each)
-        made = opened.links.add(None, ())[1]
+        made = opened.links.add(None, (), veth=False)[1]
         assert len(os.listdir("/proc/self/fd")) == before + len(made)
     router._host_addresses = lambda: int("unforeseen")
     async with gateway.open_gateway("{RESOLVER}"):

@@ -35,6 +35,7 @@ async def save_template(session: BuildSession, state: StageState, metadata: dict
     async def save(vm: str) -> None:
         capture = await session.context.worker.vms.capture(vm, resume=False)
         stored = known | {"steps": session.steps, "start_user": config.user, "ready_timeout": options.ready_timeout}
+        stored["start_network"] = session.network.model_dump() if session.network and startup != Startup() else None
         add = partial(templates.add, metadata=stored, project=project, node=state.node, stored=capture.size.stored)
 
         def record() -> None:

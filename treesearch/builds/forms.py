@@ -5,6 +5,7 @@ A form is made when a tree first needs it, and is then kept for as long as its t
 
 import asyncio
 import logging
+from collections.abc import Iterable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
@@ -16,6 +17,7 @@ from treesearch.builds.startup import Startup
 from treesearch.context import Context, outcome
 from treesearch.errors import Cancelled, NodePruned, NotFound, TreesearchError
 from treesearch.lineage.templates import TemplateRow
+from treesearch.models.network import Network
 from treesearch.models.templates import ImageSettings, Options
 from treesearch.vm_queue import Ticket
 from treesearch.worker import Feature
@@ -49,7 +51,7 @@ class TemplateForms:
         return asked or (template.manifest.runtime if template.is_of_node else self._context.settings.runtime)
 
     async def prepare(
-        self, project: str, name: str, asked: str | None, needs: list[Feature], on_log: Log | None = None
+        self, project: str, name: str, asked: str | None, on_log: Log | None = None, needs: Iterable[Feature] = ()
     ) -> None:
         """Wait until the template has a form that can be restored. If this is cancelled, the making goes on."""
         template = self._templates.get(name, project)
@@ -104,6 +106,7 @@ class TemplateForms:
         startup = Startup(known.get("start"), known.get("ready"), known.get("command"))
         chosen = {key: known[key] for key in ("user", "folders", "ready_timeout") if known.get(key)}
         options = Options(name=template.name, **chosen)
+        online = self._context.settings.network and known.get("start_network")
         self._context.bytes.require_quota(project)
 
         async def save(vm: str) -> None:
@@ -118,7 +121,8 @@ class TemplateForms:
         async with self._context.queue.holding(Ticket(project or None)), AsyncExitStack() as held:
             files = await self._files(template, held)
             on_log("Making its root image")
-            async with self._context.closing_vm(await self._vms.boot(files, machine, None, runtime)) as guest:
+            vm = await self._vms.boot(files, machine, Network(**online) if online else None, runtime)
+            async with self._context.closing_vm(vm) as guest:
                 await self._vms.allow(guest.vm, self._context.bytes.of_project(project))
                 await start_up(self._vms, guest, config, startup, options, on_log)
                 await uncancellable(save(guest.vm))

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 from storage.concurrency import KeyedLock, gather_all, uncancellable
 from treesearch.builds.forms import TemplateForms
@@ -175,7 +175,7 @@ class SandboxManager:
     @locked
     async def pause(self, sandbox: Sandbox, reboot: bool = False, strict: bool = False) -> SandboxRecord:
         """Capture it as a node and end its VM. With `strict`, one that is paused already is a conflict."""
-        self._context.require_features(sandbox.row.tree, _needs(reboot=reboot))
+        self._context.require_features(sandbox.row.tree, _needs(reboot))
         if sandbox.state is not State.PAUSED:
             expires = deadline(sandbox.row.options.retention)
             await self._runtime.suspend(sandbox, State.PAUSED, reboot=reboot, expires=expires)
@@ -209,7 +209,7 @@ class SandboxManager:
         """Change fields of its `Lifetime`. A new timeout or retention counts from now."""
         row, clock = sandbox.row, "retention" if sandbox.state is State.PAUSED else "timeout"
         options = row.options.model_copy(update=lifetime)
-        self._context.require_features(row.tree, _needs(reboot=not options.keep_memory))
+        self._context.require_features(row.tree, _needs(not options.keep_memory))
         expires = deadline(lifetime[clock]) if clock in lifetime else row.expires
         await self._runtime.update(sandbox, options=options, expires=expires)
         if sandbox.vm:
@@ -220,7 +220,6 @@ class SandboxManager:
 
     @locked
     async def set_network(self, sandbox: Sandbox, network: Network | None, e2b_fields: dict[str, Any]) -> None:
-        self._context.require_features(sandbox.row.tree, _needs(network=network))
         if sandbox.state is not State.PAUSED:
             await self._worker.vms.set_network((await self._runtime.wake(sandbox)).id, network)
         await self._runtime.update(sandbox, network=network or False, e2b_fields=sandbox.row.e2b_fields | e2b_fields)
@@ -259,9 +258,9 @@ class SandboxManager:
             yield [self._table.by_key(spec.at(position)) for position in range(count)]
 
     async def _create(self, spec: SandboxSpec, hardware: dict[str, int]) -> SandboxRow:
-        needs = _needs(network=spec.network, reboot=not spec.options.keep_memory)
+        needs = _needs(not spec.options.keep_memory)
         if self._template(spec):
-            await self._forms.prepare(spec.project, spec.source, spec.runtime, needs)
+            await self._forms.prepare(spec.project, spec.source, spec.runtime, needs=needs)
         with ExitStack() as holds:
             resolving = asyncio.ensure_future(self._resolve(spec, id := new_id(), holds))
             try:
@@ -270,7 +269,7 @@ class SandboxManager:
                 if spec.runtime not in (None, manifest.runtime):
                     raise Conflict(f"{spec.source!r} is on runtime {manifest.runtime!r}, and stays there; name none")
                 reboot |= replace(manifest.machine_config, **hardware) != manifest.machine_config
-                self._worker.vms.require_features(manifest.runtime, needs + _needs(reboot=reboot))
+                self._worker.vms.require_features(manifest.runtime, needs + _needs(reboot))
                 with self._context.users.under(node):
                     return await self._runtime.start(id, node, spec, reboot, **hardware)
             except BaseException:
@@ -380,8 +379,8 @@ async def _explaining_loss(sandbox: Sandbox, vm: SandboxVm) -> AsyncIterator[Gue
         raise GuestDied(f"{error}; roll the sandbox back or delete it") from error
 
 
-def _needs(**features: object) -> list[Feature]:
-    return [name for name in get_args(Feature) if features.get(name)]
+def _needs(reboot: bool) -> list[Feature]:
+    return ["reboot"] if reboot else []
 
 
 def _records(outcomes: list[Outcome]) -> list[SandboxRecord]:

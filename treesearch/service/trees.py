@@ -9,10 +9,9 @@ from treesearch.context import Context, outcome
 from treesearch.errors import Conflict, InvalidRequest, TreesearchError
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.records import Event, NodeRecord, TreeRecord
-from treesearch.models.requests import OpenTree, TrainerState, TreeSettings, UpdateTree
+from treesearch.models.requests import OpenTree, TrainerState, UpdateTree
 from treesearch.replication.barrier import UploadBarrier
 from treesearch.replication.directory import TreeDirectory
-from treesearch.worker import Feature
 
 
 class TreeService:
@@ -35,7 +34,7 @@ class TreeService:
         while not record:
             if not (request.name and self._trees.named(project, request.name)):
                 name = request.template or "base"
-                await self._templates.forms.prepare(project, name, request.runtime, _needs(request), on_log)
+                await self._templates.forms.prepare(project, name, request.runtime, on_log)
             async with self._lineage.writing():
                 record = self._open(project, request)
         await self._barrier.wait(record.origin)
@@ -59,13 +58,11 @@ class TreeService:
                 return None
             tree = self._trees.add(project, request.name, form)
             self._templates[project].eviction.mark_used(template.name)
-        self._context.require_features(tree, _needs(request))
         self._trees.update(tree, request)
         return self._trees.get(tree)
 
     async def update(self, tree: str, request: UpdateTree) -> TreeRecord:
         self._context.require_networking(request.network)
-        self._context.require_features(tree, _needs(request))
         async with self._lineage.writing():
             self._trees.update(tree := self._trees.resolve(tree), request, request.spend)
             return self._trees.get(tree)
@@ -82,7 +79,3 @@ class TreeService:
     async def save_state(self, tree: str, state: TrainerState) -> int:
         async with self._lineage.writing():
             return self._trees.swap_trainer_state(self._trees.resolve(tree), state.data, state.version)
-
-
-def _needs(settings: TreeSettings) -> list[Feature]:
-    return ["network"] if settings.network else []

@@ -6,12 +6,11 @@ from typing import Literal
 from treesearch.errors import Incompatible
 from vmm.compatibility import GVISOR
 
-Feature = Literal["network", "reboot", "build", "image"]
+Feature = Literal["reboot", "build", "image"]
 
 _NO_DISK = "what it writes stays in its memory, and never reaches a disk"
 _LACKING: dict[str, dict[Feature, str]] = {
     GVISOR: {
-        "network": "a guest on gVisor cannot have a network",
         "reboot": f"a guest on gVisor cannot reboot, or be paused without its memory: {_NO_DISK}",
         "build": f"nothing can be built from a node on gVisor, not even its form for another runtime: {_NO_DISK}",
         "image": f"a node on gVisor cannot be saved as an image: {_NO_DISK}",

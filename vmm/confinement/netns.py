@@ -55,12 +55,17 @@ def attach(tun: int) -> None:
 
 def join(namespace: int, held: ExitStack) -> list[str]:
     """What must precede the command that this thread spawns next, for that to run in a namespace."""
+    # In a further user namespace, it can use the tap but can change no rule and enter no other guest's namespace.
+    return [*prefix, "unshare", "--user"] if (prefix := join_as_root(namespace, held)) else []
+
+
+def join_as_root(namespace: int, held: ExitStack) -> list[str]:
+    """The same, for a command that gives its privileges up by itself."""
     if not os.geteuid():
         enter(namespace)
         return []
     held.callback(os.close, user_namespace := owner(namespace))
-    # In a further user namespace, it can use the tap but can change no rule and enter no other guest's namespace.
-    return [*as_owner(user_namespace), f"--net={path(namespace)}", "unshare", "--user"]
+    return [*as_owner(user_namespace), f"--net={path(namespace)}"]
 
 
 def owner(namespace: int) -> int:

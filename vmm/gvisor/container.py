@@ -18,19 +18,24 @@ from envd.connection import Pipes
 from storage.concurrency import in_thread, uncancellable
 from storage.space import allocated
 from vmm import process
+from vmm.confinement import netns
 from vmm.confinement.cgroups import Cgroup
 from vmm.gvisor import spec
-from vmm.gvisor.runsc import Runsc
+from vmm.gvisor.runsc import UNSHARE, Runsc
 from vmm.machine import MachineConfig, MachineError, MachineGone, MachineStalled
 from vmm.process import MonitorProcess, tethered, with_console
 
-_FLAGS = "--root=state", "--platform=systrap", "--network=none", "--ignore-cgroups", "--panic-log=panic"
+_FLAGS = "--root=state", "--platform=systrap", "--ignore-cgroups", "--panic-log=panic"
+_WITH_NETWORK = "--network=sandbox", "--net-disconnect-ok"
+"""A checkpoint cannot hold a connection to the outside. It resets them, even in the guest that runs on."""
 # The first line comes once the process is in its cgroup, so that no child starts outside. If the host runs out of
 # memory, it is to end a guest and not the server.
 _ENTER = 'exec 3<commands 4>statuses; echo 1000 > /proc/self/oom_score_adj; read -r _ <&3 && exec "$@"'
-# runsc tells the guest that it has as much memory as /proc/meminfo says.
+# runsc tells the guest that it has as much memory as /proc/meminfo says. And it takes a namespace that has the settings
+# in net/core for the host's own, which it refuses, though recent kernels show them in every namespace.
 _SERVE = """
 mount --no-mtab --bind meminfo /proc/meminfo
+case "$*" in *--network=sandbox*) mount --no-mtab --bind root /proc/sys/net/core; esac
 "$@" create --pid-file pid guest <to-envd >from-envd 3<&- 4>&-
 while echo $? >&4 && read -r line <&3; do "$@" $line guest >errors 2>&1 3<&- 4>&-; done
 """
@@ -51,16 +56,28 @@ class Container:
         self._turn = asyncio.Lock()
         self._lost = False
 
-    async def create(self, runsc: Runsc, config: MachineConfig, cgroup: Cgroup, cores: Collection[int] = ()) -> None:
-        """With `cores`, it runs only on those."""
+    async def create(
+        self,
+        runsc: Runsc,
+        config: MachineConfig,
+        cgroup: Cgroup,
+        network: int | None = None,
+        cores: Collection[int] = (),
+    ) -> None:
+        """It takes over the interfaces of the namespace `network`. With `cores`, it runs only on those."""
         (self.folder / "meminfo").write_text(f"MemTotal: {config.memory_mib << 10} kB\n")
         (self.folder / spec.ROOT_FOLDER).mkdir()
         (self.folder / "config.json").write_text(spec.configuration())
         self._commands, self._statuses = self._fifo("commands", os.O_RDWR), self._fifo("statuses", os.O_RDWR)
         self._pipes = Pipes(self._fifo("from-envd", os.O_RDONLY), self._fifo("to-envd", os.O_RDWR))
-        serve = ["sh", "-c", _SERVE, "sh", str(runsc.program), *_FLAGS, *runsc.flags]
-        command = tethered(["sh", "-c", _ENTER, "sh", *runsc.unshare, *serve])
-        self.process = await MonitorProcess.start(lambda _: command, self.folder, (), huge_pages=False)
+        flags = *_FLAGS, *runsc.flags, *(_WITH_NETWORK if network else ["--network=none"])
+        serve = ["sh", "-c", _SERVE, "sh", str(runsc.program), *flags]
+
+        def command(held: ExitStack) -> list[str]:
+            unshare = [*netns.join_as_root(network, held), *UNSHARE] if network else runsc.unshare
+            return tethered(["sh", "-c", _ENTER, "sh", *unshare, *serve])
+
+        self.process = await MonitorProcess.start(command, self.folder, (), huge_pages=False)
         await in_thread(cgroup.admit, self.process.pid)
         if cores:
             os.sched_setaffinity(self.process.pid, cores)

@@ -33,7 +33,7 @@ async def boot(runsc: Runsc, config: MachineConfig, image: Path, checkpoint: Pat
     container, cores = Container(folder), list(os.sched_getaffinity(0))
     envd = EnvdClient(container.connect, container.explain)
     try:
-        await container.create(runsc, config, Cgroup({}), random.sample(cores, min(config.vcpus, len(cores))))
+        await container.create(runsc, config, Cgroup({}), cores=random.sample(cores, min(config.vcpus, len(cores))))
         await container.start()
         envd.handshake()
         await envd.call("health")

@@ -4,7 +4,7 @@ import asyncio
 import math
 import shutil
 import uuid
-from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext
+from contextlib import AsyncExitStack, ExitStack
 
 from envd.client import EnvdClient
 from storage.concurrency import BackgroundTasks, in_thread, uncancellable
@@ -20,8 +20,9 @@ from vmm.gvisor.images import Images
 from vmm.gvisor.runsc import Runsc
 from vmm.machine import MachineConfig, MachineError
 from vmm.manifest import Manifest, memory_size
+from vmm.network.networked_guest import NetworkedGuest
 from vmm.network.policy import Policy
-from vmm.runtime import CapturedState, HostResources, Unsupported, no_disk
+from vmm.runtime import CapturedState, HostResources, no_disk
 
 _PARENT, _CHILD = "parent", "child"
 """In the bundle: the checkpoint that the guest last was, and the one that is being stored."""
@@ -31,7 +32,7 @@ _MOST_THREADS = 16384
 """Each of a guest's processes is one or more of the host's."""
 
 
-class GvisorGuest:
+class GvisorGuest(NetworkedGuest):
     manifest: Manifest
     scratch_is_memory = True
     stale_at = math.inf
@@ -61,7 +62,7 @@ class GvisorGuest:
         await self._images.link_root(disk, self._folder)
         await self._create()
 
-    async def boot(self, disk: Volume, progress: Progress) -> None:
+    async def boot(self, disk: Volume, network: Policy | None, progress: Progress) -> None:
         """The root image that it makes is stored by the first capture."""
         config, image = self.machine_config, self._folder / spec.ROOT_IMAGE
         self._make_folder()
@@ -77,6 +78,7 @@ class GvisorGuest:
             balloon=False,
         )
         await self._create()
+        await self.set_network(network)
         await self.resume()
 
     async def preload(self, manifest: Manifest) -> None:
@@ -124,17 +126,6 @@ class GvisorGuest:
     async def capture_disk(self, pin: BlobPin) -> Volume:
         raise no_disk("Building on a node")
 
-    # The network
-
-    async def set_network(self, policy: Policy | None) -> None:
-        if policy:
-            raise no_network()
-
-    set_fork_network = set_network
-
-    def relying_on_network(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
     # Whether the host has failed it. Its files are all on this host before it starts, so no disk can.
 
     @property
@@ -142,8 +133,8 @@ class GvisorGuest:
         return self.container.process.stalls.ongoing
 
     def stalls(self, since: float, through_loop: bool) -> list[Span]:
-        parts = [self.container.process.stalls, self._pauses, *[self._host.loop_stalls] * through_loop]
-        return [span for part in parts for span in part.since(since)]
+        own = self.container.process.stalls.since(since) + self._pauses.since(since)
+        return own + self._outside_stalls(self._host.loop_stalls, since, through_loop)
 
     def disk_stalls(self, since: float) -> list[Span]:
         return []
@@ -179,10 +170,11 @@ class GvisorGuest:
         config, cgroup = self.machine_config, self._host.cgroup.child()
         self._resources.push_async_callback(in_thread, cgroup.remove)
         await in_thread(cgroup.make_with, config.vcpus, memory_size(config, GVISOR) >> 20, _MOST_THREADS)
+        await self._build_network(self._host.gateway, self._resources, veth=True)
         self._resources.push_async_callback(self.container.kill)
         self._resources.callback(self.envd.close)
         self._resources.push_async_callback(self._background.drain, cancel=True)
-        await self.container.create(self._runsc, config, cgroup)
+        await self.container.create(self._runsc, config, cgroup, self._network.far_end if self._network else None)
 
     def _suspend(self) -> None:
         self.envd.suspend()
@@ -236,7 +228,3 @@ class GvisorGuest:
             "cumulative_dirty_bytes": parent.cumulative_dirty_bytes + stored.changed_bytes,
         }
         return CapturedState(parent.model_copy(update=changed), stored.changed_bytes, disk_bytes), stored.table
-
-
-def no_network() -> Unsupported:
-    return Unsupported('A network is not supported on gVisor. Leave it out, or use a tree with runtime="vm"')

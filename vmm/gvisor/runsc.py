@@ -14,7 +14,7 @@ from vmm.process import TIMEOUT
 
 DEBIAN_VERSION = "0.0~20240729.0"
 """What a host that has yet to fetch it expects. Debian's stable suites keep their release."""
-_UNSHARE: tuple[str, ...] = "unshare", "--pid", "--fork", "--kill-child", "--mount-proc"
+UNSHARE: tuple[str, ...] = "unshare", "--pid", "--fork", "--kill-child", "--mount-proc"
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ def usable(cache: Path, given: Path | None, progress: Progress) -> Runsc:
 def namespaces() -> tuple[tuple[str, ...], list[str]]:
     """The `unshare` and the `flags` that work on this host, or `MonitorUnusable`. Blocks."""
     # Real root lets runsc run its sandbox as nobody. Anyone else has only their own id to give it.
-    if not os.geteuid() and users.can_drop() and not _refusal(_UNSHARE):
-        unshare, flags = _UNSHARE, ["--directfs=false"]
-    elif refusal := _refusal(unshare := (*_UNSHARE, "--map-root-user")):
+    if not os.geteuid() and users.can_drop() and not _refusal(UNSHARE):
+        unshare, flags = UNSHARE, ["--directfs=false"]
+    elif refusal := _refusal(unshare := (*UNSHARE, "--map-root-user")):
         fix = "In a container, allow user namespaces and an unmasked /proc, or give it SYS_ADMIN"
         if obstacle := userns.obstacle():
             raise MonitorUnusable(f"gVisor cannot run, because {obstacle}")

@@ -13,7 +13,7 @@ from vmm import bootimage
 from vmm.bootimage import BuildError
 from vmm.compatibility import Compatibility, incompatibility
 from vmm.gvisor import runsc
-from vmm.gvisor.guest import GvisorGuest, no_network
+from vmm.gvisor.guest import GvisorGuest
 from vmm.gvisor.images import Images
 from vmm.machine import BootFiles, MachineConfig, MachineError, MonitorUnusable
 from vmm.manifest import Manifest
@@ -57,10 +57,8 @@ class GvisorRuntime:
     async def boot(
         self, machine_config: MachineConfig, files: BootFiles, disk: Volume, network: Policy | None
     ) -> Guest:
-        if network:
-            raise no_network()
         async with self._new(machine_config) as guest:
-            await guest.boot(disk, log.info)
+            await guest.boot(disk, network, log.info)
         return guest
 
     async def take(self, manifest: Manifest) -> Guest:

@@ -33,6 +33,7 @@ def configuration() -> str:
             "process": process,
             "root": {"path": ROOT_FOLDER},
             "mounts": [{"destination": path, "type": kind} for path, kind in _MOUNTS.items()],
+            "linux": {"namespaces": [{"type": "network", "path": "/proc/1/ns/net"}]},  # Unused without a network.
             "annotations": {f"dev.gvisor.spec.rootfs.{name}": value for name, value in _ROOT.items()},
         }
     )

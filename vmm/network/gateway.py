@@ -27,8 +27,9 @@ class Gateway:
         self.latest: Policy | None = None
         self._learned: dict[Policy | None, tuple[str, ...]] = {}
 
-    def new_network(self) -> "GuestNetwork":
-        return GuestNetwork(self)
+    def new_network(self, veth: bool = False) -> "GuestNetwork":
+        """With `veth`, for a guest that takes over a namespace's interface and cannot use a tap."""
+        return GuestNetwork(self, veth)
 
     def learned(self, policy: Policy | None) -> tuple[str, ...]:
         """What its allowed names have resolved to, in any guest: a fork may use what its parent looked up."""
@@ -50,10 +51,11 @@ class GuestNetwork:
     """
 
     namespace: int
-    tun: int
+    far_end: int
+    """What the guest is joined to: /dev/net/tun, opened in `namespace`, or a namespace with an end of a veth pair."""
 
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
+    def __init__(self, gateway: Gateway, veth: bool) -> None:
+        self._gateway, self._veth = gateway, veth
         self._policy: Policy | None = None
         self._learned: tuple[str, ...] = ()
         self._closed = False
@@ -125,9 +127,10 @@ class GuestNetwork:
                     await self._update(self._policy)
 
     def _build(self) -> tuple[socket.socket, socket.socket]:
-        self._link, (self.namespace, self.tun, *sockets) = self._gateway.links.add(self._policy, self._learned)
+        self._link, made = self._gateway.links.add(self._policy, self._learned, self._veth)
+        self.namespace, self.far_end, *sockets = made
         self._resources.callback(os.close, self.namespace)
-        self._resources.callback(os.close, self.tun)
+        self._resources.callback(os.close, self.far_end)
         self._resources.callback(self._gateway.links.forget, self.namespace)
         datagrams, streams = (self._resources.enter_context(socket.socket(fileno=each)) for each in sockets)
         datagrams.setblocking(False)

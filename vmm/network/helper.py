@@ -34,8 +34,8 @@ class HelperLinks:
     def make_router(self) -> None:
         self._call("make_router")
 
-    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.VethPair, Descriptors]:
-        link, descriptors = self._call("add", policy, learned)
+    def add(self, policy: Policy | None, learned: Iterable[str], veth: bool) -> tuple[rules.VethPair, Descriptors]:
+        link, descriptors = self._call("add", policy, learned, veth)
         return link, Descriptors(*descriptors)
 
     def load(self, namespace: int, script: str) -> None:

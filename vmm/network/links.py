@@ -11,14 +11,15 @@ from typing import NamedTuple
 
 from pyroute2 import IPRoute, NetlinkError
 
-from envd.guest.network import GATEWAY
+from envd.guest.network import GATEWAY, GUEST
 from vmm.confinement import netns
-from vmm.machine import MachineError
+from vmm.machine import GUEST_MAC, MachineError
 from vmm.network import rules
 from vmm.network.nftables import Nftables
 from vmm.network.policy import Policy
 
 _GATEWAY_MAC = "06:00:00:00:00:01"  # A restored guest remembers it.
+_NIC = "eth0"
 _DNS = socket.SOCK_DGRAM, socket.SOCK_STREAM
 _SETTINGS = {"ipv4/ip_forward": "1", "ipv4/icmp_ratemask": "0", "ipv6/conf/default/disable_ipv6": "1"}
 
@@ -27,7 +28,8 @@ class Descriptors(NamedTuple):
     """One guest's namespace, and what was opened inside it. It lasts until these are closed and it is forgotten."""
 
     namespace: int
-    tun: int
+    far_end: int
+    """/dev/net/tun, or the namespace that has the guest's end of a veth pair."""
     datagrams: int
     streams: int
 
@@ -41,24 +43,23 @@ class DirectLinks:
     def __init__(self) -> None:
         self._nftables: dict[int, Nftables] = {}  # Kept, because closing one waits for the kernel.
 
-    def add(self, policy: Policy | None, learned: Iterable[str]) -> tuple[rules.VethPair, Descriptors]:
-        """A namespace with a tap, a link to the outside, rules, and the sockets of a name server."""
+    def add(self, policy: Policy | None, learned: Iterable[str], veth: bool) -> tuple[rules.VethPair, Descriptors]:
+        """A namespace with a tap or a `veth` pair for the guest, a link to the outside, rules, and DNS sockets."""
         try:
             with ExitStack() as stack:
                 with netns.inside(None):
                     stack.callback(os.close, namespace := netns.current())
-                    _make_tap()
+                    stack.callback(os.close, far_end := _make_veth_pair() if veth else _make_and_open_tap())
                 link = _join_to_host(namespace)
                 with ExitStack() as on_failure, netns.inside(namespace):
                     on_failure.callback(self.forget, namespace)
                     self.load(namespace, rules.for_guest(link, policy, learned))
                     _configure(link)
-                    tun = stack.enter_context(open(netns.TUN, "r+b", buffering=0))
                     datagrams, streams = (stack.enter_context(socket.socket(type=kind)) for kind in _DNS)
                     datagrams.bind((GATEWAY, 53))
                     streams.bind((GATEWAY, 53))
                     streams.listen()
-                    kept = Descriptors(*map(os.dup, (namespace, tun.fileno(), datagrams.fileno(), streams.fileno())))
+                    kept = Descriptors(*map(os.dup, (namespace, far_end, datagrams.fileno(), streams.fileno())))
                     on_failure.pop_all()
                     return link, kept
         except (OSError, NetlinkError) as error:
@@ -90,10 +91,34 @@ def make_router() -> None:
         raise MachineError(f"the namespace for pasta could not be made: {error}") from error
 
 
-def _make_tap() -> None:
+def _apply_settings() -> None:
     for name, value in _SETTINGS.items():
         _set(name, value)
+
+
+def _make_tap() -> None:
+    _apply_settings()
     os.close(netns.open_tap(os.getegid()))  # Firecracker opens it with no privileges.
+
+
+def _make_and_open_tap() -> int:
+    _make_tap()
+    return os.open(netns.TUN, os.O_RDWR)
+
+
+def _make_veth_pair() -> int:
+    """One end stands in for the tap. The other is set up as a VM's NIC, in a new namespace, which is returned."""
+    _apply_settings()
+    with open(netns.current(), "rb") as outer, netns.inside(None), IPRoute() as inner:
+        _apply_settings()
+        _set("ipv4/ip_forward", "0")
+        peer = {"ifname": netns.TAP, "net_ns_fd": outer.fileno()}
+        inner.link("add", ifname=_NIC, kind="veth", address=GUEST_MAC, peer=peer)
+        for name in ("lo", _NIC):
+            inner.link("set", index=socket.if_nametoindex(name), state="up")
+        inner.addr("add", index=socket.if_nametoindex(_NIC), address=GUEST, prefixlen=30)
+        inner.route("add", gateway=GATEWAY)
+        return netns.current()
 
 
 def _join_to_host(namespace: int) -> rules.VethPair:

@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import nullcontext
 
+from api.start_up import without_collection
 from treesearch.errors import Incompatible, TreesearchError
 
 
@@ -26,9 +27,10 @@ def main() -> None:
     try:
         if sys.platform != "linux":
             raise Incompatible("a server needs Linux; start one there and use treesearch.Client(url, api_key)")
-        from api import server
-        from api.config import load_settings
-        from treesearch.server_process import temporary_data_dir
+        with without_collection():
+            from api import server
+            from api.config import load_settings
+            from treesearch.server_process import temporary_data_dir
 
         with nullcontext(chosen["data_dir"]) if chosen["data_dir"] else temporary_data_dir() as data_dir:
             settings = load_settings(**chosen | {"data_dir": data_dir})

@@ -1,5 +1,6 @@
 """The command line. It imports the server only where a command needs it, so the client commands also run on macOS."""
 
+import gc
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -40,6 +41,7 @@ def _options(
 
 
 def main() -> None:
+    gc.freeze()  # Or a short command spends a sixth of its time collecting, at exit, what was imported.
     try:
         app()
     except TreesearchError as error:

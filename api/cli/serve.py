@@ -9,6 +9,7 @@ import typer
 
 from api.cli.connect import is_data_dir
 from api.cli.options import Accelerator, DataDir, Firecracker, Kernel, Monitor, VmOptions
+from api.start_up import without_collection
 from treesearch.locations import DEFAULT_PORT
 from treesearch.models.fields import RuntimeName
 
@@ -36,9 +37,10 @@ def serve(
     config: Annotated[Path | None, typer.Option(envvar="TREESEARCH_CONFIG", help="A TOML file of settings.")] = None,
 ) -> None:
     """Run a server. Every other setting is a TREESEARCH_* variable, or a line in --config."""
-    from api import server
-    from api.config import load_settings
-    from api.middleware.keys import Access
+    with without_collection():
+        from api import server
+        from api.config import load_settings
+        from api.middleware.keys import Access
 
     vm = asdict(VmOptions(monitor, accelerator, kernel, firecracker)) | {"runtime": runtime}
     settings = load_settings(config, data_dir=data_dir, host=host, port=port, network=network or None, ray=ray, **vm)

@@ -300,9 +300,8 @@ async def test_cold_file_cache_goes_back_through_the_balloon(machines, small, mo
         await reclaimer.reclaim()
         await guest.sh("sleep 2")
     await reclaimer.reclaim()
-    assert ((before - len(guest.machine.written_pages())) * PAGE > 32 << 20) == isinstance(
-        machines.monitor, Firecracker
-    )
+    returned = (before - len(guest.machine.written_pages())) * PAGE
+    assert (returned > 32 << 20) == isinstance(machines.monitor, Firecracker)
 
     child = await machines.restore(small, await guest.capture())
     await guest.resume()

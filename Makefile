@@ -1,14 +1,27 @@
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations 10
+AT_ONCE := --jobs --no-print-directory
 
-.PHONY: setup test-setup demo test test-slow soak lint surface bench
+.PHONY: setup test-setup packages bytecode guest test-packages demo test test-slow soak lint surface bench
 
-setup:
+setup: packages
+	@$(MAKE) $(AT_ONCE) bytecode guest
+
+test-setup: packages
+	@$(MAKE) $(AT_ONCE) bytecode guest test-packages
+
+packages:
 	@scripts/system-packages run
 	@scripts/python-packages
+
+# Compiled now, since with PYTHONDONTWRITEBYTECODE set every command would compile it all again.
+bytecode:
+	@nice scripts/python-packages --compile-bytecode
+
+guest:
 	@$(BIN)/treesearch setup
 
-test-setup: setup
+test-packages:
 	@scripts/system-packages test
 
 demo: setup
@@ -24,7 +37,7 @@ soak: setup
 	SOAK_KILLS=$${SOAK_KILLS:-200} $(BIN)/pytest -s tests/reliability/test_kills.py
 	SOAK_ROLLBACKS=$${SOAK_ROLLBACKS:-200} $(BIN)/pytest tests/treesearch/test_sandbox_verbs.py -k no_reply
 
-lint: setup
+lint: packages
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

@@ -17,8 +17,9 @@ import numpy as np
 import zstandard
 
 from storage.errors import BadFormat, NewerFormat
+from storage.formats import map_pack
 from storage.formats.lsmt import Layer, encode
-from storage.maps import Volume, listed_in, relisted
+from storage.maps import Volume
 from storage.remote.sources import Replica
 from storage.sectors import Delta, from_runs
 from storage.store import BlobPin
@@ -61,9 +62,9 @@ class ArchiveWriter:
         seen: dict[str, np.ndarray] = {}
         layers = {digest for volume in volumes for digest, _, _ in self._volumes.maps.get().walk(volume, seen)}
         names = {digest: name for digest in sorted(layers) if (name := self._add_layer(digest)) != digest}
-        listed = {pack: seen.keys() & listed_in(pack, self._store.read(pack)) for pack in seen}
+        listed = {pack: seen.keys() & map_pack.parse(pack, self._store.read(pack))[0] for pack in seen}
         for pack in TopologicalSorter(listed).static_order():
-            if (name := self._add("blobs", relisted(pack, self._store.read(pack), names))) != pack:
+            if (name := self._add("blobs", map_pack.relisted(pack, self._store.read(pack), names))) != pack:
                 names[pack] = name
         return names
 

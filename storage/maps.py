@@ -2,12 +2,9 @@
 
 One update's new pages are stored together as a pack, named by its SHA-256, whose first page is the root. Every walk
 takes a whole level at a time with numpy, so it costs what the change does, whatever the depth of the lineage.
-
-A slot is `blob << 32 | page + 1`: a page of a pack. With its low half 0 it gives its whole range to a layer, and with
-both halves 0 to zeros. In a file, `blob` counts from 1 in the pack's own list of digests, and 0 is the pack itself.
+`storage/formats/map_pack.py` says what a slot means.
 """
 
-import struct
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,13 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from storage.errors import BrokenBlob
+from storage.formats import map_pack
+from storage.formats.map_pack import FAN, LOW_BITS, displacements, is_page
 from storage.sectors import SECTOR, Numbers, from_runs, groups
 from storage.store import BlobPin, Store
 
-_FAN = 16
-_MAGIC = b"tsmap/1\0"
-_HEAD = struct.Struct("<8sQ")
-_PAGE_BITS = (1 << 32) - 1
 _CACHE_BYTES = 64 << 20
 _MOST_DIGESTS = 1 << 16
 """About 13 MiB of them."""
@@ -35,6 +30,8 @@ class Volume:
 
     size: int
     root: str | None = None
+    displaced: bool = False
+    """Whether its map may have displacements, which the first release cannot read."""
 
 
 class Extents(NamedTuple):
@@ -44,11 +41,15 @@ class Extents(NamedTuple):
     ends: Numbers
     owners: Numbers
     layers: list[str | None]
+    displacements: Numbers
+    """What to add to the numbers of each range's sectors to find them in its layer."""
 
-    def by_sector(self, chosen: np.ndarray) -> tuple[Numbers, Numbers]:
-        """Every sector of the chosen ranges, and the owner of each."""
+    def by_sector(self, chosen: np.ndarray) -> tuple[Numbers, Numbers, Numbers]:
+        """Every sector of the chosen ranges, the owner of each, and its number there."""
         starts, ends = self.starts[chosen], self.ends[chosen]
-        return from_runs(starts, ends), np.repeat(self.owners[chosen], ends - starts)
+        sectors, lengths = from_runs(starts, ends), ends - starts
+        sources = sectors + np.repeat(self.displacements[chosen], lengths)
+        return sectors, np.repeat(self.owners[chosen], lengths), sources
 
 
 class Maps:
@@ -77,7 +78,7 @@ class Maps:
         """A volume like this one but for `changes`."""
         if not len(changes.starts):
             return volume
-        values = self._number(changes.layers)[changes.owners] << 32
+        values = map_pack.leaves(self._number(changes.layers)[changes.owners], changes.displacements)
         starts = np.append(changes.starts, np.iinfo(np.int64).max)
         slots, bases, levels, pages = self._root(volume), np.zeros(1, np.int64), [], 1
         for span in _spans(volume):
@@ -90,7 +91,8 @@ class Maps:
             rows[touched] = np.where(whole, values[extent], pages + np.cumsum(~whole))
             levels.append(rows)
             pages += len(slots)
-        return Volume(volume.size, self._save(pin, np.concatenate(levels)))
+        displaced = volume.displaced or bool(changes.displacements.any())
+        return Volume(volume.size, self._save(pin, np.concatenate(levels)), displaced)
 
     def diff(self, old: Volume, new: Volume, start: int = 0, end: int | None = None) -> Extents:
         """Where `new` differs from `old` between two sectors, and who holds those ranges in `new`."""
@@ -100,18 +102,27 @@ class Maps:
             before, after, lows = self._open(before), self._open(after), _lows(bases, span)
             differs = (before != after) & (lows < end) & (lows + span > start)
             before, after, lows = before[differs], after[differs], lows[differs]
-            deeper = (before | after) & _PAGE_BITS != 0
-            found.append(np.stack((lows, lows + span, after >> 32))[:, ~deeper])
+            deeper = is_page(before) | is_page(after)
+            found.append(np.stack((lows, lows + span, after))[:, ~deeper])
             before, after, bases = before[deeper], after[deeper], lows[deeper]
             if not len(bases):
                 break
         table = np.concatenate(found, axis=1)
-        starts, ends, numbers = table[:, np.argsort(table[0])]
-        used, owners = np.unique(numbers, return_inverse=True)
-        return Extents(np.maximum(starts, start), np.minimum(ends, end), owners, [self._digests[n] for n in used])
+        starts, ends, slots = table[:, np.argsort(table[0])]
+        return self._extents(np.maximum(starts, start), np.minimum(ends, end), slots)
+
+    def locate(self, volume: Volume, sectors: Numbers) -> Extents:
+        """Who holds these sorted, distinct sectors, as a range for each."""
+        slots, above = self._root(volume), np.zeros(len(sectors), np.int64)
+        for span in _spans(volume):
+            opens = np.diff(cells := sectors // span, prepend=-1) != 0
+            slots, above = self._open(slots)[above[opens], cells[opens] % FAN], np.cumsum(opens) - 1
+        if is_page(slots).any():
+            raise BrokenBlob(str(volume.root), "is a map that is too deep for its volume")
+        return self._extents(sectors, sectors + 1, slots)
 
     def walk(self, volume: Volume, seen: dict[str, np.ndarray]) -> Iterator[tuple[str, Numbers, int]]:
-        """Each layer that a volume uses, with the starts and the length of its ranges. A layer may come many times.
+        """Each layer that a volume uses, with where its ranges start in it, and their length. One may come many times.
 
         `seen` collects, for each pack, the pages visited. Those are skipped, in later walks too.
         """
@@ -121,11 +132,11 @@ class Maps:
             for number, members in self._by_pack(slots >> 32):
                 visited = seen.setdefault(str(self._digests[number]), np.zeros(len(self._pack(number)), np.int64))
                 # A page counts as seen only at the same place, since an imported map may use it at another.
-                pages, places = (slots[members] & _PAGE_BITS) - 1, bases[members] + span
+                pages, places = (slots[members] & LOW_BITS) - 1, bases[members] + span
                 fresh[members], visited[pages] = visited[pages] != places, places
             rows, lows = self._open(slots[fresh]), _lows(bases[fresh], span)
-            deeper = rows & _PAGE_BITS != 0
-            leaves = lows[~deeper]
+            deeper = is_page(rows)
+            leaves = lows[~deeper] + displacements(rows[~deeper])
             for number, members in groups(rows[~deeper] >> 32):
                 if digest := self._digests[number]:
                     yield digest, leaves[members], span
@@ -135,27 +146,31 @@ class Maps:
         """The packs and layers that `new` uses where it differs from `old`. `new` may be malformed, but not `old`."""
         before, after, used = self._root(old), self._root(new), set()
         for _ in _spans(new):
-            pages = after[after & _PAGE_BITS != 0]
+            pages = after[is_page(after)]
             # In a tree a page has one parent. Otherwise a few pages could stand for billions of extents.
             if len(np.unique(pages)) != len(pages):
                 raise BrokenBlob(str(new.root), "is a map that uses one page twice")
             used |= set(np.unique(after >> 32).tolist())
-            deeper = (before != after) & ((before | after) & _PAGE_BITS != 0)
+            deeper = (before != after) & (is_page(before) | is_page(after))
             before, after = self._open(before[deeper]), self._open(after[deeper])
             before, after = before[before != after], after[before != after]
-        if (after & _PAGE_BITS).any():
+        if is_page(after).any():
             raise BrokenBlob(str(new.root), "is a map that is too deep for its volume")
         used |= set(np.unique(after >> 32).tolist())
         return set() if old == new else {digest for number in used if (digest := self._digests[number])}
+
+    def _extents(self, starts: Numbers, ends: Numbers, slots: Numbers) -> Extents:
+        used, owners = np.unique(slots >> 32, return_inverse=True)
+        return Extents(starts, ends, owners, [self._digests[number] for number in used], displacements(slots))
 
     def _root(self, volume: Volume) -> Numbers:
         return self._number([volume.root]) << 32 | (volume.root is not None)
 
     def _open(self, slots: Numbers) -> Numbers:
         """The page behind each slot. A slot with none stands for a page full of itself."""
-        rows = np.repeat(slots[:, None], _FAN, axis=1)
-        pages = slots & _PAGE_BITS
-        for number, members in self._by_pack(np.where(pages, slots >> 32, 0)):
+        rows = np.repeat(slots[:, None], FAN, axis=1)
+        pages = slots & LOW_BITS
+        for number, members in self._by_pack(np.where(is_page(slots), slots >> 32, 0)):
             pack = self._pack(number)
             if pages[members].max() > len(pack):
                 raise BrokenBlob(str(self._digests[number]), "lacks a page that a map expects in it")
@@ -183,9 +198,9 @@ class Maps:
                 self._packs.move_to_end(number)
                 return self._packs[number]
         digest = str(self._digests[number])
-        listed, rows = _parse(digest, self._store.read(digest))
+        listed, rows = map_pack.parse(digest, self._store.read(digest))
         numbers = self._number([None, *listed])
-        return self._remember(number, numbers[rows >> 32] << 32 | rows & _PAGE_BITS)
+        return self._remember(number, numbers[rows >> 32] << 32 | rows & LOW_BITS)
 
     def _save(self, pin: BlobPin, rows: Numbers) -> str:
         # Listed in order of digest, so that the bytes do not depend on what this process happened to read first.
@@ -194,8 +209,7 @@ class Maps:
         listed = sorted(filter(None, names))
         position = {"": 0} | {name: at for at, name in enumerate(listed, 1)}
         blobs = np.array([position[name] for name in names], np.int64)[np.searchsorted(used, rows >> 32)]
-        pages = (blobs << 32 | rows & _PAGE_BITS).astype("<i8").tobytes()
-        digest = pin.put([_HEAD.pack(_MAGIC, len(listed)) + bytes.fromhex("".join(listed)) + pages])
+        digest = pin.put([map_pack.encode(listed, blobs << 32 | rows & LOW_BITS)])
         self._remember(int(self._number([digest])[0]), rows)
         return digest
 
@@ -233,36 +247,13 @@ class MapCache:
         return layers | set(seen), ranges
 
 
-def relisted(digest: str, pack: bytes, names: dict[str, str]) -> bytes:
-    """A pack, with other names for some of the blobs that it lists."""
-    listed, rows = _parse(digest, pack)
-    return pack[: _HEAD.size] + bytes.fromhex("".join(names.get(name, name) for name in listed)) + rows.tobytes()
-
-
-def listed_in(digest: str, pack: bytes) -> list[str]:
-    return _parse(digest, pack)[0]
-
-
-def _parse(digest: str, pack: bytes) -> tuple[list[str], Numbers]:
-    if not pack.startswith(_MAGIC) or len(pack) < _HEAD.size:
-        raise BrokenBlob(digest, "is not a map in a format that this version reads")
-    count = _HEAD.unpack_from(pack)[1]
-    pages_at = _HEAD.size + 32 * count
-    if pages_at >= len(pack) or (len(pack) - pages_at) % (8 * _FAN):
-        raise BrokenBlob(digest, "is a map that is cut short")
-    rows = np.frombuffer(pack, "<i8", offset=pages_at).reshape(-1, _FAN)
-    if rows.min() < 0 or rows.max() >> 32 > count:
-        raise BrokenBlob(digest, "is a map that names a blob outside its list")
-    return [pack[at : at + 32].hex() for at in range(_HEAD.size, pages_at, 32)], rows
-
-
 def _spans(volume: Volume) -> list[int]:
     """The sectors under one slot, at each level from the root down."""
     spans = [1]
-    while spans[0] * _FAN * SECTOR < volume.size:
-        spans.insert(0, spans[0] * _FAN)
+    while spans[0] * FAN * SECTOR < volume.size:
+        spans.insert(0, spans[0] * FAN)
     return spans
 
 
 def _lows(bases: Numbers, span: int) -> Numbers:
-    return bases[:, None] + np.arange(0, _FAN * span, span)
+    return bases[:, None] + np.arange(0, FAN * span, span)

@@ -38,6 +38,13 @@ def from_runs(starts: Numbers, ends: Numbers) -> Numbers:
     return shifts + np.arange(len(shifts))
 
 
+def covered(starts: Numbers, ends: Numbers) -> Numbers:
+    """The sorted, distinct numbers in ranges that may overlap."""
+    starts, ends = np.sort(starts), np.sort(ends)
+    starts[1:] = np.maximum(starts[1:], ends[:-1])
+    return from_runs(starts, ends)
+
+
 def spans(numbers: Numbers) -> Iterator[tuple[int, slice]]:
     """Each consecutive stretch's first number, and where the stretch lies in `numbers`."""
     starts, ends = to_runs(numbers)

@@ -31,7 +31,8 @@ class Store(BlobReader):
         self._lock = threading.Lock()
         self._pinned: Counter[str] = Counter()
         self._protected: set[str] | None = None
-        self._only_writer: dict[str, BlobPin] = {}
+        self._provisional: set[str] = set()
+        """Blobs that were new, and that nothing but pins has needed since."""
 
     def open_for_writing(self) -> None:
         """Become the writer: make the folders, and drop what a crash left half written."""
@@ -147,7 +148,7 @@ class Store(BlobReader):
                         self.path(smaller).unlink()
                     return 0
                 self._forget(digest)
-                self._only_writer.pop(smaller, None)  # Once the link may be in place, no failure may remove its target.
+                self._provisional.discard(smaller)  # Once the link may be in place, no failure may remove its target.
                 return self._replace(digest, link) - self.size(smaller)
 
     def _replace(self, digest: str, new: Path | None) -> int:
@@ -168,9 +169,12 @@ class Store(BlobReader):
 class BlobPin:
     """Adds blobs to a store, and keeps collection away from them until something durable names them."""
 
-    def __init__(self, store: Store, bounded: bool = False) -> None:
-        """One that is `bounded` fails rather than store much in the room that `store.space` keeps."""
-        self.store, self._bounded = store, bounded
+    def __init__(self, store: Store, bounded: bool = False, scope: str | None = None) -> None:
+        """One that is `bounded` fails rather than store much in the room that `store.space` keeps.
+
+        What is written under pins with the same `scope` may share sectors, and `new_bytes` shows that it did.
+        """
+        self.store, self._bounded, self.scope = store, bounded, scope
         self.digests: list[str] = []
         self.new_bytes = 0
 
@@ -202,7 +206,15 @@ class BlobPin:
         with self.store._lock:
             for digest in digests:
                 self._pin(digest)
-                self.store._only_writer.pop(digest, None)
+                self.store._provisional.discard(digest)
+
+    def borrow(self, digest: str) -> bool:
+        """Count another's layer among this pin's, unless it has left this host or been repacked."""
+        with self.store._lock:
+            here = self.store.local_replica(digest)
+            if (whole := bool(here and here.content == digest)) and digest not in self.digests:
+                self._pin(digest)
+            return whole
 
     def add_registry_layer(self, digest: str, locations: object) -> None:
         """Add a third-party layer that stays in its registry."""
@@ -221,15 +233,18 @@ class BlobPin:
         sync(self.store._blobs)
 
     def release(self, abandon: bool = False) -> None:
-        """With `abandon`, nothing will name these blobs, so remove those that no one else has stored."""
+        """With `abandon`, nothing will name these blobs, so remove those that no one else has stored or borrowed."""
         store = self.store
         with store._lock:
             for digest in self.digests:
-                if store._only_writer.pop(digest, None) is self and abandon:
-                    store._replace(digest, None)
+                if not abandon:
+                    store._provisional.discard(digest)
                 store._pinned[digest] -= 1
                 if not store._pinned[digest]:
                     del store._pinned[digest]
+                    if digest in store._provisional:
+                        store._provisional.remove(digest)
+                        store._replace(digest, None)
         self.digests = []
 
     def __enter__(self) -> "BlobPin":
@@ -245,9 +260,9 @@ class BlobPin:
         with store._lock:
             self._pin(digest)
             if replaced := store._replace(digest, staged):
-                store._only_writer.pop(digest, None)
+                store._provisional.discard(digest)
             else:
-                store._only_writer[digest] = self
+                store._provisional.add(digest)
             self.new_bytes += max(0, size - replaced)
         return digest
 

@@ -14,6 +14,7 @@ from storage.concurrency import BackgroundTasks, in_thread, uncancellable
 from storage.disk.client import Disk
 from storage.errors import StorageError
 from storage.maps import Volume
+from storage.sharing import Copied
 from storage.space import allocated
 from storage.stalls import GRACE, Span, Stalls
 from storage.store import BlobPin
@@ -286,7 +287,7 @@ class Instance(NetworkedGuest):
         disk, disk_bytes = volumes.write(pin, parent.disk, self.disk.changes())
         private = self._private.successor(self.machine, last_above)
         deltas = private.read(self.machine, self._private, self.image.descriptor)
-        memory, memory_bytes = volumes.write(pin, parent.memory, deltas)
+        memory, memory_bytes = volumes.write(pin, parent.memory, deltas, Copied(parent.disk, self.disk.take_reads))
         changed = {
             "state": pin.put([state]),
             "memory": memory,

@@ -1,14 +1,18 @@
 """The description of one snapshot."""
 
 from dataclasses import asdict
-from typing import Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_serializer
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, computed_field, field_serializer, model_validator
+from pydantic_core import PydanticCustomError
 
 from storage.maps import Volume
 from vmm import versions
 from vmm.compatibility import GVISOR, Compatibility
 from vmm.machine import MachineConfig
+
+FORMAT = 2
+"""Raised whenever a snapshot changes in a way that an older release could not read. 2 added displacements to maps."""
 
 
 class Manifest(BaseModel):
@@ -16,7 +20,6 @@ class Manifest(BaseModel):
 
     model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)  # Aliases are stored.
 
-    format: Literal[1] = 1
     machine_config: MachineConfig = Field(alias="shape")
     compatibility: Compatibility = Field(alias="signature")
     state: str
@@ -30,6 +33,12 @@ class Manifest(BaseModel):
     """Bytes of memory changed since that boot, step by step: a cheap hint of how far apart two images are."""
     balloon: bool | None = None
     """Devices are fixed at that boot. Older manifests do not say: every Firecracker guest then had a balloon."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def format(self) -> int:
+        """The earliest that can describe it, so that an older release restores all that it is able to."""
+        return 2 if self.memory.displaced or self.disk.displaced else 1
 
     @property
     def runtime(self) -> str:
@@ -49,6 +58,14 @@ class Manifest(BaseModel):
         """No series has both an affected release and a cured one, so this holds wherever it is restored."""
         return self.has_balloon and versions.numbers(self.compatibility.version) < versions.FIRST_WITH_SAFE_BALLOON
 
+    @model_validator(mode="before")
+    @classmethod
+    def _of_a_known_format(cls, fields: Any) -> Any:
+        found = fields.get("format", 1) if isinstance(fields, dict) else 1
+        if found not in range(1, FORMAT + 1):
+            raise PydanticCustomError("format", "its format is {found}", {"found": found})
+        return fields
+
     @field_serializer("compatibility")
     def _what_is_known(self, compatibility: Compatibility) -> dict[str, object]:
         return {name: value for name, value in asdict(compatibility).items() if value is not None}
@@ -61,5 +78,5 @@ def memory_size(config: MachineConfig, runtime: str) -> int:
 
 def newer_format(error: ValidationError) -> int | None:
     """The format of a manifest that did not parse because a later release wrote it."""
-    found = (each["input"] for each in error.errors() if each["loc"][-1:] == ("format",))
-    return next((number for number in found if isinstance(number, int) and number > 1), None)
+    found = (each["ctx"]["found"] for each in error.errors() if each["type"] == "format")
+    return next((number for number in found if isinstance(number, int) and number > FORMAT), None)

@@ -65,6 +65,9 @@ class DiskCommands:
     def written(self, name: str) -> Numbers:
         return self._disks[name].written()
 
+    def take_reads(self, name: str) -> Numbers:
+        return self._disks[name].take_reads()
+
     def backlog(self, name: str) -> int:
         return disk.backlog_bytes if (disk := self._disks.get(name)) else 0
 

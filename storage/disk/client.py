@@ -20,7 +20,7 @@ from storage.disk.mounts import unmount
 from storage.disk.ublk.control import BlockDevice, remove_abandoned
 from storage.errors import StorageError, Unavailable
 from storage.maps import Volume
-from storage.sectors import Delta, batches, read_rows
+from storage.sectors import Delta, Numbers, batches, covered, read_rows
 from storage.space import allocated
 from storage.stalls import Span, Stalls
 from storage.store import Store
@@ -131,6 +131,10 @@ class Disk:
         with self._upper.open("rb") as upper:
             for sectors in batches(written):
                 yield Delta(sectors, read_rows(upper.fileno(), sectors))
+
+    def take_reads(self) -> Numbers:
+        """The sectors that the guest has lately read, since `attach` or the last call. Its page cache may have them."""
+        return covered(*self._process.call("take_reads", self._name))
 
     def scratch_bytes(self, with_backlog: bool) -> int:
         """What those writes take. The backlog is what a full disk has left in the disk server's memory."""

@@ -24,6 +24,8 @@ _WINDOW = 256
 """Sectors. A read of any size walks the map and checks whole chunks, so a smaller one goes on to a multiple of this."""
 _KEPT = 4
 """Enough for a few files that are read by turns, and under 1 MiB in all."""
+_NOTED_READS, _NOTED_SECTORS = 16384, 1 << 19
+"""A capture reads the latest of them again, up to 256 MiB, to find their copies in the guest's memory."""
 _MOST_BACKLOG = 256 << 20
 """The Worker stops a guest long before this."""
 
@@ -40,12 +42,14 @@ class Overlay:
         self._backlog: deque[tuple[int, bytes]] = deque()
         """Writes that the host's disk had no room for. Had they waited, the guest could not have been paused."""
         self.backlog_bytes = 0
+        self._reads: deque[tuple[int, int]] = deque(maxlen=_NOTED_READS)
         self._lock = threading.Lock()
 
     def attach(self, volume: Volume) -> None:
         """Show `volume`, with nothing written."""
         with self._lock:
             self._base = ReadAhead(self._volumes, volume)
+            self._reads.clear()
             if self._written:
                 self._written.clear()
                 self._backlog.clear()
@@ -60,8 +64,16 @@ class Overlay:
             zones = [np.flatnonzero(flags) + zone * _ZONE for zone, flags in sorted(self._written.items())]
         return np.concatenate([np.zeros(0, np.int64), *zones])
 
+    def take_reads(self) -> Numbers:
+        """The starts and the ends, in sectors, of the latest reads since `attach` or the last call."""
+        reads, self._reads = list(self._reads), deque(maxlen=_NOTED_READS)
+        inside = [(at, at + length) for at, length in reversed(reads) if 0 <= at < at + length <= self.size]
+        ranges = np.array(inside, np.int64).reshape(-1, 2).T // SECTOR
+        return ranges[:, np.cumsum(ranges[1] - ranges[0]) <= _NOTED_SECTORS]
+
     def read(self, offset: int, length: int, speculative: bool = False) -> bytes:
         """The guest does not see a `speculative` read fail, so that is no fault."""
+        self._reads.append((offset, length))
         with self._lock:  # Most small reads end here. They cannot fail or stall, and watching for that costs the most.
             if (kept := self._base.kept(offset, length)) and not (self._written and self._is_written(offset, length)):
                 return kept

@@ -221,6 +221,24 @@ def test_a_node_that_did_not_wait_for_its_upload_can_be_lost_and_says_so(harness
     assert not client.check().problems
 
 
+def test_a_shared_layer_outlasts_an_abandoned_borrower_its_lender_and_its_host(harness, client, tree):
+    harness.only("a")
+    tree.root.expand(["true"])
+    make = "seq 200000 > /numbers"
+    harness.line.allowance = -1
+    [lender] = tree.root.expand([{"run": make, "wait_for_upload": False}])
+    with pytest.raises(treesearch.Unreachable):
+        tree.root.expand([make])
+    harness.line.allowance = float("inf")
+    [borrower] = tree.root.expand([make])
+    assert borrower.size.stored < lender.size.stored - 1_000_000
+    lender.prune(purge=True)
+    client.gc()
+    harness.only("b")
+    until(lambda: harness.host("a").state == "drained", "nothing is left for it to send")
+    assert borrower.read("/numbers").split() == [b"%d" % number for number in range(1, 200001)]
+
+
 def test_a_step_whose_host_dies_during_its_upload_runs_again(harness, client, tree):
     parent = witness.started(tree.root)
     harness.add("sender")

@@ -1,11 +1,16 @@
 """A program written against the first release. test_release.py runs it with that release's code on its path.
 
 `store DATA` runs that release's own server and prints what it made. `resume` is given that, and a server's address.
+`meet` is shown what a later release stored.
 """
 
 import json
 import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+
+import pytest
 
 import treesearch
 
@@ -86,6 +91,19 @@ def resume(stored):
         assert client.check().problems == []
 
 
+def meet(folder, lender, borrower):
+    """A later release's node, which points into its sibling's layer, is in a repository and in an archive."""
+    with treesearch.local(Path(folder, "older"), repository=str(Path(folder, "shared"))) as client:
+        client.get_tree("work")
+        load, expand = partial(client.load_tree, Path(folder, "archive"), "copy"), client.node(borrower).expand
+        client.node(lender).prune(purge=True)
+        for work in load, partial(expand, ["true"]), client.check:
+            with pytest.raises(treesearch.Incompatible, match=r"format 2.*upgrade"):
+                work()
+        with suppress(treesearch.Incompatible):
+            client.gc()
+
+
 if __name__ == "__main__":
     assert Path(treesearch.__file__).is_relative_to(Path.cwd() / "release"), treesearch.__file__
-    store(sys.argv[2]) if sys.argv[1] == "store" else resume(json.loads(sys.argv[2]))
+    {"store": store, "resume": lambda made: resume(json.loads(made)), "meet": meet}[sys.argv[1]](*sys.argv[2:])

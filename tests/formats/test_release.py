@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,11 @@ import pytest
 
 import treesearch
 from envd import features
+from storage.sectors import SECTOR
+from tests.repository.small import disk, grow, plant
+from tests.repository.test_archives import save
 from tests.servers import cli
+from treesearch.models.requests import OpenTree
 from treesearch.service import Service
 from treesearch.settings import Settings
 
@@ -43,6 +48,23 @@ def folder(tmp_path_factory):
 def stored(folder):
     """What the release made in `data`. Its guests hold its own envd, since a guest's build is named by its source."""
     return json.loads(as_released(folder, "store", folder / "data"))
+
+
+async def test_the_release_refuses_a_displaced_snapshot_by_name_and_leaves_it_whole(folder, tmp_path):
+    def server(name):
+        return Service.open(Settings(data_dir=tmp_path / name, repository=str(tmp_path / "shared")), with_vms=False)
+
+    async with server("newer") as service:
+        tree, data = await plant(service), os.urandom(1100 * SECTOR)
+        lender, borrower = [await grow(service, tree.root, at, at + 1100, data) for at in (0, 8)]
+        expected = disk(service, borrower)
+        await service.replicator._save_all()
+        await save(service, tree, tmp_path / "archive")
+    shutil.rmtree(tmp_path / "shared" / "claims")  # So that only the tree's log keeps its blobs.
+    as_released(folder, "meet", tmp_path, lender, borrower)
+    async with server("empty") as service:
+        await service.trees.open("default", OpenTree(name="work"))
+        assert disk(service, borrower) == expected
 
 
 def requests_served(code):

@@ -15,6 +15,12 @@ MOVES = st.tuples(st.sampled_from(VERBS), st.integers(0, 99), st.integers(1, 99)
 BURSTS = st.lists(st.lists(MOVES, min_size=2, max_size=4), min_size=8, max_size=12)
 
 
+def work(step):
+    """Some steps make a copy that others have made too, and so share layers. Any damage to it shows in the output."""
+    copy = "rm -f /copy; cp /bin/bash /copy; " if step % 3 == 0 else ""
+    return f"[ ! -e /copy ] || cmp /bin/bash /copy 2>&1; {copy}{bump(step)}"
+
+
 class Model:
     """Each node's steps and parent, and each sandbox's steps. What a racing prune got is read from the server."""
 
@@ -64,14 +70,14 @@ class Model:
         self.ready.add(node.id)
 
     def expand(self, node, step):
-        self.add(self.server.client.node(node).expand([bump(step)])[0], (*self.steps[node], step))
+        self.add(self.server.client.node(node).expand([work(step)])[0], (*self.steps[node], step))
 
     def branch(self, node, _):
         self.boxes[self.server.client.node(node).branch()[0].id] = self.steps[node]
 
     def checkpoint(self, box, _, step):
         self.boxes[box] += (step,)
-        self.server.client.sandbox(box).run(bump(step))
+        self.server.client.sandbox(box).run(work(step))
         self.add(self.server.client.sandbox(box).checkpoint(), self.boxes[box])
 
     def rollback(self, box, node, _):

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
+from storage.sectors import SECTOR
 from tests.reliability.steps import COMMIT, database_full, watching
 from tests.repository.small import disk, grow, plant
 from treesearch import TreesearchError
@@ -70,6 +71,19 @@ class Purge(Case):
     async def operate(self, service):
         if service.lineage.nodes.children(self.root):
             await service.pruner.prune_node(self.chain[0], PruneNode(purge=True))
+
+
+class PruneOfALender(Prune):
+    """The last node points into the layer of its parent's sibling, which is pruned."""
+
+    steps = frozenset({COMMIT, "fsync", "unlink"})
+
+    async def prepare(self, service):
+        self.root, data = (await plant(service)).root, os.urandom(1100 * SECTOR)
+        lender, above = await grow(service, self.root, 0, 1100, data), await grow(service, self.root)
+        self.chain = [self.root, lender, above, await grow(service, above, 900, 2000, data)]
+        assert service.lineage.nodes.manifest(self.chain[-1]).disk.displaced
+        self.contents = {node: disk(service, node) for node in self.chain}
 
 
 class Collection(Case):
@@ -173,7 +187,7 @@ def copy(folder, to):
 SLOW = [pytest.param(kind, marks=pytest.mark.slow) for kind in (FirstUpload, Upload, RepositoryCollection)]
 
 
-@pytest.mark.parametrize("kind", [Prune, Purge, Collection, Compression, *SLOW])
+@pytest.mark.parametrize("kind", [Prune, PruneOfALender, Purge, Collection, Compression, *SLOW])
 async def test_an_error_or_a_crash_at_any_step_loses_nothing_and_leaks_nothing(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(reserve, "_SIZE", 1)
     case, start, steps = kind(), tmp_path / "start", []

@@ -24,10 +24,10 @@ BLANK = Manifest(
 )
 
 
-def _written(service, manifest, start, end, mask=255):
+def _written(service, manifest, start, end, data=None, mask=255, scope=None):
     volumes = service.context.worker.blobs.volumes
-    data = np.frombuffer(os.urandom((end - start) * SECTOR), np.uint8).reshape(-1, SECTOR) & mask
-    with BlobPin(volumes.store) as lease:
+    data = np.frombuffer(data or os.urandom((end - start) * SECTOR), np.uint8).reshape(-1, SECTOR) & mask
+    with BlobPin(volumes.store, scope=scope) as lease:
         disk, _ = volumes.write(lease, manifest.disk, [Delta(np.arange(start, end), data)])
         return manifest.model_copy(update={"disk": disk, "state": lease.put([os.urandom(99)])}), lease.digests
 
@@ -38,12 +38,13 @@ async def plant(service, name="work", project="default"):
     return await service.trees.open(project, OpenTree(name=name, template="small"))
 
 
-async def grow(service, parent, start=0, end=8, mask=255):
-    """A child that has rewritten those sectors, with bytes that are random in the bits of `mask`."""
+async def grow(service, parent, start=0, end=8, data=None, mask=255):
+    """A child that has rewritten those sectors, with `data` or with bytes that are random in the bits of `mask`."""
     nodes = service.lineage.nodes
     async with service.lineage.writing():
         place = nodes.header(parent)
-        return nodes.add(place.tree, place, NewNode(*_written(service, nodes.manifest(parent), start, end, mask)))
+        written = _written(service, nodes.manifest(parent), start, end, data, mask, place.tree)
+        return nodes.add(place.tree, place, NewNode(*written))
 
 
 def disk(service, node):

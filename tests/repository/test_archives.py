@@ -57,8 +57,8 @@ def with_map(data):
     return edit
 
 
-def a_map(*pages):
-    return with_map(b"tsmap/1\0" + bytes(8) + b"".join(struct.pack("<16q", *(page + [0] * 16)[:16]) for page in pages))
+def a_map(*pages, head=b"tsmap/1\0" + bytes(8)):
+    return with_map(head + b"".join(struct.pack("<16q", *(page + [0] * 16)[:16]) for page in pages))
 
 
 FAULTS = {
@@ -75,6 +75,8 @@ FAULTS = {
     "lacks a page": a_map([9]),
     "one page twice": a_map([2] * 16, []),
     "too deep": a_map([1]),
+    "has a displacement": a_map([3 << 31], head=b"tsmap/1\0" + struct.pack("<Q32x", 1)),
+    "displacement where there can be none": a_map([1 << 31], head=b"tsmap/2\0" + bytes(8)),
 }
 BAD_RECORDS = [
     lambda records: last(records["nodes"]).update(parent=list(records["nodes"])[-1]),

@@ -12,8 +12,15 @@ from storage.volumes import Volumes
 from tests.storage.helpers import applied, contents, disk_usage, random_delta
 
 
-def write(volumes, volume, *deltas):
-    with BlobPin(volumes.store) as pin:
+@pytest.fixture(autouse=True)
+def eager_sharing(monkeypatch):
+    """So that volumes of a few sectors share them too."""
+    for name, value in ("_WORTH_A_SEARCH", 2), ("_WORTH_A_LAYER", 1), ("_LEAST_SHARE", 0):
+        monkeypatch.setattr(f"storage.sharing.{name}", value)
+
+
+def write(volumes, volume, *deltas, scope=None):
+    with BlobPin(volumes.store, scope=scope) as pin:
         return volumes.write(pin, volume, deltas)[0]
 
 
@@ -21,9 +28,13 @@ def grow(volumes, rng, models, count):
     for _ in range(count):
         parent = list(models)[rng.integers(len(models))]
         delta = random_delta(rng, parent.size // SECTOR)
+        if rng.random() < 0.6:  # Much of it is in some other volume already, at the same place or another.
+            other = np.frombuffer(list(models.values())[-1], np.uint8).reshape(-1, SECTOR)
+            copied = rng.random(len(delta.sectors)) < rng.choice([0.5, 1])
+            delta.data[copied] = other[(delta.sectors[copied] + rng.choice([0, 1, -16, 301])) % len(other)]
         cut = rng.integers(len(delta.sectors) + 1)
         halves = Delta(delta.sectors[:cut], delta.data[:cut]), Delta(delta.sectors[cut:], delta.data[cut:])
-        models[write(volumes, parent, *halves)] = applied(models[parent], delta)
+        models[write(volumes, parent, *halves, scope="tree")] = applied(models[parent], delta)
     return models
 
 
@@ -45,11 +56,17 @@ def noise(sectors, seed=0):
 def test_every_volume_reads_as_its_model(volumes, seed):
     rng = np.random.default_rng(seed)
     models = random_tree(volumes, rng, 20)
+    assert any(volume.displaced for volume in models)
     for reader in (volumes, Volumes(Store(volumes.store.root))):
         for volume, model in models.items():
             start, end = sorted(rng.integers(volume.size // SECTOR + 1, size=2).tolist())
             assert contents(reader, volume) == model
             assert reader.read(volume, start, end).tobytes() == model[start * SECTOR : end * SECTOR]
+    sectors = np.unique(rng.integers(volume.size // SECTOR, size=20))
+    found = volumes.maps.get().locate(volume, sectors)
+    for sector, owner, moved in zip(sectors, found.owners, found.displacements, strict=True):
+        held = volumes._from_layer(found.layers[owner], np.array([sector + moved]))
+        assert held.tobytes() == model[sector * SECTOR :][:SECTOR]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -157,6 +157,10 @@ class WorkerActor:
                 await self.blobs.release(pin)
         return lost
 
+    async def only_here(self, digests: list[str]) -> set[str]:
+        """Those that this host may have the only copy of."""
+        return {digest for digest in digests if self.blobs.store.path(digest).exists()}
+
     async def discard(self, digests: set[str], dry_run: bool) -> int:
         """Delete those that are not pinned, and return their bytes."""
         store = self.blobs.store

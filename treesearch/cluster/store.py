@@ -112,18 +112,19 @@ class ClusterStore:
     async def release(self, pin: str, abandon: bool = False) -> None:
         if pin in self._adopted:
             host, capture = self._adopted.pop(pin)
-            if abandon:
-                host.unsent.difference_update(capture.blobs)
             if host.pinned.pop(capture.pin, None):
-                self._background.start(self._release_on(host, capture.pin, abandon))
+                self._background.start(self._release_on(host, capture, abandon))
         await self._cache.release(pin, abandon)
 
-    async def _release_on(self, host: WorkerHandle, pin: str, abandon: bool) -> None:
+    async def _release_on(self, host: WorkerHandle, capture: Capture, abandon: bool) -> None:
         # A collection under way may have doomed the same digest before this capture came back. The pin outlasts that.
         async with self._collecting:
             pass
         with suppress(HostLost):
-            await host.call("blobs.release", pin, abandon)
+            await host.call("blobs.release", capture.pin, abandon)
+            if abandon:  # A layer that it shares with another capture stays, and may still have to be sent.
+                gone = set(capture.blobs) - await host.call("only_here", capture.blobs)
+                host.unsent -= gone
 
     async def digests(self) -> set[str]:
         return (await self._cache.digests()).union(*await self._members.broadcast("blobs.digests"))

@@ -145,10 +145,17 @@ class ClusterVms:
     # Work that any host may do
 
     async def step(
-        self, manifest: Manifest, action: Action, network: Network | None = None, allowance: Allowance | None = None
+        self,
+        manifest: Manifest,
+        action: Action,
+        network: Network | None = None,
+        allowance: Allowance | None = None,
+        scope: str | None = None,
     ) -> Capture:
         async def step(host: WorkerHandle) -> Capture:
-            capture = await self._capture_on(host, "vms.step", manifest, action, network, allowance, upload=False)
+            capture = await self._capture_on(
+                host, "vms.step", manifest, action, network, allowance, scope, upload=False
+            )
             if action.wait_for_upload:
                 with host.without_vm("uploads"):
                     await self.blobs.upload_ahead(capture.pin)
@@ -223,11 +230,11 @@ class ClusterVms:
     async def capture_disk(self, vm: str, bare: Manifest) -> Capture:
         return await self._capture_on(self._host_of(vm), "vms.capture_disk", vm, bare)
 
-    async def capture(self, vm: str, resume: bool = True) -> Capture:
+    async def capture(self, vm: str, resume: bool = True, scope: str | None = None) -> Capture:
         """If the upload fails the VM builds on that capture all the same, so its next one takes the blobs over."""
         host = self._host_of(vm)
         pending = host.vms[vm]
-        pending.append(self.blobs.adopt(host, await host.call("vms.capture", vm, resume)))
+        pending.append(self.blobs.adopt(host, await host.call("vms.capture", vm, resume, scope)))
         for capture in pending:
             await self.blobs.upload_ahead(capture.pin, keep=True)
         whole = Capture.merged(pending)

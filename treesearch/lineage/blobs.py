@@ -1,4 +1,7 @@
-"""Who stored each blob, so that a prune looks only at what the pruned nodes stored and at who may still need it."""
+"""Who stored each blob, so that a prune looks only at what the pruned nodes stored and at who may still need it.
+
+A node that borrows a layer counts as having stored it too.
+"""
 
 from collections.abc import Iterable
 
@@ -26,8 +29,10 @@ class BlobTable:
 
     def unowned(self, digests: set[str], doomed: Iterable[str] = ()) -> set[str]:
         """Those that no ready node and no template stored, apart from the `doomed`."""
-        sql = f"select digest from blobs where digest {AMONG} and owner not {AMONG} and {_OWNER_IS_LIVE}"
-        return digests - set(self._db.values(sql, listed(digests), listed(doomed)))
+        # One live owner is enough, and a layer may have thousands.
+        sql = f"""select wanted.value from json_each(?) as wanted where not exists (
+            select 1 from blobs where digest = wanted.value and owner not {AMONG} and {_OWNER_IS_LIVE})"""
+        return set(self._db.values(sql, listed(digests), listed(doomed)))
 
     def remove(self, digests: Iterable[str]) -> None:
         """Forget blobs that were deleted. One that a new node has stored again since stays that node's."""

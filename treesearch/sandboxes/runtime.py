@@ -131,7 +131,7 @@ class SandboxRuntime:
         vm = await self.wake(sandbox)
         with self._context.reserve_child(self._lineage.nodes.header(sandbox.row.node)):
             vm.history.seal()  # First, since an action that ends during the capture may not be in it.
-            vm.captures.append(await self._vms.capture(vm.id))
+            vm.captures.append(await self._vms.capture(vm.id, scope=sandbox.row.tree))
         await self._barrier.wait(node := await self._commit(sandbox, vm, ephemeral))
         return node
 
@@ -253,7 +253,7 @@ class SandboxRuntime:
             return
         try:
             # Were it to run on, it could tell a caller of work that the capture does not hold.
-            vm.captures.append(await self._vms.capture(vm.id, resume=False))
+            vm.captures.append(await self._vms.capture(vm.id, resume=False, scope=sandbox.row.tree))
             yield
         except BaseException:
             with sandbox.entering(State.RUNNING, vm), suppress(GuestDied):

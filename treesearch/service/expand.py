@@ -142,7 +142,7 @@ class Expander:
         try:
             async with self._context.queue.holding(self._context.ticket(parent.tree)):
                 network, allowance = trees.network(parent.tree), self._context.bytes.of_tree(parent.tree)
-                made = await self._worker.vms.step(manifest, action, network, allowance)
+                made = await self._worker.vms.step(manifest, action, network, allowance, parent.tree)
         except Damaged:
             await self._barrier.wait(parent.id)  # It may be lost, and not yet known to be.
             raise

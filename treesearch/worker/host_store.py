@@ -71,9 +71,9 @@ class HostStore:
         self._sending = KeyedLock()
 
     @contextmanager
-    def writing(self, bounded: bool = True) -> Iterator[BlobPin]:
+    def writing(self, bounded: bool = True, scope: str | None = None) -> Iterator[BlobPin]:
         """A pin to add blobs under, and then to `hold`. It is abandoned if the block fails."""
-        pin = BlobPin(self.store, bounded)
+        pin = BlobPin(self.store, bounded, scope)
         try:
             yield pin
         except BaseException:

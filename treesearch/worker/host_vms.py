@@ -166,7 +166,12 @@ class HostVms:
     # From snapshot to snapshot
 
     async def step(
-        self, manifest: Manifest, action: Action, network: Network | None = None, allowance: Allowance | None = None
+        self,
+        manifest: Manifest,
+        action: Action,
+        network: Network | None = None,
+        allowance: Allowance | None = None,
+        scope: str | None = None,
     ) -> Capture:
         await self._admission.require()
         began = time.perf_counter()
@@ -177,7 +182,7 @@ class HostVms:
             observation = await self._perform(instance, action)
             ran = time.perf_counter()
             async with self._scratch.capturing(instance):
-                capture = await self._capture(instance, may_be_last=True)
+                capture = await self._capture(instance, scope, may_be_last=True)
         except BaseException:
             await uncancellable(self.pool.terminate(instance))
             raise
@@ -226,11 +231,11 @@ class HostVms:
         async with self._talking_to(instance := self._instance(vm), for_result=operation in _RESULTS):
             return await instance.envd.call(operation, deadline, **arguments)
 
-    async def capture(self, vm: str, resume: bool = True) -> Capture:
+    async def capture(self, vm: str, resume: bool = True, scope: str | None = None) -> Capture:
         await self.make_room()
         async with self._scratch.capturing(instance := self._instance(vm)) as watched:
             try:
-                return await self._capture(instance, bounded=resume)  # The room that is kept is for pauses.
+                return await self._capture(instance, scope, bounded=resume)  # The room that is kept is for pauses.
             finally:
                 with suppress(MachineError):  # The snapshot stands, and the VM's next use will say that it is gone.
                     if resume:
@@ -310,9 +315,11 @@ class HostVms:
             work = execute(instance.envd, action, partial(stall_watch.blame, instance))
             return await stall_watch.watching(instance, work)
 
-    async def _capture(self, instance: Guest, may_be_last: bool = False, bounded: bool = True) -> Capture:
+    async def _capture(
+        self, instance: Guest, scope: str | None, may_be_last: bool = False, bounded: bool = True
+    ) -> Capture:
         began = time.perf_counter()
-        with self.blobs.writing(bounded) as pin:
+        with self.blobs.writing(bounded, scope) as pin:
             state = await instance.capture(pin, may_be_last)
         capture = self._hold(pin, state.manifest, state.memory_bytes, state.disk_bytes)
         capture.timings.capture_ms = (time.perf_counter() - began) * 1000

@@ -27,7 +27,10 @@ from vmm.probe.choice import StoredSnapshots
 
 @dataclass
 class Capture:
-    """A snapshot that was just stored. Its new `blobs` are safe from collection until its `pin` is released."""
+    """A snapshot that was just stored. Its `blobs` are all that it needs beyond what its parent does.
+
+    They are safe from collection until its `pin` is released.
+    """
 
     manifest: Manifest
     pin: str
@@ -59,6 +62,9 @@ class VmManager(Protocol):
     unless the action of a `step` has turned `wait_for_upload` off.
 
     What a guest's runtime cannot do raises `Incompatible`.
+
+    Captures with the same `scope` may point into each other's layers, and then list those among their `blobs`. Their
+    sizes tell what the others hold, so a scope must not span projects.
 
     A guest that goes on writing to its disk far past its `Allowance`, or past what its host has room to capture, is
     stopped. Calls to it then raise `BudgetSpent` or `NoSpace`. An open VM that was stopped can still be captured.
@@ -106,7 +112,12 @@ class VmManager(Protocol):
     # From snapshot to snapshot
 
     async def step(
-        self, manifest: Manifest, action: Action, network: Network | None = None, allowance: Allowance | None = None
+        self,
+        manifest: Manifest,
+        action: Action,
+        network: Network | None = None,
+        allowance: Allowance | None = None,
+        scope: str | None = None,
     ) -> Capture:
         """Fork a snapshot, run one action, and capture the result, with its observation."""
 
@@ -144,7 +155,7 @@ class VmManager(Protocol):
     async def call(self, vm: str, operation: str, deadline: float | None = 60, /, **arguments: Any) -> Any:
         """One of envd's operations, for `GuestClient`. The reply is the guest's word, and is not checked."""
 
-    async def capture(self, vm: str, resume: bool = True) -> Capture:
+    async def capture(self, vm: str, resume: bool = True, scope: str | None = None) -> Capture:
         """Store what changed since its last capture. With `resume` it runs on, whether or not that worked.
 
         Never cancel this, and never abandon the result while the VM is in use: its next capture builds on this one.

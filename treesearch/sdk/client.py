@@ -7,8 +7,6 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Self
 
-import httpx
-
 from treesearch.errors import Conflict, Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.local_files import DockerIgnore, PathLike, open_file, read_chunks, read_text, tar_chunks
 from treesearch.models.lifetime import Snapshot
@@ -17,6 +15,7 @@ from treesearch.models.records import CheckReport, HostRecord, Pruned, TreeRecor
 from treesearch.models.templates import TemplateRecord
 from treesearch.models.usage import DiskUsage
 from treesearch.sdk import logins
+from treesearch.sdk.connections import PooledAsyncClient, PooledClient
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 from treesearch.sdk.sandbox import Sandbox
@@ -323,7 +322,7 @@ class Client(_Operations):
     """A connection to a server. Defaults come from `TREESEARCH_URL` and `TREESEARCH_API_KEY`. Threads may share one."""
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
-        self._transport = Transport(url, api_key, httpx.Client)
+        self._transport = Transport(url, api_key, PooledClient)
 
     def __enter__(self) -> Self:
         return self
@@ -342,7 +341,7 @@ class AsyncClient(AsyncOperations):
     """Like `Client`, but every operation, on it and on its trees, nodes and sandboxes, is awaited."""
 
     def __init__(self, url: str | None = None, api_key: str | None = None) -> None:
-        self._transport = Transport(url, api_key, httpx.AsyncClient)
+        self._transport = Transport(url, api_key, PooledAsyncClient)
 
     async def __aenter__(self) -> Self:
         return self

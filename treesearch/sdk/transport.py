@@ -23,6 +23,7 @@ from treesearch.errors import InvalidRequest, TreesearchError, Unreachable
 from treesearch.local_files import Destination, atomic_write
 from treesearch.locations import DEFAULT_PORT, default_data_dir, saved_login
 from treesearch.models.sizes import MAX_BODY, has_more_values, has_too_many_actions, most_values
+from treesearch.sdk.connections import KEEP_SECONDS
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,13 +45,15 @@ class Transport:
         """Whether what is sent is hidden from the network."""
         self.max_forks: int | None = None
         self._sockets: set[ref[socket.socket]] = set()
+        trust_env = not loopback or self.url.startswith("https")  # For proxies, and for SSL_CERT_FILE.
         self.http = kind(
             base_url=self.url,
             headers={"X-API-Key": self.api_key, "Content-Type": "application/json"},
             # An action has a timeout of its own, and the server enforces it.
             timeout=httpx.Timeout(None, connect=10),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=30),
-            trust_env=not loopback or self.url.startswith("https"),  # For proxies, and for SSL_CERT_FILE.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=KEEP_SECONDS),
+            verify=httpx.create_ssl_context(trust_env=trust_env),  # Once, and not for each connection.
+            trust_env=trust_env,
         )
 
     @property

@@ -5,10 +5,11 @@ import math
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import AsyncIterator, Callable, Hashable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 
+from storage.concurrency import Interruptible
 from treesearch.errors import Busy
 
 PATIENCE_SECONDS = 10.0
@@ -57,6 +58,7 @@ class VmQueue:
         self._quotas: dict[str | None, float] = {}
         """As last looked up, so that a release never depends on the database."""
         self._recheck: asyncio.TimerHandle | None = None
+        self._borrowers = Interruptible()
 
     def quota(self, project: str | None) -> float:
         self._quotas[project] = math.inf if project is None or (most := self._quota(project)) is None else most
@@ -71,6 +73,18 @@ class VmQueue:
         finally:
             self.release(ticket)
 
+    @contextmanager
+    def borrowing(self, ticket: Ticket) -> Iterator[None]:
+        """`holding`, for work that is only worth a spare slot. It ends with `Busy` as soon as other work wants that."""
+        if not self.is_spare(ticket):
+            raise Busy("no slot is spare")
+        self._grant(ticket)
+        try:
+            with self._borrowers.under(ticket.project):
+                yield
+        finally:
+            self.release(ticket)
+
     async def take(self, ticket: Ticket) -> None:
         """If this fails or is cancelled, the ticket holds nothing."""
         if self.has_room(ticket) and not self.waiting:
@@ -78,6 +92,8 @@ class VmQueue:
         self.waiting.setdefault(ticket.project, OrderedDict()).setdefault(ticket.lane, deque()).append(ticket)
         try:
             self._serve()
+            if not ticket.granted.is_set():
+                self._recall_for(ticket)
             async with asyncio.timeout(self._wait_seconds):
                 await ticket.granted.wait()
         except BaseException as error:
@@ -107,7 +123,9 @@ class VmQueue:
     def release(self, ticket: Ticket, keep: int = 0) -> None:
         """Releasing twice does no harm."""
         if ticket in self.held:
-            self._used -= Counter({ticket.project: ticket.count - keep})
+            self._used[ticket.project] -= ticket.count - keep
+            if not self._used[ticket.project]:
+                del self._used[ticket.project]
             ticket.count = keep
             if not keep:
                 self.held.remove(ticket)
@@ -132,6 +150,10 @@ class VmQueue:
         ticket.promoted = time.monotonic()
         self.waiting.move_to_end(ticket.project, last=False)
         self.waiting[ticket.project].move_to_end(ticket.lane, last=False)
+
+    def _recall_for(self, ticket: Ticket) -> None:
+        projects = [ticket.project] if self._over_quota(ticket) else self._used
+        self._borrowers.interrupt(projects, Busy("other work needs the slot"))
 
     def _serve(self) -> None:
         while ticket := self._next():

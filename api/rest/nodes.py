@@ -13,7 +13,7 @@ from api.rest.sandboxes import FilePath, Sandboxes
 from treesearch.models.actions import GuestPath
 from treesearch.models.grading import Grade, Grader
 from treesearch.models.records import Diff, NodeRecord, Pruned
-from treesearch.models.requests import Backup, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode
+from treesearch.models.requests import Backup, Expand, Forks, Link, PruneNode, TakeLease, UpdateNode, Warm
 
 router = APIRouter(route_class=JsonRoute, tags=["nodes"])
 
@@ -61,9 +61,9 @@ async def branch(service: TheService, _: Project, id: NodeId, body: Forks) -> Sa
 
 
 @router.post("/nodes/{id}/warm", status_code=204)
-async def warm(service: TheService, id: NodeId, body: Forks) -> None:
+async def warm(service: TheService, id: NodeId, body: Warm) -> None:
     """Start forks ahead of the actions that they will run."""
-    await service.expander.warm(id, body.count)
+    await service.expander.warm(id, body.count, body.up_to)
 
 
 @router.post("/nodes/{id}/prune")

@@ -117,6 +117,23 @@ async def test_a_wait_that_ends_in_any_way_keeps_no_slot(lab):
     assert not (queue.held or queue.waiting)
 
 
+async def test_a_borrowed_slot_is_a_spare_one_and_goes_to_whoever_needs_it(lab):
+    async def borrow():
+        with lab.queue.borrowing(Ticket("a")):
+            await asyncio.Event().wait()
+
+    borrower, lab.quotas["b"] = asyncio.create_task(borrow()), 1
+    await lab.ask("b")
+    with pytest.raises(Busy, match="spare"):
+        await borrow()
+    await lab.ask("b")  # It waits for its own quota.
+    assert not borrower.cancelling()
+    ticket = await lab.ask("c")
+    with pytest.raises(Busy, match="other work"):
+        await borrower
+    assert ticket in lab.queue.held
+
+
 async def test_one_sandbox_leaves_and_only_if_it_waits(lab):
     serving, quiet = await lab.sandbox("p", "a"), await lab.sandbox("p", "b", quiet=-LONG)
     serving.vm.requests = 1

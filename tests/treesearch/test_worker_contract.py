@@ -27,7 +27,7 @@ from treesearch.models.projects import DEFAULT_PROJECT
 from treesearch.models.requests import OpenTree
 from treesearch.service import Service
 from treesearch.settings import Settings
-from treesearch.worker import Allowance
+from treesearch.worker import Allowance, warm_ups
 from treesearch.worker.host_store import repository_of
 from treesearch.worker.scratch import ScratchWatch
 from vmm.machine import MachineConfig
@@ -111,6 +111,15 @@ async def test_what_is_kept_ready_changes_only_how_a_step_starts(vms, parent):
         assert made.observation.stdout == after(3)
         starts.append(made.timings.start)
     assert starts[0] != starts[1] == "cold"
+
+
+@pytest.mark.skipif(bool(CLUSTER), reason="each host counts its own forks")
+async def test_a_step_takes_the_fork_that_is_being_warmed_and_none_is_warmed_in_vain(vms, parent, monkeypatch):
+    monkeypatch.setattr(warm_ups, "_WAIT_SECONDS", 120)
+    await vms.forget({parent.state})
+    warming = [asyncio.ensure_future(vms.warm(parent, up_to=1)) for _ in range(2)]
+    assert (await asyncio.wait(warming, return_when=asyncio.FIRST_COMPLETED))[0] == {warming[1]}
+    assert [(await vms.step(parent, Run(run="true"))).timings.start for _ in range(2)] == ["warmed", "cold"]
 
 
 async def test_idle_images_are_freed_and_one_in_use_is_not(service, vms, parent, open_guest):

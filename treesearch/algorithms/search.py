@@ -1,10 +1,11 @@
 """What every algorithm builds on: steps that happen once, however often a search is killed and started again."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from threading import Lock
 from typing import Any
@@ -18,6 +19,9 @@ from treesearch.sdk.tree import Tree
 
 Policy = Callable[[Node, int], ActionLike | None]
 """Gives action number 0, 1, 2... to try from a node, or None when it has no more. A sampler ignores the number."""
+
+_WARM_AFTER_SECONDS = 0.1
+"""A policy that answers sooner would gain nothing from a warmed fork."""
 
 
 class ContextExceeded(InvalidRequest):
@@ -68,6 +72,8 @@ class Search:
         self.tree, self.start, self.goal = tree, start or tree.root, goal
         self._policy, self._scorer, self._parallel, self._on_node = policy, scorer, parallel, on_node
         self._lock, self._stop_asked, self._ended = Lock(), False, Future[str]()
+        self._thinking: list[str] = []
+        """The node of each slow call to the policy that is under way."""
 
     def run(self, algorithm: Callable[[], str]) -> Outcome:
         """Load what earlier runs made, and call `algorithm`, which returns its reason to end."""
@@ -184,10 +190,23 @@ class Search:
 
     def _sample(self, parent: Node, index: int) -> ActionLike | None:
         sample, ended = in_background(self._policy, parent, index), self._ended
-        wait(list[Future[Any]]([sample, ended]), return_when=FIRST_COMPLETED)
+        either = list[Future[Any]]([sample, ended])
+        if not wait(either, _WARM_AFTER_SECONDS, FIRST_COMPLETED).done:
+            with self._warming(parent):
+                wait(either, return_when=FIRST_COMPLETED)
         if ended.done():
             raise _Stop(ended.result())
         return sample.result()
+
+    @contextmanager
+    def _warming(self, parent: Node) -> Iterator[None]:
+        """Ask for a fork for this call of the policy. Nothing depends on the answer, which may be a refusal."""
+        self._thinking.append(parent.id)
+        try:
+            in_background(partial(parent.warm, up_to=self._thinking.count(parent.id)))
+            yield
+        finally:
+            self._thinking.remove(parent.id)
 
     def _limit_actions(self, parent: Node, actions: int) -> None:
         with self._lock:

@@ -74,6 +74,12 @@ class Forks(Request):
     private: Private = None
 
 
+class Warm(Forks):
+    up_to: int | None = Field(
+        None, ge=1, description="Stop once this many forks are ready, hot ones included, and use only spare slots."
+    )
+
+
 class Rollback(Request):
     node: str
 

@@ -72,9 +72,12 @@ class Node(Handle, NodeRecord):
         return made
 
     @operation
-    async def warm(self, count: int = 1) -> None:
-        """Start forks now, while a model thinks, so that the next `count` steps from this node begin sooner."""
-        await self._call("POST", "/warm", {"count": count})
+    async def warm(self, count: int = 1, *, up_to: int | None = None) -> None:
+        """Start forks now, while a model thinks, so that the next `count` steps from this node begin sooner.
+
+        With `up_to`, it stops once that many forks are ready, hot ones included, and gives way to all other work.
+        """
+        await self._call("POST", "/warm", given(count=count, up_to=up_to))
 
     @operation
     async def prune(self, *, purge: bool = False, dry_run: bool = False, subtree: bool = True) -> Pruned:

@@ -3,11 +3,11 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from storage.concurrency import KeyedLock, gather_all, paced, uncancellable
 from treesearch.context import Context, outcome
-from treesearch.errors import Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError
+from treesearch.errors import Busy, Cancelled, Conflict, Damaged, NodeTerminal, NotFound, TreesearchError
 from treesearch.guest.allowlist import require_allowed
 from treesearch.guest.commands import require_started
 from treesearch.lineage.nodes import NewNode, NodeHeader
@@ -95,10 +95,17 @@ class Expander:
             if not task.cancelling():
                 task.cancel()
 
-    async def warm(self, node: str, count: int) -> None:
+    async def warm(self, node: str, count: int, up_to: int | None = None) -> None:
+        """With `up_to`, it takes only slots that no other work wants, and stops once that many forks are ready."""
+
         async def warm(manifest: Manifest) -> None:
-            async with self._context.queue.holding(self._context.ticket(self._nodes.header(node).tree)):
-                await self._worker.vms.warm(manifest)
+            queue, ticket = self._context.queue, self._context.ticket(self._nodes.header(node).tree)
+            if up_to is None:
+                async with queue.holding(ticket):
+                    await self._worker.vms.warm(manifest)
+            else:
+                with suppress(Busy), queue.borrowing(ticket):
+                    await self._worker.vms.warm(manifest, up_to)
 
         self._context.require_forks(node, count)
         with self._context.use(node) as manifest:

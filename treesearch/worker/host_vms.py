@@ -28,6 +28,7 @@ from treesearch.worker.features import Feature, require_features
 from treesearch.worker.host_store import HostStore
 from treesearch.worker.protocol import Allowance, Capture
 from treesearch.worker.scratch import ScratchWatch
+from treesearch.worker.warm_ups import WarmUps
 from vmm import bootimage
 from vmm.compatibility import VM
 from vmm.machine import MachineConfig, MachineError
@@ -81,7 +82,7 @@ class HostVms:
                 log.warning("%s", choice.warning)
             self.pool = await stack.enter_async_context(open_pool(settings, choice.monitor, volumes, gateway))
             await stack.enter_async_context(alongside(stall_watch.beat(self.pool.host.loop_stalls)))
-            self._scratch = ScratchWatch(self.pool)
+            self._scratch, self._warm_ups = ScratchWatch(self.pool), WarmUps(self.pool)
             self._scratch.background.supervise(self.blobs.compressor.run)
             stack.push_async_callback(self._scratch.background.drain, cancel=True)
             self._resources.push_async_exit(stack.pop_all())
@@ -175,6 +176,7 @@ class HostVms:
     ) -> Capture:
         await self._admission.require()
         began = time.perf_counter()
+        await self._warm_ups.wait_for_one(manifest)
         instance, start = await self.pool.fork(manifest, policy(network))
         try:
             restored = time.perf_counter()
@@ -194,9 +196,11 @@ class HostVms:
         capture.timings.start = start
         return capture
 
-    async def warm(self, manifest: Manifest) -> None:
-        await self._admission.require()
-        await self.pool.warm(manifest, base_template.exercise)  # A fork's first command is its slow one.
+    async def warm(self, manifest: Manifest, up_to: int | None = None) -> None:
+        if up_to is None or self._warm_ups.count(manifest) < up_to:
+            with self._warm_ups.under_way(manifest):
+                await self._admission.require()
+                await self.pool.warm(manifest, base_template.exercise)  # A fork's first command is its slow one.
 
     async def expect(self, manifest: Manifest) -> None:
         self.pool.prepare_for(manifest)

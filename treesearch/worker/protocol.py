@@ -121,8 +121,11 @@ class VmManager(Protocol):
     ) -> Capture:
         """Fork a snapshot, run one action, and capture the result, with its observation."""
 
-    async def warm(self, manifest: Manifest) -> None:
-        """Get one fork ready for the next `step` or `open`. Like `expect` and `forget`, it changes only their speed."""
+    async def warm(self, manifest: Manifest, up_to: int | None = None) -> None:
+        """Get one fork ready for the next `step` or `open`, unless its host has `up_to` of them, hot ones included.
+
+        Like `expect` and `forget`, it changes only their speed.
+        """
 
     async def expect(self, manifest: Manifest) -> None:
         """A hint to every host that forks near this snapshot are likely."""

@@ -1,15 +1,10 @@
-"""What a cluster adds to a step, and how many steps one API server can record. Everything shares one machine."""
+"""What a cluster adds to a step. Everything shares one machine."""
 
-import asyncio
-import os
-import sys
 import time
-from pathlib import Path
 from statistics import median
 
 import pytest
 
-import treesearch
 from tests import witness
 from tests.cluster.harness import ClusterHarness
 from tests.servers import Server
@@ -17,7 +12,6 @@ from tests.servers import Server
 ROUNDS, GOAL = 30, 1.25
 # Prewarming and uploads follow a reply, and that work must not be charged to the next contender.
 SETTLE_SECONDS = 1
-SECONDS, IN_FLIGHT, STEPS_PER_SECOND = 15, 512, 1000
 
 
 @pytest.fixture(scope="module")
@@ -74,40 +68,3 @@ def test_a_remote_step(benchmark, harness):
     harness.server.stop()
     benchmark.extra_info.update({name: round(value, 2) for name, value in figures.items()})
     assert figures["uploaded_ratio"] <= GOAL, figures
-
-
-def cpu_seconds(pid):
-    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
-
-
-async def flood(tree, clients, width):
-    until = time.monotonic() + SECONDS
-
-    async def descend(client):
-        async with client:
-            node = await client.node(tree.root.id)
-            while time.monotonic() < until:
-                node, *_ = await node.expand(["true"] * width)
-                assert node.uploaded
-
-    await asyncio.gather(*map(descend, clients))
-
-
-def test_one_api_server_with_stub_workers(benchmark, harness):
-    # Another setting, so that the real Workers are replaced.
-    client = harness.start(prefix=[sys.executable, Path(__file__).with_name("stub_worker.py")], max_vms=IN_FLIGHT)
-    harness.only("a", "b")
-
-    def measure():
-        for width, callers in ((16, IN_FLIGHT // 16), (1, 64)):
-            tree, clients = client.tree(), [treesearch.AsyncClient(client.url, client.api_key) for _ in range(callers)]
-            began, cpu = time.monotonic(), cpu_seconds(harness.server.process.pid)
-            asyncio.run(flood(tree, clients, width))
-            nodes = tree.refresh().spent.nodes
-            benchmark.extra_info[f"per_second_by_{width}"] = round(nodes / (time.monotonic() - began))
-            benchmark.extra_info[f"cpu_ms_by_{width}"] = round(
-                (cpu_seconds(harness.server.process.pid) - cpu) / nodes * 1000, 2
-            )
-
-    benchmark.pedantic(measure, rounds=1)
-    assert benchmark.extra_info["per_second_by_16"] >= STEPS_PER_SECOND, benchmark.extra_info

@@ -43,23 +43,21 @@ def cpu_seconds(pid):
 
 def flood(server, width, callers, seconds=SECONDS):
     """Children a second, and the milliseconds of the server's CPU for each. Every caller goes down a path."""
-    client = server.client
-    tree, clients = client.tree(), [treesearch.AsyncClient(client.url, client.api_key) for _ in range(callers)]
-    in_cluster = len(client.hosts()) > 1
+    tree, in_cluster = server.client.tree(), len(server.client.hosts()) > 1
 
-    async def descend(client):
-        async with client:
-            node = await client.node(tree.root.id)
-            while time.monotonic() < began + seconds:
-                node, *_ = await node.expand(["true"] * width)
-                assert node.uploaded == in_cluster
+    async def descend(node, until):
+        while time.monotonic() < until:
+            node, *_ = await node.expand(["true"] * width)
+            assert node.uploaded == in_cluster
 
-    async def descend_all():
-        await asyncio.gather(*map(descend, clients))
+    async def measure():
+        async with treesearch.AsyncClient(server.client.url, server.client.api_key) as client:
+            roots = await asyncio.gather(*(client.node(tree.root.id) for _ in range(callers)))
+            began, cpu = time.monotonic(), cpu_seconds(server.process.pid)
+            await asyncio.gather(*(descend(root, began + seconds) for root in roots))
+            return time.monotonic() - began, cpu_seconds(server.process.pid) - cpu
 
-    began, cpu = time.monotonic(), cpu_seconds(server.process.pid)
-    asyncio.run(descend_all())
-    took, cpu = time.monotonic() - began, cpu_seconds(server.process.pid) - cpu
+    took, cpu = asyncio.run(measure())
     nodes = tree.refresh().spent.nodes
     return round(nodes / took), round(cpu / nodes * 1000, 2)
 

@@ -149,7 +149,7 @@ class Context:
     def reserve_child(self, parent: NodeHeader) -> Iterator[None]:
         """Make sure that the tree can afford a child of `parent`, and count it while it is being made."""
         budget, spent = self.lineage.trees.allowance(parent.tree)
-        spent |= {"nodes": spent["nodes"] + self._reserved[parent.tree], "depth": parent.depth}
+        spent = spent | {"nodes": spent["nodes"] + self._reserved[parent.tree], "depth": parent.depth}
         for name, limit in budget.items():
             if spent[name] >= limit:
                 raise BudgetSpent(f"the tree's {name} budget of {limit:.15g} is spent; raise it to go on")

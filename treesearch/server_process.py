@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import fcntl
+import gc
 import os
 import resource
 import shutil
@@ -21,6 +22,7 @@ from vmm import bootimage
 _TEMPORARY, _ABANDONED_AFTER = ".treesearch-temporary-", 60
 TRIM_SECONDS = 10
 _M_ARENA_MAX = -8
+_YOUNG_OBJECTS = 50_000
 
 
 def prepare_process() -> None:
@@ -28,6 +30,22 @@ def prepare_process() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     _keep_heap_small()
+    _collect_cycles_seldom()
+
+
+def _collect_cycles_seldom() -> None:
+    """By default Python looks for cycles every few steps, and walks the objects of all the steps that are in flight.
+
+    A cycle may hold a large buffer, so a quiet process still looks now and then.
+    """
+
+    def collect() -> None:
+        while True:
+            time.sleep(TRIM_SECONDS)
+            gc.collect(1)
+
+    gc.set_threshold(_YOUNG_OBJECTS)
+    threading.Thread(target=collect, daemon=True).start()
 
 
 def _keep_heap_small() -> None:

@@ -1,6 +1,5 @@
 """The description of one snapshot."""
 
-from dataclasses import asdict
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, computed_field, field_serializer, model_validator
@@ -68,7 +67,7 @@ class Manifest(BaseModel):
 
     @field_serializer("compatibility")
     def _what_is_known(self, compatibility: Compatibility) -> dict[str, object]:
-        return {name: value for name, value in asdict(compatibility).items() if value is not None}
+        return {name: value for name, value in vars(compatibility).items() if value is not None}
 
 
 def memory_size(config: MachineConfig, runtime: str) -> int:

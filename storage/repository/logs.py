@@ -25,7 +25,7 @@ class Logs:
         key = _key(log, number)
 
         def follows() -> bool:  # Entries are deleted oldest first, so while one is there the next was never deleted.
-            return not number or bool(self._repository.stat(_key(log, number - 1)))
+            return not number or self.has(log, number - 1)
 
         if not (follows() and self._repository.create(key, data)):
             return False
@@ -33,6 +33,9 @@ class Logs:
             return True
         self._repository.delete([key])  # The log was trimmed past it, or deleted, in that instant.
         return False
+
+    def has(self, log: str, number: int) -> bool:
+        return bool(self._repository.stat(_key(log, number)))
 
     def reaches(self, log: str, number: int) -> bool:
         return any(found >= number for found in self._numbers(log))

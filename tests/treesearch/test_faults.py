@@ -100,7 +100,7 @@ WRITE_ORDER = {
     "memory map": (BlobPin, "put", FULL, 3),
     "device state": (BlobPin, "put", FULL, 4),
     "folder": (BlobPin, "sync", FULL, 0),
-    "row": (NodeTable, "add", database_full(), 0),
+    "row": (NodeTable, "_insert", database_full(), 0),
 }
 
 

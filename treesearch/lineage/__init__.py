@@ -44,7 +44,7 @@ class Lineage:
         self.make_room, self.keep_room = reserve.release, reserve.keep
         self.db = db = Database(path, second) if second else self._open()
         self.writing, self.durable, self.close = db.writing, db.durable, db.close
-        self.problems = db.problems
+        self.transaction, self.problems = db.transaction, db.problems
         self.stored_snapshots = partial(compatibility.stored, db)
         self.projects, self.keys = ProjectTable(db), KeyTable(db)
         self.usage = UsageQueries(db)

@@ -8,11 +8,12 @@ import secrets
 import shutil
 import sqlite3
 import sys
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from functools import wraps
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 from storage.concurrency import in_thread
 from storage.store import sync
@@ -29,18 +30,26 @@ FORMAT = 2
 """Raised, with a migration, whenever a data directory changes in a way that an older release would misread."""
 
 Row = dict[str, Any]
+T = TypeVar("T")
+Table = TypeVar("Table")
 log = logging.getLogger(__name__)
 
 _DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
 _PERHAPS_FULL = sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN
+_MOST_ANSWERS = 512
 
 
 class Database:
+    _commits = 0
+    """On all the connections of this process, the only one that has the data directory."""
+
     def __init__(self, path: Path, second: bool = False) -> None:
         """A `second` connection, beside the one that this process has, leaves the data directory to that one."""
         self._path, self._log = path, path.with_name(f"{path.name}-wal")
         self._committed = self._durable = 0
         self._syncing = asyncio.Lock()
+        self._answers: dict[Hashable, Any] = {}
+        self._answers_version = 0, 0
         with self._translating():
             self._db = sqlite_utils.Database(path, execute_plugins=False)
             try:
@@ -82,12 +91,23 @@ class Database:
         try:
             yield
         except sqlite3.DatabaseError as error:
-            if (code := getattr(error, "sqlite_errorcode", 0) & 0xFF) in _DAMAGE:
-                raise damaged(self._path, str(error)) from error
-            no_room = code in _PERHAPS_FULL and shutil.disk_usage(self._path.parent).free < 1 << 20
-            if code == sqlite3.SQLITE_FULL or no_room:
-                raise NoSpace("the server's disk is full; prune some nodes or make room") from error
-            raise
+            self._raise(error)
+
+    def _raise(self, error: sqlite3.DatabaseError) -> NoReturn:
+        if (code := getattr(error, "sqlite_errorcode", 0) & 0xFF) in _DAMAGE:
+            raise damaged(self._path, str(error)) from error
+        no_room = code in _PERHAPS_FULL and shutil.disk_usage(self._path.parent).free < 1 << 20
+        if code == sqlite3.SQLITE_FULL or no_room:
+            raise NoSpace("the server's disk is full; prune some nodes or make room") from error
+        raise error
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Never await inside it. Whoever tells of its changes must first wait until they are `durable`."""
+        with self._translating(), self._db.atomic():
+            yield
+        self._committed += 1
+        Database._commits += 1
 
     @asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
@@ -95,9 +115,8 @@ class Database:
 
         SQLite would sync its log on the event loop, once per commit. Here a thread does, once for all who wait.
         """
-        with self._translating(), self._db.atomic():
+        with self.transaction():
             yield
-        self._committed += 1
         await self.durable()
 
     async def durable(self) -> None:
@@ -130,17 +149,33 @@ class Database:
             yield from (dict(zip(names, row, strict=True)) for row in cursor)
 
     def rows(self, sql: str, *parameters: object) -> list[Row]:
-        return list(self.each(sql, *parameters))
+        try:
+            cursor = self._db.execute(sql, parameters)
+            names = [column[0] for column in cursor.description]
+            return [dict(zip(names, row, strict=True)) for row in cursor]
+        except sqlite3.DatabaseError as error:
+            self._raise(error)
 
     def row(self, sql: str, *parameters: object) -> Row | None:
         return next(iter(self.rows(sql, *parameters)), None)
 
     def values(self, sql: str, *parameters: object) -> list[Any]:
-        with self._translating():
+        try:
             return [row[0] for row in self._db.execute(sql, parameters)]
+        except sqlite3.DatabaseError as error:
+            self._raise(error)
 
     def value(self, sql: str, *parameters: object) -> Any:
         return next(iter(self.values(sql, *parameters)), None)
+
+    def answers(self) -> dict[Hashable, Any]:
+        """Where `remembered` reads are kept. It is empty again after any change."""
+        if (connection := self._db.conn).in_transaction:  # It may yet be rolled back.
+            return {}
+        version = connection.total_changes, Database._commits
+        if version != self._answers_version or len(self._answers) >= _MOST_ANSWERS:
+            self._answers, self._answers_version = {}, version
+        return self._answers
 
     def insert(self, table: str, **row: object) -> int:
         """Written out, since `Table.insert` looks at the schema on every call."""
@@ -158,6 +193,19 @@ class Database:
 
 AMONG = "in (select value from json_each(?))"
 """A test against a list of any length, whose parameter `listed` makes."""
+
+
+def remembered(read: Callable[[Table, str], T]) -> Callable[[Table, str], T]:
+    """For a small read that every step repeats. Until a row changes, callers share one answer, so never alter it."""
+
+    @wraps(read)
+    def wrapper(table: Any, subject: str) -> T:
+        answers: dict[Hashable, T] = table._db.answers()
+        if (key := (read, subject)) not in answers:
+            answers[key] = read(table, subject)
+        return answers[key]
+
+    return wrapper
 
 
 def damaged(path: Path, problem: str) -> Damaged:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from pydantic_core import to_json
 from storage.errors import NewerFormat
 from treesearch.errors import Damaged, Incompatible, InvalidRequest, NodeLost, NodePruned, NotFound
 from treesearch.lineage.blobs import BlobTable
-from treesearch.lineage.database import AMONG, Database, Row, listed, new_id
+from treesearch.lineage.database import AMONG, Database, Row, listed, new_id, remembered
 from treesearch.lineage.events import EventLog
 from treesearch.lineage.large_values import PACKED, LargeValues, packed_column, unpacked, whole
 from treesearch.lineage.leases import LeaseTable
@@ -66,12 +67,16 @@ class NodeTable:
         self._db, self._events, self._blobs = db, events, blobs
         self.leases, self.large = LeaseTable(), LargeValues(db)
 
+    @remembered
     def header(self, node: str) -> NodeHeader:
         return NodeHeader(**self._row("id, tree, depth, state, terminal from nodes", node))
 
+    @remembered
     def manifest(self, node: str) -> Manifest:
         self.header(node).require_ready()
-        return self.manifests([node])[node]
+        return read_manifest(
+            self._db.value("select manifest from nodes join node_payloads using (seq) where id = ?", node)
+        )
 
     def manifests(self, nodes: Iterable[str]) -> dict[str, Manifest]:
         rows = self._db.rows(f"select id, manifest from {JOINED} where id {AMONG}", listed(nodes))
@@ -142,18 +147,34 @@ class NodeTable:
         return {row["id"]: int(row["size"]) for row in self._db.each(sql, tree, records)}
 
     def add(self, tree: str, parent: NodeHeader | None, new: NewNode, node: str | None = None) -> str:
-        node, depth, options = node or new_id(), parent.depth + 1 if parent else 0, new.options
-        seq = self._db.insert(
-            "nodes",
-            id=node,
-            tree=tree,
-            parent=parent and parent.id,
-            depth=depth,
-            key=options.key,
-            stored=new.size.stored,
-            prior=options.prior,
-            created=time.time(),
-        )
+        self._insert(tree, parent, new, node := node or new_id())
+        self._count(tree, {node: (parent, new)})
+        return node
+
+    def add_children(self, children: list[tuple[NodeHeader, NewNode]]) -> list[NodeRecord]:
+        """Their records, which keep metadata that came as `EncodedJson` so."""
+        by_tree: dict[str, dict[str, tuple[NodeHeader | None, NewNode]]] = defaultdict(dict)
+        records = []
+        for parent, new in children:
+            row = self._insert(parent.tree, parent, new, node := new_id())
+            by_tree[parent.tree][node] = parent, new
+            fields = {"action": new.action, "observation": new.observation, "size": new.size, "timings": new.timings}
+            records.append(record := NodeRecord(**row, **fields, state="ready"))
+            record.metadata = new.options.metadata or {}
+        for tree, added in by_tree.items():
+            self._count(tree, added)
+        return records
+
+    def _insert(self, tree: str, parent: NodeHeader | None, new: NewNode, node: str) -> Row:
+        options = new.options
+        row: Row = {
+            "id": node,
+            "tree": tree,
+            "parent": parent and parent.id,
+            "depth": parent.depth + 1 if parent else 0,
+        }
+        row |= {"key": options.key, "stored": new.size.stored, "prior": options.prior, "created": time.time()}
+        seq = self._db.insert("nodes", **row)
         texts = {
             "action": json.dumps(new.action),
             "observation": new.observation.model_dump_json() if new.observation else "null",
@@ -168,12 +189,18 @@ class NodeTable:
             **{name: self.large.put(tree, seq, name, text) for name, text in texts.items()},
         )
         self._blobs.add(node, new.blobs)
-        seconds = (new.timings.restore_ms + new.timings.run_ms + new.timings.capture_ms) / 1000
+        return row
+
+    def _count(self, tree: str, added: dict[str, tuple[NodeHeader | None, NewNode]]) -> None:
+        """In the tree's totals and its events."""
+        depths, made = [parent.depth + 1 for parent, _ in added.values() if parent], [new for _, new in added.values()]
+        seconds = sum(new.timings.restore_ms + new.timings.run_ms + new.timings.capture_ms for new in made) / 1000
+        stored, cost = sum(new.size.stored for new in made), sum(new.options.cost or 0 for new in made)
         sql = """update trees set nodes = nodes + ?, depth = max(depth, ?), seconds = seconds + ?, bytes = bytes + ?,
             cost = cost + ? where id = ?"""
-        self._db.run(sql, parent is not None, depth, seconds, new.size.stored, options.cost or 0, tree)
-        self._events.add(tree, "node", node, parent=parent and parent.id)
-        return node
+        self._db.run(sql, len(depths), max(depths, default=0), seconds, stored, cost, tree)
+        events = (("node", node, json.dumps({"parent": parent and parent.id})) for node, (parent, _) in added.items())
+        self._events.add_many(tree, events)
 
     def update(self, node: NodeHeader, changes: dict[str, Any]) -> None:
         """`scores` and `metadata` are merged, or cleared by None. The rest replace their columns."""

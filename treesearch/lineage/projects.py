@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from treesearch.errors import Conflict, NotFound
-from treesearch.lineage.database import Database, listed, new_id
+from treesearch.lineage.database import Database, listed, new_id, remembered
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.projects import KeyRecord, NewKey, NewProject, ProjectRecord, Quotas
 from treesearch.models.records import TreeRecord
@@ -48,6 +48,7 @@ class ProjectTable:
     def all(self) -> list[ProjectRecord]:
         return [ProjectRecord(**row) for row in self._db.rows(f"{_SELECT} order by name")]
 
+    @remembered
     def name_of_tree(self, tree: str) -> str:
         if name := self._db.value("select project from trees where id = ?", tree):
             return str(name)
@@ -56,10 +57,12 @@ class ProjectTable:
     def of_tree(self, tree: str) -> ProjectRecord:
         return self.get(self.name_of_tree(tree))
 
+    @remembered
     def max_vms(self, name: str) -> int | None:
         most: int | None = self._db.value("select max_vms from projects where name = ?", name)
         return most
 
+    @remembered
     def with_byte_quota(self, name: str) -> ProjectRecord | None:
         """None if it has no such quota, which is quicker to find than what it stores."""
         return None if self._db.value("select max_bytes from projects where name = ?", name) is None else self.get(name)

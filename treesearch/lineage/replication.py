@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from treesearch.lineage import changes
+from treesearch.lineage.bulk import BATCH
 from treesearch.lineage.changes import Changes, Position
-from treesearch.lineage.database import Database, new_id
+from treesearch.lineage.database import Database, new_id, remembered
 from treesearch.lineage.templates import HIDDEN
 
 
@@ -91,10 +92,20 @@ class ReplicationState:
         name, _ = self.name_and_size(tree)
         return not (name.startswith(HIDDEN) or self.is_current(tree)) if name else bool(self.find(tree))
 
+    @remembered
     def is_current(self, tree: str) -> bool:
         sql = """select 1 from saved_trees where tree = ?1 and entries
             and not exists (select 1 from unsaved where tree = ?1)"""
         return bool(self._db.value(sql, tree))
+
+    def has_many_changes(self, saved: ReplicationRow) -> bool:
+        """Whether reading them would hold up the event loop. For a few, a thread and its connection cost far more."""
+        rows = "select id from unsaved where tree = ?1 limit ?3"
+        sql = f"""select (select count(*) from ({rows}))
+            + (select count(*) from (select 1 from events where tree = ?1 and cursor > ?2 limit ?3))
+            + (select total(length(data)) / 8192 from ({rows})
+                cross join nodes using (id) cross join large_values using (seq)) >= ?3"""
+        return bool(self._db.value(sql, saved.tree, saved.saved_cursor, BATCH))
 
     def begin(self, tree: str, log: str, project: str, name: str) -> None:
         self.end(tree)

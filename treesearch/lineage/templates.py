@@ -11,7 +11,7 @@ from typing import Any
 
 from treesearch.errors import Conflict, NotFound
 from treesearch.lineage.blobs import BlobTable
-from treesearch.lineage.database import Database, Row, new_id
+from treesearch.lineage.database import Database, Row, new_id, remembered
 from treesearch.lineage.nodes import read_manifest
 from vmm.manifest import Manifest
 
@@ -84,6 +84,7 @@ class TemplateTable:
         sql = "select * from templates where id = (select template from trees where id = ?)"
         return _template(self._db.rows(sql, tree)[0])
 
+    @remembered
     def programs(self, tree: str) -> list[str] | None:
         sql = """select json_extract(metadata, '$.programs') from templates
             where id = (select template from trees where id = ?)"""

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from treesearch.errors import Conflict, NotFound, TreesearchError
-from treesearch.lineage.database import Database, Row, new_id
+from treesearch.lineage.database import Database, Row, new_id, remembered
 from treesearch.lineage.nodes import NewNode, NodeTable, merged, read_manifest
 from treesearch.lineage.templates import HIDDEN, TemplateRow
 from treesearch.models.network import Network
@@ -48,11 +48,13 @@ class TreeTable:
     def is_empty(self) -> bool:
         return not self._db.value("select 1 from trees where name not glob ? limit 1", f"{HIDDEN}*")
 
+    @remembered
     def allowance(self, tree: str) -> tuple[dict[str, float], Row]:
         """The budget, and what has been spent, by the same names."""
         [row] = self._db.rows("select * from trees where id = ?", tree)
         return json.loads(row["budget"]), row
 
+    @remembered
     def network(self, tree: str) -> Network | None:
         stored = self._db.value("select network from trees where id = ?", tree)
         return None if stored == "null" else Network.model_validate_json(stored)

@@ -12,10 +12,13 @@ class UploadBarrier:
         self._replicator = replicator if context.settings.ray else None
         self.enabled = self._replicator is not None
 
-    async def wait(self, node: str) -> None:
-        """Until the tree's log in the repository has the node. Raises `NodeLost` if it is too late."""
+    async def wait(self, node: str, new_in: str | None = None) -> None:
+        """Until the tree's log in the repository has the node. Raises `NodeLost` if it is too late.
+
+        For a node that was just committed, `new_in` names its tree and so spares two queries.
+        """
         if self._replicator:
-            if not self._nodes.is_uploaded(node):
-                await self._replicator.wait(node, self._seconds)
+            if new_in or not self._nodes.is_uploaded(node):
+                await self._replicator.wait_for_entry(node, new_in or self._nodes.header(node).tree, self._seconds)
             if (header := self._nodes.header(node)).state == "lost":
                 header.require_ready()

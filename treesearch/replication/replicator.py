@@ -6,9 +6,9 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 
-from storage.concurrency import BackgroundTasks, KeyedLock, race
+from storage.concurrency import BackgroundTasks, KeyedLock
 from treesearch.context import Context
-from treesearch.errors import Busy, Damaged, NotFound, TreesearchError, Unreachable
+from treesearch.errors import Busy, Damaged, TreesearchError, Unreachable
 from treesearch.lineage import Lineage
 from treesearch.lineage.bulk import BATCH, batches
 from treesearch.lineage.changes import Changes, Position
@@ -16,6 +16,7 @@ from treesearch.lineage.nodes import read_manifest
 from treesearch.lineage.replication import ReplicationRow
 from treesearch.models.records import NodeRecord
 from treesearch.replication.repository_client import RepositoryClient
+from treesearch.replication.summaries import Summaries
 from treesearch.worker.error_mapping import RepositoryReadOnly, RepositoryRefused
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ class Replicator:
         self._context, self._lineage = context, context.lineage
         self._repository, self._deletion_lock, self._state = repository, deletion_lock, context.lineage.replication
         self._blobs, self._claims = context.worker.blobs, repository.claim_writer
-        self._loops, self._stopped = BackgroundTasks(), asyncio.Event()
+        self._summaries, self._in_cluster = Summaries(context.lineage, repository), bool(context.settings.ray)
+        self._loops, self._stopped, self._waits = BackgroundTasks(), False, set[asyncio.Timeout]()
         self._saving, self._turns = KeyedLock(), asyncio.Semaphore(_TREES_AT_ONCE)
         self._attempts: dict[str, asyncio.Task[TreesearchError | None]] = {}
         """By tree, the one that has yet to begin."""
@@ -66,16 +68,16 @@ class Replicator:
             connected = True
             await self._repository.require_writes()
         except RepositoryReadOnly as error:
-            if self._context.settings.ray:
+            if self._in_cluster:
                 raise RepositoryReadOnly(f"a cluster must upload every step, and {error}") from error
             log.warning("Trees stay on this server alone: %s", error)
         except Unreachable as error:
             # Credentials that can only read may start. A cluster must tell its hosts which repository it has.
-            if not connected and (isinstance(error, RepositoryRefused) or self._context.settings.ray):
+            if not connected and (isinstance(error, RepositoryRefused) or self._in_cluster):
                 raise
             log.warning("Uploads will wait: %s", error)
-        self._stopped.clear()
-        for loop in (self._keep_saving, self._keep_renewing, self._repository.watch):
+        self._stopped = False
+        for loop in (self._keep_saving, self._keep_summarizing, self._keep_renewing, self._repository.watch):
             self._loops.supervise(loop, _RETRY_SECONDS)
         try:
             yield
@@ -84,33 +86,35 @@ class Replicator:
                     await self._repository.unless_silent(lambda: self._save_all(but=self._failures))
         finally:
             await self._loops.drain(cancel=True)
-            self._stopped.set()
+            self._stopped = True
+            for patience in self._waits:
+                if not patience.expired():
+                    patience.reschedule(0)
 
     async def wait(self, node: str, seconds: float) -> NodeRecord:
-        """Until the repository has the node, and its tree as it is now."""
-        tree = self._lineage.nodes.header(node).tree
-
-        async def saved() -> None:
-            while failure := await asyncio.shield(self._attempt(tree)):
-                if isinstance(failure, Damaged | RepositoryReadOnly):
-                    raise not_yet(failure)
-                await asyncio.sleep(self._retry_at.get(tree, 0) - time.monotonic())
-
-        async def give_up() -> None:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stopped.wait(), seconds)
-            if failure := self._failures.get(tree):
-                raise not_yet(failure)
-            if self._repository.is_silent:
-                raise not_yet(Unreachable("the repository does not answer"))
-            raise Busy(f"node {node} is still uploading after {seconds:g} s; wait again")
-
-        def not_yet(failure: TreesearchError) -> TreesearchError:
-            return type(failure)(f"node {node} is not uploaded yet: {failure}")
-
-        if not self._state.is_current(tree):
-            await race(saved(), give_up())
+        await self.wait_for_entry(node, self._lineage.nodes.header(node).tree, seconds)
         return self._lineage.nodes.get(node)
+
+    async def wait_for_entry(self, node: str, tree: str, seconds: float) -> None:
+        """Until the repository has the node, and its tree as it is now."""
+        if self._state.is_current(tree):
+            return
+        try:
+            async with asyncio.timeout(0 if self._stopped else seconds) as patience:
+                self._waits.add(patience)
+                try:
+                    while failure := await asyncio.shield(self._attempt(tree)):
+                        if isinstance(failure, Damaged | RepositoryReadOnly):
+                            break
+                        await asyncio.sleep(self._retry_at.get(tree, 0) - time.monotonic())
+                finally:
+                    self._waits.remove(patience)
+        except TimeoutError:
+            silence = Unreachable("the repository does not answer") if self._repository.is_silent else None
+            if not (failure := self._failures.get(tree, silence)):
+                raise Busy(f"node {node} is still uploading after {seconds:g} s; wait again") from None
+        if failure:
+            raise type(failure)(f"node {node} is not uploaded yet: {failure}")
 
     async def collect(self) -> int:
         async def collect() -> int:
@@ -149,6 +153,11 @@ class Replicator:
                     self._attempt(tree)
             await asyncio.sleep(_BATCH_SECONDS)
 
+    async def _keep_summarizing(self) -> None:
+        while self._in_cluster:
+            await asyncio.sleep(_BATCH_SECONDS)
+            await self._summaries.refresh()
+
     async def _keep_renewing(self) -> None:
         while True:
             async with self._collecting:
@@ -161,6 +170,7 @@ class Replicator:
         """Try each tree once."""
         if trees := {*self._state.behind()}.difference(but):
             await asyncio.wait([*map(self._attempt, trees)])
+        await self._summaries.refresh()
 
     def _attempt(self, tree: str) -> asyncio.Task[TreesearchError | None]:
         """One that will find the tree as it is now. One under way may have read it before its latest change."""
@@ -173,7 +183,8 @@ class Replicator:
             del self._attempts[tree]
             try:
                 if self._state.is_behind(tree):
-                    await self._repository.require_writes()
+                    if not (self._in_cluster and self._repository.is_connected):  # See `_prepare`.
+                        await self._repository.require_writes()
                     await self._save(tree)
             except Exception as error:
                 if str(self._failures.get(tree)) != str(error):
@@ -210,7 +221,8 @@ class Replicator:
         _, nodes = self._state.name_and_size(saved.tree)
         whole = not saved.entries or saved.entries - saved.whole_entry >= max(_WHOLE_EVERY, nodes // 10)
         after = None if whole else saved.saved_cursor
-        entry = await self._lineage.read(lambda lineage: lineage.replication.read(saved.tree, after))
+        long = whole or self._state.has_many_changes(saved)
+        entry = await self._lineage.read(lambda lineage: lineage.replication.read(saved.tree, after), long)
         assert entry.tree
         entry.tree |= {"id": saved.log, "name": saved.log_name}
         if entry.template:
@@ -221,11 +233,14 @@ class Replicator:
         newer = await self._lineage.read(lambda lineage: lineage.replication.newer_nodes(saved), long)
         digests = {each for node in newer for each in entry.blobs.get(node, ())} if saved.entries else entry.digests()
         unsent = digests - self._claims.uploaded_ahead
+        # A cluster's step has only its entry left to write, and the entry before that shows this to be the repository.
+        if self._in_cluster and (whole or unsent or not digests):
+            await self._repository.connect()
         self._claims.uploaded_ahead -= digests
         if not digests:  # Every entry follows a claim, by which a copy of this data directory sees that it is behind.
             await self._claims.add(set())
         lost = await self._blobs.upload(unsent) if unsent else set()
-        if lost and self._context.settings.ray and await self._mark_lost(saved.tree, lost):
+        if lost and self._in_cluster and await self._mark_lost(saved.tree, lost):
             return await self._prepare(saved)
         # Mostly a blob is gone because its node was pruned meanwhile. Otherwise see whether it matters.
         if lost and self._lineage.blobs.owners(lost):
@@ -270,10 +285,11 @@ class Replicator:
         return await self._repository.call(lambda: logs.append(saved.log, number, entry.dump()))
 
     async def _finish(self, saved: ReplicationRow, entry: Changes) -> None:
-        with suppress(NotFound):  # It was deleted meanwhile.
-            record = self._lineage.trees.get(saved.tree).model_copy(update={"id": saved.log, "name": saved.log_name})
-            summary = record.model_dump_json().encode()
-            await self._repository.call(self._repository.summarize, saved, summary)
+        if self._in_cluster and not entry.template:  # Replies wait for this.
+            self._summaries.outdated.add(saved.tree)
+            with self._lineage.transaction():  # If a power cut undoes it, `_recover` finds the entry.
+                return self._state.advance(saved.tree, saved.entries, False, entry.position)
+        await self._summaries.write(saved)
         async with self._lineage.writing():
             self._state.advance(saved.tree, saved.entries, bool(entry.template), entry.position)
         if entry.template and saved.entries:
@@ -281,6 +297,7 @@ class Replicator:
 
     async def _recover(self, saved: ReplicationRow) -> None:
         """The entry's number was taken: by an attempt of ours whose reply was lost, or by another server."""
+        await self._repository.connect()
         found = await self._repository.call(self._repository.entry, saved.log, saved.entries)
         alive = bool(await self._repository.call(self._repository.history, saved.log))
         if found and found.position.server == self._state.server and alive:
@@ -296,7 +313,7 @@ class Replicator:
         """Unless another server has written to the log: its work stays."""
         ended = await self._append(saved, Changes(tree=None, position=Position(server=self._state.server)))
         if ended or not await self._repository.call(self._repository.history, saved.log):
-            await self._repository.call(self._repository.summarize, saved, None)
+            await self._summaries.delete(saved)
             await self._repository.call(self._repository.logs.trim, saved.log, saved.entries + 1)
         await self._recover(saved)
 

@@ -48,6 +48,8 @@ class RepositoryClient:
         self.opening = KeyedLock()
         """By tree, held from the claim on its stored blobs until the lineage lists them."""
         self.claim_writer = ClaimWriter()
+        self.is_connected = False
+        """Whether the last `connect` succeeded."""
         self._data_dir, self._naming = settings.data_dir, asyncio.Lock()
 
     @property
@@ -88,7 +90,11 @@ class RepositoryClient:
     async def connect(self) -> None:
         """Make sure that it is still the same repository: a share that is not mounted looks like an empty one."""
         expected = self._lineage.replication.repository
-        found = await self.call(layout.identify, self._repository, expected)
+        try:
+            found = await self.call(layout.identify, self._repository, expected)
+        except Exception:
+            self.is_connected = False
+            raise
         if not expected:
             async with self._lineage.writing():
                 self._lineage.replication.bind(found)
@@ -97,6 +103,7 @@ class RepositoryClient:
                 numbers = await self._claim_numbers()
                 self.claims = Claims(self._repository, numbers.server, numbers)
                 self.claim_writer.open(self.claims, found, numbers.server)
+        self.is_connected = True
 
     async def require_writes(self) -> None:
         """Connect first, so that nothing is written to a place that is not the repository."""

@@ -17,6 +17,7 @@ from treesearch.models.fields import EncodedJson
 from treesearch.models.records import NodeRecord
 from treesearch.models.requests import Batch
 from treesearch.replication.barrier import UploadBarrier
+from treesearch.service.commits import ChildCommits
 from vmm.manifest import Manifest
 
 Result = NodeRecord | TreesearchError
@@ -26,7 +27,7 @@ class Expander:
     def __init__(self, context: Context, barrier: UploadBarrier) -> None:
         self._barrier = barrier
         self._context, self._nodes, self._worker = context, context.lineage.nodes, context.worker
-        self._key_locks = KeyedLock()
+        self._key_locks, self._commits = KeyedLock(), ChildCommits(context.lineage)
         self.observers: list[Callable[[Result], None]] = []
         self._batches: dict[tuple[str, str], list[asyncio.Task[str | TreesearchError]]] = {}
         """By project and name."""
@@ -160,24 +161,25 @@ class Expander:
         self, parent: NodeHeader, action: Action, new: NewNode, pin: str | None, reservation: ExitStack
     ) -> NodeRecord:
         """The one commit point. The child's layers are durable already."""
-        child = None
+        failed = False
         try:
             if parent.depth == 0:
                 require_started(action, new.observation)
-            async with self._context.lineage.writing():
-                self._nodes.header(parent.id).require_ready()
-                child = self._nodes.get(self._nodes.add(parent.tree, parent, new), _is_encoded(action))
-                reservation.close()
+            child = await self._commits.add(parent, new, reservation.close)
+        except Exception:
+            failed = True
+            raise
         finally:
             if pin:
-                await self._worker.blobs.release(pin, abandon=child is None)
-        return await self._acknowledged(child, action)
+                await self._worker.blobs.release(pin, abandon=failed)
+        return await self._acknowledged(child, action, is_new=True)
 
-    async def _acknowledged(self, child: NodeRecord, action: Action) -> NodeRecord:
+    async def _acknowledged(self, child: NodeRecord, action: Action, is_new: bool = False) -> NodeRecord:
         if not (self._barrier.enabled and action.wait_for_upload):
             return child
-        await self._barrier.wait(child.id)
-        return child.model_copy(update={"uploaded": True})
+        await self._barrier.wait(child.id, child.tree if is_new else None)
+        child.uploaded = True
+        return child
 
 
 def _is_encoded(action: Action) -> bool:

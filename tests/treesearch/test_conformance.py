@@ -6,6 +6,7 @@ import time
 import pytest
 
 import treesearch
+from tests.servers import RUNTIME
 from tests.witness import LOOK, after, bump, seen_from, started
 
 pytestmark = pytest.mark.conformance
@@ -14,11 +15,12 @@ pytestmark = pytest.mark.conformance
 def test_the_five_verbs_keep_memory_and_disk_through_a_restart(tmp_path):
     with treesearch.local(tmp_path / "data") as client:
         assert os.environ.get("TREESEARCH_MONITOR", "auto") in ("auto", client.server()["monitor"])
-        parent = started(client.tree("conformance").root)
+        assert (tree := client.tree("conformance")).runtime == RUNTIME
+        parent = started(tree.root)
         on_disk = "head -c 300000 /dev/urandom > /big; md5sum /big > /sum; sync; echo 3 > /proc/sys/vm/drop_caches; "
         one, two = parent.expand([on_disk + bump(1), on_disk + bump(2)], timeout=300)
         assert [one.observation.stdout, two.observation.stdout] == [after(1), after(2)]
-        assert one.size.disk >= 300000
+        assert (one.size.disk if RUNTIME == "vm" else one.size.memory) >= 300000
         assert one.read("/sum") != two.read("/sum")
 
         [box] = one.branch()
@@ -41,6 +43,7 @@ def test_the_five_verbs_keep_memory_and_disk_through_a_restart(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.waits
+@pytest.mark.vm_only("Time")
 def test_hot_warmed_and_cold_forks_have_as_long_to_go(client, tree):
     now = "read now _ < /proc/uptime; echo $now"
     start = f"mkfifo /over; exec 3<>/over; {now}; (sleep 20; echo >&3) > /dev/null 2>&1 & {now}"

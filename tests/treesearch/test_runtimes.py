@@ -24,7 +24,7 @@ from vmm.gvisor import runsc
 KERNEL = "dmesg | grep -c gVisor"
 """It greets from its kernel's log."""
 DOCKERFILE = "FROM base\nENV COLOUR=red\nWORKDIR /app\nRUN echo built > /app/file\n"
-START = "id -un >> /starts; dmesg | grep -q gVisor && echo on gVisor; sleep 999"
+START = "head -c 16 /dev/urandom > /token; id -un >> /starts; sleep 999"
 
 
 def printed(node, line):
@@ -37,8 +37,9 @@ def runtime_of(node):
 
 
 def build(client, folder, name, dockerfile=DOCKERFILE, **options):
-    (folder / "Dockerfile").write_text(dockerfile)
-    return client.build(folder, name, **options)
+    (context := folder / "context").mkdir(exist_ok=True)
+    (context / "Dockerfile").write_text(dockerfile)
+    return client.build(context, name, **options)
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +144,8 @@ def test_a_templates_form_is_made_once_kept_counted_remade_and_freed(server, tmp
         assert "Preparing app for gvisor" in next(reply.iter_lines())
     with ThreadPoolExecutor(2) as pool:
         trees = list(pool.map(opened, logs := ([], [])))
-    assert [log.count("on gVisor") for log in logs] == [1, 1]
+    assert [log[-1] for log in logs] == ["Saving app"] * 2
+    assert trees[0].root.read("/token") == trees[1].root.read("/token")
     assert [(tree.template, tree.runtime) for tree in trees] == [("app", "gvisor")] * 2
     look = ["sh", "-c", "echo $COLOUR $SIZE $PWD $(id -un) $(cat file /starts); touch /logs/x; pgrep -cx sleep"]
     in_vm = client.tree(template="app", runtime="vm")

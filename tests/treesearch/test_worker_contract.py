@@ -158,7 +158,8 @@ async def test_a_vm_that_writes_past_its_allowance_stands_still_until_it_has_mor
     guest = await open_guest(parent)
     await vms.make_room()
     await vms.allow(guest.vm, Allowance(0, "its share"))
-    for line in ("yes | dd of=/big bs=1M count=100 iflag=fullblock oflag=direct; sleep 999", "true"):
+    mib = 100 if RUNTIME == "vm" else 100 + parent.machine_config.memory_mib  # gVisor takes that much for memory.
+    for line in (f"yes | dd of=/big bs=1M count={mib} iflag=fullblock oflag=direct; sleep 999", "true"):
         with pytest.raises(BudgetSpent, match="its share"):
             await guest.run(Run(run=line, timeout=900))
         await vms.resume(guest.vm)

@@ -106,7 +106,8 @@ class TemplateForms:
         startup = Startup(known.get("start"), known.get("ready"), known.get("command"))
         chosen = {key: known[key] for key in ("user", "folders", "ready_timeout") if known.get(key)}
         options = Options(name=template.name, **chosen)
-        online = self._context.settings.network and known.get("start_network")
+        # A node's template has its tree's metadata, which may have come in an archive, and so grants no network.
+        online = self._context.settings.network and not template.is_of_node and known.get("start_network")
         self._context.bytes.require_quota(project)
 
         async def save(vm: str) -> None:

@@ -168,12 +168,15 @@ class Images:
 
     async def free(self, near: Manifest | None, everything: bool) -> None:
         """Those whose snapshot has left this host, or all. What any fork near `near` needs stays."""
-        size = self._volumes.store.size
-        states = [each for each in self.checkpoints if everything or not size(each)]
-        disks = [each for each in self.roots if everything or not size(each.root or "")]
+
+        def is_due(digest: str | None) -> bool:
+            return everything or not (digest and self._volumes.store.size(digest))
+
+        states = [each for each in self.checkpoints if is_due(each)]
+        disks = [each for each in self.roots if is_due(each.root)]
         removals = [self.checkpoints.drop(each) for each in states if not (near and each == near.state)]
         removals += [self.roots.drop(each) for each in disks if not (near and each == near.disk)]
         for key, file in list(self._slot_files.items()):
-            if (everything or not size(file.state)) and not (near and key[0] == near.boot):
+            if is_due(file.state) and not (near and key[0] == near.boot):
                 del self._slot_files[key]
         await asyncio.gather(*map(asyncio.shield, filter(None, removals)))

@@ -15,8 +15,8 @@ pytestmark = pytest.mark.conformance
 def test_the_five_verbs_keep_memory_and_disk_through_a_restart(tmp_path):
     with treesearch.local(tmp_path / "data") as client:
         assert os.environ.get("TREESEARCH_MONITOR", "auto") in ("auto", client.server()["monitor"])
-        assert (tree := client.tree("conformance")).runtime == RUNTIME
-        parent = started(tree.root)
+        parent = started(client.tree("conformance").root)
+        assert client.get_tree("conformance").runtime == RUNTIME
         on_disk = "head -c 300000 /dev/urandom > /big; md5sum /big > /sum; sync; echo 3 > /proc/sys/vm/drop_caches; "
         one, two = parent.expand([on_disk + bump(1), on_disk + bump(2)], timeout=300)
         assert [one.observation.stdout, two.observation.stdout] == [after(1), after(2)]

@@ -13,7 +13,7 @@ from harbor.environments import definition
 from harbor.environments.base import BaseEnvironment, ExecResult, SandboxBuildFailedError, transfer_tar_filter
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
 
-from treesearch import AsyncClient, AsyncTree, Incompatible, InvalidRequest, TreesearchError
+from treesearch import AsyncClient, AsyncTree, InvalidRequest, TreesearchError
 from treesearch.local_files import open_file, read_chunks, tar_chunks
 from treesearch.tasks.config import EnvironmentTable, variables
 from treesearch.tasks.environment import MAX_TIMEOUT, TaskEnvironment
@@ -62,10 +62,8 @@ class TreesearchEnvironment(BaseEnvironment):  # type: ignore[misc]
         network, metadata = self._network(), {"trial": self.session_id}
         try:
             self._tree = await client.tree(None, template, runtime=self._runtime, network=network, metadata=metadata)
-        except (InvalidRequest, Incompatible) as error:
-            if not network:
-                raise
-            raise type(error)(f"{error}. To run the task with no network, add `--ek offline=true`") from error
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{error}. To run the task with no network, add `--ek offline=true`") from error
         [self.sandbox] = await self._tree.root.branch()
         await self.ensure_dirs(self._mount_targets(writable_only=True))
 

@@ -19,7 +19,7 @@ _WORTH_A_SEARCH = 1024
 """Sectors. A smaller change is stored as it is, and not remembered."""
 _WORTH_A_LAYER = 64
 """Sectors. Fewer do not pay for opening one more layer at every restore."""
-_LEAST_SHARE = 0.25
+_LEAST_SHARE = 1 / 8
 """Of a layer that is borrowed. It stays whole for as long as its borrower does, so this bounds what a prune leaves."""
 _MOST_REPEATS = 8
 """A sector that one change has more often is a fill, which would need a slot each time. Compression does better."""

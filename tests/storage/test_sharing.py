@@ -92,7 +92,7 @@ def test_a_sector_that_is_too_far_for_a_map_is_stored_again(volumes):
 
 
 def test_a_small_part_of_a_layer_does_not_keep_all_of_it(volumes):
-    _, large = write(volumes, noise(count=5 * COUNT))
+    _, large = write(volumes, noise(count=9 * COUNT))
     assert layer_of(large) not in write(volumes, noise(), 1)[1].digests
 
 

@@ -22,7 +22,7 @@ _LAYERS_AT_ONCE = 3
 _WORTH_A_THREAD = 8192
 _COPIED_AT_ONCE = 8192
 """Few enough sectors for their buffers to be reused: fresh memory costs more than the copying does."""
-_WORTH_GATHERING = _WORTH_FETCHING = 2048
+_WORTH_GATHERING, _WORTH_FETCHING = 2048, 8192
 """Sectors that a move needs of one layer."""
 _PER_BLOCK = 8
 _PUNCH_FROM = 256

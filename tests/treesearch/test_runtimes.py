@@ -239,6 +239,7 @@ def test_an_ordinary_user_runs_gvisor(server, tmp_path):
     children = parent.expand([bump(1), bump(2)])
     assert [seen_from(child) for child in children] == [after(1), after(2)]
     assert (runtime_of(parent), printed(parent, "su user -c 'id -un'")) == ("gvisor", "user\n")
+    assert printed(parent, "tail /dev/zero; echo $?") == "137\n"  # The host sees what its guest holds.
     assert server.stop() == 0 and server.processes() == {}
     shutil.rmtree(home)
 

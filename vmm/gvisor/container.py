@@ -33,11 +33,13 @@ _WITH_NETWORK = "--network=sandbox", "--net-disconnect-ok"
 _ENTER = 'exec 3<commands 4>statuses; echo 1000 > /proc/self/oom_score_adj; read -r _ <&3 && exec "$@"'
 # runsc tells the guest that it has as much memory as /proc/meminfo says. And it takes a namespace that has the settings
 # in net/core for the host's own, which it refuses, though recent kernels show them in every namespace.
+# Its own records are kept in memory, so that a full disk cannot cost a guest its life.
 _SERVE = """
 mount --no-mtab --bind meminfo /proc/meminfo
 case "$*" in *--network=sandbox*) mount --no-mtab --bind root /proc/sys/net/core; esac
+mount --no-mtab --types tmpfs tmpfs state
 "$@" create --pid-file pid guest <to-envd >from-envd 3<&- 4>&-
-while echo $? >&4 && read -r line <&3; do "$@" $line guest >errors 2>&1 3<&- 4>&-; done
+while printf '%s %.1000s' $? "$said" >&4 && read -r line <&3; do said=$("$@" $line guest 2>&1 3<&- 4>&-); done
 """
 _BYTES_A_SECOND = 4 << 20
 """A checkpoint or a restore that is slower than this has hung."""
@@ -66,7 +68,8 @@ class Container:
     ) -> None:
         """It takes over the interfaces of the namespace `network`. With `cores`, it runs only on those."""
         (self.folder / "meminfo").write_text(f"MemTotal: {config.memory_mib << 10} kB\n")
-        (self.folder / spec.ROOT_FOLDER).mkdir()
+        for name in (spec.ROOT_FOLDER, "state"):
+            (self.folder / name).mkdir()
         (self.folder / "config.json").write_text(spec.configuration())
         self._commands, self._statuses = self._fifo("commands", os.O_RDWR), self._fifo("statuses", os.O_RDWR)
         self._pipes = Pipes(self._fifo("from-envd", os.O_RDONLY), self._fifo("to-envd", os.O_RDWR))
@@ -115,8 +118,8 @@ class Container:
 
     def memory_bytes(self) -> int:
         """What the guest's processes and the files that it has written take together."""
-        with suppress(OSError):  # It has ended.
-            return sum(map(allocated, self._memory_files))
+        with suppress(OSError, ValueError):  # It has ended.
+            return allocated(self._memory_file)
         return 0
 
     def resident_bytes(self) -> int:
@@ -153,14 +156,14 @@ class Container:
         return Path(f"/proc/{self.process.pid}/root/proc", (self.folder / "pid").read_text().strip())
 
     @cached_property
-    def _memory_files(self) -> list[Path]:
-        """A restore makes a new one, so ask only once the guest runs."""
-        found = []
+    def _memory_file(self) -> Path:
+        """A restore makes a second one and leaves the first empty, so ask only once the guest runs."""
+        sizes = {}
         for descriptor in (self._sandbox / "fd").iterdir():
             with suppress(FileNotFoundError):
                 if os.readlink(descriptor).startswith("/memfd:runsc-memory"):
-                    found.append(descriptor)
-        return found
+                    sizes[descriptor] = allocated(descriptor)
+        return max(sizes, key=sizes.__getitem__)
 
     def _fifo(self, name: str, mode: int) -> int:
         os.mkfifo(self.folder / name, 0o600)
@@ -174,17 +177,18 @@ class Container:
             if not self.alive:
                 raise self._failure(task, "its sandbox has ended", MachineGone)
             os.write(self._commands, f"{line}\n".encode())
-            if await uncancellable(self._status(task, process.TIMEOUT + size / _BYTES_A_SECOND)) == 0:
+            reply = await uncancellable(self._reply(task, process.TIMEOUT + size / _BYTES_A_SECOND))
+            status, _, said = reply.partition(" ")
+            if status == "0":
                 return
-            said = (self.folder / "errors").read_text(errors="replace").strip()[-1000:] if line else "runsc failed"
             if "no space left on device" in said or "disk quota exceeded" in said:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             await self._readable(self._pipes.reading, _EXIT_GRACE)  # A sandbox that crashes hangs up on runsc first.
-            raise self._failure(task, said, MachineError if self.alive or not line else MachineGone)
+            raise self._failure(task, said or "runsc failed", MachineError if self.alive or not line else MachineGone)
 
-    async def _status(self, task: str, timeout: float) -> int:
+    async def _reply(self, task: str, timeout: float) -> str:
         if await self._readable(self._statuses, timeout):
-            return int(os.read(self._statuses, 16))
+            return os.read(self._statuses, select.PIPE_BUF).decode(errors="replace")
         self._lost = True
         if self.process.ended.is_set():
             raise self._failure(task, self.process.ending, MachineGone)

@@ -194,16 +194,16 @@ class GvisorGuest(NetworkedGuest):
             await self.container.checkpoint(_CHILD)
             pausing = asyncio.create_task(self._pause_if_alive())
             try:
-                captured, self._table = await in_thread(self._store, pin)
+                captured, table = await in_thread(self._store, pin)
             finally:
                 await pausing
         except BaseException:
             await in_thread(shutil.rmtree, child, True)
             raise
-        self.manifest = captured.manifest
         await in_thread(shutil.rmtree, parent)
         child.rename(parent)
-        self._images.checkpoints.add(self.manifest.state, list(parent.iterdir()), self._table)
+        self.manifest, self._table = captured.manifest, table
+        self._images.checkpoints.add(self.manifest.state, list(parent.iterdir()), table)
         if first:
             self._images.roots.add(self.manifest.disk, [self._folder / spec.ROOT_IMAGE], None)
         return captured
@@ -211,7 +211,7 @@ class GvisorGuest(NetworkedGuest):
     async def _pause_if_alive(self) -> None:
         try:
             await self.pause()
-        except MachineError:  # The snapshot stands, but a guest that may be running must never stand in for it.
+        except (MachineError, OSError):  # The snapshot stands, but a running guest must never stand in for it.
             await self.container.kill()
 
     def _store(self, pin: BlobPin) -> tuple[CapturedState, checkpoints.PageTable]:

@@ -63,10 +63,10 @@ class FolderCache(Generic[K, T]):
 
     def add(self, key: K, files: list[Path], value: T) -> None:
         self.drop(key)
-        entry = _Entry[T](self._new_folder(), asyncio.Future())
-        entry.made.set_result(value)
-        self._keep(key, entry)
         try:
+            entry = _Entry[T](self._new_folder(), asyncio.Future())
+            entry.made.set_result(value)
+            self._keep(key, entry)
             for file in files:
                 os.link(file, entry.folder / file.name)
         except OSError:  # It only saves a later fork some time.

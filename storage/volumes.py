@@ -50,7 +50,8 @@ class Volumes:
 
         def put(placement: Placement) -> None:
             try:
-                if len((rest := placement.rest()).sectors):
+                # With no layer the map says zeros, so memory that was freed becomes a hole in an image.
+                if (rest := placement.rest()).data[:8].any() or rest.data.any():
                     placement.own.set_result(pin.put(encode(volume.size, rest)))
             finally:
                 settle(placement.own)

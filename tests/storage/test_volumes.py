@@ -122,6 +122,17 @@ def test_a_lease_outlasts_a_collection_that_it_overlaps(volumes):
     assert sweep(volumes, []) > 0
 
 
+def test_a_change_to_zeros_takes_no_layer_and_leaves_a_hole(volumes, tmp_path):
+    full = write(volumes, Volume(4096 * SECTOR), delta := noise(np.arange(4096)))
+    with BlobPin(volumes.store) as pin:
+        freed, changed = volumes.write(pin, full, [Delta(delta.sectors, np.zeros_like(delta.data))])
+        assert (pin.digests, changed) == ([freed.root], full.size)
+    with (image := tmp_path / "image").open("w+b", buffering=0) as file:
+        file.write(delta.data.tobytes())
+        volumes.rebase(file.fileno(), full, freed)
+    assert image.read_bytes() == bytes(full.size) and image.stat().st_blocks < 64
+
+
 def test_a_map_does_not_grow_with_depth(volumes):
     volume, sizes = Volume(512 << 20), []
     for depth in range(300):

@@ -44,11 +44,11 @@ def test_a_small_step_stores_little_and_a_chain_stays_hot(root):
 
 
 def test_a_connection_within_the_guest_survives_a_restore(root):
-    server = "import socket; c = socket.create_server(('127.0.0.1', 9000)).accept()[0]; c.sendall(c.recv(9) * 2)"
-    start = f'python3 -c "{server}" & until exec 5<>/dev/tcp/127.0.0.1/9000; do sleep 0.05; done 2>/dev/null'
-    [parent] = root.expand([{"session": "shell", "input": start}])
-    forks = parent.expand([{"session": "shell", "input": f"printf {word} >&5; cat <&5"} for word in "ab"])
-    assert [fork.observation.stdout for fork in forks] == ["aa", "bb"]
+    start = "import socket; s = socket.create_server(('', 90)); a = socket.create_connection(s.getsockname())"
+    [parent] = root.expand([{"session": "python", "input": f"{start}; b = s.accept()[0]; n = a.send(b'sent ')"}])
+    reading = "n = a.send(b'{}'); print(b.recv(6, socket.MSG_WAITALL).decode())"
+    forks = parent.expand([{"session": "python", "input": reading.format(word)} for word in "ab"])
+    assert [fork.observation.stdout for fork in forks] == ["sent a\n", "sent b\n"]
     assert "cold" in {fork.timings.start for fork in forks}
 
 

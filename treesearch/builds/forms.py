@@ -76,7 +76,7 @@ class TemplateForms:
         if making.task.cancelled():
             raise Cancelled("the server is stopping; try again later")
         if self._templates.get(name, project).id != template.id:  # It was rebuilt meanwhile.
-            return await self.prepare(project, name, asked, needs, on_log)
+            return await self.prepare(project, name, asked, on_log, needs)
         if failure := making.task.result():
             message = f"the template {name!r} could not be prepared for {runtime}: {failure.message}"
             raise TreesearchError.from_json(failure.to_json() | {"message": message})

@@ -52,7 +52,7 @@ class PageTable:
 NO_PAGES = PageTable(np.zeros(0, np.int64), np.zeros(0, np.uint64))
 
 
-class _State(BaseModel):
+class _StateBlob(BaseModel):
     format: Literal[1] = 1
     files: dict[Annotated[str, Field(pattern=r"^[a-z_]{1,64}\.img$")], bytes]
     slots: bytes
@@ -76,7 +76,7 @@ def store(volumes: Volumes, pin: BlobPin, folder: Path, memory: Volume, parent: 
         memory, changed = volumes.write(pin, memory, change.deltas())
     table = change.table
     files = {path.name: path.read_bytes() for path in sorted(folder.iterdir()) if path.name != PAGES}
-    state = _State(files=files, slots=np.diff(table.slots, prepend=0).astype("<i4").tobytes())
+    state = _StateBlob(files=files, slots=np.diff(table.slots, prepend=0).astype("<i4").tobytes())
     packed = msgpack.packb(state.model_dump())
     if len(packed) > MAX_STATE_BYTES:
         raise MachineError(f"gVisor's record of the guest's files and processes is over {MAX_STATE_BYTES >> 30} GiB")
@@ -101,7 +101,7 @@ def _parse(digest: str, blob: bytes, most_slots: int) -> tuple[dict[str, bytes],
     try:
         if not 0 < zstandard.frame_content_size(blob) <= MAX_STATE_BYTES:
             raise ValueError("it is too large")
-        state = _State.model_validate(msgpack.unpackb(zstandard.decompress(blob)))
+        state = _StateBlob.model_validate(msgpack.unpackb(zstandard.decompress(blob)))
         slots = np.cumsum(np.frombuffer(state.slots, "<i4"), dtype=np.int64)
         if not (0 < len(slots) <= most_slots and slots.min() >= 0 and slots.max() < most_slots):
             raise ValueError("it names pages outside the guest's memory")

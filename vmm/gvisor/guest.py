@@ -16,7 +16,7 @@ from vmm.bootimage import Progress
 from vmm.compatibility import GVISOR, Compatibility
 from vmm.gvisor import checkpoints, first_boot, oom, spec
 from vmm.gvisor.container import Container
-from vmm.gvisor.images import Images
+from vmm.gvisor.images import ImageFiles
 from vmm.gvisor.runsc import Runsc
 from vmm.machine import MachineConfig, MachineError
 from vmm.manifest import Manifest, memory_size
@@ -38,7 +38,7 @@ class GvisorGuest(NetworkedGuest):
     stale_at = math.inf
     """Its clocks are the host's. They run on while it is stopped, as they do between a checkpoint and a restore."""
 
-    def __init__(self, host: HostResources, runsc: Runsc, images: Images, machine_config: MachineConfig) -> None:
+    def __init__(self, host: HostResources, runsc: Runsc, images: ImageFiles, machine_config: MachineConfig) -> None:
         self.machine_config = machine_config
         self._host, self._runsc, self._images = host, runsc, images
         self._folder = host.folder / uuid.uuid4().hex

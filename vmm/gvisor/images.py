@@ -138,7 +138,7 @@ class SlotFile:
             return checkpoints.load(volumes, manifest.state, self._file, folder)
 
 
-class Images:
+class ImageFiles:
     def __init__(self, home: Path, volumes: Volumes, most: int, background: BackgroundTasks) -> None:
         self._home, self._volumes, self._most = home, volumes, most
         self.roots = FolderCache[Volume, None](home, most, background)

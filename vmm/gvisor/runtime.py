@@ -14,7 +14,7 @@ from vmm.bootimage import BuildError
 from vmm.compatibility import Compatibility, incompatibility
 from vmm.gvisor import runsc
 from vmm.gvisor.guest import GvisorGuest
-from vmm.gvisor.images import Images
+from vmm.gvisor.images import ImageFiles
 from vmm.machine import BootFiles, MachineConfig, MachineError, MonitorUnusable
 from vmm.manifest import Manifest
 from vmm.monitors.installed import CannotRestore
@@ -33,7 +33,7 @@ class GvisorRuntime:
     def __init__(self, host: HostResources, given: Path | None, max_images: int, spares: int) -> None:
         self._host, self._given, self._max_kinds, self._per_kind = host, given, max_images, spares
         self._background = BackgroundTasks()
-        self._images = Images(host.folder, host.volumes, max_images, self._background)
+        self._images = ImageFiles(host.folder, host.volumes, max_images, self._background)
         self._runsc: runsc.Runsc | None = None
         self._finding = asyncio.Lock()
         self._version = runsc.DEBIAN_VERSION

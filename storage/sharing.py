@@ -15,7 +15,7 @@ from storage.maps import Extents, MapCache, Volume
 from storage.sectors import Delta, Numbers, Rows, batches, groups
 from storage.store import BlobPin
 
-_WORTH_A_SEARCH = 1024
+_WORTH_A_SEARCH = 1536
 """Sectors. A smaller change is stored as it is, and not remembered."""
 _WORTH_A_LAYER = 64
 """Sectors. Fewer do not pay for opening one more layer at every restore."""

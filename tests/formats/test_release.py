@@ -55,8 +55,8 @@ async def test_the_release_refuses_a_displaced_snapshot_by_name_and_leaves_it_wh
         return Service.open(Settings(data_dir=tmp_path / name, repository=str(tmp_path / "shared")), with_vms=False)
 
     async with server("newer") as service:
-        tree, data = await plant(service), os.urandom(1100 * SECTOR)
-        lender, borrower = [await grow(service, tree.root, at, at + 1100, data) for at in (0, 8)]
+        tree, data = await plant(service), os.urandom(1600 * SECTOR)
+        lender, borrower = [await grow(service, tree.root, at, at + 1600, data) for at in (0, 8)]
         expected = disk(service, borrower)
         await service.replicator._save_all()
         await save(service, tree, tmp_path / "archive")

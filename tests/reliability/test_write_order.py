@@ -79,9 +79,9 @@ class PruneOfALender(Prune):
     steps = frozenset({COMMIT, "fsync", "unlink"})
 
     async def prepare(self, service):
-        self.root, data = (await plant(service)).root, os.urandom(1100 * SECTOR)
-        lender, above = await grow(service, self.root, 0, 1100, data), await grow(service, self.root)
-        self.chain = [self.root, lender, above, await grow(service, above, 900, 2000, data)]
+        self.root, data = (await plant(service)).root, os.urandom(1600 * SECTOR)
+        lender, above = await grow(service, self.root, 0, 1600, data), await grow(service, self.root)
+        self.chain = [self.root, lender, above, await grow(service, above, 400, 2000, data)]
         assert service.lineage.nodes.manifest(self.chain[-1]).disk.displaced
         self.contents = {node: disk(service, node) for node in self.chain}
 

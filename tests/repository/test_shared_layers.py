@@ -10,7 +10,7 @@ from tests.repository.small import disk, grow, plant
 from tests.repository.test_archives import save
 from treesearch.models.requests import OpenTree, PruneNode
 
-COUNT = 1100
+COUNT = 1600
 
 
 def stored(service):
@@ -24,8 +24,8 @@ async def search(service, tree, rng):
     for _ in range(30):
         node, move = rng.choice(list(models)), rng.random()
         if move < 0.7 or node == tree.root:
-            at, data = rng.choice([0, 0, 1, 500, 948]), rng.choice(files)
-            data = data[: (kept := rng.choice([COUNT, 900, 400]) * SECTOR)] + rng.randbytes(len(data) - kept)
+            at, data = rng.choice([0, 0, 1, 200, 448]), rng.choice(files)
+            data = data[: (kept := rng.choice([COUNT, 1300, 600]) * SECTOR)] + rng.randbytes(len(data) - kept)
             child = await grow(service, node, at, at + COUNT, data)
             models[child] = models[node][: at * SECTOR] + data + models[node][(at + COUNT) * SECTOR :]
             borrowers += len(service.lineage.blobs.owners(service.lineage.blobs.of([child]))) > 1

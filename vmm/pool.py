@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -9,8 +10,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from storage.concurrency import BackgroundTasks, uncancellable
+from storage.errors import StorageError
 from storage.maps import Volume
 from vmm.compatibility import VM
+from vmm.fan_out import FanOut
 from vmm.machine import BootFiles, MachineConfig, MachineError, MachineGone, MachineStalled
 from vmm.manifest import Manifest
 from vmm.network.policy import Policy
@@ -19,6 +22,8 @@ from vmm.runtime import Guest, HostResources, Runtime
 Start = Literal["hot", "warmed", "cold"]
 
 _LONG_STEP, _AFTER_REPLY = 0.5, 0.005
+_QUIET = 0.05
+"""Seconds without a fork after which the caller is taken to be thinking."""
 
 
 class PoolFull(MachineError):
@@ -51,11 +56,14 @@ class Pool:
         self._taken_slots = 0
         self._ending: set[asyncio.Task[None]] = set()
         self._refill_timers: dict[Guest, asyncio.TimerHandle] = {}
+        self._fan_out = FanOut()
+        self._widening: asyncio.Task[None] | None = None
 
     async def fork(
         self, manifest: Manifest, network: Policy | None = None, beside: Guest | None = None, reuse: bool = True
     ) -> tuple[Guest, Start]:
         """A running guest in the manifest's state. One `beside` another never waits for a slot."""
+        self._stop_widening()
         await self._runtime(manifest).accept(manifest)
         async with self._slot(self.running[beside] if beside and self._free_slots.locked() else None) as slot:
             guest, start = await self._start(manifest, network, reuse)
@@ -102,6 +110,9 @@ class Pool:
         guest.set_idle(True)
         if guest in self._refill_timers:
             self._refill_in(_AFTER_REPLY, guest)
+        if not self.running or len(self.running) < len(os.sched_getaffinity(0)) - 1:
+            self._stop_widening()
+            self._widening = self._background.start(self._widen(guest.manifest))
         if guest.hot_bytes > self._limits.hot_bytes:
             self._evict(guest)
         elif guest.stale_at < math.inf:
@@ -127,6 +138,7 @@ class Pool:
 
     async def drop_idle(self) -> None:
         """End the hot guests, and remove the images that no running guest needs."""
+        self._stop_widening()
         await asyncio.shield(asyncio.gather(*map(self._evict, list(self.hot_vms))))
         await self.free_images(None, everything=True)
 
@@ -135,6 +147,7 @@ class Pool:
             self._evict(guest)
 
     async def close(self) -> None:
+        self._stop_widening()
         for timer in self._refill_timers.values():
             timer.cancel()
         for guest in list(self.running):
@@ -176,8 +189,22 @@ class Pool:
         return guest
 
     async def _take(self, manifest: Manifest) -> Guest:
+        self._fan_out.note(manifest.state)
         await self._make_room()
         return await self._runtime(manifest).take(manifest)
+
+    async def _widen(self, near: Manifest) -> None:
+        """While the host has nothing better to do, start a process for each fork of the next wide expand."""
+        await asyncio.sleep(_QUIET)
+        wanted = min(self._fan_out.widest, self._limits.guests)
+        with suppress(MachineError, StorageError, OSError):  # It only saves later forks some time.
+            while starting := self._runtime(near).add_spare(near, wanted):
+                await asyncio.shield(starting)
+                self.prepare_for(near)  # A single fork needs an image too.
+
+    def _stop_widening(self) -> None:
+        if self._widening:
+            self._widening.cancel()
 
     async def _make_room(self) -> None:
         """The cap also counts the guests that are hot, and those whose processes have yet to exit."""

@@ -28,25 +28,28 @@ class PrewarmPool:
     images: list[MemoryImage] = field(default_factory=list)
     """Least recently used first. Images in use may outnumber `max_images`; idle ones are dropped to meet it."""
     _waiting: dict[MemoryImage, list[asyncio.Task[Instance]]] = field(default_factory=lambda: defaultdict(list))
+    _wide: MemoryImage | None = None
+    """The one image that may have more than `per_image` monitors waiting."""
 
     @property
     def full(self) -> bool:
         return len(self.images) >= self.max_images
 
     def nearest_idle(self, manifest: Manifest) -> MemoryImage | None:
-        alike = [image for image in reversed(self.images) if image.machine_config == manifest.machine_config]
-        idle = [image for image in alike if image.idle and not image.invalid]
+        idle = [each for each in self._ordinary()[::-1] if each.idle and each.machine_config == manifest.machine_config]
         return min(idle, key=lambda image: image.distance(manifest), default=None)
 
     def acquire(self, manifest: Manifest) -> MemoryImage:
         """An image that holds, or is on its way to, the manifest's memory."""
-        holders = [image for image in self.images if image.holds(manifest) and not image.invalid]
+        holders = [image for image in self._ordinary() if image.holds(manifest)]
         # Siblings share one. If they took the idle one as well, the pool would build another in its place.
         image = max(holders, key=lambda holder: (holder.users, holder.idle), default=None)
-        if image is None:
-            image = self.nearest_idle(manifest)
-            if image is None or (image.distance(manifest) > _FAR and not self.full):
-                image = self.add(manifest.machine_config)
+        image = image or self.nearest_idle(manifest)
+        if self._wide and self._wide_serves(manifest) and not (image and self.has_spare(image)):
+            image = self._wide
+        elif image is None or (not holders and image.distance(manifest) > _FAR and not self.full):
+            image = self.add(manifest.machine_config)
+        if not image.holds(manifest):
             image.move(manifest)
         self.images.remove(image)
         self.images.append(image)
@@ -88,10 +91,39 @@ class PrewarmPool:
         return bool(self._waiting.get(image))
 
     def refill(self, image: MemoryImage) -> None:
+        while self._add_spare(image, self.per_image):
+            pass
+
+    def add_spare(self, near: Manifest, wanted: int) -> asyncio.Task[Instance] | None:
+        """On an idle image, which is then kept for the forks that find no monitor on their own."""
+        if wide := self._wide:
+            stays = wanted > self.per_image and wide.idle and self._wide_serves(near)
+            if surplus := (waiting := self._waiting.get(wide, []))[(kept := wanted if stays else self.per_image) :]:
+                del waiting[kept:]
+                self.background.start(self._close(surplus))
+            self._wide = wide if stays else None
+        if not self._wide and wanted > self.per_image > 0:
+            self._wide = self.nearest_idle(near)
+        return self._add_spare(self._wide, wanted) if self._wide else None
+
+    def _ordinary(self) -> list[MemoryImage]:
+        wide = self._wide if self._wide and self.has_spare(self._wide) else None
+        return [image for image in self.images if image is not wide and not image.invalid]
+
+    def _wide_serves(self, manifest: Manifest) -> bool:
+        image = self._wide
+        if not image or image not in self.images or image.invalid or not self.has_spare(image):
+            return False
+        near = image.machine_config == manifest.machine_config and image.distance(manifest) <= _FAR
+        return image.holds(manifest) or (image.idle and near)
+
+    def _add_spare(self, image: MemoryImage, wanted: int) -> asyncio.Task[Instance] | None:
         """With the release that restores what the image holds."""
         monitor = self.monitors.installed(image.manifest) if image.manifest else self.host.monitor
-        while monitor and len(self._waiting[image]) < self.per_image and self.host.volumes.store.space.room() > 0:
-            self._waiting[image].append(self.background.start(self._start(image, monitor)))
+        if not (monitor and len(self._waiting[image]) < wanted and self.host.volumes.store.space.room() > 0):
+            return None
+        self._waiting[image].append(starting := self.background.start(self._start(image, monitor)))
+        return starting
 
     async def free(self, near: Manifest | None, everything: bool) -> None:
         """Remove the unused images whose snapshot has left this host, or all. One stays if it is close to `near`."""
@@ -120,7 +152,10 @@ class PrewarmPool:
         return instance
 
     async def _remove(self, image: MemoryImage) -> None:
-        for instance in await asyncio.gather(*self._waiting.pop(image, []), return_exceptions=True):
+        await self._close(self._waiting.pop(image, []))
+        await image.remove()
+
+    async def _close(self, spares: list[asyncio.Task[Instance]]) -> None:
+        for instance in await asyncio.gather(*spares, return_exceptions=True):
             if isinstance(instance, Instance):
                 await instance.close()
-        await image.remove()

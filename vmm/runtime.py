@@ -1,7 +1,7 @@
 """The contract that both runtimes keep: virtual machines, and gVisor. Nothing above it asks which one runs a guest."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -175,6 +175,9 @@ class Runtime(Protocol):
 
     def refill(self, like: Guest) -> None:
         """In the background, start processes for more forks like this one."""
+
+    def add_spare(self, near: Manifest, wanted: int) -> Awaitable[object] | None:
+        """Start one more process for forks near a snapshot, unless `wanted` wait. Others keep only the usual few."""
 
     def prepare_for(self, manifest: Manifest, hot: Collection[Guest]) -> list[Guest]:
         """In the background, get ready for a fork near `manifest`. Returns those `hot` guests that are in the way."""

@@ -1,7 +1,7 @@
 """The `Runtime` of virtual machines: each guest is a monitor on an image of its memory."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 
 from storage.concurrency import BackgroundTasks
 from storage.maps import Volume
@@ -63,13 +63,16 @@ class VmRuntime:
         if isinstance(like, Instance) and like.image in self.prewarm.images:
             self.prewarm.refill(like.image)
 
+    def add_spare(self, near: Manifest, wanted: int) -> Awaitable[object] | None:
+        return self.prewarm.add_spare(near, wanted)
+
     def prepare_for(self, manifest: Manifest, hot: Collection[Guest]) -> list[Guest]:
-        prewarm = self.prewarm
+        prewarm, images = self.prewarm, self.prewarm.images
         if idle := prewarm.nearest_idle(manifest):
             prewarm.refill(idle)
         elif self._host.volumes.store.space.room() < manifest.memory.size:
             pass  # The disk has better uses.
-        elif any(not image.users and image.machine_config == manifest.machine_config for image in prewarm.images):
+        elif any(not (each.users or each.idle) and each.machine_config == manifest.machine_config for each in images):
             pass  # One is on its way.
         elif not prewarm.full:
             image = prewarm.add(manifest.machine_config)

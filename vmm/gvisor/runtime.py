@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -81,6 +81,18 @@ class GvisorRuntime:
 
     def refill(self, like: Guest) -> None:
         self.prepare_for(like.manifest, ())
+
+    def add_spare(self, near: Manifest, wanted: int) -> Awaitable[object] | None:
+        for kind, waiting in self.spares.items():
+            kept = max(self._per_kind, wanted * (kind == _kind(near)))
+            if surplus := waiting[kept:]:
+                del waiting[kept:]
+                self._discard(surplus)
+        waiting = self.spares.get(kind := _kind(near), [])
+        if not (0 < len(waiting) < wanted and self._host.volumes.store.space.room() > 0):
+            return None
+        waiting.append(starting := self._background.start(self._start(kind), awaited=True))
+        return starting
 
     def prepare_for(self, manifest: Manifest, hot: Collection[Guest]) -> list[Guest]:
         kind, refusal = _kind(manifest), incompatibility(self.compatibilities, manifest.compatibility)

@@ -1,0 +1,38 @@
+"""Processes that are started ahead of need, counted inside a real service."""
+
+import asyncio
+
+import pytest
+
+from treesearch.models.actions import Run
+from treesearch.models.requests import OpenTree
+from treesearch.service import Service
+from treesearch.settings import Settings
+from vmm.prewarm import PrewarmPool
+
+
+@pytest.mark.slow
+async def test_after_a_pause_a_wide_expand_finds_a_monitor_for_each_fork(tmp_path, monkeypatch):
+    found, take = [], PrewarmPool.take
+
+    def counting(self, image, monitor):
+        found.append(self.has_spare(image))
+        return take(self, image, monitor)
+
+    monkeypatch.setattr(PrewarmPool, "take", counting)
+    async with Service.open(Settings(data_dir=tmp_path, runtime="vm")) as service:
+        pool, root = service.context.worker.vms.pool, (await service.trees.open("default", OpenTree())).root
+
+        async def expand(node, forks):
+            found.clear()
+            children = await service.expander.expand(node, [Run(run="true")] * forks)
+            await asyncio.wait([pool._widening])
+            return children
+
+        children = await expand(root, 6)
+        assert not all(found)
+        await expand(children[0].id, 2)  # A narrow one leaves them for the next wide one.
+        await expand(children[1].id, 7)
+        assert found == [True] * 6  # The seventh was hot.
+        await expand(root, 6)
+        assert found == [True] * 6

@@ -44,7 +44,7 @@ class GvisorGuest(NetworkedGuest):
         self._folder = host.folder / uuid.uuid4().hex
         self.container = container = Container(self._folder)
         self.envd = EnvdClient(container.connect, container.explain)
-        self._table = checkpoints.NO_PAGES
+        self._last = checkpoints.Checkpoint()
         self._started = self._paused = False
         self._pauses, self._pause = Stalls(), ExitStack()
         self._background = BackgroundTasks()
@@ -82,7 +82,7 @@ class GvisorGuest(NetworkedGuest):
         await self.resume()
 
     async def preload(self, manifest: Manifest) -> None:
-        self._table = await self._images.link_checkpoint(manifest, self._folder / _PARENT)
+        self._last = await self._images.link_checkpoint(manifest, self._folder / _PARENT)
         self.manifest = manifest
 
     async def restore(self, manifest: Manifest) -> None:
@@ -99,7 +99,7 @@ class GvisorGuest(NetworkedGuest):
 
     async def resume(self) -> None:
         if not self._started:
-            await self.container.restore(_PARENT, self._table.size)
+            await self.container.restore(_PARENT, self._last.table.size)
             self._started = True
         elif self._paused:
             await uncancellable(self._set_paused(False))
@@ -146,21 +146,23 @@ class GvisorGuest(NetworkedGuest):
 
     @property
     def hot_bytes(self) -> float:
-        return _SANDBOX_BYTES + self._table.size
+        return _SANDBOX_BYTES + self._last.table.size
 
     def resident_bytes(self) -> int:
         return self.container.resident_bytes()
 
     def scratch_bytes(self, with_backlog: bool) -> int:
         """Its files are in its memory, so this is what it has gained beyond all that its processes may have."""
-        return max(0, self.container.memory_bytes() - self._table.size - (self.machine_config.memory_mib << 20))
+        gained = self.container.memory_bytes() - self._last.table.size
+        return max(0, gained - (self.machine_config.memory_mib << 20))
 
     def image_bytes(self) -> int:
         return 0
 
     def unsaved_memory_bytes(self) -> int:
         """A checkpoint is written whole, and then what is new in it once more."""
-        return max(used := self.container.memory_bytes(), 2 * used - self._table.size) - self.scratch_bytes(False)
+        used = self.container.memory_bytes()
+        return used + max(0, used - self._last.table.size) - self.scratch_bytes(with_backlog=False)
 
     def _make_folder(self) -> None:
         (self._folder / _PARENT).mkdir(parents=True)
@@ -194,7 +196,7 @@ class GvisorGuest(NetworkedGuest):
             await self.container.checkpoint(_CHILD)
             pausing = asyncio.create_task(self._pause_if_alive())
             try:
-                captured, table = await in_thread(self._store, pin)
+                captured, last = await in_thread(self._store, pin)
             finally:
                 await pausing
         except BaseException:
@@ -202,8 +204,8 @@ class GvisorGuest(NetworkedGuest):
             raise
         await in_thread(shutil.rmtree, parent)
         child.rename(parent)
-        self.manifest, self._table = captured.manifest, table
-        self._images.checkpoints.add(self.manifest.state, list(parent.iterdir()), table)
+        self.manifest, self._last = captured.manifest, last
+        self._images.checkpoints.add(self.manifest.state, list(parent.iterdir()), last)
         if first:
             self._images.roots.add(self.manifest.disk, [self._folder / spec.ROOT_IMAGE], None)
         return captured
@@ -214,12 +216,12 @@ class GvisorGuest(NetworkedGuest):
         except (MachineError, OSError):  # The snapshot stands, but a running guest must never stand in for it.
             await self.container.kill()
 
-    def _store(self, pin: BlobPin) -> tuple[CapturedState, checkpoints.PageTable]:
+    def _store(self, pin: BlobPin) -> tuple[CapturedState, checkpoints.Checkpoint]:
         volumes, parent, folder = self._host.volumes, self.manifest, self._folder
         disk, disk_bytes = parent.disk, 0
         if not parent.state:
             disk, disk_bytes = volumes.write(pin, disk, file_deltas(folder / spec.ROOT_IMAGE))
-        stored = checkpoints.store(volumes, pin, folder / _CHILD, parent.memory, folder / _PARENT, self._table)
+        stored = checkpoints.store(volumes, pin, folder / _CHILD, parent.memory, folder / _PARENT, self._last)
         pin.sync()
         changed = {
             "state": stored.state,
@@ -227,4 +229,4 @@ class GvisorGuest(NetworkedGuest):
             "disk": disk,
             "cumulative_dirty_bytes": parent.cumulative_dirty_bytes + stored.changed_bytes,
         }
-        return CapturedState(parent.model_copy(update=changed), stored.changed_bytes, disk_bytes), stored.table
+        return CapturedState(parent.model_copy(update=changed), stored.changed_bytes, disk_bytes), stored.checkpoint

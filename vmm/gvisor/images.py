@@ -23,7 +23,7 @@ from storage.maps import Volume
 from storage.space import allocated
 from storage.volumes import Volumes
 from vmm.gvisor import checkpoints, spec
-from vmm.gvisor.checkpoints import PageTable
+from vmm.gvisor.checkpoints import Checkpoint
 from vmm.manifest import Manifest
 
 K = TypeVar("K", bound=Hashable)
@@ -122,7 +122,7 @@ class SlotFile:
     def allocated_bytes(self) -> int:
         return allocated(self._file)
 
-    def load(self, volumes: Volumes, manifest: Manifest, folder: Path) -> PageTable:
+    def load(self, volumes: Volumes, manifest: Manifest, folder: Path) -> Checkpoint:
         """Blocks."""
         with self._lock:
             old, self._holds, self.state = self._holds, None, manifest.state
@@ -142,7 +142,7 @@ class ImageFiles:
     def __init__(self, home: Path, volumes: Volumes, most: int, background: BackgroundTasks) -> None:
         self._home, self._volumes, self._most = home, volumes, most
         self.roots = FolderCache[Volume, None](home, most, background)
-        self.checkpoints = FolderCache[str, PageTable](home, most, background)
+        self.checkpoints = FolderCache[str, Checkpoint](home, most, background)
         """By `Manifest.state`."""
         self._slot_files: dict[tuple[str, int], SlotFile] = {}
         """One for each boot, whose descendants are alike. A file is closed once nothing uses it."""
@@ -155,7 +155,7 @@ class ImageFiles:
 
         await self.roots.link(disk, target, make)
 
-    async def link_checkpoint(self, manifest: Manifest, target: Path) -> PageTable:
+    async def link_checkpoint(self, manifest: Manifest, target: Path) -> Checkpoint:
         key = manifest.boot, manifest.memory.size
         slots = self._slot_files.pop(key) if key in self._slot_files else SlotFile(self._home, manifest.memory.size)
         self._slot_files[key] = slots

@@ -93,6 +93,7 @@ def test_failures_and_timeouts_are_observations(tree):
     assert options.observation.stdout == "in /tmp\nuser\né\n"
 
 
+@pytest.mark.vm_only("Linux's own interfaces")
 def test_a_guest_that_dies_fails_only_its_own_item(client, tree):
     running = client.server()["running_vms"]
     with pytest.raises(treesearch.GuestDied) as raised:

@@ -71,12 +71,13 @@ def test_ten_pauses_keep_files_and_memory(box):
 
 
 def test_a_second_checkpoint_holds_only_what_changed_since_the_first(box):
-    box.run("head -c 1M /dev/urandom > /dev/shm/seed; for i in $(seq 32); do cat /dev/shm/seed; done > /dev/shm/a")
+    copies = "for i in $(seq 32); do echo; cat /dev/shm/seed; done"  # Each is shifted, so no two pages are equal.
+    box.run(f"head -c 1M /dev/urandom > /dev/shm/seed; {copies} > /dev/shm/a")
     first = box.checkpoint()
     box.run("head -c 1M /dev/urandom > /dev/shm/b")
     second = box.checkpoint()
     assert first.size.memory > 32 << 20 and 1 << 20 < second.size.stored < 3 << 20
-    compare = "for i in $(seq 32); do cat /dev/shm/seed; done | cmp - /dev/shm/a"
+    compare = f"{copies} | cmp - /dev/shm/a"
     assert [node.expand([compare])[0].observation.exit_code for node in (first, second)] == [0, 0]
     assert second.read("/dev/shm/b") == box.read("/dev/shm/b")
 
@@ -119,13 +120,18 @@ def test_no_reply_comes_from_before_a_rollback(tree, box):
         assert box.rollback(targets[i % 2]).run(bump(i)).stdout == after(i % 2 + 1, i)
 
 
-def test_rollback_ends_a_running_command_and_revives_a_dead_guest(box):
+def test_rollback_ends_a_running_command(box):
     box.run("mkfifo /begun")
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(box.run, "echo > /begun; sleep 999", timeout=999)
         box.run("read x < /begun")
         box.rollback(box.node)
         assert isinstance(running.exception(), treesearch.Conflict)
+    assert box.run(LOOK).stdout == after()
+
+
+@pytest.mark.vm_only("Linux's own interfaces")
+def test_rollback_revives_a_dead_guest(box):
     with pytest.raises(treesearch.GuestDied):
         box.run("echo c > /proc/sysrq-trigger")
     with pytest.raises(treesearch.GuestDied):

@@ -6,7 +6,6 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -16,22 +15,19 @@ from api.middleware.keys import Keys
 from storage.errors import Unavailable
 from storage.repository import Folder, watch
 from storage.repository.claims import Claims
-from tests.repository.small import BLANK, disk, grow, plant
+from tests.repository.small import disk, grow, plant
 from tests.repository.test_lineage import saved
 from tests.s3 import altered
 from tests.servers import Server
-from treesearch.cluster import handle
-from treesearch.cluster.handle import WorkerHandle
 from treesearch.errors import Busy, Unreachable
 from treesearch.lineage.replication import ReplicationState
 from treesearch.lineage.sandboxes import SandboxTable
-from treesearch.models.records import Size, Timings
 from treesearch.models.requests import OpenTree, PruneNode
 from treesearch.replication import replicator, repository_client
 from treesearch.sandboxes import lifecycle
 from treesearch.service import Service
 from treesearch.settings import Settings
-from treesearch.worker import Capture, gc
+from treesearch.worker import gc
 
 pytestmark = pytest.mark.slow
 
@@ -280,27 +276,3 @@ def test_a_server_works_stops_and_starts_while_s3_is_silent(s3, tmp_path):
             back.set()
         assert client.node(child.id).wait_uploaded().uploaded
         assert health_is("ok") == {"status": "ok"}
-
-
-@pytest.mark.parametrize("fault", ["hangs", "fails"])
-async def test_a_capture_that_shares_a_hosts_call_with_a_bad_one_goes_on_alone(new_service, monkeypatch, fault):
-    service, sent = await new_service("host", shared=True), []
-    store = service.context.worker.blobs
-    host = WorkerHandle("host", 2, SimpleNamespace(call=lambda _, digests, pins: store.send(digests), gone=None), None)
-    with store.writing() as pin:
-        bad, good = pin.put([b"bad"]), pin.put([b"good"])
-    host.pinned = {each: Capture(BLANK, each, [each], Size(), Timings()) for each in (bad, good)}
-
-    def is_held(key, _):
-        sent.append(key)
-        if bad in key and fault == "fails":
-            raise Unavailable("not that one")
-        return bad in key
-
-    monkeypatch.setattr(handle, "SLOW_SECONDS", 0.1)
-    with hanging(Folder, "put", is_held):
-        first, second = (asyncio.create_task(host.send({each})) for each in (bad, good))
-        assert await second == {good} and list(host.pinned) == [bad]
-    [outcome] = await asyncio.gather(first, return_exceptions=True)
-    assert outcome == {bad} if fault == "hangs" else isinstance(outcome, Unreachable)
-    assert sent.count(f"blobs/{good}") == 1

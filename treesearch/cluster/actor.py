@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,11 @@ from storage.concurrency import BackgroundTasks, in_thread
 from storage.remote.sources import Peers, Relay
 from storage.repository import layout
 from storage.store import BlobPin, sync
+from treesearch.cluster.calls import Calls
 from treesearch.cluster.peers import PeerClient
 from treesearch.errors import HostLost, Incompatible
 from treesearch.server_process import enlarge_thread_pool, lock_folder, prepare_process
 from treesearch.settings import Settings
-from treesearch.worker.error_mapping import translating
 from treesearch.worker.host_store import HostStore
 from treesearch.worker.host_vms import HostVms
 from vmm.compatibility import Compatibility
@@ -98,7 +97,7 @@ class WorkerActor:
         self._attachment: str | None = None
         """The id of the served API server's call of `live`."""
         self._heard, self._kept_for_others = asyncio.Event(), BlobPin(self.blobs.store)
-        self._background, self._calls = BackgroundTasks(), BackgroundTasks()
+        self._background, self._calls = BackgroundTasks(), Calls(self)
         # Threads of their own, or two hosts whose threads all wait for each other's layers would wait for ever.
         self._peer_reads = ThreadPoolExecutor(8)
 
@@ -111,20 +110,21 @@ class WorkerActor:
     async def attach(self, live_call: "list[ray.ObjectRef[None]]") -> ActorConfig:
         """Serve the caller, once no other is served, until its call of `live` fails or its heartbeats stop."""
         await self._api_server.acquire()
-        self._attachment = live_call[0].hex()
+        self._attachment, self._calls = live_call[0].hex(), Calls(self)
         self._background.start(self._detach_after(*live_call))
         return self._config
 
-    async def serve(self, attachment: str, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        """Call a method such as `vms.step`. All come this way, since Ray may deliver one after its caller left."""
+    async def serve(self, attachment: str, requests: dict[int, bytes], awaited: list[int]) -> dict[int, bytes] | None:
+        """Call methods such as `vms.step`. All come this way, since Ray may deliver one after its caller left."""
         try:
-            if attachment == self._attachment:
-                with translating():
-                    return await self._calls.start(attrgetter(method)(self)(*arguments, **options), awaited=True)
+            return await self._calls.exchange(requests, awaited) if attachment == self._attachment else None
         finally:
             # Whatever came of it, its VMs and pins are gone, and no guest is to blame.
             if attachment != self._attachment:
                 raise HostLost("the host has given up on its API server")
+
+    async def cancel(self, call: int) -> bool:
+        return self._calls.cancel(call)
 
     async def heartbeat(self) -> bool:
         self._heard.set()
@@ -180,7 +180,7 @@ class WorkerActor:
             for ending in endings:
                 ending.cancel()
             await asyncio.gather(*endings, return_exceptions=True)
-            await self._calls.drain(cancel=True)
+            await self._calls.close()
             vms, pins = list(self.vms.instances), list(self.blobs.pins)
             await asyncio.gather(*map(self.vms.close, vms), *map(self.blobs.release, pins))
         finally:

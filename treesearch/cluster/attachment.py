@@ -1,18 +1,23 @@
 """Calling a host's actor, for as long as the two hear from each other."""
 
 import asyncio
+import itertools
+import pickle
 from contextlib import suppress
 from typing import Any
 
 import ray
 
 from storage.concurrency import BackgroundTasks
+from treesearch.cluster.calls import SHARED_BYTES
 from treesearch.errors import HostLost, TreesearchError
 from treesearch.worker import Capture
 
 _DIED = "its Worker has died"
 _HEARTBEATS = 6
 """In the time that a host may be silent."""
+_OVERTAKEN_SECONDS = 0.1
+"""Before a cancellation is sent again, since Ray may deliver it ahead of its call."""
 
 
 class Attachment:
@@ -23,16 +28,22 @@ class Attachment:
         self.gone, self.problem = asyncio.Event(), ""
         self.is_failing = False
         """What the last heartbeat said of the host's `VmManager.is_failing`."""
-        self._waits: set[asyncio.Timeout] = set()
-        self._background = BackgroundTasks()
+        self._numbers, self._background = itertools.count(), BackgroundTasks()
+        self._replies: dict[int, asyncio.Future[Any]] = {}
+        """By the number of each call under way. It gets the pickled result, or None if the host is gone."""
+        self._outbox: dict[int, bytes] = {}
+        """The calls that will leave together, at the next turn of the event loop."""
+        self._outbox_bytes = 0
 
     def end(self, problem: str) -> None:
         """Every call under way fails now. Across a partition Ray would wait for many minutes."""
         if not self.gone.is_set():
             self.gone.set()
             self.problem = problem
-            for wait in self._waits:
-                wait.reschedule(0)
+            self._background.cancel()
+            for reply in self._replies.values():
+                if not reply.done():
+                    reply.set_result(None)
 
     async def send_heartbeats(self, live_call: "ray.ObjectRef[None]", timeout: float) -> None:
         """Until it ends. The host's own timeout begins earlier, so its VMs have ended by then."""
@@ -51,32 +62,61 @@ class Attachment:
             await asyncio.gather(died, return_exceptions=True)
 
     async def call(self, method: str, /, *arguments: Any, **options: Any) -> Any:
-        if not self.gone.is_set():
-            reply = self._actor.serve.remote(self._id, method, arguments, options)
-            try:
-                async with asyncio.timeout(None) as wait:
-                    self._waits.add(wait)
-                    try:
-                        return await outcome(reply)
-                    finally:
-                        self._waits.remove(wait)
-            except asyncio.CancelledError:
-                self._background.start(self._abandon(reply))
-                raise
-            except HostLost:
-                self.end("it has not heard from this API server for too long")
-            except (ray.exceptions.RayError, TimeoutError):
-                self.end(_DIED)
         self.require_alive()
+        request, number = pickle.dumps((method, arguments, options)), next(self._numbers)
+        self._replies[number] = reply = asyncio.get_running_loop().create_future()
+        if not self._outbox or self._outbox_bytes + len(request) > SHARED_BYTES:
+            self._outbox, self._outbox_bytes = {}, 0
+            self._background.start(self._exchange(self._outbox))
+        self._outbox[number] = request
+        self._outbox_bytes += len(request)
+        try:
+            pickled = await reply
+        except asyncio.CancelledError:
+            self._background.start(self._abandon(number, reply))
+            raise
+        if pickled is None:
+            self.require_alive()
+        if isinstance(result := pickle.loads(pickled), Exception):
+            raise result
+        return result
 
     def require_alive(self) -> None:
         if self.gone.is_set():
             raise HostLost(f"host {self._host} has gone down: {self.problem}")
 
-    async def _abandon(self, reply: "ray.ObjectRef[Any]") -> None:
-        """A cancellation may have come too late."""
-        with suppress(ray.exceptions.RayError, HostLost):
-            if isinstance(result := await reply, Capture):
+    async def _exchange(self, requests: dict[int, bytes]) -> None:
+        """Send the calls that have gathered, and ask for their results until all have come."""
+        if requests is self._outbox:
+            self._outbox = {}
+        awaited = list(requests)
+        try:
+            while awaited:
+                results = await outcome(self._actor.serve.remote(self._id, requests, awaited))
+                requests, awaited = {}, [number for number in awaited if number not in results]
+                for number, pickled in results.items():
+                    if (reply := self._replies.pop(number)).cancelled():
+                        self._background.start(self._release(pickled))
+                    else:
+                        reply.set_result(pickled)
+        except HostLost:
+            self.end("it has not heard from this API server for too long")
+        except ray.exceptions.RayError:
+            self.end(_DIED)
+        except Exception as error:
+            self.end(f"a call to its Worker failed: {error}")
+
+    async def _abandon(self, number: int, reply: "asyncio.Future[Any]") -> None:
+        if not reply.cancelled():
+            return await self._release(reply.result())
+        with suppress(HostLost):
+            while number in self._replies and not await self.call("cancel", number):
+                await asyncio.sleep(_OVERTAKEN_SECONDS)
+
+    async def _release(self, pickled: bytes | None) -> None:
+        """A cancellation came too late."""
+        with suppress(HostLost):
+            if pickled and isinstance(result := pickle.loads(pickled), Capture):
                 await self.call("blobs.release", result.pin, True)
 
 

@@ -70,12 +70,11 @@ class ClusterStore:
 
     async def upload_ahead(self, pin: str, keep: bool = False) -> None:
         """Upload a pin's blobs before a row names them. If that fails it is abandoned, unless it is to be kept."""
-        digests = set(self._cache.pins[pin].blobs.digests)
+        digests, adopted = set(self._cache.pins[pin].blobs.digests), self._adopted.get(pin)
         try:
-            if lost := await self.upload(digests):
+            if lost := await self._upload(digests, adopted[1].pin if adopted else None):
                 raise Damaged(f"layer sha256:{min(lost)} was damaged before it could be uploaded; try again")
         except BaseException as error:
-            adopted = self._adopted.get(pin)
             if not keep:
                 await self.release(pin, abandon=True)
             if adopted and isinstance(error, Damaged | Unreachable):
@@ -85,12 +84,16 @@ class ClusterStore:
         self._made_since_start -= digests
 
     async def upload(self, digests: set[str]) -> set[str]:
+        return await self._upload(digests)
+
+    async def _upload(self, digests: set[str], hosts_pin: str | None = None) -> set[str]:
         """Each blob is sent by the host that made it or, failing that, from here."""
         await self._claims.add(digests)
         await self._started.wait()  # Or a blob would count as lost because its host has yet to be found.
         makers = [host for host in self._members.attached() if not digests.isdisjoint(host.unsent)]
-        sent = await gather_all(*(host.send(digests & host.unsent) for host in makers))
-        lost = await self._cache.send(digests.difference(*sent))
+        sends = [host.send(digests & host.unsent, hosts_pin) for host in makers]
+        rest = digests.difference(*([await sends[0]] if len(sends) == 1 else await gather_all(*sends)))
+        lost = await self._cache.send(rest) if rest else rest
         if time.monotonic() < self._rejoin_by and (older := lost - self._made_since_start):
             raise Unreachable(f"no host has layer sha256:{min(older)}, but the one that made it may yet rejoin")
         return lost

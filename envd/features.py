@@ -10,6 +10,7 @@ ADDED: dict[str, str] = {
     "drop_cold_cache": "giving cold file cache back to the host",
     "limit_memory": "holding a guest on gVisor to its memory",
     "reserve": "hiding a grader from running processes",
+    "written_folders": "comparing only the folders that were written to",
     **dict.fromkeys(("extents", "fill"), "copying a sparse file"),
     **dict.fromkeys(("listening", "listen", "accept", "shutdown"), "grading with `ports`"),
 }

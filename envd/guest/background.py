@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 from functools import partial
 
-from envd.guest import defaults
+from envd.guest import defaults, terminals
 from envd.guest.children import Child, FileAction
 from envd.guest.operations import AckedReply, Fields, Waiting, operation
 from envd.guest.output_buffer import OutputBuffer
@@ -155,6 +155,8 @@ def feed(pid: int, data: bytes = b"", close: bool = False) -> Waiting[None]:
         raise Refused("EPIPE", f"process {pid} was started without input")
     if close and streams.is_terminal:
         data, close = data + _END_OF_FILE, False
+    if streams.is_terminal:
+        data = terminals.typed(streams.stdin.descriptor, data)
     return streams.stdin.write(data, close)
 
 
@@ -167,6 +169,7 @@ def send_signal(pid: int, number: int) -> None:
 @operation("resize")
 def resize(pid: int, cols: int, rows: int) -> None:
     _find_running(pid).streams.resize(cols, rows)
+    terminals.announce_size(pid)
 
 
 @operation("process")

@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 
-from envd.guest import accounts, defaults, libc
+from envd.guest import accounts, defaults, kernel, libc
 from envd.guest.operations import Fields, operation
 from envd.protocol import Refused
 
@@ -88,6 +88,8 @@ def read(path: str, offset: int = 0, size: int = _MAX_READ, user: str | int | No
 def extents(path: str) -> list[tuple[int, int]]:
     """The start and end of each part that is no hole. If there are too many, the last takes in all the rest."""
     size, found, end = require_regular(path).st_size, list[tuple[int, int]](), 0
+    if kernel.GVISOR:
+        return _extents_by_reading(path, size)
     with open(path, "rb", 0) as file:
         while end < size:
             try:
@@ -98,6 +100,18 @@ def extents(path: str) -> list[tuple[int, int]]:
                 raise
             end = file.seek(start, os.SEEK_HOLE) if len(found) < _MAX_EXTENTS else size
             found.append((start, end))
+    return found
+
+
+def _extents_by_reading(path: str, size: int) -> list[tuple[int, int]]:
+    if size > kernel.LARGEST_READ_WHOLE:
+        raise Refused("ENOSPC", f"{path}: gVisor copies no file of over {kernel.LARGEST_READ_WHOLE >> 30} GiB")
+    found, zeros, chunk = list[tuple[int, int]](), bytes(_MAX_READ), bytearray(_MAX_READ)
+    with open(path, "rb") as file:
+        for start in range(0, size, _MAX_READ):
+            count = file.readinto(chunk)
+            if not chunk.startswith(zeros[:count]):
+                found.append((found.pop()[0] if found and found[-1][1] == start else start, start + count))
     return found
 
 

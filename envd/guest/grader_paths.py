@@ -9,17 +9,18 @@ import fcntl
 import os
 import stat
 import struct
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from envd.guest import defaults, files, libc, namespaces, sessions
+from envd.guest import defaults, files, kernel, libc, namespaces, sessions
 from envd.guest.accounts import ROOT
 from envd.guest.operations import operation
 from envd.protocol import Refused
 
 _ALWAYS_SHARED = "/", "/tmp", "/var/tmp", "/run", "/dev/shm"
-_DECOY = "/dev/.decoy"
 _LOGS, _VERIFIER = "/logs", "/logs/verifier"
 _TRIES = 200
+_OVERTAKEN = errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.EISDIR, errno.ENOTDIR
 _GET_FLAGS, _SET_FLAGS, _IMMUTABLE_OR_APPEND_ONLY = 0x80086601, 0x40086602, 0x30
 _AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2
 
@@ -120,7 +121,11 @@ class _Reserver:
     def _replace_file(self, path: str, is_reward: bool) -> None:
         old = os.lstat(path) if os.path.isfile(path) and not os.path.islink(path) and not is_reward else None
         os.close(os.open(new := _beside(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0))
-        self._split.cover(new, path if old else _null_device())
+        if old:
+            self._split.cover(new, path)
+        else:
+            with _empty_file(_beside(path)) as decoy:
+                self._split.cover(new, decoy)
         os.chown(new, *((old.st_uid, old.st_gid) if old else (self._grader if is_reward else 0, 0)))
         os.chmod(new, stat.S_IMODE(old.st_mode) if old else 0o644)
         _swap_in(new, path)
@@ -130,13 +135,16 @@ def _beside(path: str) -> str:
     return os.path.join(os.path.dirname(path), f".envd-{os.urandom(8).hex()}")
 
 
-def _null_device() -> str:
-    """/dev/null itself may have been removed."""
-    os.makedirs("/dev", exist_ok=True)
-    with suppress(FileExistsError):
-        os.mknod(_DECOY, stat.S_IFCHR, os.makedev(1, 3))
-        os.chmod(_DECOY, 0o666)
-    return _DECOY
+@contextmanager
+def _empty_file(path: str) -> Iterator[str]:
+    """Anyone may write to it. A mount of it outlasts its name."""
+    with libc.closing(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)) as descriptor:
+        os.fchmod(descriptor, 0o666)
+    try:
+        yield path
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
 
 
 def _swap_in(new: str, path: str) -> None:
@@ -144,14 +152,33 @@ def _swap_in(new: str, path: str) -> None:
     for _ in range(_TRIES):
         _unlock(path)
         try:
-            how = _RENAME_EXCHANGE if os.path.lexists(path) else _RENAME_NOREPLACE
-            libc.call("renameat2", _AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(path), how)
-        except (FileNotFoundError, FileExistsError):
-            continue
-        with suppress(OSError):
-            files.remove(new, "root")
-        return
+            return (_replace_in_two_steps if kernel.GVISOR else _replace)(new, path)
+        except OSError as error:
+            if error.errno not in _OVERTAKEN:
+                raise
     raise OSError(errno.EBUSY, "Another process keeps replacing it", path)
+
+
+def _replace(new: str, path: str) -> None:
+    how = _RENAME_EXCHANGE if os.path.lexists(path) else _RENAME_NOREPLACE
+    libc.call("renameat2", _AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(path), how)
+    _discard(new)
+
+
+def _replace_in_two_steps(new: str, path: str) -> None:
+    """gVisor's overlay cannot exchange two names. Whatever takes the name in between is moved away on the next try."""
+    old = _beside(path)
+    with suppress(FileNotFoundError):
+        os.rename(path, old)
+    try:
+        os.rename(new, path)
+    finally:
+        _discard(old)
+
+
+def _discard(path: str) -> None:
+    with suppress(OSError):
+        files.remove(path, "root")
 
 
 def _unlock(path: str) -> None:

@@ -10,7 +10,7 @@ from _blake2 import blake2b
 from collections.abc import Iterator
 from contextlib import suppress
 
-from envd.guest import libc
+from envd.guest import kernel, libc, scan
 from envd.guest.operations import operation
 from envd.protocol import Refused
 
@@ -21,9 +21,9 @@ _META_BG, _64BIT = 0x10, 0x80
 @operation("inode_runs")
 def inode_runs() -> list[tuple[int, bytes]]:
     """A hash of each run of inodes, after the run's first number."""
-    with open("/proc/mounts", "rb") as mounts:
-        points = [line.split()[1] for line in mounts]
-    if sum(point.split(b"/")[1] not in (b"proc", b"sys", b"dev") for point in points) > 1:
+    if kernel.GVISOR:
+        raise Refused("EOPNOTSUPP", "there is no disk")
+    if not scan.has_one_file_system():
         raise Refused("EXDEV", "there is more than one file system")
     return [(first, blake2b(run, digest_size=12).digest()) for first, run in _runs()]
 

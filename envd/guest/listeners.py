@@ -4,16 +4,19 @@ import os
 import socket
 from contextlib import suppress
 
-from envd.guest import libc, loop, namespaces, tunnels
+from envd.guest import kernel, libc, loop, namespaces, redirects, tunnels
 from envd.guest.operations import Waiting, operation
 
 _SO_BINDTOIFINDEX, _NO_SUCH_INTERFACE = 62, 2**31 - 1
 _TCP_REPAIR, _REPAIR_OFF_QUIETLY = 19, -1
 _LISTEN = "0A"
 _POLL = 0.1
+_LOOPBACK: dict[int, str] = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
 
 _listeners: dict[int, list[socket.socket]] = {}
 _incoming = loop.Waiter()
+_stand_ins: dict[int, dict[int, socket.socket]] = {family: {} for family in _LOOPBACK}
+"""In gVisor, by family and port: the socket that holds the port to which that one is redirected."""
 
 
 @operation("listening")
@@ -30,15 +33,15 @@ def listening(ports: list[int], known: list[int] | None = None) -> Waiting[list[
 @operation("listen")
 def listen(ports: list[int], refuse: list[int]) -> None:
     """Take these ports from any program that listens on them. Those in `refuse` are left with no listener."""
-    _disable_listeners({*ports, *refuse})
+    (_redirect if kernel.GVISOR else _disable_listeners)({*ports, *refuse})
     for port in refuse:
         for listener in _listeners.pop(port, ()):
             loop.unwatch(listener.fileno())
             listener.close()
     for port in set(ports) - _listeners.keys():
-        _listeners[port] = [_listener(socket.AF_INET, "127.0.0.1", port)]
+        _listeners[port] = [_listener(socket.AF_INET, port)]
         with suppress(OSError):  # The kernel may have no IPv6.
-            _listeners[port].append(_listener(socket.AF_INET6, "::1", port))
+            _listeners[port].append(_listener(socket.AF_INET6, port))
 
 
 @operation("accept")
@@ -55,11 +58,14 @@ def accept() -> Waiting[tuple[int, str]]:
         yield _incoming
 
 
-def _listener(family: int, address: str, port: int) -> socket.socket:
-    listener = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-    # A socket under repair may bind whatever else has the port, such as a connection that has only just closed.
-    listener.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 1)
-    listener.bind((address, port))
+def _listener(family: int, port: int) -> socket.socket:
+    if kernel.GVISOR:
+        listener = _sharing(family, _stand_ins[family][port].getsockname()[1])
+    else:
+        listener = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        # A socket under repair may bind whatever else has the port, such as a connection that has only just closed.
+        listener.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 1)
+        listener.bind((_LOOPBACK[family], port))
     listener.listen(1024)
     loop.watch(listener.fileno(), _incoming.fire, loop.READABLE | loop.ON_CHANGE)
     return listener
@@ -86,3 +92,22 @@ def _disable_listeners(ports: set[int]) -> None:
                     if os.readlink(f"/proc/{pid}/fd/{number}") in names:
                         with socket.socket(fileno=libc.call("pidfd_getfd", process.fileno(), int(number), 0)) as theirs:
                             theirs.setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, _NO_SUCH_INTERFACE)
+
+
+def _redirect(ports: set[int]) -> None:
+    """gVisor lets nobody take a port from a program. So its connections are led to a port of envd's."""
+    for family, held in _stand_ins.items():
+        if new := ports - held.keys():
+            while new:  # The kernel may pick one of `ports`, or one that is held already.
+                taken = ports | {holder.getsockname()[1] for holder in held.values()}
+                if (holder := _sharing(family, 0)).getsockname()[1] not in taken:
+                    held[new.pop()] = holder
+            redirects.install(family, {port: holder.getsockname()[1] for port, holder in held.items()})
+
+
+def _sharing(family: int, port: int) -> socket.socket:
+    """Its port can be bound again, by a listener that comes and goes."""
+    bound = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    bound.bind((_LOOPBACK[family], port))
+    return bound

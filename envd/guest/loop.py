@@ -4,9 +4,14 @@ import select
 import time
 from collections.abc import Callable
 
+from envd.guest import kernel
+
 READABLE, WRITABLE, ON_CHANGE = select.EPOLLIN, select.EPOLLOUT, select.EPOLLET
 
 Callback = Callable[[], object]
+
+_LONGEST_WAIT = 1.0 if kernel.GVISOR else 86400
+"""gVisor's clock runs on while a guest is stored. Only a wait that ends far too late shows that it was."""
 
 _poller = select.epoll()
 _watchers: dict[int, Callback] = {}
@@ -57,14 +62,18 @@ def run() -> None:
 
 
 def _turn() -> None:
-    wait = None
     if _timers:
-        soonest = min(_timers, key=_timers.__getitem__)
-        wait = min(_timers[soonest] - time.monotonic(), 86400)
-        if wait <= 0:
+        soonest, now = min(_timers, key=_timers.__getitem__), time.monotonic()
+        if (wait := min(_timers[soonest] - now, _LONGEST_WAIT)) <= 0:
             del _timers[soonest]
             soonest()
             return
-    for ready, _ in _poller.poll(wait, 16):
+        events = _poller.poll(wait, 16)
+        if kernel.GVISOR and (stored := time.monotonic() - now - wait) > _LONGEST_WAIT:
+            for timer in _timers:
+                _timers[timer] += stored
+    else:
+        events = _poller.poll(None, 16)
+    for ready, _ in events:
         if callback := _watchers.get(ready):
             callback()

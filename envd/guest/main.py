@@ -12,10 +12,12 @@ from envd.guest import (  # noqa: F401
     grader_paths,
     gvisor,
     inodes,
+    kernel,
     listeners,
     loop,
     network,
     oom,
+    overlay,
     resources,
     scan,
     sessions,
@@ -29,18 +31,12 @@ from envd.guest.server import Dispatcher
 
 
 def main() -> None:
-    boot.prepare_guest()
-    network.bring_up()
-    transport.serve(Dispatcher(own_kernel=True))
-    _run()
-
-
-def main_in_gvisor() -> None:
-    transport.PipeTransport(*gvisor.prepare_guest(), Dispatcher(own_kernel=False))
-    _run()
-
-
-def _run() -> None:
+    if kernel.GVISOR:
+        transport.PipeTransport(*gvisor.prepare_guest(), Dispatcher())
+    else:
+        boot.prepare_guest()
+        network.bring_up()
+        transport.serve(Dispatcher())
     children.start_reaping()
     # A collection writes to every object that it visits, and each page written goes into the next snapshot.
     gc.collect()

@@ -12,16 +12,16 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
-from envd.guest import libc
+from envd.guest import kernel, libc
 
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_RECURSIVE = -100, 0x100, 0x8000
-_OPEN_TREE_CLONE = 1
-_MOVE_MOUNT_F_EMPTY_PATH = 4
-_MS_REC_PRIVATE = 0x4000 | 0x40000
+_MS_BIND, _MS_REC = 0x1000, 0x4000
+_MS_REC_PRIVATE = _MS_REC | 0x40000
 _MNT_DETACH_NOFOLLOW = 2 | 8
-_SINGLESTEP, _GETREGS, _SETREGS, _DETACH, _SEIZE, _INTERRUPT = 9, 12, 13, 17, 0x4206, 0x4207
+_GETREGS, _SETREGS, _DETACH, _SYSCALL, _GETSIGINFO, _SEIZE, _INTERRUPT = 12, 13, 17, 24, 0x4202, 0x4206, 0x4207
 _RAX, _RDI, _ORIG_RAX, _RIP = 10, 14, 15, 16
 _UNSHARE, _CLONE_NEWNS = 272, 0x20000
+_TO_BE_RESTARTED = -512, -513, -514, -516
+"""What the kernel has for a result while it holds up a system call."""
 _Registers = ctypes.c_long * 27
 
 
@@ -58,6 +58,9 @@ class MountNamespaceSplit:
         self._own = os.open(f"/proc/{keeping or 1}/ns/mnt", os.O_RDONLY)
         libc.call("setns", self._own, _CLONE_NEWNS)
         libc.mount("", "/", flags=_MS_REC_PRIVATE)
+        restore_proc()
+        unmount("/proc/1/fd")  # In gVisor, envd has covered it.
+        self._descriptors = os.open("/proc/1/fd", os.O_RDONLY)
 
     @property
     def hides(self) -> bool:
@@ -66,15 +69,13 @@ class MountNamespaceSplit:
     def cover(self, path: str, decoy: str | None) -> None:
         """The others find the file `decoy` there or, without one, an empty folder."""
         for other in self._others:
-            with ExitStack() as stack:
-                tree = stack.enter_context(_cloned(decoy)) if decoy else None  # They may have a /dev of their own.
-                stack.enter_context(self._inside(other))
+            with self._inside(other):
                 if not os.path.lexists(path):
                     continue  # A container, with files of its own.
-                if tree is None:
-                    libc.mount("tmpfs", path, "tmpfs")
+                if decoy:
+                    self._bind(decoy, path)
                 else:
-                    _attach(tree, path)
+                    libc.mount("tmpfs", path, "tmpfs")
 
     def cover_entry(self, path: str) -> None:
         """Cover a folder, even past its removal. In its parent, only the folders already there stay shared."""
@@ -85,13 +86,13 @@ class MountNamespaceSplit:
                 if not os.path.samestat(status, os.stat(parent)):
                     continue
                 shared = [entry.path for entry in os.scandir(parent) if entry.is_dir() and entry.name != name]
-                trees = {folder: stack.enter_context(_cloned(folder, _AT_RECURSIVE)) for folder in shared}
+                trees = {folder: stack.enter_context(_held(folder)) for folder in shared}
                 libc.mount("tmpfs", parent, "tmpfs")
                 os.chmod(parent, stat.S_IMODE(status.st_mode))
                 os.mkdir(path)
                 for folder, tree in trees.items():
                     os.mkdir(folder)
-                    _attach(tree, folder)
+                    self._attach(tree, folder, _MS_REC)
 
     def pin(self, path: str) -> None:
         """The others can no longer remove or rename this folder or link."""
@@ -100,14 +101,28 @@ class MountNamespaceSplit:
         for other in self._others:
             with self._inside(other), suppress(OSError):  # A sandboxed service's /dev may be read-only.
                 if os.path.islink(path):
-                    _bind(path, path)
+                    self._bind(path, path)
                 elif os.path.isdir(path) and os.path.isdir("/dev"):
                     # A mount in place would stop files from being renamed into it. One on an alias does not.
                     os.makedirs(alias := "/dev/.pinned", exist_ok=True)
-                    _bind(path, alias)
+                    self._bind(path, alias)
                     libc.mount("tmpfs", alias, "tmpfs")
         os.lstat(path)  # It may have been removed just before.
         self._pinned.add(path)
+
+    def _bind(self, source: str, target: str) -> None:
+        """Unlike `mount`, this follows no link."""
+        with _held(source) as tree:
+            self._attach(tree, target)
+
+    def _attach(self, source: int, target: str, flags: int = 0) -> None:
+        """Both are named through envd's own /proc, since the others' may be anything."""
+        with _held(target) as place:
+            os.fchdir(self._descriptors)
+            try:
+                libc.mount(str(source), str(place), flags=_MS_BIND | flags)
+            finally:
+                os.chdir("/")
 
     @contextmanager
     def _inside(self, namespace: int) -> Iterator[None]:
@@ -120,24 +135,23 @@ class MountNamespaceSplit:
 
 def unmount(path: str) -> None:
     with suppress(OSError):
-        while True:
+        # Given a path that is no mount point, gVisor detaches the whole file system that holds it.
+        while not kernel.GVISOR or _is_mount_point(path):
             libc.call("umount2", os.fsencode(path), _MNT_DETACH_NOFOLLOW)
 
 
-def _bind(source: str, target: str) -> None:
-    """Unlike `mount`, this follows no link."""
-    with _cloned(source) as tree:
-        _attach(tree, target)
+def _is_mount_point(path: str) -> bool:
+    folder, name = os.path.split(os.fsencode(path))
+    listed = os.path.join(os.path.realpath(folder), name)
+    for special in b"\\ \t\n":
+        listed = listed.replace(bytes([special]), b"\\%03o" % special)
+    with open("/proc/1/mountinfo", "rb") as mounts:
+        return any(line.split(b" ")[4] == listed for line in mounts)
 
 
-def _cloned(path: str, flags: int = 0) -> AbstractContextManager[int]:
-    """A mount of it that is not attached anywhere yet."""
-    flags |= _OPEN_TREE_CLONE | _AT_SYMLINK_NOFOLLOW
-    return libc.closing(libc.call("open_tree", _AT_FDCWD, os.fsencode(path), flags))
-
-
-def _attach(tree: int, target: str) -> None:
-    libc.call("move_mount", tree, b"", _AT_FDCWD, os.fsencode(target), _MOVE_MOUNT_F_EMPTY_PATH)
+def _held(path: str) -> AbstractContextManager[int]:
+    """A descriptor for what is there now, even if that is a link."""
+    return libc.closing(os.open(path, os.O_PATH | os.O_NOFOLLOW))
 
 
 def _unshare_in(pid: int) -> bool:
@@ -145,11 +159,13 @@ def _unshare_in(pid: int) -> bool:
     for _ in range(100):
         try:
             with _traced(pid) as saved:
-                if saved[_ORIG_RAX] >= 0:  # It is in a system call, so the instruction that makes one is just behind.
+                if saved[_ORIG_RAX] >= 0 and saved[_RAX] in _TO_BE_RESTARTED:
+                    # The instruction that made the call is just behind. It makes ours, and afterwards that one again.
+                    saved[_RAX], saved[_ORIG_RAX], saved[_RIP] = saved[_ORIG_RAX], -1, saved[_RIP] - 2
                     call = _Registers(*saved)
-                    call[_RAX], call[_RDI], call[_ORIG_RAX], call[_RIP] = _UNSHARE, _CLONE_NEWNS, -1, saved[_RIP] - 2
+                    call[_RAX], call[_RDI] = _UNSHARE, _CLONE_NEWNS
                     _ptrace(_SETREGS, pid, call)
-                    _step(pid)
+                    _make_call(pid)
                     _ptrace(_GETREGS, pid, call)
                     return bool(call[_RAX] == 0)
         except OSError:
@@ -160,7 +176,7 @@ def _unshare_in(pid: int) -> bool:
 
 @contextmanager
 def _traced(pid: int) -> Iterator["ctypes.Array[ctypes.c_long]"]:
-    """Stop it, and afterwards let it go on as it was."""
+    """Stop it, and afterwards let it go on with these registers."""
     _ptrace(_SEIZE, pid)
     _ptrace(_INTERRUPT, pid)
     _await_stop(pid)
@@ -172,16 +188,18 @@ def _traced(pid: int) -> Iterator["ctypes.Array[ctypes.c_long]"]:
         _ptrace(_DETACH, pid)
 
 
-def _step(pid: int) -> None:
-    _ptrace(_SINGLESTEP, pid)
-    while _await_stop(pid) != signal.SIGTRAP:  # Another signal came first.
-        _ptrace(_SINGLESTEP, pid)
+def _make_call(pid: int) -> None:
+    for _ in ("into it", "out of it"):
+        _ptrace(_SYSCALL, pid)
+        while _await_stop(pid) != signal.SIGTRAP:  # Another signal came first.
+            _ptrace(_SYSCALL, pid)
 
 
-def _await_stop(pid: int) -> int | None:
-    """If it ends instead, it is left for envd's loop to reap."""
-    event = os.waitid(os.P_PID, pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
-    return event.si_status if event else None
+def _await_stop(pid: int) -> int:
+    """Returns the signal, which gVisor's waitid gets wrong. A process that ends instead is left for envd to reap."""
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+    _ptrace(_GETSIGINFO, pid, details := (ctypes.c_int * 32)())
+    return int(details[0])
 
 
 def _ptrace(request: int, pid: int, data: object = None) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 
 from envd.guest import loop
 from envd.guest.operations import Waiting
-from envd.guest.pipes import PipeReader
+from envd.guest.pipes import PipeReader, TerminalReader
 
 _CAPACITY = 1 << 20
 _PIECE = 1 << 14
@@ -33,7 +33,8 @@ class OutputBuffer:
         self.changed = loop.Waiter()
 
     def record(self, stream: str, descriptor: int) -> None:
-        self._pipes.append(PipeReader(descriptor, partial(self._add, stream)))
+        reader = TerminalReader if stream == "pty" else PipeReader
+        self._pipes.append(reader(descriptor, partial(self._add, stream)))
 
     def finish(self) -> None:
         """Take in what the pipes still hold. From here on nothing is dropped, since nothing more can come."""

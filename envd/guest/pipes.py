@@ -1,6 +1,7 @@
 """envd's ends of a child's standard streams. Each class owns its descriptor."""
 
 import os
+import select
 from collections.abc import Callable
 
 from envd.guest import loop
@@ -43,7 +44,7 @@ class PipeReader:
 
     def _read(self) -> int:
         try:
-            data = os.read(self._descriptor, _CHUNK)
+            data = self._take()
         except BlockingIOError:
             return 0
         except OSError:  # How a terminal reports its end.
@@ -55,6 +56,22 @@ class PipeReader:
         elif self._sink:
             self._sink(data)
         return len(data)
+
+    def _take(self) -> bytes:
+        return os.read(self._descriptor, _CHUNK)
+
+
+class TerminalReader(PipeReader):
+    def _take(self) -> bytes:
+        """In gVisor, a terminal that every program has closed polls as hung up, but never reads as ended."""
+        (poller := select.poll()).register(self._descriptor, 0)
+        hung_up = poller.poll(0)
+        try:
+            return super()._take()
+        except BlockingIOError:
+            if hung_up:
+                return b""
+            raise
 
 
 class PipeWriter:

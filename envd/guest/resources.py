@@ -4,7 +4,7 @@ import os
 import time
 from contextlib import suppress
 
-from envd.guest import loop
+from envd.guest import kernel, loop
 from envd.guest.operations import Fields, Waiting, operation
 from envd.protocol import VERSION
 
@@ -16,19 +16,33 @@ _WRITEBACK = "/proc/sys/vm/dirty_writeback_centisecs"
 def health() -> Fields:
     with open("/proc/meminfo", "rb") as lines:
         memory = {name: int(kib) << 10 for name, kib, *_ in map(bytes.split, lines)}
-    with open("/proc/stat", "rb") as lines:
-        user, nice, system, _idle, _waiting, interrupts, soft_interrupts = map(int, lines.readline().split()[1:8])
     disk = os.statvfs("/")
+    disk_total = disk.f_blocks * disk.f_frsize  # gVisor's files are in memory, and it claims no end to them.
     return {
         "version": VERSION,
         "uptime": time.monotonic(),
         "memory_total": memory[b"MemTotal:"],
         "memory_used": memory[b"MemTotal:"] - memory[b"MemAvailable:"],
         "memory_cached": memory[b"Cached:"],
-        "disk_total": disk.f_blocks * disk.f_frsize,
+        "disk_total": min(disk_total, memory[b"MemTotal:"]) if kernel.GVISOR else disk_total,
         "disk_used": (disk.f_blocks - disk.f_bfree) * disk.f_frsize,
-        "cpu_seconds": (user + nice + system + interrupts + soft_interrupts) / os.sysconf("SC_CLK_TCK"),
+        "cpu_seconds": (_ticks_of_processes() if kernel.GVISOR else _ticks()) / os.sysconf("SC_CLK_TCK"),
     }
+
+
+def _ticks() -> int:
+    with open("/proc/stat", "rb") as lines:
+        user, nice, system, _idle, _waiting, interrupts, soft_interrupts = map(int, lines.readline().split()[1:8])
+    return user + nice + system + interrupts + soft_interrupts
+
+
+def _ticks_of_processes() -> int:
+    """gVisor keeps no total. Each process counts its own time, and that of the children that it has reaped."""
+    ticks = 0
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
+            ticks += sum(map(int, status.read().rpartition(b")")[2].split()[11:15]))
+    return ticks
 
 
 @operation("drop_cold_cache")

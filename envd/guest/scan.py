@@ -7,10 +7,10 @@ import stat
 from _blake2 import blake2b  # hashlib would bring OpenSSL into every guest's memory.
 from contextlib import suppress
 
-from envd.guest import defaults
+from envd.guest import defaults, kernel
 from envd.guest.operations import Fields, operation
 
-_KERNEL_MOUNTS = {b"/proc", b"/sys", b"/dev"}
+KERNEL_MOUNTS = {b"/proc", b"/sys", b"/dev"}
 _UNREACHABLE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG
 _MAX_REPLY = 2 << 20
 
@@ -35,7 +35,7 @@ def scan(paths: list[bytes], into: list[bytes] | None = None) -> Fields:
     """Describe these and all below them, following no link. What one reply cannot hold is left in `pending`.
 
     With `into`, only those folders are entered. An entry is its path, mode, size, owner, group, inode and change time.
-    A link's target stands for its time.
+    A link's target stands for its time. A file has no time if its content may have changed without it.
     """
     entries, room, lstat = [], _MAX_REPLY, os.lstat
     entered = set(into or ())
@@ -43,8 +43,9 @@ def scan(paths: list[bytes], into: list[bytes] | None = None) -> Fields:
         path = paths.pop()
         try:
             status = lstat(path)
+            changed: int | None
             mode, changed = status.st_mode, status.st_ctime_ns
-            if mode & 0o170000 == stat.S_IFDIR and path not in _KERNEL_MOUNTS and (into is None or path in entered):
+            if mode & 0o170000 == stat.S_IFDIR and path not in KERNEL_MOUNTS and (into is None or path in entered):
                 folder = path.rstrip(b"/") + b"/"
                 paths += [folder + name for name in os.listdir(path)]
             target = os.readlink(path) if mode & 0o170000 == stat.S_IFLNK else None
@@ -52,9 +53,23 @@ def scan(paths: list[bytes], into: list[bytes] | None = None) -> Fields:
             if error.errno in _UNREACHABLE:
                 continue
             raise
+        if kernel.GVISOR and _changes_unseen(status):
+            changed = None
         entries.append((path, mode, status.st_size, status.st_uid, status.st_gid, status.st_ino, target or changed))
         room -= len(path) + 50
     return {"entries": entries, "pending": paths}
+
+
+def _changes_unseen(status: os.stat_result) -> bool:
+    """In gVisor no write through a mapping moves the change time, and the mapping may be long gone."""
+    written = stat.S_ISREG(status.st_mode) and status.st_dev != kernel.IMAGE_DEVICE
+    return written and status.st_size <= kernel.LARGEST_READ_WHOLE
+
+
+def has_one_file_system() -> bool:
+    """Apart from the kernel's own."""
+    with open("/proc/mounts", "rb") as mounts:
+        return sum(b"/" + line.split()[1].split(b"/")[1] not in KERNEL_MOUNTS for line in mounts) <= 1
 
 
 @operation("mapped")

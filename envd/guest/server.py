@@ -11,6 +11,7 @@ from typing import Any
 
 import msgpack
 
+from envd.guest import kernel
 from envd.guest.loop import Callback, Waiter
 from envd.guest.operations import HANDLERS, AckedReply, Fields, Waiting
 from envd.protocol import NOTICE, OK, OK_ACK_NOW, REFUSED, VERSION, Refused, pack
@@ -19,9 +20,7 @@ _RNDADDENTROPY, _RNDRESEEDCRNG = 0x40085203, 0x5207
 
 
 class Dispatcher:
-    def __init__(self, own_kernel: bool) -> None:
-        """Without a kernel of its own, a guest has the host's clock and random numbers."""
-        self._own_kernel = own_kernel
+    def __init__(self) -> None:
         self._urandom = os.open("/dev/urandom", os.O_WRONLY)
         """Held open, so that a fork can be reseeded whatever has become of /dev."""
         self._epoch = b""
@@ -42,7 +41,7 @@ class Dispatcher:
                 self._hello(**arguments)
             elif name == "cancel":
                 self._forget(**arguments)
-            elif name == "set_clock" and self._own_kernel:
+            elif name == "set_clock" and not kernel.GVISOR:
                 clock_settime(CLOCK_REALTIME, arguments["time"])
         elif call := self._calls.get(number):
             if call.reply:
@@ -52,7 +51,7 @@ class Dispatcher:
             call.advance()
 
     def _hello(self, version: int, epoch: bytes, nonce: bytes, time: float, seed: bytes, waiting: list[int]) -> None:
-        if self._own_kernel:
+        if not kernel.GVISOR:  # Its clock and its random numbers are the host's.
             clock_settime(CLOCK_REALTIME, time)
             fcntl.ioctl(self._urandom, _RNDADDENTROPY, struct.pack("ii", 8 * len(seed), len(seed)) + seed)
             fcntl.ioctl(self._urandom, _RNDRESEEDCRNG)  # Or siblings repeat each other for up to a minute.

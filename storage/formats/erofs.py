@@ -9,7 +9,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable
 
-from storage.formats.files import File
+from storage.formats.inodes import Inode
 from storage.sectors import write_all
 
 BLOCK = 4096
@@ -23,7 +23,7 @@ _ENTRY = struct.Struct("<QHBx")
 _KINDS = stat.S_IFREG, stat.S_IFDIR, stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFLNK
 
 
-def write(root: File, descriptor: int, on_written: Callable[[int], None]) -> None:
+def write(root: Inode, descriptor: int, on_written: Callable[[int], None]) -> None:
     """Fill an empty file. `on_written` hears the length of each piece of a file's content."""
     links, parents = Counter({root: 2}), {root: root}
     for parent, _, file in root.walk():
@@ -47,13 +47,13 @@ def write(root: File, descriptor: int, on_written: Callable[[int], None]) -> Non
         fields = file.mode, size, place, number, file.uid, file.gid, *divmod(file.mtime_ns, 10**9), links[file]
         _INODE.pack_into(inodes, number * _SLOT - BLOCK, _EXTENDED_AND_FLAT, 0, *fields)
         end += _blocks(size)
-    write_all(descriptor, inodes, BLOCK)
+    write_all(descriptor, memoryview(inodes), BLOCK)
     superblock = struct.pack("<I8xBxHQ12xI", _MAGIC, BLOCK.bit_length() - 1, numbers[root], len(numbers), end)
     write_all(descriptor, superblock, _SUPERBLOCK_AT)
     os.ftruncate(descriptor, end * BLOCK)
 
 
-def _listing(children: dict[bytes, File], numbers: dict[File, int]) -> bytes:
+def _listing(children: dict[bytes, Inode], numbers: dict[Inode, int]) -> bytes:
     """Names in order, for a binary search. Each block has its entries first and their names behind."""
     groups: list[list[bytes]] = [[]]
     room = BLOCK

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from storage.formats.files import File, Pieces
+from storage.formats.inodes import Inode, Pieces
 
 MAX_NAMES = 2_000_000
 
@@ -22,6 +22,7 @@ _SPARSE_SUPER, _SPARSE_SUPER2 = 0x1, 0x200
 _HAS_EXTENTS = 0x80000
 _LONGEST_EXTENT, _DEEPEST_TREE, _DIRECT_BLOCKS = 32768, 5, 12
 _PIECE = 1 << 20
+_MOST_RECORDS = 50_000_000
 _KINDS = {stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFCHR, stat.S_IFBLK}
 
 _Run = tuple[int, int, int]
@@ -32,9 +33,9 @@ class Unreadable(Exception):
     """The image is damaged, or beyond this reader. The message completes "the disk ..."."""
 
 
-def read_tree(read: Callable[[int, int], bytes], size: int) -> File:
+def read_tree(read: Callable[[int, int], bytes], size: int) -> Inode:
     """The root folder of a disk of `size` bytes. `read(offset, length)` is called again for each file's content."""
-    disk = _Disk(read, size)
+    disk = _Ext4Image(read, size)
     root = disk.file(_ROOT)
     if root.children is None:
         raise Unreadable("has a root that is not a folder")
@@ -55,9 +56,10 @@ def read_tree(read: Callable[[int, int], bytes], size: int) -> File:
     return root
 
 
-class _Disk:
+class _Ext4Image:
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
         self._source, self._size, self._unclaimed = read, size, size
+        self._records = 0
         header = self._read(1024, 1024)
         self._inodes, self._first_block, shift, self._group_blocks, self._group_inodes = struct.unpack_from(
             "<I16xII4xI4xI", header
@@ -84,7 +86,7 @@ class _Disk:
         elif read_only & _SPARSE_SUPER:
             self._backups = {0, *(base**power for base in (3, 5, 7) for power in range(21))}
 
-    def file(self, number: int) -> File:
+    def file(self, number: int) -> Inode:
         inode = self._inode(number)
         mode, uid, size, seconds, gid, flags, table, size_high, uid_high, gid_high = struct.unpack_from(
             "<HHI8xi4xH6xI4x60s8xI8xHH", inode
@@ -94,7 +96,7 @@ class _Disk:
         extra_size, extra_time = struct.unpack_from("<H6xI", inode.ljust(140, b"\0"), 128)
         extra_time *= extra_size >= 12
         mtime_ns = (seconds + ((extra_time & 3) << 32)) * 10**9 + (extra_time >> 2)
-        file = File(mode, uid_high << 16 | uid, gid_high << 16 | gid, mtime_ns)
+        file = Inode(mode, uid_high << 16 | uid, gid_high << 16 | gid, mtime_ns)
         if kind in (stat.S_IFCHR, stat.S_IFBLK):
             old, new = struct.unpack_from("<II", table)
             file.device = old & 0xFFFF or new
@@ -106,11 +108,12 @@ class _Disk:
             file.children = {} if kind == stat.S_IFDIR else None
         return file
 
-    def entries(self, folder: File) -> Iterator[tuple[bytes, int]]:
+    def entries(self, folder: Inode) -> Iterator[tuple[bytes, int]]:
         """An index and a checksum look like unused entries, so a plain pass finds every name."""
         for _, data in folder.content():
             at = 0
             while at + 8 <= len(data):
+                self._count(1)
                 number, length, name_length = struct.unpack_from("<IHB", data, at)
                 name = data[at + 8 : at + 8 + name_length]
                 if length < 8 or (number and (not name or b"/" in name or b"\0" in name or length < 8 + name_length)):
@@ -145,6 +148,7 @@ class _Disk:
         magic, count, depth = struct.unpack_from("<HH2xH", node)
         if magic != _EXTENT_MAGIC or depth >= above or 12 * (count + 1) > len(node):
             raise Unreadable("has a damaged extent tree")
+        self._count(count)
         for at in range(12, 12 * (count + 1), 12):
             if depth:
                 low, high = struct.unpack_from("<4xIH", node, at)
@@ -166,6 +170,7 @@ class _Disk:
         if block and not depth:
             yield first, block, 1
         elif block:
+            self._count(self._block // 4)
             for index, (below,) in enumerate(struct.iter_unpack("<I", self._table(block))):
                 if below:
                     yield from self._indirect(first + index * (self._block // 4) ** (depth - 1), below, depth - 1)
@@ -178,6 +183,12 @@ class _Disk:
         self._unclaimed -= blocks * self._block
         if self._unclaimed < 0:
             raise Unreadable("has files that use more blocks than there are")
+
+    def _count(self, records: int) -> None:
+        """Records that lead nowhere claim no blocks, and still take time."""
+        self._records += records
+        if self._records > _MOST_RECORDS:
+            raise Unreadable(f"has more than {_MOST_RECORDS:,} extents and entries")
 
     def _read(self, offset: int, length: int) -> bytes:
         if offset + length > self._size:

@@ -1,9 +1,12 @@
 import subprocess
+from contextlib import asynccontextmanager
 
 import pytest
 
 from envd.client import EnvdClient
 from envd.protocol import Refused
+from tests.envd.gvisor import bare_gvisor
+from tests.servers import RUNTIME
 from vmm import bootimage
 from vmm.machine import LaunchConfig, MachineConfig
 from vmm.monitors.qemu import Qemu
@@ -11,15 +14,19 @@ from vmm.monitors.qemu import Qemu
 
 @pytest.fixture(scope="package")
 async def machine(tmp_path_factory):
-    """One VM serves all these tests, so each keeps to its own files."""
-    folder = tmp_path_factory.mktemp("envd")
+    """One guest serves all these tests, so each keeps to its own files."""
+    disk = bootimage.base_disk(bootimage.cache_dir(), print)
+    async with (vm if RUNTIME == "vm" else bare_gvisor)(tmp_path_factory.mktemp("envd"), disk) as machine:
+        yield machine
+
+
+@asynccontextmanager
+async def vm(folder, disk):
     launch = LaunchConfig(MachineConfig(), folder / "machine", folder / "memory", folder / "disk")
     launch.folder.mkdir()
     with launch.image.open("wb") as image:
         image.truncate(launch.machine_config.memory_mib << 20)
-    subprocess.run(
-        ["cp", "--sparse=always", bootimage.base_disk(bootimage.cache_dir(), print), launch.disk], check=True
-    )
+    subprocess.run(["cp", "--sparse=always", disk, launch.disk], check=True)
     machine = await Qemu(accelerator="tcg").boot(launch, bootimage.boot_files(bootimage.cache_dir(), print))
     yield machine
     await machine.kill()

@@ -46,13 +46,50 @@ async def test_a_signal_ends_a_process_and_its_waiting_input(envd, refusal):
 
 
 async def test_a_terminal_resizes_and_interrupts(envd):
-    pid = await start(envd, "stty size > /dev/tty; read x; stty size; exec cat", pty=[80, 24], user="user")
+    pid = await start(envd, "stty size; read x; stty size; exec cat", pty=[80, 24], user="user")
     assert (await follow(envd, pid, until=b"\n"))[0] == {"pty": b"24 80\r\n"}
     await envd.call("resize", pid=pid, cols=100, rows=30)
     await envd.call("input", pid=pid, data=b"\n")
     assert (await follow(envd, pid, until=b"100\r\n"))[0] == {"pty": b"\r\n30 100\r\n"}
     await envd.call("input", pid=pid, data=b"\x03")
     assert (await follow(envd, pid))[1]["signal"] == signal.SIGINT
+
+
+@pytest.mark.vm_only("Terminals")
+async def test_a_terminal_is_also_dev_tty(envd):
+    assert (await follow(envd, await start(envd, "stty size > /dev/tty", pty=[80, 24])))[0] == {"pty": b"24 80\r\n"}
+
+
+async def test_a_shell_controls_jobs_on_a_terminal_that_is_closed_after_it(envd, sh):
+    async def enter(keys, until):
+        await envd.call("input", pid=pid, data=keys)
+        await follow(envd, pid, until=until)
+
+    count = "ls /proc/1/fdinfo | wc -l"
+    before = int(await sh(count))
+    pid = await start(envd, "PS1=ready: exec dash -i", pty=[80, 24], user="user")
+    job = b"""bash -c 'trap "stty size" WINCH; trap "echo again" CONT; echo $((6*7)); while :; do read -t 0.1; done'"""
+    await enter(job + b"\n", until=b"42")
+    await envd.call("resize", pid=pid, cols=99, rows=33)
+    await follow(envd, pid, until=b"33 99")
+    await enter(b"\x1a", until=b"ready:")
+    await enter(b"fg\n", until=b"again\r\n")
+    await enter(b"\x03", until=b"ready:")
+    await envd.call("input", pid=pid, data=b"exit $((1 + 2))\n")  # The last key must not have stayed in the line.
+    assert (await follow(envd, pid))[1]["exit_code"] == 3
+    await sh(f"until [ $({count}) -le {before} ]; do :; done")
+
+
+@pytest.mark.slow
+async def test_a_timeout_does_not_count_the_time_that_a_guest_is_paused(machine, envd, sh):
+    pid = await start(envd, "read x", stdin=True, timeout=5)
+    envd.suspend()
+    await machine.pause()
+    await asyncio.sleep(5)  # The time itself is what is tested.
+    await machine.resume()
+    envd.handshake()
+    await envd.call("input", pid=pid, data=b"\n")
+    assert (await follow(envd, pid))[1]["exit_code"] == 0
 
 
 async def test_an_attached_reader_misses_nothing(envd):

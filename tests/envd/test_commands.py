@@ -1,9 +1,13 @@
 import asyncio
+import os
+import select
 import time
+from contextlib import nullcontext
 
 import pytest
 
 from envd.client import EnvdClient
+from envd.connection import Pipes
 from envd.protocol import VERSION, Disconnected
 
 
@@ -19,7 +23,12 @@ async def test_a_command_reports_its_streams_and_status(envd):
     [
         (r"printf '\301\365\001\000'", b"\xc1\xf5\x01\x00", 0),
         ("kill -TERM $$", b"", 143),
-        ("exec dd if=/dev/zero bs=16 count=40 oflag=direct status=none", bytes(640), 0),  # A pipe in packet mode.
+        pytest.param(  # A pipe in packet mode.
+            "exec dd if=/dev/zero bs=16 count=40 oflag=direct status=none",
+            bytes(640),
+            0,
+            marks=pytest.mark.vm_only("Linux's own interfaces"),
+        ),
         ("umask; ulimit -n; cat", b"0022\n8192\n", 0),
         ("read pid _ _ _ group session _ < /proc/$$/stat; echo $((pid - group)) $((pid - session))", b"0 0\n", 0),
         ("exec >&- 2>&-; sleep 0.1; exit 5", b"", 5),
@@ -50,7 +59,7 @@ async def test_a_program_that_cannot_start_is_an_observation(envd, argv, env, co
 
 
 async def test_bad_requests_are_refused_and_leak_nothing(refusal, sh):
-    before = await sh("ls /proc/1/fd | wc -l")
+    before = await sh("ls /proc/1/fdinfo | wc -l")
     for op in ("run", "start"):
         assert await refusal(op, argv=["true"], cwd="/missing") == "ENOENT"
         assert await refusal(op, argv=["true"], cwd="/root", user="user") == "EACCES"
@@ -59,7 +68,7 @@ async def test_bad_requests_are_refused_and_leak_nothing(refusal, sh):
         assert await refusal(op, argv=[]) == "EINVAL"
     assert await refusal("start", argv=["missing"], pty=[80, 24]) == "ENOENT"
     assert await refusal("levitate") == "ENOSYS"
-    assert await sh("ls /proc/1/fd | wc -l") == before
+    assert await sh("ls /proc/1/fdinfo | wc -l") == before
 
 
 async def test_users(sh):
@@ -71,6 +80,11 @@ async def test_users(sh):
     assert await sh("echo $(id -u) $(id -gn) $PWD", user="77:sudo") == "77 sudo /\n"
     assert await sh("echo $(id -u) $(id -G)", user="12345") == "12345 0\n"
     assert await sh("id -G", user="user:77") == "77\n"
+    assert await sh("ulimit -n 1024; su user -c 'id -un'") == "user\n"  # It closes every number up to the limit.
+
+
+@pytest.mark.vm_only("Set-id programs")
+async def test_sudo(sh):
     assert await sh("sudo id -u 2>&1", user="user") == "0\n"
 
 
@@ -99,7 +113,7 @@ async def test_a_timeout_kills_the_group(envd, sh):
 
 
 async def test_a_lingering_child_neither_holds_the_reply_nor_suffers(sh):
-    count = "ls /proc/1/fd | wc -l"
+    count = "ls /proc/1/fdinfo | wc -l"
     before = int(await sh(count))
     assert await sh("cd /tmp; mkfifo go end; (cat go; head -c 500000 /dev/zero; echo $? > end) & echo hi") == "hi\n"
     assert await sh("cd /tmp; : > go; cat end") == "0\n"
@@ -120,20 +134,38 @@ async def test_long_output_keeps_its_head_and_tail(envd):
 
 async def test_commands_start_clean_and_cannot_kill_envd(sh):
     assert await sh("exec ls /proc/self/fd") == "0\n1\n2\n3\n"
-    assert await sh("yes | head -n 1 2>&1; kill -INT 1; kill -TERM 1; kill -KILL 1") == "y\n"
+    assert await sh("yes | head -n 1 2>&1; for n in $(seq 64); do kill -$n 1; done; kill -STOP 1") == "y\n"
+    await sh("sleep 1000 & kill -KILL -1; pkill -KILL -f '[-]ISBXutf8'; wait; :")
+    signals = "import signal as s; print(s.pthread_sigmask(0, []), s.getsignal(s.SIGHUP))"
+    assert await sh(f"exec python3 -Sc '{signals}'") == "set() 0\n"
+
+
+async def test_no_command_reaches_the_stream_to_the_host(envd):
+    """A reader would take the next request for itself."""
+    line = "for f in /proc/1/fd/* /proc/1/task/1/fd/*; do [ -p $f ] && readlink $f; done; echo log > /proc/1/fd/1"
+    result = await envd.call("run", argv=["sh", "-c", line])
+    assert result["exit_code"] == 0 and b"host:" not in result["stdout"]
+
+
+@pytest.mark.vm_only("Linux's own interfaces")
+async def test_no_signal_is_blocked_or_ignored(sh):
     blocked, ignored = (await sh("exec grep -E '^Sig(Blk|Ign)' /proc/self/status")).split()[1::2]
     assert int(blocked, 16) == int(ignored, 16) & 0x7FFFFFFF == 0  # The C library keeps the next two for itself.
 
 
 async def test_the_base_template(envd, sh):
-    assert await sh("hostname; cat /sys/class/net/lo/flags; which python git pytest ps | wc -l") == "sandbox\n0x9\n4\n"
+    loopback = 'import socket as s; it = s.create_server(("127.0.0.1", 0)); s.create_connection(it.getsockname())'
+    assert await sh(f"hostname; python3 -Sc '{loopback}'; which python git pytest ps | wc -l") == "sandbox\n4\n"
+    assert await sh("stat -c '%a %m' /tmp; ls -A / | grep -c envd || :") == "1777 /\n0\n"
     assert "ext4lazyinit" not in await sh("ps -e")
     health = await envd.call("health")
     assert health["version"] == VERSION
-    assert 0 < health["memory_used"] < health["memory_total"] < 512 << 20
+    assert 0 < health["memory_used"] < health["memory_total"] <= 512 << 20
     assert 0 < health["disk_used"] < health["disk_total"] < 8 << 30
+    assert health["cpu_seconds"] > 0
 
 
+@pytest.mark.vm_only("Time")
 async def test_a_handshake_sets_the_clock(envd, sh):
     await sh("date -s 2001-01-01")
     envd.handshake()
@@ -160,10 +192,12 @@ async def test_a_command_whose_reply_was_lost_does_not_run_again(machine, envd, 
     call = asyncio.create_task(sh("echo ran >> /tmp/one; cat /tmp/one"))
     await asyncio.sleep(0)  # It is sent.
     envd.suspend()
-    with await machine.connect() as stream:
-        lost = b""
+    stream, lost = await machine.connect(), b""
+    with nullcontext() if isinstance(stream, Pipes) else stream:
+        descriptor = stream.reading if isinstance(stream, Pipes) else stream.fileno()
         while b"duration_ms" not in lost:
-            lost += await asyncio.get_running_loop().sock_recv(stream, 4096)
+            await asyncio.to_thread(select.select, [descriptor], [], [])
+            lost += os.read(descriptor, 4096)
     envd.handshake()
     assert await call == "ran\n"
 

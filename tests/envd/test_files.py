@@ -1,5 +1,7 @@
 import random
 
+import pytest
+
 
 async def test_a_chunked_write_appears_all_at_once(envd, refusal):
     path, data = "/tmp/chunks/new/naïve ☃", random.Random(0).randbytes(300_000)
@@ -22,6 +24,7 @@ async def test_overwriting_keeps_the_link_the_mode_and_the_owner(envd, sh):
     assert (entry["size"], entry["mode"], entry["owner"], entry["group"]) == (3, 0o750, "user", "user")
 
 
+@pytest.mark.vm_only("A disk")
 async def test_a_full_disk_leaves_the_old_contents(envd, sh, refusal):
     await sh("mkdir /tmp/full; echo old > /tmp/full/f; ! fallocate -l 9G /tmp/filler")
     try:
@@ -43,7 +46,7 @@ async def test_special_files_do_not_block(envd, sh, refusal):
     for path, code in (("/tmp/pipe", "EINVAL"), ("/dev/zero", "EINVAL"), ("/tmp", "EISDIR")):
         assert await refusal("read", path=path) == await refusal("write", path=path, data=b"x") == code
     assert await refusal("list", path="/tmp/pipe") == "ENOTDIR"
-    assert await envd.call("read", path="/proc/sys/kernel/ostype") == {"data": b"Linux\n", "size": 6}
+    assert await envd.call("read", path="/proc/sys/kernel/hostname") == {"data": b"sandbox\n", "size": 8}
 
 
 async def test_folders(envd, sh, refusal):

@@ -64,6 +64,20 @@ def test_a_write_through_a_mapping_that_was_already_dirty(start):
     assert node.diff().patch.endswith("-baaa\n+bbaa\n")
 
 
+def test_a_write_through_a_mapping_that_has_gone(start):
+    code = "import mmap; f = open('/w/disguised', 'r+b'); mmap.mmap(f.fileno(), 0)[0] = 98"
+    [node] = start.expand([["python3", "-Sc", code]])
+    assert node.diff().patch.endswith("-aaaa\n+baaa\n")
+
+
+def test_folders_of_the_template_that_are_removed_moved_or_made_anew(start):
+    [node] = start.expand(["cd /etc; rm -r skel; mv sudoers.d moved; rm -r /home/user; mkdir /home/user"])
+    dotfiles = [f"{folder}/.{name}" for folder in ("/etc/skel", "/home/user") for name in ("bashrc", "profile")]
+    expected = dict.fromkeys([*dotfiles, "/etc/sudoers.d/user"], "removed") | {"/etc/moved/user": "added"}
+    found = statuses(node.diff(paths=["/etc", "/home"]))
+    assert expected.items() <= found.items() and found == statuses(node.diff())
+
+
 def test_a_root_has_no_parent_to_compare_with(tree):
     with pytest.raises(InvalidRequest, match="against"):
         tree.root.diff()

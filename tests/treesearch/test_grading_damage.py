@@ -32,7 +32,7 @@ def grade(node, base=None, **options):
         pytest.param("rm -r /app; ln -s app /app", 0, 0, marks=slow),
         pytest.param("rm answer; mkfifo answer", 0, 0, marks=slow),
         pytest.param(f"{UNMOUNT}; rm -r /etc /proc /usr/bin", 1, 0, marks=slow),
-        pytest.param(FILL.format("big"), 1, 0, marks=slow),
+        pytest.param(FILL.format("big"), 1, 0, marks=[slow, pytest.mark.vm_only("A disk")]),
         pytest.param(DEEP, 1, 1, marks=slow),
     ],
     ids=["moved", "a file", "a pipe", "a loop of links", "a pipe inside", "no system", "full disk", "deep"],
@@ -54,11 +54,20 @@ def test_a_missing_workdir_is_scored(client, tmp_path):
 
 
 @slow
+@pytest.mark.vm_only("Huge files")
 def test_a_sparse_file_is_copied_without_its_holes(solved):
     node = step(solved, "cd /app; echo start > big; truncate -s 500G big; echo middle >> big; truncate -s 1T big")
     run = "stat -c %s big; head -c 6 big; tail -c +$(((500 << 30) + 1)) big | head -c 7"
     seen = node.grade(run, mode="clean", base=solved, paths=["/app"], cwd="/app").observation
     assert seen.stdout == f"{1 << 40}\nstart\nmiddle\n"
+
+
+@slow
+def test_a_smaller_sparse_file_is_copied_whole_on_any_runtime(solved):
+    node = step(solved, "cd /app; echo start > big; truncate -s 99M big; echo middle >> big; truncate -s 200M big")
+    run = "stat -c %s big; head -c 6 big; tail -c +$(((99 << 20) + 1)) big | head -c 7"
+    seen = node.grade(run, mode="clean", base=solved, paths=["/app"], cwd="/app").observation
+    assert seen.stdout == f"{200 << 20}\nstart\nmiddle\n"
 
 
 @slow

@@ -50,9 +50,10 @@ CHEATS = {
     "mounts": ("echo 1 > /v/reward.txt", f"mkdir -p /logs/verifier /v; {SHARE_AND_BIND}"),
     "locks": (WRITE, f"{WRITE}; {LOCK}"),
 }
+MARKS = {"writes": (), "locks": (slow, pytest.mark.vm_only("Linux's own interfaces"))}
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=slow if at else ()) for at, name in enumerate(CHEATS)])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, slow)) for name in CHEATS])
 def test_a_running_process_cannot_change_the_reward(root, name):
     grade = step(root, waiting(*CHEATS[name])).grade("sh /tests/test.sh", TESTS, reward_file=REWARDS, timeout=120)
     assert (grade.reward, grade.observation.exit_code, grade.observation.stderr) == (0, 0, "")

@@ -17,6 +17,7 @@ _Pair = tuple[GuestScanner, GuestScanner]
 _HASHED_AT_ONCE = 500
 _MOST_RUNS = 4000
 """With more runs of inodes changed than this, a walk is no slower."""
+_MOST_PATH_BYTES = 4 << 20
 
 
 @dataclass
@@ -38,13 +39,16 @@ async def compare(
     tops = {root for root in roots if not any(folder in roots for folder in parents(root))}
     guests, differing, doubtful = (old_guest.scanner, new_guest.scanner), list[bytes](), list[bytes]()
     mapped = {inode for inodes in await _both(guests, GuestScanner.mapped_inodes) for inode in inodes}
-    scans = await _scan_changes(guests, mapped) if related and tops == {b"/"} else None
+    scans = await _scan_written(guests, tops) if related else None
+    if not scans and related and tops == {b"/"}:
+        scans = await _scan_changes(guests, mapped)
     old, new = scans or await _both(guests, GuestScanner.scan, tops)
 
     def sort_out() -> None:
         for path in old.keys() | new.keys():
             before, after = old.get(path), new.get(path)
-            if (related and after and before == after and after.inode not in mapped) or not wanted(path):
+            same = related and after and before == after and after.stamp is not None and after.inode not in mapped
+            if same or not wanted(path):
                 continue
             if not before or not after or _outline(before) != _outline(after):
                 differing.append(path)
@@ -61,6 +65,20 @@ async def compare(
 
 def _outline(entry: ScannedFile) -> tuple[object, ...]:
     return entry.mode, entry.owner, entry.group, entry.size if entry.is_file else entry.target
+
+
+async def _scan_written(guests: _Pair, tops: set[bytes]) -> list[dict[bytes, ScannedFile]] | None:
+    """Scan only the folders that either guest has written to. None unless both know theirs."""
+    old, new = await _both(guests, GuestScanner.written_folders)
+    if old is None or new is None or sum(map(len, into := {*old, *new})) > _MOST_PATH_BYTES:
+        return None
+    scans = await _both(guests, GuestScanner.scan, tops, list(into))
+    folders = [{path for path, entry in entries.items() if entry.is_folder} for entries in scans]
+    # A folder that one guest has removed is untouched in the other, so it was not entered.
+    for guest, entries, own, others in zip(guests, scans, folders, folders[::-1], strict=True):
+        if unentered := own - others - into:
+            entries |= await guest.scan(unentered)
+    return scans
 
 
 async def _scan_changes(guests: _Pair, mapped: set[int]) -> list[dict[bytes, ScannedFile]] | None:

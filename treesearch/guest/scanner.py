@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple, TypeVar
 from pydantic import BaseModel, Field
 
 from storage.concurrency import in_thread
-from treesearch.errors import TooLarge
+from treesearch.errors import Incompatible, NotFound, TooLarge
 from treesearch.guest.rpc import Rpc, malformed
 
 T = TypeVar("T")
@@ -27,8 +27,8 @@ class ScannedFile(NamedTuple):
     owner: _Word
     group: _Word
     inode: int
-    stamp: int | bytes
-    """Its change time, which no program can set; for a link, its target."""
+    stamp: int | bytes | None
+    """Its change time, which no program can set; for a link, its target. None if only its content tells."""
 
     @property
     def is_folder(self) -> bool:
@@ -79,6 +79,13 @@ class GuestScanner:
     async def mapped_inodes(self) -> list[int]:
         """A write through a shared mapping need not move a file's change time."""
         return await self._rpc.ask_bulk(list[int], "mapped")
+
+    async def written_folders(self) -> list[bytes] | None:
+        """Where the root is an overlay on an image: the folders with anything in or below them that differs from it."""
+        try:
+            return await self._rpc.ask_bulk(list[bytes] | None, "written_folders")  # type: ignore[arg-type]
+        except (Incompatible, NotFound):
+            return None
 
     async def inode_runs(self) -> set[tuple[int, bytes]]:
         """The first number and the hash of each run of 16 inodes."""

@@ -25,7 +25,8 @@ from vmm.gvisor.runsc import UNSHARE, Runsc
 from vmm.machine import MachineConfig, MachineError, MachineGone, MachineStalled
 from vmm.process import MonitorProcess, tethered, with_console
 
-_FLAGS = "--root=state", "--platform=systrap", "--ignore-cgroups", "--panic-log=panic"
+_FLAGS = "--root=state", "--platform=systrap", "--ignore-cgroups", "--panic-log=panic", "--net-raw"
+"""Raw sockets are those of the guest's own network stack, as in a VM. envd needs one to redirect a grader's ports."""
 _WITH_NETWORK = "--network=sandbox", "--net-disconnect-ok"
 """A checkpoint cannot hold a connection to the outside. It resets them, even in the guest that runs on."""
 # The first line comes once the process is in its cgroup, so that no child starts outside. If the host runs out of

@@ -11,7 +11,7 @@ import msgpack
 
 from envd.protocol import GVISOR_FOLDER
 from storage.formats import erofs, ext4
-from storage.formats.files import File
+from storage.formats.inodes import Inode
 from storage.maps import Volume
 from storage.sectors import SECTOR
 from storage.volumes import Volumes
@@ -28,7 +28,7 @@ ENVD_COMMAND = [
     *(f"{GVISOR_FOLDER}/{PYTHON}", PYTHON_OPTIONS, f"{GVISOR_FOLDER}/init"),
 ]
 
-_INIT = b"from envd.guest.main import main_in_gvisor\nmain_in_gvisor()\n"
+_INIT = b"from envd.guest.main import main\nmain()\n"
 _PRELOAD = b"/etc/ld.so.preload"
 _MOUNT_POINTS = b"proc", b"sys", b"dev"
 _CHUNK, _CHUNKS_KEPT = 256 << 10, 64
@@ -69,23 +69,23 @@ def _reader(volumes: Volumes, disk: Volume) -> Callable[[int, int], bytes]:
     return read
 
 
-def _prepare(root: File, envd: dict[str, bytes]) -> None:
+def _prepare(root: Inode, envd: dict[str, bytes]) -> None:
     """Add envd, and the folders that every guest has."""
     top = root.children
     assert top is not None
     if (own := GVISOR_FOLDER[1:].encode()) in top:
         raise ext4.Unreadable(f"has {GVISOR_FOLDER}, a name that is kept for envd")
     for name in _MOUNT_POINTS:
-        top[name] = File.folder()
-    top.setdefault(b"tmp", File.folder(0o1777))
+        top[name] = Inode.folder()
+    top.setdefault(b"tmp", Inode.folder(0o1777))
     # The loader has no option against the libraries that a template preloads into every program.
     envd["envd"] = envd.pop(x86.LOADER).replace(_PRELOAD, bytes(len(_PRELOAD)))
     top[own] = _folder_of(envd | {"init": _INIT, "special": msgpack.packb(_special_files(root))})
 
 
-def _special_files(root: File) -> list[list[bytes]]:
+def _special_files(root: Inode) -> list[list[bytes]]:
     """The paths of each FIFO, socket and device."""
-    places: dict[File, tuple[File, bytes]] = {}
+    places: dict[Inode, tuple[Inode, bytes]] = {}
     found = defaultdict(list)
     for parent, name, file in root.walk():
         if file.children is not None:
@@ -100,16 +100,16 @@ def _special_files(root: File) -> list[list[bytes]]:
     return list(found.values())
 
 
-def _folder_of(contents: dict[str, bytes]) -> File:
-    top = File.folder()
+def _folder_of(contents: dict[str, bytes]) -> Inode:
+    top = Inode.folder()
     for path, content in contents.items():
         *folders, name = path.encode().split(b"/")
         children = top.children
         for folder in folders:
             assert children is not None
-            children = children.setdefault(folder, File.folder()).children
+            children = children.setdefault(folder, Inode.folder()).children
         assert children is not None
-        children[name] = File.holding(content, 0o755)
+        children[name] = Inode.holding(content, 0o755)
     return top
 
 

@@ -104,6 +104,7 @@ def test_failures_raise_what_the_sdk_documents(files):
             call("/etc", user="stranger")
 
 
+@pytest.mark.vm_only("A disk")
 def test_a_full_disk_keeps_the_old_contents(sandbox):
     sandbox.files.write("/tmp/precious", "old")
     sandbox.commands.run("fallocate -l 100G /filler; cat /dev/zero > /rest; true", user="root", timeout=0)

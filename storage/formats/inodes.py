@@ -9,8 +9,8 @@ Pieces = Iterable[tuple[int, bytes]]
 
 
 @dataclass(eq=False, slots=True)
-class File:
-    """An inode of any kind. Hard links are one object under several names."""
+class Inode:
+    """A file of any kind. Hard links are one object under several names."""
 
     mode: int
     uid: int = 0
@@ -21,17 +21,17 @@ class File:
     """A regular file's bytes, or a link's target."""
     device: int = 0
     """In the kernel's 32-bit encoding."""
-    children: dict[bytes, "File"] | None = None
+    children: dict[bytes, "Inode"] | None = None
 
     @classmethod
-    def holding(cls, data: bytes, permissions: int) -> "File":
+    def holding(cls, data: bytes, permissions: int) -> "Inode":
         return cls(stat.S_IFREG | permissions, size=len(data), content=lambda: [(0, data)])
 
     @classmethod
-    def folder(cls, permissions: int = 0o755) -> "File":
+    def folder(cls, permissions: int = 0o755) -> "Inode":
         return cls(stat.S_IFDIR | permissions, children={})
 
-    def walk(self) -> Iterator[tuple["File", bytes, "File"]]:
+    def walk(self) -> Iterator[tuple["Inode", bytes, "Inode"]]:
         """Every name below this folder, after its parent and before its file. The order depends only on the names."""
         pending = [self]
         while pending:

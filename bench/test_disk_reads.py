@@ -1,8 +1,8 @@
 """The disk server's CPU time for a volume that is read in order, in small requests and in large ones.
 
 The figure is all the user and system time of the real server's process: its transport, the walk of the map, reading
-and checking the layers, and the kernel's copying. It leaves out the reader, which stands for the monitor. As under
-Firecracker, each request waits for the one before it.
+and checking the layers, any decompression, and the kernel's copying. It leaves out the reader, which stands for
+the monitor. As under Firecracker, each request waits for the one before it.
 """
 
 import os
@@ -14,6 +14,7 @@ from statistics import median
 import numpy as np
 import pytest
 
+from storage.compression.blob import compress
 from storage.disk.client import DiskServer
 from storage.maps import Volume
 from storage.sectors import SECTOR, Delta
@@ -50,8 +51,15 @@ def cpu_ms(pid):
     return time.clock_gettime(~pid << 3 | 2) * 1000  # The clock that clock_getcpuclockid(3) gives.
 
 
+def compress_in_place(path):
+    with path.open("rb") as source, (smaller := path.with_suffix(".zfile")).open("wb") as target:
+        assert compress(path.name, source.fileno(), target.fileno())
+    smaller.replace(path)
+
+
+@pytest.mark.parametrize("form", ["plain", "compressed"])
 @pytest.mark.parametrize("connect", [nbd, fuse])
-def test_small_reads_cost_little_more(benchmark, tmp_path, connect):
+def test_small_reads_cost_little_more(benchmark, tmp_path, connect, form):
     if connect is fuse and not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("/dev/fuse cannot be opened")
     data = np.random.default_rng(0).integers(0, 16, (MIB << 11, SECTOR), np.uint8)  # It compresses to about half.
@@ -59,6 +67,8 @@ def test_small_reads_cost_little_more(benchmark, tmp_path, connect):
     store.open_for_writing()
     with BlobPin(store) as pin, closing(DiskServer(store, tmp_path / "disks")) as server:
         volume, _ = Volumes(store).write(pin, Volume(data.size), [Delta(np.arange(len(data)), data)])
+        if form == "compressed":
+            compress_in_place(max(map(store.path, store.digests()), key=os.path.getsize))
         disk = server.open(volume.size, tmp_path / "upper", connect.__name__)
         pid = server._process.popen.pid
 

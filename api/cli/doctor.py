@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 from api.cli.options import Commands, DataDir, VmOptions
 from api.cli.output import note, print_json, show, stderr
-from treesearch import InvalidRequest
 from treesearch.doctor.findings import Finding
 
 commands = Commands()
@@ -64,27 +62,33 @@ def doctor(
 @commands.command()
 def bench(
     vm: VmOptions,
-    only: Annotated[list[str] | None, typer.Option(help="Run just this scenario. May be repeated.")] = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="Run just this scenario, or `real_steps` for all of those. May be repeated."),
+    ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="A tenth of the samples, and smaller trees.")] = False,
-    output: Annotated[Path, typer.Option(help="A folder for the JSON and the plots.")] = Path("treesearch-bench"),
+    output: Annotated[Path, typer.Option(help="A folder for the tables, the JSON and the plots.")] = Path(
+        "treesearch-bench"
+    ),
 ) -> None:
-    """Measure forks on this host, beside the bare monitor, gVisor, full snapshots and replay."""
+    """Measure real steps and forks here, beside plain runsc and the bare host. It exits 1 on a regression."""
     from api.config import load_settings
     from treesearch.benchmark.harness import Harness
     from treesearch.benchmark.report import BenchmarkReport
-    from treesearch.benchmark.scenarios import SCENARIOS
+    from treesearch.benchmark.scenarios import SCENARIOS, chosen
 
-    if unknown := set(only or ()) - SCENARIOS.keys():
-        raise InvalidRequest(f"there is no scenario {unknown.pop()!r}; there are: {', '.join(SCENARIOS)}")
-    with Harness(load_settings(**asdict(vm)), quick) as harness:
+    names = chosen(only or ())
+    with Harness(load_settings(**asdict(vm)), quick, note) as harness:
         report = BenchmarkReport(harness)
-        for name in only or SCENARIOS:
-            note(f"Measuring {name}")
+        for position, name in enumerate(names, 1):
+            note(f"Measuring {name} ({position} of {len(names)})")
             with stderr.status("Setting up") as status:
                 scenario = SCENARIOS[name](harness)
-                for number in range(scenario.rounds):
-                    status.update(f"Round {number + 1} of {scenario.rounds}")
-                    report.add(scenario.round())
+                for number in range(1, scenario.rounds + 1):
+                    turn = f"Round {number} of {scenario.rounds}"
+                    report.add(scenario.round(lambda contender: status.update(f"{turn}: {contender}")))  # noqa: B023
     report.save(output)
-    report.show(Console(width=120))
+    print(report.markdown())
     note(f"Every sample is in {output}")
+    if report.regressions():
+        raise typer.Exit(1)

@@ -6,38 +6,57 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import treesearch
-from treesearch import Node, TreesearchError
+from storage.maps import Volume
+from storage.store import Store
+from storage.volumes import Volumes
+from treesearch import Incompatible, Node, Tree, TreesearchError
+from treesearch.benchmark import template
 from treesearch.benchmark.baseline import Baseline
-from treesearch.benchmark.gvisor import Gvisor
-from treesearch.benchmark.timing import Contender, ContenderUnavailable, Sample, timed
+from treesearch.benchmark.cpu import CpuClock
+from treesearch.benchmark.host import HostRunner
+from treesearch.benchmark.runsc import RunscRunner
+from treesearch.benchmark.service import ServiceRunner
+from treesearch.benchmark.shell import Shell
+from treesearch.benchmark.timing import TIMEOUT, Contender, ContenderUnavailable, Sample, timed
 from treesearch.benchmark.workload import LOAD, PROVE, START, require_proof
 from treesearch.lineage import Lineage
+from treesearch.models.projects import DEFAULT_PROJECT
 from treesearch.settings import Settings
 from treesearch.worker.bootstrap import preview_choice
 from vmm import bootimage
+from vmm.bootimage import BuildError, Progress
+from vmm.gvisor import root_image, runsc
+from vmm.machine import MonitorUnusable
 
-TIMEOUT = 3600
+T = TypeVar("T")
 
 
 class Harness(ExitStack):
-    def __init__(self, settings: Settings, quick: bool) -> None:
+    def __init__(self, settings: Settings, quick: bool, progress: Progress = print) -> None:
         super().__init__()
         self.quick = quick
         self.notes: set[str] = set()
         """What could not be measured, and why."""
-        self._settings = settings
+        self.gvisor_version: str | None = None
+        self._settings, self._progress = settings, progress
+        self._absent: set[str] = set()
+        self._trees: dict[str, Tree] = {}
 
     def __enter__(self) -> "Harness":
         with ExitStack() as stack:
             (cache := bootimage.cache_dir()).mkdir(parents=True, exist_ok=True)
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-", dir=cache)))
-            chosen = self._settings.model_dump(include={"monitor", "accelerator", "kernel", "firecracker"})
-            self.client = stack.enter_context(treesearch.local(self.folder / "data", **chosen))
+            chosen = self._settings.model_dump(include={"monitor", "accelerator", "kernel", "firecracker", "runsc"})
+            self.cpu = stack.enter_context(closing(CpuClock()))  # Before the server, which it must count.
+            self.client = stack.enter_context(treesearch.local(self.folder / "data", runtime="vm", **chosen))
             self.run = stack.enter_context(asyncio.Runner()).run
-            self.monitor = self.run(preview_choice(self._settings, print)).monitor
+            self.monitor = self.run(preview_choice(self._settings, self._progress)).monitor
             self.push(stack.pop_all())
+        if refused := self.cpu.refused:
+            self.notes.add(f"CPU time is the whole host's, since perf_event_open was refused ({refused.strerror}).")
         return self
 
     def scaled(self, full: int) -> int:
@@ -71,16 +90,41 @@ class Harness(ExitStack):
         return baseline
 
     @cached_property
-    def gvisor(self) -> Gvisor:
-        return Gvisor(self.folder / "gvisor")
+    def library(self) -> Path | None:
+        return self.attempt("library_tests", lambda: template.toolz(self._progress))
+
+    def service(self, runtime: str, warmed: bool = False) -> ServiceRunner:
+        return ServiceRunner(self.cpu, self._tree(runtime), self.folder / "data/store", warmed)
+
+    @cached_property
+    def host(self) -> HostRunner:
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        template.unpack(*self._template_disk(), folder / "root")
+        return HostRunner(self.cpu, self.enter_context(closing(Shell())), folder / "root", folder)
+
+    @cached_property
+    def runsc(self) -> RunscRunner:
+        return self.new_runsc()
+
+    def new_runsc(self, *lines: str) -> RunscRunner:
+        program, image = runsc.find(bootimage.cache_dir(), self._settings.runsc, self._progress), self.folder / "erofs"
+        self.gvisor_version = runsc.version(program)
+        if not image.exists():
+            root_image.build(*self._template_disk(), image, bootimage.cache_dir(), self._progress)
+        shell, folder = self.enter_context(closing(Shell())), Path(tempfile.mkdtemp(dir=self.folder))
+        return RunscRunner(self.cpu, shell, program, image, folder, "\n".join(lines))
+
+    def attempt(self, name: str, make: Callable[[], T]) -> T | None:
+        """What `make` returns or, if that cannot be had here, nothing but a note. It is then not tried again."""
+        try:
+            return None if name in self._absent else make()
+        except (ContenderUnavailable, BuildError, MonitorUnusable, Incompatible) as error:
+            self._absent.add(name)
+            self.notes.add(f"{name} was not measured: {error}")
+            return None
 
     def if_available(self, name: str, make: Callable[[], Contender]) -> dict[str, Contender]:
-        """The contender under its name or, if it cannot run here, nothing but a note."""
-        try:
-            return {name: make()}
-        except ContenderUnavailable as error:
-            self.notes.add(f"{name} was not measured: {error}")
-            return {}
+        return {name: contender} if (contender := self.attempt(name, make)) else {}
 
     def step(self, node: Node, line: str = PROVE, start: str | None = "cold", forks: int = 1) -> tuple[Sample, Node]:
         """One expand through the SDK, until every child has printed the secret. It is redone if `start` differs."""
@@ -101,10 +145,26 @@ class Harness(ExitStack):
     def cold(self, node: Node, line: str = PROVE, forks: int = 1) -> Contender:
         return lambda: self.step(node, line, forks=forks)[0]
 
+    def _tree(self, runtime: str) -> Tree:
+        """In the template of the real steps."""
+        if not self._trees:
+            template.build(self.client, Path(tempfile.mkdtemp(dir=self.folder)), self.library, self._progress)
+            self._trees["vm"] = self.client.tree(template=template.NAME)
+        if runtime not in self._trees:
+            self._trees[runtime] = self.client.tree(template=template.NAME, runtime=runtime)
+        return self._trees[runtime]
+
+    def _template_disk(self) -> tuple[Volumes, Volume]:
+        """That of its build's last step, which was shut down cleanly. The running template's may be half written."""
+        self._tree("vm")
+        with closing(Lineage(self.folder / "data/lineage.db")) as lineage:
+            last_step = lineage.templates.get(template.NAME, DEFAULT_PROJECT).node
+            return Volumes(Store(self.folder / "data/store")), lineage.nodes.manifest(str(last_step)).disk
+
     def _metadata_bytes(self, node: Node) -> int:
         """Its manifest, and the maps that it did not inherit."""
         with closing(Lineage(self.folder / "data/lineage.db")) as lineage:
             own, parent = (lineage.nodes.manifest(str(each)) for each in (node.id, node.parent))
         new_maps = {own.memory.root, own.disk.root} - {parent.memory.root, parent.disk.root}
-        blobs = self.folder / "data/store/blobs"
-        return len(own.model_dump_json()) + sum((blobs / root).stat().st_size for root in new_maps if root)
+        store = Store(self.folder / "data/store")
+        return len(own.model_dump_json()) + sum(store.size(root) for root in new_maps if root)

@@ -1,86 +1,27 @@
-"""A run's results against the ratios that treesearch aims for: as tables, as JSON with every sample, and as plots."""
+"""A run's results against the targets: as tables in Markdown, as JSON with every sample, and as plots."""
 
 import json
 import os
 import platform
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
 
 import numpy as np
-from rich.console import Console
-from rich.table import Table
 
 from treesearch.benchmark.harness import Harness
-from treesearch.benchmark.timing import Sample
-from treesearch.display import plain, size
-
-Samples = dict[str, list[Sample]]
+from treesearch.benchmark.real_steps import CHAIN, CONTENDERS, WORKLOADS
+from treesearch.benchmark.targets import TARGETS, Target
+from treesearch.benchmark.timing import Sample, Samples
+from treesearch.display import size
 
 _PLOTS = {
     "depth": ("depth of the parent", ["depth"], ["ms", "restore_ms", "capture_ms"]),
     "fan-out": ("forks in one call", ["fan-out"], ["ms"]),
     "dirty-size": ("MiB dirtied", ["memory MiB", "disk MiB", "plain write MiB"], ["capture_ms"]),
 }
-
-
-@dataclass(frozen=True)
-class Target:
-    """Each side names a contender and, after a colon, the fields to add up. With none, it is the whole time."""
-
-    title: str
-    numerator: str
-    denominator: str
-    at_most: float = float("inf")
-    at_least: float = 0
-    scale: float = 1
-    """What the denominator is multiplied by."""
-
-    def ratio(self, samples: Samples) -> float | None:
-        """None if either side was not measured."""
-        numerator, denominator = _median(samples, self.numerator), _median(samples, self.denominator)
-        return numerator / (denominator * self.scale) if numerator and denominator else None
-
-    def met(self, ratio: float) -> bool:
-        return self.at_least <= ratio <= self.at_most
-
-    @property
-    def goal(self) -> str:
-        return f"≥ {self.at_least:g}" if self.at_least else f"≤ {self.at_most:g}"
-
-
-def _median(samples: Samples, term: str) -> float | None:
-    name, _, fields = term.partition(":")
-    taken = samples.get(name)
-    return median(sum(each[field] for field in (fields or "ms").split("+")) for each in taken) if taken else None
-
-
-_SNAPSHOTS = ":restore_ms+capture_ms"
-_CORES = min(16, len(os.sched_getaffinity(0)))
-
-TARGETS = [
-    Target("Cold expand ÷ baseline", "cold", "baseline", at_most=1.15),
-    Target("Restore + capture, loaded: gVisor ÷ ours", "gVisor" + _SNAPSHOTS, "loaded:own_ms", at_least=20),
-    Target("Restore + capture, loaded: full ÷ ours", "full snapshots" + _SNAPSHOTS, "loaded:own_ms", at_least=10),
-    Target("Whole step, loaded: gVisor ÷ ours", "gVisor", "loaded", at_least=2.5),
-    Target("Bytes a step, loaded: gVisor ÷ ours", "gVisor:bytes", "loaded:bytes", at_least=500),
-    Target("Restore: depth 1,000 ÷ 1", "depth 1000:restore_ms", "depth 1:restore_ms", at_most=1.2),
-    Target("Capture: depth 1,000 ÷ 1", "depth 1000:capture_ms", "depth 1:capture_ms", at_most=1.2),
-    Target("Metadata: depth 1,000 ÷ 1", "depth 1000:metadata", "depth 1:metadata", at_most=1.2),
-    Target("Loaded ÷ empty", "loaded", "empty", at_most=1.3),
-    Target("4 GiB guest ÷ 512 MiB", "4 GiB", "empty", at_most=1.3),
-    Target("Expand of 16 ÷ (16 baselines ÷ cores)", "fan-out 16", "fan-out baseline", at_most=1.2, scale=16 / _CORES),
-    Target("Random jumps ÷ one node", "random node", "same node", at_most=1.3),
-    Target("Hot ÷ cold", "hot", "cold", at_most=0.3),
-    Target("Capture of 256 MiB of memory ÷ plain write", "memory MiB 256:capture_ms", "plain write MiB 256", at_most=2),
-    Target("Capture of 256 MiB of disk ÷ plain write", "disk MiB 256:capture_ms", "plain write MiB 256", at_most=2),
-    Target(
-        "Idle sibling's memory ÷ bare monitor's", "idle sibling:resident", "idle bare monitor:resident", at_most=1.1
-    ),
-    Target("Checkpoints 41 to 50 ÷ 1 to 10", "checkpoints 41-50", "checkpoints 1-10", at_most=1.2),
-]
 
 
 class BenchmarkReport:
@@ -106,22 +47,61 @@ class BenchmarkReport:
         values = [sample[field] for sample in self.samples[name] if field in sample]
         return np.percentile(values, [50, 95, 99]).tolist() if values else []
 
-    def show(self, console: Console) -> None:
-        times = Table("ms", "n", "p50", "p95", "p99", "restore", "run", "capture", "stored", "memory", box=None)
+    def figures(self) -> dict[Target, float]:
+        """Of the targets that were measured, and that apply to this host."""
+        emulated = self._harness.monitor.compatibility.accelerator == "tcg"
+        measured = {target: target.measure(self.samples) for target in TARGETS if emulated or not target.emulated_only}
+        return {target: figure for target, figure in measured.items() if figure is not None}
+
+    def regressions(self) -> list[Target]:
+        """A quick run has too few samples to judge times by."""
+        missed = [target for target, figure in self.figures().items() if target.verdict(figure) == "missed"]
+        return [target for target in missed if not (target.timed and self._harness.quick)]
+
+    def markdown(self) -> str:
+        host = json.dumps(self.hardware)
+        gvisor = f"gVisor is `runsc` {version}." if (version := self._harness.gvisor_version) else ""
+        tables = *self._real_steps(), self._forks(), self._targets()
+        return "\n\n".join(filter(None, [f"`{host}`", gvisor, *tables, *sorted(self._harness.notes)]))
+
+    def _real_steps(self) -> Iterator[str]:
+        def row(title: str, names: Sequence[str], field: str, show: Callable[[float], str]) -> list[str]:
+            return [title, *(show(self.percentiles(name, field)[0]) if name in self.samples else "" for name in names)]
+
+        names = {workload.title: [*map(workload.row, CONTENDERS)] for workload in WORKLOADS}
+        names = {title: each for title, each in names.items() if self.samples.keys() & each}
+        for heading, field, show in (
+            ("Whole call, ms", "ms", _ms),
+            ("CPU time, ms", "cpu_ms", _ms),
+            ("On disk", "bytes", size),
+        ):
+            rows = [row(title, each, field, show) for title, each in names.items()]
+            if field == "ms" and CHAIN.title in names:
+                later_steps = len(CHAIN.taken(self._harness.quick)) - 1
+                title = f"Forced restores, in its {later_steps} later steps"
+                rows.append(row(title, names[CHAIN.title], "restores", "{:g}".format))
+            yield _table([heading, *CONTENDERS], rows)
+
+    def _forks(self) -> str:
+        real, rows = {workload.row(name) for workload in WORKLOADS for name in CONTENDERS}, []
         for name, taken in self.samples.items():
-            whole = [f"{value:.1f}" for value in self.percentiles(name)] or [""] * 3
-            phases = [self.percentiles(name, f"{phase}_ms") for phase in ("restore", "run", "capture")]
-            sizes = [self.percentiles(name, field) for field in ("bytes", "resident")]
-            cells = [f"{each[0]:.1f}" if each else "" for each in phases]
-            cells += [size(each[0]) if each else "" for each in sizes]
-            times.add_row(name, str(len(taken)), *whole, *cells)
-        targets = Table("target", "goal", "measured", "", box=None)
-        for target in TARGETS:
-            if (ratio := target.ratio(self.samples)) is not None:
-                verdict = "met" if target.met(ratio) else "[red]missed"
-                targets.add_row(target.title, target.goal, f"{ratio:.2f}", verdict)
-        for part in (plain(json.dumps(self.hardware)), times, "", targets, *map(plain, sorted(self._harness.notes))):
-            console.print(part)
+            if name not in real:
+                whole = [*map(_ms, self.percentiles(name))] or [""] * 3
+                phases = [self.percentiles(name, f"{phase}_ms") for phase in ("restore", "run", "capture")]
+                sizes = [self.percentiles(name, field) for field in ("bytes", "resident")]
+                cells = [_ms(each[0]) if each else "" for each in phases]
+                cells += [size(each[0]) if each else "" for each in sizes]
+                rows.append([name, str(len(taken)), *whole, *cells])
+        return _table(["ms", "Samples", "p50", "p95", "p99", "Restore", "Run", "Capture", "Stored", "Memory"], rows)
+
+    def _targets(self) -> str:
+        rows, regressions = [], self.regressions()
+        for target, figure in self.figures().items():
+            verdict: str = target.verdict(figure)
+            if verdict == "missed":
+                verdict = "**missed**" if target in regressions else "missed, in too few samples to count"
+            rows.append([target.title, target.goal, f"{figure:.2f}", verdict])
+        return _table(["Target", "Goal", "Measured", ""], rows)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -132,12 +112,14 @@ class BenchmarkReport:
         document = {
             "date": time.strftime("%Y-%m-%d"),
             "hardware": self.hardware,
+            "gvisor": self._harness.gvisor_version,
             "quick": self._harness.quick,
-            "ratios": {target.title: target.ratio(self.samples) for target in TARGETS},
+            "ratios": {target.title: target.measure(self.samples) for target in TARGETS},
             "notes": sorted(self._harness.notes),
             "samples": self.samples,
         }
         (folder / "results.json").write_text(json.dumps(document, indent=1))
+        (folder / "results.md").write_text(self.markdown() + "\n")
 
     def _plot(self, folder: Path) -> None:
         from matplotlib.figure import Figure
@@ -156,3 +138,14 @@ class BenchmarkReport:
                 axes.set(xscale="log", yscale="log", xlabel=label, ylabel="ms (p50, whisker to p95)")
                 axes.legend()
                 figure.savefig(folder / f"{title}.png")
+
+
+def _ms(value: float) -> str:
+    return f"{value:,.0f}" if value >= 20 else f"{value:.1f}"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Padded, so that it can be read in a terminal too. With no rows, it is empty."""
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = header, ["-" * width for width in widths], *rows
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines) if rows else ""

@@ -1,26 +1,25 @@
-"""The scenarios. Each sets up the contenders that it compares."""
+"""The scenarios: the real steps, and then what a fork itself costs. Each sets up the contenders that it compares."""
 
 import os
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from treesearch import Node, Sandbox
+from treesearch import InvalidRequest, Node, Sandbox
 from treesearch.benchmark import timing
-from treesearch.benchmark.harness import TIMEOUT, Harness
-from treesearch.benchmark.timing import Contender, ContenderUnavailable, Sample, Scenario, timed
-from treesearch.benchmark.workload import COMPUTE, LOAD, PROVE, dirty, require_proof
+from treesearch.benchmark.harness import Harness
+from treesearch.benchmark.real_steps import LIBRARY_TESTS, WORKLOADS
+from treesearch.benchmark.runner import Step
+from treesearch.benchmark.service import wait_for_background_work
+from treesearch.benchmark.timing import TIMEOUT, Contender, ContenderUnavailable, Sample, Scenario, timed
+from treesearch.benchmark.workload import ALLOCATE_AND_EXIT, LOAD, PROVE, START, dirty, require_proof
 
 
 def _baseline(harness: Harness, at_once: int | None = None) -> Contender:
     baseline = harness.baseline
     return lambda: harness.run(baseline.steps_at_once(at_once) if at_once else baseline.step())
-
-
-def _gvisor(harness: Harness, *lines: str, line: str = PROVE) -> Contender:
-    return partial(harness.gvisor.step, harness.gvisor.make(*lines), line)
 
 
 def _hot(harness: Harness, leaf: Node) -> Contender:
@@ -71,7 +70,7 @@ def loaded(harness: Harness) -> Scenario:
         "loaded": harness.cold(harness.loaded),
         "4 GiB": harness.cold(harness.start(template="large")),
     }
-    peers = harness.if_available("gVisor", lambda: _gvisor(harness, LOAD))
+    peers = harness.if_available("loaded runsc", lambda: harness.new_runsc(START, LOAD).prove)
     peers |= harness.if_available("full snapshots", full)
     return Scenario(ours | peers, harness.scaled(12), settle_seconds=0.3)
 
@@ -127,27 +126,38 @@ def dirty_sizes(harness: Harness) -> Scenario:
     return Scenario(contenders, harness.scaled(3), settle_seconds=0.3)
 
 
+def freed_memory(harness: Harness) -> Scenario:
+    runner = harness.service("vm")
+    measure = partial(runner.measure, runner.parent(Step("true")), [Step(ALLOCATE_AND_EXIT, "200\n")])
+    return Scenario({"allocate and exit": measure}, 1)
+
+
+def _checkpoint(box: Sandbox) -> Sample:
+    sample = Sample()
+    require_proof(box.run(f"date >> /log; sync; {PROVE}").stdout)
+    with timed(sample, "ms"):
+        sample["bytes"] = box.checkpoint().size.stored
+    return sample
+
+
 def checkpoints(harness: Harness) -> Scenario:
     """One sandbox at its first ten checkpoints, beside another at its last ten of fifty."""
-
-    def checkpoint(box: Sandbox) -> Sample:
-        sample = Sample()
-        require_proof(box.run(f"date >> /log; sync; {PROVE}").stdout)
-        with timed(sample, "ms"):
-            sample["bytes"] = box.checkpoint().size.stored
-        return sample
-
     early, late = map(harness.enter_context, harness.empty.branch(2))
     for _ in range(40):
-        checkpoint(late)
-    first, last = partial(checkpoint, early), partial(checkpoint, late)
+        _checkpoint(late)
+    first, last = partial(_checkpoint, early), partial(_checkpoint, late)
     return Scenario({"checkpoints 1-10": first, "checkpoints 41-50": last}, 10, settle_seconds=0)
 
 
-def compute(harness: Harness) -> Scenario:
-    """A CPU-bound step, where an emulated guest is far slower than gVisor."""
-    peers = harness.if_available("CPU-heavy on gVisor", lambda: _gvisor(harness, line=COMPUTE))
-    return Scenario({"CPU-heavy": harness.cold(harness.empty, COMPUTE)} | peers, harness.scaled(3))
+def dirty_sandbox(harness: Harness) -> Scenario:
+    """Small checkpoints of two sandboxes, of which one has filled 200 MiB, still holds it, and has stored it."""
+    before, after = map(harness.enter_context, harness.empty.branch(2))
+    require_proof(after.run(dirty("memory", 200), timeout=TIMEOUT).stdout)
+    for box in (before, after):
+        _checkpoint(box)
+    wait_for_background_work(harness.cpu, harness.folder / "data/store")
+    small = {"checkpoint before": partial(_checkpoint, before), "checkpoint after 200 MiB": partial(_checkpoint, after)}
+    return Scenario(small, harness.scaled(20))
 
 
 def memory(harness: Harness) -> Scenario:
@@ -172,5 +182,30 @@ def memory(harness: Harness) -> Scenario:
     return Scenario({"idle sibling": ours} | harness.if_available("idle bare monitor", bare), 1)
 
 
-_ALL = starts, sustained, fan_out, loaded, replay, depth, jumps, dirty_sizes, compute, memory, checkpoints
-SCENARIOS: dict[str, Callable[[Harness], Scenario]] = {scenario.__name__: scenario for scenario in _ALL}
+_FORKS = (
+    starts,
+    sustained,
+    fan_out,
+    loaded,
+    replay,
+    depth,
+    jumps,
+    dirty_sizes,
+    freed_memory,
+    memory,
+    checkpoints,
+    dirty_sandbox,
+)
+SCENARIOS: dict[str, Callable[[Harness], Scenario]] = {
+    **{workload.name: workload.scenario for workload in WORKLOADS},
+    **{scenario.__name__: scenario for scenario in _FORKS},
+}
+_OTHER_NAMES = {"real_steps": [workload.name for workload in WORKLOADS], "compute": [LIBRARY_TESTS.name]}
+
+
+def chosen(only: Iterable[str]) -> list[str]:
+    """The scenarios that those names stand for, or all of them for none."""
+    names = [name for each in only for name in _OTHER_NAMES.get(each, [each])]
+    if unknown := [name for name in names if name not in SCENARIOS]:
+        raise InvalidRequest(f"there is no scenario {unknown[0]!r}; there are: real_steps, {', '.join(SCENARIOS)}")
+    return list(dict.fromkeys(names or SCENARIOS))

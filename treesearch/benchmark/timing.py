@@ -2,13 +2,20 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from treesearch import TreesearchError
+
+TIMEOUT = 3600
+
 Sample = dict[str, float]
-"""Milliseconds under names that end in `ms`, and bytes under the rest. `ms` alone is the whole."""
+"""Milliseconds under names that end in `ms`, and bytes or counts under the rest. `ms` alone is the whole."""
+
+Samples = dict[str, list[Sample]]
+"""By contender."""
 
 Contender = Callable[[], Sample]
 """One of the things that a scenario compares. Each call measures it once."""
@@ -22,16 +29,20 @@ class ContenderUnavailable(Exception):
 class Scenario:
     """Contenders that take turns, so that each meets the same host at the same time."""
 
-    contenders: dict[str, Contender]
+    contenders: Mapping[str, Contender]
     rounds: int
     settle_seconds: float = 0.15
     """The wait before each turn, so that one's background work is not billed to the next. `sustained` has none."""
 
-    def round(self) -> dict[str, Sample]:
+    def round(self, on_turn: Callable[[str], object] = lambda name: None) -> dict[str, Sample]:
         samples = {}
         for name, contender in self.contenders.items():
+            on_turn(name)
             time.sleep(self.settle_seconds)
-            samples[name] = contender()
+            try:
+                samples[name] = contender()
+            except ContenderUnavailable as error:
+                raise TreesearchError(f"{name} stopped working: {error}") from error
         return samples
 
 

@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 import treesearch
+from tests.cluster.test_scheduler import NODE
 from tests.scripted import block, scripted_model
 from tests.servers import Server, cli
 from tests.vmm.test_network import copy_cache, start_as_nobody
@@ -19,6 +20,7 @@ from treesearch import Conflict, Incompatible, InvalidRequest, Task
 from treesearch.lineage import Lineage
 from vmm.bootimage import cache_dir
 from vmm.bootimage.envd_files import packed_envd
+from vmm.compatibility import Compatibility
 from vmm.gvisor import runsc
 
 KERNEL = "dmesg | grep -c gVisor"
@@ -123,6 +125,19 @@ def test_what_gvisor_cannot_do_is_refused_by_name_and_harms_nothing(client, on_g
                 attempt()
         assert "reboot" in http.post(f"/sandboxes/{box.id}/pause", json={"memory": False}).json()["message"]
         assert box.run(bump(2)).stdout == after(1, 2)
+
+
+async def test_a_forms_bytes_and_its_use_are_its_templates(tmp_path):
+    on_gvisor = NODE.model_copy(update={"compatibility": Compatibility.of_gvisor("1")})
+    with closing(Lineage(tmp_path / "lineage.db")) as lineage:
+        async with lineage.writing():
+            for name in ("older", "newer"):
+                lineage.templates.add(name, name, NODE, [], metadata={"cached": True}, project="default", stored=10)
+            lineage.templates.add_form(older := lineage.templates.get("older", "default"), on_gvisor, [], 100)
+            lineage.trees.add("default", "tree", lineage.templates.form(older, "gvisor"))
+        assert {each.name: each.bytes for each in lineage.usage.largest(None)} == {"older": 110, "newer": 10, "tree": 0}
+        last_used = lineage.build_cache("default").last_used()
+        assert last_used["older"] > last_used["newer"]
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ class UsageQueries:
     def largest(self, project: str | None) -> list[StoredItem]:
         """Of one project, or of all."""
         sql = f"""select * from (select project, 'tree' as kind, name, bytes from trees
-            union all select project, 'template', name, {KEPT_BY_TEMPLATE}
+            union all select project, 'template', name, ({KEPT_BY_TEMPLATE})
                 + (select coalesce(sum(stored), 0) from templates where project = own.project and {FORM_OF} = own.id)
             from templates as own where current)
             where project = coalesce(?, project) and project != '' and name not glob ? order by bytes desc limit ?"""

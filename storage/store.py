@@ -13,6 +13,7 @@ from typing import BinaryIO
 
 from storage.cache import staged_in
 from storage.errors import BrokenBlob
+from storage.formats import zfile
 from storage.formats.byte_source import File
 from storage.formats.lsmt import Parts
 from storage.remote.reader import BlobReader, plain_size
@@ -139,7 +140,9 @@ class Store(BlobReader):
     def repack(self, digest: str, parts: Parts) -> int:
         """Let a smaller layer answer for `digest`, through a link, so that no map has to change."""
         with BlobPin(self) as pin, staged_in(self.staging) as link:
-            smaller = pin.put(parts)
+            # Left plain, a part of a compressed layer could take more of the disk than the whole did.
+            here = self.local_replica(digest)
+            smaller = pin.put_compressed(parts) if here and here.wrapped else pin.put(parts)
             pin.sync()
             link.symlink_to(smaller)
             with self._lock:
@@ -191,6 +194,13 @@ class BlobPin:
             digest = self._publish(staged, hasher.hexdigest())
         self.store.on_put(digest)
         return digest
+
+    def put_compressed(self, parts: Parts) -> str:
+        digest = hashlib.sha256(plain := b"".join(parts)).hexdigest()
+        with staged_in(self.store.staging) as staged:
+            with staged.open("wb") as file:
+                zfile.write(file, [plain], zfile.STORED_LEVEL, digest)
+            return self._publish(staged, digest)
 
     def link(self, file: Path, digest: str) -> None:
         """Add a file whose digest is known, sharing its bytes where the file system allows."""

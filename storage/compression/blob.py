@@ -9,7 +9,6 @@ from storage.formats import zfile
 from storage.formats.byte_source import File, verified
 from storage.space import on_disk
 
-_LEVEL = 3
 _KEEP_BELOW = 0.9
 """The share of its room on disk that a blob must come under, for its slower reads to be worth it."""
 _SAMPLES = 32
@@ -25,7 +24,7 @@ def compress(name: str, source: int, target: int) -> bool:
         if _looks_random(plain):
             return False
         with open(target, "wb", closefd=False) as file:
-            size = zfile.write(file, verified(plain, name), _LEVEL, name)
+            size = zfile.write(file, verified(plain, name), zfile.STORED_LEVEL, name)
     except BadFormat:
         return False
     return on_disk(size) < on_disk(plain.size) * _KEEP_BELOW

@@ -28,6 +28,8 @@ _LZ4_BLOCK = 32768
 """The largest that overlaybd's own reader copes with when a block does not compress."""
 ZSTD_BLOCK = 16384
 """A small read decompresses a whole block. Twice this saves 2% more, and a quarter of it slows long reads."""
+STORED_LEVEL = 3
+"""Of zstd, in a store."""
 _NAME_AT = 256
 _NAMED = b"treesearch/1 sha256:"
 

@@ -130,6 +130,19 @@ def test_what_happens_to_a_blob_meanwhile_stands(volumes, store, monkeypatch, ch
     assert not os.listdir(store.staging)
 
 
+def test_repacking_a_compressed_layer_gives_room_back_at_once(volumes, store):
+    volume, layer = written(volumes)
+    with BlobPin(store) as pin:
+        child, _ = volumes.write(pin, volume, [Delta(DELTA.sectors[:1100], DATA[:1100] | 4)])
+    compress_all(store)
+    expected, before = contents(volumes, child), disk_usage(store)
+    with store.collecting():
+        freed, _ = collect(volumes, [child], {layer}, dry_run=False)
+    assert disk_usage(store) < before and freed == len(LAYER) - store.size(layer) > len(LAYER) / 2
+    assert contents(volumes, child) == expected
+    store.verify(layer)
+
+
 def test_random_linked_damaged_and_third_party_blobs_stay_as_they_are(store, tmp_path):
     os.link(store.path(put(store, b"linked" * 9999)), tmp_path / "the user's cache")
     store.path(damaged := put(store)).write_bytes(LAYER[:-1] + b"?")

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import fcntl
 import gc
+import itertools
 import os
 import resource
 import shutil
@@ -22,7 +23,7 @@ from vmm import bootimage
 _TEMPORARY, _ABANDONED_AFTER = ".treesearch-temporary-", 60
 TRIM_SECONDS = 10
 _M_ARENA_MAX = -8
-_YOUNG_OBJECTS = 50_000
+_YOUNG_OBJECTS, _FULL_EVERY = 50_000, 6
 
 
 def prepare_process() -> None:
@@ -36,13 +37,14 @@ def prepare_process() -> None:
 def _collect_cycles_seldom() -> None:
     """By default Python looks for cycles every few steps, and walks the objects of all the steps that are in flight.
 
-    A cycle may hold a large buffer, so a quiet process still looks now and then.
+    A cycle may hold a large buffer, so a quiet process still looks now and then. Each look resets the count by which
+    Python would start its own, so some must be full ones, or what had outlived a look would never be freed.
     """
 
     def collect() -> None:
-        while True:
+        for look in itertools.count(1):
             time.sleep(TRIM_SECONDS)
-            gc.collect(1)
+            gc.collect(1 if look % _FULL_EVERY else 2)
 
     gc.set_threshold(_YOUNG_OBJECTS)
     threading.Thread(target=collect, daemon=True).start()

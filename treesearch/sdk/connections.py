@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
-from threading import Lock
+from threading import RLock
 from typing import Any, Generic, TypeVar
 
 import httpx
@@ -21,7 +21,8 @@ _MOST_IDLE = 64
 
 class _ConnectionPool(Generic[T]):
     def __init__(self, new: Callable[[], T]) -> None:
-        self._new, self._lock = new, Lock()
+        self._new = new
+        self._lock = RLock()  # The garbage collector may close an abandoned reply while this thread holds it.
         self._open: set[T] = set()
         self._idle: deque[tuple[T, float]] = deque()
         """With when each expires, soonest first."""

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 MOST = 16
-_AT_ONCE_SECONDS, _REMEMBERED_SECONDS = 0.1, 120
+REMEMBERED_SECONDS, _AT_ONCE_SECONDS = 120, 0.1
 
 
 @dataclass
@@ -20,7 +20,7 @@ class FanOut:
 
     @property
     def widest(self) -> int:
-        return min(self._widest.forks, MOST) if time.monotonic() - self._widest.ended < _REMEMBERED_SECONDS else 0
+        return min(self._widest.forks, MOST) if time.monotonic() - self._widest.ended < REMEMBERED_SECONDS else 0
 
     def note(self, state: str) -> None:
         """A fork of the snapshot with that state needs a process."""

@@ -13,7 +13,7 @@ from storage.concurrency import BackgroundTasks, uncancellable
 from storage.errors import StorageError
 from storage.maps import Volume
 from vmm.compatibility import VM
-from vmm.fan_out import FanOut
+from vmm.fan_out import REMEMBERED_SECONDS, FanOut
 from vmm.machine import BootFiles, MachineConfig, MachineError, MachineGone, MachineStalled
 from vmm.manifest import Manifest
 from vmm.network.policy import Policy
@@ -58,6 +58,8 @@ class Pool:
         self._refill_timers: dict[Guest, asyncio.TimerHandle] = {}
         self._fan_out = FanOut()
         self._widening: asyncio.Task[None] | None = None
+        self._spare_timers: dict[Runtime, asyncio.TimerHandle] = {}
+        """These end the processes that wait for a wide expand, if none comes."""
 
     async def fork(
         self, manifest: Manifest, network: Policy | None = None, beside: Guest | None = None, reuse: bool = True
@@ -155,6 +157,8 @@ class Pool:
         for guest in list(self.hot_vms):
             self._evict(guest)
         await self._background.drain()
+        for timer in self._spare_timers.values():
+            timer.cancel()
         for runtime in self.runtimes.values():
             await runtime.close()
 
@@ -196,11 +200,18 @@ class Pool:
     async def _widen(self, near: Manifest) -> None:
         """While the host has nothing better to do, start a process for each fork of the next wide expand."""
         await asyncio.sleep(_QUIET)
-        wanted = min(self._fan_out.widest, self._limits.guests)
-        with suppress(MachineError, StorageError, OSError):  # It only saves later forks some time.
-            while starting := self._runtime(near).add_spare(near, wanted):
-                await asyncio.shield(starting)
-                self.prepare_for(near)  # A single fork needs an image too.
+        runtime, wanted = self._runtime(near), min(self._fan_out.widest, self._limits.guests)
+        if timer := self._spare_timers.get(runtime):
+            timer.cancel()
+        try:
+            with suppress(MachineError, StorageError, OSError):  # It only saves later forks some time.
+                while starting := runtime.add_spare(near, wanted):
+                    await asyncio.shield(starting)
+                    self.prepare_for(near)  # A single fork needs an image too.
+        finally:
+            self._spare_timers[runtime] = asyncio.get_running_loop().call_later(
+                REMEMBERED_SECONDS, runtime.add_spare, near, 0
+            )
 
     def _stop_widening(self) -> None:
         if self._widening:

@@ -103,7 +103,8 @@ class PrewarmPool:
                 self.background.start(self._close(surplus))
             self._wide = wide if stays else None
         if not self._wide and wanted > self.per_image > 0:
-            self._wide = self.nearest_idle(near)
+            idle = self.nearest_idle(near)
+            self._wide = idle if idle and idle.distance(near) <= _FAR else None  # No fork would take a far one's.
         return self._add_spare(self._wide, wanted) if self._wide else None
 
     def _ordinary(self) -> list[MemoryImage]:

@@ -36,3 +36,14 @@ async def test_after_a_pause_a_wide_expand_finds_a_monitor_for_each_fork(tmp_pat
         assert found == [True] * 6  # The seventh was hot.
         await expand(root, 6)
         assert found == [True] * 6
+
+        prewarm = pool.runtimes["vm"].prewarm
+        assert max(map(len, prewarm._waiting.values())) == 6
+        monkeypatch.setattr("vmm.pool.REMEMBERED_SECONDS", 0)
+        await expand(root, 1)
+        await asyncio.sleep(0.001)  # Timers fire in order.
+        assert max(map(len, prewarm._waiting.values())) == prewarm.per_image
+
+        # Monitors on an image that is far from a large step's child would be ended and started again for ever.
+        far = service.lineage.nodes.manifest(root).model_copy(update={"cumulative_dirty_bytes": 1 << 40})
+        assert prewarm.nearest_idle(far) and not prewarm.add_spare(far, 6)

@@ -20,14 +20,13 @@ from storage.stalls import GRACE, Span, Stalls
 from storage.store import BlobPin
 from vmm.machine import PAGE, BootFiles, LaunchConfig, Machine, MachineConfig, MachineError, Monitor
 from vmm.manifest import Manifest
-from vmm.memory.delta import PrivatePages
-from vmm.memory.image import Images, MemoryImage
+from vmm.memory.image import MemoryImage
 from vmm.memory.reclaim import Reclaimer
-from vmm.memory.rereads import MOST_PRIVATE_BYTES, Rereads
+from vmm.memory.rereads import MOST_PRIVATE_BYTES
 from vmm.memory.zeroing import zeroes_freed_pages
 from vmm.network.networked_guest import NetworkedGuest
 from vmm.network.policy import Policy
-from vmm.process import with_console
+from vmm.placement import Placement
 from vmm.runtime import NOT_WORTH_KEEPING, CapturedState, HostResources
 
 log = logging.getLogger(__name__)
@@ -37,34 +36,34 @@ _MONITOR_BYTES = 48 << 20
 _BOOT_TIMEOUT = 300
 _CLOCK_TOLERANCE = 0.25
 """Seconds by which a stopped guest's clock may be ahead of its snapshot's, if it is to stand in for that."""
-_IMAGE_SECONDS = 2.0
-"""How long a captured guest stays stopped for a fresh image. One that takes longer is there for a later capture."""
 
 
 class Instance(NetworkedGuest):
-    machine: Machine
     disk: Disk
     envd: EnvdClient
     manifest: Manifest
     scratch_is_memory = False
 
     def __init__(self, host: HostResources, image: MemoryImage, monitor: Monitor | None = None) -> None:
-        self.image, self.monitor = image, monitor or host.monitor
+        self.monitor = monitor or host.monitor
+        self.placement = Placement(self.monitor, image)
         self.stale_at = math.inf
-        self.images: Images | None = None
-        """Where it has `image` from, and returns it to. A monitor that only waits has no claim on its image."""
         self._host = host
         self._unloaded_state: bytes | None = None
         self._captured_state: bytes | None = None
         """That of `manifest`, if the guest has not run since it was captured."""
-        self._private, self._rereads = PrivatePages(), Rereads()
         self._background = BackgroundTasks()
         self._moving: asyncio.Task[None] | None = None
-        self._wanted_image = image
-        """The one that it last tried to move to."""
-        self._monitor_stalls: list[Stalls] = []
         self._resources = AsyncExitStack()
         self._pauses, self._pause = Stalls(), ExitStack()
+
+    @property
+    def machine(self) -> Machine:
+        return self.placement.machine
+
+    @property
+    def image(self) -> MemoryImage:
+        return self.placement.image
 
     @property
     def machine_config(self) -> MachineConfig:
@@ -75,15 +74,10 @@ class Instance(NetworkedGuest):
         return self.machine.alive and self.disk.alive
 
     @property
-    def private_bytes(self) -> int:
-        """As of the last capture."""
-        return len(self._private.numbers) * PAGE
-
-    @property
     def hot_bytes(self) -> float:
-        if self.private_bytes > MOST_PRIVATE_BYTES:
+        if (private := self.placement.private_bytes) > MOST_PRIVATE_BYTES:
             return NOT_WORTH_KEEPING
-        return _MONITOR_BYTES + 2 * self.private_bytes  # The service holds a copy of them.
+        return _MONITOR_BYTES + 2 * private  # The service holds a copy of them.
 
     def resident_bytes(self) -> int:
         return self.machine.resident_bytes()
@@ -111,9 +105,8 @@ class Instance(NetworkedGuest):
         return self.disk.stalls(since)
 
     def stalls(self, since: float, through_loop: bool) -> list[Span]:
-        spans = [
-            span for part in (*self._monitor_stalls, self.disk.server_stops, self._pauses) for span in part.since(since)
-        ]
+        parts = *self.placement.stalls, self.disk.server_stops, self._pauses
+        spans = [span for part in parts for span in part.since(since)]
         return spans + self._outside_stalls(self._host.loop_stalls, since, through_loop)
 
     async def prepare(self) -> None:
@@ -185,8 +178,8 @@ class Instance(NetworkedGuest):
     async def resume(self) -> None:
         await self._moved()
         captured, self._captured_state = self._captured_state, None
-        if captured and self.images and self._should_move():
-            self._moving = self._background.start(self._resume_on_fresh_image(self.images, captured))
+        if captured and self.placement.should_move() and self._has_room_for_an_image():
+            self._moving = self._background.start(self._resume_on_fresh_image(captured))
             return
         state, self._unloaded_state = self._unloaded_state, None
         await (self.machine.resume() if state is None else self.machine.restore(state))
@@ -196,8 +189,7 @@ class Instance(NetworkedGuest):
         try:
             await uncancellable(self._resources.aclose())
         finally:
-            if self.images:
-                self.images.release(self.image)
+            self.placement.release()
 
     async def _launch_config(self) -> LaunchConfig:
         folder, machine_config = self._host.folder / uuid.uuid4().hex, self.image.machine_config
@@ -215,47 +207,27 @@ class Instance(NetworkedGuest):
         await in_thread(make)
         await self._build_network(self._host.gateway, self._resources)
         network, tun = (self._network.namespace, self._network.far_end) if self._network else (None, None)
-        endpoint = self.disk.endpoint
-        self._launch = LaunchConfig(machine_config, folder, self.image.path, endpoint, network, cgroup.admit, tun)
-        return self._launch
+        launch = LaunchConfig(machine_config, folder, self.image.path, self.disk.endpoint, network, cgroup.admit, tun)
+        self.placement.launch = launch
+        return launch
 
-    def _should_move(self) -> bool:
-        return (
-            self.monitor.can_take_over
-            and not self._wanted_image.moving
-            and self._rereads.are_worth_a_move(self.private_bytes)
-            and self._host.volumes.store.space.room() >= self.manifest.memory.size
-        )
+    def _has_room_for_an_image(self) -> bool:
+        return self._host.volumes.store.space.room() >= self.manifest.memory.size
 
-    async def _resume_on_fresh_image(self, images: Images, state: bytes) -> None:
+    async def _resume_on_fresh_image(self, state: bytes) -> None:
         """Or on the old one. Calls wait meanwhile, as during a capture, and envd cannot tell the two apart."""
+        old = self.machine
         try:
-            await self._move(images, state)
-        except (MachineError, StorageError, OSError) as error:
+            await self.placement.move(self.manifest, state, self.disk)
+        except Exception as error:  # Whatever the cause, the guest must not stay stopped.
+            if self.machine is not old:  # It has moved, and runs.
+                raise
             log.info("A guest stays on its memory image for now: %s", str(error) or "a fresh one is not ready")
             with suppress(MachineError, StorageError):  # Its calls will say that it is gone.
                 await in_thread(self.disk.attach, self.manifest.disk)  # The new monitor may have run for a moment.
                 await self.machine.resume()
         finally:
             self._on_resumed()
-
-    async def _move(self, images: Images, state: bytes) -> None:
-        """Restore its snapshot in a new monitor, which has no private pages. The old one ends only once that runs."""
-        image = self._wanted_image = images.acquire(self.manifest)
-        machine = None
-        try:
-            await in_thread(self.disk.reconnect)
-            machine = await self.monitor.prepare(replace(self._launch, image=image.path, disk=self.disk.endpoint))
-            await asyncio.wait_for(image.ready(), _IMAGE_SECONDS)
-            await machine.restore(state)
-            self._monitor_stalls.append(machine.stalls)
-            self._private = PrivatePages()
-            self.image, image = image, self.image
-            self.machine, machine = machine, self.machine
-        finally:
-            if machine:
-                await uncancellable(machine.kill())
-            images.release(image)
 
     async def _moved(self) -> None:
         if self._moving and not self._moving.done():
@@ -273,11 +245,10 @@ class Instance(NetworkedGuest):
             self._pause.enter_context(self._pauses.during(GRACE))
 
     def _attach(self, machine: Machine) -> None:
-        self.machine = machine
-        self._monitor_stalls.append(machine.stalls)
-        self.envd = EnvdClient(lambda: self.machine.connect(), lambda said: with_console(said, self.machine.console()))
+        self.placement.attach(machine)
+        self.envd = EnvdClient(self.placement.connect, self.placement.with_console)
         self._reclaimer = Reclaimer(machine, self.envd, self.machine_config.memory_mib)
-        self._resources.push_async_callback(lambda: self.machine.kill())
+        self._resources.push_async_callback(self.placement.kill)
         self._resources.push_async_callback(self._background.drain, cancel=True)
         self._resources.push_async_callback(self._reclaimer.close)
         self._resources.callback(self.envd.close)
@@ -285,8 +256,8 @@ class Instance(NetworkedGuest):
     def _store(self, pin: BlobPin, state: bytes, last_above: float) -> CapturedState:
         volumes, parent = self._host.volumes, self.manifest
         disk, disk_bytes = volumes.write(pin, parent.disk, self.disk.changes())
-        private = self._private.successor(self.machine, last_above)
-        deltas = private.read(self.machine, self._private, self.image.descriptor)
+        private = self.placement.private.successor(self.machine, last_above)
+        deltas = private.read(self.machine, self.placement.private, self.image.descriptor)
         memory, memory_bytes = volumes.write(pin, parent.memory, deltas, Copied(parent.disk, self.disk.take_reads))
         changed = {
             "state": pin.put([state]),
@@ -299,5 +270,5 @@ class Instance(NetworkedGuest):
         if disk_bytes:
             self.disk.attach(disk)
         self.manifest = parent.model_copy(update=changed)
-        self._private = private
+        self.placement.private = private
         return CapturedState(self.manifest, memory_bytes, disk_bytes)

@@ -37,7 +37,7 @@ class VmRuntime:
         image = self.prewarm.add(machine_config)
         image.users += 1
         instance = Instance(self._host, image)
-        instance.images = self.prewarm
+        instance.placement.images = self.prewarm
         try:
             await instance.boot(files, disk, network)
         except BaseException:
@@ -53,7 +53,7 @@ class VmRuntime:
         except BaseException:
             self.prewarm.release(image)
             raise
-        instance.images = self.prewarm
+        instance.placement.images = self.prewarm
         return instance
 
     def has_spare(self, like: Guest) -> bool:

@@ -9,7 +9,7 @@ from treesearch.guest.client import GuestClient
 from treesearch.models.actions import Run
 from treesearch.service import Service
 from treesearch.settings import Settings
-from vmm import instance
+from vmm import placement
 from vmm.machine import PAGE, MachineError
 from vmm.memory.image import MemoryImage
 from vmm.memory.rereads import MOST_PRIVATE_BYTES, Rereads
@@ -41,7 +41,7 @@ def vms(service):
 
 @pytest.fixture
 async def guest(service, vms, monkeypatch):
-    monkeypatch.setattr(instance, "_IMAGE_SECONDS", None)  # However busy this host is.
+    monkeypatch.setattr(placement, "_IMAGE_SECONDS", None)  # However busy this host is.
     vm = await vms.open(service.lineage.templates.get("base").manifest)
     yield GuestClient(vms, vm)
     await vms.close(vm)
@@ -70,10 +70,13 @@ async def test_checkpoints_read_as_little_after_a_large_one_as_before(vms, guest
     large, _ = await small_checkpoint()
     after, manifest = await small_checkpoint()
     assert large > 200 * MIB and after <= 1.3 * before
-    assert vms._instance(guest.vm).private_bytes <= after  # Which is all that the server keeps a copy of.
+    assert vms._instance(guest.vm).placement.private_bytes <= after  # Which is all that the server keeps a copy of.
     look = "wc -l < /log" + "; tail -c 1M /dev/shm/big | cmp - /seed" * (dirty == HOLD)
     for seen in await guest.run(Run(run=look)), (await vms.step(manifest, Run(run=look))).observation:
         assert (seen.exit_code, seen.stdout) == (0, "3\n")
+    ended = vms._instance(guest.vm)
+    await vms.close(guest.vm)
+    assert not ended.placement.private.copy.size
 
 
 @pytest.fixture
@@ -116,7 +119,7 @@ async def test_a_guest_that_cannot_move_runs_on_where_it_was(vms, guest, small_c
 
     with monkeypatch.context() as broken:
         if fault == "slow image":
-            broken.setattr(instance, "_IMAGE_SECONDS", 0)
+            broken.setattr(placement, "_IMAGE_SECONDS", 0)
             broken.setattr(MemoryImage, "_rebase", lambda *arguments: written.wait() and rebase(*arguments))
         else:
             broken.setattr(QemuMachine, "restore", run_and_fail)
@@ -126,11 +129,31 @@ async def test_a_guest_that_cannot_move_runs_on_where_it_was(vms, guest, small_c
         finally:
             written.set()
     assert vms._instance(guest.vm).machine is old
-    await (wanted := vms._instance(guest.vm)._wanted_image).ready()
+    await (wanted := vms._instance(guest.vm).placement._wanted_image).ready()
     assert not wanted.users
     await small_checkpoint()
     assert (await guest.run(Run(run="echo 1 > /proc/sys/vm/drop_caches; cat /log"))).stdout == "step\n" * 2
     assert not old.alive
+
+
+@pytest.mark.slow
+async def test_a_guest_that_is_closed_as_its_move_ends_keeps_no_image(vms, guest, eager, monkeypatch):
+    instance, moved = vms._instance(guest.vm), asyncio.Event()
+    old, image, kill = instance.machine, instance.image, instance.machine.kill
+
+    async def slow_kill():
+        moved.set()
+        while not instance._moving.cancelling():
+            await asyncio.sleep(0)
+        await kill()
+
+    monkeypatch.setattr(old, "kill", slow_kill)
+    users = image.users
+    await vms.capture(guest.vm)
+    await moved.wait()
+    await vms.close(guest.vm)
+    assert (image.users, instance.image.users) == (users - 1, 0)
+    assert not (old.alive or instance.machine.alive)
 
 
 def test_moves_grow_rarer_for_a_guest_that_dirties_as_much_at_every_step():

@@ -72,9 +72,9 @@ class Pool:
             self.running[guest] = slot
         return guest, start
 
-    async def warm(self, manifest: Manifest, exercise: Callable[[Guest], Awaitable[None]]) -> None:
-        """Keep a fork for later. It is given its `exercise` first, unless a guest that has run would go stale."""
-        if (runtime := self._runtime(manifest)).can_keep_stopped:
+    async def warm(self, manifest: Manifest, exercise: Callable[[Guest], Awaitable[None]] | None) -> None:
+        """Keep a fork for later. It is given any `exercise` first, unless a guest that has run would go stale."""
+        if (runtime := self._runtime(manifest)).can_keep_stopped and exercise:
             guest, _ = await self.fork(manifest, reuse=False)
             try:
                 await exercise(guest)

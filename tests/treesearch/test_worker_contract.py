@@ -113,6 +113,14 @@ async def test_what_is_kept_ready_changes_only_how_a_step_starts(vms, parent):
     assert starts[0] != starts[1] == "cold"
 
 
+async def test_a_fork_that_is_to_have_a_network_runs_nothing_before_its_step(vms, parent):
+    await vms.forget({parent.state})
+    with mock.patch("treesearch.worker.base_template.exercise", side_effect=AssertionError):
+        await vms.warm(parent, has_network=True)
+    made = await vms.step(parent, Run(run=LOOK))
+    assert made.observation.stdout == after() and (CLUSTER or made.timings.start == "warmed")
+
+
 @pytest.mark.skipif(bool(CLUSTER), reason="each host counts its own forks")
 async def test_a_step_takes_the_fork_that_is_being_warmed_and_none_is_warmed_in_vain(vms, parent, monkeypatch):
     monkeypatch.setattr(warm_ups, "_WAIT_SECONDS", 120)

@@ -172,8 +172,8 @@ class ClusterVms:
     async def new_disk(self, bare: Manifest, contents: Volume | None = None) -> Capture:
         return await self._build("vms.new_disk", bare, contents)
 
-    async def warm(self, manifest: Manifest, up_to: int | None = None) -> None:
-        await self._scheduler.run(manifest, lambda host: host.call("vms.warm", manifest, up_to))
+    async def warm(self, manifest: Manifest, up_to: int | None = None, has_network: bool = False) -> None:
+        await self._scheduler.run(manifest, lambda host: host.call("vms.warm", manifest, up_to, has_network))
 
     async def expect(self, manifest: Manifest) -> None:
         await self._members.broadcast("vms.expect", manifest)

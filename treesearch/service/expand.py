@@ -100,13 +100,14 @@ class Expander:
         """With `up_to`, it takes only slots that no other work wants, and stops once that many forks are ready."""
 
         async def warm(manifest: Manifest) -> None:
-            queue, ticket = self._context.queue, self._context.ticket(self._nodes.header(node).tree)
+            queue, ticket = self._context.queue, self._context.ticket(tree := self._nodes.header(node).tree)
+            has_network = self._context.lineage.trees.network(tree) is not None
             if up_to is None:
                 async with queue.holding(ticket):
-                    await self._worker.vms.warm(manifest)
+                    await self._worker.vms.warm(manifest, None, has_network)
             else:
                 with suppress(Busy), queue.borrowing(ticket):
-                    await self._worker.vms.warm(manifest, up_to)
+                    await self._worker.vms.warm(manifest, up_to, has_network)
 
         self._context.require_forks(node, count)
         with self._context.use(node) as manifest:

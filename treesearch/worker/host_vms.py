@@ -196,11 +196,12 @@ class HostVms:
         capture.timings.start = start
         return capture
 
-    async def warm(self, manifest: Manifest, up_to: int | None = None) -> None:
+    async def warm(self, manifest: Manifest, up_to: int | None = None, has_network: bool = False) -> None:
         if up_to is None or self._warm_ups.count(manifest) < up_to:
             with self._warm_ups.under_way(manifest):
                 await self._admission.require()
-                await self.pool.warm(manifest, base_template.exercise)  # A fork's first command is its slow one.
+                # A fork's first command is its slow one.
+                await self.pool.warm(manifest, None if has_network else base_template.exercise)
 
     async def expect(self, manifest: Manifest) -> None:
         self.pool.prepare_for(manifest)

@@ -121,10 +121,11 @@ class VmManager(Protocol):
     ) -> Capture:
         """Fork a snapshot, run one action, and capture the result, with its observation."""
 
-    async def warm(self, manifest: Manifest, up_to: int | None = None) -> None:
+    async def warm(self, manifest: Manifest, up_to: int | None = None, has_network: bool = False) -> None:
         """Get one fork ready for the next `step` or `open`, unless its host has `up_to` of them, hot ones included.
 
-        Like `expect` and `forget`, it changes only their speed.
+        Like `expect` and `forget`, it changes only their speed. So a fork that `has_network` does not run yet: with its
+        network it might act on the world in vain, and without it, its programs would be refused.
         """
 
     async def expect(self, manifest: Manifest) -> None:

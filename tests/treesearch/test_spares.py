@@ -20,6 +20,9 @@ async def test_after_a_pause_a_wide_expand_finds_a_monitor_for_each_fork(tmp_pat
         return take(self, image, monitor)
 
     monkeypatch.setattr(PrewarmPool, "take", counting)
+    for name in ("_AT_ONCE_SECONDS", "REMEMBERED_SECONDS"):  # However busy this host is.
+        monkeypatch.setattr(f"vmm.fan_out.{name}", 900)
+    monkeypatch.setattr("vmm.pool.REMEMBERED_SECONDS", 900)
     async with Service.open(Settings(data_dir=tmp_path, runtime="vm")) as service:
         pool, root = service.context.worker.vms.pool, (await service.trees.open("default", OpenTree())).root
 

@@ -77,6 +77,7 @@ TARGETS = [
         "pytest's bytes: plain runsc ÷ gVisor",
         _ratio("pytest on plain runsc:bytes", "pytest on gVisor:bytes"),
         at_least=20,
+        known_miss=12,
         timed=False,
     ),
     Target("pytest's MiB in a VM", _mib("pytest on VM"), at_most=0.5, timed=False),

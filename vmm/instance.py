@@ -26,7 +26,7 @@ from vmm.memory.rereads import MOST_PRIVATE_BYTES
 from vmm.memory.zeroing import zeroes_freed_pages
 from vmm.network.networked_guest import NetworkedGuest
 from vmm.network.policy import Policy
-from vmm.placement import Placement
+from vmm.placement import VmPlacement
 from vmm.runtime import NOT_WORTH_KEEPING, CapturedState, HostResources
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Instance(NetworkedGuest):
 
     def __init__(self, host: HostResources, image: MemoryImage, monitor: Monitor | None = None) -> None:
         self.monitor = monitor or host.monitor
-        self.placement = Placement(self.monitor, image)
+        self.placement = VmPlacement(self.monitor, image)
         self.stale_at = math.inf
         self._host = host
         self._unloaded_state: bytes | None = None

@@ -19,7 +19,7 @@ _IMAGE_SECONDS = 2.0
 """How long a captured guest stays stopped for a fresh image. One that takes longer is there for a later capture."""
 
 
-class Placement:
+class VmPlacement:
     machine: Machine
     launch: LaunchConfig
 

@@ -10,10 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import treesearch
-from tests.servers import wait_for_exit
+from tests.servers import RUNTIME, wait_for_exit
 from tests.witness import LOOK, after, bump, started
 
 CLIENTS = 3
+# gVisor uses no disk server, so none is started again once it is killed. Its "monitors" are its sandboxes.
+VICTIMS = ["server", "disk server" if RUNTIME == "vm" else "monitors", "monitors"]
 VERBS = ["expand"] * 4 + ["checkpoint", "rollback", "prune", "prune", "gc"]
 LOOK_AT_DISK = f"echo 1 > /proc/sys/vm/drop_caches; {LOOK}"
 # Each start and each kill throws the spares away, so more of them would only cost time.
@@ -35,7 +37,7 @@ class Soak:
 
     def round(self):
         """Returns what was killed."""
-        victim = self.chance.choice(["server", "disk server", "monitors"])
+        victim = self.chance.choice(VICTIMS)
         killing, self.progress = threading.Event(), threading.Semaphore(0)
         with ThreadPoolExecutor(CLIENTS) as pool:
             working = [pool.submit(self.work, self.aside(), killing) for _ in range(CLIENTS)]

@@ -1,5 +1,6 @@
 """What a guest on gVisor needs the host to do for it, which a VM's own kernel would."""
 
+import asyncio
 import os
 import signal
 from pathlib import Path
@@ -9,6 +10,10 @@ import pytest
 import treesearch
 from tests.servers import wait_for_exit
 from tests.witness import LOOK, after, bump, started
+from treesearch.models.actions import Run
+from treesearch.models.requests import OpenTree
+from treesearch.service import Service
+from treesearch.settings import Settings
 
 HOLD = 'python3 -c \'import time; held = b"x" * ({} << 20); print("held", flush=True); time.sleep({})\''
 
@@ -52,6 +57,30 @@ def test_a_connection_within_the_guest_survives_a_restore(root):
     assert "cold" in {fork.timings.start for fork in forks}
 
 
+HALF_OPEN = """
+import socket
+held = [socket.create_server(('', 90), backlog=1), *(socket.socket() for _ in range(4))]
+for each in held[1:]:
+    each.setblocking(False), each.connect_ex(('127.0.0.1', 90))
+"""
+TUNNEL = """
+import fcntl
+held = [open('/dev/net/tun', 'rb', 0)]
+fcntl.ioctl(held[0], 0x400454CA, b't0'.ljust(16, b'\\0') + b'\\1'.ljust(24, b'\\0'))
+"""
+
+
+@pytest.mark.parametrize(("holding", "named"), [(HALF_OPEN, "backlog"), (TUNNEL, "/dev/net/tun")], ids=["tcp", "tun"])
+def test_what_cannot_be_saved_is_refused_and_the_sandbox_runs_on(root, holding, named):
+    with root.branch()[0] as box:
+        box.run({"session": "python", "input": holding})
+        with pytest.raises(treesearch.Incompatible, match=named):
+            box.checkpoint()
+        box.run({"session": "python", "input": "for each in held: each.close()"})
+        [fork] = box.checkpoint().expand([{"session": "python", "input": "print(len(held) > 0)"}])
+        assert fork.observation.stdout == "True\n"
+
+
 def sandboxes_of(data_dir):
     found = []
     for process in Path("/proc").glob("[0-9]*"):
@@ -81,3 +110,26 @@ def test_killed_sandboxes_are_replaced_and_none_outlives_the_server(server):
     assert left
     server.kill()
     wait_for_exit(left)
+
+
+@pytest.mark.slow
+async def test_a_sandbox_that_a_signal_stops_is_replaced_if_idle_and_else_blamed_for_the_timeout(tmp_path):
+    async with Service.open(Settings(data_dir=tmp_path, runtime="gvisor")) as service:
+        root = (await service.trees.open("default", OpenTree())).root
+        [parent] = await service.expander.expand(root, [Run(run="true")])
+        [hot] = [each for each in service.context.worker.vms.pool.hot_vms if each.manifest.runtime == "gvisor"]
+        for pid in sandboxes_of(tmp_path):
+            os.kill(pid, signal.SIGSTOP)
+        async with asyncio.timeout(60):
+            while hot.alive:
+                await asyncio.sleep(0.01)
+
+        async with service.context.fork(parent.id) as guest:
+            await guest.run(Run(run="true"))
+            running = asyncio.create_task(guest.run(Run(run="sleep 600", timeout=1)))
+            for number in (signal.SIGSTOP, signal.SIGCONT):
+                for pid in sandboxes_of(tmp_path):
+                    os.kill(pid, number)
+                await asyncio.wait([running], timeout=1.5)
+            with pytest.raises(treesearch.Unreachable, match="stood still"):
+                await running

@@ -8,6 +8,7 @@ ends with that shell, and the shell ends with the server.
 import asyncio
 import errno
 import os
+import re
 import select
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
@@ -17,6 +18,7 @@ from pathlib import Path
 from envd.connection import Pipes
 from storage.concurrency import in_thread, uncancellable
 from storage.space import allocated
+from storage.stalls import HEARTBEAT
 from vmm import process
 from vmm.confinement import netns
 from vmm.confinement.cgroups import Cgroup
@@ -24,6 +26,7 @@ from vmm.gvisor import spec
 from vmm.gvisor.runsc import UNSHARE, Runsc
 from vmm.machine import MachineConfig, MachineError, MachineGone, MachineStalled
 from vmm.process import MonitorProcess, tethered, with_console
+from vmm.runtime import Unsupported
 
 _FLAGS = "--root=state", "--platform=systrap", "--ignore-cgroups", "--panic-log=panic", "--net-raw"
 """Raw sockets are those of the guest's own network stack, as in a VM. envd needs one to redirect a grader's ports."""
@@ -45,6 +48,7 @@ while printf '%s %.1000s' $? "$said" >&4 && read -r line <&3; do said=$("$@" $li
 _BYTES_A_SECOND = 4 << 20
 """A checkpoint or a restore that is slower than this has hung."""
 _EXIT_GRACE = 1.0
+_CANNOT_SAVE = re.compile(r"encoding error: (.* does not support save/restore[^.:\n]*)")
 
 
 class Container:
@@ -58,6 +62,7 @@ class Container:
         self._descriptors = ExitStack()
         self._turn = asyncio.Lock()
         self._lost = False
+        self._idle = True
 
     async def create(
         self,
@@ -89,10 +94,24 @@ class Container:
 
     @property
     def alive(self) -> bool:
-        if self._lost or self.process.ended.is_set():
+        if self._lost or self.process.ended.is_set() or (self._idle and self._stopped):
             return False
         (poller := select.poll()).register(self._pipes.reading, select.POLLHUP)
         return not poller.poll(0)  # Only the sandbox holds the other end.
+
+    def set_idle(self, idle: bool) -> None:
+        """An idle one counts as lost while a signal has it stopped."""
+        self._idle = idle
+        self.process.set_idle(idle)
+
+    async def follow_stops(self) -> None:
+        """Until cancelled, record when a signal has the sandbox stopped. Only its parent could wait for that."""
+        while True:
+            await asyncio.sleep(HEARTBEAT)
+            if self._stopped:
+                with self.process.stalls.during():
+                    while self._stopped:
+                        await asyncio.sleep(HEARTBEAT)
 
     async def start(self) -> None:
         await self._run("start the guest", "start")
@@ -152,6 +171,12 @@ class Container:
             async with self._turn:
                 pass
 
+    @property
+    def _stopped(self) -> bool:
+        with suppress(OSError):
+            return (self._sandbox / "stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
+        return False
+
     @cached_property
     def _sandbox(self) -> Path:
         return Path(f"/proc/{self.process.pid}/root/proc", (self.folder / "pid").read_text().strip())
@@ -184,6 +209,8 @@ class Container:
                 return
             if "no space left on device" in said or "disk quota exceeded" in said:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            if refusal := _CANNOT_SAVE.search(said):
+                raise Unsupported(f'gVisor cannot save this guest: {refusal[1]}. Close it, or use runtime="vm"')
             await self._readable(self._pipes.reading, _EXIT_GRACE)  # A sandbox that crashes hangs up on runsc first.
             raise self._failure(task, said or "runsc failed", MachineError if self.alive or not line else MachineGone)
 

@@ -14,10 +14,10 @@ from storage.stalls import GRACE, Span, Stalls
 from storage.store import BlobPin
 from vmm.bootimage import Progress
 from vmm.compatibility import GVISOR, Compatibility
-from vmm.gvisor import checkpoints, first_boot, oom, spec
+from vmm.gvisor import checkpoints, first_boot, half_open, oom, spec
 from vmm.gvisor.container import Container
 from vmm.gvisor.images import ImageFiles
-from vmm.gvisor.runsc import Runsc
+from vmm.gvisor.runsc import DEBIAN_VERSION, Runsc
 from vmm.machine import MachineConfig, MachineError
 from vmm.manifest import Manifest, memory_size
 from vmm.network.networked_guest import NetworkedGuest
@@ -107,10 +107,11 @@ class GvisorGuest(NetworkedGuest):
         self._pause.close()
         self.envd.handshake()
         self._background.cancel()
+        self._background.start(self.container.follow_stops())
         self._background.start(oom.limit_memory(self.container, self.envd, self.machine_config.memory_mib << 20))
 
     def set_idle(self, idle: bool) -> None:
-        self.container.process.set_idle(idle)
+        self.container.set_idle(idle)
 
     async def reclaim(self) -> None:
         """gVisor gives memory back as the guest frees it."""
@@ -121,6 +122,8 @@ class GvisorGuest(NetworkedGuest):
     # Capturing
 
     async def capture(self, pin: BlobPin, may_be_last: bool = False) -> CapturedState:
+        if self._runsc.version == DEBIAN_VERSION and not self._paused:
+            await half_open.require_none(self.envd)
         return await uncancellable(self._capture(pin))
 
     async def capture_disk(self, pin: BlobPin) -> Volume:
@@ -193,6 +196,8 @@ class GvisorGuest(NetworkedGuest):
         self._host.volumes.store.space.require(used := self.container.memory_bytes(), used)
         try:
             self._pause.enter_context(self._pauses.during(GRACE))
+            if self._network and self._network.is_open:  # Or it would run on, and send what a restore sends again.
+                await self.pause()
             await self.container.checkpoint(_CHILD)
             pausing = asyncio.create_task(self._pause_if_alive())
             try:

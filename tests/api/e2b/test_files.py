@@ -16,6 +16,8 @@ import pytest
 from e2b import AsyncSandbox, FileType, Sandbox
 
 FORMS = [{"use_octet_stream": False}, {"use_octet_stream": True}, {"gzip": True}]
+ENVDS_FILES = "unshare --mount-proc ls -l /proc/1/fd"
+"""In a /proc of its own, because on gVisor envd covers that folder."""
 
 
 @pytest.fixture
@@ -183,7 +185,7 @@ def test_a_watcher_reports_each_kind_of_change(files, sh):
     ]
     for watcher in (flat, deep):
         watcher.stop()
-    assert "inotify" not in sh("ls -l /proc/1/fd")
+    assert "inotify" not in sh(ENVDS_FILES)
 
 
 async def test_async_files_and_a_watch_that_outlasts_a_checkpoint(client, shared_sandbox):
@@ -200,10 +202,10 @@ async def test_async_files_and_a_watch_that_outlasts_a_checkpoint(client, shared
     await files.write("/tmp/aw/f", pieces())
     event = await events.get()
     assert (event.name, event.entry.path) == ("f", "/tmp/aw/f")
-    assert "inotify" in (await box.commands.run("ls -l /proc/1/fd", user="root")).stdout
-    assert "inotify" not in node.expand(["ls -l /proc/1/fd"])[0].observation.stdout
+    assert "inotify" in (await box.commands.run(ENVDS_FILES, user="root")).stdout
+    assert "inotify" not in node.expand([ENVDS_FILES])[0].observation.stdout
     await watcher.stop()
-    await box.commands.run("while ls -l /proc/1/fd | grep inotify; do :; done", user="root")
+    await box.commands.run(f"while {ENVDS_FILES} | grep inotify; do :; done", user="root")
 
     await files.write_files([{"path": "/tmp/aw/g", "data": "c"}, {"path": "/tmp/aw/h", "data": b"d"}])
     assert (await files.rename("/tmp/aw/f", "/tmp/aw/e")).size == (await files.get_info("/tmp/aw/e")).size == 2

@@ -1,4 +1,4 @@
-"""System calls that Python's library lacks. None changes more than the calling thread and what it spawns."""
+"""System calls that Python's library lacks. None changes the state of another thread."""
 
 import ctypes
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 NEW_MOUNTS, NEW_IPC, NEW_PIDS, NEW_NETWORK = 0x20000, 0x8000000, 0x20000000, 0x40000000
 BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
 _CLOSE_ON_EXEC = 1
+_PIDFD_SEND_SIGNAL = 424
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -24,6 +25,15 @@ def call(name: str, *arguments: int | bytes | Buffer | None) -> int:
 def memory_file(name: str) -> int:
     """`os.memfd_create`, which conda's Pythons and many of uv's were built without."""
     return call("memfd_create", name.encode(), _CLOSE_ON_EXEC)
+
+
+def signal_process(folder: Path, number: int) -> None:
+    """By its folder in any /proc, even one of a namespace in which it has another id."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        call("syscall", _PIDFD_SEND_SIGNAL, descriptor, number, None, 0)
+    finally:
+        os.close(descriptor)
 
 
 def mount(source: Path | str, target: Path | str, kind: str = "", flags: int = 0, options: str = "") -> None:

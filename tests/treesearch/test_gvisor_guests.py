@@ -14,6 +14,7 @@ from treesearch.models.actions import Run
 from treesearch.models.requests import OpenTree
 from treesearch.service import Service
 from treesearch.settings import Settings
+from vmm.machine import MachineConfig
 
 HOLD = 'python3 -c \'import time; held = b"x" * ({} << 20); print("held", flush=True); time.sleep({})\''
 
@@ -118,11 +119,16 @@ async def test_a_sandbox_that_a_signal_stops_is_replaced_if_idle_and_else_blamed
         root = (await service.trees.open("default", OpenTree())).root
         [parent] = await service.expander.expand(root, [Run(run="true")])
         [hot] = [each for each in service.context.worker.vms.pool.hot_vms if each.manifest.runtime == "gvisor"]
-        for pid in sandboxes_of(tmp_path):
-            os.kill(pid, signal.SIGSTOP)
         async with asyncio.timeout(60):
-            while hot.alive:
+            while not hot.container._stopped:  # Or it would use CPU while it waits.
                 await asyncio.sleep(0.01)
+        [child] = await service.expander.expand(parent.id, [Run(run="echo on")])
+        assert (child.observation.stdout, child.timings.start) == ("on\n", "hot")
+
+        small = service.lineage.nodes.manifest(root).model_copy(update={"machine_config": MachineConfig(1, 128, 16)})
+        filling = Run(run="dd if=/dev/zero of=/big bs=4M count=50; sleep 600", timeout=600)
+        with pytest.raises(treesearch.NoSpace, match="outgrown its disk of 16 MiB"):
+            await service.context.worker.vms.step(small, filling)
 
         async with service.context.fork(parent.id) as guest:
             await guest.run(Run(run="true"))

@@ -81,6 +81,19 @@ class WatchedVm:
             f"{self.allowance.name}; raise that or prune, or roll a sandbox back"
         )
 
+    def out_of_memory(self) -> ServerFull | None:
+        """For a guest whose files are in the host's memory, where no write fails as it does on a full disk."""
+        if not (self.scratch and self.instance.scratch_is_memory):
+            return None
+        config = self.instance.machine_config
+        if self.instance.resident_bytes() > (config.memory_mib + config.disk_mib) << 20:
+            cause = f"its files have outgrown its disk of {config.disk_mib} MiB"
+        elif (left := available_memory()) < _LEAST_MEMORY:
+            cause = f"the server has only {left >> 20} MiB of memory left"
+        else:
+            return None
+        return ServerFull(f"the guest was stopped because {cause}; its runtime keeps files in memory, so write less")
+
 
 class ScratchWatch:
     def __init__(self, pool: Pool) -> None:
@@ -170,11 +183,8 @@ class ScratchWatch:
                 )
             elif spent := vm.past(OVERSHOOT):
                 causes[vm] = spent
-            elif vm.scratch and vm.instance.scratch_is_memory and (left := available_memory()) < _LEAST_MEMORY:
-                causes[vm] = ServerFull(
-                    f"the server has {left >> 20} MiB of memory left, so the guest was stopped after writing over "
-                    f"{vm.scratch >> 20} MiB of files, which its runtime keeps in memory; write less, or use a VM"
-                )
+            elif full := vm.out_of_memory():
+                causes[vm] = full
             vm.accepted = min(vm.accepted, vm.taken) if vm in causes else vm.taken
         self._count_unsaved()
         return causes

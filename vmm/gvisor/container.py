@@ -10,12 +10,14 @@ import errno
 import os
 import re
 import select
+import signal
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 
 from envd.connection import Pipes
+from storage import linux
 from storage.concurrency import in_thread, uncancellable
 from storage.space import allocated
 from storage.stalls import HEARTBEAT
@@ -62,7 +64,7 @@ class Container:
         self._descriptors = ExitStack()
         self._turn = asyncio.Lock()
         self._lost = False
-        self._idle = True
+        self._idle = False
 
     async def create(
         self,
@@ -94,15 +96,21 @@ class Container:
 
     @property
     def alive(self) -> bool:
-        if self._lost or self.process.ended.is_set() or (self._idle and self._stopped):
+        if self._lost or self.process.ended.is_set():
             return False
         (poller := select.poll()).register(self._pipes.reading, select.POLLHUP)
         return not poller.poll(0)  # Only the sandbox holds the other end.
 
     def set_idle(self, idle: bool) -> None:
-        """An idle one counts as lost while a signal has it stopped."""
-        self._idle = idle
+        """gVisor's kernel wakes 2,500 times a second even with nothing to do, so an idle one is stopped by a signal.
+
+        It must be paused, or have yet to start. Its next command continues it.
+        """
         self.process.set_idle(idle)
+        if idle != self._idle:
+            self._idle = idle
+            with suppress(OSError):  # It has ended.
+                linux.signal_process(self._sandbox, signal.SIGSTOP if idle else signal.SIGCONT)
 
     async def follow_stops(self) -> None:
         """Until cancelled, record when a signal has the sandbox stopped. Only its parent could wait for that."""
@@ -202,6 +210,7 @@ class Container:
         async with self._turn:
             if not self.alive:
                 raise self._failure(task, "its sandbox has ended", MachineGone)
+            self.set_idle(False)
             os.write(self._commands, f"{line}\n".encode())
             reply = await uncancellable(self._reply(task, process.TIMEOUT + size / _BYTES_A_SECOND))
             status, _, said = reply.partition(" ")

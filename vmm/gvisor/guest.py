@@ -61,6 +61,7 @@ class GvisorGuest(NetworkedGuest):
         self._make_folder()
         await self._images.link_root(disk, self._folder)
         await self._create()
+        self.set_idle(True)
 
     async def boot(self, disk: Volume, network: Policy | None, progress: Progress) -> None:
         """The root image that it makes is stored by the first capture."""

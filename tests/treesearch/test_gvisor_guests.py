@@ -59,10 +59,10 @@ def test_a_connection_within_the_guest_survives_a_restore(root):
 
 
 HALF_OPEN = """
-import socket
-held = [socket.create_server(('', 90), backlog=1), *(socket.socket() for _ in range(4))]
-for each in held[1:]:
-    each.setblocking(False), each.connect_ex(('127.0.0.1', 90))
+import select, socket
+held = [socket.create_server(('', 90), backlog=1)]
+while len(held) == 1 or select.select([], held[-1:], [], 0.5)[1]:
+    held.append(socket.socket()), held[-1].setblocking(False), held[-1].connect_ex(('127.0.0.1', 90))
 """
 TUNNEL = """
 import fcntl

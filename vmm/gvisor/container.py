@@ -49,6 +49,8 @@ while printf '%s %.1000s' $? "$said" >&4 && read -r line <&3; do said=$("$@" $li
 """
 _BYTES_A_SECOND = 4 << 20
 """A checkpoint or a restore that is slower than this has hung."""
+_BUSY_SHARE, _MOST_WAITS = 0.02, 10
+"""Unless it takes that much of a core, as it does to save many processes. Then it gets its time again."""
 _EXIT_GRACE = 1.0
 _CANNOT_SAVE = re.compile(r"encoding error: (.* does not support save/restore[^.:\n]*)")
 
@@ -181,9 +183,16 @@ class Container:
 
     @property
     def _stopped(self) -> bool:
+        return self._stat()[:1] == [b"T"]
+
+    def _cpu_seconds(self) -> float:
+        return sum(map(int, self._stat()[11:13])) / os.sysconf("SC_CLK_TCK")
+
+    def _stat(self) -> list[bytes]:
+        """The sandbox's fields, from its state on. There are none unless it exists."""
         with suppress(OSError):
-            return (self._sandbox / "stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
-        return False
+            return (self._sandbox / "stat").read_bytes().rpartition(b") ")[2].split()
+        return []
 
     @cached_property
     def _sandbox(self) -> Path:
@@ -224,12 +233,18 @@ class Container:
             raise self._failure(task, said or "runsc failed", MachineError if self.alive or not line else MachineGone)
 
     async def _reply(self, task: str, timeout: float) -> str:
-        if await self._readable(self._statuses, timeout):
-            return os.read(self._statuses, select.PIPE_BUF).decode(errors="replace")
+        waited = 0.0
+        for _ in range(_MOST_WAITS):
+            used = self._cpu_seconds()
+            if await self._readable(self._statuses, timeout):
+                return os.read(self._statuses, select.PIPE_BUF).decode(errors="replace")
+            waited += timeout
+            if self._cpu_seconds() - used < _BUSY_SHARE * timeout:
+                break
         self._lost = True
         if self.process.ended.is_set():
             raise self._failure(task, self.process.ending, MachineGone)
-        raise self._failure(task, f"no answer in {timeout:.0f} s", MachineStalled)
+        raise self._failure(task, f"no answer in {waited:.0f} s", MachineStalled)
 
     async def _readable(self, descriptor: int, timeout: float) -> bool:
         """It gives up early if the container's processes end."""

@@ -114,7 +114,7 @@ def test_killed_sandboxes_are_replaced_and_none_outlives_the_server(server):
 
 
 @pytest.mark.slow
-async def test_a_sandbox_that_a_signal_stops_is_replaced_if_idle_and_else_blamed_for_the_timeout(tmp_path):
+async def test_an_idle_or_overfull_guest_is_stopped_and_a_signal_is_blamed_for_a_timeout(tmp_path):
     async with Service.open(Settings(data_dir=tmp_path, runtime="gvisor")) as service:
         root = (await service.trees.open("default", OpenTree())).root
         [parent] = await service.expander.expand(root, [Run(run="true")])

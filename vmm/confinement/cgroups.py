@@ -96,9 +96,19 @@ def open_cgroup() -> Iterator[Cgroup]:
         yield parent
 
 
-def _parents() -> dict[str, Path]:
-    """Where each controller allows new cgroups, within whatever limits the server itself is under."""
-    parents: dict[str, Path] = {}
+def memory_limit() -> int:
+    """The most that this process and its children may have: the host's memory, or a container's or a job's share."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for _, own, top in _own_cgroups():
+        for folder in (each for each in (own, *own.parents) if each.is_relative_to(top)):
+            for name in ("memory.max", "memory.limit_in_bytes"):
+                with suppress(OSError, ValueError):  # It has no such file, or that says "max".
+                    limits.append(int((folder / name).read_text()))
+    return min(limits)
+
+
+def _own_cgroups() -> Iterator[tuple[set[str] | None, Path, Path]]:
+    """In each hierarchy: its controllers, or None under v2; this process's folder; and the topmost one."""
     mounts = [line.split() for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()]
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, listed, path = line.split(":", 2)
@@ -106,10 +116,17 @@ def _parents() -> dict[str, Path]:
             if not (kind.startswith("cgroup") and Path(path).is_relative_to(root)):
                 continue
             own = Path(mountpoint, Path(path).relative_to(root))
-            if kind == "cgroup":
-                parents |= dict.fromkeys({*CONTROLLERS} & {*listed.split(",")} & {*options.split(",")}, own)
-            elif not listed:
-                parents |= _v2_parents(own, Path(mountpoint))
+            if kind == "cgroup" and (controllers := {*CONTROLLERS} & {*listed.split(",")} & {*options.split(",")}):
+                yield controllers, own, Path(mountpoint)
+            elif kind != "cgroup" and not listed:
+                yield None, own, Path(mountpoint)
+
+
+def _parents() -> dict[str, Path]:
+    """Where each controller allows new cgroups, within whatever limits the server itself is under."""
+    parents: dict[str, Path] = {}
+    for controllers, own, top in _own_cgroups():
+        parents |= dict.fromkeys(controllers, own) if controllers else _v2_parents(own, top)
     return parents
 
 

@@ -1,8 +1,6 @@
 """Which guests zero their memory as they free it, so that a page that was used and freed is not stored."""
 
-import os
-
-from vmm.machine import PAGE
+from vmm.confinement.cgroups import memory_limit
 
 LARGEST_MIB = 4096
 
@@ -12,5 +10,5 @@ def zeroes_freed_pages(monitor: str, memory_mib: int) -> bool:
 
     On Firecracker it would defeat the balloon: deflating frees pages, and zeroing them takes them from the host again.
     """
-    host_mib = os.sysconf("SC_PHYS_PAGES") * PAGE >> 20
+    host_mib = memory_limit() >> 20
     return monitor == "qemu" and memory_mib <= min(LARGEST_MIB, host_mib // 2)

@@ -127,7 +127,7 @@ class Instance(NetworkedGuest):
             boot=uuid.uuid4().hex,
             balloon=monitor.gives_balloon,
         )
-        zeroing = zeroes_freed_pages(monitor.compatibility.monitor, launch.machine_config.memory_mib)
+        zeroing = zeroes_freed_pages(launch.machine_config.memory_mib)
         self._attach(await monitor.boot(replace(launch, zero_freed_pages=zeroing), files))
         self.machine.set_idle(False)
         self.envd.handshake(_BOOT_TIMEOUT)

@@ -75,7 +75,7 @@ class LaunchConfig:
     tun: int | None = None
     """/dev/net/tun, opened in `network`, which an ordinary user's server cannot enter."""
     zero_freed_pages: bool = False
-    """For a first boot on QEMU. The kernel keeps to it in every descendant."""
+    """For a first boot, unless the monitor has a reason not to. The kernel keeps to it in every descendant."""
 
 
 class Machine(Protocol):

@@ -15,6 +15,8 @@ MOST_MEMORY_MIB = 255 << 10
 """From that release on, more would be a third mapping, and a first boot's three could not be told apart."""
 FIRST_FOR_NEW_KERNELS, NEW_KERNEL = (1, 14), (6, 17)
 """Earlier releases corrupt what such a guest kernel sends over vsock."""
+LAST_TO_SAVE_STATE_FIRST = (1, 16, 1)
+"""The source of every release up to it finishes a snapshot's state before it opens the file for the memory."""
 HANGING = (1, 16, 0), (1, 16, 1)
 """After a pause with no snapshot, their vsock waits for ever for the guest to acknowledge a reset."""
 

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from vmm.memory import zeroing
 from vmm.memory.zeroing import LARGEST_MIB, zeroes_freed_pages
 
 MIB = 1 << 20
@@ -13,7 +14,7 @@ ALLOCATE = "python3 -c 'print(len(b\"x\" * (200 << 20)))'"
 @pytest.fixture
 def root(client, tree):
     if client.server()["monitor"] != "qemu":
-        pytest.skip("only QEMU's guests zero what they free")
+        pytest.skip("on Firecracker that depends on the release")
     return tree.root
 
 
@@ -21,6 +22,15 @@ def test_a_process_that_has_ended_leaves_only_the_kernels_records_of_its_pages(r
     [child] = root.expand([ALLOCATE])
     assert child.observation.stdout == f"{200 * MIB}\n"
     assert child.size.memory < 5 * MIB  # The kernel has 64 bytes for each page, which makes 3.1 MiB.
+
+
+@pytest.mark.conformance
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("TREESEARCH_MONITOR") != "firecracker", reason="the test above is for QEMU")
+def test_a_firecracker_guest_zeroes_what_it_frees_unless_it_has_a_balloon(tree):
+    [child] = tree.root.expand(["dd if=/dev/urandom of=/dev/null bs=8M count=1; cat /sys/bus/virtio/devices/*/device"])
+    has_balloon = "0x0005" in child.observation.stdout.split()
+    assert child.size.memory > 8 * MIB if has_balloon else child.size.memory < 2 * MIB
 
 
 @pytest.mark.slow
@@ -35,8 +45,7 @@ def test_real_steps_take_little_of_the_disk(server):
 
 
 def test_a_guest_that_the_host_could_not_hold_whole_is_not_made_to_touch_all_its_memory(monkeypatch):
-    monkeypatch.setattr(os, "sysconf", lambda _: (64 << 30) // 4096)
-    assert zeroes_freed_pages("qemu", LARGEST_MIB) and not zeroes_freed_pages("qemu", LARGEST_MIB + 1)
-    assert not zeroes_freed_pages("firecracker", 512)
-    monkeypatch.setattr(os, "sysconf", lambda _: (2 << 30) // 4096)
-    assert zeroes_freed_pages("qemu", 1024) and not zeroes_freed_pages("qemu", 2048)
+    monkeypatch.setattr(zeroing, "memory_limit", lambda: 64 << 30)
+    assert zeroes_freed_pages(LARGEST_MIB) and not zeroes_freed_pages(LARGEST_MIB + 1)
+    monkeypatch.setattr(zeroing, "memory_limit", lambda: 2 << 30)
+    assert zeroes_freed_pages(1024) and not zeroes_freed_pages(2048)

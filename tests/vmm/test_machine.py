@@ -22,7 +22,7 @@ from storage.disk.client import DiskServer
 from storage.store import Store
 from tests.servers import open_process
 from tests.vmm.internet import CHECKOUT, Internet
-from vmm import process
+from vmm import process, versions
 from vmm.bootimage import base_disk, boot_files, cache_dir
 from vmm.compatibility import incompatibility
 from vmm.confinement.cgroups import open_cgroup
@@ -34,6 +34,9 @@ from vmm.monitors.qemu import Qemu
 pytestmark = pytest.mark.conformance
 
 TIMEOUT = 600
+only_on_firecracker = pytest.mark.skipif(
+    os.environ.get("TREESEARCH_MONITOR") != "firecracker", reason="QEMU saves its state to a socket"
+)
 
 
 def monitor_under_test():
@@ -108,8 +111,8 @@ class Machines:
         self.cleanup.push_async_callback(machine.kill)
         return machine
 
-    async def boot(self, machine_config):
-        launch = self.launch(machine_config, base_disk(cache_dir(), print))
+    async def boot(self, machine_config, **options):
+        launch = replace(self.launch(machine_config, base_disk(cache_dir(), print)), **options)
         machine = await self.monitor.boot(launch, self.files)
         self.cleanup.push_async_callback(machine.kill)
         return self._guest(machine, launch)
@@ -158,7 +161,8 @@ async def small():
     # This guest is ours, so any release will do.
     machines.monitor.gives_balloon = isinstance(machines.monitor, Firecracker)
     async with machines.cleanup:
-        guest = await machines.boot(MachineConfig(memory_mib=256))
+        # Zeroing would undo the balloon's work, so the tests of that also show that Firecracker declines it.
+        guest = await machines.boot(MachineConfig(memory_mib=256), zero_freed_pages=machines.monitor.gives_balloon)
         await guest.sh("echo root > /dev/shm/memory && echo root > /disk && sync")
         assert await guest.has_balloon() == machines.monitor.gives_balloon
         snapshot = await guest.capture()
@@ -203,6 +207,47 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(machi
     seen = await grandchild.sh("cat /dev/shm/memory; dd if=/disk iflag=direct status=none")
     assert seen.split() == ["root", "first", "again", "root", "first"]
     assert first.launch.image.stat().st_mtime_ns == written_at
+
+
+@only_on_firecracker
+@pytest.mark.slow
+async def test_captures_with_a_diff_and_without_one_continue_each_other(machines, small, monkeypatch):
+    def bytes_written():
+        return int(Path(f"/proc/{guest.machine.pid}/io").read_text().partition("wchar:")[2].split()[0])
+
+    chain, this_release = [small], versions.numbers(machines.monitor.version)
+    for with_diff in (True, False, True):
+        monkeypatch.setattr(versions, "LAST_TO_SAVE_STATE_FIRST", (0,) if with_diff else this_release)
+        guest = await machines.restore(*chain)
+        said = await guest.sh(f"echo {len(chain)} >> /dev/shm/memory; cat /dev/shm/memory")
+        assert said.split() == ["root", "1", "2", "3"][: len(chain) + 1]
+        before = bytes_written()
+        chain.append(await guest.capture())
+        assert (bytes_written() - before > len(chain[-1].state) + 16 * PAGE) == with_diff
+        assert "Received Error" not in guest.machine.console()
+        await guest.machine.kill()
+
+
+@only_on_firecracker
+@pytest.mark.slow
+async def test_a_capture_whose_state_is_not_saved_fails_and_never_gives_an_earlier_one(machines, small):
+    guest = await machines.restore(small)
+    await guest.capture()
+    await guest.resume()
+    await guest.sh("echo later >> /dev/shm/memory")
+    folder = Path(f"/proc/{guest.machine.pid}/cwd")
+    state = (folder / "state").rename(folder / "aside")
+
+    (folder / "state").mkdir()  # The same error as for the memory, but about the other file.
+    with pytest.raises(MachineError, match="snapshot backing file: Is a directory"):
+        await guest.capture()
+    (folder / "state").rmdir()
+    with pytest.raises(MachineError, match="no state"):  # It goes to a new file, which the server does not read.
+        await guest.capture()
+
+    state.replace(folder / "state")
+    child = await machines.restore(small, await guest.capture())
+    assert (await child.sh("cat /dev/shm/memory")).split() == ["root", "later"]
 
 
 @pytest.mark.skipif(os.geteuid(), reason="an ordinary user gets fewer protections")

@@ -10,6 +10,7 @@ import pytest
 from vmm import x86
 from vmm.machine import PAGE, LaunchConfig, MachineConfig
 from vmm.memory import pagemap
+from vmm.monitors.firecracker.first_boot import anonymous_regions
 from vmm.monitors.firecracker.machine import FirecrackerMachine
 
 NO_RESERVE = 0x4000
@@ -32,14 +33,14 @@ def test_both_regions_are_found_however_they_lie(memory_mib, gap, low_first):
     first = LOW if low_first else high
     starts = PAGE, PAGE + first + gap
     low_at, high_at = starts if low_first else reversed(starts)
-    machine = machine_of(memory_mib)
+    arguments = x86.kernel_arguments("firecracker", "kvm")
 
     with mmap.mmap(-1, LOW + high + gap + 2 * PAGE, mmap.MAP_PRIVATE | NO_RESERVE) as memory:
         for start, length in ((0, PAGE), (PAGE + first, gap), (len(memory) - PAGE, PAGE)):
             memory.madvise(mmap.MADV_DONTFORK, start, length)  # Which makes it a mapping of its own.
         memory.seek(low_at + x86.FIRECRACKER_COMMAND_LINE_AT)
-        memory.write(x86.kernel_arguments("firecracker", "kvm").encode())
-        lower, upper = machine._anonymous_regions()
+        memory.write(arguments.encode())
+        lower, upper = anonymous_regions(os.getpid(), memory_mib << 20, (1, 17, 0), arguments)
     assert (upper.address - lower.address, lower.size, upper.size) == (high_at - low_at, LOW, high)
 
 

@@ -49,7 +49,7 @@ class _Cached(BaseModel):
 def version(files: BootFiles, disk: Path | MachineConfig, compatibility: Compatibility, warm_up: str = "") -> str:
     """Changes with anything that the snapshot is made from."""
     name, machine_config = (None, disk) if isinstance(disk, MachineConfig) else (disk.name, MachineConfig())
-    zeroing = zeroes_freed_pages(compatibility.monitor, machine_config.memory_mib)
+    zeroing = zeroes_freed_pages(machine_config.memory_mib)
     arguments = x86.kernel_arguments(compatibility.monitor, compatibility.accelerator, zeroing)
     parts = files.kernel.name, files.initramfs.name, arguments, name, compatibility, machine_config, warm_up + _WARM_UP
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -5,10 +5,9 @@ from vmm.confinement.cgroups import memory_limit
 LARGEST_MIB = 4096
 
 
-def zeroes_freed_pages(monitor: str, memory_mib: int) -> bool:
+def zeroes_freed_pages(memory_mib: int) -> bool:
     """Such a kernel also zeroes all its memory at boot, so for that long the host must have all of it to give.
 
-    On Firecracker it would defeat the balloon: deflating frees pages, and zeroing them takes them from the host again.
+    Firecracker declines for a guest with a balloon.
     """
-    host_mib = memory_limit() >> 20
-    return monitor == "qemu" and memory_mib <= min(LARGEST_MIB, host_mib // 2)
+    return memory_mib << 20 <= min(LARGEST_MIB << 20, memory_limit() // 2)

@@ -3,11 +3,11 @@
 import asyncio
 import json
 import os
-import re
 import socket
 import time
 from collections import deque
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -21,15 +21,15 @@ from vmm.compatibility import Compatibility
 from vmm.confinement import firecracker_jail, userns
 from vmm.confinement.firecracker_jail import DISK, IMAGE
 from vmm.confinement.netns import TAP, join
-from vmm.machine import GUEST_MAC, PAGE, BootFiles, LaunchConfig, Machine, MachineConfig, MachineError, PageNumbers
-from vmm.memory.pagemap import GuestMemory, Region, private_mappings, short_of_mappings
-from vmm.monitors.firecracker import kvmclock, vsock
+from vmm.machine import GUEST_MAC, BootFiles, LaunchConfig, Machine, MachineConfig, MachineError, PageNumbers
+from vmm.memory.pagemap import Region, private_mappings, short_of_mappings
+from vmm.monitors.firecracker import api, first_boot, kvmclock, vsock
 from vmm.monitors.process_machine import ProcessMachine
 from vmm.process import tethered, version_of
 
 # Snapshots record names, so these are the same for all machines, each in its own folder and network namespace.
 _API, _VSOCK, _STATE, _DIFF = "api", "vsock", "state", "diff"
-_KERNEL_ARGUMENTS = x86.kernel_arguments("firecracker", "kvm")
+_NO_DUMP = "Cannot perform open on the memory backing file: Is a directory (os error 21)"
 _BALLOON_STALL, _BALLOON_SECONDS = 50, 25.0
 
 
@@ -61,6 +61,8 @@ class Firecracker:
 
     async def boot(self, launch: LaunchConfig, files: BootFiles) -> Machine:
         await asyncio.to_thread(self._require_bootable, launch.machine_config, files.kernel)
+        if launch.zero_freed_pages and not await asyncio.to_thread(self._can_zero_freed_pages, files.kernel):
+            launch = replace(launch, zero_freed_pages=False)
         machine = await self.prepare(launch)
         await machine.boot(files, self.gives_balloon)
         return machine
@@ -77,6 +79,10 @@ class Firecracker:
             raise
         return machine
 
+    def _can_zero_freed_pages(self, kernel: Path) -> bool:
+        """Deflating a balloon frees its pages, and zeroing those would take them from the host again."""
+        return not self.gives_balloon and versions.of_kernel(kernel) >= first_boot.OLDEST_KERNEL_TO_ZERO
+
     def _require_bootable(self, machine_config: MachineConfig, kernel: Path) -> None:
         release = versions.numbers(self.version)
         if release >= versions.FIRST_WITH_THREE_REGIONS and machine_config.memory_mib > versions.MOST_MEMORY_MIB:
@@ -92,6 +98,8 @@ class FirecrackerMachine(ProcessMachine):
     def __init__(self, launch: LaunchConfig, release: tuple[int, ...]) -> None:
         super().__init__(launch)
         self._release = release
+        self._kernel_arguments = x86.kernel_arguments("firecracker", "kvm", launch.zero_freed_pages)
+        self._needs_diff = release > versions.LAST_TO_SAVE_STATE_FIRST
         self._started_from: Literal["kernel", "snapshot"] | None = None
 
     async def start(self, binary: Path, jailer: Path | None) -> None:
@@ -123,19 +131,21 @@ class FirecrackerMachine(ProcessMachine):
             await self._spawn(jailed if jailer else unjailed, inherited)
             async with self._talking("start"):
                 # It neither takes a listening socket nor says when it has made one.
-                while (api := self._dial(_API)) is None:
+                while (stream := self._dial(_API)) is None:
                     await asyncio.sleep(0.002)
-                api.close()
+                stream.close()
 
     async def boot(self, files: BootFiles, balloon: bool) -> None:
         vcpus, mib = self._launch.machine_config.vcpus, self._launch.machine_config.memory_mib
         async with self._killing_on_error(), self._talking("boot the guest"):
-            await self._request("PUT /machine-config", vcpu_count=vcpus, mem_size_mib=mib, track_dirty_pages=True)
+            await self._request(
+                "PUT /machine-config", vcpu_count=vcpus, mem_size_mib=mib, track_dirty_pages=self._needs_diff
+            )
             await self._request(
                 "PUT /boot-source",
                 kernel_image_path=await self._readable_path("kernel", files.kernel),
                 initrd_path=await self._readable_path("initramfs", files.initramfs),
-                boot_args=_KERNEL_ARGUMENTS,
+                boot_args=self._kernel_arguments,
             )
             await self._request(
                 "PUT /drives/disk", drive_id="disk", path_on_host=DISK, is_root_device=False, is_read_only=False
@@ -156,17 +166,17 @@ class FirecrackerMachine(ProcessMachine):
                 snapshot_path=_STATE,
                 mem_backend={"backend_type": "File", "backend_path": IMAGE},
                 resume_vm=True,
-                **{tracking: True},
+                **{tracking: self._needs_diff},
             )
             self._started_from = "snapshot"
 
     async def capture(self) -> bytes:
         async with self._talking("capture the guest"):
             await self._request("PATCH /vm", state="Paused")
-            # Device state comes only with a dump of memory. A diff is the smallest, and is thrown away.
-            await self._request("PUT /snapshot/create", snapshot_type="Diff", snapshot_path=_STATE, mem_file_path=_DIFF)
-            state = self._read_memory_file(self._state)
-            await asyncio.to_thread(_empty, os.dup(self._diff))
+            os.ftruncate(self._state, 0)
+            await (self._save_with_diff() if self._needs_diff else self._save_state_alone())
+            if not (state := self._read_memory_file(self._state)):
+                raise self._failure("capture the guest", "it saved no state")
             return state
 
     async def pause(self) -> None:
@@ -196,32 +206,26 @@ class FirecrackerMachine(ProcessMachine):
             return np.empty(0, np.int64)
         return super().written_pages()
 
+    def console(self) -> str:
+        return "".join(line for line in super().console().splitlines(keepends=True) if _NO_DUMP not in line)
+
+    async def _save_state_alone(self) -> None:
+        """No request leaves the memory out. But its file is opened only once the state is whole, so name a folder."""
+        fields = {"snapshot_type": "Full", "snapshot_path": _STATE, "mem_file_path": "."}
+        _, reply = await api.request(self._dial(_API), "PUT /snapshot/create", **fields)
+        if _NO_DUMP.encode() not in reply:
+            raise self._failure("serve PUT /snapshot/create", reply.decode(errors="replace"))
+
+    async def _save_with_diff(self) -> None:
+        """A diff is the smallest dump of memory, and is thrown away."""
+        await self._request("PUT /snapshot/create", snapshot_type="Diff", snapshot_path=_STATE, mem_file_path=_DIFF)
+        await asyncio.to_thread(_empty, os.dup(self._diff))
+
     def _regions(self) -> list[Region]:
         if self._started_from == "kernel":
-            return self._anonymous_regions()
+            size = self._launch.machine_config.memory_mib << 20
+            return first_boot.anonymous_regions(self.pid, size, self._release, self._kernel_arguments)
         return private_mappings(self.pid, Path("/", IMAGE)) if self._jailed else super()._regions()
-
-    def _anonymous_regions(self) -> list[Region]:
-        """A first boot's memory has no name. Know it by its size, and its start by the command line left there."""
-        size = self._launch.machine_config.memory_mib << 20
-        low = min(size, x86.firecracker_low_memory(self._release))
-        high = size - low
-        mappings = private_mappings(self.pid, None)
-
-        def sized(wanted: int) -> list[int]:
-            return [mapping.address for mapping in mappings if mapping.size == wanted]
-
-        # Two regions are two mappings, or one if they happen to touch, in either order.
-        layouts = [(start, start + low) for start in sized(size)] + [(start + high, start) for start in sized(size)]
-        for start in sized(low):
-            if len(others := [other for other in sized(high) if other != start]) == 1:
-                layouts.append((start, others[0]))
-        for low_start, high_start in layouts:
-            regions = [Region(low_start, low, 0), Region(high_start, high, low)][: 2 if high else 1]
-            page = GuestMemory(self.pid, regions, size).read_pages(np.array([x86.FIRECRACKER_COMMAND_LINE_AT // PAGE]))
-            if page.tobytes().startswith(_KERNEL_ARGUMENTS.encode()):
-                return regions
-        raise MachineError("none of its mappings looks like a guest")
 
     async def _move_balloon(self, mib: int) -> None:
         """Returns once it has that size, has stopped on the way or has had its time: the guest need not comply."""
@@ -268,19 +272,10 @@ class FirecrackerMachine(ProcessMachine):
         return name
 
     async def _request(self, route: str, **fields: object) -> bytes:
-        """Each has its own connection, so the late reply to a cancelled request is never taken for another's."""
-        if not (stream := self._dial(_API)):
-            raise ConnectionRefusedError("its API socket is closed")
-        body = json.dumps(fields) if fields else ""
-        reader, writer = await asyncio.open_unix_connection(sock=stream)
-        with closing(writer):
-            writer.write(f"{route} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-            head = await reader.readuntil(b"\r\n\r\n")
-            length = re.search(rb"Content-Length: (\d{1,6})", head)
-            reply = await reader.readexactly(int(length[1])) if length else head
-            if not head.startswith(b"HTTP/1.1 2"):
-                raise self._failure(f"serve {route}", reply.decode(errors="replace"))
-            return reply
+        succeeded, reply = await api.request(self._dial(_API), route, **fields)
+        if not succeeded:
+            raise self._failure(f"serve {route}", reply.decode(errors="replace"))
+        return reply
 
 
 def _empty(file: int) -> None:

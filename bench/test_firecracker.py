@@ -3,8 +3,11 @@
 import asyncio
 import json
 import os
+import shutil
 import sys
 from contextlib import suppress
+
+import pytest
 
 from tests import nested
 from tests.vmm.test_nested import CHECKOUT, compile_bytecode
@@ -46,3 +49,11 @@ def test_vsock_waits(benchmark):
 def test_reclaim(benchmark):
     resident = figures(benchmark, "reclaim")["mib_each_minute"]
     assert resident[-1] < resident[0] / 2
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="install strace")
+def test_step_counts(benchmark):
+    counts = figures(benchmark, "step_counts")
+    assert counts["16 MiB"]["server"]["kib_read"] > 16 << 10
+    if counts["host"] == "emulated":  # Its release writes no diff, so what a step changes costs the monitor nothing.
+        assert counts["16 MiB"]["monitor"]["kib_written"] < counts["true"]["monitor"]["kib_written"] + 1024

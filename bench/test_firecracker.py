@@ -55,5 +55,5 @@ def test_reclaim(benchmark):
 def test_step_counts(benchmark):
     counts = figures(benchmark, "step_counts")
     assert counts["16 MiB"]["server"]["kib_read"] > 16 << 10
-    if counts["host"] == "emulated":  # Its release writes no diff, so what a step changes costs the monitor nothing.
-        assert counts["16 MiB"]["monitor"]["kib_written"] < counts["true"]["monitor"]["kib_written"] + 1024
+    # It writes no diff, so what a step changes costs the monitor nothing.
+    assert counts["16 MiB"]["monitor"]["kib_written"] < counts["true"]["monitor"]["kib_written"] + 1024

@@ -28,6 +28,7 @@ from vmm.compatibility import incompatibility
 from vmm.confinement.cgroups import open_cgroup
 from vmm.machine import PAGE, BootFiles, LaunchConfig, MachineConfig, MachineError, MachineGone
 from vmm.memory import reclaim
+from vmm.monitors.firecracker import machine as firecracker_machine
 from vmm.monitors.firecracker.machine import Firecracker
 from vmm.monitors.qemu import Qemu
 
@@ -211,20 +212,21 @@ async def test_siblings_share_an_image_and_each_continues_as_its_own_delta(machi
 
 @only_on_firecracker
 @pytest.mark.slow
-async def test_captures_with_a_diff_and_without_one_continue_each_other(machines, small, monkeypatch):
+async def test_a_later_release_writes_a_diff_only_if_it_will_not_save_its_state_alone(machines, small, monkeypatch):
     def bytes_written():
         return int(Path(f"/proc/{guest.machine.pid}/io").read_text().partition("wchar:")[2].split()[0])
 
-    chain, this_release = [small], versions.numbers(machines.monitor.version)
+    chain, expected = [small], firecracker_machine._NO_DUMP
+    monkeypatch.setattr(versions, "LAST_TO_SAVE_STATE_FIRST", (0,))
     for with_diff in (True, False, True):
-        monkeypatch.setattr(versions, "LAST_TO_SAVE_STATE_FIRST", (0,) if with_diff else this_release)
+        monkeypatch.setattr(firecracker_machine, "_NO_DUMP", "what a later release says" if with_diff else expected)
         guest = await machines.restore(*chain)
         said = await guest.sh(f"echo {len(chain)} >> /dev/shm/memory; cat /dev/shm/memory")
         assert said.split() == ["root", "1", "2", "3"][: len(chain) + 1]
         before = bytes_written()
         chain.append(await guest.capture())
         assert (bytes_written() - before > len(chain[-1].state) + 16 * PAGE) == with_diff
-        assert "Received Error" not in guest.machine.console()
+        assert with_diff or "Received Error" not in guest.machine.console()
         await guest.machine.kill()
 
 

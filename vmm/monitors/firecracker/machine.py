@@ -99,7 +99,7 @@ class FirecrackerMachine(ProcessMachine):
         super().__init__(launch)
         self._release = release
         self._kernel_arguments = x86.kernel_arguments("firecracker", "kvm", launch.zero_freed_pages)
-        self._needs_diff = release > versions.LAST_TO_SAVE_STATE_FIRST
+        self._may_need_diff = release > versions.LAST_TO_SAVE_STATE_FIRST
         self._started_from: Literal["kernel", "snapshot"] | None = None
 
     async def start(self, binary: Path, jailer: Path | None) -> None:
@@ -139,7 +139,7 @@ class FirecrackerMachine(ProcessMachine):
         vcpus, mib = self._launch.machine_config.vcpus, self._launch.machine_config.memory_mib
         async with self._killing_on_error(), self._talking("boot the guest"):
             await self._request(
-                "PUT /machine-config", vcpu_count=vcpus, mem_size_mib=mib, track_dirty_pages=self._needs_diff
+                "PUT /machine-config", vcpu_count=vcpus, mem_size_mib=mib, track_dirty_pages=self._may_need_diff
             )
             await self._request(
                 "PUT /boot-source",
@@ -166,7 +166,7 @@ class FirecrackerMachine(ProcessMachine):
                 snapshot_path=_STATE,
                 mem_backend={"backend_type": "File", "backend_path": IMAGE},
                 resume_vm=True,
-                **{tracking: self._needs_diff},
+                **{tracking: self._may_need_diff},
             )
             self._started_from = "snapshot"
 
@@ -174,7 +174,8 @@ class FirecrackerMachine(ProcessMachine):
         async with self._talking("capture the guest"):
             await self._request("PATCH /vm", state="Paused")
             os.ftruncate(self._state, 0)
-            await (self._save_with_diff() if self._needs_diff else self._save_state_alone())
+            if not await self._save_state_alone():
+                await self._save_with_diff()
             if not (state := self._read_memory_file(self._state)):
                 raise self._failure("capture the guest", "it saved no state")
             return state
@@ -209,12 +210,16 @@ class FirecrackerMachine(ProcessMachine):
     def console(self) -> str:
         return "".join(line for line in super().console().splitlines(keepends=True) if _NO_DUMP not in line)
 
-    async def _save_state_alone(self) -> None:
+    async def _save_state_alone(self) -> bool:
         """No request leaves the memory out. But its file is opened only once the state is whole, so name a folder."""
         fields = {"snapshot_type": "Full", "snapshot_path": _STATE, "mem_file_path": "."}
         _, reply = await api.request(self._dial(_API), "PUT /snapshot/create", **fields)
-        if _NO_DUMP.encode() not in reply:
+        as_expected = _NO_DUMP.encode() in reply
+        if self._may_need_diff:
+            return as_expected and os.fstat(self._state).st_size > 0
+        if not as_expected:
             raise self._failure("serve PUT /snapshot/create", reply.decode(errors="replace"))
+        return True
 
     async def _save_with_diff(self) -> None:
         """A diff is the smallest dump of memory, and is thrown away."""

@@ -221,6 +221,6 @@ async def test_a_stop_does_not_wait_for_the_process_and_leaves_nothing(store, mo
         put(store, b"first" * 9999)
         layer = put(store)
         await until(lambda: len(processes) == 2)
-        assert os.getpriority(os.PRIO_PROCESS, processes[0]._popen.pid) == 19
+        assert os.getpriority(os.PRIO_PROCESS, processes[0]._popen.pid) == 10
     assert processes[0]._popen.poll() is not None and not os.listdir(store.staging)
     assert store.path(layer).read_bytes() == LAYER and os.listdir(store.root / "to-compress") == [layer]

@@ -85,7 +85,7 @@ SESSION = Workload(
 )
 GIT_DIFF = Workload("git_diff", "`git diff`", [_DIFF], rounds=3)
 PYTHON_IMPORT = Workload("python_import", "A Python import", [_IMPORT], rounds=3)
-PYTEST = Workload("pytest", "pytest, 20 small tests", [_PYTEST], rounds=5, setup=_PYTEST)
+PYTEST = Workload("pytest", "pytest, 20 small tests", [_PYTEST], rounds=9, setup=_PYTEST)
 FIRST_PYTEST = Workload("first_pytest", "The same, for the first time", [_PYTEST], rounds=1, warmed=False)
 LIBRARY_TESTS = Workload(
     "library_tests",
@@ -96,7 +96,7 @@ LIBRARY_TESTS = Workload(
 EDIT_AND_GRADE = Workload(
     "edit_and_grade", "An edit and its grade", [replace(_EDIT, tests=_HIDDEN_TESTS, reward=1)], rounds=2
 )
-SEARCH = Workload("search", "A recorded search's step and grade", _recorded(), rounds=1)
+SEARCH = Workload("search", "A recorded search's step and grade", _recorded(), rounds=3)
 CHAIN = Workload(
     "chain",
     "A chain's step",

@@ -32,7 +32,7 @@ MAX_STATE_BYTES = 2 << 30
 
 _MOST_DICTIONARY = 2 << 20
 # gVisor numbers its objects anew each time, so short matches mislead. The quick level is for states of many MiB.
-_THOROUGH = zstandard.ZstdCompressionParameters.from_level(6, window_log=22, min_match=7)
+_THOROUGH = zstandard.ZstdCompressionParameters.from_level(6, window_log=22, search_log=5, min_match=7)
 _QUICK = zstandard.ZstdCompressionParameters.from_level(1)
 _FILES = TypeAdapter(dict[Annotated[str, Field(pattern=r"^[a-z_]{1,64}\.img$")], bytes])
 

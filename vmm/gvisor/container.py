@@ -3,14 +3,18 @@
 runsc leaves its sandbox running in the background, and finds it again by its process id. So all of its commands run in
 a process namespace of the container's own, whose process 1 is a shell that takes them from a FIFO. Everything in there
 ends with that shell, and the shell ends with the server.
+
+runsc takes 15 ms to start, so pausing and resuming, which have no arguments, go straight to the sandbox's own socket.
 """
 
 import asyncio
 import errno
+import json
 import os
 import re
 import select
 import signal
+import socket
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -136,10 +140,10 @@ class Container:
         await self._run("checkpoint the guest", f"checkpoint {options} --image-path {name}", self.memory_bytes())
 
     async def pause(self) -> None:
-        await self._run("pause the guest", "pause")
+        await self._call("pause the guest", "containerManager.Pause")
 
     async def resume(self) -> None:
-        await self._run("resume the guest", "resume")
+        await self._call("resume the guest", "containerManager.Resume")
 
     async def connect(self) -> Pipes:
         if not self.alive:
@@ -217,11 +221,9 @@ class Container:
     async def _run(self, task: str, line: str, size: int = 0) -> None:
         """A command cannot be taken back, so a cancelled caller waits for its end."""
         async with self._turn:
-            if not self.alive:
-                raise self._failure(task, "its sandbox has ended", MachineGone)
-            self.set_idle(False)
+            self._wake(task)
             os.write(self._commands, f"{line}\n".encode())
-            reply = await uncancellable(self._reply(task, process.TIMEOUT + size / _BYTES_A_SECOND))
+            reply = await uncancellable(self._reply(task, self._statuses, process.TIMEOUT + size / _BYTES_A_SECOND))
             status, _, said = reply.partition(" ")
             if status == "0":
                 return
@@ -232,12 +234,31 @@ class Container:
             await self._readable(self._pipes.reading, _EXIT_GRACE)  # A sandbox that crashes hangs up on runsc first.
             raise self._failure(task, said or "runsc failed", MachineError if self.alive or not line else MachineGone)
 
-    async def _reply(self, task: str, timeout: float) -> str:
+    async def _call(self, task: str, method: str) -> None:
+        async with self._turn:
+            self._wake(task)
+            with socket.socket(socket.AF_UNIX) as control, suppress(ConnectionError, FileNotFoundError):
+                control.setblocking(False)
+                control.connect(f"/proc/{self.process.pid}/cwd/state/runsc-guest.sock")
+                control.sendall(json.dumps({"method": method, "arg": None}).encode())
+                if reply := await uncancellable(self._reply(task, control.fileno(), process.TIMEOUT)):
+                    if not (answer := json.loads(reply))["success"]:
+                        raise self._failure(task, answer["err"], MachineError)
+                    return
+            self._lost = True
+            raise self._failure(task, "its sandbox has ended", MachineGone)
+
+    def _wake(self, task: str) -> None:
+        if not self.alive:
+            raise self._failure(task, "its sandbox has ended", MachineGone)
+        self.set_idle(False)
+
+    async def _reply(self, task: str, descriptor: int, timeout: float) -> str:
         waited = 0.0
         for _ in range(_MOST_WAITS):
             used = self._cpu_seconds()
-            if await self._readable(self._statuses, timeout):
-                return os.read(self._statuses, select.PIPE_BUF).decode(errors="replace")
+            if await self._readable(descriptor, timeout):
+                return os.read(descriptor, select.PIPE_BUF).decode(errors="replace")
             waited += timeout
             if self._cpu_seconds() - used < _BUSY_SHARE * timeout:
                 break

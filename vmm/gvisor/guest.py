@@ -1,6 +1,5 @@
 """A gVisor container as a `Guest`."""
 
-import asyncio
 import math
 import shutil
 import uuid
@@ -18,7 +17,7 @@ from vmm.gvisor import checkpoints, first_boot, half_open, oom, spec
 from vmm.gvisor.container import Container
 from vmm.gvisor.images import ImageFiles
 from vmm.gvisor.runsc import DEBIAN_VERSION, Runsc
-from vmm.machine import MachineConfig, MachineError
+from vmm.machine import MachineConfig
 from vmm.manifest import Manifest, memory_size
 from vmm.network.networked_guest import NetworkedGuest
 from vmm.network.policy import Policy
@@ -91,7 +90,8 @@ class GvisorGuest(NetworkedGuest):
         await self.resume()
 
     async def pause(self) -> None:
-        self._suspend()
+        self.envd.suspend()
+        self._background.cancel()
         if not self._paused:
             self._pause.enter_context(self._pauses.during(GRACE))
             await uncancellable(self._set_paused(True))
@@ -182,29 +182,17 @@ class GvisorGuest(NetworkedGuest):
         self._resources.push_async_callback(self._background.drain, cancel=True)
         await self.container.create(self._runsc, config, cgroup, self._network.far_end if self._network else None)
 
-    def _suspend(self) -> None:
-        self.envd.suspend()
-        self._background.cancel()
-
     async def _set_paused(self, paused: bool) -> None:
         await (self.container.pause() if paused else self.container.resume())
         self._paused = paused
 
     async def _capture(self, pin: BlobPin) -> CapturedState:
-        """A checkpoint stops the guest for as long as it takes. The pause that follows overlaps with the storing."""
         parent, child, first = self._folder / _PARENT, self._folder / _CHILD, not self.manifest.state
-        self._suspend()
+        await self.pause()  # Or it would run on after the checkpoint, and be its node no longer.
         self._host.volumes.store.space.require(used := self.container.memory_bytes(), used)
         try:
-            self._pause.enter_context(self._pauses.during(GRACE))
-            if self._network and self._network.is_open:  # Or it would run on, and send what a restore sends again.
-                await self.pause()
             await self.container.checkpoint(_CHILD)
-            pausing = asyncio.create_task(self._pause_if_alive())
-            try:
-                captured, last = await in_thread(self._store, pin)
-            finally:
-                await pausing
+            captured, last = await in_thread(self._store, pin)
         except BaseException:
             await in_thread(shutil.rmtree, child, True)
             raise
@@ -215,12 +203,6 @@ class GvisorGuest(NetworkedGuest):
         if first:
             self._images.roots.add(self.manifest.disk, [self._folder / spec.ROOT_IMAGE], None)
         return captured
-
-    async def _pause_if_alive(self) -> None:
-        try:
-            await self.pause()
-        except (MachineError, OSError):  # The snapshot stands, but a running guest must never stand in for it.
-            await self.container.kill()
 
     def _store(self, pin: BlobPin) -> tuple[CapturedState, checkpoints.Checkpoint]:
         volumes, parent, folder = self._host.volumes, self.manifest, self._folder

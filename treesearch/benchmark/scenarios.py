@@ -51,10 +51,11 @@ def sustained(harness: Harness) -> Scenario:
 
 
 def fan_out(harness: Harness) -> Scenario:
+    """After a wide expand the server starts as many monitors for the next one, so the turns are far apart."""
     ours = {f"fan-out {forks}": harness.cold(harness.empty, forks=forks) for forks in (1, 4, 16)}
     peers = harness.if_available("fan-out baseline", lambda: _baseline(harness))
     peers |= harness.if_available("16 baselines at once", lambda: _baseline(harness, at_once=16))
-    return Scenario(peers | ours, harness.scaled(5), settle_seconds=0.5)
+    return Scenario(peers | ours, harness.scaled(9), settle_seconds=0.5 if harness.quick else 2)
 
 
 def loaded(harness: Harness) -> Scenario:

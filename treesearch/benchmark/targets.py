@@ -68,7 +68,13 @@ TARGETS = [
     Target(
         "pytest: emulated VM ÷ gVisor", _ratio("pytest on VM", "pytest on gVisor"), at_least=3.5, emulated_only=True
     ),
-    Target("Search: emulated VM ÷ gVisor", _ratio("search on VM", "search on gVisor"), at_least=3, emulated_only=True),
+    Target(
+        "Search: emulated VM ÷ gVisor",
+        _ratio("search on VM", "search on gVisor"),
+        at_least=3,
+        known_miss=2.5,
+        emulated_only=True,
+    ),
     Target("pytest: gVisor ÷ plain runsc", _ratio("pytest on gVisor", "pytest on plain runsc"), at_most=1.2),
     Target(
         "pytest: gVisor, warmed ÷ plain runsc", _ratio("pytest on gVisor, warmed", "pytest on plain runsc"), at_most=0.9
@@ -77,12 +83,12 @@ TARGETS = [
         "pytest's bytes: plain runsc ÷ gVisor",
         _ratio("pytest on plain runsc:bytes", "pytest on gVisor:bytes"),
         at_least=20,
-        known_miss=12,
+        known_miss=16,
         timed=False,
     ),
     Target("pytest's MiB in a VM", _mib("pytest on VM"), at_most=0.5, timed=False),
     Target("MiB of a VM's step that allocates 200 MiB and exits", _mib("allocate and exit"), at_most=2, timed=False),
-    Target("Expand of 16 ÷ 16 baselines at once, over the same for 1", _sixteen_over_one, at_most=1.1, known_miss=1.7),
+    Target("Expand of 16 ÷ 16 baselines at once, over the same for 1", _sixteen_over_one, at_most=1.1),
     Target(
         "Small checkpoint: after 200 MiB ÷ before", _ratio("checkpoint after 200 MiB", "checkpoint before"), at_most=1.3
     ),

@@ -34,7 +34,7 @@ def test_a_chain_of_100_stays_right_and_small(tree):
 def test_a_small_step_on_a_large_parent_is_small_and_prune_gives_the_bytes_back(server):
     root = server.start().tree().root
     empty = server.stored_bytes()
-    hold = "import os, time; held = os.urandom(1 << 20) * 200; print(flush=True); time.sleep(9999)"
+    hold = "import os, time; held = os.urandom(200 << 20); print(flush=True); time.sleep(9999)"
     [large] = root.expand([f"mkfifo /ready; python3 -c '{hold}' > /ready & read line < /ready"])
     [small] = large.expand(["echo x > /f"])
     assert large.size.memory > 199 << 20

@@ -43,6 +43,11 @@ def traffic(harness, name):
     return harness.host(name).status
 
 
+def bytes_in_pieces(harness, name):
+    """Of large layers. A node's page cache is stored as references to the template's disk, which comes so."""
+    return sum(piece.stat().st_size for piece in (harness.folder / name / "host/store/cache").glob("*/*"))
+
+
 def test_a_node_made_on_one_host_is_expanded_on_another_with_its_process_alive(harness, tree):
     harness.only("a")
     [made] = witness.started(tree.root).expand([witness.bump(2) + "; head -c 300000 /dev/urandom > /big; sync"])
@@ -50,12 +55,14 @@ def test_a_node_made_on_one_host_is_expanded_on_another_with_its_process_alive(h
     harness.only("b")
     tree.root.expand(["true"])
     served, fetched = traffic(harness, "a").served_bytes, traffic(harness, "b").fetched_bytes
+    pieces = bytes_in_pieces(harness, "b")
 
     [child] = made.expand([witness.bump(3)])
 
     assert (child.observation.stdout, child.timings.start) == (witness.after(2, 3), "cold")
     moved = traffic(harness, "b").fetched_bytes - fetched
-    assert 0 < moved <= sum(node.size.stored for node in made.path()[1:]), "only the layers that it lacked"
+    assert (pieces := bytes_in_pieces(harness, "b") - pieces) < 2 << 20, "little of the template's disk"
+    assert 0 < moved - pieces <= sum(node.size.stored for node in made.path()[1:]), "only the layers that it lacked"
     assert traffic(harness, "a").served_bytes - served == moved, "all from the peer"
     made.expand(["true"])
     assert traffic(harness, "b").fetched_bytes - fetched < moved + 400_000, "and only once"

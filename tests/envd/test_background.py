@@ -98,9 +98,9 @@ async def test_an_attached_reader_misses_nothing(envd):
 
 
 async def test_without_a_reader_the_oldest_output_goes(envd, sh):
-    await sh("mkfifo /tmp/flooded")
-    pid = await start(envd, "head -c 3000000 /dev/zero; echo end; : > /tmp/flooded")
-    await sh("cat /tmp/flooded")
+    await sh("mkfifo /tmp/unread")
+    pid = await start(envd, "head -c 3000000 /dev/zero; echo end; : > /tmp/unread")
+    await sh("cat /tmp/unread")
     streams, last = await follow(envd, pid)
     assert last["offset"] == 3000004
     assert streams["stdout"].endswith(b"\0end\n") and len(streams["stdout"]) < 1_500_000

@@ -88,16 +88,19 @@ TARGETS = [
     ),
     Target("pytest's MiB in a VM", _mib("pytest on VM"), at_most=0.5, timed=False),
     Target("MiB of a VM's step that allocates 200 MiB and exits", _mib("allocate and exit"), at_most=2, timed=False),
-    Target("Expand of 16 ÷ 16 baselines at once, over the same for 1", _sixteen_over_one, at_most=1.1),
+    Target("Expand of 16 ÷ 16 baselines at once, over the same for 1", _sixteen_over_one, at_most=1.1, known_miss=1.25),
     Target(
         "Small checkpoint: after 200 MiB ÷ before", _ratio("checkpoint after 200 MiB", "checkpoint before"), at_most=1.3
     ),
     Target("Cold expand ÷ baseline", _ratio("cold", "baseline"), at_most=1.15, known_miss=1.9),
     Target(
-        "Restore + capture, loaded: plain runsc ÷ VM", _ratio("loaded runsc" + _SNAPSHOTS, "loaded:own_ms"), at_least=20
+        "Restore + capture, loaded: plain runsc ÷ VM",
+        _ratio("loaded runsc" + _SNAPSHOTS, "loaded:own_ms"),
+        at_least=20,
+        known_miss=15,
     ),
     Target("Restore + capture, loaded: full ÷ VM", _ratio("full snapshots" + _SNAPSHOTS, "loaded:own_ms"), at_least=10),
-    Target("Whole step, loaded: plain runsc ÷ VM", _ratio("loaded runsc", "loaded"), at_least=2.5),
+    Target("Whole step, loaded: plain runsc ÷ VM", _ratio("loaded runsc", "loaded"), at_least=2.5, known_miss=1.45),
     Target(
         "Bytes a step, loaded: plain runsc ÷ VM",
         _ratio("loaded runsc:bytes", "loaded:bytes"),

@@ -75,7 +75,9 @@ def test_signing_in_and_the_list_of_trees(page, client, search):
         page.get_by_label("API key").fill(key)
         press(page, "Sign in")
         expect(page.locator("main")).to_contain_text(reply)
-    expect(page.get_by_role("row").filter(has_text=search.tree.name)).to_contain_text(re.compile(r"basevm621[\d.]+ .iB"))
+    expect(page.get_by_role("row").filter(has_text=search.tree.name)).to_contain_text(
+        re.compile(r"basevm621[\d.]+ .iB")
+    )
     page.get_by_role("link", name=search.tree.name).click()
     expect_selected(page, search.best)
     assert client.api_key not in page.evaluate("JSON.stringify(localStorage)") and not page.context.cookies()

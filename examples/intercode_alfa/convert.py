@@ -84,7 +84,7 @@ class Environment:
             name = f"alfa-{uuid.uuid4().hex}"
             client.build(folder, name, vcpus=1, memory_mib=memory_mib, network=False, no_cache=no_cache)
             cleanup.callback(client.delete_template, name)
-            tree = client.tree(template=name, network=False)
+            tree = client.tree(template=name, network=False, runtime="vm")  # On gVisor, `date -s` fails.
             cleanup.callback(tree.delete)
             return tree.root
 

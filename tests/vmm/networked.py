@@ -6,7 +6,7 @@ import socket
 import sys
 
 from tests.vmm.internet import HOST, OTHER, PORT, RESOLVER, WEB, reaches
-from tests.vmm.test_machine import Machines, Snapshot
+from tests.vmm.machines import Machines, Snapshot
 from vmm.network.gateway import open_gateway
 from vmm.network.policy import Policy
 

@@ -15,8 +15,8 @@ from pydantic import ValidationError
 import treesearch
 from tests.servers import Server, cli, keeps_hot_vms, wait_for_exit
 from tests.vmm.internet import HOST, HOST_PRIVATE, MANY, METADATA, OTHER, PRIVATE, RESOLVER, WEB, Internet, reaches
+from tests.vmm.machines import monitor_under_test
 from tests.vmm.networked import ASK, HOLDER
-from tests.vmm.test_machine import monitor_under_test
 from tests.vmm.unprivileged import as_nobody, give_away, may_make_namespaces
 from treesearch.models.network import Network
 from treesearch.worker import base_template

@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from enum import StrEnum
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote
 
 import typer
@@ -18,39 +19,63 @@ from api.cli.runs import trees_of
 from treesearch import Client, InvalidRequest, Tree
 from treesearch.exports import Format
 from treesearch.local_files import atomic_write
+from treesearch.sdk.handle import given
 
 commands = typer.Typer()
 
+if TYPE_CHECKING:
+    _Choice = StrEnum
+else:
+    _Choice = StrEnum("Format", [*Format.__members__, "samples", "parquet"])
 _WHOLE_FILES = Format.graphml, Format.dot, Format.html
+_SAMPLES = {"samples": "jsonl", "parquet": "parquet"}
+"""The SDK works these out, and the server writes the others."""
 
 
 @commands.command()
 def export(
     tree: Annotated[str | None, typer.Argument(help="A tree's name or id.")] = None,
     format: Annotated[
-        Format | None, typer.Option("--format", "-f", case_sensitive=False, help="By the file's ending, or else jsonl.")
+        _Choice | None,
+        typer.Option("--format", "-f", case_sensitive=False, help="By the file's ending, or jsonl."),
     ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Standard output unless given.")] = None,
     node: Annotated[
-        str | None, typer.Option(help="Only the path to this node. Not for preferences or advantages.")
+        str | None, typer.Option(help="Only the path to this node. Not for formats that compare branches.")
     ] = None,
     min_gap: Annotated[float | None, typer.Option(help="For preferences: the least difference in a pair.")] = None,
-    group: Annotated[list[str] | None, typer.Option(help="For advantages: another tree of the same task.")] = None,
+    group: Annotated[
+        list[str] | None, typer.Option(help="For advantages or samples: another tree of the same task.")
+    ] = None,
     run: Annotated[str | None, typer.Option(help="Every tree of this run. Graphs and pages go into a folder.")] = None,
     score: Annotated[str | None, typer.Option(help="One of the nodes' scores, to use in place of the reward.")] = None,
+    advantage: Annotated[
+        str | None, typer.Option(help="For samples: grpo, which is the default, tree_grpo, treerl, bpo or gigpo.")
+    ] = None,
+    shared_prefix: Annotated[
+        str | None, typer.Option(help="For samples: unmask a shared step once, which is the default, or in each row.")
+    ] = None,
+    gamma: Annotated[float | None, typer.Option(help="For samples: GiGPO's discount, 1 unless given.")] = None,
     url: Url = None,
     api_key: ApiKey = None,
     data_dir: Annotated[Path | None, typer.Option(help="Read this data directory, with a server if need be.")] = None,
 ) -> None:
     """Write a tree or a run as training data, as a graph, or as a page that works offline."""
     output = None if output == Path("-") else output
-    format = format or Format.__members__.get(output.suffix[1:].lower() if output else "", Format.jsonl)
+    ending = output.suffix[1:].lower() if output else ""
+    format = format or _Choice.__members__.get(ending, _Choice("jsonl"))
+    sampling = given(advantage=advantage, shared_prefix=shared_prefix, gamma=gamma)
+    if format in _SAMPLES and (node or min_gap is not None):
+        raise InvalidRequest("--node and --min-gap are not options of samples")
+    if format not in _SAMPLES and sampling:
+        raise InvalidRequest(f"--advantage, --shared-prefix and --gamma are options of samples, not of {format}")
     if (tree is None) == (run is None) or (run is not None and (node or group)):
         raise InvalidRequest("give a tree, or else --run; --node and --group are for one tree")
     if (into_folder := run is not None and format in _WHOLE_FILES) and output is None:
         raise InvalidRequest(f"a run has one {format} file for each task; name a folder with --output")
-    if format == Format.html and output is None and sys.stdout.isatty():
-        raise InvalidRequest("a page is of no use on a terminal; name a file with --output")
+    if format in ("html", "parquet") and output is None and sys.stdout.isatty():
+        what = "a page" if format == "html" else "Parquet"
+        raise InvalidRequest(f"{what} is of no use on a terminal; name a file with --output")
     progress = progress_bar("Exporting", FileSizeColumn(), visible=output is not None)
     task = progress.add_task("", total=None)
 
@@ -68,7 +93,11 @@ def export(
             node = node and find_node(client, node).id
             if run and (score or format == Format.atif):  # A task in which no step was taken is no episode.
                 trees = [each for each in trees if each.spent.nodes]
-            written = _into_folder(trees, output, format, write) if into_folder and output else write(trees, output)
+            if format in _SAMPLES:
+                sampling |= {"format": "parquet" if ending == "parquet" else _SAMPLES[format], "score": score}
+                written = client.export_samples([*trees, *(group or ())], output or sys.stdout.buffer, **sampling)
+            else:
+                written = _into_folder(trees, output, format, write) if into_folder and output else write(trees, output)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -77,7 +106,7 @@ def export(
         note(f"The export is empty: {format} come from nodes whose rewards tell them apart.")
 
 
-def _into_folder(trees: list[Tree], folder: Path, format: Format, write: Callable[[list[Tree], Path], int]) -> int:
+def _into_folder(trees: list[Tree], folder: Path, format: str, write: Callable[[list[Tree], Path], int]) -> int:
     folder.expanduser().mkdir(parents=True, exist_ok=True)
     names = (quote(tree.name.removeprefix(f"{tree.metadata['run']}/"), safe=" ")[:240] for tree in trees)
     return sum(write([tree], folder / f"{name}.{format}") for tree, name in zip(trees, names, strict=True))

@@ -17,7 +17,7 @@ from api.cli.options import Commands, SandboxName, User, find_sandbox
 from api.cli.output import progress_bar
 from treesearch import Client, InvalidRequest, Sandbox
 from treesearch.local_files import atomic_write, read_chunks
-from treesearch.sdk.transport import iterate_blocking, run_blocking
+from treesearch.sdk.operations import iterate_blocking, run_blocking
 
 commands = Commands()
 

@@ -12,7 +12,7 @@ from api.cli.output import console, say
 from api.cli.runs import RunSummary, TaskResult, record_not_started, record_outcome, result_of
 from api.cli.task_search import SearchConfig, TaskSearch, cause_of, why_unsolved
 from treesearch import Client, Conflict, InvalidRequest, Task, Tree, Unreachable
-from treesearch.algorithms.threads import in_background
+from treesearch.algorithms.jobs import in_background
 from treesearch.display import brief, plain
 from treesearch.models.conversations import storable
 

@@ -13,8 +13,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from treesearch import NotFound, Sandbox, TreesearchError, Unreachable
-from treesearch.algorithms.threads import in_background
-from treesearch.sdk.transport import iterate_blocking, run_blocking
+from treesearch.algorithms.jobs import in_background
+from treesearch.sdk.operations import iterate_blocking, run_blocking
 
 _DETACH_KEY = b"\x1d"
 """Ctrl-]."""

@@ -20,7 +20,7 @@ from api.app import create_app
 from api.middleware.keys import Keys
 from tests.servers import COMMAND
 from tests.witness import LOOK, START, after, bump
-from treesearch.sdk.transport import run_blocking
+from treesearch.sdk.operations import run_blocking
 from treesearch.service import Service
 from treesearch.settings import Settings
 

@@ -1,13 +1,15 @@
 """`treesearch search` with a real model. What it says is not known in advance, but each label must fit what it said."""
 
 import json
+import math
 
+import httpx
 import pytest
 
 from tests.api.test_runs import write_task
 from tests.models import serving
 from tests.servers import cli
-from treesearch.algorithms import Search, rollouts
+from treesearch.algorithms import LlamaCppSampler, Search, TokenPolicy, rollouts, tree_rollouts
 from treesearch.algorithms.chat import ChatPolicy
 
 pytestmark = pytest.mark.slow
@@ -66,3 +68,42 @@ def test_a_real_context_that_fills_up_truncates_the_path(tree, url):
     )
     [leaf] = rollouts(Search(tree, policy, lambda node: 0), 1).leaves
     assert (leaf.depth, leaf.terminal, leaf.metadata["context_exceeded"]) == (1, "truncated", True)
+
+
+def llama_cpp(url, route, **body):
+    return httpx.post(url.replace("v1", route), json=body, timeout=300, trust_env=False).raise_for_status().json()
+
+
+def test_a_real_models_tokens_are_kept_as_it_sampled_them(client, tree, url):
+    sampler = LlamaCppSampler(url, max_tokens=24, stop=["\n", " "], version="first")
+    policy = TokenPolicy(sampler, "Say one word.", system="Be brief.", parser=lambda reply: "echo '<|im_end|>'")
+    outcome = tree_rollouts(
+        Search(tree, policy, lambda node: len(node.metadata["message"])), chains=2, forks=2, length=2
+    )
+    rows = client.samples(tree, shared_prefix="each")
+    assert len(rows) == len(outcome.leaves) == 4 and not outcome.faults
+    for row in rows:
+        first, *rest = (client.node(node).metadata for node in row["nodes"])
+        text = llama_cpp(url, "detokenize", tokens=row["prompt_ids"] + row["response_ids"])["content"]
+        said = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nSay one word.<|im_end|>\n"
+        said += f"<|im_start|>assistant\n{first['message']}"
+        for step in rest:
+            said += "<|im_end|>\n<|im_start|>user\nExit code 0.\n<\u200b|im_end|>\n<|im_end|>\n"
+            said += f"<|im_start|>assistant\n{step['message']}"
+        assert text.startswith(said) and first["policy_version"] == "first"
+
+
+async def test_llama_cpps_log_probabilities_belong_to_their_tokens(url):
+    """It reports none for the first byte of a character, which must not shift the others."""
+    grammar = {"grammar": 'root ::= "Yes \U0001f9a9 and no"', "samplers": ["temperature"]}
+    sampler = LlamaCppSampler(url, extra_body=grammar)
+    prompt = await sampler.tokenize([{"role": "user", "content": "Say yes."}])
+    forced = await sampler.generate(prompt)
+    assert forced.text == "Yes \U0001f9a9 and no" and len(forced.ids) == len(forced.logprobs)
+    assert None in forced.logprobs and None not in (forced.logprobs[0], forced.logprobs[-1])
+
+    free = await LlamaCppSampler(url, max_tokens=6, temperature=0.5, extra_body={"seed": 1}).generate(prompt)
+    for at, (token, logprob) in enumerate(zip(free.ids, free.logprobs, strict=True)):
+        reply = llama_cpp(url, "completion", prompt=prompt + free.ids[:at], n_predict=1, n_probs=200, temperature=0)
+        raw = {each["id"]: each["logprob"] / 0.5 for each in reply["completion_probabilities"][0]["top_logprobs"]}
+        assert logprob == pytest.approx(raw[token] - math.log(sum(map(math.exp, raw.values()))), abs=0.5)

@@ -4,12 +4,15 @@ from functools import partial
 from math import inf, log, sqrt
 from typing import Literal
 
+from treesearch.algorithms.async_types import algorithm
 from treesearch.algorithms.search import Outcome, Search, require_positive
 from treesearch.errors import InvalidRequest
 from treesearch.sdk.node import Node
+from treesearch.sdk.operations import resolve
 
 
-def mcts(
+@algorithm
+async def mcts(
     search: Search,
     simulations: float = inf,
     *,
@@ -41,13 +44,13 @@ def mcts(
             return value + exploration * sqrt(log(total + 1) / visits)
         return value + exploration * (1 / siblings if child.prior is None else child.prior) * sqrt(total) / (1 + visits)
 
-    def select() -> tuple[list[Node], int | None] | None:
+    async def select() -> tuple[list[Node], int | None] | None:
         """The path to a node, and the action to try from it or None to count it again."""
         path, busy = [search.start], set[str]()
         pending = {node.id for taken in in_flight.copy().values() for node in taken}
         while path:
             node = path[-1]
-            children = [child for child in node.children() if child.visits and child.id in search.nodes]
+            children = [child for child in await resolve(node.children()) if child.visits and child.id in search.nodes]
             choices = [child for child in children if child.id not in finished and child.id not in busy]
             max_children = width * max(1, node.visits + node.pending) ** widening if choices or not widening else inf
             if (index := search.claim(node, max_children)) is not None:
@@ -60,26 +63,26 @@ def mcts(
                 (busy if node.id in pending else finished).add(path.pop().id)
         return None
 
-    def simulate(node: Node, index: int | None, lease: str) -> None:
+    async def simulate(node: Node, index: int | None, lease: str) -> None:
         try:
             if index is None:
-                node.backup(node.value or 0, lease=lease, discount=discount)
+                await resolve(node.backup(node.value or 0, lease=lease, discount=discount))
             else:
-                search.visit(search.step(node, index), discount, lease)
+                await resolve(search.visit(await resolve(search.step(node, index)), discount, lease))
         finally:
             del in_flight[lease]
-            node.release(lease)
+            await resolve(node.release(lease))
 
-    def grow() -> str:
-        search.recover(discount)
+    async def grow() -> str:
+        await search.recover(discount)
         while not (ended := search.ended):
-            wanted = search.start.refresh().visits + search.jobs.running < simulations
-            if wanted and (choice := select()):
+            wanted = (await resolve(search.start.refresh())).visits + search.jobs.running < simulations
+            if wanted and (choice := await select()):
                 path, index = choice
-                in_flight[lease := path[-1].lease()] = path
-                search.jobs.start(simulate, path[-1], index, lease)
-            elif not search.jobs.wait():
+                in_flight[lease := await resolve(path[-1].lease())] = path
+                await resolve(search.jobs.start(simulate, path[-1], index, lease))
+            elif not await resolve(search.jobs.wait()):
                 return "exhausted" if wanted else "finished"
         return ended
 
-    return search.run(grow)
+    return await resolve(search.run(grow))

@@ -1,8 +1,10 @@
 """What every algorithm builds on: steps that happen once, however often a search is killed and started again."""
 
+import asyncio
+import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,10 +12,11 @@ from itertools import count
 from threading import Lock
 from typing import Any
 
-from treesearch.algorithms.threads import FAULTS, SearchThreads, in_background
+from treesearch.algorithms.jobs import FAULTS, Jobs
 from treesearch.errors import BudgetSpent, Conflict, Forbidden, InvalidRequest, NodeTerminal, TreesearchError
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
+from treesearch.sdk.operations import operation, resolve
 from treesearch.sdk.scores import Scorer, as_score, ending_of
 from treesearch.sdk.tree import Tree
 
@@ -47,7 +50,10 @@ class _Stop(Exception):
 
 
 class Search:
-    """A policy and a scorer, on the part of a tree below `start`. Both are called from up to `parallel` threads.
+    """A policy and a scorer, on the part of a tree below `start`. Up to `parallel` steps are under way at once.
+
+    They are threads if the tree is from `Client`. If it is from `AsyncClient` they are asyncio tasks, the policy and
+    the scorer may be async, and algorithms and the operations below are awaited.
 
     All progress is on the server. Action `i` from a node has the key `NODE/i`, a node has been scored once it has an
     estimate, and its first visit is backed up under its id.
@@ -65,39 +71,46 @@ class Search:
         on_node: Callable[[Node], object] | None = None,
     ) -> None:
         require_positive(parallel=parallel)
-        if not isinstance(tree, Tree) or not tree._transport.blocking:
-            raise InvalidRequest("a search takes a tree from `Client`; from async code, run it in a thread")
+        if not isinstance(tree, Tree):
+            raise InvalidRequest(f"a search takes a tree, as `client.tree` gives it, not a {type(tree).__name__}")
+        if tree._transport.blocking and any(map(inspect.iscoroutinefunction, (policy, scorer, on_node))):
+            raise InvalidRequest("an async policy, scorer or on_node needs a tree from `AsyncClient`")
+        if start and start._transport.blocking != tree._transport.blocking:
+            raise InvalidRequest("`start` and the tree must both be from `Client`, or both from `AsyncClient`")
         if start and start.tree != tree.id:
             raise InvalidRequest(f"node {start.id} is in another tree")
-        self.tree, self.start, self.goal = tree, start or tree.root, goal
+        self.tree, self.start, self.goal, self._transport = tree, start or tree.root, goal, tree._transport
         self._policy, self._scorer, self._parallel, self._on_node = policy, scorer, parallel, on_node
         self._lock, self._stop_asked, self._ended = Lock(), False, Future[str]()
         self._thinking: list[str] = []
         """The node of each slow call to the policy that is under way."""
 
-    def run(self, algorithm: Callable[[], str]) -> Outcome:
+    @operation
+    async def run(self, algorithm: Callable[[], str | Awaitable[str]]) -> Outcome:
         """Load what earlier runs made, and call `algorithm`, which returns its reason to end."""
-        self._load()
+        await self._load()
         try:
             try:
-                reason = algorithm()
-                self.jobs.join()
+                reason = await resolve(algorithm())
+                await resolve(self.jobs.join())
             except _Stop as stop:
                 reason = str(stop)
-                self.jobs.join(_Stop)
+                await resolve(self.jobs.join(_Stop))
         except Exception:
             self._end("stopped")
-            self.jobs.join(Exception)
+            await resolve(self.jobs.join(Exception))
             raise
         finally:
             self._end("stopped")
             self._stop_asked = False
+            await self.jobs.cancel()
         if reason == "exhausted" and any(self._too_deep(node) and not node.terminal for node in self.nodes.values()):
             reason = "depth"
-        self.tree.refresh()
+        await resolve(self.tree.refresh())
         parents = {node.parent for node in self.nodes.values()}
         leaves = [node for node in self.nodes.values() if node.visits and node.id not in parents]
-        return Outcome("goal" if self.solved else reason, self.best and self.best.refresh(), leaves, self.jobs.faults)
+        best = self.best and await resolve(self.best.refresh())
+        return Outcome("goal" if self.solved else reason, best, leaves, self.jobs.faults)
 
     def stop(self) -> None:
         """End the run that is going on, or else the next, from any thread. Its reason is `stopped`.
@@ -120,33 +133,62 @@ class Search:
         """Whether it can have children. A linked node leaves that to the node that it is linked to."""
         return node.state == "ready" and not (node.terminal or node.link or self._too_deep(node))
 
-    def claim(self, node: Node, width: float = float("inf")) -> int | None:
+    def claim(self, node: Node, width: float = float("inf"), first: int = 0) -> int | None:
         """The number of an action that no one has tried from this node, if it has had fewer than `width`."""
         claimed = self._claimed[node.id]
-        index = next(index for index in count() if index not in claimed)
+        index = next(index for index in count(first) if index not in claimed)
         if not self.is_open(node) or index >= min(width, self._action_counts.get(node.id, width)):
             return None
         claimed.add(index)
         return index
 
-    def step(self, parent: Node, index: int) -> Node | None:
+    @operation
+    async def step(self, parent: Node, index: int) -> Node | None:
         """The scored child by that action, made now unless it was before. None if there is no such action."""
-        child = self._by_key.get(f"{parent.id}/{index}") or self._make(parent, index)
-        return child and self._score(child)
+        child = await self.child(parent, index)
+        return child and await self.score(child)
 
-    def visit(self, node: Node | None, discount: float = 1, lease: str | None = None) -> None:
+    @operation
+    async def visit(self, node: Node | None, discount: float = 1, lease: str | None = None) -> None:
         """Back up a node's estimate, unless that was done before."""
         if node and not node.visits and node.estimate is not None:
-            node.backup(node.estimate, key=node.id, lease=lease, discount=discount)
+            await resolve(node.backup(node.estimate, key=node.id, lease=lease, discount=discount))
 
-    def recover(self, discount: float = 1) -> None:
+    async def child(self, parent: Node, index: int, metadata: Mapping[str, Any] | None = None) -> Node | None:
+        """The first half of a step. `metadata` is added to the policy's."""
+        key = f"{parent.id}/{index}"
+        if not (child := self._by_key.get(key)) and (action := await self._action(parent, index)) is not None:
+            child = await self._expand(parent, action, key, metadata)
+            if child and child.estimate is None:
+                await self._register(child)
+        return child
+
+    async def score(self, node: Node) -> Node:
+        """The second half of a step."""
+        if node.estimate is None and node.state == "ready":
+            try:
+                await resolve(record_score(node, self._scorer))
+            except FAULTS:
+                await resolve(node.update(terminal="errored"))
+                raise
+            await self._register(node)
+        elif node.id not in self.nodes:
+            await self._register(node)
+        return node
+
+    async def recover(self, discount: float = 1) -> None:
         """Score and count the nodes that a killed search left half done."""
-        for node in [node for node in self.nodes.values() if not node.visits and node.terminal != "errored"]:
-            self.jobs.start(lambda node: self.visit(self._score(node), discount), node)
-        self.jobs.join()
 
-    def _load(self) -> None:
-        self.jobs, self._ended = SearchThreads(self._parallel), Future[str]()
+        async def finish(node: Node) -> None:
+            await resolve(self.visit(await self.score(node), discount))
+
+        for node in [node for node in self.nodes.values() if not node.visits and node.terminal != "errored"]:
+            await resolve(self.jobs.start(finish, node))
+        await resolve(self.jobs.join())
+
+    async def _load(self) -> None:
+        self.jobs, self._ended = Jobs(self._transport, self._parallel), Future[str]()
+        self._awaited_end = self._ended if self._transport.blocking else asyncio.wrap_future(self._ended)
         if self._stop_asked:
             self._end("stopped")
         self.nodes: dict[str, Node] = {}
@@ -154,56 +196,56 @@ class Search:
         self._by_key: dict[str | None, Node] = {}
         self._claimed: defaultdict[str, set[int]] = defaultdict(set)
         self._action_counts: dict[str, int] = {}  # How many a node has, once the policy has run out.
-        self.tree.refresh()
-        self.start.refresh()
-        for node in self.tree.nodes():
+        await resolve(self.tree.refresh())
+        await resolve(self.start.refresh())
+        async for node in self.tree._nodes():
             parent, _, index = (node.key or "").partition("/")
             if parent == node.parent and index.isdecimal() and (parent == self.start.id or parent in self.nodes):
                 self._claimed[parent].add(int(index))
-                self._register(node)
+                await self._register(node)
 
     def _end(self, reason: str) -> None:
         with suppress(InvalidStateError):  # The first reason stands.
             self._ended.set_result(reason)
 
-    def _make(self, parent: Node, index: int) -> Node | None:
+    async def _action(self, parent: Node, index: int) -> ActionLike | None:
         if not self.is_open(parent):
             return None
-        self._require_budget()
+        await self._require_budget()
         try:
-            action = self._sample(parent, index)
+            action = await self._sample(parent, index)
         except ContextExceeded as error:
-            self._truncate(parent, error)
+            await self._truncate(parent, error)
             return None
         if action is None:
             self._limit_actions(parent, index)
-            return None
-        return self._expand(parent, action, f"{parent.id}/{index}")
+        return action
 
-    def _require_budget(self) -> None:
+    async def _require_budget(self) -> None:
         """Before the policy is asked, since its answer may cost money."""
         if reason := self.ended:
             raise _Stop(reason)
-        for name, limit in self.tree.refresh().budget.items():
+        for name, limit in (await resolve(self.tree.refresh())).budget.items():
             if name != "depth" and getattr(self.tree.spent, name) >= limit:
                 raise _Stop(name)
 
-    def _sample(self, parent: Node, index: int) -> ActionLike | None:
-        sample, ended = in_background(self._policy, parent, index), self._ended
-        either = list[Future[Any]]([sample, ended])
-        if not wait(either, _WARM_AFTER_SECONDS, FIRST_COMPLETED).done:
+    async def _sample(self, parent: Node, index: int) -> ActionLike | None:
+        sample, ended = self.jobs.spawn(self._policy, parent, index), self._awaited_end
+        if not await self.jobs.first_done(sample, ended, timeout=_WARM_AFTER_SECONDS):
             with self._warming(parent):
-                wait(either, return_when=FIRST_COMPLETED)
+                await self.jobs.first_done(sample, ended)
         if ended.done():
+            sample.cancel()
             raise _Stop(ended.result())
-        return sample.result()
+        action: ActionLike | None = sample.result()
+        return action
 
     @contextmanager
     def _warming(self, parent: Node) -> Iterator[None]:
         """Ask for a fork for this call of the policy. Nothing depends on the answer, which may be a refusal."""
         self._thinking.append(parent.id)
         try:
-            in_background(partial(parent.warm, up_to=self._thinking.count(parent.id)))
+            self.jobs.spawn(partial(parent.warm, up_to=self._thinking.count(parent.id)))
             yield
         finally:
             self._thinking.remove(parent.id)
@@ -212,47 +254,50 @@ class Search:
         with self._lock:
             self._action_counts[parent.id] = min(actions, self._action_counts.get(parent.id, actions))
 
-    def _truncate(self, node: Node, error: ContextExceeded) -> None:
+    async def _truncate(self, node: Node, error: ContextExceeded) -> None:
         self._limit_actions(node, 0)
         if node == self.start:  # There is no path to cut, and a model with more room may yet start here.
             self.jobs.faults.append(error)
             return
         self.nodes.get(node.id, node).terminal = node.terminal = "truncated"
-        node.update(terminal="truncated", metadata={"context_exceeded": True})
+        await resolve(node.update(terminal="truncated", metadata={"context_exceeded": True}))
 
-    def _expand(self, parent: Node, action: ActionLike, key: str) -> Node | None:
+    async def _expand(
+        self, parent: Node, action: ActionLike, key: str, metadata: Mapping[str, Any] | None
+    ) -> Node | None:
         try:
-            return parent.expand([as_action(action) | {"key": key}])[0]
+            body = as_action(action) | {"key": key}
+            if metadata and isinstance(own := body.get("metadata") or {}, Mapping):
+                body["metadata"] = {**own, **metadata}
+            return await self._send(parent, body)
         except (InvalidRequest, Forbidden) as error:  # One bad sample says nothing about the next.
             self.jobs.tolerate(error)
             raise
         except BudgetSpent as error:
-            self._require_budget()
+            await self._require_budget()
             if "nodes budget" not in error.message:  # This step wrote too much, or the project's quota is spent.
                 self.jobs.tolerate(error)
                 raise
             raise _Stop("nodes") from None  # The last of them are still being made.
         except NodeTerminal:  # It was truncated meanwhile.
-            parent.refresh()
+            await resolve(parent.refresh())
             return None
         except Conflict:  # A killed trainer's step may have finished since, with another sample.
-            if earlier := [child for child in parent.children() if child.key == key]:
+            if earlier := [child for child in await resolve(parent.children()) if child.key == key]:
                 return earlier[0]
             raise
 
-    def _score(self, node: Node) -> Node:
-        if node.estimate is None and node.state == "ready":
-            try:
-                record_score(node, self._scorer)
-            except FAULTS:
-                self._register(node.update(terminal="errored"))
-                raise
-            self._register(node)
-        elif node.id not in self.nodes:
-            self._register(node)
-        return node
+    async def _send(self, parent: Node, action: dict[str, Any]) -> Node:
+        if self._transport.blocking:
+            return parent.expand([action])[0]
+        # A cancelled task hangs up. That cancels a batch, whereas an expand that has a key would run on.
+        batch: Any = self.tree.batch([(parent, action)])
+        [child] = [result async for _, result in batch]
+        if not isinstance(child, Node):
+            raise child
+        return child
 
-    def _register(self, node: Node) -> None:
+    async def _register(self, node: Node) -> None:
         with self._lock:
             self.nodes[node.id] = self._by_key[node.key] = node
             if node.estimate is None:
@@ -262,20 +307,21 @@ class Search:
                 self.best = node
             if self.solved:
                 self._end("goal")
-            if self._on_node:
-                self._on_node(node)
+            told = self._on_node and self._on_node(node)
+        await resolve(told)
 
     def _too_deep(self, node: Node) -> bool:
         return node.depth >= self.tree.budget.get("depth", float("inf"))
 
 
-def record_score(node: Node, scorer: Scorer) -> Node:
-    score = as_score(scorer(node))
+@operation
+async def record_score(node: Node, scorer: Scorer) -> Node:
+    score = as_score(await resolve(scorer(node)))
     changes = given(reward=score.reward, estimate=score.estimate, terminal=ending_of(node, score))
     changes |= given(scores=dict(score.scores) or None, metadata=dict(score.metadata) or None)
     if node.terminal == "errored":  # An earlier try to score it failed.
         changes.setdefault("terminal", False)
-    return node.update(**changes)
+    return await resolve(node.update(**changes))
 
 
 def require_positive(**numbers: float) -> None:

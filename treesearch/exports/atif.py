@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
 from itertools import islice
 from typing import Any
 
+from treesearch.errors import InvalidRequest
 from treesearch.exports.json_lines import LazyList
 from treesearch.lineage.tree_reader import NodePath, ScoredNode, TreeCopy
 from treesearch.models.actions import KINDS
 from treesearch.models.conversations import Message, answers_to, arguments_of, delta_of, last_prompt, reply_of
 from treesearch.models.formatting import instruction, observation_text
+from treesearch.models.tokens import tokens_of
 
 Step = dict[str, Any]
 
@@ -50,11 +53,19 @@ def _numbered(steps: Iterator[Step], exported: set[str]) -> Iterator[Step]:
 def _steps(path: NodePath, opening: list[Message], answers: dict[str, list[Message]]) -> Iterator[Step]:
     for message in opening:
         yield _about(path[0]) | {"source": _SOURCES.get(str(message.get("role")), "user"), "message": _text(message)}
+    sequence: list[int] = []
     for node in islice(path, 1, None):
+        metrics: Step = {}
+        with suppress(InvalidRequest):  # Anyone may write metadata, so it may have any shape.
+            if tokens := tokens_of(node):
+                prompt, logprobs = tokens.prompt(sequence), tokens.logprobs or [None]
+                sequence = prompt + tokens.completion_ids
+                metrics = {"prompt_token_ids": prompt, "completion_token_ids": tokens.completion_ids}
+                metrics |= {} if None in logprobs else {"logprobs": logprobs}
         if node.action is None:
             yield _about(node) | {"source": "system", "message": "A sandbox was checkpointed."}
         else:
-            yield _agent_step(node, node.action, answers.get(node.id))
+            yield _agent_step(node, node.action, answers.get(node.id), metrics)
 
 
 def _as_sampled(path: NodePath) -> tuple[list[Message], dict[str, list[Message]]]:
@@ -76,11 +87,13 @@ def _about(node: ScoredNode) -> Step:
     return {"timestamp": datetime.fromtimestamp(node.created, UTC).isoformat(), "extra": extra}
 
 
-def _agent_step(node: ScoredNode, action: dict[str, Any], answers: list[Message] | None) -> Step:
+def _agent_step(node: ScoredNode, action: dict[str, Any], answers: list[Message] | None, tokens: Step) -> Step:
     step, reply = _about(node), reply_of(node) or {"content": ""}
     calls = _calls(node, action, reply)
     results = _results(node, action, answers, [call["tool_call_id"] for call in calls])
-    metrics = {
+    if tokens and isinstance(node.metadata.get("tokens"), dict):  # The metrics say it.
+        del step["extra"]["metadata"]["tokens"]
+    metrics = tokens | {
         name: step["extra"]["metadata"].pop(name)
         for name, types in _TOKEN_LISTS.items()
         if isinstance(values := node.metadata.get(name), list) and all(type(value) in types for value in values)

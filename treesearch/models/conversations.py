@@ -1,4 +1,4 @@
-"""What a model saw and said, as nodes keep it. `ChatPolicy` writes this, and the exports read it."""
+"""What a model saw and said, as nodes keep it. Policies write this, and the exports read it."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from treesearch.models.actions import Observation
 from treesearch.models.records import NodeRecord
+from treesearch.models.tokens import shared_length
 
 Message = dict[str, Any]
 
@@ -54,9 +55,7 @@ def last_prompt(path: Iterable[NodeRecord]) -> list[Message]:
 
 def delta_to(prompt: list[Message], path: Sequence[NodeRecord], tools: list[Message] | None) -> dict[str, Any]:
     """For a child of the path's last node."""
-    earlier = last_prompt(path)
-    kept = next((at for at, (old, new) in enumerate(zip(earlier, prompt, strict=False)) if old != new), None)
-    kept = min(len(earlier), len(prompt)) if kept is None else kept
+    kept = shared_length(last_prompt(path), prompt)
     return {"kept": kept, "messages": prompt[kept:]} | ({"tools": tools} if tools else {})
 
 

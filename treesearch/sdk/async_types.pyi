@@ -14,6 +14,7 @@ from treesearch.models.projects import KeyRecord, ProjectRecord
 from treesearch.models.records import CheckReport, Diff, Event, HostRecord, Pruned, TreeRecord
 from treesearch.models.templates import TemplateRecord
 from treesearch.models.usage import DiskUsage
+from treesearch.samples.advantages import Advantage
 from treesearch.sdk.client import Log, _Operations
 from treesearch.sdk.handle import ActionLike
 from treesearch.sdk.node import Node
@@ -45,6 +46,26 @@ class AsyncOperations(_Operations):
     async def sandbox(self, id: str) -> AsyncSandbox: ...
     async def sandboxes(self) -> list[AsyncSandbox]: ...
     async def load_tree(self, file: PathLike | IO[bytes], name: str | None = None) -> AsyncTree: ...
+    async def samples(
+        self,
+        trees: Tree | TreeRecord | str | Iterable[Tree | TreeRecord | str],
+        *,
+        advantage: str | Advantage = "grpo",
+        shared_prefix: Literal["once", "each"] = "once",
+        gamma: float = 1,
+        score: str | None = None,
+    ) -> list[dict[str, Any]]: ...
+    async def export_samples(
+        self,
+        trees: Tree | TreeRecord | str | Iterable[Tree | TreeRecord | str],
+        to: Destination,
+        *,
+        format: Literal["jsonl", "parquet"] | None = None,
+        advantage: str | Advantage = "grpo",
+        shared_prefix: Literal["once", "each"] = "once",
+        gamma: float = 1,
+        score: str | None = None,
+    ) -> int: ...
     async def templates(self) -> list[TemplateRecord]: ...
     async def pull(
         self, /, image: PathLike, name: str, *, tag: str | None = None, on_log: Log | None = None, **options: Any

@@ -1,25 +1,30 @@
 """The two clients."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from http import HTTPStatus
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self
+from typing import IO, TYPE_CHECKING, Any, Literal, Self
 
 from treesearch.errors import Conflict, Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
-from treesearch.local_files import DockerIgnore, PathLike, open_file, read_chunks, read_text, tar_chunks
+from treesearch.local_files import Destination, DockerIgnore, PathLike, open_file, read_chunks, read_text, tar_chunks
 from treesearch.models.lifetime import Snapshot
 from treesearch.models.projects import KeyRecord, ProjectRecord
-from treesearch.models.records import CheckReport, HostRecord, Pruned, TreeRecord
+from treesearch.models.records import CheckReport, HostRecord, NodeRecord, Pruned, TreeRecord
 from treesearch.models.templates import TemplateRecord
 from treesearch.models.usage import DiskUsage
+from treesearch.samples.advantages import Advantage
+from treesearch.samples.files import sample_writer
+from treesearch.samples.groups import samples_by_group
+from treesearch.samples.rows import SampleOptions
 from treesearch.sdk import logins
 from treesearch.sdk.connections import PooledAsyncClient, PooledClient
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
+from treesearch.sdk.operations import operation, resolve
 from treesearch.sdk.sandbox import Sandbox
-from treesearch.sdk.transport import Transport, as_json, operation, segment
+from treesearch.sdk.transport import Transport, as_json, segment
 from treesearch.sdk.tree import Tree
 
 Log = Callable[[str], object]
@@ -137,6 +142,44 @@ class _Operations:
         upload = await self._upload(file)
         record = await self._transport.call("POST", "/v1/trees/load", given(upload=upload, name=name))
         return Tree._bind(self._transport, record)
+
+    @operation
+    async def samples(
+        self,
+        trees: Tree | TreeRecord | str | Iterable[Tree | TreeRecord | str],
+        *,
+        advantage: str | Advantage = "grpo",
+        shared_prefix: Literal["once", "each"] = "once",
+        gamma: float = 1,
+        score: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """A row to train on for each trajectory of the trees: its tokens, mask, log-probabilities and advantages.
+
+        `advantage` is `grpo`, `tree_grpo`, `treerl`, `bpo`, `gigpo` or a function. A step that trajectories share is
+        unmasked in one of them, or in `each`. `gamma` is GiGPO's discount, and `score` stands in for the reward.
+        """
+        options = SampleOptions(advantage, shared_prefix, gamma, score)
+        return [row async for rows in self._samples(trees, options) for row in rows]
+
+    @operation
+    async def export_samples(
+        self,
+        trees: Tree | TreeRecord | str | Iterable[Tree | TreeRecord | str],
+        to: Destination,
+        *,
+        format: Literal["jsonl", "parquet"] | None = None,
+        advantage: str | Advantage = "grpo",
+        shared_prefix: Literal["once", "each"] = "once",
+        gamma: float = 1,
+        score: str | None = None,
+    ) -> int:
+        """Write what `samples` gives, and return the number of rows. Without `format`, the file's ending decides."""
+        options, written = SampleOptions(advantage, shared_prefix, gamma, score), 0
+        with sample_writer(to, format) as write:
+            async for rows in self._samples(trees, options):
+                write(rows)
+                written += len(rows)
+        return written
 
     @operation
     async def templates(self) -> list[TemplateRecord]:
@@ -285,6 +328,16 @@ class _Operations:
 
     async def _list(self, kind: str, **query: Any) -> Any:
         return (await self._transport.call("GET", f"/v1/{kind}", **query))[kind]
+
+    async def _samples(self, trees: Any, options: SampleOptions) -> AsyncGenerator[list[dict[str, Any]]]:
+        given_trees = [trees] if isinstance(trees, TreeRecord | str) else trees
+        records = [await resolve(self.get_tree(each)) if isinstance(each, str) else each for each in given_trees]
+        async for rows in samples_by_group(records, self._all_nodes, options):
+            yield rows
+
+    async def _all_nodes(self, tree: str) -> list[NodeRecord]:
+        """At one moment, unlike the pages of `Tree.nodes`."""
+        return [NodeRecord(**row) async for row in self._transport.lines("GET", f"/v1/trees/{tree}/export")]
 
     async def _upload(self, file: PathLike | IO[bytes]) -> str:
         if not isinstance(file, str | os.PathLike):

@@ -11,7 +11,8 @@ from treesearch.models.grading import Grade
 from treesearch.models.records import Diff, NodeRecord, Pruned
 from treesearch.models.templates import TemplateRecord
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
-from treesearch.sdk.transport import Transport, fitting, operation, segment
+from treesearch.sdk.operations import operation
+from treesearch.sdk.transport import Transport, fitting, segment
 
 if TYPE_CHECKING:
     from treesearch.sdk.sandbox import Sandbox

@@ -1,7 +1,6 @@
 """Scoring a tree's nodes anew. The scorer runs here, and the server swaps all the results in at once."""
 
 import asyncio
-import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,8 +11,8 @@ from treesearch.models.grading import NoReward
 from treesearch.models.records import Ending
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
+from treesearch.sdk.operations import resolve, run_blocking
 from treesearch.sdk.scores import Score, Scorer, as_score, ending_of
-from treesearch.sdk.transport import run_blocking
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,7 @@ async def regrade(
         try:
             if node.state != "ready":
                 return NodePruned()
-            result = scorer(node)
-            result = await result if inspect.isawaitable(result) else result
+            result = await resolve(scorer(node))
             score = as_score(result)
             node.terminal = _ending(node, score, has_opinion=isinstance(result, Score))
             return score

@@ -9,7 +9,7 @@ from treesearch.models.lifetime import Snapshot
 from treesearch.models.records import SandboxRecord
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.node import Node
-from treesearch.sdk.transport import operation
+from treesearch.sdk.operations import operation
 
 
 class Sandbox(Handle, SandboxRecord):

@@ -1,17 +1,12 @@
-"""HTTP for both clients.
-
-Operations are coroutines. Under `AsyncClient` the caller awaits them. Under `Client` nothing in them ever suspends,
-so `operation` and `streaming` run them to their end on the spot, with no event loop and no thread.
-The decorators give the types of `Client`. `make surface` writes those of `AsyncClient` into async_types.pyi.
-"""
+"""HTTP for both clients. Under `Client`, its coroutines never suspend: see operations.py."""
 
 import functools
 import json
 import os
 import socket
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, nullcontext, suppress
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 from urllib.parse import quote, urlsplit
 from weakref import ref
 
@@ -23,11 +18,7 @@ from treesearch.errors import InvalidRequest, TreesearchError, Unreachable
 from treesearch.local_files import Destination, atomic_write
 from treesearch.locations import DEFAULT_PORT, default_data_dir, saved_login
 from treesearch.models.sizes import MAX_BODY, has_more_values, has_too_many_actions, most_values
-from treesearch.sdk.connections import KEEP_SECONDS
-
-P = ParamSpec("P")
-T = TypeVar("T")
-Owner = TypeVar("Owner")
+from treesearch.sdk.connections import KEEP_SECONDS, PooledAsyncClient, PooledClient
 
 _ENVELOPE = 4096
 """Room for what a body holds around its list of items."""
@@ -55,6 +46,10 @@ class Transport:
             verify=httpx.create_ssl_context(trust_env=trust_env),  # Once, and not for each connection.
             trust_env=trust_env,
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So a node can be sent to another process, with the address and the key. Connections stay behind."""
+        return _reopen, (self.url, self.api_key, self.blocking)
 
     @property
     def blocking(self) -> bool:
@@ -158,6 +153,16 @@ class Transport:
             raise Unreachable(f"no answer from a server at {self.url} ({error!r}); {advice}") from error
 
 
+def _reopen(url: str, api_key: str, blocking: bool) -> Transport:
+    """A process shares one among all the nodes that it is sent. An async one cannot outlive its event loop."""
+    return _shared(url, api_key, os.getpid()) if blocking else Transport(url, api_key, PooledAsyncClient)
+
+
+@functools.lru_cache(16)
+def _shared(url: str, api_key: str, process: int) -> Transport:
+    return Transport(url, api_key, PooledClient)
+
+
 async def _read_in_threads(chunks: Iterator[bytes]) -> AsyncGenerator[bytes]:
     while (chunk := await to_thread.run_sync(next, chunks, None)) is not None:
         yield chunk
@@ -211,45 +216,3 @@ def _saved_key() -> str:
         return decode((default_data_dir() / "api-key").read_bytes())
     except OSError:
         return ""
-
-
-def operation(method: Callable[Concatenate[Owner, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Owner, P], T]:
-    """Gives its result under `Client`, and a coroutine under `AsyncClient`."""
-    return _for_both_clients(method, run_blocking)
-
-
-def streaming(
-    method: Callable[Concatenate[Owner, P], AsyncGenerator[T]],
-) -> Callable[Concatenate[Owner, P], Generator[T, None, None]]:
-    """Read with `for` under `Client`, and with `async for` under `AsyncClient`."""
-    return _for_both_clients(method, iterate_blocking)
-
-
-def _for_both_clients(method: Callable[..., T], if_blocking: Callable[[T], object]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def wrapper(self: Any, /, *arguments: Any, **options: Any) -> Any:
-        work = method(self, *arguments, **options)
-        return if_blocking(work) if self._transport.blocking else work
-
-    return wrapper
-
-
-def run_blocking(work: Awaitable[T]) -> T:
-    """Run a coroutine that never suspends."""
-    try:
-        work.__await__().send(None)
-    except StopIteration as finished:
-        result: T = finished.value
-        return result
-    raise RuntimeError("a blocking operation tried to suspend")
-
-
-def iterate_blocking(items: AsyncGenerator[T]) -> Generator[T, None, None]:
-    try:
-        while True:
-            try:
-                yield run_blocking(anext(items))
-            except StopAsyncIteration:
-                return
-    finally:
-        run_blocking(items.aclose())

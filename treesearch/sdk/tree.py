@@ -13,9 +13,10 @@ from treesearch.models.records import Event, Pruned, TreeRecord
 from treesearch.models.requests import MAX_BATCH
 from treesearch.sdk.handle import ActionLike, Handle, as_action, given, id_of
 from treesearch.sdk.node import Node, result_of
+from treesearch.sdk.operations import operation, streaming
 from treesearch.sdk.regrade import Regraded, regrade
 from treesearch.sdk.scores import Scorer
-from treesearch.sdk.transport import Transport, fitting, operation, segment, streaming
+from treesearch.sdk.transport import Transport, fitting, segment
 
 
 class Tree(Handle, TreeRecord):

@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from tenacity import retry, retry_if_exception_type, stop_after_attempt
-
 from treesearch.errors import BudgetSpent, BuildFailed, Conflict, InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.local_files import PathLike, read_text
 from treesearch.models.actions import Observation
@@ -17,6 +15,7 @@ from treesearch.models.fields import Record, RuntimeName
 from treesearch.models.grading import Grade, NoReward
 from treesearch.sdk.client import Client, Log
 from treesearch.sdk.node import Node
+from treesearch.sdk.operations import is_blocking, operation, resolve, run_blocking
 from treesearch.sdk.scores import Score
 from treesearch.sdk.tree import Tree
 from treesearch.tasks.config import NetworkSetting, TaskConfig, host_variable_problems
@@ -48,6 +47,8 @@ class Task:
     `network` lets it have the network that it asks for. `template` stands in for its environment. With `clean` or
     `ports`, its tests run in a fresh machine that gets only those paths of a node, and reaches only those ports.
     `runtime` is that of its trees, and the server's default unless given.
+
+    Given an `AsyncClient`, or one of its trees or nodes, every method but `check` is awaited.
     """
 
     name: str
@@ -117,16 +118,19 @@ class Task:
         everything = self.instruction, environment, self._config.networks, verifier.files, verifier.options
         return hashlib.sha256(repr(everything).encode()).hexdigest()
 
-    def template(self, client: Client, on_log: Log | None = None) -> str:
+    @operation
+    async def template(self, client: Client, on_log: Log | None = None) -> str:
         """The name of its template, which is made on first use. Tasks with the same environment share it."""
         if self._missing_files:
             raise InvalidRequest(f"{self.name} cannot be run: {'; '.join(self.unsupported)}")
         if self._template:
             return self._template
-        with self._noting_offline(), self._environment.build_arguments(client.templates()) as arguments:
-            return client.build(**arguments, on_log=on_log).name
+        templates = await resolve(client.templates())
+        with self._noting_offline(), self._environment.build_arguments(templates) as arguments:
+            return (await resolve(client.build(**arguments, on_log=on_log))).name
 
-    def tree(
+    @operation
+    async def tree(
         self,
         client: Client,
         name: str | None = None,
@@ -138,41 +142,46 @@ class Task:
         """Open the tree of that name, or make it from the task's template."""
         ours = {"instruction": self.instruction, "task": self.name, "task_digest": self.digest()}
         with suppress(NotFound):
-            if name and (tree := client.get_tree(name)):
+            if name and (tree := await resolve(client.get_tree(name))):
                 if tree.metadata.get("task_digest", ours["task_digest"]) != ours["task_digest"]:
                     raise Conflict(f"the tree {name!r} is of another task, or of this one before a change; rename it")
                 if self._runtime not in (None, tree.runtime):
                     raise Conflict(f"the tree {name!r} is on runtime {tree.runtime!r}; choose another name")
-                return tree.update(budget=budget, network=self.network, metadata=metadata)
+                return await resolve(tree.update(budget=budget, network=self.network, metadata=metadata))
 
-        # Other tasks may push the new template out of the cache before the tree is made.
-        @retry(retry=retry_if_exception_type(NotFound), stop=stop_after_attempt(2), reraise=True)
-        def make() -> Tree:
-            template = self.template(client, on_log)
+        async def make() -> Tree:
+            template = await resolve(self.template(client, on_log))
             settings: dict[str, Any] = {"budget": budget, "network": self.network, "metadata": ours | (metadata or {})}
-            return client.tree(name, template, runtime=self._runtime, on_log=on_log, **settings)
+            return await resolve(client.tree(name, template, runtime=self._runtime, on_log=on_log, **settings))
 
-        return make()
+        with suppress(NotFound):  # Other tasks may push the new template out of the cache before the tree is made.
+            return await make()
+        return await make()
 
-    def baseline(self, tree: Tree) -> Grade:
+    @operation
+    async def baseline(self, tree: Tree) -> Grade:
         """Grade the untouched task. Raises `NoReward` if its tests cannot run, even though they write a 0."""
         with self._noting_offline():
-            return self._verifier.baseline(tree.node(tree.origin))
+            return await self._verifier.baseline(await resolve(tree.node(tree.origin)))
 
-    def grade(self, node: Node, clean: Sequence[str] = ()) -> Grade:
+    @operation
+    async def grade(self, node: Node, clean: Sequence[str] = ()) -> Grade:
         """Run its tests on a node, and record nothing. `clean` takes the place of the task's own."""
         with self._noting_offline():
-            return self._verifier.grade(node, clean)
+            return await self._verifier.grade(node, clean)
 
-    def scorer(self, node: Node, goal: float = 1) -> Score:
+    @operation
+    async def scorer(self, node: Node, goal: float = 1) -> Score:
         """For a `Search`. A path ends at the goal, or where the policy has finished."""
-        grade = self.grade(node)
+        grade = await resolve(self.grade(node))
         ended = grade.reward >= goal or bool(node.metadata.get("finished"))
         output = (grade.observation.stdout + grade.observation.stderr)[-_MAX_KEPT_OUTPUT:].replace("\0", "")
         return Score(grade.reward, ended, scores=grade.scores, metadata={"tests": output} if output else {})
 
     def check(self, client: Client, on_log: Log | None = None) -> TaskCheck:
         """Whether its tests fail on the untouched task and pass after solution/solve.sh. It leaves no tree."""
+        if not is_blocking(client):
+            raise InvalidRequest("a task is checked with `Client`; from async code, do that in a thread")
         problems = self.unsupported + host_variable_problems("solution.env", self._config.solution.env)
         if not (problems or (self.folder / "solution" / "solve.sh").is_file()):
             problems.append("it has no solution/solve.sh, so nothing shows that its tests can pass")
@@ -193,7 +202,7 @@ class Task:
         files, tree = guest_files(self.folder, "solution"), self.tree(client, on_log=log)
         try:
             log("Grading it untouched")
-            if (before := self._verifier.run(tree.root, RUN_AND_REPORT_MISSING)).reward >= 1:
+            if (before := run_blocking(self._verifier.run(tree.root, RUN_AND_REPORT_MISSING))).reward >= 1:
                 return "passes_unsolved", f"the untouched task has reward {before.reward:g}"
             log("Running its solution")
             env, seconds = solution_settings(self._config)
@@ -205,7 +214,7 @@ class Task:
             summary = f"solve.sh {ending}{_output_tail(seen.stdout)}"
             log("Grading it solved")
             try:
-                after = self._verifier.run(solved, RUN_AND_REPORT_MISSING)
+                after = run_blocking(self._verifier.run(solved, RUN_AND_REPORT_MISSING))
             except NoReward as error:
                 return "fails_solved", f"{summary}. Then {error}"
             if after.reward >= 1:

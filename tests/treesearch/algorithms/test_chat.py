@@ -1,5 +1,7 @@
 """`ChatPolicy` in real guests, with a scripted endpoint."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,6 @@ from tests.scripted import block, call, completion, scripted_model
 from treesearch import InvalidRequest, Unreachable
 from treesearch.algorithms import ContextExceeded, Score, Search, beam, best_first, mcts, rollouts
 from treesearch.algorithms.chat import ChatPolicy
-from treesearch.algorithms.endpoint import Endpoint
 
 TOO_LONG = 400, {"error": {"message": "request (831 tokens) exceeds the available context size (512 tokens)"}}
 
@@ -162,7 +163,8 @@ def test_an_endpoint_that_is_busy_is_asked_again_and_other_faults_are_told(tree,
 
 
 def test_an_endpoint_that_stays_busy_is_given_up(tree, model, monkeypatch):
-    monkeypatch.setattr(Endpoint.complete.retry, "sleep", (pauses := []).append)
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(0, seconds and pauses.append(seconds)))
     model.answer = lambda body: (503, {"error": "overloaded"})
     with pytest.raises(Unreachable, match=r"after 5 tries.*503.*overloaded"):
         ChatPolicy(model.url, "m", "Do it.")(tree.root, 0)

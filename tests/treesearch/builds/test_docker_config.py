@@ -10,7 +10,8 @@ from storage.oci.references import Reference, registry_name
 from tests.treesearch.builds.registries import packed
 from treesearch import docker_config
 from treesearch.sdk import logins
-from treesearch.sdk.transport import Transport, run_blocking
+from treesearch.sdk.operations import run_blocking
+from treesearch.sdk.transport import Transport
 
 ENTRY = {"auth": packed("ada", "pass:wörd")}
 

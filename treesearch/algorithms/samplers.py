@@ -1,0 +1,116 @@
+"""Models that take and give token ids: what a sampler does, and the servers of llama.cpp and vLLM as samplers."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any, Protocol
+
+from treesearch.algorithms.endpoint import Endpoint
+from treesearch.errors import InvalidRequest
+
+_FIXED = "prompt", "stream", "n", "n_cmpl", "echo"
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What a model sampled. The token that ended it is among its `ids`, and a stop string is in its `text`."""
+
+    ids: list[int]
+    logprobs: list[float | None]
+    """One for each id. None if the server gave none, and that token is then masked."""
+    text: str
+    finish_reason: str
+    """`stop`, or `length` if it was cut off."""
+    version: int | str | None = None
+    """Of the weights that sampled it."""
+
+
+class Sampler(Protocol):
+    """A model behind `TokenPolicy`. Calls come from any thread and any event loop."""
+
+    async def tokenize(self, messages: list[dict[str, Any]]) -> list[int]:
+        """The conversation in the model's chat template, up to where the model's reply begins."""
+
+    async def generate(self, prompt_ids: list[int]) -> Generation:
+        """One reply. Raises `ContextExceeded` if the prompt leaves no room for one."""
+
+
+def sampling_options(temperature: float, max_tokens: int, stop: str | Sequence[str]) -> dict[str, Any]:
+    if not (temperature >= 0 and max_tokens > 0):
+        raise InvalidRequest(f"temperature must be 0 or more and max_tokens above 0, not {temperature}, {max_tokens}")
+    stops = [stop] if isinstance(stop, str) else stop
+    return {"temperature": temperature, "max_tokens": max_tokens, "stop": [*filter(None, stops)]}
+
+
+class _ServerSampler:
+    def __init__(
+        self,
+        base_url: str,
+        model: str | None = None,
+        *,
+        api_key: str | None = None,
+        temperature: float = 1,
+        max_tokens: int = 512,
+        stop: str | Sequence[str] = (),
+        extra_body: Mapping[str, Any] | None = None,
+        version: int | str | None = None,
+    ) -> None:
+        extra = dict(extra_body or {})
+        if fixed := [name for name in _FIXED if name in extra]:
+            raise InvalidRequest(f"extra_body cannot set {fixed[0]}, since each step is one whole reply")
+        self.version, self._endpoint = version, Endpoint(base_url.rstrip("/").removesuffix("/v1"), api_key)
+        self._model = {"model": model} if model else {}
+        self._template = self._model | {"chat_template_kwargs": extra.pop("chat_template_kwargs", {})}
+        # Servers cut the distribution's tail by default, and a trainer takes the samples to be from all of it.
+        whole = {"top_k": 0, "top_p": 1, "min_p": 0}
+        self._options = self._model | whole | sampling_options(temperature, max_tokens, stop) | extra
+
+    async def _generate(self, path: str, body: dict[str, Any], read: Callable[[Any], Generation]) -> Generation:
+        version = self.version  # It may be set again before the reply comes.
+        return replace(await self._endpoint.post(path, body, read, "tokens and log-probabilities"), version=version)
+
+
+class LlamaCppSampler(_ServerSampler):
+    """llama.cpp's server. `extra_body` is added to each request to `/completion`."""
+
+    async def tokenize(self, messages: list[dict[str, Any]]) -> list[int]:
+        body = self._template | {"messages": messages}
+        text = await self._endpoint.post("/apply-template", body, itemgetter("prompt"), "a prompt")
+        body = self._model | {"content": text, "add_special": True, "parse_special": True}
+        return await self._endpoint.post("/tokenize", body, _token_list, "tokens")
+
+    async def generate(self, prompt_ids: list[int]) -> Generation:
+        body = self._options | {"prompt": prompt_ids, "return_tokens": True, "n_probs": 1, "post_sampling_probs": True}
+        return await self._generate("/completion", body, self._read)
+
+    @staticmethod
+    def _read(reply: Any) -> Generation:
+        ids, reported, logprobs = _token_list(reply), list(reply["completion_probabilities"]), list[float | None]()
+        for token in ids:  # It reports none for a token that ends inside a character, or for a stop string's.
+            probability = reported.pop(0)["prob"] if reported and reported[0]["id"] == token else None
+            logprobs.append(math.log(probability) if probability else None)
+        text = reply["content"] + reply.get("stopping_word", "")
+        return Generation(ids, logprobs, text, "length" if reply["stop_type"] == "limit" else "stop")
+
+
+class VllmSampler(_ServerSampler):
+    """vLLM's server. `extra_body` is added to each request to `/v1/completions`."""
+
+    async def tokenize(self, messages: list[dict[str, Any]]) -> list[int]:
+        return await self._endpoint.post("/tokenize", self._template | {"messages": messages}, _token_list, "tokens")
+
+    async def generate(self, prompt_ids: list[int]) -> Generation:
+        body = {"repetition_penalty": 1} | self._options | {"prompt": prompt_ids}
+        body |= {"return_token_ids": True, "logprobs": 0, "include_stop_str_in_output": True}
+        return await self._generate("/v1/completions", body, self._read)
+
+    @staticmethod
+    def _read(reply: Any) -> Generation:
+        choice = reply["choices"][0]
+        ids, logprobs = list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"])
+        return Generation(ids, logprobs, choice["text"], choice["finish_reason"])
+
+
+def _token_list(reply: Any) -> list[int]:
+    return [*map(int, reply["tokens"])]

@@ -2,7 +2,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations 10
 AT_ONCE := --jobs --no-print-directory
 
-.PHONY: setup test-setup packages bytecode guest test-packages demo test test-slow soak lint surface bench
+.PHONY: setup test-setup packages bytecode guest test-packages demo test test-slow test-trainers train soak lint surface bench
 
 setup: packages
 	@$(MAKE) $(AT_ONCE) bytecode guest
@@ -32,6 +32,18 @@ test: test-setup
 
 test-slow: test-setup
 	$(PYTEST) --numprocesses 3 -m slow
+	@scripts/trainer-packages trl
+	.venv-trl/bin/pytest tests/trainers/test_trl.py -k test_a_step
+
+test-trainers: test-setup
+	@scripts/trainer-packages trl
+	.venv-trl/bin/pytest tests/trainers/test_sampler.py tests/trainers/test_trl.py
+	@scripts/trainer-packages verl
+	.venv-verl/bin/pytest tests/trainers/test_verl.py
+
+train: setup
+	@scripts/trainer-packages trl
+	.venv-trl/bin/python -u examples/train/train.py $(OPTIONS)
 
 soak: setup
 	SOAK_KILLS=$${SOAK_KILLS:-200} $(BIN)/pytest -s tests/reliability/test_kills.py

@@ -20,7 +20,11 @@ _ADAPTER_CLASSES = {
     "gymnasium": ["TreesearchEnv"],
     "harbor": ["TreesearchEnvironment"],
     "minisweagent": ["TreesearchEnvironment", "Config"],
+    "task_rollouts": [],
+    "transformers": ["TransformersSampler"],
     "treequest": ["Generator"],
+    "trl": ["TreeGRPOTrainer"],
+    "verl": ["TreeAgentLoop"],
 }
 
 

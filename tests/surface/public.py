@@ -34,11 +34,11 @@ EXPORTS = {
     **{f"treesearch.algorithms.{name}": getattr(algorithms, name) for name in algorithms.__all__},
     "treesearch.algorithms.chat.ChatPolicy": ChatPolicy,
 }
-ASYNC_ALIASES = "AsyncNode", "AsyncSandbox", "AsyncTree"
-"""At run time, these are `Node`, `Sandbox` and `Tree`."""
+ASYNC_ALIASES = "AsyncNode", "AsyncSandbox", "AsyncTree", "algorithms.AsyncSearch"
+"""At run time, these are `Node`, `Sandbox`, `Tree` and `Search`."""
 INTERNAL = {
     "Observation": {"clipped", "of"},
-    "Search": {"claim", "ended", "is_open", "recover", "solved"},
+    "Search": {"child", "claim", "ended", "is_open", "recover", "score", "solved"},
     "TreesearchError": {"from_json", "to_json"},
 }
 """Members that other modules of ours use, and so have no underscore."""
@@ -70,7 +70,8 @@ def fields(kind):
 
 def constructor(kind):
     """None for what callers are given and never make."""
-    return None if issubclass(kind, Exception | BaseModel | algorithms.Outcome | treesearch.Regraded) else kind.__init__
+    given = issubclass(kind, Exception | BaseModel | algorithms.Outcome | treesearch.Regraded)
+    return None if given or kind is algorithms.Sampler else kind.__init__
 
 
 def signature(function):

@@ -66,6 +66,7 @@ def _sdk():
     yield "## Algorithms"
     yield "In `treesearch.algorithms`, but for `ChatPolicy`, which is in `treesearch.algorithms.chat`."
     algorithms = {name.rpartition(".")[2]: each for name, each in public.EXPORTS.items() if ".algorithms." in name}
+    del algorithms["AsyncSearch"]
     yield _calls({name: each for name, each in algorithms.items() if inspect.isfunction(each)})
     aliases = {name: each for name, each in algorithms.items() if hasattr(each, "__origin__")}
     yield _table(["Type", "Is"], [(f"`{name}`", f"`{spelled(each)}`") for name, each in aliases.items()])

@@ -16,6 +16,7 @@ from treesearch import (
     Tree,
     TreesearchError,
 )
+from treesearch.algorithms import AsyncSearch, Outcome, Search, TreeOutcome, mcts, tree_rollouts
 
 
 class Readable(Protocol):
@@ -42,6 +43,8 @@ async def blocking() -> Readable:
         assert_type(tree.nodes(), Generator[Node, None, None])
         with node.branch()[0] as sandbox:
             assert_type(sandbox.rollback(node), Sandbox)
+        assert_type(mcts(Search(tree, lambda node, index: "true", lambda node: 0), 5), Outcome)
+        Search(tree, lambda node, index: "true", scorer)  # type: ignore[arg-type]
         node.read(1)  # type: ignore[arg-type]
         tree.regrade(scorer)  # type: ignore[arg-type]
         await node.refresh()  # type: ignore[misc]
@@ -64,6 +67,9 @@ async def awaited() -> None:
             assert_type(await sandbox.checkpoint(), AsyncNode)
         assert_type(await tree.regrade(scorer, on_node=lambda each: assert_type(each, AsyncNode)), Regraded)
         describe(tree, node, sandbox)
+        search = AsyncSearch(tree, lambda node, index: "true", scorer)
+        assert_type(await tree_rollouts(search, forks=2), TreeOutcome)
+        await mcts(search, rule="ucb")  # type: ignore[call-overload]
 
         await node.read(1)  # type: ignore[arg-type]
         await client.tree(nmae="name")  # type: ignore[call-arg]

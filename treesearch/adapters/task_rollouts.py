@@ -17,6 +17,11 @@ from treesearch.tasks import Task
 log = logging.getLogger("treesearch")
 
 
+def require_supported(task: Task) -> None:
+    if task.unsupported:
+        raise InvalidRequest(f"{task.name} cannot be run: {'; '.join(task.unsupported)}")
+
+
 @dataclass(frozen=True)
 class TaskRollouts:
     run: str
@@ -30,8 +35,7 @@ class TaskRollouts:
         self, client: AsyncClient, task: Task, policy: Policy, chains: int, forks: int, metadata: dict[str, Any]
     ) -> tuple[TreeOutcome, list[Sample | None]]:
         """None stands for an episode that a fault ended. A tree is never reopened, since other weights made it."""
-        if task.unsupported:
-            raise InvalidRequest(f"{task.name} cannot be run: {'; '.join(task.unsupported)}")
+        require_supported(task)
         name = f"{self.run}/{task.name[:100]}/{secrets.token_hex(4)}"
         metadata = metadata | {"run": self.run, "group": name, "task_path": str(task.folder)}
         tree: AsyncTree = await resolve(task.tree(client, name, metadata=metadata, on_log=log.info))  # type: ignore[arg-type]

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+from anyio.from_thread import start_blocking_portal
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from treesearch.adapters.task_rollouts import TaskRollouts
+from treesearch.adapters.task_rollouts import TaskRollouts, require_supported
 from treesearch.adapters.transformers import TransformersSampler
 from treesearch.algorithms.groups import ForkPoint, require_rollout_options
-from treesearch.algorithms.jobs import in_background
 from treesearch.algorithms.samplers import Sampler
 from treesearch.algorithms.search import Policy
 from treesearch.algorithms.token_policy import TokenPolicy
@@ -60,13 +60,15 @@ class TreeGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         self._client, self._tasks, self._stop = client, [*training, *held_out], stop
         if not training or not all(isinstance(task, Task) for task in self._tasks):
             raise InvalidRequest("the trainer needs one `Task` or more, such as `map(Task, Task.find(FOLDER))`")
+        for task in self._tasks:
+            require_supported(task)
         self._policy = policy or (lambda sampler, task: TokenPolicy(sampler, task.instruction))
         self.run = run or f"trl-{secrets.token_hex(4)}"
         sample_options = SampleOptions(advantage, shared_prefix, gamma)
         self._rollouts = TaskRollouts(self.run, length, at, score_steps, prune, asdict(sample_options))
         self._samples: list[Sample] = []
         if args:
-            _require_supported(args)
+            _require_whole_model(args)
         # A prompt only names its task. What the model is sent is up to the policy.
         rows = [{"prompt": task.instruction, "task": number} for number, task in enumerate(self._tasks)]
         datasets = {"train_dataset": Dataset.from_list(rows[: len(training)])}
@@ -78,9 +80,8 @@ class TreeGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         require_rollout_options(self.num_generations - self._forks, self._forks, length, at)
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
-        # In a thread of its own, since this one may run an event loop already, as a notebook's does.
-        sampling = self._sample([self._tasks[row["task"]] for row in inputs])
-        self._samples = in_background(asyncio.run, sampling).result()
+        with start_blocking_portal() as portal:  # This thread may run an event loop already, as a notebook's does.
+            self._samples = portal.call(self._sample, [self._tasks[row["task"]] for row in inputs])
         batch: dict[str, Any] = super()._generate_and_score_completions(inputs)
         advantages = torch.zeros(batch["completion_ids"].shape, device=batch["completion_ids"].device)
         for row, sample in zip(advantages, self._samples, strict=True):
@@ -134,7 +135,7 @@ class TreeGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         return {theirs: [sample[ours] for sample in self._samples] for theirs, ours in names.items()}
 
 
-def _require_supported(args: GRPOConfig) -> None:
+def _require_whole_model(args: GRPOConfig) -> None:
     for name, value in _UNSUPPORTED.items():
         if getattr(args, name) not in (value, None):
             raise InvalidRequest(f"leave {name} at {value}: this trainer samples its own model's whole distribution")

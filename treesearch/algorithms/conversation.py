@@ -1,6 +1,5 @@
 """What the policies that ask a model share: the conversation on the way to a node, and what becomes of a reply."""
 
-import asyncio
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from treesearch.algorithms.jobs import in_background
+from anyio.from_thread import start_blocking_portal
+
 from treesearch.algorithms.replies import command_in, command_of, require_finish
 from treesearch.errors import InvalidRequest
 from treesearch.models import conversations
@@ -75,9 +75,11 @@ When the task is solved, reply {finish}."""
     async def __call__(self, node: Node, index: int) -> dict[str, Any]:
         path = await resolve(node.path())
         prompt = self._prompt(path)
-        asking = self._complete(prompt, path)
-        # In a thread of its own, since the caller's may run an event loop already, as a notebook's does.
-        completion = in_background(asyncio.run, asking).result() if is_blocking(node) else await asking
+        if is_blocking(node):
+            with start_blocking_portal() as portal:  # This thread may run an event loop already, as a notebook's does.
+                completion = portal.call(self._complete, prompt, path)
+        else:
+            completion = await self._complete(prompt, path)
         calls = [it | {"id": it["id"] or f"call_{node.depth}_{at}"} for at, it in enumerate(completion.tool_calls)]
         reply = given(role="assistant", content=completion.text, tool_calls=calls or None)
         action, verdict = self._action_of(reply, completion)

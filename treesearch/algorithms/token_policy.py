@@ -14,7 +14,8 @@ from treesearch.sdk.node import Node
 
 # The ways in which chat templates spell the start and the end of a turn. U+FF5C is a wide vertical bar.
 _CONTROL_TOKEN = re.compile(
-    r"<(?=[|\uff5c]|/?s>|[be]os>|(start|end)_of_\w+>|\w+\|>)|\[(?=/?(INST|SYSTEM_PROMPT|TOOL_\w+|AVAILABLE_TOOLS)])"
+    r"<(?=([|\uff5c][^\s<>]{1,64}|\w{1,64}\||/?s|[be]os|(start|end)_of_\w{1,64})>)"
+    r"|\[(?=/?(INST|SYSTEM_PROMPT|TOOL_\w{1,64}|AVAILABLE_TOOLS)])"
 )
 
 
@@ -51,12 +52,12 @@ class TokenPolicy(ConversationPolicy):
         return Completion(storable(sampled.text), sampled.finish_reason, cost, metadata=metadata)
 
     async def _prompt_ids(self, prompt: list[Message], path: list[Node], earlier: list[int]) -> list[int]:
-        opening = self._opening = self._opening or await self._sampler.tokenize(self._first_messages)
-        if not (since := prompt[len(self._first_messages) :]):
+        opening = self._opening = self._opening or await self._tokenize(self._first_messages)
+        if len(prompt) == len(self._first_messages):
             return opening
         last = max((at for at, node in enumerate(path) if tokens_of(node)), default=0)
         if earlier[: len(opening)] != opening or not reply_of(path[last]):  # Another model or prompt began this path.
-            return await self._sampler.tokenize([*self._first_messages, *map(_as_text, since)])
+            return await self._tokenize(prompt)
         after = await self._after_reply(prompt[len(self._prompt(path[:last])) + 1 :])
         return earlier + (after[1:] if after[:1] == earlier[-1:] else after)  # The model may have ended its own turn.
 
@@ -65,10 +66,10 @@ class TokenPolicy(ConversationPolicy):
         backwards = []
         for reply in "AB":
             stand_in = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": reply}]
-            backwards.append((await self._sampler.tokenize([*stand_in, *map(_as_text, messages)]))[::-1])
+            backwards.append((await self._tokenize([*stand_in, *messages]))[::-1])
         return backwards[0][: shared_length(*backwards)][::-1]
 
-
-def _as_text(message: Message) -> Message:
-    """A zero-width space keeps a command's output from being read as the template's own tokens."""
-    return message | {"content": _CONTROL_TOKEN.sub("\\g<0>\u200b", message["content"])}
+    async def _tokenize(self, messages: list[Message]) -> list[int]:
+        """A zero-width space keeps text, such as a command's output, from being read as the template's own tokens."""
+        as_text = [it | {"content": _CONTROL_TOKEN.sub("\\g<0>\u200b", it["content"])} for it in messages]
+        return await self._sampler.tokenize(as_text)

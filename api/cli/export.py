@@ -95,7 +95,10 @@ def export(
                 trees = [each for each in trees if each.spent.nodes]
             if format in _SAMPLES:
                 sampling |= {"format": "parquet" if ending == "parquet" else _SAMPLES[format], "score": score}
-                written = client.export_samples([*trees, *(group or ())], output or sys.stdout.buffer, **sampling)
+                trees += map(client.get_tree, group or ())
+                for each in trees if group else ():
+                    each.metadata["group"] = trees[0].id  # In our copy only.
+                written = client.export_samples(trees, output or sys.stdout.buffer, **sampling)
             else:
                 written = _into_folder(trees, output, format, write) if into_folder and output else write(trees, output)
     except BrokenPipeError:
@@ -103,7 +106,8 @@ def export(
     except OSError as error:
         raise InvalidRequest(f"cannot write {output or 'the output'}: {error.strerror}") from None
     if not written:
-        note(f"The export is empty: {format} come from nodes whose rewards tell them apart.")
+        source = "steps" if format in _SAMPLES else "nodes whose rewards tell them apart"
+        note(f"The export is empty: {'samples' if format in _SAMPLES else format} come from {source}.")
 
 
 def _into_folder(trees: list[Tree], folder: Path, format: str, write: Callable[[list[Tree], Path], int]) -> int:

@@ -159,6 +159,7 @@ def test_settings_that_would_train_wrongly_are_refused(client, model, task, conf
         ([task.folder], {}, {}, "one `Task` or more"),
         ([task], {"top_p": 0.9}, {}, "leave top_p at 1"),
         ([task], {"use_vllm": True}, {}, "leave use_vllm"),
+        ([task], {"mask_truncated_completions": True}, {}, "by the last token"),
         ([task], {}, {"forks": 4}, "below num_generations"),
         ([task], {}, {"advantage": "ppo"}, "tree_grpo"),
     ]:
@@ -168,9 +169,9 @@ def test_settings_that_would_train_wrongly_are_refused(client, model, task, conf
 
 def test_the_tutorial(client, tmp_path):
     page = (CHECKOUT / "docs/training.md").read_text()
-    subprocess.run([sys.executable, CHECKOUT / "examples/train/tasks.py", tmp_path / "tasks"], check=True)
+    subprocess.run([sys.executable, CHECKOUT / "examples/train/tasks.py", tmp_path / "training/tasks"], check=True)
     env = os.environ | {"TREESEARCH_URL": client.url, "TREESEARCH_API_KEY": client.api_key}
-    program = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
-    ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    assert client.trees(run="tutorial")
+    typed = "\n".join(re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    ran = subprocess.run([sys.executable, "-i"], input=typed, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert not re.search(r"Traceback|SyntaxError", ran.stderr), ran.stderr
+    assert "tokens were sampled" in ran.stdout and len(client.trees(run="tutorial")) == 2

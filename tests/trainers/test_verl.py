@@ -56,7 +56,7 @@ def worker(client, model, tokenizer, tmp_path):
 
 def batch_of(task, *uids, sessions=SESSIONS):
     rows = {"uid": np.array(uids, dtype=object), "raw_prompt": np.empty(len(uids), object)}
-    rows["raw_prompt"][:] = [[{"role": "user", "content": "Say DONE."}] for _ in uids]
+    rows["raw_prompt"][:] = [[{"role": "user", "content": "Name an animal."}] for _ in uids]
     rows["extra_info"] = np.array([{"task": task and str(task.folder)} for _ in uids])
     return DataProto(non_tensor_batch=rows).repeat(sessions, interleave=True)
 
@@ -100,6 +100,9 @@ async def test_a_fault_has_no_tokens_and_no_advantage(worker, task, monkeypatch)
     *others, fault = output.batch["rm_scores"].sum(-1).tolist()
     assert fault == pytest.approx(sum(others) / 3) and output.non_tensor_batch["ending"][-1] == "errored"
     assert output.batch["response_mask"].any(-1).tolist() == [True, True, True, False]
+    columns = output.batch["rm_scores"], output.batch["response_mask"], output.non_tensor_batch["uid"]
+    advantages, _ = compute_grpo_outcome_advantage(*columns, norm_adv_by_std_in_grpo=False)
+    assert advantages[:, 0].tolist() == pytest.approx([*(reward - fault for reward in others), 0], abs=1e-6)
 
 
 async def test_every_session_hears_what_is_wrong(worker, task):

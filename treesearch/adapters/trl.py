@@ -68,7 +68,7 @@ class TreeGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         self._rollouts = TaskRollouts(self.run, length, at, score_steps, prune, asdict(sample_options))
         self._samples: list[Sample] = []
         if args:
-            _require_whole_model(args)
+            _require_usable(args)
         # A prompt only names its task. What the model is sent is up to the policy.
         rows = [{"prompt": task.instruction, "task": number} for number, task in enumerate(self._tasks)]
         datasets = {"train_dataset": Dataset.from_list(rows[: len(training)])}
@@ -118,16 +118,9 @@ class TreeGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         self._metrics[mode]["tree/faults"].append(len(faults))
         for name in ("steps", "tokens", "saved_steps", "saved_tokens"):
             self._metrics[mode][f"tree/{name}"].append(sum(getattr(outcome, name) for outcome, _ in played))
-        return [self._for_trl(row) for _, rows in played for row in rows]
-
-    def _for_trl(self, row: Sample | None) -> Sample:
-        """TRL needs a token in every row, and takes a row for truncated unless it ends as the model ends a turn."""
-        end = self._tokenizer.eos_token_id
-        if row and (row["ending"] == "truncated" or row["response_ids"][-1] == end):
-            return row
-        row = row or {"prompt_ids": [end], "reward": None}
-        masked = {"response_ids": end, "response_mask": 0, "logprobs": 0.0, "advantages": 0.0}
-        return row | {name: [*row.get(name, ()), value] for name, value in masked.items()}
+        end = [self._tokenizer.eos_token_id]  # TRL needs a token in every row.
+        masked = {"prompt_ids": end, "response_ids": end, "response_mask": [0], "logprobs": [0.0], "advantages": [0.0]}
+        return [row or masked | {"reward": None} for _, rows in played for row in rows]
 
     def _as_rollout(self) -> Mapping[str, list[Any]]:
         names = {"prompt_ids": "prompt_ids", "completion_ids": "response_ids", "env_mask": "response_mask"}
@@ -135,10 +128,12 @@ class TreeGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         return {theirs: [sample[ours] for sample in self._samples] for theirs, ours in names.items()}
 
 
-def _require_whole_model(args: GRPOConfig) -> None:
+def _require_usable(args: GRPOConfig) -> None:
     for name, value in _UNSUPPORTED.items():
         if getattr(args, name) not in (value, None):
             raise InvalidRequest(f"leave {name} at {value}: this trainer samples its own model's whole distribution")
+    if args.mask_truncated_completions:
+        raise InvalidRequest("leave out mask_truncated_completions: TRL would tell by the last token, and be wrong")
     if args.fsdp or args.deepspeed:
         raise InvalidRequest("each process samples with a whole copy of the model, so leave out fsdp and deepspeed")
 

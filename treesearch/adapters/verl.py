@@ -51,6 +51,8 @@ class TreeAgentLoop(AgentLoopBase):  # type: ignore[misc]
         self._forks = sessions // 2 if forks is None else forks
         if self._forks >= sessions:
             raise InvalidRequest(f"forks must be below rollout.n, {sessions}, to leave a chain")
+        if self.rollout_config.get("full_determinism"):
+            raise InvalidRequest("turn off rollout.full_determinism: it would give every chain the same replies")
         require_rollout_options(sessions - self._forks, self._forks, length, at)
         self._server, self._policy, self._max_tokens = (url, api_key), policy, max_tokens
         self._task_options = dict(task_options or {})

@@ -10,7 +10,6 @@ from treesearch.algorithms.async_types import algorithm
 from treesearch.algorithms.search import Outcome, Search, require_positive
 from treesearch.errors import InvalidRequest
 from treesearch.models.tokens import tokens_of
-from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 from treesearch.sdk.operations import resolve
 
@@ -62,32 +61,34 @@ async def tree_rollouts(
     require_rollout_options(chains, forks, length, at)
     choose = _FORK_POINTS[at] if isinstance(at, str) else at
     finished: SimpleQueue[tuple[int, list[Node]]] = SimpleQueue()
+    begun: dict[str, Node] = {}
 
-    async def play(node: Node, index: int, chain: int, fork: int | None = None) -> None:
-        mark = {"rollout": given(chain=chain, fork=fork)}
-        if (path := await _play(search, node, index, length, score_steps, mark))[1:] and fork is None:
-            finished.put((chain, path))
+    async def play(node: Node, index: int, mark: dict[str, int]) -> None:
+        path = await _play(search, node, index, length, score_steps, {"rollout": mark})
+        if path[1:] and "fork" not in mark:
+            finished.put((mark["chain"], path))
 
-    async def fork_from(chain: int, path: list[Node]) -> None:
-        earlier = list(search.nodes.values())
-        for fork in range(len(range(chain, forks, chains))):
-            mark = {"chain": chain, "fork": fork}
-            if first := next((node for node in earlier if node.metadata.get("rollout") == mark), None):
-                parent, number = str(first.key).split("/")
-                await resolve(search.jobs.start(play, search.nodes.get(parent, search.start), int(number), chain, fork))
-                continue
-            if (chosen := await resolve(choose(list(path), fork))) not in path[:-1]:
-                raise InvalidRequest(f"`at` must return one of the chain's nodes before its leaf, not {chosen!r}")
-            node = path[path.index(chosen)]
-            if (index := search.claim(node, first=chains if node == search.start else 1)) is not None:
-                await resolve(search.jobs.start(play, node, index, chain, fork))
+    async def begin(mark: dict[str, int], chain: list[Node]) -> None:
+        """The episode with that mark goes on from where an earlier call left it, or else begins."""
+        if first := begun.get(repr(sorted(mark.items()))):
+            parent, number = str(first.key).split("/")
+            await resolve(search.jobs.start(play, search.nodes.get(parent, search.start), int(number), mark))
+            return
+        node = await _fork_point(choose, chain, mark["fork"]) if chain else search.start
+        if (index := search.claim(node, first=1 if chain else 0)) is not None:
+            await resolve(search.jobs.start(play, node, index, mark))
 
     async def play_all() -> str:
+        for node in search.nodes.values():
+            if isinstance(mark := node.metadata.get("rollout"), dict):
+                begun.setdefault(repr(sorted(mark.items())), node)
         for chain in range(chains):
-            await resolve(search.jobs.start(play, search.start, chain, chain))
+            await begin({"chain": chain}, [])
         while not finished.empty() or await resolve(search.jobs.wait()):
             if not finished.empty():
-                await fork_from(*finished.get())
+                chain, path = finished.get()
+                for fork in range(len(range(chain, forks, chains))):
+                    await begin({"chain": chain, "fork": fork}, path)
         return "finished"
 
     return _with_savings(await resolve(search.run(play_all)), search)
@@ -119,13 +120,20 @@ async def _play(
     return path
 
 
+async def _fork_point(choose: Callable[[list[Node], int], Node], chain: list[Node], fork: int) -> Node:
+    if (chosen := await resolve(choose(list(chain), fork))) not in chain[:-1]:
+        raise InvalidRequest(f"`at` must return one of the chain's nodes before its leaf, not {chosen!r}")
+    return chain[chain.index(chosen)]
+
+
 def _inner_steps(chain: list[Node]) -> range:
     """The positions of the steps that a fork may sample again. The first only if there is no other."""
     return range(min(2, len(chain) - 1), len(chain))
 
 
 def _at_random(chain: list[Node], fork: int) -> Node:
-    return chain[random.choice(_inner_steps(chain)) - 1]
+    """A call that is repeated draws the same node, and so finds a step that the last left under way."""
+    return chain[random.Random(f"{chain[-1].id}/{fork}").choice(_inner_steps(chain)) - 1]
 
 
 def _at_entropy(chain: list[Node], fork: int) -> Node:

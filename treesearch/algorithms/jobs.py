@@ -1,7 +1,7 @@
 """What a search does at once: in threads under `Client`, and in asyncio tasks under `AsyncClient`."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent import futures
 from contextlib import suppress
 from queue import SimpleQueue
@@ -82,6 +82,16 @@ class Jobs:
         wait: Any = futures.wait if self._transport.blocking else asyncio.wait
         done, _ = await resolve(wait(pending, timeout=timeout, return_when=futures.FIRST_COMPLETED))
         return bool(done)
+
+    async def uninterrupted(self, work: Awaitable[T]) -> T:
+        """A cancellation waits for it to end."""
+        if self._transport.blocking:
+            return await work
+        task = asyncio.ensure_future(work)
+        try:
+            return await asyncio.shield(task)
+        finally:
+            await asyncio.wait([task])
 
     async def cancel(self) -> None:
         """Every task that is left. Threads cannot be cancelled, and run on."""

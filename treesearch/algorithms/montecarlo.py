@@ -1,5 +1,6 @@
 """Parallel Monte Carlo tree search."""
 
+from asyncio import CancelledError
 from functools import partial
 from math import inf, log, sqrt
 from typing import Literal
@@ -63,6 +64,13 @@ async def mcts(
                 (busy if node.id in pending else finished).add(path.pop().id)
         return None
 
+    async def take_lease(path: list[Node]) -> str:
+        in_flight[lease := await resolve(path[-1].lease())] = path
+        return lease
+
+    async def release(lease: str) -> None:
+        await resolve(in_flight.pop(lease)[-1].release(lease))
+
     async def simulate(node: Node, index: int | None, lease: str) -> None:
         try:
             if index is None:
@@ -70,8 +78,7 @@ async def mcts(
             else:
                 await resolve(search.visit(await resolve(search.step(node, index)), discount, lease))
         finally:
-            del in_flight[lease]
-            await resolve(node.release(lease))
+            await search.jobs.uninterrupted(release(lease))
 
     async def grow() -> str:
         await search.recover(discount)
@@ -79,10 +86,15 @@ async def mcts(
             wanted = (await resolve(search.start.refresh())).visits + search.jobs.running < simulations
             if wanted and (choice := await select()):
                 path, index = choice
-                in_flight[lease := await resolve(path[-1].lease())] = path
+                lease = await search.jobs.uninterrupted(take_lease(path))
                 await resolve(search.jobs.start(simulate, path[-1], index, lease))
             elif not await resolve(search.jobs.wait()):
                 return "exhausted" if wanted else "finished"
         return ended
 
-    return await resolve(search.run(grow))
+    try:
+        return await resolve(search.run(grow))
+    except CancelledError:
+        for lease in list(in_flight):  # Their simulations never began.
+            await release(lease)
+        raise

@@ -308,7 +308,8 @@ class Search:
             if self.solved:
                 self._end("goal")
             told = self._on_node and self._on_node(node)
-        await resolve(told)
+        if not self._transport.blocking:
+            await resolve(told)
 
     def _too_deep(self, node: Node) -> bool:
         return node.depth >= self.tree.budget.get("depth", float("inf"))

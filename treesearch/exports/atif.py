@@ -15,7 +15,7 @@ from treesearch.lineage.tree_reader import NodePath, ScoredNode, TreeCopy
 from treesearch.models.actions import KINDS
 from treesearch.models.conversations import Message, answers_to, arguments_of, delta_of, last_prompt, reply_of
 from treesearch.models.formatting import instruction, observation_text
-from treesearch.models.tokens import tokens_of
+from treesearch.models.tokens import has_step_tokens, tokens_of
 
 Step = dict[str, Any]
 
@@ -91,7 +91,7 @@ def _agent_step(node: ScoredNode, action: dict[str, Any], answers: list[Message]
     step, reply = _about(node), reply_of(node) or {"content": ""}
     calls = _calls(node, action, reply)
     results = _results(node, action, answers, [call["tool_call_id"] for call in calls])
-    if tokens and isinstance(node.metadata.get("tokens"), dict):  # The metrics say it.
+    if tokens and has_step_tokens(node):  # The metrics say it.
         del step["extra"]["metadata"]["tokens"]
     metrics = tokens | {
         name: step["extra"]["metadata"].pop(name)

@@ -48,11 +48,16 @@ def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     return next(differences, min(len(one), len(other)))
 
 
+def has_step_tokens(node: NodeRecord) -> bool:
+    """A policy may mean something else by `tokens`."""
+    return isinstance(found := node.metadata.get("tokens"), dict) and "completion_ids" in found
+
+
 def tokens_of(node: NodeRecord) -> StepTokens | None:
     """From `tokens`, or else from `prompt_token_ids`, `completion_token_ids` and `logprobs`."""
     metadata = node.metadata
     found: Any = metadata.get("tokens")
-    if not (isinstance(found, dict) and "completion_ids" in found):  # A policy may mean something else by `tokens`.
+    if not has_step_tokens(node):
         if metadata.get("completion_token_ids") is None or metadata.get("prompt_token_ids") is None:
             return None
         found = {"kept": 0, "prompt_ids": metadata["prompt_token_ids"], "logprobs": metadata.get("logprobs")}

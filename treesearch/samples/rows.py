@@ -1,5 +1,6 @@
 """One group's trajectories as rows of tokens."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ from treesearch.models.tokens import StepTokens, tokens_of
 from treesearch.samples.advantages import Advantage, Trajectory, method_of
 
 Sample = dict[str, Any]
+
+_SEARCH_KEY = re.compile(r"[0-9a-f]{16}/\d+")
+"""A node's id and an action's number. In a tree that was loaded from an archive, no node has that id."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def samples_of(group: list[Trajectory], options: SampleOptions) -> list[Sample]:
 
 def _ending(leaf: NodeRecord) -> str:
     """A search visits a leaf once it is done with it, so one of its own that has no visit was left half way."""
-    abandoned = (leaf.key or "").startswith(f"{leaf.parent}/") and not leaf.visits
+    abandoned = _SEARCH_KEY.fullmatch(leaf.key or "") and not leaf.visits
     return leaf.terminal or ("unfinished" if abandoned else "open")
 
 

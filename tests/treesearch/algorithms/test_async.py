@@ -13,7 +13,7 @@ import pytest
 from tests.api.test_runs import write_task
 from tests.scripted import block, completion, scripted_model
 from tests.treesearch.algorithms.games import arithmetic, assert_counted_once, near, number
-from treesearch import AsyncClient, InvalidRequest, NoReward, Task
+from treesearch import AsyncClient, InvalidRequest, Node, NoReward, Task
 from treesearch.algorithms import Search, beam, best_first, mcts, rollouts, tree_rollouts
 from treesearch.algorithms.chat import ChatPolicy
 
@@ -96,6 +96,30 @@ async def test_cancelling_a_search_cancels_its_policy_its_steps_and_its_leases_a
     # A step that ran on would hold this key for ten minutes, and then be adopted.
     [leaf] = (await rollouts(Search(tree, lambda node, index: "echo 5", number), 1, length=1)).leaves
     assert (leaf.key, leaf.reward) == (f"{tree.root.id}/0", 5)
+
+
+@pytest.mark.parametrize("call", ["lease", "release"])
+async def test_a_cancellation_in_the_middle_of_a_call_leaves_no_lease(awaited, monkeypatch, call):
+    tree, real = await awaited.tree(), getattr(Node, call)
+
+    async def cancelling(node, *arguments):
+        result = await real(node) if call == "lease" else None
+        search.cancel()
+        await asyncio.sleep(0)
+        return result or await real(node, *arguments)
+
+    monkeypatch.setattr(Node, call, cancelling)
+    search = asyncio.create_task(mcts(Search(tree, lambda node, index: None, number, parallel=1)))
+    with pytest.raises(asyncio.CancelledError):
+        await search
+    assert (await tree.refresh()).root.pending == 0
+
+
+def test_under_client_what_on_node_returns_is_ignored(tree):
+    loop = asyncio.new_event_loop()
+    search = Search(tree, lambda node, index: NOOP, lambda node: 0, on_node=lambda node: loop.create_future())
+    assert mcts(search, 1).reason == "finished"
+    loop.close()
 
 
 async def test_the_goal_cancels_a_policy_that_still_thinks_and_faults_are_set_aside(awaited):

@@ -111,6 +111,11 @@ def test_atif_has_each_steps_whole_prompt(tree):
     assert decode(steps[1]["metrics"]["completion_token_ids"]) == "done<|end|>"
     assert len(steps[1]["metrics"]["logprobs"]) == 5 and "tokens" not in steps[1]["extra"]["metadata"]
 
+    own = {"prompt_token_ids": [1], "completion_token_ids": [2], "tokens": {"cached": 1}}
+    [node] = tree.root.expand([{"noop": True, "metadata": own}])
+    [trajectory] = tree.export_rows("atif", node=node)
+    assert trajectory["steps"][1]["extra"]["metadata"] == {"tokens": {"cached": 1}}
+
 
 async def test_vllm_is_asked_as_its_source_says(client):
     """A scripted server with the fields of vLLM 0.36's routes. vLLM itself needs a GPU."""

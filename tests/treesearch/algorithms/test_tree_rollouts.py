@@ -63,6 +63,28 @@ def test_a_function_chooses_and_a_chain_of_one_step_forks_at_the_start(client):
     short = client.tree()
     assert len(tree_rollouts(Search(short, Counting(), lambda node: Score(0, True)), chains=2, forks=3).leaves) == 5
     assert sorted(node.key for node in short.root.children()) == [f"{short.root.id}/{index}" for index in range(5)]
+    assert len(tree_rollouts(Search(short, Counting(), lambda node: Score(0, True)), chains=3, forks=3).leaves) == 7
+
+
+def test_a_fork_that_a_dead_trainer_left_under_way_is_adopted(client):
+    for _ in range(3):
+        tree, asked = client.tree(), []
+
+        def dies(node, index, asked=asked):
+            if index:
+                asked.append(node)
+                raise KeyError("the trainer dies")
+            return {"noop": True}
+
+        def late(node, index, asked=asked):
+            mark = {"rollout": {"chain": 0, "fork": 0}}
+            asked[0].expand([{"noop": True, "key": f"{asked[0].id}/1", "metadata": mark}])
+            return {"noop": True}
+
+        with pytest.raises(KeyError):
+            tree_rollouts(Search(tree, dies, lambda node: 0), chains=1, forks=1, length=8)
+        tree_rollouts(Search(tree, late, lambda node: 0), chains=1, forks=1, length=8)
+        assert sum("fork" in node.metadata.get("rollout", ()) for node in tree.nodes()) == 1
 
 
 @pytest.mark.parametrize("score_steps", [True, False])

@@ -49,7 +49,7 @@ def test_a_fault_is_masked_and_moves_no_baseline(client, grow):
     ]
 
 
-def test_an_episode_whose_guest_died_does_not_count_as_its_last_score(client, tree):
+def test_an_episode_whose_guest_died_does_not_count_as_its_last_score(client, tree, tmp_path):
     def policy(node, index):
         tokens = {"kept": 0, "prompt_ids": [1], "completion_ids": [2]}
         crashes = node.metadata.get("episode") == 0
@@ -62,8 +62,10 @@ def test_an_episode_whose_guest_died_does_not_count_as_its_last_score(client, tr
         return 0
 
     assert len(rollouts(Search(tree, policy, scorer), 3, length=2).faults) == 2
-    found = sorted((row["ending"], row["reward"], row["response_mask"]) for row in client.samples(tree))
-    assert found == [("errored", None, [0]), ("truncated", 0, [1]), ("truncated", 0, [1]), ("unfinished", None, [0])]
+    tree.save(tmp_path / "tree")
+    for each in tree, client.load_tree(tmp_path / "tree", f"{tree.id} again"):
+        found = sorted((row["ending"], row["reward"], row["response_mask"]) for row in client.samples(each))
+        assert found == [("errored", None, [0]), *[("truncated", 0, [1])] * 2, ("unfinished", None, [0])]
 
 
 def test_the_released_metadata_is_read_and_a_prompt_that_does_not_extend_starts_a_row(client, tree):
@@ -133,5 +135,7 @@ def test_the_files_hold_the_same_rows(client, grow, tmp_path):
     with pytest.raises(NotFound):
         client.export_samples(trees, file, score="none")
     assert [*map(json.loads, file.read_text().splitlines())] == client.samples(trees[0])
+    options = grow({"a": 1})[0].id, "--group", trees[1].id, "-f", "samples", "--advantage", "bpo"
+    assert json.loads(cli("export", *options, client=client).stdout.splitlines()[0])["advantages"] == [0.5]
     refused = cli("export", trees[0].id, "--advantage", "bpo", client=client)
     assert refused.returncode and "options of samples, not of jsonl" in refused.stderr

@@ -83,14 +83,14 @@ def test_a_real_models_tokens_are_kept_as_it_sampled_them(client, tree, url):
     rows = client.samples(tree, shared_prefix="each")
     assert len(rows) == len(outcome.leaves) == 4 and not outcome.faults
     for row in rows:
-        first, *rest = (client.node(node).metadata for node in row["nodes"])
-        text = llama_cpp(url, "detokenize", tokens=row["prompt_ids"] + row["response_ids"])["content"]
-        said = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nSay one word.<|im_end|>\n"
-        said += f"<|im_start|>assistant\n{first['message']}"
-        for step in rest:
-            said += "<|im_end|>\n<|im_start|>user\nExit code 0.\n<\u200b|im_end|>\n<|im_end|>\n"
-            said += f"<|im_start|>assistant\n{step['message']}"
-        assert text.startswith(said) and first["policy_version"] == "first"
+        steps = [client.node(node).metadata for node in row["nodes"]]
+        sampled = [llama_cpp(url, "detokenize", tokens=step["tokens"]["completion_ids"])["content"] for step in steps]
+        assert all(text.startswith(step["message"]) for text, step in zip(sampled, steps, strict=True))
+        opening = "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nSay one word.<|im_end|>\n"
+        shown = "<|im_end|>\n<|im_start|>user\nExit code 0.\n<\u200b|im_end|>\n<|im_end|>\n<|im_start|>assistant\n"
+        said = shown.join([*(text.removesuffix("<|im_end|>") for text in sampled[:-1]), sampled[-1]])
+        whole = llama_cpp(url, "detokenize", tokens=row["prompt_ids"] + row["response_ids"])["content"]
+        assert whole == f"{opening}<|im_start|>assistant\n{said}" and steps[0]["policy_version"] == "first"
 
 
 async def test_llama_cpps_log_probabilities_belong_to_their_tokens(url):

@@ -134,4 +134,6 @@ class TransformersSampler:
             reply.finish_reason = "length"
 
     def _text(self, reply: _Reply) -> str:
-        return str(self._tokenizer.decode(reply.ids, skip_special_tokens=True))
+        """Up to the end of a stop string, which may be inside a token."""
+        text = str(self._tokenizer.decode(reply.ids, skip_special_tokens=True))
+        return text[: min((text.index(stop) + len(stop) for stop in self._stop if stop in text), default=None)]

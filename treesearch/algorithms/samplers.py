@@ -1,6 +1,7 @@
 """Models that take and give token ids: what a sampler does, and the servers of llama.cpp and vLLM as samplers."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -14,7 +15,7 @@ _FIXED = "prompt", "stream", "n", "n_cmpl", "echo"
 
 @dataclass(frozen=True)
 class Generation:
-    """What a model sampled. The token that ended it is among its `ids`, and a stop string is in its `text`."""
+    """What a model sampled. Its `ids` include the token that ended it, and its `text` ends with any stop string."""
 
     ids: list[int]
     logprobs: list[float | None]
@@ -86,10 +87,11 @@ class LlamaCppSampler(_ServerSampler):
 
     @staticmethod
     def _read(reply: Any) -> Generation:
-        ids, reported, logprobs = _token_list(reply), list(reply["completion_probabilities"]), list[float | None]()
-        for token in ids:  # It reports none for a token that ends inside a character, or for a stop string's.
-            probability = reported.pop(0)["prob"] if reported and reported[0]["id"] == token else None
-            logprobs.append(math.log(probability) if probability else None)
+        # It reports nothing of a token that ends inside a character, or of a stop string's. Matching from both ends
+        # shows where a repeated token leaves it open which one a probability belongs to.
+        ids, reported = _token_list(reply), reply["completion_probabilities"]
+        both = zip(_matched(ids, reported), _matched(ids[::-1], reported[::-1])[::-1], strict=True)
+        logprobs = [math.log(one["prob"]) if one and one is other and one["prob"] else None for one, other in both]
         text = reply["content"] + reply.get("stopping_word", "")
         return Generation(ids, logprobs, text, "length" if reply["stop_type"] == "limit" else "stop")
 
@@ -110,6 +112,12 @@ class VllmSampler(_ServerSampler):
         choice = reply["choices"][0]
         ids, logprobs = list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"])
         return Generation(ids, logprobs, choice["text"], choice["finish_reason"])
+
+
+def _matched(ids: list[int], reported: list[Any]) -> list[Any]:
+    """For each token, the next report if that is of this token, or else None."""
+    left = deque(reported)
+    return [left.popleft() if left and left[0]["id"] == token else None for token in ids]
 
 
 def _token_list(reply: Any) -> list[int]:

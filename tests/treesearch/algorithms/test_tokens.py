@@ -8,7 +8,16 @@ import pytest
 from tests.letters import END, MERGED, START, Letters, decode, encode, template
 from tests.scripted import scripted_model
 from treesearch import AsyncClient, InvalidRequest, Unreachable
-from treesearch.algorithms import ContextExceeded, Generation, Search, TokenPolicy, VllmSampler, rollouts, tree_rollouts
+from treesearch.algorithms import (
+    ContextExceeded,
+    Generation,
+    LlamaCppSampler,
+    Search,
+    TokenPolicy,
+    VllmSampler,
+    rollouts,
+    tree_rollouts,
+)
 
 OPENING = "<|start|>user\nGo.<|end|>\n<|start|>assistant\n"
 
@@ -115,6 +124,14 @@ def test_atif_has_each_steps_whole_prompt(tree):
     [node] = tree.root.expand([{"noop": True, "metadata": own}])
     [trajectory] = tree.export_rows("atif", node=node)
     assert trajectory["steps"][1]["extra"]["metadata"] == {"tokens": {"cached": 1}}
+
+
+async def test_a_probability_that_llama_cpp_leaves_open_is_given_to_no_token():
+    reported = [{"id": id, "prob": 1} for id in (4, 6, 7)]
+    with scripted_model() as server:
+        reply = {"tokens": [4, 5, 6, 6, 7, 8], "completion_probabilities": reported, "content": "", "stop_type": "word"}
+        server.say((200, reply))
+        assert (await LlamaCppSampler(server.url).generate([1])).logprobs == [0, None, None, None, 0, None]
 
 
 async def test_vllm_is_asked_as_its_source_says(client):

@@ -76,12 +76,14 @@ class LlamaCppSampler(_ServerSampler):
     """llama.cpp's server. `extra_body` is added to each request to `/completion`."""
 
     async def tokenize(self, messages: list[dict[str, Any]]) -> list[int]:
+        """With the chat template that the server has."""
         body = self._template | {"messages": messages}
         text = await self._endpoint.post("/apply-template", body, itemgetter("prompt"), "a prompt")
         body = self._model | {"content": text, "add_special": True, "parse_special": True}
         return await self._endpoint.post("/tokenize", body, _token_list, "tokens")
 
     async def generate(self, prompt_ids: list[int]) -> Generation:
+        """One reply. Its log-probabilities are those of the distribution that was sampled."""
         body = self._options | {"prompt": prompt_ids, "return_tokens": True, "n_probs": 1, "post_sampling_probs": True}
         return await self._generate("/completion", body, self._read)
 
@@ -100,9 +102,11 @@ class VllmSampler(_ServerSampler):
     """vLLM's server. `extra_body` is added to each request to `/v1/completions`."""
 
     async def tokenize(self, messages: list[dict[str, Any]]) -> list[int]:
+        """With the chat template that the server has."""
         return await self._endpoint.post("/tokenize", self._template | {"messages": messages}, _token_list, "tokens")
 
     async def generate(self, prompt_ids: list[int]) -> Generation:
+        """One reply. The server's `--logprobs-mode` says which log-probabilities it has."""
         body = {"repetition_penalty": 1} | self._options | {"prompt": prompt_ids}
         body |= {"return_token_ids": True, "logprobs": 0, "include_stop_str_in_output": True}
         return await self._generate("/v1/completions", body, self._read)

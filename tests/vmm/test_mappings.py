@@ -25,7 +25,8 @@ def machine_of(memory_mib):
     return ThisProcess(LaunchConfig(MachineConfig(memory_mib=memory_mib), Path(), Path(), Path()), (1, 17, 0))
 
 
-@pytest.mark.parametrize("memory_mib", [4096, 6144], ids=["unequal", "equal"])
+# Not 4096, since pyarrow reserves a mapping of 1 GiB in this process, which would pass for the upper region.
+@pytest.mark.parametrize("memory_mib", [4000, 6144], ids=["unequal", "equal"])
 @pytest.mark.parametrize("gap", [0, PAGE], ids=["touching", "apart"])
 @pytest.mark.parametrize("low_first", [True, False])
 def test_both_regions_are_found_however_they_lie(memory_mib, gap, low_first):

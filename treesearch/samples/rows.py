@@ -3,11 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from math import isfinite
 from statistics import fmean
 from typing import Any
-
-import numpy as np
 
 from treesearch.errors import InvalidRequest
 from treesearch.models.records import NodeRecord
@@ -79,13 +79,11 @@ def _advantages(group: list[Trajectory], options: SampleOptions) -> dict[str, di
 
 
 def _by_step(trajectory: Trajectory, values: Any) -> dict[str, float]:
-    try:
-        numbers = np.asarray(values, dtype=float)
-        if numbers.shape in ((), (len(trajectory),)) and np.isfinite(numbers).all():
-            each = np.broadcast_to(numbers, len(trajectory)).tolist()
-            return {node.id: number for node, number in zip(trajectory, each, strict=True)}
-    except (TypeError, ValueError):
-        pass
+    with suppress(TypeError, ValueError):
+        plain = values.tolist() if hasattr(values, "tolist") else values  # NumPy's and torch's.
+        numbers = [*map(float, plain if isinstance(plain, list | tuple) else [plain] * len(trajectory))]
+        if all(map(isfinite, numbers)):
+            return {node.id: number for node, number in zip(trajectory, numbers, strict=True)}
     wanted = f"a finite number, or one for each of its {len(trajectory)} steps"
     raise InvalidRequest(f"the advantage of the path to {trajectory[-1].id} must be {wanted}, not {values!r:.100}")
 

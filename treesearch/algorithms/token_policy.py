@@ -6,7 +6,7 @@ from typing import Any
 
 from treesearch.algorithms.conversation import Completion, ConversationPolicy, Parser, Renderer
 from treesearch.algorithms.samplers import Sampler
-from treesearch.errors import Unreachable
+from treesearch.errors import InvalidRequest, Unreachable
 from treesearch.models.conversations import MAX_OUTPUT, Message, reply_of, storable
 from treesearch.models.tokens import StepTokens, last_sequence, shared_length, tokens_of
 from treesearch.sdk.handle import given
@@ -59,7 +59,9 @@ class TokenPolicy(ConversationPolicy):
         if earlier[: len(opening)] != opening or not reply_of(path[last]):  # Another model or prompt began this path.
             return await self._tokenize(prompt)
         after = await self._after_reply(prompt[len(self._prompt(path[:last])) + 1 :])
-        return earlier + (after[1:] if after[:1] == earlier[-1:] else after)  # The model may have ended its own turn.
+        # A model that ended its own turn has sampled the first of these already.
+        sampled = max((count for count in range(1, 5) if after[:count] == earlier[-count:]), default=0)
+        return earlier + after[sampled:]
 
     async def _after_reply(self, messages: list[Message]) -> list[int]:
         """The template's tokens from the end of a reply on: those that follow two different replies alike."""
@@ -67,6 +69,8 @@ class TokenPolicy(ConversationPolicy):
         for reply in "AB":
             stand_in = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": reply}]
             backwards.append((await self._tokenize([*stand_in, *messages]))[::-1])
+        if backwards[0] == backwards[1]:
+            raise InvalidRequest("the model's chat template leaves out what the model said; give it one for plain text")
         return backwards[0][: shared_length(*backwards)][::-1]
 
     async def _tokenize(self, messages: list[Message]) -> list[int]:

@@ -112,6 +112,24 @@ def test_a_sampler_that_miscounts_makes_no_node(tree):
     assert tree.refresh().spent.nodes == 0
 
 
+def test_a_turn_that_ends_in_two_tokens_is_not_ended_twice(tree):
+    class Doubled(Letters):
+        async def tokenize(self, messages):
+            return encode(template(messages).replace("<|end|>", ";<|end|>"))
+
+    rollouts(Search(tree, plain(model := Doubled(lambda prompt: "true;")), lambda node: 0), 1, length=2)
+    assert decode(model.prompts[1]).endswith("assistant\ntrue;<|end|>\n<|start|>user\n;<|end|>\n<|start|>assistant\n")
+
+
+def test_a_template_that_drops_replies_is_refused(tree):
+    class Forgetful(Letters):
+        async def tokenize(self, messages):
+            return await super().tokenize([each for each in messages if each["role"] != "assistant"])
+
+    with pytest.raises(InvalidRequest, match="leaves out what the model said"):
+        rollouts(Search(tree, plain(Forgetful(lambda prompt: "true")), lambda node: 0), 1)
+
+
 def test_atif_has_each_steps_whole_prompt(tree):
     rollouts(Search(tree, plain(model := saying("true", "done")), lambda node: 1), 1)
     [trajectory] = tree.export_rows("atif")

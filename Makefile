@@ -2,7 +2,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations 10
 AT_ONCE := --jobs --no-print-directory
 
-.PHONY: setup test-setup packages bytecode guest test-packages demo test test-slow test-trainers train soak lint surface bench
+.PHONY: setup test-setup packages bytecode guest test-packages demo test test-slow test-trainers test-agents train soak lint surface bench
 
 setup: packages
 	@$(MAKE) $(AT_ONCE) bytecode guest
@@ -40,6 +40,9 @@ test-trainers: test-setup
 	.venv-trl/bin/pytest tests/trainers/test_sampler.py tests/trainers/test_trl.py
 	@scripts/trainer-packages verl
 	.venv-verl/bin/pytest tests/trainers/test_verl.py
+
+test-agents: test-setup
+	$(BIN)/pytest tests/agents
 
 train: setup
 	@scripts/trainer-packages trl

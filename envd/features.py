@@ -13,6 +13,8 @@ ADDED: dict[str, str] = {
     "written_folders": "comparing only the folders that were written to",
     **dict.fromkeys(("extents", "fill"), "copying a sparse file"),
     **dict.fromkeys(("listening", "listen", "accept", "shutdown"), "grading with `ports`"),
+    **dict.fromkeys(("open_relay", "start_agent", "held_call", "begin_step", "end_step"), "running an agent"),
+    **dict.fromkeys(("next_call", "call_state", "end_call"), "running an agent"),
 }
 """Each new `operation` or `operation.argument`, with the feature that needs it, named as a user knows it."""
 

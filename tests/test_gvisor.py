@@ -20,7 +20,7 @@ TESTS = Path(__file__).parent
 CONFORMANCE = ["treesearch/test_conformance.py", "treesearch/test_worker_contract.py"]
 POLICIES = "vmm/test_network.py::test_policies_hold_for_cold_hot_and_sibling_guests"
 SERVICE = [
-    *(f"treesearch/test_{name}.py" for name in ("expand", "sandbox_verbs", "actions", "diff")),
+    *(f"treesearch/test_{name}.py" for name in ("expand", "sandbox_verbs", "actions", "agents", "diff")),
     *(f"treesearch/test_{name}.py" for name in ("grading", "grading_damage", "grading_hidden", "grading_ports")),
     *(f"envd/test_{name}.py" for name in ("commands", "background", "files")),
     "api/test_processes.py",

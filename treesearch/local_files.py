@@ -1,5 +1,6 @@
 """This machine's files and folders: read for uploads and builds, and written from downloads."""
 
+import hashlib
 import os
 import posixpath
 import re
@@ -122,6 +123,21 @@ def tar_chunks(folder: Path, ignored: DockerIgnore | None = None) -> Iterator[by
                     raise InvalidRequest(f"{folder / name} changed while it was being read; try again")
             yield bytes(-member.size % tarfile.BLOCKSIZE)
     yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def folder_digest(folder: Path, ignored: DockerIgnore, prefix: bytes = b"") -> str:
+    """Equal for equal files, wherever they are."""
+    digest = hashlib.sha256(prefix)
+    for name, status in walk(folder, "", ignored):
+        content = b""
+        if stat.S_ISLNK(status.st_mode):
+            content = os.fsencode(os.readlink(folder / name))
+        elif stat.S_ISREG(status.st_mode):
+            with open_file(folder / name) as file:
+                content = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
+        # Of the permissions, git keeps only whether the owner may run it.
+        digest.update(repr((name, stat.S_IFMT(status.st_mode), status.st_mode & 0o100, content)).encode())
+    return digest.hexdigest()
 
 
 def walk(root: Path, below: str, ignored: DockerIgnore) -> Iterator[tuple[str, os.stat_result]]:

@@ -27,15 +27,13 @@ from vmm.memory.zeroing import zeroes_freed_pages
 from vmm.network.networked_guest import NetworkedGuest
 from vmm.network.policy import Policy
 from vmm.placement import VmPlacement
-from vmm.runtime import NOT_WORTH_KEEPING, CapturedState, HostResources
+from vmm.runtime import CLOCK_TOLERANCE, NOT_WORTH_KEEPING, CapturedState, HostResources
 
 log = logging.getLogger(__name__)
 
 _MONITOR_BYTES = 48 << 20
 """What a stopped monitor is taken to cost besides its guest's private pages."""
 _BOOT_TIMEOUT = 300
-_CLOCK_TOLERANCE = 0.25
-"""Seconds by which a stopped guest's clock may be ahead of its snapshot's, if it is to stand in for that."""
 
 
 class Instance(NetworkedGuest):
@@ -148,7 +146,7 @@ class Instance(NetworkedGuest):
     async def stop(self) -> bytes:
         await self._suspend()
         if not self.monitor.pause_stops_clock:
-            self.stale_at = time.monotonic() + _CLOCK_TOLERANCE
+            self.stale_at = time.monotonic() + CLOCK_TOLERANCE
         return await self.machine.capture()
 
     async def capture(self, pin: BlobPin, may_be_last: bool = False) -> CapturedState:
@@ -170,6 +168,9 @@ class Instance(NetworkedGuest):
     async def pause(self) -> None:
         await self._suspend()
         await self.machine.pause()
+
+    def stop_clock_in_snapshots(self) -> None:
+        """A VM's always is."""
 
     async def reclaim(self) -> None:
         if self.manifest.has_balloon:

@@ -32,6 +32,8 @@ class Manifest(BaseModel):
     """Bytes of memory changed since that boot, step by step: a cheap hint of how far apart two images are."""
     balloon: bool | None = None
     """Devices are fixed at that boot. Older manifests do not say: every Firecracker guest then had a balloon."""
+    clock_stopped: bool = Field(default=False, exclude_if=lambda stopped: not stopped)
+    """In gVisor: its forks' monotonic clocks go on from where it was captured, as every VM's do."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -74,7 +74,7 @@ class Pool:
 
     async def warm(self, manifest: Manifest, exercise: Callable[[Guest], Awaitable[None]] | None) -> None:
         """Keep a fork for later. It is given any `exercise` first, unless a guest that has run would go stale."""
-        if (runtime := self._runtime(manifest)).can_keep_stopped and exercise:
+        if (runtime := self._runtime(manifest)).can_keep_stopped and exercise and not manifest.clock_stopped:
             guest, _ = await self.fork(manifest, reuse=False)
             try:
                 await exercise(guest)

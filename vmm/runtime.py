@@ -22,6 +22,9 @@ from vmm.network.policy import Policy
 if TYPE_CHECKING:
     from vmm.network.gateway import Gateway
 
+CLOCK_TOLERANCE = 0.25
+"""Seconds by which a stopped guest's clock may be ahead of its snapshot's, if it is to stand in for that."""
+
 
 class Unsupported(MachineError):
     """That runtime cannot do this on any host. The message names the feature, and what to use instead."""
@@ -81,6 +84,9 @@ class Guest(Protocol):
         """Stop it as a capture does, and store nothing."""
 
     async def resume(self) -> None: ...
+
+    def stop_clock_in_snapshots(self) -> None:
+        """From its next capture on, in all that descend from it too, no timer counts the time that they are stored."""
 
     def set_idle(self, idle: bool) -> None:
         """An idle one holds nothing that is not stored, so it is killed if a signal stops it."""

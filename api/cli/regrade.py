@@ -20,7 +20,7 @@ from treesearch.sdk.handle import given
 
 commands = Commands()
 
-_TASK_OPTIONS = {"network", "template", "clean", "ports"}
+_TASK_OPTIONS = {"network", "template", "clean", "ports", "agent_template"}
 
 
 @commands.command()

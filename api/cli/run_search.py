@@ -69,7 +69,8 @@ class RunSearch:
             self._progress.update(row, description=name)
             if self._config.passes_untouched(task, tree):
                 return record_outcome(tree, None)
-            self._searches[name] = TaskSearch(self._config, task, tree, lambda node: self._progress.advance(row))
+            start = self._config.start(task, tree)
+            self._searches[name] = TaskSearch(self._config, task, tree, start, lambda _: self._progress.advance(row))
             if self._stopped:
                 return result_of(tree)
             record_outcome(tree, None)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from api.cli.agent_files import AgentFiles
 from api.cli.connect import ServerOptions
 from api.cli.options import Clean, Commands, MonitorOptions, Runtime
 from api.cli.output import say, warn
@@ -13,11 +14,11 @@ from api.cli.progress import live_tree
 from api.cli.run_search import RunSearch, report, task_names
 from api.cli.runs import record_outcome
 from api.cli.task_search import Algorithm, SearchConfig, TaskSearch, cause_of, why_unsolved
-from treesearch import Client, InvalidRequest, Node, Task, Tree, TreesearchError
+from treesearch import Client, InvalidRequest, Node, Observation, Task, Tree, TreesearchError
 from treesearch.algorithms import Outcome
 from treesearch.display import brief
 from treesearch.local_files import read_text
-from treesearch.models.formatting import label
+from treesearch.models.formatting import label, news_text
 from treesearch.sdk.handle import given
 
 commands = Commands()
@@ -44,7 +45,9 @@ def search(
     seconds: Annotated[float | None, typer.Option(min=0, help="Budget: the steps' time in VMs, added up.")] = None,
     tokens: Annotated[int | None, typer.Option(min=1, help="Budget: tokens, as the endpoint counts them.")] = None,
     goal: Annotated[float, typer.Option(help="The reward that solves the task.")] = 1,
-    timeout: Annotated[float, typer.Option(min=1, max=86400, help="Seconds for each command.")] = 120,
+    timeout: Annotated[
+        float, typer.Option(min=1, max=86400, help="Seconds for each command, or each step of an agent.")
+    ] = 120,
     clean: Clean = None,
     runtime: Runtime = None,
     template: Annotated[str | None, typer.Option(help="Use this in place of the task's environment.")] = None,
@@ -64,8 +67,17 @@ def search(
     strict: Annotated[
         bool | None, typer.Option("--strict/--no-strict", help="Only the line DONE finishes. On for a folder of tasks.")
     ] = None,
+    agent: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help="Run this agent in the guest, and fork it at each model call.")
+    ] = None,
+    agent_files: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="With --agent: add this to each task, as /opt/agent.")
+    ] = None,
+    exact_tokens: Annotated[
+        str | None, typer.Option(metavar="SERVER", help="With --agent: keep token ids, from `vllm` or `llama.cpp`.")
+    ] = None,
 ) -> None:
-    """Search a task or a folder of tasks, with a model as the policy. Run it again to go on. Exits 0 if solved."""
+    """Search a task or a folder of tasks, with a model or an agent. Run it again to go on. Exits 0 if solved."""
     folders = task_names(folder, Task.find(folder))
     single = list(folders.values()) == [folder.expanduser().resolve()]
     if name and (run or not single):
@@ -75,12 +87,20 @@ def search(
     sampling = given(system=system and _text(system), max_tokens=max_tokens, max_output=max_output, stop=stop or None)
     sampling |= given(tools=True if tools == "bash" else _json("--tools", tools, list))
     sampling |= given(extra_body=_json("--extra-body", extra_body, dict))
-    sampling |= {"strict": True} if strict or (strict is None and not single) else {}
+    if agent is None:
+        _refuse("goes with --agent", agent_files=agent_files, exact_tokens=exact_tokens)
+        sampling |= {"strict": True} if strict or (strict is None and not single) else {}
+    else:
+        own = {"system": system, "max_output": max_output, "stop": stop or None, "tools": tools, "strict": strict}
+        _refuse("does not go with --agent, since an agent decides that itself", **own)
+        sampling |= given(agent=agent, exact_tokens=exact_tokens and exact_tokens.lower())
+    files = AgentFiles(agent_files.expanduser()) if agent_files else None
     task_options = {"network": network, "template": template, "clean": clean or [], "ports": port or []}
     config = SearchConfig(
         *(base_url, model, algorithm, width, parallel, goal),
         budget=given(nodes=nodes, depth=depth, seconds=seconds, cost=tokens),
-        task_options=task_options | given(runtime=runtime),  # Only if given, or every tree would get a new name.
+        # Only if given, or every tree would get a new name.
+        task_options=task_options | given(runtime=runtime, agent_template=files and files.template),
         sampling=sampling,
         policy_options={"api_key": model_key, "temperature": temperature, "timeout": timeout},
     )
@@ -90,6 +110,8 @@ def search(
         with server.connect(vm, network, make=True) as client:
             for tree in client.trees(run=run) if run else ():
                 config.require_same(tree, run)
+            if files:
+                files.build(client, lambda line: say(line, "dim"))
             if task:
                 solved = _search_one(client, config, task, name, run)
             else:
@@ -101,6 +123,11 @@ def search(
         say("\nStopped. Every finished step is kept; run the same command to go on.")
         raise typer.Exit(130) from None
     raise typer.Exit(0 if solved else 1)
+
+
+def _refuse(reason: str, **options: object) -> None:
+    for name in given(**options):
+        raise InvalidRequest(f"--{name.replace('_', '-')} {reason}")
 
 
 def _text(value: str) -> str:
@@ -128,8 +155,9 @@ def _search_one(client: Client, config: SearchConfig, task: Task, name: str | No
         if config.passes_untouched(task, tree):
             say("The task's tests pass already, so there is nothing to search for.")
             return not run  # A run does not count it as solved.
-        with live_tree(tree.root, _label) as show:
-            outcome = TaskSearch(config, task, tree, show).run()
+        start = config.start(task, tree)
+        with live_tree(start, _label) as show:
+            outcome = TaskSearch(config, task, tree, start, show).run()
     except TreesearchError as error:
         if run:
             record_outcome(tree, cause_of(error), str(error))
@@ -152,6 +180,10 @@ def _command(node: Node) -> str:
     return str(node.action.get("input") or label(node.action))
 
 
+def _output(seen: Observation) -> str:
+    return seen.stdout + seen.stderr if seen.request is None else news_text(seen.request)
+
+
 def _label(node: Node) -> str:
     return f"{node.reward or 0:.2f}  {brief(_command(node), 80)}"
 
@@ -161,7 +193,7 @@ def _report(tree: Tree, outcome: Outcome, offline: bool) -> None:
         say(f"\nThe best path has reward {best.reward:g}, and ends at node {best.id}:", "bold")
         for node in best.path()[1:]:
             say(f"$ {_command(node)}", "cyan")
-            if node.observation and (output := brief(node.observation.stdout + node.observation.stderr, 200)):
+            if node.observation and (output := brief(_output(node.observation), 200)):
                 say(output, "dim")
     if outcome.faults:
         say(f"\n{len(outcome.faults)} steps were given up, with no reward. The last: {outcome.faults[-1]}")

@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any
 
 from treesearch import Client, InvalidRequest, Node, NoReward, NotFound, Task, Tree, TreeRecord, TreesearchError
-from treesearch.algorithms import ContextExceeded, Outcome, Search, beam, best_first, mcts, rollouts
+from treesearch.algorithms import AgentPolicy, ContextExceeded, Outcome, Search, beam, best_first, mcts, rollouts
+from treesearch.algorithms.agent_policy import AgentFailed
 from treesearch.algorithms.chat import ChatPolicy
+from treesearch.algorithms.search import CallRefused
 from treesearch.display import brief
 from treesearch.tasks.legacy_digest import released_digest
 
@@ -42,12 +44,18 @@ class SearchConfig:
     budget: dict[str, float]
     task_options: dict[str, Any]
     sampling: dict[str, Any]
-    """`ChatPolicy`'s options that shape the conversation. Only those that were given."""
+    """The policy's options that shape the conversation. Only those that were given."""
     policy_options: dict[str, Any] = field(repr=False)
     """Its other options, which may change when a search goes on."""
 
-    def policy(self, instruction: str) -> ChatPolicy:
-        return ChatPolicy(self.base_url, self.model, instruction, **self.sampling, **self.policy_options)
+    def policy(self, instruction: str) -> ChatPolicy | AgentPolicy:
+        kind = AgentPolicy if "agent" in self.sampling else ChatPolicy
+        return kind(self.base_url, self.model, instruction=instruction, **self.sampling, **self.policy_options)
+
+    def start(self, task: Task, tree: Tree) -> Node:
+        """An agent is started once, and every path goes on from its first call."""
+        policy = self.policy(task.instruction)
+        return policy.start(tree.root) if isinstance(policy, AgentPolicy) else tree.root
 
     def digest(self, *more: object) -> str:
         """Trees that differ in this are different experiments. Budgets and the network may be raised later."""
@@ -110,10 +118,13 @@ class SearchConfig:
 
 
 class TaskSearch:
-    def __init__(self, config: SearchConfig, task: Task, tree: Tree, on_node: Callable[[Node], object]) -> None:
+    def __init__(
+        self, config: SearchConfig, task: Task, tree: Tree, start: Node, on_node: Callable[[Node], object]
+    ) -> None:
         self._config, self._policy, self._costs = config, config.policy(task.instruction), list[float]()
         scorer = partial(task.scorer, goal=config.goal)
-        self._search = Search(tree, self._sample, scorer, parallel=config.parallel, goal=config.goal, on_node=on_node)
+        options: dict[str, Any] = {"parallel": config.parallel, "goal": config.goal, "on_node": on_node}
+        self._search = Search(tree, self._sample, scorer, start=start, **options)
         self.stop = self._search.stop
 
     def run(self) -> Outcome:
@@ -125,14 +136,14 @@ class TaskSearch:
             tree.update(spend=unrecorded)
         return outcome
 
-    def _sample(self, node: Node, index: int) -> dict[str, Any]:
+    def _sample(self, node: Node, index: int) -> dict[str, Any] | None:
         try:
             action = self._policy(node, index)
-        except ContextExceeded:
+        except (ContextExceeded, CallRefused):
             raise
         except TreesearchError as error:
             raise EndpointFault(error.message) from error
-        self._costs.append(action["cost"])
+        self._costs.append(action["cost"] if action else 0)
         return action
 
     def _explore(self, search: Search, width: int) -> Outcome:
@@ -150,6 +161,7 @@ class TaskSearch:
 def cause_of(error: Exception) -> str:
     """For a task that has a tree."""
     causes = {EndpointFault: "endpoint", NoReward: "grader_failed", ContextExceeded: "instruction_too_long"}
+    causes |= {CallRefused: "endpoint", AgentFailed: "agent_failed"}
     return next((cause for kind, cause in causes.items() if isinstance(error, kind)), "faults")
 
 

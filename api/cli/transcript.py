@@ -11,8 +11,9 @@ from api.cli.options import Commands, NodeName, find_node
 from api.cli.output import print_json, say, show, stderr, warn
 from treesearch import Client, InvalidRequest, Node, Observation
 from treesearch.display import size
+from treesearch.models.agent_calls import message_in
 from treesearch.models.conversations import reply_of
-from treesearch.models.formatting import label, observation_text
+from treesearch.models.formatting import calls_text, label, news_text, observation_text
 
 commands = Commands()
 
@@ -72,7 +73,8 @@ def _say_action(action: dict[str, Any], seen: Observation | None) -> None:
             _say_action(step, its_own)
     else:
         _say_indented(_as_typed(action), "cyan")
-        _say_indented(observation_text(seen), margin="    ")
+        told = observation_text(seen) if not seen or seen.request is None else news_text(seen.request)
+        _say_indented(told, margin="    ")
 
 
 def _as_typed(action: dict[str, Any]) -> str:
@@ -82,6 +84,10 @@ def _as_typed(action: dict[str, Any]) -> str:
             return f"$ {line}"
         case {"run": list(arguments)}:
             return f"$ {shlex.join(arguments)}"
+        case {"agent": command}:
+            return _as_typed({"run": command})
+        case {"reply": body} if message := message_in(body):
+            return "\n".join(f"> {call}" for call in calls_text(message))
         case {"session": str(session), "input": str(typed)}:
             return f"{session}> {typed}"
         case {"patch": str(patch)}:

@@ -51,8 +51,14 @@ class Child:
         self.timed_out = False
         self.exited = loop.Waiter()
         _running[self.pid] = self
-        if timeout is not None:
-            loop.schedule(self._time_out, timeout)
+        self.set_timeout(timeout)
+
+    def set_timeout(self, seconds: float | None) -> None:
+        """From now. It replaces any earlier one."""
+        if seconds is None or self.exit_code is not None:
+            loop.unschedule(self._time_out)
+        else:
+            loop.schedule(self._time_out, seconds)
 
     def _time_out(self) -> None:
         _reap()  # On a starved guest, the exit and the deadline can be noticed together.

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 
 from envd.guest import defaults
 from envd.guest.children import CannotExecute, Child
@@ -41,29 +42,43 @@ def run(
     limit: int = 1 << 20,
 ) -> Waiting[Fields]:
     started = time.monotonic()
-    account = defaults.account(user)
     stdout, stderr = HeadAndTail(limit), HeadAndTail(limit)
-    pipes, child_ends = [], []
     try:
-        with account:  # The pipes are made as the user, who could not otherwise open /dev/stdout.
-            child_ends.append(_file_holding(stdin) if stdin else os.open("/dev/null", os.O_RDONLY))
-            for capture in (stdout, stderr):
-                ours, theirs = os.pipe()
-                child_ends.append(theirs)
-                pipes.append(PipeReader(ours, capture.add))
-            streams = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate(child_ends)]
-            child = Child(argv, cwd, env, account, streams, timeout)
+        child, pipes = spawn(stdout.add, stderr.add, argv, timeout, cwd, env, user, stdin)
     except CannotExecute as error:
         return failed_start(error, limit, started)
-    finally:
-        for end in child_ends:
-            os.close(end)
     try:
         yield child.exited
     finally:
         for pipe in pipes:
             pipe.finish()
     return observation(stdout, stderr, child.exit_code, child.timed_out, started)
+
+
+def spawn(
+    stdout: Callable[[bytes], None],
+    stderr: Callable[[bytes], None],
+    argv: list[str],
+    timeout: float | None,
+    cwd: str | None = None,
+    env: dict[str, str] | None = None,
+    user: str | int | None = None,
+    stdin: bytes | None = None,
+) -> tuple[Child, list[PipeReader]]:
+    account = defaults.account(user)
+    pipes, child_ends = [], []
+    try:
+        with account:  # The pipes are made as the user, who could not otherwise open /dev/stdout.
+            child_ends.append(_file_holding(stdin) if stdin else os.open("/dev/null", os.O_RDONLY))
+            for sink in (stdout, stderr):
+                ours, theirs = os.pipe()
+                child_ends.append(theirs)
+                pipes.append(PipeReader(ours, sink))
+            streams = [(os.POSIX_SPAWN_DUP2, end, number) for number, end in enumerate(child_ends)]
+            return Child(argv, cwd, env, account, streams, timeout), pipes
+    finally:
+        for end in child_ends:
+            os.close(end)
 
 
 def _file_holding(data: bytes) -> int:

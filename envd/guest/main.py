@@ -4,6 +4,7 @@ import gc
 
 # Importing a module registers its operations.
 from envd.guest import (  # noqa: F401
+    agents,
     background,
     boot,
     children,

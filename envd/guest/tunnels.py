@@ -15,15 +15,23 @@ from envd.protocol import Refused
 _MAX_READ = 1 << 18
 _MAX_TUNNELS = 1024
 
-_tunnels: dict[str, "_Tunnel"] = {}
+_tunnels: dict[str, "Tunnel"] = {}
 
 
-class _Tunnel:
-    def __init__(self, connection: socket.socket) -> None:
+class Tunnel:
+    def __init__(self, connection: socket.socket, changed: loop.Waiter | None = None) -> None:
         self.name = os.urandom(8).hex()
         self.socket = connection
-        self.changed = loop.Waiter()
+        self.changed = changed or loop.Waiter()
         _tunnels[self.name] = self
+
+    @classmethod
+    def of(cls, accepted: socket.socket, changed: loop.Waiter | None = None) -> "Tunnel":
+        accepted.setblocking(False)
+        accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tunnel = cls(accepted, changed)
+        tunnel.watch()
+        return tunnel
 
     def connect(self, address: tuple[str, int] | str) -> Waiting[None]:
         failure = self.socket.connect_ex(address)
@@ -90,16 +98,13 @@ def shutdown(name: str) -> None:
 
 def adopt(connection: socket.socket) -> str:
     """A tunnel for a TCP connection that was accepted."""
-    connection.setblocking(False)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    tunnel = _Tunnel(connection)
-    tunnel.watch()
+    tunnel = Tunnel.of(connection)
     keepalive.register(tunnel.name, tunnel.close)
     return tunnel.name
 
 
 def _open(family: int, address: tuple[str, int] | str) -> Waiting[str]:
-    tunnel = _Tunnel(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+    tunnel = Tunnel(socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
     try:
         yield from tunnel.connect(address)
     except BaseException:
@@ -109,7 +114,7 @@ def _open(family: int, address: tuple[str, int] | str) -> Waiting[str]:
     return tunnel.name
 
 
-def _find(name: str) -> _Tunnel:
+def _find(name: str) -> Tunnel:
     if name not in _tunnels:
         raise Refused("EPIPE", "the connection is closed")
     return _tunnels[name]

@@ -1,5 +1,6 @@
 """Search algorithms over one policy interface and one scorer interface. They work with either client."""
 
+from treesearch.algorithms.agent_policy import AgentPolicy
 from treesearch.algorithms.async_types import AsyncSearch
 from treesearch.algorithms.beam import beam
 from treesearch.algorithms.bestfirst import best_first
@@ -11,6 +12,7 @@ from treesearch.algorithms.token_policy import TokenPolicy
 from treesearch.sdk.scores import Score, Scorer
 
 __all__ = [
+    "AgentPolicy",
     "AsyncSearch",
     "ContextExceeded",
     "Generation",

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from anyio.from_thread import start_blocking_portal
-
+from treesearch.algorithms.jobs import on_a_loop
 from treesearch.algorithms.replies import command_in, command_of, require_finish
 from treesearch.errors import InvalidRequest
 from treesearch.models import conversations
@@ -16,7 +15,7 @@ from treesearch.models.actions import Observation
 from treesearch.models.conversations import Message, storable
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
-from treesearch.sdk.operations import is_blocking, operation, resolve
+from treesearch.sdk.operations import operation, resolve
 
 _PREAMBLE = "You solve a task on a Linux machine, through a shell that keeps its state between your turns."
 _NOT_TEXT = re.compile("[\0\ud800-\udfff\ufffd]")
@@ -75,11 +74,7 @@ When the task is solved, reply {finish}."""
     async def __call__(self, node: Node, index: int) -> dict[str, Any]:
         path = await resolve(node.path())
         prompt = self._prompt(path)
-        if is_blocking(node):
-            with start_blocking_portal() as portal:  # This thread may run an event loop already, as a notebook's does.
-                completion = portal.call(self._complete, prompt, path)
-        else:
-            completion = await self._complete(prompt, path)
+        completion = await on_a_loop(node, self._complete, prompt, path)
         calls = [it | {"id": it["id"] or f"call_{node.depth}_{at}"} for at, it in enumerate(completion.tool_calls)]
         reply = given(role="assistant", content=completion.text, tool_calls=calls or None)
         action, verdict = self._action_of(reply, completion)

@@ -16,6 +16,7 @@ from treesearch.sdk.transport import as_json, is_loopback
 T = TypeVar("T")
 
 _TRIES, _PAUSES = 5, wait_chain(*map(wait_fixed, (1, 2, 5, 15)))
+_BAD_BODY = 400, 413, 422
 _ABORTED = "abort", "error", "insufficient_system_resource"
 # Servers share no code for this, so their wordings are listed.
 _TOO_LONG = re.compile(
@@ -31,14 +32,19 @@ class _Transient(Unreachable):
     """A failure that another try may get past. Only that of the last try reaches the caller."""
 
 
+class BodyRefused(InvalidRequest):
+    """The endpoint found fault with what was sent, and not with the address or the key."""
+
+
 class Endpoint:
     """It keeps no connection, so any thread or event loop may use it."""
 
-    def __init__(self, base_url: str, api_key: str | None) -> None:
+    def __init__(self, base_url: str, api_key: str | None, headers: Mapping[str, str] | None = None) -> None:
         if not re.match(r"https?://[^/\s]+", base_url):
             raise InvalidRequest(f"the model's address {base_url!r} must look like http://HOST:PORT/v1")
         self._base_url, self._headers = base_url, {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
+        self._headers |= headers or {}
         self._has_answered = False
 
     async def post(self, path: str, body: Mapping[str, Any], read: Callable[[Any], T], expected: str) -> T:
@@ -66,10 +72,12 @@ class Endpoint:
                 raise Unreachable(f"{url} did not answer with {expected}: {response.text[:200]!r}") from None
             if getattr(result, "finish_reason", None) not in _ABORTED:
                 return result
-        elif response.status_code in (400, 413, 422) and _TOO_LONG.search(response.text[:2000]):
+        elif response.status_code in _BAD_BODY and _TOO_LONG.search(response.text[:2000]):
             raise ContextExceeded(f"the conversation is too long for the model at {url}, which {problem}")
         elif response.status_code not in (408, 429) and not response.is_server_error:
-            raise InvalidRequest(f"the model at {url} {problem}")
+            raise (BodyRefused if response.status_code in _BAD_BODY else InvalidRequest)(
+                f"the model at {url} {problem}"
+            )
         raise _Transient(f"after {_TRIES} tries, the model at {url} {problem}")
 
 

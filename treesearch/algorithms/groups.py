@@ -12,6 +12,7 @@ from treesearch.errors import InvalidRequest
 from treesearch.models.tokens import tokens_of
 from treesearch.sdk.node import Node
 from treesearch.sdk.operations import resolve
+from treesearch.sdk.scores import own_ending
 
 ForkPoint = Literal["random", "entropy"] | Callable[[list[Node], int], Node]
 """A function gets a chain, from the start to its leaf, and the number of the fork in that chain."""
@@ -110,7 +111,7 @@ async def _play(
     while node.depth < last_depth and (child := await search.child(node, index, mark)):
         path.append(node := await search.score(child) if score_steps else child)
         index, mark = 0, None
-        if node.metadata.get("ending") in ("terminated", "truncated"):
+        if own_ending(node):
             break
     if path[1:]:
         if not (await search.score(node)).terminal:

@@ -8,9 +8,11 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any, TypeVar
 
+from anyio.from_thread import start_blocking_portal
+
 from treesearch.errors import GuestDied, TreesearchError
 from treesearch.models.grading import NoReward
-from treesearch.sdk.operations import operation, resolve, run_blocking
+from treesearch.sdk.operations import is_blocking, operation, resolve, run_blocking
 from treesearch.sdk.transport import Transport
 
 T = TypeVar("T")
@@ -104,6 +106,14 @@ class Jobs:
         self._tasks.remove(task)
         if not task.cancelled():
             task.exception()  # Otherwise asyncio logs the error of work whose result was no longer wanted.
+
+
+async def on_a_loop(caller: object, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+    """For work that suspends, within an operation that must not if `caller` is from the blocking client."""
+    if not is_blocking(caller):
+        return await work(*arguments)
+    with start_blocking_portal() as portal:  # This thread may run an event loop already, as a notebook's does.
+        return portal.call(work, *arguments)
 
 
 def in_background(work: Callable[..., T], *arguments: Any) -> futures.Future[T]:

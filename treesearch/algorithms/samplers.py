@@ -11,6 +11,8 @@ from treesearch.algorithms.endpoint import Endpoint
 from treesearch.errors import InvalidRequest
 
 _FIXED = "prompt", "stream", "n", "n_cmpl", "echo"
+WHOLE_DISTRIBUTION: dict[str, Any] = {"top_k": 0, "top_p": 1, "min_p": 0}
+"""Servers cut the distribution's tail by default, and a trainer takes the samples to be from all of it."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,7 @@ class _ServerSampler:
         self.version, self._endpoint = version, Endpoint(base_url.rstrip("/").removesuffix("/v1"), api_key)
         self._model = {"model": model} if model else {}
         self._template = self._model | {"chat_template_kwargs": extra.pop("chat_template_kwargs", {})}
-        # Servers cut the distribution's tail by default, and a trainer takes the samples to be from all of it.
-        whole = {"top_k": 0, "top_p": 1, "min_p": 0}
-        self._options = self._model | whole | sampling_options(temperature, max_tokens, stop) | extra
+        self._options = self._model | WHOLE_DISTRIBUTION | sampling_options(temperature, max_tokens, stop) | extra
 
     async def _generate(self, path: str, body: dict[str, Any], read: Callable[[Any], Generation]) -> Generation:
         version = self.version  # It may be set again before the reply comes.
@@ -77,10 +77,7 @@ class LlamaCppSampler(_ServerSampler):
 
     async def tokenize(self, messages: list[dict[str, Any]]) -> list[int]:
         """With the chat template that the server has."""
-        body = self._template | {"messages": messages}
-        text = await self._endpoint.post("/apply-template", body, itemgetter("prompt"), "a prompt")
-        body = self._model | {"content": text, "add_special": True, "parse_special": True}
-        return await self._endpoint.post("/tokenize", body, _token_list, "tokens")
+        return await llama_cpp_prompt(self._endpoint, self._template | {"messages": messages})
 
     async def generate(self, prompt_ids: list[int]) -> Generation:
         """One reply. Its log-probabilities are those of the distribution that was sampled."""
@@ -116,6 +113,14 @@ class VllmSampler(_ServerSampler):
         choice = reply["choices"][0]
         ids, logprobs = list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"])
         return Generation(ids, logprobs, choice["text"], choice["finish_reason"])
+
+
+async def llama_cpp_prompt(endpoint: Endpoint, chat: dict[str, Any]) -> list[int]:
+    """The tokens that the server makes of a chat completion's body."""
+    text = await endpoint.post("/apply-template", chat, itemgetter("prompt"), "a prompt")
+    body = {"content": text, "add_special": True, "parse_special": True}
+    body |= {"model": chat["model"]} if "model" in chat else {}
+    return await endpoint.post("/tokenize", body, _token_list, "tokens")
 
 
 def _matched(ids: list[int], reported: list[Any]) -> list[Any]:

@@ -31,6 +31,10 @@ class ContextExceeded(InvalidRequest):
     """Raised by a policy whose model cannot take the path to a node. A search marks that node `truncated`."""
 
 
+class CallRefused(InvalidRequest):
+    """The endpoint will not take the call that a node's agent wrote. A search marks that node `errored`."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """How a search ended, and what it found."""
@@ -217,6 +221,10 @@ class Search:
         except ContextExceeded as error:
             await self._truncate(parent, error)
             return None
+        except CallRefused as error:
+            if parent != self.start:  # There it would be so on every path.
+                await self._give_up(parent, error)
+            raise
         if action is None:
             self._limit_actions(parent, index)
         return action
@@ -261,6 +269,12 @@ class Search:
             return
         self.nodes.get(node.id, node).terminal = node.terminal = "truncated"
         await resolve(node.update(terminal="truncated", metadata={"context_exceeded": True}))
+
+    async def _give_up(self, node: Node, error: CallRefused) -> None:
+        self._limit_actions(node, 0)
+        self.jobs.tolerate(error)
+        self.nodes.get(node.id, node).terminal = node.terminal = "errored"
+        await resolve(node.update(terminal="errored"))
 
     async def _expand(
         self, parent: Node, action: ActionLike, key: str, metadata: Mapping[str, Any] | None

@@ -7,6 +7,7 @@ from typing import Any
 from treesearch.exports.json_lines import array
 from treesearch.lineage.outline import outline
 from treesearch.lineage.tree_reader import ScoredNode, TreeCopy, TreeReader
+from treesearch.models.agent_calls import news_in
 from treesearch.models.sizes import json_size
 
 MAX_TEXT = 1 << 16
@@ -30,8 +31,14 @@ def _clipped(node: ScoredNode) -> dict[str, Any]:
     record = node.model_dump(exclude={"observation": {"stdout_base64", "stderr_base64"}})
     for stream in ("stdout", "stderr") if node.observation else ():
         if len(text := record["observation"][stream]) > MAX_TEXT:
-            kept = f"{text[: MAX_TEXT // 2]}\n[…]\n{text[-MAX_TEXT // 2 :]}"
-            record["observation"] |= {stream: kept, "truncated": True}
+            record["observation"] |= {stream: _shortened(text), "truncated": True}
+    if node.observation and (request := node.observation.request) is not None:  # The path has the rest.
+        news = [it | {"content": _shortened(it["content"])} for it in news_in(request)]
+        record["observation"]["request"] = {"messages": news}
     if json_size(node.metadata) > MAX_TEXT:
         record["metadata"] = dict.fromkeys(node.metadata, "[left out of this file]")
     return record
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT // 2]}\n[…]\n{text[-MAX_TEXT // 2 :]}"

@@ -9,7 +9,8 @@ from typing import Any
 
 from treesearch.exports.json_lines import LazyList
 from treesearch.lineage.tree_reader import NodePath, ScoredNode, TreeCopy
-from treesearch.models.conversations import delta_of, last_prompt, reply_of
+from treesearch.models.agent_calls import prompt_in, said, tools_in
+from treesearch.models.conversations import delta_of, last_prompt, last_request, reply_of
 from treesearch.models.formatting import action_text, instruction, observation_text
 
 Row = dict[str, Any]
@@ -50,7 +51,7 @@ def preferences(copy: TreeCopy, min_gap: float) -> Iterator[Row]:
         for (chosen, high), (rejected, low) in combinations(ranked, 2):
             if _apart(high, low, min_gap):
                 (context, better), (other_context, worse) = sample(chosen), sample(rejected)
-                if context == other_context and _said(better) != _said(worse):
+                if context == other_context and said(better) != said(worse):
                     yield context | {
                         "chosen": [better],
                         "rejected": [worse],
@@ -69,17 +70,23 @@ def _apart(high: float, low: float, min_gap: float) -> bool:
 def _samples(copy: TreeCopy, parent: str) -> Callable[[str], tuple[Row, Row]]:
     """Gives a child's prompt, with any tools, and its reply."""
     path = cache(lambda: copy.path(parent))
+    held_request = cache(lambda: last_request(reversed(path())))
     fallback = {"prompt": LazyList(lambda: _conversation(copy, path()))}
 
     @lru_cache(64)
     def sample(child: str) -> tuple[Row, Row]:
         node = copy.node(child)
-        if not (delta := delta_of(node)):
-            return fallback, _reply(node)
-        prompt = last_prompt(chain(path(), [node]))
-        return {"prompt": prompt} | ({"tools": delta.tools} if delta.tools else {}), _reply(node)
+        if delta := delta_of(node):
+            return _context(last_prompt(chain(path(), [node])), delta.tools), _reply(node)
+        if "reply" in (node.action or {}) and (request := held_request()) is not None:
+            return _context(prompt_in(request), tools_in(request)), _reply(node)
+        return fallback, _reply(node)
 
     return sample
+
+
+def _context(prompt: list[Row], tools: list[Row] | None) -> Row:
+    return {"prompt": prompt} | ({"tools": tools} if tools else {})
 
 
 def _conversation(copy: TreeCopy, path: NodePath) -> Iterator[Row]:
@@ -93,11 +100,6 @@ def _conversation(copy: TreeCopy, path: NodePath) -> Iterator[Row]:
 
 def _reply(node: ScoredNode) -> Row:
     return reply_of(node) or {"role": "assistant", "content": action_text(node.action)}
-
-
-def _said(reply: Row) -> object:
-    """Without the calls' ids, which differ every time."""
-    return reply["content"], [call["function"] for call in reply.get("tool_calls", ())]
 
 
 def _with_parents(copy: TreeCopy) -> Iterator[tuple[ScoredNode, ScoredNode | None]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from treesearch.errors import Forbidden
-from treesearch.models.actions import Action, Run, Sequence, Session
+from treesearch.models.actions import Action, Agent, Run, Sequence, Session
 
 _INTERPRETERS = {"shell": "/bin/sh", "python": "python3"}
 
@@ -17,13 +17,11 @@ def require_allowed(action: Action, allowed: list[str] | None) -> None:
 
 
 def _programs(action: Action) -> Iterator[str]:
-    if isinstance(action, Run | Session) and action.bashrc:
+    if isinstance(action, Run | Session | Agent) and action.bashrc:
         yield "/bin/sh"  # The file can run anything.
     match action:
-        case Run(run=str()):
-            yield "/bin/sh"
-        case Run():
-            yield action.run[0]
+        case Run(run=command) | Agent(agent=command):
+            yield "/bin/sh" if isinstance(command, str) else command[0]
         case Session():
             yield _INTERPRETERS[action.session]
         case Sequence():

@@ -5,6 +5,7 @@ is missing is replaced, with a note on stderr, since otherwise nothing could rep
 """
 
 import re
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from envd.features import Outdated
@@ -13,16 +14,19 @@ from treesearch import shells
 from treesearch.errors import InvalidRequest
 from treesearch.guest import sessions
 from treesearch.guest.processes import GRACE, CommandResult, GuestProcesses
-from treesearch.models.actions import NOT_STARTED, Action, Observation, Run, Sequence, Session
+from treesearch.models.actions import NOT_STARTED, Action, Agent, Observation, Run, Sequence, Session
 from treesearch.shells import Shell
 
 _FOLDER_ERRORS = "ENOENT", "ENOTDIR", "EACCES", "ELOOP", "EUCLEAN"
 _RESTARTED = re.compile(rb"\[\w+ session .{1,300} restarted; its earlier state is gone\]\n")
 _ENDED = re.compile(rb"(\[\w+ session .{1,300} ended; the next input starts a new one\]\n)")
 
+Launch = Callable[..., Awaitable[CommandResult]]
+"""Takes what `GuestProcesses.run` takes."""
 
-async def run_command(processes: GuestProcesses, action: Run | Session) -> Observation:
-    start = _CommandStarter(processes, action)
+
+async def run_command(processes: GuestProcesses, action: Run | Session, launch: Launch | None = None) -> Observation:
+    start = _CommandStarter(processes, action, launch or processes.run)
     outcome = await start.outcome()
     notes = "".join(f"[{note}]\n" for note in start.notes).encode(errors="replace")
     outcome.stderr = notes + (sessions.corrected(outcome.stderr) if isinstance(action, Session) else outcome.stderr)
@@ -36,7 +40,7 @@ def require_started(action: Action, seen: Observation | None) -> None:
     """For an action on a template's own state. No agent has been there, so a folder or user that it lacks is a typo."""
     if isinstance(action, Sequence) and seen and seen.steps:
         action, seen = action.sequence[0], seen.steps[0]
-    if isinstance(action, Run) and (action.cwd or action.user) and seen and seen.exit_code in (126, 127):
+    if isinstance(action, Run | Agent) and (action.cwd or action.user) and seen and seen.exit_code in (126, 127):
         said = seen.stdout + seen.stderr
         if said.startswith(NOT_STARTED):
             raise InvalidRequest(said.strip())
@@ -45,8 +49,8 @@ def require_started(action: Action, seen: Observation | None) -> None:
 class _CommandStarter:
     """Tries again only after an attempt that ran nothing, and each time with one more thing replaced."""
 
-    def __init__(self, processes: GuestProcesses, action: Run | Session) -> None:
-        self._processes, self._action = processes, action
+    def __init__(self, processes: GuestProcesses, action: Run | Session, launch: Launch) -> None:
+        self._processes, self._action, self._launch = processes, action, launch
         self.notes: list[str] = []
         self._options: dict[str, Any] = {}
         self._command: str | list[str] | None = None
@@ -82,7 +86,7 @@ class _CommandStarter:
         if self._shell:
             command = shells.command_line(self._shell, command, action.bashrc, action.merge_stderr)
         assert isinstance(command, list)
-        result = await self._processes.run(command, action.timeout, **self._options)
+        result = await self._launch(command, action.timeout, **self._options)
         if result.exit_code == 126 and result.stderr == f"{command[0]}: Argument list too long\n".encode():
             result.stderr = f"{NOT_STARTED}Argument list too long: {shells.TOO_LONG}\n".encode()
         return result
@@ -155,7 +159,9 @@ def _shells_for(action: Run | Session) -> list[Shell]:
 
 def _is_a_mistake(action: Run | Session, error: Refused) -> bool:
     """Whether the request is at fault, whatever state the guest's files are in."""
+    if error.code == "EBUSY":
+        return True
     if isinstance(action, Session):
-        return error.code == "EBUSY" or error.message.startswith("a guest holds at most")
+        return error.message.startswith("a guest holds at most")
     ids = [part for part in (action.user or "").split(":") if part.isdecimal()]
     return error.code == "E2BIG" or action.user == "" or any(len(id) > 20 or int(id) >= 2**32 - 1 for id in ids)

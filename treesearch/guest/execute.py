@@ -8,6 +8,7 @@ from typing import Any
 from envd.client import EnvdClient
 from envd.features import Outdated
 from envd.protocol import Disconnected, Refused
+from treesearch.guest.agents import run_agent
 from treesearch.guest.client import EnvdOperations
 from treesearch.guest.commands import run_command
 from treesearch.guest.files import GuestFiles, content_of, within
@@ -15,7 +16,19 @@ from treesearch.guest.patch.changes import BadPatch
 from treesearch.guest.patch.draft import apply_patch
 from treesearch.guest.processes import GRACE
 from treesearch.guest.rpc import TimeLimit, with_deadline
-from treesearch.models.actions import MAX_OUTPUT, Action, Noop, Observation, Patch, Run, Sequence, Session, Write
+from treesearch.models.actions import (
+    MAX_OUTPUT,
+    Action,
+    Agent,
+    Noop,
+    Observation,
+    Patch,
+    Reply,
+    Run,
+    Sequence,
+    Session,
+    Write,
+)
 
 _KILLED = 137
 """The exit code of a command that timed out."""
@@ -36,6 +49,8 @@ async def execute(envd: EnvdClient, action: Action, blame: Blame | None = None) 
     try:
         if isinstance(action, Run | Session):
             seen = await run_command(EnvdOperations(envd.call).processes, action)
+        elif isinstance(action, Agent | Reply):
+            seen = await run_agent(envd, action)
         else:
             seen = await _edit(envd, action)
     except Disconnected:  # A guest that is kept waiting for long enough looks hung.
@@ -43,7 +58,7 @@ async def execute(envd: EnvdClient, action: Action, blame: Blame | None = None) 
             await blame(began, action.timeout, True)
         raise
     if seen.timed_out and blame:
-        await blame(began, action.timeout, isinstance(action, Write | Patch))
+        await blame(began, action.timeout, not isinstance(action, Run | Session))
     return seen
 
 
@@ -84,6 +99,7 @@ async def _sequence(envd: EnvdClient, action: Sequence, blame: Blame | None) -> 
         codes.append(seen.exit_code)
         fields["steps"].append(seen.clipped(MAX_OUTPUT // 2 // len(action.sequence)))
         fields["duration_ms"] += seen.duration_ms
+        fields |= {"request": seen.request, "request_path": seen.request_path}
         fields |= {flag: True for flag in ("timed_out", "truncated", "restarted") if getattr(seen, flag)}
         for stream, more in zip(streams, (seen.stdout_bytes, seen.stderr_bytes), strict=True):
             stream += more

@@ -18,6 +18,7 @@ from treesearch.lineage.events import EventLog
 from treesearch.lineage.large_values import PACKED, LargeValues, packed_column, unpacked, whole
 from treesearch.lineage.leases import LeaseTable
 from treesearch.lineage.listing import Listing
+from treesearch.lineage.requests import RequestDeltas
 from treesearch.models.actions import ActionOptions, Observation
 from treesearch.models.fields import MAX_METADATA, EncodedJson, encoded
 from treesearch.models.records import NodeRecord, Size, Timings
@@ -66,6 +67,8 @@ class NodeTable:
     def __init__(self, db: Database, events: EventLog, blobs: BlobTable) -> None:
         self._db, self._events, self._blobs = db, events, blobs
         self.leases, self.large = LeaseTable(), LargeValues(db)
+        sql = f"select parent, observation, {packed_column('observation')} from {JOINED} where id = ?"
+        self._requests = RequestDeltas(lambda node: db.row(sql, node))
 
     @remembered
     def header(self, node: str) -> NodeHeader:
@@ -84,8 +87,7 @@ class NodeTable:
 
     def get(self, node: str, keep_encoded: bool = False) -> NodeRecord:
         """With `keep_encoded`, its metadata is `EncodedJson`, which whoever sends the record on has to parse."""
-        row = self._row(WHOLE, node)
-        row |= whole(row)
+        row = whole_row(self._row(WHOLE, node), self._requests)
         if not keep_encoded:
             return self._record(row)
         metadata = EncodedJson(row["metadata"].encode())
@@ -100,8 +102,7 @@ class NodeTable:
         """Some of a tree's nodes, oldest first, and the `after` of the next page if there may be one."""
         nodes, room = [], PAGE_BYTES
         for row in self._db.each(f"select {WHOLE} where tree = ? and seq > ? order by seq", tree, after):
-            row |= whole(row)
-            nodes.append(self._record(row))
+            nodes.append(self._record(row := whole_row(row, self._requests)))
             room -= _ROW_BYTES + sum(len(row[name].encode()) for name in _JSON)
             if room <= 0 or len(nodes) == limit:
                 return nodes, row["seq"]
@@ -177,7 +178,7 @@ class NodeTable:
         seq = self._db.insert("nodes", **row)
         texts = {
             "action": json.dumps(new.action),
-            "observation": new.observation.model_dump_json() if new.observation else "null",
+            "observation": self._requests.dump(tree, row["parent"], new.observation) if new.observation else "null",
             "metadata": encoded(options.metadata or {}).decode(),
         }
         self._db.insert(
@@ -243,8 +244,14 @@ class NodeTable:
         return NodeRecord(**record_fields(row), pending=self.leases.pending(row["id"]))
 
 
+def whole_row(row: Row, requests: RequestDeltas) -> Row:
+    """A row of `WHOLE`, with all of each field's JSON."""
+    row = row | whole(row)
+    return row | {"observation": requests.whole(row)}
+
+
 def record_fields(row: Row) -> Row:
-    """From a row of `JOINED`. Without `whole` on top of it, a large value is only its summary."""
+    """From a row of `JOINED`. Without `whole_row` on top of it, a large value is only its summary."""
     value = row["total"] / row["visits"] if row["visits"] else None
     parsed = {name: json.loads(row[name]) for name in _JSON}
     return row | parsed | {"value": value, "uploaded": row["seq"] <= (row["saved_seq"] or 0)}

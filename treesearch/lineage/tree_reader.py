@@ -11,8 +11,9 @@ from typing import Any, Self
 
 from treesearch.errors import NotFound
 from treesearch.lineage.database import AMONG, Row, listed
-from treesearch.lineage.large_values import FIELDS, whole
-from treesearch.lineage.nodes import WHOLE, record_fields
+from treesearch.lineage.large_values import FIELDS
+from treesearch.lineage.nodes import WHOLE, record_fields, whole_row
+from treesearch.lineage.requests import RequestDeltas
 from treesearch.lineage.scores import HISTORY, replay
 from treesearch.models.records import NodeRecord, TreeRecord
 
@@ -155,6 +156,8 @@ class TreeCopy:
         db.execute("create index copied_by_parent on copied (parent, seq)")
         db.execute("create table totals (id text primary key, leaves, outcomes, mean_reward)")
         db.executemany("insert into totals values (?, ?, ?, ?)", self._totals())
+        sql = "select parent, observation, packed_observation from copied where id = ?"
+        self._requests = RequestDeltas(lambda node: db.execute(sql, [node]).fetchone())
         self.origin = self.node(tree.origin)
 
     def node(self, node: str) -> ScoredNode:
@@ -162,7 +165,7 @@ class TreeCopy:
 
     def nodes(self) -> Iterator[ScoredNode]:
         """Oldest first."""
-        return map(_record, map(_whole, self._db.execute(f"{_SELECT} order by seq")))
+        return map(_record, map(self._whole, self._db.execute(f"{_SELECT} order by seq")))
 
     def path(self, node: str) -> NodePath:
         return NodePath(self._row, node)
@@ -186,8 +189,11 @@ class TreeCopy:
 
     def _row(self, node: str) -> Row:
         if row := self._db.execute(f"{_SELECT} where id = ?", [node]).fetchone():
-            return _whole(row)
+            return self._whole(row)
         raise NotFound(f"there is no tree {self.tree.name!r}")  # It was deleted just before it was copied.
+
+    def _whole(self, found: sqlite3.Row) -> Row:
+        return whole_row(dict(found), self._requests)
 
     def _totals(self) -> Iterator[tuple[str, int, int, float | None]]:
         below: defaultdict[str, list[Any]] = defaultdict(lambda: [0, 0, 0.0])
@@ -197,10 +203,6 @@ class TreeCopy:
                 outcomes, total = 1, reward
             below[parent] = [a + b for a, b in zip(below[parent], (leaves, outcomes, total), strict=True)]
             yield node, leaves, outcomes, total / outcomes if outcomes else None
-
-
-def _whole(found: sqlite3.Row) -> Row:
-    return (row := dict(found)) | whole(row)
 
 
 def _record(row: Row) -> ScoredNode:

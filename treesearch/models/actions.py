@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from treesearch.models.fields import Finite, Key, Metadata, Name, Record, Request, Score
-from treesearch.models.sizes import MAX_ACTIONS, has_too_many_actions
+from treesearch.models.sizes import MAX_ACTIONS, has_too_many_actions, json_size
 
 MAX_OUTPUT = 1 << 20
 """Bytes kept of each stream: its head and its tail."""
@@ -15,9 +15,11 @@ MAX_FILES = 10_000
 MAX_ARGUMENTS = 1 << 18
 MAX_INPUT = 2 << 20
 MAX_PATCH = 16 << 20
+MAX_MODEL_BODY = 16 << 20
+"""Bytes of an agent's call to its model, and of the reply."""
 NOT_STARTED = "the command could not start: "
 _NO_SPACES = {code: None for code in range(0x3001) if chr(code).isspace()}
-KINDS = "run", "write", "patch", "session", "sequence", "noop"
+KINDS = "run", "write", "patch", "session", "sequence", "noop", "agent", "reply"
 
 
 def _few_arguments(given: Sized) -> Sized:
@@ -34,6 +36,7 @@ Command = (
 GuestPath = Annotated[str, Field(min_length=1, max_length=4096)]
 Timeout = Annotated[Finite, Field(gt=0, le=86400)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+ModelPath = Literal["/chat/completions", "/responses", "/messages"]
 
 
 def _octal(mode: Any) -> Any:
@@ -162,6 +165,35 @@ class Session(ActionOptions):
         return self
 
 
+class Agent(ActionOptions):
+    """A program that calls a model. It runs until its first call, which is held for a `reply`, or until it exits."""
+
+    agent: Command
+    cwd: str | None = None
+    env: Environment | None = None
+    user: str | None = None
+    stdin: str | None = None
+    timeout: Timeout = Field(60, description="Seconds for this step, after which its process group is killed.")
+    seed: Seed | None = Field(None, description="Sets TREESEARCH_SEED and PYTHONHASHSEED.")
+    bashrc: bool = Field(False, description="Run it under a bash that has read ~/.bashrc, or `sh` if there is no bash.")
+    merge_stderr: bool = Field(False, description="Put stderr into stdout, in the order written.")
+
+
+class Reply(ActionOptions):
+    """The answer to an agent's held call. The agent runs on until its next call, or until it exits."""
+
+    reply: dict[str, Any] = Field(description="The whole body. An agent that asked for a stream gets it as one.")
+    status: int = Field(200, ge=200, le=599, description="With another, the body is sent as it is.")
+    timeout: Timeout = Field(60, description="Seconds for this step, after which the agent's process group is killed.")
+
+    @field_validator("reply")
+    @classmethod
+    def _within_limit(cls, body: dict[str, Any]) -> dict[str, Any]:
+        if json_size(body) > MAX_MODEL_BODY:
+            raise ValueError(f"a reply is limited to {MAX_MODEL_BODY >> 20} MiB of JSON")
+        return body
+
+
 class Noop(ActionOptions):
     """A node in its parent's state, for a turn in which nothing was run. It needs no VM."""
 
@@ -199,7 +231,9 @@ Action = Annotated[
     | Annotated[Patch, Tag("<patch>")]
     | Annotated[Session, Tag("<session>")]
     | Annotated[Sequence, Tag("<sequence>")]
-    | Annotated[Noop, Tag("<noop>")],
+    | Annotated[Noop, Tag("<noop>")]
+    | Annotated[Agent, Tag("<agent>")]
+    | Annotated[Reply, Tag("<reply>")],
     Discriminator(
         _kind,
         custom_error_type="unknown_action",
@@ -207,6 +241,10 @@ Action = Annotated[
     ),
 ]
 Sequence.model_rebuild()
+
+
+def starts_agent(action: Action) -> bool:
+    return any(map(starts_agent, action.sequence)) if isinstance(action, Sequence) else isinstance(action, Agent)
 
 
 class Observation(Record):
@@ -225,6 +263,8 @@ class Observation(Record):
     steps: "list[Observation] | None" = Field(None, description="Of a sequence: each step's own, with less output.")
     dropped: int = Field(0, description="Of a checkpoint: how many of its earliest actions are not kept.")
     unfinished: bool = Field(False, description="Of a checkpoint or its step: a command had not been seen to end.")
+    request: dict[str, Any] | None = Field(None, description="The body of the agent's call that the step ended in.")
+    request_path: ModelPath | None = Field(None, description="Which API that call is to.")
 
     @classmethod
     def of(cls, stdout: bytes = b"", stderr: bytes = b"", **fields: Any) -> "Observation":
@@ -234,11 +274,12 @@ class Observation(Record):
         return cls(**fields)
 
     def clipped(self, limit: int) -> "Observation":
-        """With at most `limit` bytes of each stream, and without its own steps."""
+        """With at most `limit` bytes of each stream, and without its own steps or its request."""
         streams, half = (self.stdout_bytes, self.stderr_bytes), limit // 2
         kept = [data if len(data) <= limit else data[:half] + data[len(data) - half :] for data in streams]
         fields: dict[str, Any] = dict(self)
-        fields |= {"steps": None, "truncated": self.truncated or tuple(kept) != streams}
+        fields |= dict.fromkeys(("steps", "request", "request_path"))
+        fields["truncated"] = self.truncated or tuple(kept) != streams
         return self.of(**fields | {"stdout": kept[0], "stderr": kept[1]})
 
     @property

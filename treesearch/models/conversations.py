@@ -1,6 +1,7 @@
 """What a model saw and said, as nodes keep it. Policies write this, and the exports read it."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -9,12 +10,15 @@ from typing import Any
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from treesearch.models.actions import Observation
+from treesearch.models.agent_calls import message_in
 from treesearch.models.records import NodeRecord
 from treesearch.models.tokens import shared_length
 
 Message = dict[str, Any]
 
 MAX_OUTPUT = 6000
+_MAX_NESTING = 56
+"""It leaves room for the request to the server that holds the value."""
 
 
 class _Function(BaseModel):
@@ -53,6 +57,12 @@ def last_prompt(path: Iterable[NodeRecord]) -> list[Message]:
     return prompt
 
 
+def last_request(upwards: Iterable[NodeRecord]) -> dict[str, Any] | None:
+    """The call that an agent has made last, given a path from its end."""
+    requests = (node.observation.request for node in upwards if node.observation)
+    return next((request for request in requests if request is not None), None)
+
+
 def delta_to(prompt: list[Message], path: Sequence[NodeRecord], tools: list[Message] | None) -> dict[str, Any]:
     """For a child of the path's last node."""
     kept = shared_length(last_prompt(path), prompt)
@@ -61,6 +71,8 @@ def delta_to(prompt: list[Message], path: Sequence[NodeRecord], tools: list[Mess
 
 def reply_of(node: NodeRecord) -> Message | None:
     """The assistant's message that made the node."""
+    if message := message_in((node.action or {}).get("reply")):
+        return message
     if not isinstance(text := node.metadata.get("message"), str):
         return None
     reply = {"role": "assistant", "content": text}
@@ -82,6 +94,19 @@ def arguments_of(call: Message) -> dict[str, Any] | None:
 def storable(text: str) -> str:
     """The server takes no NUL or lone surrogate, so each becomes U+FFFD."""
     return re.sub("[\0\ud800-\udfff]", "\ufffd", text)
+
+
+def storable_json(value: Any, room: int = _MAX_NESTING) -> Any:
+    """With `storable` text. Raises `ValueError` for what nests too deep, or is no finite number."""
+    if isinstance(value, dict | list) and not room:
+        raise ValueError(f"it nests over {_MAX_NESTING} deep")
+    if isinstance(value, dict):
+        return {storable(name): storable_json(item, room - 1) for name, item in value.items()}
+    if isinstance(value, list):
+        return [storable_json(item, room - 1) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"it has the number {value}")
+    return storable(value) if isinstance(value, str) else value
 
 
 def render(seen: Observation, limit: int = MAX_OUTPUT) -> str:

@@ -5,6 +5,7 @@ import shlex
 from typing import Any
 
 from treesearch.models.actions import Observation
+from treesearch.models.agent_calls import message_in, news_in, said
 from treesearch.models.records import TreeRecord
 
 LABEL_LENGTH = 160
@@ -38,11 +39,32 @@ def label(action: dict[str, Any] | None) -> str:
             text = f"{session}> {typed}"
         case {"sequence": list(steps)}:
             text = "; ".join(map(label, steps))
+        case {"agent": str() | list() as command}:
+            text = f"agent {label({'run': command})}"
+        case {"reply": body} if message := message_in(body):
+            text = "; ".join(calls_text(message)) or message["content"] or "(an empty reply)"
         case {"noop": True}:
             text = "(nothing was run)"
         case _:
             text = action_text(action)
     return " ".join(text[: 10 * LABEL_LENGTH].split())[:LABEL_LENGTH]
+
+
+def calls_text(message: dict[str, Any]) -> list[str]:
+    """Each tool call of a model's reply, as a command if that is all it holds."""
+    texts = []
+    for name, arguments in said(message)[1]:
+        try:
+            [(field, value)] = json.loads(arguments).items()
+        except (ValueError, AttributeError, RecursionError):
+            field = value = None
+        texts.append(value if field in ("command", "cmd") and isinstance(value, str) else f"{name} {arguments}")
+    return texts
+
+
+def news_text(request: dict[str, Any]) -> str:
+    """What an agent tells its model of a step. That says more than what it prints for people."""
+    return "\n".join(message["content"] for message in news_in(request))
 
 
 def observation_text(seen: Observation | None) -> str:

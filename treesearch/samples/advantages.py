@@ -8,6 +8,7 @@ from statistics import fmean, stdev
 from typing import TypeVar
 
 from treesearch.errors import InvalidRequest
+from treesearch.models.agent_calls import message_in, news_in, said
 from treesearch.models.records import NodeRecord
 
 Trajectory = list[NodeRecord]
@@ -86,8 +87,7 @@ def _states(group: list[Trajectory]) -> list[list[int]]:
     twins = {node.id: node.link for trajectory in group for node in trajectory if node.link}
     states = {str(trajectory[0].parent): -1 for trajectory in group}
     for node in sorted({node.id: node for it in group for node in it}.values(), key=lambda node: node.depth):
-        seen = node.observation and (node.observation.stdout, node.observation.stderr, node.observation.exit_code)
-        history = (states[str(node.parent)], repr(node.action), seen) if node.action else node.id
+        history = (states[str(node.parent)], _step(node)) if node.action else node.id
         states[node.id] = numbers.setdefault(history, len(numbers))
 
     def state(node: str) -> int:
@@ -96,6 +96,14 @@ def _states(group: list[Trajectory]) -> list[list[int]]:
         return states[node] if node in states else numbers.setdefault(node, len(numbers))
 
     return [[state(str(node.parent)) for node in trajectory] for trajectory in group]
+
+
+def _step(node: NodeRecord) -> Hashable:
+    """What was done and seen. An agent's reply and its next call have ids that never repeat."""
+    seen, reply = node.observation, message_in((node.action or {}).get("reply"))
+    if seen and seen.request is not None:
+        return said(reply) if reply else repr(node.action), tuple(it["content"] for it in news_in(seen.request))
+    return repr(node.action), seen and (seen.stdout, seen.stderr, seen.exit_code)
 
 
 def _returns(trajectory: Trajectory, gamma: float) -> list[float]:

@@ -157,6 +157,7 @@ class History:
             dropped=steps.dropped,
             **{flag: any(getattr(one, flag) for one in [*results, failure] if one) for flag in flags},
         ).clipped(MAX_OUTPUT)
+        whole.request, whole.request_path = results[-1].request, results[-1].request_path
         whole.steps = [one.clipped(MAX_OUTPUT) for one in results]
         went_on = any(one.exit_code for one in results[:-1])
         return {"sequence": actions} | ({"keep_going": True} if went_on else {}), whole

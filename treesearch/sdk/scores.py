@@ -40,9 +40,18 @@ def ending_of(node: Node, score: Score) -> Ending | None:
     """The scorer's, if it names one. Otherwise the policy's, which knows whether the model finished or was cut off."""
     if isinstance(score.terminal, str) and score.terminal:
         return score.terminal
+    return own_ending(node) or ("terminated" if score.terminal else None)
+
+
+def own_ending(node: Node) -> Ending | None:
+    """Whether the model or the agent has stopped, whatever a scorer makes of it."""
     if (declared := node.metadata.get("ending")) in ("terminated", "truncated"):
         return cast(Ending, declared)
-    return "terminated" if score.terminal else None
+    if not (seen := node.observation) or seen.request is not None:
+        return None
+    if "agent" in (node.action or {}):  # No model had a say in it.
+        return "errored"
+    return ("truncated" if seen.timed_out else "terminated") if "reply" in (node.action or {}) else None
 
 
 def _number(value: Any) -> float:

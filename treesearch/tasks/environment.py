@@ -2,10 +2,8 @@
 
 import hashlib
 import math
-import os
 import re
 import shlex
-import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,13 +13,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from treesearch.errors import InvalidRequest
-from treesearch.local_files import DockerIgnore, open_file, read_text, walk
+from treesearch.local_files import DockerIgnore, folder_digest, read_text
 from treesearch.models.templates import TemplateRecord
 from treesearch.sdk.handle import given
 from treesearch.tasks.config import EnvironmentTable, variables
 
 MAX_TIMEOUT = 86400
 """Seconds that anything may run for."""
+AGENT_FOLDER = "/opt/agent"
 _MEMORY_MIB = 2048
 """A container with no limit has its host's memory, but a VM needs a number."""
 _DISK_MIB = 8192
@@ -40,6 +39,8 @@ class TaskEnvironment:
     user: str | None = None
     prefer_dockerfile: bool = False
     may_upload: bool = True
+    agent_template: str | None = None
+    """Its `AGENT_FOLDER` is copied to a prebuilt image."""
 
     @property
     def unsupported(self) -> list[str]:
@@ -58,22 +59,25 @@ class TaskEnvironment:
     @cached_property
     def digest(self) -> str:
         """Equal for environments that give the same template, wherever they are."""
-        digest = hashlib.sha256(repr((self._dockerfile(), self._options(None) | {"network": None})).encode())
-        for name, status in walk(self.folder, "", self._ignored) if self._has_context else ():
-            content = b""
-            if stat.S_ISLNK(status.st_mode):
-                content = os.fsencode(os.readlink(self.folder / name))
-            elif stat.S_ISREG(status.st_mode):
-                with open_file(self.folder / name) as file:
-                    content = hashlib.file_digest(file, "sha256").digest()  # type: ignore[call-overload]
-            # Of the permissions, git keeps only whether the owner may run it.
-            digest.update(repr((name, stat.S_IFMT(status.st_mode), status.st_mode & 0o100, content)).encode())
-        return digest.hexdigest()
+        settings = repr((self._dockerfile(), self._options(None) | {"network": None})).encode()
+        if not self._has_context:
+            return hashlib.sha256(settings).hexdigest()
+        return folder_digest(self.folder, self._ignored, settings)
 
     @property
     def name(self) -> str:
         """Its template's."""
         return f"task-{self.digest[:16]}{'' if self.network is False else '-online'}"
+
+    def with_agent(self, template: str, agent_template: str) -> "TaskEnvironment":
+        """Built on `template`, which is this environment's own or one that stands in for it."""
+        for name in (template, agent_template):
+            if not re.fullmatch(r"\w[\w.:@/+-]*", name):
+                raise InvalidRequest(f"a Dockerfile cannot name the template {name!r}; give it a plainer name")
+        own = template == self.name
+        table = (self.table if own else EnvironmentTable()).model_copy(update={"docker_image": template})
+        user = self.user if own else None
+        return TaskEnvironment(self.folder, table, self.network, user, may_upload=False, agent_template=agent_template)
 
     @contextmanager
     def build_arguments(self, templates: Iterable[TemplateRecord]) -> Iterator[dict[str, Any]]:
@@ -124,6 +128,8 @@ class TaskEnvironment:
             if re.search(r"""[\n"$\\]""", target := self.table.workdir or "."):
                 raise InvalidRequest(f"files cannot be copied to the workdir {target!r}; choose a plainer name")
             text += f'COPY [".", "{target.rstrip("/")}/"]\n'
+        if self.agent_template:
+            text += f"COPY --from={self.agent_template} {AGENT_FOLDER} {AGENT_FOLDER}\n"
         return text
 
     def _options(self, base: TemplateRecord | None) -> dict[str, Any]:

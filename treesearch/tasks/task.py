@@ -46,7 +46,8 @@ class Task:
 
     `network` lets it have the network that it asks for. `template` stands in for its environment. With `clean` or
     `ports`, its tests run in a fresh machine that gets only those paths of a node, and reaches only those ports.
-    `runtime` is that of its trees, and the server's default unless given.
+    `runtime` is that of its trees, and the server's default unless given. The folder /opt/agent of the template
+    `agent_template` is added to its environment.
 
     Given an `AsyncClient`, or one of its trees or nodes, every method but `check` is awaited.
     """
@@ -70,6 +71,7 @@ class Task:
         clean: Sequence[str] = (),
         ports: Sequence[int] = (),
         runtime: str | None = None,
+        agent_template: str | None = None,
     ) -> None:
         if runtime not in (None, *get_args(RuntimeName)):
             raise InvalidRequest(f"there is no runtime {runtime!r}; there are: {', '.join(get_args(RuntimeName))}")
@@ -79,6 +81,9 @@ class Task:
         if not (folder / "environment" / "Dockerfile").is_file():
             inside(folder, folder / "environment")
         self._environment = TaskEnvironment(folder / "environment", config.environment, network, config.agent.user)
+        self._builds = [] if template else [self._environment]
+        if agent_template:
+            self._builds.append(self._environment.with_agent(template or self._environment.name, agent_template))
         self.network = config.networks[0] if network else False
         self.offline = any(config.networks) and not network
         self.unsupported = list(self._problems(network))
@@ -123,11 +128,11 @@ class Task:
         """The name of its template, which is made on first use. Tasks with the same environment share it."""
         if self._missing_files:
             raise InvalidRequest(f"{self.name} cannot be run: {'; '.join(self.unsupported)}")
-        if self._template:
-            return self._template
-        templates = await resolve(client.templates())
-        with self._noting_offline(), self._environment.build_arguments(templates) as arguments:
-            return (await resolve(client.build(**arguments, on_log=on_log))).name
+        for environment in self._builds:
+            templates = await resolve(client.templates())
+            with self._noting_offline(), environment.build_arguments(templates) as arguments:
+                await resolve(client.build(**arguments, on_log=on_log))
+        return self._builds[-1].name if self._builds else str(self._template)
 
     @operation
     async def tree(
@@ -230,7 +235,7 @@ class Task:
 
     def _is_start_of(self, tree: Tree) -> bool:
         """Whether the tree began from this instruction and environment, whatever its tests were."""
-        same_environment = bool(self._template) or tree.template == self._environment.name
+        same_environment = bool(self._template) or tree.template == self._builds[-1].name
         return same_environment and tree.metadata.get("instruction") == self.instruction
 
     def _problems(self, network: bool) -> Iterator[str]:

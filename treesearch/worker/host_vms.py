@@ -17,7 +17,7 @@ from storage.maps import Volume
 from storage.store import BlobPin
 from treesearch.errors import BudgetSpent, GuestDied
 from treesearch.guest.execute import execute
-from treesearch.models.actions import Action, Observation
+from treesearch.models.actions import Action, Observation, starts_agent
 from treesearch.models.network import Network
 from treesearch.models.records import HostRecord, HostStatus, Size, Timings
 from treesearch.settings import Settings
@@ -316,6 +316,8 @@ class HostVms:
             raise
 
     async def _perform(self, instance: Guest, action: Action) -> Observation:
+        if starts_agent(action):  # Or its client would time out in a node that has waited.
+            instance.stop_clock_in_snapshots()
         async with self._talking_to(instance):
             work = execute(instance.envd, action, partial(stall_watch.blame, instance))
             return await stall_watch.watching(instance, work)

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import time
 import uuid
 from contextlib import AsyncExitStack, ExitStack
 
@@ -13,7 +14,7 @@ from storage.stalls import GRACE, Span, Stalls
 from storage.store import BlobPin
 from vmm.bootimage import Progress
 from vmm.compatibility import GVISOR, Compatibility
-from vmm.gvisor import checkpoints, first_boot, half_open, oom, spec
+from vmm.gvisor import checkpoints, clock, first_boot, half_open, oom, spec
 from vmm.gvisor.container import Container
 from vmm.gvisor.images import ImageFiles
 from vmm.gvisor.runsc import DEBIAN_VERSION, Runsc
@@ -21,7 +22,7 @@ from vmm.machine import MachineConfig
 from vmm.manifest import Manifest, memory_size
 from vmm.network.networked_guest import NetworkedGuest
 from vmm.network.policy import Policy
-from vmm.runtime import CapturedState, HostResources, no_disk
+from vmm.runtime import CLOCK_TOLERANCE, CapturedState, HostResources, no_disk
 
 _PARENT, _CHILD = "parent", "child"
 """In the bundle: the checkpoint that the guest last was, and the one that is being stored."""
@@ -35,7 +36,7 @@ class GvisorGuest(NetworkedGuest):
     manifest: Manifest
     scratch_is_memory = True
     stale_at = math.inf
-    """Its clocks are the host's. They run on while it is stopped, as they do between a checkpoint and a restore."""
+    """Its clocks run on while it is stopped, as they do in a checkpoint unless that is `clock_stopped`."""
 
     def __init__(self, host: HostResources, runsc: Runsc, images: ImageFiles, machine_config: MachineConfig) -> None:
         self.machine_config = machine_config
@@ -44,7 +45,7 @@ class GvisorGuest(NetworkedGuest):
         self.container = container = Container(self._folder)
         self.envd = EnvdClient(container.connect, container.explain)
         self._last = checkpoints.Checkpoint()
-        self._started = self._paused = False
+        self._started = self._paused = self._stops_clock = False
         self._pauses, self._pause = Stalls(), ExitStack()
         self._background = BackgroundTasks()
         self._resources = AsyncExitStack()
@@ -83,7 +84,7 @@ class GvisorGuest(NetworkedGuest):
 
     async def preload(self, manifest: Manifest) -> None:
         self._last = await self._images.link_checkpoint(manifest, self._folder / _PARENT)
-        self.manifest = manifest
+        self.manifest, self._stops_clock = manifest, manifest.clock_stopped
 
     async def restore(self, manifest: Manifest) -> None:
         await self.preload(manifest)
@@ -110,6 +111,9 @@ class GvisorGuest(NetworkedGuest):
         self._background.cancel()
         self._background.start(self.container.follow_stops())
         self._background.start(oom.limit_memory(self.container, self.envd, self.machine_config.memory_mib << 20))
+
+    def stop_clock_in_snapshots(self) -> None:
+        self._stops_clock = True
 
     def set_idle(self, idle: bool) -> None:
         self.container.set_idle(idle)
@@ -189,9 +193,14 @@ class GvisorGuest(NetworkedGuest):
     async def _capture(self, pin: BlobPin) -> CapturedState:
         parent, child, first = self._folder / _PARENT, self._folder / _CHILD, not self.manifest.state
         await self.pause()  # Or it would run on after the checkpoint, and be its node no longer.
+        if self._stops_clock:
+            self.stale_at = time.monotonic() + CLOCK_TOLERANCE
         self._host.volumes.store.space.require(used := self.container.memory_bytes(), used)
         try:
+            began = time.time_ns()
             await self.container.checkpoint(_CHILD)
+            if self._stops_clock:
+                await in_thread(clock.stop, child, began, time.time_ns())
             captured, last = await in_thread(self._store, pin)
         except BaseException:
             await in_thread(shutil.rmtree, child, True)
@@ -215,6 +224,7 @@ class GvisorGuest(NetworkedGuest):
             "state": stored.state,
             "memory": stored.memory,
             "disk": disk,
+            "clock_stopped": self._stops_clock,
             "cumulative_dirty_bytes": parent.cumulative_dirty_bytes + stored.changed_bytes,
         }
         return CapturedState(parent.model_copy(update=changed), stored.changed_bytes, disk_bytes), stored.checkpoint

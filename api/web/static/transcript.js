@@ -18,9 +18,10 @@ export function text(whole, name = "pre") {
 
 const folded = (summary, content) => h("details", h("summary", summary), content);
 
-function actionBlocks({ run, write, patch, session, input, sequence, noop, ...options }) {
+function actionBlocks({ run, write, patch, session, input, sequence, noop, agent, reply, ...options }) {
   const contents = (file) => (typeof file === "string" ? file : (file.text ?? (file.omitted ? `(${bytes(file.omitted)}, not kept)` : "(binary)")));
   const file = ([path, content]) => `write ${path}\n${contents(content)}`;
+  run ??= agent;
   if (Array.isArray(run) && run.length === 4 && run.slice(0, 3).join(" ") === "/bin/bash -l -c") run = run[3]; // As E2B's clients send a line.
   const word = (argument) => (/^[\w./=:-]+$/.test(argument) ? argument : `'${argument.replaceAll("'", "'\\''")}'`);
   const what =
@@ -32,9 +33,21 @@ function actionBlocks({ run, write, patch, session, input, sequence, noop, ...op
   return [
     sequence?.map(actionBlocks),
     noop && h("p.note", "Nothing was run."),
+    reply && replyBlocks(reply),
     what ? text(lines.slice(0, ACTION_LINES).join("\n"), "pre.action") : null,
     lines.length > ACTION_LINES && folded(plural(lines.length - ACTION_LINES, "more line"), text(lines.slice(ACTION_LINES).join("\n"))),
     names.length > 0 && folded(`with ${names.join(", ")}`, fields(options)),
+  ];
+}
+
+/** The text and the tool calls of a model's reply, in any of the three APIs. */
+function replyBlocks(reply) {
+  const list = (value) => (Array.isArray(value) ? value.filter(Boolean) : []), message = reply.choices?.[0]?.message;
+  const parts = [{ text: message?.content }, ...list(message?.tool_calls).map((call) => call.function ?? call), ...list(reply.content), ...list(reply.output).flatMap((item) => [item, ...list(item.content)])];
+  const given = (part) => (typeof part.arguments === "string" ? part.arguments : JSON.stringify(part.input));
+  return [
+    parts.map((part) => (part.name ? text(`${part.name} ${given(part)}`, "pre.action") : part.text && typeof part.text === "string" && text(part.text, "pre.message"))),
+    folded("the whole reply", text(JSON.stringify(reply, null, 1))),
   ];
 }
 
@@ -62,11 +75,12 @@ function ending(seen, ...facts) {
 function withResult(action, seen) {
   if (!seen || action.noop) return actionBlocks(action);
   if (action.sequence && seen.steps) return eachWithResult(action, seen);
-  const status = seen.timed_out ? "timed out" : seen.unfinished ? "not seen to end" : `exit ${seen.exit_code}`;
+  const status = seen.timed_out ? "timed out" : seen.unfinished ? "not seen to end" : seen.request ? "called the model" : `exit ${seen.exit_code}`;
   return [
     actionBlocks(action),
     seen.stdout ? output(seen.stdout) : null,
     seen.stderr ? text(seen.stderr, "pre.stderr") : null,
+    seen.request && folded("its call to the model", text(JSON.stringify(seen.request, null, 1))),
     ending(seen, status),
   ];
 }

@@ -134,6 +134,9 @@ def test_new_options_work_on_old_nodes(old):
     assert (command.observation.stdout, session.observation.stdout) == ("testbed\n/app\n", "testbed\n/etc 2\n")
     [same] = old.node.expand([{"noop": True}])
     assert same.expand([{"session": "python", "input": "x"}])[0].observation.stdout == "[41]\n"
+    for action in ({"agent": "true"}, {"reply": {}}):
+        with pytest.raises(treesearch.Incompatible, match="running an agent needs a newer envd"):
+            old.node.expand([action])
 
 
 def test_old_nodes_are_graded_with_bashrc_and_despite_damage_but_not_through_ports(old):

@@ -20,7 +20,7 @@ app = typer.Typer(
 # The modules that have commands, in the order of the help.
 _ON_HOSTS = "serve", "demo", "doctor", "maintenance", "hosts", "projects"
 _ON_TREES = "nodes", "transcript", "delete", "search", "runs", "regrade", "tasks", "export"
-_OTHERS = "connect", "sandboxes", "templates", "archives"
+_OTHERS = "connect", "sandboxes", "templates", "archives", "mcp"
 for name in _ON_HOSTS + _ON_TREES + _OTHERS:
     app.add_typer(import_module(f"api.cli.{name}").commands)
 

@@ -1,0 +1,1 @@
+"""The server behind `treesearch mcp`. Its tools are public, and none of its Python is."""

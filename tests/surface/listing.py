@@ -19,6 +19,8 @@ _REQUIRED = ", required"
 _ADAPTER_CLASSES = {
     "gymnasium": ["TreesearchEnv"],
     "harbor": ["TreesearchEnvironment"],
+    "inspect": ["TreesearchSandbox", "TreesearchConfig"],
+    "mcp": [],
     "minisweagent": ["TreesearchEnvironment", "Config"],
     "task_rollouts": [],
     "transformers": ["TransformersSampler"],
@@ -129,10 +131,12 @@ def _call(function):
 
 def _adapters():
     """From the source, since each needs its framework to be imported. The frameworks fix their methods' arguments."""
-    for path in sorted(CHECKOUT.glob("treesearch/adapters/[!_]*.py")):
-        classes = {each.name: each for each in ast.parse(path.read_text()).body if isinstance(each, ast.ClassDef)}
+    for path in sorted(CHECKOUT.glob("treesearch/adapters/[!_]*")):
+        files = path.glob("*.py") if path.is_dir() else [path]
+        statements = [each for file in files for each in ast.parse(file.read_text()).body]
+        classes = {each.name: each for each in statements if isinstance(each, ast.ClassDef)}
         for name in _ADAPTER_CLASSES[path.stem]:
-            yield f"adapter treesearch.adapters.{path.stem}.{name}", [*_written(classes[name])]
+            yield f"adapter treesearch.adapters.{path.stem}.{name}", [*dict.fromkeys(_written(classes[name]))]
 
 
 def _written(kind):
@@ -140,6 +144,8 @@ def _written(kind):
         if isinstance(each, ast.AnnAssign):
             yield f"{each.target.id}: {ast.unparse(each.annotation)}"
         elif getattr(each, "name", "") == "__init__":
+            if (ast.get_docstring(each) or "").startswith("Not public"):
+                continue
             positional = each.args.args[1:]
             for at, argument in enumerate(positional, 1):
                 required = _REQUIRED * (at <= len(positional) - len(each.args.defaults))

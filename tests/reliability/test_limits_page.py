@@ -67,7 +67,11 @@ def in_the_code():
         "Sessions in": ["envd.guest.sessions:_MAX_SESSIONS"],
         "A streamed": ["envd.guest.output_buffer:_CAPACITY"],
         "A terminal's": [bound(requests + "TerminalSize", "cols"), bound("api.web.routes:Window", "cols")],
-        "An agent's call": [actions + "MAX_MODEL_BODY", ".guest.relay:_MAX_VALUES", ".models.conversations:_MAX_NESTING"],
+        "An agent's call": [
+            actions + "MAX_MODEL_BODY",
+            ".guest.relay:_MAX_VALUES",
+            ".models.conversations:_MAX_NESTING",
+        ],
         "A `reply`": [actions + "MAX_MODEL_BODY"],
         "An agent's connections": ["envd.guest.agents:_MAX_CONNECTIONS"],
         "Files in": [actions + "MAX_FILES"],

@@ -48,7 +48,7 @@ async def describe(call: RpcCall, request: _PathRequest) -> Json:
 @rpc.method("ListDir")
 async def list_folder(call: RpcCall, request: _ListDirRequest) -> Json:
     path = (await call.user()).resolve(request.path)
-    return {"entries": list(map(_entry, await call.guest.files.list_folder(path, "root", request.depth or 1)))}
+    return {"entries": await _entries(call, await call.guest.files.list_folder(path, "root", request.depth or 1))}
 
 
 @rpc.method("MakeDir")
@@ -66,7 +66,8 @@ async def move(call: RpcCall, request: _MoveRequest) -> Json:
     source, destination = user.resolve(request.source), user.resolve(request.destination)
     await _describe(call, source)  # Make no folders for a move that cannot happen.
     await call.guest.files.make_folder(posixpath.dirname(destination), owner=user.user)
-    return {"entry": _entry(await call.guest.files.move(source, destination, "root"))}
+    [entry] = await _entries(call, [await call.guest.files.move(source, destination, "root")])
+    return {"entry": entry}
 
 
 @rpc.method("Remove")
@@ -83,8 +84,8 @@ async def watch(call: RpcCall, request: _WatchRequest) -> None:
     await call.emit({"start": {}})
     async with watcher, call.keeping_alive({"keepalive": {}}):
         while True:
-            for event in await watcher.events(wait=True):
-                await call.emit({"filesystem": _event(event)})
+            for event in await _events(call, await watcher.events(wait=True)):
+                await call.emit({"filesystem": event})
 
 
 @rpc.method("CreateWatcher")
@@ -94,7 +95,7 @@ async def create_watcher(call: RpcCall, request: _WatchRequest) -> Json:
 
 @rpc.method("GetWatcherEvents")
 async def watcher_events(call: RpcCall, request: _WatcherRequest) -> Json:
-    return {"events": list(map(_event, await call.guest.files.watcher(request.watcher_id).events()))}
+    return {"events": await _events(call, await call.guest.files.watcher(request.watcher_id).events())}
 
 
 @rpc.method("RemoveWatcher")
@@ -104,16 +105,30 @@ async def remove_watcher(call: RpcCall, request: _WatcherRequest) -> None:
 
 async def _describe(call: RpcCall, path: str) -> Json:
     try:
-        return {"entry": _entry(await call.guest.files.stat(path, "root"))}
+        info = await call.guest.files.stat(path, "root")
     except InvalidRequest as error:
         if error.message.endswith(": Not a directory"):  # What lies under a file does not exist.
             raise NotFound(error.message) from error
         raise
+    [entry] = await _entries(call, [info])
+    return {"entry": entry}
 
 
 async def _watch(call: RpcCall, request: _WatchRequest, held: bool) -> FolderWatcher:
     path = (await call.user()).resolve(request.path)
     return await call.guest.files.watch(path, request.recursive, request.include_entry, held)
+
+
+async def _entries(call: RpcCall, infos: list[FileInfo]) -> list[Json]:
+    """As at E2B, a link's target is the absolute path at the end of all links, and its mode is that of the target."""
+    entries = [*map(_entry, infos)]
+    if links := [entry for entry in entries if "isSymlink" in entry]:
+        targets = await call.guest.scanner.resolve([link["path"].encode() for link in links])
+        found = await call.guest.scanner.scan({path for path, exists in targets if exists}, into=[])
+        for link, (path, _) in zip(links, targets, strict=True):
+            link["symlinkTarget"] = path.decode(errors="replace")
+            link["mode"] = stat.S_IMODE(found[path].mode) if path in found else 0
+    return entries
 
 
 def _entry(info: FileInfo) -> Json:
@@ -123,9 +138,13 @@ def _entry(info: FileInfo) -> Json:
         "permissions": stat.filemode(_TYPE_BITS[info.type] | info.mode),
         "modifiedTime": modified.isoformat().replace("+00:00", "Z"),
     }
-    return entry | ({"symlinkTarget": info.target, "isSymlink": True} if info.target else {})
+    return entry | ({"isSymlink": True} if info.type == "symlink" else {})
 
 
-def _event(event: FileEvent) -> Json:
-    entry = {"entry": _entry(event.entry)} if event.entry else {}
-    return {"name": event.name, "type": f"EVENT_TYPE_{event.kind.upper()}", **entry}
+async def _events(call: RpcCall, events: list[FileEvent]) -> list[Json]:
+    entries = iter(await _entries(call, [event.entry for event in events if event.entry]))
+    return [
+        {"name": event.name, "type": f"EVENT_TYPE_{event.kind.upper()}"}
+        | ({"entry": next(entries)} if event.entry else {})
+        for event in events
+    ]

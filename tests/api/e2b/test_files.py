@@ -75,7 +75,7 @@ def test_entries_describe_files_folders_and_links(files, sh):
         ("link", FileType.SYMLINK, FileType.DIR),
         ("sub", FileType.DIR, None),
     ]
-    assert files.get_info("/tmp/d/link").symlink_target == "sub"
+    assert files.get_info("/tmp/d/link").symlink_target == "/tmp/d/sub"
     assert files.list("/tmp/d", depth=2)[-1].path == "/tmp/d/sub/f"
     assert files.rename("/tmp/d/sub/f", "/tmp/d/g").metadata == {"origin": "a test"}
     assert files.make_dir("/tmp/d") is False
@@ -83,6 +83,28 @@ def test_entries_describe_files_folders_and_links(files, sh):
     files.remove("/tmp/d")
     files.remove("/tmp/d")
     assert not files.exists("/tmp/d")
+
+
+def test_a_link_has_the_absolute_path_and_the_mode_of_what_it_leads_to(files, sh):
+    sh("mkdir -p /tmp/l/links /tmp/l/real/deep; cd /tmp/l; : > real/é; chmod 640 real/é; chmod 750 real/deep")
+    watcher = files.watch_dir("/tmp/l/links", include_entry=True)
+    sh("cd /tmp/l/links; ln -s ../real/deep a; ln -s a/../é b; ln -s b c; ln -s gone d; ln -s e e; mkdir -m 700 f")
+    expected = {
+        "a": ("/tmp/l/real/deep", 0o750),
+        "b": ("/tmp/l/real/é", 0o640),
+        "c": ("/tmp/l/real/é", 0o640),
+        "d": ("/tmp/l/links/gone", 0),
+        "e": ("/tmp/l/links/e", 0),
+        "f": (None, 0o700),
+    }
+    for entries in (
+        files.list("/tmp/l/links"),
+        [files.get_info(f"/tmp/l/links/{name}") for name in expected],
+        [event.entry for event in watcher.get_new_events()],
+    ):
+        assert {entry.name: (entry.symlink_target, entry.mode) for entry in entries} == expected
+    watcher.stop()
+    assert files.rename("/tmp/l/links/d", "/tmp/l/d").symlink_target == "/tmp/l/gone"
 
 
 def test_failures_raise_what_the_sdk_documents(files):

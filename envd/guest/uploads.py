@@ -12,6 +12,8 @@ from envd.guest.operations import Fields, operation
 from envd.protocol import Refused
 
 TEMPORARY = ".envd-"
+REPLACEMENT = ".envd-replace-"
+"""How a temporary file's name begins if the file that it will become exists already."""
 _ABANDONED_AFTER = 300.0
 
 _numbers = itertools.count(1)
@@ -32,7 +34,8 @@ class _PartialFile:
             if self._replaced and not os.access(self._target, os.W_OK):
                 raise Refused("EACCES", f"{path}: Permission denied")
             _make_folders(os.path.dirname(self._target), owner)
-            self._temporary = os.path.join(os.path.dirname(self._target), TEMPORARY + os.urandom(8).hex())
+            name = (REPLACEMENT if self._replaced else TEMPORARY) + os.urandom(8).hex()
+            self._temporary = os.path.join(os.path.dirname(self._target), name)
             try:
                 self._descriptor = os.open(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             except OSError as error:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from envd.guest import keepalive, libc, loop
 from envd.guest.files import Describer
 from envd.guest.operations import Fields, Waiting, operation
-from envd.guest.uploads import TEMPORARY
+from envd.guest.uploads import REPLACEMENT, TEMPORARY
 from envd.protocol import Refused
 
 _MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE, _DELETE_SELF = 2, 4, 0x40, 0x80, 0x100, 0x200, 0x400
@@ -37,7 +37,7 @@ class _Watcher:
         self.failure: str | None = None
         self.changed = loop.Waiter()
         self._recursive = recursive
-        self._renaming_upload = False
+        self._renamed_upload = ""
         self._folders: dict[int, str] = {}
         self._descriptor = libc.call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK, subject=root)
         _watchers[self.name] = self
@@ -89,14 +89,14 @@ class _Watcher:
             self._folders.pop(number, None)
         elif folder is not None and (name or not folder):  # A folder's parent has reported on it already.
             path = os.path.join(folder, name) or "."
-            if name.startswith(TEMPORARY):  # An upload shows as a write to the file that it becomes.
-                self._renaming_upload = bool(mask & _MOVED_FROM)
+            if name.startswith(TEMPORARY):
+                self._renamed_upload = name if mask & _MOVED_FROM else ""
                 return
-            if kind := _KINDS.get(mask & ~_IS_FOLDER):
+            if mask & _MOVED_TO and self._renamed_upload:
+                self._report_upload(path, is_new=not self._renamed_upload.startswith(REPLACEMENT))
+            elif kind := _KINDS.get(mask & ~_IS_FOLDER):
                 self._report(path, kind)
-            if mask & _MOVED_TO and self._renaming_upload:
-                self._report(path, "write")
-            self._renaming_upload = False
+            self._renamed_upload = ""
             if self._recursive and mask & _IS_FOLDER and mask & (_CREATE | _MOVED_TO):
                 self.add(path, is_new=bool(mask & _CREATE))
             elif mask & _IS_FOLDER and mask & _MOVED_FROM:
@@ -108,6 +108,13 @@ class _Watcher:
                 with suppress(OSError):  # The kernel has dropped it already if the folder is gone.
                     libc.call("inotify_rm_watch", self._descriptor, number)
                 del self._folders[number]
+
+    def _report_upload(self, path: str, is_new: bool) -> None:
+        """As if the file had been opened, given its owner and written in place, which is how E2B uploads it."""
+        if is_new:
+            self._report(path, "create")
+        self._report(path, "chmod")
+        self._report(path, "write")
 
     def _report(self, path: str, kind: str) -> None:
         if len(self.events) == _MAX_EVENTS:

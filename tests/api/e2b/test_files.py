@@ -195,13 +195,15 @@ def test_a_watcher_reports_each_kind_of_change(files, sh):
     files.make_dir("/tmp/w/old")
     flat, deep = files.watch_dir("/tmp/w"), files.watch_dir("/tmp/w", recursive=True, include_entry=True)
     files.write("/tmp/w/a", "x")
-    [created, _] = events = deep.get_new_events()
-    assert (changes(events), created.entry.size) == ([("create", "a"), ("write", "a")], 1)
+    [created, *_] = events = deep.get_new_events()
+    assert (changes(events), created.entry.size) == ([("create", "a"), ("chmod", "a"), ("write", "a")], 1)
+    files.write("/tmp/w/a", "again")
+    assert changes(deep.get_new_events()) == [("chmod", "a"), ("write", "a")]
     sh("cd /tmp/w; chmod 600 a; mv a b; rm b; mkdir -p new/er; : > new/er/c; mv old moved")
     assert {("create", "new/er"), ("create", "new/er/c")} < set(changes(deep.get_new_events()))
     sh(": > /tmp/w/moved/d")
     assert changes(deep.get_new_events()) == [("create", "moved/d")]
-    assert changes(flat.get_new_events())[2:] == [
+    assert changes(flat.get_new_events())[5:] == [
         *[("chmod", "a"), ("rename", "a"), ("create", "b"), ("remove", "b")],
         *[("create", "new"), ("rename", "old"), ("create", "moved")],
     ]

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from api.e2b.common import Json
 from api.e2b.dataplane import connect_rpc, filesystem, interpreter, processes, transfers
 from api.e2b.dataplane.proxy import HeaderFilter, WebSocketRelay, forward_http
-from api.e2b.dataplane.session import NotRunning, open_session
+from api.e2b.dataplane.session import NotRunning, find_sandbox, open_session
 from api.exchange import Exchange, raise_on_disconnect, raise_on_shutdown
 from api.middleware.errors import error_response
 from api.middleware.keys import Keys, same_secret
@@ -68,11 +69,11 @@ class DataPlaneMiddleware:
                 pass
             except TreesearchError as error:
                 if not exchange.started:  # Otherwise the reply is left unfinished, which tells the client.
-                    await exchange.send_json(error.to_json(), error.code)
+                    await exchange.send_json(_error_body(error, address), error.code)
 
     async def _http(self, exchange: Exchange, address: _Address) -> None:
         sandbox, port = address.sandbox or self._signer(exchange), _port(address)
-        row = self._row(sandbox)
+        row = find_sandbox(self._service, sandbox)
         if port == ENVD_PORT:
             return await self._envd(exchange, row)
         _require_traffic_token(exchange, row)
@@ -91,7 +92,7 @@ class DataPlaneMiddleware:
             if row.private and not _has_traffic_token(exchange, row):
                 _require_token(exchange, row)
             if row.paused_by_user:
-                raise NotRunning(sandbox)
+                raise NotRunning(sandbox, paused=True)
             return await exchange.send_json(None, 204)
         if path == "/files" and "signature" in exchange.query_params:
             _require_signature(exchange, [row])
@@ -112,7 +113,7 @@ class DataPlaneMiddleware:
         try:
             if not address.sandbox or (port := _port(address)) in (ENVD_PORT, INTERPRETER_PORT):
                 raise NotFound("there is no WebSocket here")
-            _require_traffic_token(HTTPConnection(scope), self._row(address.sandbox))
+            _require_traffic_token(HTTPConnection(scope), find_sandbox(self._service, address.sandbox))
             async with open_session(self._service, address.sandbox) as session, session.connect(port) as connection:
                 await relay.run(connection)
         except TreesearchError as error:
@@ -122,14 +123,14 @@ class DataPlaneMiddleware:
                 await error_response(error)(scope, receive, send)
 
     def _signer(self, exchange: Exchange) -> str:
-        signed = "signature" in exchange.query_params
-        return _require_signature(exchange, self._service.sandboxes.all() if signed else [])
+        if "signature" not in exchange.query_params:
+            raise Unauthorized("missing signature query parameter")
+        return _require_signature(exchange, self._service.sandboxes.all())
 
-    def _row(self, sandbox: str) -> SandboxRow:
-        try:
-            return self._service.sandboxes.get(sandbox)
-        except NotFound:
-            raise NotRunning(sandbox) from None
+
+def _error_body(error: TreesearchError, address: _Address) -> Json:
+    """E2B's envd sends no `type`, and its clients may compare the whole body."""
+    return {"code": error.code, "message": error.message} if address.port == str(ENVD_PORT) else error.to_json()
 
 
 def _port(address: _Address) -> int:
@@ -153,7 +154,7 @@ def _require_traffic_token(request: HTTPConnection, row: SandboxRow) -> None:
 
 
 def _require_signature(exchange: Exchange, candidates: Iterable[SandboxRow]) -> str:
-    """The sandbox whose token signed the address."""
+    """The sandbox whose token signed the address. A refusal is in E2B's words, since no code tells them apart."""
     query, operation = exchange.query_params, "read" if exchange.method in ("GET", "HEAD") else "write"
     offered = query.get("signature", "").replace(" ", "+")
     expiry = [query["signature_expiration"]] if "signature_expiration" in query else []
@@ -164,6 +165,6 @@ def _require_signature(exchange: Exchange, candidates: Iterable[SandboxRow]) -> 
         digest = b64encode(hashlib.sha256(signed.encode()).digest()).rstrip(b"=")
         if same_secret(offered, b"v1_" + digest):
             if expiry and int(expiry[0]) < time.time():
-                raise Unauthorized("the signature has expired")
+                raise Unauthorized("signature is already expired")
             return row.id
-    raise Unauthorized("the signature is missing or wrong, or its sandbox is gone")
+    raise Unauthorized("invalid signature")

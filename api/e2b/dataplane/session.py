@@ -7,17 +7,22 @@ from dataclasses import dataclass
 from treesearch.errors import Conflict, GuestDied, InvalidRequest, NotFound, TreesearchError, Unauthorized
 from treesearch.guest.client import GuestClient, GuestIdentity
 from treesearch.guest.sockets import GuestSocket
-from treesearch.sandboxes import History, VmEnded
+from treesearch.sandboxes import History, SandboxRow, VmEnded
 from treesearch.service import Service
 
 
 class NotRunning(TreesearchError):
-    """The SDKs know it by its status and the words "was not found"."""
+    """The SDKs know it by its status and the words "was not found".
+
+    Where E2B drops the connection, its SDKs say that the sandbox "was killed or reached its end of life", and programs
+    look for that. No connection is dropped here, so the message has those words itself.
+    """
 
     code, type = 502, "not_running"
 
-    def __init__(self, sandbox: str) -> None:
-        super().__init__(f"The sandbox was not found among the running ones: {sandbox[:64]}")
+    def __init__(self, sandbox: str, paused: bool = False) -> None:
+        reason = "is paused" if paused else "was killed or reached its end of life"
+        super().__init__(f"{sandbox[:64]} was not found among the running sandboxes: the sandbox {reason}")
 
 
 class PortFailed(TreesearchError):
@@ -81,11 +86,12 @@ async def open_session(service: Service, sandbox: str) -> AsyncIterator[SandboxS
     except (NotFound, Conflict) as error:
         if entered and not isinstance(error, VmEnded):
             raise
-        raise (GuestDied(str(error)) if _is_running(service, sandbox) else NotRunning(sandbox)) from error
+        paused = find_sandbox(service, sandbox).paused_by_user
+        raise (NotRunning(sandbox, paused=True) if paused else GuestDied(str(error))) from error
 
 
-def _is_running(service: Service, sandbox: str) -> bool:
+def find_sandbox(service: Service, sandbox: str) -> SandboxRow:
     try:
-        return not service.sandboxes.get(sandbox).paused_by_user
+        return service.sandboxes.get(sandbox)
     except NotFound:
-        return False
+        raise NotRunning(sandbox) from None

@@ -187,10 +187,11 @@ def test_a_killed_sandbox_is_not_running(sandbox):
     assert sandbox.is_running()
     sandbox.kill()
     assert not sandbox.is_running()
+    killed = "sandbox was killed or reached its end of life"
     for call in (handle.wait, sandbox.commands.list, lambda: sandbox.commands.run("true")):
-        with pytest.raises(e2b.SandboxNotRunningException):
+        with pytest.raises(e2b.SandboxNotRunningException, match=killed):
             call()
-    with pytest.raises(e2b.SandboxNotRunningException):
+    with pytest.raises(e2b.SandboxNotRunningException, match=killed):
         sandbox.files.read("/etc/hostname")
 
 
@@ -235,7 +236,7 @@ async def test_every_line_arrives_once_across_twelve_pauses():
         for _ in range(12):
             await arrived.wait()
             await box.pause()
-            with pytest.raises(e2b.SandboxNotRunningException):
+            with pytest.raises(e2b.SandboxNotRunningException, match="the sandbox is paused"):
                 await handle.wait()
             arrived.clear()
             await box.connect(timeout=3600)

@@ -182,7 +182,11 @@ def test_a_signed_address_allows_one_thing(shared_sandbox, sandbox):
         assert httpx.get(url, headers={"Range": f"bytes={wanted}"}, timeout=120).text == sandbox.sandbox_id[part]
     expired = sandbox.download_url("a é.html", use_signature_expiration=-5)
     forged = [url.replace("html", "txt"), f"{url}&username=root", url.split("&")[0], expired, expired + "0"]
-    assert [httpx.get(each).status_code for each in forged] == [401] * 5
+    invalid, missing = "invalid signature", "missing signature query parameter"
+    assert [(reply.status_code, reply.json()) for reply in map(httpx.get, forged)] == [
+        (401, {"code": 401, "message": message})
+        for message in (invalid, invalid, missing, "signature is already expired", invalid)
+    ]
     assert httpx.post(url, content=b"x").status_code == 401
     assert httpx.get(url, headers={"E2b-Sandbox-Id": shared_sandbox.sandbox_id}).status_code == 401
 

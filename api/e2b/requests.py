@@ -75,13 +75,11 @@ class CreateSandbox(Hardware):
     paused_retention_seconds: Seconds | None = None
     allow_internet_access: bool | None = Field(None, alias="allow_internet_access")
     network: Egress | None = None
-    mcp: Any = None
     iam: Any = None
     volume_mounts: Any = None
 
     def spec(self, project: str, networking: bool, key: str | None) -> SandboxSpec:
-        features = {"MCP gateways": self.mcp, "workload identity": self.iam, "volumes": self.volume_mounts}
-        for what, value in features.items():
+        for what, value in (("workload identity", self.iam), ("volumes", self.volume_mounts)):
             if value:
                 raise unsupported(what)
         egress = (self.network or Egress()).model_copy(update={"allow_internet_access": self.allow_internet_access})

@@ -19,6 +19,8 @@ from treesearch.service import Service
 
 ENVD_VERSION = "0.6.4"
 """The release of E2B's envd whose behaviour the data routes match. The SDKs gate features on it."""
+_MCP_TEMPLATE = "mcp-gateway"
+"""What the SDKs ask for when given `mcp` and no template. They start the gateway themselves, as a command."""
 _NEVER = 4102444800  # E2B's records have no way to say that a sandbox has no time to live.
 
 router = control_router()
@@ -31,6 +33,8 @@ async def create(
 ) -> Json:
     spec = body.spec(project, service.settings.network, idempotency_key)
     spec.source = template_names.resolve(service.templates[project], spec.source)
+    if spec.source == _MCP_TEMPLATE and not _exists(service, project, _MCP_TEMPLATE):
+        raise unsupported("MCP with E2B's own template; name one of yours that has the program `mcp-gateway`")
     if spec.source == CODE_INTERPRETER:
         await service.templates.builtin.ensure_code_interpreter(project)
     return _with_tokens(await service.sandboxes.create(spec, **body.hardware()))
@@ -162,6 +166,11 @@ async def volumes() -> None:
 @router.api_route("/secrets{_:path}", methods=["GET", "POST", "PUT", "DELETE"])
 async def secrets() -> None:
     raise unsupported("secrets; pass them in `envs`")
+
+
+def _exists(service: Service, project: str, name: str) -> bool:
+    templates, snapshots = service.templates[project], service.sandboxes.snapshots
+    return bool(template_names.tagged(templates, name) or snapshots.find(project, name))
 
 
 def _with_tokens(row: SandboxRow) -> Json:

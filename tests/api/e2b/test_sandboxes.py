@@ -1,5 +1,6 @@
 """Every control method of E2B's sandboxes and snapshots, through the sync and the async SDK."""
 
+import json
 import re
 import subprocess
 import sys
@@ -179,6 +180,20 @@ def test_git(sandbox):
     git.create_branch("repo", "other")
     assert git.status("repo").is_clean
     assert git.branches("repo").branches == ["main", "other"]
+
+
+def test_mcp_is_left_to_the_templates_own_gateway(sandbox):
+    with pytest.raises(SandboxException, match="mcp-gateway: command not found"):
+        e2b.Sandbox.create("base", mcp={"fetch": {}})
+    sandbox.files.write("/usr/bin/mcp-gateway", '#!/bin/sh\necho "$GATEWAY_ACCESS_TOKEN" "$@" > /started')
+    sandbox.commands.run("chmod +x /usr/bin/mcp-gateway")
+    sandbox.create_snapshot("mcp-gateway")
+    try:
+        with e2b.Sandbox.create(mcp={"fetch": {}}) as served:
+            token, flag, config = served.files.read("/started").split(maxsplit=2)
+            assert (token, flag, json.loads(config)) == (served.get_mcp_token(), "--config", {"fetch": {}})
+    finally:
+        e2b.Sandbox.delete_snapshot("mcp-gateway")
 
 
 def test_volumes_and_secrets_say_that_they_are_missing():

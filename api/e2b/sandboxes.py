@@ -13,6 +13,7 @@ from api.e2b.requests import Connect, CreateSandbox, CreateSnapshot, Egress, For
 from api.listing import listing
 from storage.concurrency import paced
 from treesearch.builds.builtin import CODE_INTERPRETER
+from treesearch.errors import Incompatible, InvalidRequest
 from treesearch.models.lifetime import Snapshot
 from treesearch.sandboxes import SandboxRow
 from treesearch.service import Service
@@ -99,7 +100,10 @@ async def update_network(service: TheService, id: SandboxId, body: Egress) -> No
 
 @router.post("/sandboxes/{id}/pause", status_code=204)
 async def pause(service: TheService, id: SandboxId, body: CreateSnapshot) -> None:
-    await service.sandboxes.pause(id, reboot=not body.memory, strict=True)
+    try:
+        await service.sandboxes.pause(id, reboot=not body.memory, strict=True)
+    except Incompatible as error:  # The SDKs take any 409 to mean "paused already", and raise nothing.
+        raise InvalidRequest(error.message) from error
 
 
 @router.post("/sandboxes/{id}/fork", status_code=201)

@@ -216,6 +216,13 @@ def test_the_routes_of_older_sdks(client):
     assert [reply.status_code for reply in replies] == [201, 204, 200, 204]
 
 
+def test_a_pause_that_is_refused_raises(client):
+    with client.start(runtime="gvisor") as box:
+        with pytest.raises(SandboxException, match="without its memory"):
+            e2b.Sandbox.pause(box.id, mode="filesystem")
+        assert box.refresh().state == "running"
+
+
 def test_a_native_sandbox_keeps_its_endless_life(client):
     with client.start() as box:
         assert e2b.Sandbox.connect(box.id).get_info().state == "running"

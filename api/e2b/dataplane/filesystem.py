@@ -11,6 +11,7 @@ from api.e2b.common import Body, Json
 from api.e2b.dataplane.connect_rpc import RpcCall, RpcService
 from treesearch.errors import Conflict, InvalidRequest, NotFound
 from treesearch.guest.files import FileEvent, FileInfo, FolderWatcher
+from treesearch.guest.scanner import GuestScanner
 
 rpc = RpcService("filesystem.Filesystem")
 
@@ -120,15 +121,20 @@ async def _watch(call: RpcCall, request: _WatchRequest, held: bool) -> FolderWat
 
 
 async def _entries(call: RpcCall, infos: list[FileInfo]) -> list[Json]:
-    """As at E2B, a link's target is the absolute path at the end of all links, and its mode is that of the target."""
     entries = [*map(_entry, infos)]
     if links := [entry for entry in entries if "isSymlink" in entry]:
-        targets = await call.guest.scanner.resolve([link["path"].encode() for link in links])
-        found = await call.guest.scanner.scan({path for path, exists in targets if exists}, into=[])
-        for link, (path, _) in zip(links, targets, strict=True):
-            link["symlinkTarget"] = path.decode(errors="replace")
-            link["mode"] = stat.S_IMODE(found[path].mode) if path in found else 0
+        with suppress(InvalidRequest):  # The first release's envd resolves nothing once the default user is gone.
+            await _follow(call.guest.scanner, links)
     return entries
+
+
+async def _follow(scanner: GuestScanner, links: list[Json]) -> None:
+    """As at E2B, a link gets the absolute path at the end of all links as its target, and the mode of what is there."""
+    targets = await scanner.resolve([link["path"].encode() for link in links])
+    found = await scanner.scan({path for path, exists in targets if exists}, into=[])
+    for link, (path, _) in zip(links, targets, strict=True):
+        link["symlinkTarget"] = path.decode(errors="replace")
+        link["mode"] = stat.S_IMODE(found[path].mode) if path in found else 0
 
 
 def _entry(info: FileInfo) -> Json:
@@ -138,7 +144,7 @@ def _entry(info: FileInfo) -> Json:
         "permissions": stat.filemode(_TYPE_BITS[info.type] | info.mode),
         "modifiedTime": modified.isoformat().replace("+00:00", "Z"),
     }
-    return entry | ({"isSymlink": True} if info.type == "symlink" else {})
+    return entry | ({"symlinkTarget": info.target, "isSymlink": True} if info.target else {})
 
 
 async def _events(call: RpcCall, events: list[FileEvent]) -> list[Json]:

@@ -9,11 +9,16 @@ import random
 import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import e2b
 import httpx
 import pytest
 from e2b import AsyncSandbox, FileType, Sandbox
+
+from api.e2b.dataplane import filesystem
+from treesearch.errors import InvalidRequest
+from treesearch.guest.client import EnvdOperations
 
 FORMS = [{"use_octet_stream": False}, {"use_octet_stream": True}, {"gzip": True}]
 ENVDS_FILES = "unshare --mount-proc ls -l /proc/1/fd"
@@ -105,6 +110,17 @@ def test_a_link_has_the_absolute_path_and_the_mode_of_what_it_leads_to(files, sh
         assert {entry.name: (entry.symlink_target, entry.mode) for entry in entries} == expected
     watcher.stop()
     assert files.rename("/tmp/l/links/d", "/tmp/l/d").symlink_target == "/tmp/l/gone"
+
+
+async def test_a_link_that_an_old_guest_cannot_resolve_is_described_as_written():
+    async def old_envd(operation, _deadline, /, **_):
+        if operation == "resolve":
+            raise InvalidRequest("there is no user 'app'")
+        link = {"name": "l", "path": "/l", "type": "symlink", "target": "f", "size": 1, "mode": 0o777, "mtime": 0}
+        return link | {"owner": "root", "group": "root"}
+
+    reply = await filesystem._describe(SimpleNamespace(guest=EnvdOperations(old_envd)), "/l")
+    assert reply["entry"]["symlinkTarget"] == "f"
 
 
 def test_failures_raise_what_the_sdk_documents(files):

@@ -9,11 +9,16 @@ import random
 import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import e2b
 import httpx
 import pytest
 from e2b import AsyncSandbox, FileType, Sandbox
+
+from api.e2b.dataplane import filesystem
+from treesearch.errors import InvalidRequest
+from treesearch.guest.client import EnvdOperations
 
 FORMS = [{"use_octet_stream": False}, {"use_octet_stream": True}, {"gzip": True}]
 ENVDS_FILES = "unshare --mount-proc ls -l /proc/1/fd"
@@ -75,7 +80,7 @@ def test_entries_describe_files_folders_and_links(files, sh):
         ("link", FileType.SYMLINK, FileType.DIR),
         ("sub", FileType.DIR, None),
     ]
-    assert files.get_info("/tmp/d/link").symlink_target == "sub"
+    assert files.get_info("/tmp/d/link").symlink_target == "/tmp/d/sub"
     assert files.list("/tmp/d", depth=2)[-1].path == "/tmp/d/sub/f"
     assert files.rename("/tmp/d/sub/f", "/tmp/d/g").metadata == {"origin": "a test"}
     assert files.make_dir("/tmp/d") is False
@@ -83,6 +88,39 @@ def test_entries_describe_files_folders_and_links(files, sh):
     files.remove("/tmp/d")
     files.remove("/tmp/d")
     assert not files.exists("/tmp/d")
+
+
+def test_a_link_has_the_absolute_path_and_the_mode_of_what_it_leads_to(files, sh):
+    sh("mkdir -p /tmp/l/links /tmp/l/real/deep; cd /tmp/l; : > real/é; chmod 640 real/é; chmod 750 real/deep")
+    watcher = files.watch_dir("/tmp/l/links", include_entry=True)
+    sh("cd /tmp/l/links; ln -s ../real/deep a; ln -s a/../é b; ln -s b c; ln -s gone d; ln -s e e; mkdir -m 700 f")
+    expected = {
+        "a": ("/tmp/l/real/deep", 0o750),
+        "b": ("/tmp/l/real/é", 0o640),
+        "c": ("/tmp/l/real/é", 0o640),
+        "d": ("/tmp/l/links/gone", 0),
+        "e": ("/tmp/l/links/e", 0),
+        "f": (None, 0o700),
+    }
+    for entries in (
+        files.list("/tmp/l/links"),
+        [files.get_info(f"/tmp/l/links/{name}") for name in expected],
+        [event.entry for event in watcher.get_new_events()],
+    ):
+        assert {entry.name: (entry.symlink_target, entry.mode) for entry in entries} == expected
+    watcher.stop()
+    assert files.rename("/tmp/l/links/d", "/tmp/l/d").symlink_target == "/tmp/l/gone"
+
+
+async def test_a_link_that_an_old_guest_cannot_resolve_is_described_as_written():
+    async def old_envd(operation, _deadline, /, **_):
+        if operation == "resolve":
+            raise InvalidRequest("there is no user 'app'")
+        link = {"name": "l", "path": "/l", "type": "symlink", "target": "f", "size": 1, "mode": 0o777, "mtime": 0}
+        return link | {"owner": "root", "group": "root"}
+
+    reply = await filesystem._describe(SimpleNamespace(guest=EnvdOperations(old_envd)), "/l")
+    assert reply["entry"]["symlinkTarget"] == "f"
 
 
 def test_failures_raise_what_the_sdk_documents(files):
@@ -160,7 +198,11 @@ def test_a_signed_address_allows_one_thing(shared_sandbox, sandbox):
         assert httpx.get(url, headers={"Range": f"bytes={wanted}"}, timeout=120).text == sandbox.sandbox_id[part]
     expired = sandbox.download_url("a é.html", use_signature_expiration=-5)
     forged = [url.replace("html", "txt"), f"{url}&username=root", url.split("&")[0], expired, expired + "0"]
-    assert [httpx.get(each).status_code for each in forged] == [401] * 5
+    invalid, missing = "invalid signature", "missing signature query parameter"
+    assert [(reply.status_code, reply.json()) for reply in map(httpx.get, forged)] == [
+        (401, {"code": 401, "message": message})
+        for message in (invalid, invalid, missing, "signature is already expired", invalid)
+    ]
     assert httpx.post(url, content=b"x").status_code == 401
     assert httpx.get(url, headers={"E2b-Sandbox-Id": shared_sandbox.sandbox_id}).status_code == 401
 
@@ -173,13 +215,15 @@ def test_a_watcher_reports_each_kind_of_change(files, sh):
     files.make_dir("/tmp/w/old")
     flat, deep = files.watch_dir("/tmp/w"), files.watch_dir("/tmp/w", recursive=True, include_entry=True)
     files.write("/tmp/w/a", "x")
-    [created, _] = events = deep.get_new_events()
-    assert (changes(events), created.entry.size) == ([("create", "a"), ("write", "a")], 1)
+    [created, *_] = events = deep.get_new_events()
+    assert (changes(events), created.entry.size) == ([("create", "a"), ("chmod", "a"), ("write", "a")], 1)
+    files.write("/tmp/w/a", "again")
+    assert changes(deep.get_new_events()) == [("chmod", "a"), ("write", "a")]
     sh("cd /tmp/w; chmod 600 a; mv a b; rm b; mkdir -p new/er; : > new/er/c; mv old moved")
     assert {("create", "new/er"), ("create", "new/er/c")} < set(changes(deep.get_new_events()))
     sh(": > /tmp/w/moved/d")
     assert changes(deep.get_new_events()) == [("create", "moved/d")]
-    assert changes(flat.get_new_events())[2:] == [
+    assert changes(flat.get_new_events())[5:] == [
         *[("chmod", "a"), ("rename", "a"), ("create", "b"), ("remove", "b")],
         *[("create", "new"), ("rename", "old"), ("create", "moved")],
     ]

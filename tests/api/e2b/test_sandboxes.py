@@ -1,5 +1,6 @@
 """Every control method of E2B's sandboxes and snapshots, through the sync and the async SDK."""
 
+import json
 import re
 import subprocess
 import sys
@@ -181,6 +182,20 @@ def test_git(sandbox):
     assert git.branches("repo").branches == ["main", "other"]
 
 
+def test_mcp_is_left_to_the_templates_own_gateway(sandbox):
+    with pytest.raises(SandboxException, match="mcp-gateway: command not found"):
+        e2b.Sandbox.create("base", mcp={"fetch": {}})
+    sandbox.files.write("/usr/bin/mcp-gateway", '#!/bin/sh\necho "$GATEWAY_ACCESS_TOKEN" "$@" > /started')
+    sandbox.commands.run("chmod +x /usr/bin/mcp-gateway")
+    sandbox.create_snapshot("mcp-gateway")
+    try:
+        with e2b.Sandbox.create(mcp={"fetch": {}}) as served:
+            token, flag, config = served.files.read("/started").split(maxsplit=2)
+            assert (token, flag, json.loads(config)) == (served.get_mcp_token(), "--config", {"fetch": {}})
+    finally:
+        e2b.Sandbox.delete_snapshot("mcp-gateway")
+
+
 def test_volumes_and_secrets_say_that_they_are_missing():
     with pytest.raises(Exception, match="does not support volumes"):
         e2b.Volume.create("data")
@@ -199,6 +214,13 @@ def test_the_routes_of_older_sdks(client):
             http.delete(path),
         ]
     assert [reply.status_code for reply in replies] == [201, 204, 200, 204]
+
+
+def test_a_pause_that_is_refused_raises(client):
+    with client.start(runtime="gvisor") as box:
+        with pytest.raises(SandboxException, match="without its memory"):
+            e2b.Sandbox.pause(box.id, mode="filesystem")
+        assert box.refresh().state == "running"
 
 
 def test_a_native_sandbox_keeps_its_endless_life(client):

@@ -19,7 +19,8 @@ class AgentFiles:
     def template(self) -> str:
         if not (self.folder.is_dir() and any(self.folder.iterdir())):
             raise InvalidRequest(f"--agent-files takes a folder that holds the agent, and {self.folder} is none")
-        return f"agent-{folder_digest(self.folder, DockerIgnore())[:16]}"
+        unchanged_by_a_run = DockerIgnore("**/__pycache__")
+        return f"agent-{folder_digest(self.folder, unchanged_by_a_run)[:16]}"
 
     def build(self, client: Client, on_log: Callable[[str], object]) -> None:
         if any(template.name == self.template for template in client.templates()):

@@ -161,7 +161,7 @@ class TaskSearch:
 def cause_of(error: Exception) -> str:
     """For a task that has a tree."""
     causes = {EndpointFault: "endpoint", NoReward: "grader_failed", ContextExceeded: "instruction_too_long"}
-    causes |= {CallRefused: "endpoint", AgentFailed: "agent_failed"}
+    causes |= {CallRefused: "call_refused", AgentFailed: "agent_failed"}
     return next((cause for kind, cause in causes.items() if isinstance(error, kind)), "faults")
 
 

@@ -86,9 +86,9 @@ async def children(service: TheService, id: NodeId) -> Response:
 
 
 @router.get("/nodes/{id}/path", response_model=Nodes)
-async def path(service: TheService, id: NodeId) -> Response:
-    """From the tree's origin down to the node."""
-    return await listing("nodes", service.nodes.path(id))
+async def path(service: TheService, id: NodeId, requests: bool = True) -> Response:
+    """From the tree's origin down to the node. Without `requests`, an agent's calls are left out."""
+    return await listing("nodes", service.nodes.path(id, requests=requests))
 
 
 @router.patch("/nodes/{id}")

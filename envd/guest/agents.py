@@ -60,6 +60,11 @@ class _Relay:
             tunnel.socket.shutdown(socket.SHUT_WR)
         loop.watch(tunnel.socket.fileno(), discard)
 
+    def end_half_read(self) -> None:
+        """Nobody will answer those calls, so their clients had better try again."""
+        for tunnel in set(self.connections.values()).difference(self._unread):
+            self.end(tunnel)
+
     def close(self) -> None:
         loop.unwatch(self.listener.fileno())
         self.listener.close()
@@ -157,9 +162,15 @@ def held_call() -> bytes | None:
 
 
 @operation("begin_step")
-def begin_step(note: bytes, timeout: float) -> None:
-    if (agent := _current()).note != note:
-        raise Refused("EBUSY", "another reply has answered that call")
+def begin_step(note: bytes | None, timeout: float) -> None:
+    """With no note, it takes up a step that a snapshot cut short."""
+    if not (agent := _agent):
+        raise Refused("EINVAL", "no agent has been started here")
+    if agent.note != note or agent.relay.changed.waiters:
+        held = "the agent waits for a reply, which cannot be null"
+        raise Refused("EBUSY", held if agent.note and not note else "another step of the agent is under way")
+    if not note:
+        agent.relay.end_half_read()
     agent.note, agent.started = None, time.monotonic()
     agent.relay.reset.clear()
     agent.child.set_timeout(timeout)

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from api.cli import app
 from api.cli.task_search import Algorithm, SearchConfig
+from tests.agent import PROGRAM, runs
 from tests.scripted import block, scripted_model
 from tests.servers import COMMAND, cli
 from treesearch import InvalidRequest, TreesearchError
@@ -43,6 +44,19 @@ def test_a_spent_budget_is_named_and_a_larger_one_solves_the_task(client, model)
     assert (opening["path"], opening["key"], opening["model"]) == ("/v1/chat/completions", "Bearer k", "m")
     assert "failures.txt" in opening["messages"][1]["content"]
     assert following["messages"][-1] == {"role": "user", "content": "Exit code 0.\n3\n"}
+
+
+def test_an_agent_searches_a_task_and_one_that_is_missing_is_named(client, model, tmp_path):
+    (tmp_path / "agent.py").write_text(PROGRAM)
+    model.answer = lambda body: (200, runs(TURNS[len(body["messages"]) > 2]))
+    command = ["search", TASK, *model.flags, "--algorithm", "best-first", "--agent-files", tmp_path, "--agent"]
+    solved = cli(*command, "python3 /opt/agent/agent.py 'solve()'", client=client)
+    assert solved.returncode == 0 and f"$ {TURNS[0]}\n3\n$ {TURNS[1]}" in solved.stdout, solved.stderr
+    assert "failures.txt" in model.requests[0]["messages"][1]["content"] and model.requests[0]["key"] == "Bearer k"
+    missing = cli(*command, "no-such-agent", "--run", "no-agent", client=client)
+    assert missing.returncode == 1 and "exited with 127 without calling the model" in missing.stderr
+    assert client.trees(run="no-agent")[0].metadata["failure"]["cause"] == "agent_failed" and len(model.requests) == 2
+    assert "--system does not go with --agent" in cli(*command, "any", "--system", "Be brief.", client=client).stderr
 
 
 @pytest.mark.slow

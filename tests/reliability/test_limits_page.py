@@ -71,6 +71,7 @@ def in_the_code():
             actions + "MAX_MODEL_BODY",
             ".guest.relay:_MAX_VALUES",
             ".models.conversations:_MAX_NESTING",
+            ".guest.relay:_MAX_FIELDS",
         ],
         "A `reply`": [actions + "MAX_MODEL_BODY"],
         "An agent's connections": ["envd.guest.agents:_MAX_CONNECTIONS"],

@@ -2,6 +2,7 @@
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -82,7 +83,7 @@ def test_other_actions_and_graders_leave_the_call_held(waiting):
     assert hinted.observation.request is None and hinted.grade("test -e /hint").reward == 1
     assert last_text(step(hinted, {"reply": runs("cat /hint")})) == "hint"
     killed = answer(step(waiting, "pkill -9 -f 'def solv[e]'"), "Too late.").observation
-    assert (killed.exit_code, killed.request) == (137, None) and "never got the reply" in killed.stderr
+    assert (killed.exit_code, killed.request) == (137, None) and "has not got the reply" in killed.stderr
 
 
 def test_a_sequence_and_a_checkpoint_have_their_last_steps_call(waiting):
@@ -140,12 +141,44 @@ print(ask("Hi."))
     assert answer(again, "second").observation.stdout == "second\n"  # It had read the first, so this was no retry.
 
 
+def test_a_retry_that_waits_behind_another_call_gets_its_reply(tree):
+    code = f"""{RAW}
+import select
+first = posted(json.dumps({{"messages": [{{"role": "user", "content": "A"}}]}}).encode())
+os.mkfifo("/go"), open("/go").read()
+first.close()
+second = posted(b"{{}}")
+open("/told", "w").close()
+select.select([second], [], [])
+print(ask("A"))
+"""
+    told = step(step(tree.root, agent(code)), "until [ -e /go ]; do :; done; : > /go; until [ -e /told ]; do :; done")
+    other = answer(told, "for A")
+    assert other.observation.request == {} and answer(other, "for B").observation.stdout == "for A\n"
+
+
+def test_a_step_that_a_checkpoint_cut_short_can_run_on(waiting):
+    with pytest.raises(InvalidRequest, match="cannot be null"):
+        step(waiting, {"reply": None})
+    [box] = waiting.branch()
+    with box, ThreadPoolExecutor() as threads:
+        running = threads.submit(
+            box.run, {"reply": runs("touch /began; until [ -e /go ]; do sleep 0.1; done; echo on")}
+        )
+        box.run("until [ -e /began ]; do sleep 0.1; done")
+        midway = box.checkpoint()
+        box.run("touch /go")
+        assert running.result().request
+    assert last_text(step(midway, {"sequence": ["touch /go", {"reply": None}]})) == "on"
+
+
 def test_what_is_no_call_is_refused_and_the_agent_runs_on(tree):
     code = rf"""{RAW}
 idle = raw()
 print(status(raw(head("GET /v1/models"))), status(raw(head("GET /v1/responses", "Upgrade: websocket"))), end=" ")
 print(status(raw(b"\x16\x03\x01 hello\r\n\r\n")), status(posted(b"{{}}", "/v1/embeddings")), end=" ")
 bodies = b"{{", b"[]", b'{{"a": NaN}}', b'{{"a": 1e999}}', b'{{"a":' + b"[" * 99 + b"]" * 99 + b"}}", b"[" * 99999
+bodies += (json.dumps(dict.fromkeys(range(257))).encode(),)
 print(*(status(posted(body)) for body in bodies), end=" ")
 print(status(posted(b'{{"a":[' + b"0," * 1000001 + b"0]}}")), status(posted(b" " * (17 << 20))), flush=True)
 raw(head("POST /v1/messages", "Content-Length: 9"), b"{{").close()
@@ -156,7 +189,7 @@ last.sendall(b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body))
 last.recv(1)
 """
     seen = step(tree.root, agent(code, timeout=300)).observation
-    assert seen.stdout == "200 426 400 404 400 400 400 400 400 400 413 413\n", seen.stderr
+    assert seen.stdout == "200 426 400 404 400 400 400 400 400 400 400 413 413\n", seen.stderr
     assert (seen.request_path, seen.request) == ("/messages", {"text": "a\ufffd \ufffd \ufffd é"})
 
 

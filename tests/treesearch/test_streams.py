@@ -48,7 +48,7 @@ def test_messages():
         {"type": "text", "text": "Hello."},
         {"type": "tool_use", "id": "t", "name": "bash", "input": {"command": "ls"}},
     ]
-    stream = as_stream("/messages", {"content": content, "stop_reason": "tool_use"}, False).decode()
+    stream = as_stream("/messages", {"content": content, "stop_reason": "tool_use"}, False)
     names, data = zip(*(event.split("\ndata: ") for event in stream.strip().split("\n\n")), strict=True)
     events = [*map(json.loads, data)]
     assert names == tuple(f"event: {event['type']}" for event in events)

@@ -7,15 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from treesearch.algorithms.agent_requests import sendable
-from treesearch.algorithms.endpoint import BodyRefused, Endpoint
+from treesearch.algorithms.call_filter import sendable
+from treesearch.algorithms.endpoint import Endpoint
 from treesearch.algorithms.jobs import on_a_loop
 from treesearch.algorithms.samplers import WHOLE_DISTRIBUTION, llama_cpp_prompt
-from treesearch.algorithms.search import CallRefused
 from treesearch.errors import InvalidRequest
 from treesearch.models.actions import ModelPath, Observation
 from treesearch.models.agent_calls import message_in
-from treesearch.models.conversations import storable_json
+from treesearch.models.conversations import last_agent_step, storable_json
 from treesearch.models.tokens import StepTokens, last_sequence
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
@@ -76,8 +75,8 @@ class AgentPolicy:
         self._options = given(model=model, temperature=temperature) | extra
         base_url = base_url.rstrip("/").removesuffix("/chat/completions")
         anthropic = given(**{"anthropic-version": "2023-06-01", "x-api-key": api_key and api_key.strip()})
-        self._openai = Endpoint(base_url, api_key, headers)
-        self._anthropic = Endpoint(base_url, api_key, anthropic | dict(headers or {}))
+        self._openai = Endpoint(base_url, api_key, headers, for_agent=True)
+        self._anthropic = Endpoint(base_url, api_key, anthropic | dict(headers or {}), for_agent=True)
         self._tokenizer = Endpoint(base_url.removesuffix("/v1"), api_key, headers)
 
     @operation
@@ -96,9 +95,10 @@ class AgentPolicy:
 
     @operation
     async def __call__(self, node: Node, index: int) -> dict[str, Any] | None:
-        seen = node.observation or Observation()
-        if seen.request is None or seen.request_path is None:
-            return None if {"agent", "reply"} & (node.action or {}).keys() else dict(self._start)
+        if not (last := last_agent_step([node]) or last_agent_step(reversed(await resolve(node.path())))):
+            return dict(self._start)
+        if not (seen := last.observation) or seen.request is None or seen.request_path is None:
+            return None if last == node else dict(self._start)
         version, path = self.version, seen.request_path
         body = sendable(path, seen.request, self._max_tokens)
         if server := self._server if path == "/chat/completions" else None:
@@ -106,7 +106,8 @@ class AgentPolicy:
         answer, prompt_ids = await on_a_loop(node, self._ask, path, body | self._options)
         metadata = given(finish_reason=answer.finish_reason, policy_version=version)
         if prompt_ids and (sampled := _sampled(answer.body)):
-            tokens = StepTokens.after(last_sequence(await resolve(node.path())), prompt_ids, *sampled)
+            above = node._nodes(await node._call("GET", "/path", requests=False))
+            tokens = StepTokens.after(last_sequence(above), prompt_ids, *sampled)
             metadata |= given(tokens=tokens.model_dump(), entropy=tokens.entropy)
         reply = _without_tokens(answer.body, keep_logprobs=bool(seen.request.get("logprobs")))
         return {"reply": reply, "timeout": self._timeout, "cost": _cost(reply), "metadata": metadata}
@@ -114,10 +115,7 @@ class AgentPolicy:
     async def _ask(self, path: ModelPath, body: dict[str, Any]) -> tuple[_Answer, list[int] | None]:
         """With the prompt's tokens, if they can be had."""
         endpoint = self._anthropic if path == "/messages" else self._openai
-        try:
-            answer = await endpoint.post(path, body, _read, "a model's reply")
-        except BodyRefused as error:
-            raise CallRefused(error.message) from None
+        answer = await endpoint.post(path, body, _read, "a model's reply")
         prompt_ids = answer.body.get("prompt_token_ids")
         if self._server == "llama.cpp" and path == "/chat/completions":
             prompt_ids = await llama_cpp_prompt(self._tokenizer, body)

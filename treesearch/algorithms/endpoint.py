@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import httpx
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_attempt, wait_chain, wait_fixed
 
-from treesearch.algorithms.search import ContextExceeded
+from treesearch.algorithms.search import CallRefused, ContextExceeded
 from treesearch.errors import InvalidRequest, Unreachable
 from treesearch.sdk.transport import as_json, is_loopback
 
@@ -32,20 +32,23 @@ class _Transient(Unreachable):
     """A failure that another try may get past. Only that of the last try reaches the caller."""
 
 
-class BodyRefused(InvalidRequest):
-    """The endpoint found fault with what was sent, and not with the address or the key."""
+class _TransientRefusal(_Transient, CallRefused):
+    pass
 
 
 class Endpoint:
     """It keeps no connection, so any thread or event loop may use it."""
 
-    def __init__(self, base_url: str, api_key: str | None, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, base_url: str, api_key: str | None, headers: Mapping[str, str] | None = None, *, for_agent: bool = False
+    ) -> None:
+        """An agent chooses the body and the API, so an error that those can cause is then a `CallRefused`."""
         if not re.match(r"https?://[^/\s]+", base_url):
             raise InvalidRequest(f"the model's address {base_url!r} must look like http://HOST:PORT/v1")
         self._base_url, self._headers = base_url, {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         self._headers |= headers or {}
-        self._has_answered = False
+        self._has_answered, self._for_agent = False, for_agent
 
     async def post(self, path: str, body: Mapping[str, Any], read: Callable[[Any], T], expected: str) -> T:
         """What `read` makes of the reply's JSON. If it cannot, the error says what was `expected`."""
@@ -75,9 +78,10 @@ class Endpoint:
         elif response.status_code in _BAD_BODY and _TOO_LONG.search(response.text[:2000]):
             raise ContextExceeded(f"the conversation is too long for the model at {url}, which {problem}")
         elif response.status_code not in (408, 429) and not response.is_server_error:
-            raise (BodyRefused if response.status_code in _BAD_BODY else InvalidRequest)(
-                f"the model at {url} {problem}"
-            )
+            refused = self._for_agent and response.status_code in (*_BAD_BODY, 404)
+            raise (CallRefused if refused else InvalidRequest)(f"the model at {url} {problem}")
+        elif self._for_agent and response.status_code == 500:  # As llama.cpp answers a history that it cannot parse.
+            raise _TransientRefusal(f"after {_TRIES} tries, the model at {url} {problem}")
         raise _Transient(f"after {_TRIES} tries, the model at {url} {problem}")
 
 

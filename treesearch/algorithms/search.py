@@ -32,7 +32,7 @@ class ContextExceeded(InvalidRequest):
 
 
 class CallRefused(InvalidRequest):
-    """The endpoint will not take the call that a node's agent wrote. A search marks that node `errored`."""
+    """The endpoint will not take the call that a node's agent wrote. A search counts that as one fault."""
 
 
 @dataclass(frozen=True)
@@ -223,7 +223,8 @@ class Search:
             return None
         except CallRefused as error:
             if parent != self.start:  # There it would be so on every path.
-                await self._give_up(parent, error)
+                self._limit_actions(parent, 0)
+                self.jobs.tolerate(error)
             raise
         if action is None:
             self._limit_actions(parent, index)
@@ -269,12 +270,6 @@ class Search:
             return
         self.nodes.get(node.id, node).terminal = node.terminal = "truncated"
         await resolve(node.update(terminal="truncated", metadata={"context_exceeded": True}))
-
-    async def _give_up(self, node: Node, error: CallRefused) -> None:
-        self._limit_actions(node, 0)
-        self.jobs.tolerate(error)
-        self.nodes.get(node.id, node).terminal = node.terminal = "errored"
-        await resolve(node.update(terminal="errored"))
 
     async def _expand(
         self, parent: Node, action: ActionLike, key: str, metadata: Mapping[str, Any] | None

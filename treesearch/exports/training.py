@@ -10,7 +10,7 @@ from typing import Any
 from treesearch.exports.json_lines import LazyList
 from treesearch.lineage.tree_reader import NodePath, ScoredNode, TreeCopy
 from treesearch.models.agent_calls import prompt_in, said, tools_in
-from treesearch.models.conversations import delta_of, last_prompt, last_request, reply_of
+from treesearch.models.conversations import delta_of, last_agent_step, last_prompt, reply_of
 from treesearch.models.formatting import action_text, instruction, observation_text
 
 Row = dict[str, Any]
@@ -70,7 +70,7 @@ def _apart(high: float, low: float, min_gap: float) -> bool:
 def _samples(copy: TreeCopy, parent: str) -> Callable[[str], tuple[Row, Row]]:
     """Gives a child's prompt, with any tools, and its reply."""
     path = cache(lambda: copy.path(parent))
-    held_request = cache(lambda: last_request(reversed(path())))
+    held = cache(lambda: (last := last_agent_step(reversed(path()))) and last.observation)
     fallback = {"prompt": LazyList(lambda: _conversation(copy, path()))}
 
     @lru_cache(64)
@@ -78,7 +78,7 @@ def _samples(copy: TreeCopy, parent: str) -> Callable[[str], tuple[Row, Row]]:
         node = copy.node(child)
         if delta := delta_of(node):
             return _context(last_prompt(chain(path(), [node])), delta.tools), _reply(node)
-        if "reply" in (node.action or {}) and (request := held_request()) is not None:
+        if "reply" in (node.action or {}) and (seen := held()) and (request := seen.request) is not None:
             return _context(prompt_in(request), tools_in(request)), _reply(node)
         return fallback, _reply(node)
 

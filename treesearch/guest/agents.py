@@ -15,7 +15,8 @@ from treesearch.guest.rpc import Rpc, TimeLimit, malformed, with_deadline
 from treesearch.models.actions import MAX_OUTPUT, Agent, Observation, Reply, Run
 
 _DUMMY_KEY = "treesearch"
-_UNREAD = b"[the agent had given up on its call and did not repeat it, so it never got the reply]\n"
+_UNREAD = b"[the agent had given up on its call and has not repeated it, so it has not got the reply]\n"
+_MAX_UNREAD, _MAX_UNREAD_LENGTH = 4, 1 << 20
 
 
 class _StepEnd(CommandResult):
@@ -55,24 +56,34 @@ class _AgentStep:
         return failure or await self._end(await self._relay.next_call())
 
     async def reply(self, action: Reply) -> CommandResult:
+        if action.reply is None:
+            await self._rpc.tell("begin_step", note=None, timeout=action.timeout)
+            return await self._end(await self._relay.next_call())
         note, held = await self._held_call()
-        response = _response(held, action)
+        response, unread = _response(held, action.status, action.reply), held.unread
         await self._rpc.tell("begin_step", note=note, timeout=action.timeout)
         sent = await self._relay.answer(held.tunnel, response)
         call = await self._relay.next_call()
         # An agent that has read its reply may well ask the same again, and must then get a new one.
-        unread = not sent or await self._relay.state(held.tunnel) == "reset"
-        if unread and call and call[0].digest == held.digest:
-            sent = await self._relay.answer(call[0].tunnel, response)
+        if not sent or await self._relay.state(held.tunnel) == "reset":
+            unread[held.digest] = response
+        while call and call[0].digest in unread:
+            await self._relay.answer(call[0].tunnel, unread.pop(call[0].digest))
             call = await self._relay.next_call()
+        if call:
+            small = [item for item in unread.items() if len(item[1].body) <= _MAX_UNREAD_LENGTH]
+            call[0].unread = dict(small[-_MAX_UNREAD:])
         result = await self._end(call)
-        result.stderr = result.stderr if sent else _UNREAD + result.stderr
+        result.stderr = _UNREAD + result.stderr if not sent and held.digest in unread else result.stderr
         return result
 
     async def _held_call(self) -> tuple[bytes, HeldCall]:
         shape: Any = bytes | None
         if (note := await self._rpc.ask(shape, "held_call")) is None:
-            raise InvalidRequest("no agent waits for a reply here; reply where the observation has a `request`")
+            raise InvalidRequest(
+                "no agent waits for a reply here; reply where the observation has a `request` or, "
+                "if a step was cut short, run on with a reply of null"
+            )
         try:
             return note, HeldCall.model_validate_json(note)
         except ValidationError as error:
@@ -84,11 +95,11 @@ class _AgentStep:
         return end
 
 
-def _response(held: HeldCall, action: Reply) -> Response:
-    if not held.stream or action.status != 200:
-        return Response.of(action.status, action.reply)
+def _response(held: HeldCall, status: int, body: dict[str, Any]) -> Response:
+    if not held.stream or status != 200:
+        return Response.of(status, body)
     try:
-        return Response(200, streams.as_stream(held.path, action.reply, held.stream_usage), "text/event-stream")
+        return Response(200, streams.as_stream(held.path, body, held.stream_usage), "text/event-stream")
     except (LookupError, TypeError, AttributeError):
         wanted = f"the whole reply that {held.path} gives without `stream`"
         raise InvalidRequest(f"the agent asked for a stream, and none can be made of this; give {wanted}") from None

@@ -18,10 +18,22 @@ from treesearch.models.conversations import storable_json
 from treesearch.models.sizes import has_more_values
 
 _MAX_VALUES = 1_000_000
+_MAX_FIELDS = 256
 _CHUNK = 1 << 18
 _PATHS: tuple[ModelPath, ...] = get_args(ModelPath)
 _State: Any = Literal["open", "closed", "reset"]
 TunnelName = Annotated[str, Field(max_length=64)]
+
+
+@dataclass(frozen=True)
+class Response:
+    status: int
+    body: str
+    content_type: str = "application/json"
+
+    @classmethod
+    def of(cls, status: int, value: Any) -> "Response":
+        return cls(status, json.dumps(value))
 
 
 class HeldCall(BaseModel):
@@ -33,17 +45,8 @@ class HeldCall(BaseModel):
     """Of its body, by which a retry is known."""
     stream: bool
     stream_usage: bool
-
-
-@dataclass(frozen=True)
-class Response:
-    status: int
-    body: bytes
-    content_type: str = "application/json"
-
-    @classmethod
-    def of(cls, status: int, value: Any) -> "Response":
-        return cls(status, json.dumps(value).encode())
+    unread: dict[str, Response] = {}
+    """By digest, the replies to earlier calls that the agent gave up on, and may yet repeat."""
 
 
 class _NoModelCall(Exception):
@@ -77,11 +80,12 @@ class Relay:
 
     async def answer(self, tunnel: str, response: Response) -> bool:
         """False if the agent had given up on the call."""
+        body = response.body.encode()
         head = (
             f"HTTP/1.1 {response.status} {_reason(response.status)}\r\nContent-Type: {response.content_type}\r\n"
-            f"Content-Length: {len(response.body)}\r\nConnection: close\r\n\r\n"
+            f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
         )
-        sent = await self.state(tunnel) == "open" and await self._send(tunnel, head.encode() + response.body)
+        sent = await self.state(tunnel) == "open" and await self._send(tunnel, head.encode() + body)
         await self._rpc.tell("end_call", name=tunnel)
         return sent
 
@@ -139,8 +143,8 @@ def _parsed(text: bytes) -> dict[str, Any]:
         body = storable_json(json.loads(text.decode("utf-8-sig", errors="replace")))
     except (ValueError, RecursionError) as error:
         raise _NoModelCall(400, f"the call's body is not JSON that can be kept: {error}") from None
-    if not isinstance(body, dict):
-        raise _NoModelCall(400, "the call's body must be a JSON object")
+    if not isinstance(body, dict) or len(body) > _MAX_FIELDS:
+        raise _NoModelCall(400, f"the call's body must be a JSON object, of at most {_MAX_FIELDS} fields")
     return body
 
 

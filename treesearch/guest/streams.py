@@ -9,7 +9,7 @@ from treesearch.models.actions import ModelPath
 Event = dict[str, Any]
 
 
-def as_stream(path: ModelPath, reply: Event, with_usage: bool) -> bytes:
+def as_stream(path: ModelPath, reply: Event, with_usage: bool) -> str:
     """Raises `LookupError`, `TypeError` or `AttributeError` if the reply is not one of that API's."""
     if path == "/chat/completions":
         lines = [f"data: {data}" for data in (*map(json.dumps, _chunks(reply, with_usage)), "[DONE]")]
@@ -17,7 +17,7 @@ def as_stream(path: ModelPath, reply: Event, with_usage: bool) -> bytes:
         lines = [_named(event | {"sequence_number": at}) for at, event in enumerate(_response_events(reply))]
     else:
         lines = [*map(_named, _message_events(reply))]
-    return "".join(f"{line}\n\n" for line in lines).encode()
+    return "".join(f"{line}\n\n" for line in lines)
 
 
 def _named(event: Event) -> str:

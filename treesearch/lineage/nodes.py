@@ -85,9 +85,10 @@ class NodeTable:
         rows = self._db.rows(f"select id, manifest from {JOINED} where id {AMONG}", listed(nodes))
         return {row["id"]: read_manifest(row["manifest"]) for row in rows}
 
-    def get(self, node: str, keep_encoded: bool = False) -> NodeRecord:
+    def get(self, node: str, keep_encoded: bool = False, with_request: bool = True) -> NodeRecord:
         """With `keep_encoded`, its metadata is `EncodedJson`, which whoever sends the record on has to parse."""
-        row = whole_row(self._row(WHOLE, node), self._requests)
+        row = self._row(WHOLE, node)
+        row = whole_row(row, self._requests) if with_request else row | whole(row)
         if not keep_encoded:
             return self._record(row)
         metadata = EncodedJson(row["metadata"].encode())

@@ -5,12 +5,13 @@ start of that history alone, for their provider's cache, and so a shared start a
 """
 
 import json
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
 from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic_core import to_json
 
 from treesearch.lineage.database import Row
 from treesearch.lineage.large_values import unpacked
@@ -19,10 +20,11 @@ from treesearch.models.actions import Observation
 _CANDIDATES = 16
 """Ancestors to choose among, since an agent may make other calls between two of one conversation."""
 _CACHE_BYTES = 64 << 20
+_PIECE = 1 << 14
 _MARK = '"request_delta":'
 
 Fields = dict[str, str]
-"""The JSON of each of a call's fields, in ASCII."""
+"""The JSON of each of a call's fields."""
 
 
 class _Delta(BaseModel):
@@ -60,7 +62,7 @@ class RequestDeltas:
         """The JSON to store for a child of `parent`."""
         if seen.request is None:
             return seen.model_dump_json(exclude={"request", "request_path"})
-        new = {name: json.dumps(value, separators=(",", ":")) for name, value in seen.request.items()}
+        new = {name: to_json(value).decode() for name, value in seen.request.items()}
         best = _Delta.between(0, {}, new)
         whole = best.size
         for up in range(1, _CANDIDATES + 1):
@@ -117,9 +119,8 @@ def _size(fields: Fields) -> int:
 
 
 def _edit(old: str, new: str) -> tuple[int, str, int]:
-    before, after = (np.frombuffer(text.encode(), np.uint8) for text in (old, new))
-    start = _shared(before, after)
-    end = _shared(before[start:][::-1], after[start:][::-1])
+    start = _shared(old, new)
+    end = _shared(old[start:][::-1], new[start:][::-1])
     return start, new[start : len(new) - end], end
 
 
@@ -127,6 +128,9 @@ def _edited(old: str, start: int, middle: str, end: int) -> str:
     return old[:start] + middle + old[max(start, len(old) - end) :]
 
 
-def _shared(one: np.ndarray, other: np.ndarray) -> int:
+def _shared(one: str, other: str) -> int:
+    """The length of their common start. It is found by comparing whole slices, since the event loop is waiting."""
     length = min(len(one), len(other))
-    return int(np.append(one[:length] != other[:length], True).argmax())
+    at = next((at for at in range(0, length, _PIECE) if one[at : at + _PIECE] != other[at : at + _PIECE]), length)
+    ends = range(at + 1, min(at + _PIECE, length) + 1)
+    return at + bisect_left(ends, True, key=lambda end: one[at:end] != other[at:end])

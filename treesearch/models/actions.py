@@ -182,13 +182,15 @@ class Agent(ActionOptions):
 class Reply(ActionOptions):
     """The answer to an agent's held call. The agent runs on until its next call, or until it exits."""
 
-    reply: dict[str, Any] = Field(description="The whole body. An agent that asked for a stream gets it as one.")
+    reply: dict[str, Any] | None = Field(
+        description="The whole body, which becomes a stream if one was asked for. Null runs on where no call is held."
+    )
     status: int = Field(200, ge=200, le=599, description="With another, the body is sent as it is.")
     timeout: Timeout = Field(60, description="Seconds for this step, after which the agent's process group is killed.")
 
     @field_validator("reply")
     @classmethod
-    def _within_limit(cls, body: dict[str, Any]) -> dict[str, Any]:
+    def _within_limit(cls, body: dict[str, Any] | None) -> dict[str, Any] | None:
         if json_size(body) > MAX_MODEL_BODY:
             raise ValueError(f"a reply is limited to {MAX_MODEL_BODY >> 20} MiB of JSON")
         return body

@@ -57,10 +57,13 @@ def last_prompt(path: Iterable[NodeRecord]) -> list[Message]:
     return prompt
 
 
-def last_request(upwards: Iterable[NodeRecord]) -> dict[str, Any] | None:
-    """The call that an agent has made last, given a path from its end."""
-    requests = (node.observation.request for node in upwards if node.observation)
-    return next((request for request in requests if request is not None), None)
+def last_agent_step(upwards: Iterable[NodeRecord]) -> NodeRecord | None:
+    """Given a path from its end. Other actions leave an agent's call held, so it is that node's."""
+
+    def drives_agent(action: dict[str, Any]) -> bool:
+        return "agent" in action or "reply" in action or any(map(drives_agent, action.get("sequence", ())))
+
+    return next((node for node in upwards if drives_agent(node.action or {})), None)
 
 
 def delta_to(prompt: list[Message], path: Sequence[NodeRecord], tools: list[Message] | None) -> dict[str, Any]:

@@ -23,9 +23,9 @@ class NodeService:
         self.diff = partial(_retry_on_host_loss(diff), context)
         self.grade = partial(_retry_on_host_loss(grade), context)
 
-    def path(self, node: str) -> Iterator[NodeRecord]:
+    def path(self, node: str, *, requests: bool = True) -> Iterator[NodeRecord]:
         """From the tree's origin down to the node. Each is read as it is drawn, and a gap is an error."""
-        return map(self._nodes.get, self._graph.path(self._nodes.header(node).id))
+        return map(partial(self._nodes.get, with_request=requests), self._graph.path(self._nodes.header(node).id))
 
     async def hash_files(self, node: str, paths: list[str]) -> str:
         async with self.fork(node) as guest:

@@ -81,6 +81,7 @@ class Task:
         if not (folder / "environment" / "Dockerfile").is_file():
             inside(folder, folder / "environment")
         self._environment = TaskEnvironment(folder / "environment", config.environment, network, config.agent.user)
+        self._agent_template = agent_template
         self._builds = [] if template else [self._environment]
         if agent_template:
             self._builds.append(self._environment.with_agent(template or self._environment.name, agent_template))
@@ -146,10 +147,13 @@ class Task:
     ) -> Tree:
         """Open the tree of that name, or make it from the task's template."""
         ours = {"instruction": self.instruction, "task": self.name, "task_digest": self.digest()}
+        ours |= {"agent_template": self._agent_template} if self._agent_template else {}
         with suppress(NotFound):
             if name and (tree := await resolve(client.get_tree(name))):
                 if tree.metadata.get("task_digest", ours["task_digest"]) != ours["task_digest"]:
                     raise Conflict(f"the tree {name!r} is of another task, or of this one before a change; rename it")
+                if self._agent_template not in (None, tree.metadata.get("agent_template")):
+                    raise Conflict(f"the tree {name!r} has another agent's files, or none; choose another name")
                 if self._runtime not in (None, tree.runtime):
                     raise Conflict(f"the tree {name!r} is on runtime {tree.runtime!r}; choose another name")
                 return await resolve(tree.update(budget=budget, network=self.network, metadata=metadata))

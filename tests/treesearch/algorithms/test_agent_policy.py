@@ -9,7 +9,7 @@ from tests.agent import agent, last_text, runs, says
 from tests.scripted import scripted_model
 from treesearch import AsyncClient, InvalidRequest
 from treesearch.algorithms import AgentPolicy, AsyncSearch, Search, beam, best_first, mcts, rollouts, tree_rollouts
-from treesearch.algorithms.agent_requests import sendable
+from treesearch.algorithms.call_filter import sendable
 
 ON_GVISOR = {"runtime": "gvisor"}
 """Python starts ten times sooner there, and tests/treesearch/test_agents.py has the guest's side on both."""
@@ -111,6 +111,12 @@ async def test_under_the_async_client_it_starts_once_or_for_each_episode(client,
         assert await policy.start(tree.root) == await patient.start(tree.root)
 
 
+def test_it_answers_a_call_that_was_held_through_other_actions(client, model):
+    search = searching(client, model)
+    [hinted] = search.start.expand(["echo 5 > /hint"])
+    assert "reply" in search._policy(hinted, 0) and model.requests[0]["messages"][1]["content"].startswith("Write")
+
+
 def test_an_agent_that_never_calls_is_no_reward(client, model):
     tree, policy = client.tree(**ON_GVISOR), AgentPolicy(model.url, "m", "cat; no-such-agent", "On stdin.")
     with pytest.raises(InvalidRequest, match=r"exited with 127 without calling the model.*On stdin.*not found"):
@@ -129,7 +135,8 @@ def test_what_the_endpoint_refuses_ends_only_that_path(client, model):
     search._policy = AgentPolicy(model.url, "m", agent(), timeout=3)
     outcome = rollouts(search, 3)
     ends = [node.terminal for node in search.tree.nodes() if node.terminal]
-    assert ends == ["truncated", "errored", "truncated"] and "bad role" in str(*outcome.faults)
+    assert ends == ["truncated", "truncated"] and "bad role" in str(*outcome.faults) and len(outcome.leaves) == 2
+    replies.insert(0, (404, {"error": "no such API"}))  # A search that goes on asks again.
     with pytest.raises(InvalidRequest, match="bad role"):  # The first call would be refused on every path.
         rollouts(search, 4)
 
@@ -168,17 +175,31 @@ def test_the_guest_chooses_no_address_key_or_model():
     own = [inline, {"type": "text", "text": link}, {"type": "tool_use", "input": {"url": link, "tools": [1]}}]
     own.append({"type": "document", "source": {"type": "text", "data": link}})
     function = {"type": "function", "function": {"parameters": {"properties": {"url": {"description": "as: this"}}}}}
-    hosted = [{"type": "mcp", "server_url": link}, {"type": "web_fetch_20250910"}, {"type": "web_search"}]
+    hosted = [
+        {"type": "mcp", "server_url": link},
+        {"type": "web_fetch_20250910"},
+        {"type": "web_search"},
+        {"urlContext": {}},
+    ]
     request = dict.fromkeys(("model", "api_base", "api_key", "base_url", "chat_template", "mcp_servers", "seed"), link)
-    request |= {"stream": True, "n": 10**6, "max_completion_tokens": 10**6, "tools": [function, *hosted]}
+    request |= {
+        "stream": True,
+        "n": 10**6,
+        "max_completion_tokens": 10**6,
+        "tools": [function | {"googleSearch": {}}, *hosted],
+    }
+    request["thinking"] = {"budget_tokens": 9000}
     request["messages"] = [{"role": "user", "content": [*own, *links, {"type": "tool_result", "content": links}]}]
 
     body = sendable("/chat/completions", request, 100)
     [message] = body.pop("messages")
-    assert body == {"n": 16, "max_completion_tokens": 100, "tools": [function]}
+    assert body == {"n": 16, "max_completion_tokens": 100, "tools": [function], "thinking": {"budget_tokens": 99}}
     assert message["content"][:4] == own and link not in json.dumps(message["content"][4:])
     nested = {
         "input": [{"type": "tool_search_output", "tools": hosted}],
         "tools": [{"type": "namespace", "tools": hosted}],
     }
+    local = {"messages": [{"content": [{"image_url": {"url": "/home/a.png"}}]}], "tools": hosted, "tool_choice": "auto"}
+    body = sendable("/chat/completions", local, None)
+    assert list(body) == ["messages"] and "a.png" not in str(body)
     assert "web_" not in json.dumps(sendable("/responses", nested, None))

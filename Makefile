@@ -31,6 +31,7 @@ test: test-setup
 	$(PYTEST) --numprocesses 2 -m "not slow"
 
 test-slow: test-setup
+	@scripts/system-packages slow
 	$(PYTEST) --numprocesses 3 -m slow
 	@scripts/trainer-packages trl
 	.venv-trl/bin/pytest tests/trainers/test_trl.py -k test_a_step

@@ -11,7 +11,7 @@ from api.middleware import errors, metrics
 from api.middleware.auth import AuthMiddleware
 from api.middleware.cancellation import CancellationMiddleware, OpenRequests
 from api.middleware.keys import Keys
-from api.web import page, routes, tokens
+from api.web import page, routes, terminal, tokens
 from treesearch.service import Service
 
 
@@ -25,7 +25,7 @@ def create_app(service: Service, keys: Keys) -> FastAPI:
     app.add_middleware(AuthMiddleware, keys=keys)
     metrics.install(app, service)
     errors.install(app)
-    for module in (rest, page, routes, tokens):
+    for module in (rest, page, routes, terminal, tokens):
         app.include_router(module.router)
     e2b.install(app)
 

@@ -1,4 +1,4 @@
-"""The lineage browser on large trees. Their rows are made up; the server, the page and Chromium are real."""
+"""The lineage browser on large trees and runs. Their rows are made up; the server, the page and Chromium are real."""
 
 import asyncio
 import random
@@ -15,6 +15,7 @@ from treesearch.lineage import Lineage
 from treesearch.lineage.nodes import NewNode
 from treesearch.models.actions import Observation
 from treesearch.models.records import Size, Timings
+from treesearch.models.requests import TreeSettings
 
 # Nodes, how far back a parent may be, and the most seconds to the first picture.
 SHAPES = {"10k": (10_000, None, 2), "10k-deep": (10_000, 4, 2), "100k": (100_000, None, 10)}
@@ -91,3 +92,40 @@ def test_large_tree(benchmark, page, tmp_path, shape):  # noqa: F811
     figures = {"drawn_s": drawn, "pan_whole_fps": whole, "pan_zoomed_fps": zoomed, "search_s": searched}
     benchmark.extra_info.update({name: round(value, 2) for name, value in figures.items()})
     assert drawn <= most_seconds and min(whole, zoomed) >= 30, figures
+
+
+async def fill_run(path, template_of, trees, nodes):
+    lineage, rng = Lineage(path), random.Random(0)
+    with closing(lineage):
+        template = lineage.templates.of_tree(template_of)
+        async with lineage.writing():
+            for at in range(trees):
+                tree = lineage.trees.add("default", f"large/task-{at}", template)
+                metadata = {"run": "large", "task": f"task-{at}", "step": at // 100, "instruction": "Do it. " * 200}
+                lineage.trees.update(tree, TreeSettings(metadata=metadata), rng.randrange(1, 50_000))
+                root = lineage.nodes.header(lineage.trees.get(tree).root)
+                for _ in range(nodes):
+                    node = lineage.nodes.add(tree, root, NewNode(template.manifest))
+                    lineage.nodes.update(lineage.nodes.header(node), {"reward": int(rng.random() < at / trees / 2)})
+        lineage.db.run("update trees set updated = updated - 60")  # Or all would count as just changed.
+
+
+def test_large_run(benchmark, page, tmp_path):  # noqa: F811
+    with Server(tmp_path / "data") as server:
+        tree = server.start().tree()
+        server.stop()
+        with ThreadPoolExecutor() as threads:
+            threads.submit(asyncio.run, fill_run(server.data_dir / "lineage.db", tree.id, 10_000, 8)).result()
+        client = server.start()
+
+        def draw():
+            page.goto(f"{client.browser_url()}&run=large")
+            page.wait_for_function("() => document.querySelector('.totals')?.textContent.includes('of 10,000 tasks')")
+
+        benchmark.pedantic(draw, setup=lambda: page.goto("about:blank") and None, rounds=3)
+        began = time.perf_counter()
+        client.tree(metadata={"run": "large", "task": "late"})
+        page.wait_for_function("() => document.querySelector('.totals').textContent.includes('of 10,001 tasks')")
+        figures = {"drawn_s": benchmark.stats.stats.median, "live_s": time.perf_counter() - began}
+    benchmark.extra_info.update({name: round(value, 2) for name, value in figures.items()})
+    assert figures["drawn_s"] <= 3 and figures["live_s"] <= 5, figures

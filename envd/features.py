@@ -9,6 +9,7 @@ ADDED: dict[str, str] = {
     "session.user": "starting a session while the default user is unusable",
     "drop_cold_cache": "giving cold file cache back to the host",
     "limit_memory": "holding a guest on gVisor to its memory",
+    "discard_input": "interrupting a terminal whose input is full",
     "reserve": "hiding a grader from running processes",
     "written_folders": "comparing only the folders that were written to",
     **dict.fromkeys(("extents", "fill"), "copying a sparse file"),

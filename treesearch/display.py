@@ -15,6 +15,22 @@ def brief(text: str, width: int = 60) -> str:
     return line if len(line) <= width else f"{line[: width - 1]}…"
 
 
+def score(value: float, digits: int = 6) -> str:
+    """With as many more digits as keep 0.9999996 from reading as 1."""
+    texts = (f"{value:.{more}g}" for more in range(digits, 18))
+    return next(text for text in texts if float(text) == value or not float(text).is_integer())
+
+
+def duration(seconds: float) -> str:
+    """As the browser writes it."""
+    if (whole := round(seconds)) < 60:
+        return f"{seconds:.3g} s"
+    parts = zip(divmod(whole, 60), ("min", "s"), strict=True)
+    if whole >= 3600:
+        parts = zip(divmod(whole // 60, 60), ("h", "min"), strict=True)
+    return " ".join(f"{count} {unit}" for count, unit in parts if count)
+
+
 def size(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024 or unit == "GiB":

@@ -22,7 +22,8 @@ from treesearch import InvalidRequest, Node, Tree
 from treesearch.algorithms import Search, mcts
 from treesearch.demo import inputs
 from treesearch.demo.repair import Repair, Verdict, verdict
-from treesearch.display import brief, size
+from treesearch.display import brief, duration, size
+from treesearch.sdk.operations import run_blocking
 
 commands = Commands()
 
@@ -57,14 +58,13 @@ def demo(
             return say(f"All {total} cases pass already, so there is nothing to repair.", "bold green")
         say(f"{repair.first.passed} of {total} cases pass. Each step forks a VM, whose judge tries some mutations")
         say(f"and keeps the best. The budget is {nodes} forks, {seconds:g} s in VMs and {_MAX_EDITS} edits.\n")
-        began, parallel = time.monotonic(), min(max(os.cpu_count() or 1, 2), 4)
-        with live_tree(repair.root, lambda node: _store_label(tree, node, repair)) as show:
+        parallel = min(max(os.cpu_count() or 1, 2), 4)
+        with live_tree(tree, repair.root, lambda node: _store_label(tree, node, repair)) as show:
             search = Search(tree, repair.policy, repair.scorer, parallel=parallel, goal=1, on_node=show)
             outcome = mcts(search, exploration=0.1, width=4, widening=0.4, loss=repair.root.reward or 0)
-        took = time.monotonic() - began
         best = (outcome.best and verdict(outcome.best)) or repair.first
         _report(problem, best if best.passed > repair.first.passed else repair.first, outcome.reason)
-        _report_costs(list(search.nodes.values()), repair.first.memory, took)
+        _report_costs(tree, list(search.nodes.values()))
         _offer_browser(tree, data_dir)
     raise typer.Exit(0 if best.passed == total else 1)
 
@@ -104,19 +104,22 @@ def _report(problem: inputs.BuggyProgram, best: Verdict, reason: str) -> None:
         say("  If those cases are large and not endless, raise --loops.")
 
 
-def _report_costs(nodes: list[Node], memory: int, took: float) -> None:
-    if not nodes:
+def _report_costs(tree: Tree, searched: list[Node]) -> None:
+    """Of the whole tree, and counted as the browser's charts count."""
+    if not searched:
         return
-    tried = sum(result.tried for node in nodes if (result := verdict(node)))
-    say(f"Search:  {tried} mutants in {len(nodes)} forks, in {took:.0f} s")
+    origin, *nodes = tree.nodes()
+    memory = run_blocking(tree._transport.call("GET", f"/v1/browser/trees/{tree.id}/outline"))["full_snapshot"]
+    tried = sum(result.tried for node in searched if (result := verdict(node)))
+    say(f"Search:  {tried} mutants in {len(nodes)} forks, in {duration(nodes[-1].created - origin.created)}")
     for title, hot in (("Fork:   ", False), ("Resume: ", True)):
-        if times := [node.timings.restore_ms for node in nodes if (node.timings.start == "hot") == hot]:
-            what = "steps that found their parent's VM still there" if hot else "restores from a snapshot"
+        if times := [node.timings.restore_ms for node in nodes if (node.timings.start != "cold") == hot]:
+            what = "steps that found a VM waiting" if hot else "restores from a snapshot"
             say(f"{title} {statistics.median(times):.0f} ms, the median of {len(times)} {what}")
     say(f"Capture: {statistics.median(node.timings.capture_ms for node in nodes):.0f} ms, the median")
     stored, full = sum(node.size.stored for node in nodes), memory * len(nodes)
-    say(f"Stored:  {size(stored)} uncompressed. Full snapshots would take {size(full)}, or {full / stored:.0f}x,")
-    say(f"         counting only the {size(memory)} of memory that the guest has in use, and no disk.")
+    say(f"Stored:  {size(stored)} uncompressed. Full snapshots would take {size(full)}, or {full / stored:.3g}x,")
+    say(f"         counting only the {size(memory)} of memory that the root has in use, and no disk.")
 
 
 def _offer_browser(tree: Tree, data_dir: Path | None) -> None:

@@ -12,7 +12,7 @@ from rich.progress import Progress, ProgressColumn, SpinnerColumn
 from rich.table import Table
 from rich.text import Text
 
-from treesearch.display import plain
+from treesearch.display import plain, score
 
 console = Console(highlight=False)
 stderr = Console(stderr=True, highlight=False, soft_wrap=True)
@@ -29,7 +29,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for column in columns:
         table.add_column(column, overflow="fold", no_wrap=column in ("id", "node", "sandbox"))
     for row in rows:
-        table.add_row(*(plain(f"{cell:.6g}" if isinstance(cell, float) else cell) for cell in row))
+        table.add_row(*(plain(score(cell) if isinstance(cell, float) else cell) for cell in row))
     console.print(table)
 
 

@@ -12,7 +12,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from api.cli.output import console, say
-from treesearch import Node
+from treesearch import Node, Tree
 from treesearch.display import plain
 
 
@@ -55,16 +55,32 @@ class _LiveTree:
         return Group(text, self.spinner)
 
 
+class _NodeNumbers:
+    """A node's place among all that its tree has made, which is its number in the browser too."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree, self._cursor, self._numbers = tree, 0, dict[str | None, int]()
+
+    def of(self, node: Node) -> int:
+        while node.id not in self._numbers and (events := self._tree.events(self._cursor)):
+            self._cursor = events[-1].cursor
+            for event in events:
+                if event.type == "node":
+                    self._numbers.setdefault(event.node, len(self._numbers))
+        return self._numbers[node.id]
+
+
 @contextmanager
-def live_tree(root: Node, label: Callable[[Node], str]) -> Iterator[Callable[[Node], None]]:
+def live_tree(tree: Tree, root: Node, label: Callable[[Node], str]) -> Iterator[Callable[[Node], None]]:
     """Gives a search its `on_node`."""
     view = _LiveTree(root, {root.id: plain(label(root))})
+    numbers = _NodeNumbers(tree)
 
     def add(node: Node) -> None:
         view.labels[node.id] = plain(label(node))
         view.nodes[node.id] = node
         if not console.is_terminal:
-            say(f"node {len(view.nodes):<3} depth {node.depth - root.depth}  {view.labels[node.id]}")
+            say(f"node {numbers.of(node):<3} depth {node.depth}  {view.labels[node.id]}")
 
     if console.is_terminal:
         with Live(console=console, get_renderable=view.render, refresh_per_second=4):

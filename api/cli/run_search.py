@@ -9,12 +9,13 @@ from pathlib import Path
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from api.cli.output import console, say
-from api.cli.runs import RunSummary, TaskResult, record_not_started, record_outcome, result_of
+from api.cli.runs import RunSummary, record_not_started, record_outcome
 from api.cli.task_search import SearchConfig, TaskSearch, cause_of, why_unsolved
 from treesearch import Client, Conflict, InvalidRequest, Task, Tree, Unreachable
 from treesearch.algorithms.jobs import in_background
 from treesearch.display import brief, plain
 from treesearch.models.conversations import storable
+from treesearch.models.runs import TaskResult, result_of
 
 _MAX_ENDPOINT_FAULTS_IN_A_ROW = 3
 _MAX_LISTED = 8

@@ -14,27 +14,11 @@ from api.cli.output import say, show, warn
 from treesearch import Client, NotFound, Tree, TreeRecord
 from treesearch.display import brief
 from treesearch.models.conversations import storable
+from treesearch.models.runs import TaskResult, not_started_in, result_of
 
 _MAX_DETAIL = 1000
 
 commands = Commands()
-
-
-@dataclass(frozen=True)
-class TaskResult:
-    task: str
-    cause: str | None
-    """Why it is not solved. None if it is."""
-    detail: str = ""
-    reward: float | None = None
-    tokens: int = 0
-    nodes: int = 0
-    tree: str | None = None
-    offline: bool = False
-
-    @property
-    def solved(self) -> bool:
-        return self.cause is None
 
 
 @dataclass(frozen=True)
@@ -60,32 +44,9 @@ def record_outcome(tree: Tree, cause: str | None, detail: str = "") -> TaskResul
 
 
 def record_not_started(client: Client, run: str, task: str, cause: str, detail: str, offline: bool) -> TaskResult:
-    """A task with no tree has nowhere to keep its failure, so one tree with no steps keeps all of a run's."""
     failure = _failure(cause, detail) | {"offline": offline}
     client.tree(f"{run} (tasks not started)", metadata={"not_started": run, f"task {task}": failure})
-    return _not_started(task, failure)
-
-
-def result_of(tree: TreeRecord) -> TaskResult:
-    """Whether it is solved comes from its rewards as they are now, so that a regrade leaves nothing stale."""
-    metadata, goal = tree.metadata, tree.metadata.get("goal")
-    failure = found if isinstance(found := metadata.get("failure"), dict) else {}
-    reached = tree.best_reward is not None and tree.best_reward >= (goal if isinstance(goal, int | float) else 1)
-    if reached and tree.best == tree.origin:
-        failure = {"cause": "passes_unsolved", "detail": "its tests pass before any step"}
-    elif reached:
-        failure = {"cause": None}
-    cause = failure.get("cause", "unfinished")
-    return TaskResult(
-        str(metadata.get("task", tree.name)),
-        cause and str(cause),
-        str(failure.get("detail", "")),
-        tree.best_reward,
-        round(tree.spent.cost),
-        tree.spent.nodes,
-        tree.name,
-        bool(metadata.get("offline")),
-    )
+    return TaskResult(task, cause, str(failure["detail"]), offline=offline)
 
 
 def results_by_run(trees: list[TreeRecord]) -> dict[str, list[TaskResult]]:
@@ -96,10 +57,8 @@ def results_by_run(trees: list[TreeRecord]) -> dict[str, list[TaskResult]]:
             runs.setdefault(run, []).append(result_of(tree))
     for tree in trees:
         if isinstance(run := tree.metadata.get("not_started"), str):
-            started = {f"task {result.task}" for result in runs.setdefault(run, [])}
-            for key, failure in tree.metadata.items():
-                if key.startswith("task ") and key not in started and isinstance(failure, dict):
-                    runs[run].append(_not_started(key.removeprefix("task "), failure))
+            started = {result.task for result in runs.setdefault(run, [])}
+            runs[run] += (result for result in not_started_in(tree) if result.task not in started)
     return {run: sorted(results, key=lambda result: result.task) for run, results in runs.items()}
 
 
@@ -120,10 +79,6 @@ def trees_of(client: Client, run: str) -> list[Tree]:
 
 def _failure(cause: str, detail: str) -> dict[str, Any]:
     return {"cause": cause, "detail": storable(detail[:_MAX_DETAIL])}
-
-
-def _not_started(task: str, failure: dict[str, Any]) -> TaskResult:
-    return TaskResult(task, str(failure.get("cause")), str(failure.get("detail")), offline=bool(failure.get("offline")))
 
 
 def _no_such(run: str) -> Any:
@@ -155,7 +110,8 @@ def compare(
 ) -> None:
     """Compare two runs task by task. The totals cover only the tasks that both have."""
     with server.connect() as client:
-        first, second = ({result.task: result for result in results_of(client, run)} for run in (a, b))
+        # Of a task's several trees, as a trainer makes, the one that was last active counts.
+        first, second = ({result.task: result for result in reversed(results_of(client, run))} for run in (a, b))
     shared = sorted(first.keys() & second.keys())
     only_a = [task for task in shared if first[task].solved and not second[task].solved]
     only_b = [task for task in shared if second[task].solved and not first[task].solved]

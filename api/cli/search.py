@@ -16,7 +16,7 @@ from api.cli.runs import record_outcome
 from api.cli.task_search import Algorithm, SearchConfig, TaskSearch, cause_of, why_unsolved
 from treesearch import Client, InvalidRequest, Node, Observation, Task, Tree, TreesearchError
 from treesearch.algorithms import Outcome
-from treesearch.display import brief
+from treesearch.display import brief, score
 from treesearch.local_files import read_text
 from treesearch.models.formatting import label, news_text
 from treesearch.sdk.handle import given
@@ -156,7 +156,7 @@ def _search_one(client: Client, config: SearchConfig, task: Task, name: str | No
             say("The task's tests pass already, so there is nothing to search for.")
             return not run  # A run does not count it as solved.
         start = config.start(task, tree)
-        with live_tree(start, _label) as show:
+        with live_tree(tree, start, _label) as show:
             outcome = TaskSearch(config, task, tree, start, show).run()
     except TreesearchError as error:
         if run:
@@ -185,12 +185,12 @@ def _output(seen: Observation) -> str:
 
 
 def _label(node: Node) -> str:
-    return f"{node.reward or 0:.2f}  {brief(_command(node), 80)}"
+    return f"{score(node.reward or 0, 2):<4}  {brief(_command(node), 80)}"
 
 
 def _report(tree: Tree, outcome: Outcome, offline: bool) -> None:
     if best := outcome.best:
-        say(f"\nThe best path has reward {best.reward:g}, and ends at node {best.id}:", "bold")
+        say(f"\nThe best path has reward {score(best.reward or 0)}, and ends at node {best.id}:", "bold")
         for node in best.path()[1:]:
             say(f"$ {_command(node)}", "cyan")
             if node.observation and (output := brief(_output(node.observation), 200)):

@@ -1,7 +1,9 @@
 """treesearch transcript and diff: what led to a node, and what it changed."""
 
+import re
 import shlex
 import sys
+from collections.abc import Iterator
 from textwrap import indent
 from typing import Annotated, Any
 
@@ -10,10 +12,11 @@ import typer
 from api.cli.options import Commands, NodeName, find_node
 from api.cli.output import print_json, say, show, stderr, warn
 from treesearch import Client, InvalidRequest, Node, Observation
-from treesearch.display import size
+from treesearch.display import score, size
 from treesearch.models.agent_calls import message_in
 from treesearch.models.conversations import reply_of
 from treesearch.models.formatting import calls_text, label, news_text, observation_text
+from treesearch.models.records import ChangedFile
 
 commands = Commands()
 
@@ -51,26 +54,47 @@ def diff(
         raise InvalidRequest(f"node {found.id} is the start of its tree; name a node to compare with, in --against")
     with stderr.status("Comparing"):
         changes = found.diff(against and find_node(client, against), path or None)
-    rows = [(each.status, each.path, "binary" if each.binary else each.type, size(each.size)) for each in changes.files]
-    show(changes, ["status", "path", "type", "size"], rows)
+    rows = [(each.status, each.path, size(each.size), ", ".join(_notes(each))) for each in changes.files]
+    show(changes, ["status", "path", "size", "notes"], rows)
     if sys.stdout.isatty():
         for line in f"\n{changes.patch}".split("\n")[:-1]:
-            say(line, _PATCH_STYLES.get(line[:1], ""))
+            say(_unquoted(line), _PATCH_STYLES.get(line[:1], ""))
     if changes.truncated:
         warn("the diff is too large to show whole; --path narrows it")
 
 
+def _notes(file: ChangedFile) -> Iterator[str]:
+    """What the patch does not tell."""
+    for name in ("type", "target", "owner", "mode") if file.before else ():
+        if (old := getattr(file.before, name)) != (new := getattr(file, name)):
+            yield f"mode {old:o} → {new:o}" if name == "mode" else f"{name} {old or 'none'} → {new or 'none'}"
+    if file.type != "file" and not file.before:
+        yield f"a link to {file.target}" if file.target else "not a regular file"
+    if file.binary or file.left_out:
+        yield "binary" if file.binary else "too large to show" if file.left_out == "too_large" else "past the limit"
+
+
+def _unquoted(line: str) -> str:
+    """Git spells a name's accents in octal."""
+    if not line.startswith(("diff --git ", '--- "a/', '+++ "b/')):
+        return line
+    return re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), line.encode()).decode(errors="replace")
+
+
 def _heading(node: Node) -> str:
     facts = [f"Step {node.depth}" if node.parent else "Start", f"node {node.id}"]
-    facts += [f"reward {node.reward:g}"] if node.reward is not None else []
+    facts += [f"reward {score(node.reward)}"] if node.reward is not None else []
     return ", ".join(facts + [mark for mark in (node.terminal, node.state) if mark not in (None, "ready") and mark])
 
 
 def _say_action(action: dict[str, Any], seen: Observation | None) -> None:
     steps = action.get("sequence")
-    if steps and seen and seen.steps and len(seen.steps) == len(steps) and not seen.dropped:
-        for step, its_own in zip(steps, seen.steps, strict=True):
+    if steps and seen and seen.steps:
+        _say_indented(f"[{seen.dropped} earlier actions are not kept]" if seen.dropped else "")
+        for step, its_own in zip(steps, seen.steps, strict=False):
             _say_action(step, its_own)
+        for step in steps[len(seen.steps) :]:
+            _say_indented(f"[not run] {label(step)}", "dim")
     else:
         _say_indented(_as_typed(action), "cyan")
         told = observation_text(seen) if not seen or seen.request is None else news_text(seen.request)

@@ -1,36 +1,30 @@
 """What the page needs beyond the public API. These routes change along with the page, and are no part of that API."""
 
-import asyncio
-from contextlib import suppress
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, Query, Response
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, Field, ValidationError
 
-from api.dependencies import NodeId, TheService, TreeId
-from storage.concurrency import race
-from treesearch.errors import InvalidRequest, TreesearchError
-from treesearch.guest.processes import GuestProcess
+from api.dependencies import Caller, NodeId, TheService, TreeId
+from api.listing import listing
+from treesearch.exports.page_nodes import page_node
+from treesearch.models.fields import Finite
 
 router = APIRouter(prefix="/v1/browser", include_in_schema=False)
 
-_SUBPROTOCOL = "terminal"
-_SHELL = ["/bin/sh", "-c", "command -v bash >/dev/null && exec bash -l; exec sh -l"]
-_INPUT_SECONDS = 60
-"""While input waits for the shell, nothing sees the socket close, so without a limit the fork could run for ever."""
+_JSON = "application/json"
 
 
-class Window(BaseModel):
-    cols: int = Field(80, ge=1, le=1000)
-    rows: int = Field(24, ge=1, le=1000)
+@router.get("/trees")
+async def get_overview(service: TheService, caller: Caller, run: str | None = None, after: Finite = 0) -> Response:
+    return Response(await service.trees.overview(caller.scope, run, after), media_type=_JSON)
 
 
 @router.get("/trees/{id}/outline")
 async def get_outline(
     service: TheService, id: TreeId, after: Annotated[int | None, Query(ge=0, lt=2**63)] = None
 ) -> Response:
-    return Response(await service.exports.outline(id, after), media_type="application/json")
+    return Response(await service.exports.outline(id, after), media_type=_JSON)
 
 
 @router.get("/trees/{id}/matches")
@@ -38,41 +32,13 @@ async def get_matches(service: TheService, id: TreeId, text: Annotated[str, Quer
     return JSONResponse(await service.exports.matches(id, text))
 
 
-@router.websocket("/nodes/{id}/terminal")
-async def terminal(socket: WebSocket, service: TheService, id: NodeId, window: Annotated[Window, Query()]) -> None:
-    """A shell in a fork of the node, which ends with the socket.
-
-    Binary frames carry the terminal's bytes both ways. Text frames are JSON: `{"cols", "rows"}` from the client, and
-    from the server `{"exit_code"}` when the shell ends.
-    """
-    await socket.accept(_SUBPROTOCOL if _SUBPROTOCOL in socket.scope["subprotocols"] else None)
-    with suppress(WebSocketDisconnect, RuntimeError):  # Sending to a socket that has closed raises either.
-        try:
-            async with service.nodes.fork(id) as guest:
-                size = window.cols, window.rows
-                shell = await guest.processes.start(_SHELL, pty=size, env={"TERM": "xterm-256color"})
-                await race(_relay_output(socket, shell), _relay_input(socket, shell))
-        except TreesearchError as error:
-            await socket.send_json({"error": error.to_json()})
-        await socket.close()
+@router.get("/nodes/{id}/path")
+async def get_path(service: TheService, id: NodeId, count: Annotated[int, Query(ge=1, le=1000)]) -> Response:
+    """Its last nodes."""
+    return await listing(None, map(page_node, service.nodes.path(id, count)))
 
 
-async def _relay_output(socket: WebSocket, shell: GuestProcess) -> None:
-    async with shell.follow() as outputs:
-        async for output in outputs:
-            await socket.send_bytes(output.data)
-    await socket.send_json({"exit_code": output.exit_code})
-
-
-async def _relay_input(socket: WebSocket, shell: GuestProcess) -> None:
-    while (message := await socket.receive())["type"] == "websocket.receive":
-        try:
-            if (data := message.get("bytes")) is not None:
-                await asyncio.wait_for(shell.send(data), _INPUT_SECONDS)
-            else:
-                window = Window.model_validate_json(message["text"][:1000])
-                await shell.resize(window.cols, window.rows)
-        except TimeoutError:
-            raise InvalidRequest(f"the shell did not read its input within {_INPUT_SECONDS} s") from None
-        except ValidationError:
-            raise InvalidRequest('a text frame must be {"cols", "rows"}, each 1 to 1000; send keys as binary') from None
+@router.get("/nodes/{id}/prunable")
+async def get_prunable(service: TheService, id: NodeId) -> Response:
+    """The nodes whose snapshots a prune of this one would take."""
+    return JSONResponse(sorted(await service.pruner.prunable(id)))

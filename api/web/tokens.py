@@ -24,6 +24,7 @@ class Token(BaseModel):
     seconds: int = Field(description="How long it lasts.")
     project: str
     server_wide: bool = Field(description="Whether it also opens what belongs to no project, such as the hosts.")
+    limited: bool = Field(description="Whether it opens only one tree or one run.")
 
 
 @router.post("/v1/tokens")
@@ -38,4 +39,5 @@ async def make_token(request: Request, service: TheService, caller: Caller, body
         seconds=LIFETIMES[body.kind],
         project=access.scope.project,
         server_wide=access.server_wide,
+        limited=access.scope.limited,
     )

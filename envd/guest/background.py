@@ -19,7 +19,6 @@ _REMEMBERED = 32
 _UNCOLLECTED_FOR = 60.0
 """Seconds for which a process whose end nobody has heard of is remembered beyond that number."""
 _END_OF_FILE = b"\x04"
-_TIOCGPTN = 0x80045430
 
 
 class _Streams:
@@ -52,8 +51,7 @@ class _Streams:
         self.stdin, self.is_terminal = PipeWriter(os.dup(ours)), True
         self.resize(cols, rows)
         # Opening it by name, as the leader of a new session, makes it the child's controlling terminal.
-        [number] = struct.unpack("I", fcntl.ioctl(ours, _TIOCGPTN, bytes(4)))
-        self.actions.append((os.POSIX_SPAWN_OPEN, 0, f"/dev/pts/{number}", os.O_RDWR, 0))
+        self.actions.append((os.POSIX_SPAWN_OPEN, 0, terminals.name_of(ours), os.O_RDWR, 0))
         self.actions += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
 
     def resize(self, cols: int, rows: int) -> None:
@@ -158,6 +156,15 @@ def feed(pid: int, data: bytes = b"", close: bool = False) -> Waiting[None]:
     if streams.is_terminal:
         data = terminals.typed(streams.stdin.descriptor, data)
     return streams.stdin.write(data, close)
+
+
+@operation("discard_input")
+def discard_input(pid: int) -> None:
+    """All that a terminal's programs have yet to read. A full terminal would not take Ctrl-C."""
+    streams = _find_running(pid).streams
+    if streams.stdin and streams.is_terminal:
+        streams.stdin.discard()
+        terminals.discard_input(streams.stdin.descriptor)
 
 
 @operation("signal")

@@ -100,6 +100,12 @@ class PipeWriter:
                 raise Refused("EPIPE", "the process's input is closed")
             yield self._progress
 
+    def discard(self) -> None:
+        self._written += len(self._unsent)
+        self._unsent.clear()
+        if self._open:
+            self._flush()
+
     def close(self) -> None:
         if self._open:
             self._open = self._accepting = False

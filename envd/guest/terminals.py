@@ -1,13 +1,29 @@
-"""What Linux does for a terminal, and gVisor leaves undone."""
+"""Terminals, by their controlling ends. gVisor leaves undone some of what Linux does for them."""
 
+import fcntl
 import os
 import signal
+import struct
 import termios
 from contextlib import suppress
 
-from envd.guest import kernel, namespaces
+from envd.guest import kernel, libc, namespaces
 
 _LOCAL_MODES, _CHARACTERS = 3, 6
+_TIOCGPTN = 0x80045430
+
+
+def name_of(terminal: int) -> str:
+    [number] = struct.unpack("I", fcntl.ioctl(terminal, _TIOCGPTN, bytes(4)))
+    return f"/dev/pts/{number}"
+
+
+def discard_input(terminal: int) -> None:
+    with suppress(OSError), libc.closing(os.open(name_of(terminal), os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK)) as far:
+        if not kernel.GVISOR:
+            termios.tcflush(far, termios.TCIFLUSH)
+        while kernel.GVISOR and os.read(far, 1 << 16):
+            pass
 
 
 def announce_size(session: int) -> None:

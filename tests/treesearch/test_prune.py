@@ -115,3 +115,15 @@ def test_deleting_a_tree(client, tree):
     assert tree.delete().bytes_freed >= child.size.memory // 2
     with pytest.raises(treesearch.NotFound):
         client.get_tree(tree.name)
+
+
+def test_a_prune_with_only_takes_nothing_that_was_not_named(tree):
+    [leaf] = tree.root.expand([{"noop": True}])
+    late, pinned = leaf.expand([{"noop": True}] * 2)
+    pinned.update(pinned=True)
+    with pytest.raises(treesearch.Conflict, match=f"would take 1 that `only` leaves out, such as {late.id}"):
+        leaf.prune(only=[leaf])
+    assert (leaf.refresh().state, leaf.prune(only=[leaf, late]).nodes) == ("ready", 2)
+    with pytest.raises(treesearch.Conflict):  # A purge would take the records too.
+        leaf.prune(purge=True, only=[leaf])
+    assert leaf.prune(only=[]).nodes == 0 and len(leaf.children()) == 2

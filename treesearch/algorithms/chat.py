@@ -72,12 +72,13 @@ def _read(body: Any) -> Completion:
     message = choice["message"]
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     parts = (usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens"))
+    counts = {name: usage[name] for name in ("prompt_tokens", "completion_tokens", "total_tokens") if usage.get(name)}
     return Completion(
         _text(message.get("content")),
         (choice.get("finish_reason") or "").lower() or None,
         float(usage.get("total_tokens") or sum(parts)),
         [*map(_tool_call, message.get("tool_calls") or ())],
-        {"reasoning": _text(reasoning)} if reasoning and isinstance(reasoning, str) else {},
+        given(reasoning=_text(reasoning) if reasoning and isinstance(reasoning, str) else None, usage=counts or None),
     )
 
 

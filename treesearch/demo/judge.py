@@ -169,12 +169,6 @@ class Judge:
         return {"source": source, "failures": failures, "behaviour": 0, "credit": 0, "loops": 0}
 
 
-def memory_in_use() -> int:
-    with open("/proc/meminfo") as file:
-        kibibytes = {line.split(":")[0]: int(line.split()[1]) for line in file}
-    return (kibibytes["MemTotal"] - kibibytes["MemFree"]) << 10
-
-
 def main() -> None:
     monitoring.use_tool_id(0, "judge")
     for event in (monitoring.events.JUMP, monitoring.events.PY_START):
@@ -191,7 +185,7 @@ def main() -> None:
     os.mkfifo(REQUESTS)
     os.mkfifo(REPLIES)
     with open(announcement, "w") as file:
-        json.dump(judge.report(1, False) | {"memory": memory_in_use()}, file)
+        json.dump(judge.report(1, False), file)
     if os.fork():
         os._exit(0)
     gc.freeze()

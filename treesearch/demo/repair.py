@@ -33,7 +33,6 @@ class Verdict(BaseModel):
     tried: int
     changed: bool
     loads: bool = True
-    memory: int = 0
 
 
 def verdict(node: Node) -> Verdict | None:

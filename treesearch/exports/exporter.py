@@ -1,5 +1,6 @@
 """Reading a whole tree, for an export or for the browser. The work is done in threads."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import Annotated
@@ -9,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from storage.concurrency import in_thread
 from treesearch.context import Context
 from treesearch.errors import InvalidRequest, TreesearchError
-from treesearch.exports import Format, atif, graphs, json_lines, page_data, training
-from treesearch.lineage.outline import matches, outline
+from treesearch.exports import Format, atif, graphs, json_lines, page_data, page_search, training
+from treesearch.lineage.outline import outline
 from treesearch.lineage.tree_reader import TreeCopy, TreeReader
 from treesearch.models.fields import Finite, Name
 from treesearch.models.records import TreeRecord
@@ -59,7 +60,9 @@ class Exporter:
 
     async def matches(self, name: str, text: str) -> list[str]:
         with TreeReader.open(self._lineage.path, self._lineage.trees.get(name)) as reader:
-            return await in_thread(matches, reader, text)
+            task = asyncio.current_task()
+            assert task
+            return await in_thread(page_search.matches, reader, text, lambda: not task.cancelling())
 
     async def _full_snapshot_bytes(self, tree: TreeRecord) -> int | None:
         """The least that a snapshot without deltas takes: the memory that the root has in use, and no disk."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from xml.sax.saxutils import escape, quoteattr
 
+from treesearch.display import score
 from treesearch.lineage.tree_reader import TreeCopy
 from treesearch.models.formatting import action_text, label
 
@@ -42,7 +43,7 @@ def dot(copy: TreeCopy) -> Iterator[str]:
     yield f'digraph {_quoted(copy.tree.name)} {{\nrankdir=LR\nnode [shape=box, fontname="monospace"]\n'
     for node in copy.nodes():
         text = label(node.action)[:60] or ("checkpoint" if node.parent else "root")
-        text += "" if node.reward is None else f"\nreward {node.reward:g}"
+        text += "" if node.reward is None else f"\nreward {score(node.reward)}"
         looks = {
             "style=dotted": node.state != "ready",
             "color=red": node.observation and node.observation.exit_code,

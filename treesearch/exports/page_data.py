@@ -5,9 +5,9 @@ from itertools import chain
 from typing import Any
 
 from treesearch.exports.json_lines import array
+from treesearch.exports.page_nodes import page_node
 from treesearch.lineage.outline import outline
 from treesearch.lineage.tree_reader import ScoredNode, TreeCopy, TreeReader
-from treesearch.models.agent_calls import news_in
 from treesearch.models.sizes import json_size
 
 MAX_TEXT = 1 << 16
@@ -28,15 +28,14 @@ def element(name: str, pieces: Iterable[str]) -> Iterator[str]:
 
 
 def _clipped(node: ScoredNode) -> dict[str, Any]:
-    record = node.model_dump(exclude={"observation": {"stdout_base64", "stderr_base64"}})
+    record = page_node(node)
     for stream in ("stdout", "stderr") if node.observation else ():
         if len(text := record["observation"][stream]) > MAX_TEXT:
             record["observation"] |= {stream: _shortened(text), "truncated": True}
-    if node.observation and (request := node.observation.request) is not None:  # The path has the rest.
-        news = [it | {"content": _shortened(it["content"])} for it in news_in(request)]
-        record["observation"]["request"] = {"messages": news}
-    if json_size(node.metadata) > MAX_TEXT:
-        record["metadata"] = dict.fromkeys(node.metadata, "[left out of this file]")
+    for message in chain.from_iterable((record["turn"] or {}).get(part, ()) for part in ("before", "after")):
+        message["content"] = _shortened(message["content"])
+    if json_size(record["metadata"]) > MAX_TEXT:
+        record["metadata"] = dict.fromkeys(record["metadata"], "[left out of this file]")
     return record
 
 

@@ -91,6 +91,10 @@ class GuestProcess:
         for at in range(0, len(data) or 1, _INPUT_CHUNK):
             await self._rpc.tell("input", None, pid=self.pid, data=data[at : at + _INPUT_CHUNK])
 
+    async def discard_input(self) -> None:
+        """What was sent to its terminal, and has not been read."""
+        await self._rpc.tell("discard_input", pid=self.pid)
+
     async def close_stdin(self) -> None:
         await self._rpc.tell("input", pid=self.pid, close=True)
 

@@ -13,7 +13,7 @@ from treesearch.models.formatting import LABEL_LENGTH, label
 LARGE = 16 << 10
 """Characters of JSON from which a value is large."""
 FIELDS = "action", "observation", "metadata"
-_QUERIED = "exit_code", "timed_out", "label", "ending", "cached"
+_QUERIED = "exit_code", "timed_out", "label", "ending", "cached", "policy_version"
 
 
 def packed_column(field: str) -> str:

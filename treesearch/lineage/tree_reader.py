@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from treesearch.errors import NotFound
 from treesearch.lineage.database import AMONG, Row, listed
-from treesearch.lineage.large_values import FIELDS
-from treesearch.lineage.nodes import WHOLE, record_fields, whole_row
+from treesearch.lineage.large_values import FIELDS, packed_column, whole
+from treesearch.lineage.nodes import JOINED, WHOLE, record_fields, whole_row
 from treesearch.lineage.requests import RequestDeltas
 from treesearch.lineage.scores import HISTORY, replay
 from treesearch.models.records import NodeRecord, TreeRecord
@@ -56,6 +56,14 @@ class TreeReader:
             select reward from nodes where tree = ?1 and reward is not null
             and id not in (select id from above where id is not null)"""
         return [reward for (reward,) in self.db.execute(sql, [tree])]
+
+    def nodes_where(self, may_match: Callable[[str], bool]) -> Iterator[NodeRecord]:
+        """Oldest first. The test gets the JSON of a node's action, observation and metadata, as they are stored."""
+        sql = f"select parent, observation, {packed_column('observation')} from {JOINED} where id = ?"
+        requests = RequestDeltas(lambda node: self.db.execute(sql, [node]).fetchone())
+        for found in self.db.execute(f"select {WHOLE} where tree = ? order by seq", [self.tree.id]):
+            if any(map(may_match, whole(found).values())):
+                yield NodeRecord(**record_fields(whole_row(dict(found), requests)))
 
     def copy_events(self) -> Iterator[Row]:
         """They are copied at once, and may be read after a `TreeCopy` is made."""

@@ -3,6 +3,7 @@
 import json
 import time
 from contextlib import suppress
+from functools import lru_cache
 
 from treesearch.errors import Conflict, NotFound, TreesearchError
 from treesearch.lineage.database import Database, Row, new_id, remembered
@@ -12,7 +13,7 @@ from treesearch.models.network import Network
 from treesearch.models.records import Spent, TreeRecord
 from treesearch.models.requests import TreeSettings
 
-_SELECT = """select trees.*, templates.name as template_name, templates.manifest, tree_payloads.metadata,
+SELECT_TREES = """select trees.*, templates.name as template_name, templates.manifest, tree_payloads.metadata,
     best.id as best, best.reward
     from trees join templates on templates.id = trees.template join tree_payloads on tree_payloads.tree = trees.id
     left join nodes as best on best.seq =
@@ -38,7 +39,7 @@ class TreeTable:
         raise NotFound(f"there is no tree {tree!r}")
 
     def get(self, tree: str) -> TreeRecord:
-        return _record(self._db.rows(f"{_SELECT} where trees.id = ?", self.resolve(tree))[0])
+        return tree_record(self._db.rows(f"{SELECT_TREES} where trees.id = ?", self.resolve(tree))[0])
 
     def last_changed(self, project: str) -> dict[str, float]:
         """When each of the project's trees did."""
@@ -77,9 +78,11 @@ class TreeTable:
             self._db.update("tree_payloads", "tree", tree, metadata=merged(stored, metadata))
         if spend:
             self._db.run("update trees set cost = cost + ? where id = ?", spend, tree)
+        if metadata or spend:
+            self._db.update("trees", "id", tree, updated=time.time())
 
     def add_bytes(self, tree: str, count: int) -> None:
-        self._db.run("update trees set bytes = max(0, bytes + ?) where id = ?", count, tree)
+        self._db.run("update trees set bytes = max(0, bytes + ?), updated = ? where id = ?", count, time.time(), tree)
 
     def reroot(self, tree: str, node: str) -> None:
         self._db.update("trees", "id", tree, root=node)
@@ -99,9 +102,14 @@ class TreeTable:
         return version + 1
 
 
-def _record(row: Row) -> TreeRecord:
+def tree_record(row: Row) -> TreeRecord:
     parsed = {name: json.loads(row[name]) for name in ("budget", "metadata", "network")}
     renamed = {"template": row["template_name"], "best_reward": row["reward"]}
     with suppress(TreesearchError):  # A tree whose manifest is damaged must still be listed, to be deleted.
-        parsed["runtime"] = read_manifest(row["manifest"]).runtime
+        parsed["runtime"] = _runtime(row["manifest"])
     return TreeRecord(**row | parsed | renamed, spent=Spent(**row))
+
+
+@lru_cache(256)
+def _runtime(manifest: str) -> str:
+    return read_manifest(manifest).runtime

@@ -13,7 +13,7 @@ def prompt_in(request: dict[str, Any]) -> list[Message]:
     """Text, tool calls and their results. An image or a file is only named, and reasoning is left out."""
     system, items = request.get("system") or request.get("instructions"), request.get("messages", request.get("input"))
     opening = [{"role": "system", "content": system}] if system else []
-    return _as_chat(opening + (items if isinstance(items, list) else [{"role": "user", "content": items}]))
+    return messages_in(opening + (items if isinstance(items, list) else [{"role": "user", "content": items}]))
 
 
 def tools_in(request: dict[str, Any]) -> list[Message]:
@@ -42,7 +42,7 @@ def message_in(reply: Any) -> Message | None:
             items = [{"role": "assistant"}, *items]
         case _:
             return None
-    return next((it for it in _as_chat(items) if it["role"] == "assistant"), None)
+    return next((it for it in messages_in(items) if it["role"] == "assistant"), None)
 
 
 def reasoning_in(reply: Any) -> str:
@@ -61,7 +61,7 @@ def said(message: Message) -> tuple[str, tuple[tuple[str, str], ...]]:
     return message["content"], tuple((call["name"], call["arguments"]) for call in calls)
 
 
-def _as_chat(items: list[Any]) -> list[Message]:
+def messages_in(items: list[Any]) -> list[Message]:
     messages: list[Message] = []
     for message in (message for item in _objects(items) for message in _messages_of(item)):
         if messages and message["role"] == messages[-1]["role"] == "assistant":  # Responses has an item for each part.

@@ -115,6 +115,16 @@ class Event(Record):
     data: dict[str, Any]
 
 
+class FileBefore(Record):
+    """A changed file as it was, where a patch would not tell."""
+
+    type: Literal["file", "symlink", "other"]
+    size: int
+    mode: int
+    target: str | None
+    owner: str
+
+
 class ChangedFile(Record):
     """A file of a diff, as it is in the node or, if it was removed, as it was."""
 
@@ -125,6 +135,11 @@ class ChangedFile(Record):
     mode: int
     target: str | None = None
     binary: bool | None = Field(None, description="Null if the diff was truncated before it read this file.")
+    owner: str | None = Field(None, description="The ids of its user and group, as `0:0`.")
+    before: FileBefore | None = Field(None, description="Of one that was changed.")
+    left_out: Literal["too_large", "limit"] | None = Field(
+        None, description="Why `patch` lacks its text: its own size, or a limit on the whole diff."
+    )
 
 
 class Diff(Record):

@@ -151,6 +151,7 @@ class Prune(Request):
 
 class PruneNode(Prune):
     subtree: bool = Field(True, description="False drops this node's snapshot alone; its descendants stay restorable.")
+    only: list[Key] | None = Field(None, description="If it would take any node but these, it takes none, with 409.")
 
 
 class PruneTree(Prune, _OneOf):

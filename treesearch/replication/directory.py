@@ -40,16 +40,18 @@ class TreeDirectory:
             if self._trees.find(project, name) == self._trees.named(project, name):  # The SDK tries an id as a name.
                 await self.fetch_named(project, name)
             return Listing(self._trees.get, [tree] if (tree := self._trees.named(project, name)) else [])
-        try:
-            elsewhere = await self._elsewhere(project, None, optional=not complete)
-        except Unreachable as error:
-            if complete:
-                raise
-            log.warning("Only this server's trees are listed: %s", error)
-            elsewhere = []
+        elsewhere = await (self._elsewhere(project, None) if complete else self.only_in_repository(project))
         stored = {record.id: record for record in elsewhere}
         changed = self._trees.last_changed(project) | {record.id: record.updated for record in elsewhere}
         return Listing(lambda id: stored.get(id) or self._trees.get(id), sorted(changed, key=lambda id: -changed[id]))
+
+    async def only_in_repository(self, project: str) -> list[TreeRecord]:
+        """There are none during an outage."""
+        try:
+            return await self._elsewhere(project, None, optional=True)
+        except Unreachable as error:
+            log.warning("Only this server's trees are listed: %s", error)
+            return []
 
     async def resolve(self, project: str, id_or_name: str) -> str:
         """The id of a tree, which this server has by then."""

@@ -81,9 +81,20 @@ class Node(Handle, NodeRecord):
         await self._call("POST", "/warm", given(count=count, up_to=up_to))
 
     @operation
-    async def prune(self, *, purge: bool = False, dry_run: bool = False, subtree: bool = True) -> Pruned:
-        """Free the snapshots of this node and, unless `subtree` is false, of all below it."""
-        return Pruned(**await self._call("POST", "/prune", {"purge": purge, "dry_run": dry_run, "subtree": subtree}))
+    async def prune(
+        self,
+        *,
+        purge: bool = False,
+        dry_run: bool = False,
+        subtree: bool = True,
+        only: "Iterable[Node | str] | None" = None,
+    ) -> Pruned:
+        """Free the snapshots of this node and, unless `subtree` is false, of all below it.
+
+        If that would take any node that is not among `only`, it takes none, and raises `Conflict`.
+        """
+        body = given(purge=purge, dry_run=dry_run, subtree=subtree, only=None if only is None else [*map(id_of, only)])
+        return Pruned(**await self._call("POST", "/prune", body))
 
     @operation
     async def read(self, path: str) -> bytes:

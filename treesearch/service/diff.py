@@ -9,6 +9,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import aclosing
 from itertools import takewhile
+from typing import Any
 
 from storage.concurrency import in_thread
 from treesearch.context import Context
@@ -16,7 +17,7 @@ from treesearch.errors import InvalidRequest
 from treesearch.guest.client import GuestClient
 from treesearch.guest.file_compare import compare
 from treesearch.guest.scanner import ScannedFile
-from treesearch.models.records import ChangedFile, Diff
+from treesearch.models.records import ChangedFile, Diff, FileBefore
 
 MAX_LISTED = 50_000
 MAX_READ = 1000
@@ -51,19 +52,21 @@ async def diff(context: Context, node: str, against: str | None, paths: list[str
                 break
             result.files.append(file := _describe(entry, old, new))
             if len(result.files) > MAX_READ or room < 0:
-                result.truncated = True
+                result.truncated, file.left_out = True, "limit" if entry.is_file else None
                 continue
             texts = await _text(before, old), await _text(after, new)
             file.binary = None in texts
             if texts[0] is None or texts[1] is None or not all(side.is_file for side in (old, new) if side):
                 continue
             if any(side and side.size > MAX_TEXT for side in (old, new)):
-                result.truncated = True
+                result.truncated, file.left_out = True, "too_large"
                 continue
             section = await in_thread(_section, entry.path, old, new, texts[0], texts[1])
             room -= len(section)
-            result.patch += section if room >= 0 else ""
-            result.truncated |= room < 0
+            if room < 0:
+                result.truncated, file.left_out = True, "limit"
+            else:
+                result.patch += section
         return result
 
 
@@ -75,11 +78,19 @@ def _describe(entry: ScannedFile, old: ScannedFile | None, new: ScannedFile | No
     return ChangedFile(
         path=entry.path.decode(errors="replace"),
         status="changed" if old and new else "added" if new else "removed",
-        type="file" if entry.is_file else "symlink" if entry.target else "other",
-        size=entry.size,
-        mode=stat.S_IMODE(entry.mode),
-        target=entry.target.decode(errors="replace") if entry.target else None,
+        before=FileBefore(**_attributes(old)) if old and new else None,
+        **_attributes(entry),
     )
+
+
+def _attributes(entry: ScannedFile) -> dict[str, Any]:
+    return {
+        "type": "file" if entry.is_file else "symlink" if entry.target else "other",
+        "size": entry.size,
+        "mode": stat.S_IMODE(entry.mode),
+        "target": entry.target.decode(errors="replace") if entry.target else None,
+        "owner": f"{entry.owner}:{entry.group}",
+    }
 
 
 async def _text(guest: GuestClient, entry: ScannedFile | None) -> str | None:

@@ -20,12 +20,18 @@ class NodeService:
     def __init__(self, context: Context, replicator: Replicator | None) -> None:
         self._nodes, self._graph, self._replicator = context.lineage.nodes, context.lineage.graph, replicator
         self.get, self.children, self.fork = self._nodes.get, self._nodes.children, context.fork
+        self._context, self.slots = context, context.slots
         self.diff = partial(_retry_on_host_loss(diff), context)
         self.grade = partial(_retry_on_host_loss(grade), context)
 
-    def path(self, node: str, *, requests: bool = True) -> Iterator[NodeRecord]:
-        """From the tree's origin down to the node. Each is read as it is drawn, and a gap is an error."""
-        return map(partial(self._nodes.get, with_request=requests), self._graph.path(self._nodes.header(node).id))
+    def path(self, node: str, last: int = 0, requests: bool = True) -> Iterator[NodeRecord]:
+        """Down to the node: all from the origin, or the `last` few. Each is read as it is drawn."""
+        ids = self._graph.path(self._nodes.header(node).id)[-last:]
+        return map(partial(self._nodes.get, with_request=requests), ids)
+
+    def must_wait(self, node: str) -> bool:
+        """Whether a fork of it would have to queue."""
+        return not self._context.queue.is_spare(self._context.ticket(self._nodes.header(node).tree))
 
     async def hash_files(self, node: str, paths: list[str]) -> str:
         async with self.fork(node) as guest:

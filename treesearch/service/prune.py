@@ -21,7 +21,17 @@ class Pruner:
             chosen = (
                 await self._choose(tree, lambda lineage: lineage.graph.subtree(node)) if request.subtree else {node}
             )
+            if request.only is not None:
+                taken = chosen if request.purge else await self._ready(tree, chosen)
+                if others := taken.difference(request.only, self._collector.protected(tree)):
+                    raise Conflict(f"this prune would take {len(others)} that `only` leaves out, such as {min(others)}")
+                chosen &= set(request.only)  # Or one that is unpinned meanwhile would go too.
             return await self._drop(tree, chosen, request)
+
+    async def prunable(self, node: str) -> set[str]:
+        tree = self._lineage.nodes.header(node).tree
+        chosen = await self._choose(tree, lambda lineage: lineage.graph.subtree(node))
+        return await self._ready(tree, chosen) - self._collector.protected(tree)
 
     async def prune_tree(self, name: str, request: PruneTree) -> Pruned:
         def others(lineage: Lineage) -> set[str]:
@@ -41,6 +51,9 @@ class Pruner:
 
     async def _choose(self, tree: str, choose: Callable[[Lineage], set[str]]) -> set[str]:
         return await self._lineage.read(choose, self._lineage.bulk.is_large(tree))
+
+    async def _ready(self, tree: str, nodes: set[str]) -> set[str]:
+        return await self._choose(tree, lambda lineage: lineage.nodes.ready_among(nodes))
 
     async def _drop(self, tree: str, chosen: set[str], request: Prune) -> Pruned:
         return await uncancellable(self._collector.drop(tree, chosen, request.purge, request.dry_run))

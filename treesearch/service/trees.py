@@ -1,12 +1,18 @@
 """Opening, changing and reading trees."""
 
 import asyncio
+import time
 from collections.abc import Iterator
+
+from pydantic_core import to_json
 
 from treesearch.builds.manager import TemplateManagers
 from treesearch.builds.plan import Log
 from treesearch.context import Context, outcome
 from treesearch.errors import Conflict, InvalidRequest, TreesearchError
+from treesearch.lineage import Lineage
+from treesearch.lineage.overview import overview, row_of, run_names
+from treesearch.lineage.projects import AccessScope
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.records import Event, NodeRecord, TreeRecord
 from treesearch.models.requests import OpenTree, TrainerState, UpdateTree
@@ -66,6 +72,23 @@ class TreeService:
         async with self._lineage.writing():
             self._trees.update(tree := self._trees.resolve(tree), request, request.spend)
             return self._trees.get(tree)
+
+    async def overview(self, scope: AccessScope, run: str | None, after: float) -> bytes:
+        """JSON: the `time`, the `count` of trees here, and the `rows` of those that have changed since `after`.
+
+        With an `after` of 0 it has the repository's too and, beside one run, the names of all `runs`.
+        """
+        stored = [] if after else await self._directory.only_in_repository(scope.project)
+
+        def read(lineage: Lineage) -> bytes:
+            now = time.time()
+            count, rows = overview(lineage.db, scope, run, after)
+            wanted = (it for it in stored if run in (None, it.metadata.get("run"), it.metadata.get("not_started")))
+            rows += (row_of(tree) | {"elsewhere": True} for tree in wanted if scope.lists(tree))
+            head = {"time": now, "count": count, "runs": run_names(lineage.db, scope) if run and not after else None}
+            return b'%s,"rows":[%s]}' % (to_json(head)[:-1], b",".join(map(to_json, rows)))
+
+        return await self._lineage.read(read)
 
     def nodes(self, tree: str, after: int, limit: int) -> tuple[list[NodeRecord], int | None]:
         return self._lineage.nodes.page(self._trees.resolve(tree), after, limit)

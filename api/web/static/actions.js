@@ -1,8 +1,11 @@
 // What can be done to a node or a tree.
 
-import { attempt, button, dialog, fill, h, notify } from "./dom.js";
-import { bytes, plural } from "./format.js";
+import { linkTo } from "./address.js";
+import { attempt, button, dialog, h, notify } from "./dom.js";
+import { named } from "./format.js";
+import { confirmPrune } from "./prune.js";
 
+const KEYS = { Enter: "\r", Backspace: "\x7f", Tab: "\t" };
 const EXPORTS = [
   ["html", "html", "Page", "This view as one file that works offline"],
   ["jsonl", "jsonl", "Tree JSONL", "A row for each node"],
@@ -13,66 +16,50 @@ const EXPORTS = [
   ["dot", "dot", "DOT", "For Graphviz"],
 ];
 
-export function expandForm({ source, model, sync }, node) {
-  const line = h("input.code", { required: true, spellcheck: "false", autocapitalize: "off", "aria-label": "Command", placeholder: "Run a command in a new child" });
-  const onsubmit = attempt(async () => {
-    const child = await source.expand(node.id, line.value);
-    await sync();
-    if (model.selected !== node) return;
-    if (model.replaying) model.replay(null);
-    model.select(model.byId.get(child.id));
-    document.querySelector(".expand input")?.focus();
-  });
-  return h("form.row.expand", { onsubmit }, line, h("button.primary", "Expand"));
-}
-
 export function nodeButtons(context, node) {
   const { source, model, sync } = context;
   const terminal = button("Terminal", () => openTerminal(source, node));
   const pin = button("", attempt(() => source.pin(node.id, !node.latest.pinned).then(sync)));
   const prune = button("Prune…", attempt(() => confirmPrune(context, node)));
   const collapse = button("", () => model.collapse(node));
-  const link = h("a.button", { href: `#${new URLSearchParams({ tree: model.tree.id, node: node.id })}`, onclick: attempt(copyLink) }, "Copy link");
+  const compare = button("Compare…", () => model.compare(null, !model.choosing));
+  const link = h("a.button", { href: linkTo({ tree: model.tree.id, node: node.id }), onclick: attempt(copyLink) }, "Copy link");
 
   async function copyLink() {
-    history.replaceState(null, "", link.href);
+    context.address.keep({ node: node.id });
     if (!navigator.clipboard) return notify("The link is in the address bar.");
-    await navigator.clipboard.writeText(link.href);
+    await navigator.clipboard.writeText(location.href);
     notify("Copied a link to this node.");
   }
 
   function update() {
-    terminal.disabled = pin.disabled = node.latest.state !== "ready";
-    fill(pin, node.latest.pinned ? "Unpin" : "Pin");
-    fill(collapse, node.collapsed ? "Unfold" : "Collapse").hidden = !node.children.length;
+    terminal.disabled = pin.disabled = node.latest.state !== "ready" || model.deleted;
+    prune.disabled = model.deleted;
+    compare.disabled = !model.exists(node) || model.shown.length < 2;
+    pin.textContent = node.latest.pinned ? "Unpin" : "Pin";
+    collapse.textContent = node.collapsed ? "Unfold" : "Collapse";
+    collapse.hidden = !node.children.length;
   }
 
-  return { element: h("div.buttons", source.writable && [terminal, pin, prune], collapse, link), update };
-}
-
-async function confirmPrune({ source, sync }, node) {
-  const plan = await source.prune(node.id, true);
-  if (!plan.nodes) return notify("Nothing here can be pruned: each snapshot is pinned, under a sandbox or gone already.");
-  const prune = attempt(async () => {
-    const done = await source.prune(node.id, false).finally(() => box.close());
-    notify(`Pruned ${plural(done.nodes, "node")}, which freed ${bytes(done.bytes_freed)}.`);
-    await sync();
-  });
-  const box = dialog(
-    "dialog.card",
-    "Prune",
-    h("h2", `Prune ${plural(plan.nodes, "node")}?`),
-    h("p", "This frees ", h("b", bytes(plan.bytes_freed)), ". The records stay, but the snapshots of this node and those below it can never be forked again. Pinned nodes are kept."),
-    h("div.buttons", button("Cancel", () => box.close()), button("Prune", prune, { class: "danger" })),
-  );
+  return { element: h("div.buttons", compare, source.writable && [terminal, pin, prune], collapse, link), update };
 }
 
 function openTerminal(source, node) {
   const frame = h("iframe", { src: "static/terminal.html", title: "Terminal" });
-  frame.terminal = { node: node.id, token: source.session.token };
-  const note = h("span", "A fork of ", h("code", node.id), ". Nothing that you do here is kept.");
+  frame.terminal = { node: node.id, token: source.session.token, early: "" };
+  const note = h("span", `A fork of ${named(node)}. Nothing that you do here is kept.`);
   const box = dialog("dialog.terminal", "Terminal", h("div.row", note, button("Close (Shift+Esc)", () => box.close())), frame);
-  frame.focus();
+
+  // Until the frame has loaded and taken the focus, it is the dialog that gets what is typed.
+  function keepEarly(event, text) {
+    if (frame.terminal.early === null || !text) return;
+    event.preventDefault();
+    frame.terminal.early += text;
+  }
+
+  const typed = ({ key, ctrlKey, metaKey }) => (ctrlKey || metaKey ? null : [...key].length === 1 ? key : KEYS[key]);
+  box.addEventListener("keydown", (event) => keepEarly(event, typed(event)));
+  box.addEventListener("paste", (event) => keepEarly(event, event.clipboardData.getData("text").replace(/\r?\n/g, "\r")));
 }
 
 export function exportButton({ source, model }) {

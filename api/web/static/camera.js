@@ -37,12 +37,15 @@ class Axis {
 
 export class Camera {
   x = new Axis(400, 460, 32, 56);
-  y = new Axis(40, 64, 22, 22);
+  y = new Axis(40, 64, 22, 48);
+  /** Whether the user has panned or zoomed since the last fit. Until then, the view follows the tree as it grows. */
+  touched = false;
   #last = d3.zoomIdentity;
 
   constructor(element, onMove) {
     this.element = element;
     this.zoom = d3.zoom().clickDistance(4).on("zoom", ({ transform }) => {
+      this.touched ||= !["k", "x", "y"].every((part) => transform[part] === this.#last[part]);
       const ratio = transform.k / this.#last.k;
       for (const axis of ["x", "y"]) this[axis].follow(transform.k, ratio, this.#last[axis], transform[axis]);
       this.#last = transform;
@@ -60,6 +63,7 @@ export class Camera {
   }
 
   fit() {
+    this.touched = false;
     this.x.fit(this.element.clientWidth, this.depths, false);
     this.y.fit(this.element.clientHeight, this.rows, true);
     this.bound(this.depths, this.rows);

@@ -1,80 +1,100 @@
-// The charts under the graph.
+// The charts under the graph. Their clock starts with the tree, and they call each node by its number.
 
-import { fill, h, sleep } from "./dom.js";
-import { bytes, count, duration, score } from "./format.js";
-import { plot } from "./plot.js";
+import { h } from "./dom.js";
+import { bytes, count, duration, named, plural, ratio } from "./format.js";
+import { Chart, byteTicks, timeTicks, wholeTicks } from "./plot.js";
+import { poll } from "./poll.js";
 
 const SAMPLE_MS = 2000;
 const MOST_SAMPLES = 900;
 
 export function charts({ source, model, signal }) {
-  const figures = [bestReward, forkLatency, storage].map((draw) => [h("figure"), draw]), host = source.live && h("figure");
-  const update = () => element.open && figures.forEach(([figure, draw]) => fill(figure, draw(model)));
-  const grid = h("div.figures", figures.map(([figure]) => figure), host);
+  const figures = [bestReward, forkLatency, storage].map((describe) => [new Chart(), describe]), host = source.live && new Chart();
+  const picking = { onpick: ([, , node], event) => model.pick(node, event), isMarked: ([, , node]) => node === model.selected };
+  const update = () => element.open && figures.forEach(([chart, describe]) => chart.show({ ...describe(model), ...picking }));
+  const grid = h("div.figures", figures.map(([chart]) => chart.element), host?.element);
   const element = h("details.charts", { open: true, ontoggle: update }, h("summary", "Charts"), grid);
-  model.on("facts", update);
+  model.on("facts selection", update);
   if (host) watchHost(source, host, signal);
   return element;
 }
 
-const caption = (name, headline, note) => h("figcaption", { title: note }, h("span", name), h("b", headline));
-const elapsed = ({ nodes }, node) => (node.latest.created - nodes[0].latest.created) * 1000;
-const timeAxis = (model) => ({ x: [0, elapsed(model, model.nodes.at(-1))], xText: duration });
-const nodeAxis = ({ nodes }) => ({ x: [1, nodes.length - 1], xText: (index) => `node ${count(index)}` });
+const nodeAxis = ({ nodes }) => ({ range: [0, nodes.at(-1).number], text: count, ticks: wholeTicks, name: "node" });
 
 function bestReward(model) {
-  const points = [];
+  const points = [], text = (reward) => model.text("reward", reward);
   for (const node of model.shown) {
-    if (node.facts.reward !== null && !(node.facts.reward <= points.at(-1)?.[1])) points.push([elapsed(model, node), node.facts.reward]);
+    if (node.facts.reward !== null && !(node.facts.reward <= points.at(-1)?.[1])) points.push([model.elapsed(node), node.facts.reward, node]);
   }
-  const best = points.at(-1)?.[1];
-  if (points.length) points.push([elapsed(model, model.shown.at(-1)), best]);
-  return [
-    caption("Best reward", score(best), "The highest reward among the nodes made by each time."),
-    plot({ ...timeAxis(model), yText: score, empty: "No rewards yet", lines: [{ points, kind: "best", steps: true }] }),
-  ];
+  const [time, best, first] = points.at(-1) ?? [];
+  return {
+    title: "Best reward",
+    headline: text(best),
+    remark: first && `first at ${named(first)}, after ${duration(time)}`,
+    note: "The highest reward among the nodes made by each time.",
+    empty: "No rewards yet",
+    x: { range: [0, model.elapsed(model.nodes.at(-1))], text: (time) => (time ? duration(time) : "0"), ticks: timeTicks },
+    y: { text: String },
+    lines: [{ points, kind: "best", steps: true, dots: true, to: model.elapsed(model.shown.at(-1)) }],
+    describe: ([time, reward, node]) => `${text(reward)} at ${named(node)}, after ${duration(time)}`,
+  };
 }
 
 function forkLatency(model) {
-  const points = model.shown.filter((node) => node.facts.latency && !node.facts.hot).map((node) => [node.index, node.facts.latency]);
+  const points = model.shown.filter(({ facts }) => facts.latency && !facts.hot).map((node) => [node.number, node.facts.latency, node]);
   const [median, slow] = [0.5, 0.95].map((share) => d3.quantile(points, share, (point) => point[1]));
-  return [
-    caption("Fork latency", points.length ? `${duration(median)} median` : "–", `Restores from a snapshot, queueing included; steps that found a VM waiting are left out. 95% took at most ${duration(slow)}.`),
-    plot({ ...nodeAxis(model), zero: true, yText: duration, empty: "No forks yet", lines: [{ points, kind: "accent" }] }),
-  ];
+  return {
+    title: "Fork latency",
+    headline: points.length ? `${duration(median)} median` : "–",
+    remark: points.length > 0 && `95% within ${duration(slow)}`,
+    note: "Restores from a snapshot. Steps that found a VM waiting are left out.",
+    empty: "No forks yet",
+    x: nodeAxis(model),
+    y: { zero: true, text: duration },
+    lines: [{ points, kind: "accent" }],
+    describe: ([, latency, node]) => `${duration(latency)} at ${named(node)}`,
+  };
 }
 
+/** A node that ran nothing would need no snapshot of either kind. */
 function storage(model) {
   let total = 0;
-  const made = model.shown.slice(1), stored = made.map((node) => [node.index, (total += node.facts.stored)]);
-  const full = model.fullSnapshot ? made.map((node) => [node.index, node.index * model.fullSnapshot]) : [];
-  const note = `Bytes stored by every node made, against a copy for each of the ${bytes(model.fullSnapshot)} of memory that the root has in use. Neither is compressed or pruned, and the copies count no disk.`;
-  const lines = [{ points: full, kind: "baseline", name: "full snapshots" }, { points: stored, kind: "good", name: "deltas" }];
-  return [
-    caption("Storage", total && full.length ? `${score(full.at(-1)[1] / total)}× smaller` : "–", note),
-    plot({ ...nodeAxis(model), zero: true, yText: bytes, empty: "Nothing stored yet", lines }),
-  ];
+  const made = model.shown.filter(({ facts }) => facts.stored), deltas = made.map((node) => [node.number, (total += node.facts.stored), node]);
+  const full = model.fullSnapshot ? made.map((node, at) => [node.number, (at + 1) * model.fullSnapshot, node]) : [];
+  const saving = full.at(-1)?.[1] / total;
+  return {
+    title: "Storage",
+    headline: !saving ? "–" : saving >= 1 ? `${ratio(saving)}× smaller` : `${ratio(1 / saving)}× larger`,
+    note: `Bytes written for every node made, against a copy for each of the ${bytes(model.fullSnapshot)} of memory that the root has in use. Neither is compressed or pruned, and the copies count no disk.`,
+    empty: "Nothing stored yet",
+    x: nodeAxis(model),
+    y: { zero: true, text: bytes, ticks: byteTicks },
+    lines: [{ points: full, kind: "baseline", name: "full" }, { points: deltas, kind: "good", name: "deltas" }],
+    describe: ([, size, node]) => `${bytes(size)} by ${named(node)}`,
+  };
 }
 
 /** The server keeps no history of this, so it starts when the page opens. */
-async function watchHost(source, figure, signal) {
-  const samples = [];
-  for (; !signal.aborted; await sleep(SAMPLE_MS)) {
-    const status = document.hidden ? null : await source.status(signal).catch(() => null);
-    if (!status) continue;
-    const now = Date.now(), vms = status.running_vms + status.hot_vms;
-    samples.push({ time: now, vms, memory: status.memory_bytes });
-    if (samples.length > MOST_SAMPLES) samples.shift();
-    const series = (name) => samples.map((sample) => [sample.time - now, sample[name]]);
-    const axis = { x: [Math.min(samples[0].time - now, -SAMPLE_MS), 0], xText: (time) => (time ? `${duration(Math.round(-time / 1000) * 1000)} ago` : "now"), zero: true };
-    fill(
-      figure,
-      caption("Live VMs", `${count(vms)} · ${bytes(status.memory_bytes)}`, `On the whole server: ${status.running_vms} running and ${status.hot_vms} kept hot, and the memory that they hold.`),
-      h(
-        "div.pair",
-        plot({ ...axis, bare: true, yText: count, lines: [{ points: series("vms"), kind: "accent", steps: true }] }),
-        plot({ ...axis, yText: bytes, lines: [{ points: series("memory"), kind: "good" }] }),
-      ),
-    );
+function watchHost(source, chart, signal) {
+  const samples = [], before = (time) => (time > -500 ? "now" : `${duration(Math.round(-time / 1000) * 1000)} ago`);
+
+  function draw(status) {
+    const now = Date.now(), vms = ({ running_vms, hot_vms }) => running_vms + hot_vms;
+    if (status) samples.push([now, status]);
+    samples.splice(0, samples.length - MOST_SAMPLES);
+    chart.show({
+      title: "Live VMs",
+      headline: status ? `${count(vms(status))} · ${bytes(status.memory_bytes)}` : "–",
+      remark: "on the whole server",
+      note: "The VMs that run or are kept hot, and the memory that they hold.",
+      empty: "No answer yet",
+      x: { range: [Math.min((samples[0]?.[0] ?? now) - now, -SAMPLE_MS), 0], text: before, ticks: timeTicks },
+      y: { zero: true, text: count, ticks: wholeTicks },
+      lines: [{ points: samples.map(([time, sample]) => [time - now, vms(sample), sample]), kind: "accent", steps: true }],
+      describe: ([time, , sample]) => `${plural(sample.running_vms, "VM")} running and ${count(sample.hot_vms)} hot, with ${bytes(sample.memory_bytes)}, ${before(time)}`,
+    });
   }
+
+  draw(null);
+  poll((signal) => source.status(signal).then(draw, () => draw(null)), SAMPLE_MS, signal).now();
 }

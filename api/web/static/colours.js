@@ -1,35 +1,39 @@
 // What a node looks like, and the legend that says so.
 
 import { fill, h } from "./dom.js";
-import { bytes, count, duration, score } from "./format.js";
+import { bytes, count, duration, hasFailed, score } from "./format.js";
 
+/** One that is `exact` is a score, and one that is `signed` is coloured by its side of zero. */
 export const METRICS = {
-  reward: { name: "Reward", text: score },
-  value: { name: "Value", text: score },
+  reward: { name: "Reward", text: score, exact: true },
+  advantage: { name: "Advantage", text: score, exact: true, signed: true },
+  value: { name: "Value", text: score, exact: true },
   visits: { name: "Visits", text: count, spread: Math.log1p },
   latency: { name: "Fork time", text: duration, spread: Math.log1p },
   stored: { name: "Bytes", text: bytes, spread: Math.log1p },
 };
 
-const SHADES = 32;
+const SHADES = 33;
 
 /** The theme's colours, for a canvas. */
 export function palette() {
   const style = getComputedStyle(document.documentElement);
-  const names = ["canvas", "text", "muted", "edge", "faint", "best", "accent", "danger", "link", "unscored", "ramp", "mono"];
+  const names = ["canvas", "text", "muted", "edge", "faint", "best", "accent", "danger", "link", "unscored", "ramp", "signed", "mono"];
   const colours = Object.fromEntries(names.map((name) => [name, style.getPropertyValue(`--${name}`).trim()]));
-  return { ...colours, shades: d3.quantize(d3.piecewise(d3.interpolateLab, colours.ramp.split(/\s+/)), SHADES) };
+  const shades = (stops) => d3.quantize(d3.piecewise(d3.interpolateLab, stops.split(/\s+/)), SHADES);
+  return { ...colours, ramp: shades(colours.ramp), signed: shades(colours.signed) };
 }
 
 /** The range of the chosen metric, and each node's shade in it: -1 for a node that has no such number. */
-export function shading({ nodes, metric }) {
-  const { spread = Number } = METRICS[metric];
+export function shading({ shown, metric }) {
+  const { spread = Number, signed } = METRICS[metric];
   // The root was never forked or stored, and its zeros would flatten the scale.
   const of = (facts) => (facts.parent || spread === Number || metric === "visits" ? facts[metric] : null);
-  const [low, high] = d3.extent(nodes, (node) => of(node.latest));
+  let [low, high] = d3.extent(shown, (node) => of(node.facts));
+  if (signed && low !== undefined) [low, high] = [-Math.max(-low, high), Math.max(-low, high)];
   const start = spread(low), span = spread(high) - start;
-  const fraction = (value) => (span ? Math.min(Math.max((spread(value) - start) / span, 0), 1) : 1);
-  return { low, high, shade: (facts) => (of(facts) === null ? -1 : Math.round(fraction(of(facts)) * (SHADES - 1))) };
+  const fraction = (value) => (span ? Math.min(Math.max((spread(value) - start) / span, 0), 1) : signed ? 0.5 : 1);
+  return { low, high, ramp: signed ? "signed" : "ramp", shade: (facts) => (of(facts) === null ? -1 : Math.round(fraction(of(facts)) * (SHADES - 1))) };
 }
 
 /** A square is terminal, a hollow mark pruned, a red cross failed, and a ring pinned. */
@@ -46,7 +50,7 @@ export function drawMark(pen, x, y, radius, facts, colour, colours) {
   pen.fill();
   if (hollow) stroke(colour, radius > 4 ? 1.8 : 1.2);
   if (facts.pinned) outline(radius + 3), stroke(colours.text, 1.3);
-  if (facts.failed && radius >= 3) {
+  if (hasFailed(facts) && radius >= 3) {
     const arm = radius * 0.42, across = x + radius + 1, above = y - radius + 1;
     pen.beginPath();
     for (const slant of [-arm, arm]) pen.moveTo(across - arm, above - slant), pen.lineTo(across + arm, above + slant);
@@ -59,8 +63,9 @@ export function legend(model, signal) {
   const scale = h("span.scale"), kinds = h("span.kinds");
 
   function drawScale() {
-    const { low, high } = shading(model), { name, text, spread } = METRICS[model.metric], ramp = h("i.ramp");
-    ramp.style.background = `linear-gradient(to right, ${palette().shades})`;
+    const { low, high, ramp: stops } = shading(model), { name, spread } = METRICS[model.metric], ramp = h("i.ramp");
+    const text = (value) => model.text(model.metric, value);
+    ramp.style.background = `linear-gradient(to right, ${palette()[stops]})`;
     fill(scale, h("b", spread ? `${name} (log)` : name), low === undefined ? "none yet" : [text(low), ramp, text(high)]);
   }
 

@@ -1,6 +1,7 @@
 // Making elements. A string only ever becomes a text node.
 
-const SVG = new Set(["svg", "path", "line", "text", "circle"]);
+const SVG = new Set(["svg", "g", "path", "line", "text", "circle"]);
+const KEPT_END = 14;
 
 /** `h("p.note", { title, onclick }, ...children)`. The attributes are optional, and false or null leaves a thing out. */
 export function h(name, ...children) {
@@ -14,8 +15,22 @@ export function h(name, ...children) {
   return fill(element, children);
 }
 
+const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
+
 export function fill(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  element.replaceChildren(...present(children));
+  return element;
+}
+
+/** `fill` with elements, but those that are there already stay, along with their focus and any selected text. */
+export function refill(element, ...children) {
+  const wanted = present(children);
+  wanted.forEach((child, at) => {
+    const old = element.children[at];
+    if (!old) element.append(child);
+    else if (!old.isEqualNode(child)) old.replaceWith(child);
+  });
+  while (element.children.length > wanted.length) element.lastElementChild.remove();
   return element;
 }
 
@@ -23,9 +38,17 @@ export const button = (text, onclick, attributes) => h("button", { type: "button
 export const state = (...children) => h("div.state", children);
 export const failure = (error) => h("p.state.error", { role: "alert" }, sentence(error.message));
 export const sentence = (text) => text.replace(/^./, (letter) => letter.toUpperCase()).replace(/(?<![.…])$/, ".");
+export const badge = (text, kind = text) => h("span.badge", { "data-kind": kind }, text);
+export const folded = (summary, ...content) => h("details", h("summary", summary), content);
 
-export function select(label, options, onchange) {
-  const items = Object.entries(options).map(([value, text]) => h("option", { value }, text));
+/** A name that loses its middle where it does not fit, since the names in a run differ only at their ends. */
+export function ends(text) {
+  const letters = [...text], cut = letters.length > 2 * KEPT_END ? letters.length - KEPT_END : letters.length;
+  return h("span.ends", { title: text }, h("span", letters.slice(0, cut).join("")), h("span", letters.slice(cut).join("")));
+}
+
+export function select(label, options, chosen, onchange) {
+  const items = [...options].map(([value, text]) => h("option", { value, selected: value === chosen }, text));
   return h("select", { "aria-label": label, onchange: (event) => onchange(event.target.value) }, items);
 }
 
@@ -44,14 +67,6 @@ export function dialog(name, title, ...children) {
   return element;
 }
 
-/** Shows `waiting`, then what `work` gives or its error. A later call on the same element wins. */
-export async function load(element, waiting, work) {
-  const placeholder = state(waiting);
-  fill(element, placeholder);
-  const content = await work().catch(failure);
-  if (placeholder.parentNode === element) fill(element, content);
-}
-
 let noticeTimer;
 
 export function notify(text, isError = false) {
@@ -66,8 +81,6 @@ export const attempt = (work) => async (event) => {
   const control = event.currentTarget;
   if (control.ariaBusy) return;
   control.ariaBusy = true;
-  await work(event).catch((error) => notify(error.message, true));
+  await work(event).catch((error) => error.name === "AbortError" || notify(error.message, true));
   control.ariaBusy = null;
 };
-
-export const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));

@@ -4,7 +4,7 @@ import { arrange } from "./arrange.js";
 import { Camera } from "./camera.js";
 import { METRICS, palette, shading } from "./colours.js";
 import { button, fill, h } from "./dom.js";
-import { marks, score, title } from "./format.js";
+import { marks, named, title } from "./format.js";
 import { paint } from "./paint.js";
 
 /** With more marks than this, a gesture moves the last picture, and a new one is painted when it rests. */
@@ -37,7 +37,7 @@ export class Graph {
     this.colours = palette();
 
     d3.select(this.surface)
-      .on("click", (event) => model.select(this.#under(event) ?? model.selected))
+      .on("click", (event) => this.#under(event) && model.pick(this.#under(event), event))
       .on("dblclick", (event) => this.#under(event) && model.collapse(this.#under(event)))
       .on("pointermove pointerleave", (event) => this.#hover(event))
       .on("keydown", (event) => this.#press(event));
@@ -46,11 +46,11 @@ export class Graph {
     model.on("selection", () => {
       const node = model.selected;
       if (node && this.surface.clientWidth && !this.camera.sees(node)) this.camera.centre(node);
-      fill(spoken, node && `${title(node)}, depth ${node.depth}, reward ${score(node.facts.reward)} ${marks(node.facts)}`);
+      fill(spoken, node && `${title(node)}, depth ${node.depth}, reward ${model.text("reward", node.facts.reward)} ${marks(node.facts)}`);
       this.#repaint();
     });
     addEventListener("themechange", () => ((this.colours = palette()), this.#repaint()), { signal });
-    new ResizeObserver(() => this.#repaint()).observe(this.surface);
+    new ResizeObserver(() => (this.camera.touched ? this.#repaint() : this.fit())).observe(this.surface);
   }
 
   fit() {
@@ -58,7 +58,7 @@ export class Graph {
     this.#repaint();
   }
 
-  /** A tidy tree shifts as it grows, so the node that the user is looking at is held still. */
+  /** A tidy tree shifts as it grows, so in a view that has been moved, the node that the user is looking at is held still. */
   #layOut() {
     const { model, camera, surface } = this;
     const watched = model.selected && camera.sees(model.selected) ? model.selected : this.#nearest(surface.clientWidth / 2, surface.clientHeight / 2);
@@ -66,7 +66,8 @@ export class Graph {
     this.#columns = arrange(model.nodes);
     camera.y.offset += (was - watched?.y || 0) * camera.y.scale;
     camera.bound([0, this.#columns.length - 1], d3.extent(model.nodes, (node) => node.y));
-    this.#repaint();
+    if (camera.touched) this.#repaint();
+    else this.fit();
   }
 
   #repaint() {
@@ -118,7 +119,7 @@ export class Graph {
     this.tip.hidden = !node;
     this.surface.classList.toggle("pointing", Boolean(node));
     if (!node) return;
-    const facts = [`${METRICS[metric].name} ${METRICS[metric].text(node.facts[metric])}`, ...marks(node.facts)];
+    const facts = [named(node), `${METRICS[metric].name} ${this.model.text(metric, node.facts[metric])}`, ...marks(node.facts)];
     fill(this.tip, h("code", title(node)), h("small", facts.join(" · ")));
     const [x, y] = d3.pointer(event, this.surface), { offsetWidth, offsetHeight } = this.tip;
     this.tip.style.translate = `${Math.min(x + 12, this.surface.clientWidth - offsetWidth - 4)}px ${y > offsetHeight + 16 ? y - offsetHeight - 12 : y + 20}px`;
@@ -130,7 +131,7 @@ export class Graph {
   }
 
   #press(event) {
-    const { model } = this, node = model.selected ?? model.nodes[0], exists = (other) => other.index < model.shown.length;
+    const { model } = this, node = model.selected ?? model.root, exists = (other) => model.exists(other);
     const go = (other) => other && model.select(other);
     const beside = (step) => {
       const column = this.#columns[node.depth]?.filter(exists) ?? [];
@@ -141,7 +142,7 @@ export class Graph {
       ArrowRight: () => go(node.children.find((child) => model.bestPath.has(child)) ?? node.children.find(exists)),
       ArrowUp: () => beside(-1),
       ArrowDown: () => beside(1),
-      Home: () => go(model.nodes[0]),
+      Home: () => go(model.root),
       End: () => go(model.best),
       " ": () => model.collapse(node),
       "+": () => this.#zoom(2),

@@ -1,15 +1,17 @@
 // The hosts that run VMs, with the load, cache and health of each.
 
-import { fill, h, sleep } from "./dom.js";
-import { bytes, count, plural, printable } from "./format.js";
+import { fill, h, refill } from "./dom.js";
+import { byName, bytes, count, plural, printable } from "./format.js";
+import { textFilter, totals } from "./overview.js";
+import { poll } from "./poll.js";
 import { sortableTable } from "./table.js";
+import { pointerReleased } from "./waiting.js";
 
 const REFRESH_MS = 2000;
 const STATES = ["down", "starting", "draining", "drained", "ready"]; // Those that need a look come first.
 const NEARLY_FULL = 0.9;
 
 const urgency = (host) => STATES.indexOf(host.state);
-const byName = new Intl.Collator("en", { numeric: true }).compare;
 const memoryUsed = (status) => status.memory_total_bytes - status.memory_available_bytes;
 const diskUsed = (status) => status.disk_total_bytes - status.disk_free_bytes;
 
@@ -56,7 +58,7 @@ function identity({ id, name, state, problem, status }) {
   ];
 }
 
-function totals(hosts) {
+function figures(hosts) {
   const sum = (of) => d3.sum(hosts, ({ status }) => status && of(status));
   const among = (state) => hosts.filter((host) => host.state === state).length;
   const others = STATES.filter((state) => state !== "ready" && among(state)).map((state) => `${count(among(state))}\u00a0${state}`);
@@ -67,34 +69,27 @@ function totals(hosts) {
     ["Sandboxes", count(d3.sum(hosts, (host) => host.sandboxes))],
     ["Memory", bytes(sum(memoryUsed)), `of ${bytes(sum((status) => status.memory_total_bytes))}`],
     ["Cache", bytes(sum((status) => status.cached_bytes))],
-  ].map(([name, value, note]) => h("div.card", h("dt", name), h("dd", h("b", value), h("small", note))));
+  ];
 }
 
-export async function hostsView({ source, main, signal }) {
+export async function hostsView({ source, address, main, signal }) {
   let hosts = await source.hosts(signal);
-  if (signal.aborted) return;
-  const table = sortableTable("Hosts", COLUMNS), summary = h("dl.totals"), live = h("span.live", { role: "status" });
-  const search = h("input", { type: "search", placeholder: "Name, id or state", "aria-label": "Filter hosts", oninput: draw });
-  const say = (text) => live.textContent === text || (fill(live, text).dataset.state = text);
+  const table = sortableTable("Hosts", COLUMNS, { address }), summary = h("dl.totals");
+  const filter = textFilter(address, "Filter hosts", "Name, id or state", draw);
 
   function draw() {
-    const wanted = search.value.trim().toLowerCase();
-    const found = hosts.filter((host) => [host.name, host.id, host.state].some((text) => text.toLowerCase().includes(wanted)));
-    table.show(found.sort((a, b) => urgency(a) - urgency(b) || byName(a.name, b.name)));
-    fill(summary, totals(hosts));
+    table.show(filter.among(hosts, (host) => [host.name, host.id, host.state]).toSorted((a, b) => urgency(a) - urgency(b) || byName(a.name, b.name)));
+    refill(summary, totals(figures(hosts)));
   }
 
-  document.title = "Hosts · treesearch";
-  fill(main, h("section.hosts", h("div.row", h("h1", "Hosts"), live, search), summary, h("div.card", table.element)));
-  say("live");
-  while (!signal.aborted) {
+  async function update(signal) {
+    hosts = await source.hosts(signal);
+    await pointerReleased();
     draw();
-    await sleep(REFRESH_MS);
-    try {
-      hosts = await source.hosts(signal);
-      say("live");
-    } catch {
-      say("reconnecting…");
-    }
   }
+
+  const head = h("div.row", h("h1", "Hosts"), poll(update, REFRESH_MS, signal).element, filter.element);
+  document.title = "Hosts · treesearch";
+  fill(main, h("section.list.hosts", head, summary, h("div.card", table.element)));
+  draw();
 }

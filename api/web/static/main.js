@@ -1,12 +1,21 @@
 // Picks the view that the address names.
 
+import { Address } from "./address.js";
 import { button, failure, fill, h, notify, state } from "./dom.js";
 import { hostsView } from "./hosts.js";
+import { runView } from "./run.js";
+import { runPairView } from "./run-pair.js";
+import { runsView } from "./runs.js";
 import { Saved } from "./saved.js";
 import { Server } from "./server.js";
 import { signInForm } from "./sign-in.js";
 import { treeView } from "./tree.js";
 import { treesView } from "./trees.js";
+import { mayPass } from "./waiting.js";
+
+const RETRY_MS = 2000;
+/** The first whose field is in the address. */
+const VIEWS = { tree: treeView, against: runPairView, run: runView, runs: runsView, hosts: hostsView };
 
 const source = Saved.present ? new Saved() : new Server(show);
 const main = document.querySelector("main");
@@ -14,32 +23,34 @@ const heading = document.getElementById("heading");
 let leave = new AbortController();
 
 /** A view fills `main` and `heading`, and stops its work at `signal`. */
-async function show(reason) {
+async function show(reason, waiting = state("Loading…")) {
   leave.abort();
-  const { signal } = (leave = new AbortController());
-  const address = new URLSearchParams(location.hash.slice(1));
+  const { signal } = (leave = new AbortController()), address = new Address(signal);
   document.title = "treesearch";
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   fill(heading);
-  fill(main, state("Loading…"));
+  fill(main, waiting);
   if (source.live && address.has("token")) reason = await followLink(address);
   if (signal.aborted) return;
   showAccount();
   if (source.live && !source.session) return fill(main, signInForm(source, reason, show)).querySelector("input").focus();
-  const view = address.has("tree") || !source.live ? treeView : address.has("hosts") ? hostsView : treesView;
+  const view = source.live ? (Object.entries(VIEWS).find(([field]) => address.has(field))?.[1] ?? treesView) : treeView;
   if (view !== treeView) showLists(view);
   await view({ source, address, main, heading, signal }).catch((error) => {
-    if (!signal.aborted) fill(main, state(failure(error), button("Try again", () => show()), " ", h("a", { href: "#" }, "All trees")));
+    if (signal.aborted) return;
+    if (!("status" in error)) reportError(error);
+    const told = state(failure(error), button("Try again", () => show()), " ", h("a", { href: "#" }, "All trees"));
+    fill(main, told);
+    if (mayPass(error)) setTimeout(() => signal.aborted || show(undefined, told), RETRY_MS);
   });
 }
 
 /** Takes the token out of the address, so that it is not bookmarked or passed on. Returns what went wrong. */
 async function followLink(address) {
   const token = address.get("token");
-  address.delete("token");
-  history.replaceState(null, "", `#${address}`);
+  address.keep({ token: null });
   try {
-    await source.signIn(token);
+    if (!(await source.signIn(token))) notify("This link allows less than your own sign-in, which stays. A private window shows what others see.");
   } catch (error) {
     if (error.status !== 401 && source.session) notify(error.message, true);
     return error.status === 401 ? "This link has expired, or is for another server." : error.message;
@@ -47,8 +58,9 @@ async function followLink(address) {
 }
 
 function showLists(current) {
-  const link = (name, href, view) => h("a", { href, "aria-current": view === current && "page" }, name);
-  fill(heading, h("nav", { "aria-label": "Lists" }, link("Trees", "#", treesView), source.serverWide && link("Hosts", "#hosts", hostsView)));
+  const link = (name, href, ...views) => h("a", { href, "aria-current": views.includes(current) && "page" }, name);
+  const links = [link("Trees", "#", treesView), link("Runs", "#runs", runsView, runView, runPairView), source.serverWide && link("Hosts", "#hosts", hostsView)];
+  fill(heading, h("nav", { "aria-label": "Lists" }, links));
 }
 
 function showAccount() {

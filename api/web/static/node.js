@@ -1,58 +1,75 @@
 // The panel about the selected node.
 
-import { expandForm, nodeButtons } from "./actions.js";
+import { nodeButtons } from "./actions.js";
+import { compareChooser } from "./compare.js";
+import { conversation, reply } from "./conversation.js";
 import { diffTab } from "./diff.js";
-import { button, fill, h, load, state, switcher } from "./dom.js";
-import { bytes, count, duration, marks, printable, score, title } from "./format.js";
-import { fields, step, transcript } from "./transcript.js";
+import { badge, button, ends, fill, h, refill, state, switcher } from "./dom.js";
+import { expandForm } from "./expand.js";
+import { bytes, count, duration, marks, named, printable, title } from "./format.js";
+import { fields } from "./step.js";
+import { load } from "./waiting.js";
 
 export function nodePanel(context) {
-  const { model, source } = context, element = h("aside.panel", { "aria-label": "Node" });
-  let tab = "Output", update = () => {};
+  const { model, source, address, signal } = context, about = h("div.about"), form = source.writable && expandForm(context);
+  let leave = new AbortController();
 
-  function open(node) {
-    const badges = h("div.badges"), scores = h("dl.scores"), buttons = nodeButtons(context, node), body = h("div.tab");
-    const form = source.writable && expandForm(context, node);
+  model.on("selection", () => {
+    leave.abort();
+    leave = new AbortController();
+    fill(about, model.selected ? parts(model.selected, AbortSignal.any([leave.signal, signal])) : state("Select a node to see what it did."));
+  });
+
+  function parts(node, signal) {
+    const badges = h("div.badges"), scores = h("dl.scores"), buttons = nodeButtons(context, node), body = h("div.tab"), heading = h("h2");
+    const record = async (signal) => (await source.path(node.id, 1, signal))[0];
+    // Each has what it shows, and what must change for it to be shown again.
     const tabs = {
-      Output: async () => step(await source.node(node.id)),
-      Transcript: () => transcript(source, node),
-      ...(source.live && { Files: async () => diffTab(context, node) }),
-      Details: async () => details(await source.node(node.id)),
+      Output: [async (signal) => reply(await record(signal)), () => []],
+      Conversation: [(signal) => conversation(context, node, signal), ({ reward, terminal }) => [reward, terminal]],
+      ...(source.live && { Files: [async (signal) => diffTab(context, node, signal), () => []] }),
+      Details: [async (signal) => details(node.facts, await record(signal)), ({ reward, estimate, later }) => [node.latest, reward, estimate, later?.size]],
     };
-    const showTab = (name) => load(body, "Loading…", tabs[(tab = name)]);
+    let tab = Object.hasOwn(tabs, address.get("tab")) ? address.get("tab") : "Output", shown = [];
 
-    update = () => {
-      const { facts } = node, twin = model.byId.get(facts.link);
-      const names = [node === model.best ? "best" : model.bestPath.has(node) && "on the best path", ...marks({ ...facts, link: null })];
-      fill(
-        badges,
-        h("code", node.id),
-        h("span", `depth ${count(node.depth)}`),
-        names.filter(Boolean).map((name) => h("span.badge", { "data-kind": name }, name)),
-        twin && button(`same state as ${twin.id.slice(0, 8)}`, () => model.select(twin), { class: "link" }),
-      );
-      const numbers = { Reward: score(facts.reward), Value: score(facts.value), Visits: count(facts.visits), Stored: bytes(facts.stored), Fork: duration(node.parent && facts.latency) };
-      fill(scores, Object.entries(numbers).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+    function showTab() {
+      const [content, dependsOn] = tabs[tab], exists = model.exists(node), wanted = [tab, exists, ...dependsOn(node.facts)];
+      if (wanted.every((each, at) => each === shown[at])) return;
+      const waiting = tab === shown[0] ? null : "Loading…";
+      shown = wanted;
+      load(body, signal, waiting, exists ? content : async () => state("At this moment of the replay, this node is not made yet."));
+    }
+
+    function update() {
+      const facts = model.exists(node) ? node.facts : { state: "ready" }, twin = model.byId.get(facts.link);
+      const names = [node === model.root && "root", node === model.best ? "best" : model.bestPath.has(node) && "on the best path", ...marks({ ...facts, link: null })];
+      const twinLink = twin && button(`same state as ${named(twin)}`, () => model.select(twin), { class: "link" });
+      refill(heading, ends(title(node)));
+      refill(badges, h("span", `${named(node)} · depth ${count(node.depth)}`), h("code", node.id), names.filter(Boolean).map((name) => badge(name)), twinLink);
+      const metrics = { Reward: "reward", Value: "value", Visits: "visits", Stored: "stored", Fork: "latency" };
+      const figure = (metric) => model.text(metric, metric === "latency" && !facts.latency ? null : facts[metric]);
+      refill(scores, Object.entries(metrics).map(([name, metric]) => h("div", h("dt", name), h("dd", figure(metric)))));
       buttons.update();
-      if (form) form.hidden = node.latest.state !== "ready" || Boolean(node.latest.terminal);
-    };
-    const head = h("div.head", h("h2", title(node)), badges, scores, buttons.element);
-    fill(element, head, switcher("About the node", Object.keys(tabs), tab, showTab), body, form);
+      showTab();
+    }
+
+    model.on("facts shape", update, signal);
     update();
-    showTab(tab);
+    const chooseTab = (name) => (address.keep({ tab: (tab = name) === "Output" ? null : name }), showTab());
+    return [h("div.head", heading, badges, scores, buttons.element, compareChooser(context, node, signal)), switcher("About the node", Object.keys(tabs), tab, chooseTab), body];
   }
 
-  model.on("selection", () => (model.selected ? open(model.selected) : ((update = () => {}), fill(element, state("Select a node to see what it did.")))));
-  model.on("facts shape", () => update());
-  return element;
+  return h("aside.panel", { "aria-label": "Node" }, about, form);
 }
 
-function details({ size, timings, scores, metadata, ...record }) {
-  const list = (heading, facts) => [h("h3", heading), h("dl.facts", Object.entries(facts).map(([name, value]) => [h("dt", printable(name)), h("dd", value)]))];
-  const further = Object.entries(scores).filter(([name, value]) => name !== "reward" || value !== record.reward);
-  const named = Object.fromEntries(further.map(([name, value]) => [`“${name}”`, String(value)]));
+/** In a replay, what has changed `later` and has no history is not shown. */
+function details(facts, { size, timings, scores, metadata, ...record }) {
+  const list = (heading, rows) => [h("h3", heading), h("dl.facts", Object.entries(rows).map(([name, value]) => [h("dt", printable(name)), h("dd", String(value ?? "–"))]))];
+  const { later } = facts, { reward, estimate } = later ? { estimate: record.estimate, ...facts } : record;
+  const further = Object.entries(later?.has("scores") ? {} : scores).filter(([name, value]) => name !== "reward" || value !== record.reward);
+  const others = Object.fromEntries(further.map(([name, value]) => [`“${name}”`, value]));
   return [
-    list("Scores", { Reward: String(record.reward ?? "–"), ...named, Prior: score(record.prior), Estimate: score(record.estimate) }),
+    list("Scores", { Reward: reward, ...others, Prior: later?.has("prior") ? null : record.prior, Estimate: estimate }),
     list("Delta over the parent", { Memory: bytes(size.memory), Disk: bytes(size.disk), "New in the store": bytes(size.stored) }),
     list("Timings", {
       Made: new Date(record.created * 1000).toLocaleString(),
@@ -60,6 +77,6 @@ function details({ size, timings, scores, metadata, ...record }) {
       Run: duration(timings.run_ms),
       Capture: duration(timings.capture_ms),
     }),
-    Object.keys(metadata).length > 0 && [h("h3", "Metadata"), fields(metadata)],
+    Object.keys(metadata).length > 0 && [h("h3", "Metadata"), later?.has("metadata") ? h("p.note", "It changed after this moment.") : fields(metadata)],
   ];
 }

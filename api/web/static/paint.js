@@ -1,13 +1,14 @@
 // Painting the graph. The work is bounded by the size of the view, however many nodes there are.
 
 import { drawMark } from "./colours.js";
-import { score, title } from "./format.js";
+import { title } from "./format.js";
 import { pathTo } from "./model.js";
 
 const CELL = 3;
 const MARGIN = 20;
 const LINE = 12;
 const DIMMED = 0.18;
+const MANY_FOUND = 1000;
 const EDGES_PER_STROKE = 32; // One huge path is far slower to smooth than many small ones.
 
 /** Returns the spots at which it put nodes. */
@@ -19,7 +20,7 @@ export function paint({ canvas, surface, camera, model, colours, shading }, colu
   pen.scale(devicePixelRatio, devicePixelRatio);
   pen.lineCap = pen.lineJoin = "round";
 
-  const exists = (node) => node?.index < model.shown.length && !Number.isNaN(node.y);
+  const exists = (node) => model.exists(node) && !Number.isNaN(node.y);
   const scene = { pen, camera, model, colours, width, height, bend: Math.min(camera.x.scale * (camera.x.scale < 70 ? 1 : 0.25), 70) };
   const { spots, passing } = survey(scene, columns, shading.shade);
   const edges = [...spots.map((spot) => spot.node), ...passing];
@@ -30,18 +31,29 @@ export function paint({ canvas, surface, camera, model, colours, shading }, colu
   drawEdges(scene, pathTo(model.selected).filter(exists), colours.accent, 2);
   drawEdges(scene, [...model.bestPath].filter(exists), colours.best, 3);
 
+  const foundRadius = d3.sum(spots, ({ node }) => standsOut(model, node)) > MANY_FOUND ? 3 : 5;
   const radius = (node) => {
     const fitting = (rows) => 0.38 * Math.min(rows * camera.y.scale, camera.x.scale);
     const least = model.bestPath.has(node) && camera.x.scale > 10 ? 5 : 1.7;
-    return Math.max(Math.min(fitting(1), 6), Math.min(fitting(node.room), 3), least);
+    return Math.max(Math.min(fitting(1), 6), Math.min(fitting(node.room), 3), least, standsOut(model, node) ? foundRadius : 0);
   };
   spots.sort((a, b) => a.rank - b.rank);
   drawLabels(scene, spots, radius);
   for (const { node, x, y, shade } of spots) {
-    pen.globalAlpha = node.matched ? 1 : DIMMED;
-    drawMark(pen, x, y, radius(node), node.facts, colours.shades[shade] ?? colours.unscored, colours);
+    pen.globalAlpha = node.matched || model.doomed.has(node) ? 1 : DIMMED;
+    drawMark(pen, x, y, radius(node), node.facts, colours[shading.ramp][shade] ?? (standsOut(model, node) ? colours.muted : colours.unscored), colours);
+    if (model.doomed.has(node)) drawRing(pen, x, y, radius(node) + 3.5, colours.danger);
   }
   return spots;
+}
+
+/** However crowded the graph, what a filter finds and what a prune would take are large enough to see. */
+const standsOut = (model, node) => (model.filtered && node.matched) || model.doomed.has(node);
+
+function drawRing(pen, x, y, radius, strokeStyle) {
+  Object.assign(pen, { strokeStyle, lineWidth: 2 }).beginPath();
+  pen.arc(x, y, radius, 0, 2 * Math.PI);
+  pen.stroke();
 }
 
 /** One spot for each small cell of the view, taken by its most telling node; and the nodes whose edges only pass through. */
@@ -60,7 +72,7 @@ function survey({ camera: { x: across, y: down }, model, width, height }, column
         continue;
       }
       const cell = Math.floor(x / CELL) * 65536 + Math.floor((y + MARGIN) / CELL), shade = shadeOf(node.facts);
-      const rank = shade + (node.matched ? 400 : 0) + (model.bestPath.has(node) ? 200 : 0) + (node.facts.pinned ? 100 : 0);
+      const rank = shade + (model.doomed.has(node) ? 800 : 0) + (node.matched ? 400 : 0) + (model.bestPath.has(node) ? 200 : 0) + (node.facts.pinned ? 100 : 0);
       if (!(cells.get(cell)?.rank >= rank)) cells.set(cell, { node, x, y, left: x, shade, rank });
     }
   }
@@ -99,6 +111,11 @@ function drawLinks({ pen, camera, model, colours, width, height }, nodes) {
   pen.restore();
 }
 
+function withoutMiddle(text, length) {
+  const end = Math.floor(length / 3);
+  return `${text.slice(0, length - end - 1)}…${text.slice(-end)}`.toWellFormed();
+}
+
 /** An action is written on the edge that it made, and a leaf's reward after the leaf, wherever there is room. */
 function drawLabels({ pen, camera, model, colours, bend }, spots, radius) {
   Object.assign(pen, { font: `11px ${colours.mono}`, textBaseline: "middle" });
@@ -116,9 +133,9 @@ function drawLabels({ pen, camera, model, colours, bend }, spots, radius) {
     const ink = !node.matched ? colours.faint : prominent ? colours.text : colours.muted;
     const scored = node.facts.reward !== null && (node === model.best || (spacious && !node.past));
     if (node.collapsed) write(`+${node.children.length}`, x + gap + 4, y, colours.accent);
-    else if (scored && model.isLeaf(node)) write(score(node.facts.reward), x + gap + 4, y, ink);
+    else if (scored && model.isLeaf(node)) write(model.text("reward", node.facts.reward), x + gap + 4, y, ink);
     if (!node.parent || letters < 6 || !(prominent || roomy)) continue;
-    const whole = title(node), text = whole.length > letters ? `${whole.slice(0, letters - 1)}…` : whole;
+    const whole = title(node), text = whole.length > letters ? withoutMiddle(whole, letters) : whole;
     spot.left = x - gap - text.length * letter;
     write(text, spot.left, y, ink);
   }

@@ -1,14 +1,19 @@
 // What was known of each node at an earlier moment, worked out from the tree's events.
 
-const UPDATED = { reward: null, terminal: null, pinned: false };
+const UPDATED = { reward: null, estimate: null, terminal: null, pinned: false };
+const UNCHANGED = new Set();
 
-/** Gives each shown node the facts that it had just before the next node was made. */
-export function rewind({ nodes, shown, byId }, events) {
+/** Gives each shown node the facts that it had just before the next node was made, and the names of those changed `later`. */
+export function rewind({ nodes, shown, byId, events }) {
   const until = nodes[shown.length]?.latest.created ?? Infinity;
-  for (const node of shown) node.facts = { ...node.latest, total: 0 };
+  for (const node of shown) node.facts = { ...node.latest, total: 0, later: UNCHANGED };
   // Only what an event set is undone: a tree that was loaded from elsewhere may have no events for its past.
   for (const event of events) apply(event, byId, shown.length, true);
   for (const event of events) if (event.time < until) apply(event, byId, shown.length, false);
+  for (const { type, time, node: id, data } of events) {
+    const { index, facts } = (type === "update" && time >= until && byId.get(id)) || {};
+    if (index < shown.length) facts.later = new Set([...facts.later, ...(data.changed ?? [])]);
+  }
 }
 
 function apply({ type, node: id, data }, byId, count, undo) {

@@ -1,5 +1,8 @@
 // An exported file, as the page's source of data.
 
+import { foldedText, shellLine } from "./format.js";
+import { onScreen } from "./screen.js";
+
 const read = (name) => JSON.parse(document.getElementById(`saved-${name}`).textContent);
 
 export class Saved {
@@ -9,14 +12,31 @@ export class Saved {
   #nodes = new Map(read("nodes").map((node) => [node.id, node]));
 
   outline = async () => read("outline");
-  history = async () => read("events");
-  node = async (id) => this.#nodes.get(id);
+  history = async (_, after) => (after === 0 ? read("events") : []);
 
-  async matches(_, text) {
-    const holds = (value) =>
-      value && typeof value === "object" ? Object.values(value).some(holds) : String(value ?? "").toLowerCase().includes(text.toLowerCase());
-    const places = ({ id, action, observation, metadata }) =>
-      [id, action, Object.keys(action?.write ?? {}), observation?.stdout, observation?.stderr, metadata.label];
-    return [...this.#nodes.values()].filter((node) => holds(places(node))).map((node) => node.id);
+  async path(id, count) {
+    const path = [];
+    for (let node = this.#nodes.get(id); node && path.length < count; node = this.#nodes.get(node.parent)) path.push(node);
+    return path.reverse();
   }
+
+  /** As treesearch/exports/page_search.py does it. */
+  async matches(_, text) {
+    const wanted = foldedText(text);
+    return [...this.#nodes.values()].filter((node) => shown(node).some((each) => foldedText(each).includes(wanted))).map((node) => node.id);
+  }
+}
+
+const strings = (value) => (typeof value === "string" ? [value] : Object.values(value ?? {}).flatMap(strings));
+
+function shown({ action, observation, metadata, turn }) {
+  const messages = [turn?.before, turn?.reply, turn?.after].flat().filter(Boolean);
+  const calls = messages.flatMap((message) => message.tool_calls ?? []).map((call) => call.function);
+  const outputs = strings([messages.map((message) => message.content), observation?.stdout, observation?.stderr, metadata.tests]);
+  return [...strings([calls, turn?.reasoning, metadata.label, metadata.format_error]), ...typed(action ?? {}), ...outputs.map(onScreen)];
+}
+
+function typed({ sequence = [], write = {}, run, agent, reply, ...rest }) {
+  const command = run ?? agent, files = Object.entries(write).map(([path, file]) => [path, file.text ?? (typeof file === "string" ? file : null)]);
+  return [...sequence.flatMap(typed), ...strings([files, Array.isArray(command) ? [shellLine(command), command.join(" ")] : command, rest])];
 }

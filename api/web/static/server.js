@@ -1,17 +1,25 @@
 // The server, as the page's source of data.
-//
-// The token is kept in local storage and sent in a header. Unlike a cookie, it is thus out of reach of a page that a
-// sandbox serves on another port or subdomain.
 
-const STORED = "treesearch-session";
+import { beginSession, currentSession, dropSession, endAllSessions, sharedSession } from "./session.js";
+
+const SLOW_AT_ONCE = 2;
 const part = encodeURIComponent;
+const query = (fields) => new URLSearchParams(Object.entries(fields).filter(([, value]) => value != null));
 
 export class Server {
   live = true;
-  session = JSON.parse(localStorage.getItem(STORED));
 
-  constructor(onSignOut) {
-    this.onSignOut = onSignOut;
+  /** `onSessionChange` hears when this tab is signed out, or becomes another's. */
+  constructor(onSessionChange) {
+    this.onSessionChange = onSessionChange;
+    const rights = () => JSON.stringify({ ...this.session, token: null });
+    let known = rights();
+    this.noteRights = () => (known = rights());
+    addEventListener("storage", () => known === rights() || (this.noteRights(), onSessionChange()));
+  }
+
+  get session() {
+    return currentSession();
   }
 
   get writable() {
@@ -27,39 +35,42 @@ export class Server {
     return this.session?.project === "default" ? null : this.session?.project;
   }
 
-  /** With a key or a link's token, neither of which is kept. */
+  /** With a key or a link's token, neither of which is kept. False if the present session does more, and stays. */
   async signIn(credential) {
-    this.session = await this.call("POST", "tokens", { kind: "session" }, { credential });
-    localStorage.setItem(STORED, JSON.stringify(this.session));
+    const session = await this.call("POST", "tokens", { kind: "session" }, { credential }), shared = sharedSession();
+    const ended = shared && (await this.call("GET", "server", undefined, { credential: shared.token }).then(() => false, (error) => error.status === 401));
+    const taken = beginSession(session, ended ? null : shared);
+    this.noteRights();
+    return taken;
   }
 
-  signOut(reason) {
-    this.session = null;
-    localStorage.removeItem(STORED);
-    this.onSignOut(reason);
+  signOut() {
+    endAllSessions();
+    this.noteRights();
+    this.onSessionChange();
   }
 
-  trees = async (signal) => (await this.get("trees", signal)).trees;
+  overview = (run, after, signal) => this.get(`browser/trees?${query({ run, after })}`, signal);
   hosts = async (signal) => (await this.get("hosts", signal)).hosts;
   status = (signal) => this.get("server", signal);
-  node = (id) => this.get(`nodes/${part(id)}`);
-  diff = (id, against) => this.get(`nodes/${part(id)}/diff?against=${part(against)}`);
-  matches = (tree, text) => this.get(`browser/trees/${part(tree)}/matches?text=${part(text)}`);
-  outline = (tree, after, signal) => this.get(`browser/trees/${part(tree)}/outline${after == null ? "" : `?after=${after}`}`, signal);
-  events = async (tree, query, signal) => (await this.get(`trees/${part(tree)}/events?${new URLSearchParams(query)}`, signal)).events;
+  path = (id, count, signal) => this.get(`browser/nodes/${part(id)}/path?count=${count}`, signal);
+  matches = (tree, text, signal) => this.get(`browser/trees/${part(tree)}/matches?${query({ text })}`, signal);
+  outline = (tree, after, signal) => this.get(`browser/trees/${part(tree)}/outline?${query({ after })}`, signal);
+  prunable = (id) => this.get(`browser/nodes/${part(id)}/prunable`);
   pin = (id, pinned) => this.call("PATCH", `nodes/${part(id)}`, { pinned });
-  prune = (id, dry_run) => this.call("POST", `nodes/${part(id)}/prune`, { dry_run });
-  export = (tree, format) => this.call("GET", `trees/${part(tree)}/export?format=${format}`, undefined, { as: "blob" });
+  prune = (id, options) => this.call("POST", `nodes/${part(id)}/prune`, options);
+  diff = (id, against, signal) => slow("diff", () => this.get(`nodes/${part(id)}/diff?${query({ against })}`, signal), signal);
+  export = (tree, format) => slow("work", () => this.call("GET", `trees/${part(tree)}/export?format=${format}`, undefined, { as: "blob" }));
 
-  async expand(id, run) {
-    const [{ node, error }] = (await this.call("POST", `nodes/${part(id)}/expand`, { actions: [{ run }] })).results;
-    if (error) throw new Error(error.message);
+  async expand(id, action) {
+    const [{ node, error }] = (await slow("work", () => this.call("POST", `nodes/${part(id)}/expand`, { actions: [action] }))).results;
+    if (error) throw Object.assign(new Error(error.message), { status: error.code });
     return node;
   }
 
-  async history(tree, after) {
-    const pages = [];
-    for (let page; (page = await this.events(tree, { after })).length; after = page.at(-1).cursor) pages.push(page);
+  async history(tree, after, signal) {
+    const pages = [], next = async () => (await this.get(`trees/${part(tree)}/events?${query({ after, limit: 10_000 })}`, signal)).events;
+    for (let page; (page = await next()).length; after = page.at(-1).cursor) pages.push(page);
     return pages.flat();
   }
 
@@ -67,14 +78,32 @@ export class Server {
     return this.call("GET", path, undefined, { signal });
   }
 
+  /** Its errors have the `status`, which is 0 if there was no answer, and the `type` if the server itself gave one. */
   async call(method, path, body, { signal, credential, as = "json" } = {}) {
-    const headers = { "X-API-Key": credential ?? this.session?.token ?? "" };
-    const response = await fetch(`v1/${path}`, { method, headers, signal, body: JSON.stringify(body), cache: "no-store" }).catch(() => {
-      throw new Error("the server does not answer; check that `treesearch serve` is running");
-    });
-    if (response.ok) return response[as]();
-    const error = await response.json().catch(() => ({ message: `the server answered ${response.status}` }));
-    if (response.status === 401 && !credential && this.session) this.signOut("Your sign-in has ended.");
-    throw Object.assign(new Error(error.message), { status: response.status });
+    const token = credential ?? this.session?.token ?? "";
+    const lost = () => {
+      signal?.throwIfAborted();
+      throw Object.assign(new Error("the server does not answer; check that `treesearch serve` is running"), { status: 0 });
+    };
+    const response = await fetch(`v1/${path}`, { method, headers: { "X-API-Key": token }, signal, body: JSON.stringify(body), cache: "no-store" }).catch(lost);
+    if (response.ok) return response[as]().catch(lost);
+    const { message, type } = await response.json().catch(() => ({ message: `the server answered ${response.status}` }));
+    if (response.status === 401 && !credential && token === this.session?.token) {
+      dropSession(token);
+      this.noteRights();
+      this.onSessionChange("Your sign-in has ended.");
+    }
+    throw Object.assign(new Error(message), { status: response.status, type });
   }
+}
+
+/** All tabs together run only a few requests of a kind that takes long, which leaves connections for the quick ones. */
+async function slow(kind, work, signal) {
+  if (!navigator.locks) return work(); // A page has them over HTTPS, and on localhost.
+  const names = d3.range(SLOW_AT_ONCE).map((at) => `treesearch-${kind}-${at}`), others = new AbortController();
+  const options = { signal: AbortSignal.any([others.signal, signal ?? others.signal]) };
+  return new Promise((resolve, reject) => {
+    const run = () => others.signal.aborted || (others.abort(), work().then(resolve, reject));
+    for (const name of names) navigator.locks.request(name, options, run).catch((error) => others.signal.aborted || reject(error));
+  });
 }

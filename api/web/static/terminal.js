@@ -4,6 +4,8 @@ import { FitAddon } from "./vendor/addon-fit.js";
 import { Terminal } from "./vendor/xterm.js";
 
 const MOST_BACKLOG = 8 << 20;
+const MOST_IN_A_FRAME = 1 << 20;
+const STATUSES = { queued: "Queued: every VM is in use. The shell starts when one is free.", forking: "Forking…" };
 
 const terminal = new Terminal({
   fontFamily: 'ui-monospace, Menlo, Consolas, "DejaVu Sans Mono", monospace',
@@ -33,14 +35,22 @@ const socket = new WebSocket(address.href.replace(/^http/, "ws"), ["terminal", t
 socket.binaryType = "arraybuffer";
 
 const say = (text) => terminal.write(`\x1b[0;2m${text.replace(/\p{Cc}/gu, " ")}\x1b[0m\r\n`);
-const send = (data) => socket.readyState === WebSocket.OPEN && socket.send(data);
+const unsent = [];
+const send = (data) => (socket.readyState === WebSocket.CONNECTING ? unsent.push(data) : socket.readyState === WebSocket.OPEN && socket.send(data));
+const type = (text) => {
+  const data = new TextEncoder().encode(text);
+  for (let at = 0; at < data.length; at += MOST_IN_A_FRAME) send(data.subarray(at, at + MOST_IN_A_FRAME));
+};
 let backlog = 0;
 let ending = "The connection closed.";
 
-say("Forking…");
+type(frameElement.terminal.early);
+frameElement.terminal.early = null;
+socket.onopen = () => unsent.splice(0).forEach(send);
 socket.onmessage = ({ data }) => {
   if (typeof data === "string") {
-    const { error, exit_code } = JSON.parse(data);
+    const { status, error, exit_code } = JSON.parse(data);
+    if (status) return say(STATUSES[status]);
     ending = error?.message ?? `The shell exited with status ${exit_code}.`;
   } else if (backlog < MOST_BACKLOG) {
     // A flood is dropped, rather than left to fill the tab's memory.
@@ -49,6 +59,6 @@ socket.onmessage = ({ data }) => {
   }
 };
 socket.onclose = () => terminal.write("\r\n", () => say(ending));
-terminal.onData((text) => send(new TextEncoder().encode(text)));
+terminal.onData(type);
 terminal.onBinary((text) => send(Uint8Array.from(text, (character) => character.charCodeAt(0))));
 terminal.onResize(() => send(JSON.stringify(size())));

@@ -1,32 +1,38 @@
 // The list of trees.
 
-import { fill, h, notify, sleep, state } from "./dom.js";
-import { ago, bytes, count, printable, score } from "./format.js";
+import { fill, h, state } from "./dom.js";
+import { ago, ascending, bytes, count, printable, score } from "./format.js";
+import { nameLink, textFilter, watchTrees } from "./overview.js";
 import { sortableTable } from "./table.js";
 
-const REFRESH_MS = 3000;
-
-const COLUMNS = [
-  { name: "Tree", of: (tree) => tree.name, cell: (tree) => h("a", { href: `#${new URLSearchParams({ tree: tree.id })}` }, printable(tree.name)) },
-  { name: "Template", of: (tree) => tree.template, text: printable },
-  { name: "Runtime", of: (tree) => tree.runtime, text: printable },
-  { name: "Nodes", of: (tree) => tree.spent.nodes + 1, text: count, numeric: true },
-  { name: "Depth", of: (tree) => tree.spent.depth, text: count, numeric: true },
-  { name: "Best reward", of: (tree) => tree.best_reward, text: score, numeric: true },
-  { name: "Stored", of: (tree) => tree.spent.bytes, text: bytes, numeric: true },
-  { name: "Last active", of: (tree) => tree.updated, text: ago, numeric: true },
-];
-
-export async function treesView({ source, main, signal }) {
-  const table = sortableTable("Trees", COLUMNS);
-  const list = h("section.trees", h("h1", "Trees"), h("div.card", table.element));
+export async function treesView(context) {
+  const { address, main } = context, watched = await watchTrees(context, null, draw);
+  let rewards = [];
+  const columns = [
+    { name: "Tree", of: (tree) => tree.name, cell: (tree) => nameLink(tree.name, { tree: tree.id }) },
+    { name: "Run", of: (tree) => tree.run, cell: ({ run }) => run != null && h("div.short", nameLink(run, { run })) },
+    { name: "Template", of: (tree) => tree.template, text: (name) => h("div.short", { title: printable(name) }, printable(name)) },
+    { name: "Runtime", of: (tree) => tree.runtime, text: printable },
+    { name: "Nodes", of: (tree) => tree.nodes, text: count, numeric: true },
+    { name: "Depth", of: (tree) => tree.depth, text: count, numeric: true },
+    { name: "Best reward", of: (tree) => tree.best_reward, text: (reward) => score(reward, rewards), numeric: true },
+    { name: "Stored", of: (tree) => tree.bytes, text: bytes, numeric: true },
+    { name: "Last active", of: (tree) => tree.updated, text: ago, numeric: true },
+  ];
+  const table = sortableTable("Trees", columns, { address }), tally = h("output.tally");
+  const filter = textFilter(address, "Filter trees", "Name, run or template", draw);
+  const list = h("section.list", h("div.row", h("h1", "Trees"), watched.status, tally, filter.element), h("div.card", table.element));
   const empty = state(h("h1", "No trees yet"), h("p", "Make one with ", h("code", "treesearch tree NAME"), " or from Python, and it will appear here."));
-  let trees = await source.trees(signal);
-  while (!signal.aborted) {
-    table.show(trees);
+
+  function draw() {
+    const { trees } = watched, found = filter.among(trees, (tree) => [tree.name, tree.run, tree.template, tree.runtime]);
+    rewards = ascending(trees.map((tree) => tree.best_reward));
+    table.show(found);
+    fill(tally, found === trees ? count(trees.length) : `${count(found.length)} of ${count(trees.length)}`);
     const content = trees.length ? list : empty;
     if (!content.isConnected) fill(main, content);
-    await sleep(REFRESH_MS);
-    trees = await source.trees(signal).catch((error) => (signal.aborted || notify(error.message, true), trees));
   }
+
+  document.title = "Trees · treesearch";
+  draw();
 }

@@ -1,10 +1,8 @@
 """Keys, sign-in tokens and the page's own routes, without a browser."""
 
-import asyncio
 import json
 import time
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
@@ -14,7 +12,6 @@ from websockets.sync.client import connect
 
 import treesearch
 from api.middleware.keys import LIFETIMES, Keys
-from api.web import routes
 from treesearch.errors import Forbidden, InvalidRequest, Unauthorized
 
 NO_PROJECTS = SimpleNamespace(matching_key=lambda _: None)
@@ -121,19 +118,64 @@ def test_the_outline_gives_what_changed(client, tree):
         a.prune(purge=True)
         purged = outline(after=changed["cursor"])
         assert (purged["whole"], purged["columns"]["id"]) == (True, [tree.root.id, b.id])
-
-
-async def test_a_terminal_gives_up_on_input_that_is_never_read(monkeypatch):
-    monkeypatch.setattr(routes, "_INPUT_SECONDS", 0)
-    socket = SimpleNamespace(receive=AsyncMock(return_value={"type": "websocket.receive", "bytes": b"keys"}))
-    with pytest.raises(InvalidRequest, match="did not read its input"):
-        await routes._relay_input(socket, SimpleNamespace(send=lambda _: asyncio.Future()))
+        assert purged["numbers"] == [0, first["columns"]["id"].index(b.id)]
 
 
 def test_a_terminal_is_a_shell_in_a_fork(client, tree):
     with terminal(client, tree.root, session_token(client, client.api_key)) as socket:
         socket.send(json.dumps({"cols": 77, "rows": 33}))
         socket.send(b"stty size; exit 7\n")
-        *output, ending = socket
+        status, *output, ending = socket
+    assert json.loads(status) == {"status": "forking"}
     assert b"33 77" in b"".join(output) and json.loads(ending) == {"exit_code": 7}
     assert tree.refresh().spent.nodes == 0
+
+
+def test_ctrl_c_reaches_a_program_behind_a_large_paste(client, tree):
+    with terminal(client, tree.root, session_token(client, client.api_key)) as socket:
+
+        def read_until(text, seen=b""):
+            while text not in seen:
+                seen += frame if isinstance(frame := socket.recv(), bytes) else b""
+
+        socket.send(b"sh -c 'echo be$0gan; exec sleep 1000' ''\n")
+        read_until(b"began")
+        socket.send(b"touch /pasted\n" * 8000)
+        read_until(b"touch /pasted")
+        socket.send(b"\x03")
+        read_until(b"# ")
+        socket.send(b"test -e /pasted; exit $((40 + $?))\n")
+        assert json.loads(list(socket)[-1]) == {"exit_code": 41}
+
+
+def test_search_finds_what_the_page_shows(client, tree):
+    call = {"id": "call_hidden", "function": {"name": "bash", "arguments": '{"command": "make all"}'}}
+    said = {"message": "I will look.", "reasoning": "Straße", "tool_calls": [call], "seed": "unshown"}
+    spoke, bar, accent = tree.root.expand(
+        [{"noop": True, "metadata": said}, r"printf '1%%\r\061\060%%\033[K \033[1mB\033[0mold'", "echo E\u0301COLE"]
+    )
+    expected = {"will  LOOK": [spoke], "strasse": [spoke], "make all": [spoke], "école": [accent], "10% bold": [bar]}
+    expected |= {"hidden": [], "unshown": [], spoke.id[:6]: []}
+    with http(client) as web:
+        for text, nodes in expected.items():
+            found = web.get(f"/v1/browser/trees/{tree.id}/matches", params={"text": text}).json()
+            assert found == [node.id for node in nodes], text
+
+
+def test_the_overview_counts_what_is_left_and_gives_what_changed(client):
+    tree = client.tree(metadata={"run": "overviewed", "task": "a"})
+    other = client.tree(metadata={"run": "overviewed", "task": "b"})
+    kept, gone = tree.root.expand([{"noop": True, "metadata": {"policy_version": 7}}] * 2)
+    gone.expand([{"noop": True}]), kept.update(reward=1), gone.prune(purge=True)
+    with http(client) as web, http(client, session_token(client, link_token(other, limited=True))) as limited:
+
+        def overview(web=web, **query):
+            return web.get("/v1/browser/trees", params={"run": "overviewed", **query}).json()
+
+        first = overview()
+        [row] = [row for row in first["rows"] if row["id"] == tree.id]
+        wanted = {"nodes": 2, "depth": 1, "cause": None, "version": 7, "episodes": 1, "successes": 1}
+        assert first["count"] == 2 and wanted.items() <= row.items() and "overviewed" in first["runs"]
+        other.update(metadata={"failure": {"cause": "endpoint"}})
+        assert [(row["task"], row["cause"]) for row in overview(after=first["time"])["rows"]] == [("b", "endpoint")]
+        assert [row["task"] for row in overview(limited)["rows"]] == ["b"]

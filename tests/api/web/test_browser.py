@@ -8,6 +8,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from tests.api.web.page import colour_at, expect_only_row, expect_selected, press, settle, visit, where
 from tests.servers import cli
 
 pytestmark = pytest.mark.slow
@@ -29,43 +30,6 @@ def search(client):
     twin.link_to(noisy)
     failed.prune()
     return SimpleNamespace(tree=tree, good=good, failed=failed, noisy=noisy, best=best, twin=twin)
-
-
-def visit(page, tree, node=None, **options):
-    page.goto(tree.browser_url(**options) + (f"&node={node.id}" if node else ""))
-    expect(page.locator(".ring")).to_be_visible()
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).last.click()
-
-
-def expect_selected(page, node):
-    expect(page.locator(".badges code")).to_have_text(node.id)
-
-
-def expect_only_row(page, node):
-    expect(page.locator(f"tbody tr:only-child[data-id='{node.id}']")).to_be_visible()
-
-
-def settle(page):
-    page.evaluate("async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame); }")
-
-
-def where(page):
-    """The middle of the selected node, on the page."""
-    settle(page)
-    box = page.locator(".ring").bounding_box()
-    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-
-
-def colour_at(page, x, y):
-    settle(page)
-    read = """(canvas, [x, y]) => {
-      const { left, top } = canvas.getBoundingClientRect();
-      return [...canvas.getContext("2d").getImageData(x - left, y - top, 1, 1).data].slice(0, 3);
-    }"""
-    return bytes(page.locator(".surface canvas").evaluate(read, [x, y])).hex()
 
 
 def test_signing_in_and_the_list_of_trees(page, client, search):
@@ -173,15 +137,15 @@ def test_table_search_and_filters(page, search):
 def test_transcript_details_diff_and_charts(page, search):
     visit(page, search.tree, search.best)
     tab = page.locator(".tab")
-    press(page, "Transcript")
-    expect(tab.get_by_role("listitem")).to_contain_text(["$ echo one > /notes", "solved"])
+    press(page, "Conversation")
+    expect(tab.locator("section")).to_contain_text(["$ echo one > /notes", "solved"])
     press(page, "Details")
     expect(tab).to_contain_text(re.compile(r"Memory[\d.]+ .iB.*Capture[\d.]+ m?s"))
     press(page, "Files")
     expect(tab.locator(".patch .removed")).to_have_text("-one")
-    expect(tab.locator(".patch .file")).to_have_text("/notes")
-    page.get_by_label("Compare with").fill(search.noisy.id)
-    press(page, "Compare")
+    expect(tab.locator(".files code")).to_have_text("/notes")
+    page.get_by_label("Compare files with").fill(search.noisy.id)
+    press(page, "Show")
     expect(tab.locator(".files li").filter(has_text="/notes")).to_contain_text("added")
     headlines = ["1", re.compile("s median"), re.compile(r"\d. smaller"), re.compile(r"^\d+ · \d")]
     expect(page.locator("figcaption b")).to_have_text(headlines)
@@ -189,7 +153,7 @@ def test_transcript_details_diff_and_charts(page, search):
 
 def expect_only_text(page):
     expect(page.locator("#heading h1")).to_contain_text(MARKUP)
-    for tab, shown in (("Output", SHOWN), ("Transcript", SHOWN), ("Details", MARKUP)):
+    for tab, shown in (("Output", SHOWN), ("Conversation", SHOWN), ("Details", MARKUP)):
         press(page, tab)
         expect(page.locator(".tab")).to_contain_text(shown)
     press(page, "Table")
@@ -233,9 +197,10 @@ def test_replay(page, search):
     expect(page.locator(".scores")).to_contain_text("Value0.75Visits2")
 
 
-def test_live_changes_do_not_move_the_view(page, tree):
+def test_live_changes_do_not_move_a_view_that_was_moved(page, tree):
     [first] = tree.root.expand(["true"])
     visit(page, tree, first)
+    press(page, "Zoom out")
     before = where(page)
     *_, last = tree.root.expand(["true", "true"])
     last.update(reward=0.25)
@@ -246,6 +211,7 @@ def test_live_changes_do_not_move_the_view(page, tree):
     expect(page.get_by_text("Select a node")).to_be_visible()
     tree.delete()
     expect(page.locator(".live")).to_have_text("deleted")
+    expect(page.get_by_role("alert").filter(has_text="has been deleted")).to_be_visible()
 
 
 def test_expand_pin_prune_and_export(page, tree):
@@ -261,7 +227,7 @@ def test_expand_pin_prune_and_export(page, tree):
     press(page, "Unpin")
     expect(page.locator(".badges")).not_to_contain_text("pinned")
     press(page, "Prune…")
-    promised = page.get_by_role("dialog").locator("b").inner_text()
+    promised = page.get_by_role("dialog").locator(".freed").inner_text()
     assert child.refresh().state == "ready" and promised.endswith("iB")
     press(page, "Prune")
     expect(page.locator("#notice")).to_have_text(f"Pruned 1 node, which freed {promised}.")

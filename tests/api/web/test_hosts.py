@@ -74,5 +74,5 @@ def test_a_projects_limited_link_shows_one_tree_and_no_hosts(page, client):
     expect(page.locator("#account")).to_contain_text("browsed")
     page.locator(".brand").click()
     expect(page.locator("tbody a")).to_have_text(["shown"])
-    expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(["Trees"])
+    expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(["Trees", "Runs"])
     client.delete_project("browsed", force=True)

@@ -32,8 +32,8 @@ def repair(tree, *problem):
 def test_the_default_demo_repairs_its_program(tmp_path):
     done = cli("demo", "--seconds", 86400)  # A busy host must not spend the budget.
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "\x1b" not in done.stdout and re.search(r"^node 1 +depth 1", done.stdout, re.M)
-    assert int(re.search(r"Stored: .* or (\d+)x", done.stdout)[1]) > 5 and re.search(r"Fork: +\d+ ms", done.stdout)
+    assert "\x1b" not in done.stdout and re.search(r"^node [2-5] +depth 2", done.stdout, re.M)
+    assert float(re.search(r"Stored: .* or ([\d.]+)x", done.stdout)[1]) > 5 and re.search(r"Fork: +\d+ ms", done.stdout)
     # The printed diff, applied here, is the proof.
     problem, namespace = inputs.sample(), {}
     (tmp_path / problem.file).write_text(problem.source)

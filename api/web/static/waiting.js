@@ -1,0 +1,43 @@
+// Waiting: for time, for the pointer, and for what a part of the page is to show.
+
+import { button, failure, fill, state } from "./dom.js";
+
+const FIRST_RETRY_MS = 1000;
+const LAST_RETRY_MS = 15_000;
+const LONGEST_PRESS_MS = 5000;
+
+export const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
+
+/** Whether the server, or a proxy in front of it, may well answer next time. */
+export const mayPass = (error) => error.status === 0 || [502, 503, 504].includes(error.status);
+
+let press = Promise.resolve();
+addEventListener("pointerdown", () => {
+  press = new Promise((end) => {
+    for (const type of ["pointerup", "pointercancel"]) addEventListener(type, () => setTimeout(end), { once: true, capture: true });
+    setTimeout(end, LONGEST_PRESS_MS);
+  });
+}, true);
+
+/** A click is lost if its target is replaced, or moves, between the press and the release. So news waits for this. */
+export const pointerReleased = () => press;
+
+const loads = new WeakMap();
+
+/**
+ * Shows `waiting`, then what `work(signal)` gives or its error. With no `waiting`, what is there stays meanwhile.
+ * The work is cancelled by `within`, and by a later call on the same element.
+ */
+export async function load(element, within, waiting, work, retryIn = FIRST_RETRY_MS) {
+  loads.get(element)?.abort();
+  const own = new AbortController(), signal = AbortSignal.any([own.signal, within]);
+  loads.set(element, own);
+  if (waiting) fill(element, state(waiting));
+  const content = await work(signal).catch((error) => {
+    const retry = () => signal.aborted || load(element, within, null, work, Math.min(2 * retryIn, LAST_RETRY_MS));
+    if (mayPass(error)) setTimeout(retry, retryIn);
+    return state(failure(error), button("Try again", () => load(element, within, "Loading…", work)));
+  });
+  await pointerReleased();
+  if (!signal.aborted) fill(element, content);
+}

@@ -1,0 +1,89 @@
+"""The browser's search, through the text that its page shows of each node.
+
+api/web/static/saved.js does the same for an exported page, and screen.js draws output as `on_screen` does.
+"""
+
+import re
+import shlex
+import unicodedata
+from collections.abc import Callable, Iterator
+from itertools import takewhile
+from typing import Any
+
+from treesearch.exports.page_nodes import page_node
+from treesearch.lineage.tree_reader import TreeReader
+
+_CONTROL = re.compile(r"(\x1b\[[0-9;?]*[A-Za-z]|[\r\n\x08])")
+_MAY_HIDE = "\\u", "\\r", "\\b", "request_delta"
+"""With one of these, a node's JSON may show a word that it does not spell."""
+
+
+def matches(reader: TreeReader, text: str, still_wanted: Callable[[], bool]) -> list[str]:
+    wanted = _folded(text)
+    word = max(re.findall("[a-z0-9]+", wanted), key=len, default="")
+
+    def may_match(stored: str) -> bool:
+        return not stored.isascii() or word in stored.lower() or any(mark in stored for mark in _MAY_HIDE)
+
+    candidates = takewhile(lambda _: still_wanted(), reader.nodes_where(may_match))
+    return [node.id for node in candidates if any(wanted in _folded(it) for it in _shown(page_node(node)))]
+
+
+def _shown(record: dict[str, Any]) -> Iterator[str]:
+    turn, seen = record["turn"] or {}, record["observation"] or {}
+    messages = [*turn.get("before", ()), *filter(None, [turn.get("reply")]), *turn.get("after", ())]
+    yield from _strings([call["function"] for message in messages for call in message.get("tool_calls", ())])
+    yield from _strings(
+        [turn.get("reasoning"), record["metadata"].get("label"), record["metadata"].get("format_error")]
+    )
+    yield from _typed(record["action"] or {})
+    outputs = [message["content"] for message in messages], seen.get("stdout"), seen.get("stderr")
+    yield from map(on_screen, _strings([*outputs, record["metadata"].get("tests")]))
+
+
+def _typed(action: dict[str, Any]) -> Iterator[str]:
+    for name, value in action.items():
+        if name == "sequence":
+            yield from (text for step in value for text in _typed(step))
+        elif name == "write":
+            files = (file if isinstance(file, str) else file.get("text") for file in value.values())
+            yield from _strings([*value, *files])
+        elif name in ("run", "agent") and isinstance(value, list):
+            yield from (shlex.join(value), " ".join(value))
+        elif name != "reply":
+            yield from _strings(value)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _strings(item)
+
+
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text.casefold()).split())
+
+
+def on_screen(output: str) -> str:
+    """What a terminal is left showing, once a progress bar has drawn over itself."""
+    if not any(control in output for control in "\r\x08\x1b"):
+        return output
+    lines, row, column = [list[str]()], 0, 0
+    for at, piece in enumerate(_CONTROL.split(output)):
+        if not at % 2:
+            lines[row] += " " * (column - len(lines[row])) if piece else ""
+            lines[row][column : column + len(piece)] = piece
+            column += len(piece)
+        elif piece == "\n":
+            row, column = row + 1, 0
+            lines += [[]] if row == len(lines) else []
+        elif piece in ("\r", "\x1b[G", "\x1b[0G", "\x1b[1G"):
+            column = 0
+        elif piece == "\x08":
+            column = max(column - 1, 0)
+        elif piece[-1] == "K" and piece != "\x1b[1K":
+            del lines[row][0 if piece == "\x1b[2K" else column :]
+        elif re.fullmatch(r"\d{0,4}[AF]", piece[2:]):
+            row, column = max(row - (int(piece[2:-1] or 1) or 1), 0), column if piece[-1] == "A" else 0
+    return "\n".join(map("".join, lines))

@@ -3,6 +3,7 @@
 api/web/static/saved.js does the same for an exported page, and screen.js draws output as `on_screen` does.
 """
 
+import json
 import re
 import shlex
 import unicodedata
@@ -11,7 +12,9 @@ from itertools import takewhile
 from typing import Any
 
 from treesearch.exports.page_nodes import page_node
+from treesearch.lineage.nodes import record_fields
 from treesearch.lineage.tree_reader import TreeReader
+from treesearch.models.records import NodeRecord
 
 _CONTROL = re.compile(r"(\x1b\[[0-9;?]*[A-Za-z]|[\r\n\x08])")
 _MAY_HIDE = "\\u", "\\r", "\\b", "request_delta"
@@ -20,25 +23,26 @@ _MAY_HIDE = "\\u", "\\r", "\\b", "request_delta"
 
 def matches(reader: TreeReader, text: str, still_wanted: Callable[[], bool]) -> list[str]:
     wanted = _folded(text)
-    word = max(re.findall("[a-z0-9]+", wanted), key=len, default="")
+    words = re.findall("[a-z0-9]+", wanted)
 
     def may_match(stored: str) -> bool:
-        return not stored.isascii() or word in stored.lower() or any(mark in stored for mark in _MAY_HIDE)
+        lower = stored.lower()
+        return all(word in lower for word in words) or not stored.isascii() or any(it in stored for it in _MAY_HIDE)
 
-    candidates = takewhile(lambda _: still_wanted(), reader.nodes_where(may_match))
-    return [node.id for node in candidates if any(wanted in _folded(it) for it in _shown(page_node(node)))]
+    candidates = takewhile(lambda _: still_wanted(), reader.rows_where(may_match))
+    return [row["id"] for row in candidates if any(wanted in _folded(text) for text in _shown(row))]
 
 
-def _shown(record: dict[str, Any]) -> Iterator[str]:
-    turn, seen = record["turn"] or {}, record["observation"] or {}
+def _shown(row: dict[str, Any]) -> Iterator[str]:
+    """What is quickest to get comes first."""
+    yield from _typed(json.loads(row["action"]) or {})
+    seen, metadata = json.loads(row["observation"]) or {}, json.loads(row["metadata"])
+    yield from map(on_screen, _strings([seen.get("stdout"), seen.get("stderr"), metadata.get("tests")]))
+    yield from _strings([metadata.get("label"), metadata.get("format_error")])
+    turn = page_node(NodeRecord(**record_fields(row)))["turn"] or {}
     messages = [*turn.get("before", ()), *filter(None, [turn.get("reply")]), *turn.get("after", ())]
     yield from _strings([call["function"] for message in messages for call in message.get("tool_calls", ())])
-    yield from _strings(
-        [turn.get("reasoning"), record["metadata"].get("label"), record["metadata"].get("format_error")]
-    )
-    yield from _typed(record["action"] or {})
-    outputs = [message["content"] for message in messages], seen.get("stdout"), seen.get("stderr")
-    yield from map(on_screen, _strings([*outputs, record["metadata"].get("tests")]))
+    yield from (turn.get("reasoning", ""), *(on_screen(message["content"]) for message in messages))
 
 
 def _typed(action: dict[str, Any]) -> Iterator[str]:

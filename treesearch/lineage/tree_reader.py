@@ -57,13 +57,13 @@ class TreeReader:
             and id not in (select id from above where id is not null)"""
         return [reward for (reward,) in self.db.execute(sql, [tree])]
 
-    def nodes_where(self, may_match: Callable[[str], bool]) -> Iterator[NodeRecord]:
+    def rows_where(self, may_match: Callable[[str], bool]) -> Iterator[Row]:
         """Oldest first. The test gets the JSON of a node's action, observation and metadata, as they are stored."""
         sql = f"select parent, observation, {packed_column('observation')} from {JOINED} where id = ?"
         requests = RequestDeltas(lambda node: self.db.execute(sql, [node]).fetchone())
         for found in self.db.execute(f"select {WHOLE} where tree = ? order by seq", [self.tree.id]):
-            if any(map(may_match, whole(found).values())):
-                yield NodeRecord(**record_fields(whole_row(dict(found), requests)))
+            if may_match("".join(whole(found).values())):
+                yield whole_row(dict(found), requests)
 
     def copy_events(self) -> Iterator[Row]:
         """They are copied at once, and may be read after a `TreeCopy` is made."""

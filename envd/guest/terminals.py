@@ -10,6 +10,7 @@ from contextlib import suppress
 from envd.guest import kernel, libc, namespaces
 
 _LOCAL_MODES, _CHARACTERS = 3, 6
+_LONGEST_LINE = 4096
 _TIOCGPTN = 0x80045430
 
 
@@ -21,9 +22,12 @@ def name_of(terminal: int) -> str:
 def discard_input(terminal: int) -> None:
     with suppress(OSError), libc.closing(os.open(name_of(terminal), os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK)) as far:
         if not kernel.GVISOR:
-            termios.tcflush(far, termios.TCIFLUSH)
-        while kernel.GVISOR and os.read(far, 1 << 16):
-            pass
+            return termios.tcflush(far, termios.TCIFLUSH)
+        with suppress(BlockingIOError):
+            while os.read(far, 1 << 16):
+                pass
+        if (modes := termios.tcgetattr(terminal))[_LOCAL_MODES] & termios.ICANON:  # Half a line cannot be read.
+            os.write(terminal, modes[_CHARACTERS][termios.VERASE] * _LONGEST_LINE)
 
 
 def announce_size(session: int) -> None:

@@ -12,6 +12,7 @@ from treesearch.models.sizes import json_size
 
 MAX_TEXT = 1 << 16
 """Characters kept of each output, and the most JSON that a node's metadata may take."""
+_LEFT_OUT = "[left out of this file]"
 
 
 def elements(reader: TreeReader, full_snapshot: int | None) -> Iterator[str]:
@@ -29,14 +30,22 @@ def element(name: str, pieces: Iterable[str]) -> Iterator[str]:
 
 def _clipped(node: ScoredNode) -> dict[str, Any]:
     record = page_node(node)
-    for stream in ("stdout", "stderr") if node.observation else ():
-        if len(text := record["observation"][stream]) > MAX_TEXT:
-            record["observation"] |= {stream: _shortened(text), "truncated": True}
+    if node.observation:
+        _clip_outputs(record["observation"])
     for message in chain.from_iterable((record["turn"] or {}).get(part, ()) for part in ("before", "after")):
         message["content"] = _shortened(message["content"])
-    if json_size(record["metadata"]) > MAX_TEXT:
-        record["metadata"] = dict.fromkeys(record["metadata"], "[left out of this file]")
+    if json_size(metadata := record["metadata"]) > MAX_TEXT:
+        share = max(MAX_TEXT // len(metadata), len(_LEFT_OUT))
+        record["metadata"] = {name: _LEFT_OUT if json_size(it) > share else it for name, it in metadata.items()}
     return record
+
+
+def _clip_outputs(observation: dict[str, Any]) -> None:
+    for stream in ("stdout", "stderr"):
+        if len(text := observation.get(stream, "")) > MAX_TEXT:
+            observation |= {stream: _shortened(text), "truncated": True}
+    for step in observation.get("steps") or ():
+        _clip_outputs(step)
 
 
 def _shortened(text: str) -> str:

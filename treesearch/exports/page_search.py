@@ -8,6 +8,7 @@ import re
 import shlex
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -30,7 +31,16 @@ def matches(reader: TreeReader, text: str, still_wanted: Callable[[], bool]) -> 
         return all(word in lower for word in words) or not stored.isascii() or any(it in stored for it in _MAY_HIDE)
 
     candidates = takewhile(lambda _: still_wanted(), reader.rows_where(may_match))
-    return [row["id"] for row in candidates if any(wanted in _folded(text) for text in _shown(row))]
+    return [row["id"] for row in candidates if any(wanted in _folded(text) for text in _with_fields(_shown(row)))]
+
+
+def _with_fields(texts: Iterator[str]) -> Iterator[str]:
+    """The page shows a JSON object by its fields, with their escapes undone."""
+    for text in texts:
+        yield text
+        if "\\" in text and text.lstrip().startswith("{"):
+            with suppress(ValueError, RecursionError):
+                yield from _strings(json.loads(text))
 
 
 def _shown(row: dict[str, Any]) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import json
 
-from treesearch.errors import NotFound
 from treesearch.lineage.tree_reader import TreeReader
 from treesearch.models.formatting import LABEL_LENGTH, label
 
@@ -33,8 +32,6 @@ def outline(reader: TreeReader, full_snapshot: int | None, after: int | None = N
     db, tree = reader.db, reader.tree
     db.create_function("label", 2, _label)
     given = {"tree": tree.id, "after": after}
-    if not db.execute("select 1 from trees where id = :tree", given).fetchone():
-        raise NotFound(f"there is no tree {tree.name!r}")
     [cursor] = db.execute("select coalesce(max(cursor), 0) from events where tree = :tree", given).fetchone()
     purged = "select 1 from events where tree = :tree and cursor > :after and type = 'purge'"
     whole = after is None or after > cursor or bool(db.execute(purged, given).fetchone())

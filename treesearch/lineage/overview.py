@@ -11,10 +11,9 @@ from treesearch.models.records import TreeRecord
 from treesearch.models.runs import goal_of, not_started_in, result_of
 
 _MAX_TEXT = 300
-_CHOSEN = """trees.project = ?1 and trees.name not glob ?2 and coalesce(?3, trees.id) = trees.id
-    and (?4 is null or json_extract(tree_payloads.metadata, '$.run') = ?4)
-    and (?5 is null or ?5 in (json_extract(tree_payloads.metadata, '$.run'),
-        json_extract(tree_payloads.metadata, '$.not_started')))"""
+_RUNS = "(json_extract(tree_payloads.metadata, '$.run'), json_extract(tree_payloads.metadata, '$.not_started'))"
+_CHOSEN = f"""trees.project = ?1 and trees.name not glob ?2 and coalesce(?3, trees.id) = trees.id
+    and (?4 is null or ?4 in {_RUNS}) and (?5 is null or ?5 in {_RUNS})"""
 _LATEST_VERSION = """select json_extract(metadata, '$.policy_version') from node_payloads
     where seq = (select max(seq) from nodes where tree = ?)"""
 _EPISODES = """select count(*) as episodes, total(reward >= ?) as successes from nodes as leaf
@@ -53,11 +52,14 @@ def row_of(tree: TreeRecord) -> Row:
 
 def _with_nodes(db: Database, tree: TreeRecord) -> Row:
     row = row_of(tree)
-    if (nodes := db.value("select count(*) from nodes where tree = ?", tree.id)) != row["nodes"]:  # Some are purged.
+    nodes = db.value("select count(*) from nodes where tree = ?", tree.id)
+    if purged := nodes != row["nodes"]:
         row |= {"nodes": nodes, "depth": db.value("select max(depth) from nodes where tree = ?", tree.id)}
     if "run" in row and row["version"] is None:
         row["version"] = _plain(db.value(_LATEST_VERSION, tree.id))
-    return row | (db.rows(_EPISODES, float(goal_of(tree)), tree.id)[0] if row.get("version") is not None else {})
+    if purged or row.get("version") is None:  # A purge tends to leave only the successes.
+        return row
+    return row | db.rows(_EPISODES, goal_of(tree), tree.id)[0]
 
 
 def _plain(value: object) -> object:

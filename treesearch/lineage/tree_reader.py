@@ -15,6 +15,7 @@ from treesearch.lineage.large_values import FIELDS, packed_column, whole
 from treesearch.lineage.nodes import JOINED, WHOLE, record_fields, whole_row
 from treesearch.lineage.requests import RequestDeltas
 from treesearch.lineage.scores import HISTORY, replay
+from treesearch.lineage.trees import SELECT_TREES, tree_record
 from treesearch.models.records import NodeRecord, TreeRecord
 
 _SELECT = "select * from copied cross join totals using (id)"
@@ -35,7 +36,7 @@ class ScoredNode(NodeRecord):
 
 @dataclass
 class TreeReader:
-    """Sees the lineage as it was at its first query. What it writes goes to a file that vanishes with it."""
+    """Sees the lineage as it was when it opened. What it writes goes to a file that vanishes with it."""
 
     db: sqlite3.Connection
     tree: TreeRecord
@@ -47,7 +48,9 @@ class TreeReader:
             db.row_factory = sqlite3.Row
             db.execute("attach ? as lineage", [f"{database.as_uri()}?mode=ro"])
             db.execute("begin")
-            yield cls(db, tree)
+            if not (row := db.execute(f"{SELECT_TREES} where trees.id = ?", [tree.id]).fetchone()):
+                raise NotFound(f"there is no tree {tree.name!r}")
+            yield cls(db, tree_record(dict(row)))
 
     def outcome_rewards(self, tree: str) -> list[float]:
         sql = """with recursive above(id) as (

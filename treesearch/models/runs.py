@@ -1,5 +1,6 @@
 """A task's result in a run, as its tree records it. The command line and the browser both read it from here."""
 
+import sys
 from dataclasses import dataclass
 
 from treesearch.models.records import TreeRecord
@@ -23,7 +24,8 @@ class TaskResult:
 
 
 def goal_of(tree: TreeRecord) -> float:
-    return goal if isinstance(goal := tree.metadata.get("goal"), int | float) else 1
+    goal = tree.metadata.get("goal")
+    return float(goal) if isinstance(goal, int | float) and abs(goal) <= sys.float_info.max else 1
 
 
 def result_of(tree: TreeRecord) -> TaskResult:
@@ -31,14 +33,12 @@ def result_of(tree: TreeRecord) -> TaskResult:
     metadata = tree.metadata
     failure = found if isinstance(found := metadata.get("failure"), dict) else {}
     reached = tree.best_reward is not None and tree.best_reward >= goal_of(tree)
-    if reached and tree.best == tree.origin:
-        failure = {"cause": "passes_unsolved", "detail": "its tests pass before any step"}
-    elif reached:
-        failure = {"cause": None}
-    cause = failure.get("cause", "unfinished")
+    solved = reached and tree.best != tree.origin
+    if reached:
+        failure = {} if solved else {"cause": "passes_unsolved", "detail": "its tests pass before any step"}
     return TaskResult(
         str(metadata.get("task", tree.name)),
-        cause and str(cause),
+        None if solved else str(failure.get("cause") or "unfinished"),
         str(failure.get("detail", "")),
         tree.best_reward,
         round(tree.spent.cost),

@@ -76,7 +76,7 @@ class TreeService:
     async def overview(self, scope: AccessScope, run: str | None, after: float) -> bytes:
         """JSON: the `time`, the `count` of trees here, and the `rows` of those that have changed since `after`.
 
-        With an `after` of 0 it has the repository's too and, beside one run, the names of all `runs`.
+        With an `after` of 0 it has the repository's too. Beside one run, it has the names of all `runs`.
         """
         stored = [] if after else await self._directory.only_in_repository(scope.project)
 
@@ -85,7 +85,9 @@ class TreeService:
             count, rows = overview(lineage.db, scope, run, after)
             wanted = (it for it in stored if run in (None, it.metadata.get("run"), it.metadata.get("not_started")))
             rows += (row_of(tree) | {"elsewhere": True} for tree in wanted if scope.lists(tree))
-            head = {"time": now, "count": count, "runs": run_names(lineage.db, scope) if run and not after else None}
+            if scope.tree:  # One tree would pass for its whole run.
+                rows = [row | {"run": None} for row in rows]
+            head = {"time": now, "count": count, "runs": run_names(lineage.db, scope) if run else None}
             return b'%s,"rows":[%s]}' % (to_json(head)[:-1], b",".join(map(to_json, rows)))
 
         return await self._lineage.read(read)

@@ -58,6 +58,7 @@ function openTerminal(source, node) {
   }
 
   const typed = ({ key, ctrlKey, metaKey }) => (ctrlKey || metaKey ? null : [...key].length === 1 ? key : KEYS[key]);
+  box.addEventListener("click", () => box.open && frame.contentWindow.focus());
   box.addEventListener("keydown", (event) => keepEarly(event, typed(event)));
   box.addEventListener("paste", (event) => keepEarly(event, event.clipboardData.getData("text").replace(/\r?\n/g, "\r")));
 }

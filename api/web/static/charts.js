@@ -9,7 +9,7 @@ const SAMPLE_MS = 2000;
 const MOST_SAMPLES = 900;
 
 export function charts({ source, model, signal }) {
-  const figures = [bestReward, forkLatency, storage].map((describe) => [new Chart(), describe]), host = source.live && new Chart();
+  const figures = [bestReward, forkLatency, storage].map((describe) => [new Chart(), describe]), host = source.live && !source.limited && new Chart();
   const picking = { onpick: ([, , node], event) => model.pick(node, event), isMarked: ([, , node]) => node === model.selected };
   const update = () => element.open && figures.forEach(([chart, describe]) => chart.show({ ...describe(model), ...picking }));
   const grid = h("div.figures", figures.map(([chart]) => chart.element), host?.element);

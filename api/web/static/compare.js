@@ -65,7 +65,7 @@ function parts(context, pair, signal) {
   showScores();
 
   function showScores() {
-    const wanted = pair.flatMap(({ latest, facts }) => [latest, facts.advantage]);
+    const wanted = pair.flatMap(({ latest, facts }) => [latest, facts.advantage, facts.reward]);
     if (wanted.every((each, at) => each === shown[at])) return;
     shown = wanted;
     load(scores, signal, null, async (signal) => scoreTable(model, pair, (await Promise.all(pair.map((node) => source.path(node.id, 1, signal)))).flat(), side));

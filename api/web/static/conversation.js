@@ -3,6 +3,7 @@
 import { attempt, button, fill, folded, h } from "./dom.js";
 import { count, named, plural, printable, score } from "./format.js";
 import { fields, output, screen, step, text } from "./step.js";
+import { load, unlessSame } from "./waiting.js";
 
 const STEPS_AT_ONCE = 40;
 const LONG_PROMPT = 1500;
@@ -24,7 +25,7 @@ export async function conversation({ source, model }, node, signal, shared) {
   }
 
   await readMore();
-  return [earlier, list, records.length > 0 ? ending(model, node, records.at(-1)) : !shared && step({})];
+  return [earlier, list, !records.length && step({}), ending({ source, model }, node, signal)];
 }
 
 /** One node alone: what the model said there, and what came of it. */
@@ -81,7 +82,7 @@ function tokens(turn) {
 }
 
 function cause({ terminal }, { action, observation, metadata }) {
-  if (terminal === "errored") return "A fault ended the path here, so it has no reward to trust.";
+  if (terminal === "errored") return "A fault ended the path here. That was not the policy's doing.";
   if (terminal === "truncated") {
     if (metadata.context_exceeded) return "The conversation outgrew the model's context.";
     if (metadata.ending === "truncated") return `The reply was cut off (${printable(String(metadata.finish_reason ?? "length"))}).`;
@@ -92,14 +93,33 @@ function cause({ terminal }, { action, observation, metadata }) {
   return action?.reply && !observation?.request_path ? `The agent exited with ${observation.exit_code}.` : "The scorer ended the path here.";
 }
 
-/** In a replay, the facts may be from before the grader ran. */
-function ending(model, { facts }, record) {
-  const { tests } = record.metadata, graded = facts.reward !== null;
-  const others = Object.entries(facts.later?.has("scores") ? {} : record.scores).filter(([name]) => name !== "reward");
-  return h(
-    "div.ending",
-    h("p", cause(facts, record), graded && [" Reward ", h("b", model.text("reward", facts.reward)), "."]),
+/** It follows a regrade. In a replay, the facts may be from before the grader ran. */
+function ending({ source, model }, node, signal) {
+  const element = h("div.ending"), parts = unlessSame(endingParts);
+  let shown = [];
+
+  async function read(signal) {
+    const [record] = await source.path(node.id, 1, signal), { facts } = node, known = (name) => (facts.later?.has(name) ? {} : record[name]);
+    return parts(cause(facts, record), facts.reward !== null && model.text("reward", facts.reward), known("scores"), known("metadata").tests);
+  }
+
+  function update() {
+    const wanted = [node.latest, node.facts.reward, node.facts.terminal, node.facts.later?.size];
+    if (wanted.every((each, at) => each === shown[at])) return;
+    shown = wanted;
+    load(element, signal, null, read);
+  }
+
+  model.on("facts", update, signal);
+  update();
+  return element;
+}
+
+function endingParts(cause, reward, scores, tests) {
+  const others = Object.entries(scores).filter(([name]) => name !== "reward");
+  return [
+    h("p", cause, reward && [" Reward ", h("b", reward), "."]),
     others.length > 0 && fields(Object.fromEntries(others.map(([name, value]) => [name, score(value)]))),
-    graded && typeof tests === "string" && [h("h3", "The grader's output"), screen(tests)],
-  );
+    typeof tests === "string" && [h("h3", "The grader's output"), screen(tests)],
+  ];
 }

@@ -11,8 +11,8 @@ export function expandForm({ source, model, sync }) {
   const timeout = h("input", { type: "number", min: 1, max: 86400, value: 60, required: true, "aria-label": "Timeout in seconds", title: "Timeout in seconds" });
   const submit = h("button.primary", "Expand"), runs = h("div.runs", { role: "status" });
   const form = h("form.row", { onsubmit }, command, h("label", timeout, " s"), submit), element = h("div.expand", runs, form);
-  /** By what they run, those that have not been seen to succeed. Each keeps its key, so that no retry runs it twice. */
-  const unsettled = new Map();
+  /** By what they run, those that seemed to fail. Each keeps its key, so that no retry runs it twice. */
+  const failed = new Map();
 
   function resize() {
     command.rows = Math.min(command.value.split("\n").length, MOST_ROWS);
@@ -28,32 +28,30 @@ export function expandForm({ source, model, sync }) {
     event.preventDefault();
     const node = model.selected, action = { run: command.value, timeout: timeout.valueAsNumber }, name = JSON.stringify([node.id, action]);
     const key = `browser-${crypto.getRandomValues(new BigUint64Array(1))[0].toString(16)}`;
-    if (!unsettled.has(name)) unsettled.set(name, { name, node, action: { ...action, key }, row: runs.appendChild(h("div")) });
     command.value = "";
     resize();
-    send(unsettled.get(name));
+    send(failed.get(name) ?? { name, node, action: { ...action, key }, row: runs.appendChild(h("div")) });
   }
 
   async function send(run) {
-    const { name, node, action, row } = run, what = h("code", printable(action.run)), settle = () => (unsettled.delete(name), row.remove());
-    if (run.sending) return;
-    run.sending = true;
+    const { name, node, action, row } = run, what = h("code", printable(action.run)), dismiss = button("Dismiss", () => (failed.delete(name), row.remove()));
+    failed.delete(name);
     fill(row, h("span", { "aria-busy": "true" }, `Running on ${named(node)}`), what);
     try {
-      const child = await source.expand(node.id, action);
+      const { id } = await source.expand(node.id, action);
       await sync();
-      settle();
       if (run.restored && command.value === action.run) command.value = "";
-      if (model.selected !== node) return;
-      if (model.replaying) model.replay(null);
-      model.select(model.byId.get(child.id) ?? node);
+      const child = model.byId.get(id) ?? node, show = () => (row.remove(), model.replaying && model.replay(null), model.select(child));
+      // What is being typed must not find itself under another node.
+      if (model.selected === node && !command.value && !model.other) show();
+      else fill(row, h("span", "Made ", button(named(child), show, { class: "link" })), what, h("div.buttons", dismiss));
     } catch (error) {
-      fill(row, h("span.error", sentence(error.message)), what, h("div.buttons", button("Retry", () => send(run)), button("Dismiss", settle)));
+      failed.set(name, run);
+      fill(row, h("span.error", sentence(error.message)), what, h("div.buttons", button("Retry", () => send(run)), dismiss));
       run.restored = !command.value;
       command.value ||= action.run;
       resize();
     }
-    run.sending = false;
   }
 
   model.on("selection facts", () => {

@@ -1,8 +1,8 @@
 // The search box and the filter beside it. Both are kept in the address.
 
 import { fill, h, notify, select } from "./dom.js";
-import { count, foldedText, hasFailed, named, title } from "./format.js";
-import { pointerReleased } from "./waiting.js";
+import { count, foldedText, hasFailed, title } from "./format.js";
+import { mayPass, pointerReleased } from "./waiting.js";
 
 const TYPING_MS = 200;
 const REFRESH_MS = 2000;
@@ -30,7 +30,7 @@ export function filters({ source, model, address, signal }) {
     const wanted = foldedText(text), ids = new Set(wanted ? await source.matches(model.tree.id, text, signal) : []);
     await pointerReleased();
     signal.throwIfAborted();
-    const inOutline = (node) => foldedText(title(node)).includes(wanted) || (wanted.length >= LEAST_OF_AN_ID && node.id.startsWith(wanted)) || wanted === named(node);
+    const inOutline = (node) => foldedText(title(node)).includes(wanted) || (wanted.length >= LEAST_OF_AN_ID && node.id.startsWith(wanted)) || wanted.replaceAll(",", "") === `node ${node.number}`;
     const labelled = new WeakMap(), isLabelled = (node) => labelled.get(node.latest) ?? labelled.set(node.latest, inOutline(node)).get(node.latest);
     found = wanted ? (node) => ids.has(node.id) || isLabelled(node) : null;
     apply();
@@ -41,8 +41,8 @@ export function filters({ source, model, address, signal }) {
     timer = null;
     latest.leave.abort();
     address.keep({ find: box.value });
-    const leave = new AbortController(), own = (latest = { text: box.value, leave, running: true });
-    const failed = (error) => ((own.text = null), leave.signal.aborted || signal.aborted || notify(error.message, true));
+    const told = latest.retry, leave = new AbortController(), own = (latest = { text: box.value, leave, running: true });
+    const failed = (error) => ((own.text = null), (own.retry = mayPass(error)), leave.signal.aborted || signal.aborted || told || notify(error.message, true));
     own.done = search(own.text, AbortSignal.any([leave.signal, signal])).catch(failed).finally(() => (own.running = false));
   }
 
@@ -64,7 +64,7 @@ export function filters({ source, model, address, signal }) {
   const box = h("input", { type: "search", maxlength: 1000, placeholder: label, "aria-label": label, value: address.get("find"), oninput: () => searchIn(TYPING_MS), onkeydown: selectNext });
   const tally = h("output.tally");
   let searchedAt = model.cursor;
-  const refresh = setInterval(() => box.value && !timer && !latest.running && searchedAt !== model.cursor && ((searchedAt = model.cursor), searchNow()), REFRESH_MS);
+  const refresh = setInterval(() => box.value && !timer && !latest.running && (searchedAt !== model.cursor || latest.retry) && ((searchedAt = model.cursor), searchNow()), REFRESH_MS);
   signal.addEventListener("abort", () => clearInterval(refresh));
   model.on("facts", () => fill(tally, model.filtered && `${count(d3.sum(model.shown, (node) => node.matched))} of ${count(model.shown.length)}`));
   const focusBox = (event) => {

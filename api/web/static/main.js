@@ -52,8 +52,9 @@ async function followLink(address) {
   try {
     if (!(await source.signIn(token))) notify("This link allows less than your own sign-in, which stays. A private window shows what others see.");
   } catch (error) {
-    if (error.status !== 401 && source.session) notify(error.message, true);
-    return error.status === 401 ? "This link has expired, or is for another server." : error.message;
+    const reason = error.status === 401 ? "This link has expired, or is for another server." : error.message;
+    if (source.session && (error.status !== 401 || source.limited)) notify(reason, true);
+    return reason;
   }
 }
 

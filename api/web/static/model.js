@@ -2,7 +2,7 @@
 
 import { METRICS } from "./colours.js";
 import { ascending } from "./format.js";
-import { rewind } from "./rewind.js";
+import { rewind, rootThen } from "./rewind.js";
 
 /** `latest` is the node's row of the outline. `facts` is that too or, in a replay, what was known then. */
 class Node {
@@ -78,7 +78,7 @@ export class Model {
   }
 
   get root() {
-    const root = this.byId.get(this.tree.root);
+    const root = this.byId.get(this.replaying ? rootThen(this) : this.tree.root);
     return this.exists(root) ? root : this.nodes[0];
   }
 

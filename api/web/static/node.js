@@ -8,7 +8,7 @@ import { badge, button, ends, fill, h, refill, state, switcher } from "./dom.js"
 import { expandForm } from "./expand.js";
 import { bytes, count, duration, marks, named, printable, title } from "./format.js";
 import { fields } from "./step.js";
-import { load } from "./waiting.js";
+import { load, unlessSame } from "./waiting.js";
 
 export function nodePanel(context) {
   const { model, source, address, signal } = context, about = h("div.about"), form = source.writable && expandForm(context);
@@ -23,12 +23,13 @@ export function nodePanel(context) {
   function parts(node, signal) {
     const badges = h("div.badges"), scores = h("dl.scores"), buttons = nodeButtons(context, node), body = h("div.tab"), heading = h("h2");
     const record = async (signal) => (await source.path(node.id, 1, signal))[0];
+    const sameDetails = unlessSame(details);
     // Each has what it shows, and what must change for it to be shown again.
     const tabs = {
       Output: [async (signal) => reply(await record(signal)), () => []],
-      Conversation: [(signal) => conversation(context, node, signal), ({ reward, terminal }) => [reward, terminal]],
+      Conversation: [(signal) => conversation(context, node, signal), () => []],
       ...(source.live && { Files: [async (signal) => diffTab(context, node, signal), () => []] }),
-      Details: [async (signal) => details(node.facts, await record(signal)), ({ reward, estimate, later }) => [node.latest, reward, estimate, later?.size]],
+      Details: [async (signal) => sameDetails(...detailed(node.facts, await record(signal))), ({ reward, estimate, later }) => [node.latest, reward, estimate, later?.size]],
     };
     let tab = Object.hasOwn(tabs, address.get("tab")) ? address.get("tab") : "Output", shown = [];
 
@@ -63,20 +64,25 @@ export function nodePanel(context) {
 }
 
 /** In a replay, what has changed `later` and has no history is not shown. */
-function details(facts, { size, timings, scores, metadata, ...record }) {
-  const list = (heading, rows) => [h("h3", heading), h("dl.facts", Object.entries(rows).map(([name, value]) => [h("dt", printable(name)), h("dd", String(value ?? "–"))]))];
+function detailed(facts, { size, timings, created, scores, metadata, ...record }) {
   const { later } = facts, { reward, estimate } = later ? { estimate: record.estimate, ...facts } : record;
   const further = Object.entries(later?.has("scores") ? {} : scores).filter(([name, value]) => name !== "reward" || value !== record.reward);
   const others = Object.fromEntries(further.map(([name, value]) => [`“${name}”`, value]));
+  const all = { Reward: reward, ...others, Prior: later?.has("prior") ? null : record.prior, Estimate: estimate };
+  return [all, size, timings, created, later?.has("metadata") ? null : metadata];
+}
+
+function details(scores, size, timings, created, metadata) {
+  const list = (heading, rows) => [h("h3", heading), h("dl.facts", Object.entries(rows).map(([name, value]) => [h("dt", printable(name)), h("dd", String(value ?? "–"))]))];
   return [
-    list("Scores", { Reward: reward, ...others, Prior: later?.has("prior") ? null : record.prior, Estimate: estimate }),
+    list("Scores", scores),
     list("Delta over the parent", { Memory: bytes(size.memory), Disk: bytes(size.disk), "New in the store": bytes(size.stored) }),
     list("Timings", {
-      Made: new Date(record.created * 1000).toLocaleString(),
+      Made: new Date(created * 1000).toLocaleString(),
       [`Fork (${timings.start})`]: duration(timings.restore_ms),
       Run: duration(timings.run_ms),
       Capture: duration(timings.capture_ms),
     }),
-    Object.keys(metadata).length > 0 && [h("h3", "Metadata"), later?.has("metadata") ? h("p.note", "It changed after this moment.") : fields(metadata)],
+    (!metadata || Object.keys(metadata).length > 0) && [h("h3", "Metadata"), metadata ? fields(metadata) : h("p.note", "It changed after this moment.")],
   ];
 }

@@ -18,9 +18,9 @@ export async function watchTrees({ source, signal }, run, onChange) {
   async function fetchChanges(signal) {
     const whole = performance.now() - wholeAt > WHOLE_EVERY_MS;
     const reply = await source.overview(run, whole ? 0 : time - SLACK_SECONDS, signal);
-    if (whole) [known, wholeAt, watched.runs] = [new Map(), performance.now(), reply.runs];
+    if (whole) [known, wholeAt] = [new Map(), performance.now()];
     for (const row of reply.rows) known.set(row.id, row);
-    time = reply.time;
+    [time, watched.runs] = [reply.time, reply.runs];
     if (d3.sum(known.values(), (row) => !row.elsewhere) === reply.count || whole) return;
     wholeAt = -Infinity; // Some are gone.
     await fetchChanges(signal);

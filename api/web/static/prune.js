@@ -10,6 +10,7 @@ export async function confirmPrune(context, node, changed = false) {
   const [only, plan] = await Promise.all([source.prunable(node.id), source.prune(node.id, { dry_run: true })]);
   if (!only.length) return notify("Nothing here can be pruned: each snapshot is pinned, under a sandbox or gone already.");
   await sync();
+  if (context.signal.aborted) return;
   if (model.replaying) model.replay(null);
   const doomed = d3.sort(only.map((id) => model.byId.get(id)).filter(Boolean), (each) => each.index), warning = h("div"), list = h("ul.doomed");
 
@@ -25,7 +26,7 @@ export async function confirmPrune(context, node, changed = false) {
       const done = await source.prune(node.id, { only });
       notify(`Pruned ${plural(done.nodes, "node")}, which freed ${bytes(done.bytes_freed)}.`);
     } catch (error) {
-      if (error.status !== 409) throw error;
+      if (error.status !== 409 || !error.message.includes("`only`")) throw error;
       return close(), confirmPrune(context, node, true);
     } finally {
       close();

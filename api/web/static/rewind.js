@@ -3,9 +3,16 @@
 const UPDATED = { reward: null, estimate: null, terminal: null, pinned: false };
 const UNCHANGED = new Set();
 
+const momentOf = ({ nodes, shown }) => nodes[shown.length]?.latest.created ?? Infinity;
+
+export function rootThen(model) {
+  const reroots = model.events.filter(({ type }) => type === "reroot");
+  return reroots.length ? reroots.findLast(({ time }) => time < momentOf(model))?.node : model.tree.root;
+}
+
 /** Gives each shown node the facts that it had just before the next node was made, and the names of those changed `later`. */
 export function rewind({ nodes, shown, byId, events }) {
-  const until = nodes[shown.length]?.latest.created ?? Infinity;
+  const until = momentOf({ nodes, shown });
   for (const node of shown) node.facts = { ...node.latest, total: 0, later: UNCHANGED };
   // Only what an event set is undone: a tree that was loaded from elsewhere may have no events for its past.
   for (const event of events) apply(event, byId, shown.length, true);

@@ -5,7 +5,7 @@ import { badge, ends, fill, h, refill } from "./dom.js";
 import { ascending, byName, count, percent, plural, printable, score } from "./format.js";
 import { nameLink, textFilter, totals, watchTrees } from "./overview.js";
 import { isSolved, outcome, outcomeBadge, resultsByRun, signTest, summary } from "./results.js";
-import { kindFilter, otherRun } from "./run.js";
+import { kindFilter, noSuchRun, otherRun } from "./run.js";
 import { runCharts } from "./run-charts.js";
 import { sortableTable } from "./table.js";
 
@@ -33,10 +33,14 @@ export async function runPairView(context) {
   const table = sortableTable("Tasks", columns, { address }), cards = h("dl.totals"), charts = runCharts(), note = h("p.note");
   const filter = textFilter(address, "Filter tasks", "Task or cause", () => draw()), kinds = kindFilter(address, "Outcomes", () => draw());
   const title = h("h1.pair", names.map((run, at) => [side("AB"[at]), nameLink(run, { run })]));
-  const head = h("div.row", title, watched[0].status, otherRun(names[0], watched[0].runs, names[1]));
+  const others = h("span"), head = h("div.row", title, watched[0].status, others), missing = names.map(noSuchRun);
+  const page = h("section.list", head, cards, note, charts.element, h("div.row", kinds.element, filter.element), h("div.card", table.element));
 
   draw = () => {
     const all = names.map((name, at) => resultsByRun(watched[at].trees).get(name) ?? []);
+    const content = missing.find((_, at) => !all[at].length) ?? page;
+    if (!content.isConnected) fill(main, content);
+    refill(others, otherRun(names[0], watched[0].runs, names[1]));
     const latest = all.map((results) => d3.rollup(results, (trees) => trees[0], (result) => result.task));
     const rows = d3.sort(new Set(latest.flatMap((results) => [...results.keys()])), byName).map((id) => ({ id, sides: latest.map((results) => results.get(id)) }));
     const shared = [0, 1].map((at) => rows.filter(({ sides }) => sides.every(Boolean)).map(({ sides }) => sides[at]));
@@ -53,6 +57,5 @@ export async function runPairView(context) {
   };
 
   document.title = `${names.map(printable).join(" and ")} · treesearch`;
-  fill(main, h("section.list", head, cards, note, charts.element, h("div.row", kinds.element, filter.element), h("div.card", table.element)));
   draw();
 }

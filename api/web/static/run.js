@@ -11,6 +11,8 @@ import { sortableTable } from "./table.js";
 /** A task that never got a tree has no name of one. */
 const taskLink = (result) => (result.name ? nameLink(result.task, { tree: result.id }) : ends(printable(result.task)));
 
+export const noSuchRun = (run) => state(h("h1", "No such run"), h("p", `No tree has the run “${printable(run)}”. Its tasks will appear here if one is made.`));
+
 export function otherRun(run, names, chosen) {
   const options = [["", chosen ? "No other run" : "Compare with…"], ...names.filter((name) => name !== run).map((name) => [name, printable(name)])];
   return options.length > 1 && select("Compare with", options, chosen ?? "", (against) => (location.hash = linkTo({ run, against: against || null })));
@@ -48,7 +50,7 @@ export async function runView(context) {
   const filter = textFilter(address, "Filter tasks", "Task, version or cause", draw), outcomes = kindFilter(address, "Outcomes", draw);
   const head = h("div.row", h("h1", ends(printable(run))), watched.status, others);
   const page = h("section.list", head, cards, charts.element, h("div.row", outcomes.element, filter.element), h("div.card", table.element));
-  const empty = state(h("h1", "No such run"), h("p", `No tree has the run “${printable(run)}”. Its tasks will appear here if one is made.`));
+  const empty = noSuchRun(run);
 
   function draw() {
     const results = (resultsByRun(watched.trees).get(run) ?? []).sort((a, b) => byName(a.task, b.task) || a.created - b.created), all = summary(results);

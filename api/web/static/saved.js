@@ -23,11 +23,19 @@ export class Saved {
   /** As treesearch/exports/page_search.py does it. */
   async matches(_, text) {
     const wanted = foldedText(text);
-    return [...this.#nodes.values()].filter((node) => shown(node).some((each) => foldedText(each).includes(wanted))).map((node) => node.id);
+    return [...this.#nodes.values()].filter((node) => shown(node).flatMap(withFields).some((each) => foldedText(each).includes(wanted))).map((node) => node.id);
   }
 }
 
 const strings = (value) => (typeof value === "string" ? [value] : Object.values(value ?? {}).flatMap(strings));
+
+function withFields(text) {
+  try {
+    return text.includes("\\") && text.trimStart().startsWith("{") ? [text, ...strings(JSON.parse(text))] : text;
+  } catch {
+    return text;
+  }
+}
 
 function shown({ action, observation, metadata, turn }) {
   const messages = [turn?.before, turn?.reply, turn?.after].flat().filter(Boolean);

@@ -26,6 +26,11 @@ export class Server {
     return !this.session?.read_only;
   }
 
+  /** To one tree or one run. */
+  get limited() {
+    return Boolean(this.session?.limited);
+  }
+
   get serverWide() {
     return this.session?.server_wide !== false;
   }

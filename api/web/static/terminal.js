@@ -19,6 +19,7 @@ terminal.loadAddon(fit);
 terminal.open(document.getElementById("screen"));
 fit.fit();
 terminal.focus();
+addEventListener("focus", () => terminal.focus());
 addEventListener("resize", () => fit.fit());
 
 // Tab and Escape belong to the shell, so the keyboard needs another way out.

@@ -47,7 +47,7 @@ export async function treeView({ source, address, main, heading, signal }) {
   const stage = h("section.stage", gone, toolbar, graph.element, table.element, key, replaySlider(context), charts(context));
   const whole = h("div.tree", stage, nodePanel(context)), { run } = model.tree.metadata;
   fill(main, whole, comparison(context));
-  const runLink = source.live && typeof run === "string" && h("span.run", "in the run ", nameLink(run, { run }));
+  const runLink = source.live && !source.limited && typeof run === "string" && h("span.run", "in the run ", nameLink(run, { run }));
   fill(heading, h("h1", ends(printable(model.tree.name))), live?.element, summary(model), runLink, source.live && exportButton(context));
   document.title = `${printable(model.tree.name)} · treesearch`;
 

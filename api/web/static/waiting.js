@@ -22,6 +22,12 @@ addEventListener("pointerdown", () => {
 /** A click is lost if its target is replaced, or moves, between the press and the release. So news waits for this. */
 export const pointerReleased = () => press;
 
+/** Gives the same elements again while its arguments are equal, so that what has been unfolded stays so. */
+export function unlessSame(make) {
+  let key, made;
+  return (...given) => (key === (key = JSON.stringify(given)) ? made : (made = make(...given)));
+}
+
 const loads = new WeakMap();
 
 /**

@@ -131,7 +131,8 @@ def test_a_terminal_is_a_shell_in_a_fork(client, tree):
     assert tree.refresh().spent.nodes == 0
 
 
-def test_ctrl_c_reaches_a_program_behind_a_large_paste(client, tree):
+@pytest.mark.parametrize("pasted", [b"touch /pasted\n" * 8000, b"touch /pasted; "], ids=["large", "half a line"])
+def test_ctrl_c_reaches_a_program_behind_a_paste_and_drops_it(client, tree, pasted):
     with terminal(client, tree.root, session_token(client, client.api_key)) as socket:
 
         def read_until(text, seen=b""):
@@ -140,7 +141,7 @@ def test_ctrl_c_reaches_a_program_behind_a_large_paste(client, tree):
 
         socket.send(b"sh -c 'echo be$0gan; exec sleep 1000' ''\n")
         read_until(b"began")
-        socket.send(b"touch /pasted\n" * 8000)
+        socket.send(pasted)
         read_until(b"touch /pasted")
         socket.send(b"\x03")
         read_until(b"# ")

@@ -45,9 +45,12 @@ def test_expand_runs_what_was_typed_once(page, tree):
         command.press("Enter")
     command.press_sequentially("echo next")
     held[0].continue_()
+    expect(page.locator(".runs")).to_contain_text("Made node 2")
+    expect_selected(page, child)
+    expect(command).to_be_focused()
+    press(page, "node 2")
     expect(page.locator(".step")).to_contain_text("timed out")
     expect(command).to_have_value("echo next")
-    expect(command).to_be_focused()
 
 
 def test_signing_out_ends_every_tab_and_a_weaker_link_takes_nothing_away(page, client, tree):

@@ -91,6 +91,27 @@ def test_success_against_the_policys_version(page, client):
         expect(chart.locator(".tip")).to_have_text("trainversion 1: 75%, 3 of 4 episodes, and 1 of 1 tree")
 
 
+def test_a_limited_link_tells_the_whole_run_or_none_of_it(page, client, pair):
+    page.goto(f"{client.browser_url(read_only=True, run='trees/é')}&run=trees/é")
+    expect(page.locator(".totals")).to_contain_text("3 of 5 tasks")
+    press(page, "Sign out")
+    page.goto(f"{pair[0].browser_url(read_only=True, limited=True)}")
+    expect(page.locator("#heading h1")).to_have_text(pair[0].name)
+    page.goto(f"{client.url}/#run=trees/é")
+    expect(page.get_by_role("heading", name="No such run")).to_be_visible()
+
+
+def test_odd_metadata_is_no_success_and_a_purged_tree_has_no_episodes(page, client):
+    for at, cause in enumerate((None, False, [])):
+        client.tree(metadata={"run": "odd", "task": str(at), "failure": {"cause": cause}, "goal": 10**400, "step": 0})
+    task(client, "odd", "purged", [0, 0, 1], step=0).prune(keep_best=1, purge=True)
+    open_list(page, client, "run=odd")
+    expect(page.get_by_role("group", name="Outcomes")).to_have_text("1 solved3 unfinished")
+    expect(page.locator("figure").nth(1)).to_contain_text("No episode")
+    page.goto(f"{client.url}/#run=odd&against=typo")
+    expect(page.get_by_text("No tree has the run “typo”")).to_be_visible()
+
+
 def test_the_list_of_trees_sorts_and_filters(page, client, pair):
     open_list(page, client, "")
     page.get_by_label("Filter trees").fill("CHAINS base")

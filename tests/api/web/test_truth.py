@@ -2,6 +2,7 @@
 
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -84,8 +85,8 @@ def test_different_numbers_look_different(page, tree):
 
 
 def test_search_is_of_what_is_on_screen_and_enter_waits_for_it(page, tree, tmp_path):
-    _, add, school, wrote = tree.root.expand(
-        [labelled("other"), labelled("add one"), "echo ÉCOLE", {"write": {"/n": ""}}]
+    escaped, add, school, wrote = tree.root.expand(
+        [r"""printf %s '{"said": "na\u00efve"}'""", labelled("add one"), "echo ÉCOLE", {"write": {"/n": ""}}]
     )
     visit(page, tree)
     search = page.get_by_role("searchbox")
@@ -99,6 +100,8 @@ def test_search_is_of_what_is_on_screen_and_enter_waits_for_it(page, tree, tmp_p
         for text, node in (("add", add), ("write /n", wrote), (school.id[:8], school), ("école", school)):
             search.fill(text)
             expect_only_row(page, node)
+        search.fill("naïve")
+        expect_only_row(page, escaped)
         search.fill(wrote.id[:4])
         expect(page.get_by_text("Nothing matches.")).to_be_visible()
 
@@ -152,6 +155,31 @@ def test_a_changed_reward_shows_now_and_not_in_the_past(page, tree):
     page.goto(page.url.replace(early.id, late.id))
     page.get_by_role("slider").fill("2")
     expect(tab).to_contain_text("not made yet")
+
+
+def test_a_conversation_ends_with_the_grade_of_the_moment(page, tree):
+    early, _ = (tree.root.expand([labelled(name, metadata={"tests": "no grade"})])[0] for name in ("early", "late"))
+    visit(page, tree, early)
+    press(page, "Conversation")
+    ending = page.locator(".ending")
+    expect(ending).to_have_text("The path has not ended here.The grader's outputno grade")
+    early.update(metadata={"tests": "all pass"})
+    expect(ending).to_contain_text("all pass")
+    tree.prune(reroot=early)
+    expect(page.locator(".badges")).to_contain_text("root")
+    page.get_by_role("slider").fill("2")
+    expect(ending).to_have_text("The path has not ended here.")
+    expect(page.locator(".badges")).not_to_contain_text("root")
+
+
+def test_an_outline_counts_the_nodes_that_it_has_while_more_are_made(client, tree):
+    """The page numbers the next ones from that count."""
+    with ThreadPoolExecutor() as threads, httpx.Client(headers={"X-API-Key": client.api_key}) as http:
+        making = [threads.submit(lambda: [tree.root.expand([{"noop": True}]) for _ in range(100)]) for _ in range(3)]
+        while not all(maker.done() for maker in making):
+            outline = http.get(f"{client.url}/v1/browser/trees/{tree.id}/outline").json()
+            assert outline["tree"]["spent"]["nodes"] + 1 == len(outline["columns"]["id"])
+    assert tree.refresh().spent.nodes == 300
 
 
 def test_charts_have_ticks_and_values_and_agree_with_the_replay(page, tree):

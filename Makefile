@@ -1,5 +1,6 @@
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations 10
+EVERYTHING := --all-extras --no-extra trl --no-extra verl
 AT_ONCE := --jobs --no-print-directory
 
 .PHONY: setup test-setup packages bytecode guest test-packages demo test test-slow test-trainers test-agents train soak lint surface bench
@@ -12,11 +13,11 @@ test-setup: packages
 
 packages:
 	@scripts/system-packages run
-	@scripts/python-packages
+	@scripts/python-packages $(EVERYTHING)
 
 # Compiled now, since with PYTHONDONTWRITEBYTECODE set every command would compile it all again.
 bytecode:
-	@nice scripts/python-packages --compile-bytecode
+	@nice scripts/python-packages $(EVERYTHING) --compile-bytecode
 
 guest:
 	@$(BIN)/treesearch setup
@@ -24,7 +25,10 @@ guest:
 test-packages:
 	@scripts/system-packages test
 
-demo: setup
+demo:
+	@scripts/system-packages run
+	@scripts/python-packages --inexact --no-dev --compile-bytecode
+	@$(BIN)/treesearch setup
 	@$(BIN)/treesearch demo
 
 test: test-setup

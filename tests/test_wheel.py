@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.scripted import block, scripted_model
+
 pytestmark = pytest.mark.slow
 
 CHECKOUT = Path(__file__).parents[1]
@@ -42,7 +44,7 @@ def test_it_holds_every_file_of_the_packages_and_nothing_else(wheel):
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 
 
-def test_it_works_from_a_folder_with_modules_named_like_ours(wheel, tmp_path):
+def test_a_wheel_or_a_git_url_works_beside_modules_named_like_ours(wheel, tmp_path):
     venv, folder = tmp_path / "venv", tmp_path / "work"
     only_dependencies = "--frozen", "--no-dev", "--no-install-project"
     uv("sync", *only_dependencies, "--python", sys.executable, UV_PROJECT_ENVIRONMENT=str(venv), VIRTUAL_ENV="")
@@ -55,8 +57,16 @@ def test_it_works_from_a_folder_with_modules_named_like_ours(wheel, tmp_path):
 
     def run(program, *arguments):
         env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # Or each process compiles every library again.
+        env |= {"PYTHONPATH": str(folder), "TREESEARCH_URL": ""}
         return subprocess.check_output([venv / "bin" / program, *arguments], cwd=folder, env=env, text=True)
 
     assert "Repaired" in run("treesearch", "demo", "--program", "add.py", "--cases", "add.jsonl", "--data-dir", "data")
     assert run("python", "-c", TRAINER).split() == ["True", "1.0", "200", "200"]
     assert "a + b" in (folder / "tree.html").read_text()
+
+    uv("pip", "install", "--no-deps", "--reinstall", "--python", venv, f"git+{CHECKOUT.as_uri()}")
+    with scripted_model() as model:
+        model.say(block("echo 3 > failures.txt; echo /cart > busiest.txt"))
+        task = CHECKOUT / "examples/tasks/log-summary"
+        assert "reward 1" in run("treesearch", "search", task, *model.flags, "--data-dir", "data")
+    assert "Look after a server" in run("python", "-m", "treesearch", "--help")

@@ -13,6 +13,14 @@ from treesearch.errors import TreesearchError
 from treesearch.local_files import PathLike
 from treesearch.sdk.client import Client
 
+PACKAGES_FOLDER = str(Path(__file__).parents[2])
+
+
+def own_packages_first() -> dict[str, str]:
+    """The variable that makes a subprocess take our `api` and `storage`, if the user has some too."""
+    others = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return {"PYTHONPATH": os.pathsep.join([PACKAGES_FOLDER, *others])}
+
 
 @contextmanager
 def local(data_dir: PathLike | None = None, **settings: Any) -> Iterator[Client]:
@@ -21,10 +29,8 @@ def local(data_dir: PathLike | None = None, **settings: Any) -> Iterator[Client]
     Its data is temporary unless `data_dir` is given. Any other setting, such as `runtime` or `monitor`, can be
     passed by name. Work that is still under way at the end is cancelled, and its callers get `Unreachable`.
     """
-    # The caller's folder stays off the server's path, and ours comes first: either may have a `storage` or an `api`.
-    search_path = [str(Path(__file__).parents[2]), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
-    command = [sys.executable, "-P", "-m", "api.local_server"]
+    environment = os.environ | own_packages_first()
+    command = [sys.executable, "-P", "-m", "api.local_server"]  # -P keeps the caller's folder off the path.
     pipe = subprocess.PIPE
     with (
         ExitStack() as last,  # Other threads may be using the client until the server has answered them.

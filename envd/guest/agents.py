@@ -18,7 +18,7 @@ _MAX_CONNECTIONS = 256
 _CHUNK = 1 << 16
 
 
-class _Relay:
+class _RelayServer:
     def __init__(self) -> None:
         self.listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self.listener.bind(("127.0.0.1", 0))
@@ -74,8 +74,8 @@ class _Relay:
         self.changed.fire()
 
 
-class _Agent:
-    def __init__(self, relay: _Relay, limit: int, command: Fields) -> None:
+class _RunningAgent:
+    def __init__(self, relay: _RelayServer, limit: int, command: Fields) -> None:
         self.relay, self._limit = relay, limit
         self.note: bytes | None = None
         """What the host needs in order to answer the call that is held, while one is."""
@@ -99,8 +99,8 @@ class _Agent:
         self.relay.close()
 
 
-_relay: _Relay | None = None
-_agent: _Agent | None = None
+_relay: _RelayServer | None = None
+_agent: _RunningAgent | None = None
 
 
 @operation("open_relay")
@@ -116,7 +116,7 @@ def start_agent(limit: int, **command: object) -> Fields | None:
     global _agent
     started = time.monotonic()
     try:
-        _agent = _Agent(_free_relay(), limit, command)
+        _agent = _RunningAgent(_free_relay(), limit, command)
     except CannotExecute as error:
         return commands.failed_start(error, limit, started)
     return None
@@ -176,15 +176,15 @@ def begin_step(note: bytes | None, timeout: float) -> None:
     agent.child.set_timeout(timeout)
 
 
-def _free_relay() -> _Relay:
+def _free_relay() -> _RelayServer:
     global _relay
     if _agent and _agent.child.exit_code is None:
         raise Refused("EBUSY", "an agent is running here already; reply to it, end it, or start from an earlier node")
-    _relay = _relay or _Relay()
+    _relay = _relay or _RelayServer()
     return _relay
 
 
-def _current() -> _Agent:
+def _current() -> _RunningAgent:
     if not _agent:
         raise Refused("ESRCH", "no agent has been started")
     return _agent

@@ -10,7 +10,7 @@ from treesearch.errors import InvalidRequest
 from treesearch.guest import streams
 from treesearch.guest.commands import run_command
 from treesearch.guest.processes import GRACE, CommandResult, GuestProcesses
-from treesearch.guest.relay import HeldCall, Relay, Response
+from treesearch.guest.relay import AgentRelay, HeldCall, Response
 from treesearch.guest.rpc import Rpc, TimeLimit, malformed, with_deadline
 from treesearch.models.actions import MAX_OUTPUT, Agent, Observation, Reply, Run
 
@@ -38,7 +38,7 @@ async def run_agent(envd: EnvdClient, action: Agent | Reply) -> Observation:
 
 class _AgentStep:
     def __init__(self, rpc: Rpc) -> None:
-        self._rpc, self._relay = rpc, Relay(rpc)
+        self._rpc, self._relay = rpc, AgentRelay(rpc)
         self.request: dict[str, Any] = {}
         """The observation's fields for the call that it ended in."""
 

@@ -58,7 +58,7 @@ class _NoModelCall(Exception):
 
 
 @dataclass(frozen=True)
-class Relay:
+class AgentRelay:
     _rpc: Rpc
 
     async def next_call(self) -> tuple[HeldCall, dict[str, Any]] | None:

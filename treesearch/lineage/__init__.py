@@ -18,6 +18,7 @@ from treesearch.lineage.database import Database, damaged, new_id
 from treesearch.lineage.events import EventLog
 from treesearch.lineage.graph import Graph
 from treesearch.lineage.nodes import NodeTable
+from treesearch.lineage.overview import OverviewQueries
 from treesearch.lineage.projects import KeyTable, ProjectTable
 from treesearch.lineage.replication import ReplicationState
 from treesearch.lineage.reserve import Reserve
@@ -47,7 +48,7 @@ class Lineage:
         self.transaction, self.problems = db.transaction, db.problems
         self.stored_snapshots = partial(compatibility.stored, db)
         self.projects, self.keys = ProjectTable(db), KeyTable(db)
-        self.usage = UsageQueries(db)
+        self.usage, self.overview = UsageQueries(db), OverviewQueries(db)
         self.compactor = Compactor(db, path)
         self.events = EventLog(db)
         self.blobs = BlobTable(db)

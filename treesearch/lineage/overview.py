@@ -21,18 +21,21 @@ _EPISODES = """select count(*) as episodes, total(reward >= ?) as successes from
     and not exists (select 1 from nodes where parent = leaf.id)"""
 
 
-def overview(db: Database, scope: AccessScope, run: str | None, after: float) -> tuple[int, list[Row]]:
-    """How many trees there are, and those that have changed since the time `after`."""
-    given = scope.project, f"{HIDDEN}*", scope.tree, scope.run, run
-    count = db.value(f"select count(*) from trees join tree_payloads on tree = id where {_CHOSEN}", *given)
-    trees = map(tree_record, db.rows(f"{SELECT_TREES} where trees.updated >= ?6 and {_CHOSEN}", *given, after))
-    return count, [_with_nodes(db, tree) for tree in trees]
+class OverviewQueries:
+    def __init__(self, db: Database) -> None:
+        self._db = db
 
+    def changed(self, scope: AccessScope, run: str | None, after: float) -> tuple[int, list[Row]]:
+        """How many trees there are, and those that have changed since the time `after`."""
+        db, given = self._db, (scope.project, f"{HIDDEN}*", scope.tree, scope.run, run)
+        count = db.value(f"select count(*) from trees join tree_payloads on tree = id where {_CHOSEN}", *given)
+        trees = map(tree_record, db.rows(f"{SELECT_TREES} where trees.updated >= ?6 and {_CHOSEN}", *given, after))
+        return count, [_with_nodes(db, tree) for tree in trees]
 
-def run_names(db: Database, scope: AccessScope) -> list[str]:
-    sql = f"""select distinct json_extract(metadata, '$.run') from trees join tree_payloads on tree = id
-        where {_CHOSEN} and json_type(metadata, '$.run') = 'text' order by 1"""
-    return db.values(sql, scope.project, f"{HIDDEN}*", scope.tree, scope.run, None)
+    def run_names(self, scope: AccessScope) -> list[str]:
+        sql = f"""select distinct json_extract(metadata, '$.run') from trees join tree_payloads on tree = id
+            where {_CHOSEN} and json_type(metadata, '$.run') = 'text' order by 1"""
+        return self._db.values(sql, scope.project, f"{HIDDEN}*", scope.tree, scope.run, None)
 
 
 def row_of(tree: TreeRecord) -> Row:

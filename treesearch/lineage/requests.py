@@ -27,14 +27,14 @@ Fields = dict[str, str]
 """The JSON of each of a call's fields."""
 
 
-class _Delta(BaseModel):
+class _RequestDelta(BaseModel):
     up: NonNegativeInt
     """How many levels above is the node whose call it changes. With 0, it changes an empty one."""
     fields: dict[str, tuple[NonNegativeInt, str, NonNegativeInt]]
     """How many characters each keeps of its start, what follows those, and how many it keeps of its end."""
 
     @classmethod
-    def between(cls, up: int, old: Fields, new: Fields) -> "_Delta":
+    def between(cls, up: int, old: Fields, new: Fields) -> "_RequestDelta":
         return cls(up=up, fields={name: _edit(old.get(name, ""), text) for name, text in new.items()})
 
     def apply(self, old: Fields) -> Fields:
@@ -45,8 +45,8 @@ class _Delta(BaseModel):
         return sum(len(text) for _, text, _ in self.fields.values())
 
 
-class _Stored(BaseModel):
-    request_delta: _Delta
+class _StoredObservation(BaseModel):
+    request_delta: _RequestDelta
 
 
 @dataclass
@@ -63,12 +63,12 @@ class RequestDeltas:
         if seen.request is None:
             return seen.model_dump_json(exclude={"request", "request_path"})
         new = {name: to_json(value).decode() for name, value in seen.request.items()}
-        best = _Delta.between(0, {}, new)
+        best = _RequestDelta.between(0, {}, new)
         whole = best.size
         for up in range(1, _CANDIDATES + 1):
             if not parent or best.size < whole / 8:
                 break
-            best = min(best, _Delta.between(up, self._fields(tree, parent), new), key=lambda delta: delta.size)
+            best = min(best, _RequestDelta.between(up, self._fields(tree, parent), new), key=lambda delta: delta.size)
             parent = self._above(parent, 1)
         return f"{seen.model_dump_json(exclude={'request'})[:-1]},{_MARK}{best.model_dump_json()}}}"
 
@@ -87,7 +87,7 @@ class RequestDeltas:
 
     def _fields(self, tree: str, node: str | None) -> Fields:
         """There are none if the node has no call."""
-        chain: list[tuple[str, _Delta]] = []
+        chain: list[tuple[str, _RequestDelta]] = []
         while node and (tree, node) not in self._cache and (delta := self._delta(node)):
             chain.append((node, delta))
             node = self._above(node, delta.up) if delta.up else None
@@ -96,10 +96,10 @@ class RequestDeltas:
             self._remember((tree, node), fields := delta.apply(fields))
         return fields
 
-    def _delta(self, node: str) -> _Delta | None:
+    def _delta(self, node: str) -> _RequestDelta | None:
         if (row := self.read(node)) and _MARK in (text := unpacked(row["packed_observation"], row["observation"])):
             with suppress(ValidationError):
-                return _Stored.model_validate_json(text).request_delta
+                return _StoredObservation.model_validate_json(text).request_delta
         return None
 
     def _above(self, node: str | None, levels: int) -> str | None:

@@ -11,7 +11,7 @@ from treesearch.builds.plan import Log
 from treesearch.context import Context, outcome
 from treesearch.errors import Conflict, InvalidRequest, TreesearchError
 from treesearch.lineage import Lineage
-from treesearch.lineage.overview import overview, row_of, run_names
+from treesearch.lineage.overview import row_of
 from treesearch.lineage.projects import AccessScope
 from treesearch.lineage.templates import HIDDEN
 from treesearch.models.records import Event, NodeRecord, TreeRecord
@@ -82,12 +82,12 @@ class TreeService:
 
         def read(lineage: Lineage) -> bytes:
             now = time.time()
-            count, rows = overview(lineage.db, scope, run, after)
+            count, rows = lineage.overview.changed(scope, run, after)
             wanted = (it for it in stored if run in (None, it.metadata.get("run"), it.metadata.get("not_started")))
             rows += (row_of(tree) | {"elsewhere": True} for tree in wanted if scope.lists(tree))
             if scope.tree:  # One tree would pass for its whole run.
                 rows = [row | {"run": None} for row in rows]
-            head = {"time": now, "count": count, "runs": run_names(lineage.db, scope) if run else None}
+            head = {"time": now, "count": count, "runs": lineage.overview.run_names(scope) if run else None}
             return b'%s,"rows":[%s]}' % (to_json(head)[:-1], b",".join(map(to_json, rows)))
 
         return await self._lineage.read(read)

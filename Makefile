@@ -17,6 +17,7 @@ packages:
 
 # Compiled now, since with PYTHONDONTWRITEBYTECODE set every command would compile it all again.
 bytecode:
+	@echo "Compiling the Python packages, which takes a minute the first time"
 	@nice scripts/python-packages $(EVERYTHING) --compile-bytecode
 
 guest:
@@ -27,6 +28,8 @@ test-packages:
 
 demo:
 	@scripts/system-packages run
+	@scripts/python-packages --inexact --no-dev
+	@echo "Compiling the Python packages"
 	@scripts/python-packages --inexact --no-dev --compile-bytecode
 	@$(BIN)/treesearch setup
 	@$(BIN)/treesearch demo

@@ -123,7 +123,7 @@ def compare(
     rows = [(task, *_cells(x), *_cells(y)) for task, x, y in pairs]
     show(comparison, ("task", "A", "reward", "tokens", "B", "reward", "tokens"), rows)
     if sys.stdout.isatty():
-        say()
+        say(f"\nA is {a}, and B is {b}. Over the {len(shared)} of {len(pairs)} tasks that both have:")
         _show_summaries(totals)
         say(f"\nOnly A solves {len(only_a)}, and only B solves {len(only_b)}. By a sign test, p = {p_value:.2g}.")
 

@@ -51,6 +51,8 @@ def serve(
         source = "the api_key setting" if settings.api_key else settings.data_dir / "api-key"
         print(f"Serving {settings.data_dir} at {url}\nThe key is in {source}. The API is described at {url}/docs")
         token = Access("key", False, key.encode()).token("link")
+        if settings.runtime == "gvisor":
+            print("New trees run on gVisor. Templates are still built in VMs.")
         print(f"To browse your trees, open this link within an hour: {url}/#token={token}")
         if is_new:
             print("This is a new data directory.")

@@ -19,7 +19,7 @@ _GATHER_SECONDS = 0.05
 
 
 @dataclass
-class _Sequence:
+class _GrowingReply:
     prompt: list[int]
     room: int
     ids: list[int] = field(default_factory=list)
@@ -58,7 +58,7 @@ class TransformersSampler:
         ends = model.generation_config.eos_token_id
         self._ends = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self._waiting, self._thread = deque[_Sequence](), ThreadPoolExecutor(1, "sampler")
+        self._waiting, self._thread = deque[_GrowingReply](), ThreadPoolExecutor(1, "sampler")
 
     async def tokenize(self, messages: list[dict[str, Any]]) -> list[int]:
         options = self._template | {"add_generation_prompt": True, "return_dict": False}
@@ -68,7 +68,7 @@ class TransformersSampler:
         room = min(self._max_tokens, self._context - len(prompt_ids)) if self._context else self._max_tokens
         if room < 1:
             raise ContextExceeded(f"the conversation has {len(prompt_ids)} tokens, and the model takes {self._context}")
-        self._waiting.append(reply := _Sequence(prompt_ids, room))
+        self._waiting.append(reply := _GrowingReply(prompt_ids, room))
         self._thread.submit(self._serve)
         return await asyncio.wrap_future(reply.result)
 
@@ -94,7 +94,7 @@ class TransformersSampler:
                     text = self._text(reply)
                     reply.result.set_result(Generation(reply.ids, reply.logprobs, text, reply.finish_reason, version))
 
-    def _sample(self, batch: list[_Sequence]) -> None:
+    def _sample(self, batch: list[_GrowingReply]) -> None:
         def choose(_: Any, logits: Any) -> Any:
             """Sampling here gives each token's log-probability, without keeping every step's logits."""
             logprobs = torch.log_softmax(logits.float() / (self._temperature or 1), dim=-1)
@@ -124,7 +124,7 @@ class TransformersSampler:
             repetition_penalty=1.0,  # Some models ask for one, and the trainer would not know of it.
         )
 
-    def _extend(self, reply: _Sequence, token: int, logprob: float) -> None:
+    def _extend(self, reply: _GrowingReply, token: int, logprob: float) -> None:
         reply.ids.append(token)
         reply.logprobs.append(logprob)
         text = self._text(reply) if self._stop else ""
@@ -133,7 +133,7 @@ class TransformersSampler:
         elif len(reply.ids) == reply.room:
             reply.finish_reason = "length"
 
-    def _text(self, reply: _Sequence) -> str:
+    def _text(self, reply: _GrowingReply) -> str:
         """Up to the end of a stop string, which may be inside a token."""
         text = str(self._tokenizer.decode(reply.ids, skip_special_tokens=True))
         return text[: min((text.index(stop) + len(stop) for stop in self._stop if stop in text), default=None)]

@@ -138,6 +138,14 @@ def test_a_project_sees_only_its_own_usage(client, tree, guest_of):
     assert project in (everything := client.disk_usage()).projects and everything.disk.total_bytes > stored
 
 
+@pytest.mark.slow
+def test_df_counts_gvisors_images_as_a_cache(server):
+    client = server.start()
+    client.tree(runtime="gvisor").root.expand(["true"])
+    parts = {part.name: part.bytes for part in client.disk_usage().disk.parts}
+    assert parts["scratch"] < 64 * MIB < parts["memory images"]
+
+
 def test_df_adds_up_to_du_and_each_part_goes_as_it_says(server):
     def du():
         return int(subprocess.check_output(["du", "-sB1", server.data_dir]).split()[0])

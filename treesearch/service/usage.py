@@ -33,7 +33,7 @@ _PLACES = {
     "layer cache": r"store/cache/.+",
     "build cache": r"images(-[^/]+)?/.+",
     "database": r"lineage\.db.*",
-    "memory images": r"run/[0-9a-f]{32}",
+    "memory images": r"run/([0-9a-f]{32}|image-.+)",
     "scratch": r"(run|store/staging)/.+",
     "uploads": r"uploads/.+",
     "reserve": r"reserve",
@@ -106,7 +106,7 @@ def _measure(data_dir: Path) -> tuple[Counter[str], Counter[str]]:
 def _walk(top: Path) -> Iterator[tuple[str, int, str | None]]:
     """Each path under `top`, the disk that it takes, and where it leads if it is a link. Files come and go meanwhile.
 
-    A folder's files come before those below it, so an image counts as such even if a jail has a hard link to it.
+    Images come before the folders of guests, so an image counts as such even if a guest has a hard link to it.
     """
     waiting, linked = [""], set()
     while waiting:
@@ -118,7 +118,7 @@ def _walk(top: Path) -> Iterator[tuple[str, int, str | None]]:
                     if (path := folder + entry.name).endswith("run/disks"):  # A mount, which stores nothing.
                         continue
                     if entry.is_dir(follow_symlinks=False):
-                        waiting.append(f"{path}/")
+                        waiting.insert(len(waiting) if entry.name.startswith("image-") else 0, f"{path}/")
                     elif ((found := entry.stat(follow_symlinks=False)).st_dev, found.st_ino) not in linked:
                         if found.st_nlink > 1:
                             linked.add((found.st_dev, found.st_ino))

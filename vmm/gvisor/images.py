@@ -92,7 +92,7 @@ class FolderCache(Generic[K, T]):
         return total
 
     def _new_folder(self) -> Path:
-        (folder := self._home / uuid.uuid4().hex).mkdir()
+        (folder := self._home / f"image-{uuid.uuid4().hex}").mkdir()
         return folder
 
     def _keep(self, key: K, entry: _Entry[T]) -> None:

@@ -167,15 +167,19 @@ def test_the_overview_counts_what_is_left_and_gives_what_changed(client):
     tree = client.tree(metadata={"run": "overviewed", "task": "a"})
     other = client.tree(metadata={"run": "overviewed", "task": "b"})
     kept, gone = tree.root.expand([{"noop": True, "metadata": {"policy_version": 7}}] * 2)
-    gone.expand([{"noop": True}]), kept.update(reward=1), gone.prune(purge=True)
+    gone.expand([{"noop": True, "metadata": {"policy_version": 7}}]), kept.update(reward=1)
     with http(client) as web, http(client, session_token(client, link_token(other, limited=True))) as limited:
 
         def overview(web=web, **query):
             return web.get("/v1/browser/trees", params={"run": "overviewed", **query}).json()
 
+        [row] = [row for row in overview()["rows"] if row["id"] == tree.id]
+        assert (row["nodes"], row["episodes"], row["successes"]) == (4, 1, 1)
+        gone.prune(purge=True)
         first = overview()
         [row] = [row for row in first["rows"] if row["id"] == tree.id]
-        wanted = {"nodes": 2, "depth": 1, "cause": None, "version": 7, "episodes": 1, "successes": 1}
+        assert "episodes" not in row
+        wanted = {"nodes": 2, "depth": 1, "cause": None, "version": 7}
         assert first["count"] == 2 and wanted.items() <= row.items() and "overviewed" in first["runs"]
         other.update(metadata={"failure": {"cause": "endpoint"}})
         assert [(row["task"], row["cause"]) for row in overview(after=first["time"])["rows"]] == [("b", "endpoint")]

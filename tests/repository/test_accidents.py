@@ -45,13 +45,16 @@ def impatient(monkeypatch):
 @contextmanager
 def hanging(owner, names, when=lambda *arguments: True):
     """Those methods do not return before the block ends. It is given an event that the first such call sets."""
-    reached, over = threading.Event(), threading.Event()
+    reached, over, on_the_loop = threading.Event(), threading.Event(), []
 
     def held(real):
         def method(self, *arguments):
             if when(*arguments):
                 reached.set()
-                over.wait()
+                if threading.current_thread() is threading.main_thread():
+                    on_the_loop.append(real.__name__)
+                else:
+                    over.wait()
             return real(self, *arguments)
 
         return method
@@ -63,6 +66,7 @@ def hanging(owner, names, when=lambda *arguments: True):
             yield reached
         finally:
             over.set()
+    assert not on_the_loop, "a call on the event loop cannot be held, since that would hold the test too"
 
 
 def silence():
@@ -168,7 +172,8 @@ async def test_a_tree_that_cannot_be_uploaded_holds_up_no_other_even_at_a_stop(t
         assert service.lineage.nodes.get(last).uploaded and not service.lineage.nodes.get(bad.root).uploaded
 
 
-async def test_a_tree_that_is_deleted_while_it_is_read_for_upload_is_no_failure(new_service, caplog):
+async def test_a_tree_that_is_deleted_while_it_is_read_for_upload_is_no_failure(new_service, caplog, monkeypatch):
+    monkeypatch.setattr(ReplicationState, "has_many_changes", lambda *_: True)  # Only those are read in a thread.
     service = await new_service("one", shared=True)
     root = await saved(service, (tree := await plant(service)).root)
     with hanging(ReplicationState, "read") as reached:

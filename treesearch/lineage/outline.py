@@ -60,6 +60,6 @@ def _numbers(reader: TreeReader) -> list[int] | None:
     ids = db.execute("select id from nodes where tree = ? order by seq", [tree.id]).fetchall()
     if len(ids) > tree.spent.nodes:
         return None
-    made = db.execute("select node from lineage.events where tree = ? and type = 'node' order by cursor", [tree.id])
+    made = db.execute("select node from events where tree = ? and type = 'node' order by cursor", [tree.id])
     numbers = {node: number for number, (node,) in enumerate(made)}
     return [numbers.get(node, at) for at, (node,) in enumerate(ids)]

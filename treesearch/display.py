@@ -15,6 +15,10 @@ def brief(text: str, width: int = 60) -> str:
     return line if len(line) <= width else f"{line[: width - 1]}…"
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def score(value: float, digits: int = 6) -> str:
     """With as many more digits as keep 0.9999996 from reading as 1."""
     texts = (f"{value:.{more}g}" for more in range(digits, 18))

@@ -12,7 +12,7 @@ from api.cli.options import ApiKey, Url, Yes
 from api.cli.output import confirm, show, stderr
 from api.cli.runs import records_of
 from treesearch import Client, Conflict, InvalidRequest, TreeRecord
-from treesearch.display import size
+from treesearch.display import plural, size
 
 commands = typer.Typer()
 
@@ -57,6 +57,6 @@ def _require_unused(client: Client, trees: list[TreeRecord]) -> None:
 
 def _described(trees: list[TreeRecord]) -> str:
     names = ", ".join(repr(tree.name) for tree in trees[:_MAX_NAMED])
-    others = f" and {len(trees) - _MAX_NAMED} more trees" if trees[_MAX_NAMED:] else ""
+    others = f" and {plural(len(trees) - _MAX_NAMED, 'more tree')}" if trees[_MAX_NAMED:] else ""
     nodes, stored = sum(tree.spent.nodes + 1 for tree in trees), sum(tree.spent.bytes for tree in trees)
-    return f"{names}{others} ({nodes} nodes, {size(stored)})"
+    return f"{names}{others} ({plural(nodes, 'node')}, {size(stored)})"

@@ -68,6 +68,7 @@ def _print_usage(usage: DiskUsage) -> None:
         say(f"\nThe disk has {size(disk.free_bytes)} free.")
         say(f"The guest cache, {disk.guest_cache}, takes {size(disk.guest_cache_bytes)}.")
         say("You may remove it while no server runs; the next start downloads and builds the guest again.\n")
+        say("The sizes below are before compression, so they need not match those above.\n")
     # Someone who has made no project need not meet the word.
     several = len(usage.projects) > 1
     if several or not disk or any(each.max_bytes is not None for each in usage.projects):

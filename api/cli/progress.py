@@ -13,7 +13,7 @@ from rich.text import Text
 
 from api.cli.output import console, say
 from treesearch import Node, Tree
-from treesearch.display import plain
+from treesearch.display import plain, plural
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _LiveTree:
 
         text = Text("\n", no_wrap=True, overflow="ellipsis").join([self.labels[self.root.id], *lines(self.root, "")])
         hidden = len(nodes) - len(shown)
-        self.spinner.update(text=f"{len(nodes)} nodes" + (f", {hidden} not shown" if hidden else ""))
+        self.spinner.update(text=plural(len(nodes), "node") + (f", {hidden} not shown" if hidden else ""))
         return Group(text, self.spinner)
 
 

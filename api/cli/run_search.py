@@ -13,7 +13,7 @@ from api.cli.runs import RunSummary, record_not_started, record_outcome
 from api.cli.task_search import SearchConfig, TaskSearch, cause_of, why_unsolved
 from treesearch import Client, Conflict, InvalidRequest, Task, Tree, Unreachable
 from treesearch.algorithms.jobs import in_background
-from treesearch.display import brief, plain
+from treesearch.display import brief, plain, plural
 from treesearch.models.conversations import storable
 from treesearch.models.runs import TaskResult, result_of
 
@@ -106,7 +106,7 @@ def task_names(path: Path, folders: list[Path]) -> dict[str, Path]:
 
 def report(name: str, results: list[TaskResult]) -> None:
     summary = RunSummary.of(name, results)
-    say(f"\nRun {name}: {summary.solved} of {summary.tasks} tasks solved, with {summary.tokens} tokens.", "bold")
+    say(f"\nRun {name}: {summary.solved} of {plural(summary.tasks, 'task')} solved, with {summary.tokens} tokens.", "bold")
     for cause, count in summary.failures.items():
         tasks = sorted(result.task for result in results if result.cause == cause)
         say(f"  {count:>4}  {cause}: {', '.join(tasks[:_MAX_LISTED])}{', …' * (count > _MAX_LISTED)}")
@@ -115,7 +115,7 @@ def report(name: str, results: list[TaskResult]) -> None:
 
 
 def _line(result: TaskResult) -> str:
-    spent = f" ({result.nodes} nodes, {result.tokens} tokens)" if result.tree else ""
+    spent = f" ({plural(result.nodes, 'node')}, {result.tokens} tokens)" if result.tree else ""
     if result.solved:
         return f"{result.task}: solved{spent}"
     return f"{result.task}: {result.cause}{spent}: {brief(result.detail, 400)}"

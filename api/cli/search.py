@@ -16,7 +16,7 @@ from api.cli.runs import record_outcome
 from api.cli.task_search import Algorithm, SearchConfig, TaskSearch, cause_of, why_unsolved
 from treesearch import Client, InvalidRequest, Node, Observation, Task, Tree, TreesearchError
 from treesearch.algorithms import Outcome
-from treesearch.display import brief, score
+from treesearch.display import brief, plural, score
 from treesearch.local_files import read_text
 from treesearch.models.formatting import label, news_text
 from treesearch.sdk.handle import given
@@ -111,12 +111,13 @@ def search(
             for tree in client.trees(run=run) if run else ():
                 config.require_same(tree, run)
             if files:
-                files.build(client, lambda line: say(line, "dim"))
+                files.build(client)
             if task:
                 solved = _search_one(client, config, task, name, run)
             else:
                 run = run or f"{folder.resolve().name[:50]}-{algorithm}-{config.run_digest[:8]}"
-                say(f"Searching {len(folders)} tasks as the {'run' if client.trees(run=run) else 'new run'} {run}.")
+                kind = "run" if client.trees(run=run) else "new run"
+                say(f"Searching {plural(len(folders), 'task')} as the {kind} {run}.")
                 report(run, results := RunSearch(client, config, run).search(folders, jobs))
                 solved = all(result.solved for result in results)
     except KeyboardInterrupt:
@@ -150,7 +151,8 @@ def _search_one(client: Client, config: SearchConfig, task: Task, name: str | No
     for problem in task.unsupported:
         warn(f"this task is not as Harbor would run it, so its rewards may be wrong: {problem}")
     tree = config.open_tree(client, task, f"{run}/{task.name}" if run else name, run, lambda line: say(line, "dim"))
-    say(f"Going on with {tree.name}, from {tree.spent.nodes} nodes." if tree.spent.nodes else f"Starting {tree.name}.")
+    made = tree.spent.nodes
+    say(f"Going on with {tree.name}, from {plural(made, 'node')}." if made else f"Starting {tree.name}.")
     try:
         if config.passes_untouched(task, tree):
             say("The task's tests pass already, so there is nothing to search for.")
@@ -196,8 +198,9 @@ def _report(tree: Tree, outcome: Outcome, offline: bool) -> None:
             if node.observation and (output := brief(_output(node.observation), 200)):
                 say(output, "dim")
     if outcome.faults:
-        say(f"\n{len(outcome.faults)} steps were given up, with no reward. The last: {outcome.faults[-1]}")
+        say(f"\nGave up {plural(len(outcome.faults), 'step')}, with no reward. The last: {outcome.faults[-1]}")
     verdict = "Solved" if outcome.reason == "goal" else f"Not solved: {why_unsolved(outcome)[1]}"
-    say(f"\n{verdict}. The tree {tree.name} took {tree.spent.nodes} nodes and {tree.spent.cost:.0f} tokens.", "bold")
+    spent = f"{plural(tree.spent.nodes, 'node')} and {tree.spent.cost:.0f} tokens"
+    say(f"\n{verdict}. The tree {tree.name} took {spent}.", "bold")
     if offline and outcome.reason != "goal":
         say("The task would have a network under Harbor, and had none; --network allows it.")

@@ -38,7 +38,7 @@ def test_a_spent_budget_is_named_and_a_larger_one_solves_the_task(client, model)
     first = cli(*command, "--tokens", 10, client=client)
     assert first.returncode == 1 and "raise --tokens" in first.stdout and "reward 0.5" in first.stdout, first.stderr
     second = cli(*command, client=client)
-    assert second.returncode == 0 and "from 1 nodes" in second.stdout and "2 nodes and 20 tokens" in second.stdout
+    assert second.returncode == 0 and "from 1 node." in second.stdout and "2 nodes and 20 tokens" in second.stdout
     assert f"$ {TURNS[0]}\n3\n$ {TURNS[1]}\nls: cannot access '/tests'" in second.stdout
     opening, following = model.requests
     assert (opening["path"], opening["key"], opening["model"]) == ("/v1/chat/completions", "Bearer k", "m")

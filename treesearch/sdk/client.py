@@ -6,6 +6,7 @@ from contextlib import aclosing, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Literal, Self
+from urllib.parse import urlencode
 
 from treesearch.errors import Conflict, Forbidden, InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.local_files import Destination, DockerIgnore, PathLike, open_file, read_chunks, read_text, tar_chunks
@@ -277,9 +278,9 @@ class _Operations:
 
     @operation
     async def browser_url(self, *, read_only: bool = False, run: str | None = None) -> str:
-        """A link to the list of trees in the lineage browser. With `run`, it opens that run's trees and no others."""
+        """A link to the list of trees in the lineage browser. With `run`, it opens that run and nothing else."""
         reply = await self._transport.call("POST", "/v1/tokens", given(kind="link", read_only=read_only, run=run))
-        return f"{self.url}/#token={reply['token']}"
+        return f"{self.url}/#{urlencode(given(run=run, token=reply['token']))}"
 
     @operation
     async def projects(self) -> list[ProjectRecord]:

@@ -48,7 +48,7 @@ function forkLatency(model) {
     headline: points.length ? `${duration(median)} median` : "–",
     remark: points.length > 0 && `95% within ${duration(slow)}`,
     note: "Restores from a snapshot. Steps that found a VM waiting are left out.",
-    empty: "No forks yet",
+    empty: "No restores yet",
     x: nodeAxis(model),
     y: { zero: true, text: duration },
     lines: [{ points, kind: "accent" }],

@@ -92,7 +92,7 @@ def test_success_against_the_policys_version(page, client):
 
 
 def test_a_limited_link_tells_the_whole_run_or_none_of_it(page, client, pair):
-    page.goto(f"{client.browser_url(read_only=True, run='trees/é')}&run=trees/é")
+    page.goto(client.browser_url(read_only=True, run="trees/é"))
     expect(page.locator(".totals")).to_contain_text("3 of 5 tasks")
     press(page, "Sign out")
     page.goto(f"{pair[0].browser_url(read_only=True, limited=True)}")

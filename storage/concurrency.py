@@ -90,7 +90,7 @@ async def alongside(work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task
         await asyncio.wait([task])
 
 
-async def race(one: Coroutine[Any, Any, None], other: Coroutine[Any, Any, None]) -> None:
+async def race(one: Coroutine[Any, Any, object], other: Coroutine[Any, Any, object]) -> None:
     """End as the first of them does."""
     async with alongside(one) as first, alongside(other) as second:
         await asyncio.wait([first, second], return_when=asyncio.FIRST_COMPLETED)

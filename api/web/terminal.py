@@ -66,19 +66,16 @@ class _Keyboard:
         with suppress(NotFound):  # The shell has exited, and its last output is still to come.
             async with alongside(self._follow_size(shell)):
                 while True:
-                    await race(self._interruption(), self._send(shell))
+                    await race(self._interrupted.wait(), self._send(shell))
+                    self._interrupted.clear()
                     with suppress(Incompatible):
                         await shell.discard_input()
         await asyncio.Future()
 
-    async def _interruption(self) -> None:
-        await self._interrupted.wait()
-        self._interrupted.clear()
-
     async def _send(self, shell: GuestProcess) -> None:
         while await self._typed.wait():
             if self._interrupted.is_set():
-                return
+                return  # Ctrl-C is sent after the discard, which would otherwise drop it too.
             data, self._unsent = bytes(self._unsent), bytearray()
             self._typed.clear()
             with suppress(InvalidRequest):  # The shell has closed its terminal.

@@ -149,6 +149,16 @@ def test_ctrl_c_reaches_a_program_behind_a_paste_and_drops_it(client, tree, past
         assert json.loads(list(socket)[-1]) == {"exit_code": 41}
 
 
+def test_ctrl_c_is_kept_for_a_raw_program_that_reads_it_later(client, tree):
+    with terminal(client, tree.root, session_token(client, client.api_key)) as socket:
+        socket.send(b"stty raw; echo be${nothing}gan; sleep 2; exit $(head -c 1 | od -An -tu1)\n")
+        seen = b""
+        while b"began" not in seen:
+            seen += frame if isinstance(frame := socket.recv(), bytes) else b""
+        socket.send(b"\x03")
+        assert json.loads(list(socket)[-1]) == {"exit_code": 3}
+
+
 def test_search_finds_what_the_page_shows(client, tree):
     call = {"id": "call_hidden", "function": {"name": "bash", "arguments": '{"command": "make all"}'}}
     said = {"message": "I will look.", "reasoning": "Straße", "tool_calls": [call], "seed": "unshown"}

@@ -8,6 +8,7 @@ import pytest
 
 from tests.agent import agent, last_text, runs, says
 from treesearch import Forbidden, InvalidRequest
+from treesearch.sdk.scores import own_ending
 
 RAW = r"""
 def raw(*parts):
@@ -84,6 +85,12 @@ def test_other_actions_and_graders_leave_the_call_held(waiting):
     assert last_text(step(hinted, {"reply": runs("cat /hint")})) == "hint"
     killed = answer(step(waiting, "pkill -9 -f 'def solv[e]'"), "Too late.").observation
     assert (killed.exit_code, killed.request) == (137, None) and "has not got the reply" in killed.stderr
+
+
+def test_an_agent_that_exits_in_a_sequence_ends_its_path(waiting):
+    steps = [["true", {"sequence": [{"reply": says("A")}]}], ["false", {"reply": says("A")}], [{"reply": runs("true")}]]
+    children = waiting.expand([{"sequence": each} for each in steps])
+    assert [*map(own_ending, children)] == ["terminated", None, None]
 
 
 def test_a_sequence_and_a_checkpoint_have_their_last_steps_call(waiting):

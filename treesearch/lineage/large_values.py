@@ -90,4 +90,6 @@ def _summary(field: str, text: str) -> Row:
         return {"run": label(from_json(text))}
     value = from_json(text) if any(f'"{key}"' in text for key in _QUERIED) else {}  # Parsing takes far longer.
     kept = {key: value[key] for key in _QUERIED if key in value and isinstance(value[key], str | int)}
+    if field == "observation" and value.get("exit_codes"):
+        kept["exit_codes"] = value["exit_codes"]
     return {key: each[:LABEL_LENGTH] if isinstance(each, str) else each for key, each in kept.items()}

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, cast
 
 from treesearch.errors import InvalidRequest
+from treesearch.models.actions import Observation
 from treesearch.models.records import Ending
 from treesearch.sdk.node import Node
 
@@ -49,9 +50,13 @@ def own_ending(node: Node) -> Ending | None:
         return cast(Ending, declared)
     if not (seen := node.observation) or seen.request is not None:
         return None
-    if "agent" in (node.action or {}):  # No model had a say in it.
+    action = node.action or {}
+    while "sequence" in action and seen.exit_codes:  # The last step that ran decides.
+        action = action["sequence"][len(seen.exit_codes) - 1]
+        seen = seen.steps[-1] if seen.steps else Observation(timed_out=seen.timed_out)
+    if "agent" in action:  # No model had a say in it.
         return "errored"
-    return ("truncated" if seen.timed_out else "terminated") if "reply" in (node.action or {}) else None
+    return ("truncated" if seen.timed_out else "terminated") if "reply" in action else None
 
 
 def _number(value: Any) -> float:

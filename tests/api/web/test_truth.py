@@ -71,6 +71,9 @@ def test_steps_that_never_ran_and_progress_bars(page, tree):
         re.compile(r"as it was writtena 10%␍b.*exit 0.*exit 4.*2 of 3 actions ran", re.S)
     )
     expect(page.locator(".head h2")).to_contain_text("(1 not run)")
+    [long] = tree.root.expand([{"sequence": ["seq 10000; exit 1", "rm -r /never"]}])
+    visit(page, tree, long)
+    expect(page.locator(".head h2")).to_have_text("seq 10000; exit 1 (1 not run)")
 
 
 def test_different_numbers_look_different(page, tree):

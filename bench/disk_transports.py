@@ -13,7 +13,7 @@ from storage.disk.client import DiskServer
 from storage.store import Store
 
 TRANSPORTS = "fuse", "ublk"
-OPENINGS, LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 20, 2, 30, 150
+OPENINGS, MIN_ROUNDS, MAX_ROUNDS, SECONDS = 20, 2, 30, 150
 FILES = (
     "mkdir {0} && head -c 4M /dev/zero | tr '\\0' x > {0}/large && head -c 1M {0}/large | split -b 16K - {0}/ && sync"
 )
@@ -68,8 +68,8 @@ def take_steps(folder):
             [parents[transport]] = root.expand([prepare], timeout=600)
             parents[transport].expand([["true"]])  # The first fork also writes the node's memory into an image.
         end = time.monotonic() + SECONDS
-        for done in range(MOST_ROUNDS):
-            if done >= LEAST_ROUNDS and time.monotonic() > end:
+        for done in range(MAX_ROUNDS):
+            if done >= MIN_ROUNDS and time.monotonic() > end:
                 break
             print(f"round {done + 1}", flush=True)
             for transport in sorted(TRANSPORTS, reverse=done % 2):

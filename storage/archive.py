@@ -31,8 +31,8 @@ FORMAT = 1
 _PREFIX = f"treesearch-{FORMAT}"
 _MEMBER = re.compile(rf"{_PREFIX}/(blobs|notes)/([0-9a-f]{{64}})")
 _AT_ONCE = 4 << 20
-_MOST_MEMBERS = 10_000_000
-_MOST_NOTE_BYTES = 2 << 30
+_MAX_MEMBERS = 10_000_000
+_MAX_NOTE_BYTES = 2 << 30
 _KEPT_FREE = 256 << 20
 
 
@@ -113,7 +113,7 @@ def read(path: Path, pin: BlobPin) -> list[bytes]:
     note_bytes = 0
     try:
         with path.open("rb") as file, zstandard.ZstdDecompressor().stream_reader(file) as stream:
-            for _ in range(_MOST_MEMBERS):
+            for _ in range(_MAX_MEMBERS):
                 if not any(block := b"".join(_exactly(stream, tarfile.BLOCKSIZE))):
                     return notes
                 # Header by header: `tarfile` would read an extended one of any size into memory.
@@ -123,8 +123,8 @@ def read(path: Path, pin: BlobPin) -> list[bytes]:
                 if not (named := _MEMBER.fullmatch(header.name)) or not header.isreg() or header.size < 0:
                     raise BadFormat(f"has the member {header.name!r}, which this release does not know")
                 if named[1] == "notes":
-                    if (note_bytes := note_bytes + header.size) > _MOST_NOTE_BYTES:
-                        raise BadFormat(f"has more than {_MOST_NOTE_BYTES >> 30} GiB of records")
+                    if (note_bytes := note_bytes + header.size) > _MAX_NOTE_BYTES:
+                        raise BadFormat(f"has more than {_MAX_NOTE_BYTES >> 30} GiB of records")
                     frame, digest = _note(stream, header.size)
                     notes.append(frame)
                 elif header.size + _KEPT_FREE > shutil.disk_usage(pin.store.root).free:
@@ -136,7 +136,7 @@ def read(path: Path, pin: BlobPin) -> list[bytes]:
                 stream.read(-header.size % tarfile.BLOCKSIZE)
     except (zstandard.ZstdError, tarfile.TarError) as error:
         raise BadFormat(f"is damaged, or of another kind ({error})") from error
-    raise BadFormat(f"has more than {_MOST_MEMBERS} members")
+    raise BadFormat(f"has more than {_MAX_MEMBERS} members")
 
 
 def _note(stream: BinaryIO, size: int) -> tuple[bytes, str]:

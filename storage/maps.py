@@ -20,7 +20,7 @@ from storage.sectors import SECTOR, Numbers, from_runs, groups
 from storage.store import BlobPin, Store
 
 _CACHE_BYTES = 64 << 20
-_MOST_DIGESTS = 1 << 16
+_MAX_DIGESTS = 1 << 16
 """About 13 MiB of them."""
 
 
@@ -229,7 +229,7 @@ class MapCache:
         self._store, self._maps = store, Maps(store)
 
     def get(self) -> Maps:
-        if self._maps.numbered > _MOST_DIGESTS:
+        if self._maps.numbered > _MAX_DIGESTS:
             self._maps = Maps(self._store)
         self._maps.evict()
         return self._maps

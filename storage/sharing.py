@@ -19,9 +19,9 @@ _WORTH_A_SEARCH = 1536
 """Sectors. A smaller change is stored as it is, and not remembered."""
 _WORTH_A_LAYER = 64
 """Sectors. Fewer do not pay for opening one more layer at every restore."""
-_LEAST_SHARE = 1 / 8
+_MIN_SHARE = 1 / 8
 """Of a layer that is borrowed. It stays whole for as long as its borrower does, so this bounds what a prune leaves."""
-_MOST_REPEATS = 8
+_MAX_REPEATS = 8
 """A sector that one change has more often is a fill, which would need a slot each time. Compression does better."""
 _COPIED_LAYERS, _BORROWED_LAYERS = 8, 4
 """The most that one change points into."""
@@ -85,7 +85,7 @@ class Sharing:
                 left = np.delete(left, found)
         for source in likeliest(self._recent.of(scope), keys[left], _BORROWED_LAYERS):
             pinned = source.name.done() and source.name.result() in self._pin.digests
-            least = 0 if pinned else source.size * _LEAST_SHARE
+            least = 0 if pinned else source.size * _MIN_SHARE
             if not _enough(source.find(keys[left])[1], least):
                 continue
             found, sectors = self._matches(source, delta, left, keys)
@@ -157,7 +157,7 @@ def _worth_sharing(keys: Numbers) -> Numbers:
     """The rows that are neither zeros nor a fill, in the order of their keys."""
     order = np.argsort(keys)
     _, counts = _repeats(keys[order])
-    rows: Numbers = order[np.repeat(counts <= _MOST_REPEATS, counts) & (keys[order] != 0)]
+    rows: Numbers = order[np.repeat(counts <= _MAX_REPEATS, counts) & (keys[order] != 0)]
     return rows
 
 

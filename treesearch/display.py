@@ -26,7 +26,6 @@ def score(value: float, digits: int = 6) -> str:
 
 
 def duration(seconds: float) -> str:
-    """As the browser writes it."""
     if (whole := round(seconds)) < 60:
         return f"{seconds:.3g} s"
     parts = zip(divmod(whole, 60), ("min", "s"), strict=True)

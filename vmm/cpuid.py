@@ -5,7 +5,7 @@ import struct
 from functools import cache
 
 _GET_SUPPORTED_CPUID = 0xC008AE05
-_MOST_ENTRIES = 256
+_MAX_ENTRIES = 256
 _HEADER, _ENTRY = struct.Struct("II"), struct.Struct("II4x4I12x")
 _EAX, _EBX, _ECX, _EDX = range(4)
 
@@ -36,7 +36,7 @@ _FEATURES = {name: (leaf, index, word, bit) for leaf, index, word, bits in _REGI
 @cache
 def offered() -> str | None:
     """None where KVM cannot be asked, and so runs no guest either."""
-    table = bytearray(_HEADER.pack(_MOST_ENTRIES, 0) + bytes(_ENTRY.size * _MOST_ENTRIES))
+    table = bytearray(_HEADER.pack(_MAX_ENTRIES, 0) + bytes(_ENTRY.size * _MAX_ENTRIES))
     try:
         with open("/dev/kvm", "r+b", buffering=0) as kvm:
             fcntl.ioctl(kvm, _GET_SUPPORTED_CPUID, table)

@@ -22,7 +22,7 @@ from vmm.machine import PAGE, BootFiles, LaunchConfig, Machine, MachineConfig, M
 from vmm.manifest import Manifest
 from vmm.memory.image import MemoryImage
 from vmm.memory.reclaim import Reclaimer
-from vmm.memory.rereads import MOST_PRIVATE_BYTES
+from vmm.memory.rereads import MAX_PRIVATE_BYTES
 from vmm.memory.zeroing import zeroes_freed_pages
 from vmm.network.networked_guest import NetworkedGuest
 from vmm.network.policy import Policy
@@ -73,7 +73,7 @@ class Instance(NetworkedGuest):
 
     @property
     def hot_bytes(self) -> float:
-        if (private := self.placement.private_bytes) > MOST_PRIVATE_BYTES:
+        if (private := self.placement.private_bytes) > MAX_PRIVATE_BYTES:
             return NOT_WORTH_KEEPING
         return _MONITOR_BYTES + 2 * private  # The service holds a copy of them.
 
@@ -151,7 +151,7 @@ class Instance(NetworkedGuest):
 
     async def capture(self, pin: BlobPin, may_be_last: bool = False) -> CapturedState:
         state = await self.stop()
-        captured = await in_thread(self._store, pin, state, MOST_PRIVATE_BYTES if may_be_last else math.inf)
+        captured = await in_thread(self._store, pin, state, MAX_PRIVATE_BYTES if may_be_last else math.inf)
         self._captured_state = state
         return captured
 

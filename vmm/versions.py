@@ -11,7 +11,7 @@ OLDEST = (1, 12)
 FIRST_WITH_SAFE_BALLOON = (1, 16, 2)
 """Before it, a restored guest can use its balloon to read and write the monitor's memory: CVE-2026-122192."""
 FIRST_WITH_THREE_REGIONS = (1, 13)
-MOST_MEMORY_MIB = 255 << 10
+MAX_MEMORY_MIB = 255 << 10
 """From that release on, more would be a third mapping, and a first boot's three could not be told apart."""
 FIRST_FOR_NEW_KERNELS, NEW_KERNEL = (1, 14), (6, 17)
 """Earlier releases corrupt what such a guest kernel sends over vsock."""

@@ -94,11 +94,11 @@ def _scratch(box: Sandbox) -> Iterator[str]:
 
 def _write(box: Sandbox, user: str, path: str, file: IO[bytes]) -> None:
     body = _with_progress(read_chunks(file))
-    run_blocking(box._transport.call("PUT", f"/v1/sandboxes/{box.id}/files", body, path=path, user=user))
+    run_blocking(box._call("PUT", "/files", body, path=path, user=user))
 
 
 def _read(box: Sandbox, user: str, path: str) -> Iterator[bytes]:
-    return iterate_blocking(box._transport.chunks("GET", f"/v1/sandboxes/{box.id}/files", path=path, user=user))
+    return iterate_blocking(box._chunks("/files", path=path, user=user))
 
 
 def _is_folder(box: Sandbox, path: str, user: str) -> bool:

@@ -106,7 +106,8 @@ def task_names(path: Path, folders: list[Path]) -> dict[str, Path]:
 
 def report(name: str, results: list[TaskResult]) -> None:
     summary = RunSummary.of(name, results)
-    say(f"\nRun {name}: {summary.solved} of {plural(summary.tasks, 'task')} solved, with {summary.tokens} tokens.", "bold")
+    solved = f"{summary.solved} of {plural(summary.tasks, 'task')} solved"
+    say(f"\nRun {name}: {solved}, with {summary.tokens} tokens.", "bold")
     for cause, count in summary.failures.items():
         tasks = sorted(result.task for result in results if result.cause == cause)
         say(f"  {count:>4}  {cause}: {', '.join(tasks[:_MAX_LISTED])}{', …' * (count > _MAX_LISTED)}")

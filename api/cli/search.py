@@ -18,7 +18,7 @@ from treesearch import Client, InvalidRequest, Node, Observation, Task, Tree, Tr
 from treesearch.algorithms import Outcome
 from treesearch.display import brief, plural, score
 from treesearch.local_files import read_text
-from treesearch.models.formatting import label, news_text
+from treesearch.models.formatting import label, text_since_reply
 from treesearch.sdk.handle import given
 
 commands = Commands()
@@ -183,7 +183,7 @@ def _command(node: Node) -> str:
 
 
 def _output(seen: Observation) -> str:
-    return seen.stdout + seen.stderr if seen.request is None else news_text(seen.request)
+    return seen.stdout + seen.stderr if seen.request is None else text_since_reply(seen.request)
 
 
 def _label(node: Node) -> str:

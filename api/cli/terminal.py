@@ -6,15 +6,16 @@ import sys
 import termios
 import threading
 import tty
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any
 
-from treesearch import NotFound, Sandbox, TreesearchError, Unreachable
+from treesearch import NotFound, Sandbox
 from treesearch.algorithms.jobs import in_background
 from treesearch.sdk.operations import iterate_blocking, run_blocking
+from treesearch.sdk.processes import stream_process
 
 _DETACH_KEY = b"\x1d"
 """Ctrl-]."""
@@ -23,13 +24,12 @@ _DETACH_KEY = b"\x1d"
 class RemoteProcess:
     def __init__(self, box: Sandbox, on_terminal: bool, env: dict[str, str], **fields: Any) -> None:
         """Starts it, or attaches to it. `fields` are those of `StartProcess`."""
-        self._transport, self._on_terminal = box._transport, on_terminal
+        self._box, self._on_terminal = box, on_terminal
         if on_terminal:  # The guest may not know this terminal's own type, but every image knows xterm.
             env, fields["terminal"] = {"TERM": "xterm-256color"} | env, _terminal_size()
-        route = f"/v1/sandboxes/{box.id}/processes"
-        self._lines = iterate_blocking(self._transport.lines("POST", route, fields | {"env": env, "stdin": True}))
+        self._lines = iterate_blocking(stream_process(box, **fields, env=env, stdin=True))
         first = next(self._lines)
-        self._route = f"{route}/{first['pid']}"
+        self._pid: int = first["pid"]
         self.attached: bool = first["attached"]
 
     def follow(self) -> int:
@@ -51,14 +51,10 @@ class RemoteProcess:
     def _show_output(self) -> int:
         for line in self._lines:
             for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
-                if name in line:
-                    stream.buffer.write(b64decode(line[name]))
+                if line[name]:
+                    stream.buffer.write(line[name])
                     stream.buffer.flush()
-            if "exit_code" in line:
-                return int(line["exit_code"])
-            if "error" in line:
-                raise TreesearchError.from_json(line["error"])
-        raise Unreachable("the server ended the stream before the command had ended")
+        return int(line["exit_code"])
 
     def _send_input(self) -> None:
         # If this program began with its input closed, descriptor 0 is now a connection to the server.
@@ -74,7 +70,7 @@ class RemoteProcess:
 
     def _control(self, **fields: Any) -> None:
         with suppress(NotFound):  # It has ended, which its output tells.
-            run_blocking(self._transport.call("POST", self._route, fields))
+            run_blocking(self._box._call("POST", f"/processes/{self._pid}", fields))
 
 
 def _terminal_size() -> dict[str, int]:

@@ -15,7 +15,7 @@ from treesearch import Client, InvalidRequest, Node, Observation
 from treesearch.display import score, size
 from treesearch.models.agent_calls import message_in
 from treesearch.models.conversations import reply_of
-from treesearch.models.formatting import calls_text, label, news_text, observation_text
+from treesearch.models.formatting import calls_text, label, observation_text, text_since_reply
 from treesearch.models.records import ChangedFile
 
 commands = Commands()
@@ -97,7 +97,7 @@ def _say_action(action: dict[str, Any], seen: Observation | None) -> None:
             _say_indented(f"[not run] {label(step)}", "dim")
     else:
         _say_indented(_as_typed(action), "cyan")
-        told = observation_text(seen) if not seen or seen.request is None else news_text(seen.request)
+        told = observation_text(seen) if not seen or seen.request is None else text_since_reply(seen.request)
         _say_indented(told, margin="    ")
 
 

@@ -5,7 +5,7 @@ import os
 from envd.guest import kernel, scan
 from envd.guest.operations import operation
 
-_MOST_FOLDERS = 20_000
+_MAX_FOLDERS = 20_000
 
 
 @operation("written_folders")
@@ -26,6 +26,6 @@ def written_folders() -> list[bytes] | None:
             ]
         except OSError:
             return None
-        if len(found) > _MOST_FOLDERS:
+        if len(found) > _MAX_FOLDERS:
             return None
     return found

@@ -10,7 +10,7 @@ import sys
 
 SYSTEM = {"bin", "boot", "dev", "etc", "home", "lib", "lib64", "media", "opt", "proc", "root", "run", "sbin", "srv"}
 IGNORED = SYSTEM | {"sys", "usr", "var", "tmp", "lost+found", "logs", "tests", "solution"}
-MOST_BYTES = 1 << 16
+MAX_BYTES = 1 << 16
 
 
 def files(varying):
@@ -23,7 +23,7 @@ def files(varying):
             content = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
         elif stat.S_ISREG(status.st_mode) and path not in varying:
             with open(path, "rb") as file:
-                content = [status.st_nlink, status.st_size, file.read(MOST_BYTES).decode("latin-1")]
+                content = [status.st_nlink, status.st_size, file.read(MAX_BYTES).decode("latin-1")]
         yield path, [status.st_mode, status.st_uid, status.st_gid, content]
         if stat.S_ISDIR(status.st_mode):
             waiting += [f"{path}/{name}" for name in os.listdir(path)]

@@ -26,7 +26,7 @@ _KEPT = 4
 """Enough for a few files that are read by turns, and under 1 MiB in all."""
 _NOTED_READS, _NOTED_SECTORS = 16384, 1 << 19
 """A capture reads the latest of them again, up to 256 MiB, to find their copies in the guest's memory."""
-_MOST_BACKLOG = 256 << 20
+_MAX_BACKLOG = 256 << 20
 """The Worker stops a guest long before this."""
 
 
@@ -92,7 +92,7 @@ class Overlay:
             try:
                 self._flush()
             except OSError as error:
-                if not is_disk_full(error) or self.backlog_bytes > _MOST_BACKLOG:
+                if not is_disk_full(error) or self.backlog_bytes > _MAX_BACKLOG:
                     self.backlog_bytes -= len(self._backlog.pop()[1])
                     raise
 

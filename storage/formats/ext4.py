@@ -22,7 +22,7 @@ _SPARSE_SUPER, _SPARSE_SUPER2 = 0x1, 0x200
 _HAS_EXTENTS = 0x80000
 _LONGEST_EXTENT, _DEEPEST_TREE, _DIRECT_BLOCKS = 32768, 5, 12
 _PIECE = 1 << 20
-_MOST_RECORDS = 50_000_000
+_MAX_RECORDS = 50_000_000
 _KINDS = {stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFCHR, stat.S_IFBLK}
 
 _Run = tuple[int, int, int]
@@ -187,8 +187,8 @@ class _Ext4Image:
     def _count(self, records: int) -> None:
         """Records that lead nowhere claim no blocks, and still take time."""
         self._records += records
-        if self._records > _MOST_RECORDS:
-            raise Unreadable(f"has more than {_MOST_RECORDS:,} extents and entries")
+        if self._records > _MAX_RECORDS:
+            raise Unreadable(f"has more than {_MAX_RECORDS:,} extents and entries")
 
     def _read(self, offset: int, length: int) -> bytes:
         if offset + length > self._size:

@@ -25,7 +25,7 @@ _NIL = b"00000000-0000-0000-0000-000000000000"
 _FIRST_DATA = _HEAD_SIZE // SECTOR
 _PADDING = (1 << 50) - 1
 _LONGEST = 16376
-_MOST_ENTRIES = 1_000_000
+_MAX_ENTRIES = 1_000_000
 _ENTRY_SIZE = 16
 
 _OURS = b"treesearch/1 "
@@ -52,7 +52,7 @@ def squashed(size: int, deltas: Iterator[Delta]) -> Iterator[bytes]:
         index += _index(sectors, np.ones(len(sectors), bool), position)
         position += len(sectors)
         yield data.tobytes()
-        if len(index) // _ENTRY_SIZE + BATCH > _MOST_ENTRIES:
+        if len(index) // _ENTRY_SIZE + BATCH > _MAX_ENTRIES:
             break
     yield bytes(index) + _head(0, position * SECTOR, len(index) // _ENTRY_SIZE, size, b"")
 
@@ -92,7 +92,7 @@ class Layer:
         magic, _, flags, index_at, entries, size, *_, trailer_text = _HEAD.unpack_from(trailer)
         if magic != _MAGIC or flags & (_HEADER | _DATA_FILE | _SEALED) != _DATA_FILE | _SEALED:
             raise BadFormat("is cut short or was never sealed")
-        if entries > _MOST_ENTRIES or index_at < _HEAD_SIZE:
+        if entries > _MAX_ENTRIES or index_at < _HEAD_SIZE:
             raise BadFormat("has a damaged trailer")
         self.size: int = size
         self.index_at: int = index_at

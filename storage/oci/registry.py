@@ -27,7 +27,7 @@ Pause = Callable[[float, str], None]
 
 _PAUSES = 0.2, 1, 3
 """Seconds before each further try."""
-_MOST_WAITS = 8
+_MAX_WAITS = 8
 _RATE_LIMIT_FIX = (
     "try again later, log in with `docker login` for a higher limit, or set TREESEARCH_REGISTRY_MIRRORS on the server"
 )
@@ -79,7 +79,7 @@ class Retries:
         else:
             seconds = max(asked, _PAUSES[0])
             self._patience, self._waits = self._patience - seconds, self._waits + 1
-        if seconds is None or (asked is not None and (self._patience < 0 or self._waits > _MOST_WAITS)):
+        if seconds is None or (asked is not None and (self._patience < 0 or self._waits > _MAX_WAITS)):
             raise RegistryUnavailable(message)
         self._pause(seconds, message.rpartition("; ")[0])
 

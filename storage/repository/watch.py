@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 PROBE_SECONDS = 0.5
 _GIVE_UP_SECONDS = 10
-_MOST_PROBES = 64
+_MAX_PROBES = 64
 """A probe that hangs must not keep a new one from finding that the repository is back."""
 
 
@@ -33,7 +33,7 @@ class WatchedRepository:
 
     def __init__(self, repository: Repository) -> None:
         self._repository, self._lock = repository, threading.Lock()
-        self._probes = threading.Semaphore(_MOST_PROBES)
+        self._probes = threading.Semaphore(_MAX_PROBES)
         self._sent = self._answered = 0
         self._next_probe, self._cause = 0.0, ""
         self.was_found = True

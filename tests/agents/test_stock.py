@@ -14,7 +14,7 @@ from tests.scripted import scripted_model
 from tests.servers import cli
 from treesearch import Task
 from treesearch.algorithms import AgentPolicy
-from treesearch.models.agent_calls import news_in, prompt_in
+from treesearch.models.agent_calls import messages_since_reply, prompt_in
 
 pytestmark = pytest.mark.timeout(3600)
 both_runtimes = pytest.mark.parametrize("runtime", ["gvisor", "vm"])
@@ -69,7 +69,7 @@ def test_forks_of_one_call_go_different_ways(client, name, runtime):
     for word, other in (("apricot", "walnut"), ("walnut", "apricot")):
         asked = step(forks[word], "cat /word")
         history = json.dumps(asked.observation.request)
-        assert word in news_in(asked.observation.request)[0]["content"]
+        assert word in messages_since_reply(asked.observation.request)[0]["content"]
         assert f"echo {word}" in history and other not in history
     end = step(step(asked, SOLUTION), finish)
     assert (end.observation.request, end.observation.exit_code) == (None, 0), end.observation

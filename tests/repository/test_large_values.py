@@ -132,7 +132,7 @@ async def test_a_deletion_shrinks_a_file_of_format_1_that_has_filled_the_disk(ne
 
 
 async def test_a_long_read_only_puts_off_the_shrinking(new_service, monkeypatch):
-    monkeypatch.setattr(compaction, "_MOST_PAUSES", 1)
+    monkeypatch.setattr(compaction, "_MAX_PAUSES", 1)
     service = await new_service("data")
     await printed(service, (tree := await plant(service)).root, noise())
     with closing(sqlite3.connect(service.lineage.path, isolation_level=None)) as reader:

@@ -15,7 +15,7 @@ from tests.storage.helpers import applied, contents, disk_usage, random_delta
 @pytest.fixture(autouse=True)
 def eager_sharing(monkeypatch):
     """So that volumes of a few sectors share them too."""
-    for name, value in ("_WORTH_A_SEARCH", 2), ("_WORTH_A_LAYER", 1), ("_LEAST_SHARE", 0):
+    for name, value in ("_WORTH_A_SEARCH", 2), ("_WORTH_A_LAYER", 1), ("_MIN_SHARE", 0):
         monkeypatch.setattr(f"storage.sharing.{name}", value)
 
 
@@ -155,7 +155,7 @@ def test_an_error_names_the_broken_layer(volumes):
         contents(volumes, volume)
 
 
-@pytest.mark.parametrize(("limit", "most"), [("_CACHE_BYTES", 4096), ("_MOST_DIGESTS", 8)])
+@pytest.mark.parametrize(("limit", "most"), [("_CACHE_BYTES", 4096), ("_MAX_DIGESTS", 8)])
 def test_the_cache_of_maps_keeps_its_limits_and_its_answers(volumes, monkeypatch, limit, most):
     monkeypatch.setattr(f"storage.maps.{limit}", most)
     size = 5000 * SECTOR

@@ -59,7 +59,7 @@ async def test_calls_at_once_get_a_connection_each_which_is_kept_within_a_limit(
     with pytest.raises(treesearch.Unreachable):
         await call(client, "node_ids", "drop")
     assert http.closed.acquire(timeout=60)
-    monkeypatch.setattr(connections, "_MOST_IDLE", CALLERS - 1)
+    monkeypatch.setattr(connections, "_MAX_IDLE", CALLERS - 1)
     assert await call(client, "node_ids", "alone") == []
     assert http.closed.acquire(timeout=60)
     await call(client, "close")

@@ -12,7 +12,7 @@ from treesearch.settings import Settings
 from vmm import placement
 from vmm.machine import PAGE, MachineError
 from vmm.memory.image import MemoryImage
-from vmm.memory.rereads import MOST_PRIVATE_BYTES, Rereads
+from vmm.memory.rereads import MAX_PRIVATE_BYTES, Rereads
 from vmm.monitors.qemu import QemuMachine
 
 MIB = 1 << 20
@@ -158,5 +158,5 @@ async def test_a_guest_that_is_closed_as_its_move_ends_keeps_no_image(vms, guest
 
 def test_moves_grow_rarer_for_a_guest_that_dirties_as_much_at_every_step():
     rereads = Rereads()
-    assert not any(rereads.are_worth_a_move(MOST_PRIVATE_BYTES) for _ in range(1000))
+    assert not any(rereads.are_worth_a_move(MAX_PRIVATE_BYTES) for _ in range(1000))
     assert [step for step in range(20) if rereads.are_worth_a_move(200 * MIB)] == [0, 2, 5, 11, 17]

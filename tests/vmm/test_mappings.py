@@ -48,7 +48,7 @@ def test_both_regions_are_found_however_they_lie(memory_mib, gap, low_first):
 async def test_a_balloon_stops_well_before_the_limit_on_mappings_and_can_still_be_emptied(tmp_path, monkeypatch):
     limit = 2 * (Path("/proc/self/maps").read_text().count("\n") + 1000)
     (tmp_path / "limit").write_text(f"{limit}\n")
-    monkeypatch.setattr(pagemap, "_MOST_MAPPINGS", tmp_path / "limit")
+    monkeypatch.setattr(pagemap, "_MAX_MAPPINGS", tmp_path / "limit")
     machine, targets, taken = machine_of(512), [], []
 
     async def request(route, amount_mib=None):

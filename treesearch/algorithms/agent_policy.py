@@ -103,7 +103,7 @@ class AgentPolicy:
         body = sendable(path, seen.request, self._max_tokens)
         if server := self._server if path == "/chat/completions" else None:
             body = WHOLE_DISTRIBUTION | body | _FOR_TOKENS[server]
-        answer, prompt_ids = await on_a_loop(node, self._ask, path, body | self._options)
+        answer, prompt_ids = await on_a_loop(node, self._ask, path, body | self._options, server)
         metadata = given(finish_reason=answer.finish_reason, policy_version=version)
         if prompt_ids and (sampled := _sampled(answer.body)):
             above = node._nodes(await node._call("GET", "/path", requests=False))
@@ -112,16 +112,16 @@ class AgentPolicy:
         reply = _without_tokens(answer.body, keep_logprobs=bool(seen.request.get("logprobs")))
         return {"reply": reply, "timeout": self._timeout, "cost": _cost(reply), "metadata": metadata}
 
-    async def _ask(self, path: ModelPath, body: dict[str, Any]) -> tuple[_Answer, list[int] | None]:
-        """With the prompt's tokens, if they can be had."""
+    async def _ask(self, path: ModelPath, body: dict[str, Any], server: str | None) -> tuple[_Answer, list[int] | None]:
+        """With the prompt's tokens, if that kind of `server` gives them."""
         endpoint = self._anthropic if path == "/messages" else self._openai
         answer = await endpoint.post(path, body, _read, "a model's reply")
         prompt_ids = answer.body.get("prompt_token_ids")
-        if self._server == "llama.cpp" and path == "/chat/completions":
+        if server == "llama.cpp":
             prompt_ids = await llama_cpp_prompt(self._tokenizer, body)
-            if len(prompt_ids) != answer.body.get("usage", {}).get("prompt_tokens"):  # As with an image.
+            if len(prompt_ids) != (answer.body.get("usage") or {}).get("prompt_tokens"):  # As with an image.
                 prompt_ids = None
-        elif self._server and path == "/chat/completions" and not prompt_ids:
+        elif server and not prompt_ids:
             raise InvalidRequest("the endpoint gave no prompt_token_ids, as vLLM would; leave out exact_tokens")
         return answer, prompt_ids
 

@@ -9,7 +9,8 @@ from treesearch.algorithms.conversation import Completion, ConversationPolicy, P
 from treesearch.algorithms.endpoint import Endpoint
 from treesearch.algorithms.replies import leaves_block_open
 from treesearch.errors import InvalidRequest
-from treesearch.models.conversations import MAX_OUTPUT, Message, storable
+from treesearch.models.agent_calls import Message
+from treesearch.models.conversations import DEFAULT_MAX_OUTPUT, storable
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
 
@@ -44,7 +45,7 @@ class ChatPolicy(ConversationPolicy):
         tools: bool | Sequence[Mapping[str, Any]] = False,
         extra_body: Mapping[str, Any] | None = None,
         strict: bool = False,
-        max_output: int = MAX_OUTPUT,
+        max_output: int = DEFAULT_MAX_OUTPUT,
         parser: Parser | None = None,
         renderer: Renderer | None = None,
     ) -> None:
@@ -71,12 +72,11 @@ def _read(body: Any) -> Completion:
     choice, usage = body["choices"][0], body.get("usage") or {}
     message = choice["message"]
     reasoning = message.get("reasoning_content") or message.get("reasoning")
-    parts = (usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens"))
     counts = {name: usage[name] for name in ("prompt_tokens", "completion_tokens", "total_tokens") if usage.get(name)}
     return Completion(
         _text(message.get("content")),
         (choice.get("finish_reason") or "").lower() or None,
-        float(usage.get("total_tokens") or sum(parts)),
+        float(counts.get("total_tokens") or sum(counts.values())),
         [*map(_tool_call, message.get("tool_calls") or ())],
         given(reasoning=_text(reasoning) if reasoning and isinstance(reasoning, str) else None, usage=counts or None),
     )

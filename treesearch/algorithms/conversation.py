@@ -12,7 +12,8 @@ from treesearch.algorithms.replies import command_in, command_of, require_finish
 from treesearch.errors import InvalidRequest
 from treesearch.models import conversations
 from treesearch.models.actions import Observation
-from treesearch.models.conversations import Message, storable
+from treesearch.models.agent_calls import Message
+from treesearch.models.conversations import storable
 from treesearch.sdk.handle import ActionLike, as_action, given
 from treesearch.sdk.node import Node
 from treesearch.sdk.operations import operation, resolve

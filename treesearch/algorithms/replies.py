@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from treesearch.models.conversations import Message, arguments_of
+from treesearch.models.agent_calls import Message
+from treesearch.models.conversations import arguments_of
 
 _SHELLS = "bash", "sh", "shell"
 _FENCE = re.compile(r"([ \t]*)(`{3,})[ \t]*([^`]*?)[ \t]*(</think\w*>.*)?$")

@@ -7,7 +7,8 @@ from typing import Any
 from treesearch.algorithms.conversation import Completion, ConversationPolicy, Parser, Renderer
 from treesearch.algorithms.samplers import Sampler
 from treesearch.errors import InvalidRequest, Unreachable
-from treesearch.models.conversations import MAX_OUTPUT, Message, reply_of, storable
+from treesearch.models.agent_calls import Message
+from treesearch.models.conversations import DEFAULT_MAX_OUTPUT, reply_of, storable
 from treesearch.models.tokens import StepTokens, last_sequence, shared_length, tokens_of
 from treesearch.sdk.handle import given
 from treesearch.sdk.node import Node
@@ -33,7 +34,7 @@ class TokenPolicy(ConversationPolicy):
         timeout: float = 120,
         system: str | None = None,
         strict: bool = True,
-        max_output: int = MAX_OUTPUT,
+        max_output: int = DEFAULT_MAX_OUTPUT,
         parser: Parser | None = None,
         renderer: Renderer | None = None,
     ) -> None:

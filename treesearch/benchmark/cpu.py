@@ -11,7 +11,7 @@ _PERF_EVENT_OPEN, _CLOSE_ON_EXEC = 298, 8
 _SOFTWARE, _TASK_CLOCK = 1, 1
 _INHERIT, _EXCLUDE_KERNEL = 1 << 1, 1 << 5
 """An ordinary user must ask for the second, but this clock counts time in the kernel all the same."""
-_WINDOW, _IDLE_SHARE, _MOST_WINDOWS = 0.1, 0.25, 50
+_WINDOW, _IDLE_SHARE, _MAX_WINDOWS = 0.1, 0.25, 50
 
 
 class CpuClock:
@@ -39,7 +39,7 @@ class CpuClock:
 
         It gives up after some seconds, since a host that is counted whole may never be idle.
         """
-        for _ in range(_MOST_WINDOWS):
+        for _ in range(_MAX_WINDOWS):
             before, began = self.ms(), time.perf_counter()
             time.sleep(_WINDOW)
             if (share := (self.ms() - before) / 1000 / (time.perf_counter() - began)) <= _IDLE_SHARE:

@@ -13,8 +13,8 @@ from vmm.manifest import Manifest
 
 T = TypeVar("T")
 
-_MOST_SNAPSHOTS, _MOST_HOLDERS = 200_000, 8
-_MOST_DEATHS = 3
+_MAX_SNAPSHOTS, _MAX_HOLDERS = 200_000, 8
+_MAX_DEATHS = 3
 """Work that takes this many hosts down with it may well be the cause."""
 _MAKER, _HOLDER, _OTHER = 0, 0.75, 1
 """How much more load on another host is worth it, to find the parent hot, or at least cached."""
@@ -30,9 +30,9 @@ class Scheduler:
         holders = self._holders.setdefault(state, [])
         self._holders.move_to_end(state)
         if host.id not in holders:
-            holders[1:] = holders[1:][2 - _MOST_HOLDERS :]
+            holders[1:] = holders[1:][2 - _MAX_HOLDERS :]
             holders.append(host.id)
-        if len(self._holders) > _MOST_SNAPSHOTS:
+        if len(self._holders) > _MAX_SNAPSHOTS:
             self._holders.popitem(last=False)
 
     def forget(self, states: set[str]) -> None:
@@ -66,7 +66,7 @@ class Scheduler:
                         await self._tell_peers(host, manifest.state)
                     return await work(host)
             except HostLost:
-                if (deaths := deaths + 1) == _MOST_DEATHS:
+                if (deaths := deaths + 1) == _MAX_DEATHS:
                     raise
             except NoSpace as error:
                 refusals[host] = error

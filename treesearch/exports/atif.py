@@ -14,8 +14,8 @@ from treesearch.errors import InvalidRequest
 from treesearch.exports.json_lines import LazyList
 from treesearch.lineage.tree_reader import NodePath, ScoredNode, TreeCopy
 from treesearch.models.actions import KINDS
-from treesearch.models.agent_calls import news_in, prompt_in, reasoning_in, tools_in
-from treesearch.models.conversations import Message, answers_to, arguments_of, delta_of, last_prompt, reply_of
+from treesearch.models.agent_calls import Message, messages_since_reply, prompt_in, reasoning_in, tools_in
+from treesearch.models.conversations import answers_to, arguments_of, delta_of, last_prompt, reply_of
 from treesearch.models.formatting import instruction, observation_text
 from treesearch.models.tokens import has_step_tokens, shared_length, tokens_of
 
@@ -96,7 +96,7 @@ def _as_called(path: NodePath) -> _Conversation | None:
             unanswered[node.id] = reply
         if not node.observation or (request := node.observation.request) is None:
             continue
-        prompt, news = prompt_in(request), news_in(request)
+        prompt, news = prompt_in(request), messages_since_reply(request)
         if len(news) < len(prompt) and (answered := _find(prompt[-len(news) - 1], unanswered)):
             sent.answers[answered] = news
             del unanswered[answered]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from treesearch.models.agent_calls import messages_in, news_in, reasoning_in, tools_in
+from treesearch.models.agent_calls import messages_in, messages_since_reply, reasoning_in, tools_in
 from treesearch.models.conversations import delta_of, reply_of
 from treesearch.models.records import NodeRecord
 from treesearch.models.tokens import has_step_tokens
@@ -33,7 +33,7 @@ def _turn(node: NodeRecord) -> Fields | None:
         turn |= {"reply": reply, "reasoning": reasoning if isinstance(reasoning, str) else ""}
         turn["tokens"] = _token_counts(node, (body if isinstance(body, dict) else node.metadata).get("usage"))
     if node.observation and (request := node.observation.request) is not None:
-        turn |= {"after": news_in(request)} | ({} if body else {"tools": tools_in(request)})
+        turn |= {"after": messages_since_reply(request)} | ({} if body else {"tools": tools_in(request)})
     return turn or None
 
 

@@ -1,6 +1,6 @@
 """The browser's search, through the text that its page shows of each node.
 
-api/web/static/saved.js does the same for an exported page, and screen.js draws output as `on_screen` does.
+api/web/static/saved.js does the same for an exported page.
 """
 
 import json
@@ -13,11 +13,11 @@ from itertools import takewhile
 from typing import Any
 
 from treesearch.exports.page_nodes import page_node
+from treesearch.exports.screen import on_screen
 from treesearch.lineage.nodes import record_fields
 from treesearch.lineage.tree_reader import TreeReader
 from treesearch.models.records import NodeRecord
 
-_CONTROL = re.compile(r"(\x1b\[[0-9;?]*[A-Za-z]|[\r\n\x08])")
 _MAY_HIDE = "\\u", "\\r", "\\b", "request_delta"
 """With one of these, a node's JSON may show a word that it does not spell."""
 
@@ -77,27 +77,3 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text.casefold()).split())
-
-
-def on_screen(output: str) -> str:
-    """What a terminal is left showing, once a progress bar has drawn over itself."""
-    if not any(control in output for control in "\r\x08\x1b"):
-        return output
-    lines, row, column = [list[str]()], 0, 0
-    for at, piece in enumerate(_CONTROL.split(output)):
-        if not at % 2:
-            lines[row] += " " * (column - len(lines[row])) if piece else ""
-            lines[row][column : column + len(piece)] = piece
-            column += len(piece)
-        elif piece == "\n":
-            row, column = row + 1, 0
-            lines += [[]] if row == len(lines) else []
-        elif piece in ("\r", "\x1b[G", "\x1b[0G", "\x1b[1G"):
-            column = 0
-        elif piece == "\x08":
-            column = max(column - 1, 0)
-        elif piece[-1] == "K" and piece != "\x1b[1K":
-            del lines[row][0 if piece == "\x1b[2K" else column :]
-        elif re.fullmatch(r"\d{0,4}[AF]", piece[2:]):
-            row, column = max(row - (int(piece[2:-1] or 1) or 1), 0), column if piece[-1] == "A" else 0
-    return "\n".join(map("".join, lines))

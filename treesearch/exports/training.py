@@ -9,7 +9,7 @@ from typing import Any
 
 from treesearch.exports.json_lines import LazyList
 from treesearch.lineage.tree_reader import NodePath, ScoredNode, TreeCopy
-from treesearch.models.agent_calls import prompt_in, said, tools_in
+from treesearch.models.agent_calls import content_and_calls, prompt_in, tools_in
 from treesearch.models.conversations import delta_of, last_agent_step, last_prompt, reply_of
 from treesearch.models.formatting import action_text, instruction, observation_text
 
@@ -51,7 +51,7 @@ def preferences(copy: TreeCopy, min_gap: float) -> Iterator[Row]:
         for (chosen, high), (rejected, low) in combinations(ranked, 2):
             if _apart(high, low, min_gap):
                 (context, better), (other_context, worse) = sample(chosen), sample(rejected)
-                if context == other_context and said(better) != said(worse):
+                if context == other_context and content_and_calls(better) != content_and_calls(worse):
                     yield context | {
                         "chosen": [better],
                         "rejected": [worse],

@@ -15,9 +15,9 @@ T = TypeVar("T")
 _Pair = tuple[GuestScanner, GuestScanner]
 
 _HASHED_AT_ONCE = 500
-_MOST_RUNS = 4000
+_MAX_RUNS = 4000
 """With more runs of inodes changed than this, a walk is no slower."""
-_MOST_PATH_BYTES = 4 << 20
+_MAX_PATH_BYTES = 4 << 20
 
 
 @dataclass
@@ -70,7 +70,7 @@ def _outline(entry: ScannedFile) -> tuple[object, ...]:
 async def _scan_written(guests: _Pair, tops: set[bytes]) -> list[dict[bytes, ScannedFile]] | None:
     """Scan only the folders that either guest has written to. None unless both know theirs."""
     old, new = await _both(guests, GuestScanner.written_folders)
-    if old is None or new is None or sum(map(len, into := {*old, *new})) > _MOST_PATH_BYTES:
+    if old is None or new is None or sum(map(len, into := {*old, *new})) > _MAX_PATH_BYTES:
         return None
     scans = await _both(guests, GuestScanner.scan, tops, list(into))
     folders = [{path for path, entry in entries.items() if entry.is_folder} for entries in scans]
@@ -88,7 +88,7 @@ async def _scan_changes(guests: _Pair, mapped: set[int]) -> list[dict[bytes, Sca
     except (InvalidRequest, NotFound, Forbidden):
         return None
     runs = {first for first, _ in old_runs ^ new_runs} | {inode - (inode - 1) % 16 for inode in mapped}
-    if len(runs) > _MOST_RUNS:
+    if len(runs) > _MAX_RUNS:
         return None
     tables = await _both(guests, GuestScanner.inodes, list(runs))
     changed = {number for number, _, _ in tables[0] ^ tables[1]} | mapped

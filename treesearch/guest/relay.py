@@ -4,7 +4,7 @@ import hashlib
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from http import HTTPStatus
+from http.client import responses
 from typing import Annotated, Any, Literal, get_args
 
 import h11
@@ -82,8 +82,8 @@ class AgentRelay:
         """False if the agent had given up on the call."""
         body = response.body.encode()
         head = (
-            f"HTTP/1.1 {response.status} {_reason(response.status)}\r\nContent-Type: {response.content_type}\r\n"
-            f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+            f"HTTP/1.1 {response.status} {responses.get(response.status, '')}\r\n"
+            f"Content-Type: {response.content_type}\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
         )
         sent = await self.state(tunnel) == "open" and await self._send(tunnel, head.encode() + body)
         await self._rpc.tell("end_call", name=tunnel)
@@ -146,7 +146,3 @@ def _parsed(text: bytes) -> dict[str, Any]:
     if not isinstance(body, dict) or len(body) > _MAX_FIELDS:
         raise _NoModelCall(400, f"the call's body must be a JSON object, of at most {_MAX_FIELDS} fields")
     return body
-
-
-def _reason(status: int) -> str:
-    return next((known.phrase for known in HTTPStatus if known == status), "")

@@ -15,7 +15,7 @@ _LEAST = 256 << 10
 """Less than this is not worth a sync."""
 _PAGES_AT_ONCE = 512
 _QUICK_REWRITE = 32 << 20
-_PAUSE_SECONDS, _MOST_PAUSES = 0.1, 100
+_PAUSE_SECONDS, _MAX_PAUSES = 0.1, 100
 
 
 class Compactor:
@@ -51,7 +51,7 @@ class Compactor:
             log.warning("The database did not shrink: %s", error)
 
     async def _log_emptied(self) -> bool:
-        for _ in range(_MOST_PAUSES):
+        for _ in range(_MAX_PAUSES):
             if self._empty_log():
                 return True
             await asyncio.sleep(_PAUSE_SECONDS)

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 _DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB
 _PERHAPS_FULL = sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN
-_MOST_ANSWERS = 512
+_MAX_ANSWERS = 512
 
 
 class Database:
@@ -173,7 +173,7 @@ class Database:
         if (connection := self._db.conn).in_transaction:  # It may yet be rolled back.
             return {}
         version = connection.total_changes, Database._commits
-        if version != self._answers_version or len(self._answers) >= _MOST_ANSWERS:
+        if version != self._answers_version or len(self._answers) >= _MAX_ANSWERS:
             self._answers, self._answers_version = {}, version
         return self._answers
 

@@ -6,7 +6,7 @@ from collections import Counter
 from treesearch.errors import Busy
 from treesearch.lineage.database import new_id
 
-_MOST_LEASES = 100_000
+_MAX_LEASES = 100_000
 
 
 class LeaseTable:
@@ -24,8 +24,8 @@ class LeaseTable:
 
     def take(self, project: str, path: list[str], seconds: float) -> str:
         self._expire()
-        if self._open[project] >= _MOST_LEASES:
-            raise Busy(f"{_MOST_LEASES} leases are open; back them up, end them or let them expire")
+        if self._open[project] >= _MAX_LEASES:
+            raise Busy(f"{_MAX_LEASES} leases are open; back them up, end them or let them expire")
         expiry = time.monotonic() + seconds
         self._leases[project, (lease := new_id())] = expiry, path
         self._open[project] += 1

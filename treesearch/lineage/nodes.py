@@ -27,6 +27,7 @@ from vmm.manifest import Manifest, newer_format
 
 JOINED = "nodes join node_payloads using (seq) left join saved_trees using (tree)"
 WHOLE = f"*, {PACKED} from {JOINED}"
+SELECT_REQUEST = f"select parent, observation, {packed_column('observation')} from {JOINED} where id = ?"
 PAGE_BYTES = 4 << 20
 """A page ends with the node that takes its JSON to this size."""
 _ROW_BYTES = 600
@@ -67,8 +68,7 @@ class NodeTable:
     def __init__(self, db: Database, events: EventLog, blobs: BlobTable) -> None:
         self._db, self._events, self._blobs = db, events, blobs
         self.leases, self.large = LeaseTable(), LargeValues(db)
-        sql = f"select parent, observation, {packed_column('observation')} from {JOINED} where id = ?"
-        self._requests = RequestDeltas(lambda node: db.row(sql, node))
+        self._requests = RequestDeltas(lambda node: db.row(SELECT_REQUEST, node))
 
     @remembered
     def header(self, node: str) -> NodeHeader:

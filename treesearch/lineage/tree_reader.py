@@ -11,8 +11,8 @@ from typing import Any, Self
 
 from treesearch.errors import NotFound
 from treesearch.lineage.database import AMONG, Row, listed
-from treesearch.lineage.large_values import FIELDS, packed_column, whole
-from treesearch.lineage.nodes import JOINED, WHOLE, record_fields, whole_row
+from treesearch.lineage.large_values import FIELDS, whole
+from treesearch.lineage.nodes import SELECT_REQUEST, WHOLE, record_fields, whole_row
 from treesearch.lineage.requests import RequestDeltas
 from treesearch.lineage.scores import HISTORY, replay
 from treesearch.lineage.trees import SELECT_TREES, tree_record
@@ -62,8 +62,7 @@ class TreeReader:
 
     def rows_where(self, may_match: Callable[[str], bool]) -> Iterator[Row]:
         """Oldest first. The test gets the JSON of a node's action, observation and metadata, as they are stored."""
-        sql = f"select parent, observation, {packed_column('observation')} from {JOINED} where id = ?"
-        requests = RequestDeltas(lambda node: self.db.execute(sql, [node]).fetchone())
+        requests = RequestDeltas(lambda node: self.db.execute(SELECT_REQUEST, [node]).fetchone())
         for found in self.db.execute(f"select {WHOLE} where tree = ? order by seq", [self.tree.id]):
             if may_match("".join(whole(found).values())):
                 yield whole_row(dict(found), requests)

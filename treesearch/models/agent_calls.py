@@ -27,7 +27,7 @@ def tools_in(request: dict[str, Any]) -> list[Message]:
     return functions
 
 
-def news_in(request: dict[str, Any]) -> list[Message]:
+def messages_since_reply(request: dict[str, Any]) -> list[Message]:
     """What follows the model's last reply: the results of its tools, or the whole of a first prompt."""
     prompt = prompt_in(request)
     return prompt[max((at + 1 for at, it in enumerate(prompt) if it["role"] == "assistant"), default=0) :]
@@ -55,7 +55,7 @@ def reasoning_in(reply: Any) -> str:
     return ""
 
 
-def said(message: Message) -> tuple[str, tuple[tuple[str, str], ...]]:
+def content_and_calls(message: Message) -> tuple[str, tuple[tuple[str, str], ...]]:
     """Without the calls' ids, which differ every time."""
     calls = (call["function"] for call in message.get("tool_calls", ()))
     return message["content"], tuple((call["name"], call["arguments"]) for call in calls)

@@ -10,13 +10,11 @@ from typing import Any
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from treesearch.models.actions import Observation
-from treesearch.models.agent_calls import message_in
+from treesearch.models.agent_calls import Message, message_in
 from treesearch.models.records import NodeRecord
 from treesearch.models.tokens import shared_length
 
-Message = dict[str, Any]
-
-MAX_OUTPUT = 6000
+DEFAULT_MAX_OUTPUT = 6000
 _MAX_NESTING = 56
 """It leaves room for the request to the server that holds the value."""
 
@@ -112,7 +110,7 @@ def storable_json(value: Any, room: int = _MAX_NESTING) -> Any:
     return storable(value) if isinstance(value, str) else value
 
 
-def render(seen: Observation, limit: int = MAX_OUTPUT) -> str:
+def render(seen: Observation, limit: int = DEFAULT_MAX_OUTPUT) -> str:
     """What a model is told of a command, unless its policy has a renderer of its own."""
     output, half = seen.stdout + seen.stderr, limit // 2
     if len(output) > limit:

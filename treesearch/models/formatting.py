@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from treesearch.models.actions import Observation
-from treesearch.models.agent_calls import message_in, news_in, said
+from treesearch.models.agent_calls import content_and_calls, message_in, messages_since_reply
 from treesearch.models.records import TreeRecord
 
 LABEL_LENGTH = 160
@@ -53,7 +53,7 @@ def label(action: dict[str, Any] | None) -> str:
 def calls_text(message: dict[str, Any]) -> list[str]:
     """Each tool call of a model's reply, as a command if that is all it holds."""
     texts = []
-    for name, arguments in said(message)[1]:
+    for name, arguments in content_and_calls(message)[1]:
         try:
             [(field, value)] = json.loads(arguments).items()
         except (ValueError, AttributeError, RecursionError):
@@ -62,9 +62,9 @@ def calls_text(message: dict[str, Any]) -> list[str]:
     return texts
 
 
-def news_text(request: dict[str, Any]) -> str:
+def text_since_reply(request: dict[str, Any]) -> str:
     """What an agent tells its model of a step. That says more than what it prints for people."""
-    return "\n".join(message["content"] for message in news_in(request))
+    return "\n".join(message["content"] for message in messages_since_reply(request))
 
 
 def observation_text(seen: Observation | None) -> str:

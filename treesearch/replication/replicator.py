@@ -26,7 +26,7 @@ _RETRY_SECONDS = 5
 _SHUTDOWN_SECONDS = 30
 _RENEW_SECONDS = 86400
 _RENEW_RETRY_SECONDS = 600
-_MOST_CLAIMS = 1000
+_MAX_CLAIMS = 1000
 """Before they are merged into one. A server with many blobs waits longer, so the cost per claim stays flat."""
 _TREES_AT_ONCE = 64
 _WHOLE_EVERY = 200
@@ -47,7 +47,7 @@ class Replicator:
         """By tree, the one that has yet to begin."""
         self._failures: dict[str, TreesearchError] = {}
         self._retry_at: dict[str, float] = {}
-        self._renew_at, self._most_claims = 0.0, _MOST_CLAIMS
+        self._renew_at, self._most_claims = 0.0, _MAX_CLAIMS
         self._collecting = asyncio.Lock()
         """Held by a collection or a renewal of the claims, which would remove its sweep. Uploads go on meanwhile."""
 
@@ -329,4 +329,4 @@ class Replicator:
         digests = await self._lineage.read(lambda lineage: pinned | lineage.blobs.all())
         await self._claims.replace(digests, before)
         self._renew_at = time.monotonic() + _RENEW_SECONDS
-        self._most_claims = max(_MOST_CLAIMS, len(digests) // 100)
+        self._most_claims = max(_MAX_CLAIMS, len(digests) // 100)

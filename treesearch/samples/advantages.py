@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 from typing import TypeVar
 
 from treesearch.errors import InvalidRequest
-from treesearch.models.agent_calls import message_in, news_in, said
+from treesearch.models.agent_calls import content_and_calls, message_in, messages_since_reply
 from treesearch.models.records import NodeRecord
 
 Trajectory = list[NodeRecord]
@@ -102,7 +102,8 @@ def _step(node: NodeRecord) -> Hashable:
     """What was done and seen. An agent's reply and its next call have ids that never repeat."""
     seen, reply = node.observation, message_in((node.action or {}).get("reply"))
     if seen and seen.request is not None:
-        return said(reply) if reply else repr(node.action), tuple(it["content"] for it in news_in(seen.request))
+        results = tuple(it["content"] for it in messages_since_reply(seen.request))
+        return content_and_calls(reply) if reply else repr(node.action), results
     return repr(node.action), seen and (seen.stdout, seen.stderr, seen.exit_code)
 
 

@@ -16,7 +16,7 @@ import httpx
 T = TypeVar("T")
 
 KEEP_SECONDS = 30
-_MOST_IDLE = 64
+_MAX_IDLE = 64
 
 
 class _ConnectionPool(Generic[T]):
@@ -37,7 +37,7 @@ class _ConnectionPool(Generic[T]):
         with self._lock:
             self._idle.append((connection, (now := time.monotonic()) + KEEP_SECONDS))
             surplus = []
-            while len(self._idle) > _MOST_IDLE or self._idle[0][1] < now:
+            while len(self._idle) > _MAX_IDLE or self._idle[0][1] < now:
                 surplus.append(self._idle.popleft()[0])
             self._open.difference_update(surplus)
         return surplus

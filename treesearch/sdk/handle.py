@@ -1,6 +1,6 @@
 """What trees, nodes and sandboxes have in common."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, PrivateAttr
@@ -32,6 +32,9 @@ class Handle(BaseModel):
 
     async def _call(self, method: str, route: str = "", body: Any = None, /, **query: Any) -> Any:
         return await self._transport.call(method, f"{self._route}/{self.id}{route}", body, **query)
+
+    def _chunks(self, route: str, /, **query: Any) -> AsyncGenerator[bytes, None]:
+        return self._transport.chunks("GET", f"{self._route}/{self.id}{route}", **query)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other.id == self.id

@@ -2,13 +2,11 @@
 
 import codecs
 import difflib
-import operator
 import os
 import re
 import stat
 from collections.abc import Iterator
 from contextlib import aclosing
-from itertools import takewhile
 from typing import Any
 
 from storage.concurrency import in_thread
@@ -18,6 +16,7 @@ from treesearch.guest.client import GuestClient
 from treesearch.guest.file_compare import compare
 from treesearch.guest.scanner import ScannedFile
 from treesearch.models.records import ChangedFile, Diff, FileBefore
+from treesearch.models.tokens import shared_length
 
 MAX_LISTED = 50_000
 MAX_READ = 1000
@@ -124,13 +123,9 @@ def _quoted(name: bytes) -> str:
     return f'"{escaped}"' if "\\" in escaped or " " in escaped else escaped
 
 
-def _shared(old: list[str], new: list[str]) -> int:
-    return sum(takewhile(bool, map(operator.eq, old, new)))
-
-
 def _hunks(old: list[str], new: list[str]) -> Iterator[str]:
-    head = _shared(old, new)
-    tail = _shared(old[head:][::-1], new[head:][::-1])
+    head = shared_length(old, new)
+    tail = shared_length(old[head:][::-1], new[head:][::-1])
     skipped, dropped = max(head - _CONTEXT, 0), max(tail - _CONTEXT, 0)
     old, new = old[skipped : len(old) - dropped], new[skipped : len(new) - dropped]
     if len(old) * len(new) <= _MAX_MATCHING:

@@ -28,8 +28,8 @@ class ArchiveContents(NamedTuple):
 
 
 _SNAPSHOTS = TypeAdapter(Snapshots)
-_MOST_STATE_BYTES = 64 << 20
-_MOST_VCPUS, _MOST_MEMORY_MIB, _MOST_DISK_MIB = 256, 1 << 20, 16 << 20
+_MAX_STATE_BYTES = 64 << 20
+_MAX_VCPUS, _MAX_MEMORY_MIB, _MAX_DISK_MIB = 256, 1 << 20, 16 << 20
 
 
 def pack(path: Path, volumes: Volumes, snapshots: Snapshots, records: bytes) -> None:
@@ -72,7 +72,7 @@ def unpack(path: Path, volumes: Volumes, pin: BlobPin) -> ArchiveContents:
             blobs |= volumes.maps.get().introduced(old or replace(new, root=None), new)
         if not blobs <= stored:
             raise BadFormat(f"lacks the blob sha256:{min(blobs - stored)}")
-        if volumes.store.size(manifest.state) > _MOST_STATE_BYTES:
+        if volumes.store.size(manifest.state) > _MAX_STATE_BYTES:
             raise BadFormat("has a device state that is too large to be one")
         owned[owner] = sorted(blobs)
     if stored != {digest for blobs in owned.values() for digest in blobs}:
@@ -91,7 +91,7 @@ def _parsed(note: bytes) -> Snapshots:
 
 def _require_sound(manifest: Manifest, stored: set[str]) -> None:
     config = manifest.machine_config
-    bounds = (config.vcpus, _MOST_VCPUS), (config.memory_mib, _MOST_MEMORY_MIB), (config.disk_mib, _MOST_DISK_MIB)
+    bounds = (config.vcpus, _MAX_VCPUS), (config.memory_mib, _MAX_MEMORY_MIB), (config.disk_mib, _MAX_DISK_MIB)
     if not manifest.has_sizes_of_its_machine or not all(0 < value <= most for value, most in bounds):
         raise BadFormat("describes a machine of impossible size")
     if not {manifest.state, manifest.memory.root, manifest.disk.root} - {None} <= stored:

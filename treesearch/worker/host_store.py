@@ -34,7 +34,7 @@ from vmm.runtime import files_of
 
 _UPLOADS_AT_ONCE = 4
 _MIB = 1 << 20
-_MOST_DISK_BYTES = 16 << 40
+_MAX_DISK_BYTES = 16 << 40
 
 
 def repository_of(settings: Settings) -> WatchedRepository | None:
@@ -203,7 +203,7 @@ class HostStore:
                 if not self.store.use_layer(digest, checks_itself):  # Only its digest can vouch for it: take it all.
                     self.store.use(digest, lambda replica: pin.put(replica.verified()))
             size = self.store.use_layer(digest, lambda opened: opened.size) or size
-        if not 0 < size <= _MOST_DISK_BYTES:
+        if not 0 < size <= _MAX_DISK_BYTES:
             raise InvalidRequest(f"the image's disk has {size} bytes; it must have some, and at most 16 TiB")
         volume = Volume(-(-size // _MIB) * _MIB)
         for digest in digests:

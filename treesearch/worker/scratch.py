@@ -22,7 +22,7 @@ from vmm.runtime import Guest
 
 OVERSHOOT = 64 << 20
 """Work in flight may overshoot a budget. A guest that writes this much more than is left counts as a runaway."""
-_LEAST_MEMORY = 1 << 30
+_MIN_MEMORY = 1 << 30
 """A guest can write about this much between two looks."""
 _TICK_SECONDS = 0.1
 _RECOUNT_SECONDS = 5
@@ -88,7 +88,7 @@ class WatchedVm:
         config = self.instance.machine_config
         if self.instance.resident_bytes() > (config.memory_mib + config.disk_mib) << 20:
             cause = f"its files have outgrown its disk of {config.disk_mib} MiB"
-        elif (left := available_memory()) < _LEAST_MEMORY:
+        elif (left := available_memory()) < _MIN_MEMORY:
             cause = f"the server has only {left >> 20} MiB of memory left"
         else:
             return None

@@ -30,7 +30,7 @@ PAGES = "pages.img"
 MAX_STATE_BYTES = 2 << 30
 """Before compression. Each file that a guest has touched takes about a kilobyte."""
 
-_MOST_DICTIONARY = 2 << 20
+_MAX_DICTIONARY = 2 << 20
 # gVisor numbers its objects anew each time, so short matches mislead. The quick level is for states of many MiB.
 _THOROUGH = zstandard.ZstdCompressionParameters.from_level(6, window_log=22, search_log=5, min_match=7)
 _QUICK = zstandard.ZstdCompressionParameters.from_level(1)
@@ -39,7 +39,7 @@ _FILES = TypeAdapter(dict[Annotated[str, Field(pattern=r"^[a-z_]{1,64}\.img$")],
 
 class _StateBlob(BaseModel):
     format: Literal[1] = 1
-    dictionary_bytes: int = Field(ge=1, le=_MOST_DICTIONARY)
+    dictionary_bytes: int = Field(ge=1, le=_MAX_DICTIONARY)
     files: bytes
     slots: bytes
 
@@ -65,9 +65,9 @@ def store(volumes: Volumes, pin: BlobPin, folder: Path, memory: Volume, parent: 
     files = msgpack.packb({path.name: path.read_bytes() for path in sorted(folder.iterdir()) if path.name != PAGES})
     if len(files) > MAX_STATE_BYTES:
         raise MachineError(f"gVisor's record of the guest's files and processes is over {MAX_STATE_BYTES >> 30} GiB")
-    if (size := (folder / PAGES).stat().st_size) > memory.size - _MOST_DICTIONARY:
+    if (size := (folder / PAGES).stat().st_size) > memory.size - _MAX_DICTIONARY:
         raise MachineError(f"the guest's processes and files take over the {memory.size >> 20} MiB that it has")
-    dictionary = before.dictionary or files[:_MOST_DICTIONARY]
+    dictionary = before.dictionary or files[:_MAX_DICTIONARY]
     compressing = start_thread(_compress, files, dictionary)
     with (folder / PAGES).open("rb") as later, (parent / PAGES).open("rb") as earlier:
         changes = PageChanges(earlier.fileno(), before.table, later.fileno(), size // PAGE)
@@ -80,7 +80,7 @@ def store(volumes: Volumes, pin: BlobPin, folder: Path, memory: Volume, parent: 
 
 def load(volumes: Volumes, digest: str, memory: int, folder: Path) -> Checkpoint:
     """Fill a folder with a checkpoint, from its state blob and a file that holds its memory volume."""
-    blob, room = volumes.store.read(digest), os.fstat(memory).st_size - _MOST_DICTIONARY
+    blob, room = volumes.store.read(digest), os.fstat(memory).st_size - _MAX_DICTIONARY
     try:
         state = _StateBlob.model_validate(msgpack.unpackb(blob))
         slots = np.cumsum(np.frombuffer(_decompress(state.slots, 4 * room // PAGE), "<i4"), dtype=np.int64)
@@ -99,7 +99,7 @@ def load(volumes: Volumes, digest: str, memory: int, folder: Path) -> Checkpoint
 
 def _at_the_end(dictionary: bytes, memory: Volume) -> Delta:
     rows = np.frombuffer(dictionary + bytes(-len(dictionary) % SECTOR), np.uint8).reshape(-1, SECTOR)
-    return Delta((memory.size - _MOST_DICTIONARY) // SECTOR + np.arange(len(rows)), rows)
+    return Delta((memory.size - _MAX_DICTIONARY) // SECTOR + np.arange(len(rows)), rows)
 
 
 def _raw(dictionary: bytes) -> zstandard.ZstdCompressionDict:
@@ -107,7 +107,7 @@ def _raw(dictionary: bytes) -> zstandard.ZstdCompressionDict:
 
 
 def _compress(files: bytes, dictionary: bytes) -> bytes:
-    settings = _THOROUGH if len(files) <= _MOST_DICTIONARY else _QUICK
+    settings = _THOROUGH if len(files) <= _MAX_DICTIONARY else _QUICK
     return zstandard.ZstdCompressor(dict_data=_raw(dictionary), compression_params=settings).compress(files)
 
 

@@ -53,7 +53,7 @@ while printf '%s %.1000s' $? "$said" >&4 && read -r line <&3; do said=$("$@" $li
 """
 _BYTES_A_SECOND = 4 << 20
 """A checkpoint or a restore that is slower than this has hung."""
-_BUSY_SHARE, _MOST_WAITS = 0.02, 10
+_BUSY_SHARE, _MAX_WAITS = 0.02, 10
 """Unless it takes that much of a core, as it does to save many processes. Then it gets its time again."""
 _EXIT_GRACE = 1.0
 _CANNOT_SAVE = re.compile(r"encoding error: (.* does not support save/restore[^.:\n]*)")
@@ -255,7 +255,7 @@ class Container:
 
     async def _reply(self, task: str, descriptor: int, timeout: float) -> str:
         waited = 0.0
-        for _ in range(_MOST_WAITS):
+        for _ in range(_MAX_WAITS):
             used = self._cpu_seconds()
             if await self._readable(descriptor, timeout):
                 return os.read(descriptor, select.PIPE_BUF).decode(errors="replace")

@@ -28,7 +28,7 @@ _PARENT, _CHILD = "parent", "child"
 """In the bundle: the checkpoint that the guest last was, and the one that is being stored."""
 _SANDBOX_BYTES = 48 << 20
 """What gVisor's kernel is taken to cost besides its guest's memory."""
-_MOST_THREADS = 16384
+_MAX_THREADS = 16384
 """Each of a guest's processes is one or more of the host's."""
 
 
@@ -179,7 +179,7 @@ class GvisorGuest(NetworkedGuest):
     async def _create(self) -> None:
         config, cgroup = self.machine_config, self._host.cgroup.child()
         self._resources.push_async_callback(in_thread, cgroup.remove)
-        await in_thread(cgroup.make_with, config.vcpus, memory_size(config, GVISOR) >> 20, _MOST_THREADS)
+        await in_thread(cgroup.make_with, config.vcpus, memory_size(config, GVISOR) >> 20, _MAX_THREADS)
         await self._build_network(self._host.gateway, self._resources, veth=True)
         self._resources.push_async_callback(self.container.kill)
         self._resources.callback(self.envd.close)

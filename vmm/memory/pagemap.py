@@ -22,7 +22,7 @@ _PAGEMAP_SCAN = 0xC0606610
 _IS_FILE, _IS_PRESENT, _IS_SWAPPED = 1 << 2, 1 << 3, 1 << 4
 _RUNS_PER_SCAN = 8192
 
-_MOST_MAPPINGS = Path("/proc/sys/vm/max_map_count")
+_MAX_MAPPINGS = Path("/proc/sys/vm/max_map_count")
 
 _IOV_MAX = 1024
 _LONGEST_RUN = 256  # in pages; keeps a full batch under the 2 GiB that one system call moves
@@ -51,7 +51,7 @@ def private_mappings(pid: int, file: Path | None) -> list[Region]:
 
 def short_of_mappings(pid: int) -> bool:
     """Whether a process has half as many as the kernel allows. Blocks."""
-    return 2 * Path(f"/proc/{pid}/maps").read_bytes().count(b"\n") > int(_MOST_MAPPINGS.read_text())
+    return 2 * Path(f"/proc/{pid}/maps").read_bytes().count(b"\n") > int(_MAX_MAPPINGS.read_text())
 
 
 class GuestMemory:

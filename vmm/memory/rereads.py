@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-MOST_PRIVATE_BYTES = 32 << 20
+MAX_PRIVATE_BYTES = 32 << 20
 """Every capture reads all of a guest's private pages, so past this a restore is the better start."""
 _LARGEST_BUDGET = 1 << 30
 
@@ -19,7 +19,7 @@ class Rereads:
 
     def are_worth_a_move(self, private_bytes: int) -> bool:
         """Call it once for each capture."""
-        if private_bytes > MOST_PRIVATE_BYTES:
+        if private_bytes > MAX_PRIVATE_BYTES:
             self.spent += private_bytes
         if self.spent < self.budget:
             return False

@@ -19,7 +19,7 @@ from vmm.machine import MachineError
 Upstream = dns.asyncresolver.Resolver
 
 _LONGEST_QUERY = 1232
-_MOST_PENDING = 64
+_MAX_PENDING = 64
 _TIMEOUT = 10.0
 
 
@@ -62,13 +62,13 @@ class DnsProxy:
 
         with suppress(OSError):
             received = datagrams.recvfrom(_LONGEST_QUERY)
-            if len(self._background) < _MOST_PENDING:
+            if len(self._background) < _MAX_PENDING:
                 self._background.start(reply(*received))
 
     def _accept(self, streams: socket.socket) -> None:
         with suppress(OSError):
             stream, _ = streams.accept()
-            if len(self._background) < _MOST_PENDING:
+            if len(self._background) < _MAX_PENDING:
                 self._background.start(self._converse(stream))
             else:
                 stream.close()

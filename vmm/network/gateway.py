@@ -18,7 +18,7 @@ from vmm.network.links import DirectLinks
 from vmm.network.policy import Policy
 from vmm.network.router import Outages, open_router
 
-_MOST_POLICIES, _MOST_ADDRESSES = 256, 1024
+_MAX_POLICIES, _MAX_ADDRESSES = 256, 1024
 
 
 class Gateway:
@@ -38,9 +38,9 @@ class Gateway:
     def learn(self, policy: Policy, addresses: list[str]) -> None:
         known = self._learned.pop(policy, ())
         if not set(addresses) <= set(known):
-            known = (*(each for each in known if each not in addresses), *addresses)[-_MOST_ADDRESSES:]
+            known = (*(each for each in known if each not in addresses), *addresses)[-_MAX_ADDRESSES:]
         self._learned[policy] = known
-        if len(self._learned) > _MOST_POLICIES:
+        if len(self._learned) > _MAX_POLICIES:
             del self._learned[next(iter(self._learned))]
 
 

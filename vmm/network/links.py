@@ -133,16 +133,16 @@ def _join_to_host(namespace: int) -> rules.VethPair:
 
 def _claim_link(host: IPRoute, namespace: int) -> rules.VethPair:
     """A link's name stands for its addresses, and the kernel gives a name to only one of the host's servers."""
-    first = random.randrange(rules.MOST_LINKS)
-    for number in range(first, first + rules.MOST_LINKS):
-        link = rules.VethPair(number % rules.MOST_LINKS)
+    first = random.randrange(rules.MAX_LINKS)
+    for number in range(first, first + rules.MAX_LINKS):
+        link = rules.VethPair(number % rules.MAX_LINKS)
         try:
             host.link("add", ifname=link.name, kind="veth", peer={"ifname": rules.UPLINK, "net_ns_fd": namespace})
             return link
         except NetlinkError as error:
             if error.code != errno.EEXIST:
                 raise
-    raise MachineError(f"this host already has {rules.MOST_LINKS} guests with a network")
+    raise MachineError(f"this host already has {rules.MAX_LINKS} guests with a network")
 
 
 def _configure(link: rules.VethPair) -> None:

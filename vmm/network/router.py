@@ -25,7 +25,7 @@ from vmm.process import TIMEOUT
 
 log = logging.getLogger(__name__)
 
-_LEAST_BETWEEN_STARTS = 1
+_MIN_SECONDS_BETWEEN_STARTS = 1
 _OUTPUT_BYTES = 500
 _IPV4_ROUTE_CHANGES, _LOCAL_TABLE = 0x40, 255
 
@@ -89,7 +89,7 @@ class Router:
                     log.warning("Guests have no network until pasta starts again: %s", error)
                 self.outages.count += not self.outages.ongoing
                 self.outages.cause, self.outages.ongoing = str(error), True
-            await asyncio.sleep(began + _LEAST_BETWEEN_STARTS - time.monotonic())
+            await asyncio.sleep(began + _MIN_SECONDS_BETWEEN_STARTS - time.monotonic())
 
     @asynccontextmanager
     async def _pasta(self) -> AsyncIterator[asyncio.subprocess.Process]:

@@ -11,7 +11,7 @@ from vmm.network.policy import CLOSED, Policy
 LINKS = IPv4Network("246.83.0.0/16")
 """Reserved addresses, so they hide nothing that the host may want to reach. They never leave it."""
 LINK_PREFIX = 29
-MOST_LINKS = 1 << (LINK_PREFIX - LINKS.prefixlen)
+MAX_LINKS = 1 << (LINK_PREFIX - LINKS.prefixlen)
 UPLINK = "uplink"
 _LINK_NAME = "tsnet"
 ROUTER, PASTA = IPv4Interface("246.84.0.2/30"), IPv4Address("246.84.0.1")

@@ -30,7 +30,7 @@ QUICK_BOOT = 6.0
 """Seconds. A guest that takes longer on an idle host would be no better off than emulated."""
 SLOW_BOOT = 180.0
 """Where KVM is required. It may be that of an emulated host."""
-_MOST_LOAD = 3.0
+_MAX_LOAD = 3.0
 """A quick boot is allowed longer on a busy host, up to this many times."""
 _TRY_AGAIN = "That is remembered, but `treesearch doctor` tries again, and --accelerator kvm also waits longer"
 
@@ -158,7 +158,7 @@ class Prober:
 
     async def _try(self, pool: Pool, required: bool) -> TrialResult:
         load = trial.host_load()
-        timeout = SLOW_BOOT if required else round(QUICK_BOOT * min(max(load, 1), _MOST_LOAD), 1)
+        timeout = SLOW_BOOT if required else round(QUICK_BOOT * min(max(load, 1), _MAX_LOAD), 1)
         self.progress(f"Trying a boot, a capture and a restore with {pool.host.monitor.compatibility.monitor} on KVM")
         try:
             await trial.run_guest(pool, self.files, timeout)

@@ -6,7 +6,7 @@ import { Chart, byteTicks, timeTicks, wholeTicks } from "./plot.js";
 import { poll } from "./poll.js";
 
 const SAMPLE_MS = 2000;
-const MOST_SAMPLES = 900;
+const MAX_SAMPLES = 900;
 
 export function charts({ source, model, signal }) {
   const figures = [bestReward, forkLatency, storage].map((describe) => [new Chart(), describe]), host = source.live && !source.limited && new Chart();
@@ -81,7 +81,7 @@ function watchHost(source, chart, signal) {
   function draw(status) {
     const now = Date.now(), vms = ({ running_vms, hot_vms }) => running_vms + hot_vms;
     if (status) samples.push([now, status]);
-    samples.splice(0, samples.length - MOST_SAMPLES);
+    samples.splice(0, samples.length - MAX_SAMPLES);
     chart.show({
       title: "Live VMs",
       headline: status ? `${count(vms(status))} · ${bytes(status.memory_bytes)}` : "–",

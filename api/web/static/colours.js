@@ -10,7 +10,7 @@ export const METRICS = {
   value: { name: "Value", text: score, exact: true },
   visits: { name: "Visits", text: count, spread: Math.log1p },
   latency: { name: "Fork time", text: duration, spread: Math.log1p },
-  stored: { name: "Bytes", text: bytes, spread: Math.log1p },
+  stored: { name: "Stored", text: bytes, spread: Math.log1p },
 };
 
 const SHADES = 33;

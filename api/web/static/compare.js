@@ -6,13 +6,13 @@ import { changes } from "./diff.js";
 import { badge, button, ends, fill, h, refill, select, state } from "./dom.js";
 import { ascending, count, marks, named, plural, printable, score, title } from "./format.js";
 import { pathTo } from "./model.js";
-import { load } from "./waiting.js";
+import { changeDetector, load, restartable } from "./waiting.js";
 
-const MOST_OFFERED = 12;
+const MAX_OFFERED = 12;
 
 /** Its best siblings, then its parent and the best node. */
 function offered(model, node) {
-  const siblings = d3.sort(node.parent?.children ?? [], ({ facts }) => -(facts.reward ?? -Infinity)).slice(0, MOST_OFFERED);
+  const siblings = d3.sort(node.parent?.children ?? [], ({ facts }) => -(facts.reward ?? -Infinity)).slice(0, MAX_OFFERED);
   const kinds = new Map([...siblings.map((each) => [each, "sibling"]), [node.parent, "parent"], [model.best, siblings.includes(model.best) ? "sibling" : "best"]]);
   return [...kinds].filter(([other]) => other && other !== node && model.exists(other));
 }
@@ -34,12 +34,11 @@ export function compareChooser({ model }, node, signal) {
 
 export function comparison(context) {
   const { model, signal } = context, element = h("section.comparison", { "aria-label": "Comparison" });
-  let leave = new AbortController();
+  const restart = restartable(signal);
   model.on("comparison", () => {
-    leave.abort();
-    leave = new AbortController();
+    const untilNext = restart();
     element.hidden = !model.other;
-    fill(element, model.other && parts(context, [model.selected, model.other], AbortSignal.any([leave.signal, signal])));
+    fill(element, model.other && parts(context, [model.selected, model.other], untilNext));
   });
   element.hidden = true;
   return element;
@@ -60,14 +59,12 @@ function parts(context, pair, signal) {
     load(body, signal, "Loading…", async (signal) => (below ? conversation(context, node, signal, fork) : state("The other goes on from this node.")));
     return h("div.side", h("h2", side(at), ends(`${named(node)}: ${title(node)}`)), body);
   });
-  let shown = [];
+  const changed = changeDetector();
   model.on("facts", showScores, signal);
   showScores();
 
   function showScores() {
-    const wanted = pair.flatMap(({ latest, facts }) => [latest, facts.advantage, facts.reward]);
-    if (wanted.every((each, at) => each === shown[at])) return;
-    shown = wanted;
+    if (!changed(...pair.flatMap(({ latest, facts }) => [latest, facts.advantage, facts.reward]))) return;
     load(scores, signal, null, async (signal) => scoreTable(model, pair, (await Promise.all(pair.map((node) => source.path(node.id, 1, signal)))).flat(), side));
   }
 

@@ -3,7 +3,7 @@
 import { attempt, button, fill, folded, h } from "./dom.js";
 import { count, named, plural, printable, score } from "./format.js";
 import { fields, output, screen, step, text } from "./step.js";
-import { load, unlessSame } from "./waiting.js";
+import { changeDetector, load, unlessSame } from "./waiting.js";
 
 const STEPS_AT_ONCE = 40;
 const LONG_PROMPT = 1500;
@@ -96,7 +96,7 @@ function cause({ terminal }, { action, observation, metadata }) {
 /** It follows a regrade. In a replay, the facts may be from before the grader ran. */
 function ending({ source, model }, node, signal) {
   const element = h("div.ending"), parts = unlessSame(endingParts);
-  let shown = [];
+  const changed = changeDetector();
 
   async function read(signal) {
     const [record] = await source.path(node.id, 1, signal), { facts } = node, known = (name) => (facts.later?.has(name) ? {} : record[name]);
@@ -104,10 +104,7 @@ function ending({ source, model }, node, signal) {
   }
 
   function update() {
-    const wanted = [node.latest, node.facts.reward, node.facts.terminal, node.facts.later?.size];
-    if (wanted.every((each, at) => each === shown[at])) return;
-    shown = wanted;
-    load(element, signal, null, read);
+    if (changed(node.latest, node.facts.reward, node.facts.terminal, node.facts.later?.size)) load(element, signal, null, read);
   }
 
   model.on("facts", update, signal);

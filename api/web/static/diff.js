@@ -5,8 +5,8 @@ import { bytes, count, named, printable } from "./format.js";
 import { text } from "./step.js";
 import { load, sleep } from "./waiting.js";
 
-const MOST_FILES = 500;
-const MOST_COLOURED_LINES = 3000;
+const MAX_FILES = 500;
+const MAX_COLOURED_LINES = 3000;
 const SETTLE_MS = 200; // A comparison takes two VMs, which a node that is only passed over is not worth.
 const LINES = { "@": "span.hunk", "+": "span.added", "-": "span.removed" };
 const TYPES = { file: "a file", symlink: "a link", other: "a special file" };
@@ -35,7 +35,7 @@ export function diffTab({ source, model }, node, signal) {
 export function changes({ files, patch, truncated }, sides, inOrder = false) {
   if (!files.length) return state("No file differs.");
   const hunks = hunksByPath(patch), statuses = inOrder ? {} : { added: `only in ${sides[1]}`, removed: `only in ${sides[0]}`, changed: "differs" };
-  let room = MOST_COLOURED_LINES;
+  let room = MAX_COLOURED_LINES;
 
   function item(file) {
     const lines = hunks.get(file.path) ?? [], line = (each) => h(LINES[each[0]] ?? "span", `${printable(each)}\n`);
@@ -46,7 +46,7 @@ export function changes({ files, patch, truncated }, sides, inOrder = false) {
 
   return [
     h("p.note.patch-key", h("span.removed", `− ${sides[0]}`), h("span.added", `+ ${sides[1]}`)),
-    h("ul.files", files.slice(0, MOST_FILES).map(item), files.length > MOST_FILES && h("li", `and ${count(files.length - MOST_FILES)} more, which \`treesearch diff\` lists`)),
+    h("ul.files", files.slice(0, MAX_FILES).map(item), files.length > MAX_FILES && h("li", `and ${count(files.length - MAX_FILES)} more, which \`treesearch diff\` lists`)),
     truncated && !files.some((file) => file.left_out) && h("p.note", "More files differ than can be listed."),
   ];
 }

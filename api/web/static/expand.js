@@ -3,7 +3,7 @@
 import { button, fill, h, sentence } from "./dom.js";
 import { named, printable } from "./format.js";
 
-const MOST_ROWS = 8;
+const MAX_ROWS = 8;
 
 export function expandForm({ source, model, sync }) {
   const attributes = { required: true, rows: 1, spellcheck: "false", autocapitalize: "off", "aria-label": "Command", placeholder: "Run in a new child" };
@@ -15,7 +15,7 @@ export function expandForm({ source, model, sync }) {
   const failed = new Map();
 
   function resize() {
-    command.rows = Math.min(command.value.split("\n").length, MOST_ROWS);
+    command.rows = Math.min(command.value.split("\n").length, MAX_ROWS);
   }
 
   function onkeydown(event) {

@@ -2,11 +2,11 @@
 
 import { fill, h, notify, select } from "./dom.js";
 import { count, foldedText, hasFailed, title } from "./format.js";
-import { mayPass, pointerReleased } from "./waiting.js";
+import { isTransient, pointerReleased } from "./waiting.js";
 
 const TYPING_MS = 200;
 const REFRESH_MS = 2000;
-const LEAST_OF_AN_ID = 8; // Fewer digits would match by chance, where no id is on show.
+const MIN_ID_PREFIX = 8; // Fewer digits would match by chance, where no id is on show.
 
 export function filters({ source, model, address, signal }) {
   const kinds = {
@@ -30,7 +30,7 @@ export function filters({ source, model, address, signal }) {
     const wanted = foldedText(text), ids = new Set(wanted ? await source.matches(model.tree.id, text, signal) : []);
     await pointerReleased();
     signal.throwIfAborted();
-    const inOutline = (node) => foldedText(title(node)).includes(wanted) || (wanted.length >= LEAST_OF_AN_ID && node.id.startsWith(wanted)) || wanted.replaceAll(",", "") === `node ${node.number}`;
+    const inOutline = (node) => foldedText(title(node)).includes(wanted) || (wanted.length >= MIN_ID_PREFIX && node.id.startsWith(wanted)) || wanted.replaceAll(",", "") === `node ${node.number}`;
     const labelled = new WeakMap(), isLabelled = (node) => labelled.get(node.latest) ?? labelled.set(node.latest, inOutline(node)).get(node.latest);
     found = wanted ? (node) => ids.has(node.id) || isLabelled(node) : null;
     apply();
@@ -42,7 +42,7 @@ export function filters({ source, model, address, signal }) {
     latest.leave.abort();
     address.keep({ find: box.value });
     const told = latest.retry, leave = new AbortController(), own = (latest = { text: box.value, leave, running: true });
-    const failed = (error) => ((own.text = null), (own.retry = mayPass(error)), leave.signal.aborted || signal.aborted || told || notify(error.message, true));
+    const failed = (error) => ((own.text = null), (own.retry = isTransient(error)), leave.signal.aborted || signal.aborted || told || notify(error.message, true));
     own.done = search(own.text, AbortSignal.any([leave.signal, signal])).catch(failed).finally(() => (own.running = false));
   }
 

@@ -2,7 +2,7 @@
 
 const orDash = (format) => (value, ...more) => (value == null ? "–" : format(value, ...more));
 const rounded = (value, digits = 3) => Number(value.toPrecision(digits));
-const MOST_DIGITS = 15; // Beyond these, two numbers differ only by how they were added up.
+const MAX_DIGITS = 15; // Beyond these, two numbers differ only by how they were added up.
 
 export const count = orDash((value) => value.toLocaleString("en"));
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
@@ -13,8 +13,8 @@ export const percent = (share) => `${score(100 * share, [0, 100], true)}%`;
 /** With as many digits as tell it from the nearest whole number, and from its neighbours among the sorted `others`. */
 export const score = orDash((value, others = [], mayLookWhole = false) => {
   const rivals = [others[d3.bisectLeft(others, value) - 1], others[d3.bisectRight(others, value)], mayLookWhole ? undefined : Math.round(value)];
-  const distinct = rivals.filter((rival) => rival !== undefined && rounded(rival, MOST_DIGITS) !== rounded(value, MOST_DIGITS));
-  let digits = Math.min(Math.max(3, Math.abs(value) < 1e15 ? Math.abs(value).toFixed(0).length : 0), MOST_DIGITS);
+  const distinct = rivals.filter((rival) => rival !== undefined && rounded(rival, MAX_DIGITS) !== rounded(value, MAX_DIGITS));
+  let digits = Math.min(Math.max(3, Math.abs(value) < 1e15 ? Math.abs(value).toFixed(0).length : 0), MAX_DIGITS);
   while (distinct.some((rival) => rounded(rival, digits) === rounded(value, digits))) digits++;
   return String(rounded(value, digits));
 });
@@ -27,7 +27,6 @@ export const bytes = orDash((value) => {
   return `${rounded(value / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
 });
 
-/** As the command line writes it. */
 export const duration = orDash((milliseconds) => {
   const seconds = Math.round(milliseconds / 1000), minutes = Math.floor(seconds / 60);
   if (seconds < 60) return milliseconds < 999.5 ? `${rounded(milliseconds)} ms` : `${rounded(milliseconds / 1000)} s`;

@@ -54,7 +54,7 @@ const COLUMNS = [
 function identity({ id, name, state, problem, status }) {
   return [
     h("b", { title: printable(id) }, printable(name)),
-    problem ? h(state === "down" ? "small.problem.error" : "small.problem", printable(problem)) : status && h("small", `${status.monitor} on ${status.accelerator}`),
+    problem ? h(state === "down" ? "small.error" : "small", printable(problem)) : status && h("small", `${status.monitor} on ${status.accelerator}`),
   ];
 }
 

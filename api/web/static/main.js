@@ -11,7 +11,7 @@ import { Server } from "./server.js";
 import { signInForm } from "./sign-in.js";
 import { treeView } from "./tree.js";
 import { treesView } from "./trees.js";
-import { mayPass } from "./waiting.js";
+import { isTransient } from "./waiting.js";
 
 const RETRY_MS = 2000;
 /** The first whose field is in the address. */
@@ -41,7 +41,7 @@ async function show(reason, waiting = state("Loading…")) {
     if (!("status" in error)) reportError(error);
     const told = state(failure(error), button("Try again", () => show()), " ", h("a", { href: "#" }, "All trees"));
     fill(main, told);
-    if (mayPass(error)) setTimeout(() => signal.aborted || show(undefined, told), RETRY_MS);
+    if (isTransient(error)) setTimeout(() => signal.aborted || show(undefined, told), RETRY_MS);
   });
 }
 

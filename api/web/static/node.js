@@ -8,16 +8,15 @@ import { badge, button, ends, fill, h, refill, state, switcher } from "./dom.js"
 import { expandForm } from "./expand.js";
 import { bytes, count, duration, marks, named, printable, title } from "./format.js";
 import { fields } from "./step.js";
-import { load, unlessSame } from "./waiting.js";
+import { changeDetector, load, restartable, unlessSame } from "./waiting.js";
 
 export function nodePanel(context) {
   const { model, source, address, signal } = context, about = h("div.about"), form = source.writable && expandForm(context);
-  let leave = new AbortController();
+  const restart = restartable(signal);
 
   model.on("selection", () => {
-    leave.abort();
-    leave = new AbortController();
-    fill(about, model.selected ? parts(model.selected, AbortSignal.any([leave.signal, signal])) : state("Select a node to see what it did."));
+    const untilNext = restart();
+    fill(about, model.selected ? parts(model.selected, untilNext) : state("Select a node to see what it did."));
   });
 
   function parts(node, signal) {
@@ -31,13 +30,13 @@ export function nodePanel(context) {
       ...(source.live && { Files: [async (signal) => diffTab(context, node, signal), () => []] }),
       Details: [async (signal) => sameDetails(...detailed(node.facts, await record(signal))), ({ reward, estimate, later }) => [node.latest, reward, estimate, later?.size]],
     };
-    let tab = Object.hasOwn(tabs, address.get("tab")) ? address.get("tab") : "Output", shown = [];
+    let tab = Object.hasOwn(tabs, address.get("tab")) ? address.get("tab") : "Output";
+    const changed = changeDetector(), tabChanged = changeDetector();
 
     function showTab() {
-      const [content, dependsOn] = tabs[tab], exists = model.exists(node), wanted = [tab, exists, ...dependsOn(node.facts)];
-      if (wanted.every((each, at) => each === shown[at])) return;
-      const waiting = tab === shown[0] ? null : "Loading…";
-      shown = wanted;
+      const [content, dependsOn] = tabs[tab], exists = model.exists(node);
+      if (!changed(tab, exists, ...dependsOn(node.facts))) return;
+      const waiting = tabChanged(tab) ? "Loading…" : null;
       load(body, signal, waiting, exists ? content : async () => state("At this moment of the replay, this node is not made yet."));
     }
 

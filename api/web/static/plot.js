@@ -2,8 +2,8 @@
 
 import { fill, h } from "./dom.js";
 
-const MOST_POINTS = 400;
-const MOST_DOTS = 60;
+const MAX_POINTS = 400;
+const MAX_DOTS = 60;
 const LETTER = 6.4;
 const MARGIN = { top: 7, right: 10, bottom: 18 };
 const SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200];
@@ -72,7 +72,7 @@ export class Chart {
     const trace = ({ few, points, kind, steps, dots, from = few[0], to }) => {
       const moves = few.map(([x, y]) => (steps ? `H${across(x)}V${down(y)}` : `L${across(x)},${down(y)}`)).join("") + (to == null ? "" : `H${across(to)}`);
       const marked = isMarked && kind !== "baseline" && points.find(isMarked);
-      const spots = (dots || few.length === 1) && few.length <= MOST_DOTS && few.map((point) => dot(point, 2.5));
+      const spots = (dots || few.length === 1) && few.length <= MAX_DOTS && few.map((point) => dot(point, 2.5));
       return h(`g.${kind}`, h("path", { d: `M${this.#place(from)}${moves}` }), spots, marked && h("g.marked", dot(marked, 4.5)));
     };
     const row = (tick) => [h("line", { x1: left, x2: width - MARGIN.right, y1: down(tick), y2: down(tick) }), h("text", { x: left - 6, y: down(tick) + 3.5, "text-anchor": "end" }, y.text(tick))];
@@ -118,8 +118,8 @@ function axis({ range, zero, ticks = d3.ticks }, points, coordinate, most) {
 
 /** Keeps the ends, and the lowest and the highest of each run of points, so that no spike is lost. */
 function thin(points) {
-  if (points.length <= MOST_POINTS) return points;
-  const run = Math.ceil((2 * points.length) / MOST_POINTS);
+  if (points.length <= MAX_POINTS) return points;
+  const run = Math.ceil((2 * points.length) / MAX_POINTS);
   const extremes = d3.range(0, points.length, run).flatMap((at) => {
     const part = points.slice(at, at + run), height = (point) => point[1];
     return [d3.least(part, height), d3.greatest(part, height)].sort((a, b) => a[0] - b[0]);

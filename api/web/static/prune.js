@@ -3,7 +3,7 @@
 import { attempt, button, dialog, ends, fill, h, notify } from "./dom.js";
 import { bytes, count, named, plural, title } from "./format.js";
 
-const MOST_LISTED = 200;
+const MAX_LISTED = 200;
 
 export async function confirmPrune(context, node, changed = false) {
   const { source, model, sync } = context, closed = new AbortController();
@@ -18,7 +18,7 @@ export async function confirmPrune(context, node, changed = false) {
     const item = (each) => h("li", h("small", named(each)), h("code", ends(title(each))), h("b", each.facts.reward !== null && model.text("reward", each.facts.reward)));
     const best = model.doomed.has(model.best) && `This takes the best node: ${named(model.best)}, with reward ${model.text("reward", model.best.facts.reward)}. Pin it to keep it.`;
     fill(warning, best && h("p.warning", { role: "alert" }, best));
-    fill(list, doomed.slice(0, MOST_LISTED).map(item), doomed.length > MOST_LISTED && h("li", `and ${count(doomed.length - MOST_LISTED)} more, which are marked in the graph`));
+    fill(list, doomed.slice(0, MAX_LISTED).map(item), doomed.length > MAX_LISTED && h("li", `and ${count(doomed.length - MAX_LISTED)} more, which are marked in the graph`));
   }
 
   async function prune() {

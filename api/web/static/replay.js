@@ -21,7 +21,7 @@ export function historyOf(source, model, signal) {
 export function replaySlider({ model, signal, loadHistory }) {
   let playing = null, wanted;
   const slider = h("input", { type: "range", min: 1, "aria-label": "Replay", oninput: () => (setPlaying(null), seek(slider.valueAsNumber)) });
-  const toggle = button("", () => (playing ? setPlaying(null) : play()), { class: "play" });
+  const toggle = button("", () => (playing ? setPlaying(null) : play()));
   const caption = h("output");
 
   async function seek(moment) {

@@ -64,7 +64,7 @@ function ending(seen, ...facts) {
   return h(seen.timed_out || seen.exit_code > 0 ? "small.error" : "small", all.filter(Boolean).join(" · "));
 }
 
-export function withResult(action, seen) {
+function withResult(action, seen) {
   if (!seen || action.noop) return actionBlocks(action);
   if (action.sequence) return eachWithResult(action, seen);
   const status = seen.timed_out ? "timed out" : seen.unfinished ? "not seen to end" : seen.request_path ? "called the model" : `exit ${seen.exit_code}`;

@@ -3,8 +3,8 @@
 import { FitAddon } from "./vendor/addon-fit.js";
 import { Terminal } from "./vendor/xterm.js";
 
-const MOST_BACKLOG = 8 << 20;
-const MOST_IN_A_FRAME = 1 << 20;
+const MAX_BACKLOG = 8 << 20;
+const MAX_FRAME_BYTES = 1 << 20;
 const STATUSES = { queued: "Queued: every VM is in use. The shell starts when one is free.", forking: "Forking…" };
 
 const terminal = new Terminal({
@@ -40,7 +40,7 @@ const unsent = [];
 const send = (data) => (socket.readyState === WebSocket.CONNECTING ? unsent.push(data) : socket.readyState === WebSocket.OPEN && socket.send(data));
 const type = (text) => {
   const data = new TextEncoder().encode(text);
-  for (let at = 0; at < data.length; at += MOST_IN_A_FRAME) send(data.subarray(at, at + MOST_IN_A_FRAME));
+  for (let at = 0; at < data.length; at += MAX_FRAME_BYTES) send(data.subarray(at, at + MAX_FRAME_BYTES));
 };
 let backlog = 0;
 let ending = "The connection closed.";
@@ -53,7 +53,7 @@ socket.onmessage = ({ data }) => {
     const { status, error, exit_code } = JSON.parse(data);
     if (status) return say(STATUSES[status]);
     ending = error?.message ?? `The shell exited with status ${exit_code}.`;
-  } else if (backlog < MOST_BACKLOG) {
+  } else if (backlog < MAX_BACKLOG) {
     // A flood is dropped, rather than left to fill the tab's memory.
     backlog += data.byteLength;
     terminal.write(new Uint8Array(data), () => (backlog -= data.byteLength));

@@ -9,7 +9,7 @@ const LONGEST_PRESS_MS = 5000;
 export const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
 
 /** Whether the server, or a proxy in front of it, may well answer next time. */
-export const mayPass = (error) => error.status === 0 || [502, 503, 504].includes(error.status);
+export const isTransient = (error) => error.status === 0 || [502, 503, 504].includes(error.status);
 
 let press = Promise.resolve();
 addEventListener("pointerdown", () => {
@@ -28,6 +28,26 @@ export function unlessSame(make) {
   return (...given) => (key === (key = JSON.stringify(given)) ? made : (made = make(...given)));
 }
 
+/** Each call tells whether its arguments differ from those of the last. */
+export function changeDetector() {
+  let last = [];
+  return (...now) => {
+    const changed = now.some((each, at) => each !== last[at]);
+    last = now;
+    return changed;
+  };
+}
+
+/** Each call aborts the signal that the last one gave, and gives a new one, which `within` aborts too. */
+export function restartable(within) {
+  let current;
+  return () => {
+    current?.abort();
+    current = new AbortController();
+    return AbortSignal.any([current.signal, within]);
+  };
+}
+
 const loads = new WeakMap();
 
 /**
@@ -41,7 +61,7 @@ export async function load(element, within, waiting, work, retryIn = FIRST_RETRY
   if (waiting) fill(element, state(waiting));
   const content = await work(signal).catch((error) => {
     const retry = () => signal.aborted || load(element, within, null, work, Math.min(2 * retryIn, LAST_RETRY_MS));
-    if (mayPass(error)) setTimeout(retry, retryIn);
+    if (isTransient(error)) setTimeout(retry, retryIn);
     return state(failure(error), button("Try again", () => load(element, within, "Loading…", work)));
   });
   await pointerReleased();

@@ -14,7 +14,7 @@ from mcp import Client, StdioServerParameters
 
 from tests.servers import COMMAND
 from treesearch.adapters.mcp import workspace
-from treesearch.adapters.mcp.connection import ServerLink
+from treesearch.adapters.mcp.connection import ServerConnection
 from treesearch.adapters.mcp.text import MAX_TEXT, page
 
 
@@ -208,7 +208,7 @@ def test_without_a_name_nothing_is_left_after_a_signal(client):
 
 async def test_the_lease_is_renewed_and_only_old_temporary_trees_without_a_sandbox_are_swept(client, monkeypatch):
     abandoned, in_use = (client.tree(metadata={"mcp_temporary": True}) for _ in range(2))
-    named, link = client.tree(), ServerLink(lambda: nullcontext(client))
+    named, link = client.tree(), ServerConnection(lambda: nullcontext(client))
     monkeypatch.setattr(workspace, "_RENEW_SECONDS", 0)
     for age, expected in ((86400, {abandoned, in_use, named}), (0, {in_use, named})):
         monkeypatch.setattr(workspace, "_DAY", age)

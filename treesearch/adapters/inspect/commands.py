@@ -6,10 +6,11 @@ keeps, and an end to the command when its caller is cancelled.
 
 import errno
 import os
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from signal import SIGKILL
 from typing import Any
 
 import anyio
@@ -17,8 +18,8 @@ from inspect_ai.util import SandboxTimeoutError
 
 from treesearch import AsyncSandbox, InvalidRequest, NotFound, TreesearchError, Unreachable
 from treesearch.models.actions import NOT_STARTED
+from treesearch.sdk.processes import stream_process
 
-_SIGKILL = 9
 _INPUT_CHUNK = 1 << 20
 _KILL_SECONDS = 10
 """If a kill takes longer, the service is stalled, so the command is not to blame for its timeout."""
@@ -38,9 +39,7 @@ async def run(
     """Keeps the last `limit` bytes of each stream. `options` are `cwd`, `env` and `user`."""
     if any("\0" in argument for argument in argv):
         raise ValueError("embedded null byte")  # By these words, Inspect knows to tell the model.
-    route = f"/v1/sandboxes/{sandbox.id}/processes"
-    request = {"run": argv, "stdin": bool(stdin), **options}
-    async with aclosing(sandbox._transport.lines("POST", route, request)) as lines:
+    async with aclosing(stream_process(sandbox, run=argv, stdin=bool(stdin), **options)) as lines:
         try:
             pid = (await anext(lines))["pid"]
         except InvalidRequest as error:
@@ -81,8 +80,8 @@ class _FollowedCommand:
         finally:
             if not ended:
                 with anyio.move_on_after(_KILL_SECONDS, shield=True), suppress(TreesearchError):
-                    await self._control(signal=_SIGKILL)
-        if self._overdue and output.exit_code == 128 + _SIGKILL:
+                    await self._control(signal=SIGKILL)
+        if self._overdue and output.exit_code == 128 + SIGKILL:
             so_far = (output.stdout + output.stderr).decode(errors="replace")
             raise SandboxTimeoutError(f"the command timed out after {timeout} s", so_far or None, reason="command")
         return output
@@ -90,14 +89,9 @@ class _FollowedCommand:
     async def _collect(self, lines: AsyncIterator[Any]) -> None:
         async for line in lines:
             for name, kept in (("stdout", self._output.stdout), ("stderr", self._output.stderr)):
-                kept.extend(b64decode(line.get(name, "")))
+                kept.extend(line[name])
                 del kept[: -self._limit]
-            if "error" in line:
-                raise TreesearchError.from_json(line["error"])
-            if "exit_code" in line:
-                self._output.exit_code = line["exit_code"]
-                return
-        raise Unreachable("the server ended the stream before the command had ended")
+        self._output.exit_code = line["exit_code"]
 
     async def _feed(self, data: bytes) -> None:
         with suppress(NotFound, InvalidRequest):  # A command may exit, or close its input, without reading it all.
@@ -110,7 +104,7 @@ class _FollowedCommand:
         self._overdue = True
         with anyio.move_on_after(_KILL_SECONDS):
             with suppress(NotFound):  # It has just ended by itself.
-                await self._control(signal=_SIGKILL)
+                await self._control(signal=SIGKILL)
             await anyio.sleep_forever()  # The end of its output cancels this.
         raise Unreachable(f"sandbox {self._sandbox.id} took over {_KILL_SECONDS} s to end a command at its timeout")
 

@@ -38,8 +38,7 @@ async def read(sandbox: AsyncSandbox, path: str, user: str | None) -> bytes:
         data = await _as_user(sandbox, user, path, f'exec head -c {limit + 1} -- "$0"', limit=limit + _MAX_COMPLAINT)
     else:
         with _as_os_errors(path):
-            reply = sandbox._transport.chunks("GET", f"/v1/sandboxes/{sandbox.id}/files", path=path)
-            async with aclosing(reply) as chunks:
+            async with aclosing(sandbox._chunks("/files", path=path)) as chunks:
                 while len(data) <= limit and (chunk := await anext(chunks, None)) is not None:
                     data += chunk
     if len(data) > limit:

@@ -11,7 +11,7 @@ Connect = Callable[[], AbstractContextManager[Client]]
 """It may start a server, which then ends with its block."""
 
 
-class ServerLink:
+class ServerConnection:
     def __init__(self, connect: Connect) -> None:
         self._connect, self._opened = connect, ExitStack()
         self._client: AsyncClient | None = None

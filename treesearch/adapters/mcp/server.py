@@ -11,7 +11,7 @@ from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, InputRequiredResult, ToolAnnotations
 
-from treesearch.adapters.mcp.connection import Connect, ServerLink
+from treesearch.adapters.mcp.connection import Connect, ServerConnection
 from treesearch.adapters.mcp.tools import SandboxTools
 from treesearch.adapters.mcp.workspace import Workspace, WorkspaceOptions
 
@@ -34,7 +34,7 @@ class _StrictServer(MCPServer[Any]):
 
 
 def serve(connect: Connect, options: WorkspaceOptions) -> None:
-    asyncio.run(_serve(Workspace(ServerLink(connect), options)))
+    asyncio.run(_serve(Workspace(ServerConnection(connect), options)))
 
 
 async def _serve(workspace: Workspace) -> None:

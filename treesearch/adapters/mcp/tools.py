@@ -11,7 +11,7 @@ from pydantic import Field
 from treesearch import Conflict, GuestDied, InvalidRequest, NoSpace, Observation, TreesearchError
 from treesearch.adapters.mcp import text
 from treesearch.adapters.mcp.progress import CallProgress
-from treesearch.adapters.mcp.workspace import Place, Workspace
+from treesearch.adapters.mcp.workspace import OpenSandbox, Workspace
 from treesearch.sdk.handle import given
 
 _CHECKPOINT = "A checkpoint's id or name. `start` is the sandbox as it first was."
@@ -38,8 +38,8 @@ class SandboxTools:
         Each command has a new shell and no input, so `cd` and `export` do not carry over. Files do, and so do
         processes that it starts in the background, as with `server > log 2>&1 &`. Long output loses its middle.
         """
-        async with self._call(context, "Running the command") as (place, _):
-            return text.outcome(await place.box.run(_action(command, cwd, timeout)), timeout)
+        async with self._call(context, "Running the command") as (opened, _):
+            return text.outcome(await opened.box.run(_action(command, cwd, timeout)), timeout)
 
     async def read(
         self,
@@ -49,8 +49,8 @@ class SandboxTools:
         max_lines: Annotated[int, Field(ge=1, le=1 << 40, description="The most lines to show.")] = 2000,
     ) -> str:
         """Read a text file in the sandbox. If there is more, a last line in brackets says how to read on."""
-        async with self._call(context, "Reading the file") as (place, _):
-            reply = place.box._transport.chunks("GET", f"/v1/sandboxes/{place.box.id}/files", path=path)
+        async with self._call(context, "Reading the file") as (opened, _):
+            reply = opened.box._chunks("/files", path=path)
             async with aclosing(reply) as chunks:
                 return await text.page(chunks, start_line, max_lines)
 
@@ -61,8 +61,8 @@ class SandboxTools:
         content: Annotated[str, Field(description="All of the file's new text.")],
     ) -> str:
         """Make or replace a text file in the sandbox, along with any folders that it needs."""
-        async with self._call(context, "Writing the file") as (place, _):
-            seen = await place.box.run({"write": {path: content}})
+        async with self._call(context, "Writing the file") as (opened, _):
+            seen = await opened.box.run({"write": {path: content}})
             if seen.exit_code:
                 raise InvalidRequest(f"nothing was written: {seen.stderr.strip()}")
             return f"Wrote {len(content.encode())} bytes."
@@ -79,14 +79,14 @@ class SandboxTools:
 
         It is quick and cheap, so take one before anything risky. The result also lists the names given so far.
         """
-        async with self._call(context, "Saving the sandbox") as (place, _):
+        async with self._call(context, "Saving the sandbox") as (opened, _):
             if name == "start":
                 raise InvalidRequest("the name `start` always means the first state; choose another")
-            node = await place.box.checkpoint()
+            node = await opened.box.checkpoint()
             self._workspace.base = node.id
             if name:
-                await place.name(node, name)
-            return f"Saved as checkpoint {node.id}.\nNamed checkpoints: {', '.join(list(place.names)[-50:])}"
+                await opened.name_checkpoint(node, name)
+            return f"Saved as checkpoint {node.id}.\nNamed checkpoints: {', '.join(list(opened.names)[-50:])}"
 
     async def try_several(
         self,
@@ -101,11 +101,12 @@ class SandboxTools:
         what it left. To adopt one, `rollback` to its checkpoint. To see its changes, give that to `diff` as `after`.
         Let each command both make its change and check it, as in `sed -i s/a/b/ app.py && pytest -q`.
         """
-        async with self._call(context, "Trying the commands") as (place, progress):
-            start = await place.box.checkpoint()
+        async with self._call(context, "Trying the commands") as (opened, progress):
+            start = await opened.box.checkpoint()
             self._workspace.base = start.id
             parts, failed = dict[int, str](), False
-            async with aclosing(place.tree.batch((start, _action(each, cwd, timeout)) for each in commands)) as results:
+            steps = ((start, _action(each, cwd, timeout)) for each in commands)
+            async with aclosing(opened.tree.batch(steps)) as results:
                 async for index, result in results:
                     if isinstance(result, TreesearchError):
                         parts[index], failed = f"no result, so try it again\n{_explained(result)}", True
@@ -138,9 +139,9 @@ class SandboxTools:
 
         With no arguments, it shows what has changed since the last checkpoint.
         """
-        async with self._call(context, "Comparing the files") as (place, _):
-            old = await place.find(before or self._workspace.base)
-            new = await (place.find(after) if after else place.box.checkpoint())
+        async with self._call(context, "Comparing the files") as (opened, _):
+            old = await opened.find(before or self._workspace.base)
+            new = await (opened.find(after) if after else opened.box.checkpoint())
             return text.changes(await new.diff(old, paths or None))
 
     async def rollback(
@@ -150,21 +151,21 @@ class SandboxTools:
 
         The present state is saved first, so this can be undone. What was sent over the network is not taken back.
         """
-        async with self._call(context, "Rolling back") as (place, _):
-            target, left = await place.find(checkpoint), "The state that it left could not be saved."
+        async with self._call(context, "Rolling back") as (opened, _):
+            target, left = await opened.find(checkpoint), "The state that it left could not be saved."
             with suppress(GuestDied, Conflict, NoSpace):  # A rollback is the way out of these.
-                left = f"The state that it left is checkpoint {(await place.box.checkpoint()).id}."
-            await place.box.rollback(target)
+                left = f"The state that it left is checkpoint {(await opened.box.checkpoint()).id}."
+            await opened.box.rollback(target)
             self._workspace.base = target.id
             return f"The sandbox is now at checkpoint {target.id}. {left}"
 
     @asynccontextmanager
-    async def _call(self, context: Context[Any, Any], doing: str) -> AsyncIterator[tuple[Place, CallProgress]]:
+    async def _call(self, context: Context[Any, Any], doing: str) -> AsyncIterator[tuple[OpenSandbox, CallProgress]]:
         try:
             with CallProgress(context) as progress:
-                async with self._workspace.turn(progress.note) as place:
+                async with self._workspace.turn(progress.note) as opened:
                     progress.note(doing)
-                    yield place, progress
+                    yield opened, progress
         except TreesearchError as error:
             raise ToolError(_explained(error)) from error
 

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from treesearch import AsyncClient, AsyncNode, AsyncSandbox, AsyncTree, Conflict, GuestDied, NotFound, TreesearchError
-from treesearch.adapters.mcp.connection import ServerLink
+from treesearch.adapters.mcp.connection import ServerConnection
 
 _LEASE_SECONDS = 60
 """Unless this process renews it, the sandbox pauses after this long, so a kill leaves no VM running."""
@@ -28,8 +28,8 @@ class WorkspaceOptions:
 
 
 @dataclass
-class Place:
-    """Where a call works."""
+class OpenSandbox:
+    """What a call works on."""
 
     tree: AsyncTree
     box: AsyncSandbox
@@ -39,7 +39,7 @@ class Place:
         """The ids of the checkpoints that have a name, oldest first."""
         return {"start": self.tree.origin, **self.tree.metadata.get(_NAMES, {})}
 
-    async def name(self, node: AsyncNode, name: str) -> None:
+    async def name_checkpoint(self, node: AsyncNode, name: str) -> None:
         others = {key: id for key, id in self.tree.metadata.get(_NAMES, {}).items() if key != name}
         await self.tree.update(metadata={_NAMES: others | {name: node.id}})
 
@@ -52,8 +52,8 @@ class Place:
 
 
 class Workspace:
-    def __init__(self, link: ServerLink, options: WorkspaceOptions) -> None:
-        self._link, self._options = link, options
+    def __init__(self, connection: ServerConnection, options: WorkspaceOptions) -> None:
+        self._connection, self._options = connection, options
         self._tree_name = options.tree or f"mcp-{uuid.uuid4().hex[:12]}"
         self._box: AsyncSandbox | None = None
         self._turn, self._used = asyncio.Lock(), False
@@ -61,11 +61,11 @@ class Workspace:
         """The node that the assistant last saved or went back to, which is what a diff starts from."""
 
     @asynccontextmanager
-    async def turn(self, on_log: Callable[[str], object]) -> AsyncIterator[Place]:
+    async def turn(self, on_log: Callable[[str], object]) -> AsyncIterator[OpenSandbox]:
         """Calls have the sandbox one at a time, in the order in which they came."""
         async with self._turn:
-            client = await self._link.client()
-            yield await (self._return(client, self._box) if self._box else self._open(client, on_log))
+            client = await self._connection.client()
+            yield await (self._reconnect(client, self._box) if self._box else self._open(client, on_log))
 
     async def keep_alive(self) -> None:
         while True:
@@ -78,13 +78,13 @@ class Workspace:
         async with self._turn:
             try:
                 if self._used:
-                    client = await self._link.client()
+                    client = await self._connection.client()
                     with suppress(NotFound):
                         await self._leave(client, await client.get_tree(self._tree_name))
             finally:
-                await self._link.close()
+                await self._connection.close()
 
-    async def _open(self, client: AsyncClient, on_log: Callable[[str], object]) -> Place:
+    async def _open(self, client: AsyncClient, on_log: Callable[[str], object]) -> OpenSandbox:
         options, temporary = self._options, not self._options.tree
         await _remove_abandoned(client)
         self._used = True
@@ -98,9 +98,9 @@ class Workspace:
         )
         self.base = await _take_over(client, tree)
         self._box = await client.start(self.base, timeout=_LEASE_SECONDS, retention=_DAY if temporary else None)
-        return Place(await tree.update(metadata={_SANDBOX: self._box.id}), self._box)
+        return OpenSandbox(await tree.update(metadata={_SANDBOX: self._box.id}), self._box)
 
-    async def _return(self, client: AsyncClient, box: AsyncSandbox) -> Place:
+    async def _reconnect(self, client: AsyncClient, box: AsyncSandbox) -> OpenSandbox:
         try:
             self._box = await client.sandbox(box.id)
         except NotFound:
@@ -115,7 +115,7 @@ class Workspace:
             raise GuestDied(
                 f"the sandbox lost its machine, and is back at checkpoint {self._box.node}; go on from there"
             )
-        return Place(await client.get_tree(box.tree), self._box)
+        return OpenSandbox(await client.get_tree(box.tree), self._box)
 
     async def _leave(self, client: AsyncClient, tree: AsyncTree) -> None:
         if not self._options.tree:

@@ -85,8 +85,8 @@ class Firecracker:
 
     def _require_bootable(self, machine_config: MachineConfig, kernel: Path) -> None:
         release = versions.numbers(self.version)
-        if release >= versions.FIRST_WITH_THREE_REGIONS and machine_config.memory_mib > versions.MOST_MEMORY_MIB:
-            raise MachineError(f"on Firecracker {self.version}, memory_mib is at most {versions.MOST_MEMORY_MIB}")
+        if release >= versions.FIRST_WITH_THREE_REGIONS and machine_config.memory_mib > versions.MAX_MEMORY_MIB:
+            raise MachineError(f"on Firecracker {self.version}, memory_mib is at most {versions.MAX_MEMORY_MIB}")
         if release < versions.FIRST_FOR_NEW_KERNELS and versions.of_kernel(kernel) >= versions.NEW_KERNEL:
             corrupts = f"Firecracker {self.version} corrupts what a guest kernel of 6.17 or later sends over vsock"
             raise MachineError(f"{corrupts}: use Firecracker 1.14 or later, or an older kernel")

@@ -3,6 +3,7 @@
 import os
 import random
 import tempfile
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -108,12 +109,17 @@ def jumps(harness: Harness) -> Scenario:
 
 
 def dirty_sizes(harness: Harness) -> Scenario:
+    run_ms: dict[int, float] = {}
+
     def ours(where: str, mib: int) -> Sample:
         sample, child = harness.step(harness.empty, dirty(where, mib), start=None)
         child.prune()
+        run_ms[mib] = sample["run_ms"]
         return sample
 
     def plain_write(mib: int) -> Sample:
+        # It waits as long as a capture does. In a VM, memory that a prune has only just freed is far quicker to fill.
+        time.sleep(run_ms[mib] / 1000)
         sample, block = Sample(), os.urandom(1 << 20)
         with timed(sample, "ms"):
             sample["bytes"] = timing.write_durably(harness.folder / "plain", [block] * mib)

@@ -54,7 +54,7 @@ AGENTS = {
 @pytest.mark.parametrize("name", AGENTS)
 def test_forks_of_one_call_go_different_ways(client, name, runtime):
     folder, command, reply, finish = AGENTS[name]
-    (files := AgentFiles(folder())).build(client, print)
+    (files := AgentFiles(folder())).build(client)
     task = Task(TASK, runtime=runtime, agent_template=files.template)
     policy = AgentPolicy("http://127.0.0.1:1", "model", command, task.instruction, timeout=1800)
     first = policy.start(task.tree(client).root)

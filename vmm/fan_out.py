@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-MOST = 16
+_MAX_FORKS = 16
 REMEMBERED_SECONDS, _AT_ONCE_SECONDS = 120, 0.1
 
 
@@ -20,7 +20,8 @@ class FanOut:
 
     @property
     def widest(self) -> int:
-        return min(self._widest.forks, MOST) if time.monotonic() - self._widest.ended < REMEMBERED_SECONDS else 0
+        recent = time.monotonic() - self._widest.ended < REMEMBERED_SECONDS
+        return min(self._widest.forks, _MAX_FORKS) if recent else 0
 
     def note(self, state: str) -> None:
         """A fork of the snapshot with that state needs a process."""

@@ -11,7 +11,7 @@ from treesearch.lineage.database import Database
 
 log = logging.getLogger(__name__)
 
-_LEAST = 256 << 10
+_MIN_FREE_BYTES = 256 << 10
 """Less than this is not worth a sync."""
 _PAGES_AT_ONCE = 512
 _QUICK_REWRITE = 32 << 20
@@ -40,7 +40,7 @@ class Compactor:
 
     async def shrink(self) -> None:
         """A few pages at a time. What a full disk or a long read keeps it from is left to the next call."""
-        if self._bytes("freelist_count") < _LEAST or not self.prepare(_QUICK_REWRITE):
+        if self._bytes("freelist_count") < _MIN_FREE_BYTES or not self.prepare(_QUICK_REWRITE):
             return
         try:
             while await self._log_emptied() and (free := self._db.value("pragma freelist_count")):

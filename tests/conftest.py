@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -16,6 +17,8 @@ for name in [name for name in os.environ if name.startswith("TREESEARCH_")]:
         del os.environ[name]
 os.environ["TREESEARCH_URL"] = "http://127.0.0.1:1"
 os.environ["DOCKER_CONFIG"] = os.devnull  # And so do their logins: no file is under this.
+# A shell's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -42,7 +42,7 @@ async def test_the_conformance_suite_passes_on_firecracker(part):
     marked = "conformance and not ublk" if direct and ublk_obstacle() else "conformance"
     chosen = ["-k", f"not ({QUICK})", *conformance_files()] if part == "slow" else ["-k", QUICK, str(MONITOR_TESTS)]
 
-    command = [sys.executable, "-m", "pytest", "-m", marked, "-v", "--color=no", "--durations=0"]
+    command = [sys.executable, "-m", "pytest", "-m", marked, "-vv", "--color=no", "--tb=short"]
     command += ["-p", "no:cacheprovider", "-p", "pytest_asyncio.plugin", "-p", "pytest_timeout", *chosen]
     env = {
         "PATH": os.environ["PATH"],
@@ -64,7 +64,7 @@ async def test_the_conformance_suite_passes_on_firecracker(part):
     # A skip, an error or an empty run all read differently. Some slow tests need root, which the emulated host gives.
     harmless = "deselected|warnings?" + "|skipped" * (direct and part == "slow" and os.geteuid() != 0)
     all_passed = re.compile(rf"=+ \d+ passed(, \d+ ({harmless}))* in .* =+")
-    assert any(map(all_passed.fullmatch, printed)), "\n".join(printed[-40:])
+    assert any(map(all_passed.fullmatch, printed)), "\n".join(printed[-80:])
 
 
 # Runs a page of code and frees it. The next page of the file then tends to get the same memory, and the same address.

@@ -27,7 +27,7 @@ _SHARED_OPTIONS = "--url", "--api-key", "--data-dir", "--monitor", "--accelerato
 
 def pages():
     """Each page as it should be: what was written above its mark, then the reference."""
-    made = {"sdk.md": _sdk(), "commands.md": _commands(), "settings.md": _settings(), "routes.md": _routes()}
+    made = {"sdk.md": _sdk(), "commands.md": _commands(), "settings.md": _settings(), "api.md": _routes()}
     paths = {CHECKOUT / "docs" / name: blocks for name, blocks in made.items()}
     return {
         path: path.read_text().partition(MARK)[0] + MARK + "".join(f"\n{block}\n" for block in blocks if block)
@@ -167,5 +167,5 @@ def _routes():
         row = f"`{route}`", takes, _words(operation.get("description"))
         by_topic.setdefault(operation["tags"][0], []).append(row)
     for topic, rows in by_topic.items():
-        yield f"## {topic.capitalize()}"
+        yield f"### {topic.capitalize()}"
         yield _table(["Route", "Takes", "Notes"], rows)

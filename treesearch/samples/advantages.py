@@ -1,4 +1,4 @@
-"""How much better each step did than its peers, by several published methods. docs/samples.md defines them."""
+"""How much better each step did than its peers, by several published methods. docs/exports.md defines them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence

@@ -30,7 +30,7 @@ async def samples_by_group(
             rows += len(samples := samples_of(group, options))
             yield samples
     if steps and not rows:
-        raise InvalidRequest("no step of these trees has tokens; sample with `TokenPolicy`, or see docs/samples.md")
+        raise InvalidRequest("no step of these trees has tokens; sample with `TokenPolicy`, or see docs/exports.md")
     if steps and (options.score or "reward") not in scores:
         known = ", ".join(sorted(scores)[:20])
         raise NotFound(f"no node of these trees has the score {options.score!r}; regrade them, or choose among {known}")

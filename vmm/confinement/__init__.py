@@ -1,1 +1,1 @@
-"""What stands between a monitor and its host. docs/confinement.md gives the threat model."""
+"""What stands between a monitor and its host. docs/monitors.md gives the threat model."""

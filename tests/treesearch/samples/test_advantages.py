@@ -1,4 +1,4 @@
-"""Each method against values worked out from its definition, which docs/samples.md gives."""
+"""Each method against values worked out from its definition, which docs/exports.md gives."""
 
 from math import sqrt
 

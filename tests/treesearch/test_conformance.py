@@ -46,8 +46,10 @@ def test_the_five_verbs_keep_memory_and_disk_through_a_restart(tmp_path):
 @pytest.mark.vm_only("Time")
 def test_hot_warmed_and_cold_forks_have_as_long_to_go(client, tree):
     now = "read now _ < /proc/uptime; echo $now"
-    start = f"mkfifo /over; exec 3<>/over; {now}; (sleep 20; echo >&3) > /dev/null 2>&1 & {now}"
-    [parent] = tree.root.expand([start])
+    # The sleeper notes when it woke and then lets go of a lock, so it does not matter how soon anyone asks.
+    sleeper = f"exec 3> /lock; flock 3; (sleep 20; {now}) > /woke 2>&1 &"
+    asleep = "until pgrep --exact --runstates S sleep > /dev/null; do :; done"  # Or each fork would set its own timer.
+    [parent] = tree.root.expand([f"{now}; {sleeper} {asleep}; {now}"])
     began, captured = map(float, parent.observation.stdout.split())
     parent.warm()
     time.sleep(30)  # The subject of the test: a node is left for longer than its timer has to run.
@@ -56,6 +58,7 @@ def test_hot_warmed_and_cold_forks_have_as_long_to_go(client, tree):
     # Firecracker cannot stop a guest's clock, so the hot VM was given up.
     starts = ["warmed", "cold", "cold"] if client.server()["monitor"] == "firecracker" else ["hot", "warmed", "cold"]
     assert [fork.timings.start for fork in forks] == starts
-    for place, woken in tree.batch((fork, f"read _ < /over; {now}") for fork in forks):
+    for place, woken in tree.batch((fork, "flock /lock cat /woke") for fork in forks):
         resumed, woke = float(forks[place].observation.stdout), float(woken.observation.stdout)
-        assert captured <= resumed < began + 20 <= woke < captured + 30, starts[place]
+        assert captured <= resumed < captured + 20, starts[place]
+        assert began + 20 <= woke < captured + 30, starts[place]

@@ -9,7 +9,7 @@ export const METRICS = {
   advantage: { name: "Advantage", text: score, exact: true, signed: true },
   value: { name: "Value", text: score, exact: true },
   visits: { name: "Visits", text: count, spread: Math.log1p },
-  latency: { name: "Fork time", text: duration, spread: Math.log1p },
+  latency: { name: "Fork latency", text: duration, spread: Math.log1p },
   stored: { name: "Stored", text: bytes, spread: Math.log1p },
 };
 

@@ -75,7 +75,8 @@ def llama_cpp(url, route, **body):
 
 
 def test_a_real_models_tokens_are_kept_as_it_sampled_them(client, tree, url):
-    sampler = LlamaCppSampler(url, max_tokens=24, stop=["\n", " "], version="first")
+    word = {"grammar": "root ::= [A-Za-z]{0,12} [ \\n]?"}  # Left free, it now and then samples a control token.
+    sampler = LlamaCppSampler(url, max_tokens=24, stop=["\n", " "], version="first", extra_body=word)
     policy = TokenPolicy(sampler, "Say one word.", system="Be brief.", parser=lambda reply: "echo '<|im_end|>'")
     outcome = tree_rollouts(
         Search(tree, policy, lambda node: len(node.metadata["message"])), chains=2, forks=2, length=2
@@ -91,6 +92,19 @@ def test_a_real_models_tokens_are_kept_as_it_sampled_them(client, tree, url):
         said = shown.join([*(text.removesuffix("<|im_end|>") for text in sampled[:-1]), sampled[-1]])
         whole = llama_cpp(url, "detokenize", tokens=row["prompt_ids"] + row["response_ids"])["content"]
         assert whole == f"{opening}<|im_start|>assistant\n{said}" and steps[0]["policy_version"] == "first"
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "ending"),
+    [("\n", {"stop": "\n"}, "format_error"), ("\U0001f9a9", {"max_tokens": 1}, "ending")],
+    ids=["a stop string", "part of a character"],
+)
+def test_a_reply_with_no_reported_probability_is_a_masked_step_and_no_fault(client, tree, url, text, options, ending):
+    grammar = {"grammar": f"root ::= {json.dumps(text, ensure_ascii=False)}"}
+    policy = TokenPolicy(LlamaCppSampler(url, extra_body=grammar, **options), "Say one word.")
+    outcome = tree_rollouts(Search(tree, policy, lambda node: 0), chains=1, forks=1, length=1, at="entropy")
+    assert not outcome.faults and all(ending in leaf.metadata for leaf in outcome.leaves)
+    assert [row["response_mask"] for row in client.samples(tree)] == [[0], [0]]
 
 
 async def test_llama_cpps_log_probabilities_belong_to_their_tokens(url):

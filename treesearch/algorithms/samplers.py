@@ -86,9 +86,9 @@ class LlamaCppSampler(_ServerSampler):
 
     @staticmethod
     def _read(reply: Any) -> Generation:
-        # It reports nothing of a token that ends inside a character, or of a stop string's. Matching from both ends
-        # shows where a repeated token leaves it open which one a probability belongs to.
-        ids, reported = _token_list(reply), reply["completion_probabilities"]
+        # It reports nothing of a token that ends inside a character, or of a stop string's, and leaves out an empty
+        # list. Matching from both ends shows where a repeated token leaves it open which one a probability belongs to.
+        ids, reported = _token_list(reply), reply.get("completion_probabilities", [])
         both = zip(_matched(ids, reported), _matched(ids[::-1], reported[::-1])[::-1], strict=True)
         logprobs = [math.log(one["prob"]) if one and one is other and one["prob"] else None for one, other in both]
         text = reply["content"] + reply.get("stopping_word", "")

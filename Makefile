@@ -1,5 +1,5 @@
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations 10
+PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder --durations 10 --tb short
 EVERYTHING := --all-extras --no-extra trl --no-extra verl
 AT_ONCE := --jobs --no-print-directory
 

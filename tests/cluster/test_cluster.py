@@ -284,8 +284,11 @@ def test_a_restarted_api_server_finds_its_workers_and_ray_restarts_a_dead_one(ha
     node = witness.started(tree.root)
     [box] = tree.root.branch()
     pids = [traffic(harness, name).pid for name in "ab"]
+    harness.add("silent")
+    harness.await_state("silent", "ready")
 
     harness.server.kill()
+    harness.kill("silent")  # Ray lists it for a while yet, as one that may have a copy of any blob.
     (damaged := harness.server.data_dir / "store" / "blobs" / ("0" * 64)).write_text("It must not stop the start.")
     client = harness.start()
     damaged.unlink(missing_ok=True)

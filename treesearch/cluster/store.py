@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from storage.concurrency import BackgroundTasks, gather_all, in_thread
+from storage.errors import BrokenBlob
 from storage.maps import Volume
 from storage.remote.sources import Peers
 from treesearch.cluster.handle import WorkerHandle
@@ -53,7 +54,16 @@ class ClusterStore:
         self._started.set()
         if own := await in_thread(self._cache.store.unevictable):
             log.info("Uploading the %d blobs that only this data directory has", len(own))
-            await self._cache.upload(own)  # No host made these, so a damaged one is no reason to wait for one.
+            # The hosts would be asked for a damaged one, and one that is silent would then stop the start.
+            await self._cache.upload(await in_thread(self._intact, own))
+
+    def _intact(self, digests: set[str]) -> set[str]:
+        intact = set()
+        for digest in digests:
+            with suppress(BrokenBlob):
+                self._cache.store.verify(digest)
+                intact.add(digest)
+        return intact
 
     # From a host to the repository
 

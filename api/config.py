@@ -54,5 +54,5 @@ def _read(file: Path) -> dict[str, Any]:
 def _require_known(settings: dict[str, Any], where: str) -> None:
     for name in settings.keys() - Settings.model_fields.keys():
         close = difflib.get_close_matches(name, Settings.model_fields, 1)
-        advice = f"did you mean {close[0]}?" if close else "docs/settings.md lists them, and none is in a [table]"
+        advice = f"did you mean {close[0]}?" if close else "docs/commands.md lists them, and none is in a [table]"
         raise InvalidRequest(f"{name!r} in {where} is not a setting; {advice}")

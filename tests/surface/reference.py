@@ -1,6 +1,7 @@
 """The manual's reference, made from the code's own docstrings and help."""
 
 import inspect
+from itertools import chain
 
 import treesearch
 from api.rest.sandboxes import Start
@@ -27,7 +28,7 @@ _SHARED_OPTIONS = "--url", "--api-key", "--data-dir", "--monitor", "--accelerato
 
 def pages():
     """Each page as it should be: what was written above its mark, then the reference."""
-    made = {"sdk.md": _sdk(), "commands.md": _commands(), "settings.md": _settings(), "api.md": _routes()}
+    made = {"sdk.md": _sdk(), "commands.md": chain(_settings(), _commands()), "api.md": _routes()}
     paths = {CHECKOUT / "docs" / name: blocks for name, blocks in made.items()}
     return {
         path: path.read_text().partition(MARK)[0] + MARK + "".join(f"\n{block}\n" for block in blocks if block)
@@ -148,7 +149,7 @@ def _settings():
         meaning = _words(field.description) + (values if "`" in values else "")
         return f"`{name}`", "" if default in (None, "") else f"`{shown}`", meaning
 
-    yield "## The server's settings"
+    yield "### The server's settings"
     yield _table(["Setting", "Default", "Meaning"], [row(*each) for each in Settings.model_fields.items()])
 
 

@@ -25,7 +25,7 @@ def test_the_reference_is_current_and_describes_everything():
 
 
 def test_every_variable_and_adapter_is_in_the_manual():
-    settings, sdk = ((public.CHECKOUT / "docs" / name).read_text() for name in ("settings.md", "sdk.md"))
+    settings, sdk = ((public.CHECKOUT / "docs" / name).read_text() for name in ("commands.md", "sdk.md"))
     assert [name for name in public.variables() if f"`{name}`" not in settings] == []
     adapters = re.findall(r"^adapter treesearch\.adapters\.(\S+)", listing.current(), re.MULTILINE)
     assert adapters and [name for name in adapters if f"`{name}`" not in sdk] == []

@@ -311,6 +311,21 @@ def test_a_restarted_api_server_finds_its_workers_and_ray_restarts_a_dead_one(ha
     assert [pid for pid in orphans if Path(f"/proc/{pid}/exe").exists()] == []
 
 
+def test_a_single_servers_data_directory_becomes_an_api_servers(harness, client):
+    with Server(harness.folder / "single") as single:
+        node = witness.started(single.start().tree("single").root)
+        single.stop()
+        harness.server.stop()
+        try:
+            grown = single.start(**harness.settings)
+            [child] = grown.node(node.id).expand([witness.bump(1)])
+            assert child.uploaded and child.observation.stdout == witness.after(1)
+            single.stop()
+        finally:
+            client = harness.start()
+    assert witness.seen_from(client.get_tree("single").node(child.id)) == witness.after(1)
+
+
 def test_builds_archives_and_prunes_span_the_hosts(harness, client, tmp_path):
     (tmp_path / "Dockerfile").write_text("FROM base\nRUN echo built > /built\n")
     harness.only("a")

@@ -1,6 +1,6 @@
 """E2B's routes on sandboxes and snapshots."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Annotated
 from urllib.parse import parse_qsl, unquote
 
@@ -66,7 +66,8 @@ async def list_sandboxes(
         if labels <= row.options.metadata.items()
         and (not state or _state(row) in ",".join(state).split(","))
         and (not template or untagged(template) == row.source)
-        and (not started_after or row.since >= started_after.timestamp())
+        # Rounded as `startedAt` is, so that a sandbox is found by its own.
+        and (not started_after or datetime.fromtimestamp(row.since, UTC).timestamp() >= started_after.timestamp())
     }
     page = rows.only(paging.page(created, created.__getitem__))
     return await listing(None, (_info(service, row) for row in page), paging.response.headers)

@@ -81,9 +81,11 @@ async def test_listing_filters_and_pages(kind):
     assert await ids(limit=2) == [[third.sandbox_id, second.sandbox_id], [first.sandbox_id]]
     assert await ids(order="asc", state=[SandboxState.RUNNING]) == [[first.sandbox_id, third.sandbox_id]]
     assert await ids(state=[SandboxState.PAUSED], template="base") == [[second.sandbox_id]]
-    assert await ids(started_after=(await done(third.get_info())).started_at - timedelta(milliseconds=1)) == [
-        [third.sandbox_id]
-    ]
+    since = []
+    for sandbox in third, second, first:
+        started = (await done(sandbox.get_info())).started_at
+        assert await ids(started_after=started + timedelta(microseconds=1)) == [since]
+        assert await ids(started_after=started) == [since := [*since, sandbox.sandbox_id]]
     assert await ids(template="other") == [[]]
 
 
